@@ -1,0 +1,55 @@
+// Writes a sample of everything that this release stores, for later releases to be tested against.
+// Usage: npx tsx scripts/freeze-formats.ts NAME    (never write over the sample of a release)
+import { execFileSync } from "node:child_process";
+import { createHash } from "node:crypto";
+import { mkdirSync, writeFileSync } from "node:fs";
+import { fileURLToPath } from "node:url";
+import { gzipSync } from "node:zlib";
+import { MIGRATIONS } from "../src/catalog/migrations/index.js";
+import { archive } from "../src/operations/archive.js";
+import { extend } from "../src/operations/extend.js";
+import { forget } from "../src/operations/forget.js";
+import { publishJournal } from "../src/operations/journal/publish.js";
+import { restore } from "../src/operations/restore.js";
+import { startPostgres } from "../src/sandbox/postgres.js";
+import { newKey } from "../test/support/age.js";
+import { withCleanup } from "../test/support/cleanup.js";
+import { EVERYTHING, testContext } from "../test/support/coldthread.js";
+import { archiveOnly, eraseNow, hold } from "../test/support/compliance.js";
+import { openSaver, supportAgent } from "../test/support/conversations.js";
+import { createDatabase, dumpRows } from "../test/support/postgres.js";
+import { postgresTool } from "../test/support/postgres-tools.js";
+
+const folder = new URL(`../test/fixtures/formats/${process.argv[2]}/`, import.meta.url);
+const write = (name: string, content: string | Buffer) => writeFileSync(new URL(name, folder), content);
+mkdirSync(folder);
+mkdirSync(new URL("store", folder));
+const postgres = await startPostgres();
+
+await withCleanup(async () => {
+  const db = await createDatabase({ clusterUrl: postgres.url });
+  const agent = supportAgent(await openSaver(db));
+  const key = await newKey();
+  const store = new URL("store", folder).href;
+  const context = testContext(db, { store });
+  const kept = ["whole", "encrypted", "trimmed", "forgotten", "held"];
+  for (const id of [...kept, "erased"]) await agent.say(id, "hello");
+  await archive(context, { ...EVERYTHING, mode: "trim", threadIds: ["trimmed"] });
+  await agent.say("trimmed", "a refund, please");
+  await archiveOnly(context, "trimmed", "whole", "erased");
+  await forget(context, "forgotten");
+  await hold(context, "held");
+  for (const id of ["held", "erased"]) await eraseNow(context, id);
+  await extend(context, { threadIds: ["whole"], until: new Date("2099-01-01"), reason: "a contract" });
+  await archiveOnly(testContext(db, { store, ageIdentityFile: key.file }), "encrypted");
+  await publishJournal(context);
+
+  const dump = execFileSync(await postgresTool("pg_dump"), ["--no-owner", "--no-acl", "--inserts", db.adminUrl]);
+  write("database.sql.gz", gzipSync(String(dump).replace(/^\\.*\n/gm, "")));
+  write("test-only-key.txt", key.text);
+  await restore(testContext(db, { store, ageIdentityFile: key.file }), { all: true });
+  const migrations = MIGRATIONS.map((sql) => createHash("sha256").update(sql).digest("hex"));
+  write("expected.json.gz", gzipSync(JSON.stringify({ migrations, rows: await dumpRows(db) })));
+});
+await postgres.destroy();
+console.log(`Wrote ${fileURLToPath(folder)}`);

@@ -1,0 +1,36 @@
+import { availableParallelism } from "node:os";
+import { defineConfig } from "vitest/config";
+import { LeftOutReporter } from "./test/support/left-out-reporter.js";
+
+const MOCKING_MODULES = ["test/operations/gentleness.test.ts", "test/store/folder.test.ts"];
+
+const common = {
+  setupFiles: "test/support/file-setup.ts",
+  // Tests mostly wait for a server, so three run at once even on two cores.
+  maxWorkers: Math.min(Math.max(availableParallelism() - 1, 3), 8),
+  restoreMocks: true,
+  unstubEnvs: true,
+  testTimeout: 90_000,
+  hookTimeout: 90_000,
+};
+
+export default defineConfig({
+  test: {
+    globalSetup: "test/support/global-setup.ts",
+    reporters: ["default", new LeftOutReporter()],
+    slowTestThreshold: 5000,
+    projects: [
+      // Loading LangGraph and the AWS SDK afresh for every file would take a third of the run.
+      {
+        test: {
+          ...common,
+          name: "shared",
+          isolate: false,
+          include: ["test/**/*.test.ts"],
+          exclude: ["test/package/**", ...MOCKING_MODULES],
+        },
+      },
+      { test: { ...common, name: "alone", include: MOCKING_MODULES } },
+    ],
+  },
+});
