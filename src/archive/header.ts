@@ -1,0 +1,138 @@
+import { z } from "zod";
+import { type PerTable, perTable, type TableShape } from "../checkpoints/tables.js";
+import { RefusedError } from "../errors.js";
+import { THREAD_STATES, type ThreadState } from "../settings/settings.js";
+import type { Fault } from "./faults.js";
+import { jsonText, parseJson } from "./json.js";
+import { isOneExpression, isTypeName } from "./sql-text.js";
+
+export const FORMAT_VERSION = 1;
+export const HEADER_NAME = "header.json";
+
+/**
+ * `whole`: the rows were to be deleted. `copy`: they were to stay. `trim`: the newest were to stay.
+ * `another`: as `whole`, of a conversation that only shares its id with the earlier generations.
+ */
+export type ArchiveKind = "whole" | "copy" | "trim" | "another";
+
+/** `header.json`. Times are ISO 8601 in UTC. */
+export interface ArchiveHeader {
+  format: "coldthread";
+  version: typeof FORMAT_VERSION;
+  threadId: string;
+  schema: string;
+  generation: number;
+  /** The generation whose conversation this one continues. */
+  parent: number | null;
+  /** The parent holds rows of the conversation that this archive lacks, as after a trim. */
+  needsParent: boolean;
+  kind: ArchiveKind;
+  state: ThreadState;
+  headCheckpointId: string | null;
+  firstActivity: string | null;
+  lastActivity: string | null;
+  archivedAt: string;
+  retainUntil: string;
+  /** Null for an indexed key that the thread does not have. */
+  metadata: Record<string, string | null>;
+  /** How many rows follow. */
+  rows: PerTable<number>;
+  tables: PerTable<TableShape>;
+  /** The rows of `checkpoint_migrations`; null where there was no such table, or no right to read it. */
+  migrations: number[] | null;
+}
+
+const UTC_TIME = /^(\d{4}|[+-]\d{6})-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{1,9})?Z$/;
+const MAX_COLUMNS = 1600;
+
+function isText(value: unknown): value is string {
+  return typeof value === "string" && !value.includes("\0");
+}
+
+/** zod's own record drops a key named `__proto__`. */
+function isTextRecord(value: unknown): boolean {
+  if (typeof value !== "object" || value === null || Array.isArray(value)) return false;
+  return Object.entries(value).every(([key, item]) => isText(key) && (item === null || isText(item)));
+}
+
+/** Checks the length first, so that a huge list costs nothing. */
+function list<Item>(item: z.ZodType<Item>, most: number): z.ZodType<Item[]> {
+  return z.custom<unknown>((value) => Array.isArray(value) && value.length <= most).pipe(z.array(item));
+}
+
+/** Most of a header is its tables, and those are the same in archive after archive. */
+function remembering<T>(schema: z.ZodType<T>): z.ZodType<T> {
+  let last: { text: string | undefined; output: T } | undefined;
+  return z.unknown().transform((input, context) => {
+    const text = jsonText(input);
+    if (text !== undefined && text === last?.text) return last.output;
+    const result = schema.safeParse(input);
+    if (result.success) last = { text, output: result.data };
+    else context.issues.push({ code: "custom", input, path: result.error.issues[0]?.path });
+    return result.data ?? z.NEVER;
+  });
+}
+
+function areColumnsOfThreads(columns: TableShape["columns"]): boolean {
+  const names = new Set(columns.map((column) => column.name));
+  return names.size === columns.length && names.has("thread_id");
+}
+
+function headerSchema(): z.ZodType<ArchiveHeader> {
+  const text = z.string().refine(isText);
+  const name = text.min(1).max(63);
+  const time = z.string().refine((value) => UTC_TIME.test(value) && !Number.isNaN(Date.parse(value)));
+  const column = z.object({
+    name,
+    type: z.string().refine(isTypeName),
+    notNull: z.boolean(),
+    default: z.string().refine(isOneExpression).nullable(),
+  });
+  const shape = z.object({
+    columns: list(column, MAX_COLUMNS).refine(areColumnsOfThreads),
+    // Keys and indexes may name generated columns, which `columns` leaves out.
+    primaryKey: list(name, 32),
+    indexes: list(z.object({ name, columns: list(name, 32) }), 1000),
+  });
+  return z
+    .object({
+      format: z.literal("coldthread"),
+      version: z.literal(FORMAT_VERSION),
+      threadId: text,
+      schema: name,
+      generation: z.int32().min(1),
+      parent: z.int32().min(1).nullable(),
+      needsParent: z.boolean(),
+      kind: z.enum(["whole", "copy", "trim", "another"]),
+      state: z.enum(THREAD_STATES),
+      headCheckpointId: text.nullable(),
+      firstActivity: time.nullable(),
+      lastActivity: time.nullable(),
+      archivedAt: time,
+      retainUntil: time,
+      metadata: z.custom<ArchiveHeader["metadata"]>(isTextRecord),
+      rows: z.object(perTable(() => z.int().min(0))),
+      tables: remembering(z.object(perTable(() => shape))),
+      migrations: list(z.int32(), 10_000).nullable(),
+    })
+    .refine((header) => (header.parent ?? 0) < header.generation, { path: ["parent"] });
+}
+
+let schema: z.ZodType<ArchiveHeader> | undefined;
+
+/** Fields that this version does not know are dropped. */
+export function parseHeader(bytes: Buffer, fault: Fault): ArchiveHeader {
+  const json = parseJson(bytes);
+  if (json === undefined) throw fault(`${HEADER_NAME} is not JSON`);
+  const { format, version } = (json ?? {}) as Record<string, unknown>;
+  if (format === "coldthread" && Number.isSafeInteger(version) && Number(version) > FORMAT_VERSION) {
+    throw new RefusedError(`The archive has format version ${version}, and this coldthread reads ${FORMAT_VERSION}`, {
+      hint: "Upgrade coldthread.",
+    });
+  }
+  schema ??= headerSchema();
+  const result = schema.safeParse(json);
+  if (result.success) return result.data;
+  // A path holds only the schema's own keys, and positions.
+  throw fault(`${HEADER_NAME} has no valid ${result.error.issues[0]?.path.join(".") || "object"}`);
+}

@@ -1,0 +1,133 @@
+import type { ArchiveHeader, ArchiveKind } from "../archive/header.js";
+import type { ArchiveSummary } from "../archive/summary.js";
+import type { Sql } from "../db/sql.js";
+import type { ThreadState } from "../settings/settings.js";
+import type { ObjectRef } from "../store/store.js";
+import type { ThreadStatus } from "./threads.js";
+
+export interface ArchiveId {
+  schema: string;
+  threadId: string;
+  generation: number;
+}
+
+/** Pins one object, and repeats what its header says. */
+export interface ArchiveRecord extends ArchiveId, ArchiveSummary {
+  parent: number | null;
+  needsParent: boolean;
+  kind: ArchiveKind;
+  formatVersion: number;
+  key: string;
+  versionId: string | null;
+  state: ThreadState;
+  headCheckpointId: string | null;
+  firstActivity: Date | null;
+  lastActivity: Date | null;
+  archivedAt: Date;
+  retainUntil: Date;
+  metadata: Record<string, string | null>;
+}
+
+/** Each field's column, and the type to read it as. */
+const COLUMNS: Record<keyof ArchiveRecord, [column: string, type: string]> = {
+  threadId: ["thread_id", "text"],
+  schema: ["schema_name", "text"],
+  generation: ["generation", "int"],
+  parent: ["parent", "int"],
+  needsParent: ["needs_parent", "boolean"],
+  kind: ["kind", "text"],
+  formatVersion: ["format_version", "int"],
+  key: ["key", "text"],
+  versionId: ["version_id", "text"],
+  storedBytes: ["stored_bytes", "float8"],
+  sha256: ["sha256", "text"],
+  contentDigest: ["content_digest", "text"],
+  sourceBytes: ["source_bytes", "float8"],
+  rows: ["row_counts", "jsonb"],
+  state: ["state", "text"],
+  headCheckpointId: ["head_checkpoint_id", "text"],
+  firstActivity: ["first_activity", "timestamptz"],
+  lastActivity: ["last_activity", "timestamptz"],
+  archivedAt: ["archived_at", "timestamptz"],
+  retainUntil: ["retain_until", "timestamptz"],
+  metadata: ["metadata", "jsonb"],
+};
+const FIELDS = Object.entries(COLUMNS);
+
+/** Selects an `ArchiveRecord` from `coldthread.archives a`. */
+export const ARCHIVE_FIELDS: string = FIELDS.map(
+  ([field, [column, type]]) => `a.${column}::${type} as "${field}"`,
+).join();
+
+export function recordOf(header: ArchiveHeader, summary: ArchiveSummary, object: ObjectRef): ArchiveRecord {
+  const { schema, threadId, generation, parent, needsParent, kind, state, headCheckpointId, metadata } = header;
+  return {
+    ...{ schema, threadId, generation, parent, needsParent, kind, state, headCheckpointId, metadata },
+    ...summary,
+    formatVersion: header.version,
+    key: object.key,
+    versionId: object.versionId ?? null,
+    firstActivity: header.firstActivity === null ? null : new Date(header.firstActivity),
+    lastActivity: header.lastActivity === null ? null : new Date(header.lastActivity),
+    archivedAt: new Date(header.archivedAt),
+    retainUntil: new Date(header.retainUntil),
+  };
+}
+
+/** Whether the record only keeps the place of an object that a rebuild could not read. */
+export function isUnread({ sha256 }: ArchiveRecord): boolean {
+  return sha256 === "";
+}
+
+export async function insertArchives(sql: Sql, records: ArchiveRecord[]): Promise<void> {
+  if (records.length === 0) return;
+  await sql.query(
+    `insert into coldthread.archives (${FIELDS.map(([, [column]]) => column).join()})
+      select * from json_to_recordset($1) r(${FIELDS.map(([field, [, type]]) => `"${field}" ${type}`).join()})`,
+    [JSON.stringify(records)],
+  );
+}
+
+/** Every generation of the threads, oldest first. */
+export function readArchives(sql: Sql, schema: string, threadIds: string[]): Promise<ArchiveRecord[]> {
+  return sql.query<ArchiveRecord>(
+    `select ${ARCHIVE_FIELDS} from coldthread.archives a where schema_name = $1 and thread_id = any($2)
+      order by thread_id, generation`,
+    [schema, threadIds.filter((id) => !id.includes("\0"))],
+  );
+}
+
+/** For each thread that has one, the archive that its status speaks of; with `status`, only for threads in it. */
+export async function readCurrentArchives(
+  sql: Sql,
+  schema: string,
+  threadIds: string[],
+  status?: ThreadStatus,
+): Promise<Map<string, ArchiveRecord>> {
+  if (threadIds.length === 0) return new Map();
+  const records = await sql.query<ArchiveRecord>(
+    `select ${ARCHIVE_FIELDS} from coldthread.threads t join coldthread.archives a using (schema_name, thread_id, generation)
+      where t.schema_name = $1 and t.thread_id = any($2) and a.thread_id = any($2) and t.status = coalesce($3, t.status)`,
+    [schema, threadIds, status],
+  );
+  return new Map(records.map((record) => [record.threadId, record]));
+}
+
+export interface Check extends ArchiveId {
+  /** Null for a sound archive. */
+  damage: string | null;
+}
+
+export async function recordChecks(sql: Sql, checks: Check[]): Promise<void> {
+  if (checks.length === 0) return;
+  await sql.query(
+    `update coldthread.archives a set checked_at = now(), damage = c.damage
+      from json_to_recordset($1) c(schema text, "threadId" text, generation int, damage text)
+      where (a.schema_name, a.thread_id, a.generation) = (c.schema, c."threadId", c.generation)`,
+    [
+      JSON.stringify(
+        checks.map(({ schema, threadId, generation, damage }) => ({ schema, threadId, generation, damage })),
+      ),
+    ],
+  );
+}

@@ -1,0 +1,122 @@
+import type { Sql } from "../db/sql.js";
+
+export interface ErasureRequest {
+  schema: string;
+  threadId: string;
+  reason: string;
+  overrideRetention: boolean;
+  requestedBy: string;
+  case: string | null;
+  requestedAt: Date;
+}
+
+/** A restored copy that an erasure could not destroy. */
+export interface UnreachedCopy {
+  /** Null for this database. */
+  server: string | null;
+  schema: string;
+  /** Null where it has the erased thread's own id. */
+  as: string | null;
+}
+
+export interface Tombstone {
+  digest: string;
+  throughGeneration: number;
+  erasedAt: Date;
+  lastActivity: Date | null;
+  finishedAt: Date | null;
+  lockedUntil: Date | null;
+  unreachedCopies: UnreachedCopy[];
+}
+
+const REQUEST = `schema_name as schema, thread_id as "threadId", reason, override_retention as "overrideRetention",
+  requested_by as "requestedBy", case_name as case, requested_at as "requestedAt"`;
+const TOMBSTONE = `thread_digest as digest, through_generation as "throughGeneration", erased_at as "erasedAt",
+  last_activity as "lastActivity", finished_at as "finishedAt", locked_until as "lockedUntil", unreached_copies as "unreachedCopies"`;
+
+/** Returns whether it is new. The first request stands, but a later one can add the override. */
+export async function recordErasureRequest(sql: Sql, request: ErasureRequest, copyOf?: string): Promise<boolean> {
+  const { schema, threadId, reason, overrideRetention, requestedBy, requestedAt } = request;
+  const changed = await sql.query(
+    `insert into coldthread.erasure_requests as r values ($1, $2, $3, $4, $5, $6, $7, $8)
+      on conflict (schema_name, thread_id) do update set override_retention = true
+      where excluded.override_retention and not r.override_retention returning true`,
+    [schema, threadId, reason, overrideRetention, requestedBy, request.case, requestedAt, copyOf],
+  );
+  return changed.length > 0;
+}
+
+/** Oldest first. */
+export function readErasureRequests(sql: Sql): Promise<ErasureRequest[]> {
+  return sql.query<ErasureRequest>(
+    `select ${REQUEST} from coldthread.erasure_requests order by requested_at, thread_id`,
+  );
+}
+
+/** Those for the restored copies of an erased thread. */
+export function readCopyRequests(sql: Sql, digest: string): Promise<ErasureRequest[]> {
+  return sql.query<ErasureRequest>(`select ${REQUEST} from coldthread.erasure_requests where copy_of = $1`, [digest]);
+}
+
+/** Returns whether it is still waiting. If so, it cannot be cancelled until the transaction ends. */
+export async function lockErasureRequest(sql: Sql, { schema, threadId }: ErasureRequest): Promise<boolean> {
+  const found = await sql.query(
+    "select from coldthread.erasure_requests where schema_name = $1 and thread_id = $2 for update",
+    [schema, threadId],
+  );
+  return found.length > 0;
+}
+
+/** Returns whether there was one. */
+export async function dropErasureRequest(sql: Sql, schema: string, threadId: string): Promise<boolean> {
+  const dropped = await sql.query(
+    "delete from coldthread.erasure_requests where schema_name = $1 and thread_id = $2 returning true",
+    [schema, threadId],
+  );
+  return dropped.length > 0;
+}
+
+export async function readTombstones(sql: Sql, digests: string[]): Promise<Map<string, Tombstone>> {
+  const rows = await sql.query<Tombstone>(
+    `select ${TOMBSTONE} from coldthread.tombstones where thread_digest = any($1)`,
+    [digests],
+  );
+  return new Map(rows.map((row) => [row.digest, row]));
+}
+
+/** Erasures of which the store may still hold something, oldest first. */
+export function unfinishedTombstones(sql: Sql): Promise<Tombstone[]> {
+  return sql.query<Tombstone>(
+    `select ${TOMBSTONE} from coldthread.tombstones where finished_at is null order by erased_at`,
+  );
+}
+
+/** Leaves a tombstone that covers as much, or more, as it is. */
+export async function recordTombstone(sql: Sql, tombstone: Omit<Tombstone, "lockedUntil">): Promise<void> {
+  const { digest, throughGeneration, erasedAt, lastActivity, finishedAt, unreachedCopies } = tombstone;
+  await sql.query(
+    `insert into coldthread.tombstones as t values ($1, $2, $3, $4, $5, null, $6)
+      on conflict (thread_digest) do update set through_generation = $2, erased_at = $3, finished_at = $5,
+        last_activity = greatest(t.last_activity, $4), unreached_copies = $6
+      where t.through_generation < $2`,
+    [digest, throughGeneration, erasedAt, lastActivity, finishedAt, JSON.stringify(unreachedCopies)],
+  );
+}
+
+/** For when something of an erased thread turns up in the store. */
+export async function reopenTombstones(sql: Sql, digests: string[]): Promise<void> {
+  await sql.query("update coldthread.tombstones set finished_at = null where thread_digest = any($1)", [digests]);
+}
+
+/** Records what a visit to the store found. A later erasure of the same thread is left unfinished. */
+export async function settleTombstone(
+  sql: Sql,
+  { digest, throughGeneration }: Tombstone,
+  outcome: { finished: boolean; lockedUntil: Date | null },
+): Promise<void> {
+  await sql.query(
+    `update coldthread.tombstones set locked_until = $4, finished_at = case when $3 then coalesce(finished_at, now()) end
+      where thread_digest = $1 and through_generation = $2`,
+    [digest, throughGeneration, outcome.finished, outcome.lockedUntil],
+  );
+}

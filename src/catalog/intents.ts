@@ -1,0 +1,147 @@
+import type { Sql } from "../db/sql.js";
+import type { Lock } from "../store/store.js";
+
+// An intent leaves `pending` once, for `committed` or for `doomed`. Its row lock decides between a commit and a
+// clean-up, so an object is never both an archive and a leftover.
+
+/** The longest that a batch may take from its snapshot to its commit. */
+const LIFETIME_HOURS = 12;
+/** How long after that an upload might still be landing. */
+const GRACE_HOURS = 12;
+/** After this long, an upload is an archive or may be removed. */
+export const INTENT_HOURS: number = LIFETIME_HOURS + GRACE_HOURS;
+
+export async function recordIntents(sql: Sql, keys: string[]): Promise<void> {
+  await sql.query(
+    `insert into coldthread.intents (key, expires_at) select unnest($1::text[]), now() + interval '${LIFETIME_HOURS} hours'`,
+    [keys],
+  );
+}
+
+/** Locks and returns those that may still be committed. */
+export async function lockOpenIntents(sql: Sql, keys: string[]): Promise<Set<string>> {
+  return keysOf(
+    sql,
+    "select key from coldthread.intents where key = any($1) and state = 'pending' and expires_at > now() for update",
+    [keys],
+  );
+}
+
+export async function commitIntents(sql: Sql, keys: string[]): Promise<void> {
+  await sql.query("update coldthread.intents set state = 'committed' where key = any($1)", [keys]);
+}
+
+const UNDER_PREFIX = "key > $1 and key < $1 || '~'";
+
+export function intentsUnder(sql: Sql, prefix: string): Promise<Set<string>> {
+  return keysOf(sql, `select key from coldthread.intents where ${UNDER_PREFIX}`, [prefix]);
+}
+
+/** Keeps every upload under a prefix from being committed or locked for longer, and returns how many were under way. */
+export async function doomIntentsUnder(sql: Sql, prefix: string): Promise<number> {
+  const doom = `update coldthread.intents set state = 'doomed', lock_mode = null where ${UNDER_PREFIX}`;
+  await sql.query(`${doom} and lock_mode is not null`, [prefix]);
+  return (await keysOf(sql, `${doom} and state = 'pending' returning key`, [prefix])).size;
+}
+
+/** Hands objects that are no longer archives to the next clean-up, should the caller not live to remove them. */
+export async function condemnObjects(sql: Sql, keys: string[]): Promise<void> {
+  await sql.query(
+    `insert into coldthread.intents select distinct unnest($1::text[]), 'doomed', '-infinity'::timestamptz
+      on conflict (key) do update set state = excluded.state, expires_at = excluded.expires_at`,
+    [keys],
+  );
+}
+
+export interface Settlement {
+  committed: Set<string>;
+  doomed: Set<string>;
+}
+
+/**
+ * Dooms those still pending, after waiting for any commit that holds them, and says how each ended. An object that
+ * an archive row pins counts as committed, whatever its intent says.
+ */
+export async function settleIntents(sql: Sql, keys: string[]): Promise<Settlement> {
+  await sql.query("update coldthread.intents set state = 'doomed' where key = any($1) and state = 'pending'", [keys]);
+  const ends = await sql.query<{ key: string; kept: boolean }>(
+    `select key, state = 'committed' or exists (select from coldthread.archives a where a.key = i.key) as kept
+      from coldthread.intents i where key = any($1) and state <> 'pending'`,
+    [keys],
+  );
+  const those = (kept: boolean): Set<string> => new Set(ends.filter((end) => end.kept === kept).map(({ key }) => key));
+  return { committed: those(true), doomed: those(false) };
+}
+
+/**
+ * For objects that a rebuild has found. An intent that a backup holds as pending may have been committed since, so it
+ * is withdrawn: nothing can then commit or remove its object. Returns the keys that were already doomed.
+ */
+export async function withdrawIntents(sql: Sql, keys: string[]): Promise<Set<string>> {
+  await sql.query("delete from coldthread.intents where key = any($1) and state = 'pending'", [keys]);
+  return keysOf(sql, "select key from coldthread.intents where key = any($1) and state = 'doomed'", [keys]);
+}
+
+/** Hands objects to a later clean-up. */
+export async function recordLeftovers(sql: Sql, keys: string[]): Promise<void> {
+  await sql.query("insert into coldthread.intents select unnest($1::text[]), 'doomed', now() on conflict do nothing", [
+    keys,
+  ]);
+}
+
+/** Intents that no process can still be working on. */
+export function abandonedIntents(sql: Sql, after: string, limit: number): Promise<Set<string>> {
+  return keysOf(
+    sql,
+    `select key from coldthread.intents where key > $1 and expires_at < now() - interval '${GRACE_HOURS} hours' order by key limit $2`,
+    [after, limit],
+  );
+}
+
+/** For intents whose object is an archive, or is known to be gone. One that is owed a lock stays. */
+export async function dropIntents(sql: Sql, keys: string[]): Promise<void> {
+  if (keys.length > 0)
+    await sql.query("delete from coldthread.intents where key = any($1) and lock_mode is null", [keys]);
+}
+
+export interface OwedLock extends Lock {
+  key: string;
+  versionId: string | null;
+}
+
+/** For committed archives only. */
+export async function recordOwedLocks(sql: Sql, locks: OwedLock[]): Promise<void> {
+  if (locks.length === 0) return;
+  await sql.query(
+    `insert into coldthread.intents (key, state, expires_at, lock_mode, lock_until, version_id)
+      select key, 'committed', now(), mode, until, "versionId"
+      from json_to_recordset($1) l(key text, "versionId" text, mode text, until timestamptz) where until > now()
+      on conflict (key) do update
+      set lock_mode = excluded.lock_mode, lock_until = excluded.lock_until, version_id = excluded.version_id`,
+    [JSON.stringify(locks)],
+  );
+}
+
+export function readOwedLocks(
+  sql: Sql,
+  { keys, after, limit }: { keys?: string[] | undefined; after: string; limit: number },
+): Promise<OwedLock[]> {
+  return sql.query<OwedLock>(
+    `select key, version_id as "versionId", lock_mode as mode, lock_until as until from coldthread.intents
+      where lock_mode is not null and ($1::text[] is null or key = any($1)) and key > $2 order by key limit $3`,
+    [keys ?? null, after, limit],
+  );
+}
+
+export async function countOwedLocks(sql: Sql): Promise<number> {
+  const [row] = await sql.query<{ owed: number }>("select count(lock_mode)::int as owed from coldthread.intents");
+  return row?.owed ?? 0;
+}
+
+export async function clearOwedLocks(sql: Sql, keys: string[]): Promise<void> {
+  if (keys.length > 0) await sql.query("delete from coldthread.intents where key = any($1)", [keys]);
+}
+
+async function keysOf(sql: Sql, text: string, values: unknown[]): Promise<Set<string>> {
+  return new Set((await sql.query<{ key: string }>(text, values)).map((row) => row.key));
+}

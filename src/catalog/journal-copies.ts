@@ -1,0 +1,113 @@
+import type { Sql } from "../db/sql.js";
+import { takeJournalLock } from "./locks.js";
+
+/** A stretch of the chain that is one object in the store. */
+export interface JournalCopy {
+  first: number;
+  last: number;
+  lastHash: string;
+}
+
+/** A note that the store has yet to be given, or has yet to give up. */
+export interface UnsettledNote {
+  id: string;
+  action: string;
+  thread: string | null;
+  noteHash: string;
+  note: string | null;
+  noteSalt: string | null;
+}
+
+const COPY_ENTRIES = 5000;
+/** A copy ends with the entry that takes it past this. */
+const COPY_TEXT_BYTES = 4 << 20;
+const COLUMNS = `first_seq::float8 as first, last_seq::float8 as last, encode(last_hash, 'hex') as "lastHash"`;
+
+/** The oldest copy that is not known to be stored; else a new one, if any sealed entry is in none. */
+export async function nextCopy(tx: Sql): Promise<JournalCopy | undefined> {
+  await takeJournalLock(tx);
+  const [due] = await tx.query<JournalCopy>(
+    `select ${COLUMNS} from coldthread.journal_copies where not stored order by first_seq limit 1`,
+  );
+  if (due) return due;
+  const first = ((await lastCopy(tx))?.last ?? 0) + 1;
+  const [fresh] = await tx.query<JournalCopy>(
+    `insert into coldthread.journal_copies (first_seq, last_seq, last_hash)
+      select $1::bigint, seq, hash from (
+        select seq, hash, sum(octet_length(concat(actor, case_name, details)))
+          over (order by seq rows between unbounded preceding and 1 preceding) as before
+        from coldthread.journal where seq >= $1 and seq < $1 + ${COPY_ENTRIES}) entries
+      where coalesce(before, 0) < ${COPY_TEXT_BYTES} order by seq desc limit 1
+      returning ${COLUMNS}`,
+    [first],
+  );
+  return fresh;
+}
+
+export async function recordStoredCopy(sql: Sql, { first, last, lastHash }: JournalCopy): Promise<void> {
+  await sql.query(
+    `insert into coldthread.journal_copies values ($1, $2, decode($3, 'hex'), true)
+      on conflict (first_seq) do update set last_seq = excluded.last_seq, last_hash = excluded.last_hash, stored = true`,
+    [first, last, lastHash],
+  );
+}
+
+export async function lastCopy(sql: Sql, among: "all" | "stored" = "all"): Promise<JournalCopy | undefined> {
+  const [copy] = await sql.query<JournalCopy>(
+    `select ${COLUMNS} from coldthread.journal_copies where ${among === "all"} or stored order by first_seq desc limit 1`,
+  );
+  return copy;
+}
+
+/** Whether the catalog recorded this copy, and its journal goes as far, with no other entry at the copy's end. */
+export async function knowsCopy(sql: Sql, { first, last, lastHash }: JournalCopy): Promise<boolean> {
+  const known = await sql.query(
+    `select from coldthread.journal_copies where first_seq = $1 and last_seq = $2 and last_hash = decode($3, 'hex')
+      and (select seq > $2 or hash = last_hash from coldthread.journal where seq >= $2 order by seq limit 1)`,
+    [first, last, lastHash],
+  );
+  return known.length > 0;
+}
+
+/** For a catalog that turns to another store. */
+export async function forgetCopies(sql: Sql): Promise<void> {
+  await sql.query("delete from coldthread.journal_copies");
+  await sql.query("update coldthread.journal_notes set state = 'due' where state = 'stored'");
+}
+
+export function unsettledNotes(sql: Sql, afterId: string): Promise<UnsettledNote[]> {
+  return sql.query(
+    `select id, action, thread_digest as thread, encode(note_hash, 'hex') as "noteHash", note,
+        encode(note_salt, 'hex') as "noteSalt"
+      from coldthread.journal_notes join coldthread.journal on id = entry_id
+      where state <> 'stored' and entry_id > $1 order by entry_id limit 200`,
+    [afterId],
+  );
+}
+
+/** False if the note has been erased meanwhile. */
+export async function recordStoredNote(sql: Sql, id: string): Promise<boolean> {
+  const kept = await sql.query(
+    "update coldthread.journal_notes set state = 'stored' where entry_id = $1 and state <> 'erased' returning 1",
+    [id],
+  );
+  return kept.length > 0;
+}
+
+export async function recordRemovedNote(sql: Sql, id: string): Promise<void> {
+  await sql.query("delete from coldthread.journal_notes where entry_id = $1", [id]);
+}
+
+export async function hasNote(sql: Sql, id: string): Promise<boolean> {
+  return (await sql.query("select from coldthread.journal where id = $1 and note is not null", [id])).length > 0;
+}
+
+/** Those of the threads, by digest, of which the store may still have a note that was erased. */
+export async function withErasedNotes(sql: Sql, digests: string[]): Promise<Set<string>> {
+  const rows = await sql.query<{ digest: string }>(
+    `select thread_digest as digest from coldthread.journal_notes join coldthread.journal on id = entry_id
+      where state = 'erased' and thread_digest = any($1)`,
+    [digests],
+  );
+  return new Set(rows.map(({ digest }) => digest));
+}

@@ -1,0 +1,40 @@
+import type { Sql } from "../db/sql.js";
+import type { Transaction } from "../db/transaction.js";
+import { ENTRY_COLUMNS, type SealedEntry } from "./journal-chain.js";
+import { threadDigestSql } from "./thread-digest.js";
+
+export interface Period {
+  since?: Date | undefined;
+  /** Exclusive. */
+  until?: Date | undefined;
+}
+
+export interface NamedEntry extends SealedEntry {
+  schema: string | null;
+  threadId: string | null;
+}
+
+const WITHIN = `seq is not null and at >= coalesce($1::timestamptz, '-infinity') and at < coalesce($2::timestamptz, 'infinity')`;
+const NAMES = `(select schema_name, thread_id, ${threadDigestSql("schema_name", "thread_id")} collate "C" as digest
+    from coldthread.control, (select schema_name, thread_id from coldthread.threads
+      union select schema_name, thread_id from coldthread.holds where thread_id is not null
+      union select schema_name, thread_id from coldthread.erasure_requests) known) names`;
+
+/** A period's entries in order, each with its thread's id where the catalog still has that. */
+export function streamPeriod(tx: Transaction, { since, until }: Period): AsyncGenerator<NamedEntry> {
+  return tx.stream(
+    `select ${ENTRY_COLUMNS}, schema_name as schema, thread_id as "threadId"
+      from coldthread.journal left join ${NAMES} on digest = thread_digest where ${WITHIN} order by journal.seq`,
+    [since, until],
+  );
+}
+
+/** The period's threads that the catalog cannot name and has not erased: mostly live ones that were only read. */
+export async function namelessDigests(sql: Sql, { since, until }: Period, limit: number): Promise<Set<string>> {
+  const rows = await sql.query<{ digest: string }>(
+    `select thread_digest as digest from coldthread.journal where ${WITHIN} and thread_digest is not null
+      except select digest from ${NAMES} except select thread_digest from coldthread.tombstones limit $3`,
+    [since, until, limit],
+  );
+  return new Set(rows.map(({ digest }) => digest));
+}

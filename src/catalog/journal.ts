@@ -1,0 +1,104 @@
+import { randomBytes } from "node:crypto";
+import type { Sql } from "../db/sql.js";
+import { threadDigestSql } from "./thread-digest.js";
+
+export interface Author {
+  actor: string;
+  case?: string | undefined;
+}
+
+export interface JournalEntry {
+  action: string;
+  thread?: { schema: string; threadId: string } | { digest: string };
+  /** Facts that outlive an erasure: never a thread id or free text. */
+  details?: Record<string, unknown>;
+  /** Free text, such as a reason. */
+  note?: string;
+}
+
+/** Appends in the caller's transaction, taking no lock that another batch could wait for. */
+export async function appendJournal(sql: Sql, author: Author, entries: JournalEntry[]): Promise<void> {
+  if (entries.length === 0) return;
+  await sql.query(
+    `insert into coldthread.journal (actor, case_name, action, thread_digest, details, note, note_salt, note_hash)
+      select $1, $2, action, coalesce(thread->>'digest', ${threadDigestSql("thread->>'schema'", "thread->>'threadId'")}),
+        coalesce(details, '{}'), note, decode(note_salt, 'hex'), sha256(decode(note_salt, 'hex') || convert_to(note, 'UTF8'))
+      from json_to_recordset($3) entries(action text, thread json, details jsonb, note text, note_salt text),
+        coldthread.control`,
+    [author.actor, author.case ?? null, JSON.stringify(entries.map(withNoteSalt))],
+  );
+}
+
+function withNoteSalt(entry: JournalEntry): JournalEntry & { note_salt?: string } {
+  return typeof entry.note === "string" ? { ...entry, note_salt: randomBytes(16).toString("hex") } : entry;
+}
+
+/** Excuses the absence of a thread's earlier notes. */
+export const NOTES_ERASED = "notes-erased";
+/** Excuses the absence of one note, which a rebuild could not bring back. */
+export const NOTE_LOST = "note-lost";
+
+/** True for an entry `e` whose note is gone, when no later entry says why. */
+export const NOTE_UNACCOUNTED: string = `e.note_hash is not null and e.note is null
+  and not exists (select from coldthread.journal x where x.thread_digest = e.thread_digest
+    and x.action = '${NOTES_ERASED}' and (x.seq > e.seq or (x.seq is null and (e.seq is not null or x.id > e.id))))
+  and not exists (select from coldthread.journal x
+    where x.action = '${NOTE_LOST}' and x.details->>'noteHash' = encode(e.note_hash, 'hex'))`;
+
+/** The first `limit` such entries. */
+export async function unaccountedNotes(sql: Sql, limit: number): Promise<number[]> {
+  const rows = await sql.query<{ seq: string }>(
+    `with found as materialized (select seq from coldthread.journal e where seq is not null and ${NOTE_UNACCOUNTED})
+      select seq from found order by seq limit $1`,
+    [limit],
+  );
+  return rows.map(({ seq }) => Number(seq));
+}
+
+/** Appends a `policy` entry unless the last one says the same. */
+export async function appendPolicyIfChanged(sql: Sql, author: Author, details: object): Promise<void> {
+  await sql.query(
+    `insert into coldthread.journal (actor, case_name, action, details) select $1, $2, 'policy', $3
+      where $3::jsonb is distinct from (select details from coldthread.journal
+        where thread_digest is null and action = 'policy' order by seq desc nulls first, id desc limit 1)`,
+    [author.actor, author.case ?? null, JSON.stringify(details)],
+  );
+}
+
+/**
+ * Removes the free text of a thread's entries so far, and records that it did. Call it in a transaction, and
+ * `publishJournal` afterwards, which takes the notes out of the store too.
+ */
+export async function eraseNotes(sql: Sql, threadDigest: string): Promise<void> {
+  const erased = await sql.query<{ id: string }>(
+    "update coldthread.journal set note = null, note_salt = null where thread_digest = $1 and note is not null returning id",
+    [threadDigest],
+  );
+  if (erased.length === 0) return;
+  await sql.query("update coldthread.journal_notes set state = 'erased' where entry_id = any($1)", [
+    erased.map(({ id }) => id),
+  ]);
+  await sql.query(
+    "insert into coldthread.journal (actor, action, thread_digest, details) values ('coldthread', $1, $2, $3)",
+    [NOTES_ERASED, threadDigest, { notes: erased.length }],
+  );
+}
+
+export async function countEntries(sql: Sql, threadDigest: string, action: string): Promise<number> {
+  const [row] = await sql.query<{ count: number }>(
+    "select count(*)::int from coldthread.journal where thread_digest = $1 and action = $2",
+    [threadDigest, action],
+  );
+  return row?.count ?? 0;
+}
+
+/** Whether the journal last saw the schema's guard on. */
+export async function guardOnRecord(sql: Sql, schema: string): Promise<boolean> {
+  const [last] = await sql.query<{ action: string }>(
+    `select action from coldthread.journal
+      where thread_digest is null and action in ('guard on', 'guard off') and details->>'schema' = $1
+      order by seq desc nulls first, id desc limit 1`,
+    [schema],
+  );
+  return last?.action === "guard on";
+}

@@ -1,0 +1,205 @@
+import { likePrefix, type Sql } from "../db/sql.js";
+import type { ThreadState } from "../settings/settings.js";
+import { threadPrefix } from "../store/object-names.js";
+import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
+import { ACTIVITY, INDEX_KEYS } from "./migrations/001-catalog.js";
+import type { ThreadStatus } from "./threads.js";
+
+export interface ArchiveFilter {
+  /** Every schema if absent. */
+  schemas?: string[];
+  threadIds?: string[];
+  prefix?: string;
+  states?: ThreadState[];
+  /** On indexed metadata. */
+  where?: Record<string, string>;
+  /** Threads whose activity reaches into this period. */
+  since?: Date;
+  until?: Date;
+  /** Only archives that were never indexed by one of these metadata keys. */
+  lacking?: string[];
+  /** Only the generation that each thread's status speaks of. */
+  current?: boolean;
+  /** Of the thread. */
+  statuses?: ThreadStatus[];
+  /** Each narrows only when it is true. */
+  held?: boolean;
+  damaged?: boolean;
+}
+
+export interface ListedArchive extends ArchiveRecord {
+  /** Of the thread. */
+  status: ThreadStatus;
+  checkedAt: Date;
+  damage: string | null;
+}
+
+const PAGE = 500;
+/** Under a filter that few archives pass, the work before the first answer grows with the page. */
+const FIRST_PAGE = 100;
+// A subquery is run for the rows of one page. Given a join, the planner often reads every thread instead.
+const STATUS = "select status from coldthread.threads where (schema_name, thread_id) = (a.schema_name, a.thread_id)";
+const HELD = "select schema_name, thread_id from coldthread.holds where released_at is null";
+const SELECT = `select ${ARCHIVE_FIELDS}, (${STATUS}) as status, a.checked_at as "checkedAt", a.damage`;
+
+function joinsThreads({ current, statuses }: ArchiveFilter): boolean {
+  return current === true || statuses !== undefined;
+}
+
+function sourceOf(filter: ArchiveFilter): string {
+  const join = joinsThreads(filter) ? "join coldthread.threads t using (schema_name, thread_id)" : "";
+  return `from coldthread.archives a ${join}`;
+}
+
+/** In order of schema, thread and generation. No transaction spans the pages. */
+export async function* archivePages(sql: Sql, filter: ArchiveFilter): AsyncGenerator<ListedArchive[]> {
+  for (let last: ListedArchive | undefined; ; ) {
+    const { terms, values, bind } = conditions(filter);
+    if (last) {
+      // The planner judges a row comparison by its first column alone. Were that `schema_name > …`, it would expect
+      // no row, and walk the primary key whatever the filter.
+      const oneSchema = filter.schemas?.length === 1;
+      const place = (table: string): string => `${oneSchema ? "" : `${table}.schema_name, `}${table}.thread_id`;
+      const thread = `${oneSchema ? "" : `${bind(last.schema)}, `}${bind(last.threadId)}`;
+      terms.push(`(${place("a")}, a.generation) >= (${thread}, ${bind(last.generation + 1)})`);
+      // Without its own bound, a merge join would read the threads from the start for every page.
+      if (joinsThreads(filter)) terms.push(`(${place("t")}) >= (${thread})`);
+    }
+    const limit = last ? PAGE : FIRST_PAGE;
+    const page = await sql.query<ListedArchive>(
+      `${SELECT} ${sourceOf(filter)} where ${terms.join(" and ")} order by a.schema_name, a.thread_id, a.generation limit ${limit}`,
+      values,
+    );
+    if (page.length > 0) yield page;
+    if (page.length < limit) return;
+    last = page.at(-1);
+  }
+}
+
+/** One page of the threads of which any archive matches, in order of id. */
+export async function archivedThreadIds(
+  sql: Sql,
+  schema: string,
+  filter: ArchiveFilter,
+  { after, limit }: { after?: string | undefined; limit: number },
+): Promise<string[]> {
+  const { terms, values, bind } = conditions({ ...filter, schemas: [schema] });
+  if (after !== undefined) {
+    for (const table of joinsThreads(filter) ? ["a", "t"] : ["a"]) terms.push(`${table}.thread_id > ${bind(after)}`);
+  }
+  const rows = await sql.query<{ id: string }>(
+    `select distinct a.thread_id as id ${sourceOf(filter)} where ${terms.join(" and ")} order by 1 limit ${bind(limit)}`,
+    values,
+  );
+  return rows.map(({ id }) => id);
+}
+
+/** The threads, among those that have an archive, that these digests stand for. */
+export async function threadIdsOfDigests(sql: Sql, digests: string[]): Promise<Map<string, string>> {
+  const rows = await sql.query<{ digest: string; id: string }>(
+    `select digest, id from unnest($1::text[], $2::text[]) wanted(digest, prefix),
+      lateral (select thread_id as id from coldthread.archives where key > prefix and key < prefix || '~' limit 1) a`,
+    [digests, digests.map(threadPrefix)],
+  );
+  return new Map(rows.map(({ digest, id }) => [digest, id]));
+}
+
+export async function countArchives(sql: Sql, filter: ArchiveFilter): Promise<number> {
+  const { terms, values } = conditions(filter);
+  const [row] = await sql.query<{ count: number }>(
+    `select count(*)::int ${sourceOf(filter)} where ${terms.join(" and ")}`,
+    values,
+  );
+  return row?.count ?? 0;
+}
+
+export async function newestArchive(sql: Sql, filter: ArchiveFilter): Promise<ListedArchive | undefined> {
+  const { terms, values } = conditions(filter);
+  const order = "order by a.archived_at desc limit 1";
+  return (
+    await sql.query<ListedArchive>(`${SELECT} ${sourceOf(filter)} where ${terms.join(" and ")} ${order}`, values)
+  )[0];
+}
+
+/** The filter's metadata keys that an archive in its scope lacks, or that neither `index` nor any archive has. */
+export async function unindexedKeys(sql: Sql, filter: ArchiveFilter, index: string[]): Promise<string[]> {
+  const keys = Object.keys(filter.where ?? {});
+  if (keys.length === 0) return [];
+  const keySets = await readKeySets(sql);
+  const anyInScope = async (sets: KeySet[]): Promise<boolean> => {
+    const { terms, values, bind } = conditions({ ...filter, where: undefined });
+    terms.push(`${INDEX_KEYS} = any(${bind(sets.map(({ id }) => id))})`);
+    return (await sql.query(`select ${sourceOf(filter)} where ${terms.join(" and ")} limit 1`, values)).length > 0;
+  };
+  const unindexed: string[] = [];
+  for (const key of keys) {
+    const lacking = keySets.filter(({ sample }) => !Object.hasOwn(sample, key));
+    const unknown = !index.includes(key) && lacking.length === keySets.length;
+    if (unknown || (lacking.length > 0 && (await anyInScope(lacking)))) unindexed.push(key);
+  }
+  return unindexed;
+}
+
+interface KeySet {
+  id: string;
+  /** The metadata of one archive that has these keys. */
+  sample: object;
+}
+
+/** There is one for each value that the `index` setting has had, so skipping through the index finds them at once. */
+function readKeySets(sql: Sql): Promise<KeySet[]> {
+  const first = (condition: string): string =>
+    `(select ${INDEX_KEYS} as id, metadata as sample from coldthread.archives where ${condition} order by 1 limit 1)`;
+  return sql.query<KeySet>(
+    `with recursive sets as (${first("true")}
+        union all select next.* from sets, lateral ${first(`${INDEX_KEYS} > sets.id`)} next)
+      select * from sets`,
+  );
+}
+
+/** Those last checked before a time, longest ago first. */
+export function uncheckedSince(sql: Sql, time: Date, offset: number): Promise<ListedArchive[]> {
+  return sql.query<ListedArchive>(
+    `${SELECT} ${sourceOf({})} where a.checked_at < $1 order by a.checked_at, a.key offset $2 limit ${PAGE}`,
+    [time, offset],
+  );
+}
+
+export async function countDamaged(sql: Sql): Promise<number> {
+  const [row] = await sql.query<{ count: number }>(
+    "select count(*)::int from coldthread.archives where damage is not null",
+  );
+  return row?.count ?? 0;
+}
+
+interface Conditions {
+  terms: string[];
+  values: unknown[];
+  bind(value: unknown): string;
+}
+
+function conditions(filter: ArchiveFilter): Conditions {
+  const values: unknown[] = [];
+  const bind = (value: unknown): string => `$${values.push(value)}`;
+  const terms = ["true"];
+  if (filter.schemas?.length === 1) terms.push(`a.schema_name = ${bind(filter.schemas[0])}`);
+  else if (filter.schemas) terms.push(`a.schema_name = any(${bind(filter.schemas)})`);
+  if (filter.threadIds) terms.push(`a.thread_id = any(${bind(filter.threadIds.filter((id) => !id.includes("\0")))})`);
+  if (filter.prefix) terms.push(`a.thread_id like ${bind(likePrefix(filter.prefix))}`);
+  if (filter.states) terms.push(`a.state = any(${bind(filter.states)})`);
+  if (filter.where) terms.push(`a.metadata @> ${bind(JSON.stringify(filter.where))}`);
+  if (filter.lacking) terms.push(`not a.metadata ?& ${bind(filter.lacking)}`);
+  if (filter.since) terms.push(`a.last_activity >= ${bind(filter.since)}`);
+  if (filter.until) terms.push(`a.first_activity < ${bind(filter.until)}`);
+  if (filter.since || filter.until) {
+    // This adds no condition. It gives the planner an index, and an estimate that knows how the two times are related.
+    const { since = null, until = null } = filter;
+    const [from, to] = since && until && since > until ? [until, since] : [since, until];
+    terms.push(`${ACTIVITY} && tstzrange(${bind(from)}, ${bind(to)}, '[]')`);
+  }
+  if (filter.statuses) terms.push(`t.status = any(${bind(filter.statuses)})`);
+  if (filter.held) terms.push(`(a.schema_name, a.thread_id) in (${HELD})`);
+  if (filter.damaged) terms.push("a.damage is not null");
+  if (filter.current) terms.push("a.generation = t.generation");
+  return { terms, values, bind };
+}

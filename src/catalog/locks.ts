@@ -1,0 +1,67 @@
+import type { Database } from "../db/database.js";
+import type { Sql } from "../db/sql.js";
+
+// Advisory transaction locks. Take them in this order: global, threads, remains, setup. Check what one protects in a later
+// statement than the one that takes it: a statement's snapshot is older than any lock that it waits for.
+
+/** "cold" in ASCII. Locks with two keys never collide with the threads' single ones. */
+const NAMESPACE = 0x636f6c64;
+const GLOBAL = `${NAMESPACE}, 1`;
+const SETUP = `${NAMESPACE}, 2`;
+const JOURNAL = `${NAMESPACE}, 20`;
+
+/** Held by every commit. */
+export async function shareGlobalLock(sql: Sql): Promise<void> {
+  await sql.query(`select pg_advisory_xact_lock_shared(${GLOBAL})`);
+}
+
+/** Returns once no commit is in progress. */
+export async function takeGlobalLock(sql: Sql): Promise<void> {
+  await sql.query(`select pg_advisory_xact_lock(${GLOBAL})`);
+}
+
+/** Waits, however long it takes, for the commits that began before this call. */
+export function outwaitCommits(db: Database): Promise<void> {
+  return db.transaction(takeGlobalLock, { lockTimeout: 0, statementTimeout: 0 });
+}
+
+/** For creating tables. It needs no catalog. */
+export async function takeSetupLock(sql: Sql): Promise<void> {
+  await sql.query(`select pg_advisory_xact_lock(${SETUP})`);
+}
+
+/** For extending the journal's chain. Appending an entry does not need it. */
+export async function takeJournalLock(sql: Sql): Promise<void> {
+  await sql.query(`select pg_advisory_xact_lock(${JOURNAL})`);
+}
+
+export async function lockThread(sql: Sql, schema: string, threadId: string): Promise<void> {
+  await sql.query("select pg_advisory_xact_lock(coldthread.thread_lock_key($1, $2))", [schema, threadId]);
+}
+
+/** In order of lock key, so that two callers cannot deadlock. */
+export async function lockThreads(sql: Sql, schema: string, threadIds: string[]): Promise<void> {
+  await sql.query(
+    `select pg_advisory_xact_lock(key)
+      from (select coldthread.thread_lock_key($1, id) as key from unnest($2::text[]) id order by 1) keys`,
+    [schema, threadIds],
+  );
+}
+
+/** For what an erasure has still to destroy in the store, by which time the thread's id is gone. */
+export async function lockRemains(sql: Sql, digests: string[]): Promise<void> {
+  await sql.query(
+    `select pg_advisory_xact_lock(${NAMESPACE + 1}, key)
+      from (select hashtext(digest) as key from unnest($1::text[]) digest order by 1) keys`,
+    [digests],
+  );
+}
+
+/** Returns the threads that nobody else was working on. */
+export async function tryLockThreads(sql: Sql, schema: string, threadIds: string[]): Promise<Set<string>> {
+  const rows = await sql.query<{ id: string }>(
+    "select id from unnest($2::text[]) id where pg_try_advisory_xact_lock(coldthread.thread_lock_key($1, id))",
+    [schema, threadIds],
+  );
+  return new Set(rows.map((row) => row.id));
+}

@@ -1,0 +1,66 @@
+import type { Sql } from "../db/sql.js";
+import type { ObjectRef } from "../store/store.js";
+import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
+
+// The archives as the store sees them: by key.
+
+export interface Pin extends ArchiveRecord {
+  damage: string | null;
+}
+
+export async function readPins(sql: Sql, keys: string[]): Promise<Map<string, Pin>> {
+  const pins = await sql.query<Pin>(
+    `select ${ARCHIVE_FIELDS}, a.damage from coldthread.archives a where key = any($1)`,
+    [keys],
+  );
+  return new Map(pins.map((pin) => [pin.key, pin]));
+}
+
+export async function hasPins(sql: Sql): Promise<boolean> {
+  return (await sql.query("select from coldthread.archives limit 1")).length > 0;
+}
+
+/** A stretch of the store's listing. */
+export interface Stretch {
+  after: string;
+  /** Null for the last. */
+  through: string | null;
+  keys: string[];
+}
+
+const PAGE = 500;
+
+/** The archives that belong in the stretch, and are not in it. */
+export async function* unlistedPins(sql: Sql, { after, through, keys }: Stretch): AsyncGenerator<ArchiveRecord[]> {
+  for (let from: string | undefined = after; from !== undefined; ) {
+    const page: ArchiveRecord[] = await sql.query<ArchiveRecord>(
+      `select ${ARCHIVE_FIELDS} from coldthread.archives a
+        where key > $1 and ($2::text is null or key <= $2) and key <> all($3) order by key limit ${PAGE}`,
+      [from, through, keys],
+    );
+    if (page.length > 0) yield page;
+    from = page.at(PAGE - 1)?.key;
+  }
+}
+
+/** For an object that has just been read whole and found to be the one that its record describes. */
+export async function repin(sql: Sql, { key, versionId }: ObjectRef): Promise<void> {
+  await sql.query("update coldthread.archives set version_id = $2, checked_at = now(), damage = null where key = $1", [
+    key,
+    versionId,
+  ]);
+}
+
+/** Makes way for the real records of objects that can now be read. */
+export async function dropUnread(sql: Sql, keys: string[]): Promise<void> {
+  await sql.query("delete from coldthread.archives where key = any($1) and sha256 = ''", [keys]);
+}
+
+/** Keys that a record already has keep their values. */
+export async function addMetadata(sql: Sql, additions: Pick<ArchiveRecord, "key" | "metadata">[]): Promise<void> {
+  await sql.query(
+    `update coldthread.archives a set metadata = added.metadata || a.metadata
+      from json_to_recordset($1) added(key text, metadata jsonb) where a.key = added.key`,
+    [JSON.stringify(additions)],
+  );
+}

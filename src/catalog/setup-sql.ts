@@ -1,0 +1,86 @@
+import { TABLE_NAMES } from "../checkpoints/tables.js";
+import { identifier, literal, qualified, type Sql } from "../db/sql.js";
+import type { Settings } from "../settings/settings.js";
+import { migrationsAfter } from "./migrate.js";
+
+export interface Setup extends Pick<Settings, "schemas" | "policy"> {
+  role: string;
+  /** The version that the catalog is at: 0 for none. */
+  version: number;
+  /** What a queue in this database needs. */
+  queue: string[];
+}
+
+export interface CatalogAccess {
+  usable: boolean;
+  /** The tables on which the role lacks something that `setupSql` grants. */
+  denied: string[];
+  /** Whether it may create tables there, and alter those that exist. */
+  mayMigrate: boolean;
+}
+
+/** One transaction for an administrator, after which the role can work without owning any of these tables. */
+export function setupSql({ role, version, queue, schemas, policy: { table } }: Setup): string {
+  const to = `to ${identifier(role)};`;
+  const migrations = migrationsAfter(version).map((statements) => statements.trim());
+  const listings = table ? [...new Set(schemas.map((schema) => table.schema ?? schema))] : [];
+  const sections = [
+    [
+      "-- Run this as an administrator, in the database that holds the checkpoints.",
+      "set client_encoding = 'UTF8';",
+      "begin;",
+    ],
+    migrations.length > 0 ? ["-- The catalog.", "create schema if not exists coldthread;", ...migrations] : [],
+    [
+      "-- The role uses the catalog, and cannot change its definition.",
+      `grant usage on schema coldthread ${to}`,
+      `grant select, insert, update, delete on all tables in schema coldthread ${to}`,
+      `revoke insert, update, delete on coldthread.migrations from ${identifier(role)};`,
+      `grant execute on all routines in schema coldthread ${to}`,
+    ],
+    [
+      "-- LangGraph's tables. No row is ever updated: Postgres asks for UPDATE to lock one.",
+      ...schemas.flatMap((schema) => [
+        `grant usage on schema ${identifier(schema)} ${to}`,
+        `grant select, insert, update, delete on ${TABLE_NAMES.map((name) => qualified(schema, name)).join(", ")} ${to}`,
+      ]),
+    ],
+    listings.flatMap((schema) => [
+      "-- policy.table",
+      `grant usage on schema ${identifier(schema)} ${to}`,
+      `grant select on ${qualified(schema, table?.name ?? "")} ${to}`,
+    ]),
+    queue.length > 0 ? ["-- The first worker makes the queue's tables here.", ...queue] : [],
+    ["-- A restore merges archived and live rows in temporary tables.", grantOnDatabase("connect, temporary", role)],
+    ["commit;"],
+    [
+      "-- Optional, so outside the transaction: to archive the saver's version, and to back off for replica lag.",
+      ...schemas.map((schema) => `grant select on ${qualified(schema, "checkpoint_migrations")} ${to}`),
+      `grant pg_read_all_stats ${to}`,
+    ],
+  ];
+  return sections
+    .filter((lines) => lines.length > 0)
+    .map((lines) => lines.join("\n"))
+    .join("\n\n");
+}
+
+/** GRANT wants the database's name, which a pooler's URL may not give. */
+function grantOnDatabase(privileges: string, role: string): string {
+  const body = `begin execute format('grant ${privileges} on database %I to %I', current_database(), ${literal(role)}); end`;
+  return `do ${body.includes("$") ? literal(body) : `$$ ${body} $$`};`;
+}
+
+/** Null where the catalog's schema does not exist. Needs no privilege. */
+export async function readCatalogAccess(sql: Sql): Promise<CatalogAccess | null> {
+  const [access] = await sql.query<CatalogAccess>(
+    `select has_schema_privilege(n.oid, 'usage') as usable,
+        array(select distinct relname::text from pg_class c, unnest('{select,insert,update,delete}'::text[]) p
+          where relnamespace = n.oid and relkind = 'r' and (relname <> 'migrations' or p = 'select')
+            and not (has_schema_privilege(n.oid, 'usage') and has_table_privilege(c.oid, p)) order by 1) as denied,
+        has_schema_privilege(n.oid, 'usage') and has_schema_privilege(n.oid, 'create') and not exists (
+          select from pg_class where relnamespace = n.oid and not pg_has_role(relowner, 'usage')) as "mayMigrate"
+      from pg_namespace n where nspname = 'coldthread'`,
+  );
+  return access ?? null;
+}

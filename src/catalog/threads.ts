@@ -1,0 +1,115 @@
+import type { Sql } from "../db/sql.js";
+
+/**
+ * How Postgres stands to the thread's archive. `live`: it had every row when coldthread last looked. `archived`: the
+ * rows were deleted. `trimmed`: the older ones were. `forgotten`: deleted at the user's wish, and not to come back.
+ */
+export type ThreadStatus = "live" | "archived" | "trimmed" | "forgotten";
+
+/** All that the catalog knows of a thread. For one that it has never met: live, at epoch 0. */
+export interface ThreadRecord {
+  threadId: string;
+  status: ThreadStatus;
+  epoch: number;
+  /** The generation that `status` speaks of: the newest, unless an older one was restored. */
+  generation: number | null;
+  newestGeneration: number;
+  held: boolean;
+  restoredAt: Date | null;
+  firstSeenAt: Date | null;
+}
+
+export function unrecorded(threadId: string): ThreadRecord {
+  const never = { generation: null, restoredAt: null, firstSeenAt: null };
+  return { threadId, status: "live", epoch: 0, newestGeneration: 0, held: false, ...never };
+}
+
+/** Looks threads up by id. */
+export type ThreadRecords = (threadId: string) => ThreadRecord;
+
+export async function readThreads(sql: Sql, schema: string, threadIds: string[]): Promise<ThreadRecords> {
+  const own = "schema_name = $1 and thread_id = wanted.id";
+  const rows = await sql.query<ThreadRecord>(
+    `select wanted.id as "threadId", coalesce(t.status, 'live') as status, coalesce(t.epoch, 0) as epoch, t.generation,
+        (select coalesce(max(generation), 0) from coldthread.archives where ${own}) as "newestGeneration",
+        h.held is not null as held, t.restored_at as "restoredAt", s.first_seen_at as "firstSeenAt"
+      from unnest($2::text[]) wanted(id)
+      left join lateral (select * from coldthread.threads where ${own} limit 1) t on true
+      left join lateral (select true as held from coldthread.holds where ${own} and released_at is null limit 1) h on true
+      left join lateral (select * from coldthread.sightings where ${own} limit 1) s on true
+      where t.status is not null or h.held or s.first_seen_at is not null`,
+    // Postgres cannot hold a NUL, so no thread has one.
+    [schema, threadIds.filter((id) => !id.includes("\0"))],
+  );
+  const records = new Map(rows.map((row) => [row.threadId, row]));
+  return (threadId) => records.get(threadId) ?? unrecorded(threadId);
+}
+
+export async function readThread(sql: Sql, schema: string, threadId: string): Promise<ThreadRecord> {
+  return (await readThreads(sql, schema, [threadId]))(threadId);
+}
+
+export interface StatusChange {
+  threadId: string;
+  status: ThreadStatus;
+  generation: number | null;
+  /** Starts the rest from sweeps. */
+  restored?: boolean;
+}
+
+/** The caller holds each thread's lock. */
+export async function setStatuses(sql: Sql, schema: string, changes: StatusChange[]): Promise<void> {
+  await sql.query(
+    `with changes as (
+        select * from json_to_recordset($2) c("threadId" text, status text, generation int, restored boolean)),
+      gone as (
+        delete from coldthread.sightings where schema_name = $1
+          and thread_id = any(array(select "threadId" from changes where status in ('archived', 'forgotten'))))
+      insert into coldthread.threads as t (schema_name, thread_id, status, generation, restored_at)
+      select $1, "threadId", status, generation, case when restored then now() end from changes
+      on conflict (schema_name, thread_id) do update set status = excluded.status, generation = excluded.generation,
+        epoch = t.epoch + 1, changed_at = now(), restored_at = coalesce(excluded.restored_at, t.restored_at)`,
+    [schema, JSON.stringify(changes)],
+  );
+}
+
+/** Whether any thread of the schema has rows that are only in the store. */
+export async function hasColdThreads(sql: Sql, schema: string): Promise<boolean> {
+  const found = await sql.query(
+    "select from coldthread.threads where schema_name = $1 and status in ('archived', 'trimmed') limit 1",
+    [schema],
+  );
+  return found.length > 0;
+}
+
+export async function recordSightings(sql: Sql, schema: string, threadIds: string[]): Promise<void> {
+  await sql.query("insert into coldthread.sightings select $1, unnest($2::text[]) on conflict do nothing", [
+    schema,
+    threadIds,
+  ]);
+}
+
+export async function recordCopy(
+  sql: Sql,
+  from: { schema: string; threadId: string },
+  to: { server: string | null; schema: string; threadId: string },
+): Promise<void> {
+  await sql.query("insert into coldthread.copies values ($1, $2, $3, $4, $5)", [
+    from.schema,
+    from.threadId,
+    to.server,
+    to.schema,
+    to.threadId,
+  ]);
+}
+
+/** Whether the thread's live rows are a conversation that began after its current archive ended. */
+export async function startedAnew(sql: Sql, schema: string, threadId: string): Promise<boolean> {
+  return (await sql.query("select where coldthread.started_anew($1, $2)", [schema, threadId])).length > 0;
+}
+
+/** Every schema that coldthread has archived from or restored to. */
+export async function knownSchemas(sql: Sql): Promise<string[]> {
+  const rows = await sql.query<{ name: string }>("select distinct schema_name as name from coldthread.threads");
+  return rows.map(({ name }) => name);
+}

@@ -1,0 +1,72 @@
+import { fieldOf, splitRows } from "../db/copy-format.js";
+import type { CopyRow } from "../db/copy-row.js";
+import { identifier, identifiers } from "../db/sql.js";
+import type { Transaction } from "../db/transaction.js";
+import { ColdthreadError } from "../errors.js";
+import { idType, type Layout, rowsOf } from "./layout.js";
+import { keyColumns, TABLE_NAMES, type TableName, type TableShape } from "./tables.js";
+
+export interface TableRows {
+  table: TableName;
+  rows: CopyRow[];
+}
+
+/** One thread's rows in archive order, as fast as they are taken. */
+export async function* streamThread(tx: Transaction, layout: Layout, threadId: string): AsyncGenerator<TableRows> {
+  for (const table of TABLE_NAMES) {
+    for await (const rows of splitRows(tx.copyOut(selectRows(layout, table, [threadId])))) yield { table, rows };
+  }
+}
+
+/** The rows of several threads, with one `COPY` for each table. Throws once they pass `maxBytes`. */
+export async function bufferThreads(
+  tx: Transaction,
+  layout: Layout,
+  threadIds: string[],
+  maxBytes: number,
+): Promise<Map<string, TableRows[]>> {
+  const threads = new Map<string, TableRows[]>();
+  let bytes = 0;
+  for (const table of TABLE_NAMES) {
+    const threadIdOf = idReader(layout.tables[table]);
+    for await (const rows of splitRows(tx.copyOut(selectRows(layout, table, threadIds)))) {
+      for (const row of rows) {
+        bytes += row.bytes;
+        const threadId = threadIdOf(row);
+        const runs = threads.get(threadId) ?? [];
+        const last = runs.at(-1);
+        if (last?.table === table) last.rows.push(row);
+        else threads.set(threadId, [...runs, { table, rows: [row] }]);
+      }
+      if (bytes > maxBytes) throw new ColdthreadError("The batch is larger than its rows' sizes suggested");
+    }
+  }
+  return threads;
+}
+
+function selectRows(layout: Layout, table: TableName, threadIds: string[]): string {
+  const shape = layout.tables[table];
+  const columns = identifiers(shape.columns.map((column) => column.name));
+  return `select ${columns} ${rowsOf(layout, table, threadIds)} order by ${archiveOrder(table, shape)}`;
+}
+
+/** The same on every server, whatever its collation, so that equal rows give an equal digest. */
+function archiveOrder(table: TableName, shape: TableShape): string {
+  const key = keyColumns(table, shape);
+  const columns = table === "checkpoint_blobs" ? ["channel", ...key.filter((name) => name !== "channel")] : key;
+  const terms = columns.map((name) => {
+    const text = `${identifier(name)}::text collate "C"`;
+    if (name === "idx") return name;
+    if (name !== "version") return text;
+    // In numeric order each version follows the one that it nearly repeats. A cast could fail; this cannot.
+    const number = `ltrim(split_part(version::text, '.', 1), '0')`;
+    return `length(${number}), ${number} collate "C", ${text}`;
+  });
+  return terms.join(", ");
+}
+
+function idReader(shape: TableShape): (row: CopyRow) => string {
+  const index = shape.columns.findIndex((column) => column.name === "thread_id");
+  if (idType(shape) === "text") return (row) => fieldOf(row, index)?.toString() ?? "";
+  return (row) => (fieldOf(row, index)?.toString("hex") ?? "").replace(/^(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-");
+}

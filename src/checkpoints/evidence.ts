@@ -1,0 +1,175 @@
+import type { Sql } from "../db/sql.js";
+import { ASKED_THREADS, askedRows, askedValues } from "./asked-threads.js";
+import type { Layout } from "./layout.js";
+import { hasColumn, isShallow, type TableShape } from "./tables.js";
+import { LARGEST_EMPTY, LARGEST_JOIN, SENDS, TRIGGER_PREFIXES, type Trigger } from "./triggers.js";
+
+/** The little that must leave the database to tell a thread's state and age. */
+export interface Evidence {
+  threadId: string;
+  /** Null where the root namespace has no checkpoint. */
+  headId: string | null;
+  headTs: string | null;
+  /** The head's `v`. Null unless it is a small whole number and the head has maps of versions. */
+  format: number | null;
+  /** The head's trigger channels, without those known to be empty. */
+  triggers: Trigger[] | null;
+  /** The head's `versions_seen`, unless the graph routes through `branch:to:` channels alone. */
+  versionsSeen: Record<string, unknown> | null;
+  /** Before format 4, a `Send` waits in the parent's writes. */
+  parentSends: boolean;
+  /** These three are about writes that no root checkpoint has taken up yet. */
+  interrupted: boolean;
+  errored: boolean;
+  midStep: boolean;
+  /** The least and greatest UUIDv6 among the checkpoints, and among those writes. */
+  firstId: string | null;
+  lastId: string | null;
+  firstWriteId: string | null;
+  lastWriteId: string | null;
+  /** The `ts` of each checkpoint that is newer than the head or whose id has no time. */
+  otherTs: (string | null)[] | null;
+  metadata: Record<string, string> | null;
+}
+
+const ZERO_UUID = "'00000000-0000-0000-0000-000000000000'";
+const TIMED_ID = "'________-____-6___-____-____________'";
+/** What a task writes without having finished. */
+const BOOKKEEPING = "('__interrupt__', '__error__', '__resume__', '__error_source_node__')";
+
+/** One statement. It casts nothing that a row holds, so that no row can make it fail. */
+export function readEvidence(sql: Sql, layout: Layout, threadIds: string[], keys: string[]): Promise<Evidence[]> {
+  const query = `
+    select asked.as_text as "threadId", head.id as "headId", head.body->>'ts' as "headTs", head.format,
+      channels.triggers,
+      case when head.format < 4 or channels.routed is not true then head.body->'versions_seen' end as "versionsSeen",
+      case when head.format < 4 then ${parentSends(layout)} else false end as "parentSends",
+      writes.*, history."firstId", history."lastId", history."otherTs",
+      ${keys.length > 0 ? metadata(layout) : "null"} as metadata
+    from ${ASKED_THREADS}
+    left join lateral (${head(layout)}) head on true
+    cross join lateral (${history(layout)}) history
+    cross join lateral (${channels(layout)}) channels
+    cross join lateral (${writes(layout)}) writes
+    where case when history.checkpoints > 0 then true else
+      (select true ${askedRows(layout, "checkpoint_writes")} order by r.thread_id limit 1)
+      or (select true ${askedRows(layout, "checkpoint_blobs")} order by r.thread_id limit 1) end`;
+  return sql.query<Evidence>(query, [...askedValues(layout, threadIds), ...(keys.length > 0 ? [keys] : [])]);
+}
+
+/** `#> '{}'` decompresses the checkpoint once, and `offset 0` keeps the planner from repeating it at each use. */
+function head(layout: Layout): string {
+  const hasParent = hasColumn(layout.tables.checkpoints, "parent_checkpoint_id");
+  return `
+    select *, case when jsonb_typeof(body->'channel_versions') = 'object'
+      and jsonb_typeof(body->'versions_seen') = 'object' and body->>'v' in ('1', '2', '3', '4')
+      then (body->>'v')::int end as format
+    from (
+      select id, parent_id, metadata, checkpoint::jsonb #> '{}' as body
+      from (
+        select ${checkpointId(layout)} collate "default" as id, r.checkpoint, r.metadata,
+          ${hasParent ? "r.parent_checkpoint_id" : "null"}::text collate "default" as parent_id
+        ${askedRows(layout, "checkpoints")} and r.checkpoint_ns = '' ${newestFirst(layout)} limit 1
+      ) newest offset 0
+    ) opened offset 0`;
+}
+
+function history(layout: Layout): string {
+  return `
+    select count(*) as checkpoints,
+      min(id) filter (where timed) as "firstId", max(id) filter (where timed) as "lastId",
+      json_agg(checkpoint::jsonb->>'ts') filter (where timed is not true or head.id is null or id > head.id) as "otherTs"
+    from (
+      select r.checkpoint, ${checkpointId(layout)} collate "C" as id,
+        ${checkpointId(layout)} collate "C" like ${TIMED_ID} as timed
+      ${askedRows(layout, "checkpoints")}
+    ) checkpoints`;
+}
+
+/** A channel named after a node is a trigger in early runtimes. */
+function channels(layout: Layout): string {
+  const versioned = hasColumn(layout.tables.checkpoint_blobs, "version");
+  return `
+    select bool_or(starts_with(c.name, 'branch:to:')) as routed,
+      json_agg(json_build_object(
+        'channel', c.name, 'type', stored.type, 'size', octet_length(stored.blob),
+        'hex', case when octet_length(stored.blob) <= case
+            when starts_with(c.name, 'join:') then ${LARGEST_JOIN}
+            when starts_with(c.name, 'branch:') or c.name = '${SENDS}' then ${LARGEST_EMPTY} end
+          then encode(stored.blob, 'hex') end,
+        'inline', head.body->'channel_values' ? c.name,
+        'updated', head.body->'updated_channels' ? c.name
+      )) filter (where stored.type is distinct from 'empty' or head.body->'channel_values' ? c.name) as triggers
+    from jsonb_each_text(case when head.format is not null then head.body->'channel_versions' end) c(name, version)
+    left join lateral (
+      select r.type, r.blob ${askedRows(layout, "checkpoint_blobs")}
+        and r.checkpoint_ns = '' and r.channel = c.name ${versioned ? "and r.version::text = c.version" : ""} limit 1
+    ) stored on true
+    where ${isTrigger("c.name")} or head.body->'versions_seen' ? c.name`;
+}
+
+/** The all-zero task is the caller's `Command`: an answer alone starts nothing, but a `goto` does. */
+function writes(layout: Layout): string {
+  const id = writeId(layout);
+  const headId = id.cast(`coalesce(head.id, ${ZERO_UUID})`);
+  // The row comparison adds nothing but a place for the index scan to start.
+  const pending = `
+    select r.checkpoint_ns = '' as root, r.checkpoint_id::text collate "C" as id, r.task_id::text collate "C" as task,
+      r.channel
+    ${askedRows(layout, "checkpoint_writes")}
+      and (r.checkpoint_ns, ${id.column}) >= ('', ${headId}) and ${id.column} >= ${headId}`;
+  return `
+    select coalesce(bool_or(task <> ${ZERO_UUID} and interrupted and (errored or not produced)), false) as interrupted,
+      coalesce(bool_or(root and errored), false) as errored,
+      coalesce(bool_or(root and (task <> ${ZERO_UUID} or triggered)), false) as "midStep",
+      min(id) filter (where id like ${TIMED_ID}) as "firstWriteId",
+      max(id) filter (where id like ${TIMED_ID}) as "lastWriteId"
+    from (
+      select root, id, task, bool_or(channel = '__interrupt__') as interrupted,
+        bool_or(channel = '__error__') as errored, bool_or(channel not in ${BOOKKEEPING}) as produced,
+        bool_or(${isTrigger("channel")}) as triggered
+      from (${pending}) pending group by root, id, task
+    ) tasks`;
+}
+
+/** The shallow saver records no parent, and keeps only the parent's writes besides the head's. */
+function parentSends(layout: Layout): string {
+  const id = writeId(layout);
+  const ofParent = isShallow(layout.tables) ? "true" : `${id.column} = ${id.cast("head.parent_id")}`;
+  return `coalesce(head.body->'pending_sends' not in ('[]', 'null'), false)
+    or (select count(*) > 0 ${askedRows(layout, "checkpoint_writes")}
+      and r.checkpoint_ns = '' and ${ofParent} and r.channel = '${SENDS}')`;
+}
+
+function metadata(layout: Layout): string {
+  return `(
+    select json_strip_nulls(json_object_agg(wanted.key, coalesce(head.metadata::jsonb->>wanted.key, (
+      select r.metadata::jsonb->>wanted.key ${askedRows(layout, "checkpoints")}
+        and r.checkpoint_ns = '' and r.metadata::jsonb->>wanted.key is not null ${newestFirst(layout)} limit 1
+    )))) from unnest($3::text[]) wanted(key))`;
+}
+
+function isTrigger(name: string): string {
+  return `(${TRIGGER_PREFIXES.map((prefix) => `starts_with(${name}, '${prefix}')`).join(" or ")})`;
+}
+
+function checkpointId(layout: Layout): string {
+  return isShallow(layout.tables) ? "(r.checkpoint::jsonb->>'id')" : "r.checkpoint_id::text";
+}
+
+function newestFirst(layout: Layout): string {
+  return isShallow(layout.tables) ? "" : "order by r.checkpoint_id desc";
+}
+
+/** How to compare a write's checkpoint id with one of the head's: as uuids only where that cannot fail. */
+function writeId({ tables }: Layout): { column: string; cast: (text: string) => string } {
+  const isUuid = (shape: TableShape, name: string): boolean =>
+    shape.columns.some((column) => column.name === name && column.type === "uuid");
+  const allUuids =
+    isUuid(tables.checkpoint_writes, "checkpoint_id") &&
+    isUuid(tables.checkpoints, "checkpoint_id") &&
+    isUuid(tables.checkpoints, "parent_checkpoint_id");
+  return allUuids
+    ? { column: "r.checkpoint_id", cast: (text) => `${text}::uuid` }
+    : { column: "r.checkpoint_id::text", cast: (text) => text };
+}

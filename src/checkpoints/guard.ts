@@ -1,0 +1,63 @@
+import { literal, type Sql } from "../db/sql.js";
+import { type Layout, tableOf } from "./layout.js";
+import { TABLE_NAMES, type TableName } from "./tables.js";
+
+/** The SQLSTATE with which the guard refuses a write to an archived thread. */
+export const THREAD_IS_ARCHIVED = "CT001";
+
+const TRIGGER = "coldthread_guard";
+
+export interface GuardedTable {
+  table: TableName;
+  /** The trigger exists, though it may be disabled. */
+  present: boolean;
+  /** It fires, on every partition too. */
+  active: boolean;
+  owner: string;
+  mayCreate: boolean;
+  mayDrop: boolean;
+}
+
+const GUARDED_TABLES = `
+  select c.relname as table, pg_get_userbyid(c.relowner) as owner,
+    has_table_privilege(c.oid, 'trigger') as "mayCreate", pg_has_role(c.relowner, 'usage') as "mayDrop",
+    exists (select from pg_trigger where tgrelid = c.oid and tgname = $3) as present,
+    not exists (select from (select c.oid union select relid from pg_partition_tree(c.oid)) member
+      where not exists (select from pg_trigger where tgrelid = member.oid and tgname = $3 and tgenabled in ('O', 'A')
+        -- A renamed schema leaves the trigger asking about the old name.
+        and tgargs = convert_to($1, current_setting('server_encoding')) || decode('00', 'hex'))) as active
+  from pg_class c join pg_namespace n on n.oid = c.relnamespace
+  where n.nspname = $1::text and c.relname = any($2::name[]) order by array_position($2, c.relname)`;
+
+export function readGuard(sql: Sql, layout: Layout): Promise<GuardedTable[]> {
+  return sql.query<GuardedTable>(GUARDED_TABLES, [layout.schema, TABLE_NAMES, TRIGGER]);
+}
+
+/** Whether the guard fires on all three tables. Needs no catalog. */
+export async function guardIsOn(sql: Sql, layout: Layout): Promise<boolean> {
+  return (await readGuard(sql, layout)).filter(({ active }) => active).length === TABLE_NAMES.length;
+}
+
+export function createGuardSql(layout: Layout, table: TableName): string {
+  return `create trigger ${TRIGGER} before insert or update on ${tableOf(layout, table)}
+  for each row execute function coldthread.guard(${literal(layout.schema)});`;
+}
+
+export function dropGuardSql(layout: Layout, table: TableName): string {
+  return `drop trigger if exists ${TRIGGER} on ${tableOf(layout, table)};`;
+}
+
+/** The isolation level that the role's sessions start with, as far as this session can tell. */
+export async function defaultIsolation(sql: Sql, role: string): Promise<string> {
+  const [row] = await sql.query<{ level: string }>(
+    `select lower(coalesce((
+        select split_part(setting, '=', 2) from pg_db_role_setting, unnest(setconfig) setting
+        where setting like 'default_transaction_isolation=%'
+          and setrole in (0, (select oid from pg_roles where rolname = $1))
+          and setdatabase in (0, (select oid from pg_database where datname = current_database()))
+        order by setrole desc, setdatabase desc limit 1),
+      current_setting('default_transaction_isolation'))) as level`,
+    [role],
+  );
+  return row?.level ?? "read committed";
+}

@@ -1,0 +1,79 @@
+import type { Sql } from "../db/sql.js";
+import { timeOfCheckpointId } from "./activity.js";
+import { idType, type Layout, rowsOf, tableOf } from "./layout.js";
+import { hasColumn } from "./tables.js";
+
+/** What the catalog remembers of an archive. */
+export interface EarlierRows {
+  threadId: string;
+  headCheckpointId: string | null;
+  lastActivity: Date | null;
+}
+
+interface References {
+  threadId: string;
+  holdsHead: boolean;
+  followsHead: boolean;
+  /** Whether there is a checkpoint in the root namespace. */
+  rooted: boolean;
+  /** Whether there is any checkpoint or write. */
+  linked: boolean;
+  /** The oldest checkpoint that any live row names. */
+  oldest: string | null;
+  /** The newest checkpoint that starts a conversation. */
+  start: string | null;
+}
+
+/**
+ * Those threads whose live rows carry on the earlier conversation, judged without reading its archive.
+ * The shallow layout keeps no links, so there the answer is none.
+ */
+export async function continuingThreads(sql: Sql, layout: Layout, earlier: EarlierRows[]): Promise<Set<string>> {
+  const { checkpoints, checkpoint_writes } = layout.tables;
+  if (earlier.length === 0 || !hasColumn(checkpoints, "parent_checkpoint_id")) return new Set();
+  const found = await sql.query<References>(
+    `select e.id as "threadId", r.* from unnest($1::text[], $2::text[]) e(id, head), lateral (
+        select coalesce(bool_or(own = e.head), false) as "holdsHead",
+          coalesce(bool_or(named = e.head), false) as "followsHead",
+          coalesce(bool_or(own is not null and checkpoint_ns = ''), false) as rooted, count(*) > 0 as linked,
+          min(coalesce(named, own) collate "C") as oldest,
+          max(own collate "C") filter (where named is null and checkpoint_ns = '') as start
+        from (
+          select checkpoint_ns, checkpoint_id::text as own, 
+              coalesce(parent_checkpoint_id::text, metadata->'parents'->>'') as named
+            from ${tableOf(layout, "checkpoints")} where thread_id = e.id::${idType(checkpoints)}
+          union all select checkpoint_ns, null, checkpoint_id::text
+            from ${tableOf(layout, "checkpoint_writes")} where thread_id = e.id::${idType(checkpoint_writes)}) links) r`,
+    [earlier.map((thread) => thread.threadId), earlier.map((thread) => thread.headCheckpointId)],
+  );
+  const ends = new Map(earlier.map((thread) => [thread.threadId, thread.lastActivity]));
+  return new Set(found.filter((row) => continues(row, ends.get(row.threadId) ?? null)).map((row) => row.threadId));
+}
+
+function continues({ holdsHead, followsHead, rooted, linked, oldest, start }: References, end: Date | null): boolean {
+  const isEarlier = (id: string | null): boolean => {
+    const time = id === null ? null : timeOfCheckpointId(id);
+    return time !== null && end !== null && time <= end;
+  };
+  if (holdsHead) return true;
+  // Writes and a subgraph's checkpoints can land before the checkpoint that ties them on. Alone they start nothing.
+  if (linked && !rooted) return true;
+  return start === null ? followsHead || isEarlier(oldest) : isEarlier(start);
+}
+
+/** The oldest and newest checkpoint of a thread's root namespace. */
+export interface Span {
+  first: string;
+  last: string;
+}
+
+/** Threads with no such checkpoint are left out, as is every thread of the shallow layout. */
+export async function rootSpans(sql: Sql, layout: Layout, threadIds: string[]): Promise<Map<string, Span>> {
+  if (!hasColumn(layout.tables.checkpoints, "checkpoint_id")) return new Map();
+  const rows = await sql.query<Span & { id: string }>(
+    `select thread_id::text as id, min(checkpoint_id::text collate "C") as first,
+        max(checkpoint_id::text collate "C") as last
+      ${rowsOf(layout, "checkpoints", threadIds)} and checkpoint_ns = '' group by thread_id`,
+  );
+  return new Map(rows.map(({ id, ...span }) => [id, span]));
+}

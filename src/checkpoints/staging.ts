@@ -1,0 +1,211 @@
+import { sqlState } from "../db/postgres-errors.js";
+import { identifier, identifiers, literal, qualified, type Sql } from "../db/sql.js";
+import { RefusedError } from "../errors.js";
+import { quoted } from "../text.js";
+import { constantDefault, requireTypes } from "./create-tables.js";
+import { type Layout, rowsOf, tableOf } from "./layout.js";
+import {
+  type Column,
+  hasColumn,
+  isShallow,
+  keyColumns,
+  type PerTable,
+  perTable,
+  TABLE_NAMES,
+  type TableName,
+  type TableShape,
+} from "./tables.js";
+
+const ELSEWHERE = "Restore it with --to-schema into a new schema, which gets the tables as they were archived.";
+
+/** How the rows that a thread has now stand to an archive of it. */
+export type Kinship = "continues" | "no conversation" | "different";
+
+/** An archive's rows in temporary tables, from where they can be compared with live rows, converted and merged. */
+export class Staging {
+  private constructor(
+    private readonly sql: Sql,
+    private readonly archived: PerTable<TableShape>,
+    private readonly layout: Layout,
+    /** The id that the rows are to have. */
+    private readonly threadId: string,
+  ) {}
+
+  static async create(sql: Sql, archived: PerTable<TableShape>, layout: Layout, threadId: string): Promise<Staging> {
+    for (const table of TABLE_NAMES) {
+      const { columns } = archived[table];
+      await requireTypes(sql, columns);
+      const definitions = columns.map((column) => `${identifier(column.name)} ${column.type}`);
+      await sql.query(`create temporary table ${staged(table)} (${definitions.join(", ")}) on commit drop`);
+    }
+    return new Staging(sql, archived, layout, threadId);
+  }
+
+  /** Where to `COPY` a member to. */
+  target(table: TableName): string {
+    return staged(table);
+  }
+
+  /** Throws if the tables cannot take the rows without losing or inventing something. */
+  async requireFit(): Promise<void> {
+    for (const table of TABLE_NAMES) {
+      const name = tableOf(this.layout, table);
+      for (const column of this.archived[table].columns) {
+        if (column.name === "thread_id" || !(await this.wouldLose(table, column))) continue;
+        throw new RefusedError(`${name} cannot hold the archive's data in the column ${quoted(column.name)}`, {
+          hint: `Add the column as ${column.type}; for one of LangGraph's own, run a newer saver's setup(). ${ELSEWHERE}`,
+        });
+      }
+    }
+  }
+
+  async kinship(): Promise<Kinship> {
+    const archivedIds = `(select checkpoint_id::text from ${staged("checkpoints")})`;
+    const has = (table: TableName, condition: string): Promise<boolean> =>
+      this.exists(`${rowsOf(this.layout, table, [this.threadId])} and ${condition}`);
+    // The shallow layout keeps no links, so only rows that are the archive's own can be accepted.
+    if (isShallow(this.archived) || isShallow(this.layout.tables)) {
+      for (const table of TABLE_NAMES) if (await this.hasStrangeRows(table)) return "different";
+      return "continues";
+    }
+    if (await has("checkpoints", `checkpoint_id::text in ${archivedIds}`)) return "continues";
+    if (await this.isOnlyForerunners()) return "continues";
+    if (await has("checkpoints", "checkpoint_ns = '' and parent_checkpoint_id is null")) return "different";
+    if (await has("checkpoints", `parent_checkpoint_id::text in ${archivedIds}`)) return "continues";
+    // A subgraph's first checkpoint has no parent, and names the one that called it in its metadata.
+    if (await has("checkpoints", `metadata->'parents'->>'' in ${archivedIds}`)) return "continues";
+    if (await has("checkpoint_writes", `checkpoint_id::text in ${archivedIds}`)) return "continues";
+    if (await has("checkpoints", "checkpoint_ns = ''")) return "different";
+    // A subgraph can write before the checkpoint that called it has landed.
+    if (await has("checkpoints", "true")) return "no conversation";
+    return (await this.hasStrangeRows("checkpoint_blobs")) ? "different" : "no conversation";
+  }
+
+  /** Writes and a subgraph's rows can land before their conversation's first checkpoint. Alone they are no earlier one. */
+  private async isOnlyForerunners(): Promise<boolean> {
+    const checkpoints = `from ${staged("checkpoints")}`;
+    if (await this.exists(checkpoints)) return !(await this.exists(`${checkpoints} where checkpoint_ns = ''`));
+    return !(await this.exists(`from ${staged("checkpoint_blobs")}`));
+  }
+
+  /**
+   * Whether a later turn started from a live checkpoint while one of its values was only in the archive. The runtime
+   * takes a missing value for an empty one, so that turn ran without it, and no merge can put that right.
+   */
+  async turnRanWithoutValues(): Promise<boolean> {
+    if (isShallow(this.archived) || isShallow(this.layout.tables)) return false;
+    const live = (table: TableName): string => rowsOf(this.layout, table, [this.threadId]);
+    return this.exists(
+      `from (select * ${live("checkpoints")}) c join ${staged("checkpoint_blobs")} b on b.checkpoint_ns = c.checkpoint_ns
+          and b.version = c.checkpoint->'channel_versions'->>b.channel and b.type <> 'empty'
+        where not exists (select ${live("checkpoint_blobs")}
+            and (checkpoint_ns, channel, version) = (b.checkpoint_ns, b.channel, b.version))
+          and (exists (select ${live("checkpoints")} and parent_checkpoint_id = c.checkpoint_id
+                and metadata->>'source' <> 'loop')
+            or exists (select ${live("checkpoint_writes")} and checkpoint_id = c.checkpoint_id and channel = '__resume__'))`,
+    );
+  }
+
+  /** Inserts the rows whose keys the thread lacks, so that a live row always wins. Returns how many. */
+  async merge(): Promise<number> {
+    let inserted = 0;
+    for (const table of TABLE_NAMES) {
+      const columns = this.common(table);
+      const [result] = await this.sql.query<{ count: number }>(
+        `with inserted as (
+            insert into ${tableOf(this.layout, table)} (${identifiers(columns.map((column) => column.name))})
+            overriding system value select ${columns.map((column) => this.converted(table, column)).join(", ")}
+            from ${staged(table)} s where not exists (select ${this.liveTwin(table)})
+            on conflict do nothing returning 1)
+          select count(*)::int from inserted`,
+      );
+      inserted += result?.count ?? 0;
+      // Another unique constraint, or a trigger, can swallow a row without an error.
+      if (await this.exists(`from ${staged(table)} s where not exists (select ${this.liveTwin(table)})`)) {
+        throw new RefusedError(`${tableOf(this.layout, table)} turned some of the rows away`, { hint: ELSEWHERE });
+      }
+    }
+    await this.sql.query(`drop table ${TABLE_NAMES.map(staged).join(", ")}`);
+    return inserted;
+  }
+
+  private async wouldLose(table: TableName, column: Column): Promise<boolean> {
+    const target = this.common(table).find(({ name }) => name === column.name);
+    const value = `s.${identifier(column.name)}`;
+    if (target?.type === column.type) return false;
+    // A column that only ever held its default, as `task_path` often does, holds no data.
+    const kept = target
+      ? `${this.converted(table, target)}::text::${column.type}`
+      : (constantDefault(column) ?? "null");
+    const differs = `${value}::text is distinct from (${kept})::${column.type}::text`;
+    return this.exists(`from ${staged(table)} s where ${differs}`).catch((error: unknown) => {
+      if (sqlState(error)?.startsWith("22")) return true;
+      throw error;
+    });
+  }
+
+  /** Whether the thread has a row that the archive does not have exactly. */
+  private hasStrangeRows(table: TableName): Promise<boolean> {
+    const same = this.common(table).map((column) => {
+      const cast = column.type === "bytea" ? "" : "::text";
+      return `r.${identifier(column.name)}${cast} is not distinct from ${this.converted(table, column)}${cast}`;
+    });
+    return this.exists(
+      `from (select * ${rowsOf(this.layout, table, [this.threadId])}) r
+        where not exists (select from ${staged(table)} s where ${[this.sameKey(table), ...same].join(" and ")})`,
+    );
+  }
+
+  private liveTwin(table: TableName): string {
+    return `from (select * ${rowsOf(this.layout, table, [this.threadId])}) r where ${this.sameKey(table)}`;
+  }
+
+  private sameKey(table: TableName): string {
+    const key = keyColumns(table, this.layout.tables[table]);
+    const columns = this.common(table).filter((column) => key.includes(column.name));
+    return columns.map((column) => `r.${identifier(column.name)} = ${this.converted(table, column)}`).join(" and ");
+  }
+
+  /** The table's columns that the archive has too. */
+  private common(table: TableName): Column[] {
+    return this.layout.tables[table].columns.filter((column) => hasColumn(this.archived[table], column.name));
+  }
+
+  private converted(table: TableName, target: Column): string {
+    if (target.name === "thread_id") return `${literal(this.threadId)}::${target.type}`;
+    const source = this.archived[table].columns.find((column) => column.name === target.name);
+    return `s.${identifier(target.name)}${source?.type === target.type ? "" : `::text::${target.type}`}`;
+  }
+
+  private async exists(from: string): Promise<boolean> {
+    return (await this.sql.query(`select ${from} limit 1`)).length > 0;
+  }
+}
+
+/** Throws if a table insists on a column that the archive does not have. */
+export function requireColumns(archived: PerTable<TableShape>, layout: Layout, hasRows: PerTable<number>): void {
+  for (const table of TABLE_NAMES.filter((name) => hasRows[name] > 0)) {
+    const needed = layout.tables[table].columns.find(
+      (column) => column.notNull && column.default === null && !hasColumn(archived[table], column.name),
+    );
+    if (needed) {
+      const message = `${tableOf(layout, table)} needs a value for ${quoted(needed.name)}, which the archive does not have`;
+      throw new RefusedError(message, { hint: `Give the column a default. ${ELSEWHERE}` });
+    }
+  }
+}
+
+/** Where to `COPY` each table's members to, if all can go straight in. */
+export function directTargets(archived: PerTable<TableShape>, layout: Layout): PerTable<string> | null {
+  const fits = TABLE_NAMES.every((table) =>
+    archived[table].columns.every(({ name, type }) =>
+      layout.tables[table].columns.some((column) => column.name === name && column.type === type),
+    ),
+  );
+  const names = (table: TableName): string => identifiers(archived[table].columns.map((column) => column.name));
+  return fits ? perTable((table) => `${tableOf(layout, table)} (${names(table)})`) : null;
+}
+
+function staged(table: TableName): string {
+  return qualified("pg_temp", `coldthread_${table}`);
+}

@@ -1,0 +1,43 @@
+import type { Command } from "commander";
+import type { ExportReport } from "../../operations/export.js";
+import { formatSize } from "../../settings/size.js";
+import { counted, quoted } from "../../text.js";
+import { examples, namedThreads, type ThreadFlags, withThreadOptions } from "../options.js";
+import { reportProblems } from "../output.js";
+import { printResult, watched, withContext } from "../session.js";
+
+export function addExport(program: Command): void {
+  withThreadOptions(program.command("export").argument("[id...]", "thread ids, live or archived"))
+    .description("write an evidence bundle: archives, transcripts, journal entries and checksums")
+    .requiredOption("--out <folder>", "a new or empty folder")
+    .option("--sign <key-file>", "sign the checksums with this private Ed25519 key")
+    .addHelpText(
+      "after",
+      examples("export 1f0c2a --out bundle --case AUD-12", "export --where user_id=42 --out bundle --sign signing.pem"),
+    )
+    .action(async (ids: string[], flags: ThreadFlags & { out: string; sign?: string }, command: Command) => {
+      const [{ exportBundle }, { openFolderSink }, { readSigningKey }] = await Promise.all([
+        import("../../operations/export.js"),
+        import("../../operations/evidence/folder-sink.js"),
+        import("../../operations/evidence/keys.js"),
+      ]);
+      const signingKey = flags.sign === undefined ? undefined : await readSigningKey(flags.sign);
+      const request = { ...(await namedThreads(flags, ids)), signingKey };
+      const report = await withContext(command, (context) =>
+        watched("Exporting", async (watch) => exportBundle(context, request, await openFolderSink(flags.out), watch)),
+      );
+      await printResult(command, { ...report, out: flags.out }, describe);
+      reportProblems(report.failures);
+    });
+}
+
+function describe(report: ExportReport & { out: string }): string[] {
+  const { exported, out, files, bytes, incomplete, failed, sha256, signer } = report;
+  return [
+    `Exported ${counted(exported, "thread")} to ${quoted(out)} (${counted(files, "file")}, ${formatSize(bytes)}).`,
+    ...(incomplete > 0 ? [`Transcripts that are not complete, and say why: ${incomplete}.`] : []),
+    ...(failed > 0 ? [`Left out, and named in README.txt: ${failed}.`] : []),
+    `SHA-256 of SHA256SUMS: ${sha256}`,
+    signer ? `Signed with the key:   ${signer}` : "Not signed: give the recipient that SHA-256 by another route.",
+  ];
+}

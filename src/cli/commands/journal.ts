@@ -1,0 +1,127 @@
+import type { Command } from "commander";
+import type { Head } from "../../catalog/journal-chain.js";
+import { UsageError } from "../../errors.js";
+import type { ListedEntry } from "../../operations/journal/list.js";
+import type { JournalVerdict } from "../../operations/journal/verify.js";
+import { quoted } from "../../text.js";
+import {
+  examples,
+  namedThreads,
+  type PeriodFlags,
+  periodOf,
+  positiveInteger,
+  repeatable,
+  type ThreadFlags,
+  withPeriodOptions,
+  withThreadOptions,
+} from "../options.js";
+import { print, reportProblems, row } from "../output.js";
+import { type GlobalFlags, printResult, wantsJson, withContext } from "../session.js";
+
+interface ListFlags extends ThreadFlags, PeriodFlags {
+  digest?: string[];
+  action?: string[];
+  after?: number;
+  limit?: number;
+  newestFirst?: boolean;
+}
+
+const HEADINGS = ["ENTRY", "TIME (UTC)", "ACTION", "ACTOR", "CASE", "THREAD", "DETAILS"];
+const WIDTHS = [-7, 19, 13, 12, 10, 12];
+
+export function addJournal(program: Command): void {
+  const journal = program
+    .command("journal")
+    .description("list and verify the audit trail")
+    .addHelpText("after", examples("journal list 1f0c2a", "journal verify"));
+  withPeriodOptions(withThreadOptions(journal.command("list").argument("[id...]", "thread ids")))
+    .description("list who did what; here --actor and --case are filters")
+    .option(
+      "--digest <hex>",
+      "only the thread whose digest begins so; repeatable",
+      (text: string, earlier?: string[]) => repeatable(parseDigest(text), earlier),
+    )
+    .option("--action <names>", "only these actions, such as replay,export", repeatable)
+    .option("--after <entry>", "carry on after this entry", positiveInteger("--after"))
+    .option("--limit <count>", "at most this many", positiveInteger("--limit"))
+    .option("--newest-first", "begin at the end")
+    .addHelpText(
+      "after",
+      examples("journal list 1f0c2a", "journal list --action replay,export --actor dana --since 2026-03-01"),
+    )
+    .action(list);
+  journal
+    .command("verify")
+    .description("check the hash chain, and compare it with its copies in the store")
+    .option("--expect <entry:hash>", "a head that an earlier check printed; the chain must still hold it", parseHead)
+    .addHelpText("after", examples("journal verify"))
+    .action(async ({ expect }: { expect?: Head }, command: Command) => {
+      const { verifyJournal } = await import("../../operations/journal/verify.js");
+      const verdict = await withContext(command, (context) => verifyJournal(context, { expect }));
+      await printResult(command, verdict, describeVerdict);
+      reportDamage(verdict.faults);
+    });
+}
+
+export function reportDamage(faults: { message: string }[]): void {
+  reportProblems(
+    faults.map(({ message }) => ({ message: `${message}.`, code: "damaged", exitCode: 5, retryable: false })),
+  );
+}
+
+async function list(ids: string[], flags: ListFlags, command: Command): Promise<void> {
+  const { actor, case: caseName } = command.optsWithGlobals<GlobalFlags>();
+  const actions = flags.action?.flatMap((names) => names.split(",")).map((name) => name.trim().toLowerCase());
+  const named = await namedThreads(flags, ids);
+  const filter = { ...named, ...periodOf(flags), digests: flags.digest, actions, actor, case: caseName };
+  const [{ listJournal }, { describeDetails }] = await Promise.all([
+    import("../../operations/journal/list.js"),
+    import("../../operations/journal/wording.js"),
+  ]);
+  const line = (entry: ListedEntry): string => {
+    const time = entry.at.slice(0, 19).replace("T", " ");
+    const thread = entry.threadId ?? entry.thread?.slice(0, 12) ?? "-";
+    const cells = [String(entry.seq), time, entry.action, entry.actor, entry.case ?? "-", thread];
+    return row([...cells, describeDetails(entry)], WIDTHS);
+  };
+  const json = wantsJson(command);
+  await withContext(command, async (context) => {
+    let count = 0;
+    for await (const entry of listJournal(context, filter, flags)) {
+      if (count++ === 0 && !json) await print(row(HEADINGS, WIDTHS));
+      await print(json ? JSON.stringify(entry) : line(entry));
+    }
+    if (count === 0 && !json) await print("No entries.");
+  });
+}
+
+function describeVerdict({ sound, firstBadEntry, entries, head, copiedThrough, unsealed }: JournalVerdict): string[] {
+  if (!sound) {
+    return [
+      `The journal is damaged. The first bad entry is ${firstBadEntry}.`,
+      "Keep a dump of coldthread.journal as evidence. `coldthread rebuild` then brings back what either side still has.",
+    ];
+  }
+  const uncopied = entries - copiedThrough;
+  return [
+    `The journal is sound. Entries checked: ${entries.toLocaleString("en-US")}.`,
+    ...(uncopied > 0 ? [`Not yet copied to the store: ${uncopied}.`] : []),
+    ...(unsealed > 0 ? [`Not yet sealed, so not checked: ${unsealed}.`] : []),
+    ...(entries > 0 ? [`Head, to keep elsewhere for --expect: ${head.seq}:${head.hash}`] : []),
+  ];
+}
+
+function parseDigest(text: string): string {
+  if (/^[0-9a-f]{8,64}$/i.test(text)) return text.toLowerCase();
+  throw new UsageError(`--digest cannot be ${quoted(text)}`, {
+    hint: "Give its first 8 or more hex digits, as the list shows them.",
+  });
+}
+
+function parseHead(text: string): Head {
+  const [, seq, hash] = /^([1-9]\d{0,14}):([0-9a-f]{64})$/.exec(text.trim().toLowerCase()) ?? [];
+  if (hash) return { seq: Number(seq), hash };
+  throw new UsageError(`--expect cannot be ${quoted(text)}`, {
+    hint: "Give the head as `coldthread journal verify` printed it: a number, a colon and 64 digits.",
+  });
+}

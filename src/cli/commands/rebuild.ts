@@ -1,0 +1,84 @@
+import type { Command } from "commander";
+import type { RebuildReport } from "../../operations/rebuild/report.js";
+import type { ReindexReport } from "../../operations/reindex.js";
+import { formatSize } from "../../settings/size.js";
+import { counted, printable, quoted } from "../../text.js";
+import { examples } from "../options.js";
+import { complain, reportProblems } from "../output.js";
+import { printResult, watched, withContext } from "../session.js";
+
+const NOTICES_SHOWN = 10;
+
+export function addRebuild(program: Command): void {
+  program
+    .command("rebuild")
+    .description("recreate the catalog from the store, or catch up with it, and make this database its owner")
+    .option("--partial", "put the catalog into service even if some archives are cold or out of reach")
+    .addHelpText("after", examples("rebuild", "rebuild --store file:///mnt/copy-of-the-bucket"))
+    .action(async ({ partial }: { partial?: boolean }, command: Command) => {
+      const { rebuild } = await import("../../operations/rebuild.js");
+      const report = await withContext(command, (context) =>
+        watched("Rebuilding", (watch) => rebuild(context, { partial }, watch)),
+      );
+      await printResult(command, report, describeRebuild);
+      reportProblems(report.problems);
+    });
+}
+
+export function addReindex(program: Command): void {
+  program
+    .command("reindex")
+    .argument("[key...]", "metadata keys; by default, those of `index` in the settings")
+    .description("read the archives that were never indexed by a metadata key, so that --where can use it")
+    .addHelpText("after", examples("reindex", "reindex user_id"))
+    .action(async (keys: string[], _flags: object, command: Command) => {
+      const { reindex } = await import("../../operations/reindex.js");
+      await withContext(command, async (context) => {
+        const request = { keys: keys.length > 0 ? keys : undefined };
+        const report = await watched("Indexing", (watch) => reindex(context, request, watch));
+        await printResult(command, report, describeReindex);
+        for (const key of report.keys.filter((key) => !context.settings.index.includes(key))) {
+          complain(
+            `Add ${quoted(key)} to \`index\` in the settings, or new archives and a rebuilt catalog will lack it.`,
+          );
+        }
+        reportProblems(report.failures);
+      });
+    });
+}
+
+function describeRebuild(report: RebuildReport): string[] {
+  const { store, archives, adopted, storedBytes, notices } = report;
+  const counts = {
+    "Threads whose rows were behind their archive, and were given the rest": report.merged,
+    "Archives indexed by further metadata keys": report.reindexed,
+    "Journal entries brought back": report.journal?.recovered ?? 0,
+    "Uploads that were never committed, left for a later sweep to remove": report.leftovers,
+    "Foreign objects, left alone": report.foreign,
+    "Damaged or missing": report.damaged,
+    "In cold storage": report.cold,
+    "Could not be read": report.failed,
+  };
+  return [
+    `Found ${counted(archives, "archive")} in ${printable(store)}, and added ${adopted.toLocaleString("en-US")} ` +
+      `to the catalog${adopted > 0 ? ` (${formatSize(storedBytes)})` : ""}.`,
+    ...Object.entries(counts).flatMap(([label, count]) =>
+      count > 0 ? `${label}: ${count.toLocaleString("en-US")}.` : [],
+    ),
+    ...notices.slice(0, NOTICES_SHOWN).map((notice) => `  ${notice}`),
+    ...(notices.length > NOTICES_SHOWN ? ["  Add --json to list more."] : []),
+    ...(report.saltLost ? ["No copy of coldthread.json was left, so the store has a new one, with a new salt."] : []),
+    ...(report.tookOver ? ["This database now owns the store. Any other that uses it will be refused."] : []),
+    ...(report.inService
+      ? []
+      : [
+          "The catalog is not whole yet, so sweeps are refused. Run this again, or add --partial to do without the rest.",
+        ]),
+  ];
+}
+
+function describeReindex({ keys, indexed, storedBytes, failed }: ReindexReport): string {
+  const names = keys.map((key) => quoted(key)).join(", ");
+  if (indexed + failed === 0) return `No archive was missing ${names} in the index.`;
+  return `Indexed ${counted(indexed, "archive")} (${formatSize(storedBytes)}) by ${names}. Failed: ${failed}.`;
+}

@@ -1,0 +1,48 @@
+import type { Command } from "commander";
+import type { RestoreReport, RestoreRequest } from "../../operations/restore.js";
+import { formatSize } from "../../settings/size.js";
+import { counted } from "../../text.js";
+import { examples, namedThreads, positiveInteger, type ThreadFlags, withThreadOptions } from "../options.js";
+import { complain, describeSkips, reportProblems } from "../output.js";
+import { printResult, watched, withJournal } from "../session.js";
+
+type RestoreFlags = ThreadFlags &
+  Pick<RestoreRequest, "all" | "generation" | "toUrl" | "toSchema" | "as"> & { queue?: boolean };
+
+export function addRestore(program: Command): void {
+  withThreadOptions(program.command("restore").argument("[id...]", "thread ids"))
+    .description("bring archived threads back into Postgres; their archives stay in the store")
+    .option("--all", "every archived thread of the schema, except the forgotten")
+    .option("--generation <n>", "this generation rather than the newest", positiveInteger("--generation"))
+    .option("--to-url <url>", "into another database")
+    .option("--to-schema <name>", "into another schema, which is created if need be")
+    .option("--as <id>", "under another thread id")
+    .option("--queue", "have the workers do it, and wait for them; they also wait out a thaw")
+    .addHelpText("after", examples("restore 1f0c2a", "restore --all", "restore 1f0c2a --to-schema audit"))
+    .action(async (ids: string[], flags: RestoreFlags, command: Command) => {
+      const { all, generation, toUrl, toSchema, as } = flags;
+      const request: RestoreRequest = { ...(await namedThreads(flags, ids)), all, generation, toUrl, toSchema, as };
+      const restore = flags.queue
+        ? (await import("../../../workers/requests.js")).restoreOnQueue
+        : (await import("../../operations/restore.js")).restore;
+      const report = await withJournal(command, (context) =>
+        watched("Restoring", (watch) => restore(context, request, watch)),
+      );
+      await printResult(command, report, describe);
+      if (report.damaged > 0) {
+        complain(
+          `In ${counted(report.damaged, "thread")} a turn had already run without its history. Replay shows it.`,
+        );
+      }
+      reportProblems(report.failures);
+    });
+}
+
+function describe(report: RestoreReport): string[] {
+  const { restored, rows, sourceBytes, skipped, failed } = report;
+  const sizes = restored > 0 ? `: ${counted(rows, "row")}, ${formatSize(sourceBytes)}` : "";
+  return [
+    `Restored ${counted(restored, "thread")}${sizes}. Skipped: ${skipped}. Failed: ${failed}.`,
+    ...describeSkips(report),
+  ];
+}

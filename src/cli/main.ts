@@ -1,0 +1,24 @@
+#!/usr/bin/env node
+import { CommanderError } from "commander";
+import { toProblem } from "../errors.js";
+import { complain } from "./output.js";
+import { createProgram } from "./program.js";
+
+// A reader such as `head` may leave early.
+process.stdout.on("error", (error: NodeJS.ErrnoException) => {
+  if (error.code !== "EPIPE") complain(`Cannot write the output: ${error.message}`);
+  process.exit(error.code === "EPIPE" ? undefined : 1);
+});
+
+try {
+  await createProgram().parseAsync();
+} catch (error) {
+  if (error instanceof CommanderError) {
+    process.exitCode = error.exitCode === 0 ? 0 : 2;
+  } else {
+    const { code, message, exitCode } = toProblem(error);
+    complain(code === "unexpected" ? `${message}. This is a bug: set COLDTHREAD_DEBUG=1 and report it.` : message);
+    if (process.env.COLDTHREAD_DEBUG && error instanceof Error) console.error(error.stack);
+    process.exitCode = exitCode;
+  }
+}

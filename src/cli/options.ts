@@ -1,0 +1,100 @@
+import type { Command } from "commander";
+import { UsageError } from "../errors.js";
+import { type Choice, parseInclude } from "../policy/choice.js";
+import { parseLongDuration } from "../settings/duration.js";
+import { parseTime } from "../settings/time.js";
+import { parseWhere } from "../settings/where.js";
+import { quoted } from "../text.js";
+
+export interface ThreadFlags {
+  thread?: string[];
+  threadsFrom?: string[];
+  where?: string[];
+}
+
+export interface ChoiceFlags extends ThreadFlags {
+  olderThan?: string;
+  include?: string[];
+}
+
+export interface PeriodFlags {
+  since?: string;
+  until?: string;
+}
+
+export interface NamedThreads {
+  threadIds: string[] | undefined;
+  where: Record<string, string> | undefined;
+}
+
+export function examples(...commands: string[]): string {
+  return `\nExamples:\n${commands.map((command) => `  coldthread ${command}`).join("\n")}`;
+}
+
+export function repeatable(value: string, earlier: string[] = []): string[] {
+  return [...earlier, value];
+}
+
+/** For every command that takes thread ids. */
+export function withThreadOptions(command: Command): Command {
+  return command
+    .option("--thread <id>", "only this thread; repeatable", repeatable)
+    .option("--threads-from <file>", "only the threads in a list or CSV file; - for stdin", repeatable)
+    .option("--where <key=value>", "only threads with this checkpoint metadata; repeatable", repeatable);
+}
+
+/** For every command that chooses by the policy. */
+export function withChoiceOptions(command: Command): Command {
+  return withThreadOptions(command)
+    .option("--older-than <duration>", "replace the policy's ages, such as 30d")
+    .option("--include <states>", "add states that the policy sets to never, or all", repeatable);
+}
+
+export function withPeriodOptions(command: Command): Command {
+  return command
+    .option("--since <time>", "from this time on, such as 2026-03-01; UTC unless it has a zone")
+    .option("--until <time>", "before this time");
+}
+
+export function periodOf(flags: PeriodFlags): { since: Date | undefined; until: Date | undefined } {
+  const since = flags.since === undefined ? undefined : parseTime(flags.since, "--since");
+  const until = flags.until === undefined ? undefined : parseTime(flags.until, "--until");
+  if (since && until && since >= until) {
+    throw new UsageError("--until is not after --since", { hint: "For one day, give the next day as --until." });
+  }
+  return { since, until };
+}
+
+export async function namedThreads(flags: ThreadFlags, positional: string[] = []): Promise<NamedThreads> {
+  const lists = [positional, flags.thread ?? []];
+  for (const file of flags.threadsFrom ?? []) {
+    lists.push(await (await import("../settings/thread-list.js")).readThreadList(file));
+  }
+  const threadIds = [...new Set(lists.flat())];
+  return { threadIds: threadIds.length > 0 ? threadIds : undefined, where: flags.where && parseWhere(flags.where) };
+}
+
+export async function choiceOf(flags: ChoiceFlags): Promise<Choice & NamedThreads> {
+  return {
+    olderThan: flags.olderThan === undefined ? undefined : parseLongDuration(flags.olderThan, "--older-than"),
+    include: flags.include && parseInclude(flags.include.join(",")),
+    ...(await namedThreads(flags)),
+  };
+}
+
+/** A parser for an option that takes a whole number from 1 up. */
+export function positiveInteger(flag: string): (text: string) => number {
+  return (text) => {
+    if (/^[1-9]\d{0,8}$/.test(text)) return Number(text);
+    throw new UsageError(`${flag} cannot be ${quoted(text)}`, { hint: "Give a whole number from 1 up, in digits." });
+  };
+}
+
+/** `5%` as 0.05. */
+export function parseShare(text: string): number {
+  const percent = Number(/^(\d+(?:\.\d+)?) ?%$/.exec(text)?.[1]);
+  if (percent > 0 && percent <= 100) return percent / 100;
+  throw new UsageError(`--sample cannot be ${quoted(text)}`, {
+    hint: "Give a share above 0% and up to 100%, such as 5%.",
+  });
+}

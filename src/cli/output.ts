@@ -1,0 +1,62 @@
+import { once } from "node:events";
+import type { Problem } from "../errors.js";
+import type { Shortfall } from "../operations/results/outcomes.js";
+import { printable, quoted } from "../text.js";
+
+export const CLEAR_LINE = "\r\u001b[K";
+const SHOWN = 10;
+
+/** Waits for a slow reader, so that a long list does not pile up in memory. */
+export async function print(text: string): Promise<void> {
+  if (!process.stdout.write(`${text}\n`)) await once(process.stdout, "drain");
+}
+
+/** One line on stderr. */
+export function complain(message: string): void {
+  process.stderr.write(`${process.stderr.isTTY ? CLEAR_LINE : ""}coldthread: ${printable(message)}\n`);
+}
+
+/** Tells of each different problem once, and sets the exit code: their own if they agree, 5 for any damage, else 1. */
+export function reportProblems(problems: (Problem & { threadId?: string })[]): void {
+  const lines = [...groupBy(problems, causeOf).values()].map(([first, ...others]) => {
+    const message = first?.message ?? "";
+    const thread = first?.threadId === undefined ? undefined : quoted(first.threadId);
+    return thread && others.length === 0 && !message.includes(thread) ? `Thread ${thread}: ${message}` : message;
+  });
+  for (const line of lines.slice(0, SHOWN)) complain(line);
+  if (lines.length > SHOWN) complain("There are more problems than these. Add --json to list them.");
+  const codes = new Set(problems.map(({ exitCode }) => exitCode));
+  if (codes.size > 0) process.exitCode = codes.has(5) ? 5 : codes.size === 1 ? [...codes][0] : 1;
+}
+
+/** A wrong setting, such as a refused credential, is one problem whichever archive met it. */
+function causeOf({ code, message }: Problem): string {
+  return code === "usage" ? message.replace(/ threads\/\S+ in /, " ") : message;
+}
+
+export function describeSkips({ skipped, skips }: Shortfall): string[] {
+  const lines = skips
+    .slice(0, SHOWN)
+    .map(({ threadId, reason }) => `  skipped ${quoted(threadId)}: ${printable(reason)}`);
+  return skipped > SHOWN ? [...lines, `  and ${skipped - SHOWN} more`] : lines;
+}
+
+/** Pads cells into columns. The last is left ragged, so the longest text belongs there. */
+export function row(cells: string[], widths: number[]): string {
+  const padded = cells.map((cell, index) => {
+    const width = widths[index] ?? 0;
+    return width < 0 ? printable(cell).padStart(-width) : printable(cell).padEnd(width);
+  });
+  return padded.join("  ").trimEnd();
+}
+
+/** In UTC, to the minute. */
+export function formatTime(time: Date | null): string {
+  return time ? time.toISOString().slice(0, 16).replace("T", " ") : "-";
+}
+
+function groupBy<T>(items: T[], keyOf: (item: T) => string): Map<string, T[]> {
+  const groups = new Map<string, T[]>();
+  for (const item of items) groups.set(keyOf(item), [...(groups.get(keyOf(item)) ?? []), item]);
+  return groups;
+}

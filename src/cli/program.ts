@@ -1,0 +1,107 @@
+import { createRequire } from "node:module";
+import { Command } from "commander";
+import { addArchive, addTrim } from "./commands/archive.js";
+import { addDemo } from "./commands/demo.js";
+import { addDoctor } from "./commands/doctor.js";
+import { addDrill } from "./commands/drill.js";
+import { addErase } from "./commands/erase.js";
+import { addExpire, addExtend } from "./commands/expire.js";
+import { addExport } from "./commands/export.js";
+import { addForget } from "./commands/forget.js";
+import { addGuard } from "./commands/guard.js";
+import { addHold } from "./commands/hold.js";
+import { addInit } from "./commands/init.js";
+import { addJournal } from "./commands/journal.js";
+import { addList, addShow } from "./commands/list.js";
+import { addPause, addResume } from "./commands/pause.js";
+import { addPlan } from "./commands/plan.js";
+import { addRebuild, addReindex } from "./commands/rebuild.js";
+import { addReplay } from "./commands/replay.js";
+import { addReport } from "./commands/report.js";
+import { addRestore } from "./commands/restore.js";
+import { addRuns } from "./commands/runs.js";
+import { addSearch } from "./commands/search.js";
+import { addServe } from "./commands/serve.js";
+import { addStats } from "./commands/stats.js";
+import { addToken } from "./commands/token.js";
+import { addVerify } from "./commands/verify.js";
+import { addWorker } from "./commands/worker.js";
+import { examples } from "./options.js";
+import { complain } from "./output.js";
+
+// In the order of the help. Each loads its operation only when it runs, so that every command starts quickly.
+const COMMANDS: ((program: Command) => void)[] = [
+  addDemo,
+  addInit,
+  addDoctor,
+
+  addStats,
+  addPlan,
+  addArchive,
+  addTrim,
+  addForget,
+  addDrill,
+  addRuns,
+
+  addRestore,
+  addRebuild,
+  addReindex,
+
+  addList,
+  addShow,
+  addSearch,
+  addReplay,
+  addVerify,
+
+  addHold,
+  addErase,
+  addExpire,
+  addExtend,
+  addJournal,
+  addExport,
+  addReport,
+
+  addPause,
+  addResume,
+
+  addWorker,
+  addServe,
+  addToken,
+  addGuard,
+];
+
+const EXIT_CODES = `
+Exit codes:
+  0 done    1 failed, in whole or part    2 bad usage or settings    3 no such thread
+  4 refused    5 an archive or the journal is damaged    6 not ready yet (thawing)`;
+
+export function createProgram(): Command {
+  const { version } = createRequire(import.meta.url)("coldthread/package.json");
+  const program = new Command("coldthread")
+    .description("Archives LangGraph threads from Postgres to object storage, verifies them, and brings them back.")
+    .version(version)
+    .option("--config <file>", "settings file (default: ./coldthread.yaml)")
+    .option("--database-url <url>", "the Postgres that holds the checkpoints (COLDTHREAD_DATABASE_URL)")
+    .option("--store <url>", "s3://bucket/prefix or file:///folder (COLDTHREAD_STORE)")
+    .option("--schema <name>", "the schema to act on (COLDTHREAD_SCHEMA, default: public)")
+    .option("--queue-url <url>", "redis:// or a direct postgres:// URL for the queue (COLDTHREAD_QUEUE_URL)")
+    .option("--actor <name>", "who is acting, for the journal (default: the system user)")
+    .option("--case <name>", "the case or ticket, for the journal")
+    .option("--json", "print JSON: one object, or one a line for lists")
+    .configureHelp({ showGlobalOptions: true })
+    .configureOutput({ outputError: (text) => complain(usageLine(text)) })
+    .exitOverride()
+    .addHelpText("after", `${examples("plan", "archive --limit 100", "restore 1f0c2a")}\n${EXIT_CODES}`);
+  for (const add of COMMANDS) add(program);
+  return program;
+}
+
+function usageLine(text: string): string {
+  const [problem = "", suggestion] = text
+    .trim()
+    .replace(/^error: /, "")
+    .split("\n");
+  // A misspelt option may carry a URL with its password.
+  const line = problem.replace(/(unknown option '[^=']*)=.*'/, "$1'").replace(/\.$/, "");
+  return `${line.charAt(0).toUpperCase()}${line.slice(1)}. ${suggestion?.replace(/^\(|\)$/g, "") ?? "Add --help to see the usage."}`;
+}

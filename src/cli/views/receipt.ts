@@ -1,0 +1,55 @@
+import type { ErasureOutcome, Receipt } from "../../operations/erasing/receipt.js";
+import { counted, printable, quoted } from "../../text.js";
+import { formatTime } from "../output.js";
+
+const HEADINGS: Record<ErasureOutcome, string> = {
+  erased: "Erased",
+  pending: "Pending",
+  refused: "Refused",
+  failed: "Failed",
+  "would-erase": "Would erase",
+};
+
+/** A dry run records nothing, so nothing is pending after it. */
+const DRY_HEADINGS: Record<ErasureOutcome, string> = { ...HEADINGS, pending: "Would wait", refused: "Would refuse" };
+
+export function describeReceipt(receipt: Receipt): string[] {
+  const { threadId, schema, digest, outcome, dryRun, destroyed, remains } = receipt;
+  const name = threadId === null ? "the rest of an erased thread" : quoted(threadId);
+  const heading = `${(dryRun ? DRY_HEADINGS : HEADINGS)[outcome]}: ${name}${receipt.copy ? `, a restored copy in schema ${quoted(schema ?? "")}` : ""}`;
+  const gone = [
+    destroyed.rows > 0 && counted(destroyed.rows, "live row"),
+    destroyed.archives > 0 && `${counted(destroyed.archives, "archive")} in the catalog`,
+    destroyed.objectVersions > 0 && `${counted(destroyed.objectVersions, "object version")} in the store`,
+    destroyed.uploads > 0 && `${counted(destroyed.uploads, "upload")} under way`,
+  ].filter(Boolean);
+  if (receipt.problem && gone.length + remains.objectVersions.length === 0) return [heading];
+  const otherwise = dryRun ? "whatever is left of it" : "nothing more: its content was already gone";
+  const left = [
+    ...remains.objectVersions.map(({ key, lockedUntil, legalHold }) => {
+      const why = [lockedUntil && `locked until ${formatTime(lockedUntil)} UTC`, legalHold && "held by the store"];
+      return [key, ...why.filter(Boolean)].join(", ");
+    }),
+    ...remains.copies.map(({ server, schema, as }) => {
+      const place = `in schema ${quoted(schema)}${as === null ? "" : ` as ${quoted(as)}`}`;
+      return server ? `a copy restored to ${server}, ${place}` : `perhaps a copy ${place}, which holds other rows now`;
+    }),
+    ...(remains.exportedBundles > 0 ? [counted(remains.exportedBundles, "exported bundle")] : []),
+  ];
+  return [
+    heading,
+    `  digest     ${digest}`,
+    `  ${dryRun ? "would go " : "destroyed"}  ${gone.join(", ") || otherwise}`,
+    ...left.map((what) => `  remains    ${printable(what)}`),
+  ];
+}
+
+export function describeUntouched({ remains, at, actor, dryRun, ...receipt }: Receipt): string[] {
+  const by = `${formatTime(at)} UTC, by ${quoted(actor)}${receipt.case ? `, case ${quoted(receipt.case)}` : ""}.`;
+  return [
+    "",
+    dryRun ? "Nothing was changed." : by,
+    "Out of coldthread's reach:",
+    ...remains.untouched.map((place) => `  ${place}`),
+  ];
+}

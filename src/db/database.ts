@@ -1,0 +1,104 @@
+import pg from "pg";
+import { UsageError } from "../errors.js";
+import type { Limits } from "../settings/settings.js";
+import { PoolClient } from "./client.js";
+import { explain } from "./postgres-errors.js";
+import type { Sql } from "./sql.js";
+import { driverUrl } from "./tls.js";
+import { Transaction } from "./transaction.js";
+
+export interface TransactionOptions {
+  /** One read-only REPEATABLE READ view. Otherwise READ COMMITTED, whatever the server's default. */
+  snapshot?: boolean;
+  /** Milliseconds; 0 for none. Each defaults to the limit in the settings. */
+  lockTimeout?: number;
+  statementTimeout?: number;
+  /** How long the server lets a frozen process hold this transaction's locks. */
+  idleTimeout?: number;
+}
+
+const IDLE_TIMEOUT = 30_000;
+const CONNECT_TIMEOUT = 15_000;
+
+/** A pool that keeps no session state, so that it works through a pooler in transaction mode. */
+export class Database implements Sql {
+  /** Host, port and database name, for messages. */
+  readonly server: string;
+  private readonly pool: pg.Pool;
+
+  constructor(
+    url: string,
+    private readonly limits: Pick<Limits, "lockTimeout" | "statementTimeout"> & { connectTimeout?: number | undefined },
+    connections = 10,
+  ) {
+    const config = { connectionString: driverUrl(url), application_name: "coldthread", keepAlive: true };
+    this.server = describeServer(config);
+    // The pool's own timeout would also cut short a wait for a free connection.
+    class Client extends PoolClient {
+      constructor() {
+        super({ ...config, connectionTimeoutMillis: limits.connectTimeout ?? CONNECT_TIMEOUT });
+      }
+    }
+    this.pool = new pg.Pool({ Client, max: connections, allowExitOnIdle: true });
+    // The pool drops an idle connection that breaks; unheard, the event would end the process.
+    this.pool.on("error", () => {});
+  }
+
+  /** One statement on its own, with no timeouts. Read LangGraph's tables in a `transaction` instead. */
+  async query<Row = Record<string, unknown>>(text: string, values?: unknown[]): Promise<Row[]> {
+    try {
+      return (await this.pool.query(text, values)).rows;
+    } catch (error) {
+      throw explain(error, this.server);
+    }
+  }
+
+  /** Commits when `work` returns. If the connection drops during COMMIT, it throws though it may have committed. */
+  async transaction<T>(work: (tx: Transaction) => Promise<T>, options: TransactionOptions = {}): Promise<T> {
+    const client = await this.pool.connect().catch((error: unknown) => {
+      throw explain(error, this.server);
+    });
+    const lost = new AbortController();
+    const onError = (error: Error): void => lost.abort(error);
+    client.on("error", onError);
+    const tx = new Transaction(client, this.server, lost.signal);
+    try {
+      await tx.query(this.begin(options));
+      const result = await work(tx);
+      await tx.query("commit");
+      return result;
+    } catch (error) {
+      if (tx.reusable) await tx.query("rollback").catch(onError);
+      throw error;
+    } finally {
+      const keep = tx.reusable && !lost.signal.aborted;
+      if (keep) client.off("error", onError);
+      client.release(!keep);
+    }
+  }
+
+  close(): Promise<void> {
+    return this.pool.end();
+  }
+
+  private begin(options: TransactionOptions): string {
+    return `begin isolation level ${options.snapshot ? "repeatable read read only" : "read committed"};
+      set local row_security = off;
+      set local jit = off;
+      set local lock_timeout = ${Math.ceil(options.lockTimeout ?? this.limits.lockTimeout)};
+      set local statement_timeout = ${Math.ceil(options.statementTimeout ?? this.limits.statementTimeout)};
+      set local idle_in_transaction_session_timeout = ${Math.ceil(options.idleTimeout ?? IDLE_TIMEOUT)}`;
+  }
+}
+
+export function describeServer(config: pg.ClientConfig): string {
+  try {
+    const { host, port, database } = new pg.Client(config);
+    return `${host}:${port}/${database}`;
+  } catch (cause) {
+    const why = cause instanceof Error && "path" in cause ? `it names a file that cannot be read (${cause.path})` : "";
+    throw new UsageError(`The database URL cannot be used${why && `: ${why}`}`, {
+      hint: "Write it as postgres://user:password@host:5432/database, with special characters percent-encoded.",
+    });
+  }
+}

@@ -1,0 +1,71 @@
+import pg from "pg";
+import { ColdthreadError, UnavailableError, UsageError } from "../errors.js";
+
+const CHECK_URL = "Check COLDTHREAD_DATABASE_URL.";
+
+/** SQLSTATEs, or their classes, after which trying again can help. */
+const RECOVERABLE = ["08", "40001", "40P01", "53", "55P03", "57", "25P03", "25006"];
+
+const BROKEN_CONNECTION = /connection terminated|connection error|not queryable|timeout exceeded|read timeout/i;
+
+/** The SQLSTATE of an error from Postgres, before or after `explain`. */
+export function sqlState(error: unknown): string | undefined {
+  if (error instanceof pg.DatabaseError) return error.code;
+  return error instanceof ColdthreadError ? sqlState(error.cause) : undefined;
+}
+
+/** Turns the driver's error into one that names a next step. Postgres's `detail` can quote rows, so it is left out. */
+export function explain(error: unknown, server: string): unknown {
+  if (error instanceof pg.DatabaseError) return explainAnswer(error, server);
+  if (error instanceof ColdthreadError || !(error instanceof Error)) return error;
+  const code = "code" in error ? String(error.code) : "";
+  const details = { cause: error };
+  if (/ssl|tls|certificate/i.test(`${code} ${error.message}`) && code !== "ECONNRESET") {
+    const hint = /certificate/i.test(error.message)
+      ? "In the database URL, use the host name in the certificate, and set sslrootcert to the file of its authority."
+      : "Check sslmode in the database URL.";
+    // Node may add advice about its own flags, and OpenSSL a line break.
+    const why = error.message.replace(/(; if the root CA|\n).*/s, "");
+    return new UsageError(`No TLS connection to Postgres at ${server}: ${why}`, { hint, ...details });
+  }
+  if (/^SASL/.test(error.message)) {
+    return new UsageError(`Postgres at ${server} wants a password`, { hint: CHECK_URL, ...details });
+  }
+  if ((/^E[A-Z_]+$/.test(code) && !code.startsWith("ERR_")) || error.message === "timeout expired") {
+    const hint = "Check that it is running, and check COLDTHREAD_DATABASE_URL.";
+    return new UnavailableError(`Cannot reach Postgres at ${server} (${code || "no answer"})`, { hint, ...details });
+  }
+  if (!BROKEN_CONNECTION.test(error.message)) return error;
+  return new UnavailableError(`Lost Postgres at ${server}: ${error.message}`, { hint: "Run it again.", ...details });
+}
+
+function explainAnswer(cause: pg.DatabaseError, server: string): ColdthreadError {
+  const state = cause.code ?? "";
+  // Class 22 messages quote the value that Postgres could not read.
+  const said = state.startsWith("22") ? cause.message.replace(/: ".*/s, "") : cause.message;
+  // pgbouncer gives every refusal the code of a protocol violation.
+  const pooled = state === "08P01" && /authentication failed|no such (database|user)|SSL required/.test(said);
+  if (state.startsWith("28") || state === "3D000" || pooled) {
+    return new UsageError(`Postgres at ${server} refused the connection: ${said}`, { hint: CHECK_URL, cause });
+  }
+  if (state === "42501") {
+    const hint = /row-level security/.test(said)
+      ? "Connect as a role with BYPASSRLS, so that no row is hidden."
+      : "Run `coldthread init --print-sql` for the grants that this role needs.";
+    return new UsageError(`Postgres refused: ${said}`, { hint, cause });
+  }
+  if (state === "22P05") {
+    return new ColdthreadError(`The database's encoding cannot hold this text: ${said}`, {
+      hint: "Leave that character out, or use a UTF8 database.",
+      cause,
+    });
+  }
+  if (state === "55P03" || (state === "57014" && /timeout/.test(said))) {
+    const hint = `Run it again, or raise limits.${state === "55P03" ? "lockTimeout" : "statementTimeout"}.`;
+    return new UnavailableError(`Postgres at ${server} gave up: ${said}`, { hint, cause });
+  }
+  if (RECOVERABLE.some((prefix) => state.startsWith(prefix))) {
+    return new UnavailableError(`Postgres at ${server} gave up: ${said}`, { hint: "Run it again.", cause });
+  }
+  return new ColdthreadError(`Postgres said: ${said} (${state})`, { hint: "Run `coldthread doctor`.", cause });
+}

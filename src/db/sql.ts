@@ -1,0 +1,24 @@
+import pg from "pg";
+
+/** Runs one statement and returns its rows. */
+export interface Sql {
+  query<Row = Record<string, unknown>>(text: string, values?: unknown[]): Promise<Row[]>;
+}
+
+export const identifier: (name: string) => string = pg.escapeIdentifier;
+
+/** For statements that take no parameters, such as `COPY`. */
+export const literal: (text: string) => string = pg.escapeLiteral;
+
+export function qualified(schema: string, name: string): string {
+  return `${identifier(schema)}.${identifier(name)}`;
+}
+
+export function identifiers(names: string[]): string {
+  return names.map((name) => identifier(name)).join(", ");
+}
+
+/** The LIKE pattern for texts that begin with exactly this. */
+export function likePrefix(prefix: string): string {
+  return `${prefix.replace(/[\\%_]/g, "\\$&")}%`;
+}

@@ -1,0 +1,22 @@
+import type { Context } from "../operations/context.js";
+import { addToken } from "../operations/tokens.js";
+import { serve } from "../server/serve.js";
+import { DISPUTE } from "./conversations.js";
+import { furnish } from "./furnish.js";
+
+export interface DemoConsole {
+  url: string;
+  /** It carries a token of the throwaway database, so it works more than once. */
+  signInLink: string;
+  replayLink: string;
+  stopped: Promise<void>;
+}
+
+export async function openConsole(context: Context): Promise<DemoConsole> {
+  await furnish(context);
+  const { token } = await addToken(context, { name: "demo", roles: ["admin"] });
+  // The stage has its worker already.
+  const { url, stopped } = await serve(context, { workers: false });
+  const replayLink = `${url}/#/replay?thread=${DISPUTE.threadId}`;
+  return { url, signInLink: `${url}/#/sign-in?code=${token}`, replayLink, stopped };
+}

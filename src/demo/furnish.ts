@@ -1,0 +1,71 @@
+import { once } from "node:events";
+import { rename } from "node:fs/promises";
+import { join } from "node:path";
+import { fileURLToPath } from "node:url";
+import { Worker } from "node:worker_threads";
+import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
+import { readArchives } from "../catalog/archives.js";
+import { TABLE_NAMES } from "../checkpoints/tables.js";
+import type { Context } from "../operations/context.js";
+import { erase } from "../operations/erase.js";
+import { forget } from "../operations/forget.js";
+import { placeHold } from "../operations/hold.js";
+import { measure } from "../operations/upkeep/measure.js";
+import { DAY } from "../settings/duration.js";
+import { DISPUTE } from "./conversations.js";
+
+const WEEKS = 7;
+/** The default policy's age for a finished thread. */
+const DUE_WEEKS = 2;
+
+/** Gives the stage a past, so that every page of the console has something to show. Sizes are real; dates are staged. */
+export async function furnish(context: Context): Promise<void> {
+  const [erased = "", held = "", unrestored = "", ...rest] = await liveThroughWeeks(context);
+  await placeHold(context, {
+    threadIds: [DISPUTE.threadId],
+    case: "DSP-2210",
+    reason: "The customer disputes the refund",
+  });
+  await placeHold(context, { threadIds: [held], case: "AUDIT-Q3", reason: "Sampled by the auditor" });
+  const request = { threadIds: [erased, held], reason: "The customer asked for erasure", overrideRetention: true };
+  for await (const _receipt of erase(context, request));
+  await forget(context, rest.at(-1) ?? "");
+  await failToRestore(context, unrestored);
+  await measure(context);
+}
+
+/** Each week has its chats, its sweep and its measurement. Returns the chats' ids, oldest first. */
+async function liveThroughWeeks(context: Context): Promise<string[]> {
+  const past = new Worker(new URL("./past.js", import.meta.url), { workerData: context.settings.databaseUrl });
+  const threadIds: string[] = [];
+  try {
+    for (let weeksAgo = WEEKS; weeksAgo >= 0; weeksAgo--) {
+      past.postMessage(weeksAgo);
+      const [written] = await once(past, "message");
+      threadIds.push(...written);
+      // This week's sweep is still to come, which leaves something in the plan.
+      if (weeksAgo === 0) break;
+      if (weeksAgo + DUE_WEEKS <= WEEKS) await archiveOnQueue(context, { olderThan: 7 * (weeksAgo + DUE_WEEKS) * DAY });
+      // In a real week autovacuum would have freed the space for new rows.
+      await context.db.query(`vacuum ${TABLE_NAMES.join(", ")}`);
+      await measure(context);
+      await context.db.query(
+        "update coldthread.measurements set hour = hour - $1::interval, at = at - $1::interval where at > now() - interval '1 day'",
+        [`${weeksAgo} weeks`],
+      );
+    }
+  } finally {
+    await past.terminate();
+  }
+  return threadIds;
+}
+
+/** The archive is out of reach for a moment, so a retry in the console succeeds. */
+async function failToRestore(context: Context, threadId: string): Promise<void> {
+  const { db, settings } = context;
+  const [archive] = await readArchives(db, settings.schema, [threadId]);
+  const file = join(fileURLToPath(settings.store ?? ""), archive?.key ?? "");
+  await rename(file, `${file}.away`);
+  await restoreOnQueue(context, { threadIds: [threadId] });
+  await rename(`${file}.away`, file);
+}

@@ -1,0 +1,60 @@
+// Runs in a thread of its own, whose clock is set back: LangGraph takes each checkpoint's id and time from the clock.
+import { parentPort, workerData } from "node:worker_threads";
+import pg from "pg";
+import { DAY } from "../settings/duration.js";
+import { type Chat, supportAgent } from "./agent.js";
+import { chat, DISPUTE, LOST_ORDER, unlessCarrier } from "./conversations.js";
+
+const CHATS_A_WEEK = 6;
+const DISPUTE_WEEK = 6;
+
+let shift = 0;
+const RealDate = Date;
+const now = (): number => RealDate.now() + shift;
+globalThis.Date = new Proxy(RealDate, {
+  construct: (target, given) => Reflect.construct(target, given.length > 0 ? given : [now()]),
+  get: (target, key) => (key === "now" ? now : Reflect.get(target, key)),
+});
+
+const pool = new pg.Pool({ connectionString: workerData }).on("error", () => {});
+const agent = await supportAgent(pool);
+parentPort?.on("message", async (weeksAgo: number) => parentPort?.postMessage(await writeWeek(weeksAgo)));
+
+/** Returns the threads' ids. Ids only rise, so weeks must be asked for oldest first. */
+async function writeWeek(weeksAgo: number): Promise<string[]> {
+  const threadIds: string[] = [];
+  for (let day = 0; day < CHATS_A_WEEK; day++) {
+    shift = -(7 * weeksAgo + CHATS_A_WEEK - day - 0.5) * DAY;
+    const number = 99 - CHATS_A_WEEK * weeksAgo - (CHATS_A_WEEK - day);
+    const customer = chat(`chat-0${number}`, number);
+    threadIds.push(customer.threadId);
+    for (let turn = 0; turn <= number % 3; turn++) {
+      await later(() =>
+        agent.say(customer, turn === 1 ? "Can I send it back?" : `Where is order ${1000 + 7 * number + turn}?`),
+      );
+    }
+    await label(customer);
+  }
+  if (weeksAgo === DISPUTE_WEEK) await writeDispute();
+  return threadIds;
+}
+
+async function writeDispute(): Promise<void> {
+  await later(() => agent.say(DISPUTE, "Hello, where is order 2210?"));
+  await later(() => agent.say(DISPUTE, `And the second parcel, order ${LOST_ORDER}?`).catch(unlessCarrier));
+  await later(() => agent.say(DISPUTE, "Never mind. How do returns work?"));
+  await later(() => agent.say(DISPUTE, "It came broken. Please refund order 2201."));
+  await later(() => agent.sayInstead(DISPUTE, "Sorry, wrong number. Please refund order 2210."));
+  await later(() => agent.answer(DISPUTE, { decision: "approved", approved_by: "returns-desk" }));
+  await label(DISPUTE);
+}
+
+/** Python's runtime stores a run's metadata with its checkpoints. The JS runtime does not. */
+async function label({ threadId, metadata }: Chat): Promise<void> {
+  await pool.query("update checkpoints set metadata = metadata || $2 where thread_id = $1", [threadId, metadata]);
+}
+
+function later<T>(turn: () => Promise<T>): Promise<T> {
+  shift += 47_000;
+  return turn();
+}

@@ -1,0 +1,74 @@
+import { rmSync } from "node:fs";
+import { pathToFileURL } from "node:url";
+import pg from "pg";
+import { runWorker } from "../../workers/worker.js";
+import { UsageError } from "../errors.js";
+import { type Context, createContext } from "../operations/context.js";
+import { privateFolder } from "../sandbox/account.js";
+import { onExit } from "../sandbox/on-exit.js";
+import { startPostgres } from "../sandbox/postgres.js";
+import { loadSettings } from "../settings/load.js";
+import type { SupportAgent } from "./agent.js";
+
+/** A whole deployment, with its worker running. Nothing in it comes from the user's settings. */
+export interface Stage {
+  context: Context;
+  agent: SupportAgent;
+}
+
+const PACKAGES = "@langchain/core @langchain/langgraph @langchain/langgraph-checkpoint-postgres";
+
+/** Gives `work` a throwaway Postgres, store and worker, and removes them afterwards, or when a signal ends the process. */
+export async function withStage<T>(work: (stage: Stage) => Promise<T>): Promise<T> {
+  const { supportAgent } = await importAgent();
+  const undo: (() => unknown)[] = [];
+  try {
+    const folder = privateFolder("archives");
+    const removeFolder = (): void => rmSync(folder, { recursive: true, force: true, maxRetries: 5 });
+    undo.push(onExit(removeFolder), removeFolder);
+
+    const postgres = await startPostgres();
+    undo.push(() => postgres.destroy());
+    const databaseUrl = `${postgres.url}?sslmode=disable`;
+    const pool = new pg.Pool({ connectionString: databaseUrl }).on("error", () => {});
+    undo.push(() => pool.end());
+    const agent = await supportAgent(pool);
+
+    const store = pathToFileURL(folder).href;
+    const schedule = { cron: "30 2 * * *" };
+    const overrides = { databaseUrl, store, schedule, index: ["tenant", "user_id"], limits: { batchThreads: 10 } };
+    const context = createContext(loadSettings({ env: {}, cwd: folder, overrides }), { actor: "demo" });
+    undo.push(() => context.close());
+    undo.push(await startWorker(context));
+    return await work({ context, agent });
+  } finally {
+    for (const step of undo.reverse()) await step();
+  }
+}
+
+/** Returns the function that stops it. */
+function startWorker(context: Context): Promise<() => Promise<void>> {
+  const stop = new AbortController();
+  return new Promise((resolve, reject) => {
+    const onReady = (): void =>
+      resolve(() => {
+        stop.abort();
+        return stopped;
+      });
+    const stopped = runWorker(context, { signal: stop.signal, onReady }).catch(reject);
+  });
+}
+
+async function importAgent(): Promise<typeof import("./agent.js")> {
+  // With the user's own tracing switched on, LangGraph would send the demo's runs to their account.
+  for (const name of Object.keys(process.env)) if (/^LANG(SMITH|CHAIN)_/.test(name)) delete process.env[name];
+  try {
+    return await import("./agent.js");
+  } catch (cause) {
+    if ((cause as NodeJS.ErrnoException).code !== "ERR_MODULE_NOT_FOUND") throw cause;
+    throw new UsageError("The demo runs a real LangGraph agent, and LangGraph is not installed beside coldthread", {
+      hint: `Run this, with -g if coldthread is installed globally: npm install ${PACKAGES}`,
+      cause,
+    });
+  }
+}

@@ -1,0 +1,36 @@
+import { UsageError } from "../errors.js";
+import type { ContextOptions } from "../operations/context.js";
+import { readSettingsFile } from "../settings/file.js";
+import { loadSettings, type SettingsInput } from "../settings/load.js";
+import type { Settings } from "../settings/settings.js";
+import { quoted } from "../text.js";
+
+export interface RehydratingOptions extends ContextOptions {
+  /** In place of `./coldthread.yaml`. */
+  configFile?: string;
+  /** Laid over the file and the environment. */
+  settings?: SettingsInput;
+}
+
+/** The settings, for the schema that the saver uses. */
+export function settingsFor(schema: string, options: RehydratingOptions): Settings {
+  const { configFile, env = process.env, settings: overrides } = options;
+  const settings = loadSettings({ configFile, env, overrides });
+  if (!settings.schemas.includes(schema) && namesSchema(options, env)) {
+    const named = settings.schemas.map(quoted).join(", ");
+    throw new UsageError(`The saver uses the schema ${quoted(schema)}, but coldthread is set to ${named}`, {
+      hint: "Make them agree, or list the saver's schema under `schemas` in the settings.",
+    });
+  }
+  // Better now than when the first user comes back.
+  if (!settings.store) {
+    throw new UsageError("No store is set", { hint: "Set COLDTHREAD_STORE to s3://bucket/prefix or file:///folder." });
+  }
+  return { ...settings, schema, schemas: [schema] };
+}
+
+/** `public` is also the default, which contradicts nothing. */
+function namesSchema({ configFile, settings }: RehydratingOptions, env: NodeJS.ProcessEnv): boolean {
+  const file = readSettingsFile(configFile ?? (env.COLDTHREAD_CONFIG || undefined), process.cwd());
+  return Boolean(env.COLDTHREAD_SCHEMA) || [settings, file?.data].some((source) => source?.schema || source?.schemas);
+}

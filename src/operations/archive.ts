@@ -1,0 +1,204 @@
+import { finishRun, RUN_PULSE, startRun, touchRun } from "../catalog/runs.js";
+import type { Layout } from "../checkpoints/layout.js";
+import { toProblem } from "../errors.js";
+import type { Choice } from "../policy/choice.js";
+import { archiveBatch } from "./batch/archive-batch.js";
+import type { BatchJob, Mode, Outcome } from "./batch/job.js";
+import { setOwedLocks } from "./batch/locking.js";
+import type { Context } from "./context.js";
+import { refreshHolds } from "./holding/refresh.js";
+import { publishHolds } from "./holding/stored.js";
+import { init } from "./init.js";
+import { recordPolicy } from "./journal/policy.js";
+import { publishJournal } from "./journal/publish.js";
+import { notify } from "./results/notify.js";
+import type { Skipped, Watch } from "./results/outcomes.js";
+import type { Rules } from "./rules/judge.js";
+import { requireProtection } from "./rules/protection.js";
+import { stakeClaim } from "./storage/ownership.js";
+import { threadIdPages } from "./sweep/candidates.js";
+import { measureTables, reclaim } from "./sweep/disk.js";
+import { absentThreads } from "./sweep/named-threads.js";
+import type { Place } from "./sweep/place.js";
+import { preflight } from "./sweep/preflight.js";
+import { addOutcome, emptyReport, type SweepReport, totalsOf, troubleWith } from "./sweep/report.js";
+import { Sweep } from "./sweep/sweep.js";
+import { cleanUp } from "./upkeep/clean-up.js";
+import { heal } from "./upkeep/heal.js";
+
+/** Plain JSON, so that it can wait in a queue. What is left out comes from the settings. */
+export interface ArchiveRequest extends Choice {
+  /** `archive` by default. */
+  mode?: Exclude<Mode, "forget">;
+  /** Narrows the choice to these threads. */
+  threadIds?: string[];
+  /** The most threads to take. */
+  limit?: number;
+  /** Milliseconds after which no further batch starts. */
+  stopAfter?: number;
+  schemas?: string[];
+  rules?: Rules;
+  /** The scheduled time that this run stands for, in ISO 8601. */
+  slot?: string;
+}
+
+export interface ArchiveOptions extends Watch {
+  /** Where batches run: in this process, unless a worker hands them to the queue. */
+  runBatch?: (job: BatchJob) => Promise<Outcome[]>;
+  /** Awaited before each batch starts. */
+  onPlace?: (place: Place) => Promise<void>;
+  /** Carries on the same request from there, totals and limit included. */
+  resume?: Place | undefined;
+}
+
+/**
+ * One sweep: heal, then archive what the policy chooses. Throws if it cannot start, and nothing has changed then.
+ * Once it has started it always returns its report, with `error` set if it could not go on.
+ */
+export async function archive(
+  context: Context,
+  request: ArchiveRequest = {},
+  options: ArchiveOptions = {},
+): Promise<SweepReport> {
+  const { db, author } = context;
+  const started = performance.now();
+  const report = structuredClone(options.resume?.report) ?? emptyReport(request.mode ?? "archive");
+  const slot = request.slot ? new Date(request.slot) : null;
+  const begin = async (): Promise<{ layouts: Layout[]; absent: Skipped[]; runId: number }> => ({
+    ...(await prepareArchive(context, request)),
+    runId: await startRun(db, { mode: report.mode, actor: author.actor, slot }),
+  });
+  const { layouts, absent, runId } = await begin().catch(async (error: unknown) => {
+    await notify(context, {
+      event: "sweep",
+      trouble: request.threadIds ? "it could not start" : toProblem(error).message,
+      totals: null,
+    });
+    throw error;
+  });
+  const schema = layouts[0]?.schema ?? context.settings.schema;
+  if (!options.resume) for (const outcome of absent) addOutcome(report, schema, outcome);
+
+  const pulse = setInterval(() => touchRun(db, runId, totalsOf(report)).catch(() => {}), RUN_PULSE).unref();
+  try {
+    await recordPolicy(context, request);
+    await sweepAndTidy(context, request, options, layouts, report);
+  } catch (error) {
+    report.error ??= toProblem(error);
+  }
+  await publishJournal(context).catch((error: unknown) => {
+    report.error ??= toProblem(error);
+  });
+  clearInterval(pulse);
+  if (report.error) report.stopped = "error";
+  report.seconds = Math.round(performance.now() - started) / 1000;
+  const nightly = isNightly(request, report);
+  await finishRun(db, runId, totalsOf(report), troubleWith(report), nightly).catch(
+    warn(context, "The run was not recorded"),
+  );
+  await notify(context, { event: "sweep", trouble: troubleWith(report), totals: totalsOf(report), nightly });
+  return report;
+}
+
+/** A copy, a trim, or a run over a few threads by hand must not hide that the real sweeps have stopped. */
+function isNightly({ threadIds, where }: ArchiveRequest, { mode, stopped }: SweepReport): boolean {
+  return mode === "archive" && !threadIds && !where && stopped !== "signal";
+}
+
+/** Everything that can refuse comes before `init`, which is the first thing to write. */
+export async function prepareArchive(
+  context: Context,
+  request: ArchiveRequest,
+): Promise<{ layouts: Layout[]; absent: Skipped[] }> {
+  const { db, settings } = context;
+  const [layouts] = await Promise.all([
+    preflight(context, request.schemas ?? settings.schemas, request.mode ?? "archive"),
+    context.store(),
+  ]);
+  const absent = await absentThreads(db, { layouts, threadIds: request.threadIds });
+  await requireProtection(context, request.rules);
+  await init(context);
+  return { layouts, absent };
+}
+
+async function sweepAndTidy(
+  context: Context,
+  request: ArchiveRequest,
+  options: ArchiveOptions,
+  layouts: Layout[],
+  report: SweepReport,
+): Promise<void> {
+  const { threadIds, olderThan, include, where } = request;
+  const { stop, release } = stopper(request.stopAfter, options.signal);
+  try {
+    const rules = await requireProtection(context, request.rules);
+    await setOwedLocks(context).catch(warn(context, "Some earlier archives are still owed their lock"));
+    const before = await measureTables(context, layouts);
+    const schemas = layouts.map(({ schema }) => schema);
+    if (!options.resume) Object.assign(report, await heal(context, { schemas, threadIds }, stop.signal));
+    if (!options.resume && !threadIds) await refreshHolds(context, layouts, report, stop.signal);
+    const sweep = new Sweep(
+      context,
+      {
+        ...{ mode: report.mode, layouts, threadIds, stop, resume: options.resume, onPlace: options.onPlace },
+        choice: { olderThan, include, where },
+        rules,
+        limit: request.limit ?? Infinity,
+        runBatch: options.runBatch ?? ((job) => archiveBatch(context, job)),
+        onChange: await progressReporter(context, request, options, layouts, report),
+      },
+      report,
+    );
+    await sweep.run();
+    if (report.error) return;
+    await publishHolds(context);
+    // A copy of the database made during this sweep holds its intents. This claim keeps it from cleaning them up.
+    await stakeClaim(context, await context.store());
+    if (rules.retention.objectLock !== "off") await setOwedLocks(context);
+    if (stop.signal.reason === "signal") return;
+    report.leftovers = (await cleanUp(context).catch(warn(context, "Leftovers were not all removed"))) ?? 0;
+    if (report.archived > 0 && report.mode !== "copy") {
+      const reclaimed = reclaim(context, layouts, before);
+      report.disk = (await reclaimed.catch(warn(context, "The tables were not vacuumed or measured"))) ?? null;
+    }
+  } finally {
+    release();
+  }
+}
+
+function stopper(stopAfter: number | undefined, signal?: AbortSignal): { stop: AbortController; release(): void } {
+  const stop = new AbortController();
+  const onSignal = (): void => stop.abort("signal");
+  if (signal?.aborted) onSignal();
+  signal?.addEventListener("abort", onSignal);
+  const timer =
+    stopAfter === undefined ? undefined : setTimeout(() => stop.abort("time"), Math.min(stopAfter, 2 ** 31 - 1));
+  return {
+    stop,
+    release() {
+      clearTimeout(timer);
+      signal?.removeEventListener("abort", onSignal);
+    },
+  };
+}
+
+/** Counts the threads first, which costs one pass over the indexes, so only if someone is watching. */
+async function progressReporter(
+  { db }: Context,
+  { threadIds, limit }: ArchiveRequest,
+  { onProgress }: Watch,
+  layouts: Layout[],
+  report: SweepReport,
+): Promise<() => void> {
+  if (!onProgress) return () => {};
+  let total = limit ?? threadIds?.length ?? 0;
+  if (!limit && !threadIds) for await (const { ids } of threadIdPages(db, { layouts })) total += ids.length;
+  return () => {
+    const done = report.archived + report.skipped + report.failed + (limit ? 0 : report.kept);
+    onProgress({ done, total: Math.max(done, total), bytes: report.sourceBytes });
+  };
+}
+
+function warn({ log }: Context, message: string): (error: unknown) => undefined {
+  return (error) => void log.warn({ error: toProblem(error).message }, message);
+}

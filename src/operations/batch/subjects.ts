@@ -1,0 +1,134 @@
+import { type ArchiveHeader, type ArchiveKind, FORMAT_VERSION } from "../../archive/header.js";
+import { type ArchiveRecord, readCurrentArchives } from "../../catalog/archives.js";
+import { readTombstones } from "../../catalog/erasures.js";
+import { startedAnew, type ThreadRecord } from "../../catalog/threads.js";
+import { type Fingerprint, fingerprintThreads } from "../../checkpoints/fingerprint.js";
+import { type Layout, readSaverMigrations } from "../../checkpoints/layout.js";
+import { continuingThreads } from "../../checkpoints/lineage.js";
+import { isShallow } from "../../checkpoints/tables.js";
+import { reasonsNotToTrim } from "../../checkpoints/trim.js";
+import { databaseTime } from "../../db/clock.js";
+import type { Sql } from "../../db/sql.js";
+import { retainUntil } from "../../policy/retention.js";
+import { isEncryptedKey, newArchiveKey, threadDigest } from "../../store/object-names.js";
+import type { Lock } from "../../store/store.js";
+import { type Skipped, skipped } from "../results/outcomes.js";
+import { type Judged, judgeThreads, keysOfFilters } from "../rules/judge.js";
+import type { BatchJob, Mode } from "./job.js";
+
+/** A thread as the snapshot saw it, and the archive that is to be made of it. */
+export interface Subject {
+  threadId: string;
+  digest: string;
+  record: ThreadRecord;
+  /** The ids of the filter holds that were in force. */
+  filtersSeen: string[];
+  fingerprint: Fingerprint;
+  header: ArchiveHeader;
+  key: string;
+  /** What its archive is to have once it is committed. */
+  lock: Lock | undefined;
+  /** Its newest archive, if that may stand for the new one should the rows prove equal. */
+  reusable: ArchiveRecord | undefined;
+}
+
+/** Judges each thread again inside the snapshot: it may have woken since the scan. */
+export async function chooseSubjects(
+  sql: Sql,
+  layout: Layout,
+  job: BatchJob,
+  salt: string,
+): Promise<{ subjects: Subject[]; skips: Skipped[] }> {
+  const { schema } = layout;
+  const now = await databaseTime(sql);
+  const judged = await judgeThreads(sql, layout, job.threadIds, { ...job, now });
+  const reasons = await reasonsToSkip(sql, layout, job, judged);
+  const chosen = judged.filter(({ facts }) => !reasons.has(facts.threadId));
+  const fingerprints = await fingerprintThreads(sql, layout, idsOf(chosen));
+  const migrations = await readSaverMigrations(sql, schema);
+  const previous = await readCurrentArchives(sql, schema, idsOf(chosen.filter(({ record }) => record.generation)));
+  const continuing = await continuingThreads(sql, layout, [...previous.values()]);
+  // A new chat's first writes may have been archived as late ones of the forgotten chat. They must not drag it along.
+  for (const { threadId, status } of chosen.map(({ record }) => record)) {
+    if (status === "forgotten" && (await startedAnew(sql, schema, threadId))) continuing.delete(threadId);
+  }
+
+  const digestOf = (threadId: string): string => threadDigest(salt, schema, threadId);
+  const tombstones = await readTombstones(sql, idsOf(chosen).map(digestOf));
+
+  const subjects = chosen.map(({ facts, record, filterHolds }): Subject => {
+    const { threadId } = facts;
+    const digest = digestOf(threadId);
+    const fingerprint = fingerprints.get(threadId);
+    if (!fingerprint) throw new Error("A thread that the snapshot has surveyed has no fingerprint");
+    const continues = isShallow(layout.tables) ? record.status === "live" : continuing.has(threadId);
+    const generation = Math.max(record.newestGeneration, tombstones.get(digest)?.throughGeneration ?? 0) + 1;
+    const header: ArchiveHeader = {
+      format: "coldthread",
+      version: FORMAT_VERSION,
+      threadId,
+      schema,
+      generation,
+      parent: continues ? record.generation : null,
+      needsParent: continues && record.status !== "live",
+      kind: kindOf(job.mode, record.newestGeneration === 0 || continues),
+      state: facts.state,
+      headCheckpointId: facts.headCheckpointId,
+      firstActivity: facts.firstActivity?.toISOString() ?? null,
+      lastActivity: facts.lastActivity?.toISOString() ?? null,
+      archivedAt: now.toISOString(),
+      retainUntil: retainUntil(schema, facts, job.rules, now).toISOString(),
+      metadata: indexed(facts.metadata, [...job.rules.index, ...keysOfFilters(filterHolds)]),
+      rows: fingerprint.rows,
+      tables: layout.tables,
+      migrations,
+    };
+    const key = newArchiveKey(digest, generation, job.rules.encrypted);
+    const mode = job.rules.retention.objectLock;
+    const lock = mode === "off" ? undefined : { mode, until: new Date(header.retainUntil) };
+    return {
+      threadId,
+      digest,
+      record,
+      filtersSeen: filterHolds.map(({ id }) => id),
+      fingerprint,
+      header,
+      key,
+      lock,
+      reusable: reusable(previous.get(threadId), header, key),
+    };
+  });
+  return { subjects, skips: [...reasons].map(([threadId, reason]) => skipped(threadId, reason)) };
+}
+
+async function reasonsToSkip(sql: Sql, layout: Layout, job: BatchJob, judged: Judged[]): Promise<Map<string, string>> {
+  const reasons = new Map(job.threadIds.map((threadId) => [threadId, "it has no rows"]));
+  for (const { facts, decision } of judged) {
+    if (decision.action === "archive") reasons.delete(facts.threadId);
+    else reasons.set(facts.threadId, decision.reason);
+  }
+  if (job.mode !== "trim") return reasons;
+  const remaining = job.threadIds.filter((threadId) => !reasons.has(threadId));
+  return new Map([...reasons, ...(await reasonsNotToTrim(sql, layout, remaining))]);
+}
+
+function kindOf(mode: Mode, sameConversation: boolean): ArchiveKind {
+  if (mode === "copy" || mode === "trim") return mode;
+  return sameConversation ? "whole" : "another";
+}
+
+/** Null records that a key was looked for, which tells "has none" from "was never indexed". */
+export function indexed(metadata: Record<string, string>, keys: string[]): Record<string, string | null> {
+  return Object.fromEntries(keys.map((key) => [key, Object.hasOwn(metadata, key) ? (metadata[key] ?? null) : null]));
+}
+
+function reusable(previous: ArchiveRecord | undefined, header: ArchiveHeader, key: string): ArchiveRecord | undefined {
+  if (previous?.generation !== header.generation - 1) return undefined;
+  if (isEncryptedKey(previous.key) !== isEncryptedKey(key)) return undefined;
+  const keptLongEnough = header.lastActivity === null || previous.retainUntil >= new Date(header.retainUntil);
+  return keptLongEnough ? previous : undefined;
+}
+
+function idsOf(judged: Judged[]): string[] {
+  return judged.map(({ facts }) => facts.threadId);
+}

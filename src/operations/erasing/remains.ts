@@ -1,0 +1,80 @@
+import pLimit from "p-limit";
+import { settleTombstone, type Tombstone } from "../../catalog/erasures.js";
+import { casesHoldingDigest } from "../../catalog/holds.js";
+import { appendJournal } from "../../catalog/journal.js";
+import { lockRemains, shareGlobalLock } from "../../catalog/locks.js";
+import { readPause } from "../../catalog/pause.js";
+import type { Sql } from "../../db/sql.js";
+import { type ColdthreadError, RefusedError, UnavailableError } from "../../errors.js";
+import { generationStem } from "../../store/object-names.js";
+import type { Destroyed, Remaining } from "../../store/store.js";
+import { counted } from "../../text.js";
+import type { Context } from "../context.js";
+import { underHold } from "../holding/coverage.js";
+import { holdsPrefix } from "../holding/stored.js";
+import { waitingOnStore } from "../storage/timeouts.js";
+import { requestsPrefix, storeTombstone } from "./stored.js";
+
+export interface Remains extends Destroyed {
+  /** Why something is left. A refusal will pass by itself. */
+  obstacle: ColdthreadError | null;
+}
+
+const PREFIXES_AT_ONCE = 8;
+const AGAIN = "`coldthread erase --pending --yes` or `expire` then finishes the erasure.";
+
+/**
+ * Puts the tombstone in the store, then destroys every version of what it covers. It goes by generation, so that
+ * a new conversation under the same id keeps its archives.
+ */
+export async function destroyRemains(context: Context, tombstone: Tombstone): Promise<Remains> {
+  const { db, settings, author } = context;
+  const { digest, throughGeneration } = tombstone;
+  const store = await context.store();
+  await storeTombstone(context, tombstone);
+  return db.transaction(async (tx) => {
+    await shareGlobalLock(tx);
+    await lockRemains(tx, [digest]);
+    const refusal = await refusalOf(tx, digest);
+    if (refusal) return { removed: 0, remaining: [], obstacle: refusal };
+    const stems = Array.from({ length: throughGeneration }, (_, index) => generationStem(digest, index + 1));
+    const prefixes = [...stems, holdsPrefix(digest), requestsPrefix(digest)];
+    const results = await pLimit(PREFIXES_AT_ONCE).map(prefixes, (prefix) => store.destroy(prefix));
+    const removed = results.reduce((sum, result) => sum + result.removed, 0);
+    const remaining = results.flatMap((result) => result.remaining);
+    const lockedUntil = lastUnlock(remaining);
+    await settleTombstone(tx, tombstone, { finished: remaining.length === 0, lockedUntil });
+    if (removed > 0 || (tombstone.finishedAt === null && (remaining.length === 0 || !tombstone.lockedUntil))) {
+      const details = { removed, remaining: remaining.length, lockedUntil };
+      await appendJournal(tx, author, [{ action: "erase-objects", thread: { digest }, details }]);
+    }
+    return { removed, remaining, obstacle: remaining.length > 0 ? obstacleOf(remaining, lockedUntil) : null };
+  }, waitingOnStore(settings));
+}
+
+async function refusalOf(sql: Sql, digest: string): Promise<RefusedError | null> {
+  if (await readPause(sql)) {
+    return new RefusedError("Deletion is paused, so the store keeps what is left of it", {
+      hint: `Run \`coldthread resume\`; ${AGAIN}`,
+    });
+  }
+  const cases = await casesHoldingDigest(sql, digest);
+  if (cases.length === 0) return null;
+  return new RefusedError(`What is left of it is ${underHold(cases)}`, { hint: `Release the hold; ${AGAIN}` });
+}
+
+function lastUnlock(remaining: Remaining[]): Date | null {
+  const times = remaining.flatMap(({ lockedUntil }) => lockedUntil?.getTime() ?? []);
+  return times.length > 0 ? new Date(Math.max(...times)) : null;
+}
+
+function obstacleOf(remaining: Remaining[], lockedUntil: Date | null): ColdthreadError {
+  const versions = `The store still has ${counted(remaining.length, "object version")} of it`;
+  if (remaining.some(({ legalHold }) => legalHold)) {
+    return new RefusedError(`${versions}, under the store's own legal hold`, { hint: `Lift that hold; ${AGAIN}` });
+  }
+  if (!lockedUntil) return new UnavailableError(versions, { hint: "Run it again." });
+  return new RefusedError(`${versions}, locked until ${lockedUntil.toISOString()}`, {
+    hint: `Wait until then; ${AGAIN}`,
+  });
+}

@@ -1,0 +1,48 @@
+import { z } from "zod";
+import type { ErasureRequest, Tombstone } from "../../catalog/erasures.js";
+import { ERASURES_PREFIX } from "../../store/object-names.js";
+import type { Context } from "../context.js";
+import { readRecord, writeRecord } from "../storage/stored-records.js";
+
+export type StoredTombstone = Omit<Tombstone, "finishedAt" | "lockedUntil">;
+
+const storedTombstone = z.object({
+  digest: z.string().regex(/^[0-9a-f]{64}$/),
+  throughGeneration: z.int32().positive(),
+  erasedAt: z.coerce.date(),
+  lastActivity: z.null().or(z.coerce.date()),
+  unreachedCopies: z.array(z.object({ server: z.string().nullable(), schema: z.string(), as: z.string().nullable() })),
+});
+
+const storedRequest = z.object({
+  schema: z.string(),
+  threadId: z.string(),
+  reason: z.string(),
+  overrideRetention: z.boolean(),
+  requestedBy: z.string(),
+  case: z.string().nullable(),
+  requestedAt: z.coerce.date(),
+});
+
+export function requestsPrefix(digest: string): string {
+  return `${ERASURES_PREFIX}${digest}/request`;
+}
+
+export function storeTombstone(context: Context, tombstone: Tombstone): Promise<void> {
+  const key = `${ERASURES_PREFIX}${tombstone.digest}/${String(tombstone.throughGeneration).padStart(6, "0")}.tombstone`;
+  return writeRecord(context, key, storedTombstone, tombstone);
+}
+
+export function storeRequest(context: Context, digest: string, request: ErasureRequest): Promise<void> {
+  const key = `${requestsPrefix(digest)}${request.overrideRetention ? "-override" : ""}.json`;
+  return writeRecord(context, key, storedRequest, request);
+}
+
+/** What the object under `erasures/` with this key says. */
+export async function readStoredErasure(
+  context: Context,
+  key: string,
+): Promise<{ tombstone?: StoredTombstone | null; request?: ErasureRequest | null }> {
+  if (key.endsWith(".tombstone")) return { tombstone: await readRecord(context, key, storedTombstone) };
+  return key.endsWith(".json") ? { request: await readRecord(context, key, storedRequest) } : {};
+}

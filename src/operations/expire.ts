@@ -1,0 +1,142 @@
+import pLimit from "p-limit";
+import type { ArchiveRecord } from "../catalog/archives.js";
+import { dropIntents } from "../catalog/intents.js";
+import { appendJournal } from "../catalog/journal.js";
+import { shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
+import { refuseIfPaused } from "../catalog/pause.js";
+import { threadsPastRetention } from "../catalog/retention.js";
+import type { ExpiryVerdict } from "../policy/expiry.js";
+import type { Context } from "./context.js";
+import { erasePending } from "./erase.js";
+import type { Receipt } from "./erasing/receipt.js";
+import { type JudgedThread, judgeArchives } from "./expiring/judge-archives.js";
+import { retire } from "./expiring/retire.js";
+import { markForgotten } from "./forget.js";
+import { init, requireCatalog } from "./init.js";
+import { recordPolicy } from "./journal/policy.js";
+import { publishJournal } from "./journal/publish.js";
+import { addShortfall, failed, noShortfall, type Shortfall, skipped } from "./results/outcomes.js";
+
+export interface ExpireReport extends Shortfall {
+  dryRun: boolean;
+  thenDelete: boolean;
+  /** Archives that are past their date and that nothing protects. */
+  due: number;
+  dueBytes: number;
+  /** Of those, the ones destroyed. */
+  expired: number;
+  /** Archives past their date that stay, by cause. */
+  kept: Record<"held" | "grace" | "continued", number>;
+  /** Erasures that were waiting: carried out (or ready to be, in a dry run), and still blocked. */
+  erasures: { done: number; pending: number };
+}
+
+export interface ExpireOptions {
+  dryRun?: boolean | undefined;
+  signal?: AbortSignal | undefined;
+  /** Hears of each archive that is past its date. */
+  onArchive?: (archive: ArchiveRecord & { verdict: ExpiryVerdict }) => Promise<void>;
+}
+
+const OBJECTS_AT_ONCE = 16;
+
+/** Destroys archives that are past their date, if `retention.thenDelete` is set, and takes up pending erasures. */
+export async function expire(context: Context, options: ExpireOptions = {}): Promise<ExpireReport> {
+  const { db, settings } = context;
+  const { dryRun = false, signal } = options;
+  const { thenDelete, grace } = settings.retention;
+  const destroying = thenDelete && !dryRun;
+  const report: ExpireReport = {
+    ...{ dryRun, thenDelete, due: 0, dueBytes: 0, expired: 0, kept: { held: 0, grace: 0, continued: 0 } },
+    ...{ erasures: { done: 0, pending: 0 }, ...noShortfall() },
+  };
+  await requireCatalog(context);
+  if (destroying) {
+    await refuseIfPaused(db);
+    await init(context);
+    await recordPolicy(context);
+  }
+  for await (const receipt of erasePending(context, dryRun, signal)) countErasure(report, receipt, settings.schema);
+  for (const schema of settings.schemas) {
+    for await (const threadIds of threadsPastRetention(db, schema)) {
+      if (signal?.aborted) return report;
+      const threads = destroying
+        ? await destroyDue(context, schema, threadIds, report)
+        : await db.transaction((tx) => judgeArchives(tx, schema, threadIds, grace), { snapshot: true });
+      for (const archive of threads.flatMap(({ archives }) => archives)) {
+        if (archive.verdict === "retained") continue;
+        if (archive.verdict !== "due") report.kept[archive.verdict]++;
+        else {
+          report.due++;
+          report.dueBytes += archive.storedBytes;
+        }
+        await options.onArchive?.(archive);
+      }
+    }
+  }
+  return report;
+}
+
+/** The catalog lets go first, so it never points at an object that is gone. */
+async function destroyDue(
+  context: Context,
+  schema: string,
+  threadIds: string[],
+  report: ExpireReport,
+): Promise<JudgedThread[]> {
+  const { db, settings, author } = context;
+  const { threads, keys, forgotten } = await db.transaction(async (tx) => {
+    await shareGlobalLock(tx);
+    await refuseIfPaused(tx);
+    const locked = await tryLockThreads(tx, schema, threadIds);
+    for (const id of threadIds) if (!locked.has(id)) addShortfall(report, schema, skipped(id, "it is in use"));
+    const threads = await judgeArchives(tx, schema, [...locked], settings.retention.grace);
+    const retirements = threads.map(({ record, archives }) => ({
+      record,
+      going: archives.filter(({ verdict }) => verdict === "due"),
+      staying: archives.filter(({ verdict }) => verdict !== "due"),
+    }));
+    const entries = retirements
+      .flatMap(({ going }) => going)
+      .map(({ threadId, generation, key, retainUntil }) => ({
+        action: "expire",
+        thread: { schema, threadId },
+        details: { generation, key, retainUntil },
+      }));
+    await appendJournal(tx, author, entries);
+    return { threads, ...(await retire(tx, schema, retirements)) };
+  });
+  if (keys.length === 0) return threads;
+  // Before the objects go, so that an old backup of the catalog can learn why they have.
+  await publishJournal(context);
+  for (const archive of forgotten) await markForgotten(context, archive);
+  const errors = await removeObjects(context, keys);
+  for (const { threadId, key, verdict } of threads.flatMap(({ archives }) => archives)) {
+    if (errors.has(key)) addShortfall(report, schema, failed(threadId, errors.get(key)));
+    else report.expired += Number(verdict === "due");
+  }
+  return threads;
+}
+
+/** Returns why each object that is left is. A later sweep's clean-up tries those again. */
+async function removeObjects(context: Context, keys: string[]): Promise<Map<string, unknown>> {
+  const store = await context.store();
+  const errors = new Map<string, unknown>();
+  await pLimit(OBJECTS_AT_ONCE).map(keys, (key) => store.remove(key).catch((error: unknown) => errors.set(key, error)));
+  await dropIntents(
+    context.db,
+    keys.filter((key) => !errors.has(key)),
+  );
+  return errors;
+}
+
+function countErasure(report: ExpireReport, { outcome, problem, ...receipt }: Receipt, schema: string): void {
+  if (!problem) report.erasures.done++;
+  else report.erasures.pending++;
+  if (outcome !== "failed" || !problem) return;
+  addShortfall(report, receipt.schema ?? schema, {
+    result: "failed",
+    threadId: receipt.threadId ?? receipt.digest,
+    problem,
+  });
+}

@@ -1,0 +1,70 @@
+import { type ArchiveRecord, readArchives } from "../../catalog/archives.js";
+import { readStatusTimes } from "../../catalog/retention.js";
+import { readThreads, type ThreadRecord } from "../../catalog/threads.js";
+import { findLayout, type Layout } from "../../checkpoints/layout.js";
+import { continuingThreads } from "../../checkpoints/lineage.js";
+import { threadsWithRows } from "../../checkpoints/presence.js";
+import { isShallow } from "../../checkpoints/tables.js";
+import { databaseTime } from "../../db/clock.js";
+import type { Sql } from "../../db/sql.js";
+import { type ExpiryVerdict, judgeExpiry } from "../../policy/expiry.js";
+import { casesHolding } from "../holding/coverage.js";
+
+export interface JudgedThread {
+  record: ThreadRecord;
+  /** Oldest first. */
+  archives: (ArchiveRecord & { verdict: ExpiryVerdict })[];
+}
+
+/** What retention says of every archive of these threads. The dry run and the real one both judge here. */
+export async function judgeArchives(
+  sql: Sql,
+  schema: string,
+  threadIds: string[],
+  grace: number,
+): Promise<JudgedThread[]> {
+  const now = await databaseTime(sql);
+  const layout = await findLayout(sql, schema);
+  const archives = await readArchives(sql, schema, threadIds);
+  const recordOf = await readThreads(sql, schema, threadIds);
+  const statusTimes = await readStatusTimes(sql, schema, threadIds);
+  const held = await casesHolding(sql, { schema, layout, threadIds, archives });
+  const current = archives.filter(({ threadId, generation }) => recordOf(threadId).generation === generation);
+  const continued = layout ? await continuedLive(sql, layout, current, recordOf) : new Set<string>();
+  return threadIds.map((threadId) => {
+    const record = recordOf(threadId);
+    const own = archives.filter((archive) => archive.threadId === threadId);
+    const standing = {
+      held: held.has(threadId),
+      current:
+        record.generation === null ? null : { generation: record.generation, since: statusTimes.get(threadId) ?? now },
+      continuedLive: continued.has(threadId),
+    };
+    const verdicts = judgeExpiry(own, standing, grace, now);
+    return {
+      record,
+      archives: own.map((archive) => ({ ...archive, verdict: verdicts.get(archive.generation) ?? "retained" })),
+    };
+  });
+}
+
+/** Live rows count as a continuation unless they are known to be another conversation. */
+async function continuedLive(
+  sql: Sql,
+  layout: Layout,
+  current: ArchiveRecord[],
+  recordOf: (threadId: string) => ThreadRecord,
+): Promise<Set<string>> {
+  const live = await threadsWithRows(
+    sql,
+    layout,
+    current.map(({ threadId }) => threadId),
+  );
+  const gone = current.filter(
+    ({ threadId }) => live.has(threadId) && ["archived", "forgotten"].includes(recordOf(threadId).status),
+  );
+  if (isShallow(layout.tables)) return live;
+  const continuing = await continuingThreads(sql, layout, gone);
+  for (const { threadId } of gone) if (!continuing.has(threadId)) live.delete(threadId);
+  return live;
+}

@@ -1,0 +1,30 @@
+import { appendJournal } from "../../catalog/journal.js";
+import { UsageError } from "../../errors.js";
+import type { Context } from "../context.js";
+
+const MAX_LENGTH = 2000;
+
+/** Checks the free text that justifies an action. The keys are the flags to blame. */
+export function requireGrounds(texts: Record<string, string | undefined>): void {
+  for (const [flag, text] of Object.entries(texts)) {
+    if (!text?.trim()) throw new UsageError(`${flag} is needed`, { hint: "It goes into the journal." });
+    if (text.length > MAX_LENGTH || /[\0\p{Cs}]/u.test(text)) {
+      throw new UsageError(`${flag} must be plain text of at most ${MAX_LENGTH} characters`, {
+        hint: "Refer to a ticket for the rest.",
+      });
+    }
+  }
+}
+
+/** For operations that take no reason of their own. One that is about threads goes with their erasure. */
+export async function recordReason(
+  { db, author, settings: { schema } }: Context,
+  action: "restore" | "export" | "sweep" | "resume",
+  reason: string | undefined,
+  threadIds?: string[],
+): Promise<void> {
+  if (reason === undefined) return;
+  const entry = { action: `${action}-asked`, note: reason };
+  const entries = threadIds?.map((threadId) => ({ ...entry, thread: { schema, threadId } })) ?? [entry];
+  await appendJournal(db, author, entries);
+}

@@ -1,0 +1,148 @@
+import { unaccountedNotes } from "../../catalog/journal.js";
+import {
+  countUnsealed,
+  EMPTY_CHAIN,
+  type Head,
+  hashOf,
+  JOURNAL_PAGE,
+  noteHashOf,
+  readEntries,
+  readRange,
+  type SealedEntry,
+} from "../../catalog/journal-chain.js";
+import { type JournalCopy, lastCopy } from "../../catalog/journal-copies.js";
+import type { Sql } from "../../db/sql.js";
+import { readMarker } from "../../store/marker.js";
+import type { Context } from "../context.js";
+import { requireCatalog } from "../init.js";
+import { LISTED } from "../results/outcomes.js";
+import { requireOwnMarker } from "../storage/ownership.js";
+import { copyKey, listCopies } from "./names.js";
+import { readCopy } from "./objects.js";
+
+const FAULTS = {
+  edited: "was edited",
+  removed: "is missing from the database",
+  reordered: "does not follow the entry before it: one of the two was moved or replaced",
+  "note-edited": "has a note that is not the one that was written",
+  "note-removed": "has lost its note, and no erasure is on record",
+  cut: "is in the store, but the database's journal ends before it",
+  rewritten: "differs from its copy in the store",
+  "copy-removed": "was copied to the store, and that copy is gone",
+  "copy-edited": "is damaged in the store's copy",
+  "copy-forked": "is in two copies in the store",
+  unexpected: "is missing, or has another hash than the one expected",
+} as const;
+
+export interface JournalFault {
+  /** Where it begins. A run of entries with the same fault is given once. */
+  entry: number;
+  kind: keyof typeof FAULTS;
+  message: string;
+}
+
+export interface JournalVerdict {
+  sound: boolean;
+  firstBadEntry: number | null;
+  /** In order of entry. The list stops at `LISTED`. */
+  faults: JournalFault[];
+  /** Sealed entries. */
+  entries: number;
+  head: Head;
+  copies: number;
+  /** The last entry that the store vouches for. */
+  copiedThrough: number;
+  /** Not yet chained, so not checked. */
+  unsealed: number;
+}
+
+/** Checks the chain, the notes, and the store's copies. Writes nothing. `expect` is a head that was noted earlier. */
+export async function verifyJournal(context: Context, { expect }: { expect?: Head } = {}): Promise<JournalVerdict> {
+  const { db } = context;
+  await requireCatalog(context);
+  const store = await context.store();
+  await requireOwnMarker(context, store, await readMarker(store));
+  const [inChain, inCopies] = [new Faults(), new Faults()];
+  const copied = await checkCopies(context, inCopies);
+  const chain = await checkChain(db, inChain);
+  const others = (await unaccountedNotes(db, LISTED)).map((entry) => fault(entry, "note-removed"));
+  if (expect && (await readRange(db, { first: expect.seq, last: expect.seq }))[0]?.hash !== expect.hash) {
+    others.push(fault(expect.seq, "unexpected"));
+  }
+  // The chain's own account of an entry is the more exact.
+  const told = new Set(inChain.list.map(({ entry }) => entry));
+  const faults = [...inChain.list, ...inCopies.list.filter(({ entry }) => !told.has(entry)), ...others]
+    .sort((a, b) => a.entry - b.entry)
+    .slice(0, LISTED);
+  const verdict = { sound: faults.length === 0, firstBadEntry: faults[0]?.entry ?? null, faults };
+  return { ...verdict, ...chain, ...copied, unsealed: await countUnsealed(db) };
+}
+
+async function checkChain(sql: Sql, faults: Faults): Promise<{ entries: number; head: Head }> {
+  let head = EMPTY_CHAIN;
+  let entries = 0;
+  for (let after = Number.MIN_SAFE_INTEGER; ; after = head.seq) {
+    const page = await readEntries(sql, after);
+    for (const entry of page) {
+      if (entry.seq > head.seq + 1) faults.add(head.seq + 1, "removed");
+      const kind = faultOf(entry, head);
+      if (kind) faults.add(entry.seq, kind);
+      head = { seq: entry.seq, hash: entry.hash };
+    }
+    entries += page.length;
+    if (page.length < JOURNAL_PAGE) return { entries, head };
+  }
+}
+
+function faultOf(entry: SealedEntry, before: Head): JournalFault["kind"] | null {
+  const afterGap = entry.seq > before.seq + 1;
+  if (entry.seq <= before.seq || (!afterGap && entry.prev !== before.hash)) return "reordered";
+  if (hashOf(entry) !== entry.hash) return "edited";
+  return entry.note !== null && noteHashOf(entry.noteSalt ?? "", entry.note) !== entry.noteHash ? "note-edited" : null;
+}
+
+async function checkCopies(context: Context, faults: Faults): Promise<{ copies: number; copiedThrough: number }> {
+  const { db } = context;
+  // Read before the listing, so that a copy made meanwhile cannot seem to be missing.
+  const recorded = (await lastCopy(db, "stored"))?.last ?? 0;
+  let copies = 0;
+  let through = 0;
+  for await (const copy of listCopies(await context.store())) {
+    if (copy.first > through + 1) faults.add(through + 1, "copy-removed");
+    if (copy.first <= through) faults.add(copy.first, "copy-forked", copy);
+    else await compare(context, copy, faults);
+    through = Math.max(through, copy.last);
+    copies++;
+  }
+  if (recorded > through) faults.add(through + 1, "copy-removed");
+  return { copies, copiedThrough: through };
+}
+
+async function compare(context: Context, copy: JournalCopy, faults: Faults): Promise<void> {
+  const [{ links, sound }, entries] = await Promise.all([readCopy(context, copy), readRange(context.db, copy)]);
+  if (!sound) {
+    const differing = entries.find(({ seq, hash }) => links.get(seq)?.hash !== hash);
+    return faults.add(differing?.seq ?? copy.first, "copy-edited", copy);
+  }
+  const hashes = new Map(entries.map(({ seq, hash }) => [seq, hash]));
+  const end = (await readEntries(context.db, copy.last, 1))[0]?.seq ?? entries.at(-1)?.seq ?? 0;
+  for (const { seq, hash } of links.values()) {
+    if (hashes.get(seq) !== hash) faults.add(seq, hashes.has(seq) ? "rewritten" : seq > end ? "cut" : "removed");
+  }
+}
+
+/** Takes faults in order of entry. */
+class Faults {
+  readonly list: JournalFault[] = [];
+  private last: { entry: number; kind: string } | undefined;
+
+  add(entry: number, kind: JournalFault["kind"], copy?: JournalCopy): void {
+    const continues = !copy && this.last?.kind === kind && this.last.entry === entry - 1;
+    this.last = { entry, kind };
+    if (!continues && this.list.length < LISTED) this.list.push(fault(entry, kind, copy));
+  }
+}
+
+function fault(entry: number, kind: JournalFault["kind"], copy?: JournalCopy): JournalFault {
+  return { entry, kind, message: `Journal entry ${entry} ${FAULTS[kind]}${copy ? ` (${copyKey(copy)})` : ""}` };
+}

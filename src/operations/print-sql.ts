@@ -1,0 +1,65 @@
+import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
+import { setupSql } from "../catalog/setup-sql.js";
+import { Database } from "../db/database.js";
+import { sqlState } from "../db/postgres-errors.js";
+import { ColdthreadError, RefusedError, UsageError } from "../errors.js";
+import { queueSchemaSql } from "../queue/schema.js";
+import type { Settings } from "../settings/settings.js";
+import { quoted } from "../text.js";
+import { PATIENCE } from "./doctor/check.js";
+
+export interface SetupScript {
+  role: string;
+  sql: string;
+  /** What had to be assumed about the catalog, if anything. */
+  caveat: string | null;
+}
+
+interface Found {
+  role: string;
+  version: number;
+  caveat: string | null;
+}
+
+/** The statements and grants that `init` needs an administrator for. Changes nothing. */
+export async function printSql(settings: Settings, role?: string): Promise<SetupScript> {
+  if (role !== undefined) requireRoleName(role);
+  const found = await lookAtDatabase(settings).catch((error: unknown): Found => {
+    if (role === undefined || !(error instanceof ColdthreadError) || error instanceof RefusedError) throw error;
+    return { role, version: 0, caveat: `${error.message}, so this SQL assumes that there is no catalog yet.` };
+  });
+  const grantee = role ?? found.role;
+  const schemas = [...new Set(settings.schemas)];
+  const queue = /^redis/i.test(settings.queueUrl ?? "") ? [] : queueSchemaSql(grantee);
+  const sql = setupSql({ role: grantee, version: found.version, queue, schemas, policy: settings.policy });
+  return { role: grantee, sql, caveat: found.caveat };
+}
+
+async function lookAtDatabase({ databaseUrl, limits }: Settings): Promise<Found> {
+  if (!databaseUrl) {
+    throw new UsageError("No database is set", {
+      hint: "Name coldthread's role with --role, or set COLDTHREAD_DATABASE_URL.",
+    });
+  }
+  const db = new Database(databaseUrl, { ...limits, connectTimeout: PATIENCE });
+  try {
+    const [{ role } = { role: "" }] = await db.query<{ role: string }>("select current_user as role");
+    try {
+      return { role, version: await catalogVersion(db), caveat: null };
+    } catch (error) {
+      if (sqlState(error) !== "42501") throw error;
+      const caveat = `${quoted(role)} may not read the catalog, so this SQL assumes that it needs no upgrade.`;
+      return { role, version: CATALOG_VERSION, caveat };
+    }
+  } finally {
+    await db.close();
+  }
+}
+
+function requireRoleName(role: string): void {
+  // Even in quotes, `public` would grant everything to everyone.
+  if (role !== "" && role !== "public" && !role.includes("\0") && Buffer.byteLength(role) <= 63) return;
+  throw new UsageError(`--role cannot be ${quoted(role)}`, {
+    hint: "Give the exact name of the role that coldthread connects as, without SQL quotes.",
+  });
+}

@@ -1,0 +1,48 @@
+import type { Stretch } from "../../catalog/pins.js";
+import { parseThreadKey, THREADS_PREFIX, type ThreadKey } from "../../store/object-names.js";
+import type { ListedObject, Store } from "../../store/store.js";
+import { isNoteKey } from "../journal/names.js";
+
+export type NamedObject = ListedObject & ThreadKey;
+
+export interface StorePage {
+  archives: NamedObject[];
+  /** The keys of forgotten marks. */
+  marks: Set<string>;
+  foreign: string[];
+  stretch: Stretch;
+}
+
+/** A page's threads are locked together, and Postgres has room for a few thousand locks. */
+const PAGE = 200;
+
+/** Everything under `threads/`. A page never ends within a thread's folder. */
+export async function* storePages(store: Store): AsyncGenerator<StorePage> {
+  let page = pageAfter("");
+  let last: NamedObject | undefined;
+  for await (const object of store.list(THREADS_PREFIX)) {
+    if (isNoteKey(object.key)) continue;
+    const name = parseThreadKey(object.key);
+    if (!name) {
+      if (page.foreign.push(object.key) < PAGE) continue;
+      yield { ...pageAfter(""), foreign: page.foreign.splice(0), stretch: { after: "", through: "", keys: [] } };
+      continue;
+    }
+    if (last && last.digest !== name.digest && page.archives.length + page.marks.size >= PAGE) {
+      page.stretch.through = last.key;
+      yield page;
+      page = pageAfter(last.key);
+    }
+    last = { ...object, ...name };
+    if (name.isMark) page.marks.add(object.key);
+    else {
+      page.archives.push(last);
+      page.stretch.keys.push(object.key);
+    }
+  }
+  yield page;
+}
+
+function pageAfter(after: string): StorePage {
+  return { archives: [], marks: new Set(), foreign: [], stretch: { after, through: null, keys: [] } };
+}

@@ -1,0 +1,38 @@
+import type { ArchiveRecord } from "../../catalog/archives.js";
+import type { StatusChange, ThreadRecord } from "../../catalog/threads.js";
+import type { Span } from "../../checkpoints/lineage.js";
+import { forgottenKeyOf } from "../../store/object-names.js";
+import { newestOf } from "../reading/chain.js";
+
+export interface Evidence {
+  /** As the catalog had it. */
+  record: ThreadRecord;
+  archives: ArchiveRecord[];
+  /** Those of `archives` that the catalog has only now learnt of. */
+  added: ArchiveRecord[];
+  marks: Set<string>;
+  /** Of the rows in Postgres. */
+  span: Span | undefined;
+}
+
+/**
+ * A thread keeps its status unless the store knows of something later. Otherwise it is `archived`, even if it has
+ * rows: only a merge can show that they are all of it, and until then nothing should take them for that.
+ */
+export function standingOf({ record, archives, added, marks, span }: Evidence): StatusChange {
+  const { threadId } = record;
+  const newest = newestOf(archives);
+  if (!newest) return record;
+  const { generation, headCheckpointId: head } = newest;
+  const usedSince = span !== undefined && head !== null && span.first <= head && span.last > head;
+  if (isMarked(newest, archives, marks) && !usedSince) return { threadId, status: "forgotten", generation };
+  if (!added.includes(newest) && archives.some((each) => each.generation === record.generation)) return record;
+  return { threadId, status: newest.kind === "trim" && span?.first === head ? "trimmed" : "archived", generation };
+}
+
+/** What a run in flight added to a forgotten conversation has no mark of its own. */
+function isMarked(archive: ArchiveRecord, archives: ArchiveRecord[], marks: Set<string>): boolean {
+  if (marks.has(forgottenKeyOf(archive.key))) return true;
+  const parent = archive.needsParent && archives.find(({ generation }) => generation === archive.parent);
+  return parent ? isMarked(parent, archives, marks) : false;
+}

@@ -1,0 +1,124 @@
+import { type NamedEntry, namelessDigests, type Period, streamPeriod } from "../catalog/journal-period.js";
+import { findLayout } from "../checkpoints/layout.js";
+import { databaseTime } from "../db/clock.js";
+import { threadDigest } from "../store/object-names.js";
+import type { Context } from "./context.js";
+import { requireCatalog } from "./init.js";
+import { sealForListing } from "./journal/list.js";
+import { verifyJournal } from "./journal/verify.js";
+import { describeDetails } from "./journal/wording.js";
+import { LINES_KEPT, type Report, type ReportLine, SECTIONS, type Section, TOTALS } from "./report/model.js";
+import { tellStanding } from "./report/standing.js";
+import { storeIdentity } from "./storage/ownership.js";
+import { threadIdPages } from "./sweep/candidates.js";
+
+type Total = keyof typeof TOTALS;
+
+/** Each action's section, and the total that it adds one to. Any other goes under `other`. */
+const ACTIONS = new Map<string, [Section, Total?]>([
+  ["archive", ["archived", "archived"]],
+  ["trim", ["archived", "archived"]],
+  ["copy", ["archived", "archived"]],
+  ["forget", ["archived"]],
+  ["verify", ["verified"]],
+  ["drill", ["verified"]],
+  ["damage", ["verified", "damaged"]],
+  ["replay", ["read", "read"]],
+  ["search", ["read"]],
+  ["search-hit", ["read", "read"]],
+  ["export", ["read", "read"]],
+  ["bundle", ["read"]],
+  ["restore", ["read", "read"]],
+  ["heal", ["read", "read"]],
+  ["hold", ["held", "held"]],
+  ["release", ["held", "released"]],
+  ["erase", ["erased", "erased"]],
+  ["erase-pending", ["erased"]],
+  ["erase-cancelled", ["erased"]],
+  ["erase-objects", ["erased"]],
+  ["notes-erased", ["erased"]],
+  ["expire", ["erased", "expired"]],
+]);
+const MAX_LIVE_NAMES = 200_000;
+/** One query reads the whole period, as fast as its lines are taken. */
+const STREAMING = { snapshot: true, statementTimeout: 0, idleTimeout: 600_000 };
+
+/** Sums up a period for an auditor, from a journal that it has checked. `onLine` is given every line, and waited for. */
+export async function report(
+  context: Context,
+  period: Period = {},
+  onLine: (line: ReportLine) => unknown = () => {},
+): Promise<Report> {
+  const { db } = context;
+  await requireCatalog(context);
+  const { salt } = await storeIdentity(context);
+  await sealForListing(context);
+  const madeAt = await databaseTime(db);
+  const result: Report = {
+    ...{ since: period.since ?? null, until: period.until ?? madeAt, madeAt },
+    ...each(Object.keys(TOTALS) as Total[], () => 0),
+    journal: await verifyJournal(context),
+    sections: each(SECTIONS, () => ({ count: 0, lines: [] })),
+  };
+  const add = async (line: ReportLine): Promise<void> => {
+    const section = result.sections[line.section];
+    if (section.count++ < LINES_KEPT) section.lines.push(line);
+    await onLine(line);
+  };
+
+  await tellStanding(context, salt, madeAt, add);
+  result.holdsInForce = result.sections.held.count;
+  result.overdue = result.sections.overdue.count;
+  const liveNames = await nameLiveThreads(context, salt, await namelessDigests(db, period, MAX_LIVE_NAMES));
+  await db.transaction(async (tx) => {
+    for await (const entry of streamPeriod(tx, period)) {
+      const [section, total] = ACTIONS.get(entry.action) ?? ["other"];
+      if (total) result[total]++;
+      if (entry.action === "verify") result.verified += Number(entry.details.checked) || 0;
+      // A thread that was already archived is forgotten without a new archive.
+      if (entry.action === "forget" && "key" in entry.details) result.archived++;
+      await add(lineOf(section, { ...entry, ...liveNames.get(entry.thread ?? "") }));
+    }
+  }, STREAMING);
+  return result;
+}
+
+function lineOf(section: Section, entry: NamedEntry): ReportLine {
+  const { at, action, schema, threadId, thread: digest, actor, seq } = entry;
+  return {
+    section,
+    at,
+    action,
+    schema,
+    threadId,
+    digest,
+    actor,
+    case: entry.case,
+    details: describeDetails(entry),
+    entry: seq,
+  };
+}
+
+async function nameLiveThreads(
+  { db, settings }: Context,
+  salt: string,
+  digests: Set<string>,
+): Promise<Map<string, { schema: string; threadId: string }>> {
+  const names = new Map<string, { schema: string; threadId: string }>();
+  for (const schema of settings.schemas) {
+    const layout = names.size < digests.size ? await findLayout(db, schema) : null;
+    if (!layout) continue;
+    for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
+      for (const threadId of ids) {
+        const digest = threadDigest(salt, schema, threadId);
+        if (digests.has(digest)) names.set(digest, { schema, threadId });
+      }
+      if (names.size === digests.size) break;
+    }
+  }
+  return names;
+}
+
+function each<Key extends string, Value>(keys: readonly Key[], make: () => Value): Record<Key, Value> {
+  return Object.fromEntries(keys.map((key) => [key, make()])) as Record<Key, Value>;
+}

@@ -1,0 +1,75 @@
+import { line as escaped } from "../../replay/html.js";
+import { htmlHead } from "../../replay/html-head.js";
+import { STYLE } from "../../replay/html-style.js";
+import { describePeriod, type Report, type ReportLine, SECTIONS, type Section, showTime, totalsOf } from "./model.js";
+
+const REPORT_STYLE = `${STYLE}
+body { max-width: 72rem; }
+table { width: 100%; border-collapse: collapse; font-size: .87rem; }
+th, td { padding: .3rem .6rem .3rem 0; border-bottom: 1px solid #eceff2; text-align: left; vertical-align: top; }
+th { color: var(--soft); font-weight: 400; }
+td { overflow-wrap: anywhere; unicode-bidi: plaintext; }
+.lines { table-layout: fixed; }
+.lines th:nth-child(1) { width: 15%; } .lines th:nth-child(2) { width: 12%; } .lines th:nth-child(3) { width: 20%; }
+.lines th:nth-child(4), .lines th:nth-child(5) { width: 10%; } .lines th:last-child { width: 7%; }
+.totals { max-width: 32rem; margin-top: 1rem; font-size: 1rem; }
+.totals td { text-align: right; font-weight: 600; font-variant-numeric: tabular-nums; }
+.soft { color: var(--soft); }
+tr { break-inside: avoid; }
+`;
+const HEADINGS = ["Time (UTC)", "Action", "Thread", "Actor", "Case", "Details", "Entry"];
+const TITLES: Record<Section, [title: string, explanation: string]> = {
+  archived: ["Archived", "Each archive was read back from the store and checked before any row was deleted."],
+  verified: ["Verified", "Later checks of stored archives, and restore drills."],
+  read: ["Read", "Readings through coldthread. Direct reads of the database or the store are not seen."],
+  held: ["Held", "The holds in force when this report was made, then those placed and released in the period."],
+  erased: ["Erased", "Erasures, and archives destroyed after their retention. An erased thread has only its digest."],
+  overdue: ["Overdue", "As things stood when this report was made, whatever the period."],
+  other: ["Policy and operations", "Changes of policy and retention, pauses and rebuilds."],
+};
+
+/** One file that runs no script and loads nothing. */
+export function renderReport(report: Report): string {
+  const totals = totalsOf(report).map(([label, count]) => `<tr><th scope="row">${label}</th><td>${count}</td></tr>`);
+  return `${htmlHead("Records report", REPORT_STYLE)}
+<body>
+<header>
+<h1>Records report</h1>
+<p>${describePeriod(report)}</p>
+${verdict(report)}
+<table class="totals">${totals.join("\n")}</table>
+<nav>${SECTIONS.map((id) => `<a href="#${id}">${TITLES[id][0]}</a>`).join("")}</nav>
+</header>
+<main>
+${SECTIONS.map((id) => section(id, report.sections[id])).join("\n")}
+</main>
+<footer>Made by coldthread at ${showTime(report.madeAt.toISOString())} UTC, from its journal and catalog.</footer>
+</body>
+</html>
+`;
+}
+
+function verdict({ journal: { sound, faults, head, copiedThrough } }: Report): string {
+  if (sound) {
+    return `<div class="verdict"><p><strong>The journal is sound.</strong> Its chain holds through entry ${head.seq}, and agrees with its copies in the store, which reach entry ${copiedThrough}.</p><p class="soft">Head: ${head.seq}:${escaped(head.hash)}</p></div>`;
+  }
+  const items = faults.map(({ message }) => `<li>${escaped(message)}.</li>`).join("");
+  return `<div class="verdict incomplete"><p><strong>The journal is damaged, so this report may be wrong.</strong></p><ul>${items}</ul></div>`;
+}
+
+function section(id: Section, { count, lines }: Report["sections"][Section]): string {
+  const [title, explanation] = TITLES[id];
+  const head = `<thead><tr>${HEADINGS.map((heading) => `<th scope="col">${heading}</th>`).join("")}</tr></thead>`;
+  const table = count === 0 ? "<p>Nothing.</p>" : `<table class="lines">${head}\n${lines.map(row).join("\n")}</table>`;
+  const more = `<p>These are the first ${lines.length} of ${count.toLocaleString("en-US")} lines. The CSV has them all.</p>`;
+  return `<section id="${id}"><h2>${title}</h2><p class="soft">${explanation}</p>\n${table}${count > lines.length ? more : ""}</section>`;
+}
+
+function row({ at, action, schema, threadId, digest, actor, details, entry, case: caseName }: ReportLine): string {
+  const text = (value: string | null): string => escaped(value ?? "");
+  const place = schema && schema !== "public" ? `<span class="soft">${text(schema)}:</span> ` : "";
+  const nameless = digest ? `<span class="soft">digest ${text(digest.slice(0, 12))}</span>` : "";
+  const thread = threadId === null ? nameless : place + text(threadId);
+  const cells = [showTime(at), text(action), thread, text(actor), text(caseName), text(details), entry ?? ""];
+  return `<tr>${cells.map((cell) => `<td>${cell}</td>`).join("")}</tr>`;
+}

@@ -1,0 +1,98 @@
+import pLimit from "p-limit";
+import { appendJournal } from "../catalog/journal.js";
+import type { ArchiveFilter } from "../catalog/listing.js";
+import { chunksOf } from "../chunks.js";
+import { type SearchResult, searchRows } from "../replay/search.js";
+import { ThreadRows } from "../replay/thread-rows.js";
+import type { Context } from "./context.js";
+import { gatherRows, type Source } from "./reading/gather-rows.js";
+import { requireIndexed, selectedThreads } from "./reading/selected-threads.js";
+import { openSource } from "./reading/source.js";
+import { stopsEveryThread } from "./results/outage.js";
+import { addShortfall, failed, noShortfall, type Shortfall, type Watch } from "./results/outcomes.js";
+
+export interface SearchHit extends SearchResult {
+  schema: string;
+  threadId: string;
+}
+
+export interface SearchReport extends Pick<Shortfall, "failed" | "failures"> {
+  searched: number;
+  found: number;
+  /** Threads with a value that could not be read, where the text may be unseen. */
+  incomplete: number;
+}
+
+export interface SearchOptions extends Watch {
+  /** Called for each thread that has the text, in a fixed order, once the reading is in the journal. */
+  onHit(hit: SearchHit): void | Promise<void>;
+}
+
+/** Each thread in progress is held decoded in memory. */
+const AT_ONCE = 4;
+/** Threads between one output and the next. */
+const STRIDE = 32;
+const MATCHES_A_THREAD = 5;
+
+/** Looks for a text, in any letter case, in the live and archived threads that the filter selects. */
+export async function search(
+  context: Context,
+  text: string,
+  filter: ArchiveFilter,
+  { onHit, onProgress, signal }: SearchOptions,
+): Promise<SearchReport> {
+  const { db, settings } = context;
+  const look = (rows: ThreadRows): SearchResult =>
+    searchRows(rows, text, { aesKey: settings.langgraphAesKey, limit: MATCHES_A_THREAD });
+  // Refuses a bad text or key before any thread is read.
+  look(new ThreadRows());
+  const sources = await Promise.all((filter.schemas ?? settings.schemas).map((schema) => openSource(context, schema)));
+  const hasCatalog = sources.some((source) => source.hasCatalog);
+  if (hasCatalog) {
+    // Live threads can be filtered by any key, so only an archive that lacks it is an obstacle.
+    const scope = { ...filter, schemas: sources.map(({ schema }) => schema) };
+    await requireIndexed({ ...context, settings: { ...settings, index: Object.keys(filter.where ?? {}) } }, scope);
+    // The text itself may be a quotation, and the catalog keeps none.
+    await appendJournal(db, context.author, [{ action: "search" }]);
+  }
+
+  const shortfall = noShortfall();
+  const counts = { searched: 0, found: 0, incomplete: 0 };
+  let fatal = false;
+  const searchThread = async (source: Source, threadId: string): Promise<SearchHit[]> => {
+    if (fatal || signal?.aborted) return [];
+    try {
+      const result = look(await gatherRows(context, source, threadId));
+      counts.searched++;
+      counts.incomplete += Number(!result.complete);
+      return result.matches.length > 0 ? [{ threadId, schema: source.schema, ...result }] : [];
+    } catch (error) {
+      addShortfall(shortfall, source.schema, failed(threadId, error));
+      fatal ||= await stopsEveryThread(context, error);
+      return [];
+    } finally {
+      onProgress?.({ done: counts.searched + shortfall.failed, total: null, bytes: 0 });
+    }
+  };
+  for await (const { source, threadIds } of strides(context, sources, filter)) {
+    const hits = (await pLimit(AT_ONCE).map(threadIds, (threadId) => searchThread(source, threadId))).flat();
+    const entries = hits.map(({ schema, threadId }) => ({ action: "search-hit", thread: { schema, threadId } }));
+    if (hasCatalog) await appendJournal(db, context.author, entries);
+    counts.found += hits.length;
+    for (const hit of hits) await onHit(hit);
+    if (fatal || signal?.aborted) break;
+  }
+  return { ...counts, failed: shortfall.failed, failures: shortfall.failures };
+}
+
+async function* strides(
+  { db }: Context,
+  sources: Source[],
+  filter: ArchiveFilter,
+): AsyncGenerator<{ source: Source; threadIds: string[] }> {
+  for (const source of sources) {
+    for await (const ids of selectedThreads(db, source, filter)) {
+      for (const threadIds of chunksOf(ids, STRIDE)) yield { source, threadIds };
+    }
+  }
+}

@@ -1,0 +1,60 @@
+import { MAX_AGE_HEADER_BYTES } from "../../archive/age/decrypt.js";
+import { keyringOf, openerOf } from "../../archive/age/keyring.js";
+import { open, seal } from "../../archive/age/whole.js";
+import { asBuffer } from "../../db/copy-format.js";
+import { DamagedError, KeyError, UnavailableError } from "../../errors.js";
+import { getBytes, putBytes } from "../../store/small-objects.js";
+import type { ObjectRef, Protection } from "../../store/store.js";
+import type { Context } from "../context.js";
+
+type Access = Pick<Context, "settings" | "store">;
+
+/**
+ * Writes a small object, encrypted if encryption is set up, and reads it back. The key must be new: a folder refuses to
+ * overwrite. After a failure the object may exist.
+ */
+export async function putSealed(
+  context: Access,
+  key: string,
+  bytes: Uint8Array,
+  protection?: Protection,
+): Promise<ObjectRef> {
+  const store = await context.store();
+  const object = await putBytes(store, key, await seal(asBuffer(bytes), await keyringOf(context.settings)), protection);
+  const readBack = await getSealed(context, object, bytes.length).catch((error: unknown) => {
+    if (error instanceof DamagedError || error instanceof KeyError) return null;
+    throw error;
+  });
+  if (readBack?.equals(bytes)) return object;
+  throw new UnavailableError(`${key} in ${store.url} failed its read-back`, {
+    hint: "Run it again, and `coldthread doctor` if it repeats.",
+  });
+}
+
+/**
+ * The content of a plain or encrypted object, or null if there is none. Throws `KeyError` if no key opens it, and
+ * `DamagedError` if it was changed after encryption or its content is larger than `maxBytes`.
+ */
+export async function getSealed(context: Access, key: string | ObjectRef, maxBytes: number): Promise<Buffer | null> {
+  const object = typeof key === "string" ? { key } : key;
+  const store = await context.store();
+  const stored = await getBytes(store, object, maxBytes + Math.ceil(maxBytes / 1024) + 2 * MAX_AGE_HEADER_BYTES);
+  if (!stored) return null;
+  const name = `${object.key} in ${store.url}`;
+  const hint = "Put back an intact copy, from an earlier version of the object or from a backup of the store.";
+  const content = await open(stored, openerOf(context.settings)).catch((error: unknown) => {
+    if (error instanceof KeyError) throw new KeyError(`Cannot open ${name}: ${error.message}`, { hint: error.hint });
+    throw error instanceof DamagedError ? new DamagedError(`${name} fails to decrypt`, { hint, cause: error }) : error;
+  });
+  if (content.length <= maxBytes) return content;
+  throw new DamagedError(`${name} is larger than the ${maxBytes} bytes expected`, { hint });
+}
+
+/** For a key that always has the same content, and that a retry or another process may have written. */
+export async function putSealedOnce(context: Access, key: string, bytes: Uint8Array): Promise<void> {
+  const isThere = async (): Promise<boolean> => (await getSealed(context, key, 1 << 20).catch(() => null)) !== null;
+  if (await isThere()) return;
+  await putSealed(context, key, bytes).catch(async (error: unknown) => {
+    if (!(await isThere())) throw error;
+  });
+}

@@ -1,0 +1,152 @@
+import { clearCursors, readCursor, saveCursor } from "../../catalog/cursors.js";
+import { recordSightings } from "../../catalog/threads.js";
+import type { Layout } from "../../checkpoints/layout.js";
+import { databaseTime } from "../../db/clock.js";
+import { toProblem } from "../../errors.js";
+import type { Choice } from "../../policy/choice.js";
+import type { BatchJob, Mode, Outcome } from "../batch/job.js";
+import type { Context } from "../context.js";
+import { failed, skipped } from "../results/outcomes.js";
+import type { Rules } from "../rules/judge.js";
+import { stakeClaim } from "../storage/ownership.js";
+import { BackOff } from "./back-off.js";
+import { type Batch, intoBatches } from "./batches.js";
+import { type Candidate, candidatePages, type Scope } from "./candidates.js";
+import type { Place } from "./place.js";
+import { preflight } from "./preflight.js";
+import { addOutcome, type SweepReport } from "./report.js";
+import { Throttle } from "./throttle.js";
+
+export interface SweepOrder {
+  mode: Mode;
+  layouts: Layout[];
+  threadIds: string[] | undefined;
+  choice: Choice;
+  rules: Rules;
+  limit: number;
+  runBatch(job: BatchJob): Promise<Outcome[]>;
+  resume?: Place | undefined;
+  onPlace?: ((place: Place) => Promise<void>) | undefined;
+  /** Called whenever the report has changed. */
+  onChange(): void;
+  /** Aborts with the report's `stopped` as its reason. */
+  stop: AbortController;
+}
+
+/** Scans, chooses, and keeps a bounded number of batches going, at the pace that the limits allow. */
+export class Sweep {
+  private readonly running = new Map<Promise<void>, Batch>();
+
+  constructor(
+    private readonly context: Context,
+    private readonly order: SweepOrder,
+    private readonly report: SweepReport,
+  ) {}
+
+  async run(): Promise<void> {
+    const { db, settings } = this.context;
+    const { mode, layouts, threadIds, stop, resume, onPlace } = this.order;
+    const cursor = resume || threadIds ? resume?.cursor : await readCursor(db, mode, this.schemas());
+    const throttle = new Throttle(settings.limits.bytesPerSecond);
+    const backOff = new BackOff(this.context);
+    let last = resume?.after;
+    let taken = resume?.taken ?? 0;
+    try {
+      for (const batch of resume?.running ?? []) this.start(batch);
+      for await (const batch of intoBatches(
+        this.chosen({ layouts, threadIds, cursor, after: last }),
+        settings.limits,
+      )) {
+        const layout = layouts.find(({ schema }) => schema === batch.schema);
+        const threadId = batch.threadIds.at(-1) ?? "";
+        while (this.running.size >= settings.limits.concurrency) await Promise.race(this.running.keys());
+        await throttle.take(batch.bytes, stop.signal);
+        if (layout) await backOff.untilCalm(layout, threadId, stop.signal);
+        if (stop.signal.aborted) {
+          this.report.stopped = stop.signal.reason;
+          break;
+        }
+        const after = { schema: batch.schema, threadId };
+        taken += batch.threadIds.length;
+        await onPlace?.({
+          cursor,
+          after,
+          taken,
+          running: [...this.running.values(), batch],
+          report: structuredClone(this.report),
+        });
+        this.start(batch);
+        last = after;
+      }
+    } finally {
+      await Promise.all(this.running.keys());
+      this.report.backedOffSeconds = Math.round(backOff.waited) / 1000;
+    }
+    if (threadIds) return;
+    if (!this.report.stopped) await clearCursors(db, mode, this.schemas());
+    else if (last) await saveCursor(db, mode, last);
+  }
+
+  private async *chosen(scope: Scope): AsyncGenerator<Candidate> {
+    const { db } = this.context;
+    const { mode, rules, choice, limit, stop } = this.order;
+    let count = this.order.resume?.taken ?? 0;
+    for await (const page of candidatePages(db, scope, { mode, rules, choice, now: await databaseTime(db) })) {
+      await this.noteTimeless(page);
+      for (const candidate of page) {
+        if (candidate.decision.action === "keep") this.keep(candidate);
+        else if (stop.signal.aborted || count++ === limit) {
+          this.report.stopped = stop.signal.reason ?? "limit";
+          return;
+        } else {
+          yield candidate;
+        }
+      }
+      this.order.onChange();
+      if (stop.signal.aborted) {
+        this.report.stopped = stop.signal.reason;
+        return;
+      }
+    }
+  }
+
+  /** Whoever names a thread is told why it stayed. */
+  private keep({ schema, facts, decision }: Candidate): void {
+    if (this.order.threadIds) addOutcome(this.report, schema, skipped(facts.threadId, decision.reason));
+    else this.report.kept++;
+  }
+
+  private async noteTimeless(page: Candidate[]): Promise<void> {
+    const unseen = page.filter(({ facts, record }) => !facts.lastActivity && !record.firstSeenAt);
+    const threadIds = unseen.map(({ facts }) => facts.threadId);
+    if (unseen[0]) await recordSightings(this.context.db, unseen[0].schema, threadIds);
+  }
+
+  private start(batch: Batch): void {
+    const { mode, choice, rules, runBatch } = this.order;
+    const done = runBatch({ ...batch, mode, choice, rules })
+      .catch((error: unknown) => batch.threadIds.map((threadId) => failed(threadId, error)))
+      .then((outcomes) => this.finish(batch.schema, outcomes))
+      .finally(() => this.running.delete(done));
+    this.running.set(done, batch);
+  }
+
+  private async finish(schema: string, outcomes: Outcome[]): Promise<void> {
+    for (const outcome of outcomes) addOutcome(this.report, schema, outcome);
+    this.order.onChange();
+    if (this.report.error || outcomes.some(({ result }) => result === "archived")) return;
+    // Bad threads must not stop the rest, but a pause, or a database or store that is down, must.
+    try {
+      await preflight(this.context, [schema], this.order.mode);
+      if (outcomes.some(({ result }) => result === "failed"))
+        await stakeClaim(this.context, await this.context.store());
+    } catch (error) {
+      this.report.error ??= toProblem(error);
+      this.order.stop.abort("error");
+    }
+  }
+
+  private schemas(): string[] {
+    return this.order.layouts.map(({ schema }) => schema);
+  }
+}

@@ -1,0 +1,87 @@
+import { readCurrentArchives } from "../../catalog/archives.js";
+import { hasColdThreads, readThreads, type ThreadStatus } from "../../catalog/threads.js";
+import { findLayout, type Layout } from "../../checkpoints/layout.js";
+import { continuingThreads } from "../../checkpoints/lineage.js";
+import { threadsWithRows } from "../../checkpoints/presence.js";
+import { danglingThreads } from "../../checkpoints/trim.js";
+import type { Sql } from "../../db/sql.js";
+import { toProblem } from "../../errors.js";
+import type { Context } from "../context.js";
+import { requireCatalog } from "../init.js";
+import { differentConversation } from "../restoring/load.js";
+import { restoreThread } from "../restoring/restore-thread.js";
+import { LISTED } from "../results/outcomes.js";
+import { threadIdPages } from "../sweep/candidates.js";
+
+export interface HealReport {
+  healed: number;
+  /** Of those healed, the ones in which a turn had already run without its history. */
+  damaged: number;
+  /** Threads whose live rows are a different conversation, or could not be healed for another reason. */
+  unhealed: number;
+  healProblems: { schema: string; threadId: string; message: string }[];
+}
+
+export interface HealRequest {
+  schemas?: string[] | undefined;
+  threadIds?: string[] | undefined;
+}
+
+export function noHealing(): HealReport {
+  return { healed: 0, damaged: 0, unhealed: 0, healProblems: [] };
+}
+
+/** Puts archived rows back under live rows that continue them: those of a run that was in flight during a delete. */
+export async function heal(context: Context, request: HealRequest = {}, signal?: AbortSignal): Promise<HealReport> {
+  const { db, settings } = context;
+  await requireCatalog(context);
+  const report = noHealing();
+  for (const schema of request.schemas ?? settings.schemas) {
+    const layout = (await hasColdThreads(db, schema)) && (await findLayout(db, schema));
+    if (!layout) continue;
+    for await (const { ids } of threadIdPages(db, { layouts: [layout], threadIds: request.threadIds })) {
+      const { continued, replaced } = await db.transaction((tx) => findReturned(tx, layout, ids), { snapshot: true });
+      for (const threadId of replaced)
+        noteUnhealed(report, schema, threadId, differentConversation({ schema, threadId }));
+      for (const threadId of continued) if (!signal?.aborted) await healThread(context, report, schema, threadId);
+      if (signal?.aborted) return report;
+    }
+  }
+  return report;
+}
+
+export async function findReturned(
+  sql: Sql,
+  layout: Layout,
+  ids: string[],
+): Promise<{ continued: string[]; replaced: string[] }> {
+  const recordOf = await readThreads(sql, layout.schema, ids);
+  const inStatus = (status: ThreadStatus): string[] => ids.filter((id) => recordOf(id).status === status);
+  const back = [...(await threadsWithRows(sql, layout, inStatus("archived")))];
+  const archives = await readCurrentArchives(sql, layout.schema, back);
+  const continuing = await continuingThreads(sql, layout, [...archives.values()]);
+  const dangling = await danglingThreads(sql, layout, inStatus("trimmed"));
+  return { continued: [...continuing, ...dangling], replaced: back.filter((id) => !continuing.has(id)) };
+}
+
+async function healThread(context: Context, report: HealReport, schema: string, threadId: string): Promise<void> {
+  try {
+    const outcome = await restoreThread(context, { schema, threadId, cause: "heal" });
+    if (outcome.result !== "restored") return;
+    report.healed++;
+    if (!outcome.damagedTurn) return;
+    report.damaged++;
+    note(report, { schema, threadId, message: "Healed, but damaged: a turn had already run without its history." });
+  } catch (error) {
+    noteUnhealed(report, schema, threadId, error);
+  }
+}
+
+function noteUnhealed(report: HealReport, schema: string, threadId: string, error: unknown): void {
+  report.unhealed++;
+  note(report, { schema, threadId, message: toProblem(error).message });
+}
+
+function note({ healProblems }: HealReport, problem: HealReport["healProblems"][number]): void {
+  if (healProblems.length < LISTED) healProblems.push(problem);
+}

@@ -1,0 +1,104 @@
+import type { ThreadFacts } from "../checkpoints/facts.js";
+import { DAY, formatDuration } from "../settings/duration.js";
+import { type Age, type Policy, type PolicyRule, THREAD_STATES, type ThreadState } from "../settings/settings.js";
+import type { Choice } from "./choice.js";
+import { matchesWhere, matchingRule } from "./match.js";
+import { consultTable } from "./table.js";
+
+/** What the catalog knows about a thread. */
+export interface Standing {
+  held: boolean;
+  restoredAt: Date | null;
+  /** When a sweep first saw a thread that has no time of its own. */
+  firstSeenAt: Date | null;
+}
+
+export interface Candidate {
+  schema: string;
+  facts: ThreadFacts;
+  standing: Standing;
+}
+
+/** `due` archives; the others keep. */
+export const CAUSES = ["due", "filtered", "held", "state", "no-time", "too-recent", "table", "resting"] as const;
+export type Cause = (typeof CAUSES)[number];
+
+export interface Decision {
+  action: "archive" | "keep";
+  /** For people: "finished, idle 21d, past 14d". */
+  reason: string;
+  /** For totals. */
+  cause: Cause;
+}
+
+/** Whether a thread goes. Each check can only keep it; it goes when none does. */
+export function decide(thread: Candidate, choice: Choice, policy: Policy, now: Date): Decision {
+  const { facts, standing } = thread;
+  if (!matchesWhere(facts, choice.where)) return decision("filtered", "does not match --where");
+  if (standing.held) return decision("held", "under a legal hold");
+  const timeless = choice.olderThan === 0;
+  if (timeless && choice.include === "all") return decision("due", `${facts.state}, every thread was asked for`);
+
+  const rule = matchingRule(thread.schema, facts, policy);
+  const ruleNote = rule ? ` (rule ${rule.name ?? policy.rules.indexOf(rule) + 1})` : "";
+  const because = (cause: Cause, detail: string): Decision => decision(cause, `${facts.state}, ${detail}${ruleNote}`);
+
+  const age = ageOf(facts.state, choice, policy, rule);
+  if (age === "never") return because("state", "never archived");
+  const table = consultTable(policy.table, facts.listed);
+  if (table.objection) return because("table", table.objection);
+  const tableAge = table.state ? ageOf(table.state, choice, policy, rule) : 0;
+  if (tableAge === "never") return because("table", `but ${table.state} in ${policy.table?.name}, never archived`);
+  if (timeless) return because("due", "any age was asked for");
+
+  const active = facts.lastActivity ?? standing.firstSeenAt;
+  if (!active) return because("no-time", "has no time, and ages from when a sweep first sees it");
+  const since = (time: Date): number => now.getTime() - time.getTime();
+  const ownIdle = since(active);
+  if (!hasPassed(age, ownIdle)) return because("too-recent", describeIdle(ownIdle, age));
+
+  const idle = Math.min(ownIdle, since(table.updatedAt ?? active));
+  const needed = Math.max(age, tableAge);
+  if (!hasPassed(needed, idle)) {
+    return because(
+      "table",
+      `but in ${policy.table?.name} ${table.state ? `${table.state}, ` : ""}${describeIdle(idle, needed)}`,
+    );
+  }
+
+  const rest = choice.olderThan ?? policy.restAfterRestore;
+  if (standing.restoredAt && !hasPassed(rest, since(standing.restoredAt))) {
+    return because(
+      "resting",
+      `restored ${roughly(Math.max(0, since(standing.restoredAt)))} ago, rests ${formatDuration(rest)}`,
+    );
+  }
+  return because("due", describeIdle(idle, needed));
+}
+
+function ageOf(state: ThreadState, choice: Choice, policy: Policy, rule: PolicyRule | undefined): Age {
+  const configured = (of: ThreadState): Age => rule?.ages[of] ?? policy[of];
+  if (configured(state) !== "never") return choice.olderThan ?? configured(state);
+  if (choice.include !== "all" && !choice.include?.includes(state)) return "never";
+  const finite = THREAD_STATES.map(configured).filter((age) => age !== "never");
+  return choice.olderThan ?? (finite.length > 0 ? Math.max(...finite) : "never");
+}
+
+/** False for a time in the future, and for one that is not a valid date. */
+function hasPassed(age: number, elapsed: number): boolean {
+  return elapsed >= age;
+}
+
+function decision(cause: Cause, reason: string): Decision {
+  return { action: cause === "due" ? "archive" : "keep", reason, cause };
+}
+
+function describeIdle(idle: number, age: number): string {
+  if (Number.isNaN(idle)) return "its time cannot be read";
+  if (idle < 0) return `dated ${roughly(-idle)} in the future`;
+  return `idle ${roughly(idle)}, ${hasPassed(age, idle) ? "past" : "under"} ${formatDuration(age)}`;
+}
+
+function roughly(ms: number): string {
+  return formatDuration(ms >= 2 * DAY ? ms - (ms % DAY) : ms);
+}

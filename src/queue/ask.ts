@@ -1,0 +1,102 @@
+import { once } from "node:events";
+import { ColdthreadError, fromProblem, toProblem, UnavailableError } from "../errors.js";
+import { type Envelope, type JobType, type SealedJob, STOP, unseal } from "./envelope.js";
+import type { Lane } from "./lane.js";
+
+export interface AskOptions<T extends JobType> {
+  /** Called at each poll, with what the job has saved. */
+  onState?: (state: T["state"]) => void;
+  /** Asks the job to stop once its work in hand is done. */
+  stop?: AbortSignal | undefined;
+  /** Gives up the wait, and leaves the job as it is. */
+  leave?: AbortSignal;
+  /** For a job that must not start again from a state that may be stale. */
+  failIfLost?: boolean;
+  warn?: (message: string) => void;
+}
+
+/** How long the queue may be out of reach. */
+const PATIENCE = 3 * 60_000;
+const MOST_LOSSES = 10;
+const LOOK_FOR_WORKERS_EVERY = 2000;
+
+/** Adds the job unless it is there, and polls for its result. One that vanishes is added again. The caller removes it. */
+export async function ask<T extends JobType>(
+  lane: Lane<T>,
+  id: string,
+  order: T["order"],
+  options: AskOptions<T> = {},
+): Promise<T["result"]> {
+  const started = performance.now();
+  const watchWorkers = workerWatch(lane, options.warn);
+  let seen: Envelope<T> = { order };
+  let [added, losses, heardAt] = [false, 0, started];
+  for (;;) {
+    options.leave?.throwIfAborted();
+    let job: SealedJob | undefined;
+    try {
+      if (!added) await lane.add(id, { order, state: seen.state }, { awaited: true });
+      added = true;
+      await nextPoll(lane, id, performance.now() - started);
+      job = await lane.find(id);
+      if (job && !job.finishedOn) {
+        if (options.stop?.aborted) await askToStop(lane, id, job);
+        await watchWorkers();
+      }
+      heardAt = performance.now();
+    } catch (error) {
+      if (!toProblem(error).retryable || performance.now() - heardAt > PATIENCE) throw error;
+      await nextPoll(lane, id, Infinity);
+      continue;
+    }
+    if (!job) {
+      if (options.failIfLost || options.stop?.aborted || ++losses > MOST_LOSSES) throw lost(lane);
+      options.warn?.("The queue has lost the job. Adding it again.");
+      added = false;
+      continue;
+    }
+    seen = unseal<T>(job);
+    if (seen.state !== undefined) options.onState?.(seen.state);
+    if (seen.answer && (job.finishedOn || seen.early)) {
+      if ("problem" in seen.answer) throw fromProblem(seen.answer.problem);
+      return seen.answer.result;
+    }
+    if (job.finishedOn) {
+      throw new ColdthreadError(`The workers gave up on the job: ${job.failedReason}`, { hint: "See their logs." });
+    }
+  }
+}
+
+/** Often at first, so that polling adds about a twentieth to any wait. */
+async function nextPoll(lane: Lane<JobType>, id: string, waited: number): Promise<void> {
+  const timer = setTimeout(() => lane.finishedHere.emit(id), Math.min(Math.max(waited / 20, 40), 1000));
+  await once(lane.finishedHere, id);
+  clearTimeout(timer);
+}
+
+/** A job that no worker has in hand, or will soon take, is withdrawn. */
+async function askToStop(lane: Lane<JobType>, id: string, job: SealedJob): Promise<void> {
+  if (job.progress !== STOP) await lane.call(job.updateProgress(STOP));
+  else if (await lane.remove(id)) throw new ColdthreadError("The job was withdrawn from the queue");
+}
+
+function workerWatch(lane: Lane<JobType>, warn: AskOptions<JobType>["warn"]): () => Promise<void> {
+  let [lookedAt, present] = [performance.now() - LOOK_FOR_WORKERS_EVERY / 2, true];
+  return async () => {
+    if (!warn || performance.now() - lookedAt < LOOK_FOR_WORKERS_EVERY) return;
+    lookedAt = performance.now();
+    const before = present;
+    // A managed Redis may refuse to list its clients.
+    present = await lane.hasWorkers().catch(() => before);
+    if (before && !present)
+      warn(
+        `No worker is running on the queue at ${lane.backend.server}. Waiting for one: start \`coldthread worker\`.`,
+      );
+  };
+}
+
+function lost({ backend }: Lane<JobType>): UnavailableError {
+  return new UnavailableError(`The queue at ${backend.server} has lost the job, which may be partly done`, {
+    hint: "Run `coldthread list` to see what was archived, then run it again.",
+  });
+}

@@ -1,0 +1,75 @@
+import { createRequire } from "node:module";
+import type * as BullMQ from "bullmq";
+import { UnavailableError, UsageError } from "../errors.js";
+import type { Settings } from "../settings/settings.js";
+
+/** BullMQ's CommonJS build loads in a third of the time. */
+export const bullmq: typeof BullMQ = createRequire(import.meta.url)("bullmq");
+
+export type QueueSettings = Pick<Settings, "queueUrl" | "databaseUrl">;
+
+/** Where jobs are kept, in the terms that BullMQ's constructors take. */
+export interface Backend {
+  kind: "postgres" | "redis";
+  /** Without credentials, for messages. */
+  server: string;
+  connection: object;
+  factory: BullMQ.BackendFactory<BullMQ.IQueueBackend, object>;
+  /** Throws if the queue could not work here. Changes nothing. Returns warnings. */
+  check(): Promise<string[]>;
+  /** Checks, and creates or upgrades what BullMQ needs. */
+  prepare(): Promise<void>;
+  /** Turns the driver's error into one that names a next step. */
+  explain(error: unknown): unknown;
+  close(): Promise<void>;
+}
+
+export interface QueueCheck extends Pick<Backend, "kind" | "server"> {
+  warnings: string[];
+}
+
+export const CONNECT_TIMEOUT = 5000;
+
+/** Connects to nothing until it is used. */
+export async function backendFor({ queueUrl, databaseUrl }: QueueSettings): Promise<Backend> {
+  const url = queueUrl ?? databaseUrl;
+  if (!url) throw new UsageError("No queue is set", { hint: "Set COLDTHREAD_DATABASE_URL or COLDTHREAD_QUEUE_URL." });
+  if (/^redis/i.test(url)) return (await import("./redis.js")).redisBackend(url);
+  return (await import("./postgres.js")).postgresBackend(
+    url,
+    queueUrl ? "COLDTHREAD_QUEUE_URL" : "COLDTHREAD_DATABASE_URL",
+  );
+}
+
+/** Throws, within seconds, if the queue could not work with these settings. Changes nothing. */
+export async function checkQueue(settings: QueueSettings): Promise<QueueCheck> {
+  const backend = await backendFor(settings);
+  try {
+    return {
+      kind: backend.kind,
+      server: backend.server,
+      warnings: await answered(backend, backend.check(), 2 * CONNECT_TIMEOUT),
+    };
+  } finally {
+    await backend.close();
+  }
+}
+
+/** A call to the queue, with a deadline: Redis's client would hold it for as long as the server is away. */
+export async function answered<T>(backend: Backend, call: Promise<T>, within = 15_000): Promise<T> {
+  let timer: NodeJS.Timeout | undefined;
+  const silence = new Promise<never>((_, reject) => {
+    const hint = "Check that it is running, and check COLDTHREAD_QUEUE_URL.";
+    timer = setTimeout(
+      () => reject(new UnavailableError(`The queue at ${backend.server} does not answer`, { hint })),
+      within,
+    ).unref();
+  });
+  try {
+    return await Promise.race([call, silence]);
+  } catch (error) {
+    throw backend.explain(error);
+  } finally {
+    clearTimeout(timer);
+  }
+}

@@ -1,0 +1,111 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import type { IQueueBackend, JobProgress } from "bullmq";
+import { toProblem, UnavailableError } from "../errors.js";
+import { bullmq } from "./backend.js";
+import type { JobType, Sealed, SealedJob } from "./envelope.js";
+import type { Lane } from "./lane.js";
+import { Task } from "./task.js";
+
+/** Done, or to be taken up again after `later` milliseconds; a result beside that is an early answer. */
+export type Verdict<T extends JobType> =
+  { result: T["result"] } | { later: number; state?: T["state"]; result?: T["result"] };
+
+export interface ConsumeOptions {
+  concurrency: number;
+  /** A dead worker's job is taken over within twice this. */
+  lockDuration: number;
+  /** How many of its workers may die before a job is given up. */
+  mostCrashes: number;
+  onError(error: unknown): void;
+}
+
+export interface Consumer {
+  ready: Promise<void>;
+  /** Takes no further job, and returns when those in hand are done. */
+  close(): Promise<void>;
+}
+
+const REFRESH_EVERY = 1000;
+const CLOSE_WITHIN = 5000;
+
+const LOST_JOB = /could not renew lock|Lock mismatch|Missing (lock|key) for job|is not in the active state/;
+
+/** BullMQ has several ways to say it, none of which is the queue's fault. */
+function asLostJob(error: Error): UnavailableError | undefined {
+  if (!LOST_JOB.test(`${error.message} ${error.cause}`)) return undefined;
+  return new UnavailableError("A job is no longer this worker's: its lock ran out, or the queue lost it", {
+    hint: "It will be run again. If this repeats, give the worker more CPU or raise COLDTHREAD_WORKER_LOCK.",
+    cause: error,
+  });
+}
+
+/** BullMQ asks again at once after most errors, which would hammer a Postgres that is starting up. */
+class PatientWorker extends bullmq.Worker<Sealed, void, string, IQueueBackend, JobProgress, object> {
+  protected override async moveToActive(token: string, name?: string): Promise<SealedJob> {
+    try {
+      return await super.moveToActive(token, name);
+    } catch (error) {
+      await sleep(1000);
+      throw error;
+    }
+  }
+}
+
+/** Runs the lane's jobs. What `handle` throws is the job's answer. */
+export function consume<T extends JobType>(
+  lane: Lane<T>,
+  handle: (task: Task<T>) => Promise<Verdict<T>>,
+  options: ConsumeOptions,
+): Consumer {
+  const { concurrency, lockDuration, mostCrashes, onError } = options;
+  const { connection, factory } = lane.backend;
+  const inHand = new Set<Promise<void>>();
+
+  async function run(job: SealedJob): Promise<void> {
+    const task = new Task(lane, job, lockDuration);
+    if (task.answered) return;
+    const refresh = setInterval(() => task.refresh().catch(() => {}), REFRESH_EVERY);
+    const verdict = await handle(task)
+      .catch((error: unknown) => {
+        onError(error);
+        return { problem: toProblem(error) };
+      })
+      .finally(() => clearInterval(refresh));
+    if (!("later" in verdict)) return task.write({ answer: verdict, early: false });
+    const { later, state = task.state, result } = verdict;
+    await task.write({ state, ...(result !== undefined && { answer: { result }, early: true }) });
+    await lane.call(job.moveToDelayed(Date.now() + later, job.token));
+    throw new bullmq.DelayedError();
+  }
+
+  const worker = new PatientWorker(
+    lane.name,
+    (job) => {
+      const running = run(job).finally(() => inHand.delete(running));
+      inHand.add(running);
+      return running;
+    },
+    {
+      connection,
+      concurrency,
+      lockDuration,
+      stalledInterval: Math.ceil(lockDuration / 3),
+      maxStalledCount: mostCrashes,
+      runRetryDelay: 1000,
+    },
+    factory,
+  );
+  worker.on("error", (error) => onError(asLostJob(error) ?? lane.backend.explain(error)));
+  worker.on("completed", (job) => lane.finishedHere.emit(job.id ?? ""));
+
+  return {
+    ready: lane.call(worker.waitUntilReady()),
+    async close() {
+      const closed = worker.close();
+      while (inHand.size > 0) await Promise.allSettled(inHand);
+      // With Redis away, BullMQ would wait for it to come back.
+      await Promise.race([closed, sleep(CLOSE_WITHIN, undefined, { ref: false })]);
+      await Promise.allSettled(inHand);
+    },
+  };
+}

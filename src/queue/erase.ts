@@ -1,0 +1,94 @@
+import type { Sql } from "../db/sql.js";
+import { quoted } from "../text.js";
+import { backendFor, type QueueSettings } from "./backend.js";
+import { type Envelope, type JobType, type Sealed, type SealedJob, seal, unseal } from "./envelope.js";
+import { closeLanes, Lane } from "./lane.js";
+import { laneNames, queueName } from "./names.js";
+import { QUEUE_SCHEMA } from "./schema.js";
+
+export interface QueueErasure {
+  /** Jobs that named the thread and were rewritten. */
+  rewritten: number;
+  /** Jobs that still name it, because a worker has them in hand. Call again once they are done. */
+  busy: number;
+}
+
+interface Thread {
+  schema: string;
+  threadId: string;
+}
+
+type Fields = Record<string, unknown>;
+
+const ERASED = "(erased)";
+
+/**
+ * Takes a thread's id out of every waiting, delayed and finished job. They are rewritten and not removed: the other
+ * threads in them are still owed their work, and whoever waits for a job would add it again. Needs a catalog.
+ */
+export async function eraseFromQueue(
+  { db, settings }: { db: Sql; settings: QueueSettings },
+  thread: Thread,
+): Promise<QueueErasure> {
+  if (!settings.queueUrl) {
+    const used = await db.query("select from pg_tables where schemaname = $1", [QUEUE_SCHEMA]);
+    if (used.length === 0) return { rewritten: 0, busy: 0 };
+  }
+  const names = laneNames(await queueName(db));
+  const backend = await backendFor(settings);
+  const lanes = Object.values(names).map((name) => new Lane(backend, name));
+  const busy = new Set<string | undefined>();
+  let rewritten = 0;
+  try {
+    await backend.prepare();
+    for (const lane of lanes) {
+      for (const found of await lane.all()) {
+        if (!without(found, thread)) continue;
+        if (await lane.call(found.isActive())) {
+          busy.add(found.id);
+          continue;
+        }
+        // Read again at the last moment, so as not to undo what a worker has saved since.
+        const job = await lane.find(found.id ?? "");
+        const clean = job && without(job, thread);
+        if (!clean) continue;
+        await lane.call(job.updateData(clean)).catch(async (error: unknown) => {
+          if (await lane.find(job.id ?? "")) throw error;
+        });
+        rewritten++;
+      }
+    }
+    // A second look finds a job that changed state during the first, or that a worker took and wrote again.
+    for (const lane of lanes) for (const job of await lane.all()) if (without(job, thread)) busy.add(job.id);
+    return { rewritten, busy: busy.size };
+  } finally {
+    await closeLanes(backend, lanes);
+  }
+}
+
+/** Undefined if the job does not name the thread. */
+function without(job: SealedJob, { schema, threadId }: Thread): Sealed | undefined {
+  const envelope = unseal(job);
+  const { request, batch } = envelope.order as { request?: Fields; batch?: Fields };
+  const scope = request ?? batch ?? {};
+  if (![scope.schema, scope.toSchema, scope.schemas].flat().includes(schema)) return undefined;
+  const clean = seal(JSON.parse(job.data.json, (key, value) => redact(key, value, threadId)) as Envelope<JobType>);
+  return clean.json === job.data.json ? undefined : clean;
+}
+
+/** Goes by the names of fields, from the inside out. Outcomes keep their place, so that totals stay right. */
+function redact(key: string, value: unknown, threadId: string): unknown {
+  if (typeof value === "string") {
+    if (key === "threadId" && value === threadId) return ERASED;
+    return key === "message" || key === "reason" ? value.replaceAll(quoted(threadId), ERASED) : value;
+  }
+  if (Array.isArray(value))
+    return key === "threadIds" || key === "left" ? value.filter((id) => id !== threadId) : value;
+  const fields = value as Fields;
+  if (key === "request" && fields.as === threadId) return { ...fields, as: undefined, threadIds: [] };
+  if (key === "place" && [fields.cursor, fields.after].some((at) => (at as Thread | undefined)?.threadId === ERASED)) {
+    // The sweep scans from the start again.
+    return { ...fields, cursor: undefined, after: undefined };
+  }
+  return value;
+}

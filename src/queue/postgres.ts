@@ -1,0 +1,157 @@
+import { randomBytes } from "node:crypto";
+import { once } from "node:events";
+import type { PgPool, PgQueryable, PostgresConnectionOptions, QueueBaseOptions } from "bullmq";
+import pg from "pg";
+import { PoolClient } from "../db/client.js";
+import { describeServer } from "../db/database.js";
+import { explain } from "../db/postgres-errors.js";
+import { driverUrl } from "../db/tls.js";
+import { ColdthreadError, UsageError } from "../errors.js";
+import { answered, type Backend, bullmq, CONNECT_TIMEOUT } from "./backend.js";
+import { QUEUE_SCHEMA, queueSchemaSql } from "./schema.js";
+
+/** Each of a worker's four queues listens on one, and they share the rest. */
+const CONNECTIONS = 8;
+const NOTIFY_WITHIN = 2000;
+/** `inspect` checks the version. On Postgres 13, BullMQ's check prints plain text among the JSON logs. */
+const QUIETLY = { skipVersionCheck: true };
+
+/** BullMQ's own start-up check looks in its default schema, and would remember an outage for good. */
+class PreparedConnection extends bullmq.PostgresConnection {
+  override readonly schema = QUEUE_SCHEMA;
+  override async waitUntilReady(): Promise<void> {}
+}
+
+/** `variable` is the setting that gave the URL. */
+export function postgresBackend(url: string, variable: string): Backend {
+  const config = {
+    connectionString: driverUrl(url),
+    application_name: "coldthread-queue",
+    keepAlive: true,
+    connectionTimeoutMillis: CONNECT_TIMEOUT,
+  };
+  const server = describeServer(config);
+  // Session settings would leak to a pooler's other clients, so this pool is used only after the check for one.
+  const pool = new pg.Pool({
+    ...config,
+    Client: PoolClient,
+    max: CONNECTIONS,
+    onConnect: (client) =>
+      client.query(
+        `set search_path = ${QUEUE_SCHEMA}; set default_transaction_isolation = 'read committed'; set jit = off`,
+      ),
+  });
+  pool.setMaxListeners(0).on("error", () => {});
+
+  const backend: Backend = {
+    kind: "postgres",
+    server,
+    connection: pool,
+    factory(name, options, { withBlockingConnection } = {}) {
+      const connection = new PreparedConnection(pool as PgPool);
+      const listenerName = withBlockingConnection ? name : undefined;
+      return new bullmq.PostgresQueueBackend(
+        connection,
+        name,
+        options as QueueBaseOptions<PostgresConnectionOptions>,
+        true,
+        listenerName,
+      );
+    },
+    check: () => withClient(config, (client) => inspect(client, config, server)).then(() => []),
+    prepare: () =>
+      answered(
+        backend,
+        withClient(config, async (client) => {
+          if (!(await inspect(client, config, server))) await migrate(client);
+        }),
+        60_000,
+      ),
+    explain(error) {
+      const explained = explain(error, server);
+      if (explained === error || !(explained instanceof ColdthreadError)) return error;
+      return Object.assign(explained, { hint: explained.hint?.replace("COLDTHREAD_DATABASE_URL", variable) });
+    },
+    close: () => pool.end(),
+  };
+  return backend;
+}
+
+async function withClient<T>(config: pg.ClientConfig, work: (client: pg.Client) => Promise<T>): Promise<T> {
+  const client = new pg.Client({ ...config, query_timeout: 60_000 }).on("error", () => {});
+  await client.connect().catch((error: Error) => {
+    throw error.message === "timeout expired" ? Object.assign(error, { code: "ETIMEDOUT" }) : error;
+  });
+  try {
+    return await work(client);
+  } finally {
+    await client.end();
+  }
+}
+
+/** Throws if the queue cannot live here. Returns whether its tables are up to date. */
+async function inspect(client: pg.Client, config: pg.ClientConfig, server: string): Promise<boolean> {
+  const { rows } = await client.query(
+    `select pg_backend_pid() as pid, current_user as role,
+        current_setting('server_version_num')::int / 10000 as major,
+        exists (select from pg_tables where schemaname = $1 and tablename = 'migration') as started,
+        (select pg_get_userbyid(relowner) from pg_class c join pg_namespace n on n.oid = relnamespace
+          where nspname = $1 and relname = 'migration'
+            and not (has_schema_privilege(n.oid, 'usage') and has_table_privilege(c.oid, 'select'))) as stranger,
+        coalesce((select has_schema_privilege(oid, 'create') from pg_namespace where nspname = $1),
+          has_database_privilege(current_database(), 'create')) as "mayCreate"`,
+    [QUEUE_SCHEMA],
+  );
+  const { pid, role, major, started, stranger, mayCreate } = rows[0];
+  if (major < bullmq.MINIMUM_POSTGRES_VERSION) {
+    throw new UsageError(
+      `The queue needs Postgres ${bullmq.MINIMUM_POSTGRES_VERSION} or later, and ${server} is ${major}`,
+      {
+        hint: "Upgrade it, or set COLDTHREAD_QUEUE_URL to a newer Postgres or to Redis.",
+      },
+    );
+  }
+  // A pooler tells its clients a process id of its own making.
+  if (pid !== Reflect.get(client, "processID") && !(await hearsNotifications(client, config))) {
+    throw new UsageError(
+      `The queue needs LISTEN, which does not work at ${server}: it is a pooler in transaction mode`,
+      {
+        hint: "Set COLDTHREAD_QUEUE_URL to a direct postgres:// URL, or to a redis:// one.",
+      },
+    );
+  }
+  if (stranger && stranger !== role) {
+    throw new UsageError(`The queue's tables at ${server} belong to ${stranger}, and ${role} may not use them`, {
+      hint: "Set COLDTHREAD_QUEUE_URL to a URL with that role, so that one role uses the queue.",
+    });
+  }
+  const version = started ? await bullmq.assertSchemaCompatibility(client as PgQueryable, QUEUE_SCHEMA, QUIETLY) : 0;
+  if (version >= bullmq.LATEST_SCHEMA_VERSION) return true;
+  if (mayCreate) return false;
+  throw new UsageError(`The role ${role} may not create the queue's tables at ${server}`, {
+    hint: `Have a DBA run: ${queueSchemaSql(role).join(" ")}`,
+  });
+}
+
+async function hearsNotifications(listener: pg.Client, config: pg.ClientConfig): Promise<boolean> {
+  const channel = `coldthread_probe_${randomBytes(8).toString("hex")}`;
+  return withClient(config, async (sender) => {
+    await listener.query(`listen ${channel}`);
+    const heard = once(listener, "notification", { signal: AbortSignal.timeout(NOTIFY_WITHIN) }).then(
+      () => true,
+      () => false,
+    );
+    await sender.query(`notify ${channel}`);
+    return heard.finally(() => listener.query(`unlisten ${channel}`));
+  });
+}
+
+/** BullMQ holds an advisory lock while it migrates, so processes that start together take turns. */
+async function migrate(client: pg.Client): Promise<void> {
+  await client.query("set default_transaction_isolation = 'read committed'");
+  const { rowCount: hasSchema } = await client.query("select from pg_namespace where nspname = $1", [QUEUE_SCHEMA]);
+  // IF NOT EXISTS would still ask for CREATE on the database, which a DBA may have kept back.
+  const query = (text: string, values?: unknown[]): Promise<unknown> =>
+    client.query(hasSchema && text.startsWith("CREATE SCHEMA") ? "select" : text, values);
+  await bullmq.runMigrations({ query } as PgQueryable, QUEUE_SCHEMA, QUIETLY);
+}

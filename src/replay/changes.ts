@@ -1,0 +1,69 @@
+import { isFields, sameValue, type Value } from "../serde/value.js";
+import type { Change } from "./model.js";
+import type { Channels } from "./state.js";
+
+/** A shorter text reads better whole. */
+const MIN_APPENDED_TO = 200;
+
+/** What turns one state into the other, in proportion to what differs. */
+export function changesBetween(before: Channels, after: Channels): Change[] {
+  const changes: Change[] = [];
+  compareEntries(before, after, [], changes);
+  return changes;
+}
+
+function compareEntries(before: Channels, after: Channels, path: string[], changes: Change[]): void {
+  for (const [key, value] of after) {
+    const old = before.get(key);
+    if (old === undefined) changes.push({ op: "set", path: [...path, key], after: value });
+    else if (old !== value) compare(old, value, [...path, key], changes);
+  }
+  for (const [key, old] of before) {
+    if (!after.has(key)) changes.push({ op: "remove", path: [...path, key], before: old });
+  }
+}
+
+function compare(before: Value, after: Value, path: string[], changes: Change[]): void {
+  if (Array.isArray(before) && Array.isArray(after)) {
+    compareLists(before, after, path, changes);
+  } else if (isFields(before) && isFields(after)) {
+    compareEntries(new Map(Object.entries(before)), new Map(Object.entries(after)), path, changes);
+  } else if (isExtended(before, after)) {
+    changes.push({ op: "append", path, text: (after as string).slice((before as string).length) });
+  } else if (!sameValue(before, after)) {
+    changes.push({ op: "set", path, before, after });
+  }
+}
+
+function isExtended(before: Value, after: Value): boolean {
+  if (typeof before !== "string" || typeof after !== "string") return false;
+  return before.length >= MIN_APPENDED_TO && after.startsWith(before);
+}
+
+/**
+ * One pass that keeps the items it can: enough for appending, editing in place and a sliding window. It finds an item
+ * that moved by identity, which the decoder gives to equal bytes.
+ */
+function compareLists(before: Value[], after: Value[], path: string[], changes: Change[]): void {
+  let [start, oldEnd, newEnd] = [0, before.length, after.length];
+  while (start < oldEnd && start < newEnd && sameValue(before[start], after[start])) start++;
+  while (start < oldEnd && start < newEnd && sameValue(before[oldEnd - 1], after[newEnd - 1])) {
+    oldEnd--;
+    newEnd--;
+  }
+  const places = new Map<Value | undefined, number>();
+  for (let at = oldEnd - 1; at >= start; at--) places.set(before[at], at);
+
+  let [oldAt, newAt] = [start, start];
+  const spliceUpTo = (oldKept: number, newKept: number): void => {
+    const [removed, added] = [before.slice(oldAt, oldKept), after.slice(newAt, newKept)];
+    if (removed.length + added.length > 0) changes.push({ op: "splice", path, index: newAt, removed, added });
+    [oldAt, newAt] = [oldKept + 1, newKept + 1];
+  };
+  for (let at = start; at < newEnd && oldAt < oldEnd; at++) {
+    const level = oldAt + (at - newAt);
+    const kept = level < oldEnd && sameValue(before[level], after[at]) ? level : (places.get(after[at]) ?? -1);
+    if (kept >= oldAt) spliceUpTo(kept, at);
+  }
+  spliceUpTo(oldEnd, newEnd);
+}

@@ -1,0 +1,159 @@
+import { NotFoundError, UsageError } from "../errors.js";
+import { entriesOf, field, tagged, textField, type Value } from "../serde/value.js";
+import { quoted } from "../text.js";
+import { compareText } from "./channels.js";
+import { conversationsOf } from "./conversations.js";
+import type { DecodeOptions } from "./model.js";
+import { type CheckpointRow, keyOf, type Stored, type Tables, type ThreadRows, type WriteRow } from "./thread-rows.js";
+
+export interface Conversation extends Tables {
+  number: number;
+  open(stored: Stored): Value;
+  /** By `keyOf(namespace, checkpoint id)`, whether or not that checkpoint exists. */
+  writesAt: Map<string, WriteRow[]>;
+  /** The checkpoints of subgraphs, by the id of the task that ran them. */
+  subgraphs: Map<string, Link[]>;
+  /** By `keyOf(namespace, channel)`. */
+  deltaChannels: Set<string>;
+  links: Map<string, Link>;
+}
+
+/** A checkpoint in its place among the others. */
+export interface Link extends CheckpointRow {
+  number: number;
+  conversation: Conversation;
+  writes: WriteRow[];
+  parent?: Link | undefined;
+  children: Link[];
+  /** In a subgraph: the checkpoint of the enclosing graph that it was started from. */
+  caller?: Link | undefined;
+  /** Its parent link closed a cycle, and was dropped. */
+  cyclic: boolean;
+}
+
+export interface History {
+  conversations: Conversation[];
+  /** Conversation by conversation, oldest first. */
+  links: Link[];
+  head: Link | undefined;
+}
+
+export function readHistory(rows: ThreadRows, { aesKey }: DecodeOptions): History {
+  const open = rows.opener(aesKey);
+  const links: Link[] = [];
+  const conversations = conversationsOf(rows).map((tables, index) => {
+    const conversation: Conversation = {
+      ...tables,
+      number: index + 1,
+      open,
+      writesAt: groupWrites(tables),
+      subgraphs: new Map(),
+      deltaChannels: new Set(),
+      links: new Map(),
+    };
+    const ordered = [...tables.checkpoints].sort(([a, x], [b, y]) => compareText(x.id, y.id) || compareText(a, b));
+    for (const [key, row] of ordered) {
+      const writes = conversation.writesAt.get(key) ?? [];
+      const link: Link = { ...row, number: links.length + 1, conversation, writes, children: [], cyclic: false };
+      links.push(link);
+      conversation.links.set(key, link);
+    }
+    connect(conversation);
+    return conversation;
+  });
+  const newest = conversations.at(-1);
+  return { conversations, links, head: newest && headOf(newest) };
+}
+
+function headOf(conversation: Conversation): Link | undefined {
+  return [...conversation.links.values()].findLast((link) => link.namespace === "");
+}
+
+function groupWrites({ writes }: Tables): Map<string, WriteRow[]> {
+  const groups = new Map<string, WriteRow[]>();
+  const ordered = [...writes.values()].sort(
+    (a, b) => compareText(a.path ?? "", b.path ?? "") || compareText(a.taskId, b.taskId) || a.index - b.index,
+  );
+  for (const write of ordered) append(groups, keyOf(write.namespace, write.checkpointId), write);
+  return groups;
+}
+
+export function append<K, V>(groups: Map<K, V[]>, key: K, item: V): void {
+  const group = groups.get(key);
+  if (group) group.push(item);
+  else groups.set(key, [item]);
+}
+
+function connect({ links, subgraphs, deltaChannels }: Conversation): void {
+  const latest = new Map<string, Link>();
+  for (const link of links.values()) {
+    const { namespace, parentId, metadata } = link;
+    if (link.shallowVersion) link.parent = latest.get(namespace);
+    else if (parentId !== null) link.parent = links.get(keyOf(namespace, parentId));
+    latest.set(namespace, link);
+
+    for (const [channel] of entriesOf(field(metadata, "counters_since_delta_snapshot"))) {
+      deltaChannels.add(keyOf(namespace, channel));
+    }
+    // A namespace is `node:task id`, joined by `|` when nested. A second call from one task adds a counter.
+    append(subgraphs, namespace.slice(namespace.lastIndexOf(":") + 1).replace(/\|.*/s, ""), link);
+    const enclosing = entriesOf(field(metadata, "parents")).filter(([outer]) => outer.length < namespace.length);
+    const [outer, id] = enclosing.sort(([a], [b]) => b.length - a.length)[0] ?? [];
+    if (outer !== undefined && typeof id === "string") link.caller = links.get(keyOf(outer, id));
+  }
+  breakCycles([...links.values()]);
+  for (const link of links.values()) link.parent?.children.push(link);
+}
+
+function breakCycles(links: Link[]): void {
+  const reachedFrom = new Map<Link, Link>();
+  for (const start of links) {
+    let link: Link | undefined = start;
+    for (; link && !reachedFrom.has(link); link = link.parent) reachedFrom.set(link, start);
+    if (link && reachedFrom.get(link) === start) [link.parent, link.cyclic] = [undefined, true];
+  }
+}
+
+export function versionsAt(link: Link | undefined): Map<string, string> {
+  const versions = entriesOf(field(link?.checkpoint, "channel_versions"));
+  return new Map(versions.map(([channel, version]) => [channel, versionText(version)]));
+}
+
+function versionText(version: Value): string {
+  return typeof version === "object" ? (tagged(version, "number")?.text ?? "") : String(version);
+}
+
+/** LangGraph's own count of steps. */
+export function stepCountOf(link: Link): number {
+  const step = field(link.metadata, "step");
+  return typeof step === "number" ? step : Number.NaN;
+}
+
+/** In UTC. A time with no zone is left out, since it would read differently from one machine to the next. */
+export function timeOf(link: Link): string | null {
+  const stored = textField(link.checkpoint, "ts") ?? "";
+  const time = /^\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)$/.test(stored) ? Date.parse(stored) : Number.NaN;
+  return Number.isNaN(time) ? null : new Date(time).toISOString();
+}
+
+/** By its id, or by a beginning or end that only one id has. */
+export function findCheckpoint({ links }: History, wanted: string): Link {
+  const exact = links.findLast((link) => link.id === wanted);
+  if (exact) return exact;
+  const part = wanted.trim().toLowerCase().replace(/^…/, "");
+  const [found, ...others] = links.filter(({ id }) => {
+    const lower = id.toLowerCase();
+    return part !== "" && (lower.startsWith(part) || lower.endsWith(part));
+  });
+  if (!found) {
+    throw new NotFoundError(`This thread has no checkpoint ${quoted(wanted)}`, {
+      hint: "Replay the whole thread to see its checkpoint ids.",
+    });
+  }
+  if (others.length > 0) {
+    throw new UsageError(`${others.length + 1} checkpoint ids of this thread begin or end with ${quoted(wanted)}`, {
+      hint: "Give more of the id.",
+    });
+  }
+  return found;
+}

@@ -1,0 +1,114 @@
+import type { IncomingMessage, ServerResponse } from "node:http";
+import * as client from "openid-client";
+import { z } from "zod";
+import { MINUTE } from "../../settings/duration.js";
+import type { OidcSettings } from "../../settings/settings.js";
+import { printable } from "../../text.js";
+import { ROLES, type Role } from "../api/permissions.js";
+import { ROUTES } from "../api/routes.js";
+import { fromCursor, toCursor } from "../input.js";
+import { type Identity, oidcBasis } from "./gate.js";
+import type { Site } from "./site.js";
+
+type Claims = Record<string, unknown>;
+
+const PENDING = "oidc";
+const pendingShape = z.object({ verifier: z.string(), state: z.string(), nonce: z.string(), next: z.string() });
+/** A place in the console, never another site. */
+const CONSOLE_PLACE = /^#\/[!-~]*$/;
+
+/** The authorization code flow, with PKCE, state and nonce. A sign-in in progress lives in the browser's cookie. */
+export class Oidc {
+  private discovered: Promise<client.Configuration> | undefined;
+
+  constructor(
+    private readonly settings: OidcSettings,
+    private readonly site: Site,
+    private readonly clientSecret: string | undefined,
+  ) {}
+
+  /** Returns where to send the browser. */
+  async start(response: ServerResponse, next = ""): Promise<string> {
+    const configuration = await this.discover();
+    const [verifier, state, nonce] = [client.randomPKCECodeVerifier(), client.randomState(), client.randomNonce()];
+    // Lax, since the way back is from another site.
+    this.site.setCookie(response, PENDING, toCursor({ verifier, state, nonce, next }), 10 * MINUTE, "Lax");
+    return client.buildAuthorizationUrl(configuration, {
+      ...{ redirect_uri: this.callbackUrl(""), scope: this.settings.scope, state, nonce },
+      ...{ code_challenge: await client.calculatePKCECodeChallenge(verifier), code_challenge_method: "S256" },
+    }).href;
+  }
+
+  async finish(
+    request: IncomingMessage,
+    response: ServerResponse,
+    search: string,
+  ): Promise<{ identity: Identity; next: string } | "expired" | "no-role"> {
+    const pending = fromCursor(pendingShape, this.site.cookie(request, PENDING));
+    if (!pending) return "expired";
+    this.site.setCookie(response, PENDING, "", 0, "Lax");
+    const configuration = await this.discover();
+    const tokens = await client.authorizationCodeGrant(configuration, new URL(this.callbackUrl(search)), {
+      pkceCodeVerifier: pending.verifier,
+      expectedState: pending.state,
+      expectedNonce: pending.nonce,
+    });
+    const { nameClaim, rolesClaim } = this.settings;
+    let claims: Claims = tokens.claims() ?? {};
+    const lacking = [nameClaim, rolesClaim].some((name) => claimOf(claims, name) === undefined);
+    if (lacking && configuration.serverMetadata().userinfo_endpoint) {
+      claims = { ...(await client.fetchUserInfo(configuration, tokens.access_token, String(claims.sub))), ...claims };
+    }
+    const roles = this.rolesIn(claims);
+    if (roles.length === 0) return "no-role";
+    const identity = { name: this.nameIn(claims), roles, basis: oidcBasis(this.settings) };
+    return { identity, next: CONSOLE_PLACE.test(pending.next) ? pending.next : "" };
+  }
+
+  private rolesIn(claims: Claims): Role[] {
+    const values = [claimOf(claims, this.settings.rolesClaim)].flat();
+    const given = Object.entries(this.settings.roles).filter(([value]) => values.includes(value));
+    return ROLES.filter((role) => given.some(([, granted]) => granted === role));
+  }
+
+  /** An address that the provider calls unverified could be anyone's. */
+  private nameIn(claims: Claims): string {
+    const { nameClaim } = this.settings;
+    const name = claimOf(claims, nameClaim);
+    const doubtful = nameClaim === "email" && String(claims.email_verified) === "false";
+    return `oidc:${printable(typeof name === "string" && name && !doubtful ? name : String(claims.sub))}`;
+  }
+
+  private callbackUrl(search: string): string {
+    return `${this.site.origin}${ROUTES.finishOidc.path}${search}`;
+  }
+
+  /** On first use, so that a provider which is down keeps nobody with a token out. */
+  private discover(): Promise<client.Configuration> {
+    const { issuer, clientId } = this.settings;
+    // The settings allow plain HTTP only on loopback.
+    const options = { timeout: 10, execute: issuer.startsWith("http:") ? [client.allowInsecureRequests] : [] };
+    this.discovered ??= client
+      .discovery(new URL(issuer), clientId, undefined, this.authentication(), options)
+      .catch((error: unknown) => {
+        this.discovered = undefined;
+        throw error;
+      });
+    return this.discovered;
+  }
+
+  /** HTTP Basic is the standard's default, and what a client is registered with unless someone chose otherwise. */
+  private authentication(): client.ClientAuth {
+    const secret = this.clientSecret;
+    if (!secret) return client.None();
+    return (server, ...rest) => {
+      const basic = server.token_endpoint_auth_methods_supported?.includes("client_secret_basic") ?? true;
+      return (basic ? client.ClientSecretBasic : client.ClientSecretPost)(secret)(server, ...rest);
+    };
+  }
+}
+
+/** A claim's own name may hold dots, as a URL does. */
+function claimOf(claims: Claims, name: string): unknown {
+  return claims[name] ?? name.split(".").reduce<unknown>((value, key) => Object(value)[key], claims);
+}

@@ -1,0 +1,69 @@
+import { z } from "zod";
+
+/** ISO 8601, in UTC. */
+export const time = z.string().meta({ format: "date-time" });
+export const count = z.number();
+export const threadState = z.enum(["finished", "waiting", "failed", "stopped", "unknown"]);
+export const threadStatus = z.enum(["live", "archived", "trimmed", "forgotten"]);
+
+/** Text that Postgres can hold. */
+export const text = z.string().refine((value) => !/[\0\p{Cs}]/u.test(value), "holds a NUL or half a surrogate pair");
+export const grounds = text.max(2000).refine((value) => value.trim() !== "", "is empty");
+export const metadata = z.record(text, text);
+
+export const flag = z.stringbool();
+export const moment = z.union([z.iso.datetime({ offset: true }), z.iso.date()], "is not an ISO 8601 date or time");
+
+/** A query parameter that may be given more than once. */
+export function repeatable<T extends z.ZodType>(item: T): z.ZodOptional<z.ZodArray<T>> {
+  return z.array(item).optional();
+}
+
+export const inSchema = { schema: text.optional().describe("One of the server's schemas. Its first by default.") };
+
+/** On every route under `/threads/{id}`: in the query, or in the body of a POST. */
+export const threadAddress = {
+  ...inSchema,
+  threadId: text.optional().describe("Any thread id, with `-` in its place in the path."),
+};
+
+/** Both go into the journal. */
+export const justification = { reason: grounds.optional(), case: grounds.optional() };
+
+export const paging = {
+  cursor: z.string().optional().describe("The `nextCursor` of the page before, with the same filters."),
+  limit: z.coerce.number<number>().int().min(1).max(500).default(50),
+};
+
+/** A page may be short, even empty, and not be the last: go by `nextCursor`. */
+export function page<T extends z.ZodType>(
+  item: T,
+): z.ZodObject<{ items: z.ZodArray<T>; nextCursor: z.ZodNullable<z.ZodString> }> {
+  return z.object({ items: z.array(item), nextCursor: z.string().nullable() });
+}
+
+/** Every error, as `application/problem+json`. */
+export const problem = z
+  .object({
+    type: z.string(),
+    title: z.string(),
+    status: z.number(),
+    detail: z.string().describe("The cause, then the next step."),
+    code: z
+      .string()
+      .describe(
+        "usage, unauthenticated, forbidden, csrf, wrong-host, not-found, no-route, refused, too-large, too-many, damaged, key, not-ready, unavailable, failed or unexpected",
+      ),
+    retryable: z.boolean(),
+  })
+  .meta({ id: "Problem" });
+export type ApiProblem = z.infer<typeof problem>;
+
+/** A failure inside an answer that is otherwise good. */
+export const trouble = z.object({ code: z.string(), message: z.string(), retryable: z.boolean() });
+export const failures = z.array(trouble.extend({ schema: z.string(), threadId: z.string() }));
+
+/** For large models that have a type and a manual of their own: the schema documents only their outline. */
+export function outlined<T>(outline: z.ZodType): z.ZodType<T> {
+  return outline as z.ZodType<T>;
+}

@@ -1,0 +1,346 @@
+import { z } from "zod";
+import { flag, grounds, inSchema, justification, page, paging, repeatable, text, threadAddress } from "./common.js";
+import * as compliance from "./compliance.js";
+import type { Rule } from "./permissions.js";
+import { session, signIn, signInMethods } from "./session.js";
+import * as threads from "./threads.js";
+import * as work from "./work.js";
+
+export interface Route {
+  method: "get" | "post";
+  path: string;
+  rule: Rule;
+  summary: string;
+  query?: z.ZodObject;
+  /** JSON. A request with no body counts as `{}`. */
+  body?: z.ZodObject;
+  /** For a webhook: a body that is no JSON object counts as `{}` too. */
+  anyBody?: true;
+  /** JSON, or the media types of a download, or a redirect. */
+  response: z.ZodType | readonly string[] | "redirect";
+  /** It answers 202 while its job is unfinished. */
+  queues?: true;
+}
+
+const ofThread = z.strictObject(threadAddress);
+const wait = { wait: flag.optional().describe("Answer once the job has ended.") };
+const nothing = z.object({});
+
+/** The whole API. The server, the OpenAPI document and the console's types all come from here. */
+export const ROUTES = {
+  health: {
+    method: "get",
+    path: "/healthz",
+    rule: "public",
+    summary: "Whether the process answers",
+    response: z.object({ status: z.literal("ok") }),
+  },
+  readiness: {
+    method: "get",
+    path: "/readyz",
+    rule: "metrics",
+    summary: "Whether it can use the database, the store and the queue. The same answer comes with 503 if not",
+    response: z.object({ ready: z.boolean(), parts: z.record(z.enum(["database", "store", "queue"]), z.boolean()) }),
+  },
+  metrics: {
+    method: "get",
+    path: "/metrics",
+    rule: "metrics",
+    summary: "Metrics for Prometheus",
+    response: ["text/plain"],
+  },
+  signInMethods: {
+    method: "get",
+    path: "/auth/methods",
+    rule: "public",
+    summary: "What the sign-in page offers besides a token",
+    response: signInMethods,
+  },
+  signIn: {
+    method: "post",
+    path: "/auth/sign-in",
+    rule: "public",
+    summary: "Exchange a token, or the code of a one-time link, for a session cookie",
+    body: signIn,
+    response: session,
+  },
+  startOidc: {
+    method: "get",
+    path: "/auth/oidc/start",
+    rule: "public",
+    summary: "Go to the identity provider",
+    query: z.object({ next: z.string().max(2000).optional().describe("The console's `#/…` to come back to.") }),
+    response: "redirect",
+  },
+  finishOidc: {
+    method: "get",
+    path: "/auth/oidc/callback",
+    rule: "public",
+    summary: "Come back from it. A failure leads to `/#/sign-in?error=` and `no-role`, `expired` or `failed`",
+    query: z.object({}),
+    response: "redirect",
+  },
+  session: { method: "get", path: "/api/v1/session", rule: "signed-in", summary: "Who is calling", response: session },
+  signOut: {
+    method: "post",
+    path: "/api/v1/session/sign-out",
+    rule: "signed-in",
+    summary: "End the session",
+    response: nothing,
+  },
+  openApi: {
+    method: "get",
+    path: "/api/v1/openapi.json",
+    rule: "signed-in",
+    summary: "This document",
+    response: z.looseObject({}),
+  },
+  overview: {
+    method: "get",
+    path: "/api/v1/overview",
+    rule: "view",
+    summary: "Sizes, savings, sweeps, and what needs attention",
+    response: work.overview,
+  },
+  threads: {
+    method: "get",
+    path: "/api/v1/threads",
+    rule: "view",
+    summary: "Threads that have an archive, in order of id, then those that are only live",
+    query: z.strictObject({ ...threads.threadFilter, ...paging }),
+    response: page(threads.thread),
+  },
+  search: {
+    method: "post",
+    path: "/api/v1/search",
+    rule: "read",
+    summary: "Look for a text in the conversations that the filters choose",
+    query: z.strictObject({ ...threads.threadFilter, cursor: paging.cursor }),
+    body: z.strictObject({ text, case: justification.case }),
+    response: threads.searchResults,
+  },
+  thread: {
+    method: "get",
+    path: "/api/v1/threads/{id}",
+    rule: "view",
+    summary: "A thread, with its archives and holds",
+    query: ofThread,
+    response: threads.threadDetail,
+  },
+  replay: {
+    method: "get",
+    path: "/api/v1/threads/{id}/replay",
+    rule: "read",
+    summary: "Every step with its tasks and changes, and the state and messages at the head",
+    query: ofThread.extend({ ...threads.ofGeneration, case: justification.case }),
+    response: threads.replay,
+  },
+  replayStep: {
+    method: "get",
+    path: "/api/v1/threads/{id}/replay/step",
+    rule: "read",
+    summary: "The state, messages and difference at one step",
+    query: ofThread.extend({
+      ...threads.ofGeneration,
+      case: justification.case,
+      number: z.coerce.number<number>().int().min(1),
+      from: z.coerce.number<number>().int().min(1).optional(),
+    }),
+    response: threads.replayStep,
+  },
+  restore: {
+    method: "post",
+    path: "/api/v1/threads/{id}/restore",
+    rule: "restore",
+    summary: "Restore a thread by a rehydrate job. Repeating it is harmless",
+    query: ofThread.extend(wait),
+    body: ofThread.extend({
+      ...justification,
+      evenIfForgotten: z.boolean().default(false).describe("Needs the `read` permission too."),
+    }),
+    response: work.restoration,
+    queues: true,
+  },
+  recall: {
+    method: "post",
+    path: "/api/v1/threads/{id}/recall",
+    rule: "restore",
+    summary: "For a saver, after each read or write: restore the thread if its user needs that. Never 404",
+    query: ofThread,
+    body: ofThread.extend(threads.recallRequest),
+    response: threads.recall,
+  },
+  forget: {
+    method: "post",
+    path: "/api/v1/threads/{id}/forget",
+    rule: "forget",
+    summary: "The user deleted this chat: archive it now, and never restore it unasked",
+    query: ofThread,
+    body: ofThread.extend({ case: justification.case }),
+    response: threads.forgotten,
+  },
+  verify: {
+    method: "post",
+    path: "/api/v1/threads/{id}/verify",
+    rule: "verify",
+    summary: "Read a thread's archives back and check them",
+    query: ofThread,
+    body: ofThread.extend({ case: justification.case }),
+    response: threads.verification,
+  },
+  holds: {
+    method: "get",
+    path: "/api/v1/holds",
+    rule: "view",
+    summary: "The holds in force",
+    query: z.strictObject({ ...inSchema, case: text.optional(), threadId: text.optional(), ...paging }),
+    response: page(compliance.hold),
+  },
+  placeHold: {
+    method: "post",
+    path: "/api/v1/holds",
+    rule: "hold",
+    summary: "Place a legal hold",
+    body: compliance.holdRequest,
+    response: compliance.holdReport,
+  },
+  releaseHold: {
+    method: "post",
+    path: "/api/v1/holds/release",
+    rule: "hold",
+    summary: "Release one case's hold",
+    body: compliance.holdRequest,
+    response: compliance.releaseReport,
+  },
+  erase: {
+    method: "post",
+    path: "/api/v1/erasures",
+    rule: "erase",
+    summary: "Destroy threads everywhere, or see what that would do",
+    body: compliance.eraseRequest,
+    response: compliance.receipts,
+  },
+  pendingErasures: {
+    method: "get",
+    path: "/api/v1/erasures/pending",
+    rule: "view",
+    summary: "Erasures that a hold, a lock or a failure has left pending",
+    response: compliance.pendingErasures,
+  },
+  erasePending: {
+    method: "post",
+    path: "/api/v1/erasures/pending",
+    rule: "erase",
+    summary: "Try them again",
+    body: compliance.eraseRequest.pick({ dryRun: true }),
+    response: compliance.receipts,
+  },
+  cancelErasure: {
+    method: "post",
+    path: "/api/v1/erasures/cancel",
+    rule: "erase",
+    summary: "Withdraw an erasure that is waiting",
+    body: z.strictObject({ ...inSchema, threadId: text, reason: grounds, case: justification.case }),
+    response: z.object({ cancelled: z.boolean() }),
+  },
+  export: {
+    method: "post",
+    path: "/api/v1/exports",
+    rule: "export",
+    summary: "Download an evidence bundle as one tar file",
+    body: z.strictObject({ ...compliance.selection, ...justification }),
+    response: ["application/x-tar"],
+  },
+  pause: {
+    method: "post",
+    path: "/api/v1/pause",
+    rule: "pause",
+    summary: "Stop every deletion, on all workers",
+    body: z.strictObject({ ...justification, reason: grounds }),
+    response: z.object({ paused: z.boolean() }),
+  },
+  resume: {
+    method: "post",
+    path: "/api/v1/resume",
+    rule: "operate",
+    summary: "Allow deletion again",
+    body: z.strictObject(justification),
+    response: z.object({ paused: z.boolean(), wasPaused: z.boolean() }),
+  },
+  sweep: {
+    method: "post",
+    path: "/api/v1/sweeps",
+    rule: "operate",
+    summary: "Sweep by the policy now, unless one asked for here is unfinished. As a webhook it takes any body",
+    query: z.strictObject(wait),
+    body: z.object({ ...justification, ...work.noChoice }),
+    anyBody: true,
+    response: work.job,
+    queues: true,
+  },
+  plan: {
+    method: "get",
+    path: "/api/v1/plan",
+    rule: "view",
+    summary: "What the next sweep would do",
+    query: z.strictObject({ action: z.enum(["archive", "keep"]).default("archive"), ...paging }),
+    response: work.plan,
+  },
+  runs: {
+    method: "get",
+    path: "/api/v1/runs",
+    rule: "view",
+    summary: "Sweeps, newest first",
+    query: z.strictObject(paging),
+    response: page(work.run),
+  },
+  jobs: {
+    method: "get",
+    path: "/api/v1/jobs",
+    rule: "view",
+    summary: "Unfinished jobs, and failed ones that nothing has made good since, newest first",
+    query: z.strictObject({ status: repeatable(work.job.shape.status.exclude(["done"])), ...paging }),
+    response: page(work.job),
+  },
+  job: {
+    method: "get",
+    path: "/api/v1/jobs/{jobId}",
+    rule: "signed-in",
+    summary: "One job, to follow its progress. Needs `view`, or `restore` for the restore of one thread",
+    response: work.job,
+  },
+  retryJob: {
+    method: "post",
+    path: "/api/v1/jobs/{jobId}/retry",
+    rule: "operate",
+    summary: "Run a failed job again. Answers with the new job",
+    response: work.job,
+    queues: true,
+  },
+  journal: {
+    method: "get",
+    path: "/api/v1/journal",
+    rule: "audit",
+    summary: "The audit trail, newest first",
+    query: z.strictObject({ ...compliance.journalFilter, ...paging }),
+    response: page(compliance.journalEntry),
+  },
+  verifyJournal: {
+    method: "post",
+    path: "/api/v1/journal/verify",
+    rule: "audit",
+    summary: "Check the chain and the store's copies of it",
+    response: compliance.journalVerdict,
+  },
+  report: {
+    method: "get",
+    path: "/api/v1/report",
+    rule: "audit",
+    summary: "Download the summary of a period, for an auditor",
+    query: z.strictObject({ ...compliance.period, format: z.enum(["json", "html", "csv"]).default("json") }),
+    response: ["application/json", "text/html", "text/csv"],
+  },
+} as const satisfies Record<string, Route>;
+
+export type Routes = typeof ROUTES;
+export type RouteName = keyof Routes;

@@ -1,0 +1,145 @@
+import { z } from "zod";
+import type { Change, Replay, State, Step } from "../../replay/model.js";
+import type { Message } from "../../serde/value.js";
+import {
+  count,
+  failures,
+  flag,
+  inSchema,
+  moment,
+  outlined,
+  repeatable,
+  text,
+  threadState,
+  threadStatus,
+  time,
+} from "./common.js";
+import { hold } from "./compliance.js";
+
+export const threadFilter = {
+  ...inSchema,
+  prefix: text.optional().describe("The beginning of the id."),
+  status: repeatable(threadStatus),
+  state: repeatable(threadState),
+  where: repeatable(text).describe("`KEY=VALUE`, on indexed metadata."),
+  since: moment.optional().describe("Active at or after this time."),
+  until: moment.optional().describe("Active before this time."),
+  held: flag.optional().describe("`true`: only threads under a hold."),
+  damaged: flag.optional().describe("`true`: only threads with a damaged archive."),
+};
+
+export const thread = z
+  .object({
+    schema: z.string(),
+    threadId: z.string(),
+    status: threadStatus,
+    state: threadState,
+    firstActivity: time.nullable(),
+    lastActivity: time.nullable(),
+    metadata: z.record(z.string(), z.unknown()),
+    held: z.boolean(),
+    damaged: z.boolean(),
+    generation: count.nullable().describe("This and the rest are null for a thread that has no archive."),
+    sourceBytes: count.nullable(),
+    storedBytes: count.nullable(),
+    archivedAt: time.nullable(),
+    retainUntil: time.nullable(),
+  })
+  .meta({ id: "Thread" });
+export type Thread = z.infer<typeof thread>;
+
+export const generation = z.object({
+  generation: count,
+  kind: z.string(),
+  key: z.string(),
+  sha256: z.string(),
+  state: threadState,
+  sourceBytes: count,
+  storedBytes: count,
+  archivedAt: time,
+  retainUntil: time,
+  checkedAt: time.describe("When it was last read back whole."),
+  damage: z.string().nullable().describe("What that reading found wrong. Null: it verified."),
+});
+export type Generation = z.infer<typeof generation>;
+
+export const threadDetail = thread.extend({
+  restoredAt: time.nullable(),
+  generations: z.array(generation),
+  holds: z.array(hold),
+  erasureWaiting: z.boolean(),
+});
+export type ThreadDetail = z.infer<typeof threadDetail>;
+
+export const ofGeneration = {
+  generation: z.coerce.number<number>().int().min(1).optional().describe("Only this archive, without the live rows."),
+};
+
+const stepOutline = z.looseObject({ number: count, checkpointId: z.string(), namespace: z.string() });
+const messageOutline = z.looseObject({ type: z.string(), content: z.unknown() });
+const stateOutline = z.record(z.string(), z.unknown());
+
+export const replay = outlined<Replay>(
+  z
+    .looseObject({
+      threadId: z.string(),
+      steps: z.array(stepOutline),
+      state: stateOutline,
+      messages: z.array(messageOutline),
+      complete: z.boolean(),
+    })
+    .describe("As `replay --json` prints it: see docs/replay.md. Every archive in it has just passed its checks."),
+);
+
+export const replayStep = z.object({
+  step: outlined<Step>(stepOutline),
+  state: outlined<State>(stateOutline),
+  messages: z.array(outlined<Message>(messageOutline)),
+  changes: z
+    .array(outlined<Change>(z.looseObject({ op: z.string(), path: z.array(z.string()) })))
+    .describe("From the step before, or from step `from`."),
+});
+export type ReplayStep = z.infer<typeof replayStep>;
+
+const match = z.object({
+  checkpointId: z.string().nullable(),
+  namespace: z.string(),
+  time: time.nullable(),
+  channel: z.string(),
+  excerpt: z.string(),
+});
+
+export const searchResults = z.object({
+  items: z.array(z.object({ thread, matches: z.array(match) })),
+  nextCursor: z.string().nullable().describe("Each call reads only so many threads. Go on until this is null."),
+  searched: count,
+  incomplete: count,
+  failures,
+});
+
+export const recallRequest = {
+  namespace: text.default(""),
+  history: z.boolean().default(false).describe("The call listed the history, so a trimmed thread needs its archive."),
+  needs: text.optional().describe("The checkpoint that the call asked for, or the parent of the one it read or wrote."),
+  own: text.optional().describe("The checkpoint that the call read or wrote."),
+  found: z.boolean().default(false).describe("The call was a read, and found something."),
+};
+
+export const recall = z.object({
+  outcome: z
+    .enum(["live", "restored", "forgotten"])
+    .describe("`live`: live or new, and nothing was done. `restored`: read again. `forgotten`: it stays away."),
+  epoch: count.describe("A reading stands only if this is what it was before the reading. 0 for a thread never moved."),
+});
+export type Recall = z.infer<typeof recall>;
+
+export const forgotten = z.object({ schema: z.string(), threadId: z.string(), generation: count.nullable() });
+
+export const verification = z.object({
+  checked: count,
+  damaged: count,
+  cold: count.describe("In a cold storage class, so not read."),
+  failed: count,
+  damages: z.array(z.object({ generation: count, key: z.string(), message: z.string() })),
+  failures,
+});

@@ -1,0 +1,63 @@
+import type { Context } from "../../operations/context.js";
+import type { Caller } from "../access/gate.js";
+import { permissionsOf } from "../api/permissions.js";
+import { ROUTES } from "../api/routes.js";
+import { openApiDocument } from "../openapi.js";
+import { forLog } from "../problems.js";
+import { redirect } from "../replies.js";
+import type { Answer, Handlers } from "./call.js";
+
+export const sessionHandlers = {
+  health: () => ({ status: "ok" }),
+  openApi: () => openApiDocument(),
+  session: ({ context, caller }) => sessionOf(context, caller),
+
+  signInMethods({ context }) {
+    const { oidc } = context.settings.server;
+    return { oidc: oidc ? { label: oidc.label, url: ROUTES.startOidc.path } : null };
+  },
+
+  async signIn({ context, gate, request, response, body }) {
+    return sessionOf(context, await gate.signIn(request, response, body.token.trim()));
+  },
+
+  async signOut({ gate, request, response }) {
+    await gate.signOut(request, response);
+    return {};
+  },
+
+  startOidc({ context, oidc, response, query }) {
+    return toSignInOnFailure(context, async () => (oidc ? oidc.start(response, query.next) : signInPage("failed")));
+  },
+
+  finishOidc({ context, oidc, gate, request, response, url }) {
+    return toSignInOnFailure(context, async () => {
+      const outcome = (await oidc?.finish(request, response, url.search)) ?? "failed";
+      if (typeof outcome === "string") return signInPage(outcome);
+      await gate.openSession(request, response, outcome.identity);
+      return `/${outcome.next}`;
+    });
+  },
+} satisfies Partial<Handlers>;
+
+function sessionOf({ settings }: Context, caller: Caller): Answer<"session"> {
+  const schemas = [...new Set([settings.schema, ...settings.schemas])];
+  return { ...caller, permissions: permissionsOf(caller.roles), schemas, indexedKeys: settings.index };
+}
+
+function signInPage(error: string): string {
+  return `/#/sign-in?error=${error}`;
+}
+
+async function toSignInOnFailure({ log }: Context, destination: () => Promise<string>): Promise<Response> {
+  try {
+    return redirect(await destination());
+  } catch (error) {
+    const code = Object(error).error;
+    log.warn(
+      { error: forLog(error), code: typeof code === "string" ? code.slice(0, 60) : undefined },
+      "An OIDC sign-in failed",
+    );
+    return redirect(signInPage("failed"));
+  }
+}

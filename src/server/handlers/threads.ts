@@ -1,0 +1,61 @@
+import { z } from "zod";
+import { browse, type ThreadFilter, type ThreadPage, threadDossier } from "../../operations/browse.js";
+import { forget } from "../../operations/forget.js";
+import { type SearchHit, search } from "../../operations/search.js";
+import { verify } from "../../operations/verify.js";
+import { parseWhere } from "../../settings/where.js";
+import { requirePermission } from "../access/gate.js";
+import { text } from "../api/common.js";
+import { fromCursor, toCursor } from "../input.js";
+import { jsonReply } from "../replies.js";
+import type { Call, Handlers } from "./call.js";
+import { periodOf } from "./period.js";
+
+const bookmark = z.object({ among: z.enum(["archived", "live"]), after: text.optional() });
+/** Each is read whole. */
+const SEARCHED_A_CALL = 100;
+
+export const threadHandlers = {
+  async threads(call) {
+    const { threads, next } = await pageOf(call, call.query.limit);
+    return { items: threads, nextCursor: next && toCursor(next) };
+  },
+
+  async search(call) {
+    const { context, body } = call;
+    const { threads, next } = await pageOf(call, SEARCHED_A_CALL);
+    const hits = new Map<string, SearchHit>();
+    const filter = { schemas: [context.settings.schema], threadIds: threads.map(({ threadId }) => threadId) };
+    const { searched, incomplete, failures } = await search(context, body.text, filter, {
+      onHit: (hit) => void hits.set(hit.threadId, hit),
+    });
+    const items = threads
+      .map((thread) => ({ thread, matches: hits.get(thread.threadId)?.matches ?? [] }))
+      .filter(({ matches }) => matches.length > 0);
+    return { items, nextCursor: next && toCursor(next), searched, incomplete, failures };
+  },
+
+  thread: ({ context, id }) => threadDossier(context, id),
+  replay: ({ context, recordings, id, query }) => recordings.replay(context, id, query.generation),
+  replayStep: ({ context, recordings, id, query }) => recordings.step(context, id, query),
+  recall: ({ context, recaller, id, body }) => recaller.recall(context, id, body),
+  forget: ({ context, id }) => forget(context, id),
+  verify: ({ context, id }) => verify(context, { threadIds: [id] }),
+
+  async restore({ context, board, caller, id, query, body, request }) {
+    if (body.evenIfForgotten) requirePermission(caller, "read");
+    const job = await board.restore(context, id, { ...body, wait: query.wait });
+    const outcome = job && job.status !== "done" ? "queued" : job?.result?.threads ? "restored" : "live";
+    const answer = { schema: context.settings.schema, threadId: id, outcome, job };
+    return jsonReply(request, answer, outcome === "queued" ? 202 : 200);
+  },
+} satisfies Partial<Handlers>;
+
+function pageOf({ context, query }: Call<"threads"> | Call<"search">, limit: number): Promise<ThreadPage> {
+  const { prefix, status, state, where, held, damaged } = query;
+  const filter: ThreadFilter = {
+    ...{ prefix, statuses: status, states: state, held, damaged, ...periodOf(query) },
+    where: where && parseWhere(where),
+  };
+  return browse(context, filter, limit, fromCursor(bookmark, query.cursor));
+}

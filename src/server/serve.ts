@@ -1,0 +1,196 @@
+import type { KeyObject } from "node:crypto";
+import { once, setMaxListeners } from "node:events";
+import { createServer, type Server } from "node:http";
+import type { AddressInfo } from "node:net";
+import { getRequestListener } from "@hono/node-server";
+import pLimit from "p-limit";
+import { JobBoard } from "../../workers/board.js";
+import { openQueues } from "../../workers/queues.js";
+import type { Timing } from "../../workers/station.js";
+import { runWorker } from "../../workers/worker.js";
+import { Database } from "../db/database.js";
+import { UsageError } from "../errors.js";
+import { Monitor } from "../monitoring/monitor.js";
+import type { Context } from "../operations/context.js";
+import { init } from "../operations/init.js";
+import { sealIfAble } from "../operations/journal/publish.js";
+import { MINUTE, SECOND } from "../settings/duration.js";
+import { quoted } from "../text.js";
+import { Gate, STRONG_LENGTH } from "./access/gate.js";
+import { Oidc } from "./access/oidc.js";
+import { isLoopback, Site } from "./access/site.js";
+import { type App, createApp } from "./app.js";
+import { readConsoleFiles } from "./console-files.js";
+import type { Services } from "./handlers/call.js";
+import { Plans } from "./plans.js";
+import { problemResponse } from "./problems.js";
+import { Recaller } from "./recall.js";
+import { Recordings } from "./recordings.js";
+import { setCommonHeaders } from "./replies.js";
+import { Upkeep } from "./upkeep.js";
+
+export interface ServeOptions {
+  /** 127.0.0.1 by default. */
+  host?: string | undefined;
+  /** By default, any that is free. */
+  port?: number | undefined;
+  /** False leaves the jobs to other processes. */
+  workers?: boolean | undefined;
+  timing?: Partial<Timing> | undefined;
+  /** Does what `close` does, and works while it is starting too. */
+  signal?: AbortSignal | undefined;
+  /** One admin bearer token. */
+  apiToken?: string | undefined;
+  oidcClientSecret?: string | undefined;
+  /** Signs evidence bundles. */
+  signingKey?: KeyObject | undefined;
+  /** In place of the package's own built console. */
+  consoleFolder?: string | undefined;
+}
+
+export interface RunningServer {
+  /** Where it listens, with no slash at the end. */
+  url: string;
+  /** Null if a credential is set up. It works once, within an hour. */
+  signInLink: string | null;
+  /** The methods and paths that it answers, besides the console's files. */
+  routes: App["routes"];
+  /** Settles once it has stopped. Rejects if its workers could not go on, which stops it. */
+  stopped: Promise<void>;
+  /** Finishes the requests and jobs in hand. The context stays open. */
+  close(): Promise<void>;
+}
+
+/** Long enough for a thread id in a query. */
+const MAX_HEADER_BYTES = 64 * 1024;
+/** For the requests in hand, once it is closing. */
+const GRACE = 10 * SECOND;
+
+/** Serves the console and the API, and runs workers. Returns once it is listening and they are ready. */
+export async function serve(given: Context, options: ServeOptions = {}): Promise<RunningServer> {
+  const monitor = new Monitor(given);
+  const { context } = monitor;
+  const { settings, log } = context;
+  const { host = "127.0.0.1", port = 0, apiToken } = options;
+  const files = await readConsoleFiles(options.consoleFolder);
+  await init(context);
+  const queues = await openQueues(context);
+  const server = createServer({
+    maxHeaderSize: MAX_HEADER_BYTES,
+    requestTimeout: MINUTE,
+    keepAliveTimeout: 65 * SECOND,
+  });
+  const address = await listen(server, host, port).catch(async (error: unknown) => {
+    await queues.close();
+    throw error;
+  });
+  const url = urlOf(address);
+  const closing = new AbortController();
+  setMaxListeners(0, closing.signal);
+
+  // Requests never wait for a sweep's connections, nor a credential's check for a slow request's.
+  const { concurrency } = settings.limits;
+  const db = new Database(settings.databaseUrl ?? "", settings.limits, 2 * concurrency + 2);
+  const gateDb = new Database(settings.databaseUrl ?? "", settings.limits, 3);
+  const own: Context = { ...context, db, batchSlots: pLimit(concurrency) };
+  const site = new Site(settings.server.url ?? url, isLoopback(address.address));
+  const services: Services = {
+    context: own,
+    site,
+    gate: new Gate(gateDb, site, settings.server, apiToken),
+    oidc: settings.server.oidc && new Oidc(settings.server.oidc, site, options.oidcClientSecret),
+    board: new JobBoard(queues, closing.signal),
+    recaller: new Recaller(),
+    recordings: new Recordings(),
+    plans: new Plans(own, closing.signal),
+    upkeep: new Upkeep(own, closing.signal),
+    monitor,
+    signingKey: options.signingKey,
+  };
+  const app = createApp(services, files, closing.signal);
+  answerWith(server, app, closing.signal);
+
+  const { workers = true, timing } = options;
+  let onReady = (): void => {};
+  const workerReady = new Promise<void>((resolve) => {
+    onReady = resolve;
+  });
+  const { signal } = closing;
+  const working = workers ? runWorker(context, { signal, timing, onReady }) : once(signal, "abort");
+  const upkeep = services.upkeep.run();
+  const stopped = Promise.race([working, once(signal, "abort")])
+    .finally(async () => {
+      closing.abort();
+      await Promise.allSettled([stopListening(server), working, upkeep]);
+      await sealIfAble(own);
+      await Promise.allSettled([
+        queues.close(),
+        monitor.close(),
+        services.recaller.close(),
+        db.close(),
+        gateDb.close(),
+      ]);
+      log.info({}, "Server stopped");
+    })
+    .then(() => {});
+  // Whoever awaits it is told; a caller that does not must not lose its process.
+  stopped.catch(() => {});
+  const close = (): Promise<void> => {
+    closing.abort();
+    return stopped;
+  };
+
+  const signInLink = await services.gate.openLink().catch(async (error: unknown) => {
+    await close();
+    throw error;
+  });
+  if (options.signal?.aborted) closing.abort();
+  options.signal?.addEventListener("abort", () => closing.abort(), { signal });
+  if (workers) await Promise.race([workerReady, stopped]);
+  if (apiToken && apiToken.length < STRONG_LENGTH) {
+    log.warn({}, `COLDTHREAD_API_TOKEN is short enough to guess. Give it ${STRONG_LENGTH} random characters or more.`);
+  }
+  if (!isLoopback(address.address) && !site.origin.startsWith("https:")) {
+    log.warn({}, "This speaks plain HTTP beyond loopback. Put a TLS proxy before it, and set server.url.");
+  }
+  log.info({ url, workers }, "Server ready");
+  return { url, signInLink, routes: app.routes, stopped, close };
+}
+
+async function listen(server: Server, host: string, port: number): Promise<AddressInfo> {
+  try {
+    await once(server.listen(port, host), "listening");
+    return server.address() as AddressInfo;
+  } catch (cause) {
+    const { code } = Object(cause);
+    throw new UsageError(`Cannot listen on ${quoted(host)}, port ${port} (${code})`, {
+      hint: code === "EADDRINUSE" ? "Something else has that port: choose another --port." : "Check --host and --port.",
+      cause,
+    });
+  }
+}
+
+function urlOf({ address, family, port }: AddressInfo): string {
+  const reachable =
+    { "0.0.0.0": "127.0.0.1", "::": "[::1]" }[address] ?? (family === "IPv6" ? `[${address}]` : address);
+  return `http://${reachable}:${port}`;
+}
+
+function answerWith(server: Server, app: App, closing: AbortSignal): void {
+  const listener = getRequestListener(app.fetch, {
+    // The globals belong to whoever embeds this.
+    overrideGlobalObjects: false,
+    errorHandler: () => problemResponse(new UsageError("The request's URL or Host cannot be read")),
+  });
+  server.on("request", (request, response) => {
+    setCommonHeaders(response);
+    response.on("finish", () => closing.aborted && setImmediate(() => server.closeIdleConnections()));
+    void listener(request, response);
+  });
+}
+
+async function stopListening(server: Server): Promise<void> {
+  const timer = setTimeout(() => server.closeAllConnections(), GRACE);
+  await once(server.close(), "close");
+  clearTimeout(timer);
+}

@@ -1,0 +1,114 @@
+import { dirname, resolve } from "node:path";
+import { describeIssue, explain } from "./explain.js";
+import { readSettingsFile, type SettingsFile } from "./file.js";
+import { type SettingsInput, settingsSchema } from "./schema.js";
+import type { Settings } from "./settings.js";
+import { formatPath, isSection, type KeyPath } from "./yaml.js";
+
+export type { SettingsInput };
+
+export interface LoadInput {
+  configFile?: string;
+  /** Defaults to `process.env`. */
+  env?: NodeJS.ProcessEnv;
+  cwd?: string;
+  flags?: { databaseUrl?: string; store?: string; queueUrl?: string; schema?: string };
+  /** Merged over the file and the environment, key by key; a list replaces a list. */
+  overrides?: SettingsInput;
+}
+
+/** One source of settings. */
+interface Layer {
+  data: Record<string, unknown>;
+  /** Where a key was set, for messages. */
+  locate(path: KeyPath): string;
+}
+
+const VARIABLES = {
+  databaseUrl: "COLDTHREAD_DATABASE_URL",
+  store: "COLDTHREAD_STORE",
+  queueUrl: "COLDTHREAD_QUEUE_URL",
+  schema: "COLDTHREAD_SCHEMA",
+  ageIdentityFile: "COLDTHREAD_AGE_IDENTITY_FILE",
+  ageOldIdentityFile: "COLDTHREAD_AGE_OLD_IDENTITY_FILE",
+};
+const FLAGS = { databaseUrl: "--database-url", store: "--store", queueUrl: "--queue-url", schema: "--schema" };
+
+/** These may stand with nothing under them, as when their keys are commented out. */
+const MAY_BE_BARE = ["policy", "retention", "limits", "s3", "afterSweep", "scrub", "prices", "index", "allowTriggers"];
+
+/** Flags beat overrides, then the environment, then the file, then `DATABASE_URL`. Throws a `UsageError`. */
+export function loadSettings(input: LoadInput = {}): Settings {
+  const { env = process.env, cwd = process.cwd(), flags = {}, overrides = {} } = input;
+  const variable = (name: string): string | undefined => env[name] || undefined;
+  const file = readSettingsFile(input.configFile ?? variable("COLDTHREAD_CONFIG"), cwd);
+
+  const fromFile = fileLayer(file);
+  const fromOverrides: Layer = { data: overrides, locate: (path) => `overrides.${formatPath(path)}` };
+  const layers = [
+    namedLayer({ databaseUrl: "DATABASE_URL" }, (_key, name) => variable(name)),
+    fromFile,
+    namedLayer(VARIABLES, (_key, name) => variable(name)),
+    fromOverrides,
+    namedLayer(FLAGS, (key) => flags[key]),
+  ];
+  const sourceOf = (path: KeyPath): Layer =>
+    layers.findLast(({ data }) => valueAt(data, path) !== undefined) ??
+    (path.length > 0 ? sourceOf(path.slice(0, -1)) : fromFile);
+
+  const merged = layers.map(({ data }): unknown => data).reduce(merge);
+  const result = settingsSchema.safeParse(merged, { error: describeIssue, reportInput: true });
+  if (!result.success) throw explain(result.error.issues, (path) => sourceOf(path).locate(path));
+
+  const { schema: named, schemas: listed, ...rest } = result.data;
+  const schema = named ?? (listed?.length === 1 ? listed[0] : undefined) ?? "public";
+  const narrowed = named !== undefined && layers.indexOf(sourceOf(["schema"])) > layers.indexOf(sourceOf(["schemas"]));
+  const pathOf = (key: "ageIdentityFile" | "ageOldIdentityFile"): string | undefined =>
+    rest[key] && resolve(file && sourceOf([key]) === fromFile ? dirname(file.path) : cwd, rest[key]);
+  return {
+    ...rest,
+    schema,
+    schemas: listed && !narrowed ? listed : [schema],
+    ageIdentityFile: pathOf("ageIdentityFile"),
+    ageOldIdentityFile: pathOf("ageOldIdentityFile"),
+    langgraphAesKey: variable("COLDTHREAD_LANGGRAPH_AES_KEY"),
+  };
+}
+
+function fileLayer(file: SettingsFile | undefined): Layer {
+  const entries = Object.entries(file?.data ?? {}).filter(
+    ([key, value]) => value !== null || !MAY_BE_BARE.includes(key),
+  );
+  return {
+    data: Object.fromEntries(entries),
+    locate: (path) => `${file?.name}:${file?.lineOf(path)}: ${formatPath(path)}`,
+  };
+}
+
+/** Top-level keys that go by other names, as variables and flags do. */
+function namedLayer<Key extends string>(
+  names: Record<Key, string>,
+  read: (key: Key, name: string) => string | undefined,
+): Layer {
+  const keys = Object.keys(names) as Key[];
+  return {
+    data: Object.fromEntries(keys.map((key) => [key, read(key, names[key])])),
+    locate: ([key]) => names[key as Key],
+  };
+}
+
+function merge(under: unknown, over: unknown): unknown {
+  if (over === undefined) return under;
+  if (!isSection(under) || !isSection(over)) return over;
+  const keys = [...new Set([...Object.keys(under), ...Object.keys(over)])];
+  const entries = keys.map((key) => [key, merge(valueAt(under, [key]), valueAt(over, [key]))]);
+  return Object.fromEntries(entries.filter(([, value]) => value !== undefined));
+}
+
+function valueAt(data: unknown, path: KeyPath): unknown {
+  return path.reduce(
+    (value, key) =>
+      typeof value === "object" && value && Object.hasOwn(value, key) ? Reflect.get(value, key) : undefined,
+    data,
+  );
+}

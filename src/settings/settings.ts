@@ -1,0 +1,121 @@
+import type { Role } from "./roles.js";
+
+export const THREAD_STATES = ["finished", "waiting", "failed", "stopped", "unknown"] as const;
+export type ThreadState = (typeof THREAD_STATES)[number];
+
+/** Idle milliseconds before a thread is archived. */
+export type Age = number | "never";
+
+/** Overrides for the threads that match every condition given. The first matching rule applies. */
+export interface PolicyRule {
+  name?: string;
+  match: { prefix?: string; schema?: string; metadata?: Record<string, string> };
+  ages: Partial<Record<ThreadState, Age>>;
+  /** Replaces `retention.keep`. */
+  keep?: number;
+}
+
+/** The application's own table of threads. */
+export interface ApplicationTable {
+  /** Defaults to the schema being swept. */
+  schema?: string;
+  name: string;
+  id: string;
+  status?: string;
+  updatedAt?: string;
+  states: Record<string, ThreadState>;
+  /** What becomes of a thread that the table does not list: kept, or judged by its checkpoints alone. */
+  unlisted: "keep" | "checkpoints";
+}
+
+export interface Policy extends Record<ThreadState, Age> {
+  /** How long sweeps leave a restored or healed thread alone. */
+  restAfterRestore: number;
+  rules: PolicyRule[];
+  table?: ApplicationTable;
+}
+
+export interface Retention {
+  /** From the thread's last activity. */
+  keep: number;
+  thenDelete: boolean;
+  /** From archiving: a first backlog is often already past its date. */
+  grace: number;
+  archiveHeld: boolean;
+  onForget: "archive" | "erase";
+  objectLock: "off" | "governance" | "compliance";
+}
+
+export interface Limits {
+  /** Batches in progress at once. */
+  concurrency: number;
+  batchThreads: number;
+  batchBytes: number;
+  /** Of rows read from Postgres. */
+  bytesPerSecond?: number;
+  lockTimeout: number;
+  statementTimeout: number;
+  /** A sweep backs off while a replica is further behind than this. */
+  maxReplicaLag: number;
+  /** A sweep backs off while a timed read of a live thread takes longer than this. */
+  maxLiveRead: number;
+}
+
+export interface S3Settings {
+  /** Defaults to true with a custom endpoint. */
+  forcePathStyle?: boolean;
+  storageClass?: string;
+  serverSideEncryption?: "AES256" | "aws:kms" | "aws:kms:dsse";
+  kmsKeyId?: string;
+  /** How long a request, or a body, may make no progress. */
+  requestTimeout: number;
+  attempts: number;
+  /** How long a thawed copy stays readable. */
+  thawDays: number;
+}
+
+export interface OidcSettings {
+  issuer: string;
+  clientId: string;
+  label: string;
+  scope: string;
+  nameClaim: string;
+  rolesClaim: string;
+  /** By the values of `rolesClaim`. */
+  roles: Record<string, Role>;
+}
+
+/** Validated settings with defaults filled in. Durations are milliseconds and sizes are bytes. */
+export interface Settings {
+  /** Optional here because some commands need neither; whoever connects says what is missing. */
+  databaseUrl?: string;
+  store?: string;
+  queueUrl?: string;
+  /** The schema that commands on single threads act on. */
+  schema: string;
+  /** The schemas that a sweep covers: `[schema]` unless the file lists several and nothing overrides it. */
+  schemas: string[];
+  /** New objects are encrypted to each of its keys. */
+  ageIdentityFile?: string;
+  /** Its keys only open what is there. */
+  ageOldIdentityFile?: string;
+  /** More public keys to encrypt to. */
+  ageRecipients?: string[];
+  langgraphAesKey?: string;
+  policy: Policy;
+  retention: Retention;
+  /** With none, workers sweep only when asked. */
+  schedule?: { cron: string; timezone: string; stopAfter?: number };
+  /** Checkpoint metadata keys that are copied into the catalog, for `list --where`. */
+  index: string[];
+  /** Delete triggers on LangGraph's tables that are known to destroy nothing. */
+  allowTriggers: string[];
+  limits: Limits;
+  s3: S3Settings;
+  afterSweep: { vacuum: boolean; heartbeatUrl?: string; webhookUrl?: string };
+  /** Workers read every archive back at least this often. */
+  scrub: { every: Age };
+  /** Per GB and month. */
+  prices: { postgres: number; store: number; currency: string };
+  server: { url?: string; sessionLifetime: number; oidc?: OidcSettings };
+}

@@ -1,0 +1,81 @@
+import { resolve } from "node:path";
+import { fileURLToPath, pathToFileURL } from "node:url";
+import { UsageError } from "../errors.js";
+import { isPortableKey } from "./keys.js";
+
+export interface BucketLocation {
+  kind: "s3";
+  url: string;
+  bucket: string;
+  /** Empty, or ends in `/`. */
+  prefix: string;
+}
+
+export interface FolderLocation {
+  kind: "folder";
+  url: string;
+  path: string;
+}
+
+const FORMS = "Set COLDTHREAD_STORE to s3://bucket/prefix or file:///folder.";
+
+/** Parsed by hand, because `URL` silently resolves `..` and drops tabs. No error repeats the URL: it may hold a secret. */
+export function parseLocation(url: string): BucketLocation | FolderLocation {
+  const [, scheme = "", host = "", path = ""] = /^([a-z][a-z0-9+.-]*):\/\/([^/]*)(.*)$/is.exec(url.trim()) ?? [];
+  const kind = scheme.toLowerCase();
+  if (kind !== "s3" && kind !== "file") {
+    const hint = kind.startsWith("http") ? `${FORMS} The server's address goes in AWS_ENDPOINT_URL.` : FORMS;
+    throw new UsageError("The store is neither an s3:// nor a file:// URL", { hint });
+  }
+  // A secret key may hold a slash, which ends the host early.
+  if (host.includes("@") || (host.includes(":") && path.includes("@"))) {
+    throw new UsageError("The store's URL holds credentials", {
+      hint: "Remove them, and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+    });
+  }
+  if (/[?#\p{Cc}]/u.test(host + path)) {
+    throw new UsageError("The store's URL holds a ?, a # or a control character", {
+      hint: "Options go under s3: in the settings file. In a name, write ? as %3F and # as %23.",
+    });
+  }
+  return kind === "s3" ? bucketAt(host, decode(path)) : folderAt(host, path);
+}
+
+function bucketAt(bucket: string, path: string): BucketLocation {
+  if (!/^[a-z0-9][\w.-]{1,253}[a-z0-9]$/i.test(bucket)) {
+    throw new UsageError("The store's URL does not start with a bucket's name", {
+      hint: "Write s3://bucket/prefix. The server's address goes in AWS_ENDPOINT_URL.",
+    });
+  }
+  const segments = path.split("/").filter(Boolean);
+  if (segments.length > 0 && !isPortableKey(segments.join("/"))) {
+    throw new UsageError("The store's prefix cannot be part of an object key", {
+      hint: "Use short segments other than . and .., with no backslash or control character.",
+    });
+  }
+  const url = [`s3://${bucket}`, ...segments.map(encodeURIComponent)].join("/");
+  return { kind: "s3", url, bucket, prefix: segments.map((segment) => `${segment}/`).join("") };
+}
+
+function folderAt(host: string, encodedPath: string): FolderLocation {
+  if (!["", "localhost"].includes(host.toLowerCase()) || encodedPath === "") {
+    throw new UsageError("The store's folder is not an absolute path", {
+      hint: "Write three slashes and the whole path, as in file:///var/lib/coldthread.",
+    });
+  }
+  if (/\p{Cc}/u.test(decode(encodedPath)) || /%2f|\\/i.test(encodedPath)) {
+    throw new UsageError("The store's folder holds a backslash, an encoded slash or a control character", {
+      hint: FORMS,
+    });
+  }
+  const path = resolve(fileURLToPath(`file://${encodedPath}`));
+  return { kind: "folder", url: pathToFileURL(path).href, path };
+}
+
+function decode(path: string): string {
+  try {
+    return decodeURIComponent(path);
+  } catch {
+    throw new UsageError("The store's URL holds a % that encodes nothing", { hint: "Write a percent sign as %25." });
+  }
+}

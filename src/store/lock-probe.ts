@@ -1,0 +1,44 @@
+import { randomBytes } from "node:crypto";
+import { UsageError } from "../errors.js";
+import { putBytes } from "./small-objects.js";
+import type { Lock, Store } from "./store.js";
+
+const PREFIX = "lock-probes/";
+const MINUTE = 60_000;
+
+const probed = new WeakMap<Store, { mode: Lock["mode"]; passed: Promise<void> }>();
+
+/** Throws `UsageError` unless the store really keeps a locked object. A store that has passed is not asked again. */
+export function requireObjectLock(store: Store, mode: Lock["mode"]): Promise<void> {
+  const earlier = probed.get(store);
+  if (earlier?.mode === mode) return earlier.passed;
+  const passed = probe(store, mode);
+  probed.set(store, { mode, passed });
+  passed.catch(() => probed.delete(store));
+  return passed;
+}
+
+/** Some providers accept every lock and enforce none, so this locks an object for minutes and tries to delete it. */
+async function probe(store: Store, mode: Lock["mode"]): Promise<void> {
+  const key = PREFIX + randomBytes(16).toString("hex");
+  const lockFor = (minutes: number): Lock => ({ mode, until: new Date(Date.now() + minutes * MINUTE) });
+  const refusal = (why: string): UsageError =>
+    new UsageError(`retention.objectLock is ${mode}, but ${store.url} ${why}`, {
+      hint: "Use a provider that enforces Object Lock, or set retention.objectLock to off.",
+    });
+
+  const object = await putBytes(store, key, Buffer.from("coldthread\n"), { lock: lockFor(4) });
+  const { remaining } = await store.destroy(key);
+  if (remaining.length === 0) throw refusal("let a locked object be deleted");
+  const longer = lockFor(5);
+  await store.extendLock(object, longer);
+  const { lock } = await store.protectionOf(object);
+  if (lock?.mode !== mode || lock.until < longer.until) throw refusal("did not keep the lock that was set");
+  await removeExpired(store).catch(() => {});
+}
+
+async function removeExpired(store: Store): Promise<void> {
+  for await (const { key, modifiedAt } of store.list(PREFIX)) {
+    if (modifiedAt.getTime() < Date.now() - 6 * MINUTE) await store.remove(key);
+  }
+}

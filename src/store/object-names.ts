@@ -1,0 +1,51 @@
+import { createHash, randomBytes } from "node:crypto";
+
+export const THREADS_PREFIX = "threads/";
+export const CLAIMS_PREFIX = "claims/";
+export const HOLDS_PREFIX = "holds/";
+export const ERASURES_PREFIX = "erasures/";
+
+/** Names a thread without giving its id away. */
+export function threadDigest(salt: string, schema: string, threadId: string): string {
+  return createHash("sha256").update(Buffer.from(salt, "hex")).update(`${schema}\0${threadId}`).digest("hex");
+}
+
+/** A key that has never been used. */
+export function newArchiveKey(digest: string, generation: number, encrypted = false): string {
+  return `${generationStem(digest, generation)}-${randomBytes(8).toString("hex")}.tar.zst${encrypted ? ".age" : ""}`;
+}
+
+export function isEncryptedKey(key: string): boolean {
+  return key.endsWith(".age");
+}
+
+export function threadPrefix(digest: string): string {
+  return `${THREADS_PREFIX}${digest.slice(0, 2)}/${digest}/`;
+}
+
+/** What the keys of one generation start with. */
+export function generationStem(digest: string, generation: number): string {
+  return `${threadPrefix(digest)}${String(generation).padStart(6, "0")}`;
+}
+
+/** What the key of an archive, or of a forgotten mark, says. */
+export interface ThreadKey {
+  digest: string;
+  generation: number;
+  isMark: boolean;
+}
+
+const THREAD_KEY =
+  /^threads\/([0-9a-f]{2})\/(\1[0-9a-f]{62})\/(\d{6,9})(-[0-9a-f]{16}\.tar\.zst(?:\.age)?|\.forgotten)$/;
+
+/** Null for any other key. */
+export function parseThreadKey(key: string): ThreadKey | null {
+  const [, , digest, generation, ending] = THREAD_KEY.exec(key) ?? [];
+  if (digest === undefined || Number(generation) === 0) return null;
+  return { digest, generation: Number(generation), isMark: ending === ".forgotten" };
+}
+
+/** Its presence says that the user deleted the chat which ends with this archive. */
+export function forgottenKeyOf(archiveKey: string): string {
+  return archiveKey.replace(/-[^/]*$/, ".forgotten");
+}

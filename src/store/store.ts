@@ -1,0 +1,86 @@
+/** Names one stored object. Keys are relative to the store's prefix, with `/` between segments. */
+export interface ObjectRef {
+  key: string;
+  /** Set only where the store keeps versions. */
+  versionId?: string | null;
+}
+
+export interface ListedObject {
+  key: string;
+  bytes: number;
+  modifiedAt: Date;
+}
+
+/** Object Lock: nobody deletes the version before `until`, except, under governance, with a special permission. */
+export interface Lock {
+  mode: "governance" | "compliance";
+  until: Date;
+}
+
+export interface Protection {
+  /** One whose date has passed counts as none. */
+  lock?: Lock;
+  legalHold?: boolean;
+}
+
+/** With neither a lock nor a hold, it was written meanwhile: destroy again. */
+export interface Remaining {
+  key: string;
+  versionId: string | null;
+  lockedUntil: Date | null;
+  legalHold: boolean;
+}
+
+export interface Destroyed {
+  /** Versions of objects. Delete markers and unfinished uploads are not counted. */
+  removed: number;
+  remaining: Remaining[];
+}
+
+/** One object being written. Nothing shows under its key until `finish`. */
+export interface Upload {
+  /** Resolves when there is room for more. The chunk must not be changed afterwards. */
+  write(chunk: Uint8Array): Promise<void>;
+  finish(): Promise<ObjectRef>;
+  /** Gives up what was written. Safe to call at any time, also after a failure, and never throws. */
+  abort(): Promise<void>;
+}
+
+export interface Download {
+  /** Must be read to its end or returned early. Throws `UnavailableError` when it stalls or is cut short. */
+  body: AsyncIterable<Uint8Array>;
+  versionId: string | null;
+}
+
+/**
+ * Where archives live. Every call ends within a deadline and retries what can recover. It then throws
+ * `UnavailableError`, or at once `UsageError` for a missing bucket or bad credentials.
+ */
+export interface Store {
+  /** For messages; holds no credential. */
+  readonly url: string;
+  /**
+   * Callers never reuse a key: a folder refuses, and a bucket overwrites. `expectedBytes` is a rough upper bound,
+   * for choosing a part size. A folder, or a bucket without Object Lock, refuses `protection` with `UsageError`.
+   */
+  upload(key: string, expectedBytes?: number, protection?: Protection): Upload;
+  /** Null if there is no such object. Throws `NotReadyError` while it is in a cold storage class. */
+  download(object: ObjectRef): Promise<Download | null>;
+  /** Every object whose key starts with `prefix`, in order of key; but SeaweedFS puts `a/b` before `a-b`. */
+  list(prefix: string): AsyncIterable<ListedObject>;
+  /** Removes every version of the key, and its unfinished uploads. A missing key is fine. */
+  remove(key: string): Promise<void>;
+  /**
+   * Removes every version, delete marker and unfinished upload whose key starts with `prefix`, which must not be empty.
+   * It bypasses no lock, and lists again to say what remains.
+   */
+  destroy(prefix: string): Promise<Destroyed>;
+  /** Never shortens a lock, and a running lock keeps its mode. Does nothing for a date that has passed. */
+  extendLock(object: ObjectRef, lock: Lock): Promise<void>;
+  setLegalHold(object: ObjectRef, on: boolean): Promise<void>;
+  /** What the store says is in force now. */
+  protectionOf(object: ObjectRef): Promise<Protection>;
+  /** Asks for a cold object to be made readable. Safe to repeat. */
+  thaw(object: ObjectRef): Promise<void>;
+  close(): void;
+}

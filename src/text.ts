@@ -1,0 +1,20 @@
+/** Control characters, line separators and bidirectional overrides: what could redraw or reorder a terminal. */
+const UNPRINTABLE = /[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu;
+const SHORT_ESCAPES: Record<string, string> = { "\n": "\\n", "\r": "\\r", "\t": "\\t" };
+
+/** A user's text as one harmless line. */
+export function printable(text: string): string {
+  return text.replace(
+    UNPRINTABLE,
+    (character) => SHORT_ESCAPES[character] ?? `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+}
+
+/** An id or a name, for use inside a message. */
+export function quoted(text: string): string {
+  return printable(JSON.stringify(text.length > 120 ? `${text.slice(0, 119)}…` : text));
+}
+
+export function counted(count: number, noun: string): string {
+  return `${count.toLocaleString("en-US")} ${noun}${count === 1 ? "" : "s"}`;
+}

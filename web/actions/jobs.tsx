@@ -1,0 +1,110 @@
+import type { JSX } from "preact";
+import type { Job } from "../../src/server/api/index.js";
+import { formatSize } from "../../src/settings/size.js";
+import { counted } from "../../src/text.js";
+import { call } from "../api/client.js";
+import { plainly } from "../words.js";
+import type { Action, Attempt, Outcome } from "./dialog.js";
+
+const POLL_MS = 400;
+
+export function jobStatus({ status, kind }: Job): string {
+  const running = kind === "restore" ? "Restoring" : "Archiving";
+  const names = {
+    waiting: "Waiting for a worker",
+    thawing: "Fetching from cold storage",
+    done: "Done",
+    failed: "Failed",
+  };
+  return status === "running" ? running : names[status];
+}
+
+/** Shows a job's progress until it ends, or the dialog is closed. */
+export async function follow(started: Job, { show, signal }: Attempt): Promise<Outcome> {
+  let job = started;
+  while (job.status !== "done" && job.status !== "failed") {
+    show(<Progress job={job} />);
+    await new Promise((resolve) => setTimeout(resolve, job.status === "thawing" ? 10 * POLL_MS : POLL_MS));
+    job = await call("job", { jobId: job.id, signal });
+  }
+  const { threads = 0, skipped = 0, failures = [] } = job.result ?? {};
+  const problem = job.problem ?? failures[0];
+  if (job.status === "failed" || problem) {
+    return { tone: "bad", title: `The ${job.kind} failed`, text: problem && plainly(problem.message) };
+  }
+  if (job.threadId !== null) return RESTORED;
+  const left =
+    skipped > 0 ? `${counted(skipped, "thread")} stayed as ${skipped === 1 ? "it was" : "they were"}.` : undefined;
+  return {
+    tone: "good",
+    title: `${counted(threads, "thread")} ${job.kind === "sweep" ? "archived" : "restored"}`,
+    text: left,
+  };
+}
+
+export const RESTORED: Outcome = {
+  tone: "good",
+  title: "Restored",
+  text: "The thread is back in the live database, and its user can carry on. The archive is kept.",
+};
+
+function Progress({ job }: { job: Job }): JSX.Element {
+  const { done = 0, total = null, bytes = 0 } = job.progress ?? {};
+  const facts = [done > 0 && counted(done, "thread"), bytes > 0 && formatSize(bytes)].filter(Boolean);
+  return (
+    <>
+      <strong>{[`${jobStatus(job)}…`, ...facts].join(" · ")}</strong>
+      {total && done ? <progress aria-label="Progress" value={done} max={total} /> : <progress aria-label="Progress" />}
+      <p class="muted">This carries on if you close the window. You can follow it under Runs.</p>
+    </>
+  );
+}
+
+export const SWEEP: Action = {
+  label: "Sweep now",
+  icon: "archive",
+  needs: "operate",
+  title: "Sweep now",
+  about:
+    "Archives every thread that is due under the policy, checks each archive, and only then deletes the thread from the live database. Threads on hold stay.",
+  confirm: "Start the sweep",
+  run: async (attempt) => follow(await call("sweep", { body: attempt.grounds }), attempt),
+};
+
+export const PAUSE: Action = {
+  label: "Pause deletion",
+  icon: "pause",
+  needs: "pause",
+  title: "Pause all deletion",
+  about: "Nothing is deleted, erased or expired until an operator resumes. Replay, restore and export keep working.",
+  confirm: "Pause",
+  async run({ grounds }) {
+    await call("pause", { body: grounds });
+    return { tone: "good", title: "Deletion is paused" };
+  },
+};
+
+export const RESUME: Action = {
+  label: "Resume deletion",
+  icon: "play",
+  needs: "operate",
+  title: "Resume deletion",
+  about: "Sweeps, erasures and expiry may delete again, starting with the next scheduled sweep.",
+  confirm: "Resume",
+  async run({ grounds }) {
+    await call("resume", { body: grounds });
+    return { tone: "good", title: "Deletion is allowed again" };
+  },
+};
+
+export function retry(job: Job): Action {
+  return {
+    label: "Retry",
+    needs: "operate",
+    title: `Retry this ${job.kind}`,
+    about: "It runs again as it was first asked for. Whatever it had already done is not done twice.",
+    asksNothing: true,
+    confirm: "Retry",
+    run: async (attempt) => follow(await call("retryJob", { jobId: job.id }), attempt),
+  };
+}

@@ -1,0 +1,98 @@
+import type { ApiProblem, BodyOf, QueryOf, ResponseOf, RouteName, Routes } from "../../src/server/api/index.js";
+
+/** The compiler holds these to the server's own table, none of whose code enters the bundle. */
+const ADDRESSES = {
+  signInMethods: "get /auth/methods",
+  signIn: "post /auth/sign-in",
+  session: "get /api/v1/session",
+  signOut: "post /api/v1/session/sign-out",
+  overview: "get /api/v1/overview",
+  threads: "get /api/v1/threads",
+  search: "post /api/v1/search",
+  thread: "get /api/v1/threads/{id}",
+  replay: "get /api/v1/threads/{id}/replay",
+  restore: "post /api/v1/threads/{id}/restore",
+  verify: "post /api/v1/threads/{id}/verify",
+  holds: "get /api/v1/holds",
+  placeHold: "post /api/v1/holds",
+  releaseHold: "post /api/v1/holds/release",
+  erase: "post /api/v1/erasures",
+  pendingErasures: "get /api/v1/erasures/pending",
+  cancelErasure: "post /api/v1/erasures/cancel",
+  erasePending: "post /api/v1/erasures/pending",
+  export: "post /api/v1/exports",
+  pause: "post /api/v1/pause",
+  resume: "post /api/v1/resume",
+  sweep: "post /api/v1/sweeps",
+  plan: "get /api/v1/plan",
+  runs: "get /api/v1/runs",
+  jobs: "get /api/v1/jobs",
+  job: "get /api/v1/jobs/{jobId}",
+  retryJob: "post /api/v1/jobs/{jobId}/retry",
+  journal: "get /api/v1/journal",
+  verifyJournal: "post /api/v1/journal/verify",
+  report: "get /api/v1/report",
+} as const satisfies { [N in RouteName]?: `${Routes[N]["method"]} ${Routes[N]["path"]}` };
+
+type Name = keyof typeof ADDRESSES;
+
+export interface Request<N extends Name> {
+  query?: QueryOf<N>;
+  body?: BodyOf<N>;
+  jobId?: string;
+  signal?: AbortSignal;
+}
+
+export class ApiError extends Error {
+  constructor(
+    readonly code: string,
+    message: string,
+  ) {
+    super(message);
+  }
+}
+
+/** Set by whoever keeps the session. */
+export const link: { csrfToken: string | null; onSignedOut(): void } = { csrfToken: null, onSignedOut() {} };
+
+export async function call<N extends Name>(name: N, request: Request<N> = {}): Promise<ResponseOf<N>> {
+  return (await send(name, request)).json();
+}
+
+/** Returns the name of the file. */
+export async function download<N extends "export" | "report">(name: N, request: Request<N>): Promise<string> {
+  const response = await send(name, request);
+  const file = /filename="([^"]+)"/.exec(response.headers.get("content-disposition") ?? "")?.[1] ?? name;
+  const content = await response.blob().catch(() => {
+    throw new ApiError("failed", "The download broke off, so nothing was saved. Try again.");
+  });
+  save(file, content);
+  return file;
+}
+
+export function save(file: string, content: Blob): void {
+  const address = URL.createObjectURL(content);
+  Object.assign(document.createElement("a"), { href: address, download: file }).click();
+  setTimeout(() => URL.revokeObjectURL(address), 60_000);
+}
+
+async function send<N extends Name>(name: N, { query, body, jobId = "", signal }: Request<N>): Promise<Response> {
+  const [method, template = ""] = ADDRESSES[name].split(" ");
+  // A thread's id goes in the query or the body, since a path cannot carry every id.
+  const path = template.replace("{id}", "-").replace("{jobId}", encodeURIComponent(jobId));
+  const pairs = Object.entries(query ?? {}).flatMap(([key, value]) =>
+    [value ?? []].flat().map((item) => [key, String(item)]),
+  );
+  const posted = method === "post" && {
+    body: JSON.stringify(body ?? {}),
+    headers: { "content-type": "application/json", "x-csrf-token": link.csrfToken ?? "" },
+  };
+  const address = pairs.length > 0 ? `${path}?${new URLSearchParams(pairs)}` : path;
+  const response = await fetch(address, { method, signal, ...posted }).catch(() => {
+    throw new ApiError("unreachable", "coldthread did not answer. Check your connection, and try again.");
+  });
+  if (response.ok) return response;
+  if (response.status === 401 && name !== "signIn" && name !== "session") link.onSignedOut();
+  const problem: Partial<ApiProblem> = await response.json().catch(() => ({}));
+  throw new ApiError(problem.code ?? "failed", problem.detail ?? `The server answered with error ${response.status}.`);
+}

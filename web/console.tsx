@@ -1,0 +1,119 @@
+import type { JSX } from "preact";
+import { useErrorBoundary, useLayoutEffect, useRef, useState } from "preact/hooks";
+import type { Permission, Session } from "../src/server/api/index.js";
+import { Actions } from "./actions/dialog.js";
+import { call } from "./api/client.js";
+import { capital } from "./format.js";
+import { Holds } from "./pages/holds.js";
+import { Journal } from "./pages/journal.js";
+import { Overview } from "./pages/overview.js";
+import { Plan } from "./pages/plan.js";
+import { ReplayPage } from "./pages/replay.js";
+import { Runs } from "./pages/runs.js";
+import { Threads } from "./pages/threads.js";
+import { href, type Route } from "./route.js";
+import { CurrentSession, useSession } from "./session.js";
+import { isDark, switchTheme } from "./theme.js";
+import { Icon, type IconName } from "./ui/icon.js";
+import { Failure } from "./ui/loaded.js";
+import { PageHead } from "./ui/parts.js";
+import { Name } from "./ui/text.js";
+
+interface Page {
+  View(props: { query: URLSearchParams }): JSX.Element;
+  needs: Permission;
+  menu?: [label: string, icon: IconName];
+}
+
+const PAGES = new Map<string, Page>([
+  ["", { View: Overview, needs: "view", menu: ["Overview", "overview"] }],
+  ["threads", { View: Threads, needs: "view", menu: ["Threads", "chat"] }],
+  ["replay", { View: ReplayPage, needs: "read" }],
+  ["plan", { View: Plan, needs: "view", menu: ["Plan", "plan"] }],
+  ["runs", { View: Runs, needs: "view", menu: ["Runs", "runs"] }],
+  ["holds", { View: Holds, needs: "view", menu: ["Holds", "lock"] }],
+  ["journal", { View: Journal, needs: "audit", menu: ["Journal", "journal"] }],
+]);
+
+interface Props {
+  session: Session;
+  route: Route;
+  onSignedOut(): void;
+}
+
+export function Console({ session, route, onSignedOut }: Props): JSX.Element {
+  const main = useRef<HTMLElement>(null);
+  const [problem, setProblem] = useState<Error>();
+  const place =
+    route.page === "replay" ? `replay ${route.query.get("schema")} ${route.query.get("thread")}` : route.page;
+  // As after a page load: a screen reader starts at the new content, and so does Tab.
+  useLayoutEffect(() => {
+    main.current?.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }, [place]);
+
+  return (
+    <CurrentSession.Provider value={session}>
+      <Bar page={route.page} signOut={() => void call("signOut").then(onSignedOut, setProblem)} />
+      <main ref={main} tabIndex={-1} class={route.page === "replay" ? "page wide" : "page"}>
+        {problem && <Failure error={problem} title="You are still signed in" />}
+        <Actions key={place}>
+          <Content route={route} />
+        </Actions>
+      </main>
+    </CurrentSession.Provider>
+  );
+}
+
+function Content({ route }: { route: Route }): JSX.Element {
+  const { may } = useSession();
+  const [crash, retry] = useErrorBoundary();
+  const page = PAGES.get(route.page);
+  if (crash) return <Failure error={crash} title="This page could not be shown" retry={retry} />;
+  if (!page) return <PageHead title="There is no such page" lead="Check the address, or choose a page above." />;
+  if (!may(page.needs)) {
+    return <PageHead title="Your role does not include this page" lead="Ask whoever runs coldthread for access." />;
+  }
+  return <page.View query={route.query} />;
+}
+
+function Bar({ page, signOut }: { page: string; signOut(): void }): JSX.Element {
+  const { name, roles, may } = useSession();
+  const [dark, setDark] = useState(isDark);
+  const section = page === "replay" ? "threads" : page;
+  const themeLabel = dark ? "Use the light theme" : "Use the dark theme";
+  const toggle = (): void => {
+    switchTheme();
+    setDark(isDark());
+  };
+  return (
+    <header class="bar">
+      <a class="brand" href={href("")}>
+        <Icon name="logo" />
+        coldthread
+      </a>
+      <nav aria-label="Main">
+        {[...PAGES].map(
+          ([path, { menu, needs }]) =>
+            menu &&
+            may(needs) && (
+              <a key={path} href={href(path)} aria-current={path === section ? "page" : undefined}>
+                <Icon name={menu[1]} />
+                {menu[0]}
+              </a>
+            ),
+        )}
+      </nav>
+      <div class="who">
+        <Name text={name} />
+        <span class="muted">{capital(roles.join(", "))}</span>
+      </div>
+      <button type="button" class="square quiet" aria-label={themeLabel} title={themeLabel} onClick={toggle}>
+        <Icon name={dark ? "sun" : "moon"} />
+      </button>
+      <button type="button" class="square quiet" aria-label="Sign out" title="Sign out" onClick={signOut}>
+        <Icon name="leave" />
+      </button>
+    </header>
+  );
+}

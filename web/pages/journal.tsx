@@ -1,0 +1,167 @@
+import type { JSX } from "preact";
+import type { JournalEntry } from "../../src/server/api/index.js";
+import { type Action, ActionButton } from "../actions/dialog.js";
+import { call, download } from "../api/client.js";
+import { usePages } from "../api/use-load.js";
+import { capital, clock, count, day } from "../format.js";
+import { Choice, Entry, Filters, given, periodOf } from "../ui/filters.js";
+import { Paged } from "../ui/loaded.js";
+import { Empty, Facts, PageHead } from "../ui/parts.js";
+import { type Column, Table } from "../ui/table.js";
+import { Name } from "../ui/text.js";
+import { ThreadLink } from "../ui/thread-link.js";
+import { plainly } from "../words.js";
+
+const EVENTS = new Map([
+  ["replay", "Replayed"],
+  ["search", "Searched"],
+  ["search-hit", "Found by a search"],
+  ["export", "Exported"],
+  ["bundle", "Evidence bundle made"],
+  ["hold", "Hold placed"],
+  ["release", "Hold released"],
+  ["erase", "Erased"],
+  ["erase-pending", "Erasure put on waiting list"],
+  ["erase-cancelled", "Erasure withdrawn"],
+  ["erase-objects", "Stored files destroyed"],
+  ["archive", "Archived"],
+  ["copy", "Copied to the archive"],
+  ["trim", "History archived"],
+  ["restore", "Restored"],
+  ["forget", "Deleted by its user"],
+  ["expire", "Expired"],
+  ["verify", "Archives checked"],
+  ["damage", "Damage found"],
+  ["pause", "Deletion paused"],
+  ["resume", "Deletion resumed"],
+  ["policy", "Policy recorded"],
+  ["restore-asked", "Restore asked for"],
+  ["export-asked", "Export asked for"],
+  ["sweep-asked", "Sweep asked for"],
+  ["resume-asked", "Resuming asked for"],
+  ["sign-in", "Signed in"],
+  ["token add", "Access token made"],
+  ["token revoke", "Access token revoked"],
+]);
+
+const COLUMNS: Column<JournalEntry>[] = [
+  { title: "No.", kind: "number", cell: ({ seq }) => <span class="muted">{count(seq)}</span> },
+  { title: "When (UTC)", cell: ({ at }) => <time dateTime={at}>{`${day(at)}, ${clock(at)}`}</time> },
+  { title: "Who", cell: ({ actor }) => <Name text={actor} /> },
+  {
+    title: "What",
+    cell: ({ action }) => <strong>{EVENTS.get(action) ?? capital(action.replaceAll("-", " "))}</strong>,
+  },
+  {
+    title: "Thread",
+    cell: ({ thread, threadId }) =>
+      threadId === null ? (
+        thread && <code title={thread}>{thread.slice(0, 10)}…</code>
+      ) : (
+        <ThreadLink threadId={threadId} />
+      ),
+  },
+  { title: "Case", cell: (entry) => entry.case && <Name text={entry.case} /> },
+  { title: "Details", kind: "main", cell: (entry) => <Details entry={entry} /> },
+];
+
+/** The summary begins with the note in quotes, and goes on with facts under their names in the code. */
+function Details({ entry: { note, summary } }: { entry: JournalEntry }): JSX.Element {
+  const facts = (note === null ? summary : summary.slice(JSON.stringify(note).length + 2))
+    .replace(/\bhold [0-9a-f-]{36}(, )?|, hold [0-9a-f-]{36}$/, "")
+    .replace(/filterHold [0-9a-f-]{36}/, "part of a wider hold")
+    .replace("filterKeys", "chosen by")
+    .replace("overrideRetention", "retention overridden")
+    .replace("requestedBy", "asked for by");
+  return (
+    <>
+      {note !== null && <Name text={note} />}
+      {facts && (
+        <div class="muted fine">
+          <Name text={facts} />
+        </div>
+      )}
+    </>
+  );
+}
+
+const CHECK: Action = {
+  label: "Check for tampering",
+  icon: "shield",
+  needs: "audit",
+  title: "Check the journal",
+  about:
+    "Each entry is chained to the one before it, and copied to the archive storage. This follows the whole chain and compares it with those copies.",
+  asksNothing: true,
+  confirm: "Check",
+  async run() {
+    const { sound, faults, entries, head, copiedThrough } = await call("verifyJournal");
+    const body = (
+      <Facts
+        facts={[
+          ["Entries checked", count(entries)],
+          ["Copied to storage", copiedThrough > 0 ? `Up to entry ${count(copiedThrough)}` : "None yet"],
+          ["Latest checksum", <code key="hash">{head.hash}</code>],
+        ]}
+      />
+    );
+    if (sound) return { tone: "good", title: "No sign of tampering", body };
+    return {
+      tone: "bad",
+      title: "The journal is not intact",
+      text: faults.map(({ message }) => plainly(message)).join(" "),
+      body,
+    };
+  },
+};
+
+function report(query: URLSearchParams): Action {
+  const [from = "the beginning", to = "today"] = ["from", "to"]
+    .map((name) => given(query, name))
+    .map((date) => date && day(date));
+  return {
+    label: "Download report",
+    icon: "download",
+    needs: "audit",
+    title: "Download a report for an auditor",
+    about: `One page that sums up what was done from ${from} to ${to}. To change the period, set the dates in the filters.`,
+    asksNothing: true,
+    confirm: "Download",
+    async run() {
+      const file = await download("report", { query: { ...periodOf(query), format: "html" } });
+      return { tone: "good", title: "The report is ready", text: `Look for ${file} among your downloads.` };
+    },
+  };
+}
+
+export function Journal({ query }: { query: URLSearchParams }): JSX.Element {
+  const [schema, threadId, actor, ofCase] = ["schema", "thread", "actor", "case"].map((name) => given(query, name));
+  const filter = { schema, threadId, actor, case: ofCase, action: query.getAll("event"), ...periodOf(query) };
+  const pages = usePages(`${query}`, (cursor, signal) =>
+    call("journal", { query: { ...filter, cursor, limit: 25 }, signal }),
+  );
+  const lead = (
+    <>
+      <Entry label="Thread id" name="thread" query={query} />
+      <Entry label="Who" name="actor" query={query} />
+      <Entry label="Case" name="case" query={query} />
+    </>
+  );
+  const empty = <Empty icon="journal" title={query.size > 0 ? "No entry matches" : "Nothing is on record yet"} />;
+  return (
+    <>
+      <PageHead title="Journal" lead="Every change and every reading of a thread, newest first.">
+        <ActionButton action={report(query)} />
+        <ActionButton action={CHECK} look="primary" />
+      </PageHead>
+      <div class="card">
+        <Filters page="journal" query={query} lead={lead}>
+          <Choice label="What" name="event" query={query} choices={[["", "Anything"], ...EVENTS]} />
+        </Filters>
+        <Paged load={pages} what="the journal" empty={empty}>
+          {({ items }) => <Table label="Journal entries" columns={COLUMNS} rows={items} />}
+        </Paged>
+      </div>
+    </>
+  );
+}

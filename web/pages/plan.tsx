@@ -1,0 +1,100 @@
+import type { JSX } from "preact";
+import { useRef } from "preact/hooks";
+import type { Plan as PlanData, PlannedThread } from "../../src/server/api/index.js";
+import { formatSize } from "../../src/settings/size.js";
+import { counted } from "../../src/text.js";
+import { ActionButton } from "../actions/dialog.js";
+import { SWEEP } from "../actions/jobs.js";
+import { call } from "../api/client.js";
+import { usePages } from "../api/use-load.js";
+import { count, moment } from "../format.js";
+import { go } from "../route.js";
+import { Paged } from "../ui/loaded.js";
+import { Card, Empty, Figure, Notice, PageHead, Switch } from "../ui/parts.js";
+import { type Column, Table } from "../ui/table.js";
+import { Name, Trouble, When } from "../ui/text.js";
+import { ThreadLink } from "../ui/thread-link.js";
+import { planReason } from "../words.js";
+
+const LISTS = [
+  ["archive", "To be archived"],
+  ["keep", "Staying"],
+] as const;
+
+const CAUSES: Record<string, string> = {
+  "too-recent": "used too recently",
+  state: "in a state that is never archived",
+  table: "kept by the application",
+  "no-time": "of unknown age",
+  resting: "recently restored",
+  held: "on hold",
+};
+
+const COLUMNS: Column<PlannedThread>[] = [
+  { title: "Thread", cell: (thread) => <ThreadLink {...thread} /> },
+  {
+    title: "Why, by then",
+    kind: "main",
+    cell: ({ reason }) => <Name text={planReason(reason)} />,
+  },
+  { title: "Last active", cell: ({ lastActivity }) => <When time={lastActivity} /> },
+  { title: "Size", kind: "number", cell: ({ bytes }) => bytes !== null && formatSize(bytes) },
+];
+
+export function Plan({ query }: { query: URLSearchParams }): JSX.Element {
+  const action = query.get("list") === "keep" ? "keep" : "archive";
+  const pages = usePages(action, (cursor, signal) => call("plan", { query: { action, cursor, limit: 25 }, signal }));
+  // The totals stay while another page of the list loads.
+  const latest = useRef<PlanData | undefined>(undefined);
+  latest.current = pages.data ?? latest.current;
+  const lists = <Switch label="List" choices={LISTS} value={action} onChange={(list) => go("plan", { list })} />;
+  const empty = <Empty icon="plan" title={action === "archive" ? "No thread is due" : "No thread would stay"} />;
+  return (
+    <>
+      <PageHead title="Tonight's plan" lead="What the next sweep would do. Looking at it changes nothing.">
+        <ActionButton action={SWEEP} look="primary" />
+      </PageHead>
+      {latest.current && <Totals plan={latest.current} />}
+      <Card title="Threads" aside={lists}>
+        <Paged load={pages} what="the plan" empty={empty}>
+          {(plan) => (
+            <>
+              <Table label="Planned threads" columns={COLUMNS} rows={plan.items} />
+              {plan.listed < plan[action] && (
+                <p class="muted remark">
+                  The first {count(plan.listed)} of {count(plan[action])} are listed.
+                </p>
+              )}
+            </>
+          )}
+        </Paged>
+      </Card>
+    </>
+  );
+}
+
+function Totals({ plan }: { plan: PlanData }): JSX.Element {
+  const kept = Object.entries(plan.causes).filter(([cause, threads]) => cause !== "due" && threads > 0);
+  return (
+    <>
+      {plan.refusals.map((refusal) => (
+        <Notice key={refusal} tone="warn" title="As things stand, the sweep would not start">
+          <div>
+            <Trouble message={refusal} />
+          </div>
+        </Notice>
+      ))}
+      <dl class="figures">
+        <Figure label="Would be archived" value={counted(plan.archive, "thread")}>
+          As of {moment(plan.asOf)}
+        </Figure>
+        <Figure label="Would leave the live database" value={formatSize(plan.bytes)}>
+          Each archive is read back and checked first
+        </Figure>
+        <Figure label="Would stay" value={counted(plan.keep, "thread")}>
+          {kept.map(([cause, threads]) => `${count(threads)} ${CAUSES[cause] ?? cause}`).join(", ")}
+        </Figure>
+      </dl>
+    </>
+  );
+}

@@ -1,0 +1,127 @@
+import type { JSX } from "preact";
+import type { Job, Run } from "../../src/server/api/index.js";
+import { formatSize } from "../../src/settings/size.js";
+import { counted } from "../../src/text.js";
+import { ActionButton } from "../actions/dialog.js";
+import { jobStatus, retry, SWEEP } from "../actions/jobs.js";
+import { call } from "../api/client.js";
+import { usePages } from "../api/use-load.js";
+import { capital, count, took } from "../format.js";
+import { Paged } from "../ui/loaded.js";
+import { Badge, Card, Empty, PageHead, type Tone } from "../ui/parts.js";
+import { type Column, Table } from "../ui/table.js";
+import { By, Trouble } from "../ui/text.js";
+import { ThreadLink } from "../ui/thread-link.js";
+
+const BUSY_MS = 2000;
+const IDLE_MS = 15_000;
+
+const OUTCOMES: Record<Run["outcome"], [string, Tone]> = {
+  running: ["Running", "info"],
+  done: ["Done", "good"],
+  failed: ["Failed", "bad"],
+  killed: ["Interrupted", "warn"],
+};
+const DEEDS: Record<string, string> = { archive: "archived", copy: "copied", trim: "trimmed" };
+
+const JOB_COLUMNS: Column<Job>[] = [
+  {
+    title: "Job",
+    cell: ({ kind, threadId, schema }) => (
+      <>
+        {capital(kind)} {threadId !== null && <ThreadLink {...{ threadId, schema }} />}
+      </>
+    ),
+  },
+  { title: "Status", cell: (job) => <Badge tone={job.status === "failed" ? "bad" : "info"}>{jobStatus(job)}</Badge> },
+  {
+    title: "Details",
+    kind: "main",
+    cell({ problem, result, progress }) {
+      const fault = problem ?? result?.failures[0];
+      return fault ? <Trouble message={fault.message} /> : progress && `${counted(progress.done, "thread")} so far`;
+    },
+  },
+  { title: "Asked for", cell: ({ createdAt, actor }) => <By time={createdAt} actor={actor} /> },
+  {
+    title: "Action",
+    kind: "action",
+    cell: (job) => job.status === "failed" && <ActionButton action={retry(job)} look="small" />,
+  },
+];
+
+const RUN_COLUMNS: Column<Run>[] = [
+  {
+    title: "Started",
+    cell: ({ startedAt, actor, slot }) => <By time={startedAt} actor={slot ? "the schedule" : actor} />,
+  },
+  { title: "Outcome", cell: (run) => <RunBadge run={run} /> },
+  {
+    title: "Result",
+    kind: "main",
+    cell: (run) => (
+      <>
+        {resultOf(run)}
+        {run.error && (
+          <div class="muted fine">
+            <Trouble message={run.error} />
+          </div>
+        )}
+      </>
+    ),
+  },
+  {
+    title: "Size",
+    kind: "number",
+    cell: ({ totals }) =>
+      totals?.sourceBytes ? `${formatSize(totals.sourceBytes)} → ${formatSize(totals.storedBytes ?? 0)}` : "",
+  },
+  { title: "Took", kind: "number", cell: ({ startedAt, finishedAt }) => finishedAt && took(startedAt, finishedAt) },
+];
+
+export function RunBadge({ run }: { run: Run }): JSX.Element {
+  const [name, tone] = OUTCOMES[run.outcome];
+  return <Badge tone={tone}>{name}</Badge>;
+}
+
+export function resultOf({ mode, totals }: Run): string {
+  if (!totals) return "";
+  const { archived = 0, skipped = 0, failed = 0 } = totals;
+  const rest = [skipped > 0 && `${count(skipped)} skipped`, failed > 0 && `${count(failed)} failed`];
+  return [`${counted(archived, "thread")} ${DEEDS[mode] ?? mode}`, ...rest].filter(Boolean).join(", ");
+}
+
+export function Runs(): JSX.Element {
+  const jobs = usePages("jobs", (cursor, signal) => call("jobs", { query: { cursor, limit: 10 }, signal }), {
+    again: ({ items }) => (items.some(({ status }) => status !== "failed") ? BUSY_MS : IDLE_MS),
+  });
+  const runs = usePages("runs", (cursor, signal) => call("runs", { query: { cursor, limit: 25 }, signal }), {
+    again: ({ items }) => (items.some(({ outcome }) => outcome === "running") ? BUSY_MS : IDLE_MS),
+  });
+  const noRuns = (
+    <Empty icon="runs" title="No sweep has run yet">
+      The Plan page shows what the first one would do.
+    </Empty>
+  );
+  return (
+    <>
+      <PageHead title="Runs" lead="Work that is under way or has failed, and every sweep so far.">
+        <ActionButton action={SWEEP} look="primary" />
+      </PageHead>
+      <Card title="Unfinished and failed jobs">
+        <Paged
+          load={jobs}
+          what="jobs"
+          empty={<Empty icon="check" title="Nothing is under way, and nothing has failed" />}
+        >
+          {({ items }) => <Table label="Jobs" columns={JOB_COLUMNS} rows={items} />}
+        </Paged>
+      </Card>
+      <Card title="Sweeps">
+        <Paged load={runs} what="sweeps" empty={noRuns}>
+          {({ items }) => <Table label="Sweeps" columns={RUN_COLUMNS} rows={items} />}
+        </Paged>
+      </Card>
+    </>
+  );
+}

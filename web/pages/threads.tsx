@@ -1,0 +1,187 @@
+import type { JSX } from "preact";
+import { useState } from "preact/hooks";
+import type { QueryOf, ResponseOf, Thread } from "../../src/server/api/index.js";
+import { formatSize } from "../../src/settings/size.js";
+import { counted } from "../../src/text.js";
+import { call } from "../api/client.js";
+import { usePages } from "../api/use-load.js";
+import { day, textOf } from "../format.js";
+import { href } from "../route.js";
+import { useSession } from "../session.js";
+import { Choice, Entry, Filters, given, periodOf } from "../ui/filters.js";
+import { Paged } from "../ui/loaded.js";
+import { Empty, Notice, PageHead } from "../ui/parts.js";
+import { type Column, Table } from "../ui/table.js";
+import { Name, When } from "../ui/text.js";
+import { ThreadBadges, ThreadLink } from "../ui/thread-link.js";
+import { STATE_NAMES, STATUSES } from "../words.js";
+
+type Filter = Omit<QueryOf<"search">, "cursor">;
+type Found = ResponseOf<"search">;
+
+const ANY = ["", "Any"];
+const MATCHES_A_PAGE = 10;
+/** Marks the choice of a metadata key, which may have any name. */
+const BY_KEY = "key:";
+
+const COLUMNS: Column<Thread>[] = [
+  {
+    title: "Thread",
+    kind: "main",
+    cell: (thread) => (
+      <>
+        <ThreadLink {...thread} />
+        <Metadata thread={thread} />
+      </>
+    ),
+  },
+  {
+    title: "Status",
+    cell: (thread) => (
+      <div class="badges">
+        <ThreadBadges thread={thread} />
+      </div>
+    ),
+  },
+  { title: "State", cell: ({ state }) => STATE_NAMES[state] },
+  { title: "Last active", cell: ({ lastActivity }) => <When time={lastActivity} /> },
+  { title: "Retained until", cell: ({ retainUntil }) => retainUntil && day(retainUntil) },
+  { title: "Archive size", kind: "number", cell: ({ storedBytes }) => storedBytes !== null && formatSize(storedBytes) },
+];
+
+export function Threads({ query }: { query: URLSearchParams }): JSX.Element {
+  const { indexedKeys, may } = useSession();
+  const text = query.get("by") === "text" ? given(query, "q") : undefined;
+  const ways = [
+    ["", "Start of the thread id"],
+    ...(may("read") ? [["text", "Words in the conversation"]] : []),
+    ...indexedKeys.map((key) => [`${BY_KEY}${key}`, key]),
+  ];
+  const statuses = Object.entries(STATUSES).map(([status, [name]]) => [status, name]);
+  const flags = [ANY, ["held", "On hold"], ["damaged", "Damaged"]];
+  const lead = (
+    <>
+      <Choice label="Search by" name="by" query={query} choices={ways} />
+      <Entry label="Search for" name="q" query={query} />
+    </>
+  );
+  return (
+    <>
+      <PageHead title="Threads" lead="Every conversation, live or archived. Open one to replay it." />
+      <div class="card">
+        <Filters page="threads" query={query} lead={lead}>
+          <Choice label="Status" name="status" query={query} choices={[ANY, ...statuses]} />
+          <Choice label="State" name="state" query={query} choices={[ANY, ...Object.entries(STATE_NAMES)]} />
+          <Choice label="Marked" name="only" query={query} choices={flags} />
+        </Filters>
+        {text === undefined ? <List query={query} /> : <Matches key={`${query}`} query={query} text={text} />}
+      </div>
+    </>
+  );
+}
+
+function filterOf(query: URLSearchParams): Filter {
+  const [by = "", sought, only] = ["by", "q", "only"].map((name) => given(query, name));
+  return {
+    schema: given(query, "schema"),
+    prefix: by === "" ? sought : undefined,
+    where: by.startsWith(BY_KEY) && sought !== undefined ? [`${by.slice(BY_KEY.length)}=${sought}`] : undefined,
+    status: query.getAll("status") as Thread["status"][],
+    state: query.getAll("state") as Thread["state"][],
+    held: only === "held" ? "true" : undefined,
+    damaged: only === "damaged" ? "true" : undefined,
+    ...periodOf(query),
+  };
+}
+
+function List({ query }: { query: URLSearchParams }): JSX.Element {
+  const pages = usePages(`${query}`, (cursor, signal) =>
+    call("threads", { query: { ...filterOf(query), cursor, limit: 25 }, signal }),
+  );
+  const empty =
+    query.size > 0 ? (
+      <Empty icon="search" title="No thread matches">
+        Ids and values must match in letter case too. Try fewer filters.
+      </Empty>
+    ) : (
+      <Empty icon="chat" title="There are no threads yet">
+        They appear here once your application has saved a conversation.
+      </Empty>
+    );
+  return (
+    <Paged load={pages} what="threads" empty={empty}>
+      {({ items }) => <Table label="Threads" columns={COLUMNS} rows={items} />}
+    </Paged>
+  );
+}
+
+function Metadata({ thread: { metadata } }: { thread: Thread }): JSX.Element {
+  return (
+    <div class="muted fine tags">
+      {Object.entries(metadata).map(
+        ([key, value]) => value !== null && <Name key={key} text={`${key}: ${textOf(value)}`} />,
+      )}
+    </div>
+  );
+}
+
+/** The server keeps no index of conversations, and reads a few at each call. */
+function Matches({ query, text }: { query: URLSearchParams; text: string }): JSX.Element {
+  const [tally, setTally] = useState<Record<string, { searched: number; unread: number }>>({});
+  const search = async (
+    start: string | undefined,
+    signal: AbortSignal,
+  ): Promise<Pick<Found, "items" | "nextCursor">> => {
+    const items: Found["items"] = [];
+    for (let cursor = start; ; ) {
+      const part = await call("search", { query: { ...filterOf(query), cursor }, body: { text }, signal });
+      const counts = { [cursor ?? ""]: { searched: part.searched, unread: part.incomplete + part.failures.length } };
+      setTally((last) => ({ ...last, ...counts }));
+      items.push(...part.items);
+      if (part.nextCursor === null || items.length >= MATCHES_A_PAGE) return { items, nextCursor: part.nextCursor };
+      cursor = part.nextCursor;
+    }
+  };
+  const pages = usePages("matches", search, { once: true });
+  const total = (key: "searched" | "unread"): number => Object.values(tally).reduce((sum, part) => sum + part[key], 0);
+  return (
+    <>
+      <p class="muted remark" role="status">
+        {counted(total("searched"), "thread")} searched{pages.data?.nextCursor === null ? "" : " so far"}. Filters make
+        a search quicker. The journal records that you searched, but not for what.
+      </p>
+      {total("unread") > 0 && (
+        <Notice
+          tone="warn"
+          title={`${counted(total("unread"), "thread")} could not be read in full, and may match too.`}
+        />
+      )}
+      <Paged load={pages} what="matches" empty={<Empty icon="search" title="Those words were not found" />}>
+        {({ items }) => (
+          <ul class="matches">
+            {items.map((item) => (
+              <Match key={item.thread.threadId} {...item} schema={given(query, "schema")} />
+            ))}
+          </ul>
+        )}
+      </Paged>
+    </>
+  );
+}
+
+function Match({ thread, matches, schema }: Found["items"][number] & { schema: string | undefined }): JSX.Element {
+  return (
+    <li>
+      <div class="badges">
+        <ThreadLink {...thread} />
+        <ThreadBadges thread={thread} />
+      </div>
+      {matches.map(({ checkpointId, excerpt, time }, index) => (
+        <a key={index} class="excerpt" href={href("replay", { thread: thread.threadId, schema, step: checkpointId })}>
+          <Name text={excerpt} />
+          <span class="muted">{time && day(time)}</span>
+        </a>
+      ))}
+    </li>
+  );
+}

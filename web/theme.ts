@@ -1,0 +1,27 @@
+const KEY = "coldthread-theme";
+
+export function isDark(): boolean {
+  const chosen = document.documentElement.dataset.theme;
+  return chosen ? chosen === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+}
+
+export function restoreTheme(): void {
+  withStorage((storage) => {
+    const chosen = storage.getItem(KEY);
+    if (chosen) document.documentElement.dataset.theme = chosen;
+  });
+}
+
+export function switchTheme(): void {
+  const theme = isDark() ? "light" : "dark";
+  document.documentElement.dataset.theme = theme;
+  withStorage((storage) => storage.setItem(KEY, theme));
+}
+
+function withStorage(use: (storage: Storage) => void): void {
+  try {
+    use(localStorage);
+  } catch {
+    // A browser that withholds storage follows the system's theme at the next visit.
+  }
+}

@@ -1,0 +1,102 @@
+import type { ComponentChildren, JSX } from "preact";
+import { printable } from "../../src/text.js";
+import { go, href } from "../route.js";
+import { useSession } from "../session.js";
+
+const DAY_MS = 86_400_000;
+
+interface Props {
+  page: string;
+  query: URLSearchParams;
+  /** The first row, which ends in the button. */
+  lead: ComponentChildren;
+  children: ComponentChildren;
+}
+
+/** Filters live in the address, so that a list can be linked to and gone back to. */
+export function Filters({ page, query, lead, children }: Props): JSX.Element {
+  const { schemas } = useSession();
+  const apply = (event: Event): void => {
+    event.preventDefault();
+    const filled = [...new FormData(event.currentTarget as HTMLFormElement)].filter(([, value]) => value !== "");
+    go(page, Object.fromEntries(filled) as Record<string, string>);
+  };
+  const applyChoice = (event: Event): void => {
+    if ((event.target as Element).matches("[data-applies]")) apply(event);
+  };
+  return (
+    <search>
+      <form class="filters" onSubmit={apply} onChange={applyChoice}>
+        <div class="lead">
+          {lead}
+          <button type="submit" class="primary">
+            Search
+          </button>
+        </div>
+        <div class="more">
+          {schemas.length > 1 && (
+            <Choice label="Schema" name="schema" query={query} choices={schemas.map((name) => [name, name])} />
+          )}
+          {children}
+          <Entry label="From" name="from" type="date" query={query} />
+          <Entry label="To" name="to" type="date" query={query} />
+          {query.size > 0 && (
+            <a class="button quiet" href={href(page)}>
+              Clear
+            </a>
+          )}
+        </div>
+      </form>
+    </search>
+  );
+}
+
+interface FieldProps {
+  label: string;
+  name: string;
+  query: URLSearchParams;
+}
+
+/** Sets a field from the address when that changes, and otherwise leaves what is being typed alone. */
+function following(query: URLSearchParams, name: string): (field: HTMLInputElement | HTMLSelectElement | null) => void {
+  return (field) => {
+    if (!field || field.dataset.query === `${query}`) return;
+    field.dataset.query = `${query}`;
+    field.value = query.get(name) ?? "";
+    if (field instanceof HTMLSelectElement && field.selectedIndex < 0) field.selectedIndex = 0;
+  };
+}
+
+export function Entry({ label, name, query, type }: FieldProps & { type?: "date" }): JSX.Element {
+  return (
+    <label class="field">
+      {label}
+      <input type={type as "date"} name={name} ref={following(query, name)} autocomplete="off" dir="auto" />
+    </label>
+  );
+}
+
+export function Choice({ label, name, query, choices }: FieldProps & { choices: string[][] }): JSX.Element {
+  return (
+    <label class="field">
+      {label}
+      <select name={name} ref={following(query, name)} data-applies>
+        {choices.map(([value, text = ""]) => (
+          <option key={value} value={value}>
+            {printable(text)}
+          </option>
+        ))}
+      </select>
+    </label>
+  );
+}
+
+export function given(query: URLSearchParams, name: string): string | undefined {
+  return query.get(name) ?? undefined;
+}
+
+/** Both days count, in UTC. The server's `until` leaves its own moment out. */
+export function periodOf(query: URLSearchParams): { since: string | undefined; until: string | undefined } {
+  const end = new Date(Date.parse(query.get("to") ?? "") + DAY_MS);
+  return { since: given(query, "from"), until: Number.isNaN(end.getTime()) ? given(query, "to") : end.toISOString() };
+}

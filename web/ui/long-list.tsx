@@ -1,0 +1,65 @@
+import { elementScroll, observeElementOffset, observeElementRect, Virtualizer } from "@tanstack/virtual-core";
+import type { ComponentChildren, HTMLAttributes, JSX } from "preact";
+import { useLayoutEffect, useReducer, useRef, useState } from "preact/hooks";
+
+interface Props {
+  count: number;
+  /** A guess at a row's height in pixels; each is measured once it is drawn. */
+  estimate: number;
+  /** The row to keep in view. */
+  current?: number;
+  row(index: number): ComponentChildren;
+  /** For the element that scrolls. */
+  frame: HTMLAttributes<HTMLDivElement>;
+}
+
+/** Draws only the rows in and near view, so that a list of any length stays quick. */
+export function LongList({ count, estimate, current, row, frame }: Props): JSX.Element {
+  const scroller = useRef<HTMLDivElement>(null);
+  const [, redraw] = useReducer<number, void>((times) => times + 1, 0);
+  const options = {
+    count,
+    overscan: 6,
+    paddingStart: 8,
+    paddingEnd: 8,
+    scrollPaddingStart: 8,
+    scrollPaddingEnd: 8,
+    getScrollElement: () => scroller.current,
+    estimateSize: () => estimate,
+    scrollToFn: elementScroll,
+    observeElementRect,
+    observeElementOffset,
+    onChange: () => redraw(),
+  };
+  const [list] = useState(() => new Virtualizer<HTMLDivElement, HTMLDivElement>(options));
+  list.setOptions(options);
+  useLayoutEffect(() => list._didMount(), [list]);
+  useLayoutEffect(() => list._willUpdate());
+
+  const height = list.scrollRect?.height;
+  useLayoutEffect(() => {
+    if (height && current !== undefined && current >= 0) list.scrollToIndex(current);
+  }, [list, current, count, height]);
+
+  const items = list.getVirtualItems();
+  // Rows are measured after they are in the page, which they are not yet when a ref is set.
+  useLayoutEffect(() => {
+    list.measureElement(null);
+    for (const element of scroller.current?.querySelectorAll<HTMLDivElement>("[data-index]") ?? []) {
+      if (list.elementsCache.get(Number(element.dataset.index)) !== element) list.measureElement(element);
+    }
+  });
+
+  return (
+    // biome-ignore lint/a11y/noNoninteractiveTabindex: what scrolls must be reachable by keyboard.
+    <div tabIndex={0} {...frame} ref={scroller} class={`long-list ${frame.class ?? ""}`}>
+      <div style={{ height: `${list.getTotalSize()}px` }}>
+        {items.map(({ index, start }) => (
+          <div key={index} data-index={index} style={{ top: `${start}px` }}>
+            {row(index)}
+          </div>
+        ))}
+      </div>
+    </div>
+  );
+}

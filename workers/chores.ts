@@ -1,0 +1,68 @@
+import { isOwed, settleSlot } from "../src/catalog/schedules.js";
+import { toProblem } from "../src/errors.js";
+import type { Context } from "../src/operations/context.js";
+import { expire } from "../src/operations/expire.js";
+import { publishJournal } from "../src/operations/journal/publish.js";
+import type { SweepReport } from "../src/operations/sweep/report.js";
+import { heal } from "../src/operations/upkeep/heal.js";
+import { scrub } from "../src/operations/upkeep/scrub.js";
+import type { Verdict } from "../src/queue/consume.js";
+import { digest } from "../src/queue/names.js";
+import type { Task } from "../src/queue/task.js";
+import type { Chore, Sweeping } from "./jobs.js";
+import { actingFor, backOff, type Station, untilAny } from "./station.js";
+
+const RETRIES = 5;
+const RECURRING = { scrub: scrubArchives, expire: expireArchives };
+
+/** A run that was in flight during the sweep writes afterwards: most within a minute, a slow one much later. */
+export async function healLater(
+  { context, queues, timing }: Station,
+  order: Sweeping["order"],
+  report: SweepReport,
+): Promise<void> {
+  if (report.archived === 0 || report.mode === "copy") return;
+  const schemas = order.request.schemas ?? context.settings.schemas;
+  for (const wait of [timing.heal, 15 * timing.heal]) {
+    // Rounded up, so that sweeps that end close together share their heals.
+    const due = Math.ceil((Date.now() + wait) / (wait / 2)) * (wait / 2);
+    const chore = { kind: "heal", author: order.author, schemas } as const;
+    await queues.chores.add(`heal-${digest([schemas, due])}`, { order: chore }, { delay: Math.ceil(due - Date.now()) });
+  }
+}
+
+export async function runChore(station: Station, task: Task<Chore>): Promise<Verdict<Chore>> {
+  const { order } = task;
+  const context = actingFor(station, order);
+  const turn = order.kind === "heal" ? undefined : order.turn;
+  try {
+    if (turn && !(await isOwed(context.db, turn.schedule, turn.slot))) return { result: null };
+    await untilAny([station.closing, task.lost], (signal) =>
+      order.kind === "heal" ? healSchemas(context, order.schemas, signal) : RECURRING[order.kind](context, signal),
+    );
+    if (station.closing.aborted || task.lost.aborted) return { later: 0 };
+    await publishJournal(context);
+  } catch (error) {
+    const { retryable, message } = toProblem(error);
+    const failures = (task.state?.failures ?? 0) + 1;
+    if (retryable && failures <= RETRIES) return { later: backOff(station, failures), state: { failures } };
+    context.log.error({ job: task.id, error: message }, `The ${order.kind} failed`);
+  }
+  if (turn) await settleSlot(context.db, turn.schedule, turn.slot);
+  return { result: null };
+}
+
+async function healSchemas(context: Context, schemas: string[], signal: AbortSignal): Promise<void> {
+  const { healed, damaged, unhealed } = await heal(context, { schemas }, signal);
+  context.log[damaged + unhealed > 0 ? "warn" : "info"]({ healed, damaged, unhealed }, "Heal finished");
+}
+
+async function scrubArchives(context: Context, signal: AbortSignal): Promise<void> {
+  const { checked, damaged, cold, failed } = await scrub(context, { signal });
+  context.log.info({ checked, damaged, cold, failed }, "Scrub finished");
+}
+
+async function expireArchives(context: Context, signal: AbortSignal): Promise<void> {
+  const { due, expired, kept, erasures, failed } = await expire(context, { signal });
+  context.log[failed > 0 ? "error" : "info"]({ due, expired, kept, erasures, failed }, "Expiry finished");
+}

@@ -1,0 +1,126 @@
+import { recordFailedRestores } from "../src/catalog/failed-restores.js";
+import { readThreads } from "../src/catalog/threads.js";
+import { toProblem } from "../src/errors.js";
+import { type RestoreReport, type RestoreRequest, restore } from "../src/operations/restore.js";
+import { LISTED, type Progress } from "../src/operations/results/outcomes.js";
+import type { Verdict } from "../src/queue/consume.js";
+import type { Task } from "../src/queue/task.js";
+import { DAY } from "../src/settings/duration.js";
+import type { Rehydrating } from "./jobs.js";
+import { actingFor, backOff, progressSaver, type Station, untilAny } from "./station.js";
+
+const RETRIES = 3;
+/** The slowest thaw that AWS offers takes two days. */
+const LONGEST_THAW = 3 * DAY;
+
+type State = Rehydrating["state"];
+
+/** Restores, tries again what can recover, and waits out a thaw without holding a worker. */
+export async function runRehydrate(station: Station, task: Task<Rehydrating>): Promise<Verdict<Rehydrating>> {
+  const { log } = station.context;
+  const state: State = task.state ?? { startedAt: Date.now(), failures: 0 };
+  const failures = state.failures + 1;
+  const mayRetry = failures <= RETRIES;
+  let attempt: Attempt;
+  try {
+    if (task.order.watched) await task.save(state);
+    attempt = await restoreRest(station, task, state);
+  } catch (error) {
+    if (!toProblem(error).retryable || !mayRetry) throw error;
+    return { later: backOff(station, failures), state: { ...state, failures } };
+  }
+  const { report, whole } = attempt;
+  const result = combine(state, report);
+  const recoverable = report.failures.filter(({ retryable }) => retryable);
+  const next = remainder(state, attempt, result);
+  if (task.stopped.aborted) return { result };
+  if (!whole && station.closing.aborted) return { later: 0, state: next };
+  if (recoverable.some(({ code }) => code !== "not-ready") && mayRetry) {
+    log.warn({ job: task.id, threads: recoverable.length }, "Part of a restore will be tried again");
+    return { later: backOff(station, failures), state: { ...next, failures } };
+  }
+  if (recoverable.some(({ code }) => code === "not-ready") && Date.now() - state.startedAt < LONGEST_THAW) {
+    log.info({ job: task.id }, "A restore is waiting for a thaw");
+    return { later: station.timing.thaw, state: { ...next, failures: 0 }, result };
+  }
+  await rememberFailures(station, task.order, result);
+  const { restored, skipped, failed } = result;
+  log[failed > 0 ? "error" : "info"]({ job: task.id, restored, skipped, failed }, "Restore finished");
+  return { result };
+}
+
+/** For the console's retry, which restores a thread as it stands into its own place. */
+async function rememberFailures(
+  { context }: Station,
+  { author, request }: Rehydrating["order"],
+  { failures }: RestoreReport,
+): Promise<void> {
+  if ((request.as ?? request.toSchema ?? request.generation) !== undefined) return;
+  await recordFailedRestores(context.db, author.actor, failures).catch(() => {
+    context.log.warn({}, "A failed restore could not be recorded");
+  });
+}
+
+interface Attempt {
+  report: RestoreReport;
+  /** Every thread was tried. */
+  whole: boolean;
+}
+
+async function restoreRest(station: Station, task: Task<Rehydrating>, { left }: State): Promise<Attempt> {
+  const context = actingFor(station, task.order);
+  let request: RestoreRequest = task.order.request;
+  if (left) {
+    // A thread that was forgotten meanwhile comes back only for someone who named it.
+    const recordOf = await readThreads(context.db, request.schema ?? context.settings.schema, left);
+    const threadIds = request.threadIds ? left : left.filter((id) => recordOf(id).status !== "forgotten");
+    request = { ...request, threadIds, all: undefined, where: undefined };
+  }
+  const save = progressSaver(task);
+  let total: number | null = null;
+  const onProgress = (progress: Progress): void => {
+    total = progress.total;
+    save?.(progress);
+  };
+  return untilAny([station.closing, task.stopped, task.lost], async (signal) => {
+    const report = await restore(context, request, { signal, onProgress });
+    return {
+      report,
+      whole: report.restored + report.skipped + report.failed >= (total ?? (signal.aborted ? Infinity : 0)),
+    };
+  });
+}
+
+/** A report names only so many failures. Short of a full list, the next attempt goes over the same threads again. */
+function remainder(state: State, { report, whole }: Attempt, sum: RestoreReport): State {
+  if (!whole || report.failures.length < report.failed) {
+    const { skipped = 0, skips = [], failed = 0, failures = [] } = state.earlier ?? {};
+    return {
+      ...state,
+      earlier: { ...sum, skipped, skips, failed, failures },
+      repeats: (state.repeats ?? 0) + report.restored,
+    };
+  }
+  const left = report.failures.filter(({ retryable }) => retryable).map(({ threadId }) => threadId);
+  const failures = sum.failures.filter(({ retryable }) => !retryable);
+  return { ...state, earlier: { ...sum, failed: sum.failed - left.length, failures }, left, repeats: 0 };
+}
+
+function combine({ earlier, repeats = 0 }: State, report: RestoreReport): RestoreReport {
+  if (!earlier) return report;
+  const skipped = Math.max(0, report.skipped - repeats);
+  return {
+    ...report,
+    restored: earlier.restored + report.restored,
+    skipped: earlier.skipped + skipped,
+    failed: earlier.failed + report.failed,
+    skips: [
+      ...earlier.skips,
+      ...report.skips.slice(report.skips.length - Math.min(skipped, report.skips.length)),
+    ].slice(0, LISTED),
+    failures: [...earlier.failures, ...report.failures],
+    damaged: earlier.damaged + report.damaged,
+    rows: earlier.rows + report.rows,
+    sourceBytes: earlier.sourceBytes + report.sourceBytes,
+  };
+}

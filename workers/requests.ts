@@ -1,0 +1,112 @@
+import { randomUUID } from "node:crypto";
+import { readBinding } from "../src/catalog/binding.js";
+import { ColdthreadError, RefusedError, UsageError } from "../src/errors.js";
+import { type ArchiveRequest, prepareArchive } from "../src/operations/archive.js";
+import type { Context } from "../src/operations/context.js";
+import { requireCatalog } from "../src/operations/init.js";
+import { checkRestoreRequest, type RestoreReport, type RestoreRequest } from "../src/operations/restore.js";
+import type { Watch } from "../src/operations/results/outcomes.js";
+import { rulesOf } from "../src/operations/rules/judge.js";
+import type { SweepReport } from "../src/operations/sweep/report.js";
+import { ask } from "../src/queue/ask.js";
+import type { Lane } from "../src/queue/lane.js";
+import type { Rehydrating, Sweeping } from "./jobs.js";
+import { openQueues, type Queues } from "./queues.js";
+
+/** A job is written again whenever it makes progress, names and all. */
+const MOST_NAMED = 10_000;
+
+/** `archive`, done by the workers under the caller's schemas and rules. */
+export async function archiveOnQueue(
+  context: Context,
+  request: ArchiveRequest = {},
+  watch: Watch = {},
+): Promise<SweepReport> {
+  const { settings } = context;
+  refuseLongList(request.threadIds);
+  const whole = { ...request, schemas: request.schemas ?? settings.schemas, rules: request.rules ?? rulesOf(settings) };
+  await prepareArchive(context, whole);
+  // A sweep that is added again cannot know how much of its limit is spent.
+  const failIfLost = request.limit !== undefined;
+  const report = await withQueues(context, ({ sweeps }) => send(context, sweeps, whole, { ...watch, failIfLost }));
+  if (!report) throw new ColdthreadError("The workers did not run the sweep", { hint: "See their logs." });
+  return report;
+}
+
+/** `restore`, done by the workers. It returns while an archive is thawing, and the job carries on. */
+export async function restoreOnQueue(
+  context: Context,
+  request: RestoreRequest,
+  watch: Watch = {},
+): Promise<RestoreReport> {
+  checkRestoreRequest(request);
+  refuseLongList(request.threadIds);
+  if (request.toUrl !== undefined) {
+    throw new UsageError("--to-url cannot be combined with --queue, which would store its password in the job", {
+      hint: "Leave out --queue.",
+    });
+  }
+  await requireCatalog(context);
+  if ((await readBinding(context.db))?.copied) {
+    throw new RefusedError("This database is a copy of another, and has no workers of its own", {
+      hint: "Leave out --queue.",
+    });
+  }
+  const whole = { ...request, schema: request.schema ?? context.settings.schema };
+  const carriesOn = ({ failures }: RestoreReport): boolean =>
+    failures.some(({ code }) => code === "not-ready") && !watch.signal?.aborted;
+  const report = await withQueues(context, ({ restores }) => send(context, restores, whole, { ...watch, carriesOn }));
+  if (carriesOn(report))
+    context.log.warn({}, "The job stays on the queue, and restores the rest once the thaw is over.");
+  return report;
+}
+
+interface SendOptions<Result> extends Watch {
+  failIfLost?: boolean;
+  /** Whether the job has more to do after this answer. */
+  carriesOn?: (result: Result) => boolean;
+}
+
+/** Waits for the job's answer, and then removes the job, since it names threads. */
+async function send<T extends Sweeping | Rehydrating>(
+  { author, log }: Context,
+  lane: Lane<T>,
+  request: T["order"]["request"],
+  { onProgress, signal, failIfLost, carriesOn }: SendOptions<T["result"]>,
+): Promise<T["result"]> {
+  const id = randomUUID();
+  let keep: boolean | undefined;
+  try {
+    const result = await ask(
+      lane,
+      id,
+      { author, request, watched: onProgress !== undefined },
+      {
+        failIfLost,
+        stop: signal,
+        onState: ({ progress }) => progress && onProgress?.(progress),
+        warn: (message) => log.warn({}, message),
+      },
+    );
+    keep = carriesOn?.(result);
+    return result;
+  } finally {
+    if (!keep) await lane.remove(id).catch(() => {});
+  }
+}
+
+async function withQueues<R>(context: Context, work: (queues: Queues) => Promise<R>): Promise<R> {
+  const queues = await openQueues(context);
+  try {
+    return await work(queues);
+  } finally {
+    await queues.close();
+  }
+}
+
+function refuseLongList(threadIds: string[] = []): void {
+  if (threadIds.length <= MOST_NAMED) return;
+  throw new UsageError(`--queue takes at most ${MOST_NAMED.toLocaleString("en-US")} thread ids`, {
+    hint: "Split the list, or leave out --queue.",
+  });
+}

@@ -1,0 +1,131 @@
+import { once, setMaxListeners } from "node:events";
+import { Database } from "../src/db/database.js";
+import { RefusedError, toProblem } from "../src/errors.js";
+import type { Context } from "../src/operations/context.js";
+import { init } from "../src/operations/init.js";
+import { requireProtection } from "../src/operations/rules/protection.js";
+import { checkQueue } from "../src/queue/backend.js";
+import { type ConsumeOptions, consume } from "../src/queue/consume.js";
+import { queueName } from "../src/queue/names.js";
+import { DAY, SECOND } from "../src/settings/duration.js";
+import { sleep } from "../src/sleep.js";
+import { batchProcessor } from "./batch.js";
+import { runChore } from "./chores.js";
+import { openQueues, type Queues } from "./queues.js";
+import { runRehydrate } from "./rehydrate.js";
+import { Timetable } from "./schedule.js";
+import { type Station, TIMING, type Timing } from "./station.js";
+import { runSweep } from "./sweep.js";
+
+export interface WorkerOptions {
+  /** Stops it once the jobs in hand are done. A sweep goes back on the queue. */
+  signal: AbortSignal;
+  timing?: Partial<Timing>;
+  onReady?: () => void;
+}
+
+/** Runs jobs and keeps the schedule until `signal` aborts. Waits for what is down, and throws for wrong settings. */
+export async function runWorker(context: Context, options: WorkerOptions): Promise<void> {
+  const { settings, log } = context;
+  const timing = { ...TIMING, ...options.timing };
+  await patiently(context, timing, options.signal, () => requireProtection(context));
+  const queues = await patiently(context, timing, options.signal, () => connect(context));
+  if (!queues) return;
+  const closing = new AbortController();
+  setMaxListeners(0, closing.signal);
+  const station: Station = { context, queues, timing, closing: closing.signal };
+  // Restores have connections of their own, so that they never wait for a sweep's.
+  const db = new Database(settings.databaseUrl ?? "", settings.limits, 2 * settings.limits.concurrency);
+  const restoring: Station = { ...station, context: { ...context, db } };
+  const onError = errorLogger(context);
+  const limits = (concurrency: number, mostCrashes: number): ConsumeOptions => ({
+    concurrency,
+    mostCrashes,
+    lockDuration: timing.lock,
+    onError,
+  });
+  const timetable = new Timetable(station);
+  await patiently(context, timing, options.signal, () => timetable.adopt());
+
+  const batches = consume(queues.batches, batchProcessor(station), limits(settings.limits.concurrency, 20));
+  const others = [
+    consume(queues.sweeps, (task) => runSweep(station, task), limits(4, 1000)),
+    consume(queues.restores, (task) => runRehydrate(restoring, task), limits(8, 20)),
+    consume(queues.chores, (task) => runChore(station, task), limits(2, 20)),
+  ];
+  try {
+    await Promise.all([batches, ...others].map(({ ready }) => ready.catch(onError)));
+    log.info({ queue: queues.backend.kind, server: queues.backend.server, name: queues.name }, "Worker ready");
+    options.onReady?.();
+    await Promise.race([
+      keepTime(station, timetable, onError),
+      options.signal.aborted || once(options.signal, "abort"),
+    ]);
+  } finally {
+    log.info({}, "Stopping after the jobs in hand");
+    closing.abort();
+    await Promise.all(others.map((consumer) => consumer.close()));
+    // Last, since a sweep that is stopping waits for its batches.
+    await batches.close();
+    await Promise.all([queues.close(), db.close()]);
+    log.info({}, "Worker stopped");
+  }
+}
+
+async function connect(context: Context): Promise<Queues> {
+  for (const warning of (await checkQueue(context.settings)).warnings) context.log.warn({}, warning);
+  await init(context);
+  return openQueues(context);
+}
+
+/** Undefined if `signal` aborts first. */
+async function patiently<T>(
+  { log }: Context,
+  timing: Timing,
+  signal: AbortSignal,
+  work: () => Promise<T>,
+): Promise<T | undefined> {
+  for (let wait = timing.retry; !signal.aborted; wait = Math.min(2 * wait, 15 * timing.retry)) {
+    try {
+      return await work();
+    } catch (error) {
+      const { retryable, message } = toProblem(error);
+      if (!retryable) throw error;
+      log.warn({ error: message }, "Waiting to start");
+      await sleep(wait, signal);
+    }
+  }
+  return undefined;
+}
+
+async function keepTime(station: Station, timetable: Timetable, onError: (error: unknown) => void): Promise<void> {
+  const { context, queues, timing, closing } = station;
+  while (!closing.aborted) {
+    let wait = timing.tick;
+    try {
+      if ((await queueName(context.db)) !== queues.name) {
+        throw new RefusedError("The catalog was bound anew while this worker ran", { hint: "Start the worker again." });
+      }
+      wait = Math.min(wait, await timetable.tick());
+      // Finished jobs name threads. A batch's outcomes may have to wait for its sweep's next worker.
+      await queues.sweeps.removeFinished(timing.collect);
+      await queues.restores.removeFinished(timing.collect);
+      await queues.batches.removeFinished((await queues.sweeps.isIdle()) ? timing.collect : DAY);
+    } catch (error) {
+      if (error instanceof RefusedError) throw error;
+      if (!closing.aborted) onError(error);
+    }
+    await sleep(wait, closing);
+  }
+}
+
+/** In an outage every queue reports the same thing every second. */
+function errorLogger({ log }: Context): (error: unknown) => void {
+  let last = { message: "", at: 0 };
+  return (error) => {
+    const { message, retryable } = toProblem(error);
+    if (message === last.message && performance.now() - last.at < 10 * SECOND) return;
+    last = { message, at: performance.now() };
+    log[retryable ? "warn" : "error"]({}, message);
+  };
+}
