@@ -1,0 +1,49 @@
+import { createHash } from "node:crypto";
+import { cpSync, readdirSync, readFileSync } from "node:fs";
+import { gunzipSync } from "node:zlib";
+import { describe, expect, test } from "vitest";
+import { MIGRATIONS } from "../../src/catalog/migrations/index.js";
+import { pendingErasures } from "../../src/operations/erase.js";
+import { listHolds } from "../../src/operations/hold.js";
+import { verifyJournal } from "../../src/operations/journal/verify.js";
+import { show } from "../../src/operations/list.js";
+import { rebuild } from "../../src/operations/rebuild.js";
+import { replay } from "../../src/operations/replay.js";
+import { restore } from "../../src/operations/restore.js";
+import { verify } from "../../src/operations/verify.js";
+import { fileHolding } from "../support/age.js";
+import { collect, testContext } from "../support/coldthread.js";
+import { createDatabase, dumpRows } from "../support/postgres.js";
+import { folderTarget } from "../support/stores.js";
+
+const SAMPLES = new URL("../fixtures/formats/", import.meta.url);
+
+describe.each(readdirSync(SAMPLES))("what was stored as %s", (name) => {
+  const read = (file: string) => readFileSync(new URL(`${name}/${file}`, SAMPLES));
+  const expected = JSON.parse(gunzipSync(read("expected.json.gz")).toString());
+
+  test("was made by migrations that have not changed since", () => {
+    const digests = MIGRATIONS.map((sql) => createHash("sha256").update(sql).digest("hex"));
+    expect(digests.slice(0, expected.migrations.length)).toEqual(expected.migrations);
+  });
+
+  test.each(["its catalog", "the store alone"])("opens whole from %s", async (source) => {
+    const [db, store] = [await createDatabase(), folderTarget()];
+    cpSync(new URL(`${name}/store`, SAMPLES), store.path, { recursive: true });
+    const context = testContext(
+      { url: db.ownerUrl },
+      { store: store.url, ageIdentityFile: fileHolding(read("test-only-key.txt")) },
+    );
+    if (source === "its catalog") await db.query(gunzipSync(read("database.sql.gz")).toString());
+    else expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+
+    expect(await verify(context)).toMatchObject({ checked: 6, damaged: 0, failed: 0 });
+    expect(await verifyJournal(context)).toMatchObject({ faults: [] });
+    expect(await collect(listHolds(context))).toMatchObject([{ threadId: "held", case: "LIT-1" }]);
+    expect(await pendingErasures(context)).toMatchObject({ waiting: [{ threadId: "held" }], unfinished: [] });
+    expect(await show(context, "whole")).toMatchObject({ retainUntil: new Date("2099-01-01") });
+    expect((await replay(context, "forgotten")).messages[0]).toMatchObject({ content: "hello" });
+    expect(await restore(context, { all: true })).toMatchObject({ failed: 0 });
+    expect(await dumpRows(db)).toEqual(expected.rows);
+  });
+});

@@ -1,0 +1,81 @@
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { parse } from "csv-parse/sync";
+import { expect, test } from "vitest";
+import { appendJournal } from "../../src/catalog/journal.js";
+import { databaseTime } from "../../src/db/clock.js";
+import { archive } from "../../src/operations/archive.js";
+import { erase } from "../../src/operations/erase.js";
+import { placeHold } from "../../src/operations/hold.js";
+import { replay } from "../../src/operations/replay.js";
+import { csvRow } from "../../src/operations/report/csv.js";
+import { renderReport } from "../../src/operations/report/html.js";
+import { report } from "../../src/operations/report.js";
+import { verify } from "../../src/operations/verify.js";
+import { runCli } from "../support/cli.js";
+import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
+import { databaseWith } from "../support/conversations.js";
+import { tamper } from "../support/journal.js";
+import { temporaryFolder } from "../support/stores.js";
+
+const HOSTILE = "=1+1<script>";
+
+test("a report tells what was done in its period, and what stands now", async () => {
+  const { db, agent } = await databaseWith(HOSTILE, "held", "erased-id", "old");
+  const context = testContext(db);
+  await archive(context, EVERYTHING);
+  await verify(context, {});
+  // A Date has no microseconds, so it must not share its millisecond with the last entry.
+  await db.query("select pg_sleep(0.002)");
+  const since = await databaseTime(context.db);
+  await agent.say("live", "hello");
+  for (const id of [HOSTILE, "live"]) await replay(context, id);
+  await placeHold(context, { threadIds: ["held"], case: "C-1", reason: "a dispute" });
+  await collect(erase(context, { threadIds: ["held", "erased-id"], reason: "asked", overrideRetention: true }));
+  await db.admin(`update coldthread.archives set retain_until = '2001-01-01', archived_at = '2000-01-01'
+      where thread_id in ('old', 'held');
+    update coldthread.threads set changed_at = '2000-01-01';
+    update coldthread.archives set checked_at = '2000-01-01' where thread_id = 'old'`);
+
+  const whole = await report(context);
+  expect(whole).toMatchObject({ archived: 4, verified: 4, read: 2, held: 1, erased: 1, holdsInForce: 1, overdue: 3 });
+  const told = (section) => whole.sections[section].lines.map(({ action, threadId }) => `${action}: ${threadId}`);
+  expect(told("read")).toEqual([`replay: ${HOSTILE}`, "replay: live"]);
+  expect(told("overdue")).toEqual(["erasure waiting: held", "past retention: old", "check due: old"]);
+  expect(await report(context, { since })).toMatchObject({ archived: 0, verified: 0, read: 2, erased: 1 });
+  expect(await report(context, { until: since })).toMatchObject({ archived: 4, read: 0, holdsInForce: 1 });
+  expect(renderReport(whole)).toContain("=1+1&#60;script&#62;");
+  expect(renderReport(whole)).not.toMatch(/<script|erased-id/);
+
+  await appendJournal(context.db, context.author, Array(600).fill({ action: "search" }));
+  await tamper(db, "update journal set actor = 'x' where seq = 2");
+  const cwd = temporaryFolder();
+  const result = await runCli(["report", "--html", "r.html", "--csv", "r.csv", "--json"], envOf(context), { cwd });
+  expect(result.code).toBe(5);
+  expect(result.json()).toMatchObject({ archived: 4, journal: { firstBadEntry: 2 } });
+  expect(readFileSync(join(cwd, "r.html"), "utf8")).toMatch(/journal is damaged[\s\S]*first 500 of 602 lines/);
+  const rows = parse(readFileSync(join(cwd, "r.csv")), { bom: true, columns: true });
+  const read = rows.filter(({ section }) => section === "read");
+  expect(read).toHaveLength(602);
+  expect(read[0]).toMatchObject({ thread_id: `'${HOSTILE}`, actor: "tester" });
+});
+
+test.each([
+  ["=HYPERLINK(1)", "'=HYPERLINK(1)"],
+  ["+1", "'+1"],
+  ["-1", "'-1"],
+  ["@x", "'@x"],
+  ["  =1", "'  =1"],
+  ["\t=1", "\\t=1"],
+  ["＝1", "'＝1"],
+  ['a;"=1', `a;'"=1`],
+  ["a\r\n=1", "a\\r\\n=1"],
+  ["007", "'007"],
+  ["1e5", "'1e5"],
+  ["'x", "''x"],
+  ['1f0c-2a, "b"', '1f0c-2a, "b"'],
+])("the CSV keeps %j as text", (text, cell) => {
+  const line = { section: "read", at: "2026-01-02T03:04:05.6Z", action: "replay", digest: null, entry: 1 } as const;
+  const [row] = parse(csvRow({ ...line, schema: text, threadId: text, actor: text, case: text, details: text }));
+  expect(row).toEqual(["read", "2026-01-02 03:04:05", "replay", ...Array(5).fill(cell), "1", ""]);
+});

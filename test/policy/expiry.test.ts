@@ -1,0 +1,46 @@
+import fc from "fast-check";
+import { expect, test } from "vitest";
+import { judgeExpiry } from "../../src/policy/expiry.js";
+import { archiveMatches } from "../../src/policy/holds.js";
+
+const now = new Date(100);
+const time = fc.integer({ min: 0, max: 150 }).map((ms) => new Date(ms));
+const thread = fc
+  .array(fc.record({ archivedAt: time, retainUntil: time, back: fc.nat(3) }), { minLength: 1, maxLength: 6 })
+  .map((all) =>
+    all.map(({ back, ...times }, at) => ({
+      ...times,
+      generation: at + 1,
+      parent: back > 0 && back <= at ? at + 1 - back : null,
+    })),
+  );
+
+test("an archive is due exactly when nothing protects it", () => {
+  const standing = fc.record({ held: fc.boolean(), continuedLive: fc.boolean(), since: time });
+  fc.assert(
+    fc.property(thread, standing, fc.nat(50), (generations, { held, continuedLive, since }, grace) => {
+      const current = { generation: generations.length, since };
+      const verdicts = judgeExpiry(generations, { held, continuedLive, current }, grace, now);
+      for (const { generation, archivedAt, retainUntil } of generations) {
+        const isCurrent = generation === current.generation;
+        const childStays = generations.some(
+          (child) => child.parent === generation && verdicts.get(child.generation) !== "due",
+        );
+        const inGrace = +archivedAt + grace > +now || (isCurrent && +since + grace > +now);
+        const stays = held || retainUntil >= now || inGrace || childStays || (isCurrent && continuedLive);
+        expect(verdicts.get(generation) === "due").toBe(!stays);
+      }
+    }),
+    { seed: 6, numRuns: 500 },
+  );
+});
+
+test.each([
+  [{ user: "a", tenant: "t" }, true],
+  [{ user: "a", tenant: null }, false],
+  [{ user: "b" }, false],
+  [{ user: "a" }, "unknown"],
+  [{}, "unknown"],
+])("a filter against an archive indexed as %j is %s", (metadata, expected) => {
+  expect(archiveMatches(metadata, { user: "a", tenant: "t" })).toBe(expected);
+});

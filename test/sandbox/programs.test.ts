@@ -1,0 +1,56 @@
+import { mkdirSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { afterEach, expect, test, vi } from "vitest";
+import { findProgram } from "../../src/sandbox/find-program.js";
+import { ensureProgram } from "../../src/sandbox/install-program.js";
+import type { Program } from "../../src/sandbox/programs.js";
+import { isolateEnvironment } from "../support/environment.js";
+import { temporaryFolder } from "../support/stores.js";
+
+const program: Program = {
+  name: "Example",
+  executables: ["example-server", "example-init"],
+  variable: "SANDBOX_EXAMPLE_BIN",
+  conda: "example",
+  brew: "example",
+};
+
+function folderWith(folder: string, executables: string[]) {
+  mkdirSync(folder, { recursive: true });
+  for (const name of executables) writeFileSync(join(folder, name), "#!/bin/sh\n", { mode: 0o755 });
+  return folder;
+}
+
+afterEach(() => vi.unstubAllEnvs());
+
+test("the newest complete version is chosen", () => {
+  const root = temporaryFolder();
+  folderWith(`${root}/v9.6/bin`, program.executables);
+  folderWith(`${root}/v15/bin`, program.executables);
+  folderWith(`${root}/v17/bin`, ["example-server"]);
+  expect(findProgram({ ...program, folders: [`${root}/v*/bin`] })).toBe(`${root}/v15/bin/example-server`);
+});
+
+test("the variable beats PATH, and a wrong one is an error", () => {
+  vi.stubEnv("PATH", folderWith(temporaryFolder(), program.executables));
+  const chosen = folderWith(temporaryFolder(), program.executables);
+  vi.stubEnv(program.variable, chosen);
+  expect(findProgram(program)).toBe(`${chosen}/example-server`);
+  vi.stubEnv(program.variable, temporaryFolder());
+  expect(() => findProgram(program)).toThrow(program.variable);
+});
+
+test("with no way to install, the error gives the line to run", async () => {
+  vi.stubEnv("PATH", temporaryFolder());
+  await expect(ensureProgram(program)).rejects.toMatchObject({
+    message: "Example is not installed.",
+    hint: expect.stringMatching(/^Run: (micromamba create|brew install) .*example$/),
+  });
+});
+
+test("the user's own services are kept from the tests", () => {
+  const theirs = ["AWS_PROFILE", "AWS_ENDPOINT_URL_S3", "COLDTHREAD_STORE", "DATABASE_URL", "PGHOST"];
+  const env = Object.fromEntries([...theirs, "HOME"].map((name) => [name, "theirs"]));
+  isolateEnvironment(env, { postgres: { url: "", port: 0 }, missing: {} });
+  expect(Object.keys(env).filter((name) => env[name] === "theirs")).toEqual(["HOME"]);
+});

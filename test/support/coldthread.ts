@@ -1,0 +1,31 @@
+import { createContext } from "../../src/operations/context.js";
+import { loadSettings, type SettingsInput } from "../../src/settings/load.js";
+import { onCleanup } from "./cleanup.js";
+import type { TestDatabase } from "./postgres.js";
+import { folderTarget, temporaryFolder } from "./stores.js";
+
+/** The choice that takes every thread. */
+export const EVERYTHING = { olderThan: 0, include: "all" } as const;
+
+/** A context on the database, with a folder store of its own unless `overrides.store` names one. */
+export function testContext(db: Pick<TestDatabase, "url">, overrides: SettingsInput = {}, env = process.env) {
+  const settings = loadSettings({
+    env: {},
+    cwd: temporaryFolder(),
+    overrides: { databaseUrl: db.url, store: overrides.store ?? folderTarget().url, ...overrides },
+  });
+  const context = createContext(settings, { actor: "tester", env });
+  onCleanup(() => context.close());
+  return context;
+}
+
+/** The environment in which the command line acts on the same database and store as the context. */
+export function envOf({ settings }: ReturnType<typeof testContext>) {
+  return { COLDTHREAD_DATABASE_URL: settings.databaseUrl, COLDTHREAD_STORE: settings.store };
+}
+
+export async function collect<T>(items: AsyncIterable<T>) {
+  const all: T[] = [];
+  for await (const item of items) all.push(item);
+  return all;
+}

@@ -1,0 +1,44 @@
+import { Redis } from "ioredis";
+import { privateFolder } from "../../../src/sandbox/account.js";
+import { ensureProgram } from "../../../src/sandbox/install-program.js";
+import { freePort, LOOPBACK } from "../../../src/sandbox/ports.js";
+import type { Program } from "../../../src/sandbox/programs.js";
+import { ServerProcess } from "../../../src/sandbox/server-process.js";
+
+export const REDIS: Program = {
+  name: "Redis",
+  executables: ["redis-server"],
+  variable: "SANDBOX_REDIS_BIN",
+  conda: "redis-server",
+  apt: "redis-server",
+  brew: "redis",
+};
+
+export const REDIS_DATABASES = 1024;
+
+/** With `durable`, what was acknowledged survives a restart or a kill. */
+export async function startRedis({ durable = false } = {}): Promise<ServerProcess & { url: string; port: number }> {
+  const program = await ensureProgram(REDIS);
+  const port = await freePort();
+  const url = `redis://${LOOPBACK}:${port}`;
+  const persistence = durable ? ["--appendonly", "yes", "--appendfsync", "always"] : [];
+  const server = new ServerProcess({
+    name: REDIS.name,
+    program,
+    args: ["--bind", LOOPBACK, "--port", `${port}`, "--databases", `${REDIS_DATABASES}`, "--save", "", ...persistence],
+    folder: privateFolder("redis"),
+    probe: () => withRedis(url, (redis) => redis.ping()),
+  });
+  return Object.assign(await server.launch(), { url, port });
+}
+
+export async function withRedis<T>(url: string, work: (redis: Redis) => Promise<T>): Promise<T> {
+  const redis = new Redis(url, { lazyConnect: true, retryStrategy: () => null });
+  redis.on("error", () => undefined);
+  await redis.connect();
+  try {
+    return await work(redis);
+  } finally {
+    redis.disconnect();
+  }
+}

@@ -1,0 +1,72 @@
+import { cpSync } from "node:fs";
+import { expect, vi } from "vitest";
+import { archive } from "../../src/operations/archive.js";
+import type { Context } from "../../src/operations/context.js";
+import { list } from "../../src/operations/list.js";
+import type { SettingsInput } from "../../src/settings/load.js";
+import { withClient } from "./cluster.js";
+import { collect, EVERYTHING, testContext } from "./coldthread.js";
+import { beforeStatement } from "./interference.js";
+import { pathOf } from "./objects.js";
+import { createDatabase, type TestDatabase } from "./postgres.js";
+import { servers } from "./servers.js";
+import { folderTarget } from "./stores.js";
+
+/** The database as it is now, by `CREATE DATABASE … TEMPLATE`. Pools on the original have to connect again. */
+export async function cloneOf(db: TestDatabase) {
+  const clone = await createDatabase();
+  await withClient(servers().postgres.url, async (admin) => {
+    await admin.query(`drop database ${clone.name} with (force)`);
+    await admin.query("select pg_terminate_backend(pid) from pg_stat_activity where datname = $1", [db.name]);
+    await admin.query(`create database ${clone.name} template ${db.name}`);
+    const roles = [clone.url, clone.ownerUrl].map((url) => new URL(url).username);
+    await admin.query(`grant all on database ${clone.name} to ${roles.join()}`);
+  });
+  return clone;
+}
+
+/** A copy of a folder store, or of one part of it. */
+export function copyOfStore(context: Context, part = "") {
+  const { url, path } = folderTarget();
+  cpSync(pathOf(context, part), `${path}/${part}`, { recursive: true });
+  return url;
+}
+
+/** Every archive, without what differs between two honest catalogs. */
+export async function catalogOf(context: Context) {
+  return (await collect(list(context))).map(({ checkedAt, versionId, ...archive }) => archive);
+}
+
+/** `status@generation`, by thread. */
+export async function standings(context: Context) {
+  const rows = await context.db.query<{ id: string; standing: string }>(
+    "select thread_id as id, concat(status, '@', generation) as standing from coldthread.threads",
+  );
+  return Object.fromEntries(rows.map(({ id, standing }) => [id, standing]));
+}
+
+/** Runs `work` with a store that removes nothing. */
+async function leavingUploads<T>(context: Context, work: () => Promise<T>) {
+  const remove = vi.spyOn(await context.store(), "remove").mockResolvedValue();
+  return work().finally(() => remove.mockRestore());
+}
+
+/** Uploads the thread and never commits it. Its intent is left pending, as a killed process leaves it. */
+export async function abandonUpload(context: Context, threadId: string) {
+  const seen = beforeStatement(/^select id from unnest.*pg_try_advisory_xact_lock/, () =>
+    Promise.reject(new Error("killed")),
+  );
+  const report = await leavingUploads(context, () => archive(context, { ...EVERYTHING, threadIds: [threadId] }));
+  expect([seen.fired, report.archived]).toEqual([true, 0]);
+  await context.db.query("update coldthread.intents set state = 'pending'");
+}
+
+/** Makes every intent old enough for a clean-up. */
+export function ageIntents(context: Context) {
+  return context.db.query("update coldthread.intents set expires_at = now() - interval '2 days'");
+}
+
+/** Another database's context on the same store. */
+export function onStoreOf(original: Context, db: Pick<TestDatabase, "url">, overrides: SettingsInput = {}) {
+  return testContext(db, { store: original.settings.store, ...overrides });
+}

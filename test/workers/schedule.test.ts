@@ -1,0 +1,132 @@
+import { fileURLToPath } from "node:url";
+import { describe, expect, it } from "vitest";
+import { readRuns } from "../../src/catalog/runs.js";
+import { archive } from "../../src/operations/archive.js";
+import { show } from "../../src/operations/list.js";
+import { DAY, HOUR, MINUTE } from "../../src/settings/duration.js";
+import { cronSlots } from "../../workers/slots.js";
+import { EVERYTHING } from "../support/coldthread.js";
+import { pathOf, RUINS } from "../support/objects.js";
+import { createDatabase } from "../support/postgres.js";
+import { folderTarget } from "../support/stores.js";
+import {
+  archivedIds,
+  BACKENDS,
+  deployment,
+  gate,
+  ids,
+  onDownload,
+  queuesOf,
+  sibling,
+  spawnWorker,
+  startWorker,
+  until,
+} from "./support.js";
+
+it.each([
+  ["a skipped hour", "30 2 * * *", "America/New_York", "2026-03-07", ["07T07:30", "08T07:00", "09T06:30"]],
+  ["a repeated hour", "30 1 * * *", "America/New_York", "2026-10-31", ["31T05:30", "01T05:30", "02T06:30"]],
+  ["a skipped half hour", "15 2 * * *", "Australia/Lord_Howe", "2026-10-02", ["02T15:45", "03T15:30", "04T15:15"]],
+  ["no change", "30 2 * * *", "Asia/Kolkata", "2026-03-07", ["07T21:00", "08T21:00", "09T21:00"]],
+])("a nightly slot comes once across %s", (_name, cron, zone, day, expected) => {
+  const slots = cronSlots(cron, zone);
+  const start = Date.parse(day);
+  const times = Array.from({ length: (3 * DAY) / (30 * MINUTE) }, (_, step) => start + step * 30 * MINUTE);
+  const inRange = (found: number[]) =>
+    [...new Set(found)]
+      .filter((slot) => slot > start && slot < start + 3 * DAY)
+      .map((slot) => new Date(slot).toISOString().slice(8, 16));
+  expect(inRange(times.map(slots.latest))).toEqual(expected);
+  expect(inRange(times.map(slots.next))).toEqual(expected);
+  expect(times.filter((time) => slots.latest(time) > time || slots.next(time) <= time)).toEqual([]);
+});
+
+it("starts on an empty database with the compose file's settings, and sets itself up", async () => {
+  const db = await createDatabase();
+  const COLDTHREAD_CONFIG = fileURLToPath(new URL("../../config/support-bot.yaml", import.meta.url));
+  const urls = { COLDTHREAD_DATABASE_URL: db.url, COLDTHREAD_QUEUE_URL: db.url, COLDTHREAD_STORE: folderTarget().url };
+  const { code, stderr } = await (await spawnWorker({ ...urls, COLDTHREAD_CONFIG })).stop();
+  expect(code).toBe(0);
+  expect(stderr).toMatch(/"next":"[\d-]+T21:00:00.000Z","msg":"Sweeps are scheduled"/);
+  expect(stderr).not.toMatch(/"level":"(warn|error)"/);
+});
+
+describe.each(BACKENDS)("on %s", (backend) => {
+  const policy = { finished: "0s" };
+  /** Half a day from now, so that no real slot comes during a test. */
+  const nightly = () => `0 ${new Date(Date.now() + 12 * HOUR).getUTCHours()} * * *`;
+  const missNights = "update coldthread.schedules set settled_through = now() - interval '3 days'";
+
+  it("makes up missed nights with one sweep among all workers, which ends at stopAfter", async () => {
+    const schedule = { cron: nightly(), stopAfter: "1h" };
+    const limits = { concurrency: 1, batchThreads: 1 };
+    const { context, db } = await deployment(backend, ids(3), { policy, schedule, limits });
+    const held = gate();
+    await onDownload(context, held.pass);
+    const first = await startWorker(context, { tick: 50 });
+    const queues = await queuesOf(context);
+    expect(await queues.jobs()).toEqual([]);
+    await db.admin(missNights);
+    await until(() => held.waiting);
+
+    // Its worker stops after one batch, and the hour runs out before another takes it up.
+    const stopped = first.stop();
+    await until(() => first.logged("Stopping").length);
+    held.open();
+    await stopped;
+    const [job] = await queues.sweeps.all();
+    const envelope = JSON.parse(job.data.json);
+    envelope.state.startedAt -= HOUR;
+    await job.updateData({ json: JSON.stringify(envelope) });
+    const workers = await Promise.all([0, 1].map(() => startWorker(sibling(context), { tick: 50 })));
+    const finished = () => workers.flatMap(({ logged }) => logged("Sweep finished"));
+    await until(async () => finished().length && (await queues.jobs()).length === 0);
+    expect(finished()).toMatchObject([{ archived: 1, stopped: "time" }]);
+
+    // A worker that read the timetable just before the slot was settled adds its job late.
+    await queues.sweeps.add("scheduled", { order: envelope.order });
+    await until(() => queues.sweeps.isIdle());
+    expect(await archivedIds(db)).toEqual(["t00"]);
+
+    await db.admin(missNights);
+    await until(async () => finished().length === 2 && (await queues.sweeps.isIdle()));
+    expect(await archivedIds(db)).toEqual(ids(3));
+    expect(workers.flatMap(({ logged }) => logged("Sweep started"))).toHaveLength(1);
+  });
+
+  it("starts no scheduled sweep while the last is running", async () => {
+    const { context } = await deployment(backend, ["a"], { policy, schedule: { cron: "* * * * * *" } });
+    const held = gate();
+    for (const worker of [context, sibling(context)]) {
+      await onDownload(worker, held.pass);
+      await startWorker(worker);
+    }
+    await until(() => held.waiting);
+    const [{ slot }] = await readRuns(context.db, 9);
+    await until(() => Date.now() > Number(slot) + 1500);
+    const running = await readRuns(context.db, 9);
+    held.open();
+    expect(running).toHaveLength(1);
+    await until(async () => (await readRuns(context.db, 9)).length > 1);
+    expect(Number((await readRuns(context.db, 9))[0].slot)).toBeGreaterThan(Number(slot));
+  });
+
+  it("scrubs what has fallen due, longest unchecked first, and reports damage", async () => {
+    const { context, db } = await deployment(backend, ids(4), { limits: { concurrency: 1 } });
+    await archive(context, EVERYTHING);
+    const keys = await Promise.all(ids(4).map(async (id) => (await show(context, id)).key));
+    for (const [index, days] of [25, 40, 2, 29].entries()) {
+      const age = "update coldthread.archives set checked_at = now() - $2 * interval '1 day' where key = $1";
+      await db.admin(age, [keys[index], days]);
+    }
+    RUINS["a flipped byte"](pathOf(context, keys[3]));
+    const read = new Set<string>();
+    await onDownload(context, (key) => read.add(key));
+    const worker = await startWorker(context, { tick: 50 });
+    await db.admin(missNights);
+    await until(() => worker.logged("Scrub finished").length);
+    expect([...read]).toEqual([keys[1], keys[3], keys[0]]);
+    expect(worker.logged("Scrub finished")[0]).toMatchObject({ checked: 3, damaged: 1 });
+    expect(worker.logged("Run `coldthread verify`")[0]).toMatchObject({ level: "error" });
+  });
+});

@@ -1,0 +1,159 @@
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { describe, expect, it, vi } from "vitest";
+import { RefusedError, UnavailableError } from "../../src/errors.js";
+import { archive } from "../../src/operations/archive.js";
+import { openRecordingFile } from "../../src/operations/replay.js";
+import { Throttle } from "../../src/operations/sweep/throttle.js";
+import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
+import { onCleanup } from "../support/cleanup.js";
+import { EVERYTHING } from "../support/coldthread.js";
+import { connect } from "../support/interference.js";
+import { withRedis } from "../support/launch/redis.js";
+import { pathOf } from "../support/objects.js";
+import { temporaryFolder } from "../support/stores.js";
+import {
+  archivedIds,
+  BACKENDS,
+  deployment,
+  gate,
+  ids,
+  onDownload,
+  queuesOf,
+  sibling,
+  spawnWorker,
+  startWorker,
+  until,
+} from "./support.js";
+
+describe.each(BACKENDS)("on %s", (backend) => {
+  it("shares a sweep between workers, under one limit on batches and one on bytes", async () => {
+    const limits = { concurrency: 2, batchThreads: 1, bytesPerSecond: "1MB" };
+    const { context } = await deployment(backend, ids(6), { limits });
+    const take = vi.spyOn(Throttle.prototype, "take");
+    onCleanup(() => take.mockRestore());
+    const queues = await queuesOf(context);
+    const [first, second] = [gate(), gate()];
+    await onDownload(context, first.pass);
+    await startWorker(context);
+    // Two batches of another sweep fill the first worker, so that it can lead the next sweep but run none of it.
+    const filler = archiveOnQueue(context, { ...EVERYTHING, threadIds: ["t00", "t01"] });
+    await until(() => first.waiting === 2);
+    take.mockClear();
+    const report = archiveOnQueue(context, { ...EVERYTHING, threadIds: ids(6).slice(2) });
+    await until(async () => (await queues.batches.all()).length === 4);
+    for (const helper of [sibling(context), sibling(context)]) {
+      await onDownload(helper, second.pass);
+      await startWorker(helper);
+    }
+    await until(() => second.waiting === 2);
+    expect(await queues.batches.all()).toHaveLength(4);
+    second.open();
+    expect(await report).toMatchObject({ archived: 4, failed: 0 });
+    expect([first.waiting, second.waiting]).toEqual([2, 4]);
+    first.open();
+    await filler;
+    // All four batches were paid for at one throttle. Those without a signal pace a single thread's stream.
+    const throttles = take.mock.contexts.filter((_, call) => take.mock.calls[call][1]);
+    expect(throttles).toHaveLength(4);
+    expect([...new Set(throttles)]).toMatchObject([{ bytesPerSecond: 1e6 }]);
+  });
+
+  it("restores while a sweep fills every place for batches", async () => {
+    const { context } = await deployment(backend, ids(4), { limits: { concurrency: 1, batchThreads: 1 } });
+    await archive(context, { ...EVERYTHING, threadIds: ["t00"] });
+    const held = gate();
+    await onDownload(context, () => held.waiting === 0 && held.pass());
+    await startWorker(context);
+    const report = archiveOnQueue(context, EVERYTHING);
+    await until(() => held.waiting);
+    expect(await restoreOnQueue(context, { threadIds: ["t00"] })).toMatchObject({ restored: 1 });
+    held.open();
+    expect(await report).toMatchObject({ archived: 3 });
+  });
+
+  it("retries only the threads that can recover, waiting longer each time, and gives up in the end", async () => {
+    const { context } = await deployment(backend, ["fine", "flaky", "down", "refused"]);
+    const tries: Record<string, number[]> = { fine: [], flaky: [], down: [], refused: [] };
+    await onDownload(context, async (key) => {
+      const { threadId: id } = await openRecordingFile(pathOf(context, key));
+      const count = tries[id].push(Date.now());
+      if (id === "refused") throw new RefusedError("No");
+      if (id === "down" || (id === "flaky" && count === 1)) throw new UnavailableError("Down");
+    });
+    await startWorker(context, { retry: 25 });
+    expect(await archiveOnQueue(context, EVERYTHING)).toMatchObject({ archived: 2, failed: 2 });
+    expect(Object.values(tries).map(({ length }) => length)).toEqual([1, 2, 4, 1]);
+    for (const [index, least] of [25, 100, 400].entries()) {
+      expect(tries.down[index + 1] - tries.down[index]).toBeGreaterThanOrEqual(least);
+    }
+  });
+
+  it("outlasts an outage of the store that is longer than a batch's tries", async () => {
+    const { context } = await deployment(backend, ids(2));
+    const workerContext = sibling(context);
+    const worker = await startWorker(workerContext, { retry: 2 });
+    const store = await workerContext.store();
+    const download = store.download.bind(store);
+    let began = false;
+    store.download = async (object) => {
+      began ||= object.key.endsWith(".tar.zst");
+      if (began && worker.logged("The sweep will be tried again").length === 0) throw new UnavailableError("Down");
+      return download(object);
+    };
+    expect(await archiveOnQueue(context, EVERYTHING)).toMatchObject({ archived: 2, failed: 0, error: null });
+    expect(worker.logged("The sweep will be tried again")).toHaveLength(1);
+  });
+
+  it.each(["SIGTERM", "SIGKILL"] as const)("hands a sweep on after %s, with its totals whole", async (signal) => {
+    const { context, db, env } = await deployment(backend, ids(3), { limits: { concurrency: 1, batchThreads: 1 } });
+    const config = join(temporaryFolder(), "coldthread.yaml");
+    writeFileSync(config, "limits: { concurrency: 1, batchThreads: 1, lockTimeout: 1min }");
+    const lock = { COLDTHREAD_WORKER_LOCK: signal === "SIGKILL" ? "1s" : undefined };
+    const worker = await spawnWorker({ ...env, ...lock }, ["--config", config]);
+    const blocker = await connect(db.adminUrl);
+    await blocker.query("begin; lock coldthread.archives in exclusive mode");
+    const report = archiveOnQueue(context, EVERYTHING);
+    const waiters = "select from pg_locks where relation = 'coldthread.archives'::regclass and not granted";
+    await until(async () => (await blocker.query(waiters)).rowCount);
+    worker.signal(signal);
+    await (signal === "SIGTERM" ? worker.waitForOutput("Stopping after the jobs in hand") : worker.exited);
+    await blocker.query("commit");
+    expect((await worker.exited).code).toBe(signal === "SIGTERM" ? 0 : null);
+    expect(await archivedIds(db)).toEqual(signal === "SIGTERM" ? ["t00"] : []);
+    await startWorker(context, signal === "SIGKILL" ? { lock: 1000 } : {});
+    expect(await report).toMatchObject({ archived: 3, skipped: 0, failed: 0, stopped: null });
+  });
+
+  it("heals, soon after a sweep, a run that was in flight during it", async () => {
+    const { context, agent, saver } = await deployment(backend, ["a"]);
+    const worker = await startWorker(context);
+    const queues = await queuesOf(context);
+    const getTuple = saver.getTuple.bind(saver);
+    vi.spyOn(saver, "getTuple").mockImplementationOnce(async (config) => {
+      const tuple = await getTuple(config);
+      await archiveOnQueue(context, EVERYTHING);
+      return tuple;
+    });
+    await agent.say("a", "second");
+    expect((await agent.state("a")).notes).toBeUndefined();
+    const [soon, late] = (await queues.chores.all()).sort((a, b) => a.delay - b.delay);
+    expect(soon.delay).toBeLessThanOrEqual(90_000);
+    expect(late.delay).toBeGreaterThan(14 * 60_000);
+    await soon.promote();
+    await until(() => worker.logged("Heal finished").length);
+    expect((await agent.state("a")).notes).toEqual({ first: "hello from a" });
+  });
+});
+
+it.skipIf(!BACKENDS.includes("redis"))("adds its job again when Redis loses it, unless it has a limit", async () => {
+  const { context } = await deployment("redis", ids(2));
+  const queues = await queuesOf(context);
+  const limited = archiveOnQueue(context, { ...EVERYTHING, limit: 1 }).catch((error) => error.message);
+  const report = archiveOnQueue(context, EVERYTHING);
+  await until(async () => (await queues.jobs()).length === 2);
+  await withRedis(context.settings.queueUrl, (redis) => redis.flushdb());
+  expect(await limited).toContain("has lost the job");
+  await startWorker(context);
+  expect(await report).toMatchObject({ archived: 2 });
+});
