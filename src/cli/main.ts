@@ -1,6 +1,7 @@
 #!/usr/bin/env node
 import { CommanderError } from "commander";
 import { toProblem } from "../errors.js";
+import { collectBuffersYoung } from "./heap.js";
 import { complain } from "./output.js";
 import { createProgram } from "./program.js";
 
@@ -9,6 +10,8 @@ process.stdout.on("error", (error: NodeJS.ErrnoException) => {
   if (error.code !== "EPIPE") complain(`Cannot write the output: ${error.message}`);
   process.exit(error.code === "EPIPE" ? undefined : 1);
 });
+
+collectBuffersYoung();
 
 try {
   await createProgram().parseAsync();

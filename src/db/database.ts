@@ -10,6 +10,8 @@ import { Transaction } from "./transaction.js";
 export interface TransactionOptions {
   /** One read-only REPEATABLE READ view. Otherwise READ COMMITTED, whatever the server's default. */
   snapshot?: boolean;
+  /** For work on a few threads. Given a hundred ids, the planner would often rather read the whole table. */
+  byIndex?: boolean;
   /** Milliseconds; 0 for none. Each defaults to the limit in the settings. */
   lockTimeout?: number;
   statementTimeout?: number;
@@ -85,6 +87,7 @@ export class Database implements Sql {
     return `begin isolation level ${options.snapshot ? "repeatable read read only" : "read committed"};
       set local row_security = off;
       set local jit = off;
+      ${options.byIndex ? "set local enable_seqscan = off;" : ""}
       set local lock_timeout = ${Math.ceil(options.lockTimeout ?? this.limits.lockTimeout)};
       set local statement_timeout = ${Math.ceil(options.statementTimeout ?? this.limits.statementTimeout)};
       set local idle_in_transaction_session_timeout = ${Math.ceil(options.idleTimeout ?? IDLE_TIMEOUT)}`;

@@ -33,7 +33,8 @@ export class Transaction implements Sql {
   /** The result of a query as one binary `COPY` file, in chunks. */
   copyOut(select: string): AsyncGenerator<Buffer> {
     const statement = `copy (${select}) to stdout (format binary)`;
-    return this.read(() => this.client.query(copyStreams.to(statement, { highWaterMark: 1 << 20 })));
+    // A byte stream would copy its waiting chunks into one at each read.
+    return this.read(() => this.client.query(copyStreams.to(statement, { objectMode: true })));
   }
 
   /** Loads one binary `COPY` file into `table (columns)`, and returns the number of rows. */

@@ -1,9 +1,9 @@
 import type { z } from "zod";
 import { UsageError } from "../errors.js";
 import { KEY } from "./fields.js";
+import { formatPath, type KeyPath } from "./key-path.js";
 import { listKeys } from "./keys.js";
 import { closest } from "./wording.js";
-import { formatPath, type KeyPath } from "./yaml.js";
 
 const KINDS: Record<string, string> = {
   object: 'a section of "key: value" lines',

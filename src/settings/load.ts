@@ -1,9 +1,9 @@
 import { dirname, resolve } from "node:path";
 import { describeIssue, explain } from "./explain.js";
 import { readSettingsFile, type SettingsFile } from "./file.js";
+import { formatPath, isSection, type KeyPath } from "./key-path.js";
 import { type SettingsInput, settingsSchema } from "./schema.js";
 import type { Settings } from "./settings.js";
-import { formatPath, isSection, type KeyPath } from "./yaml.js";
 
 export type { SettingsInput };
 

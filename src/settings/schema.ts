@@ -101,8 +101,8 @@ const schedule = z.strictObject({
 
 const limits = z.strictObject({
   concurrency: count(64).prefault(4).describe("Batches in progress at once; at most 64."),
-  batchThreads: count(1000).prefault(100).describe("Threads in a batch; at most 1000."),
-  batchBytes: size.prefault("16MB").describe("Bytes of rows in a batch."),
+  batchThreads: count(1000).prefault(200).describe("Threads in a batch; at most 1000."),
+  batchBytes: size.prefault("8MB").describe("Bytes of rows in a batch."),
   bytesPerSecond: rate.optional().describe("Bytes of rows read from Postgres each second, such as `20MB`."),
   lockTimeout: timeout.prefault("2s").describe("The longest wait for a Postgres lock."),
   statementTimeout: timeout.prefault("5min").describe("The longest that one statement may run."),

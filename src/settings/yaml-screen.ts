@@ -1,7 +1,7 @@
-import { CST, Lexer } from "yaml";
 import { UsageError } from "../errors.js";
 import { lineAt } from "./text-file.js";
 import { spelledOut } from "./wording.js";
+import { yamlLibrary } from "./yaml-library.js";
 
 export const MAX_DEPTH = 20;
 export const TOO_DEEP: [cause: string, hint: string] = [
@@ -22,6 +22,7 @@ export function screenYaml(text: string, name: string): void {
   const refuse = (at: number, cause: string, hint: string): never => {
     throw new UsageError(`${name}:${lineAt(text, at)}: ${cause}`, { hint });
   };
+  const { CST, Lexer } = yamlLibrary();
   let offset = 0;
   let brackets = 0;
   let blocksOnLine = 0;

@@ -1,9 +1,8 @@
-import { type ErrorCode, isAlias, isMap, isScalar, LineCounter, type ParsedNode, parseDocument } from "yaml";
+import type { ErrorCode, ParsedNode } from "yaml";
 import { UsageError } from "../errors.js";
-import { spelledOut } from "./wording.js";
+import { formatPath, isSection, type KeyPath } from "./key-path.js";
+import { yamlLibrary } from "./yaml-library.js";
 import { MAX_DEPTH, screenYaml, TOO_DEEP } from "./yaml-screen.js";
-
-export type KeyPath = readonly PropertyKey[];
 
 export interface YamlFile {
   /** Numbers are left as they were typed, so that the tenant `007` stays `007`. */
@@ -28,6 +27,7 @@ const SYNTAX_ERRORS: Partial<Record<ErrorCode, [cause: string, hint: string]>> =
 };
 
 export function parseYaml(text: string, name: string): YamlFile {
+  const { isAlias, isMap, isScalar, LineCounter, parseDocument } = yamlLibrary();
   screenYaml(text, name);
   const counter = new LineCounter();
   const document = parseDocument(text, {
@@ -99,21 +99,4 @@ export function parseYaml(text: string, name: string): YamlFile {
   }
 
   return { data: read(document.contents, []), lineOf };
-}
-
-export function isSection(value: unknown): value is Record<string, unknown> {
-  return typeof value === "object" && value !== null && !Array.isArray(value);
-}
-
-/** `policy.rules[0].match`. A key is cut at a colon: with the space after it forgotten, the value is part of the key. */
-export function formatPath(path: KeyPath): string {
-  const step = (key: PropertyKey): string =>
-    typeof key === "number"
-      ? `[${key}]`
-      : `.${spelledOut(
-          String(key)
-            .replace(/([:=]).+/s, "$1…")
-            .slice(0, 60),
-        )}`;
-  return path.map(step).join("").replace(/^\./, "");
 }

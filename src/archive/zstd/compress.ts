@@ -11,6 +11,7 @@ function levelFor(bytes: number): number {
 export class Compression {
   private batch: Buffer[] = [];
   private bytes = 0;
+  private scratch: Buffer | undefined;
   private stream: CodecStream | undefined;
   private running: Promise<Buffer[] | null> = Promise.resolve([]);
 
@@ -35,7 +36,7 @@ export class Compression {
 
   async end(): Promise<void> {
     if (!this.stream) {
-      const content = this.take();
+      const content = Buffer.concat(this.batch);
       return this.sink(await this.codec.compress(content, levelFor(content.length)));
     }
     await this.send(true);
@@ -46,18 +47,20 @@ export class Compression {
     this.stream?.close();
   }
 
+  /** V8 answers every 64 MB of new buffers with a full collection, so a stream has one. A thread can share it. */
   private take(): Buffer {
-    const content = Buffer.concat(this.batch);
+    this.scratch ??= Buffer.from(new SharedArrayBuffer(BATCH_BYTES));
+    let at = 0;
+    for (const piece of this.batch) at += piece.copy(this.scratch, at);
     this.batch = [];
     this.bytes = 0;
-    return content;
+    return this.scratch.subarray(0, at);
   }
 
   private async send(last: boolean): Promise<void> {
-    const content = this.take();
     const output = await this.running;
     this.stream ??= this.codec.compressor(this.sizeHint);
-    this.running = this.stream.push(content, last);
+    this.running = this.stream.push(this.take(), last);
     // It is awaited later, or never if something else fails first.
     this.running.catch(() => {});
     await this.emit(output);

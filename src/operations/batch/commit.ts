@@ -26,7 +26,7 @@ import type { Verified } from "./upload.js";
  */
 export function commit(context: Context, job: BatchJob, layout: Layout, verified: Verified[]): Promise<Skipped[]> {
   const { mode } = job;
-  return context.db.transaction(async (tx) => {
+  const work = async (tx: Sql): Promise<Skipped[]> => {
     await shareGlobalLock(tx);
     if (mode !== "copy") await refuseIfPaused(tx);
     const reasons = await obstacles(tx, job, verified);
@@ -38,7 +38,8 @@ export function commit(context: Context, job: BatchJob, layout: Layout, verified
     }
     await record(context, tx, mode, layout.schema, unobstructed());
     return [...reasons].map(([threadId, reason]) => skipped(threadId, reason));
-  });
+  };
+  return context.db.transaction(work, { byIndex: true });
 }
 
 async function obstacles(

@@ -27,7 +27,7 @@ const BUFFER_SLACK = 3;
 export function takeSnapshot(context: Context, job: BatchJob, salt: string, intents: string[]): Promise<Snapshot> {
   const { db, settings } = context;
   const streaming = job.threadIds.length === 1;
-  const options = { snapshot: true, ...(streaming && streamingTimeouts(settings, job.bytes)) };
+  const options = { snapshot: true, byIndex: true, ...(streaming && streamingTimeouts(settings, job.bytes)) };
   return db.transaction(async (tx) => {
     if (job.mode !== "copy") await refuseIfPaused(tx);
     const layout = await readLayout(tx, job.schema);

@@ -1,5 +1,9 @@
-import http, { type ClientRequest, type IncomingMessage } from "node:http";
+import type { ClientRequest, IncomingHttpHeaders, IncomingMessage } from "node:http";
 import https from "node:https";
+import { createRequire } from "node:module";
+
+/** An `import` reads every export, and one of those loads the whole of undici. */
+const http: typeof import("node:http") = createRequire(import.meta.url)("node:http");
 
 /** The parts of the SDK's signed request that go on the wire. */
 export interface SignedRequest {
@@ -15,7 +19,7 @@ export interface SignedRequest {
 
 export interface Answer {
   statusCode: number;
-  headers: http.IncomingHttpHeaders;
+  headers: IncomingHttpHeaders;
   body: IncomingMessage | Buffer;
 }
 
