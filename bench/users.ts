@@ -1,9 +1,10 @@
 // What end users feel: a graph's resume time during a scheduled sweep, and a return to an archived thread.
-// Usage: npm run bench:users -- [sweep] [return]
+// Usage: npm run bench:users -- [--rounds 3] [sweep] [return]
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { pipeline } from "node:stream/promises";
 import { setTimeout as sleep } from "node:timers/promises";
+import { parseArgs } from "node:util";
 import { GetObjectCommand, S3Client } from "@aws-sdk/client-s3";
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import pg from "pg";
@@ -12,11 +13,16 @@ import { TABLE_NAMES } from "../src/checkpoints/tables.js";
 import { rehydrating } from "../src/langgraph/index.js";
 import { withCleanup } from "../test/support/cleanup.js";
 import { supportAgent } from "../test/support/conversations.js";
+import type { TestDatabase } from "../test/support/postgres.js";
 import { temporaryFolder } from "../test/support/stores.js";
 import { CLI, measure, median } from "./measure.js";
 import { ARCHIVE_ALL, printTable, startRig, times, withWorker } from "./rig.js";
 import { WORKLOADS } from "./workloads.js";
 
+const { values, positionals } = parseArgs({
+  allowPositionals: true,
+  options: { rounds: { type: "string", default: "3" } },
+});
 const rig = await startRig();
 const p95 = (all: number[]) => all.toSorted((a, b) => a - b)[Math.ceil(0.95 * all.length) - 1];
 
@@ -26,53 +32,65 @@ async function milliseconds(work: () => Promise<unknown>): Promise<number> {
   return performance.now() - start;
 }
 
+/** A graph's resume times while nothing else runs, half before and half after, and during a scheduled sweep. */
+async function resumesAround(db: TestDatabase, baseEnv: Record<string, string>, pace: string | undefined) {
+  const saver = PostgresSaver.fromConnString(db.ownerUrl);
+  const agent = supportAgent(saver);
+  let count = 0;
+  /** A new user every 50 ms or so, whose approval is then answered. Only the answer is timed. */
+  async function resumes(until: (sofar: number[]) => boolean): Promise<number[]> {
+    const all: number[] = [];
+    while (!until(all)) {
+      const id = `live-${count++}`;
+      await agent.say(id, "a refund, please");
+      all.push(await milliseconds(() => agent.answer(id, "yes")));
+      await sleep(30);
+    }
+    return all;
+  }
+  const env = { ...baseEnv, COLDTHREAD_CONFIG: join(temporaryFolder(), "coldthread.yaml") };
+  const cron = `0 ${(new Date().getUTCHours() + 12) % 24} * * *`;
+  const policy = { finished: "0s", rules: [{ match: { prefix: "live-" }, finished: "14d" }] };
+  writeFileSync(env.COLDTHREAD_CONFIG, JSON.stringify({ schedule: { cron, pace }, policy }));
+  await withWorker(env, () => resumes((all) => all.length === 100));
+  // A missed night is made up as soon as a worker is back.
+  await db.admin(
+    "update coldthread.schedules set settled_through = now() - interval '2 days' where name like 'sweep%'",
+  );
+  const before = await resumes((all) => all.length === 300);
+  const during = await withWorker(env, async (logged) => {
+    let done = false;
+    const finished = logged("Sweep finished").finally(() => (done = true));
+    return (await Promise.all([resumes(() => done), finished]))[0];
+  });
+  const idle = [...before, ...(await resumes((all) => all.length === 300))];
+  await saver.end();
+  const [{ totals }] = await db.admin("select totals from coldthread.runs");
+  if (totals.archived === 0) throw new Error("The sweep archived nothing");
+  return { seconds: totals.seconds, idle: p95(idle), during: p95(during), ratio: p95(during) / p95(idle) };
+}
+
 const CASES = {
   async sweep() {
-    const db = await rig.databaseWith({ ...WORKLOADS.support, threads: 1500 });
-    const saver = PostgresSaver.fromConnString(db.ownerUrl);
-    const agent = supportAgent(saver);
-    let count = 0;
-    /** A new user every 50 ms or so, whose approval is then answered. Only the answer is timed. */
-    async function resumes(until: (sofar: number[]) => boolean): Promise<number[]> {
-      const all: number[] = [];
-      while (!until(all)) {
-        const id = `live-${count++}`;
-        await agent.say(id, "a refund, please");
-        all.push(await milliseconds(() => agent.answer(id, "yes")));
-        await sleep(30);
+    const rows = [];
+    for (const [workload, pace] of [["support"], ["chat"], ["support", "full"]]) {
+      const source = await rig.databaseWith(WORKLOADS[workload]);
+      const rounds: Awaited<ReturnType<typeof resumesAround>>[] = [];
+      while (rounds.length < Number(values.rounds)) {
+        rounds.push(await rig.onCopy(source, (db, env) => resumesAround(db, env, pace)));
       }
-      return all;
+      await source.drop();
+      const middle = (figure: string) => median(rounds.map((round) => round[figure]));
+      rows.push({
+        "scheduled sweep": `${workload}, ${pace ?? "default"} pace`,
+        "takes, s": middle("seconds").toFixed(0),
+        "idle P95, ms": middle("idle").toFixed(1),
+        "P95 during it, ms": middle("during").toFixed(1),
+        ratio: times(middle("ratio")),
+        "each round": rounds.map(({ ratio }) => times(ratio)).join(" "),
+      });
     }
-    const COLDTHREAD_CONFIG = join(temporaryFolder(), "coldthread.yaml");
-    const cron = `0 ${(new Date().getUTCHours() + 12) % 24} * * *`;
-    const policy = { finished: "0s", rules: [{ match: { prefix: "live-" }, finished: "14d" }] };
-    writeFileSync(COLDTHREAD_CONFIG, JSON.stringify({ schedule: { cron }, policy }));
-    await resumes((all) => all.length === 200);
-    const idle = await resumes((all) => all.length === 400);
-    const env = { ...rig.envFor(db), COLDTHREAD_CONFIG };
-    await withWorker(env, async () => {});
-    // A missed night is made up as soon as a worker is back.
-    await db.admin(
-      "update coldthread.schedules set settled_through = now() - interval '2 days' where name like 'sweep%'",
-    );
-    const during = await withWorker(env, async (logged) => {
-      let done = false;
-      const finished = logged("Sweep finished").finally(() => (done = true));
-      return (await Promise.all([resumes(() => done), finished]))[0];
-    });
-    await saver.end();
-    const [{ totals }] = await db.admin("select totals from coldthread.runs");
-    const row = (resume: string, all: number[]) => ({
-      resume,
-      samples: all.length,
-      "median, ms": median(all).toFixed(1),
-      "P95, ms": p95(all).toFixed(1),
-    });
-    printTable([
-      row("idle", idle),
-      row(`during a sweep of ${totals.archived} threads in ${totals.seconds.toFixed(0)} s`, during),
-    ]);
-    console.log(`P95 ratio: ${times(p95(during) / p95(idle))}\n`);
+    printTable(rows);
   },
 
   async return() {
@@ -132,5 +150,5 @@ const CASES = {
 };
 
 console.log(`Node ${process.versions.node}\n`);
-for (const name of process.argv.length > 2 ? process.argv.slice(2) : Object.keys(CASES)) await withCleanup(CASES[name]);
+for (const name of positionals.length > 0 ? positionals : Object.keys(CASES)) await withCleanup(CASES[name]);
 await rig.stop();

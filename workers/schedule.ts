@@ -53,8 +53,8 @@ export class Timetable {
 
 function sweeps({ context: { settings, author }, queues }: Station): Schedule | undefined {
   if (!settings.schedule) return undefined;
-  const { cron, timezone, stopAfter } = settings.schedule;
-  const request = { schemas: settings.schemas, rules: rulesOf(settings), stopAfter };
+  const { cron, timezone, stopAfter, pace } = settings.schedule;
+  const request = { schemas: settings.schemas, rules: rulesOf(settings), stopAfter, pace };
   return {
     name: `sweep at ${cron} ${timezone}`,
     slots: cronSlots(cron, timezone),

@@ -22,7 +22,7 @@ type State = Sweeping["state"];
 
 /** Runs a sweep with its batches on the queue. Its place is saved before each, so that any worker can carry it on. */
 export async function runSweep(station: Station, task: Task<Sweeping>): Promise<Verdict<Sweeping>> {
-  const { db, log } = station.context;
+  const { db, log, settings } = station.context;
   const { turn } = task.order;
   const fresh: State = { name: randomUUID(), startedAt: Date.now(), failures: 0 };
   const state = (): State => task.state ?? fresh;
@@ -33,6 +33,7 @@ export async function runSweep(station: Station, task: Task<Sweeping>): Promise<
     if (turn && !(await isOwed(db, turn.schedule, turn.slot))) return { result: null };
     log.info({ job: task.id, slot: turn?.slot }, task.state ? "Carrying on a sweep" : "Sweep started");
     await task.save(state());
+    await station.queues.batches.limitTo(settings.limits.concurrency);
     report = await sweep(station, task, state, batches);
     task.lost.throwIfAborted();
     await healLater(station, task.order, report);

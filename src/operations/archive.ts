@@ -2,6 +2,7 @@ import { finishRun, RUN_PULSE, startRun, touchRun } from "../catalog/runs.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { toProblem } from "../errors.js";
 import type { Choice } from "../policy/choice.js";
+import type { Pace } from "../settings/settings.js";
 import { archiveBatch } from "./batch/archive-batch.js";
 import type { BatchJob, Mode, Outcome } from "./batch/job.js";
 import { setOwedLocks } from "./batch/locking.js";
@@ -36,6 +37,8 @@ export interface ArchiveRequest extends Choice {
   limit?: number;
   /** Milliseconds after which no further batch starts. */
   stopAfter?: number;
+  /** `full` by default. */
+  pace?: Pace;
   schemas?: string[];
   rules?: Rules;
   /** The scheduled time that this run stands for, in ISO 8601. */
@@ -144,6 +147,7 @@ async function sweepAndTidy(
         choice: { olderThan, include, where },
         rules,
         limit: request.limit ?? Infinity,
+        pace: request.pace ?? "full",
         runBatch: options.runBatch ?? ((job) => archiveBatch(context, job)),
         onChange: await progressReporter(context, request, options, layouts, report),
       },

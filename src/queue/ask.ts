@@ -67,9 +67,9 @@ export async function ask<T extends JobType>(
   }
 }
 
-/** Often at first, so that polling adds about a twentieth to any wait. */
+/** Often at first, so that polling adds about a fiftieth to any wait. */
 async function nextPoll(lane: Lane<JobType>, id: string, waited: number): Promise<void> {
-  const timer = setTimeout(() => lane.finishedHere.emit(id), Math.min(Math.max(waited / 20, 40), 1000));
+  const timer = setTimeout(() => lane.finishedHere.emit(id), Math.min(Math.max(waited / 50, 40), 1000));
   await once(lane.finishedHere, id);
   clearTimeout(timer);
 }

@@ -32,6 +32,11 @@ export class Lane<T extends JobType> {
     await this.call(this.queue.add("job", seal(envelope), options));
   }
 
+  /** The most of its jobs that run at once, over all workers. */
+  async limitTo(jobs: number): Promise<void> {
+    await this.call(this.queue.setGlobalConcurrency(jobs));
+  }
+
   find(id: string): Promise<SealedJob | undefined> {
     return this.call(this.queue.getJob(id));
   }

@@ -18,7 +18,7 @@ import {
 } from "./fields.js";
 import { ROLES } from "./roles.js";
 import { parseCron, parseTimeZone } from "./schedule.js";
-import { type PolicyRule, THREAD_STATES } from "./settings.js";
+import { PACES, type PolicyRule, THREAD_STATES } from "./settings.js";
 
 const because = (error: string, hint: string, ...path: string[]): z.core.$ZodCustomParams => ({
   error,
@@ -97,6 +97,9 @@ const schedule = z.strictObject({
   cron: parsed(z.string(), parseCron).prefault("30 2 * * *").describe("Minute, hour, day, month and weekday."),
   timezone: parsed(z.string(), parseTimeZone).prefault("UTC").describe("A name such as `Asia/Kolkata`."),
   stopAfter: timeout.optional().describe("A scheduled sweep stops after this long; the next carries on."),
+  pace: oneOf(PACES)
+    .prefault("gentle")
+    .describe("`gentle` takes one batch at a time and rests nine times as long; `full` uses all of `limits`."),
 });
 
 const limits = z.strictObject({

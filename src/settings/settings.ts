@@ -46,6 +46,9 @@ export interface Retention {
   objectLock: "off" | "governance" | "compliance";
 }
 
+export const PACES = ["gentle", "full"] as const;
+export type Pace = (typeof PACES)[number];
+
 export interface Limits {
   /** Batches in progress at once. */
   concurrency: number;
@@ -105,7 +108,7 @@ export interface Settings {
   policy: Policy;
   retention: Retention;
   /** With none, workers sweep only when asked. */
-  schedule?: { cron: string; timezone: string; stopAfter?: number };
+  schedule?: { cron: string; timezone: string; stopAfter?: number; pace?: Pace };
   /** Checkpoint metadata keys that are copied into the catalog, for `list --where`. */
   index: string[];
   /** Delete triggers on LangGraph's tables that are known to destroy nothing. */

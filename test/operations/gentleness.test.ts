@@ -84,6 +84,24 @@ describe("limits", () => {
     }
   });
 
+  test.each([
+    ["gentle", [0, 1000, 2000, 36_000]],
+    ["full", [0, 100, 200, 4200]],
+  ])("at a %s pace, batches start at %j", async (pace, expected) => {
+    const { db } = await databaseWith("a", "b", "c", "d");
+    const context = testContext(db, { limits: { ...ONE_BY_ONE, concurrency: pace === "gentle" ? 4 : 1 } });
+    const now = virtualTime();
+    const [starts, lengths] = [[], [100, 100, 4000, 100]];
+    const timing = eachBatch(context, async (run) => {
+      starts.push(now());
+      const outcomes = await run();
+      await sleep(lengths.shift());
+      return outcomes;
+    });
+    expect(await archive(context, { ...EVERYTHING, pace }, timing)).toMatchObject({ archived: 4 });
+    expect(starts).toEqual(expected);
+  });
+
   test("one large thread is streamed at bytesPerSecond", async () => {
     const { db } = await databaseWith("large");
     await pad(db, "large", 100, 64_000);

@@ -36,8 +36,8 @@ describe("sources", () => {
       server: { sessionLifetime: DAY / 2 },
       limits: {
         concurrency: 4,
-        batchThreads: 100,
-        batchBytes: 16e6,
+        batchThreads: 200,
+        batchBytes: 8e6,
         lockTimeout: 2000,
         statementTimeout: 300_000,
         maxReplicaLag: 30_000,

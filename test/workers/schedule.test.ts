@@ -76,6 +76,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     await stopped;
     const [job] = await queues.sweeps.all();
     const envelope = JSON.parse(job.data.json);
+    expect(envelope.order.request.pace).toBe("gentle");
     envelope.state.startedAt -= HOUR;
     await job.updateData({ json: JSON.stringify(envelope) });
     const workers = await Promise.all([0, 1].map(() => startWorker(sibling(context), { tick: 50 })));

@@ -40,14 +40,16 @@ describe.each(BACKENDS)("on %s", (backend) => {
     const filler = archiveOnQueue(context, { ...EVERYTHING, threadIds: ["t00", "t01"] });
     await until(() => first.waiting === 2);
     take.mockClear();
+    // That worker keeps its two places, and the next sweep allows four in all.
+    context.settings.limits.concurrency = 4;
     const report = archiveOnQueue(context, { ...EVERYTHING, threadIds: ids(6).slice(2) });
-    await until(async () => (await queues.batches.all()).length === 4);
+    await until(async () => (await queues.batches.all()).length === 6);
     for (const helper of [sibling(context), sibling(context)]) {
       await onDownload(helper, second.pass);
       await startWorker(helper);
     }
-    await until(() => second.waiting === 2);
-    expect(await queues.batches.all()).toHaveLength(4);
+    await until(() => second.waiting >= 2);
+    expect(await queues.batches.countUnfinished()).toEqual({ active: 4, waiting: 2, delayed: 0 });
     second.open();
     expect(await report).toMatchObject({ archived: 4, failed: 0 });
     expect([first.waiting, second.waiting]).toEqual([2, 4]);

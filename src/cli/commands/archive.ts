@@ -2,6 +2,7 @@ import { type Command, Option } from "commander";
 import { UsageError } from "../../errors.js";
 import type { ArchiveRequest } from "../../operations/archive.js";
 import { parseDuration } from "../../settings/duration.js";
+import { PACES } from "../../settings/settings.js";
 import { type ChoiceFlags, choiceOf, examples, positiveInteger, withChoiceOptions } from "../options.js";
 import { printResult, watched, withContext } from "../session.js";
 import { describeSweep, reportSweepProblems } from "../views/sweep.js";
@@ -9,6 +10,7 @@ import { describeSweep, reportSweepProblems } from "../views/sweep.js";
 interface SweepFlags extends ChoiceFlags {
   limit?: number;
   stopAfter?: string;
+  pace?: ArchiveRequest["pace"];
   keepRows?: boolean;
   queue?: boolean;
 }
@@ -35,6 +37,11 @@ function sweepCommand(program: Command, name: string): Command {
   return withChoiceOptions(program.command(name))
     .option("--limit <count>", "take at most this many threads; the next run carries on", positiveInteger("--limit"))
     .option("--stop-after <duration>", "start no batch after this long; the next run carries on")
+    .addOption(
+      new Option("--pace <pace>", "gentle takes one batch at a time and rests between them (default: full)").choices(
+        PACES,
+      ),
+    )
     .option("--queue", "have the workers do it, and wait for them")
     .addOption(new Option("--dry-run").hideHelp())
     .on("option:dry-run", () => {
@@ -46,7 +53,7 @@ function sweepCommand(program: Command, name: string): Command {
 
 async function sweep(mode: ArchiveRequest["mode"], flags: SweepFlags, command: Command): Promise<void> {
   const stopAfter = flags.stopAfter === undefined ? undefined : parseDuration(flags.stopAfter, "--stop-after");
-  const request: ArchiveRequest = { mode, ...(await choiceOf(flags)), limit: flags.limit, stopAfter };
+  const request: ArchiveRequest = { mode, ...(await choiceOf(flags)), limit: flags.limit, stopAfter, pace: flags.pace };
   const archive = flags.queue
     ? (await import("../../../workers/requests.js")).archiveOnQueue
     : (await import("../../operations/archive.js")).archive;

@@ -4,6 +4,7 @@ import type { Layout } from "../../checkpoints/layout.js";
 import { databaseTime } from "../../db/clock.js";
 import { toProblem } from "../../errors.js";
 import type { Choice } from "../../policy/choice.js";
+import type { Pace } from "../../settings/settings.js";
 import type { BatchJob, Mode, Outcome } from "../batch/job.js";
 import type { Context } from "../context.js";
 import { failed, skipped } from "../results/outcomes.js";
@@ -12,6 +13,7 @@ import { stakeClaim } from "../storage/ownership.js";
 import { BackOff } from "./back-off.js";
 import { type Batch, intoBatches } from "./batches.js";
 import { type Candidate, candidatePages, type Scope } from "./candidates.js";
+import { Pacer } from "./pace.js";
 import type { Place } from "./place.js";
 import { preflight } from "./preflight.js";
 import { addOutcome, type SweepReport } from "./report.js";
@@ -24,6 +26,7 @@ export interface SweepOrder {
   choice: Choice;
   rules: Rules;
   limit: number;
+  pace: Pace;
   runBatch(job: BatchJob): Promise<Outcome[]>;
   resume?: Place | undefined;
   onPlace?: ((place: Place) => Promise<void>) | undefined;
@@ -47,6 +50,7 @@ export class Sweep {
     const { db, settings } = this.context;
     const { mode, layouts, threadIds, stop, resume, onPlace } = this.order;
     const cursor = resume || threadIds ? resume?.cursor : await readCursor(db, mode, this.schemas());
+    const pacer = new Pacer(this.order.pace, settings.limits.concurrency);
     const throttle = new Throttle(settings.limits.bytesPerSecond);
     const backOff = new BackOff(this.context);
     let last = resume?.after;
@@ -59,13 +63,15 @@ export class Sweep {
       )) {
         const layout = layouts.find(({ schema }) => schema === batch.schema);
         const threadId = batch.threadIds.at(-1) ?? "";
-        while (this.running.size >= settings.limits.concurrency) await Promise.race(this.running.keys());
+        while (this.running.size >= pacer.concurrency) await Promise.race(this.running.keys());
+        await pacer.rest(stop.signal);
         await throttle.take(batch.bytes, stop.signal);
         if (layout) await backOff.untilCalm(layout, threadId, stop.signal);
         if (stop.signal.aborted) {
           this.report.stopped = stop.signal.reason;
           break;
         }
+        pacer.startWork();
         const after = { schema: batch.schema, threadId };
         taken += batch.threadIds.length;
         await onPlace?.({
