@@ -62,8 +62,10 @@ for (const workload of positionals.length > 0 ? positionals : Object.keys(WORKLO
     "archive, s": archive.toFixed(1),
     faster: times(baseline / archive),
     "queue, s": queue.toFixed(1),
+    "of direct": times(queue / archive),
     "floor, s": floor.toFixed(1),
     "restore, s": restore.toFixed(1),
+    "faster, each round": rounds.map((each) => times(each.baseline.seconds / each.archive.seconds)).join(" "),
   });
   sizes.push({
     workload,

@@ -23,5 +23,5 @@ export function dependencyProse(): string {
       }
     }
   }
-  return lines.join(" ");
+  return lines.join("\n");
 }

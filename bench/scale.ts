@@ -1,5 +1,5 @@
 // How a sweep bears ten times the threads and a distant store, and, only when named, a backlog at full scale.
-// Usage: npm run bench:scale -- [--rounds 3] [--threads 40000] [growth] [distance] [full]
+// Usage: npm run bench:scale -- [--rounds 3] [--threads 34000] [growth] [distance] [full]
 import { deepStrictEqual } from "node:assert";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
@@ -13,7 +13,7 @@ import { WORKLOADS } from "./workloads.js";
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
-  options: { rounds: { type: "string", default: "3" }, threads: { type: "string", default: "40000" } },
+  options: { rounds: { type: "string", default: "3" }, threads: { type: "string", default: "34000" } },
 });
 const rig = await startRig();
 
@@ -72,7 +72,7 @@ const CASES = {
   },
 
   async full() {
-    const db = await rig.databaseWith({ ...WORKLOADS.chat, turns: 5, threads: Number(values.threads) });
+    const db = await rig.databaseWith({ ...WORKLOADS.support, threads: Number(values.threads) });
     const env = rig.envFor(db);
     const one = async (sql: string) => Number(Object.values((await db.admin(`select ${sql}`))[0])[0]);
     const gigabytes = async (sql: string) => ((await one(sql)) / 1e9).toFixed(2);
