@@ -1,9 +1,11 @@
 import { dirname, resolve } from "node:path";
+import { UsageError } from "../errors.js";
 import { describeIssue, explain } from "./explain.js";
 import { readSettingsFile, type SettingsFile } from "./file.js";
 import { formatPath, isSection, type KeyPath } from "./key-path.js";
 import { type SettingsInput, settingsSchema } from "./schema.js";
 import type { Settings } from "./settings.js";
+import { closest, spelledOut } from "./wording.js";
 
 export type { SettingsInput };
 
@@ -40,6 +42,7 @@ const MAY_BE_BARE = ["policy", "retention", "limits", "s3", "afterSweep", "scrub
 /** Flags beat overrides, then the environment, then the file, then `DATABASE_URL`. Throws a `UsageError`. */
 export function loadSettings(input: LoadInput = {}): Settings {
   const { env = process.env, cwd = process.cwd(), flags = {}, overrides = {} } = input;
+  refuseMisspelt(env);
   const variable = (name: string): string | undefined => env[name] || undefined;
   const file = readSettingsFile(input.configFile ?? variable("COLDTHREAD_CONFIG"), cwd);
 
@@ -73,6 +76,17 @@ export function loadSettings(input: LoadInput = {}): Settings {
     ageOldIdentityFile: pathOf("ageOldIdentityFile"),
     langgraphAesKey: variable("COLDTHREAD_LANGGRAPH_AES_KEY"),
   };
+}
+
+/** Ignored, a misspelt name would quietly mean another database, another schema, or no encryption. */
+function refuseMisspelt(env: NodeJS.ProcessEnv): void {
+  const known = [...Object.values(VARIABLES), "COLDTHREAD_CONFIG", "COLDTHREAD_LANGGRAPH_AES_KEY"];
+  for (const name of Object.keys(env).filter((each) => /^cold/i.test(each) && env[each])) {
+    const meant = closest(name, known, 1);
+    if (meant && !env[meant]) {
+      throw new UsageError(`The variable ${spelledOut(name)} is not a setting`, { hint: `Did you mean ${meant}?` });
+    }
+  }
 }
 
 function fileLayer(file: SettingsFile | undefined): Layer {

@@ -13,10 +13,10 @@ export function spelledOut(text: string): string {
 }
 
 /** The known word that `word` is most likely a misspelling of. */
-export function closest(word: string, known: readonly string[]): string | undefined {
+export function closest(word: string, known: readonly string[], mostEdits = 2): string | undefined {
   const plain = (text: string): string => text.toLowerCase().replace(/[\s_-]/g, "");
   const typed = plain(word.slice(0, MAX_SHOWN));
-  const allowed = typed.length > 4 ? 2 : 1;
+  const allowed = typed.length > 4 ? mostEdits : 1;
   return known
     .map((candidate) => ({ candidate, edits: editDistance(typed, plain(candidate)) }))
     .filter(({ edits }) => edits <= allowed)

@@ -49,7 +49,7 @@ describe("sources", () => {
       prices: { postgres: 0.115, store: 0.023, currency: "USD" },
     });
     for (const yaml of ["", "---\n# nothing\n", "policy:\n  # finished: 1d\n"]) expect(load(yaml)).toEqual(defaults);
-    expect(load("schedule: {}").schedule).toEqual({ cron: "30 2 * * *", timezone: "UTC" });
+    expect(load("schedule: {}").schedule).toEqual({ cron: "30 2 * * *", timezone: "UTC", pace: "gentle" });
   });
 
   it("ranks flags, overrides, variables, the file and DATABASE_URL", () => {
@@ -192,6 +192,20 @@ describe("mistakes", () => {
     for (const deep of ["[".repeat(30), "[".repeat(900_000), "- ".repeat(400_000), indented]) {
       expect(await refusal(() => load(deep))).toContain("nesting");
     }
+  });
+
+  it("refuses a misspelt variable, but not those of other programs", async () => {
+    for (const [name, meant] of [
+      ["COLDTHREAD_AGE_IDENTIY_FILE", "COLDTHREAD_AGE_IDENTITY_FILE"],
+      ["COLDTHREAD_SCHEMAS", "COLDTHREAD_SCHEMA"],
+      ["cold_thread_store", "COLDTHREAD_STORE"],
+    ]) {
+      const message = await refusal(() => load("", { env: { [name]: "x" } }));
+      expect(message).toMatch(new RegExp(`${name} is not a setting.*mean ${meant}`));
+    }
+    // Kubernetes sets the first two for a service named coldthread.
+    const env = { COLDTHREAD_PORT: "1", COLDTHREAD_SERVICE_HOST: "h", COLDTHREAD_URL: "u", COLDTHREAD_STAGE: "s" };
+    expect(load("", { env }).schema).toBe("public");
   });
 
   it("names the variable, flag or override at fault", async () => {
