@@ -1,6 +1,6 @@
 import type { ArchiveHeader, ArchiveKind } from "../archive/header.js";
 import type { ArchiveSummary } from "../archive/summary.js";
-import type { Sql } from "../db/sql.js";
+import { type Sql, storable } from "../db/sql.js";
 import type { ThreadState } from "../settings/settings.js";
 import type { ObjectRef } from "../store/store.js";
 import type { ThreadStatus } from "./threads.js";
@@ -93,7 +93,7 @@ export function readArchives(sql: Sql, schema: string, threadIds: string[]): Pro
   return sql.query<ArchiveRecord>(
     `select ${ARCHIVE_FIELDS} from coldthread.archives a where schema_name = $1 and thread_id = any($2)
       order by thread_id, generation`,
-    [schema, threadIds.filter((id) => !id.includes("\0"))],
+    [schema, storable(threadIds)],
   );
 }
 
@@ -108,7 +108,7 @@ export async function readCurrentArchives(
   const records = await sql.query<ArchiveRecord>(
     `select ${ARCHIVE_FIELDS} from coldthread.threads t join coldthread.archives a using (schema_name, thread_id, generation)
       where t.schema_name = $1 and t.thread_id = any($2) and a.thread_id = any($2) and t.status = coalesce($3, t.status)`,
-    [schema, threadIds, status],
+    [schema, storable(threadIds), status],
   );
   return new Map(records.map((record) => [record.threadId, record]));
 }
@@ -116,6 +116,15 @@ export async function readCurrentArchives(
 export interface Check extends ArchiveId {
   /** Null for a sound archive. */
   damage: string | null;
+}
+
+/** The condition on a row of `archives`. */
+export const ENCRYPTED = "key like '%.age'";
+
+export async function hasEncryptedArchives(sql: Sql): Promise<boolean> {
+  return (
+    (await sql.query(`select from coldthread.archives where ${ENCRYPTED} order by archived_at limit 1`)).length > 0
+  );
 }
 
 export async function recordChecks(sql: Sql, checks: Check[]): Promise<void> {

@@ -22,3 +22,8 @@ export function identifiers(names: string[]): string {
 export function likePrefix(prefix: string): string {
   return `${prefix.replace(/[\\%_]/g, "\\$&")}%`;
 }
+
+/** No row has an id with a NUL, and asking Postgres for one would be an error. */
+export function storable(ids: string[]): string[] {
+  return ids.filter((id) => !id.includes("\0"));
+}

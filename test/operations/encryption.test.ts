@@ -20,6 +20,7 @@ import type { SettingsInput } from "../../src/settings/load.js";
 import { newKey } from "../support/age.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
+import { hold } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { beforeReadBack } from "../support/interference.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
@@ -173,4 +174,18 @@ test("nothing is archived without a key that was asked for", async () => {
   const job = { schema: "public", threadIds: ["a"], bytes: 0, choice: EVERYTHING, rules: rulesOf(context.settings) };
   expect(await archiveBatch(using(), { ...job, mode: "archive" })).toMatchObject([{ problem: { code: "key" } }]);
   expect(await archiveKeys(context)).toEqual([]);
+});
+
+test("a process with no key adds nothing to an encrypted store, until encryption is turned off", async () => {
+  const { db, key, using, context } = await setUp("a", "b");
+  await archive(context, { ...EVERYTHING, threadIds: ["a"] });
+  const objects = async () => (await collect((await context.store()).list(""))).map((object) => object.key);
+  const [rows, before] = [await dumpRows(db), await objects()];
+  const refusal = { code: "key", message: expect.stringMatching(/no key may not write/) };
+  await expect(archive(using(), EVERYTHING)).rejects.toMatchObject(refusal);
+  await expect(forget(using(), "b")).rejects.toMatchObject(refusal);
+  await expect(hold(using(), "b")).rejects.toMatchObject(refusal);
+  expect([await dumpRows(db), await objects()]).toEqual([rows, before]);
+  expect(await archive(using({ ageOldIdentityFile: key.file }), EVERYTHING)).toMatchObject({ archived: 1 });
+  expect((await show(context, "b")).key).toMatch(/\.zst$/);
 });

@@ -1,5 +1,5 @@
 import { keyringOf } from "../../archive/age/keyring.js";
-import { ARCHIVE_FIELDS, type ArchiveRecord } from "../../catalog/archives.js";
+import { ARCHIVE_FIELDS, type ArchiveRecord, ENCRYPTED } from "../../catalog/archives.js";
 import { countOwedLocks } from "../../catalog/intents.js";
 import { KeyError } from "../../errors.js";
 import type { Settings } from "../../settings/settings.js";
@@ -9,8 +9,6 @@ import { counted } from "../../text.js";
 import type { Context } from "../context.js";
 import { readPinned } from "../reading/read-pinned.js";
 import { type Finding, failureFrom, ok, warning } from "./check.js";
-
-const ENCRYPTED = "key like '%.age'";
 
 export async function checkKeys(settings: Settings): Promise<Finding[]> {
   const { recipients } = await keyringOf(settings);

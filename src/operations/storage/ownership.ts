@@ -1,8 +1,9 @@
 import { randomBytes } from "node:crypto";
+import { hasEncryptedArchives } from "../../catalog/archives.js";
 import { isRebuilding, readBinding, recordClaims, unknownClaims } from "../../catalog/binding.js";
 import { catalogVersion } from "../../catalog/migrate.js";
 import type { Sql } from "../../db/sql.js";
-import { RefusedError, UsageError } from "../../errors.js";
+import { KeyError, RefusedError, UsageError } from "../../errors.js";
 import { markerBytes, readMarker, type StoreIdentity } from "../../store/marker.js";
 import { CLAIMS_PREFIX, THREADS_PREFIX } from "../../store/object-names.js";
 import { putBytes } from "../../store/small-objects.js";
@@ -27,10 +28,10 @@ export async function requireOwnMarker({ db }: { db: Sql }, store: Store, marker
 }
 
 /**
- * Throws unless this database may change the store. A copy of the database has the same catalog, so it is told by
+ * Throws unless this process may change the store. A copy of the database has the same catalog, so it is told by
  * its own identity, or else by a claim that the original has made since.
  */
-export async function requireOwnership({ db }: Context, store: Store): Promise<void> {
+export async function requireOwnership({ db, settings }: Context, store: Store): Promise<void> {
   if ((await readBinding(db))?.copied) {
     throw new RefusedError(`This database is a copy of the one that owns ${store.url}`, { hint: TAKE_OVER });
   }
@@ -46,6 +47,11 @@ export async function requireOwnership({ db }: Context, store: Store): Promise<v
         hint: "If the database was restored from a backup, run `coldthread rebuild`. If not, run `coldthread journal verify`.",
       },
     );
+  }
+  if (!settings.ageIdentityFile && !settings.ageOldIdentityFile && (await hasEncryptedArchives(db))) {
+    throw new KeyError(`${store.url} holds encrypted archives, and a process with no key may not write there`, {
+      hint: "Set COLDTHREAD_AGE_IDENTITY_FILE. To stop encrypting, name that file in COLDTHREAD_AGE_OLD_IDENTITY_FILE instead.",
+    });
   }
 }
 
