@@ -27,7 +27,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: For three days no sweep has reached the last thread.
-          action: Raise schedule.stopAfter or the limits, unless this is a first backlog.
+          action: Raise schedule.stopAfter, or set schedule.pace to full, unless this is a first backlog.
 
       - alert: ColdthreadDamageFound
         # A restore that meets damage does not mark the archive; `verify` and the scrub do.

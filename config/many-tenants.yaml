@@ -29,6 +29,8 @@ schedule:
   cron: "0 1 * * *"
   timezone: UTC
   stopAfter: 4h
+  # The database has cores to spare, so the limits below set the speed.
+  pace: full
 
 index: [tenant, user_id]
 

@@ -1,4 +1,4 @@
-import { likePrefix, type Sql } from "../db/sql.js";
+import { likePrefix, type Sql, storable } from "../db/sql.js";
 import type { ThreadState } from "../settings/settings.js";
 import { threadPrefix } from "../store/object-names.js";
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
@@ -184,7 +184,7 @@ function conditions(filter: ArchiveFilter): Conditions {
   const terms = ["true"];
   if (filter.schemas?.length === 1) terms.push(`a.schema_name = ${bind(filter.schemas[0])}`);
   else if (filter.schemas) terms.push(`a.schema_name = any(${bind(filter.schemas)})`);
-  if (filter.threadIds) terms.push(`a.thread_id = any(${bind(filter.threadIds.filter((id) => !id.includes("\0")))})`);
+  if (filter.threadIds) terms.push(`a.thread_id = any(${bind(storable(filter.threadIds))})`);
   if (filter.prefix) terms.push(`a.thread_id like ${bind(likePrefix(filter.prefix))}`);
   if (filter.states) terms.push(`a.state = any(${bind(filter.states)})`);
   if (filter.where) terms.push(`a.metadata @> ${bind(JSON.stringify(filter.where))}`);

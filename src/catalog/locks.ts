@@ -65,3 +65,12 @@ export async function tryLockThreads(sql: Sql, schema: string, threadIds: string
   );
   return new Set(rows.map((row) => row.id));
 }
+
+/** Likewise, but it keeps out only operations, and none of the application's reads and writes. */
+export async function tryShareThreads(sql: Sql, schema: string, threadIds: string[]): Promise<string[]> {
+  const rows = await sql.query<{ id: string }>(
+    "select id from unnest($2::text[]) id where pg_try_advisory_xact_lock_shared(coldthread.thread_lock_key($1, id))",
+    [schema, threadIds],
+  );
+  return rows.map((row) => row.id);
+}

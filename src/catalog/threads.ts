@@ -1,4 +1,4 @@
-import type { Sql } from "../db/sql.js";
+import { type Sql, storable } from "../db/sql.js";
 
 /**
  * How Postgres stands to the thread's archive. `live`: it had every row when coldthread last looked. `archived`: the
@@ -39,7 +39,7 @@ export async function readThreads(sql: Sql, schema: string, threadIds: string[])
       left join lateral (select * from coldthread.sightings where ${own} limit 1) s on true
       where t.status is not null or h.held or s.first_seen_at is not null`,
     // Postgres cannot hold a NUL, so no thread has one.
-    [schema, threadIds.filter((id) => !id.includes("\0"))],
+    [schema, storable(threadIds)],
   );
   const records = new Map(rows.map((row) => [row.threadId, row]));
   return (threadId) => records.get(threadId) ?? unrecorded(threadId);

@@ -1,3 +1,4 @@
+import { storable } from "../db/sql.js";
 import { canHoldId, idType, type Layout, tableOf } from "./layout.js";
 import { TABLE_NAMES, type TableName } from "./tables.js";
 
@@ -9,7 +10,7 @@ export const ASKED_THREADS = "unnest($1::text[], $2::uuid[]) as asked(as_text, a
 
 /** The values of `$1` and `$2`. */
 export function askedValues(layout: Layout, threadIds: string[]): [string[], (string | null)[]] {
-  const ids = [...new Set(threadIds)].filter((id) => !id.includes("\0"));
+  const ids = storable([...new Set(threadIds)]);
   const uuidTable = TABLE_NAMES.map((table) => layout.tables[table]).find((shape) => idType(shape) === "uuid");
   return [ids, uuidTable ? ids.map((id) => (canHoldId(uuidTable, id) ? id : null)) : []];
 }

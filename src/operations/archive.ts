@@ -48,7 +48,7 @@ export interface ArchiveRequest extends Choice {
 export interface ArchiveOptions extends Watch {
   /** Where batches run: in this process, unless a worker hands them to the queue. */
   runBatch?: (job: BatchJob) => Promise<Outcome[]>;
-  /** Awaited before each batch starts. */
+  /** Awaited before each batch starts, and before each rest. */
   onPlace?: (place: Place) => Promise<void>;
   /** Carries on the same request from there, totals and limit included. */
   resume?: Place | undefined;
@@ -67,11 +67,11 @@ export async function archive(
   const started = performance.now();
   const report = structuredClone(options.resume?.report) ?? emptyReport(request.mode ?? "archive");
   const slot = request.slot ? new Date(request.slot) : null;
-  const begin = async (): Promise<{ layouts: Layout[]; absent: Skipped[]; runId: number }> => ({
+  const begin = async (): Promise<Prepared & { runId: number }> => ({
     ...(await prepareArchive(context, request)),
     runId: await startRun(db, { mode: report.mode, actor: author.actor, slot }),
   });
-  const { layouts, absent, runId } = await begin().catch(async (error: unknown) => {
+  const { layouts, absent, rules, runId } = await begin().catch(async (error: unknown) => {
     await notify(context, {
       event: "sweep",
       trouble: request.threadIds ? "it could not start" : toProblem(error).message,
@@ -85,7 +85,7 @@ export async function archive(
   const pulse = setInterval(() => touchRun(db, runId, totalsOf(report)).catch(() => {}), RUN_PULSE).unref();
   try {
     await recordPolicy(context, request);
-    await sweepAndTidy(context, request, options, layouts, report);
+    await sweepAndTidy(context, { ...request, rules }, options, layouts, report);
   } catch (error) {
     report.error ??= toProblem(error);
   }
@@ -108,33 +108,36 @@ function isNightly({ threadIds, where }: ArchiveRequest, { mode, stopped }: Swee
   return mode === "archive" && !threadIds && !where && stopped !== "signal";
 }
 
+interface Prepared {
+  layouts: Layout[];
+  absent: Skipped[];
+  /** With the protection that this process insists on. */
+  rules: Rules;
+}
+
 /** Everything that can refuse comes before `init`, which is the first thing to write. */
-export async function prepareArchive(
-  context: Context,
-  request: ArchiveRequest,
-): Promise<{ layouts: Layout[]; absent: Skipped[] }> {
+export async function prepareArchive(context: Context, request: ArchiveRequest): Promise<Prepared> {
   const { db, settings } = context;
   const [layouts] = await Promise.all([
     preflight(context, request.schemas ?? settings.schemas, request.mode ?? "archive"),
     context.store(),
   ]);
   const absent = await absentThreads(db, { layouts, threadIds: request.threadIds });
-  await requireProtection(context, request.rules);
+  const rules = await requireProtection(context, request.rules);
   await init(context);
-  return { layouts, absent };
+  return { layouts, absent, rules };
 }
 
 async function sweepAndTidy(
   context: Context,
-  request: ArchiveRequest,
+  request: ArchiveRequest & { rules: Rules },
   options: ArchiveOptions,
   layouts: Layout[],
   report: SweepReport,
 ): Promise<void> {
-  const { threadIds, olderThan, include, where } = request;
+  const { threadIds, olderThan, include, where, rules } = request;
   const { stop, release } = stopper(request.stopAfter, options.signal);
   try {
-    const rules = await requireProtection(context, request.rules);
     await setOwedLocks(context).catch(warn(context, "Some earlier archives are still owed their lock"));
     const before = await measureTables(context, layouts);
     const schemas = layouts.map(({ schema }) => schema);

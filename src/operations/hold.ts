@@ -15,7 +15,7 @@ import { outwaitCommits } from "../catalog/locks.js";
 import { knownSchemas, readThreads } from "../catalog/threads.js";
 import { readLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/presence.js";
-import type { Sql } from "../db/sql.js";
+import { type Sql, storable } from "../db/sql.js";
 import { NotFoundError, RefusedError } from "../errors.js";
 import { threadDigest } from "../store/object-names.js";
 import { quoted } from "../text.js";
@@ -184,12 +184,7 @@ async function holdNamed(
     }
     return ids.filter((id) => held.has(id));
   };
-  await holdThreads(
-    context,
-    grounds,
-    threadIds.filter((id) => !id.includes("\0")),
-    existing,
-  );
+  await holdThreads(context, grounds, storable(threadIds), existing);
   for (const id of threadIds) if (!held.has(id)) addShortfall(report, schema, failed(id, noSuchThread(schema, id)));
   return [...held];
 }
@@ -210,13 +205,7 @@ async function holdsToRelease(
     return same;
   }
   const threadIds = await chooseThreads(context, await openSource(context, schema), request);
-  const holds = (
-    await readThreadHolds(
-      context.db,
-      schema,
-      threadIds.filter((id) => !id.includes("\0")),
-    )
-  ).filter(ofCase);
+  const holds = (await readThreadHolds(context.db, schema, storable(threadIds))).filter(ofCase);
   const direct = holds.filter(({ filterId }) => !filterId);
   const [covered, own] = [
     new Set(holds.map(({ threadId }) => threadId)),

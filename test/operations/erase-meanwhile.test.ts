@@ -1,12 +1,14 @@
 import { expect, test, vi } from "vitest";
 import { UnavailableError } from "../../src/errors.js";
+import { archive } from "../../src/operations/archive.js";
+import { archiveBatch } from "../../src/operations/batch/archive-batch.js";
 import { cancelErasure, erasePending, pendingErasures } from "../../src/operations/erase.js";
 import { expire } from "../../src/operations/expire.js";
 import { extend } from "../../src/operations/extend.js";
 import { pause } from "../../src/operations/pause.js";
 import { rebuild } from "../../src/operations/rebuild.js";
 import { restore } from "../../src/operations/restore.js";
-import { collect, testContext } from "../support/coldthread.js";
+import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { aroundStatement, beforeReadBack, beforeStatement, untilBlocked } from "../support/interference.js";
@@ -183,4 +185,35 @@ test.each([{}, { as: "copy" }])("it waits for a restore, and takes what that bro
   expect(await restore(context, { threadIds: ["a"], ...to })).toMatchObject({ restored: 1 });
   await erasing;
   expect([(await dumpRows(db)).checkpoints, await standings(context)]).toEqual([[], {}]);
+});
+
+test("a sweep that stops at a thread does not note its id down once it has been erased", async () => {
+  const { db } = await databaseWith("a", "b");
+  const context = testContext(db);
+  const runBatch = (job) => archiveBatch(context, job).finally(() => eraseNow(context, "a"));
+  expect(await archive(context, { ...EVERYTHING, limit: 1 }, { runBatch })).toMatchObject({ stopped: "limit" });
+  expect(await db.admin("select thread_id from coldthread.cursors")).toEqual([]);
+});
+
+test("nor does it note when it first saw a thread that was erased after the scan", async () => {
+  const { db } = await databaseWith("a", "b");
+  await db.admin("delete from checkpoints; delete from checkpoint_writes");
+  const context = testContext(db);
+  aroundStatement(/as "threadId", head.id/, (run) => run().finally(() => eraseNow(context, "a")));
+  await archive(context);
+  expect(await db.admin("select thread_id from coldthread.sightings")).toEqual([{ thread_id: "b" }]);
+});
+
+test("nor does it save, or hand to a worker, a thread that was erased while it waited its turn", async () => {
+  const { db } = await databaseWith("a", "erased", "z");
+  const context = testContext(db, { limits: { concurrency: 1, batchThreads: 1 } });
+  const written = [];
+  const runBatch = async (job) => {
+    if (job.threadIds[0] === "a") await eraseNow(context, "erased");
+    written.push(job);
+    return archiveBatch(context, job);
+  };
+  const onPlace = async (place) => void written.push(place);
+  expect(await archive(context, EVERYTHING, { runBatch, onPlace })).toMatchObject({ archived: 2, skipped: 1 });
+  expect(JSON.stringify(written)).not.toContain("erased");
 });

@@ -102,6 +102,27 @@ describe("limits", () => {
     expect(starts).toEqual(expected);
   });
 
+  test("a long sweep heals a run that was in flight during one of its own batches", async () => {
+    const { db, agent, saver } = await databaseWith("a", "b", "c");
+    const context = testContext(db, { limits: ONE_BY_ONE });
+    virtualTime();
+    const slow = eachBatch(context, async (run, { threadIds }) => {
+      await sleep(61_000);
+      if (threadIds[0] !== "a") return run();
+      const getTuple = saver.getTuple.bind(saver);
+      let outcomes: unknown;
+      vi.spyOn(saver, "getTuple").mockImplementationOnce(async (config) => {
+        const tuple = await getTuple(config);
+        outcomes = await run();
+        return tuple;
+      });
+      await agent.say("a", "second");
+      return outcomes;
+    });
+    expect(await archive(context, EVERYTHING, slow)).toMatchObject({ archived: 3, healed: 1, damaged: 0 });
+    expect((await agent.state("a")).notes).toEqual({ first: "hello from a" });
+  });
+
   test("one large thread is streamed at bytesPerSecond", async () => {
     const { db } = await databaseWith("large");
     await pad(db, "large", 100, 64_000);

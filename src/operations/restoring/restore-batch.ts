@@ -33,12 +33,7 @@ export async function restoreBatches(
   schema: string,
   threadIds: string[],
 ): Promise<ArchiveRecord[][]> {
-  const archives = await readCurrentArchives(
-    db,
-    schema,
-    threadIds.filter((id) => !id.includes("\0")),
-    "archived",
-  );
+  const archives = await readCurrentArchives(db, schema, threadIds, "archived");
   return grouped(
     [...archives.values()].filter(({ needsParent }) => !needsParent),
     settings.limits,

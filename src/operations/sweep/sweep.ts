@@ -1,7 +1,8 @@
-import { clearCursors, readCursor, saveCursor } from "../../catalog/cursors.js";
+import { type Cursor, clearCursors, readCursor, saveCursor } from "../../catalog/cursors.js";
 import { recordSightings } from "../../catalog/threads.js";
 import type { Layout } from "../../checkpoints/layout.js";
 import { databaseTime } from "../../db/clock.js";
+import type { Sql } from "../../db/sql.js";
 import { toProblem } from "../../errors.js";
 import type { Choice } from "../../policy/choice.js";
 import type { Pace } from "../../settings/settings.js";
@@ -10,9 +11,11 @@ import type { Context } from "../context.js";
 import { failed, skipped } from "../results/outcomes.js";
 import type { Rules } from "../rules/judge.js";
 import { stakeClaim } from "../storage/ownership.js";
+import { Aftercare } from "./aftercare.js";
 import { BackOff } from "./back-off.js";
 import { type Batch, intoBatches } from "./batches.js";
 import { type Candidate, candidatePages, type Scope } from "./candidates.js";
+import { notErased, unlessErased } from "./erased.js";
 import { Pacer } from "./pace.js";
 import type { Place } from "./place.js";
 import { preflight } from "./preflight.js";
@@ -39,50 +42,52 @@ export interface SweepOrder {
 /** Scans, chooses, and keeps a bounded number of batches going, at the pace that the limits allow. */
 export class Sweep {
   private readonly running = new Map<Promise<void>, Batch>();
+  private readonly aftercare: Aftercare;
 
   constructor(
     private readonly context: Context,
     private readonly order: SweepOrder,
     private readonly report: SweepReport,
-  ) {}
+  ) {
+    this.aftercare = new Aftercare(context, report);
+  }
 
   async run(): Promise<void> {
     const { db, settings } = this.context;
-    const { mode, layouts, threadIds, stop, resume, onPlace } = this.order;
+    const { mode, layouts, threadIds, stop, resume, onPlace, pace } = this.order;
     const cursor = resume || threadIds ? resume?.cursor : await readCursor(db, mode, this.schemas());
-    const pacer = new Pacer(this.order.pace, settings.limits.concurrency);
+    const pacer = new Pacer(pace, settings.limits.concurrency);
     const throttle = new Throttle(settings.limits.bytesPerSecond);
     const backOff = new BackOff(this.context);
     let last = resume?.after;
     let taken = resume?.taken ?? 0;
+    const savePlace = async (...starting: Batch[]): Promise<void> => {
+      const running = [...this.running.values(), ...starting];
+      await onPlace?.({ cursor, after: last, taken, running, report: structuredClone(this.report) });
+    };
     try {
       for (const batch of resume?.running ?? []) this.start(batch);
-      for await (const batch of intoBatches(
-        this.chosen({ layouts, threadIds, cursor, after: last }),
-        settings.limits,
-      )) {
-        const layout = layouts.find(({ schema }) => schema === batch.schema);
-        const threadId = batch.threadIds.at(-1) ?? "";
+      const chosen = this.chosen({ layouts, threadIds, cursor, after: last });
+      for await (const planned of intoBatches(chosen, settings.limits)) {
         while (this.running.size >= pacer.concurrency) await Promise.race(this.running.keys());
+        await this.aftercare.healDue(stop.signal);
+        // An erasure waits for a saved place that names its thread.
+        if (pace === "gentle") await savePlace();
         await pacer.rest(stop.signal);
-        await throttle.take(batch.bytes, stop.signal);
-        if (layout) await backOff.untilCalm(layout, threadId, stop.signal);
+        await throttle.take(planned.bytes, stop.signal);
+        await backOff.untilCalm(this.layoutOf(planned.schema), planned.threadIds.at(-1) ?? "", stop.signal);
         if (stop.signal.aborted) {
           this.report.stopped = stop.signal.reason;
           break;
         }
         pacer.startWork();
-        const after = { schema: batch.schema, threadId };
-        taken += batch.threadIds.length;
-        await onPlace?.({
-          cursor,
-          after,
-          taken,
-          running: [...this.running.values(), batch],
-          report: structuredClone(this.report),
-        });
+        taken += planned.threadIds.length;
+        const batch = onPlace ? await this.withoutErased(planned) : planned;
+        const threadId = batch.threadIds.at(-1);
+        if (threadId === undefined) continue;
+        last = { schema: batch.schema, threadId };
+        await savePlace(batch);
         this.start(batch);
-        last = after;
       }
     } finally {
       await Promise.all(this.running.keys());
@@ -90,7 +95,21 @@ export class Sweep {
     }
     if (threadIds) return;
     if (!this.report.stopped) await clearCursors(db, mode, this.schemas());
-    else if (last) await saveCursor(db, mode, last);
+    else if (last) await this.notePlace(last);
+  }
+
+  /** For a batch whose ids are about to be saved. */
+  private async withoutErased(batch: Batch): Promise<Batch> {
+    const threadIds = await this.context.db.transaction((tx) =>
+      notErased(tx, this.layoutOf(batch.schema), batch.threadIds),
+    );
+    this.report.skipped += batch.threadIds.length - threadIds.length;
+    return { ...batch, threadIds };
+  }
+
+  private notePlace(cursor: Cursor): Promise<void> {
+    const save = (sql: Sql): Promise<void> => saveCursor(sql, this.order.mode, cursor);
+    return unlessErased(this.context.db, this.layoutOf(cursor.schema), [cursor.threadId], save);
   }
 
   private async *chosen(scope: Scope): AsyncGenerator<Candidate> {
@@ -125,7 +144,11 @@ export class Sweep {
   private async noteTimeless(page: Candidate[]): Promise<void> {
     const unseen = page.filter(({ facts, record }) => !facts.lastActivity && !record.firstSeenAt);
     const threadIds = unseen.map(({ facts }) => facts.threadId);
-    if (unseen[0]) await recordSightings(this.context.db, unseen[0].schema, threadIds);
+    if (!unseen[0]) return;
+    const { schema } = unseen[0];
+    await unlessErased(this.context.db, this.layoutOf(schema), threadIds, (sql, ids) =>
+      recordSightings(sql, schema, ids),
+    );
   }
 
   private start(batch: Batch): void {
@@ -138,7 +161,10 @@ export class Sweep {
   }
 
   private async finish(schema: string, outcomes: Outcome[]): Promise<void> {
-    for (const outcome of outcomes) addOutcome(this.report, schema, outcome);
+    for (const outcome of outcomes) {
+      addOutcome(this.report, schema, outcome);
+      if (outcome.result === "archived" && this.order.mode !== "copy") this.aftercare.note(schema, outcome.threadId);
+    }
     this.order.onChange();
     if (this.report.error || outcomes.some(({ result }) => result === "archived")) return;
     // Bad threads must not stop the rest, but a pause, or a database or store that is down, must.
@@ -150,6 +176,12 @@ export class Sweep {
       this.report.error ??= toProblem(error);
       this.order.stop.abort("error");
     }
+  }
+
+  private layoutOf(schema: string): Layout {
+    const layout = this.order.layouts.find((each) => each.schema === schema);
+    if (!layout) throw new Error("A sweep met a thread outside its schemas");
+    return layout;
   }
 
   private schemas(): string[] {

@@ -33,9 +33,19 @@ export function noHealing(): HealReport {
 
 /** Puts archived rows back under live rows that continue them: those of a run that was in flight during a delete. */
 export async function heal(context: Context, request: HealRequest = {}, signal?: AbortSignal): Promise<HealReport> {
-  const { db, settings } = context;
   await requireCatalog(context);
   const report = noHealing();
+  await healInto(context, request, report, signal);
+  return report;
+}
+
+export async function healInto(
+  context: Context,
+  request: HealRequest,
+  report: HealReport,
+  signal?: AbortSignal,
+): Promise<void> {
+  const { db, settings } = context;
   for (const schema of request.schemas ?? settings.schemas) {
     const layout = (await hasColdThreads(db, schema)) && (await findLayout(db, schema));
     if (!layout) continue;
@@ -44,10 +54,9 @@ export async function heal(context: Context, request: HealRequest = {}, signal?:
       for (const threadId of replaced)
         noteUnhealed(report, schema, threadId, differentConversation({ schema, threadId }));
       for (const threadId of continued) if (!signal?.aborted) await healThread(context, report, schema, threadId);
-      if (signal?.aborted) return report;
+      if (signal?.aborted) return;
     }
   }
-  return report;
 }
 
 export async function findReturned(
