@@ -1,5 +1,5 @@
-// How a sweep bears ten times the threads and a distant store, and, only when named, a backlog at full scale.
-// Usage: npm run bench:scale -- [--rounds 3] [--threads 34000] [growth] [distance] [full]
+// How a sweep bears ten times the threads, a distant store and the queue, and, only when named, a backlog at full scale.
+// Usage: npm run bench:scale -- [--rounds 3] [--threads 34000] [growth] [distance] [queue] [full]
 import { deepStrictEqual } from "node:assert";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
@@ -8,7 +8,7 @@ import { parseArgs } from "node:util";
 import { TABLE_NAMES } from "../src/checkpoints/tables.js";
 import { dumpRows, type TestDatabase } from "../test/support/postgres.js";
 import { CLI, measure, median } from "./measure.js";
-import { ARCHIVE_ALL, expectRows, printTable, startRig, times } from "./rig.js";
+import { ARCHIVE_ALL, expectRows, printTable, startRig, times, withWorker } from "./rig.js";
 import { WORKLOADS } from "./workloads.js";
 
 const { values, positionals } = parseArgs({
@@ -21,35 +21,43 @@ interface Variant {
   name: string;
   source: TestDatabase;
   env?: Record<string, string>;
+  queued?: boolean;
+}
+
+function sweep({ source, env: extra, queued }: Variant) {
+  return rig.onCopy(source, async (db, base) => {
+    const env = { ...base, ...extra };
+    const run = await (queued
+      ? withWorker(env, () => measure(CLI, [...ARCHIVE_ALL, "--queue"], env))
+      : measure(CLI, ARCHIVE_ALL, env));
+    await expectRows(db, 0);
+    return run;
+  });
 }
 
 /** Takes turns, so that a slow minute of the machine's falls on both. */
 async function compare(...variants: [Variant, Variant]): Promise<void> {
   const runs = variants.map((): Awaited<ReturnType<typeof measure>>[] => []);
   for (let round = 0; round < Number(values.rounds); round++) {
-    for (const [index, variant] of variants.entries()) {
-      runs[index].push(
-        await rig.onCopy(variant.source, (_db, env) => measure(CLI, ARCHIVE_ALL, { ...env, ...variant.env })),
-      );
-    }
+    for (const [index, variant] of variants.entries()) runs[index].push(await sweep(variant));
   }
   const [seconds, megabytes] = ["seconds", "megabytes"].map((figure) =>
     runs.map((all) => median(all.map((run) => run[figure]))),
   );
   printTable([
     ...variants.map(({ name }, index) => ({
-      chat: name,
+      sweep: name,
       s: seconds[index].toFixed(1),
       "peak, MB": megabytes[index].toFixed(0),
     })),
-    { chat: "ratio", s: times(seconds[1] / seconds[0]), "peak, MB": times(megabytes[1] / megabytes[0]) },
+    { sweep: "ratio", s: times(seconds[1] / seconds[0]), "peak, MB": times(megabytes[1] / megabytes[0]) },
   ]);
 }
 
 const CASES = {
   async growth() {
     const variantOf = async (threads: number) => ({
-      name: `${threads} threads`,
+      name: `${threads} chat threads`,
       source: await rig.databaseWith({ ...WORKLOADS.chat, threads }),
     });
     await compare(await variantOf(WORKLOADS.chat.threads), await variantOf(10 * WORKLOADS.chat.threads));
@@ -69,6 +77,11 @@ const CASES = {
     } finally {
       proxy.kill();
     }
+  },
+
+  async queue() {
+    const source = await rig.databaseWith({ ...WORKLOADS.support, threads: 1500 });
+    await compare({ name: "1500 support threads", source }, { name: "through the queue", source, queued: true });
   },
 
   async full() {
@@ -121,5 +134,5 @@ const CASES = {
 };
 
 console.log(`Node ${process.versions.node}\n`);
-for (const name of positionals.length > 0 ? positionals : ["growth", "distance"]) await CASES[name]();
+for (const name of positionals.length > 0 ? positionals : ["growth", "distance", "queue"]) await CASES[name]();
 await rig.stop();

@@ -100,7 +100,7 @@ class BatchJobs {
 
   async run(order: Batching["order"], leave: AbortSignal): Promise<Outcome[]> {
     const id = this.idOf(order.batch);
-    const outcomes = await ask(this.station.queues.batches, id, order, { leave });
+    const outcomes = await ask(this.station.queues.batches, id, order, { leave, pollAfter: 150 });
     if (outcomes.every(mayRecover)) this.fruitless.push(id);
     return outcomes;
   }

@@ -12,6 +12,8 @@ export interface AskOptions<T extends JobType> {
   leave?: AbortSignal;
   /** For a job that must not start again from a state that may be stale. */
   failIfLost?: boolean;
+  /** The fewest milliseconds between polls. A job that this process runs is seen to end at once. */
+  pollAfter?: number;
   warn?: (message: string) => void;
 }
 
@@ -37,7 +39,8 @@ export async function ask<T extends JobType>(
     try {
       if (!added) await lane.add(id, { order, state: seen.state }, { awaited: true });
       added = true;
-      await nextPoll(lane, id, performance.now() - started);
+      // Often at first, so that polling adds about a fiftieth to any wait.
+      await nextPoll(lane, id, Math.max((performance.now() - started) / 50, options.pollAfter ?? 40));
       job = await lane.find(id);
       if (job && !job.finishedOn) {
         if (options.stop?.aborted) await askToStop(lane, id, job);
@@ -67,9 +70,8 @@ export async function ask<T extends JobType>(
   }
 }
 
-/** Often at first, so that polling adds about a fiftieth to any wait. */
-async function nextPoll(lane: Lane<JobType>, id: string, waited: number): Promise<void> {
-  const timer = setTimeout(() => lane.finishedHere.emit(id), Math.min(Math.max(waited / 50, 40), 1000));
+async function nextPoll(lane: Lane<JobType>, id: string, after: number): Promise<void> {
+  const timer = setTimeout(() => lane.finishedHere.emit(id), Math.min(after, 1000));
   await once(lane.finishedHere, id);
   clearTimeout(timer);
 }
