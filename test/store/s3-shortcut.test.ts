@@ -35,4 +35,13 @@ describe.each(["seaweedfs", "minio"] as const)("on %s", (server) => {
       await expect(putBytes(store, newKey(), noise(1))).rejects.toThrow(/access denied/);
     },
   );
+
+  test.skipIf(!hasServer(server))("a later archive still gets its lock and its legal hold", async () => {
+    const { store } = await proxied({}, await versionedTarget(server, true));
+    const lock = { mode: "governance", until: new Date(Math.ceil(Date.now() / 1000 + 600) * 1000) } as const;
+    await putBytes(store, newKey(), noise(1));
+    expect(await store.protectionOf(await putBytes(store, newKey(), noise(1), { lock }))).toMatchObject({ lock });
+    const held = await putBytes(store, newKey(), noise(1), { legalHold: true });
+    expect(await store.protectionOf(held)).toMatchObject({ legalHold: true });
+  });
 });
