@@ -10,11 +10,15 @@ const parse = (header: unknown) => parseHeader(Buffer.from(JSON.stringify(header
 
 test("whatever Postgres says of a table is accepted", async () => {
   const db = await createDatabase();
+  // A negative scale came with Postgres 15.
+  const [{ scale }] = await db.admin(
+    "select case when current_setting('server_version_num')::int < 150000 then 2 else -2 end as scale",
+  );
   await db.admin(`create schema "My Schema"; create type "My Schema"."my ""type""" as enum ('a;b');
     create table checkpoints (thread_id varchar(36), "; drop -- ""é""\n" numeric(10,2) default -1.5,
       a timestamp(3) with time zone default now() - interval '1 day', b text[] default array['x', 'y'],
       c "My Schema"."my ""type"""[] default '{a;b}', d double precision, e interval day to second(3), f "char",
-      g bit varying(5) default B'101', h time without time zone, i numeric(5,-2), j serial, k character(2),
+      g bit varying(5) default B'101', h time without time zone, i numeric(5,${scale}), j serial, k character(2),
       l text default 'it''s \\ $$ -- /*', m jsonb default jsonb_build_object('a', 1), n interval(2),
       o int default case when random() > 0.5 then 1 else 2 end, p int generated always as identity,
       q int generated always as (1) stored, r date default date '2020-01-01', primary key (thread_id, q))`);

@@ -2,6 +2,7 @@ import fc from "fast-check";
 import { expect, test } from "vitest";
 import { scanThreadIds } from "../../src/checkpoints/scan.js";
 import { TABLE_NAMES } from "../../src/checkpoints/tables.js";
+import { otherCollation } from "../support/postgres.js";
 import { emptyTables } from "./surveying.js";
 
 const AWKWARD = ["", " ", "a", "A", "a b", "a-b", "ab", "B", "é", "e\u0301", "\u200b", "10", "2", "'", "\n"];
@@ -15,8 +16,9 @@ async function fill({ query }, ids: string[]) {
   await query(`insert into checkpoint_writes select id, '', 'c', 't', i, 'c', 'json', '' ${rows(4)}`, [ids]);
 }
 
-test.each(["C", "en-x-icu"])("yields every id once, in the order of the collation %s", async (collation) => {
+test.each(["C", "another"])("yields every id once, in the order of the collation: %s", async (which) => {
   const tables = await emptyTables();
+  const collation = which === "C" ? which : await otherCollation(tables);
   expect(await tables.pages()).toEqual([]);
   for (const table of TABLE_NAMES) {
     await tables.query(`alter table ${table} alter thread_id type text collate "${collation}"`);

@@ -4,7 +4,7 @@ import { gunzipSync } from "node:zlib";
 import { expect, test } from "vitest";
 import { TABLE_NAMES } from "../../src/checkpoints/tables.js";
 import { CORPUS_NAMES, type ExpectedThread, expectedThreads, loadCorpus } from "../support/corpus.js";
-import { createDatabase } from "../support/postgres.js";
+import { createDatabase, otherCollation } from "../support/postgres.js";
 import { readersOf } from "./surveying.js";
 
 const STATES = {
@@ -87,7 +87,7 @@ const CHANGES = {
 
 test.each(Object.entries(CHANGES))("gives the same answers with %s", async (change, statements) => {
   const database = await loadCorpus("js-legacy");
-  await database.query(statements);
+  await database.query(statements.replaceAll("en-x-icu", await otherCollation(database)));
   const threads = expectedThreads("js-legacy")
     .filter(({ schema }) => schema === "public")
     .map((thread) => (change.startsWith("uuid") ? { ...thread, thread_id: uuidOf(thread.thread_id) } : thread));

@@ -132,7 +132,7 @@ test("a LATIN1 database", async () => {
   await cluster.query(`create database ${db.name} template template0 encoding 'LATIN1' locale 'C' owner app`);
   await db.admin(`grant create on database ${db.name} to archiver`);
   const agent = supportAgent(await openSaver(db));
-  await db.query("grant all on all tables in schema public to archiver");
+  await db.query("grant select, insert, update, delete on all tables in schema public to archiver");
   for (const id of ["zoë", "ÿ"]) await agent.say(id, "déjà vu", { tenant: "Müller" });
   await roundTrip(db);
   const refusal = await pause(testContext(db), "日本").catch(toProblem);

@@ -87,3 +87,8 @@ function dropDatabase(clusterUrl: string, name: string): Promise<void> {
     await admin.query(`DROP DATABASE IF EXISTS ${name} WITH (FORCE)`);
   });
 }
+
+/** The name of an English collation. On a server that was built without ICU, another that at least is not the default. */
+export async function otherCollation(db: Pick<TestDatabase, "query">): Promise<string> {
+  return (await db.query("select from pg_collation where collname = 'en-x-icu'")).length > 0 ? "en-x-icu" : "POSIX";
+}
