@@ -59,17 +59,17 @@ export async function lockRemains(sql: Sql, digests: string[]): Promise<void> {
 
 /** Returns the threads that nobody else was working on. */
 export async function tryLockThreads(sql: Sql, schema: string, threadIds: string[]): Promise<Set<string>> {
-  const rows = await sql.query<{ id: string }>(
-    "select id from unnest($2::text[]) id where pg_try_advisory_xact_lock(coldthread.thread_lock_key($1, id))",
-    [schema, threadIds],
-  );
-  return new Set(rows.map((row) => row.id));
+  return new Set(await tryEach(sql, "pg_try_advisory_xact_lock", schema, threadIds));
 }
 
 /** Likewise, but it keeps out only operations, and none of the application's reads and writes. */
-export async function tryShareThreads(sql: Sql, schema: string, threadIds: string[]): Promise<string[]> {
+export function tryShareThreads(sql: Sql, schema: string, threadIds: string[]): Promise<string[]> {
+  return tryEach(sql, "pg_try_advisory_xact_lock_shared", schema, threadIds);
+}
+
+async function tryEach(sql: Sql, lock: string, schema: string, threadIds: string[]): Promise<string[]> {
   const rows = await sql.query<{ id: string }>(
-    "select id from unnest($2::text[]) id where pg_try_advisory_xact_lock_shared(coldthread.thread_lock_key($1, id))",
+    `select id from unnest($2::text[]) id where ${lock}(coldthread.thread_lock_key($1, id))`,
     [schema, threadIds],
   );
   return rows.map((row) => row.id);

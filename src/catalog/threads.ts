@@ -38,7 +38,6 @@ export async function readThreads(sql: Sql, schema: string, threadIds: string[])
       left join lateral (select true as held from coldthread.holds where ${own} and released_at is null limit 1) h on true
       left join lateral (select * from coldthread.sightings where ${own} limit 1) s on true
       where t.status is not null or h.held or s.first_seen_at is not null`,
-    // Postgres cannot hold a NUL, so no thread has one.
     [schema, storable(threadIds)],
   );
   const records = new Map(rows.map((row) => [row.threadId, row]));

@@ -25,7 +25,7 @@ import { preflight } from "./sweep/preflight.js";
 import { addOutcome, emptyReport, type SweepReport, totalsOf, troubleWith } from "./sweep/report.js";
 import { Sweep } from "./sweep/sweep.js";
 import { cleanUp } from "./upkeep/clean-up.js";
-import { heal } from "./upkeep/heal.js";
+import { healInto } from "./upkeep/heal.js";
 
 /** Plain JSON, so that it can wait in a queue. What is left out comes from the settings. */
 export interface ArchiveRequest extends Choice {
@@ -141,7 +141,7 @@ async function sweepAndTidy(
     await setOwedLocks(context).catch(warn(context, "Some earlier archives are still owed their lock"));
     const before = await measureTables(context, layouts);
     const schemas = layouts.map(({ schema }) => schema);
-    if (!options.resume) Object.assign(report, await heal(context, { schemas, threadIds }, stop.signal));
+    if (!options.resume) await healInto(context, { schemas, threadIds }, report, stop.signal);
     if (!options.resume && !threadIds) await refreshHolds(context, layouts, report, stop.signal);
     const sweep = new Sweep(
       context,
