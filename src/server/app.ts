@@ -9,6 +9,7 @@ import { ROUTES, type Route, type RouteName } from "./api/routes.js";
 import type { ConsoleFile } from "./console-files.js";
 import type { Call, Handlers, Services } from "./handlers/call.js";
 import { complianceHandlers } from "./handlers/compliance.js";
+import { journalHandlers } from "./handlers/journal.js";
 import { monitoringHandlers } from "./handlers/monitoring.js";
 import { sessionHandlers } from "./handlers/session.js";
 import { threadHandlers } from "./handlers/threads.js";
@@ -23,6 +24,7 @@ const HANDLERS: Handlers = {
   ...sessionHandlers,
   ...threadHandlers,
   ...complianceHandlers,
+  ...journalHandlers,
   ...workHandlers,
   ...monitoringHandlers,
 };

@@ -41,3 +41,7 @@ export function tarSink(write: Write): BundleSink {
     async abort() {},
   };
 }
+
+export function fileName(kind: string, extension: string): string {
+  return `coldthread-${kind}-${new Date().toISOString().slice(0, 19).replaceAll(":", "")}Z.${extension}`;
+}

@@ -1,5 +1,5 @@
 import { z } from "zod";
-import { count, failures, grounds, inSchema, metadata, moment, repeatable, text, time, trouble } from "./common.js";
+import { count, failures, grounds, inSchema, metadata, text, time, trouble } from "./common.js";
 
 export const hold = z
   .object({
@@ -77,40 +77,4 @@ export const pendingErasures = z.object({
     }),
   ),
   unfinished: z.array(z.object({ digest: z.string(), erasedAt: time, lockedUntil: time.nullable() })),
-});
-
-export const period = { since: moment.optional(), until: moment.optional() };
-
-export const journalFilter = {
-  ...inSchema,
-  ...period,
-  threadId: text.optional(),
-  actor: text.optional(),
-  case: text.optional(),
-  action: repeatable(text),
-};
-
-export const journalEntry = z.object({
-  seq: count,
-  at: time,
-  actor: z.string(),
-  case: z.string().nullable(),
-  action: z.string(),
-  thread: z.string().nullable().describe("The thread's digest."),
-  threadId: z.string().nullable().describe("Where the filter or the catalog tells it."),
-  details: z.record(z.string(), z.unknown()),
-  summary: z.string().describe("The details in words."),
-  note: z.string().nullable(),
-  hash: z.string(),
-});
-export type JournalEntry = z.infer<typeof journalEntry>;
-
-export const journalVerdict = z.object({
-  sound: z.boolean(),
-  firstBadEntry: count.nullable(),
-  faults: z.array(z.object({ entry: count, kind: z.string(), message: z.string() })),
-  entries: count,
-  head: z.object({ seq: count, hash: z.string() }),
-  copiedThrough: count,
-  unsealed: count,
 });

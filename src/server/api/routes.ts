@@ -1,6 +1,7 @@
 import { z } from "zod";
 import { flag, grounds, inSchema, justification, page, paging, repeatable, text, threadAddress } from "./common.js";
 import * as compliance from "./compliance.js";
+import * as journal from "./journal.js";
 import type { Rule } from "./permissions.js";
 import { session, signIn, signInMethods } from "./session.js";
 import * as threads from "./threads.js";
@@ -322,22 +323,22 @@ export const ROUTES = {
     path: "/api/v1/journal",
     rule: "audit",
     summary: "The audit trail, newest first",
-    query: z.strictObject({ ...compliance.journalFilter, ...paging }),
-    response: page(compliance.journalEntry),
+    query: z.strictObject({ ...journal.journalFilter, ...paging }),
+    response: page(journal.journalEntry),
   },
   verifyJournal: {
     method: "post",
     path: "/api/v1/journal/verify",
     rule: "audit",
     summary: "Check the chain and the store's copies of it",
-    response: compliance.journalVerdict,
+    response: journal.journalVerdict,
   },
   report: {
     method: "get",
     path: "/api/v1/report",
     rule: "audit",
     summary: "Download the summary of a period, for an auditor",
-    query: z.strictObject({ ...compliance.period, format: z.enum(["json", "html", "csv"]).default("json") }),
+    query: z.strictObject({ ...journal.period, format: z.enum(["json", "html", "csv"]).default("json") }),
     response: ["application/json", "text/html", "text/csv"],
   },
 } as const satisfies Record<string, Route>;

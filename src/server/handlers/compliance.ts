@@ -1,28 +1,18 @@
 import { z } from "zod";
 import { type Hold, holdPages } from "../../catalog/holds.js";
-import { threadIdsOfDigests } from "../../catalog/listing.js";
 import { fromProblem } from "../../errors.js";
 import { cancelErasure, erase, erasePending, pendingErasures } from "../../operations/erase.js";
 import type { Receipt } from "../../operations/erasing/receipt.js";
 import { exportBundle } from "../../operations/export.js";
 import { placeHold, releaseHold } from "../../operations/hold.js";
 import { recordReason } from "../../operations/journal/grounds.js";
-import { journalPage } from "../../operations/journal/list.js";
-import { verifyJournal } from "../../operations/journal/verify.js";
-import { describeDetails } from "../../operations/journal/wording.js";
-import { CSV_HEADER, csvRow } from "../../operations/report/csv.js";
-import { renderReport } from "../../operations/report/html.js";
-import { report } from "../../operations/report.js";
 import type { Shortfall } from "../../operations/results/outcomes.js";
 import { text } from "../api/common.js";
-import { download, tarSink } from "../download.js";
+import { download, fileName, tarSink } from "../download.js";
 import { fromCursor, toCursor } from "../input.js";
 import type { Handlers } from "./call.js";
-import { periodOf } from "./period.js";
 
 const holdPlace = z.object({ schema: text, threadId: text.nullable(), id: z.guid() });
-const journalPlace = z.object({ seq: z.int().min(0) });
-const REPORT_TYPES = { json: "application/json", html: "text/html; charset=utf-8", csv: "text/csv; charset=utf-8" };
 
 export const complianceHandlers = {
   async holds({ context: { db, settings }, query }) {
@@ -59,39 +49,6 @@ export const complianceHandlers = {
       },
     );
   },
-
-  async journal({ context, query }) {
-    const { threadId, actor, action, limit } = query;
-    const filter = { ...periodOf(query), actor, actions: action, case: query.case, threadIds: listOf(threadId) };
-    const after = fromCursor(journalPlace, query.cursor)?.seq;
-    const { entries, next } = await journalPage(context, filter, { after, limit, newestFirst: true });
-    const ids = await threadIdsOfDigests(
-      context.db,
-      entries.flatMap(({ thread }) => thread ?? []),
-    );
-    const items = entries.map((entry) => ({
-      ...entry,
-      threadId: entry.threadId ?? ids.get(entry.thread ?? "") ?? null,
-      summary: describeDetails(entry),
-    }));
-    return { items, nextCursor: next === null ? null : toCursor({ seq: next }) };
-  },
-
-  verifyJournal: ({ context }) => verifyJournal(context),
-
-  report({ context, query, response }) {
-    const { format } = query;
-    return download(response, { type: REPORT_TYPES[format], name: fileName("report", format) }, async (write) => {
-      // It goes out with the first line, so that a failure before that can still be told.
-      let header = CSV_HEADER;
-      const result = await report(context, periodOf(query), async (line) => {
-        if (format !== "csv") return;
-        await write(header + csvRow(line));
-        header = "";
-      });
-      await write(format === "csv" ? header : format === "html" ? renderReport(result) : JSON.stringify(result));
-    });
-  },
 } satisfies Partial<Handlers>;
 
 function listOf(threadId: string | undefined): string[] | undefined {
@@ -108,8 +65,4 @@ async function receiptsOf(erasing: AsyncIterable<Receipt>): Promise<{ receipts: 
   const receipts: Receipt[] = [];
   for await (const receipt of erasing) receipts.push(receipt);
   return { receipts };
-}
-
-function fileName(kind: string, extension: string): string {
-  return `coldthread-${kind}-${new Date().toISOString().slice(0, 19).replaceAll(":", "")}Z.${extension}`;
 }

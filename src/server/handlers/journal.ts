@@ -1,0 +1,56 @@
+import { z } from "zod";
+import { threadIdsOfDigests } from "../../catalog/listing.js";
+import { journalPage } from "../../operations/journal/list.js";
+import { verifyJournal } from "../../operations/journal/verify.js";
+import { describeDetails } from "../../operations/journal/wording.js";
+import { CSV_HEADER, csvRow } from "../../operations/report/csv.js";
+import { renderReport } from "../../operations/report/html.js";
+import { report } from "../../operations/report.js";
+import { download, fileName } from "../download.js";
+import { fromCursor, toCursor } from "../input.js";
+import type { Handlers } from "./call.js";
+import { periodOf } from "./period.js";
+
+const journalPlace = z.object({ seq: z.int().min(0) });
+const REPORT_TYPES = { json: "application/json", html: "text/html; charset=utf-8", csv: "text/csv; charset=utf-8" };
+
+export const journalHandlers = {
+  async journal({ context, query }) {
+    const { threadId, actor, action, limit } = query;
+    const filter = {
+      ...periodOf(query),
+      actor,
+      actions: action,
+      case: query.case,
+      threadIds: threadId === undefined ? undefined : [threadId],
+    };
+    const after = fromCursor(journalPlace, query.cursor)?.seq;
+    const { entries, next } = await journalPage(context, filter, { after, limit, newestFirst: true });
+    const ids = await threadIdsOfDigests(
+      context.db,
+      entries.flatMap(({ thread }) => thread ?? []),
+    );
+    const items = entries.map((entry) => ({
+      ...entry,
+      threadId: entry.threadId ?? ids.get(entry.thread ?? "") ?? null,
+      summary: describeDetails(entry),
+    }));
+    return { items, nextCursor: next === null ? null : toCursor({ seq: next }) };
+  },
+
+  verifyJournal: ({ context }) => verifyJournal(context),
+
+  report({ context, query, response }) {
+    const { format } = query;
+    return download(response, { type: REPORT_TYPES[format], name: fileName("report", format) }, async (write) => {
+      // It goes out with the first line, so that a failure before that can still be told.
+      let header = CSV_HEADER;
+      const result = await report(context, periodOf(query), async (line) => {
+        if (format !== "csv") return;
+        await write(header + csvRow(line));
+        header = "";
+      });
+      await write(format === "csv" ? header : format === "html" ? renderReport(result) : JSON.stringify(result));
+    });
+  },
+} satisfies Partial<Handlers>;
