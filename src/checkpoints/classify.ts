@@ -6,9 +6,27 @@ import { isTriggerName, type Reading, readTrigger, type Trigger } from "./trigge
 /** Keys of `versions_seen` that are not nodes. */
 const NOT_NODES = ["__input__", "__interrupt__"];
 
-/** The rules of docs/states.md. A thread is finished only when nothing says otherwise. */
-export function classify(evidence: Evidence, lastActivity: Date | null): ThreadState {
-  if (evidence.headId === null) return "unknown";
+const MOST_CAUTIOUS_FIRST: ThreadState[] = ["waiting", "unknown", "stopped", "failed", "finished"];
+
+/** The rules of docs/states.md, for all of a thread's roots. It is finished only when nothing says otherwise. */
+export function classify(roots: Evidence[]): ThreadState {
+  const headed = roots.filter(({ headId }) => headId !== null);
+  const states = headed.map(classifyRoot);
+  const endOf = (some: Evidence[]): number | undefined => latest(some.flatMap(activityOf))?.getTime();
+  const state = MOST_CAUTIOUS_FIRST.find((each) => states.includes(each)) ?? "unknown";
+  // Rows under no root that has a head may be a run that is only starting.
+  return state === "finished" && endOf(roots) !== endOf(headed) ? "unknown" : state;
+}
+
+/** Among these times are the root's first and last. */
+export function activityOf(evidence: Evidence): Date[] {
+  return timesOf(
+    [evidence.firstId, evidence.lastId, evidence.firstWriteId, evidence.lastWriteId],
+    [evidence.headTs, ...(evidence.otherTs ?? [])],
+  );
+}
+
+function classifyRoot(evidence: Evidence): ThreadState {
   if (evidence.interrupted) return "waiting";
   if (evidence.format === null || timeOfTs(evidence.headTs ?? "") === null) return "unknown";
   if (evidence.errored) return "failed";
@@ -16,7 +34,7 @@ export function classify(evidence: Evidence, lastActivity: Date | null): ThreadS
   if (evidence.midStep || evidence.parentSends || readings.includes("pending")) return "stopped";
   if (readings.includes("unclear")) return "unknown";
   const headTime = latest(timesOf([evidence.headId], [evidence.headTs]));
-  return lastActivity?.getTime() === headTime?.getTime() ? "finished" : "unknown";
+  return latest(activityOf(evidence))?.getTime() === headTime?.getTime() ? "finished" : "unknown";
 }
 
 function readChannels({ triggers, versionsSeen }: Evidence): Reading[] {

@@ -1,13 +1,14 @@
 import type { Sql } from "../db/sql.js";
 import { ASKED_THREADS, askedRows, askedValues } from "./asked-threads.js";
-import type { Layout } from "./layout.js";
+import { idType, type Layout } from "./layout.js";
+import { namedRoots } from "./namespaces.js";
 import { hasColumn, isShallow, type TableShape } from "./tables.js";
 import { LARGEST_EMPTY, LARGEST_JOIN, SENDS, TRIGGER_PREFIXES, type Trigger } from "./triggers.js";
 
-/** The little that must leave the database to tell a thread's state and age. */
+/** The little that must leave the database to tell the state and age of one root of a thread, with its subgraphs. */
 export interface Evidence {
   threadId: string;
-  /** Null where the root namespace has no checkpoint. */
+  /** Null where the root has no checkpoint, which only `''` can be without. */
   headId: string | null;
   headTs: string | null;
   /** The head's `v`. Null unless it is a small whole number and the head has maps of versions. */
@@ -36,8 +37,11 @@ const ZERO_UUID = "'00000000-0000-0000-0000-000000000000'";
 const TIMED_ID = "'________-____-6___-____-____________'";
 /** What a task writes without having finished. */
 const BOOKKEEPING = "('__interrupt__', '__error__', '__resume__', '__error_source_node__')";
+/** A subgraph's namespace begins with its root's and `|`. Whatever lies under no named root belongs to `''`. */
+const UNDER_ROOT = `(named.names = '{}' or root.ns = coalesce((select name from unnest(named.names) name
+  where starts_with(r.checkpoint_ns || '|', name || '|') order by length(name) desc limit 1), ''))`;
 
-/** One statement. It casts nothing that a row holds, so that no row can make it fail. */
+/** A row for each root, from one statement. It casts nothing that a row holds, so that no row can make it fail. */
 export function readEvidence(sql: Sql, layout: Layout, threadIds: string[], keys: string[]): Promise<Evidence[]> {
   const query = `
     select asked.as_text as "threadId", head.id as "headId", head.body->>'ts' as "headTs", head.format,
@@ -47,6 +51,9 @@ export function readEvidence(sql: Sql, layout: Layout, threadIds: string[], keys
       writes.*, history."firstId", history."lastId", history."otherTs",
       ${keys.length > 0 ? metadata(layout) : "null"} as metadata
     from ${ASKED_THREADS}
+    cross join lateral (
+      select ${namedRoots(layout, `asked.as_${idType(layout.tables.checkpoints)}`)} as names offset 0) named
+    cross join lateral unnest(named.names || ''::text) root(ns)
     left join lateral (${head(layout)}) head on true
     cross join lateral (${history(layout)}) history
     cross join lateral (${channels(layout)}) channels
@@ -69,7 +76,7 @@ function head(layout: Layout): string {
       from (
         select ${checkpointId(layout)} collate "default" as id, r.checkpoint, r.metadata,
           ${hasParent ? "r.parent_checkpoint_id" : "null"}::text collate "default" as parent_id
-        ${askedRows(layout, "checkpoints")} and r.checkpoint_ns = '' ${newestFirst(layout)} limit 1
+        ${askedRows(layout, "checkpoints")} and r.checkpoint_ns = root.ns ${newestFirst(layout)} limit 1
       ) newest offset 0
     ) opened offset 0`;
 }
@@ -82,7 +89,7 @@ function history(layout: Layout): string {
     from (
       select r.checkpoint, ${checkpointId(layout)} collate "C" as id,
         ${checkpointId(layout)} collate "C" like ${TIMED_ID} as timed
-      ${askedRows(layout, "checkpoints")}
+      ${askedRows(layout, "checkpoints")} and ${UNDER_ROOT}
     ) checkpoints`;
 }
 
@@ -103,7 +110,7 @@ function channels(layout: Layout): string {
     from jsonb_each_text(case when head.format is not null then head.body->'channel_versions' end) c(name, version)
     left join lateral (
       select r.type, r.blob ${askedRows(layout, "checkpoint_blobs")}
-        and r.checkpoint_ns = '' and r.channel = c.name ${versioned ? "and r.version::text = c.version" : ""} limit 1
+        and r.checkpoint_ns = root.ns and r.channel = c.name ${versioned ? "and r.version::text = c.version" : ""} limit 1
     ) stored on true
     where ${isTrigger("c.name")} or head.body->'versions_seen' ? c.name`;
 }
@@ -114,9 +121,9 @@ function writes(layout: Layout): string {
   const headId = id.cast(`coalesce(head.id, ${ZERO_UUID})`);
   // The row comparison adds nothing but a place for the index scan to start.
   const pending = `
-    select r.checkpoint_ns = '' as root, r.checkpoint_id::text collate "C" as id, r.task_id::text collate "C" as task,
+    select r.checkpoint_ns = root.ns as root, r.checkpoint_id::text collate "C" as id, r.task_id::text collate "C" as task,
       r.channel
-    ${askedRows(layout, "checkpoint_writes")}
+    ${askedRows(layout, "checkpoint_writes")} and ${UNDER_ROOT}
       and (r.checkpoint_ns, ${id.column}) >= ('', ${headId}) and ${id.column} >= ${headId}`;
   return `
     select coalesce(bool_or(task <> ${ZERO_UUID} and interrupted and (errored or not produced)), false) as interrupted,
@@ -138,7 +145,7 @@ function parentSends(layout: Layout): string {
   const ofParent = isShallow(layout.tables) ? "true" : `${id.column} = ${id.cast("head.parent_id")}`;
   return `coalesce(head.body->'pending_sends' not in ('[]', 'null'), false)
     or (select count(*) > 0 ${askedRows(layout, "checkpoint_writes")}
-      and r.checkpoint_ns = '' and ${ofParent} and r.channel = '${SENDS}')`;
+      and r.checkpoint_ns = root.ns and ${ofParent} and r.channel = '${SENDS}')`;
 }
 
 function metadata(layout: Layout): string {

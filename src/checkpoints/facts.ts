@@ -7,7 +7,7 @@ export interface ThreadFacts {
   /** Null where no row has a time. */
   firstActivity: Date | null;
   lastActivity: Date | null;
-  /** The newest checkpoint of the root namespace. */
+  /** The newest checkpoint of any root namespace. */
   headCheckpointId: string | null;
   /** For each key that was asked for, its value as text in the newest root checkpoint that has it. */
   metadata: Record<string, string>;

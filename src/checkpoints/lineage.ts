@@ -1,6 +1,7 @@
 import type { Sql } from "../db/sql.js";
 import { timeOfCheckpointId } from "./activity.js";
-import { idType, type Layout, rowsOf, tableOf } from "./layout.js";
+import { idArray, idType, type Layout, tableOf } from "./layout.js";
+import { namedRoots, rootCaller } from "./namespaces.js";
 import { hasColumn } from "./tables.js";
 
 /** What the catalog remembers of an archive. */
@@ -14,7 +15,7 @@ interface References {
   threadId: string;
   holdsHead: boolean;
   followsHead: boolean;
-  /** Whether there is a checkpoint in the root namespace. */
+  /** Whether there is a checkpoint in a root namespace. */
   rooted: boolean;
   /** Whether there is any checkpoint or write. */
   linked: boolean;
@@ -35,14 +36,15 @@ export async function continuingThreads(sql: Sql, layout: Layout, earlier: Earli
     `select e.id as "threadId", r.* from unnest($1::text[], $2::text[]) e(id, head), lateral (
         select coalesce(bool_or(own = e.head), false) as "holdsHead",
           coalesce(bool_or(named = e.head), false) as "followsHead",
-          coalesce(bool_or(own is not null and checkpoint_ns = ''), false) as rooted, count(*) > 0 as linked,
+          coalesce(bool_or(root), false) as rooted, count(*) > 0 as linked,
           min(coalesce(named, own) collate "C") as oldest,
-          max(own collate "C") filter (where named is null and checkpoint_ns = '') as start
+          max(own collate "C") filter (where named is null and root) as start
         from (
-          select checkpoint_ns, checkpoint_id::text as own, 
-              coalesce(parent_checkpoint_id::text, metadata->'parents'->>'') as named
-            from ${tableOf(layout, "checkpoints")} where thread_id = e.id::${idType(checkpoints)}
-          union all select checkpoint_ns, null, checkpoint_id::text
+          select checkpoint_ns = any(roots.names) as root, checkpoint_id::text as own,
+              coalesce(parent_checkpoint_id::text collate "C", ${rootCaller("c")}) as named
+            from ${tableOf(layout, "checkpoints")} c, (${rootsOf(layout, `e.id::${idType(checkpoints)}`)}) roots
+            where thread_id = e.id::${idType(checkpoints)}
+          union all select false, null, checkpoint_id::text
             from ${tableOf(layout, "checkpoint_writes")} where thread_id = e.id::${idType(checkpoint_writes)}) links) r`,
     [earlier.map((thread) => thread.threadId), earlier.map((thread) => thread.headCheckpointId)],
   );
@@ -61,19 +63,32 @@ function continues({ holdsHead, followsHead, rooted, linked, oldest, start }: Re
   return start === null ? followsHead || isEarlier(oldest) : isEarlier(start);
 }
 
-/** The oldest and newest checkpoint of a thread's root namespace. */
+/** The checkpoints of a thread's root namespaces. */
 export interface Span {
   first: string;
   last: string;
+  /** All of them, if a namespace has lost the beginning of its history, as in a trim. Otherwise none. */
+  keptByTrim: string[];
 }
 
 /** Threads with no such checkpoint are left out, as is every thread of the shallow layout. */
 export async function rootSpans(sql: Sql, layout: Layout, threadIds: string[]): Promise<Map<string, Span>> {
-  if (!hasColumn(layout.tables.checkpoints, "checkpoint_id")) return new Map();
+  const { checkpoints } = layout.tables;
+  if (!hasColumn(checkpoints, "parent_checkpoint_id")) return new Map();
+  const own = `${tableOf(layout, "checkpoints")} where thread_id = wanted.id`;
   const rows = await sql.query<Span & { id: string }>(
-    `select thread_id::text as id, min(checkpoint_id::text collate "C") as first,
-        max(checkpoint_id::text collate "C") as last
-      ${rowsOf(layout, "checkpoints", threadIds)} and checkpoint_ns = '' group by thread_id`,
+    `select wanted.id::text, span.* from unnest(${idArray(checkpoints, threadIds)}) wanted(id),
+      lateral (${rootsOf(layout, "wanted.id")}) roots,
+      lateral (select min(checkpoint_id::text collate "C") as first, max(checkpoint_id::text collate "C") as last,
+          case when exists (select from (select distinct on (checkpoint_ns) parent_checkpoint_id from ${own}
+              order by checkpoint_ns, checkpoint_id) oldest where parent_checkpoint_id is not null)
+            then array_agg(checkpoint_id::text) else '{}' end as "keptByTrim"
+        from ${own} and checkpoint_ns = any(roots.names) having count(*) > 0) span`,
   );
   return new Map(rows.map(({ id, ...span }) => [id, span]));
+}
+
+/** `offset 0` keeps the planner from looking for them again at each row. */
+function rootsOf(layout: Layout, id: string): string {
+  return `select ${namedRoots(layout, id)} || ''::text as names offset 0`;
 }

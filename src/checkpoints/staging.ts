@@ -4,6 +4,7 @@ import { RefusedError } from "../errors.js";
 import { quoted } from "../text.js";
 import { constantDefault, requireTypes } from "./create-tables.js";
 import { type Layout, rowsOf, tableOf } from "./layout.js";
+import { rootCaller, showsRoot } from "./namespaces.js";
 import {
   type Column,
   hasColumn,
@@ -62,7 +63,7 @@ export class Staging {
   async kinship(): Promise<Kinship> {
     const archivedIds = `(select checkpoint_id::text from ${staged("checkpoints")})`;
     const has = (table: TableName, condition: string): Promise<boolean> =>
-      this.exists(`${rowsOf(this.layout, table, [this.threadId])} and ${condition}`);
+      this.exists(`from (select * ${rowsOf(this.layout, table, [this.threadId])}) r where ${condition}`);
     // The shallow layout keeps no links, so only rows that are the archive's own can be accepted.
     if (isShallow(this.archived) || isShallow(this.layout.tables)) {
       for (const table of TABLE_NAMES) if (await this.hasStrangeRows(table)) return "different";
@@ -70,12 +71,14 @@ export class Staging {
     }
     if (await has("checkpoints", `checkpoint_id::text in ${archivedIds}`)) return "continues";
     if (await this.isOnlyForerunners()) return "continues";
-    if (await has("checkpoints", "checkpoint_ns = '' and parent_checkpoint_id is null")) return "different";
+    const inRoot = `checkpoint_ns in (select checkpoint_ns ${rowsOf(this.layout, "checkpoints", [this.threadId])}
+      and ${showsRoot("checkpoints")})`;
+    if (await has("checkpoints", `${inRoot} and parent_checkpoint_id is null`)) return "different";
     if (await has("checkpoints", `parent_checkpoint_id::text in ${archivedIds}`)) return "continues";
     // A subgraph's first checkpoint has no parent, and names the one that called it in its metadata.
-    if (await has("checkpoints", `metadata->'parents'->>'' in ${archivedIds}`)) return "continues";
+    if (await has("checkpoints", `${rootCaller("r")} collate "default" in ${archivedIds}`)) return "continues";
     if (await has("checkpoint_writes", `checkpoint_id::text in ${archivedIds}`)) return "continues";
-    if (await has("checkpoints", "checkpoint_ns = ''")) return "different";
+    if (await has("checkpoints", inRoot)) return "different";
     // A subgraph can write before the checkpoint that called it has landed.
     if (await has("checkpoints", "true")) return "no conversation";
     return (await this.hasStrangeRows("checkpoint_blobs")) ? "different" : "no conversation";
@@ -83,8 +86,8 @@ export class Staging {
 
   /** Writes and a subgraph's rows can land before their conversation's first checkpoint. Alone they are no earlier one. */
   private async isOnlyForerunners(): Promise<boolean> {
-    const checkpoints = `from ${staged("checkpoints")}`;
-    if (await this.exists(checkpoints)) return !(await this.exists(`${checkpoints} where checkpoint_ns = ''`));
+    const checkpoints = `from ${staged("checkpoints")} s`;
+    if (await this.exists(checkpoints)) return !(await this.exists(`${checkpoints} where ${showsRoot("s")}`));
     return !(await this.exists(`from ${staged("checkpoint_blobs")}`));
   }
 

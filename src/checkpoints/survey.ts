@@ -1,8 +1,8 @@
 import type { Sql } from "../db/sql.js";
 import type { ApplicationTable } from "../settings/settings.js";
-import { earliest, latest, timesOf } from "./activity.js";
+import { earliest, latest } from "./activity.js";
 import { readListings } from "./application-table.js";
-import { classify } from "./classify.js";
+import { activityOf, classify } from "./classify.js";
 import { type Evidence, readEvidence } from "./evidence.js";
 import type { ThreadFacts } from "./facts.js";
 import type { Layout } from "./layout.js";
@@ -20,25 +20,24 @@ export async function surveyThreads(
   options: SurveyOptions,
 ): Promise<ThreadFacts[]> {
   const evidence = await readEvidence(sql, layout, threadIds, options.metadataKeys);
-  const found = new Map(evidence.map((thread) => [thread.threadId, toFacts(thread)]));
+  const roots = new Map<string, Evidence[]>();
+  for (const root of evidence) roots.set(root.threadId, [...(roots.get(root.threadId) ?? []), root]);
+  const found = new Map([...roots].map(([threadId, own]) => [threadId, toFacts(threadId, own)]));
   const facts = [...new Set(threadIds)].flatMap((id) => found.get(id) ?? []);
   if (!options.table) return facts;
   const listings = await readListings(sql, options.table, layout.schema, [...found.keys()]);
   return facts.map((thread) => ({ ...thread, listed: listings.get(thread.threadId) ?? null }));
 }
 
-function toFacts(evidence: Evidence): ThreadFacts {
-  const times = timesOf(
-    [evidence.firstId, evidence.lastId, evidence.firstWriteId, evidence.lastWriteId],
-    [evidence.headTs, ...(evidence.otherTs ?? [])],
-  );
-  const lastActivity = latest(times);
+function toFacts(threadId: string, roots: Evidence[]): ThreadFacts {
+  const times = roots.flatMap(activityOf);
+  const newest = roots.reduce((a, b) => ((b.headId ?? "") > (a.headId ?? "") ? b : a));
   return {
-    threadId: evidence.threadId,
-    state: classify(evidence, lastActivity),
+    threadId,
+    state: classify(roots),
     firstActivity: earliest(times),
-    lastActivity,
-    headCheckpointId: evidence.headId,
-    metadata: evidence.metadata ?? {},
+    lastActivity: latest(times),
+    headCheckpointId: newest.headId,
+    metadata: newest.metadata ?? {},
   };
 }

@@ -1,4 +1,4 @@
-import type { Conversation, Link } from "./history.js";
+import { type Conversation, depthOf, type Link } from "./history.js";
 import type { Step } from "./model.js";
 
 export type Place = Pick<Step, "depth" | "branch" | "forkedFrom" | "superseded">;
@@ -25,7 +25,7 @@ export function placesIn(conversation: Conversation): Map<Link, Place> {
       const outcome = link.caller && (link.caller.children[0] ?? link.caller);
       const outer = outcome && places.get(outcome);
       places.set(link, {
-        depth: link.namespace === "" ? 0 : link.namespace.split("|").length,
+        depth: depthOf(start),
         branch: ownBranch ?? outer?.branch ?? 1,
         forkedFrom: link === start ? (link.parent?.number ?? null) : null,
         superseded: (forked && !current.has(link)) || (outer?.superseded ?? false),

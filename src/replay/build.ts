@@ -18,6 +18,8 @@ export interface ReplayOptions extends DecodeOptions {
 }
 
 const SHALLOW_NOTE = "The application's saver keeps only the latest checkpoint, so earlier steps were not recorded.";
+const ROOTS_NOTE =
+  "Several graphs ran under this thread id, each in a namespace of its own. The steps are of all, and the state is of one.";
 
 /** The same rows give the same replay. */
 export function buildReplay(rows: ThreadRows, options: ReplayOptions): Replay {
@@ -42,7 +44,10 @@ export function buildReplay(rows: ThreadRows, options: ReplayOptions): Replay {
     messages: limit.count(messagesOf(state)),
     complete: found.length === 0,
     reasons: found,
-    notes: history.links.some((link) => link.shallowVersion) ? [SHALLOW_NOTE] : [],
+    notes: [
+      ...(history.links.some((link) => link.shallowVersion) ? [SHALLOW_NOTE] : []),
+      ...(history.conversations.some(({ roots }) => roots.size > 1) ? [ROOTS_NOTE] : []),
+    ],
     steps,
     strayTasks: limit.count(strayTasks),
   };
@@ -61,7 +66,7 @@ function stepsOf(conversation: Conversation, shown: Link | undefined, reasons: R
     const step = toStep(link, place, outcomes);
     const whole = reasons.checkState(link, link === shown);
     // LangGraph merges these whenever it is asked for the latest state.
-    const isLatest = link.children.length === 0 && (link === shown || (link.namespace === "" && !place.superseded));
+    const isLatest = link.children.length === 0 && (link === shown || (place.depth === 0 && !place.superseded));
     const unmerged = isLatest ? channelsWritten(step.pending) : [];
     for (const channel of unmerged) reasons.add("pending-writes", link === shown, channel);
     if (isPruned(link)) reasons.add("pruned-history", false);

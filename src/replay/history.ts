@@ -1,5 +1,5 @@
 import { NotFoundError, UsageError } from "../errors.js";
-import { entriesOf, field, tagged, textField, type Value } from "../serde/value.js";
+import { entriesOf, field, isFields, tagged, textField, type Value } from "../serde/value.js";
 import { quoted } from "../text.js";
 import { compareText } from "./channels.js";
 import { conversationsOf } from "./conversations.js";
@@ -16,6 +16,8 @@ export interface Conversation extends Tables {
   /** By `keyOf(namespace, channel)`. */
   deltaChannels: Set<string>;
   links: Map<string, Link>;
+  /** The namespaces of graphs that no other graph called. */
+  roots: Set<string>;
 }
 
 /** A checkpoint in its place among the others. */
@@ -50,6 +52,7 @@ export function readHistory(rows: ThreadRows, { aesKey }: DecodeOptions): Histor
       subgraphs: new Map(),
       deltaChannels: new Set(),
       links: new Map(),
+      roots: new Set([...tables.checkpoints.values()].filter(showsRoot).map(({ namespace }) => namespace)),
     };
     const ordered = [...tables.checkpoints].sort(([a, x], [b, y]) => compareText(x.id, y.id) || compareText(a, b));
     for (const [key, row] of ordered) {
@@ -66,7 +69,23 @@ export function readHistory(rows: ThreadRows, { aesKey }: DecodeOptions): Histor
 }
 
 function headOf(conversation: Conversation): Link | undefined {
-  return [...conversation.links.values()].findLast((link) => link.namespace === "");
+  return [...conversation.links.values()].findLast((link) => conversation.roots.has(link.namespace));
+}
+
+/** The rule of src/checkpoints/namespaces.ts, on a decoded row. */
+function showsRoot({ namespace, metadata }: CheckpointRow): boolean {
+  if (namespace === "") return true;
+  const parents = field(metadata, "parents");
+  const ran = ["input", "loop"].includes(textField(metadata, "source") ?? "") && field(metadata, "step") !== -2;
+  return ran && isFields(parents) && Object.keys(parents).length === 0;
+}
+
+/** 0 in a root, 1 in its subgraphs, and so on. A subgraph's namespace is its caller's, then `|` and its own part. */
+export function depthOf({ namespace, conversation }: Link): number {
+  if (conversation.roots.has(namespace)) return 0;
+  const parts = namespace.split("|");
+  const root = parts.findLastIndex((_, at) => conversation.roots.has(parts.slice(0, at + 1).join("|")));
+  return parts.length - 1 - root;
 }
 
 function groupWrites({ writes }: Tables): Map<string, WriteRow[]> {

@@ -38,7 +38,9 @@ function dividersBefore(step: Step, last: Step | undefined, replay: Replay): str
 }
 
 function titleOf(step: Step): string {
-  const graphs = step.namespace === "" ? [] : step.namespace.split("|").map((part) => part.replace(/:.*/s, ""));
+  const parts = step.namespace === "" ? [] : step.namespace.split("|");
+  // Only a subgraph's part ends in a task id. What the application called its root stays whole.
+  const graphs = parts.map((part, at) => (at < parts.length - step.depth ? part : part.replace(/:.*/s, "")));
   return `${[...graphs, actionOf(step)].join(" › ")}${step.superseded ? " (superseded)" : ""}`;
 }
 

@@ -45,6 +45,12 @@ export function loadCorpus(name: CorpusName, options: Pick<DatabaseOptions, "clu
   return createDatabase({ ...options, template: { content, fill } });
 }
 
+/** A database of its own that holds one of the small dumps in test/fixtures/inputs. */
+export function loadInput(name: string): Promise<TestDatabase> {
+  const content = readFileSync(new URL(`../fixtures/inputs/${name}.sql`, import.meta.url));
+  return createDatabase({ template: { content, fill: (owner) => runDump(owner, content.toString()) } });
+}
+
 export function expectedThreads(name: CorpusName): ExpectedThread[] {
   return JSON.parse(gunzipSync(fixture(`${name}.expected.json.gz`)).toString()).threads;
 }
@@ -55,7 +61,7 @@ function fixture(file: string): Buffer {
 
 /** Runs a plain pg_dump without psql: stretches of SQL, with COPY blocks between them. */
 async function runDump(client: pg.Client, dump: string): Promise<void> {
-  const parts = dump.split(/(?<=\n)(COPY [^\n]+ FROM stdin;)\n(.*?)(?<=\n)\\\.\n/s);
+  const parts = dump.split(/(?<=\n)(COPY [^\n]+ FROM stdin;)\n(.*?)(?<=\n)\\\.\n/is);
   for (let at = 0; at < parts.length; at += 3) {
     const [statements = "", copy, rows = ""] = parts.slice(at, at + 3);
     await client.query(statements);

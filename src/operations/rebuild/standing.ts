@@ -27,7 +27,8 @@ export function standingOf({ record, archives, added, marks, span }: Evidence): 
   const usedSince = span !== undefined && head !== null && span.first <= head && span.last > head;
   if (isMarked(newest, archives, marks) && !usedSince) return { threadId, status: "forgotten", generation };
   if (!added.includes(newest) && archives.some((each) => each.generation === record.generation)) return record;
-  return { threadId, status: newest.kind === "trim" && span?.first === head ? "trimmed" : "archived", generation };
+  const trimmed = newest.kind === "trim" && head !== null && span?.keptByTrim.includes(head);
+  return { threadId, status: trimmed ? "trimmed" : "archived", generation };
 }
 
 /** What a run in flight added to a forgotten conversation has no mark of its own. */
