@@ -1,5 +1,6 @@
 import { createHash } from "node:crypto";
 import type { Sql } from "../db/sql.js";
+import { dropSpareNames } from "./journal-names.js";
 import { takeJournalLock } from "./locks.js";
 
 /** What an entry says, wherever it comes to stand in the chain. */
@@ -113,6 +114,10 @@ export async function sealPage(tx: Sql, floor: Head = EMPTY_CHAIN): Promise<numb
     return { id: deed.id, prev: place.prev, ...head };
   });
   await placeEntries(tx, places);
+  await dropSpareNames(
+    tx,
+    unsealed.flatMap(({ thread }) => thread ?? []),
+  );
   return places.length;
 }
 

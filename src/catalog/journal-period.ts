@@ -1,6 +1,7 @@
 import type { Sql } from "../db/sql.js";
 import type { Transaction } from "../db/transaction.js";
 import { ENTRY_COLUMNS, type SealedEntry } from "./journal-chain.js";
+import { OF_ERASED_THREAD } from "./journal-names.js";
 import { threadDigestSql } from "./thread-digest.js";
 
 export interface Period {
@@ -12,6 +13,7 @@ export interface Period {
 export interface NamedEntry extends SealedEntry {
   schema: string | null;
   threadId: string | null;
+  erased: boolean;
 }
 
 const WITHIN = `seq is not null and at >= coalesce($1::timestamptz, '-infinity') and at < coalesce($2::timestamptz, 'infinity')`;
@@ -23,18 +25,18 @@ const NAMES = `(select schema_name, thread_id, ${threadDigestSql("schema_name", 
 /** A period's entries in order, each with its thread's id where the catalog still has that. */
 export function streamPeriod(tx: Transaction, { since, until }: Period): AsyncGenerator<NamedEntry> {
   return tx.stream(
-    `select ${ENTRY_COLUMNS}, schema_name as schema, thread_id as "threadId"
+    `select ${ENTRY_COLUMNS}, schema_name as schema, thread_id as "threadId", ${OF_ERASED_THREAD} as erased
       from coldthread.journal left join ${NAMES} on digest = thread_digest where ${WITHIN} order by journal.seq`,
     [since, until],
   );
 }
 
 /** The period's threads that the catalog cannot name and has not erased: mostly live ones that were only read. */
-export async function namelessDigests(sql: Sql, { since, until }: Period, limit: number): Promise<Set<string>> {
+export async function namelessDigests(sql: Sql, { since, until }: Period, limit: number): Promise<string[]> {
   const rows = await sql.query<{ digest: string }>(
     `select thread_digest as digest from coldthread.journal where ${WITHIN} and thread_digest is not null
-      except select digest from ${NAMES} except select thread_digest from coldthread.tombstones limit $3`,
+      and not ${OF_ERASED_THREAD} except select digest from ${NAMES} limit $3`,
     [since, until, limit],
   );
-  return new Set(rows.map(({ digest }) => digest));
+  return rows.map(({ digest }) => digest);
 }

@@ -1,5 +1,6 @@
 import { randomBytes } from "node:crypto";
 import type { Sql } from "../db/sql.js";
+import { saveNames } from "./journal-names.js";
 import { threadDigestSql } from "./thread-digest.js";
 
 export interface Author {
@@ -16,9 +17,16 @@ export interface JournalEntry {
   note?: string;
 }
 
+/** Actions on a thread that has an archive, whose record names it. */
+const ON_ARCHIVES = new Set("archive trim copy forget restore heal drill damage extend expire".split(" "));
+
 /** Appends in the caller's transaction, taking no lock that another batch could wait for. */
 export async function appendJournal(sql: Sql, author: Author, entries: JournalEntry[]): Promise<void> {
   if (entries.length === 0) return;
+  await saveNames(
+    sql,
+    entries.flatMap(({ action, thread }) => (thread && "threadId" in thread && !ON_ARCHIVES.has(action) ? thread : [])),
+  );
   await sql.query(
     `insert into coldthread.journal (actor, case_name, action, thread_digest, details, note, note_salt, note_hash)
       select $1, $2, action, coalesce(thread->>'digest', ${threadDigestSql("thread->>'schema'", "thread->>'threadId'")}),

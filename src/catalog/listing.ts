@@ -1,6 +1,5 @@
 import { likePrefix, type Sql, storable } from "../db/sql.js";
 import type { ThreadState } from "../settings/settings.js";
-import { threadPrefix } from "../store/object-names.js";
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
 import { ACTIVITY, INDEX_KEYS } from "./migrations/001-catalog.js";
 import type { ThreadStatus } from "./threads.js";
@@ -92,16 +91,6 @@ export async function archivedThreadIds(
     values,
   );
   return rows.map(({ id }) => id);
-}
-
-/** The threads, among those that have an archive, that these digests stand for. */
-export async function threadIdsOfDigests(sql: Sql, digests: string[]): Promise<Map<string, string>> {
-  const rows = await sql.query<{ digest: string; id: string }>(
-    `select digest, id from unnest($1::text[], $2::text[]) wanted(digest, prefix),
-      lateral (select thread_id as id from coldthread.archives where key > prefix and key < prefix || '~' limit 1) a`,
-    [digests, digests.map(threadPrefix)],
-  );
-  return new Map(rows.map(({ digest, id }) => [digest, id]));
 }
 
 export async function countArchives(sql: Sql, filter: ArchiveFilter): Promise<number> {

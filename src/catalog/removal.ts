@@ -38,6 +38,7 @@ const MENTIONS = Object.entries({
   sightings: OWN,
   cursors: OWN,
   erasure_requests: OWN,
+  journal_names: "thread_digest = coldthread.thread_digest($1, $2)",
   holds: `${OWN} and released_at is not null`,
   copies: `(${OWN}) or (to_server is null and to_schema = $1 and to_thread_id = $2)`,
 });

@@ -1,16 +1,14 @@
 import { type NamedEntry, namelessDigests, type Period, streamPeriod } from "../catalog/journal-period.js";
-import { findLayout } from "../checkpoints/layout.js";
 import { databaseTime } from "../db/clock.js";
-import { threadDigest } from "../store/object-names.js";
 import type { Context } from "./context.js";
 import { requireCatalog } from "./init.js";
 import { sealForListing } from "./journal/list.js";
+import { nameLiveThreads } from "./journal/thread-names.js";
 import { verifyJournal } from "./journal/verify.js";
 import { describeDetails } from "./journal/wording.js";
 import { LINES_KEPT, type Report, type ReportLine, SECTIONS, type Section, TOTALS } from "./report/model.js";
 import { tellStanding } from "./report/standing.js";
 import { storeIdentity } from "./storage/ownership.js";
-import { threadIdPages } from "./sweep/candidates.js";
 
 type Total = keyof typeof TOTALS;
 
@@ -69,7 +67,7 @@ export async function report(
   await tellStanding(context, salt, madeAt, add);
   result.holdsInForce = result.sections.held.count;
   result.overdue = result.sections.overdue.count;
-  const liveNames = await nameLiveThreads(context, salt, await namelessDigests(db, period, MAX_LIVE_NAMES));
+  const liveNames = await nameLiveThreads(context, await namelessDigests(db, period, MAX_LIVE_NAMES), Infinity);
   await db.transaction(async (tx) => {
     for await (const entry of streamPeriod(tx, period)) {
       const [section, total] = ACTIONS.get(entry.action) ?? ["other"];
@@ -84,39 +82,19 @@ export async function report(
 }
 
 function lineOf(section: Section, entry: NamedEntry): ReportLine {
-  const { at, action, schema, threadId, thread: digest, actor, seq } = entry;
+  const { at, action, schema, threadId, thread: digest, actor, seq, erased } = entry;
   return {
     section,
     at,
     action,
-    schema,
-    threadId,
+    schema: erased ? null : schema,
+    threadId: erased ? null : threadId,
     digest,
     actor,
     case: entry.case,
     details: describeDetails(entry),
     entry: seq,
   };
-}
-
-async function nameLiveThreads(
-  { db, settings }: Context,
-  salt: string,
-  digests: Set<string>,
-): Promise<Map<string, { schema: string; threadId: string }>> {
-  const names = new Map<string, { schema: string; threadId: string }>();
-  for (const schema of settings.schemas) {
-    const layout = names.size < digests.size ? await findLayout(db, schema) : null;
-    if (!layout) continue;
-    for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
-      for (const threadId of ids) {
-        const digest = threadDigest(salt, schema, threadId);
-        if (digests.has(digest)) names.set(digest, { schema, threadId });
-      }
-      if (names.size === digests.size) break;
-    }
-  }
-  return names;
 }
 
 function each<Key extends string, Value>(keys: readonly Key[], make: () => Value): Record<Key, Value> {

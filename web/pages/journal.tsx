@@ -54,11 +54,11 @@ const COLUMNS: Column<JournalEntry>[] = [
   },
   {
     title: "Thread",
-    cell: ({ thread, threadId }) =>
+    cell: ({ thread, threadId, schema }) =>
       threadId === null ? (
         thread && <code title={thread}>{thread.slice(0, 10)}…</code>
       ) : (
-        <ThreadLink threadId={threadId} />
+        <ThreadLink {...{ threadId, schema }} />
       ),
   },
   { title: "Case", cell: (entry) => entry.case && <Name text={entry.case} /> },

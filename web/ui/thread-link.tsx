@@ -6,7 +6,8 @@ import { STATUSES } from "../words.js";
 import { Badge } from "./parts.js";
 import { Name } from "./text.js";
 
-export function ThreadLink({ threadId, schema }: { threadId: string; schema?: string | null }): JSX.Element {
+/** `schema` must be given, since another schema may have a thread of the same id. */
+export function ThreadLink({ threadId, schema }: { threadId: string; schema: string | null }): JSX.Element {
   const [usual] = useSession().schemas;
   const elsewhere = schema && schema !== usual ? schema : undefined;
   return (

@@ -2,6 +2,7 @@ import { catalog } from "./001-catalog.js";
 import { guard } from "./002-guard.js";
 import { server } from "./003-server.js";
 import { encrypted } from "./004-encrypted.js";
+import { journalNames } from "./005-journal-names.js";
 
 /** Migration N is entry N - 1. Add to the end; never change one that has been released. */
-export const MIGRATIONS: readonly string[] = [catalog, guard, server, encrypted];
+export const MIGRATIONS: readonly string[] = [catalog, guard, server, encrypted, journalNames];

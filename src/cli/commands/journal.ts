@@ -26,8 +26,8 @@ interface ListFlags extends ThreadFlags, PeriodFlags {
   newestFirst?: boolean;
 }
 
-const HEADINGS = ["ENTRY", "TIME (UTC)", "ACTION", "ACTOR", "CASE", "THREAD", "DETAILS"];
-const WIDTHS = [-7, 19, 13, 12, 10, 12];
+const HEADINGS = ["ENTRY", "TIME (UTC)", "ACTION", "ACTOR", "CASE", "SCHEMA", "THREAD", "DETAILS"];
+const WIDTHS = [-7, 19, 13, 12, 10, 8, 12];
 
 export function addJournal(program: Command): void {
   const journal = program
@@ -81,7 +81,7 @@ async function list(ids: string[], flags: ListFlags, command: Command): Promise<
   const line = (entry: ListedEntry): string => {
     const time = entry.at.slice(0, 19).replace("T", " ");
     const thread = entry.threadId ?? entry.thread?.slice(0, 12) ?? "-";
-    const cells = [String(entry.seq), time, entry.action, entry.actor, entry.case ?? "-", thread];
+    const cells = [String(entry.seq), time, entry.action, entry.actor, entry.case ?? "-", entry.schema ?? "-", thread];
     return row([...cells, describeDetails(entry)], WIDTHS);
   };
   const json = wantsJson(command);

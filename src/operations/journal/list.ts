@@ -1,5 +1,6 @@
 import { countUnsealed, JOURNAL_PAGE, type SealedEntry } from "../../catalog/journal-chain.js";
 import { completeDigests, type EntryFilter, findEntries, type Paging } from "../../catalog/journal-listing.js";
+import type { ThreadName } from "../../catalog/journal-names.js";
 import { toProblem, UsageError } from "../../errors.js";
 import { threadDigest } from "../../store/object-names.js";
 import type { Context } from "../context.js";
@@ -8,6 +9,7 @@ import { chooseThreads } from "../reading/selected-threads.js";
 import { openSource } from "../reading/source.js";
 import { storeIdentity } from "../storage/ownership.js";
 import { sealJournal } from "./publish.js";
+import { nameEntries } from "./thread-names.js";
 
 export interface JournalFilter extends EntryFilter {
   /** Whole, or their beginnings. */
@@ -19,7 +21,8 @@ export interface JournalFilter extends EntryFilter {
 }
 
 export interface ListedEntry extends SealedEntry {
-  /** The journal holds no ids, so this is known only for threads that the filter named. */
+  /** Both are null for an entry on no thread, and for a thread that no longer exists, unless the filter named it. */
+  schema: string | null;
   threadId: string | null;
 }
 
@@ -46,7 +49,14 @@ export async function* listJournal(
   for (let left = limit, from = after; left > 0; ) {
     const paging = { after: from, limit: Math.min(left, JOURNAL_PAGE), newestFirst };
     const page = await findEntries(context.db, { ...filter, digests }, paging);
-    for (const entry of page) yield { ...entry, threadId: ids?.get(entry.thread ?? "") ?? null };
+    const names = await nameEntries(
+      context,
+      page.filter(({ thread }) => !ids?.has(thread ?? "")),
+    );
+    for (const entry of page) {
+      const name = ids?.get(entry.thread ?? "") ?? names.get(entry.seq);
+      yield { ...entry, schema: name?.schema ?? null, threadId: name?.threadId ?? null };
+    }
     left = page.length < paging.limit ? 0 : left - page.length;
     from = page.at(-1)?.seq;
   }
@@ -73,9 +83,10 @@ export async function sealForListing(context: Context): Promise<void> {
   });
 }
 
-async function namedDigests(context: Context, filter: JournalFilter): Promise<Map<string, string> | undefined> {
+async function namedDigests(context: Context, filter: JournalFilter): Promise<Map<string, ThreadName> | undefined> {
   if (!filter.threadIds && !filter.where) return undefined;
   const threadIds = await chooseThreads(context, await openSource(context, context.settings.schema), filter);
   const { salt } = await storeIdentity(context);
-  return new Map(threadIds.map((id) => [threadDigest(salt, context.settings.schema, id), id]));
+  const { schema } = context.settings;
+  return new Map(threadIds.map((threadId) => [threadDigest(salt, schema, threadId), { schema, threadId }]));
 }

@@ -1,5 +1,4 @@
 import { z } from "zod";
-import { threadIdsOfDigests } from "../../catalog/listing.js";
 import { journalPage } from "../../operations/journal/list.js";
 import { verifyJournal } from "../../operations/journal/verify.js";
 import { describeDetails } from "../../operations/journal/wording.js";
@@ -26,15 +25,7 @@ export const journalHandlers = {
     };
     const after = fromCursor(journalPlace, query.cursor)?.seq;
     const { entries, next } = await journalPage(context, filter, { after, limit, newestFirst: true });
-    const ids = await threadIdsOfDigests(
-      context.db,
-      entries.flatMap(({ thread }) => thread ?? []),
-    );
-    const items = entries.map((entry) => ({
-      ...entry,
-      threadId: entry.threadId ?? ids.get(entry.thread ?? "") ?? null,
-      summary: describeDetails(entry),
-    }));
+    const items = entries.map((entry) => ({ ...entry, summary: describeDetails(entry) }));
     return { items, nextCursor: next === null ? null : toCursor({ seq: next }) };
   },
 
