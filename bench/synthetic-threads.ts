@@ -21,7 +21,7 @@ export async function createThreads(serverUrl: string, shape: Shape): Promise<{ 
 }
 
 async function run(url: string, ...statements: string[]): Promise<void> {
-  const db = new Database(url, NO_LIMITS, 1);
+  const db = new Database({ databaseUrl: url }, NO_LIMITS, 1);
   try {
     for (const statement of statements) await db.query(statement);
   } finally {

@@ -35,7 +35,7 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
   setMaxListeners(0, closing.signal);
   const station: Station = { context, queues, timing, closing: closing.signal };
   // Restores have connections of their own, so that they never wait for a sweep's.
-  const db = new Database(settings.databaseUrl ?? "", settings.limits, 2 * settings.limits.concurrency);
+  const db = new Database(settings, settings.limits, 2 * settings.limits.concurrency);
   const restoring: Station = { ...station, context: { ...context, db } };
   const onError = errorLogger(context);
   const limits = (concurrency: number, mostCrashes: number): ConsumeOptions => ({

@@ -1,6 +1,6 @@
 import { TLSSocket } from "node:tls";
-import pg from "pg";
-import { driverUrl } from "./tls.js";
+import type pg from "pg";
+import { Connector, type DatabaseSettings } from "./connector.js";
 
 export interface ConnectionKind {
   tls: "off" | "unverified" | "verified";
@@ -11,12 +11,11 @@ export interface ConnectionKind {
 const ROUNDS = 4;
 
 /** Finds out by trying, with two connections of its own. It leaves no state on a pooler's server connections. */
-export async function connectionKind(url: string, timeout: number): Promise<ConnectionKind> {
-  const config = { application_name: "coldthread", connectionTimeoutMillis: timeout, query_timeout: timeout };
-  const open = (): pg.Client => new pg.Client({ connectionString: driverUrl(url), ...config }).on("error", () => {});
-  const [one, other] = [open(), open()];
+export async function connectionKind(settings: DatabaseSettings, timeout: number): Promise<ConnectionKind> {
+  const connector = new Connector(settings, { name: "coldthread", timeout, queryTimeout: timeout });
+  const opening = [connector.connect(), connector.connect()] as const;
   try {
-    await Promise.all([one.connect(), other.connect()]);
+    const [one, other] = await Promise.all(opening);
     const { stream } = one.connection;
     const tls = stream instanceof TLSSocket ? (stream.authorized ? "verified" : "unverified") : "off";
     const first = await backendOf(one);
@@ -27,7 +26,7 @@ export async function connectionKind(url: string, timeout: number): Promise<Conn
     }
     return { tls, pooler: "session" };
   } finally {
-    await Promise.allSettled([one.end(), other.end()]);
+    await Promise.allSettled(opening.map(async (client) => (await client).end()));
   }
 }
 

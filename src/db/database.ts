@@ -1,10 +1,8 @@
-import pg from "pg";
-import { UsageError } from "../errors.js";
+import type pg from "pg";
 import type { Limits } from "../settings/settings.js";
-import { PoolClient } from "./client.js";
+import { Connector, type DatabaseSettings } from "./connector.js";
 import { explain } from "./postgres-errors.js";
 import type { Sql } from "./sql.js";
-import { driverUrl } from "./tls.js";
 import { Transaction } from "./transaction.js";
 
 export interface TransactionOptions {
@@ -29,21 +27,16 @@ export class Database implements Sql {
   private readonly pool: pg.Pool;
 
   constructor(
-    url: string,
+    settings: DatabaseSettings,
     private readonly limits: Pick<Limits, "lockTimeout" | "statementTimeout"> & { connectTimeout?: number | undefined },
     connections = 10,
   ) {
-    const config = { connectionString: driverUrl(url), application_name: "coldthread", keepAlive: true };
-    this.server = describeServer(config);
-    // The pool's own timeout would also cut short a wait for a free connection.
-    class Client extends PoolClient {
-      constructor() {
-        super({ ...config, connectionTimeoutMillis: limits.connectTimeout ?? CONNECT_TIMEOUT });
-      }
-    }
-    this.pool = new pg.Pool({ Client, max: connections, allowExitOnIdle: true });
-    // The pool drops an idle connection that breaks; unheard, the event would end the process.
-    this.pool.on("error", () => {});
+    const connector = new Connector(settings, {
+      name: "coldthread",
+      timeout: limits.connectTimeout ?? CONNECT_TIMEOUT,
+    });
+    this.server = connector.server;
+    this.pool = connector.pool({ max: connections, allowExitOnIdle: true });
   }
 
   /** One statement on its own, with no timeouts. Read LangGraph's tables in a `transaction` instead. */
@@ -91,17 +84,5 @@ export class Database implements Sql {
       set local lock_timeout = ${Math.ceil(options.lockTimeout ?? this.limits.lockTimeout)};
       set local statement_timeout = ${Math.ceil(options.statementTimeout ?? this.limits.statementTimeout)};
       set local idle_in_transaction_session_timeout = ${Math.ceil(options.idleTimeout ?? IDLE_TIMEOUT)}`;
-  }
-}
-
-export function describeServer(config: pg.ClientConfig): string {
-  try {
-    const { host, port, database } = new pg.Client(config);
-    return `${host}:${port}/${database}`;
-  } catch (cause) {
-    const why = cause instanceof Error && "path" in cause ? `it names a file that cannot be read (${cause.path})` : "";
-    throw new UsageError(`The database URL cannot be used${why && `: ${why}`}`, {
-      hint: "Write it as postgres://user:password@host:5432/database, with special characters percent-encoded.",
-    });
   }
 }

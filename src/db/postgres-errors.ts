@@ -7,11 +7,27 @@ const CHECK_URL = "Check COLDTHREAD_DATABASE_URL.";
 const RECOVERABLE = ["08", "40001", "40P01", "53", "55P03", "57", "25P03", "25006"];
 
 const BROKEN_CONNECTION = /connection terminated|connection error|not queryable|timeout exceeded|read timeout/i;
+const NO_ANSWER_ABOUT_TLS = /error establishing an SSL connection/;
 
 /** The SQLSTATE of an error from Postgres, before or after `explain`. */
 export function sqlState(error: unknown): string | undefined {
   if (error instanceof pg.DatabaseError) return error.code;
   return error instanceof ColdthreadError ? sqlState(error.cause) : undefined;
+}
+
+/** TLS could not be agreed on, or the server is a pooler that insists on it. */
+export function isTlsFailure(error: unknown): boolean {
+  if (error instanceof pg.DatabaseError) return /SSL required/.test(error.message);
+  if (error instanceof ColdthreadError || !(error instanceof Error)) return false;
+  const code = "code" in error ? String(error.code) : "";
+  // The driver says this of any odd first answer, such as that of a server which cannot start another process.
+  if (code === "ECONNRESET" || NO_ANSWER_ABOUT_TLS.test(error.message)) return false;
+  return /ssl|tls|cert|^EPROTO$/i.test(code) || (!("syscall" in error) && /ssl|tls|certificate/i.test(error.message));
+}
+
+/** RDS checks a token through PAM, and pgbouncer has no code of its own for a wrong password. */
+export function isWrongPassword(error: unknown): boolean {
+  return error instanceof pg.DatabaseError && (error.code === "28P01" || /authentication failed/.test(error.message));
 }
 
 /** Turns the driver's error into one that names a next step. Postgres's `detail` can quote rows, so it is left out. */
@@ -20,7 +36,7 @@ export function explain(error: unknown, server: string): unknown {
   if (error instanceof ColdthreadError || !(error instanceof Error)) return error;
   const code = "code" in error ? String(error.code) : "";
   const details = { cause: error };
-  if (/ssl|tls|certificate/i.test(`${code} ${error.message}`) && code !== "ECONNRESET") {
+  if (isTlsFailure(error)) {
     const hint = /certificate/i.test(error.message)
       ? "In the database URL, use the host name in the certificate, and set sslrootcert to the file of its authority."
       : "Check sslmode in the database URL.";
@@ -29,13 +45,13 @@ export function explain(error: unknown, server: string): unknown {
     return new UsageError(`No TLS connection to Postgres at ${server}: ${why}`, { hint, ...details });
   }
   if (/^SASL/.test(error.message)) {
-    return new UsageError(`Postgres at ${server} wants a password`, { hint: CHECK_URL, ...details });
+    return new UsageError(`Cannot log in to Postgres at ${server}: ${error.message}`, { hint: CHECK_URL, ...details });
   }
   if ((/^E[A-Z_]+$/.test(code) && !code.startsWith("ERR_")) || error.message === "timeout expired") {
     const hint = "Check that it is running, and check COLDTHREAD_DATABASE_URL.";
     return new UnavailableError(`Cannot reach Postgres at ${server} (${code || "no answer"})`, { hint, ...details });
   }
-  if (!BROKEN_CONNECTION.test(error.message)) return error;
+  if (!BROKEN_CONNECTION.test(error.message) && !NO_ANSWER_ABOUT_TLS.test(error.message)) return error;
   return new UnavailableError(`Lost Postgres at ${server}: ${error.message}`, { hint: "Run it again.", ...details });
 }
 

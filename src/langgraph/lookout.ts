@@ -29,7 +29,7 @@ export class Lookout {
     /** A saver in another process has no pool here. */
     private readonly saver: Whereabouts | Pick<Whereabouts, "schema">,
   ) {
-    this.db = new Database(context.settings.databaseUrl ?? "", context.settings.limits);
+    this.db = new Database(context.settings, context.settings.limits);
   }
 
   /** Throws unless the catalog is in the saver's database. Once it has passed, it costs nothing. */

@@ -49,7 +49,7 @@ export class Monitor {
 
   constructor(context: Context, { patience = 5 * SECOND, cache = true }: MonitorOptions = {}) {
     const { settings } = context;
-    const db = new Database(settings.databaseUrl ?? "", { ...settings.limits, connectTimeout: patience }, 4);
+    const db = new Database(settings, { ...settings.limits, connectTimeout: patience }, 4);
     const own = { ...context, db };
     this.db = db;
     this.context = this.instruments.attach(context);

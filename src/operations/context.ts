@@ -25,7 +25,7 @@ export interface Context {
   close(): Promise<void>;
 }
 
-export interface ContextOptions extends Partial<Author> {
+export interface ContextOptions extends Partial<Author>, Pick<Settings, "databasePassword"> {
   log?: Log;
   /** Where the store finds its `AWS_*` settings. */
   env?: NodeJS.ProcessEnv;
@@ -36,13 +36,14 @@ export interface ContextOptions extends Partial<Author> {
 const SILENT: Log = { info() {}, warn() {}, error() {} };
 
 /** Connects to nothing until it is used. */
-export function createContext(settings: Settings, options: ContextOptions = {}): Context {
+export function createContext(given: Settings, options: ContextOptions = {}): Context {
+  const settings = options.databasePassword ? { ...given, databasePassword: options.databasePassword } : given;
   if (!settings.databaseUrl) {
     throw new UsageError("No database is set", { hint: "Set COLDTHREAD_DATABASE_URL to a postgres:// URL." });
   }
   const { concurrency } = settings.limits;
   const db = new Database(
-    settings.databaseUrl,
+    settings,
     { ...settings.limits, connectTimeout: options.connectTimeout },
     2 * concurrency + 2,
   );

@@ -35,13 +35,13 @@ export async function printSql(settings: Settings, role?: string): Promise<Setup
   return { role: grantee, sql, caveat: found.caveat };
 }
 
-async function lookAtDatabase({ databaseUrl, limits }: Settings): Promise<Found> {
-  if (!databaseUrl) {
+async function lookAtDatabase(settings: Settings): Promise<Found> {
+  if (!settings.databaseUrl) {
     throw new UsageError("No database is set", {
       hint: "Name coldthread's role with --role, or set COLDTHREAD_DATABASE_URL.",
     });
   }
-  const db = new Database(databaseUrl, { ...limits, connectTimeout: PATIENCE });
+  const db = new Database(settings, { ...settings.limits, connectTimeout: PATIENCE });
   try {
     const [{ role } = { role: "" }] = await db.query<{ role: string }>("select current_user as role");
     try {

@@ -56,7 +56,7 @@ export async function restore(context: Context, request: RestoreRequest, watch: 
   checkRestoreRequest(request);
   await Promise.all([requireCatalog(context), context.store()]);
   const remote = request.toUrl && request.toUrl !== settings.databaseUrl;
-  const db = remote ? new Database(request.toUrl ?? "", settings.limits) : undefined;
+  const db = remote ? new Database({ databaseUrl: request.toUrl }, settings.limits) : undefined;
   const report: RestoreReport = { restored: 0, ...noShortfall(), damaged: 0, rows: 0, sourceBytes: 0 };
   try {
     await db?.query("select");

@@ -1,12 +1,13 @@
 import { createRequire } from "node:module";
 import type * as BullMQ from "bullmq";
+import type { DatabaseSettings } from "../db/connector.js";
 import { UnavailableError, UsageError } from "../errors.js";
 import type { Settings } from "../settings/settings.js";
 
 /** BullMQ's CommonJS build loads in a third of the time. */
 export const bullmq: typeof BullMQ = createRequire(import.meta.url)("bullmq");
 
-export type QueueSettings = Pick<Settings, "queueUrl" | "databaseUrl">;
+export type QueueSettings = Pick<Settings, "queueUrl"> & DatabaseSettings;
 
 /** Where jobs are kept, in the terms that BullMQ's constructors take. */
 export interface Backend {
@@ -31,12 +32,13 @@ export interface QueueCheck extends Pick<Backend, "kind" | "server"> {
 export const CONNECT_TIMEOUT = 5000;
 
 /** Connects to nothing until it is used. */
-export async function backendFor({ queueUrl, databaseUrl }: QueueSettings): Promise<Backend> {
+export async function backendFor(settings: QueueSettings): Promise<Backend> {
+  const { queueUrl, databaseUrl } = settings;
   const url = queueUrl ?? databaseUrl;
   if (!url) throw new UsageError("No queue is set", { hint: "Set COLDTHREAD_DATABASE_URL or COLDTHREAD_QUEUE_URL." });
   if (/^redis/i.test(url)) return (await import("./redis.js")).redisBackend(url);
   return (await import("./postgres.js")).postgresBackend(
-    url,
+    { ...settings, databaseUrl: url },
     queueUrl ? "COLDTHREAD_QUEUE_URL" : "COLDTHREAD_DATABASE_URL",
   );
 }

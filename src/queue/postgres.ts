@@ -1,11 +1,9 @@
 import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import type { PgPool, PgQueryable, PostgresConnectionOptions, QueueBaseOptions } from "bullmq";
-import pg from "pg";
-import { PoolClient } from "../db/client.js";
-import { describeServer } from "../db/database.js";
+import type pg from "pg";
+import { Connector, type DatabaseSettings } from "../db/connector.js";
 import { explain } from "../db/postgres-errors.js";
-import { driverUrl } from "../db/tls.js";
 import { ColdthreadError, UsageError } from "../errors.js";
 import { answered, type Backend, bullmq, CONNECT_TIMEOUT } from "./backend.js";
 import { QUEUE_SCHEMA, queueSchemaSql } from "./schema.js";
@@ -23,25 +21,20 @@ class PreparedConnection extends bullmq.PostgresConnection {
 }
 
 /** `variable` is the setting that gave the URL. */
-export function postgresBackend(url: string, variable: string): Backend {
-  const config = {
-    connectionString: driverUrl(url),
-    application_name: "coldthread-queue",
-    keepAlive: true,
-    connectionTimeoutMillis: CONNECT_TIMEOUT,
-  };
-  const server = describeServer(config);
+export function postgresBackend(settings: DatabaseSettings, variable: string): Backend {
+  const options = { name: "coldthread-queue", timeout: CONNECT_TIMEOUT };
+  const checker = new Connector(settings, { ...options, queryTimeout: 60_000 });
+  const { server } = checker;
   // Session settings would leak to a pooler's other clients, so this pool is used only after the check for one.
-  const pool = new pg.Pool({
-    ...config,
-    Client: PoolClient,
+  const pool = new Connector(settings, options).pool({
     max: CONNECTIONS,
+    connectionTimeoutMillis: CONNECT_TIMEOUT,
     onConnect: (client) =>
       client.query(
         `set search_path = ${QUEUE_SCHEMA}; set default_transaction_isolation = 'read committed'; set jit = off`,
       ),
   });
-  pool.setMaxListeners(0).on("error", () => {});
+  pool.setMaxListeners(0);
 
   const backend: Backend = {
     kind: "postgres",
@@ -58,18 +51,18 @@ export function postgresBackend(url: string, variable: string): Backend {
         listenerName,
       );
     },
-    check: () => withClient(config, (client) => inspect(client, config, server)).then(() => []),
+    check: () => withClient(checker, (client) => inspect(client, checker)).then(() => []),
     prepare: () =>
       answered(
         backend,
-        withClient(config, async (client) => {
-          if (!(await inspect(client, config, server))) await migrate(client);
+        withClient(checker, async (client) => {
+          if (!(await inspect(client, checker))) await migrate(client);
         }),
         60_000,
       ),
     explain(error) {
       const explained = explain(error, server);
-      if (explained === error || !(explained instanceof ColdthreadError)) return error;
+      if (!(explained instanceof ColdthreadError)) return error;
       return Object.assign(explained, { hint: explained.hint?.replace("COLDTHREAD_DATABASE_URL", variable) });
     },
     close: () => pool.end(),
@@ -77,11 +70,8 @@ export function postgresBackend(url: string, variable: string): Backend {
   return backend;
 }
 
-async function withClient<T>(config: pg.ClientConfig, work: (client: pg.Client) => Promise<T>): Promise<T> {
-  const client = new pg.Client({ ...config, query_timeout: 60_000 }).on("error", () => {});
-  await client.connect().catch((error: Error) => {
-    throw error.message === "timeout expired" ? Object.assign(error, { code: "ETIMEDOUT" }) : error;
-  });
+async function withClient<T>(connector: Connector, work: (client: pg.Client) => Promise<T>): Promise<T> {
+  const client = await connector.connect();
   try {
     return await work(client);
   } finally {
@@ -90,7 +80,8 @@ async function withClient<T>(config: pg.ClientConfig, work: (client: pg.Client) 
 }
 
 /** Throws if the queue cannot live here. Returns whether its tables are up to date. */
-async function inspect(client: pg.Client, config: pg.ClientConfig, server: string): Promise<boolean> {
+async function inspect(client: pg.Client, connector: Connector): Promise<boolean> {
+  const { server } = connector;
   const { rows } = await client.query(
     `select pg_backend_pid() as pid, current_user as role,
         current_setting('server_version_num')::int / 10000 as major,
@@ -112,7 +103,7 @@ async function inspect(client: pg.Client, config: pg.ClientConfig, server: strin
     );
   }
   // A pooler tells its clients a process id of its own making.
-  if (pid !== Reflect.get(client, "processID") && !(await hearsNotifications(client, config))) {
+  if (pid !== Reflect.get(client, "processID") && !(await hearsNotifications(client, connector))) {
     throw new UsageError(
       `The queue needs LISTEN, which does not work at ${server}: it is a pooler in transaction mode`,
       {
@@ -133,9 +124,9 @@ async function inspect(client: pg.Client, config: pg.ClientConfig, server: strin
   });
 }
 
-async function hearsNotifications(listener: pg.Client, config: pg.ClientConfig): Promise<boolean> {
+async function hearsNotifications(listener: pg.Client, connector: Connector): Promise<boolean> {
   const channel = `coldthread_probe_${randomBytes(8).toString("hex")}`;
-  return withClient(config, async (sender) => {
+  return withClient(connector, async (sender) => {
     await listener.query(`listen ${channel}`);
     const heard = once(listener, "notification", { signal: AbortSignal.timeout(NOTIFY_WITHIN) }).then(
       () => true,

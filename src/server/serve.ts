@@ -90,8 +90,8 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
 
   // Requests never wait for a sweep's connections, nor a credential's check for a slow request's.
   const { concurrency } = settings.limits;
-  const db = new Database(settings.databaseUrl ?? "", settings.limits, 2 * concurrency + 2);
-  const gateDb = new Database(settings.databaseUrl ?? "", settings.limits, 3);
+  const db = new Database(settings, settings.limits, 2 * concurrency + 2);
+  const gateDb = new Database(settings, settings.limits, 3);
   const own: Context = { ...context, db, batchSlots: pLimit(concurrency) };
   const site = new Site(settings.server.url ?? url, isLoopback(address.address));
   const services: Services = {

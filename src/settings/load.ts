@@ -28,6 +28,7 @@ interface Layer {
 
 const VARIABLES = {
   databaseUrl: "COLDTHREAD_DATABASE_URL",
+  databasePasswordCommand: "COLDTHREAD_DATABASE_PASSWORD_COMMAND",
   store: "COLDTHREAD_STORE",
   queueUrl: "COLDTHREAD_QUEUE_URL",
   schema: "COLDTHREAD_SCHEMA",

@@ -181,6 +181,9 @@ export const settingsSchema = z.strictObject({
   databaseUrl: url(/^postgres(ql)?:\/\//i, "postgres://user:password@host:5432/database")
     .optional()
     .describe("The Postgres that holds the checkpoints."),
+  databasePasswordCommand: text
+    .optional()
+    .describe("A shell command that prints the current password, for a Postgres URL that has none."),
   store: url(/^(s3:\/\/[^/@:\s]+(\/|$)|file:\/\/\/)/i, "s3://bucket/prefix or file:///folder")
     .optional()
     .describe("Where archives go: `s3://bucket/prefix` or `file:///folder`."),

@@ -88,10 +88,21 @@ export interface OidcSettings {
   roles: Record<string, Role>;
 }
 
+/** Whom a password is wanted for. */
+export interface DatabaseLogin {
+  host: string;
+  port: number;
+  user: string;
+  database: string;
+}
+
 /** Validated settings with defaults filled in. Durations are milliseconds and sizes are bytes. */
 export interface Settings {
   /** Optional here because some commands need neither; whoever connects says what is missing. */
   databaseUrl?: string;
+  databasePasswordCommand?: string;
+  /** Called for each new connection whose URL has no password. Only code can set it. */
+  databasePassword?: (login: DatabaseLogin) => string | Promise<string>;
   store?: string;
   queueUrl?: string;
   /** The schema that commands on single threads act on. */

@@ -9,7 +9,7 @@ import { createDatabase, type TestDatabase } from "../support/postgres.js";
 
 /** The three readers, as coldthread's own role. The layout is read anew at each call. */
 export function readersOf(database: TestDatabase, schema = "public") {
-  const db = new Database(database.url, { lockTimeout: 5000, statementTimeout: 30_000 });
+  const db = new Database({ databaseUrl: database.url }, { lockTimeout: 5000, statementTimeout: 30_000 });
   onCleanup(() => db.close());
   const layout = () => readLayout(db, schema);
   const pages = async (options?: ScanOptions) => {

@@ -8,8 +8,8 @@ import { createDatabase } from "../support/postgres.js";
 // A pool does not listen to a client that it has lent, and an error that nobody hears ends the process.
 test.each(["the queue's", "the operations'"])("a lent connection of %s pool may be terminated", async (whose) => {
   const db = await createDatabase();
-  const queue = postgresBackend(db.url, "COLDTHREAD_QUEUE_URL");
-  const database = new Database(db.url, { lockTimeout: 1000, statementTimeout: 1000 });
+  const queue = postgresBackend({ databaseUrl: db.url }, "COLDTHREAD_QUEUE_URL");
+  const database = new Database({ databaseUrl: db.url }, { lockTimeout: 1000, statementTimeout: 1000 });
   onCleanup(() => Promise.all([queue.close(), database.close()]));
   const pool: pg.Pool = whose === "the queue's" ? queue.connection : Reflect.get(database, "pool");
   const client = await pool.connect();

@@ -133,7 +133,7 @@ test("a scrub reads what is due, oldest check first, and reports damage until it
 test("restores of a lost archive fail, even when they have every connection of the pool", async () => {
   const { db, context, path } = await archived("a");
   RUINS["a missing object"](await path("a"));
-  const lone = new Database(db.url, context.settings.limits, 1);
+  const lone = new Database({ databaseUrl: db.url }, context.settings.limits, 1);
   onCleanup(() => void lone.close());
   expect(await restore({ ...context, db: lone }, { threadIds: ["a"] })).toMatchObject({ failures: [{ exitCode: 5 }] });
 });

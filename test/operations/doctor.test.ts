@@ -220,11 +220,14 @@ describe("a database that is not there", () => {
     const silent = createServer((socket) => socket.resume()).listen(port, "127.0.0.1");
     await once(silent, "listening");
     onCleanup(() => silent.close());
-    const db = new Database(`postgres://me@127.0.0.1:${port}/none`, {
-      lockTimeout: 0,
-      statementTimeout: 0,
-      connectTimeout: 50,
-    });
+    const db = new Database(
+      { databaseUrl: `postgres://me@127.0.0.1:${port}/none` },
+      {
+        lockTimeout: 0,
+        statementTimeout: 0,
+        connectTimeout: 50,
+      },
+    );
     await expect(db.query("select")).rejects.toMatchObject({
       code: "unavailable",
       message: expect.stringMatching(/no answer/),

@@ -5,7 +5,7 @@ import type { Generation, Replay } from "../../src/replay/model.js";
 import { ThreadRows } from "../../src/replay/thread-rows.js";
 
 export function connect(url: string) {
-  return new Database(url, { lockTimeout: 5000, statementTimeout: 30_000 }, 2);
+  return new Database({ databaseUrl: url }, { lockTimeout: 5000, statementTimeout: 30_000 }, 2);
 }
 
 export async function readRows(

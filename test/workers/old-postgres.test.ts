@@ -7,7 +7,7 @@ test("the queue refuses a Postgres that says it is older than 13", async () => {
   const db = await createDatabase();
   await db.admin("create function public.current_setting(text) returns text language sql as $$ select '120022' $$");
   await db.admin(`alter database ${db.name} set search_path = public, pg_catalog`);
-  const backend = postgresBackend(db.adminUrl, "COLDTHREAD_QUEUE_URL");
+  const backend = postgresBackend({ databaseUrl: db.adminUrl }, "COLDTHREAD_QUEUE_URL");
   onCleanup(() => backend.close());
   await expect(backend.prepare()).rejects.toMatchObject({
     code: "usage",

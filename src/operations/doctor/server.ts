@@ -62,7 +62,7 @@ export function checkRole({ role, mayUseTemp, seesReplicas }: Server): Finding[]
 }
 
 export async function checkRoute({ settings }: Context): Promise<Finding> {
-  const { tls, pooler } = await connectionKind(settings.databaseUrl ?? "", PATIENCE);
+  const { tls, pooler } = await connectionKind(settings, PATIENCE);
   const wire = { off: "without TLS", unverified: "with TLS, certificate not verified", verified: "with verified TLS" };
   const route = {
     none: "A direct connection",
