@@ -1,3 +1,4 @@
+import { objectOrNull } from "../db/sql.js";
 import { type Layout, tableOf } from "./layout.js";
 
 /*
@@ -24,6 +25,5 @@ export function namedRoots(layout: Layout, id: string): string {
 
 /** SQL: the root checkpoint from which the subgraph of checkpoint row `r` was called. It is the oldest of its callers. */
 export function rootCaller(r: string): string {
-  const parents = `${r}.metadata::jsonb->'parents'`;
-  return `(select min(value collate "C") from jsonb_each_text(case when jsonb_typeof(${parents}) = 'object' then ${parents} end))`;
+  return `(select min(value collate "C") from jsonb_each_text(${objectOrNull(`${r}.metadata::jsonb->'parents'`)}))`;
 }

@@ -18,6 +18,11 @@ export function identifiers(names: string[]): string {
   return names.map((name) => identifier(name)).join(", ");
 }
 
+/** For jsonb's functions on objects, which fail on any other value. */
+export function objectOrNull(json: string): string {
+  return `case when jsonb_typeof(${json}) = 'object' then ${json} end`;
+}
+
 /** The LIKE pattern for texts that begin with exactly this. */
 export function likePrefix(prefix: string): string {
   return `${prefix.replace(/[\\%_]/g, "\\$&")}%`;
