@@ -53,6 +53,7 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
     consume(queues.restores, (task) => runRehydrate(restoring, task), limits(8, 20)),
     consume(queues.chores, (task) => runChore(station, task), limits(2, 20)),
   ];
+  const stopWatching = context.copier.watch();
   try {
     await Promise.all([batches, ...others].map(({ ready }) => ready.catch(onError)));
     log.info({ queue: queues.backend.kind, server: queues.backend.server, name: queues.name }, "Worker ready");
@@ -67,6 +68,7 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
     await Promise.all(others.map((consumer) => consumer.close()));
     // Last, since a sweep that is stopping waits for its batches.
     await batches.close();
+    stopWatching();
     await Promise.all([queues.close(), db.close()]);
     log.info({}, "Worker stopped");
   }

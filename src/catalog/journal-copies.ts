@@ -59,6 +59,42 @@ export async function lastCopy(sql: Sql, among: "all" | "stored" = "all"): Promi
   return copy;
 }
 
+/** The last entry before the first that is not known to be in the store. */
+const COPIED_THROUGH = `coalesce((select min(first_seq) - 1 from coldthread.journal_copies where not stored),
+  (select last_seq from coldthread.journal_copies order by first_seq desc limit 1), 0)`;
+
+/** Milliseconds since the first entry that the store lacks was appended. Null if it lacks none. */
+export async function backlogAge(sql: Sql): Promise<number | null> {
+  const [oldest] = await sql.query<{ age: number | null }>(
+    `select 1000 * extract(epoch from clock_timestamp() - min(at))::float8 as age from (
+      (select at from coldthread.journal where seq is null order by id limit 1) union all
+      (select at from coldthread.journal where seq > ${COPIED_THROUGH} order by seq limit 1)) firsts`,
+  );
+  return oldest?.age ?? null;
+}
+
+/** How far the entries up to one row's `id` have come. */
+export interface CopyProgress {
+  id: string;
+  unsealed: number;
+  /** The last place that any of them has in the chain. */
+  sealedThrough: number;
+  copiedThrough: number;
+}
+
+/** Without `id`, of all entries so far. */
+export async function readCopyProgress(sql: Sql, id?: string): Promise<CopyProgress> {
+  const [progress] = await sql.query<CopyProgress>(
+    `select last as id, (select count(*)::int from coldthread.journal where seq is null and id <= last) as unsealed,
+        coalesce((select seq from coldthread.journal where seq is not null and id + 0 <= last order by seq desc limit 1),
+          0)::float8 as "sealedThrough",
+        ${COPIED_THROUGH}::float8 as "copiedThrough"
+      from coalesce($1::bigint, (select max(id) from coldthread.journal), 0) last`,
+    [id],
+  );
+  return progress as CopyProgress;
+}
+
 /** Whether the catalog recorded this copy, and its journal goes as far, with no other entry at the copy's end. */
 export async function knowsCopy(sql: Sql, { first, last, lastHash }: JournalCopy): Promise<boolean> {
   const known = await sql.query(

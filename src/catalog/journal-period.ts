@@ -22,12 +22,13 @@ const NAMES = `(select schema_name, thread_id, ${threadDigestSql("schema_name", 
       union select schema_name, thread_id from coldthread.holds where thread_id is not null
       union select schema_name, thread_id from coldthread.erasure_requests) known) names`;
 
-/** A period's entries in order, each with its thread's id where the catalog still has that. */
-export function streamPeriod(tx: Transaction, { since, until }: Period): AsyncGenerator<NamedEntry> {
+/** A period's entries in order, up to `last`, each with its thread's id where the catalog still has that. */
+export function streamPeriod(tx: Transaction, { since, until }: Period, last: number): AsyncGenerator<NamedEntry> {
   return tx.stream(
     `select ${ENTRY_COLUMNS}, schema_name as schema, thread_id as "threadId", ${OF_ERASED_THREAD} as erased
-      from coldthread.journal left join ${NAMES} on digest = thread_digest where ${WITHIN} order by journal.seq`,
-    [since, until],
+      from coldthread.journal left join ${NAMES} on digest = thread_digest
+      where ${WITHIN} and seq <= $3 order by journal.seq`,
+    [since, until, last],
   );
 }
 

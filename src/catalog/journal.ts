@@ -35,6 +35,7 @@ export async function appendJournal(sql: Sql, author: Author, entries: JournalEn
         coldthread.control`,
     [author.actor, author.case ?? null, JSON.stringify(entries.map(withNoteSalt))],
   );
+  sql.onJournalled?.();
 }
 
 function withNoteSalt(entry: JournalEntry): JournalEntry & { note_salt?: string } {
@@ -63,14 +64,21 @@ export async function unaccountedNotes(sql: Sql, limit: number): Promise<number[
   return rows.map(({ seq }) => Number(seq));
 }
 
+const LAST_POLICY = `select details from coldthread.journal
+  where thread_digest is null and action = 'policy' order by seq desc nulls first, id desc limit 1`;
+
+export async function lastPolicy(sql: Sql): Promise<unknown> {
+  return (await sql.query(LAST_POLICY))[0]?.details;
+}
+
 /** Appends a `policy` entry unless the last one says the same. */
 export async function appendPolicyIfChanged(sql: Sql, author: Author, details: object): Promise<void> {
-  await sql.query(
+  const added = await sql.query(
     `insert into coldthread.journal (actor, case_name, action, details) select $1, $2, 'policy', $3
-      where $3::jsonb is distinct from (select details from coldthread.journal
-        where thread_digest is null and action = 'policy' order by seq desc nulls first, id desc limit 1)`,
+      where $3::jsonb is distinct from (${LAST_POLICY}) returning 1`,
     [author.actor, author.case ?? null, JSON.stringify(details)],
   );
+  if (added.length > 0) sql.onJournalled?.();
 }
 
 /**
@@ -90,6 +98,7 @@ export async function eraseNotes(sql: Sql, threadDigest: string): Promise<void> 
     "insert into coldthread.journal (actor, action, thread_digest, details) values ('coldthread', $1, $2, $3)",
     [NOTES_ERASED, threadDigest, { notes: erased.length }],
   );
+  sql.onJournalled?.();
 }
 
 export async function countEntries(sql: Sql, threadDigest: string, action: string): Promise<number> {

@@ -5,9 +5,13 @@ import { collectBuffersYoung } from "./heap.js";
 import { complain } from "./output.js";
 import { createProgram } from "./program.js";
 
-// A reader such as `head` may leave early.
-process.stdout.on("error", (error: NodeJS.ErrnoException) => {
+// A reader such as `head` may leave early. What was shown until then must still reach the store's journal.
+let outputLost = false;
+process.stdout.on("error", async (error: NodeJS.ErrnoException) => {
+  if (outputLost) return;
+  outputLost = true;
   if (error.code !== "EPIPE") complain(`Cannot write the output: ${error.message}`);
+  await (await import("../operations/journal/copier.js")).finishCopying();
   process.exit(error.code === "EPIPE" ? undefined : 1);
 });
 
@@ -18,7 +22,7 @@ try {
 } catch (error) {
   if (error instanceof CommanderError) {
     process.exitCode = error.exitCode === 0 ? 0 : 2;
-  } else {
+  } else if (!outputLost) {
     const { code, message, exitCode } = toProblem(error);
     complain(code === "unexpected" ? `${message}. This is a bug: set COLDTHREAD_DEBUG=1 and report it.` : message);
     if (process.env.COLDTHREAD_DEBUG && error instanceof Error) console.error(error.stack);

@@ -44,15 +44,6 @@ export async function withContext<T>(
   }
 }
 
-/** For a command that adds to the journal and does not publish it: its entries are chained before it ends. */
-export function withJournal<T>(command: Command, work: (context: Context) => Promise<T>): Promise<T> {
-  return withContext(command, async (context) => {
-    const result = await work(context);
-    await (await import("../operations/journal/publish.js")).sealIfAble(context);
-    return result;
-  });
-}
-
 export function wantsJson(command: Command): boolean {
   return command.optsWithGlobals<GlobalFlags>().json === true;
 }

@@ -24,6 +24,8 @@ const CONNECT_TIMEOUT = 15_000;
 export class Database implements Sql {
   /** Host, port and database name, for messages. */
   readonly server: string;
+  /** For a transaction, it is told once that has ended. */
+  onJournalled: (() => void) | undefined;
   private readonly pool: pg.Pool;
 
   constructor(
@@ -57,6 +59,10 @@ export class Database implements Sql {
     const onError = (error: Error): void => lost.abort(error);
     client.on("error", onError);
     const tx = new Transaction(client, this.server, lost.signal);
+    let journalled = false;
+    tx.onJournalled = () => {
+      journalled = true;
+    };
     try {
       await tx.query(this.begin(options));
       const result = await work(tx);
@@ -69,6 +75,7 @@ export class Database implements Sql {
       const keep = tx.reusable && !lost.signal.aborted;
       if (keep) client.off("error", onError);
       client.release(!keep);
+      if (journalled) this.onJournalled?.();
     }
   }
 

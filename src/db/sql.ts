@@ -3,6 +3,8 @@ import pg from "pg";
 /** Runs one statement and returns its rows. */
 export interface Sql {
   query<Row = Record<string, unknown>>(text: string, values?: unknown[]): Promise<Row[]>;
+  /** Told that a statement has added to the journal. */
+  onJournalled?: (() => void) | undefined;
 }
 
 export const identifier: (name: string) => string = pg.escapeIdentifier;

@@ -9,6 +9,7 @@ import type { Sql } from "./sql.js";
 /** One open transaction. Its connection must not be used again once `reusable` is false. */
 export class Transaction implements Sql {
   reusable = true;
+  onJournalled: (() => void) | undefined;
 
   constructor(
     private readonly client: pg.PoolClient,

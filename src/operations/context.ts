@@ -6,6 +6,8 @@ import { UsageError } from "../errors.js";
 import type { Settings } from "../settings/settings.js";
 import { openStore } from "../store/open.js";
 import type { Store } from "../store/store.js";
+import { JournalCopier } from "./journal/copier.js";
+import { DamageRecorder } from "./reading/damage.js";
 
 /** The part of pino's logger that operations use. */
 export type Log = Record<"info" | "warn" | "error", (fields: object, message: string) => void>;
@@ -22,6 +24,9 @@ export interface Context {
   batchSlots: LimitFunction;
   /** Told of each attempt to restore a thread: `restored`, `skipped`, or the code of its error. */
   onRestore?: (result: string, seconds: number) => void;
+  copier: JournalCopier;
+  damage: DamageRecorder;
+  /** Copies its last journal entries to the store first, waiting a few seconds at most. */
   close(): Promise<void>;
 }
 
@@ -48,11 +53,25 @@ export function createContext(given: Settings, options: ContextOptions = {}): Co
     2 * concurrency + 2,
   );
   let opened: Promise<Store> | undefined;
-  return {
+  const closeStore = async (): Promise<void> => (await opened?.catch(() => undefined))?.close();
+  const copier = new JournalCopier(
+    () => context,
+    async () => {
+      await closeStore();
+      if (!closing) opened = undefined;
+    },
+  );
+  db.onJournalled = () => copier.wake();
+  const log = options.log ?? SILENT;
+  const damage = new DamageRecorder(db, log);
+  let closing: Promise<void> | undefined;
+  const context: Context = {
     settings,
     author: { actor: options.actor ?? systemUser(), case: options.case },
-    log: options.log ?? SILENT,
+    log,
     db,
+    copier,
+    damage,
     batchSlots: pLimit(concurrency),
     async store() {
       if (!settings.store) {
@@ -63,11 +82,17 @@ export function createContext(given: Settings, options: ContextOptions = {}): Co
       opened ??= openStore(settings.store, settings.s3, options.env);
       return opened;
     },
-    async close() {
-      (await opened?.catch(() => undefined))?.close();
-      await db.close();
+    close() {
+      closing ??= (async () => {
+        await damage.settled();
+        await copier.close();
+        await closeStore();
+        await db.close();
+      })();
+      return closing;
     },
   };
+  return context;
 }
 
 /** The same context, acting on the threads of another schema. */

@@ -2,6 +2,7 @@ import { keyringOf } from "../archive/age/keyring.js";
 import { isRebuilding, setRebuilding } from "../catalog/binding.js";
 import { readFilterHolds } from "../catalog/holds.js";
 import { appendJournal } from "../catalog/journal.js";
+import { KeyError, toProblem } from "../errors.js";
 import type { Context } from "./context.js";
 import { copyJournal } from "./journal/publish.js";
 import { adoptArchives } from "./rebuild/adopt.js";
@@ -68,5 +69,9 @@ async function finish({ context, report, partial }: Rebuild): Promise<void> {
     const details = { archives, adopted, damaged, cold, failed, merged };
     await appendJournal(tx, context.author, [{ action: "rebuild", details }]);
   });
-  if (report.journal) await copyJournal(context);
+  if (!report.journal) return;
+  await copyJournal(context).catch((error: unknown) => {
+    if (!(error instanceof KeyError)) throw error;
+    addProblem(report, toProblem(error));
+  });
 }

@@ -4,7 +4,7 @@ import type { Context } from "./context.js";
 import { requireCatalog } from "./init.js";
 import { sealForListing } from "./journal/list.js";
 import { nameLiveThreads } from "./journal/thread-names.js";
-import { verifyJournal } from "./journal/verify.js";
+import { type JournalVerdict, verifyJournal } from "./journal/verify.js";
 import { describeDetails } from "./journal/wording.js";
 import { LINES_KEPT, type Report, type ReportLine, SECTIONS, type Section, TOTALS } from "./report/model.js";
 import { tellStanding } from "./report/standing.js";
@@ -41,21 +41,27 @@ const MAX_LIVE_NAMES = 200_000;
 /** One query reads the whole period, as fast as its lines are taken. */
 const STREAMING = { snapshot: true, statementTimeout: 0, idleTimeout: 600_000 };
 
-/** Sums up a period for an auditor, from a journal that it has checked. `onLine` is given every line, and waited for. */
+/**
+ * Sums up a period for an auditor, from a journal that it has checked. `onVerdict` is told of that check first. `onLine`
+ * is then given every line, and waited for.
+ */
 export async function report(
   context: Context,
   period: Period = {},
   onLine: (line: ReportLine) => unknown = () => {},
+  onVerdict: (verdict: JournalVerdict) => void = () => {},
 ): Promise<Report> {
   const { db } = context;
   await requireCatalog(context);
   const { salt } = await storeIdentity(context);
-  await sealForListing(context);
   const madeAt = await databaseTime(db);
+  await sealForListing(context);
+  const journal = await verifyJournal(context);
+  onVerdict(journal);
   const result: Report = {
     ...{ since: period.since ?? null, until: period.until ?? madeAt, madeAt },
     ...each(Object.keys(TOTALS) as Total[], () => 0),
-    journal: await verifyJournal(context),
+    journal,
     sections: each(SECTIONS, () => ({ count: 0, lines: [] })),
   };
   const add = async (line: ReportLine): Promise<void> => {
@@ -64,14 +70,13 @@ export async function report(
     await onLine(line);
   };
 
-  await tellStanding(context, salt, madeAt, add);
-  result.holdsInForce = result.sections.held.count;
+  result.holdsInForce = await tellStanding(context, { salt, now: madeAt, journal }, add);
   result.overdue = result.sections.overdue.count;
   const liveNames = await nameLiveThreads(context, await namelessDigests(db, period, MAX_LIVE_NAMES), Infinity);
   await db.transaction(async (tx) => {
-    for await (const entry of streamPeriod(tx, period)) {
+    for await (const entry of streamPeriod(tx, period, journal.head.seq)) {
       const [section, total] = ACTIONS.get(entry.action) ?? ["other"];
-      if (total) result[total]++;
+      if (total && !isPartOfFilter(entry)) result[total]++;
       if (entry.action === "verify") result.verified += Number(entry.details.checked) || 0;
       // A thread that was already archived is forgotten without a new archive.
       if (entry.action === "forget" && "key" in entry.details) result.archived++;
@@ -79,6 +84,11 @@ export async function report(
     }
   }, STREAMING);
   return result;
+}
+
+/** A hold on a filter also has an entry for each further schema, and for each thread that it brought in. */
+function isPartOfFilter({ details }: NamedEntry): boolean {
+  return details.sameFilter === true || "filterHold" in details;
 }
 
 function lineOf(section: Section, entry: NamedEntry): ReportLine {

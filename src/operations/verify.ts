@@ -7,7 +7,7 @@ import { DamagedError, NotReadyError, toProblem } from "../errors.js";
 import type { Context } from "./context.js";
 import { requireCatalog } from "./init.js";
 import { noSuchArchive } from "./reading/chain.js";
-import { damageOf, readPinned } from "./reading/read-pinned.js";
+import { damageOf, readWithoutMarking } from "./reading/read-pinned.js";
 import { requireIndexed } from "./reading/selected-threads.js";
 import { stopsEveryThread } from "./results/outage.js";
 import { addShortfall, failed, LISTED, noShortfall, type Shortfall, type Watch } from "./results/outcomes.js";
@@ -94,7 +94,7 @@ export async function checkArchives(
 /** Returns the damage, if any. */
 async function check(context: Context, archive: ArchiveRecord, report: VerifyReport): Promise<string | null> {
   const { schema, threadId, generation, key } = archive;
-  const error = await readPinned(context, archive).catch((cause: unknown) => {
+  const error = await readWithoutMarking(context, archive).catch((cause: unknown) => {
     if (cause instanceof DamagedError) return cause;
     throw cause;
   });

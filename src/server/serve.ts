@@ -13,7 +13,6 @@ import { UsageError } from "../errors.js";
 import { Monitor } from "../monitoring/monitor.js";
 import type { Context } from "../operations/context.js";
 import { init } from "../operations/init.js";
-import { sealIfAble } from "../operations/journal/publish.js";
 import { MINUTE, SECOND } from "../settings/duration.js";
 import { quoted } from "../text.js";
 import { Gate, STRONG_LENGTH } from "./access/gate.js";
@@ -118,11 +117,12 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
   const { signal } = closing;
   const working = workers ? runWorker(context, { signal, timing, onReady }) : once(signal, "abort");
   const upkeep = services.upkeep.run();
+  const stopWatching = context.copier.watch();
   const stopped = Promise.race([working, once(signal, "abort")])
     .finally(async () => {
       closing.abort();
       await Promise.allSettled([stopListening(server), working, upkeep]);
-      await sealIfAble(own);
+      stopWatching();
       await Promise.allSettled([
         queues.close(),
         monitor.close(),

@@ -1,7 +1,5 @@
-import { countUnsealed } from "../catalog/journal-chain.js";
 import { lastMeasurement, type Measured } from "../catalog/measurements.js";
 import type { Context } from "../operations/context.js";
-import { sealIfAble } from "../operations/journal/publish.js";
 import { measure } from "../operations/upkeep/measure.js";
 import { HOUR, SECOND } from "../settings/duration.js";
 import { sleep } from "../sleep.js";
@@ -15,7 +13,7 @@ const DUTY = 1 / 30;
 /** A request waits only for a measurement that is likely to be this quick. */
 const WORTH_WAITING = SECOND;
 
-/** What `serve` does between requests: it chains what they journalled, and keeps the overview's figures. */
+/** What `serve` does between requests: it keeps the overview's figures. */
 export class Upkeep {
   private measuring: Promise<void> | undefined;
   /** A measurement that fails is tried again only when someone looks. */
@@ -45,7 +43,6 @@ export class Upkeep {
   }
 
   private async tick(): Promise<void> {
-    if ((await countUnsealed(this.context.db)) > 0) await sealIfAble(this.context);
     if (((await this.last())?.age ?? Infinity) > MEASURE_EVERY && !this.failed) void this.measure();
   }
 
@@ -69,10 +66,6 @@ export class Upkeep {
   }
 
   private complain(error: unknown): void {
-    if (!this.closing.aborted)
-      this.context.log.warn(
-        { error: forLog(error) },
-        "The overview's figures or the journal's chain could not be kept up",
-      );
+    if (!this.closing.aborted) this.context.log.warn({ error: forLog(error) }, "The overview could not be measured");
   }
 }

@@ -21,6 +21,8 @@ import { databaseWith } from "../support/conversations.js";
 import { beforeUpload, note, storeText, tamper } from "../support/journal.js";
 import { pathOf } from "../support/objects.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
+import { readOnlyUrl } from "../support/read-only.js";
+import { onStoreOf } from "../support/recovery.js";
 import { s3Target } from "../support/stores.js";
 
 async function emptyJournal(overrides = {}) {
@@ -33,6 +35,8 @@ async function emptyJournal(overrides = {}) {
 describe("tampering", () => {
   let db: TestDatabase;
   let context: Context;
+  /** Its checks cannot copy the last two entries. */
+  let auditor: Context;
   let copies: { path: string; bytes: Buffer }[];
 
   // Copies hold entries 1-4 and 5-8. Entries 9 and 10 are only sealed.
@@ -40,9 +44,12 @@ describe("tampering", () => {
     ({ db, context } = await emptyJournal());
     for (let entry = 1; entry <= 10; entry++) {
       await note(context, `t${entry}`, `reason ${entry}`);
+      // Too old for a check to wait until someone copies it.
+      await tamper(db, "update journal set at = at - interval '1 minute' where seq is null");
       if (entry % 4 === 0) await publishJournal(context);
     }
     await sealJournal(context);
+    auditor = onStoreOf(context, { url: await readOnlyUrl(db, "coldthread") });
     await db.admin("create table public.sound as table coldthread.journal");
     const paths = readdirSync(pathOf(context, "journal/chain")).map((name) => pathOf(context, `journal/chain/${name}`));
     copies = paths.sort().map((path) => ({ path, bytes: readFileSync(path) }));
@@ -70,8 +77,9 @@ describe("tampering", () => {
       `update journal set seq = -seq where seq in (${a}, ${b}); update journal set seq = ${a + b} + seq where seq < 0`,
     );
 
-  test("an untouched journal is sound", async () => {
-    expect(await verifyJournal(context)).toMatchObject({ sound: true, entries: 10, copies: 2, copiedThrough: 8 });
+  test("an untouched journal has no fault, and is not sound until all of it is copied", async () => {
+    const verdict = { sound: false, faults: [], entries: 10, copies: 2, copiedThrough: 8, uncopied: 2 };
+    expect(await verifyJournal(auditor)).toMatchObject(verdict);
   });
 
   test.each<[string, () => unknown, number, string]>([
@@ -102,22 +110,22 @@ describe("tampering", () => {
     ["a copy with text added", editCopy(0, (text) => `${text}\n`), 1, "copy-edited"],
   ])("%s is found", async (_, change, entry, kind) => {
     await change();
-    const verdict = await verifyJournal(context);
+    const verdict = await verifyJournal(auditor);
     expect(verdict).toMatchObject({ sound: false, firstBadEntry: entry });
     expect(verdict.faults[0]).toMatchObject({ entry, kind });
   });
 
   test("past the last copy, only a head that was noted shows a cut", async () => {
-    const { head } = await verifyJournal(context);
-    expect((await verifyJournal(context, { expect: head })).sound).toBe(true);
+    const { head } = await verifyJournal(auditor);
+    expect((await verifyJournal(auditor, { expect: head })).faults).toEqual([]);
     await tamper(db, "delete from journal where seq = 10");
-    expect((await verifyJournal(context)).sound).toBe(true);
-    expect((await verifyJournal(context, { expect: head })).firstBadEntry).toBe(10);
+    expect((await verifyJournal(auditor)).faults).toEqual([]);
+    expect((await verifyJournal(auditor, { expect: head })).firstBadEntry).toBe(10);
   });
 
   test("the command exits with 5 and names the entry", async () => {
     await tamper(db, "update journal set actor = 'x' where seq = 3");
-    const result = await runCli(["journal", "verify"], envOf(context));
+    const result = await runCli(["journal", "verify"], envOf(auditor));
     expect(result).toMatchObject({ code: 5, stderr: "coldthread: Journal entry 3 was edited.\n" });
   });
 
@@ -193,8 +201,9 @@ test("a copy that failed is written by the next publisher", async () => {
   const broken = beforeUpload(context, "journal/chain/", () => Promise.reject(new Error("down")));
   await expect(publishJournal(broken)).rejects.toThrow("down");
   await resume(context);
-  expect(await verifyJournal(context)).toMatchObject({ sound: true, copiedThrough: 0 });
+  expect(await collect((await context.store()).list("journal/chain/"))).toEqual([]);
   await publishJournal(context);
+  expect(await collect((await context.store()).list("journal/chain/"))).toHaveLength(2);
   expect(await verifyJournal(context)).toMatchObject({ sound: true, copies: 2, copiedThrough: 2 });
 });
 

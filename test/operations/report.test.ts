@@ -5,16 +5,18 @@ import { expect, test } from "vitest";
 import { appendJournal } from "../../src/catalog/journal.js";
 import { databaseTime } from "../../src/db/clock.js";
 import { archive } from "../../src/operations/archive.js";
+import { inSchema } from "../../src/operations/context.js";
 import { erase } from "../../src/operations/erase.js";
 import { placeHold } from "../../src/operations/hold.js";
 import { replay } from "../../src/operations/replay.js";
-import { csvRow } from "../../src/operations/report/csv.js";
+import { AttachedCsv, csvRow, MAX_ATTACHED_BYTES } from "../../src/operations/report/csv.js";
 import { renderReport } from "../../src/operations/report/html.js";
 import { report } from "../../src/operations/report.js";
 import { verify } from "../../src/operations/verify.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
-import { databaseWith } from "../support/conversations.js";
+import { hold, release, tag } from "../support/compliance.js";
+import { databaseWith, openSaver } from "../support/conversations.js";
 import { tamper } from "../support/journal.js";
 import { temporaryFolder } from "../support/stores.js";
 
@@ -44,8 +46,8 @@ test("a report tells what was done in its period, and what stands now", async ()
   expect(told("overdue")).toEqual(["erasure waiting: held", "past retention: old", "check due: old"]);
   expect(await report(context, { since })).toMatchObject({ archived: 0, verified: 0, read: 2, erased: 1 });
   expect(await report(context, { until: since })).toMatchObject({ archived: 4, read: 0, holdsInForce: 1 });
-  expect(renderReport(whole)).toContain("=1+1&#60;script&#62;");
-  expect(renderReport(whole)).not.toMatch(/<script|erased-id/);
+  expect(renderReport(whole, null)).toContain("=1+1&#60;script&#62;");
+  expect(renderReport(whole, null)).not.toMatch(/<script|erased-id/);
 
   await appendJournal(context.db, context.author, Array(600).fill({ action: "search" }));
   await tamper(db, "update journal set actor = 'x' where seq = 2");
@@ -55,9 +57,40 @@ test("a report tells what was done in its period, and what stands now", async ()
   expect(result.json()).toMatchObject({ archived: 4, journal: { firstBadEntry: 2 } });
   expect(readFileSync(join(cwd, "r.html"), "utf8")).toMatch(/journal is damaged[\s\S]*first 500 of 602 lines/);
   const rows = parse(readFileSync(join(cwd, "r.csv")), { bom: true, columns: true });
+  expect(rows[0]).toMatchObject({ action: "journal damaged", details: "Journal entry 2 was edited" });
+  const [, attached] = /href="data:text\/csv[^,]*,([^"]*)"/.exec(readFileSync(join(cwd, "r.html"), "utf8"));
+  expect(Buffer.from(attached, "base64").toString()).toBe(readFileSync(join(cwd, "r.csv"), "utf8"));
   const read = rows.filter(({ section }) => section === "read");
   expect(read).toHaveLength(602);
   expect(read[0]).toMatchObject({ thread_id: `'${HOSTILE}`, actor: "tester" });
+});
+
+test("a hold on a filter counts once, whatever its threads and schemas", async () => {
+  const { db } = await databaseWith("a", "b", "c");
+  await openSaver(db, "tenant");
+  for (const id of ["a", "b"]) await tag(db, id, { user_id: "u42" });
+  const context = testContext(db);
+  const customer = { where: { user_id: "u42" } };
+  await hold(context, customer);
+  await hold(context, customer, "LIT-2");
+  await hold(context, "c");
+  const held = await report(context);
+  expect(held).toMatchObject({ held: 3, holdsInForce: 3 });
+  expect(held.sections.held.lines.filter(({ action }) => action === "held by a filter")).toHaveLength(4);
+
+  await release(context, customer, "LIT-2");
+  const further = ["hold", "release"].map((action) => ({ action, details: { sameFilter: true } }));
+  await appendJournal(context.db, context.author, further);
+  expect(await report(context)).toMatchObject({ held: 3, released: 1, holdsInForce: 2 });
+  await hold(inSchema(context, "tenant"), customer);
+  expect(await report(context)).toMatchObject({ holdsInForce: 2 });
+});
+
+test("a CSV that is too large for the page is left out whole", () => {
+  const attached = new AttachedCsv();
+  const line = { section: "read", at: "2026-01-02T03:04:05Z", details: "x".repeat(MAX_ATTACHED_BYTES / 20) };
+  for (let added = 0; added < 21; added++) attached.add(line);
+  expect(attached.text).toBeNull();
 });
 
 test.each([

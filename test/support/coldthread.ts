@@ -7,7 +7,10 @@ import { folderTarget, temporaryFolder } from "./stores.js";
 /** The choice that takes every thread. */
 export const EVERYTHING = { olderThan: 0, include: "all" } as const;
 
-/** A context on the database, with a folder store of its own unless `overrides.store` names one. */
+/**
+ * A context on the database, with a folder store of its own unless `overrides.store` names one. It copies the journal
+ * only when asked or closed, so that no test depends on how long it takes.
+ */
 export function testContext(db: Pick<TestDatabase, "url">, overrides: SettingsInput = {}, env = process.env) {
   const settings = loadSettings({
     env: {},
@@ -15,6 +18,7 @@ export function testContext(db: Pick<TestDatabase, "url">, overrides: SettingsIn
     overrides: { databaseUrl: db.url, store: overrides.store ?? folderTarget().url, ...overrides },
   });
   const context = createContext(settings, { actor: "tester", env });
+  context.copier.delay = 86_400_000;
   onCleanup(() => context.close());
   return context;
 }

@@ -60,8 +60,13 @@ export async function call<N extends Name>(name: N, request: Request<N> = {}): P
 }
 
 /** Returns the name of the file. */
-export async function download<N extends "export" | "report">(name: N, request: Request<N>): Promise<string> {
+export async function download<N extends "export" | "report">(
+  name: N,
+  request: Request<N>,
+  onHeaders?: (headers: Headers) => void,
+): Promise<string> {
   const response = await send(name, request);
+  onHeaders?.(response.headers);
   const file = /filename="([^"]+)"/.exec(response.headers.get("content-disposition") ?? "")?.[1] ?? name;
   const content = await response.blob().catch(() => {
     throw new ApiError("failed", "The download broke off, so nothing was saved. Try again.");

@@ -70,6 +70,7 @@ function Details({ entry: { note, summary } }: { entry: JournalEntry }): JSX.Ele
   const facts = (note === null ? summary : summary.slice(JSON.stringify(note).length + 2))
     .replace(/\bhold [0-9a-f-]{36}(, )?|, hold [0-9a-f-]{36}$/, "")
     .replace(/filterHold [0-9a-f-]{36}/, "part of a wider hold")
+    .replace("sameFilter", "the same hold in a further schema")
     .replace("filterKeys", "chosen by")
     .replace("overrideRetention", "retention overridden")
     .replace("requestedBy", "asked for by");
@@ -95,7 +96,7 @@ const CHECK: Action = {
   asksNothing: true,
   confirm: "Check",
   async run() {
-    const { sound, faults, entries, head, copiedThrough } = await call("verifyJournal");
+    const { sound, faults, entries, head, copiedThrough, uncopied, copyProblem } = await call("verifyJournal");
     const body = (
       <Facts
         facts={[
@@ -106,6 +107,11 @@ const CHECK: Action = {
       />
     );
     if (sound) return { tone: "good", title: "No sign of tampering", body };
+    if (faults.length === 0) {
+      const why = copyProblem ? `Copying failed: ${plainly(copyProblem)}` : "Check again in a moment.";
+      const text = `Entries that are not yet copied to storage: ${count(uncopied)}. A change or a removal there would not show. ${why}`;
+      return { tone: "warn", title: "The newest entries could not be checked", text, body };
+    }
     return {
       tone: "bad",
       title: "The journal is not intact",
@@ -115,21 +121,39 @@ const CHECK: Action = {
   },
 };
 
-function report(query: URLSearchParams): Action {
+const FORMATS = {
+  html: { label: "Download report", title: "Download a report for an auditor", holds: "One page that sums up" },
+  csv: { label: "Download CSV", title: "Download the report as a spreadsheet", holds: "Every line of" },
+};
+
+function report(query: URLSearchParams, format: keyof typeof FORMATS): Action {
   const [from = "the beginning", to = "today"] = ["from", "to"]
     .map((name) => given(query, name))
     .map((date) => date && day(date));
+  const { label, title, holds } = FORMATS[format];
   return {
-    label: "Download report",
+    label,
     icon: "download",
     needs: "audit",
-    title: "Download a report for an auditor",
-    about: `One page that sums up what was done from ${from} to ${to}. To change the period, set the dates in the filters.`,
+    title,
+    about: `${holds} what was done from ${from} to ${to}. To change the period, set the dates in the filters.`,
     asksNothing: true,
     confirm: "Download",
     async run() {
-      const file = await download("report", { query: { ...periodOf(query), format: "html" } });
-      return { tone: "good", title: "The report is ready", text: `Look for ${file} among your downloads.` };
+      let verdict: string | null = null;
+      const file = await download("report", { query: { ...periodOf(query), format } }, (headers) => {
+        verdict = headers.get("coldthread-journal");
+      });
+      const text = `Look for ${file} among your downloads.`;
+      if (verdict === "sound") return { tone: "good", title: "The report is ready", text };
+      const more = `${text} It begins with the details.`;
+      return verdict === "damaged"
+        ? { tone: "bad", title: "The journal is not intact, so the report may be wrong", text: more }
+        : {
+            tone: "warn",
+            title: "The newest entries could not be checked, so the report may be incomplete",
+            text: more,
+          };
     },
   };
 }
@@ -151,7 +175,8 @@ export function Journal({ query }: { query: URLSearchParams }): JSX.Element {
   return (
     <>
       <PageHead title="Journal" lead="Every change and every reading of a thread, newest first.">
-        <ActionButton action={report(query)} />
+        <ActionButton action={report(query, "html")} />
+        <ActionButton action={report(query, "csv")} />
         <ActionButton action={CHECK} look="primary" />
       </PageHead>
       <div class="card">

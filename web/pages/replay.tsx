@@ -32,8 +32,9 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
   const address = { threadId: query.get("thread") ?? "", schema: given(query, "schema") };
   useTitle("Replay");
   const [view, setView] = useState<(typeof VIEWS)[number][0]>("replay");
-  const detail = useLoad("thread", (signal) => call("thread", { query: address, signal }));
   const replay = useLoad("replay", (signal) => call("replay", { query: address, signal }), { once: true });
+  // A replay that fails may have marked an archive as damaged.
+  const detail = useLoad(replay.error ? "failed" : "thread", (signal) => call("thread", { query: address, signal }));
   const thread = detail.data;
 
   return (

@@ -5,7 +5,7 @@ import type { DrillReport, DrillRequest } from "../../operations/drill.js";
 import { counted, quoted } from "../../text.js";
 import { examples, namedThreads, parseShare, type ThreadFlags, withThreadOptions } from "../options.js";
 import { reportProblems, row } from "../output.js";
-import { printResult, watched, withJournal } from "../session.js";
+import { printResult, watched, withContext } from "../session.js";
 
 const VERDICTS: Record<Verdict, string> = {
   identical: "identical",
@@ -23,7 +23,7 @@ export function addDrill(program: Command): void {
     .action(async (ids: string[], flags: ThreadFlags & Pick<DrillRequest, "sample">, command: Command) => {
       const request = { ...(await namedThreads(flags, ids)), sample: flags.sample };
       const { drill } = await import("../../operations/drill.js");
-      const report = await withJournal(command, (context) =>
+      const report = await withContext(command, (context) =>
         watched("Drilling", (watch) => drill(context, request, watch)),
       );
       await printResult(command, report, describe);

@@ -1,7 +1,7 @@
 import type { Command } from "commander";
 import { quoted } from "../../text.js";
 import { examples } from "../options.js";
-import { printResult, withJournal } from "../session.js";
+import { printResult, withContext } from "../session.js";
 
 export function addForget(program: Command): void {
   program
@@ -11,7 +11,7 @@ export function addForget(program: Command): void {
     .addHelpText("after", examples("forget 1f0c2a", "forget --case TICKET-88 -- -odd-id"))
     .action(async (id: string, _flags: object, command: Command) => {
       const { forget } = await import("../../operations/forget.js");
-      await printResult(command, await withJournal(command, (context) => forget(context, id)), ({ generation }) =>
+      await printResult(command, await withContext(command, (context) => forget(context, id)), ({ generation }) =>
         generation === null
           ? `Thread ${quoted(id)} is erased, since retention.onForget is erase.`
           : [

@@ -1,8 +1,9 @@
 import type { Command } from "commander";
 import type { Head } from "../../catalog/journal-chain.js";
-import { UsageError } from "../../errors.js";
+import { DamagedError, toProblem, UnavailableError, UsageError } from "../../errors.js";
 import type { ListedEntry } from "../../operations/journal/list.js";
 import type { JournalVerdict } from "../../operations/journal/verify.js";
+import { describeDetails, describeUncopied } from "../../operations/journal/wording.js";
 import { quoted } from "../../text.js";
 import {
   examples,
@@ -52,21 +53,28 @@ export function addJournal(program: Command): void {
     .action(list);
   journal
     .command("verify")
-    .description("check the hash chain, and compare it with its copies in the store")
+    .description("copy new entries to the store, check the hash chain, and compare it with its copies")
     .option("--expect <entry:hash>", "a head that an earlier check printed; the chain must still hold it", parseHead)
     .addHelpText("after", examples("journal verify"))
     .action(async ({ expect }: { expect?: Head }, command: Command) => {
       const { verifyJournal } = await import("../../operations/journal/verify.js");
       const verdict = await withContext(command, (context) => verifyJournal(context, { expect }));
       await printResult(command, verdict, describeVerdict);
-      reportDamage(verdict.faults);
+      reportVerdict(verdict);
     });
 }
 
 export function reportDamage(faults: { message: string }[]): void {
-  reportProblems(
-    faults.map(({ message }) => ({ message: `${message}.`, code: "damaged", exitCode: 5, retryable: false })),
-  );
+  reportProblems(faults.map(({ message }) => toProblem(new DamagedError(`${message}.`))));
+}
+
+/** Exit 5 for damage, and 1 for entries that could not be checked. */
+export function reportVerdict(verdict: JournalVerdict): void {
+  const { sound, faults, copyProblem } = verdict;
+  reportDamage(faults);
+  if (sound || faults.length > 0) return;
+  const hint = copyProblem ? `Copying failed: ${copyProblem}` : "Run it again.";
+  reportProblems([toProblem(new UnavailableError(describeUncopied(verdict), { hint }))]);
 }
 
 async function list(ids: string[], flags: ListFlags, command: Command): Promise<void> {
@@ -74,10 +82,7 @@ async function list(ids: string[], flags: ListFlags, command: Command): Promise<
   const actions = flags.action?.flatMap((names) => names.split(",")).map((name) => name.trim().toLowerCase());
   const named = await namedThreads(flags, ids);
   const filter = { ...named, ...periodOf(flags), digests: flags.digest, actions, actor, case: caseName };
-  const [{ listJournal }, { describeDetails }] = await Promise.all([
-    import("../../operations/journal/list.js"),
-    import("../../operations/journal/wording.js"),
-  ]);
+  const { listJournal } = await import("../../operations/journal/list.js");
   const line = (entry: ListedEntry): string => {
     const time = entry.at.slice(0, 19).replace("T", " ");
     const thread = entry.threadId ?? entry.thread?.slice(0, 12) ?? "-";
@@ -95,18 +100,17 @@ async function list(ids: string[], flags: ListFlags, command: Command): Promise<
   });
 }
 
-function describeVerdict({ sound, firstBadEntry, entries, head, copiedThrough, unsealed }: JournalVerdict): string[] {
-  if (!sound) {
+function describeVerdict({ faults, firstBadEntry, entries, head, copiedThrough, uncopied }: JournalVerdict): string[] {
+  if (faults.length > 0) {
     return [
       `The journal is damaged. The first bad entry is ${firstBadEntry}.`,
       "Keep a dump of coldthread.journal as evidence. `coldthread rebuild` then brings back what either side still has.",
     ];
   }
-  const uncopied = entries - copiedThrough;
   return [
-    `The journal is sound. Entries checked: ${entries.toLocaleString("en-US")}.`,
-    ...(uncopied > 0 ? [`Not yet copied to the store: ${uncopied}.`] : []),
-    ...(unsealed > 0 ? [`Not yet sealed, so not checked: ${unsealed}.`] : []),
+    uncopied > 0
+      ? `The journal is not fully checked. No fault was found, but the store's copies end at entry ${copiedThrough}.`
+      : `The journal is sound. Entries checked: ${entries.toLocaleString("en-US")}.`,
     ...(entries > 0 ? [`Head, to keep elsewhere for --expect: ${head.seq}:${head.hash}`] : []),
   ];
 }

@@ -1,6 +1,6 @@
 import type { Command } from "commander";
 import { examples } from "../options.js";
-import { printResult, withJournal } from "../session.js";
+import { printResult, withContext } from "../session.js";
 
 export function addPause(program: Command): void {
   program
@@ -10,7 +10,7 @@ export function addPause(program: Command): void {
     .addHelpText("after", examples('pause --reason "incident 4711"'))
     .action(async ({ reason }: { reason: string }, command: Command) => {
       const { pause } = await import("../../operations/pause.js");
-      const result = await withJournal(command, (context) => pause(context, reason));
+      const result = await withContext(command, (context) => pause(context, reason));
       await printResult(command, result, () => "Paused. No process deletes a row until `coldthread resume`.");
     });
 }
@@ -22,7 +22,7 @@ export function addResume(program: Command): void {
     .addHelpText("after", examples("resume"))
     .action(async (_flags: object, command: Command) => {
       const { resume } = await import("../../operations/pause.js");
-      const result = await withJournal(command, resume);
+      const result = await withContext(command, resume);
       await printResult(command, result, ({ wasPaused }) => (wasPaused ? "Resumed." : "It was not paused."));
     });
 }

@@ -4,7 +4,7 @@ import { NotFoundError, UsageError } from "../../errors.js";
 import type { Recording } from "../../operations/replay.js";
 import { quoted } from "../../text.js";
 import { examples, positiveInteger } from "../options.js";
-import { printResult, settingsOf, withJournal } from "../session.js";
+import { printResult, settingsOf, withContext } from "../session.js";
 
 interface ReplayFlags {
   at?: string;
@@ -61,7 +61,7 @@ async function open(command: Command, threadId: string | undefined, flags: Repla
   const { openRecording, openRecordingFile } = await import("../../operations/replay.js");
   if (flags.file === undefined) {
     if (threadId === undefined) throw new UsageError("No thread was named", { hint: "Give a thread id, or --file." });
-    return withJournal(command, (context) => openRecording(context, threadId, flags));
+    return withContext(command, (context) => openRecording(context, threadId, flags));
   }
   const recording = await openRecordingFile(flags.file, await settingsOf(command));
   if (threadId === undefined || threadId === recording.threadId) return recording;

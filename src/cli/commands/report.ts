@@ -7,7 +7,7 @@ import { writingTo } from "../files.js";
 import { examples, type PeriodFlags, periodOf, withPeriodOptions } from "../options.js";
 import { row } from "../output.js";
 import { printResult, withContext } from "../session.js";
-import { reportDamage } from "./journal.js";
+import { reportVerdict } from "./journal.js";
 
 interface ReportFlags extends PeriodFlags {
   html?: string;
@@ -25,7 +25,7 @@ export function addReport(program: Command): void {
       if (flags.html && flags.csv && resolve(flags.html) === resolve(flags.csv)) {
         throw new UsageError("--html and --csv name the same file", { hint: "Give each its own." });
       }
-      const [{ report }, { renderReport }, { CSV_HEADER, csvRow }] = await Promise.all([
+      const [{ report }, { renderReport }, { AttachedCsv, CSV_HEADER, csvRow }] = await Promise.all([
         import("../../operations/report.js"),
         import("../../operations/report/html.js"),
         import("../../operations/report/csv.js"),
@@ -33,15 +33,19 @@ export function addReport(program: Command): void {
       const result = await writingTo(flags.html, (html) =>
         writingTo(flags.csv, async (csv) => {
           await csv?.(CSV_HEADER);
+          const attached = new AttachedCsv();
           const result = await withContext(command, (context) =>
-            report(context, period, (line) => csv?.(csvRow(line))),
+            report(context, period, (line) => {
+              if (html) attached.add(line);
+              return csv?.(csvRow(line));
+            }),
           );
-          await html?.(renderReport(result));
+          await html?.(renderReport(result, attached.text));
           return result;
         }),
       );
       await printResult(command, result, () => describe(result, flags));
-      reportDamage(result.journal.faults);
+      reportVerdict(result.journal);
     });
 }
 
@@ -49,10 +53,16 @@ function describe(report: Report, { html, csv }: ReportFlags): string[] {
   const files = [html, csv].flatMap((file) => (file ? quoted(file) : []));
   return [
     describePeriod(report),
+    describeJournal(report),
     ...totalsOf(report).map(([label, count]) => row([count, label], [-9])),
-    report.journal.sound ? "The journal is sound." : "The journal is damaged, so these figures may be wrong.",
     files.length > 0
       ? `Wrote ${files.join(" and ")}.`
       : "Add --html FILE or --csv FILE for the lines behind the figures.",
   ];
+}
+
+function describeJournal({ journal }: Report): string {
+  if (journal.sound) return "The journal is sound.";
+  if (journal.faults.length > 0) return "The journal is damaged, so these figures may be wrong.";
+  return "The journal is not fully checked, so these figures may be incomplete.";
 }

@@ -4,7 +4,7 @@ import { formatSize } from "../../settings/size.js";
 import { counted } from "../../text.js";
 import { examples, namedThreads, positiveInteger, type ThreadFlags, withThreadOptions } from "../options.js";
 import { complain, describeSkips, reportProblems } from "../output.js";
-import { printResult, watched, withJournal } from "../session.js";
+import { printResult, watched, withContext } from "../session.js";
 
 type RestoreFlags = ThreadFlags &
   Pick<RestoreRequest, "all" | "generation" | "toUrl" | "toSchema" | "as"> & { queue?: boolean };
@@ -25,7 +25,7 @@ export function addRestore(program: Command): void {
       const restore = flags.queue
         ? (await import("../../../workers/requests.js")).restoreOnQueue
         : (await import("../../operations/restore.js")).restore;
-      const report = await withJournal(command, (context) =>
+      const report = await withContext(command, (context) =>
         watched("Restoring", (watch) => restore(context, request, watch)),
       );
       await printResult(command, report, describe);

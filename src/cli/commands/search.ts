@@ -3,7 +3,7 @@ import type { SearchHit } from "../../operations/search.js";
 import { counted, printable, quoted } from "../../text.js";
 import { examples } from "../options.js";
 import { CLEAR_LINE, complain, formatTime, print, reportProblems } from "../output.js";
-import { wantsJson, watched, withJournal } from "../session.js";
+import { wantsJson, watched, withContext } from "../session.js";
 import { type FilterFlags, filterOf, withFilterOptions } from "./list.js";
 
 export function addSearch(program: Command): void {
@@ -21,7 +21,7 @@ export function addSearch(program: Command): void {
         if (process.stderr.isTTY) process.stderr.write(CLEAR_LINE);
         return print(json ? JSON.stringify(hit) : describe(hit));
       };
-      const { searched, found, incomplete, failures } = await withJournal(command, (context) =>
+      const { searched, found, incomplete, failures } = await withContext(command, (context) =>
         watched("Searching", (watch) => search(context, text, filter, { ...watch, onHit })),
       );
       if (!json) await print(`Found in ${found.toLocaleString("en-US")} of ${counted(searched, "thread")}.`);

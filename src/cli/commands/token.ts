@@ -6,7 +6,7 @@ import { ROLES } from "../../settings/roles.js";
 import { quoted } from "../../text.js";
 import { examples } from "../options.js";
 import { complain, formatTime, print, row } from "../output.js";
-import { printResult, wantsJson, withContext, withJournal } from "../session.js";
+import { printResult, wantsJson, withContext } from "../session.js";
 
 const WIDTHS = [24, 22, 16, 16];
 const operations = (): Promise<typeof import("../../operations/tokens.js")> => import("../../operations/tokens.js");
@@ -33,7 +33,7 @@ export function addToken(program: Command): void {
     )
     .action(async (name: string, flags: { role: string[]; expires?: string }, command: Command) => {
       const request = { name, roles: flags.role, lifetime: lifetimeOf(flags.expires) };
-      const added = await withJournal(command, async (context) => (await operations()).addToken(context, request));
+      const added = await withContext(command, async (context) => (await operations()).addToken(context, request));
       await printResult(command, added, () => added.token);
       if (!wantsJson(command)) complain("Keep this token now. Only its hash is stored, so it cannot be shown again.");
     });
@@ -56,7 +56,7 @@ export function addToken(program: Command): void {
     .argument("<name>")
     .addHelpText("after", examples("token revoke priya"))
     .action(async (name: string, _flags: object, command: Command) => {
-      const revoked = await withJournal(command, async (context) => (await operations()).revokeToken(context, name));
+      const revoked = await withContext(command, async (context) => (await operations()).revokeToken(context, name));
       await printResult(command, revoked, () => `Revoked ${quoted(revoked.name)}. Its sessions have ended.`);
     });
 }

@@ -6,7 +6,7 @@ import { formatSize } from "../../settings/size.js";
 import { counted } from "../../text.js";
 import { examples, namedThreads, parseShare, type ThreadFlags, withThreadOptions } from "../options.js";
 import { reportProblems } from "../output.js";
-import { printResult, watched, withJournal } from "../session.js";
+import { printResult, watched, withContext } from "../session.js";
 import { reportDamage } from "./journal.js";
 
 interface VerifyFlags extends ThreadFlags {
@@ -33,7 +33,7 @@ export function addVerify(program: Command): void {
       if (flags.bundle !== undefined || flags.publicKey !== undefined) return checkBundle(ids, flags, command);
       const request = { ...(await namedThreads(flags, ids)), sample: flags.sample };
       const { verify } = await import("../../operations/verify.js");
-      const report = await withJournal(command, (context) =>
+      const report = await withContext(command, (context) =>
         watched("Verifying", (watch) => verify(context, request, watch)),
       );
       await printResult(command, report, describe);

@@ -7,7 +7,7 @@ import { requireObjectLock } from "../../store/lock-probe.js";
 import type { Store } from "../../store/store.js";
 import { counted } from "../../text.js";
 import type { Context } from "../context.js";
-import { readPinned } from "../reading/read-pinned.js";
+import { readWithoutMarking } from "../reading/read-pinned.js";
 import { type Finding, failureFrom, ok, warning } from "./check.js";
 
 export async function checkKeys(settings: Settings): Promise<Finding[]> {
@@ -44,7 +44,7 @@ export async function checkEncryptedArchives(context: Context): Promise<Finding[
 /** Reads no further than the archive's header. Damage and cold storage are for other checks. */
 async function keyTrouble(context: Context, archive: ArchiveRecord): Promise<Finding[]> {
   const stop = (): Promise<void> => Promise.reject(new Error("It opened"));
-  const error = await readPinned(context, archive, { header: stop }).catch((cause: unknown) => cause);
+  const error = await readWithoutMarking(context, archive, { header: stop }).catch((cause: unknown) => cause);
   return error instanceof KeyError ? [failureFrom(error)] : [];
 }
 

@@ -3,6 +3,7 @@ import { canonicalJson, JOURNAL_PAGE, type SealedEntry } from "../../catalog/jou
 import { findEntries } from "../../catalog/journal-listing.js";
 import { DamagedError } from "../../errors.js";
 import type { Context } from "../context.js";
+import { markIfDamaged } from "../reading/read-pinned.js";
 import type { BundleWriter } from "./bundle-writer.js";
 import type { Evidence } from "./gather.js";
 
@@ -17,7 +18,10 @@ export async function addThread(
   const names: string[] = [];
   for (const archive of archives) {
     const name = `generation-${archive.generation}.tar.zst${archive.key.endsWith(".age") ? ".age" : ""}`;
-    await addStored(context, writer, `${folder}/${name}`, archive);
+    await addStored(context, writer, `${folder}/${name}`, archive).catch(async (error: unknown) => {
+      if (error instanceof DamagedError) await markIfDamaged(context, archive, error);
+      throw error;
+    });
     names.push(name);
   }
   if (live) {

@@ -1,11 +1,13 @@
-import { canonicalJson, hashOf, type Link, linkOf, noteHashOf } from "../../catalog/journal-chain.js";
+import { canonicalJson, hashOf, JOURNAL_PAGE, type Link, linkOf, noteHashOf } from "../../catalog/journal-chain.js";
 import type { JournalCopy, UnsettledNote } from "../../catalog/journal-copies.js";
 import { DamagedError, NotReadyError, RefusedError } from "../../errors.js";
+import type { Lock } from "../../store/store.js";
 import type { Context } from "../context.js";
 import { getSealed, putSealed } from "../storage/sealed-objects.js";
 import { copyKey, noteKey } from "./names.js";
 
-const MAX_BYTES = 64 << 20;
+export const MAX_COPY_BYTES: number = 64 << 20;
+const COPIES_AT_ONCE = 16;
 const DIGEST = /^[0-9a-f]{64}$/;
 
 export interface CopyContent {
@@ -15,8 +17,8 @@ export interface CopyContent {
   sound: boolean;
 }
 
-export function writeCopy(context: Context, copy: JournalCopy, links: Link[]): Promise<void> {
-  return put(context, copyKey(copy), linesOf(links));
+export function writeCopy(context: Context, copy: JournalCopy, links: Link[], lock?: Lock): Promise<void> {
+  return put(context, copyKey(copy), linesOf(links), lock);
 }
 
 export async function readCopy(context: Context, copy: JournalCopy): Promise<CopyContent> {
@@ -29,6 +31,22 @@ export async function readCopy(context: Context, copy: JournalCopy): Promise<Cop
   const end = within.at(-1);
   const sound = chained && end?.seq === copy.last && end.hash === copy.lastHash && bytes.equals(linesOf(within));
   return { links: new Map(within.map((link) => [link.seq, link])), sound };
+}
+
+/** In order. A busy server leaves many small copies, and those are fetched several at once. */
+export async function* readCopies(
+  context: Context,
+  copies: Iterable<JournalCopy> | AsyncIterable<JournalCopy>,
+): AsyncGenerator<CopyContent & { copy: JournalCopy }> {
+  const run: JournalCopy[] = [];
+  const readRun = (): Promise<(CopyContent & { copy: JournalCopy })[]> =>
+    Promise.all(run.splice(0).map(async (copy) => ({ copy, ...(await readCopy(context, copy)) })));
+  for await (const copy of copies) {
+    run.push(copy);
+    const entries = run.reduce((sum, { first, last }) => sum + last - first + 1, 0);
+    if (run.length === COPIES_AT_ONCE || entries >= JOURNAL_PAGE) yield* await readRun();
+  }
+  yield* await readRun();
 }
 
 export function writeNote(context: Context, entry: UnsettledNote): Promise<void> {
@@ -63,7 +81,7 @@ function parse(text: string): Record<string, unknown> {
 /** Empty for an object that is missing or does not decrypt. A missing key is not damage, and throws. */
 async function get(context: Context, key: string): Promise<Buffer> {
   try {
-    return (await getSealed(context, key, MAX_BYTES)) ?? Buffer.alloc(0);
+    return (await getSealed(context, key, MAX_COPY_BYTES)) ?? Buffer.alloc(0);
   } catch (error) {
     if (error instanceof DamagedError) return Buffer.alloc(0);
     if (error instanceof NotReadyError) await (await context.store()).thaw({ key });
@@ -72,9 +90,9 @@ async function get(context: Context, key: string): Promise<Buffer> {
 }
 
 /** Another process may be writing the same content to the same key, which a folder refuses. */
-async function put(context: Context, key: string, bytes: Buffer): Promise<void> {
+async function put(context: Context, key: string, bytes: Buffer, lock?: Lock): Promise<void> {
   try {
-    await putSealed(context, key, bytes);
+    await putSealed(context, key, bytes, lock && { lock });
   } catch (error) {
     if (!(error instanceof RefusedError && bytes.equals(await get(context, key)))) throw error;
   }

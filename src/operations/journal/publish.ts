@@ -2,7 +2,6 @@ import pLimit from "p-limit";
 import { JOURNAL_PAGE, readHead, readRange, sealPage } from "../../catalog/journal-chain.js";
 import {
   hasNote,
-  type JournalCopy,
   nextCopy,
   recordRemovedNote,
   recordStoredCopy,
@@ -13,57 +12,55 @@ import {
 import { toProblem } from "../../errors.js";
 import { readMarker } from "../../store/marker.js";
 import type { Context } from "../context.js";
+import { requireCatalog } from "../init.js";
 import { requireOwnership, requireOwnMarker } from "../storage/ownership.js";
 import { noteKey } from "./names.js";
 import { writeCopy, writeNote } from "./objects.js";
+import { requireJournalKey, withCopyLock } from "./protection.js";
 
-/** Sealers queue behind one another, a page at a time. */
-const PATIENTLY = { lockTimeout: 0 };
 const NOTES_AT_ONCE = 8;
 
-/** Chains every entry that has been committed. It needs no store. */
-export async function sealJournal({ db }: Context): Promise<void> {
-  while ((await db.transaction(sealPage, PATIENTLY)) === JOURNAL_PAGE);
-}
-
-/** For after a reading. A role that may not seal, or a failure, leaves the entries to the next sweep. */
-export async function sealIfAble(context: Context): Promise<void> {
-  await sealJournal(context).catch(() => {});
+/** Chains every entry that has been committed. It needs no store. Sealers queue behind one another, a page at a time. */
+export async function sealJournal({ db }: Context, lockTimeout = 0): Promise<void> {
+  while ((await db.transaction(sealPage, { lockTimeout })) === JOURNAL_PAGE);
 }
 
 /**
  * Seals the journal and copies what is new to the store. Any number of processes may do so at once, and none holds
  * a lock while it waits for the store. Call it outside any transaction.
  */
-export async function publishJournal(context: Context): Promise<void> {
+export async function publishJournal(context: Context, lockTimeout = 0): Promise<void> {
   const store = await context.store();
   await requireOwnMarker(context, store, await readMarker(store));
+  await requireCatalog(context);
   await requireOwnership(context, store);
-  await copyJournal(context);
+  await copyJournal(context, lockTimeout);
 }
 
 /** For a caller that knows the store to be this catalog's. */
-export async function copyJournal(context: Context): Promise<void> {
+export async function copyJournal(context: Context, lockTimeout = 0): Promise<void> {
   const { db } = context;
-  await sealJournal(context);
+  await sealJournal(context, lockTimeout);
   const head = await readHead(db);
+  let checked: Promise<void> | undefined;
+  const requireKey = (): Promise<void> => (checked ??= requireJournalKey(context));
   // Notes go first, so that a copy never speaks of a note that is still on its way.
-  await settleNotes(context);
+  await settleNotes(context, requireKey);
   for (;;) {
-    const copy = await db.transaction(nextCopy, PATIENTLY);
-    if (copy) await storeCopy(context, copy);
-    if (!copy || copy.last >= head.seq) return;
+    const copy = await db.transaction(nextCopy, { lockTimeout });
+    if (!copy) return;
+    await requireKey();
+    const links = await readRange(db, copy);
+    await withCopyLock(context, (lock) => writeCopy(context, copy, links, lock));
+    await recordStoredCopy(db, copy);
+    if (copy.last >= head.seq) return;
   }
 }
 
-async function storeCopy(context: Context, copy: JournalCopy): Promise<void> {
-  await writeCopy(context, copy, await readRange(context.db, copy));
-  await recordStoredCopy(context.db, copy);
-}
-
-async function settleNotes(context: Context): Promise<void> {
+async function settleNotes(context: Context, requireKey: () => Promise<void>): Promise<void> {
   for (let after: string | undefined = "0"; after; ) {
     const notes = await unsettledNotes(context.db, after);
+    if (notes.some(({ note }) => note !== null)) await requireKey();
     await pLimit(NOTES_AT_ONCE).map(notes, (note) => settleNote(context, note));
     after = notes.at(-1)?.id;
   }

@@ -4,6 +4,7 @@ import {
   EMPTY_CHAIN,
   hashOf,
   JOURNAL_PAGE,
+  type Link,
   readEntries,
   readHead,
   readRange,
@@ -23,7 +24,7 @@ import { takeJournalLock } from "../../catalog/locks.js";
 import type { Sql } from "../../db/sql.js";
 import type { Context } from "../context.js";
 import { listCopies } from "./names.js";
-import { readCopy, readNote } from "./objects.js";
+import { readCopies, readCopy, readNote } from "./objects.js";
 
 export interface JournalRecovery {
   /** Entries that only the store had. */
@@ -55,7 +56,9 @@ export function recoverJournal(context: Context): Promise<JournalRecovery> {
 
     const resealed = await makeRoom(context, tx, copies);
     let recovered = 0;
-    for (const copy of copies) recovered += await fillIn(context, tx, copy);
+    for await (const { copy, links } of readCopies(context, incomplete(tx, copies))) {
+      recovered += await fillIn(context, tx, copy, links);
+    }
     const present = await countRange(tx, { first: 1, last: end.seq });
     await repeatErasures(tx);
     const lostNotes = await recordLostNotes(tx, context.author);
@@ -90,8 +93,9 @@ async function longestHistory(context: Context): Promise<{ copies: JournalCopy[]
 async function makeRoom(context: Context, tx: Sql, copies: JournalCopy[]): Promise<number> {
   const head = await readHead(tx);
   let unsealed = 0;
-  for (const copy of copies.filter(({ first }) => first <= head.seq)) {
-    const [{ links, sound }, entries] = await Promise.all([readCopy(context, copy), readRange(tx, copy)]);
+  const overlapping = copies.filter(({ first }) => first <= head.seq);
+  for await (const { copy, links, sound } of readCopies(context, overlapping)) {
+    const entries = await readRange(tx, copy);
     const differing = entries.filter((entry) => {
       const hash = links.get(entry.seq)?.hash;
       return entry.hash !== hash || hashOf(entry) !== hash;
@@ -106,11 +110,14 @@ async function makeRoom(context: Context, tx: Sql, copies: JournalCopy[]): Promi
   return unsealed;
 }
 
+/** The copies of whose entries the database lacks some. */
+async function* incomplete(tx: Sql, copies: JournalCopy[]): AsyncGenerator<JournalCopy> {
+  for (const copy of copies) if ((await countRange(tx, copy)) <= copy.last - copy.first) yield copy;
+}
+
 /** Returns how many of the copy's entries were new to the database. */
-async function fillIn(context: Context, tx: Sql, copy: JournalCopy): Promise<number> {
-  if ((await countRange(tx, copy)) > copy.last - copy.first) return 0;
-  const [{ links }, entries] = await Promise.all([readCopy(context, copy), readRange(tx, copy)]);
-  for (const { seq } of entries) links.delete(seq);
+async function fillIn(context: Context, tx: Sql, copy: JournalCopy, links: Map<number, Link>): Promise<number> {
+  for (const { seq } of await readRange(tx, copy)) links.delete(seq);
   const absent = await placeOwn(tx, [...links.values()]);
   const noted = await pLimit(NOTES_AT_ONCE).map(absent, async (link) =>
     link.noteHash ? { ...link, ...(await readNote(context, link)) } : link,

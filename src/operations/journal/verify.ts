@@ -1,6 +1,5 @@
 import { unaccountedNotes } from "../../catalog/journal.js";
 import {
-  countUnsealed,
   EMPTY_CHAIN,
   type Head,
   hashOf,
@@ -10,15 +9,25 @@ import {
   readRange,
   type SealedEntry,
 } from "../../catalog/journal-chain.js";
-import { type JournalCopy, lastCopy } from "../../catalog/journal-copies.js";
+import {
+  backlogAge,
+  type CopyProgress,
+  type JournalCopy,
+  lastCopy,
+  readCopyProgress,
+} from "../../catalog/journal-copies.js";
 import type { Sql } from "../../db/sql.js";
+import { toProblem } from "../../errors.js";
+import { sleep } from "../../sleep.js";
 import { readMarker } from "../../store/marker.js";
 import type { Context } from "../context.js";
 import { requireCatalog } from "../init.js";
 import { LISTED } from "../results/outcomes.js";
 import { requireOwnMarker } from "../storage/ownership.js";
+import { COPY_DELAY } from "./copier.js";
 import { copyKey, listCopies } from "./names.js";
-import { readCopy } from "./objects.js";
+import { type CopyContent, readCopies } from "./objects.js";
+import { publishJournal } from "./publish.js";
 
 const FAULTS = {
   edited: "was edited",
@@ -33,6 +42,8 @@ const FAULTS = {
   "copy-forked": "is in two copies in the store",
   unexpected: "is missing, or has another hash than the one expected",
 } as const;
+/** Within this time, whoever appended an entry should have copied it. */
+const OTHERS_WAIT = 2 * COPY_DELAY;
 
 export interface JournalFault {
   /** Where it begins. A run of entries with the same fault is given once. */
@@ -42,6 +53,7 @@ export interface JournalFault {
 }
 
 export interface JournalVerdict {
+  /** No fault, and the store vouches for every entry from before the check began. */
   sound: boolean;
   firstBadEntry: number | null;
   /** In order of entry. The list stops at `LISTED`. */
@@ -52,19 +64,26 @@ export interface JournalVerdict {
   copies: number;
   /** The last entry that the store vouches for. */
   copiedThrough: number;
-  /** Not yet chained, so not checked. */
+  /** Entries that the store lacks, so that their removal would not show. */
+  uncopied: number;
+  /** Of those, the ones that are not even chained. */
   unsealed: number;
+  /** Why this check could not copy them. */
+  copyProblem: string | null;
 }
 
-/** Checks the chain, the notes, and the store's copies. Writes nothing. `expect` is a head that was noted earlier. */
+/** Copies what the store lacks, then checks the chain, the notes and the copies. `expect` is a head noted earlier. */
 export async function verifyJournal(context: Context, { expect }: { expect?: Head } = {}): Promise<JournalVerdict> {
   const { db } = context;
   await requireCatalog(context);
   const store = await context.store();
   await requireOwnMarker(context, store, await readMarker(store));
+  const { unsealed, sealedThrough, problem } = await copyBacklog(context);
   const [inChain, inCopies] = [new Faults(), new Faults()];
   const copied = await checkCopies(context, inCopies);
-  const chain = await checkChain(db, inChain);
+  const uncopied = unsealed + Math.max(0, sealedThrough - copied.copiedThrough);
+  // Entries that came during the check are left to the next, so that none counts as checked without its copy.
+  const chain = await checkChain(db, inChain, uncopied === 0 ? copied.copiedThrough : Infinity);
   const others = (await unaccountedNotes(db, LISTED)).map((entry) => fault(entry, "note-removed"));
   if (expect && (await readRange(db, { first: expect.seq, last: expect.seq }))[0]?.hash !== expect.hash) {
     others.push(fault(expect.seq, "unexpected"));
@@ -74,15 +93,35 @@ export async function verifyJournal(context: Context, { expect }: { expect?: Hea
   const faults = [...inChain.list, ...inCopies.list.filter(({ entry }) => !told.has(entry)), ...others]
     .sort((a, b) => a.entry - b.entry)
     .slice(0, LISTED);
-  const verdict = { sound: faults.length === 0, firstBadEntry: faults[0]?.entry ?? null, faults };
-  return { ...verdict, ...chain, ...copied, unsealed: await countUnsealed(db) };
+  const verdict = { sound: faults.length + uncopied === 0, firstBadEntry: faults[0]?.entry ?? null, faults };
+  return { ...verdict, ...chain, ...copied, uncopied, unsealed, copyProblem: uncopied > 0 ? problem : null };
 }
 
-async function checkChain(sql: Sql, faults: Faults): Promise<{ entries: number; head: Head }> {
+/** Gets the entries so far into the store. A process that may not do that gives the others a moment to. */
+async function copyBacklog(context: Context): Promise<CopyProgress & { problem: string | null }> {
+  const { db } = context;
+  const started = performance.now();
+  let problem: string | null = null;
+  let progress = await readCopyProgress(db);
+  const isBehind = (): boolean => progress.unsealed > 0 || progress.sealedThrough > progress.copiedThrough;
+  const isWorthWaiting = async (): Promise<boolean> =>
+    Math.max(performance.now() - started, (await backlogAge(db)) ?? 0) < OTHERS_WAIT;
+  for (let tries = 0; isBehind() && (tries === 0 || (await isWorthWaiting())); tries++) {
+    if (tries > 0) await sleep(200);
+    problem ??= await publishJournal(context).then(
+      () => null,
+      (error: unknown) => toProblem(error).message,
+    );
+    progress = await readCopyProgress(db, progress.id);
+  }
+  return { ...progress, problem };
+}
+
+async function checkChain(sql: Sql, faults: Faults, through: number): Promise<{ entries: number; head: Head }> {
   let head = EMPTY_CHAIN;
   let entries = 0;
   for (let after = Number.MIN_SAFE_INTEGER; ; after = head.seq) {
-    const page = await readEntries(sql, after);
+    const page = (await readEntries(sql, after)).filter(({ seq }) => seq <= through);
     for (const entry of page) {
       if (entry.seq > head.seq + 1) faults.add(head.seq + 1, "removed");
       const kind = faultOf(entry, head);
@@ -107,10 +146,10 @@ async function checkCopies(context: Context, faults: Faults): Promise<{ copies: 
   const recorded = (await lastCopy(db, "stored"))?.last ?? 0;
   let copies = 0;
   let through = 0;
-  for await (const copy of listCopies(await context.store())) {
+  for await (const { copy, ...content } of readCopies(context, listCopies(await context.store()))) {
     if (copy.first > through + 1) faults.add(through + 1, "copy-removed");
     if (copy.first <= through) faults.add(copy.first, "copy-forked", copy);
-    else await compare(context, copy, faults);
+    else await compare(db, copy, content, faults);
     through = Math.max(through, copy.last);
     copies++;
   }
@@ -118,14 +157,14 @@ async function checkCopies(context: Context, faults: Faults): Promise<{ copies: 
   return { copies, copiedThrough: through };
 }
 
-async function compare(context: Context, copy: JournalCopy, faults: Faults): Promise<void> {
-  const [{ links, sound }, entries] = await Promise.all([readCopy(context, copy), readRange(context.db, copy)]);
+async function compare(sql: Sql, copy: JournalCopy, { links, sound }: CopyContent, faults: Faults): Promise<void> {
+  const entries = await readRange(sql, copy);
   if (!sound) {
     const differing = entries.find(({ seq, hash }) => links.get(seq)?.hash !== hash);
     return faults.add(differing?.seq ?? copy.first, "copy-edited", copy);
   }
   const hashes = new Map(entries.map(({ seq, hash }) => [seq, hash]));
-  const end = (await readEntries(context.db, copy.last, 1))[0]?.seq ?? entries.at(-1)?.seq ?? 0;
+  const end = (await readEntries(sql, copy.last, 1))[0]?.seq ?? entries.at(-1)?.seq ?? 0;
   for (const { seq, hash } of links.values()) {
     if (hashes.get(seq) !== hash) faults.add(seq, hashes.has(seq) ? "rewritten" : seq > end ? "cut" : "removed");
   }

@@ -3,6 +3,7 @@ import type { Choice } from "../../policy/choice.js";
 import { formatDuration } from "../../settings/duration.js";
 import { THREAD_STATES } from "../../settings/settings.js";
 import type { Rules } from "../rules/judge.js";
+import type { JournalVerdict } from "./verify.js";
 
 const SHORT = 40;
 
@@ -16,6 +17,13 @@ export function describeDetails({ action, details, note, noteHash }: Omit<Sealed
   });
   const said = note !== null ? [JSON.stringify(note)] : noteHash ? ["(note removed)"] : [];
   return [...said, ...facts].join(", ");
+}
+
+/** Why a journal in which no fault was found is not sound either. */
+export function describeUncopied({ uncopied, unsealed }: JournalVerdict): string {
+  const entries = uncopied === 1 ? "1 journal entry is" : `${uncopied.toLocaleString("en-US")} journal entries are`;
+  const notSealed = unsealed > 0 ? ` (${unsealed.toLocaleString("en-US")} not even sealed)` : "";
+  return `${entries} not yet copied to the store${notSealed}, so a change or a removal there would not show`;
 }
 
 function policyFacts({ policy, retention, olderThan, include }: Partial<Rules> & Choice): object {

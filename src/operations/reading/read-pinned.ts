@@ -13,15 +13,37 @@ import { requireOwnMarker } from "../storage/ownership.js";
 type Visitor = NonNullable<Parameters<typeof readArchive>[1]>;
 
 /** Inside a transaction, `db` must be that one: waiting for a second connection could starve the pool for good. */
-export type Reader = Pick<Context, "settings" | "store"> & { db: Sql };
+export type Reader = Pick<Context, "settings" | "store" | "author" | "damage"> & { db: Sql };
 
 const NOT_AS_WRITTEN = "the object is not the one that was written";
 
 /**
  * Reads a whole archive and checks it against its record. Nothing that the visitor was given can be trusted until
- * this has returned. Read-back, `verify`, `restore` and `replay` all come through here.
+ * this has returned. Damage that it meets is put on record, whatever becomes of the caller's transaction.
  */
 export async function readPinned(
+  context: Reader,
+  record: ArchiveRecord,
+  visitor: Visitor = {},
+  openHeader: OpenHeader = openerOf(context.settings),
+): Promise<void> {
+  try {
+    await readWithoutMarking(context, record, visitor, openHeader);
+  } catch (error) {
+    if (error instanceof DamagedError) await markIfDamaged(context, record, error);
+    throw error;
+  }
+}
+
+/** Reads the archive again: a download that was garbled on its way says nothing about the object. */
+export async function markIfDamaged(context: Reader, record: ArchiveRecord, seen: DamagedError): Promise<void> {
+  const again = await readWithoutMarking(context, record).catch((error: unknown) => error);
+  if (again === undefined) return;
+  await context.damage.record(context.author, record, damageOf(again instanceof DamagedError ? again : seen));
+}
+
+/** For a caller that records its own verdict, or must change nothing. */
+export async function readWithoutMarking(
   context: Reader,
   record: ArchiveRecord,
   visitor: Visitor = {},

@@ -1,6 +1,7 @@
 import { line as escaped } from "../../replay/html.js";
 import { htmlHead } from "../../replay/html-head.js";
 import { STYLE } from "../../replay/html-style.js";
+import { describeUncopied } from "../journal/wording.js";
 import { describePeriod, type Report, type ReportLine, SECTIONS, type Section, showTime, totalsOf } from "./model.js";
 
 const REPORT_STYLE = `${STYLE}
@@ -14,6 +15,7 @@ td { overflow-wrap: anywhere; unicode-bidi: plaintext; }
 .lines th:nth-child(4), .lines th:nth-child(5) { width: 10%; } .lines th:last-child { width: 7%; }
 .totals { max-width: 32rem; margin-top: 1rem; font-size: 1rem; }
 .totals td { text-align: right; font-weight: 600; font-variant-numeric: tabular-nums; }
+.verdict.damaged { border-color: #b3261e; background: #fdf0ef; }
 .soft { color: var(--soft); }
 tr { break-inside: avoid; }
 `;
@@ -22,14 +24,17 @@ const TITLES: Record<Section, [title: string, explanation: string]> = {
   archived: ["Archived", "Each archive was read back from the store and checked before any row was deleted."],
   verified: ["Verified", "Later checks of stored archives, and restore drills."],
   read: ["Read", "Readings through coldthread. Direct reads of the database or the store are not seen."],
-  held: ["Held", "The holds in force when this report was made, then those placed and released in the period."],
+  held: [
+    "Held",
+    "The holds in force when this report was made, then those placed and released in the period. A hold on a filter counts once, however many threads it covers.",
+  ],
   erased: ["Erased", "Erasures, and archives destroyed after their retention. An erased thread has only its digest."],
   overdue: ["Overdue", "As things stood when this report was made, whatever the period."],
   other: ["Policy and operations", "Changes of policy and retention, pauses and rebuilds."],
 };
 
-/** One file that runs no script and loads nothing. */
-export function renderReport(report: Report): string {
+/** One file that runs no script and loads nothing. `csv` goes inside it, as a download. */
+export function renderReport(report: Report, csv: string | null): string {
   const totals = totalsOf(report).map(([label, count]) => `<tr><th scope="row">${label}</th><td>${count}</td></tr>`);
   return `${htmlHead("Records report", REPORT_STYLE)}
 <body>
@@ -38,6 +43,7 @@ export function renderReport(report: Report): string {
 <p>${describePeriod(report)}</p>
 ${verdict(report)}
 <table class="totals">${totals.join("\n")}</table>
+<p>${offer(report, csv)}</p>
 <nav>${SECTIONS.map((id) => `<a href="#${id}">${TITLES[id][0]}</a>`).join("")}</nav>
 </header>
 <main>
@@ -49,12 +55,25 @@ ${SECTIONS.map((id) => section(id, report.sections[id])).join("\n")}
 `;
 }
 
-function verdict({ journal: { sound, faults, head, copiedThrough } }: Report): string {
+function offer({ since, until }: Report, csv: string | null): string {
+  if (csv !== null) {
+    const address = `data:text/csv;charset=utf-8;base64,${Buffer.from(csv).toString("base64")}`;
+    return `<a download="coldthread-report.csv" href="${address}">Download every line as CSV</a>`;
+  }
+  const period = `${since ? `--since ${since.toISOString()} ` : ""}--until ${until.toISOString()}`;
+  return `The CSV of every line is too large to come with this page. Download it from the console's Journal page, or run <code>coldthread report ${period} --csv FILE</code>.`;
+}
+
+function verdict({ journal }: Report): string {
+  const { sound, faults, head, copiedThrough } = journal;
   if (sound) {
     return `<div class="verdict"><p><strong>The journal is sound.</strong> Its chain holds through entry ${head.seq}, and agrees with its copies in the store, which reach entry ${copiedThrough}.</p><p class="soft">Head: ${head.seq}:${escaped(head.hash)}</p></div>`;
   }
+  if (faults.length === 0) {
+    return `<div class="verdict incomplete"><p><strong>The journal is not fully checked, so this report may be incomplete.</strong></p><p>${describeUncopied(journal)}.</p></div>`;
+  }
   const items = faults.map(({ message }) => `<li>${escaped(message)}.</li>`).join("");
-  return `<div class="verdict incomplete"><p><strong>The journal is damaged, so this report may be wrong.</strong></p><ul>${items}</ul></div>`;
+  return `<div class="verdict damaged"><p><strong>The journal is damaged, so this report may be wrong.</strong></p><ul>${items}</ul></div>`;
 }
 
 function section(id: Section, { count, lines }: Report["sections"][Section]): string {

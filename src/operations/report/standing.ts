@@ -1,21 +1,22 @@
 import { readErasureRequests, unfinishedTombstones } from "../../catalog/erasures.js";
-import { holdPages } from "../../catalog/holds.js";
+import { type FilterHold, holdPages, readFilterHolds } from "../../catalog/holds.js";
 import { archivePages } from "../../catalog/listing.js";
 import { formatDuration } from "../../settings/duration.js";
 import { threadDigest } from "../../store/object-names.js";
 import type { Context } from "../context.js";
 import { expire } from "../expire.js";
+import type { JournalVerdict } from "../journal/verify.js";
+import { describeUncopied } from "../journal/wording.js";
 import type { ReportLine } from "./model.js";
 
 type Fact = Pick<ReportLine, "section" | "action" | "details"> & Partial<Omit<ReportLine, "at">> & { at: Date };
 
-/** Tells of the holds in force, and of what should have been done by `now`. */
+/** Tells of what is wrong with the journal, of the holds in force, and of what is overdue. Returns the number of holds. */
 export async function tellStanding(
   context: Context,
-  salt: string,
-  now: Date,
+  { salt, now, journal }: { salt: string; now: Date; journal: JournalVerdict },
   onLine: (line: ReportLine) => Promise<void>,
-): Promise<void> {
+): Promise<number> {
   const { db, settings } = context;
   const tell = ({ at, schema = null, threadId = null, ...fact }: Fact): Promise<void> => {
     const digest = schema !== null && threadId !== null ? threadDigest(salt, schema, threadId) : null;
@@ -24,10 +25,24 @@ export async function tellStanding(
   const overdue = (action: string, fact: Omit<Fact, "section" | "action">): Promise<void> =>
     tell({ section: "overdue", action, ...fact });
 
+  for (const { entry, message } of journal.faults)
+    await overdue("journal damaged", { at: now, entry, details: message });
+  if (journal.uncopied > 0) await overdue("journal not copied", { at: now, details: describeUncopied(journal) });
+
+  let holds = 0;
+  for (const [first, ...others] of byFilter(await readFilterHolds(db))) {
+    const { schema, filter, reason, placedBy: actor, placedAt: at, case: caseName } = first;
+    const also = others.length > 0 ? `, also in ${others.map((hold) => hold.schema).join(", ")}` : "";
+    const details = `${JSON.stringify(reason)}, on threads with ${JSON.stringify(filter)}${also}`;
+    await tell({ section: "held", action: "hold in force", at, schema, actor, case: caseName, details });
+    holds++;
+  }
   for await (const page of holdPages(db, {})) {
-    for (const { schema, threadId, filter, reason, placedBy: actor, placedAt: at, case: caseName } of page) {
-      const details = JSON.stringify(reason) + (filter ? `, on threads with ${JSON.stringify(filter)}` : "");
-      await tell({ section: "held", action: "hold in force", at, schema, threadId, actor, case: caseName, details });
+    for (const { schema, threadId, filterId, reason, placedBy: actor, placedAt: at, case: caseName } of page) {
+      if (threadId === null) continue;
+      const [action, details] = [filterId ? "held by a filter" : "hold in force", JSON.stringify(reason)];
+      await tell({ section: "held", action, at, schema, threadId, actor, case: caseName, details });
+      if (!filterId) holds++;
     }
   }
   for (const { schema, threadId, reason, requestedBy: actor, ...request } of await readErasureRequests(db)) {
@@ -61,4 +76,17 @@ export async function tellStanding(
       }
     }
   }
+  return holds;
+}
+
+/** A case's hold on one filter has a row for each schema. Oldest first. */
+function byFilter(holds: FilterHold[]): Iterable<[FilterHold, ...FilterHold[]]> {
+  const groups = new Map<string, [FilterHold, ...FilterHold[]]>();
+  for (const hold of holds.sort((a, b) => +a.placedAt - +b.placedAt || (a.schema < b.schema ? -1 : 1))) {
+    const key = JSON.stringify([hold.case, hold.filter]);
+    const group = groups.get(key);
+    if (group) group.push(hold);
+    else groups.set(key, [hold]);
+  }
+  return groups.values();
 }

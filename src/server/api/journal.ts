@@ -29,11 +29,13 @@ export const journalEntry = z.object({
 export type JournalEntry = z.infer<typeof journalEntry>;
 
 export const journalVerdict = z.object({
-  sound: z.boolean(),
+  sound: z.boolean().describe("No fault, and nothing uncopied."),
   firstBadEntry: count.nullable(),
   faults: z.array(z.object({ entry: count, kind: z.string(), message: z.string() })),
   entries: count,
   head: z.object({ seq: count, hash: z.string() }),
   copiedThrough: count,
+  uncopied: count.describe("Entries that the store lacks, so that their removal would not show."),
   unsealed: count,
+  copyProblem: z.string().nullable().describe("Why the check could not copy them."),
 });

@@ -2,8 +2,9 @@ import { z } from "zod";
 import { journalPage } from "../../operations/journal/list.js";
 import { verifyJournal } from "../../operations/journal/verify.js";
 import { describeDetails } from "../../operations/journal/wording.js";
-import { CSV_HEADER, csvRow } from "../../operations/report/csv.js";
+import { AttachedCsv, CSV_HEADER, csvRow } from "../../operations/report/csv.js";
 import { renderReport } from "../../operations/report/html.js";
+import type { ReportLine } from "../../operations/report/model.js";
 import { report } from "../../operations/report.js";
 import { download, fileName } from "../download.js";
 import { fromCursor, toCursor } from "../input.js";
@@ -36,12 +37,18 @@ export const journalHandlers = {
     return download(response, { type: REPORT_TYPES[format], name: fileName("report", format) }, async (write) => {
       // It goes out with the first line, so that a failure before that can still be told.
       let header = CSV_HEADER;
-      const result = await report(context, periodOf(query), async (line) => {
+      const attached = new AttachedCsv();
+      const onLine = async (line: ReportLine): Promise<void> => {
+        if (format === "html") attached.add(line);
         if (format !== "csv") return;
         await write(header + csvRow(line));
         header = "";
+      };
+      const result = await report(context, periodOf(query), onLine, ({ sound, faults }) => {
+        response.setHeader("Coldthread-Journal", sound ? "sound" : faults.length > 0 ? "damaged" : "uncopied");
       });
-      await write(format === "csv" ? header : format === "html" ? renderReport(result) : JSON.stringify(result));
+      if (format === "csv") await write(header);
+      else await write(format === "html" ? renderReport(result, attached.text) : JSON.stringify(result));
     });
   },
 } satisfies Partial<Handlers>;
