@@ -82,7 +82,7 @@ export function createProgram(): Command {
     .version(version)
     .option("--config <file>", "settings file (default: ./coldthread.yaml)")
     .option("--database-url <url>", "the Postgres that holds the checkpoints (COLDTHREAD_DATABASE_URL)")
-    .option("--store <url>", "s3://bucket/prefix or file:///folder (COLDTHREAD_STORE)")
+    .option("--store <url>", "s3://bucket/prefix, az://container/prefix or file:///folder (COLDTHREAD_STORE)")
     .option("--schema <name>", "the schema to act on (COLDTHREAD_SCHEMA, default: public)")
     .option("--queue-url <url>", "redis:// or a direct postgres:// URL for the queue (COLDTHREAD_QUEUE_URL)")
     .option("--actor <name>", "who is acting, for the journal (default: the system user)")

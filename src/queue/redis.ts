@@ -23,7 +23,8 @@ export function redisBackend(given: string): Backend {
     server,
     connection: client,
     factory: bullmq.createRedisBackend as Backend["factory"],
-    check: () => inspect(new Redis(url, { ...options, retryStrategy: () => null, commandTimeout: CONNECT_TIMEOUT })),
+    check: () =>
+      inspect(new Redis(url, { ...options, retryStrategy: () => null, commandTimeout: CONNECT_TIMEOUT }), server),
     prepare: async () => void (await answered(backend, backend.check())),
     explain(cause) {
       if (cause instanceof ColdthreadError || !(cause instanceof Error)) return cause;
@@ -41,7 +42,7 @@ export function redisBackend(given: string): Backend {
   return backend;
 }
 
-async function inspect(probe: IORedis.Redis): Promise<string[]> {
+async function inspect(probe: IORedis.Redis, server: string): Promise<string[]> {
   // The client reports the cause as an event, and after a failed SELECT it even carries on in database 0.
   let cause: Error | undefined;
   probe.on("error", (error) => {
@@ -49,14 +50,30 @@ async function inspect(probe: IORedis.Redis): Promise<string[]> {
   });
   try {
     await probe.connect();
-    const policy = /maxmemory_policy:(\S+)/.exec(await probe.info("memory"))?.[1] ?? "noeviction";
+    const info = await probe.info();
+    await refuseUnfit(probe, info, server);
+    const policy = /maxmemory_policy:(\S+)/.exec(info)?.[1] ?? "noeviction";
     if (cause) throw cause;
     return policy === "noeviction"
       ? []
       : [`Redis may evict jobs: set its maxmemory-policy to noeviction, not ${policy}.`];
   } catch (error) {
-    throw cause ?? error;
+    throw error instanceof ColdthreadError ? error : (cause ?? error);
   } finally {
     probe.disconnect();
   }
+}
+
+/** Each of these answers a ping, and then fails every job. */
+async function refuseUnfit(probe: IORedis.Redis, info: string, server: string): Promise<void> {
+  const hint = "Set COLDTHREAD_QUEUE_URL to a primary with cluster mode off, or unset it to keep jobs in Postgres.";
+  if (/_mode:sentinel/.test(info))
+    throw new UsageError(`Redis at ${server} is a sentinel, which holds no data`, { hint });
+  // Behind a managed service's proxy, a cluster shows only in refusing keys of two slots.
+  const twoSlots = (): Promise<string> => probe.exists("coldthread:a", "coldthread:b").then(String, String);
+  if (/cluster_enabled:1/.test(info) || /CROSSSLOT/.test(await twoSlots())) {
+    throw new UsageError(`Redis at ${server} is a cluster, which the queue does not support`, { hint });
+  }
+  // A failover may yet make it the primary.
+  if (/^role:slave/m.test(info)) throw new UnavailableError(`Redis at ${server} is a replica`, { hint });
 }

@@ -184,9 +184,12 @@ export const settingsSchema = z.strictObject({
   databasePasswordCommand: text
     .optional()
     .describe("A shell command that prints the current password, for a Postgres URL that has none."),
-  store: url(/^(s3:\/\/[^/@:\s]+(\/|$)|file:\/\/\/)/i, "s3://bucket/prefix or file:///folder")
+  store: url(
+    /^((s3|az):\/\/[^/@:\s]+(\/|$)|file:\/\/\/)/i,
+    "s3://bucket/prefix, az://container/prefix or file:///folder",
+  )
     .optional()
-    .describe("Where archives go: `s3://bucket/prefix` or `file:///folder`."),
+    .describe("Where archives go: `s3://bucket/prefix`, `az://container/prefix` or `file:///folder`."),
   queueUrl: url(/^(rediss?|postgres(ql)?):\/\//i, "redis://host:6379 or postgres://host/database")
     .optional()
     .describe("Redis, or a direct Postgres connection, for the queue; by default, `databaseUrl`."),
@@ -219,7 +222,7 @@ export const settingsSchema = z.strictObject({
     .prefault([])
     .describe("Delete triggers on the checkpoint tables that destroy nothing. Any other stops a sweep."),
   limits: limits.prefault({}).describe("How hard a sweep may work the database."),
-  s3: s3.prefault({}).describe("Options of an S3 store."),
+  s3: s3.prefault({}).describe("Options of an S3 store. `requestTimeout` and `attempts` hold for Azure too."),
   afterSweep: afterSweep.prefault({}).describe("What follows a sweep."),
   scrub: scrub.prefault({}).describe("Regular checks of stored archives."),
   prices: prices.prefault({}).describe("For estimates of cost."),

@@ -4,8 +4,9 @@ import { UsageError } from "../errors.js";
 import { isPortableKey } from "./keys.js";
 
 export interface BucketLocation {
-  kind: "s3";
+  kind: "s3" | "az";
   url: string;
+  /** Or Azure's container. */
   bucket: string;
   /** Empty, or ends in `/`. */
   prefix: string;
@@ -17,20 +18,20 @@ export interface FolderLocation {
   path: string;
 }
 
-const FORMS = "Set COLDTHREAD_STORE to s3://bucket/prefix or file:///folder.";
+const FORMS = "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.";
 
 /** Parsed by hand, because `URL` silently resolves `..` and drops tabs. No error repeats the URL: it may hold a secret. */
 export function parseLocation(url: string): BucketLocation | FolderLocation {
   const [, scheme = "", host = "", path = ""] = /^([a-z][a-z0-9+.-]*):\/\/([^/]*)(.*)$/is.exec(url.trim()) ?? [];
   const kind = scheme.toLowerCase();
-  if (kind !== "s3" && kind !== "file") {
+  if (kind !== "s3" && kind !== "az" && kind !== "file") {
     const hint = kind.startsWith("http") ? `${FORMS} The server's address goes in AWS_ENDPOINT_URL.` : FORMS;
-    throw new UsageError("The store is neither an s3:// nor a file:// URL", { hint });
+    throw new UsageError("The store is not an s3://, az:// or file:// URL", { hint });
   }
   // A secret key may hold a slash, which ends the host early.
   if (host.includes("@") || (host.includes(":") && path.includes("@"))) {
     throw new UsageError("The store's URL holds credentials", {
-      hint: "Remove them, and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+      hint: `Remove them, and set ${kind === "az" ? "AZURE_STORAGE_KEY" : "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"}.`,
     });
   }
   if (/[?#\p{Cc}]/u.test(host + path)) {
@@ -38,10 +39,15 @@ export function parseLocation(url: string): BucketLocation | FolderLocation {
       hint: "Options go under s3: in the settings file. In a name, write ? as %3F and # as %23.",
     });
   }
-  return kind === "s3" ? bucketAt(host, decode(path)) : folderAt(host, path);
+  return kind === "file" ? folderAt(host, path) : bucketAt(kind, host, decode(path));
 }
 
-function bucketAt(bucket: string, path: string): BucketLocation {
+function bucketAt(kind: BucketLocation["kind"], bucket: string, path: string): BucketLocation {
+  if (kind === "az" && !/^(?=.{3,63}$)[a-z0-9]+(-[a-z0-9]+)*$/.test(bucket)) {
+    throw new UsageError("The store's URL does not start with a container's name", {
+      hint: "Write az://container/prefix. The account's name goes in AZURE_STORAGE_ACCOUNT.",
+    });
+  }
   if (!/^[a-z0-9][\w.-]{1,253}[a-z0-9]$/i.test(bucket)) {
     throw new UsageError("The store's URL does not start with a bucket's name", {
       hint: "Write s3://bucket/prefix. The server's address goes in AWS_ENDPOINT_URL.",
@@ -53,8 +59,8 @@ function bucketAt(bucket: string, path: string): BucketLocation {
       hint: "Use short segments other than . and .., with no backslash or control character.",
     });
   }
-  const url = [`s3://${bucket}`, ...segments.map(encodeURIComponent)].join("/");
-  return { kind: "s3", url, bucket, prefix: segments.map((segment) => `${segment}/`).join("") };
+  const url = [`${kind}://${bucket}`, ...segments.map(encodeURIComponent)].join("/");
+  return { kind, url, bucket, prefix: segments.map((segment) => `${segment}/`).join("") };
 }
 
 function folderAt(host: string, encodedPath: string): FolderLocation {

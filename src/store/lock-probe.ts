@@ -33,7 +33,8 @@ async function probe(store: Store, mode: Lock["mode"]): Promise<void> {
   const longer = lockFor(5);
   await store.extendLock(object, longer);
   const { lock } = await store.protectionOf(object);
-  if (lock?.mode !== mode || lock.until < longer.until) throw refusal("did not keep the lock that was set");
+  if (lock?.mode !== mode || lock.until < longer.until)
+    throw refusal("did not keep the lock that was set, or hides it for want of s3:GetObjectRetention");
   await removeExpired(store).catch(() => {});
 }
 

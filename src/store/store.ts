@@ -11,6 +11,13 @@ export interface ListedObject {
   modifiedAt: Date;
 }
 
+export interface ObjectFacts {
+  bytes: number;
+  modifiedAt: Date;
+  /** In a storage class where reading it takes a thaw, has a fee, or moves it to a dearer tier. */
+  cold: boolean;
+}
+
 /** Object Lock: nobody deletes the version before `until`, except, under governance, with a special permission. */
 export interface Lock {
   mode: "governance" | "compliance";
@@ -61,11 +68,13 @@ export interface Store {
   readonly url: string;
   /**
    * Callers never reuse a key: a folder refuses, and a bucket overwrites. `expectedBytes` is a rough upper bound,
-   * for choosing a part size. A folder, or a bucket without Object Lock, refuses `protection` with `UsageError`.
+   * for choosing a part size. A store without Object Lock refuses `protection` with `UsageError`.
    */
   upload(key: string, expectedBytes?: number, protection?: Protection): Upload;
   /** Null if there is no such object. Throws `NotReadyError` while it is in a cold storage class. */
   download(object: ObjectRef): Promise<Download | null>;
+  /** Null if there is no such object. No provider counts this as reading it. */
+  inspect(object: ObjectRef): Promise<ObjectFacts | null>;
   /** Every object whose key starts with `prefix`, in order of key; but SeaweedFS puts `a/b` before `a-b`. */
   list(prefix: string): AsyncIterable<ListedObject>;
   /** Removes every version of the key, and its unfinished uploads. A missing key is fine. */

@@ -1,9 +1,11 @@
 import fc from "fast-check";
-import { describe, expect, it } from "vitest";
+import { beforeAll, describe, expect, it } from "vitest";
 import { DamagedError, UsageError } from "../../src/errors.js";
 import { getBytes, putBytes } from "../../src/store/small-objects.js";
 import type { Upload } from "../../src/store/store.js";
-import { folderTarget, hasServer, s3Target } from "../support/stores.js";
+import { azureTarget, useAzurite } from "../support/azure.js";
+import { folderTarget, hasServer, s3Target, useMoto } from "../support/stores.js";
+import { findTool } from "../support/tools.js";
 import { digest, keys, MIB, noise, open, read } from "./helpers.js";
 
 const hello = Buffer.from("hello");
@@ -14,10 +16,20 @@ async function begin(upload: Upload) {
   await Promise.all((upload as { inFlight?: Promise<void>[] }).inFlight ?? []);
 }
 
-for (const kind of ["folder", "seaweedfs", "minio"] as const) {
-  const fresh = () => open(kind === "folder" ? folderTarget() : s3Target(kind));
+const STORES = [
+  { kind: "folder", there: true, target: folderTarget },
+  { kind: "seaweedfs", there: hasServer("seaweedfs"), target: () => s3Target("seaweedfs") },
+  { kind: "minio", there: hasServer("minio"), target: () => s3Target("minio") },
+  { kind: "moto", there: findTool("moto"), start: useMoto, target: () => s3Target("moto") },
+  { kind: "azurite", there: findTool("azurite"), start: useAzurite, target: azureTarget },
+];
 
-  describe.skipIf(kind !== "folder" && !hasServer(kind))(`a store on ${kind}`, () => {
+for (const { kind, there, start, target } of STORES) {
+  const fresh = () => open(target());
+
+  describe.skipIf(!there)(`a store on ${kind}`, () => {
+    if (start) beforeAll(start);
+
     it("returns any bytes, however they were split", async () => {
       const store = await fresh();
       let n = 0;
@@ -72,6 +84,13 @@ for (const kind of ["folder", "seaweedfs", "minio"] as const) {
       const { value } = await store.list("c")[Symbol.asyncIterator]().next();
       expect(value.bytes).toBe(5);
       expect(Math.abs(value.modifiedAt.getTime() - Date.now())).toBeLessThan(120_000);
+    });
+
+    it("tells an object's size without reading it", async () => {
+      const store = await fresh();
+      const facts = await store.inspect(await putBytes(store, "dir/k", hello));
+      expect(facts).toEqual({ bytes: 5, cold: false, modifiedAt: expect.any(Date) });
+      expect(await store.inspect({ key: "none" })).toBeNull();
     });
 
     it("removes exactly one key, and does not mind a missing one", async () => {

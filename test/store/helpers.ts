@@ -11,7 +11,7 @@ import { getBytes } from "../../src/store/small-objects.js";
 import type { ObjectRef, Store } from "../../src/store/store.js";
 import { onCleanup } from "../support/cleanup.js";
 import { type Hook, type ProxiedRequest, startStoreProxy } from "../support/store-proxy.js";
-import { type S3Target, s3Target } from "../support/stores.js";
+import { type S3Server, type S3Target, s3Target } from "../support/stores.js";
 
 export const MIB = 1024 * 1024;
 export const SETTINGS: S3Settings = { requestTimeout: 20_000, attempts: 3, thawDays: 3 };
@@ -71,7 +71,7 @@ export async function unfinishedUploads({ client, bucket, prefix }: S3Target) {
   return Uploads.map(({ Key = "" }) => Key).filter((key) => key.startsWith(`${prefix}/`));
 }
 
-export async function versionedTarget(server: "seaweedfs" | "minio", locking = false): Promise<S3Target> {
+export async function versionedTarget(server: S3Server, locking = false): Promise<S3Target> {
   const { client, env, prefix } = s3Target(server);
   // On SeaweedFS every bucket takes volumes, of which a server has few, so reruns share one.
   const Bucket = locking ? "coldthread-locking" : "coldthread-versioned";

@@ -15,6 +15,7 @@ it.each([
   ["s3://bucket", { bucket: "bucket", prefix: "", url: "s3://bucket" }],
   [" S3://bucket//a/b/\r\n", { bucket: "bucket", prefix: "a/b/", url: "s3://bucket/a/b" }],
   ["s3://bucket/my%20threads/é@1", { prefix: "my threads/é@1/" }],
+  ["AZ://my-container/a/", { kind: "az", bucket: "my-container", prefix: "a/", url: "az://my-container/a" }],
   ["file:///var/my%20threads/", { path: "/var/my threads", url: "file:///var/my%20threads" }],
   ["file://localhost/var/a b", { path: "/var/a b" }],
 ])("understands %j", (url, expected) => {
@@ -22,16 +23,18 @@ it.each([
 });
 
 it.each([
-  ["", /neither/],
+  ["", /is not an s3:/],
   ["/var/archives", /file:\/\/\/folder/],
   ["https://s3.example.com/bucket", /AWS_ENDPOINT_URL/],
-  ["postgres://me:hunter2@db/app", /neither/],
+  ["postgres://me:hunter2@db/app", /is not an s3:/],
   ["s3://key:hunter2@bucket/p", /holds credentials/],
   ["s3://key:hunter2/more@bucket/p", /holds credentials/],
   ["s3://bucket/p?secret=hunter2", /holds a \?/],
   ["s3:///prefix", /bucket's name/],
   ["s3://localhost:9000/bucket", /bucket's name/],
   ["s3://bucket/a/%2e%2e/b", /prefix/],
+  ["az://account.blob.core.windows.net/container", /container's name/],
+  ["az://container/p?sig=hunter2", /holds a \?/],
   ["s3://bucket/100%", /%25/],
   ["file://archives", /three slashes/],
   ["file://./archives", /three slashes/],

@@ -1,15 +1,18 @@
 import { DeleteObjectCommand } from "@aws-sdk/client-s3";
-import { describe, expect, it } from "vitest";
+import { beforeAll, describe, expect, it } from "vitest";
 import { putBytes } from "../../src/store/small-objects.js";
 import { failing } from "../support/store-proxy.js";
-import { hasServer, s3Target } from "../support/stores.js";
+import { hasServer, s3Target, useMoto } from "../support/stores.js";
+import { findTool } from "../support/tools.js";
 import { keys, MIB, noise, open, proxied, read, versionedKeys, versionedTarget } from "./helpers.js";
 
 const one = Buffer.from("one");
 const inMinutes = (minutes: number) => new Date(Math.ceil(Date.now() / 1000 + 60 * minutes) * 1000);
 
-for (const server of ["seaweedfs", "minio"] as const) {
-  describe.skipIf(!hasServer(server))(`Object Lock on ${server}`, () => {
+for (const server of ["seaweedfs", "minio", "moto"] as const) {
+  describe.skipIf(server === "moto" ? !findTool(server) : !hasServer(server))(`Object Lock on ${server}`, () => {
+    if (server === "moto") beforeAll(useMoto);
+
     it.each(["governance", "compliance"] as const)("destroys all but what %s or a hold keeps", async (mode) => {
       const target = await versionedTarget(server, true);
       const store = await open(target);
@@ -62,11 +65,28 @@ describe.skipIf(!hasServer("minio"))("destroy", () => {
     expect(await store.destroy("t/")).toEqual({ removed: 0, remaining });
   });
 
-  it("works on a provider that lists no versions", async () => {
-    const { store, inject } = await proxied({}, s3Target("minio"));
-    await putBytes(store, "t/k", one);
-    inject(failing("ListObjectVersions", { answer: { status: 501 } }));
-    expect(await store.destroy("t/")).toEqual({ removed: 1, remaining: [] });
-    expect(await keys(store)).toEqual([]);
+  it.each([{ status: 501 }, { status: 200, body: "<ListVersionsResult/>" }])(
+    "works where versions are listed as %j",
+    async (answer) => {
+      const { store, inject } = await proxied({}, s3Target("minio"));
+      await putBytes(store, "t/k", one);
+      inject(failing("ListObjectVersions", { answer }));
+      expect(await store.destroy("t/")).toEqual({ removed: 1, remaining: [] });
+      expect(await keys(store)).toEqual([]);
+    },
+  );
+
+  it("reaches old versions where they are listed only on request, as at Google", async () => {
+    const { store, inject, target } = await proxied({}, await versionedTarget("minio"));
+    for (const key of ["t/k", "t/k", "u/k", "u/k"]) await putBytes(store, key, one);
+    const body = "<ListBucketResult><IsTruncated>false</IsTruncated></ListBucketResult>";
+    inject(({ operation, headers }) => {
+      const asked = headers["x-amz-interop-list-objects-format"] === "enabled";
+      const signed = headers.authorization?.includes("x-amz-interop-list-objects-format");
+      return operation === "ListObjectVersions" && !(asked && signed) ? { answer: { status: 200, body } } : undefined;
+    });
+    expect(await store.destroy("t/")).toEqual({ removed: 2, remaining: [] });
+    await store.remove("u/k");
+    expect(await versionedKeys(target)).toEqual([]);
   });
 });

@@ -5,8 +5,9 @@ import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import type { S3Client } from "@aws-sdk/client-s3";
 import { onCleanup } from "./cleanup.js";
+import { startMoto } from "./launch/moto.js";
 import { s3Client } from "./launch/s3.js";
-import { s3Environment } from "./launch/s3-address.js";
+import { type S3Address, s3Environment } from "./launch/s3-address.js";
 import { requireServer } from "./servers.js";
 
 export { hasServer } from "./servers.js";
@@ -20,9 +21,25 @@ export interface S3Target {
   client: S3Client;
 }
 
+export type S3Server = "seaweedfs" | "minio" | "moto";
+
+let moto: S3Address | undefined;
+
+/** For `beforeAll`: moto runs only for the files that need it. */
+export async function useMoto(): Promise<void> {
+  if (moto) return;
+  const server = await startMoto();
+  moto = server.address;
+  onCleanup(() => {
+    moto = undefined;
+    return server.destroy();
+  });
+}
+
 /** A prefix that nobody else uses, in the server's test bucket. */
-export function s3Target(server: "seaweedfs" | "minio" = "seaweedfs"): S3Target {
-  const address = requireServer(server);
+export function s3Target(server: S3Server = "seaweedfs"): S3Target {
+  const address = server === "moto" ? moto : requireServer(server);
+  if (!address) throw new Error("This test needs beforeAll(useMoto).");
   const { bucket } = address;
   const prefix = `test-${randomBytes(8).toString("hex")}`;
   const client = s3Client(address);

@@ -8,6 +8,10 @@ import { Notice, useTitle } from "../ui/parts.js";
 
 const PROVIDER_ERRORS = new Map([
   ["no-role", "Your account has no role in coldthread. Ask whoever runs it for access."],
+  [
+    "too-many-groups",
+    "Your account is in too many groups for its role to be read. Ask whoever runs coldthread to see its log.",
+  ],
   ["expired", "Signing in took too long. Try again."],
   ["failed", "Your organisation's sign-in did not succeed. Try again."],
 ]);

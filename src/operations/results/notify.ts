@@ -1,3 +1,4 @@
+import { proxiedFetch, type SmallRequest } from "../../proxy.js";
 import type { Context } from "../context.js";
 
 export interface Notice {
@@ -26,24 +27,24 @@ export async function notify(context: Context, { event, trouble, totals, nightly
 }
 
 /** Such URLs are secrets, so neither they nor an error that may quote them is logged. */
-async function call({ log }: Context, name: string, url: string, request: RequestInit): Promise<void> {
+async function call(
+  { log }: Context,
+  name: string,
+  url: string,
+  request: Pick<SmallRequest, "method" | "body">,
+): Promise<void> {
   const target = new URL(url);
-  const headers = new Headers(request.body ? { "content-type": "application/json" } : {});
+  const headers: Record<string, string> = request.body ? { "content-type": "application/json" } : {};
   try {
     if (target.username || target.password) {
       const credentials = decodeURIComponent(`${target.username}:${target.password}`);
-      headers.set("authorization", `Basic ${Buffer.from(credentials).toString("base64")}`);
+      headers.authorization = `Basic ${Buffer.from(credentials).toString("base64")}`;
       Object.assign(target, { username: "", password: "" });
     }
-    const response = await fetch(target, {
-      ...request,
-      headers,
-      redirect: "manual",
-      signal: AbortSignal.timeout(TIMEOUT),
-    });
+    const response = await proxiedFetch(target, { ...request, headers, signal: AbortSignal.timeout(TIMEOUT) });
     await response.body?.cancel();
     if (!response.ok) log.warn({}, `The ${name} answered ${response.status}. Check afterSweep.${name}Url.`);
   } catch {
-    log.warn({}, `The ${name} could not be reached. Check afterSweep.${name}Url.`);
+    log.warn({}, `The ${name} could not be reached. Check afterSweep.${name}Url, and any proxy.`);
   }
 }

@@ -1,6 +1,7 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import * as client from "openid-client";
 import { z } from "zod";
+import { proxiedFetch } from "../../proxy.js";
 import { MINUTE } from "../../settings/duration.js";
 import type { OidcSettings } from "../../settings/settings.js";
 import { printable } from "../../text.js";
@@ -10,8 +11,15 @@ import { fromCursor, toCursor } from "../input.js";
 import { type Identity, oidcBasis } from "./gate.js";
 import type { Site } from "./site.js";
 
+/** Why someone was not signed in: a word for the sign-in page, and a sentence for the log. */
+export interface Refusal {
+  refused: "expired" | "no-role" | "too-many-groups";
+  why?: string;
+}
+
 type Claims = Record<string, unknown>;
 
+const TIMEOUT = 10_000;
 const PENDING = "oidc";
 const pendingShape = z.object({ verifier: z.string(), state: z.string(), nonce: z.string(), next: z.string() });
 /** A place in the console, never another site. */
@@ -43,9 +51,9 @@ export class Oidc {
     request: IncomingMessage,
     response: ServerResponse,
     search: string,
-  ): Promise<{ identity: Identity; next: string } | "expired" | "no-role"> {
+  ): Promise<{ identity: Identity; next: string } | Refusal> {
     const pending = fromCursor(pendingShape, this.site.cookie(request, PENDING));
-    if (!pending) return "expired";
+    if (!pending) return { refused: "expired" };
     this.site.setCookie(response, PENDING, "", 0, "Lax");
     const configuration = await this.discover();
     const tokens = await client.authorizationCodeGrant(configuration, new URL(this.callbackUrl(search)), {
@@ -60,23 +68,36 @@ export class Oidc {
       claims = { ...(await client.fetchUserInfo(configuration, tokens.access_token, String(claims.sub))), ...claims };
     }
     const roles = this.rolesIn(claims);
-    if (roles.length === 0) return "no-role";
+    if (roles.length === 0) return this.noRole(claims);
     const identity = { name: this.nameIn(claims), roles, basis: oidcBasis(this.settings) };
     return { identity, next: CONSOLE_PLACE.test(pending.next) ? pending.next : "" };
   }
 
   private rolesIn(claims: Claims): Role[] {
-    const values = [claimOf(claims, this.settings.rolesClaim)].flat();
+    const values = [trustedClaim(claims, this.settings.rolesClaim)].flat();
     const given = Object.entries(this.settings.roles).filter(([value]) => values.includes(value));
     return ROLES.filter((role) => given.some(([, granted]) => granted === role));
   }
 
-  /** An address that the provider calls unverified could be anyone's. */
+  private noRole(claims: Claims): Refusal {
+    const { rolesClaim } = this.settings;
+    const who = this.nameIn(claims);
+    if (trustedClaim(claims, rolesClaim) !== undefined) {
+      return { refused: "no-role", why: `No value of ${rolesClaim} that ${who} has is in server.oidc.roles.` };
+    }
+    // Above 200 groups, Entra says where they could be fetched instead.
+    if (Object.hasOwn(Object(claims._claim_names), rolesClaim)) {
+      const advice =
+        "Have it send only the groups assigned to the application, or use app roles and rolesClaim: roles.";
+      return { refused: "too-many-groups", why: `${who} is in too many groups for the provider to send. ${advice}` };
+    }
+    const advice = "Check server.oidc.rolesClaim and scope.";
+    return { refused: "no-role", why: `The provider sent no verified ${rolesClaim} for ${who}. ${advice}` };
+  }
+
   private nameIn(claims: Claims): string {
-    const { nameClaim } = this.settings;
-    const name = claimOf(claims, nameClaim);
-    const doubtful = nameClaim === "email" && String(claims.email_verified) === "false";
-    return `oidc:${printable(typeof name === "string" && name && !doubtful ? name : String(claims.sub))}`;
+    const name = trustedClaim(claims, this.settings.nameClaim);
+    return `oidc:${printable(typeof name === "string" && name ? name : String(claims.sub))}`;
   }
 
   private callbackUrl(search: string): string {
@@ -87,7 +108,8 @@ export class Oidc {
   private discover(): Promise<client.Configuration> {
     const { issuer, clientId } = this.settings;
     // The settings allow plain HTTP only on loopback.
-    const options = { timeout: 10, execute: issuer.startsWith("http:") ? [client.allowInsecureRequests] : [] };
+    const execute = issuer.startsWith("http:") ? [client.allowInsecureRequests] : [];
+    const options = { timeout: TIMEOUT / 1000, execute, [client.customFetch]: fetchFromProvider };
     this.discovered ??= client
       .discovery(new URL(issuer), clientId, undefined, this.authentication(), options)
       .catch((error: unknown) => {
@@ -101,11 +123,28 @@ export class Oidc {
   private authentication(): client.ClientAuth {
     const secret = this.clientSecret;
     if (!secret) return client.None();
-    return (server, ...rest) => {
-      const basic = server.token_endpoint_auth_methods_supported?.includes("client_secret_basic") ?? true;
-      return (basic ? client.ClientSecretBasic : client.ClientSecretPost)(secret)(server, ...rest);
+    return (server, metadata, body, headers) => {
+      const id = metadata.client_id;
+      const takesBasic = server.token_endpoint_auth_methods_supported?.includes("client_secret_basic") ?? true;
+      // Google advertises Basic, but documents only the form.
+      if (!takesBasic || id.endsWith(".apps.googleusercontent.com")) {
+        return client.ClientSecretPost(secret)(server, metadata, body, headers);
+      }
+      // The library's Basic also encodes `-`, `.` and `_`, which a provider that does not decode then refuses.
+      headers.set("authorization", `Basic ${btoa([id, secret].map(encodeURIComponent).join(":"))}`);
     };
   }
+}
+
+/** The library sends no body but a form. */
+function fetchFromProvider(url: string, options: client.CustomFetchOptions): Promise<Response> {
+  const { method, headers, body, signal = AbortSignal.timeout(TIMEOUT) } = options;
+  return proxiedFetch(new URL(url), { method, headers, body: body?.toString(), signal });
+}
+
+/** An address that the provider calls unverified could be anyone's. */
+function trustedClaim(claims: Claims, name: string): unknown {
+  return name === "email" && String(claims.email_verified) === "false" ? undefined : claimOf(claims, name);
 }
 
 /** A claim's own name may hold dots, as a URL does. */

@@ -32,8 +32,9 @@ export const sessionHandlers = {
 
   finishOidc({ context, oidc, gate, request, response, url }) {
     return toSignInOnFailure(context, async () => {
-      const outcome = (await oidc?.finish(request, response, url.search)) ?? "failed";
-      if (typeof outcome === "string") return signInPage(outcome);
+      const outcome = (await oidc?.finish(request, response, url.search)) ?? { refused: "failed" };
+      if ("why" in outcome) context.log.warn({}, `A sign-in was refused. ${outcome.why}`);
+      if ("refused" in outcome) return signInPage(outcome.refused);
       await gate.openSession(request, response, outcome.identity);
       return `/${outcome.next}`;
     });

@@ -1,10 +1,20 @@
-import { type FileHandle, lstat, open, readdir, unlink } from "node:fs/promises";
+import { type FileHandle, lstat, open, readdir, stat, unlink } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { UnavailableError, UsageError } from "../../errors.js";
 import { checkKey, checkPrefix, checkPrefixToDestroy, UNFINISHED } from "../keys.js";
 import type { FolderLocation } from "../location.js";
 import { releasing } from "../releasing.js";
-import type { Destroyed, Download, ListedObject, Lock, ObjectRef, Protection, Store, Upload } from "../store.js";
+import type {
+  Destroyed,
+  Download,
+  ListedObject,
+  Lock,
+  ObjectFacts,
+  ObjectRef,
+  Protection,
+  Store,
+  Upload,
+} from "../store.js";
 import { Directories } from "./directories.js";
 import { explainFileError, nullIfMissing } from "./file-errors.js";
 import { FolderUpload, isTemporaryUnder, temporaryStem } from "./folder-upload.js";
@@ -39,6 +49,15 @@ export class FolderStore implements Store {
       return null;
     } catch (error) {
       await file?.close();
+      throw explainFileError(error, this.url);
+    }
+  }
+
+  async inspect({ key }: ObjectRef): Promise<ObjectFacts | null> {
+    try {
+      const stats = await stat(join(this.folder.path, checkKey(key))).catch(nullIfMissing);
+      return stats?.isFile() ? { bytes: stats.size, modifiedAt: stats.mtime, cold: false } : null;
+    } catch (error) {
       throw explainFileError(error, this.url);
     }
   }

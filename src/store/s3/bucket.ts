@@ -1,15 +1,22 @@
-import { setTimeout as sleep } from "node:timers/promises";
-import { ListObjectsV2Command, type ListObjectsV2CommandOutput, type S3Client } from "@aws-sdk/client-s3";
+import {
+  ListObjectsV2Command,
+  type ListObjectsV2CommandOutput,
+  ListObjectVersionsCommand,
+  type ListObjectVersionsOutput,
+  type ListObjectVersionsRequest,
+  type S3Client,
+} from "@aws-sdk/client-s3";
 import { ColdthreadError, UnavailableError, UsageError } from "../../errors.js";
 import type { S3Settings } from "../../settings/settings.js";
 import type { BucketLocation } from "../location.js";
+import { pauseAfter } from "../retry.js";
+import { Transport } from "../transport.js";
 import { createClient } from "./client.js";
 import { canRecover, explain, nullOn, toFailure } from "./failures.js";
 import { Shortcut } from "./shortcut.js";
-import { Transport } from "./transport.js";
 
-const FIRST_PAUSE = 100;
-const LONGEST_PAUSE = 5_000;
+/** Google Cloud Storage names versions only when asked in this way. Other providers ignore the header. */
+const LIST_VERSIONS = { "x-amz-interop-list-objects-format": "enabled" };
 
 /** Unversioned objects in a bucket that once had versions are reported as version "null". */
 export function versionOf(answer: { VersionId?: string }): string | null {
@@ -29,7 +36,7 @@ export class Bucket {
     readonly settings: S3Settings,
     env: NodeJS.ProcessEnv,
   ) {
-    const transport = new Transport(settings.requestTimeout);
+    const transport = new Transport(settings.requestTimeout, env);
     this.client = createClient(settings, env, transport);
     this.shortcut = new Shortcut(this.client, transport);
   }
@@ -57,8 +64,7 @@ export class Bucket {
       const { url, bucket } = this.location;
       throw explain(failure, key ? `${verb} ${key} in ${url}` : `${verb} ${url}`, bucket);
     }
-    const longest = Math.min(FIRST_PAUSE * 2 ** (attempt - 1), LONGEST_PAUSE);
-    await sleep(longest * (0.5 + Math.random() / 2));
+    await pauseAfter(attempt);
   }
 
   async listPage(prefix: string, token?: string, maxKeys?: number): Promise<ListObjectsV2CommandOutput> {
@@ -72,6 +78,19 @@ export class Bucket {
       });
     }
     return page;
+  }
+
+  /** For removing `key`, or what starts with it. */
+  versionsPage(key: string, input: ListObjectVersionsRequest): Promise<ListObjectVersionsOutput> {
+    const command = new ListObjectVersionsCommand(input);
+    command.middlewareStack.add(
+      (next) => (args) => {
+        Object.assign(Object(args.request).headers, LIST_VERSIONS);
+        return next(args);
+      },
+      { step: "build" },
+    );
+    return this.send("remove", key, (s3) => s3.send(command));
   }
 
   /** Throws if the bucket is missing. It lists, because a policy that is limited to a prefix denies HeadBucket. */

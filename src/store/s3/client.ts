@@ -1,7 +1,8 @@
-import { S3Client, type S3ClientConfig } from "@aws-sdk/client-s3";
+import { S3Client } from "@aws-sdk/client-s3";
 import { UsageError } from "../../errors.js";
 import type { S3Settings } from "../../settings/settings.js";
-import type { Transport } from "./transport.js";
+import type { Transport } from "../transport.js";
+import { credentialsFrom, explainedChain } from "./credentials.js";
 
 const DEFAULT_REGION = "us-east-1";
 const NO_VERSION_WARNING = "AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED";
@@ -26,6 +27,7 @@ export function createClient(s3: S3Settings, env: NodeJS.ProcessEnv, transport: 
     profile,
     endpoint: endpointFrom(env),
     credentials: credentialsFrom(env),
+    credentialDefaultProvider: explainedChain(defaults.credentialDefaultProvider, transport),
     region: regionFrom(env) ?? (() => (region ??= defaults.region().catch(() => DEFAULT_REGION))),
     // Decided here because the endpoint may also come from a profile.
     endpointProvider: (params, context) =>
@@ -68,17 +70,4 @@ function endpointFrom(env: NodeJS.ProcessEnv): string | undefined {
   throw new UsageError(`${name} is not a plain http:// or https:// address`, {
     hint: "Write it like https://s3.example.com, with no credentials or query.",
   });
-}
-
-function credentialsFrom(env: NodeJS.ProcessEnv): S3ClientConfig["credentials"] {
-  // Secrets that were saved to a file often end in a newline.
-  const accessKeyId = env.AWS_ACCESS_KEY_ID?.trim();
-  const secretAccessKey = env.AWS_SECRET_ACCESS_KEY?.trim();
-  if (!accessKeyId && !secretAccessKey) return undefined;
-  if (!accessKeyId || !secretAccessKey) {
-    throw new UsageError("Only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set", {
-      hint: "Set both, or neither.",
-    });
-  }
-  return { accessKeyId, secretAccessKey, sessionToken: env.AWS_SESSION_TOKEN?.trim() || undefined };
 }

@@ -1,7 +1,8 @@
 import { ColdthreadError, NotReadyError, RefusedError, UnavailableError, UsageError } from "../../errors.js";
+import { explainSilence, firstLine, isPassingStatus, mayPass, type Silence } from "../retry.js";
 
 /** What is kept of an SDK error. The error itself can hold the signed request, session token included. */
-export interface Failure {
+export interface Failure extends Silence {
   /** S3's error code, or Node's. */
   code: string;
   /** Absent where no answer came. */
@@ -13,31 +14,49 @@ export interface Failure {
   accessTier?: string;
   /** The key is hidden by a delete marker, and may have versions under it. */
   deleteMarker?: boolean;
-  clockCorrected?: boolean;
+  /** The SDK has corrected its clock or dropped expired credentials, or the source of credentials may recover. */
+  mendable?: boolean;
+}
+
+/** No credentials could be had, so the bucket was never asked. */
+export class CredentialsError extends Error {
+  readonly code = "NoCredentials";
+
+  constructor(
+    said: string,
+    readonly mendable: boolean,
+  ) {
+    super(said);
+  }
 }
 
 interface SdkError extends Error {
   code?: string;
+  proxyStatus?: number;
+  mendable?: boolean;
   Region?: string;
   AccessTier?: string;
-  $metadata?: { httpStatusCode?: number; clockSkewCorrected?: boolean };
+  $metadata?: { httpStatusCode?: number; clockSkewCorrected?: boolean; credentialsInvalidated?: boolean };
   $response?: { statusCode?: number; headers?: Record<string, string> };
 }
 
 const DAMAGED_ON_THE_WAY = /^(BadDigest|InvalidDigest|XAmzContentSHA256Mismatch|IncompleteBody|RequestTimeout)$/;
 const BAD_CREDENTIALS = /^(InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|InvalidToken|Unauthorized)$/;
-const BAD_TLS = /CERT|^ERR_(SSL|TLS)|^EPROTO$|^UNABLE_TO_/;
+/** S3, KMS and STS send these with a status of 400 or 403. */
+const BUSY =
+  /Throttl|^SlowDown|TooManyRequests|(Request|Bandwidth)LimitExceeded|KMSInternal|DependencyTimeout|KeyUnavailable|^IDPCommunicationError/;
 
 export function toFailure(thrown: unknown): Failure {
   const error = (thrown instanceof Error ? thrown : new Error(String(thrown))) as SdkError;
   return {
-    code: oneLine(error.code ?? error.name),
+    code: firstLine(error.code ?? error.name),
     status: error.$metadata?.httpStatusCode ?? error.$response?.statusCode,
-    said: oneLine(error.message),
-    region: oneLine(error.$response?.headers?.["x-amz-bucket-region"] ?? error.Region ?? ""),
+    said: firstLine(error.message),
+    region: firstLine(error.$response?.headers?.["x-amz-bucket-region"] ?? error.Region ?? ""),
     accessTier: error.AccessTier,
     deleteMarker: error.$response?.headers?.["x-amz-delete-marker"] === "true",
-    clockCorrected: error.$metadata?.clockSkewCorrected,
+    proxyStatus: error.proxyStatus,
+    mendable: error.mendable || error.$metadata?.clockSkewCorrected || error.$metadata?.credentialsInvalidated,
   };
 }
 
@@ -59,13 +78,13 @@ export function isUnsupported(error: unknown): boolean {
   return code === "NotImplemented" || status === 501 || status === 405;
 }
 
-export function canRecover({ code, status, clockCorrected }: Failure): boolean {
-  if (status === undefined)
-    return /^(E[A-Z_]+|HPE_\w+)$/.test(code) && !BAD_TLS.test(code) && !/^ERR_INVALID/.test(code);
+export function canRecover(failure: Failure): boolean {
+  const { code, status, mendable } = failure;
+  if (mendable) return true;
+  if (status === undefined) return mayPass(failure);
   if (code === "RestoreAlreadyInProgress" || status === 501) return false;
   // A failure with a good status is an answer that could not be parsed.
-  if (status < 300 || status >= 500) return true;
-  return [408, 409, 429].includes(status) || DAMAGED_ON_THE_WAY.test(code) || clockCorrected === true;
+  return status < 300 || status === 409 || isPassingStatus(status) || DAMAGED_ON_THE_WAY.test(code) || BUSY.test(code);
 }
 
 /** `action` completes "Cannot …", as in `read a/b in s3://bucket`. */
@@ -75,8 +94,16 @@ export function explain(cause: Failure, action: string, bucket: string): Coldthr
   const unavailable = (why: string, hint: string): UnavailableError =>
     new UnavailableError(`Cannot ${action}: ${why}`, { hint, cause });
 
-  if (/^(Credentials|Token)ProviderError$/.test(code)) {
-    return usage("found no usable credentials", "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.");
+  if (code === "NoCredentials") {
+    const hint = "Check the role or AWS_PROFILE, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.";
+    if (!canRecover(cause)) return usage(`found no usable credentials (${said})`, hint);
+    return unavailable(`no credentials could be had (${said})`, "Try again later.");
+  }
+  if (status === undefined) {
+    return (
+      explainSilence(cause, action, "AWS_ENDPOINT_URL") ??
+      usage(said, "Check COLDTHREAD_STORE and the AWS_* variables.")
+    );
   }
   if (code === "NoSuchBucket") {
     return usage(`the bucket ${bucket} does not exist`, "Create it, or check COLDTHREAD_STORE and AWS_ENDPOINT_URL.");
@@ -85,6 +112,9 @@ export function explain(cause: Failure, action: string, bucket: string): Coldthr
     const hint = "Restoring its thread starts the thaw, which takes hours.";
     return new NotReadyError(`Cannot ${action}: it is in a cold storage class`, { hint, cause });
   }
+  if (code === "ExpiredToken" && canRecover(cause)) {
+    return unavailable("the credentials have expired, and no new ones could be had", "Try again later.");
+  }
   if (BAD_CREDENTIALS.test(code) || status === 401) {
     return usage(`the credentials were refused (${code})`, "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.");
   }
@@ -92,16 +122,7 @@ export function explain(cause: Failure, action: string, bucket: string): Coldthr
   if (code === "NoSuchUpload" || code === "InvalidPart") {
     return unavailable(`the store lost the unfinished upload (${code})`, "Run it again.");
   }
-  if (canRecover(cause)) {
-    if (status !== undefined) return unavailable(`the store answered ${status} (${code})`, "Try again later.");
-    const why = code === "ETIMEDOUT" ? "the store made no progress within s3.requestTimeout" : "the connection failed";
-    return unavailable(`${why} (${code})`, "Check that the store is running, and check AWS_ENDPOINT_URL.");
-  }
-  if (status === undefined) {
-    return BAD_TLS.test(code)
-      ? usage(`no TLS connection (${code})`, "Check AWS_ENDPOINT_URL; give a private CA in NODE_EXTRA_CA_CERTS.")
-      : usage(said, "Check COLDTHREAD_STORE and the AWS_* variables.");
-  }
+  if (canRecover(cause)) return unavailable(`the store answered ${status} (${code}: ${said})`, "Try again later.");
   if (status < 400 || code === "AuthorizationHeaderMalformed" || code === "IllegalLocationConstraintException") {
     const hint = region ? `Set AWS_REGION=${region}.` : "Check AWS_REGION and AWS_ENDPOINT_URL.";
     return usage(`the bucket is in another region or at another address (${code})`, hint);
@@ -114,13 +135,7 @@ export function explain(cause: Failure, action: string, bucket: string): Coldthr
     const hint = action.startsWith("read")
       ? "Grant what docs/providers.md lists: without s3:ListBucket, a missing object is also denied."
       : "Grant what docs/providers.md lists, and check for Object Lock.";
-    return usage(`access denied (${code})`, hint);
+    return usage(`access denied (${code}: ${said})`, hint);
   }
   return usage(`the store answered ${status} (${code}: ${said})`, "Check AWS_ENDPOINT_URL and the s3 settings.");
-}
-
-function oneLine(text: string): string {
-  return String(text)
-    .slice(0, 200)
-    .replace(/[\s\p{Cc}]+/gu, " ");
 }

@@ -1,14 +1,9 @@
-import {
-  AbortMultipartUploadCommand,
-  DeleteObjectCommand,
-  ListMultipartUploadsCommand,
-  ListObjectVersionsCommand,
-} from "@aws-sdk/client-s3";
+import { AbortMultipartUploadCommand, DeleteObjectCommand, ListMultipartUploadsCommand } from "@aws-sdk/client-s3";
 import pLimit from "p-limit";
 import { RefusedError, UnavailableError } from "../../errors.js";
 import type { Destroyed, ListedObject, Remaining } from "../store.js";
 import { type Bucket, versionOf } from "./bucket.js";
-import { failureOf, isUnsupported, nullOn } from "./failures.js";
+import { failureOf, nullOn } from "./failures.js";
 import { protectionOf } from "./s3-lock.js";
 import { noneIfUnsupported, remove } from "./s3-remove.js";
 
@@ -28,11 +23,9 @@ export async function destroy(
   await bucket.confirmOnce();
   // Unfinished uploads go first, so that none of them can still become an object.
   await abortUploads(bucket, prefix).catch(noneIfUnsupported);
-  const found = await listVersions(bucket, prefix).catch((error: unknown) => {
-    if (isUnsupported(error)) return null;
-    throw error;
-  });
-  if (!found) return destroyUnversioned(bucket, list);
+  const found = await listVersions(bucket, prefix).catch(noneIfUnsupported);
+  // Some gateways answer every listing of versions with an empty one.
+  if (found.length === 0) return destroyUnversioned(bucket, list);
 
   const limit = pLimit(AT_ONCE);
   const refusals = new Map<string, unknown>();
@@ -73,6 +66,7 @@ function nameOf({ key, VersionId }: Version): string {
 async function destroyUnversioned(bucket: Bucket, list: () => AsyncIterable<ListedObject>): Promise<Destroyed> {
   const keys: string[] = [];
   for await (const { key } of list()) keys.push(key);
+  if (keys.length === 0) return { removed: 0, remaining: [] };
   for (const key of keys) await remove(bucket, key);
   const remaining: Remaining[] = [];
   for await (const { key } of list()) remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
@@ -101,7 +95,7 @@ async function listVersions(bucket: Bucket, prefix: string): Promise<Version[]> 
   const versions: Version[] = [];
   for (let after = {}; ; ) {
     const input = { Bucket, Prefix, ...after };
-    const page = await bucket.send("remove", prefix, (s3) => s3.send(new ListObjectVersionsCommand(input)));
+    const page = await bucket.versionsPage(prefix, input);
     for (const entries of [page.Versions, page.DeleteMarkers]) {
       for (const { Key, VersionId } of entries ?? []) {
         // SeaweedFS lists its directories, which hold nothing.

@@ -1,6 +1,6 @@
 import {
   GetObjectLegalHoldCommand,
-  GetObjectRetentionCommand,
+  HeadObjectCommand,
   PutObjectLegalHoldCommand,
   type PutObjectRequest,
   PutObjectRetentionCommand,
@@ -16,7 +16,7 @@ export type LockHeaders = Pick<
 >;
 
 const MODES = { governance: "GOVERNANCE", compliance: "COMPLIANCE" } as const;
-const MISSING = /^NoSuch(Key|Version)$/;
+const MISSING = /^(NoSuch(Key|Version)|NotFound)$/;
 /** S3 refuses a date that has passed, by its own clock and by the time that a retry arrives. */
 const SHORTEST_LOCK = 60_000;
 
@@ -67,12 +67,13 @@ export async function protectionOf(bucket: Bucket, object: ObjectRef): Promise<P
   return { lock, legalHold: hold?.LegalHold?.Status === "ON" };
 }
 
+/** Not every server has GetObjectRetention. HEAD hides a lock from whoever may not see it, which the probe finds out. */
 async function lockOf(bucket: Bucket, object: ObjectRef): Promise<Lock | undefined> {
   const input = versionAddress(bucket, object);
   const answer = await bucket
-    .send("see the lock of", object.key, (s3) => s3.send(new GetObjectRetentionCommand(input)))
+    .send("see the lock of", object.key, (s3) => s3.send(new HeadObjectCommand(input)))
     .catch(nullIfUnset);
-  const { Mode, RetainUntilDate: until } = answer?.Retention ?? {};
+  const { ObjectLockMode: Mode, ObjectLockRetainUntilDate: until } = answer ?? {};
   if (!Mode || !until || until.getTime() <= Date.now()) return undefined;
   return { mode: Mode === "COMPLIANCE" ? "compliance" : "governance", until };
 }

@@ -4,7 +4,6 @@ import {
   type DeleteObjectCommandOutput,
   HeadObjectCommand,
   ListMultipartUploadsCommand,
-  ListObjectVersionsCommand,
 } from "@aws-sdk/client-s3";
 import { ColdthreadError } from "../../errors.js";
 import type { Bucket } from "./bucket.js";
@@ -74,7 +73,7 @@ async function versions(bucket: Bucket, key: string): Promise<(string | undefine
   let after = {};
   for (;;) {
     const input = { Bucket, Prefix: Key, ...after };
-    const page = await bucket.send("remove", key, (s3) => s3.send(new ListObjectVersionsCommand(input)));
+    const page = await bucket.versionsPage(key, input);
     for (const version of page.Versions ?? []) if (version.Key === Key) objects.push(version.VersionId);
     for (const marker of page.DeleteMarkers ?? []) if (marker.Key === Key) markers.push(marker.VersionId);
     if (!hasMoreOf(Key, page)) return [...objects, ...markers];

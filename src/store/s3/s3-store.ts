@@ -1,17 +1,31 @@
 import type { Readable } from "node:stream";
-import { RestoreObjectCommand } from "@aws-sdk/client-s3";
+import { HeadObjectCommand, RestoreObjectCommand } from "@aws-sdk/client-s3";
 import { NotReadyError, UnavailableError } from "../../errors.js";
 import type { S3Settings } from "../../settings/settings.js";
 import { checkKey, checkPrefix, checkPrefixToDestroy, isPortableKey } from "../keys.js";
 import type { BucketLocation } from "../location.js";
-import type { Destroyed, Download, ListedObject, Lock, ObjectRef, Protection, Store, Upload } from "../store.js";
+import { PartedUpload } from "../parted-upload.js";
+import type {
+  Destroyed,
+  Download,
+  ListedObject,
+  Lock,
+  ObjectFacts,
+  ObjectRef,
+  Protection,
+  Store,
+  Upload,
+} from "../store.js";
 import { Bucket } from "./bucket.js";
-import { failureOf, nullOn } from "./failures.js";
+import { failureOf, isUnsupported, nullOn } from "./failures.js";
 import { destroy } from "./s3-destroy.js";
 import { download, getObject } from "./s3-download.js";
 import { extendLock, protectionOf, setLegalHold } from "./s3-lock.js";
 import { remove } from "./s3-remove.js";
-import { S3Upload } from "./s3-upload.js";
+import { S3UploadRequests } from "./s3-upload.js";
+
+/** Amazon's and Google's. */
+const COLD_CLASS = /^(INTELLIGENT_TIERING|\w+_IA|GLACIER\w*|DEEP_ARCHIVE|NEARLINE|COLDLINE|ARCHIVE)$/;
 
 export class S3Store implements Store {
   readonly url: string;
@@ -23,12 +37,27 @@ export class S3Store implements Store {
   }
 
   upload(key: string, expectedBytes?: number, protection?: Protection): Upload {
-    return new S3Upload(this.bucket, checkKey(key), expectedBytes, protection);
+    return new PartedUpload(checkKey(key), expectedBytes, new S3UploadRequests(this.bucket, key, protection));
   }
 
   async download(object: ObjectRef): Promise<Download | null> {
     checkKey(object.key);
     return download(this.bucket, object);
+  }
+
+  async inspect({ key, versionId }: ObjectRef): Promise<ObjectFacts | null> {
+    const input = { ...this.bucket.address(checkKey(key)), VersionId: versionId ?? undefined };
+    try {
+      const head = await this.bucket.send("read", key, (s3) => s3.send(new HeadObjectCommand(input)));
+      const { ContentLength = 0, LastModified = new Date(), StorageClass = "" } = head;
+      return { bytes: ContentLength, modifiedAt: LastModified, cold: COLD_CLASS.test(StorageClass) };
+    } catch (error) {
+      if (versionId && isUnsupported(error)) return this.inspect({ key });
+      if (failureOf(error).status !== 404) throw error;
+      // An answer to HEAD does not tell a missing bucket from a missing key.
+      await this.bucket.confirm();
+      return null;
+    }
   }
 
   async *list(prefix: string): AsyncGenerator<ListedObject> {

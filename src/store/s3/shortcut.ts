@@ -1,7 +1,7 @@
 import type { S3Client } from "@aws-sdk/client-s3";
 import aws4 from "aws4";
 import { THREADS_PREFIX } from "../object-names.js";
-import { type Answer, type SignedRequest, type Transport, targetOf } from "./transport.js";
+import { type Answer, type SignedRequest, type Transport, targetOf } from "../transport.js";
 
 type Operation = "GetObject" | "PutObject";
 

@@ -17,7 +17,10 @@ export const REDIS: Program = {
 export const REDIS_DATABASES = 1024;
 
 /** With `durable`, what was acknowledged survives a restart or a kill. */
-export async function startRedis({ durable = false } = {}): Promise<ServerProcess & { url: string; port: number }> {
+export async function startRedis({
+  durable = false,
+  args = [] as string[],
+} = {}): Promise<ServerProcess & { url: string; port: number }> {
   const program = await ensureProgram(REDIS);
   const port = await freePort();
   const url = `redis://${LOOPBACK}:${port}`;
@@ -25,7 +28,18 @@ export async function startRedis({ durable = false } = {}): Promise<ServerProces
   const server = new ServerProcess({
     name: REDIS.name,
     program,
-    args: ["--bind", LOOPBACK, "--port", `${port}`, "--databases", `${REDIS_DATABASES}`, "--save", "", ...persistence],
+    args: [
+      "--bind",
+      LOOPBACK,
+      "--port",
+      `${port}`,
+      "--databases",
+      `${REDIS_DATABASES}`,
+      "--save",
+      "",
+      ...persistence,
+      ...args,
+    ],
     folder: privateFolder("redis"),
     probe: () => withRedis(url, (redis) => redis.ping()),
   });

@@ -1,11 +1,8 @@
-import type { ClientRequest, IncomingHttpHeaders, IncomingMessage } from "node:http";
+import type { Agent, ClientRequest, IncomingHttpHeaders, IncomingMessage } from "node:http";
 import https from "node:https";
-import { createRequire } from "node:module";
+import { http, proxyAgent, proxyFor, proxyRefusal } from "../proxy.js";
 
-/** An `import` reads every export, and one of those loads the whole of undici. */
-const http: typeof import("node:http") = createRequire(import.meta.url)("node:http");
-
-/** The parts of the SDK's signed request that go on the wire. */
+/** The parts of an SDK's signed request that go on the wire. */
 export interface SignedRequest {
   protocol: string;
   hostname: string;
@@ -15,6 +12,8 @@ export interface SignedRequest {
   query?: Record<string, string | string[] | null>;
   headers: Record<string, string>;
   body?: string | Uint8Array;
+  /** For an SDK that does not name the operation in the query, as that of S3 does. */
+  isDownload?: boolean;
 }
 
 export interface Answer {
@@ -34,15 +33,18 @@ export function networkError(code: string): Error {
 }
 
 /**
- * The SDK's `requestHandler`. Its own can only time a whole request, which fails a large part on a slow link, or an
+ * Carries the requests of either SDK, through a proxy if one is set. The handler of S3's can only time a whole request, which fails a large part on a slow link, or an
  * idle socket, which fails a download whose reader is slow; and an abort signal turns off its middleware cache.
  */
 export class Transport {
   onAccepted: ((request: SignedRequest) => void) | undefined;
-  private readonly plain = new http.Agent(AGENT);
-  private readonly secure = new https.Agent(AGENT);
+  private readonly agents = new Map<string, Agent>();
+  private readonly destroyed = new AbortController();
 
-  constructor(private readonly timeout: number) {}
+  constructor(
+    private readonly timeout: number,
+    private readonly env: NodeJS.ProcessEnv,
+  ) {}
 
   async handle(signed: SignedRequest): Promise<{ response: Answer }> {
     const request = this.open(signed);
@@ -54,8 +56,9 @@ export class Transport {
         request.on("error", reject);
         request.on("response", (message) => {
           progress();
+          if (message.statusCode === 407) return reject(proxyRefusal(407));
           if (message.statusCode === 200) this.onAccepted?.(signed);
-          receive(message, signed.query?.["x-id"] === "GetObject", progress).then(resolve, reject);
+          receive(message, signed.isDownload ?? signed.query?.["x-id"] === "GetObject", progress).then(resolve, reject);
         });
         send(request, typeof signed.body === "string" ? Buffer.from(signed.body) : signed.body, progress);
       });
@@ -71,22 +74,32 @@ export class Transport {
   }
 
   destroy(): void {
-    this.plain.destroy();
-    this.secure.destroy();
+    for (const agent of this.agents.values()) agent.destroy();
+    this.destroyed.abort();
+  }
+
+  private agentFor(origin: string): Agent {
+    let agent = this.agents.get(origin);
+    if (agent) return agent;
+    const target = new URL(origin);
+    const proxy = proxyFor(target, this.env);
+    if (proxy) agent = proxyAgent(proxy, target, { ...AGENT, signal: this.destroyed.signal });
+    else agent = new (target.protocol === "https:" ? https : http).Agent(AGENT);
+    this.agents.set(origin, agent);
+    return agent;
   }
 
   private open({ protocol, hostname, port, method, path, query = {}, headers }: SignedRequest): ClientRequest {
     const host = hostname.replace(/^\[(.*)\]$/, "$1");
-    const options = {
+    return (protocol === "https:" ? https : http).request({
+      protocol,
       host,
       port,
       method,
       path: targetOf(path, query),
       headers: { ...headers, "user-agent": "coldthread" },
-    };
-    return protocol === "https:"
-      ? https.request({ ...options, agent: this.secure })
-      : http.request({ ...options, agent: this.plain });
+      agent: this.agentFor(`${protocol}//${hostname}${port ? `:${port}` : ""}`),
+    });
   }
 }
 

@@ -1,0 +1,162 @@
+import type { Readable } from "node:stream";
+import type { BlobGetPropertiesResponse } from "@azure/storage-blob";
+import { ColdthreadError, UnavailableError, UsageError } from "../../errors.js";
+import type { S3Settings } from "../../settings/settings.js";
+import { checkKey, checkPrefix, checkPrefixToDestroy, isPortableKey } from "../keys.js";
+import type { BucketLocation } from "../location.js";
+import { PartedUpload, type UploadRequests } from "../parted-upload.js";
+import { type Portion, resuming } from "../resuming.js";
+import type {
+  Destroyed,
+  Download,
+  ListedObject,
+  Lock,
+  ObjectFacts,
+  ObjectRef,
+  Protection,
+  Store,
+  Upload,
+} from "../store.js";
+import { networkError, Transport } from "../transport.js";
+import { destroy, dropBlocks } from "./azure-destroy.js";
+import { createClient } from "./client.js";
+import { Container } from "./container.js";
+import { nullOn } from "./failures.js";
+
+const S3_ONLY = ["storageClass", "serverSideEncryption", "kmsKeyId"] as const;
+
+export async function openAzureStore(location: BucketLocation, s3: S3Settings, env: NodeJS.ProcessEnv): Promise<Store> {
+  const unusable = S3_ONLY.find((name) => s3[name]);
+  if (unusable) {
+    throw new UsageError(`s3.${unusable} cannot be honoured in ${location.url}`, {
+      hint: "Remove it. The storage account sets the tier and the encryption.",
+    });
+  }
+  const transport = new Transport(s3.requestTimeout, env);
+  const client = (await createClient(env, transport)).getContainerClient(location.bucket);
+  return new AzureStore(new Container(location, s3, client, transport));
+}
+
+/** A block blob for each object. It sets no immutability policy, and so refuses every lock. */
+class AzureStore implements Store {
+  readonly url: string;
+
+  constructor(private readonly container: Container) {
+    this.url = container.location.url;
+  }
+
+  upload(key: string, expectedBytes?: number, protection: Protection = {}): Upload {
+    this.refuse(protection);
+    return new PartedUpload(checkKey(key), expectedBytes, uploadRequests(this.container, key));
+  }
+
+  async download(object: ObjectRef): Promise<Download | null> {
+    const { container } = this;
+    const key = checkKey(object.key);
+    const first = await this.read(object, 0);
+    if (!first) return null;
+    const { versionId } = first;
+    const body = resuming(first, {
+      name: `${key} in ${this.url}`,
+      timeout: container.settings.requestTimeout,
+      from: (offset) => this.read({ key, versionId }, offset),
+      pauseOrThrow(error, attempt) {
+        // The SDK reports a body that broke off in words of its own.
+        const known = error instanceof ColdthreadError || Object(error).code === "ETIMEDOUT";
+        return container.pauseOrThrow(known ? error : networkError("ECONNRESET"), attempt, `read ${key} in`);
+      },
+    });
+    return { body, versionId };
+  }
+
+  async inspect(object: ObjectRef): Promise<ObjectFacts | null> {
+    const found = await this.properties(object);
+    if (!found) return null;
+    const { contentLength = 0, lastModified = new Date(), accessTier = "" } = found;
+    return { bytes: contentLength, modifiedAt: lastModified, cold: /^(Cool|Cold|Archive|Smart)$/.test(accessTier) };
+  }
+
+  async *list(prefix: string): AsyncGenerator<ListedObject> {
+    for await (const { key, properties } of this.container.blobs(checkPrefix(prefix))) {
+      if (isPortableKey(key)) yield { key, bytes: properties.contentLength ?? 0, modifiedAt: properties.lastModified };
+    }
+  }
+
+  async remove(key: string): Promise<void> {
+    const { remaining } = await destroy(this.container, checkKey(key), true);
+    if (remaining.every(({ lockedUntil }) => lockedUntil)) return;
+    throw new UnavailableError(`${key} is still in ${this.url} after it was deleted`, { hint: "Run it again." });
+  }
+
+  async destroy(prefix: string): Promise<Destroyed> {
+    return destroy(this.container, checkPrefixToDestroy(prefix));
+  }
+
+  async extendLock(_object: ObjectRef, lock: Lock): Promise<void> {
+    this.refuse({ lock });
+  }
+
+  async setLegalHold(_object: ObjectRef, legalHold: boolean): Promise<void> {
+    this.refuse({ legalHold });
+  }
+
+  async protectionOf(): Promise<Protection> {
+    return { legalHold: false };
+  }
+
+  /** Azure makes no temporary copy: the blob itself moves back. */
+  async thaw(object: ObjectRef): Promise<void> {
+    const found = await this.properties(object);
+    if (found?.accessTier !== "Archive" || found.archiveStatus) return;
+    await this.container.send("thaw", object, (blob) => blob.setAccessTier("Hot")).catch(nullOn("BlobBeingRehydrated"));
+  }
+
+  close(): void {
+    this.container.close();
+  }
+
+  private async read(object: ObjectRef, offset: number): Promise<(Portion & { versionId: string | null }) | null> {
+    const answer = await this.container
+      .send("read", object, (blob) => blob.download(offset, undefined, { maxRetryRequests: 0 }))
+      .catch(nullOn("BlobNotFound"));
+    if (!answer) return null;
+    // A break before anyone reads would otherwise end the process. The reader still gets the error.
+    const body = (answer.readableStreamBody as Readable).on("error", () => {});
+    const { etag, contentLength: length, contentRange: range, versionId = null } = answer;
+    return { body, etag, length, range, versionId };
+  }
+
+  private properties(object: ObjectRef): Promise<BlobGetPropertiesResponse | null> {
+    checkKey(object.key);
+    return this.container.send("read", object, (blob) => blob.getProperties()).catch(nullOn("BlobNotFound"));
+  }
+
+  private refuse({ lock, legalHold }: Protection): void {
+    if (!legalHold && !(lock && lock.until.getTime() > Date.now())) return;
+    throw new UsageError(`${this.url} is in Azure Blob Storage, where coldthread has no Object Lock`, {
+      hint: "Use an S3 bucket that was created with Object Lock, or set retention.objectLock to off.",
+    });
+  }
+}
+
+function uploadRequests(container: Container, key: string): UploadRequests {
+  // The ids of one blob's blocks must all be of one length.
+  const idOf = (number: number): string => btoa(String(number).padStart(6, "0"));
+  return {
+    async put({ bytes, md5 }) {
+      const options = { blobHTTPHeaders: { blobContentMD5: md5 } };
+      const answer = await container.send("write", { key }, (blob) => blob.upload(bytes, bytes.length, options));
+      return answer.versionId ?? null;
+    },
+    async begin() {},
+    async putPart(number, { bytes, md5 }) {
+      const options = { transactionalContentMD5: md5 };
+      await container.send("write", { key }, (blob) => blob.stageBlock(idOf(number), bytes, bytes.length, options));
+    },
+    async complete(parts) {
+      const ids = Array.from({ length: parts }, (_, at) => idOf(at + 1));
+      return (await container.send("write", { key }, (blob) => blob.commitBlockList(ids))).versionId ?? null;
+    },
+    abort: () => dropBlocks(container, key),
+  };
+}
