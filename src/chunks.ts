@@ -2,3 +2,24 @@
 export function* chunksOf<T>(items: readonly T[], size: number): Generator<T[]> {
   for (let at = 0; at < items.length; at += size) yield items.slice(at, at + size);
 }
+
+export function groupBy<T, Key>(items: Iterable<T>, keyOf: (item: T) => Key): Map<Key, T[]> {
+  const groups = new Map<Key, T[]>();
+  for (const item of items) {
+    const group = groups.get(keyOf(item));
+    if (group) group.push(item);
+    else groups.set(keyOf(item), [item]);
+  }
+  return groups;
+}
+
+/** Hands each item to `visit` until that returns false. Returns the generator's result if it ran to its end. */
+export async function forEachItem<Item, Result>(
+  items: AsyncGenerator<Item, Result>,
+  visit: (item: Item) => unknown,
+): Promise<Result | undefined> {
+  for (let step = await items.next(); ; step = await items.next()) {
+    if (step.done) return step.value;
+    if ((await visit(step.value)) === false) return undefined;
+  }
+}

@@ -13,11 +13,20 @@ export {
   UsageError,
 } from "./errors.js";
 export { type ArchiveRequest, archive } from "./operations/archive.js";
+export { threads } from "./operations/browse.js";
 export { type Context, type ContextOptions, createContext } from "./operations/context.js";
 export { type DoctorReport, doctor } from "./operations/doctor.js";
 export { type DrillReport, type DrillRequest, drill } from "./operations/drill.js";
-export { cancelErasure, type EraseRequest, erase, erasePending, pendingErasures } from "./operations/erase.js";
-export type { Receipt } from "./operations/erasing/receipt.js";
+export {
+  cancelErasure,
+  cancelErasures,
+  type EraseRequest,
+  erase,
+  eraseAll,
+  erasePending,
+  pendingErasures,
+} from "./operations/erase.js";
+export type { ErasureReceipt, Receipt } from "./operations/erasing/receipt.js";
 export { openFolderSink } from "./operations/evidence/folder-sink.js";
 export type { BundleSink } from "./operations/evidence/sink.js";
 export { type ExpireReport, expire } from "./operations/expire.js";
@@ -43,6 +52,7 @@ export type { PlannedThread } from "./operations/plan/totals.js";
 export { type PlanRequest, type PlanSummary, plan } from "./operations/plan.js";
 export type { RebuildReport } from "./operations/rebuild/report.js";
 export { type RebuildRequest, rebuild } from "./operations/rebuild.js";
+export { erasureReceipt, erasureReceipts } from "./operations/receipts.js";
 export { type ReindexReport, reindex } from "./operations/reindex.js";
 export { replay } from "./operations/replay.js";
 export type { Report, ReportLine } from "./operations/report/model.js";
@@ -51,6 +61,8 @@ export { type RestoreReport, type RestoreRequest, restore } from "./operations/r
 export type { Progress, Watch } from "./operations/results/outcomes.js";
 export { runs } from "./operations/runs.js";
 export { type SearchHit, search } from "./operations/search.js";
+export type { Selection } from "./operations/selection/select.js";
+export type { ThreadSummary } from "./operations/selection/summaries.js";
 export { type Stats, stats } from "./operations/stats.js";
 export type { SweepReport } from "./operations/sweep/report.js";
 export { addToken, listTokens, revokeToken } from "./operations/tokens.js";

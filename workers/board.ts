@@ -10,7 +10,9 @@ import { prepareArchive } from "../src/operations/archive.js";
 import { type Context, inSchema } from "../src/operations/context.js";
 import { recordReason } from "../src/operations/journal/grounds.js";
 import { noSuchThread } from "../src/operations/reading/chain.js";
+import { isForgotten } from "../src/operations/restoring/restore-thread.js";
 import { rulesOf } from "../src/operations/rules/judge.js";
+import { schemasOf } from "../src/operations/schemas.js";
 import { ask } from "../src/queue/ask.js";
 import type { JobType } from "../src/queue/envelope.js";
 import type { Lane } from "../src/queue/lane.js";
@@ -53,10 +55,10 @@ export class JobBoard {
     if (status === "live" && (hasRows || (await hasLiveRows(context, threadId)))) return null;
     if (newestGeneration === 0) throw noSuchThread(schema, threadId);
     if (status === "forgotten" && !evenIfForgotten) throw isForgotten(threadId);
-    await recordReason(context, "restore", reason, [threadId]);
+    await recordReason(context, "restore", reason, [{ schema, threadId }]);
 
     const id = `restore-${digest([schema, threadId, epoch])}`;
-    const request = { schema, threadIds: [threadId], spareForgotten: status !== "forgotten" };
+    const request = { schema, threadIds: [threadId], evenIfForgotten: status === "forgotten" };
     const order = { author: context.author, request, watched: true };
     // One that has ended and left the thread where it was must not answer for this one.
     const ended = (await lane.find(id))?.finishedOn;
@@ -64,8 +66,6 @@ export class JobBoard {
     const job = await this.add(lane, id, order, wait);
     if (!wait) return job;
     if (job.problem) throw fromProblem(job.problem);
-    const spared = !job.result?.threads && (await readThread(context.db, schema, threadId)).status === "forgotten";
-    if (spared) throw isForgotten(threadId);
     return job;
   }
 
@@ -123,7 +123,7 @@ export class JobBoard {
   async failures({ db, settings }: Context): Promise<JobView[]> {
     return [
       ...(await readUnmendedRuns(db)).map(describeFailedRun),
-      ...(await readFailedRestores(db, settings.schemas)).map(describeFailedRestore),
+      ...(await readFailedRestores(db, await schemasOf({ db, settings }))).map(describeFailedRestore),
     ];
   }
 
@@ -156,10 +156,4 @@ export class JobBoard {
 async function hasLiveRows({ db, settings }: Context, threadId: string): Promise<boolean> {
   const layout = await findLayout(db, settings.schema);
   return layout !== null && (await db.transaction((tx) => threadsWithRows(tx, layout, [threadId]))).size > 0;
-}
-
-function isForgotten(threadId: string): RefusedError {
-  return new RefusedError(`Thread ${quoted(threadId)} was deleted by its user`, {
-    hint: "Replay it instead, or ask again with `evenIfForgotten`.",
-  });
 }

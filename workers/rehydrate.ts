@@ -1,5 +1,4 @@
 import { recordFailedRestores } from "../src/catalog/failed-restores.js";
-import { readThreads } from "../src/catalog/threads.js";
 import { toProblem } from "../src/errors.js";
 import { type RestoreReport, type RestoreRequest, restore } from "../src/operations/restore.js";
 import { LISTED, type Progress } from "../src/operations/results/outcomes.js";
@@ -32,7 +31,8 @@ export async function runRehydrate(station: Station, task: Task<Rehydrating>): P
   const { report, whole } = attempt;
   const result = combine(state, report);
   const recoverable = report.failures.filter(({ retryable }) => retryable);
-  const next = remainder(state, attempt, result);
+  // With several schemas an id alone does not say which thread is left.
+  const next = remainder(state, { report, whole: whole && task.order.request.schema !== undefined }, result);
   if (task.stopped.aborted) return { result };
   if (!whole && station.closing.aborted) return { later: 0, state: next };
   if (recoverable.some(({ code }) => code !== "not-ready") && mayRetry) {
@@ -70,12 +70,8 @@ interface Attempt {
 async function restoreRest(station: Station, task: Task<Rehydrating>, { left }: State): Promise<Attempt> {
   const context = actingFor(station, task.order);
   let request: RestoreRequest = task.order.request;
-  if (left) {
-    // A thread that was forgotten meanwhile comes back only for someone who named it.
-    const recordOf = await readThreads(context.db, request.schema ?? context.settings.schema, left);
-    const threadIds = request.threadIds ? left : left.filter((id) => recordOf(id).status !== "forgotten");
-    request = { ...request, threadIds, all: undefined, where: undefined };
-  }
+
+  if (left) request = { ...request, threadIds: left, all: undefined, where: undefined };
   const save = progressSaver(task);
   let total: number | null = null;
   const onProgress = (progress: Progress): void => {
@@ -111,6 +107,7 @@ function combine({ earlier, repeats = 0 }: State, report: RestoreReport): Restor
   const skipped = Math.max(0, report.skipped - repeats);
   return {
     ...report,
+    unlabelled: earlier.unlabelled,
     restored: earlier.restored + report.restored,
     skipped: earlier.skipped + skipped,
     failed: earlier.failed + report.failed,

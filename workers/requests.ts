@@ -7,9 +7,11 @@ import { requireCatalog } from "../src/operations/init.js";
 import { checkRestoreRequest, type RestoreReport, type RestoreRequest } from "../src/operations/restore.js";
 import type { Watch } from "../src/operations/results/outcomes.js";
 import { rulesOf } from "../src/operations/rules/judge.js";
+import { schemaEntries } from "../src/operations/selection/select.js";
 import type { SweepReport } from "../src/operations/sweep/report.js";
 import { ask } from "../src/queue/ask.js";
 import type { Lane } from "../src/queue/lane.js";
+import { coversSeveral } from "../src/settings/patterns.js";
 import type { Rehydrating, Sweeping } from "./jobs.js";
 import { openQueues, type Queues } from "./queues.js";
 
@@ -52,7 +54,8 @@ export async function restoreOnQueue(
       hint: "Leave out --queue.",
     });
   }
-  const whole = { ...request, schema: request.schema ?? context.settings.schema };
+  const schemas = schemaEntries(context, request);
+  const whole = { ...request, schemas, schema: coversSeveral({ schemas }) ? undefined : schemas[0] };
   const carriesOn = ({ failures }: RestoreReport): boolean =>
     failures.some(({ code }) => code === "not-ready") && !watch.signal?.aborted;
   const report = await withQueues(context, ({ restores }) => send(context, restores, whole, { ...watch, carriesOn }));

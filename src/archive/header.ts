@@ -1,4 +1,5 @@
 import { z } from "zod";
+import type { Labelling } from "../checkpoints/labels.js";
 import { type PerTable, perTable, type TableShape } from "../checkpoints/tables.js";
 import { RefusedError } from "../errors.js";
 import { THREAD_STATES, type ThreadState } from "../settings/settings.js";
@@ -33,8 +34,11 @@ export interface ArchiveHeader {
   lastActivity: string | null;
   archivedAt: string;
   retainUntil: string;
-  /** Null for an indexed key that the thread does not have. */
+  /** The newest value of each key of `index`. Null for one that the thread does not have. */
   metadata: Record<string, string | null>;
+  /** Of this generation and those that it continues. Archives of the first release have neither. */
+  labels?: Labelling["labels"] | undefined;
+  owners?: Labelling["owners"] | undefined;
   /** How many rows follow. */
   rows: PerTable<number>;
   tables: PerTable<TableShape>;
@@ -50,10 +54,22 @@ function isText(value: unknown): value is string {
 }
 
 /** zod's own record drops a key named `__proto__`. */
-function isTextRecord(value: unknown): boolean {
-  if (typeof value !== "object" || value === null || Array.isArray(value)) return false;
-  return Object.entries(value).every(([key, item]) => isText(key) && (item === null || isText(item)));
+function record<Item>(isItem: (item: unknown) => boolean): z.ZodType<Record<string, Item>> {
+  return z.custom<Record<string, Item>>((value) => {
+    if (typeof value !== "object" || value === null || Array.isArray(value)) return false;
+    return Object.entries(value).every(([key, item]) => isText(key) && isItem(item));
+  });
 }
+
+const textRecord = record<string | null>((item) => item === null || isText(item));
+
+export const labellingSchema: z.ZodObject<{
+  labels: z.ZodType<Labelling["labels"]>;
+  owners: z.ZodType<Labelling["owners"]>;
+}> = z.object({
+  labels: record<string[]>((item) => Array.isArray(item) && item.every(isText)),
+  owners: textRecord,
+});
 
 /** Checks the length first, so that a huge list costs nothing. */
 function list<Item>(item: z.ZodType<Item>, most: number): z.ZodType<Item[]> {
@@ -110,7 +126,8 @@ function headerSchema(): z.ZodType<ArchiveHeader> {
       lastActivity: time.nullable(),
       archivedAt: time,
       retainUntil: time,
-      metadata: z.custom<ArchiveHeader["metadata"]>(isTextRecord),
+      metadata: textRecord,
+      ...labellingSchema.partial().shape,
       rows: z.object(perTable(() => z.int().min(0))),
       tables: remembering(z.object(perTable(() => shape))),
       migrations: list(z.int32(), 10_000).nullable(),

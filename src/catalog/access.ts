@@ -1,15 +1,16 @@
 import { sqlState } from "../db/postgres-errors.js";
 import type { Sql } from "../db/sql.js";
-import { catalogVersion } from "./migrate.js";
+import { CATALOG_VERSION, catalogVersion } from "./migrate.js";
 import { readThreads } from "./threads.js";
 
-/** `absent`: `init` has not run. `denied`: there is a catalog, and this role may not read it. */
-export type CatalogAccess = "readable" | "absent" | "denied";
+/** `absent`: `init` has not run. `denied`: this role may not read the catalog. `outdated`: it needs upgrading first. */
+export type CatalogAccess = "readable" | "absent" | "denied" | "outdated";
 
 /** For commands that must work with any role. Call it outside a transaction, which a refusal would abort. */
 export async function catalogAccess(sql: Sql): Promise<CatalogAccess> {
   const version = await unlessDenied(catalogVersion(sql));
   if (version === 0) return "absent";
+  if (version !== undefined && version < CATALOG_VERSION) return "outdated";
   return version !== undefined && (await unlessDenied(readThreads(sql, "", []))) ? "readable" : "denied";
 }
 

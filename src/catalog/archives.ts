@@ -1,5 +1,6 @@
 import type { ArchiveHeader, ArchiveKind } from "../archive/header.js";
 import type { ArchiveSummary } from "../archive/summary.js";
+import type { Labelling } from "../checkpoints/labels.js";
 import { type Sql, storable } from "../db/sql.js";
 import type { ThreadState } from "../settings/settings.js";
 import type { ObjectRef } from "../store/store.js";
@@ -12,7 +13,7 @@ export interface ArchiveId {
 }
 
 /** Pins one object, and repeats what its header says. */
-export interface ArchiveRecord extends ArchiveId, ArchiveSummary {
+export interface ArchiveRecord extends ArchiveId, ArchiveSummary, Labelling {
   parent: number | null;
   needsParent: boolean;
   kind: ArchiveKind;
@@ -51,6 +52,8 @@ const COLUMNS: Record<keyof ArchiveRecord, [column: string, type: string]> = {
   archivedAt: ["archived_at", "timestamptz"],
   retainUntil: ["retain_until", "timestamptz"],
   metadata: ["metadata", "jsonb"],
+  labels: ["labels", "jsonb"],
+  owners: ["owners", "jsonb"],
 };
 const FIELDS = Object.entries(COLUMNS);
 
@@ -64,6 +67,11 @@ export function recordOf(header: ArchiveHeader, summary: ArchiveSummary, object:
   return {
     ...{ schema, threadId, generation, parent, needsParent, kind, state, headCheckpointId, metadata },
     ...summary,
+    // A header without labels has each key's newest value, and says nothing of who began the thread.
+    labels:
+      header.labels ??
+      Object.fromEntries(Object.entries(metadata).map(([key, value]) => [key, value?.trim() ? [value.trim()] : []])),
+    owners: header.owners ?? {},
     formatVersion: header.version,
     key: object.key,
     versionId: object.versionId ?? null,

@@ -1,4 +1,6 @@
 import type { Sql } from "../db/sql.js";
+import type { Where } from "../settings/where.js";
+import { threadDigestSql } from "./thread-digest.js";
 
 export interface ErasureRequest {
   schema: string;
@@ -8,6 +10,10 @@ export interface ErasureRequest {
   requestedBy: string;
   case: string | null;
   requestedAt: Date;
+  /** Cases with a filter hold that the thread has been confirmed to be no part of. */
+  unrelatedTo?: string[] | null | undefined;
+  /** The labels by which it was chosen. It goes only while it is that person's. */
+  owner?: Where | null | undefined;
 }
 
 /** A restored copy that an erasure could not destroy. */
@@ -26,22 +32,35 @@ export interface Tombstone {
   lastActivity: Date | null;
   finishedAt: Date | null;
   lockedUntil: Date | null;
+  /** Until then a run may still write the thread back. */
+  watchUntil?: Date | null;
   unreachedCopies: UnreachedCopy[];
 }
 
 const REQUEST = `schema_name as schema, thread_id as "threadId", reason, override_retention as "overrideRetention",
-  requested_by as "requestedBy", case_name as case, requested_at as "requestedAt"`;
+  requested_by as "requestedBy", case_name as case, requested_at as "requestedAt", unrelated_to as "unrelatedTo", owner`;
 const TOMBSTONE = `thread_digest as digest, through_generation as "throughGeneration", erased_at as "erasedAt",
-  last_activity as "lastActivity", finished_at as "finishedAt", locked_until as "lockedUntil", unreached_copies as "unreachedCopies"`;
+  last_activity as "lastActivity", finished_at as "finishedAt", locked_until as "lockedUntil", watch_until as "watchUntil", unreached_copies as "unreachedCopies"`;
 
 /** Returns whether it is new. The first request stands, but a later one can add the override. */
 export async function recordErasureRequest(sql: Sql, request: ErasureRequest, copyOf?: string): Promise<boolean> {
   const { schema, threadId, reason, overrideRetention, requestedBy, requestedAt } = request;
   const changed = await sql.query(
-    `insert into coldthread.erasure_requests as r values ($1, $2, $3, $4, $5, $6, $7, $8)
-      on conflict (schema_name, thread_id) do update set override_retention = true
-      where excluded.override_retention and not r.override_retention returning true`,
-    [schema, threadId, reason, overrideRetention, requestedBy, request.case, requestedAt, copyOf],
+    `insert into coldthread.erasure_requests as r values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+     on conflict (schema_name, thread_id) do update set override_retention = true
+     where excluded.override_retention and not r.override_retention returning true`,
+    [
+      schema,
+      threadId,
+      reason,
+      overrideRetention,
+      requestedBy,
+      request.case,
+      requestedAt,
+      copyOf,
+      request.unrelatedTo,
+      request.owner,
+    ],
   );
   return changed.length > 0;
 }
@@ -93,13 +112,13 @@ export function unfinishedTombstones(sql: Sql): Promise<Tombstone[]> {
 
 /** Leaves a tombstone that covers as much, or more, as it is. */
 export async function recordTombstone(sql: Sql, tombstone: Omit<Tombstone, "lockedUntil">): Promise<void> {
-  const { digest, throughGeneration, erasedAt, lastActivity, finishedAt, unreachedCopies } = tombstone;
+  const { digest, throughGeneration, erasedAt, lastActivity, finishedAt, unreachedCopies, watchUntil } = tombstone;
   await sql.query(
-    `insert into coldthread.tombstones as t values ($1, $2, $3, $4, $5, null, $6)
+    `insert into coldthread.tombstones as t values ($1, $2, $3, $4, $5, null, $6, $7)
       on conflict (thread_digest) do update set through_generation = $2, erased_at = $3, finished_at = $5,
-        last_activity = greatest(t.last_activity, $4), unreached_copies = $6
+        last_activity = greatest(t.last_activity, $4), unreached_copies = $6, watch_until = $7
       where t.through_generation < $2`,
-    [digest, throughGeneration, erasedAt, lastActivity, finishedAt, JSON.stringify(unreachedCopies)],
+    [digest, throughGeneration, erasedAt, lastActivity, finishedAt, JSON.stringify(unreachedCopies), watchUntil],
   );
 }
 
@@ -118,5 +137,43 @@ export async function settleTombstone(
     `update coldthread.tombstones set locked_until = $4, finished_at = case when $3 then coalesce(finished_at, now()) end
       where thread_digest = $1 and through_generation = $2`,
     [digest, throughGeneration, outcome.finished, outcome.lockedUntil],
+  );
+}
+
+/** For those of the threads that have been erased, and of which the catalog has heard nothing since: their last activity. */
+export async function readErasedThreads(sql: Sql, schema: string, threadIds: string[]): Promise<Map<string, Date>> {
+  const rows = await sql.query<{ id: string; at: Date }>(
+    `select wanted as id, at from unnest($2::text[]) wanted, coldthread.control, lateral (
+       select last_activity as at from coldthread.tombstones where thread_digest = ${threadDigestSql("$1", "wanted")} limit 1) t
+     where at is not null and not exists (select from coldthread.threads where schema_name = $1 and thread_id = wanted)`,
+    [schema, threadIds],
+  );
+  return new Map(rows.map(({ id, at }) => [id, at]));
+}
+
+export async function hasTombstones(sql: Sql): Promise<boolean> {
+  return (await sql.query("select from coldthread.tombstones limit 1")).length > 0;
+}
+
+export interface ErasureEntry {
+  action: "erase" | "erase-objects";
+  at: Date;
+  actor: string;
+  case: string | null;
+  details: Partial<Record<"rows" | "archives" | "uploads" | "tableRows" | "removed", number>> & { late?: boolean };
+}
+
+/** The journal's entries on a thread's last erasure, oldest first. Its receipt is made from them. */
+export async function readErasureEntries(sql: Sql, digest: string): Promise<ErasureEntry[]> {
+  const entries = await sql.query<ErasureEntry>(
+    `select action, at, actor, case_name as case, details from coldthread.journal
+     where thread_digest = $1 and action in ('erase', 'erase-objects') order by at, id`,
+    [digest],
+  );
+  return entries.slice(
+    Math.max(
+      0,
+      entries.findLastIndex(({ action, details }) => action === "erase" && !details.late),
+    ),
   );
 }

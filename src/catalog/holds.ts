@@ -1,4 +1,5 @@
 import type { Sql } from "../db/sql.js";
+import { matchesPattern } from "../settings/patterns.js";
 
 export interface Hold {
   id: string;
@@ -32,11 +33,16 @@ const FIELDS = `id, schema_name as schema, thread_id as "threadId", filter, filt
 const IN_FORCE = `select ${FIELDS} from coldthread.holds where released_at is null`;
 const PAGE = 1000;
 
-/** Of one schema, or of all. */
-export function readFilterHolds(sql: Sql, schema?: string): Promise<FilterHold[]> {
-  return sql.query<FilterHold>(`${IN_FORCE} and ($1::text is null or schema_name = $1) and thread_id is null`, [
-    schema,
-  ]);
+/** Either side may be a pattern. */
+function ofSchemas(parameter: string): string {
+  return `exists (select from unnest(${parameter}::text[]) wanted
+    where coldthread.matches_pattern(wanted, schema_name) or coldthread.matches_pattern(schema_name, wanted))`;
+}
+
+/** Those that cover one schema, or all. A filter hold's own schema may be a pattern. */
+export async function readFilterHolds(sql: Sql, schema?: string): Promise<FilterHold[]> {
+  const holds = await sql.query<FilterHold>(`${IN_FORCE} and thread_id is null order by placed_at, id`);
+  return holds.filter((hold) => schema === undefined || matchesPattern(hold.schema, schema));
 }
 
 export function readThreadHolds(sql: Sql, schema: string, threadIds: string[]): Promise<ThreadHold[]> {
@@ -60,7 +66,7 @@ export async function* holdPages(sql: Sql, filter: HoldFilter, after?: HoldPlace
   const order = "schema_name, coalesce(thread_id, ''), id";
   for (let last = after; ; ) {
     const page = await sql.query<Hold>(
-      `${IN_FORCE} and ($1::text[] is null or schema_name = any($1)) and ($2::text[] is null or thread_id = any($2))
+      `${IN_FORCE} and ($1::text[] is null or ${ofSchemas("$1")}) and ($2::text[] is null or thread_id = any($2))
         and ($3::text is null or case_name = $3) and ($4::text is null or (${order}) > ($4, $5, $6::uuid))
         and ($7::jsonb is null or coalesce(filter_id, id) in (select id from coldthread.holds where filter @> $7))
         order by ${order} limit ${PAGE}`,
@@ -165,22 +171,9 @@ export function markMirrored(
   );
 }
 
-export async function heldThreadIds(
-  sql: Sql,
-  schema: string,
-  { after, limit }: { after: string | undefined; limit: number },
-): Promise<string[]> {
-  const rows = await sql.query<{ id: string }>(
-    `select distinct thread_id as id from coldthread.holds where released_at is null and schema_name = $1
-      and thread_id is not null and ($2::text is null or thread_id > $2) order by 1 limit $3`,
-    [schema, after, limit],
-  );
-  return rows.map(({ id }) => id);
-}
-
 export async function countHolds(sql: Sql, schemas: string[]): Promise<number> {
   const [row] = await sql.query<{ count: number }>(
-    "select count(*)::int from coldthread.holds where released_at is null and schema_name = any($1)",
+    `select count(*)::int from coldthread.holds where released_at is null and ${ofSchemas("$1")}`,
     [schemas],
   );
   return row?.count ?? 0;

@@ -145,3 +145,20 @@ export async function clearOwedLocks(sql: Sql, keys: string[]): Promise<void> {
 async function keysOf(sql: Sql, text: string, values: unknown[]): Promise<Set<string>> {
   return new Set((await sql.query<{ key: string }>(text, values)).map((row) => row.key));
 }
+
+/** Uploads under a prefix that were called off, and may land all the same. */
+export async function strayUploads(sql: Sql, prefix: string): Promise<{ key: string; until: Date }[]> {
+  return sql.query(
+    `select key, expires_at as until from coldthread.intents where ${UNDER_PREFIX} and state = 'doomed' and expires_at > now()`,
+    [prefix],
+  );
+}
+
+/** For uploads that were called off and are known to be over: they have landed, or never will. */
+export async function endUploads(sql: Sql, keys: string[]): Promise<void> {
+  if (keys.length > 0)
+    await sql.query(
+      "update coldthread.intents set expires_at = least(expires_at, now()) where key = any($1) and state = 'doomed'",
+      [keys],
+    );
+}

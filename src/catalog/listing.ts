@@ -1,7 +1,11 @@
+import type { LabelLists } from "../checkpoints/listed-labels.js";
+import { listedLabelSql } from "../checkpoints/listed-labels.js";
 import { likePrefix, type Sql, storable } from "../db/sql.js";
 import type { ThreadState } from "../settings/settings.js";
+import type { Where } from "../settings/where.js";
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
-import { ACTIVITY, INDEX_KEYS } from "./migrations/001-catalog.js";
+import { ACTIVITY } from "./migrations/001-catalog.js";
+import { LABEL_KEYS } from "./migrations/006-labels.js";
 import type { ThreadStatus } from "./threads.js";
 
 export interface ArchiveFilter {
@@ -10,12 +14,13 @@ export interface ArchiveFilter {
   threadIds?: string[];
   prefix?: string;
   states?: ThreadState[];
-  /** On indexed metadata. */
-  where?: Record<string, string>;
+  /** Threads that have these labels in any generation, or in one of `lists`. */
+  where?: Where;
+  lists?: LabelLists[];
   /** Threads whose activity reaches into this period. */
   since?: Date;
   until?: Date;
-  /** Only archives that were never indexed by one of these metadata keys. */
+  /** Only archives that have not been read for one of these label keys. */
   lacking?: string[];
   /** Only the generation that each thread's status speaks of. */
   current?: boolean;
@@ -24,6 +29,8 @@ export interface ArchiveFilter {
   /** Each narrows only when it is true. */
   held?: boolean;
   damaged?: boolean;
+  /** With `held`, threads that these filters may match count too. */
+  heldBy?: Where[];
 }
 
 export interface ListedArchive extends ArchiveRecord {
@@ -110,38 +117,82 @@ export async function newestArchive(sql: Sql, filter: ArchiveFilter): Promise<Li
   )[0];
 }
 
-/** The filter's metadata keys that an archive in its scope lacks, or that neither `index` nor any archive has. */
-export async function unindexedKeys(sql: Sql, filter: ArchiveFilter, index: string[]): Promise<string[]> {
-  const keys = Object.keys(filter.where ?? {});
-  if (keys.length === 0) return [];
-  const keySets = await readKeySets(sql);
-  const anyInScope = async (sets: KeySet[]): Promise<boolean> => {
-    const { terms, values, bind } = conditions({ ...filter, where: undefined });
-    terms.push(`${INDEX_KEYS} = any(${bind(sets.map(({ id }) => id))})`);
-    return (await sql.query(`select ${sourceOf(filter)} where ${terms.join(" and ")} limit 1`, values)).length > 0;
-  };
-  const unindexed: string[] = [];
+/** The keys that some archive in the filter's scope has not been read for. */
+export async function unreadKeys(sql: Sql, filter: ArchiveFilter, keys: string[]): Promise<string[]> {
+  const keySets = keys.length > 0 ? await readKeySets(sql) : [];
+  const unread: string[] = [];
   for (const key of keys) {
     const lacking = keySets.filter(({ sample }) => !Object.hasOwn(sample, key));
-    const unknown = !index.includes(key) && lacking.length === keySets.length;
-    if (unknown || (lacking.length > 0 && (await anyInScope(lacking)))) unindexed.push(key);
+    if (lacking.length === 0) continue;
+    const { terms, values, bind } = conditions(filter);
+    terms.push(`${LABEL_KEYS} = any(${bind(lacking.map(({ id }) => id))})`);
+    if ((await sql.query(`select ${sourceOf(filter)} where ${terms.join(" and ")} limit 1`, values)).length > 0)
+      unread.push(key);
   }
-  return unindexed;
+  return unread;
+}
+
+/** The threads in the filter's scope whose archives neither match `where` nor rule a match out. */
+export async function countUnlabelled(sql: Sql, { where = {}, ...filter }: ArchiveFilter): Promise<number> {
+  const { terms, values, bind } = conditions(filter);
+  const pairs = Object.entries(where).map(([key, value]) => {
+    const name = `${bind(key)}::text`;
+    const unread = anyGeneration(`not b.owners ? ${name}`);
+    return {
+      // Cheap, and false for most archives.
+      suspect: `a.labels->${name}->>0 is null or not a.owners ? ${name}`,
+      has: hasLabel(filter, [key, value], bind),
+      open: `(not ${hasLabel(filter, [key, null], bind)} or ${unread})`,
+    };
+  });
+  if (pairs.length === 0) return 0;
+  terms.push(`(${pairs.map(({ suspect }) => suspect).join(" or ")})`);
+  terms.push(
+    ...pairs.map(({ has, open }) => `(${open} or ${has})`),
+    `not (${pairs.map(({ has }) => has).join(" and ")})`,
+  );
+  const [row] = await sql.query<{ count: number }>(
+    `select count(distinct (a.schema_name, a.thread_id))::int ${sourceOf(filter)} where ${terms.join(" and ")}`,
+    values,
+  );
+  return row?.count ?? 0;
+}
+
+function anyGeneration(condition: string): string {
+  return `exists (select from coldthread.archives b where (b.schema_name, b.thread_id) = (a.schema_name, a.thread_id) and ${condition})`;
+}
+
+/** With a value of null, whether the thread has any. */
+function hasLabel(
+  { lists = [] }: ArchiveFilter,
+  [key, value]: [string, string | null],
+  bind: Conditions["bind"],
+): string {
+  const archived =
+    value === null
+      ? `b.labels->${bind(key)}::text->>0 is not null`
+      : `b.labels @> ${bind(JSON.stringify({ [key]: [value] }))}`;
+  const listed = lists.flatMap((list) =>
+    listedLabelSql(list, "a.thread_id", [key, value], bind).map(
+      (term) => `(a.schema_name = ${bind(list.schema)} and ${term})`,
+    ),
+  );
+  return `(${[anyGeneration(archived), ...listed].join(" or ")})`;
 }
 
 interface KeySet {
   id: string;
-  /** The metadata of one archive that has these keys. */
+  /** The owners of one archive that has these keys. */
   sample: object;
 }
 
 /** There is one for each value that the `index` setting has had, so skipping through the index finds them at once. */
 function readKeySets(sql: Sql): Promise<KeySet[]> {
   const first = (condition: string): string =>
-    `(select ${INDEX_KEYS} as id, metadata as sample from coldthread.archives where ${condition} order by 1 limit 1)`;
+    `(select ${LABEL_KEYS} as id, owners as sample from coldthread.archives where ${condition} order by 1 limit 1)`;
   return sql.query<KeySet>(
     `with recursive sets as (${first("true")}
-        union all select next.* from sets, lateral ${first(`${INDEX_KEYS} > sets.id`)} next)
+        union all select next.* from sets, lateral ${first(`${LABEL_KEYS} > sets.id`)} next)
       select * from sets`,
   );
 }
@@ -176,8 +227,9 @@ function conditions(filter: ArchiveFilter): Conditions {
   if (filter.threadIds) terms.push(`a.thread_id = any(${bind(storable(filter.threadIds))})`);
   if (filter.prefix) terms.push(`a.thread_id like ${bind(likePrefix(filter.prefix))}`);
   if (filter.states) terms.push(`a.state = any(${bind(filter.states)})`);
-  if (filter.where) terms.push(`a.metadata @> ${bind(JSON.stringify(filter.where))}`);
-  if (filter.lacking) terms.push(`not a.metadata ?& ${bind(filter.lacking)}`);
+  const labelled = (where: Where): string[] => Object.entries(where).map((pair) => hasLabel(filter, pair, bind));
+  terms.push(...labelled(filter.where ?? {}));
+  if (filter.lacking) terms.push(`not a.owners ?& ${bind(filter.lacking)}`);
   if (filter.since) terms.push(`a.last_activity >= ${bind(filter.since)}`);
   if (filter.until) terms.push(`a.first_activity < ${bind(filter.until)}`);
   if (filter.since || filter.until) {
@@ -187,7 +239,12 @@ function conditions(filter: ArchiveFilter): Conditions {
     terms.push(`${ACTIVITY} && tstzrange(${bind(from)}, ${bind(to)}, '[]')`);
   }
   if (filter.statuses) terms.push(`t.status = any(${bind(filter.statuses)})`);
-  if (filter.held) terms.push(`(a.schema_name, a.thread_id) in (${HELD})`);
+  if (filter.held) {
+    const byFilter = (filter.heldBy ?? []).map(
+      (where) => `(${labelled(where).join(" and ")}) or not a.owners ?& ${bind(Object.keys(where))}`,
+    );
+    terms.push(`(${[`(a.schema_name, a.thread_id) in (${HELD})`, ...byFilter].join(" or ")})`);
+  }
   if (filter.damaged) terms.push("a.damage is not null");
   if (filter.current) terms.push("a.generation = t.generation");
   return { terms, values, bind };

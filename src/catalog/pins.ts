@@ -55,12 +55,3 @@ export async function repin(sql: Sql, { key, versionId }: ObjectRef): Promise<vo
 export async function dropUnread(sql: Sql, keys: string[]): Promise<void> {
   await sql.query("delete from coldthread.archives where key = any($1) and sha256 = ''", [keys]);
 }
-
-/** Keys that a record already has keep their values. */
-export async function addMetadata(sql: Sql, additions: Pick<ArchiveRecord, "key" | "metadata">[]): Promise<void> {
-  await sql.query(
-    `update coldthread.archives a set metadata = added.metadata || a.metadata
-      from json_to_recordset($1) added(key text, metadata jsonb) where a.key = added.key`,
-    [JSON.stringify(additions)],
-  );
-}

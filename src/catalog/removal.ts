@@ -1,5 +1,6 @@
 import type { Sql } from "../db/sql.js";
 import type { ArchiveId } from "./archives.js";
+import { threadDigestSql } from "./thread-digest.js";
 
 export interface RestoredCopy {
   /** Null for this database. */
@@ -35,6 +36,7 @@ const OWN = "schema_name = $1 and thread_id = $2";
 const MENTIONS = Object.entries({
   archives: OWN,
   threads: OWN,
+  live_threads: OWN,
   sightings: OWN,
   cursors: OWN,
   erasure_requests: OWN,
@@ -52,4 +54,16 @@ export async function isMentioned(sql: Sql, schema: string, threadId: string): P
 export async function dropThread(sql: Sql, schema: string, threadId: string): Promise<void> {
   const deletes = MENTIONS.map(([table, rows]) => `${table} as (delete from coldthread.${table} where ${rows})`);
   await sql.query(`with ${deletes.join(", ")} select`, [schema, threadId]);
+}
+
+/** Those of the threads that a hold, a request for erasure or a tombstone speaks of. */
+export async function threadsWithTrace(sql: Sql, schema: string, threadIds: string[]): Promise<string[]> {
+  const own = "schema_name = $1 and thread_id = wanted";
+  const rows = await sql.query<{ id: string }>(
+    `select wanted as id from unnest($2::text[]) wanted, coldthread.control
+     where exists (select from coldthread.holds where ${own}) or exists (select from coldthread.erasure_requests where ${own})
+       or exists (select from coldthread.tombstones where thread_digest = ${threadDigestSql("$1", "wanted")})`,
+    [schema, threadIds],
+  );
+  return rows.map(({ id }) => id);
 }

@@ -1,9 +1,11 @@
+import type { LongTermStore } from "../checkpoints/long-term-store.js";
 import { TABLE_NAMES } from "../checkpoints/tables.js";
 import { identifier, literal, qualified, type Sql } from "../db/sql.js";
-import type { Settings } from "../settings/settings.js";
+import type { Settings, ThreadTable } from "../settings/settings.js";
 import { migrationsAfter } from "./migrate.js";
 
-export interface Setup extends Pick<Settings, "schemas" | "policy"> {
+export interface Setup extends Pick<Settings, "schemas" | "policy" | "labels" | "erasure"> {
+  stores: LongTermStore[];
   role: string;
   /** The version that the catalog is at: 0 for none. */
   version: number;
@@ -20,10 +22,21 @@ export interface CatalogAccess {
 }
 
 /** One transaction for an administrator, after which the role can work without owning any of these tables. */
-export function setupSql({ role, version, queue, schemas, policy: { table } }: Setup): string {
+export function setupSql({ role, version, queue, schemas, policy, labels, erasure, stores }: Setup): string {
   const to = `to ${identifier(role)};`;
   const migrations = migrationsAfter(version).map((statements) => statements.trim());
-  const listings = table ? [...new Set(schemas.map((schema) => table.schema ?? schema))] : [];
+  const grantOn = (setting: string, privileges: string, tables: (Omit<ThreadTable, "id"> | undefined)[]): string[] => {
+    const grants = tables.flatMap((table) =>
+      (table ? schemas : []).flatMap((own) => [
+        `grant usage on schema ${identifier(table?.schema ?? own)} ${to}`,
+        `grant ${privileges} on ${qualified(table?.schema ?? own, table?.name ?? "")} ${to}`,
+      ]),
+    );
+    return grants.length > 0 ? [`-- ${setting}`, ...new Set(grants)] : [];
+  };
+  const storeTables = stores.flatMap(({ schema, hasVectors }) =>
+    ["store", ...(hasVectors ? ["store_vectors"] : [])].map((name) => ({ schema, name })),
+  );
   const sections = [
     [
       "-- Run this as an administrator, in the database that holds the checkpoints.",
@@ -45,11 +58,10 @@ export function setupSql({ role, version, queue, schemas, policy: { table } }: S
         `grant select, insert, update, delete on ${TABLE_NAMES.map((name) => qualified(schema, name)).join(", ")} ${to}`,
       ]),
     ],
-    listings.flatMap((schema) => [
-      "-- policy.table",
-      `grant usage on schema ${identifier(schema)} ${to}`,
-      `grant select on ${qualified(schema, table?.name ?? "")} ${to}`,
-    ]),
+    grantOn("policy.table", "select", [policy.table]),
+    grantOn("labels.table", "select", [labels.table]),
+    grantOn("erasure.tables", "select, delete", erasure.tables),
+    grantOn("erasure.store", "select, delete", erasure.store.length > 0 ? storeTables : []),
     queue.length > 0 ? ["-- The first worker makes the queue's tables here.", ...queue] : [],
     ["-- A restore merges archived and live rows in temporary tables.", grantOnDatabase("connect, temporary", role)],
     ["commit;"],

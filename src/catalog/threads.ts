@@ -17,11 +17,22 @@ export interface ThreadRecord {
   held: boolean;
   restoredAt: Date | null;
   firstSeenAt: Date | null;
+  /** The newest checkpoint that a wrapper wrote. */
+  wrappedCheckpointId: string | null;
+  /** How many labels have been noted for it. */
+  notedLabels: number;
+  copiedFingerprint: string | null;
 }
 
 export function unrecorded(threadId: string): ThreadRecord {
-  const never = { generation: null, restoredAt: null, firstSeenAt: null };
-  return { threadId, status: "live", epoch: 0, newestGeneration: 0, held: false, ...never };
+  const never = {
+    generation: null,
+    restoredAt: null,
+    firstSeenAt: null,
+    wrappedCheckpointId: null,
+    copiedFingerprint: null,
+  };
+  return { threadId, status: "live", epoch: 0, newestGeneration: 0, held: false, notedLabels: 0, ...never };
 }
 
 /** Looks threads up by id. */
@@ -32,12 +43,15 @@ export async function readThreads(sql: Sql, schema: string, threadIds: string[])
   const rows = await sql.query<ThreadRecord>(
     `select wanted.id as "threadId", coalesce(t.status, 'live') as status, coalesce(t.epoch, 0) as epoch, t.generation,
         (select coalesce(max(generation), 0) from coldthread.archives where ${own}) as "newestGeneration",
-        h.held is not null as held, t.restored_at as "restoredAt", s.first_seen_at as "firstSeenAt"
+        h.held is not null as held, t.restored_at as "restoredAt", s.first_seen_at as "firstSeenAt",
+       l.wrapped_checkpoint_id as "wrappedCheckpointId", coalesce(jsonb_array_length(l.labels), 0) as "notedLabels",
+       t.copied_fingerprint as "copiedFingerprint"
       from unnest($2::text[]) wanted(id)
       left join lateral (select * from coldthread.threads where ${own} limit 1) t on true
       left join lateral (select true as held from coldthread.holds where ${own} and released_at is null limit 1) h on true
       left join lateral (select * from coldthread.sightings where ${own} limit 1) s on true
-      where t.status is not null or h.held or s.first_seen_at is not null`,
+      left join lateral (select * from coldthread.live_threads where ${own} limit 1) l on true
+     where t.status is not null or h.held or s.first_seen_at is not null or l.labels is not null`,
     [schema, storable(threadIds)],
   );
   const records = new Map(rows.map((row) => [row.threadId, row]));
@@ -54,20 +68,22 @@ export interface StatusChange {
   generation: number | null;
   /** Starts the rest from sweeps. */
   restored?: boolean;
+  /** Of the rows that stay, if its archive has just been found to hold them all. */
+  copied?: string | undefined;
 }
 
 /** The caller holds each thread's lock. */
 export async function setStatuses(sql: Sql, schema: string, changes: StatusChange[]): Promise<void> {
   await sql.query(
     `with changes as (
-        select * from json_to_recordset($2) c("threadId" text, status text, generation int, restored boolean)),
+        select * from json_to_recordset($2) c("threadId" text, status text, generation int, restored boolean, copied text)),
       gone as (
         delete from coldthread.sightings where schema_name = $1
           and thread_id = any(array(select "threadId" from changes where status in ('archived', 'forgotten'))))
-      insert into coldthread.threads as t (schema_name, thread_id, status, generation, restored_at)
-      select $1, "threadId", status, generation, case when restored then now() end from changes
+      insert into coldthread.threads as t (schema_name, thread_id, status, generation, restored_at, copied_fingerprint)
+      select $1, "threadId", status, generation, case when restored then now() end, copied from changes
       on conflict (schema_name, thread_id) do update set status = excluded.status, generation = excluded.generation,
-        epoch = t.epoch + 1, changed_at = now(), restored_at = coalesce(excluded.restored_at, t.restored_at)`,
+        copied_fingerprint = excluded.copied_fingerprint, epoch = t.epoch + 1, changed_at = now(), restored_at = coalesce(excluded.restored_at, t.restored_at)`,
     [schema, JSON.stringify(changes)],
   );
 }
@@ -109,6 +125,10 @@ export async function startedAnew(sql: Sql, schema: string, threadId: string): P
 
 /** Every schema that coldthread has archived from or restored to. */
 export async function knownSchemas(sql: Sql): Promise<string[]> {
-  const rows = await sql.query<{ name: string }>("select distinct schema_name as name from coldthread.threads");
+  const rows = await sql.query<{ name: string }>(
+    `with recursive found(name) as (select min(schema_name) from coldthread.threads
+       union all select (select min(schema_name) from coldthread.threads where schema_name > name) from found where name is not null)
+     select name from found where name is not null`,
+  );
   return rows.map(({ name }) => name);
 }

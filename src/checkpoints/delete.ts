@@ -3,6 +3,8 @@ import { type Fingerprint, fingerprintsOf, marks, sameFingerprint } from "./fing
 import { type Layout, rowsOf, tableOf } from "./layout.js";
 import { threadsWithRows } from "./presence.js";
 import { TABLE_NAMES, totalOf } from "./tables.js";
+import type { OpenTable } from "./thread-table.js";
+import { rowsIn } from "./thread-table.js";
 
 /** Deletes rows of the threads, and returns each thread as it was found, or nothing for one that must be undone. */
 export type Removal = (sql: Sql, layout: Layout, threadIds: string[]) => Promise<Map<string, Fingerprint>>;
@@ -49,21 +51,39 @@ export const deleteThreads: Removal = async (sql, layout, threadIds) => {
   return deleted;
 };
 
-/** Deletes whatever a thread has, and returns how many rows that was. Null if rows keep arriving. */
-export async function purgeThread(sql: Sql, layout: Layout, threadId: string): Promise<number | null> {
-  const deletes = TABLE_NAMES.map(
-    (table) => `${table}_gone as (delete ${rowsOf(layout, table, [threadId])} returning 1)`,
-  );
-  const counts = TABLE_NAMES.map((table) => `(select count(*) from ${table}_gone)`);
-  let rows = 0;
-  for (let round = 0; round < MAX_ROUNDS; round++) {
-    const [gone] = await sql.query<{ rows: number }>(
-      `with ${deletes.join()} select (${counts.join("+")})::int as rows`,
+/**
+ * Deletes whatever a thread has, in LangGraph's tables and in the application's, and returns how many rows that was.
+ * Null if rows keep arriving. One statement deletes from all, so that no foreign key between them is in the way.
+ */
+export async function purgeThread(
+  sql: Sql,
+  layout: Layout | null,
+  tables: OpenTable[],
+  threadId: string,
+): Promise<{ rows: number; tableRows: number } | null> {
+  const own = layout ? TABLE_NAMES.map((table) => rowsOf(layout, table, [threadId])) : [];
+  const all = [...own, ...tables.map((table) => rowsIn(table, threadId))];
+  const gone = { rows: 0, tableRows: 0 };
+  for (let round = 0; round < MAX_ROUNDS && all.length > 0; round++) {
+    const [counted] = await sql.query<{ counts: number[] }>(
+      `with ${all.map((rows, at) => `gone_${at} as (delete ${rows} returning 1)`).join()}
+       select array[${all.map((_, at) => `(select count(*)::int from gone_${at})`).join()}] as counts`,
     );
-    rows += gone?.rows ?? 0;
-    if ((await threadsWithRows(sql, layout, [threadId])).size === 0) return rows;
+    for (const [at, count] of (counted?.counts ?? []).entries()) gone[at < own.length ? "rows" : "tableRows"] += count;
+    if (!layout || (await threadsWithRows(sql, layout, [threadId])).size === 0) return gone;
   }
-  return null;
+  return all.length > 0 ? null : gone;
+}
+
+/** How many rows this transaction has deleted from the tables, in whatever way, and from LangGraph's in any schema. */
+export async function countDeleted(sql: Sql, tables: OpenTable[]): Promise<number> {
+  const [row] = await sql.query<{ rows: number }>(
+    `select coalesce(sum(pg_stat_get_xact_tuples_deleted(part)), 0)::float8 as rows from (
+       select distinct part from pg_class c, lateral (select c.oid::regclass as part union select relid from pg_partition_tree(c.oid)) parts
+       where relkind in ('r', 'p') and (relname = any($1::name[]) or c.oid = any($2::regclass[]))) family`,
+    [TABLE_NAMES, tables.map(({ name }) => name)],
+  );
+  return row?.rows ?? 0;
 }
 
 /**

@@ -30,7 +30,6 @@ export interface Evidence {
   lastWriteId: string | null;
   /** The `ts` of each checkpoint that is newer than the head or whose id has no time. */
   otherTs: (string | null)[] | null;
-  metadata: Record<string, string> | null;
 }
 
 const ZERO_UUID = "'00000000-0000-0000-0000-000000000000'";
@@ -42,14 +41,13 @@ const UNDER_ROOT = `(named.names = '{}' or root.ns = coalesce((select name from 
   where starts_with(r.checkpoint_ns || '|', name || '|') order by length(name) desc limit 1), ''))`;
 
 /** A row for each root, from one statement. It casts nothing that a row holds, so that no row can make it fail. */
-export function readEvidence(sql: Sql, layout: Layout, threadIds: string[], keys: string[]): Promise<Evidence[]> {
+export function readEvidence(sql: Sql, layout: Layout, threadIds: string[]): Promise<Evidence[]> {
   const query = `
     select asked.as_text as "threadId", head.id as "headId", head.body->>'ts' as "headTs", head.format,
       channels.triggers,
       case when head.format < 4 or channels.routed is not true then head.body->'versions_seen' end as "versionsSeen",
       case when head.format < 4 then ${parentSends(layout)} else false end as "parentSends",
-      writes.*, history."firstId", history."lastId", history."otherTs",
-      ${keys.length > 0 ? metadata(layout) : "null"} as metadata
+      writes.*, history."firstId", history."lastId", history."otherTs"
     from ${ASKED_THREADS}
     cross join lateral (
       select ${namedRoots(layout, `asked.as_${idType(layout.tables.checkpoints)}`)} as names offset 0) named
@@ -61,7 +59,7 @@ export function readEvidence(sql: Sql, layout: Layout, threadIds: string[], keys
     where case when history.checkpoints > 0 then true else
       (select true ${askedRows(layout, "checkpoint_writes")} order by r.thread_id limit 1)
       or (select true ${askedRows(layout, "checkpoint_blobs")} order by r.thread_id limit 1) end`;
-  return sql.query<Evidence>(query, [...askedValues(layout, threadIds), ...(keys.length > 0 ? [keys] : [])]);
+  return sql.query<Evidence>(query, askedValues(layout, threadIds));
 }
 
 /** `#> '{}'` decompresses the checkpoint once, and `offset 0` keeps the planner from repeating it at each use. */
@@ -72,9 +70,9 @@ function head(layout: Layout): string {
       and jsonb_typeof(body->'versions_seen') = 'object' and body->>'v' in ('1', '2', '3', '4')
       then (body->>'v')::int end as format
     from (
-      select id, parent_id, metadata, checkpoint::jsonb #> '{}' as body
+      select id, parent_id, checkpoint::jsonb #> '{}' as body
       from (
-        select ${checkpointId(layout)} collate "default" as id, r.checkpoint, r.metadata,
+        select ${checkpointId(layout)} collate "default" as id, r.checkpoint,
           ${hasParent ? "r.parent_checkpoint_id" : "null"}::text collate "default" as parent_id
         ${askedRows(layout, "checkpoints")} and r.checkpoint_ns = root.ns ${newestFirst(layout)} limit 1
       ) newest offset 0
@@ -146,14 +144,6 @@ function parentSends(layout: Layout): string {
   return `coalesce(head.body->'pending_sends' not in ('[]', 'null'), false)
     or (select count(*) > 0 ${askedRows(layout, "checkpoint_writes")}
       and r.checkpoint_ns = root.ns and ${ofParent} and r.channel = '${SENDS}')`;
-}
-
-function metadata(layout: Layout): string {
-  return `(
-    select json_strip_nulls(json_object_agg(wanted.key, coalesce(head.metadata::jsonb->>wanted.key, (
-      select r.metadata::jsonb->>wanted.key ${askedRows(layout, "checkpoints")}
-        and r.checkpoint_ns = '' and r.metadata::jsonb->>wanted.key is not null ${newestFirst(layout)} limit 1
-    )))) from unnest($3::text[]) wanted(key))`;
 }
 
 function isTrigger(name: string): string {

@@ -9,8 +9,6 @@ export interface ThreadFacts {
   lastActivity: Date | null;
   /** The newest checkpoint of any root namespace. */
   headCheckpointId: string | null;
-  /** For each key that was asked for, its value as text in the newest root checkpoint that has it. */
-  metadata: Record<string, string>;
   /** The row in `policy.table`: null if it lists no such thread, absent if there is no such table. */
   listed?: Listing | null;
 }

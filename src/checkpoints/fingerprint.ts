@@ -1,3 +1,4 @@
+import { createHash } from "node:crypto";
 import { identifiers, type Sql } from "../db/sql.js";
 import { type Layout, rowsOf } from "./layout.js";
 import { keyColumns, type PerTable, perTable, TABLE_NAMES, type TableName } from "./tables.js";
@@ -50,4 +51,10 @@ export function fingerprintThreads(
 
 export function sameFingerprint(a: Fingerprint | undefined, b: Fingerprint | undefined): boolean {
   return a !== undefined && b !== undefined && TABLE_NAMES.every((table) => a.digests[table] === b.digests[table]);
+}
+
+export function fingerprintText({ digests }: Fingerprint): string {
+  return createHash("sha256")
+    .update(TABLE_NAMES.map((table) => digests[table]).join())
+    .digest("base64");
 }

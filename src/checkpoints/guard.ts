@@ -61,3 +61,8 @@ export async function defaultIsolation(sql: Sql, role: string): Promise<string> 
   );
   return row?.level ?? "read committed";
 }
+
+/** Lets this transaction write to archived threads, and delete held ones' rows. */
+export async function passGuard(tx: Sql): Promise<void> {
+  await tx.query("set local coldthread.restoring = on");
+}

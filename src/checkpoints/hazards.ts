@@ -20,9 +20,11 @@ const HAZARDS = `
     union select inhrelid from pg_inherits join family on inhparent = family.oid)
   select 'foreign key' as kind, conname as name, conrelid::regclass::text as owner from pg_constraint
     where contype = 'f' and confdeltype in ('c', 'n', 'd') and confrelid in (table family)
+    and conrelid <> all($3::regclass[])
   union all select 'trigger', tgname, tgrelid::regclass::text from pg_trigger
     where tgrelid in (table family) and not tgisinternal and tgenabled <> 'D'
       and tgtype & ${DELETE_TRIGGER_BIT} > 0 and tgname <> all($2::name[])
+    and tgfoid not in (select p.oid from pg_proc p join pg_namespace n on n.oid = pronamespace where nspname = 'coldthread')
   union all select 'rule', rulename, ev_class::regclass::text from pg_rewrite
     where ev_class in (table family) and ev_type = '4'
   union all select 'child table', relname, inhparent::regclass::text from pg_inherits join pg_class c on c.oid = inhrelid
@@ -44,13 +46,28 @@ const EXPLANATIONS: Record<HazardKind, (name: string, owner: string) => Omit<Haz
   }),
 };
 
-export async function findHazards(sql: Sql, layout: Layout, allowTriggers: string[]): Promise<Hazard[]> {
+/** A foreign key of a table in `deletedToo` is no hazard. */
+export async function findHazards(
+  sql: Sql,
+  layout: Layout,
+  allowTriggers: string[],
+  deletedToo: string[] = [],
+): Promise<Hazard[]> {
   const tables = TABLE_NAMES.map((table) => tableOf(layout, table));
-  const found = await sql.query<{ kind: HazardKind; name: string; owner: string }>(HAZARDS, [tables, allowTriggers]);
+  const found = await sql.query<{ kind: HazardKind; name: string; owner: string }>(HAZARDS, [
+    tables,
+    allowTriggers,
+    deletedToo,
+  ]);
   return found.map(({ kind, name, owner }) => ({ kind, ...EXPLANATIONS[kind](name, owner) }));
 }
 
-export async function refuseHazards(sql: Sql, layout: Layout, allowTriggers: string[]): Promise<void> {
-  const [hazard] = await findHazards(sql, layout, allowTriggers);
+export async function refuseHazards(
+  sql: Sql,
+  layout: Layout,
+  allowTriggers: string[],
+  deletedToo?: string[],
+): Promise<void> {
+  const [hazard] = await findHazards(sql, layout, allowTriggers, deletedToo);
   if (hazard) throw new RefusedError(hazard.message, { hint: hazard.hint });
 }

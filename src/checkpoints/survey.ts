@@ -1,3 +1,4 @@
+import { groupBy } from "../chunks.js";
 import type { Sql } from "../db/sql.js";
 import type { ApplicationTable } from "../settings/settings.js";
 import { earliest, latest } from "./activity.js";
@@ -8,7 +9,6 @@ import type { ThreadFacts } from "./facts.js";
 import type { Layout } from "./layout.js";
 
 export interface SurveyOptions {
-  metadataKeys: string[];
   table?: ApplicationTable;
 }
 
@@ -17,11 +17,10 @@ export async function surveyThreads(
   sql: Sql,
   layout: Layout,
   threadIds: string[],
-  options: SurveyOptions,
+  options: SurveyOptions = {},
 ): Promise<ThreadFacts[]> {
-  const evidence = await readEvidence(sql, layout, threadIds, options.metadataKeys);
-  const roots = new Map<string, Evidence[]>();
-  for (const root of evidence) roots.set(root.threadId, [...(roots.get(root.threadId) ?? []), root]);
+  const evidence = await readEvidence(sql, layout, threadIds);
+  const roots = groupBy(evidence, ({ threadId }) => threadId);
   const found = new Map([...roots].map(([threadId, own]) => [threadId, toFacts(threadId, own)]));
   const facts = [...new Set(threadIds)].flatMap((id) => found.get(id) ?? []);
   if (!options.table) return facts;
@@ -38,6 +37,5 @@ function toFacts(threadId: string, roots: Evidence[]): ThreadFacts {
     firstActivity: earliest(times),
     lastActivity: latest(times),
     headCheckpointId: newest.headId,
-    metadata: newest.metadata ?? {},
   };
 }

@@ -1,8 +1,9 @@
 import type { Command } from "commander";
 import { UsageError } from "../errors.js";
+import type { Selection } from "../operations/selection/select.js";
 import { type Choice, parseInclude } from "../policy/choice.js";
 import { parseLongDuration } from "../settings/duration.js";
-import { parseTime } from "../settings/time.js";
+import { parseTime, requirePeriod } from "../settings/time.js";
 import { parseWhere } from "../settings/where.js";
 import { quoted } from "../text.js";
 
@@ -40,7 +41,31 @@ export function withThreadOptions(command: Command): Command {
   return command
     .option("--thread <id>", "only this thread; repeatable", repeatable)
     .option("--threads-from <file>", "only the threads in a list or CSV file; - for stdin", repeatable)
-    .option("--where <key=value>", "only threads with this checkpoint metadata; repeatable", repeatable);
+    .option("--where <key=value>", "only threads with this label; repeatable", repeatable);
+}
+
+export interface SelectionFlags extends ThreadFlags, PeriodFlags {
+  prefix?: string;
+  state?: string[];
+}
+
+/** For every command that takes a selection of threads. */
+export function withSelectionOptions(command: Command): Command {
+  return withThreadOptions(command)
+    .option("--prefix <text>", "only ids that start with this")
+    .option("--state <states>", "only threads in these states", repeatable)
+    .option("--since <time>", "only threads active at or after this time, such as 2026-03-01")
+    .option("--until <time>", "only threads active before this time");
+}
+
+export async function selectionOf(flags: SelectionFlags, positional?: string[]): Promise<Selection> {
+  const states = flags.state && parseInclude(flags.state.join(","), "--state");
+  return {
+    ...(await namedThreads(flags, positional)),
+    ...periodOf(flags),
+    prefix: flags.prefix,
+    states: states === "all" ? undefined : states,
+  };
 }
 
 /** For every command that chooses by the policy. */
@@ -59,9 +84,7 @@ export function withPeriodOptions(command: Command): Command {
 export function periodOf(flags: PeriodFlags): { since: Date | undefined; until: Date | undefined } {
   const since = flags.since === undefined ? undefined : parseTime(flags.since, "--since");
   const until = flags.until === undefined ? undefined : parseTime(flags.until, "--until");
-  if (since && until && since >= until) {
-    throw new UsageError("--until is not after --since", { hint: "For one day, give the next day as --until." });
-  }
+  requirePeriod({ since, until });
   return { since, until };
 }
 

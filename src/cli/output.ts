@@ -1,6 +1,9 @@
 import { once } from "node:events";
+import { groupBy } from "../chunks.js";
 import type { Problem } from "../errors.js";
 import type { Shortfall } from "../operations/results/outcomes.js";
+import { describeUnlabelled } from "../operations/selection/wording.js";
+import type { Where } from "../settings/where.js";
 import { printable, quoted } from "../text.js";
 
 export const CLEAR_LINE = "\r\u001b[K";
@@ -55,8 +58,14 @@ export function formatTime(time: Date | null): string {
   return time ? time.toISOString().slice(0, 16).replace("T", " ") : "-";
 }
 
-function groupBy<T>(items: T[], keyOf: (item: T) => string): Map<string, T[]> {
-  const groups = new Map<string, T[]>();
-  for (const item of items) groups.set(keyOf(item), [...(groups.get(keyOf(item)) ?? []), item]);
-  return groups;
+/** The line that every result chosen by label ends with, if some threads could not be judged. */
+export function unlabelledLines(unlabelled: number, where: Where | undefined): string[] {
+  return where && unlabelled > 0
+    ? [`${describeUnlabelled(unlabelled, where)} \`coldthread doctor\` says how to label them.`]
+    : [];
+}
+
+/** After a list. In JSON each line of stdout is an item, so there it goes to stderr. */
+export async function printUnlabelled(json: boolean, unlabelled: number, where: Where | undefined): Promise<void> {
+  for (const line of unlabelledLines(unlabelled, where)) await (json ? complain(line) : print(line));
 }

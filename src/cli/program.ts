@@ -4,7 +4,7 @@ import { addArchive, addTrim } from "./commands/archive.js";
 import { addDemo } from "./commands/demo.js";
 import { addDoctor } from "./commands/doctor.js";
 import { addDrill } from "./commands/drill.js";
-import { addErase } from "./commands/erase.js";
+import { addErase, addReceipt } from "./commands/erase.js";
 import { addExpire, addExtend } from "./commands/expire.js";
 import { addExport } from "./commands/export.js";
 import { addForget } from "./commands/forget.js";
@@ -23,6 +23,7 @@ import { addRuns } from "./commands/runs.js";
 import { addSearch } from "./commands/search.js";
 import { addServe } from "./commands/serve.js";
 import { addStats } from "./commands/stats.js";
+import { addThreads } from "./commands/threads.js";
 import { addToken } from "./commands/token.js";
 import { addVerify } from "./commands/verify.js";
 import { addWorker } from "./commands/worker.js";
@@ -47,6 +48,7 @@ const COMMANDS: ((program: Command) => void)[] = [
   addRebuild,
   addReindex,
 
+  addThreads,
   addList,
   addShow,
   addSearch,
@@ -55,6 +57,7 @@ const COMMANDS: ((program: Command) => void)[] = [
 
   addHold,
   addErase,
+  addReceipt,
   addExpire,
   addExtend,
   addJournal,

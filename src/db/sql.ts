@@ -34,3 +34,15 @@ export function likePrefix(prefix: string): string {
 export function storable(ids: string[]): string[] {
   return ids.filter((id) => !id.includes("\0"));
 }
+
+const UUID_DIGITS = /^[0-9a-f]{4}(-?[0-9a-f]{4}){7}$/i;
+
+/** As Postgres prints it, for any spelling that a `uuid` column accepts. Null for any other text. */
+export function asUuid(text: string): string | null {
+  const digits = text.replace(/^\{(.*)\}$/, "$1");
+  if (!UUID_DIGITS.test(digits)) return null;
+  return digits
+    .toLowerCase()
+    .replaceAll("-", "")
+    .replace(/^(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-");
+}

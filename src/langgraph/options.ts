@@ -2,6 +2,7 @@ import { UsageError } from "../errors.js";
 import type { ContextOptions } from "../operations/context.js";
 import { readSettingsFile } from "../settings/file.js";
 import { loadSettings, type SettingsInput } from "../settings/load.js";
+import { matchesPattern } from "../settings/patterns.js";
 import type { Settings } from "../settings/settings.js";
 import { quoted } from "../text.js";
 
@@ -16,7 +17,7 @@ export interface RehydratingOptions extends ContextOptions {
 export function settingsFor(schema: string, options: RehydratingOptions): Settings {
   const { configFile, env = process.env, settings: overrides } = options;
   const settings = loadSettings({ configFile, env, overrides });
-  if (!settings.schemas.includes(schema) && namesSchema(options, env)) {
+  if (!settings.schemas.some((entry) => matchesPattern(entry, schema)) && namesSchema(options, env)) {
     const named = settings.schemas.map(quoted).join(", ");
     throw new UsageError(`The saver uses the schema ${quoted(schema)}, but coldthread is set to ${named}`, {
       hint: "Make them agree, or list the saver's schema under `schemas` in the settings.",

@@ -5,6 +5,7 @@ import { findLayout } from "../checkpoints/layout.js";
 import { readTableSizes } from "../checkpoints/table-sizes.js";
 import { TABLE_NAMES } from "../checkpoints/tables.js";
 import type { Sql } from "../db/sql.js";
+import { sweptSchemas } from "../operations/schemas.js";
 import type { SweepTotals } from "../operations/sweep/report.js";
 import { DAY, SECOND } from "../settings/duration.js";
 import type { Settings } from "../settings/settings.js";
@@ -87,9 +88,9 @@ export function inventoryFacts({ takenAt, archives, sourceBytes, storedBytes, ho
 }
 
 /** From the sizes of the tables' files: no row is read. */
-export async function tableFacts(sql: Sql, { schemas }: Settings): Promise<Fact[]> {
+export async function tableFacts(sql: Sql, settings: Settings): Promise<Fact[]> {
   const bytes = Object.fromEntries(TABLE_NAMES.map((table) => [table, 0]));
-  for (const schema of schemas) {
+  for (const schema of await sweptSchemas({ db: sql, settings })) {
     const layout = await findLayout(sql, schema);
     for (const { table, tableBytes, indexBytes } of layout ? await readTableSizes(sql, layout) : []) {
       bytes[table] = (bytes[table] ?? 0) + tableBytes + indexBytes;

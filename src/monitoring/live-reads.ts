@@ -4,6 +4,7 @@ import { threadAfter, timeLiveRead } from "../checkpoints/probe.js";
 import { sqlState } from "../db/postgres-errors.js";
 import type { Sql } from "../db/sql.js";
 import type { Context } from "../operations/context.js";
+import { sweptSchemas } from "../operations/schemas.js";
 import { MINUTE, SECOND } from "../settings/duration.js";
 
 const EVERY = 3 * SECOND;
@@ -53,7 +54,8 @@ export class LiveReads {
 
   async sample(): Promise<void> {
     const { db, settings } = this.context;
-    const schema = settings.schemas[randomInt(settings.schemas.length)] ?? settings.schema;
+    const schemas = await sweptSchemas(this.context);
+    const schema = schemas[randomInt(schemas.length)] ?? settings.schema;
     const elapsed = await db
       .transaction((tx) => this.timeNext(tx, schema), { lockTimeout: GIVE_UP, statementTimeout: GIVE_UP })
       .catch((error: unknown) => (TIMED_OUT.includes(sqlState(error) ?? "") ? GIVE_UP : Promise.reject(error)));

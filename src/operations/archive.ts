@@ -1,25 +1,30 @@
+import { catalogVersion } from "../catalog/migrate.js";
 import { finishRun, RUN_PULSE, startRun, touchRun } from "../catalog/runs.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { toProblem } from "../errors.js";
 import type { Choice } from "../policy/choice.js";
 import type { Pace } from "../settings/settings.js";
+import { cleanWhere } from "../settings/where.js";
 import { archiveBatch } from "./batch/archive-batch.js";
 import type { BatchJob, Mode, Outcome } from "./batch/job.js";
 import { setOwedLocks } from "./batch/locking.js";
 import type { Context } from "./context.js";
+import { eraseLateWrites, threadsWrittenBack } from "./erasing/late-writes.js";
 import { refreshHolds } from "./holding/refresh.js";
 import { publishHolds } from "./holding/stored.js";
-import { init } from "./init.js";
+import { init, requireCatalog } from "./init.js";
 import { recordPolicy } from "./journal/policy.js";
 import { publishJournal } from "./journal/publish.js";
 import { notify } from "./results/notify.js";
 import type { Skipped, Watch } from "./results/outcomes.js";
+import { addShortfall } from "./results/outcomes.js";
 import type { Rules } from "./rules/judge.js";
 import { requireProtection } from "./rules/protection.js";
-import { stakeClaim } from "./storage/ownership.js";
+import { sweptSchemas } from "./schemas.js";
+import { stakeClaim, storeIdentity } from "./storage/ownership.js";
 import { threadIdPages } from "./sweep/candidates.js";
 import { measureTables, reclaim } from "./sweep/disk.js";
-import { absentThreads } from "./sweep/named-threads.js";
+import { absentThreads, checkChoice } from "./sweep/named-threads.js";
 import type { Place } from "./sweep/place.js";
 import { preflight } from "./sweep/preflight.js";
 import { addOutcome, emptyReport, type SweepReport, totalsOf, troubleWith } from "./sweep/report.js";
@@ -71,7 +76,7 @@ export async function archive(
     ...(await prepareArchive(context, request)),
     runId: await startRun(db, { mode: report.mode, actor: author.actor, slot }),
   });
-  const { layouts, absent, rules, runId } = await begin().catch(async (error: unknown) => {
+  const { layouts, absent, rules, threadIds, where, runId } = await begin().catch(async (error: unknown) => {
     await notify(context, {
       event: "sweep",
       trouble: request.threadIds ? "it could not start" : toProblem(error).message,
@@ -85,7 +90,7 @@ export async function archive(
   const pulse = setInterval(() => touchRun(db, runId, totalsOf(report)).catch(() => {}), RUN_PULSE).unref();
   try {
     await recordPolicy(context, request);
-    await sweepAndTidy(context, { ...request, rules }, options, layouts, report);
+    await sweepAndTidy(context, { ...request, rules, threadIds, where }, options, layouts, report);
   } catch (error) {
     report.error ??= toProblem(error);
   }
@@ -108,7 +113,7 @@ function isNightly({ threadIds, where }: ArchiveRequest, { mode, stopped }: Swee
   return mode === "archive" && !threadIds && !where && stopped !== "signal";
 }
 
-interface Prepared {
+interface Prepared extends Pick<ArchiveRequest, "threadIds" | "where"> {
   layouts: Layout[];
   absent: Skipped[];
   /** With the protection that this process insists on. */
@@ -117,15 +122,19 @@ interface Prepared {
 
 /** Everything that can refuse comes before `init`, which is the first thing to write. */
 export async function prepareArchive(context: Context, request: ArchiveRequest): Promise<Prepared> {
-  const { db, settings } = context;
+  const { db } = context;
   const [layouts] = await Promise.all([
-    preflight(context, request.schemas ?? settings.schemas, request.mode ?? "archive"),
+    preflight(context, await sweptSchemas(context, request.schemas), request.mode ?? "archive"),
     context.store(),
   ]);
-  const absent = await absentThreads(db, { layouts, threadIds: request.threadIds });
+  const hasCatalog = (await catalogVersion(db)) > 0;
+  if (hasCatalog) await requireCatalog(context);
+  const where = cleanWhere(request.where);
+  const threadIds = await checkChoice(context, layouts, { threadIds: request.threadIds, where }, hasCatalog);
+  const absent = await absentThreads(db, { layouts, threadIds });
   const rules = await requireProtection(context, request.rules);
   await init(context);
-  return { layouts, absent, rules };
+  return { layouts, absent, rules, threadIds, where };
 }
 
 async function sweepAndTidy(
@@ -141,6 +150,7 @@ async function sweepAndTidy(
     await setOwedLocks(context).catch(warn(context, "Some earlier archives are still owed their lock"));
     const before = await measureTables(context, layouts);
     const schemas = layouts.map(({ schema }) => schema);
+    if (!options.resume && !threadIds && report.mode !== "copy") await eraseWrittenBack(context, schemas, report);
     if (!options.resume) await healInto(context, { schemas, threadIds }, report, stop.signal);
     if (!options.resume && !threadIds) await refreshHolds(context, layouts, report, stop.signal);
     const sweep = new Sweep(
@@ -170,6 +180,17 @@ async function sweepAndTidy(
     }
   } finally {
     release();
+  }
+}
+
+/** What a run wrote back after an erasure must not wait for the next `expire`, nor be archived. */
+async function eraseWrittenBack(context: Context, schemas: string[], report: SweepReport): Promise<void> {
+  const erasing = { salt: (await storeIdentity(context)).salt, dryRun: false };
+  for (const thread of await threadsWrittenBack(context, schemas)) {
+    for (const { outcome, problem } of await eraseLateWrites(context, thread, erasing)) {
+      if (outcome === "failed" && problem)
+        addShortfall(report, thread.schema, { result: "failed", threadId: thread.threadId, problem });
+    }
   }
 }
 

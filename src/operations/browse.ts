@@ -1,23 +1,22 @@
 import { readErasureRequests } from "../catalog/erasures.js";
-import { type Hold, heldThreadIds, readThreadHolds } from "../catalog/holds.js";
-import { type ArchiveFilter, archivedThreadIds, archivePages, type ListedArchive } from "../catalog/listing.js";
+import type { Hold } from "../catalog/holds.js";
+import type { ListedArchive } from "../catalog/listing.js";
+import { archivedThreadIds, archivePages } from "../catalog/listing.js";
 import { readThread } from "../catalog/threads.js";
-import { findLayout } from "../checkpoints/layout.js";
 import { threadIdsWithPrefix } from "../checkpoints/prefix.js";
 import { scanThreadIds } from "../checkpoints/scan.js";
-import { summarize, type ThreadSummary } from "./browsing/summaries.js";
 import type { Context } from "./context.js";
+import { readCover } from "./holding/coverage.js";
 import { noSuchThread } from "./reading/chain.js";
-import type { Source } from "./reading/gather-rows.js";
-import { matchesFilter, requireIndexed } from "./reading/selected-threads.js";
+import { openSource } from "./reading/source.js";
+import type { LabelCoverage, SchemaSelection, Selection } from "./selection/select.js";
+import { coverageOf, isNarrowed, judge, openSelection, selectedPages } from "./selection/select.js";
+import type { ThreadSummary } from "./selection/summaries.js";
+import { describeThreads } from "./selection/summaries.js";
 
-export type ThreadFilter = Pick<
-  ArchiveFilter,
-  "prefix" | "statuses" | "states" | "where" | "since" | "until" | "held" | "damaged"
->;
-
-/** Threads that have an archive come first, then the rest: the two are in different orders. */
+/** Schema by schema: first the threads that the catalog can find, then the rest. The two are in different orders. */
 export interface Bookmark {
+  schema?: string | undefined;
   among: "archived" | "live";
   after?: string | undefined;
 }
@@ -26,6 +25,8 @@ export interface ThreadPage {
   threads: ThreadSummary[];
   /** Null at the end. A page may be short before that. */
   next: Bookmark | null;
+  /** Of the whole selection, and given with its first page only. */
+  unlabelled: number | null;
 }
 
 export interface ThreadDossier extends ThreadSummary {
@@ -35,81 +36,104 @@ export interface ThreadDossier extends ThreadSummary {
   erasureWaiting: boolean;
 }
 
-/** No index knows a live thread's state or metadata, so one page looks at only so many. */
+/** No index knows a live thread's state or labels, so one page looks at only so many. */
 const LIVE_STRETCH = 100;
 
-/** One page of the live and archived threads of the context's schema. Needs a catalog. */
+/** Every live and archived thread that is selected. Its result says how many could not be judged. */
+export async function* threads(
+  context: Context,
+  selection: Selection = {},
+): AsyncGenerator<ThreadSummary, LabelCoverage> {
+  const coverage = { unlabelled: 0 };
+  for await (const page of selectedPages(context, await openSelection(context, selection), coverage)) yield* page;
+  return coverage;
+}
+
+/** One page of the same. */
 export async function browse(
   context: Context,
-  filter: ThreadFilter,
+  selection: Selection,
   limit: number,
-  from: Bookmark = { among: "archived" },
+  from?: Bookmark,
 ): Promise<ThreadPage> {
-  const source = await sourceOf(context);
-  if (from.among === "live") return livePage(context, source, filter, limit, from.after);
-  await requireIndexed(context, { ...filter, schemas: [source.schema] }, Object.keys(filter.where ?? {}));
-  const ids = await archivedThreadIds(context.db, source.schema, filter, { after: from.after, limit: limit + 1 });
-  const threads = await summarize(context, source, ids.slice(0, limit));
-  if (ids.length > limit) return { threads, next: { among: "archived", after: ids[limit - 1] } };
-  const live = await livePage(context, source, filter, limit - ids.length, undefined);
-  return { threads: [...threads, ...live.threads], next: live.next };
+  const parts = await openSelection(context, selection, { anyKey: from !== undefined });
+  const page: ThreadPage = {
+    threads: [],
+    next: null,
+    unlabelled: from ? null : (await coverageOf(context, parts)).unlabelled,
+  };
+  const stretches = parts.flatMap((part) => (["archived", "live"] as const).map((among) => ({ part, among })));
+  const first = stretches.findIndex(
+    ({ part, among }) => among === from?.among && part.source.schema === (from.schema ?? part.source.schema),
+  );
+  for (const [at, { part, among }] of stretches.slice(Math.max(0, first)).entries()) {
+    const room = limit - page.threads.length;
+    const after = at === 0 ? from?.after : undefined;
+    const { found, last } = await (among === "live" ? liveStretch : archivedStretch)(context, part, room + 1, after);
+    page.threads.push(...found.slice(0, room));
+    if (found.length <= room && last === undefined) continue;
+    return {
+      ...page,
+      next: {
+        schema: part.source.schema,
+        among,
+        after: found.length > room ? (found[room - 1]?.threadId ?? after) : last,
+      },
+    };
+  }
+  return page;
 }
 
 /** Throws for a thread that has neither rows nor an archive. */
-async function threadSummary(context: Context, threadId: string): Promise<ThreadSummary> {
-  const [summary] = await summarize(context, await sourceOf(context), [threadId]);
-  if (!summary) throw noSuchThread(context.settings.schema, threadId);
-  return summary;
-}
-
 export async function threadDossier(context: Context, threadId: string): Promise<ThreadDossier> {
-  const { db } = context;
-  const summary = await threadSummary(context, threadId);
-  const { schema } = summary;
+  const { db, settings } = context;
+  const source = await openSource(context, settings.schema);
+  const { schema } = source;
+  const [described] = await describeThreads(context, source, [threadId]);
+  if (!described) throw noSuchThread(schema, threadId);
+  const { summary } = described;
   const generations: ListedArchive[] = [];
   for await (const page of archivePages(db, { schemas: [schema], threadIds: [threadId] })) generations.push(...page);
   return {
     ...summary,
     restoredAt: (await readThread(db, schema, threadId)).restoredAt,
     generations,
-    holds: await readThreadHolds(db, schema, [threadId]),
+    holds: (await db.transaction((tx) => readCover(tx, settings, source, [threadId]), { snapshot: true }))(threadId)
+      .holds,
     erasureWaiting: (await readErasureRequests(db)).some((it) => it.schema === schema && it.threadId === threadId),
   };
 }
 
-async function sourceOf({ db, settings: { schema } }: Context): Promise<Source> {
-  return { schema, hasCatalog: true, layout: await findLayout(db, schema) };
+interface Stretch {
+  found: ThreadSummary[];
+  /** The last id that was looked at, unless there are no more. */
+  last: string | undefined;
 }
 
-async function livePage(
+async function archivedStretch(
   context: Context,
-  source: Source,
-  filter: ThreadFilter,
-  room: number,
-  after: string | undefined,
-): Promise<ThreadPage> {
-  if (filter.damaged || filter.statuses?.includes("live") === false) return { threads: [], next: null };
-  const sifts = filter.states ?? filter.where ?? filter.since ?? filter.until;
-  const limit = Math.max(room + 1, sifts ? LIVE_STRETCH : 0);
-  const ids = await liveIds(context, source, filter, { after, limit });
-  const found = (await summarize(context, source, ids, Object.keys(filter.where ?? {}))).filter(
-    (thread) =>
-      thread.generation === null && thread.threadId.startsWith(filter.prefix ?? "") && matchesFilter(thread, filter),
-  );
-  const threads = found.slice(0, room);
-  if (found.length > room) return { threads, next: { among: "live", after: threads.at(-1)?.threadId ?? after } };
-  return { threads, next: ids.length === limit ? { among: "live", after: ids.at(-1) } : null };
+  part: SchemaSelection,
+  limit: number,
+  after?: string,
+): Promise<Stretch> {
+  const ids = await archivedThreadIds(context.db, part.source.schema, part.archives, { after, limit });
+  return { found: (await judge(context, part, ids)).selected, last: ids[limit - 1] };
 }
 
-async function liveIds(
-  { db }: Context,
-  { schema, layout }: Source,
-  { held, prefix }: ThreadFilter,
-  paging: { after: string | undefined; limit: number },
-): Promise<string[]> {
-  if (!layout) return [];
-  if (held) return heldThreadIds(db, schema, paging);
-  if (prefix) return db.transaction((tx) => threadIdsWithPrefix(tx, layout, prefix, paging));
-  for await (const ids of scanThreadIds(db, layout, { after: paging.after, pageSize: paging.limit })) return ids;
-  return [];
+async function liveStretch(context: Context, part: SchemaSelection, wanted: number, after?: string): Promise<Stretch> {
+  const { db } = context;
+  const { schema, layout } = part.source;
+  const { prefix, ...others } = part.conditions;
+  if (!layout) return { found: [], last: undefined };
+  const limit = Math.max(wanted, others.where || isNarrowed(others) ? LIVE_STRETCH : 0);
+  const ids = prefix
+    ? await db.transaction((tx) => threadIdsWithPrefix(tx, layout, prefix, { after, limit }))
+    : ((await scanThreadIds(db, layout, { after, pageSize: limit }).next()).value ?? []);
+  const shown = new Set(await archivedThreadIds(db, schema, { ...part.archives, threadIds: ids }, { limit }));
+  const { selected } = await judge(
+    context,
+    part,
+    ids.filter((id: string) => !shown.has(id)),
+  );
+  return { found: selected, last: ids[limit - 1] };
 }

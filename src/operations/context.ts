@@ -97,7 +97,7 @@ export function createContext(given: Settings, options: ContextOptions = {}): Co
 
 /** The same context, acting on the threads of another schema. */
 export function inSchema(context: Context, schema: string): Context {
-  return { ...context, settings: { ...context.settings, schema } };
+  return { ...context, settings: { ...context.settings, schema, schemas: [schema], schemaIsNamed: true } };
 }
 
 function systemUser(): string {

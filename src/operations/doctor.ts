@@ -11,6 +11,7 @@ import { checkWorkQueue } from "./doctor/queue.js";
 import { checkPrimary, checkRole, checkRoute, checkVersion, readServer, type Server } from "./doctor/server.js";
 import { checkOwnership, probeStore } from "./doctor/store.js";
 import { checkSchema } from "./doctor/tables.js";
+import { sweptSchemas } from "./schemas.js";
 
 export interface DoctorReport {
   /** True unless a check failed. */
@@ -86,7 +87,7 @@ async function checkDatabase(open: () => Context): Promise<DatabaseChecks> {
   } catch (error) {
     return { checks: await check("database", () => failureFrom(error)), connected: false, catalogReadable: false };
   }
-  const { db, settings } = context;
+  const { db } = context;
   const checks = [
     ...(await check("database", () => ok(`Connected to ${db.server} as ${quoted(server.role)}`))),
     ...(await check("version", () => checkVersion(server))),
@@ -94,7 +95,13 @@ async function checkDatabase(open: () => Context): Promise<DatabaseChecks> {
     ...(await check("pooler", () => checkRoute(context))),
     ...(await check("role", () => checkRole(server))),
   ];
-  for (const schema of new Set(settings.schemas)) checks.push(...(await checkSchema(context, schema)));
+  const schemas: string[] = [];
+  try {
+    schemas.push(...(await sweptSchemas(context)));
+  } catch (error) {
+    checks.push(...(await check("layout", () => failureFrom(error))));
+  }
+  for (const schema of schemas) checks.push(...(await checkSchema(context, schema)));
   checks.push(...(await check("catalog", () => db.transaction((tx) => checkCatalog(tx, server)))));
   const version = await db.transaction(catalogVersion).catch(() => null);
   if (version === CATALOG_VERSION) {

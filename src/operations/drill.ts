@@ -2,16 +2,13 @@ import type { ArchiveId } from "../catalog/archives.js";
 import { appendJournal } from "../catalog/journal.js";
 import { type ArchiveFilter, archivePages, countArchives } from "../catalog/listing.js";
 import { catalogVersion } from "../catalog/migrate.js";
-import { readThreads } from "../catalog/threads.js";
 import { NotFoundError, UsageError } from "../errors.js";
 import type { Context } from "./context.js";
 import { drillThread } from "./drill/drill-thread.js";
 import type { Finding, Verdict } from "./drill/verdict.js";
-import { requireCatalog } from "./init.js";
-import { noSuchArchive } from "./reading/chain.js";
-import { requireIndexed } from "./reading/selected-threads.js";
 import { stopsEveryThread } from "./results/outage.js";
 import { addShortfall, failed, noShortfall, type Shortfall, type Watch } from "./results/outcomes.js";
+import { namedArchives } from "./selection/choose.js";
 import { sampled } from "./verify.js";
 
 export interface DrillRequest {
@@ -71,19 +68,12 @@ async function choosePopulation(
   context: Context,
   { threadIds, where }: DrillRequest,
 ): Promise<{ filter: ArchiveFilter; population: number }> {
-  const { db, settings } = context;
+  const { db } = context;
   const nothing = new NotFoundError(`There is no archive to drill${where ? " that matches --where" : ""}`, {
     hint: "Run `coldthread archive --keep-rows` first, which deletes nothing. If no thread is due yet, add --older-than 0s.",
   });
   if ((await catalogVersion(db)) === 0) throw nothing;
-  await requireCatalog(context);
-  if (threadIds) {
-    const recordOf = await readThreads(db, settings.schema, threadIds);
-    const threadId = threadIds.find((id) => recordOf(id).generation === null);
-    if (threadId !== undefined) throw noSuchArchive({ schema: settings.schema, threadId });
-  }
-  const scope = { schemas: threadIds ? [settings.schema] : settings.schemas, threadIds, where, current: true };
-  await requireIndexed(context, scope);
+  const scope = { ...(await namedArchives(context, { threadIds, where })), current: true };
   const filters: ArchiveFilter[] = threadIds
     ? [scope]
     : [

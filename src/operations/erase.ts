@@ -3,26 +3,40 @@ import {
   dropErasureRequest,
   type ErasureRequest,
   readErasureRequests,
+  readTombstones,
   type Tombstone,
   unfinishedTombstones,
 } from "../catalog/erasures.js";
 import { appendJournal } from "../catalog/journal.js";
 import { withErasedNotes } from "../catalog/journal-copies.js";
+import type { ThreadName } from "../catalog/journal-names.js";
+import { pendingReceiptIds } from "../catalog/receipts.js";
 import { chunksOf } from "../chunks.js";
 import { databaseTime } from "../db/clock.js";
-import { NotFoundError, toProblem, UnavailableError } from "../errors.js";
+import { NotFoundError, RefusedError, toProblem, UnavailableError } from "../errors.js";
+import type { Where } from "../settings/where.js";
 import { threadDigest } from "../store/object-names.js";
 import { quoted } from "../text.js";
 import type { Context } from "./context.js";
 import { eraseThread, finishErasure } from "./erasing/erase-thread.js";
 import type { Erasing } from "./erasing/erasing.js";
-import type { Receipt } from "./erasing/receipt.js";
+import { eraseLateWrites, threadsWrittenBack } from "./erasing/late-writes.js";
+import type { StorePlan } from "./erasing/long-term-store.js";
+import { eraseStoreItems, isEmpty, planStoreErasure } from "./erasing/long-term-store.js";
+import { planErasure } from "./erasing/plan.js";
+import type { ErasureOutcome, ErasureReceipt, Receipt, StoreErasure } from "./erasing/receipt.js";
+import type { ErasureRecord } from "./erasing/records.js";
+import { dropRecord, findRecords, readErasureRecord, saveRecord } from "./erasing/records.js";
 import { requestsPrefix } from "./erasing/stored.js";
 import { init, requireCatalog } from "./init.js";
 import { requireGrounds } from "./journal/grounds.js";
 import { publishJournal } from "./journal/publish.js";
-import { chooseThreads, requireSelection, type Selection } from "./reading/selected-threads.js";
-import { openSource } from "./reading/source.js";
+import { receiptOf, summaryOf, withRequest } from "./receipts.js";
+import { schemasOf } from "./schemas.js";
+import { chooseThread } from "./selection/choose.js";
+import { nameKey } from "./selection/ids.js";
+import type { Selection } from "./selection/select.js";
+import { checkSelection, requireSelection } from "./selection/select.js";
 import { storeIdentity } from "./storage/ownership.js";
 
 export interface EraseRequest extends Selection {
@@ -30,6 +44,10 @@ export interface EraseRequest extends Selection {
   /** Erases inside the retention period. Nothing overrides a hold or a lock. */
   overrideRetention?: boolean | undefined;
   dryRun?: boolean | undefined;
+  /** Cases with a filter hold that the unlabelled threads among these are no part of. */
+  unrelatedTo?: string[] | undefined;
+  /** From a dry run. The request is refused if it would now take anything else. */
+  preview?: string | undefined;
 }
 
 export interface PendingErasures {
@@ -41,56 +59,238 @@ export interface PendingErasures {
 
 const PAGE = 50;
 
-/** Destroys threads everywhere that coldthread can reach. Each receipt comes once the store has a record of it. */
-export async function* erase(context: Context, request: EraseRequest, signal?: AbortSignal): AsyncGenerator<Receipt> {
-  const { db, author, settings } = context;
-  const { schema = settings.schema, reason, overrideRetention = false, dryRun = false } = request;
+/**
+ * Destroys threads everywhere that coldthread can reach; by label, those that the person owns, and their part of the
+ * long-term store. Each thread's receipt comes once the store has a record of it, and the whole request's is the result.
+ */
+export async function* erase(
+  context: Context,
+  request: EraseRequest,
+  signal?: AbortSignal,
+): AsyncGenerator<Receipt, ErasureReceipt> {
+  const { db, author } = context;
+  const { reason, overrideRetention = false, dryRun = false, unrelatedTo } = request;
   requireGrounds({ "--reason": reason });
   requireSelection(request);
+  const selection = checkSelection(request);
   const erasing = await prepare(context, dryRun);
-  // A filter no longer finds the threads that an earlier run got half-way through.
-  const begun = request.where ? (await unfinishedTombstones(db)).filter(({ lockedUntil }) => !lockedUntil) : [];
-  const threadIds = await chooseThreads(context, await openSource(context, schema), request);
-  const grounds = { schema, reason, overrideRetention, requestedBy: author.actor, case: author.case ?? null };
-  const requestedAt = await databaseTime(db);
-  const one = (threadId: string): Promise<Receipt[]> =>
-    eraseThread(context, { ...grounds, threadId, requestedAt }, erasing);
-  yield* inPages(context, erasing, begun, (tombstone) => finishErasure(context, tombstone, erasing), signal);
-  yield* inPages(context, erasing, threadIds, one, signal);
+  const { record, threads, plan, isRetry } = await planErasure(context, selection, erasing.salt);
+  if (request.preview !== undefined && request.preview !== record.preview) {
+    throw new RefusedError("The request would now take other threads than its preview showed", {
+      hint: "Nothing was erased. Preview it again.",
+    });
+  }
+  // On record first: after a crash the labels no longer lead to the threads that are half gone.
+  if (!dryRun) await saveRecord(context, record, { publish: false });
+
+  const grounds = {
+    reason,
+    overrideRetention,
+    unrelatedTo,
+    owner: selection.where,
+    requestedBy: author.actor,
+    case: author.case ?? null,
+    requestedAt: await databaseTime(db),
+  };
+  const chosen = new Set(threads.map(nameKey));
+  const one = (thread: ErasureRecord["threads"][number]): Promise<Receipt[]> =>
+    chosen.has(nameKey(thread)) && !thread.copy
+      ? eraseThread(context, { ...grounds, schema: thread.schema, threadId: thread.threadId }, erasing)
+      : carryOn(context, record, thread, erasing);
+  const receipts = new Map<string, Receipt>();
+  for await (const each of inPages(context, erasing, record.threads, one, signal)) {
+    const receipt = withRequest(each, record);
+    if (!receipts.has(receipt.digest)) yield receipt;
+    receipts.set(receipt.digest, receipt);
+  }
+  if (signal?.aborted) return dryRun ? summaryOf(record, [...receipts.values()], true) : receiptOf(context, record);
+  return conclude(context, record, [...receipts.values()], { plan, dryRun, isRetry });
 }
 
-/** Tries again every erasure that a hold, a lock or a failure has left pending. */
+/** Runs `erase` to its end. */
+export async function eraseAll(context: Context, request: EraseRequest): Promise<ErasureReceipt> {
+  const erasing = erase(context, request);
+  for (;;) {
+    const step = await erasing.next();
+    if (step.done) return step.value;
+  }
+}
+
+/** Tries again every erasure that a hold, a lock, a run or a failure has left pending, and destroys what was written back. */
 export async function* erasePending(context: Context, dryRun = false, signal?: AbortSignal): AsyncGenerator<Receipt> {
+  const { db } = context;
   const { waiting, unfinished } = await pendingErasures(context);
-  if (waiting.length + unfinished.length === 0) return;
+  const receiptIds = await pendingReceiptIds(db);
+  const late = await threadsWrittenBack(context, await schemasOf(context));
+  if (waiting.length + unfinished.length + receiptIds.length + late.length === 0) return;
   const erasing = { ...(await prepare(context, dryRun)), waiting: true };
-  yield* inPages(context, erasing, unfinished, (tombstone) => finishErasure(context, tombstone, erasing), signal);
+  const done = new Set(late.map(({ schema, threadId }) => threadDigest(erasing.salt, schema, threadId)));
+  yield* inPages(context, erasing, late, (thread) => eraseLateWrites(context, thread, erasing), signal);
+  yield* inPages(
+    context,
+    erasing,
+    unfinished.filter(({ digest }) => !done.has(digest)),
+    (tombstone) => finishErasure(context, tombstone, erasing),
+    signal,
+  );
   yield* inPages(context, erasing, waiting, (request) => eraseThread(context, request, erasing), signal);
+  for (const id of dryRun || signal?.aborted ? [] : receiptIds) {
+    const record = await readErasureRecord(db, id);
+    if (!record) continue;
+    const plan = await planStoreErasure(context, record.selection);
+    await conclude(context, record, (await receiptOf(context, record)).threads, { plan, dryRun, isRetry: true });
+  }
 }
 
 export async function pendingErasures(context: Context): Promise<PendingErasures> {
+  const { db } = context;
   await requireCatalog(context);
-  return { waiting: await readErasureRequests(context.db), unfinished: await unfinishedTombstones(context.db) };
+  return {
+    waiting: await readErasureRequests(db),
+    unfinished: await unfinishedTombstones(db),
+  };
 }
 
-/** Withdraws an erasure that is waiting. One that has begun cannot be undone. */
+/** Withdraws a thread's erasure that is waiting. One that has begun cannot be undone. */
 export async function cancelErasure(
   context: Context,
-  { schema = context.settings.schema, threadId, reason }: { schema?: string; threadId: string; reason: string },
+  request: { schema?: string | undefined; threadId: string; reason: string },
 ): Promise<{ schema: string; threadId: string; cancelled: true }> {
-  requireGrounds({ "--reason": reason });
-  const digest = threadDigest((await prepare(context, false)).salt, schema, threadId);
-  const cancelled = await context.db.transaction(async (tx) => {
-    if (threadId.includes("\0") || !(await dropErasureRequest(tx, schema, threadId))) return false;
-    await appendJournal(tx, context.author, [{ action: "erase-cancelled", thread: { digest }, note: reason }]);
-    return true;
-  });
-  await publishJournal(context);
-  await (await context.store()).destroy(requestsPrefix(digest));
-  if (cancelled) return { schema, threadId, cancelled };
-  throw new NotFoundError(`No erasure of thread ${quoted(threadId)} is waiting`, {
+  requireGrounds({ "--reason": request.reason });
+  const { salt } = await prepare(context, false);
+  const thread = await chooseThread(context, request.threadId, request.schema);
+  if ((await withdraw(context, salt, [thread], request.reason)) > 0) return { ...thread, cancelled: true };
+  throw new NotFoundError(`No erasure of thread ${quoted(thread.threadId)} is waiting`, {
     hint: "Run `coldthread erase --pending --dry-run` to see those that are.",
   });
+}
+
+/** Withdraws all that is still waiting of the requests for these labels. Returns how many threads that spares. */
+export async function cancelErasures(
+  context: Context,
+  { where, reason }: { where: Where; reason: string },
+): Promise<{ cancelled: number }> {
+  requireGrounds({ "--reason": reason });
+  requireSelection({ where });
+  const { salt } = await prepare(context, false);
+  const pending = (await findRecords(context.db, salt, checkSelection({ where }))).records.filter(
+    ({ outcome }) => outcome === "pending" || outcome === "failed",
+  );
+  if (pending.length === 0)
+    throw new NotFoundError("No erasure by those labels is waiting", {
+      hint: "Run `coldthread receipt` with the same --where.",
+    });
+  const cancelled = await withdraw(
+    context,
+    salt,
+    pending.flatMap(({ threads }) => threads),
+    reason,
+  );
+  await appendJournal(context.db, context.author, [
+    { action: "erase-cancelled", details: { requests: pending.length } },
+  ]);
+  for (const record of pending) {
+    const longTermStore = {
+      ...record.longTermStore,
+      outcome: "refused" as const,
+      notes: ["The request was cancelled."],
+    };
+    const { threads } = await receiptOf(context, record);
+    await saveRecord(
+      context,
+      { ...record, longTermStore, outcome: "refused", threads: outcomesOf(threads) },
+      { publish: true },
+    );
+  }
+  return { cancelled };
+}
+
+async function withdraw(context: Context, salt: string, threads: ThreadName[], reason: string): Promise<number> {
+  let cancelled = 0;
+  for (const { schema, threadId } of threads) {
+    const digest = threadDigest(salt, schema, threadId);
+    await context.db.transaction(async (tx) => {
+      if (threadId.includes("\0") || !(await dropErasureRequest(tx, schema, threadId))) return;
+      await appendJournal(tx, context.author, [{ action: "erase-cancelled", thread: { digest }, note: reason }]);
+      cancelled++;
+    });
+    await publishJournal(context);
+    await (await context.store()).destroy(requestsPrefix(digest));
+  }
+  return cancelled;
+}
+
+/** For a thread of an earlier try that is not chosen now. Its id may be someone else's by now, so only its remains go. */
+async function carryOn(
+  context: Context,
+  record: ErasureRecord,
+  thread: ErasureRecord["threads"][number],
+  erasing: Erasing,
+): Promise<Receipt[]> {
+  const { schema, threadId, copy } = thread;
+  const [late] = await threadsWrittenBack(context, [schema], [threadId]);
+  if (late) return eraseLateWrites(context, late, erasing);
+  const digest = threadDigest(erasing.salt, schema, threadId);
+  const tombstone = (await readTombstones(context.db, [digest])).get(digest);
+  if (!tombstone || (await readErasureRequests(context.db)).some((request) => nameKey(request) === nameKey(thread))) {
+    return (await receiptOf(context, { ...record, threads: [thread] })).threads;
+  }
+  return [{ ...(await finishErasure(context, tombstone, erasing)), schema, threadId, copy }];
+}
+
+/** Takes the person's part of the long-term store, last, since a run in flight may have added to it; and stores the receipt. */
+async function conclude(
+  context: Context,
+  record: ErasureRecord,
+  threads: Receipt[],
+  { plan, dryRun, isRetry }: { plan: StorePlan; dryRun: boolean; isRetry: boolean },
+): Promise<ErasureReceipt> {
+  const before = dryRun ? { items: 0, vectors: 0 } : record.longTermStore;
+  const unmet = (outcome: ErasureOutcome, note: string): StoreErasure => ({
+    outcome,
+    items: 0,
+    vectors: 0,
+    notes: [note, ...plan.notes],
+  });
+  const worst =
+    threads.find(({ outcome }) => outcome === "failed") ?? threads.find(({ outcome }) => outcome === "refused");
+  const now =
+    worst && !isEmpty(plan)
+      ? unmet(worst.outcome, "The person's items in the long-term store stay for as long as one of their threads does.")
+      : await eraseStoreItems(context, record.selection, plan, dryRun).catch((error: unknown) =>
+          unmet(error instanceof RefusedError && !isRetry ? "refused" : "failed", toProblem(error).message),
+        );
+  const longTermStore = { ...now, items: before.items + now.items, vectors: before.vectors + now.vectors };
+  const receipt = summaryOf({ ...record, longTermStore }, threads, dryRun);
+  if (dryRun) return receipt;
+  const didNothing =
+    threads.every(({ outcome, problem }) => outcome === "refused" || problem?.code === "not-found") &&
+    longTermStore.outcome !== "pending" &&
+    longTermStore.outcome !== "failed" &&
+    longTermStore.items === 0;
+  if (didNothing && !isRetry) {
+    await dropRecord(context.db, record);
+    return { ...receipt, id: null };
+  }
+  // An id that names nothing will not come up again.
+  const open = summaryOf(
+    { ...record, longTermStore },
+    threads.filter(({ problem }) => problem?.code !== "not-found"),
+    false,
+  ).outcome;
+  await saveRecord(
+    context,
+    { ...record, longTermStore, outcome: open, threads: outcomesOf(threads) },
+    { publish: open !== "failed" },
+  );
+  if (now.items + now.vectors > 0) await publishJournal(context);
+  return receipt;
+}
+
+function outcomesOf(receipts: Receipt[]): ErasureRecord["threads"] {
+  return receipts.flatMap(({ schema, threadId, outcome, problem, copy }) =>
+    schema === null || threadId === null ? [] : { schema, threadId, outcome, problem, copy },
+  );
 }
 
 async function prepare(context: Context, dryRun: boolean): Promise<Erasing> {

@@ -1,11 +1,13 @@
 import pLimit from "p-limit";
 import type { ArchiveRecord } from "../catalog/archives.js";
+import { readFilterHolds } from "../catalog/holds.js";
 import { dropIntents } from "../catalog/intents.js";
 import { appendJournal } from "../catalog/journal.js";
 import { shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
 import { refuseIfPaused } from "../catalog/pause.js";
 import { threadsPastRetention } from "../catalog/retention.js";
 import type { ExpiryVerdict } from "../policy/expiry.js";
+import { ruleKeys } from "../policy/labels.js";
 import type { Context } from "./context.js";
 import { erasePending } from "./erase.js";
 import type { Receipt } from "./erasing/receipt.js";
@@ -15,7 +17,10 @@ import { markForgotten } from "./forget.js";
 import { init, requireCatalog } from "./init.js";
 import { recordPolicy } from "./journal/policy.js";
 import { publishJournal } from "./journal/publish.js";
+import { labelArchives } from "./reindex.js";
 import { addShortfall, failed, noShortfall, type Shortfall, skipped } from "./results/outcomes.js";
+import { keysOfFilters } from "./rules/judge.js";
+import { schemasOf } from "./schemas.js";
 
 export interface ExpireReport extends Shortfall {
   dryRun: boolean;
@@ -27,6 +32,8 @@ export interface ExpireReport extends Shortfall {
   expired: number;
   /** Archives past their date that stay, by cause. */
   kept: Record<"held" | "grace" | "continued", number>;
+  /** Of those held, the ones that have no value for a key of a filter hold, or could not be read for a key of a rule. */
+  unlabelled: number;
   /** Erasures that were waiting: carried out (or ready to be, in a dry run), and still blocked. */
   erasures: { done: number; pending: number };
 }
@@ -44,11 +51,11 @@ const OBJECTS_AT_ONCE = 16;
 export async function expire(context: Context, options: ExpireOptions = {}): Promise<ExpireReport> {
   const { db, settings } = context;
   const { dryRun = false, signal } = options;
-  const { thenDelete, grace } = settings.retention;
+  const { thenDelete } = settings.retention;
   const destroying = thenDelete && !dryRun;
   const report: ExpireReport = {
     ...{ dryRun, thenDelete, due: 0, dueBytes: 0, expired: 0, kept: { held: 0, grace: 0, continued: 0 } },
-    ...{ erasures: { done: 0, pending: 0 }, ...noShortfall() },
+    ...{ unlabelled: 0, erasures: { done: 0, pending: 0 }, ...noShortfall() },
   };
   await requireCatalog(context);
   if (destroying) {
@@ -57,12 +64,15 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
     await recordPolicy(context);
   }
   for await (const receipt of erasePending(context, dryRun, signal)) countErasure(report, receipt, settings.schema);
-  for (const schema of settings.schemas) {
+  for (const schema of await schemasOf(context)) {
     for await (const threadIds of threadsPastRetention(db, schema)) {
       if (signal?.aborted) return report;
+      if (destroying) await readForRules(context, schema, threadIds);
       const threads = destroying
         ? await destroyDue(context, schema, threadIds, report)
-        : await db.transaction((tx) => judgeArchives(tx, schema, threadIds, grace), { snapshot: true });
+        : await db.transaction((tx) => judgeArchives(tx, settings, schema, threadIds), { snapshot: true });
+      for (const { archives } of threads.filter(({ unlabelled }) => unlabelled))
+        report.unlabelled += archives.filter(({ verdict }) => verdict === "held").length;
       for (const archive of threads.flatMap(({ archives }) => archives)) {
         if (archive.verdict === "retained") continue;
         if (archive.verdict !== "due") report.kept[archive.verdict]++;
@@ -75,6 +85,15 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
     }
   }
   return report;
+}
+
+/** An archive may hold a label that earns a longer period, or a hold, and that its record does not have yet. */
+async function readForRules(context: Context, schema: string, threadIds: string[]): Promise<void> {
+  const keys = [
+    ...new Set([...ruleKeys(context.settings.policy), ...keysOfFilters(await readFilterHolds(context.db, schema))]),
+  ];
+  if (keys.length > 0)
+    await labelArchives(context, { schemas: [schema], threadIds, lacking: keys }, keys, { skipDamaged: true });
 }
 
 /** The catalog lets go first, so it never points at an object that is gone. */
@@ -90,7 +109,7 @@ async function destroyDue(
     await refuseIfPaused(tx);
     const locked = await tryLockThreads(tx, schema, threadIds);
     for (const id of threadIds) if (!locked.has(id)) addShortfall(report, schema, skipped(id, "it is in use"));
-    const threads = await judgeArchives(tx, schema, [...locked], settings.retention.grace);
+    const threads = await judgeArchives(tx, settings, schema, [...locked]);
     const retirements = threads.map(({ record, archives }) => ({
       record,
       going: archives.filter(({ verdict }) => verdict === "due"),

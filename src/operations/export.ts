@@ -8,8 +8,9 @@ import { catalogVersion } from "../catalog/migrate.js";
 import type { Sql } from "../db/sql.js";
 import { ColdthreadError, fromProblem, NotFoundError, toProblem } from "../errors.js";
 import { threadDigest } from "../store/object-names.js";
-import { quoted } from "../text.js";
+import { counted, quoted } from "../text.js";
 import type { Context } from "./context.js";
+import { inSchema } from "./context.js";
 import { addThread } from "./evidence/add-thread.js";
 import { BundleWriter } from "./evidence/bundle-writer.js";
 import { type Evidence, gatherEvidence } from "./evidence/gather.js";
@@ -18,21 +19,26 @@ import { MANIFEST, type Manifest, README, threadFolder } from "./evidence/layout
 import { readmeOf } from "./evidence/readme.js";
 import type { BundleSink } from "./evidence/sink.js";
 import { init, requireCatalog } from "./init.js";
+import { recordReason } from "./journal/grounds.js";
 import { publishJournal, sealJournal } from "./journal/publish.js";
-import { chooseThreads, requireSelection } from "./reading/selected-threads.js";
 import { openSource } from "./reading/source.js";
 import { stopsEveryThread } from "./results/outage.js";
 import type { Watch } from "./results/outcomes.js";
+import type { Chosen } from "./selection/choose.js";
+import { chooseThreads } from "./selection/choose.js";
+import { bySchema, hasContent } from "./selection/ids.js";
+import type { LabelCoverage, Selection } from "./selection/select.js";
+import { checkSelection, openSources, requireSelection } from "./selection/select.js";
 import { refuseIfRebuilding, storeIdentity } from "./storage/ownership.js";
 
-export interface ExportRequest {
-  threadIds?: string[] | undefined;
-  where?: Record<string, string> | undefined;
+export interface ExportRequest extends Selection {
+  /** For the journal. */
+  reason?: string | undefined;
   /** A private Ed25519 key. */
   signingKey?: KeyObject | undefined;
 }
 
-export interface ExportReport {
+export interface ExportReport extends LabelCoverage {
   bundle: string;
   exported: number;
   /** Of those, the ones whose transcript says that something could not be read. */
@@ -73,37 +79,41 @@ async function writeBundle(
   { onProgress, signal }: Watch,
 ): Promise<ExportReport> {
   const { db, author, settings } = context;
-  const threadIds = await threadsToExport(context, request);
+  const selection = checkSelection(request);
+  const { threads: chosen, unlabelled } = await threadsToExport(context, selection);
+  await recordReason(context, "export", request.reason, selection.threadIds && chosen);
   const { salt } = await storeIdentity(context);
-  const source = await openSource(context, settings.schema);
+  const sources = new Map((await openSources(context, selection)).map((source) => [source.schema, source]));
   const bundle = randomUUID();
   const threads: Manifest["threads"] = [];
   const omitted: Manifest["omitted"] = [];
 
-  for (const [done, threadId] of threadIds.entries()) {
+  for (const [done, { schema, threadId }] of chosen.entries()) {
+    const source = sources.get(schema) ?? (await openSource(context, schema));
     if (signal?.aborted) throw new ColdthreadError("The export was stopped, so there is no bundle");
-    onProgress?.({ done, total: threadIds.length, bytes: writer.bytes });
+    onProgress?.({ done, total: chosen.length, bytes: writer.bytes });
     const digest = threadDigest(salt, source.schema, threadId);
     let evidence: Evidence;
     try {
       const erasure = await lastErasure(db, digest);
       evidence = await gatherEvidence(context, source, salt, threadId);
-      await recordExport(context, evidence, { digest, erasure, bundle });
+      await recordExport(inSchema(context, schema), evidence, { digest, erasure, bundle });
     } catch (error) {
       if (await stopsEveryThread(context, error)) throw error;
-      omitted.push({ threadId, ...toProblem(error) });
+      omitted.push({ schema, threadId, ...toProblem(error) });
       continue;
     }
     const folder = threadFolder(threads.length + 1, threadId);
     const archives = await addThread(context, writer, folder, evidence, digest);
-    threads.push({ threadId, digest, folder, readAt: evidence.readAt, complete: evidence.complete, archives });
+    threads.push({ schema, threadId, digest, folder, readAt: evidence.readAt, complete: evidence.complete, archives });
   }
   if (omitted[0] && threads.length === 0) throw fromProblem(omitted[0]);
 
   const signer = request.signingKey ? fingerprintOf(request.signingKey) : null;
   const manifest: Manifest = {
     ...{ format: "coldthread-bundle", version: 1, bundle, createdAt: new Date().toISOString() },
-    ...{ actor: author.actor, case: author.case ?? null, schema: source.schema, signer },
+    ...{ actor: author.actor, case: author.case ?? null, schema: threads[0]?.schema ?? settings.schema, signer },
+    ...{ selection: { ...selection, schema: undefined, schemas: [...sources.keys()] }, unlabelled },
     ...{ journalHead: await readHead(db), threads, omitted },
   };
   await writer.addWhole(MANIFEST, `${JSON.stringify(manifest, null, 2)}\n`);
@@ -118,29 +128,46 @@ async function writeBundle(
     );
   });
   const incomplete = threads.filter(({ complete }) => !complete).length;
-  return { bundle, ...counts, incomplete, failures: omitted, files: writer.files, bytes: writer.bytes, sha256, signer };
+  return {
+    bundle,
+    ...counts,
+    unlabelled,
+    incomplete,
+    failures: omitted,
+    files: writer.files,
+    bytes: writer.bytes,
+    sha256,
+    signer,
+  };
 }
 
-async function threadsToExport(context: Context, { threadIds, where }: ExportRequest): Promise<string[]> {
-  const { db, settings } = context;
-  if (!threadIds?.length) requireSelection({ where });
+async function threadsToExport(context: Context, selection: Selection): Promise<Chosen> {
+  const { db } = context;
+  if (!selection.threadIds?.length && !selection.since && !selection.until)
+    requireSelection({ where: selection.where });
   // A reading that cannot be put on record is not made.
   if ((await catalogVersion(db)) === 0 || !(await readBinding(db))) await init(context);
   await requireCatalog(context);
   await refuseIfRebuilding(db);
-  const source = await openSource(context, settings.schema);
-  // With a filter, even an empty one, only threads that exist are chosen.
-  const present = new Set(threadIds && (await chooseThreads(context, source, { threadIds, where: {} })));
-  const [absent, ...others] = threadIds?.filter((id) => !present.has(id)) ?? [];
-  const place = `in schema ${quoted(settings.schema)}, live or archived`;
-  const hint = "Nothing was exported. Run `coldthread list` or `coldthread search` to find the threads.";
-  if (absent !== undefined) {
-    const more = others.length > 0 ? `, nor ${others.length} more of those named` : "";
-    throw new NotFoundError(`There is no thread ${quoted(absent)} ${place}${more}`, { hint });
+  const chosen = await chooseThreads(context, selection);
+  const hint = "Nothing was exported. Run `coldthread threads` to find the threads.";
+  const absent = [...chosen.unknown];
+  for (const [schema, threadIds] of selection.threadIds ? bySchema(chosen.threads) : []) {
+    const source = await openSource(context, schema);
+    const present = await db.transaction((tx) => hasContent(tx, source, threadIds));
+    absent.push(...threadIds.filter((id) => !present.has(id)).map((threadId) => ({ schema, threadId })));
   }
-  const chosen = await chooseThreads(context, source, { threadIds, where });
-  if (chosen.length === 0) throw new NotFoundError(`No thread ${place}, matches --where`, { hint });
-  return chosen;
+  if (absent[0]) {
+    const more = absent.length > 1 ? `, nor ${absent.length - 1} more of those named` : "";
+    throw new NotFoundError(
+      `There is no thread ${quoted(absent[0].threadId)} in schema ${quoted(absent[0].schema)}, live or archived${more}`,
+      { hint },
+    );
+  }
+  if (chosen.threads.length > 0) return chosen;
+  const doubt =
+    chosen.unlabelled > 0 ? `, but ${counted(chosen.unlabelled, "thread")} without the label could not be judged` : "";
+  throw new NotFoundError(`No thread, live or archived, matches${doubt}`, { hint });
 }
 
 /** Before any of the thread is written out, and under its lock: an erasure either counts this export or prevents it. */

@@ -1,7 +1,7 @@
 import pLimit from "p-limit";
 import { readArchives } from "../catalog/archives.js";
 import { appendJournal } from "../catalog/journal.js";
-import { type ArchiveFilter, archivePages } from "../catalog/listing.js";
+import type { ThreadName } from "../catalog/journal-names.js";
 import { lockThread } from "../catalog/locks.js";
 import { extendRetention } from "../catalog/retention.js";
 import { UsageError } from "../errors.js";
@@ -10,20 +10,21 @@ import { init, requireCatalog } from "./init.js";
 import { requireGrounds } from "./journal/grounds.js";
 import { publishJournal } from "./journal/publish.js";
 import { noSuchArchive } from "./reading/chain.js";
-import type { Selection } from "./reading/selected-threads.js";
-import { requireIndexed } from "./reading/selected-threads.js";
 import { stopsEveryThread } from "./results/outage.js";
 import { addShortfall, failed, noShortfall, type Shortfall, skipped, type Watch } from "./results/outcomes.js";
+import { chooseThreads } from "./selection/choose.js";
+import type { LabelCoverage, Selection } from "./selection/select.js";
+import { openSelection, selectedPages } from "./selection/select.js";
 import { waitingOnStore } from "./storage/timeouts.js";
 
-export interface ExtendRequest extends Selection {
-  /** Every archived thread of the schema. */
+export interface ExtendRequest extends Omit<Selection, "since" | "until"> {
+  /** Every archived thread. */
   all?: boolean | undefined;
   until: Date;
   reason: string;
 }
 
-export interface ExtendReport extends Shortfall {
+export interface ExtendReport extends Shortfall, LabelCoverage {
   extended: number;
   until: Date;
 }
@@ -31,7 +32,7 @@ export interface ExtendReport extends Shortfall {
 /** Keeps every archive of the threads until a later date, in the store's lock too. Nothing ever shortens it. */
 export async function extend(context: Context, request: ExtendRequest, watch: Watch = {}): Promise<ExtendReport> {
   const { settings } = context;
-  const { schema = settings.schema, threadIds, where, until } = request;
+  const { threadIds, where, until } = request;
   requireGrounds({ "--reason": request.reason });
   if (request.all ? threadIds : !threadIds && !where) {
     throw new UsageError("Name threads or give --all", {
@@ -42,10 +43,10 @@ export async function extend(context: Context, request: ExtendRequest, watch: Wa
     throw new UsageError("--until is not in the future", { hint: "Give a date such as 2035-12-31." });
   await requireCatalog(context);
   await init(context);
-  const report: ExtendReport = { extended: 0, until, ...noShortfall() };
+  const report: ExtendReport = { extended: 0, until, unlabelled: 0, ...noShortfall() };
   let fatal = false;
-  for await (const page of threadPages(context, { schemas: [schema], threadIds, where, current: true })) {
-    await pLimit(settings.limits.concurrency).map(page, async (threadId) => {
+  for await (const page of threadPages(context, { ...request, until: undefined }, report)) {
+    await pLimit(settings.limits.concurrency).map(page, async ({ schema, threadId }) => {
       if (fatal || watch.signal?.aborted) return;
       try {
         if (await extendThread(context, schema, threadId, request)) report.extended++;
@@ -62,10 +63,17 @@ export async function extend(context: Context, request: ExtendRequest, watch: Wa
   return report;
 }
 
-async function* threadPages(context: Context, filter: ArchiveFilter): AsyncGenerator<string[]> {
-  if (filter.threadIds && !filter.where) return yield [...new Set(filter.threadIds)];
-  await requireIndexed(context, filter);
-  for await (const page of archivePages(context.db, filter)) yield page.map(({ threadId }) => threadId);
+async function* threadPages(
+  context: Context,
+  selection: Selection,
+  coverage: LabelCoverage,
+): AsyncGenerator<ThreadName[]> {
+  if (selection.threadIds && !selection.where) {
+    const { threads, unknown } = await chooseThreads(context, selection, { everywhere: true });
+    return yield [...threads, ...unknown];
+  }
+  for await (const page of selectedPages(context, await openSelection(context, selection), coverage))
+    yield page.filter(({ generation }) => generation !== null);
 }
 
 /** The archive's header cannot change, so it is from the journal that a rebuild learns the new date. */

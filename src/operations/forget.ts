@@ -9,6 +9,7 @@ import { threadsWithRows } from "../checkpoints/presence.js";
 import type { Database } from "../db/database.js";
 import type { Sql } from "../db/sql.js";
 import { fromProblem, type Problem, RefusedError, UnavailableError } from "../errors.js";
+import type { Settings } from "../settings/settings.js";
 import { sleep } from "../sleep.js";
 import { readMarker } from "../store/marker.js";
 import { forgottenKeyOf } from "../store/object-names.js";
@@ -17,7 +18,7 @@ import { quoted } from "../text.js";
 import { archiveBatch } from "./batch/archive-batch.js";
 import type { Context } from "./context.js";
 import { erase } from "./erase.js";
-import { casesHolding } from "./holding/coverage.js";
+import { readCover } from "./holding/coverage.js";
 import { init } from "./init.js";
 import { newestOf, noSuchThread } from "./reading/chain.js";
 import { rulesOf } from "./rules/judge.js";
@@ -98,7 +99,7 @@ async function removeAndMark(context: Context, layout: Layout, threadId: string)
 }
 
 /** Marks the thread and returns its generation if it has no rows left; null if it still has. */
-function markIfGone({ db, author }: Context, layout: Layout, threadId: string): Promise<number | null> {
+function markIfGone({ db, author, settings }: Context, layout: Layout, threadId: string): Promise<number | null> {
   const { schema } = layout;
   return db.transaction(async (tx) => {
     await shareGlobalLock(tx);
@@ -109,7 +110,7 @@ function markIfGone({ db, author }: Context, layout: Layout, threadId: string): 
     if (gone && generation === 0) throw noSuchThread(schema, threadId);
     if (gone && thread.status === "forgotten") return generation;
     await refuseIfPaused(tx);
-    await refuseIfHeld(tx, layout, threadId);
+    await refuseIfHeld(tx, settings, layout, threadId);
     if (!gone) return null;
     await setStatuses(tx, schema, [{ threadId, status: "forgotten", generation }]);
     await appendJournal(tx, author, [{ action: "forget", thread: { schema, threadId }, details: { generation } }]);
@@ -117,10 +118,9 @@ function markIfGone({ db, author }: Context, layout: Layout, threadId: string): 
   });
 }
 
-async function refuseIfHeld(sql: Sql, layout: Layout, threadId: string): Promise<void> {
-  const [{ schema }, threadIds] = [layout, [threadId]];
-  const archives = await readArchives(sql, schema, threadIds);
-  if ((await casesHolding(sql, { schema, layout, threadIds, archives })).size === 0) return;
+async function refuseIfHeld(sql: Sql, settings: Settings, layout: Layout, threadId: string): Promise<void> {
+  const coverOf = await readCover(sql, settings, { schema: layout.schema, layout, hasCatalog: true }, [threadId]);
+  if (coverOf(threadId).holds.length === 0) return;
   throw new RefusedError(`Thread ${quoted(threadId)} is under a legal hold`, {
     hint: "Hide it in the application until the hold is released.",
   });

@@ -1,8 +1,10 @@
 import { dropClaims, hasClaims, readBinding, usesStore, writeBinding } from "../catalog/binding.js";
 import { forgetCopies } from "../catalog/journal-copies.js";
+import { addLabelKeys } from "../catalog/labels.js";
 import { takeSetupLock } from "../catalog/locks.js";
 import { CATALOG_VERSION, catalogVersion, migrate } from "../catalog/migrate.js";
 import { UsageError } from "../errors.js";
+import { labelKeys } from "../policy/labels.js";
 import { newIdentity, readMarker, writeMarker } from "../store/marker.js";
 import type { Store } from "../store/store.js";
 import type { Context } from "./context.js";
@@ -33,6 +35,7 @@ export async function init(context: Context): Promise<InitReport> {
   if (!marker) await markStore(context, store);
   await requireOwnership(context, store);
   await stakeClaim(context, store);
+  await addLabelKeys(context.db, labelKeys(context.settings));
   const { id } = await storeIdentity(context);
   return { catalogVersion: CATALOG_VERSION, migrationsApplied, store: store.url, storeId: id };
 }

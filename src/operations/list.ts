@@ -1,16 +1,21 @@
-import { type ArchiveFilter, archivePages, type ListedArchive } from "../catalog/listing.js";
+import { type ArchiveFilter, archivePages, countUnlabelled, type ListedArchive } from "../catalog/listing.js";
 import { readThread, type ThreadStatus } from "../catalog/threads.js";
 import type { Context } from "./context.js";
 import { requireCatalog } from "./init.js";
 import { noSuchArchive } from "./reading/chain.js";
-import { requireIndexed } from "./reading/selected-threads.js";
+import { openSource } from "./reading/source.js";
+import { archiveFilterOf, chooseThread } from "./selection/choose.js";
+import type { LabelCoverage } from "./selection/select.js";
+import { describeThreads } from "./selection/summaries.js";
 
 /** The catalog's archives, in order of schema, thread and generation. */
-export async function* list(context: Context, filter: ArchiveFilter = {}): AsyncGenerator<ListedArchive> {
-  const scoped = { ...filter, schemas: filter.schemas ?? context.settings.schemas };
-  await requireCatalog(context);
-  await requireIndexed(context, scoped);
+export async function* list(
+  context: Context,
+  filter: ArchiveFilter = {},
+): AsyncGenerator<ListedArchive, LabelCoverage> {
+  const scoped = await archiveFilterOf(context, filter);
   for await (const page of archivePages(context.db, scoped)) yield* page;
+  return { unlabelled: await countUnlabelled(context.db, scoped) };
 }
 
 /** The archive that `restore` would bring back, with the thread's standing and its other generations. */
@@ -21,12 +26,15 @@ export interface ThreadDetails extends ListedArchive {
   generations: ListedArchive[];
 }
 
-export async function show(context: Context, threadId: string): Promise<ThreadDetails> {
-  const { schema } = context.settings;
+export async function show(context: Context, id: string): Promise<ThreadDetails> {
+  await requireCatalog(context);
+  const { schema, threadId } = await chooseThread(context, id);
   const generations: ListedArchive[] = [];
   for await (const archive of list(context, { schemas: [schema], threadIds: [threadId] })) generations.push(archive);
-  const { generation, held, restoredAt } = await readThread(context.db, schema, threadId);
+  const { generation, restoredAt } = await readThread(context.db, schema, threadId);
   const current = generations.find((archive) => archive.generation === generation);
   if (!current) throw noSuchArchive({ schema, threadId });
-  return { ...current, held, restoredAt, generations };
+  const [described] = await describeThreads(context, await openSource(context, schema), [threadId]);
+  const { held = false, status = current.status, labels = current.labels } = described?.summary ?? {};
+  return { ...current, status, held, labels, restoredAt, generations };
 }

@@ -8,6 +8,8 @@ import { RefusedError, toProblem } from "../errors.js";
 import type { Choice } from "../policy/choice.js";
 import { decide } from "../policy/decide.js";
 import { retainUntil } from "../policy/retention.js";
+import { DEFAULT_LABEL_KEY } from "../settings/settings.js";
+import { cleanWhere } from "../settings/where.js";
 import type { Context } from "./context.js";
 import { Coverage, type CoverageReport } from "./plan/coverage.js";
 import { beginReading, type Reading } from "./plan/reading.js";
@@ -18,7 +20,7 @@ import { LISTED } from "./results/outcomes.js";
 import type { Judging } from "./rules/judge.js";
 import { type Candidate, candidatePages } from "./sweep/candidates.js";
 import { isRepackWorthwhile, measureTables } from "./sweep/disk.js";
-import { absentThreads } from "./sweep/named-threads.js";
+import { absentThreads, checkChoice } from "./sweep/named-threads.js";
 import { findReturned } from "./upkeep/heal.js";
 
 export interface PlanRequest extends Choice {
@@ -51,13 +53,29 @@ export async function plan(
   onPage: (threads: PlannedThread[]) => unknown = () => {},
 ): Promise<PlanSummary> {
   const { db, settings } = context;
-  const { threadIds, olderThan, include, where, limit = Infinity } = request;
+  const { olderThan, include, limit = Infinity } = request;
+  const where = cleanWhere(request.where);
   const reading = await beginReading(context, { olderThan, include, where }, request.asOf);
   const { layouts, catalog, judging } = reading;
+  judging.allLabels = settings.index.some((key) => key !== DEFAULT_LABEL_KEY);
+  const threadIds = await checkChoice(
+    context,
+    layouts,
+    { threadIds: request.threadIds, where },
+    catalog === "readable",
+  );
   const absent = await absentThreads(db, { layouts, threadIds }, judging.withoutCatalog);
   // Which threads come within a limit depends on where the last sweep stopped.
   const resumes = limit < Infinity && !threadIds && catalog === "readable";
-  const cursor = resumes ? await unlessDenied(readCursor(db, "archive", settings.schemas)) : undefined;
+  const cursor = resumes
+    ? await unlessDenied(
+        readCursor(
+          db,
+          "archive",
+          layouts.map(({ schema }) => schema),
+        ),
+      )
+    : undefined;
 
   const totals = noTotals();
   const retained = noSpan();
@@ -67,7 +85,7 @@ export async function plan(
     const threads = page.map((candidate) => {
       const thread = planned(candidate, judging, totals.archive >= limit);
       addThread(totals, thread);
-      coverage.add(candidate.schema, candidate.facts);
+      coverage.add({ ...candidate, threadId: thread.threadId, labels: candidate.labels.labels });
       if (thread.retainUntil) extendSpan(retained, thread.retainUntil, judging.now);
       return thread;
     });
@@ -93,7 +111,11 @@ export async function plan(
   };
 }
 
-function planned({ schema, facts, decision, size }: Candidate, judging: Judging, pastLimit: boolean): PlannedThread {
+function planned(
+  { schema, facts, labels, decision, size }: Candidate,
+  judging: Judging,
+  pastLimit: boolean,
+): PlannedThread {
   const { threadId, state, lastActivity } = facts;
   const { action, reason, cause } =
     pastLimit && decision.action === "archive"
@@ -111,7 +133,9 @@ function planned({ schema, facts, decision, size }: Candidate, judging: Judging,
     rows: going ? totalOf(going.rows) : null,
     bytes: going?.bytes ?? null,
     diskBytes: going?.diskBytes ?? null,
-    retainUntil: going ? retainUntil(schema, facts, judging.rules, judging.now) : null,
+    retainUntil: going
+      ? retainUntil({ schema, threadId, labels: labels.labels }, lastActivity ?? judging.now, judging.rules)
+      : null,
   };
 }
 
@@ -124,7 +148,12 @@ async function foreseeHealing({ db }: Context, { layouts, judging }: Reading, pa
   const { continued } = await db.transaction((tx) => findReturned(tx, layout, ids), { snapshot: true });
   const { choice, rules, now } = judging;
   for (const thread of suspects.filter(({ facts }) => continued.includes(facts.threadId))) {
-    const healed = decide({ ...thread, standing: { ...thread.record, restoredAt: now } }, choice, rules.policy, now);
+    const healed = decide(
+      { ...thread, labels: thread.labels.labels, standing: { ...thread.record, restoredAt: now } },
+      choice,
+      rules.policy,
+      now,
+    );
     if (healed.action === "archive") continue;
     thread.decision = {
       ...healed,

@@ -1,12 +1,16 @@
 import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
 import { setupSql } from "../catalog/setup-sql.js";
+import type { LongTermStore } from "../checkpoints/long-term-store.js";
+import { findLongTermStores } from "../checkpoints/long-term-store.js";
 import { Database } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
 import { ColdthreadError, RefusedError, UsageError } from "../errors.js";
 import { queueSchemaSql } from "../queue/schema.js";
+import { isPattern } from "../settings/patterns.js";
 import type { Settings } from "../settings/settings.js";
 import { quoted } from "../text.js";
 import { PATIENCE } from "./doctor/check.js";
+import { sweptSchemas } from "./schemas.js";
 
 export interface SetupScript {
   role: string;
@@ -18,6 +22,8 @@ export interface SetupScript {
 interface Found {
   role: string;
   version: number;
+  schemas?: string[];
+  stores?: LongTermStore[];
   caveat: string | null;
 }
 
@@ -29,9 +35,18 @@ export async function printSql(settings: Settings, role?: string): Promise<Setup
     return { role, version: 0, caveat: `${error.message}, so this SQL assumes that there is no catalog yet.` };
   });
   const grantee = role ?? found.role;
-  const schemas = [...new Set(settings.schemas)];
+  const schemas = found.schemas ?? settings.schemas.filter((entry) => !isPattern(entry));
   const queue = /^redis/i.test(settings.queueUrl ?? "") ? [] : queueSchemaSql(grantee);
-  const sql = setupSql({ role: grantee, version: found.version, queue, schemas, policy: settings.policy });
+  const sql = setupSql({
+    role: grantee,
+    version: found.version,
+    queue,
+    schemas,
+    policy: settings.policy,
+    labels: settings.labels,
+    erasure: settings.erasure,
+    stores: found.stores ?? [],
+  });
   return { role: grantee, sql, caveat: found.caveat };
 }
 
@@ -44,12 +59,13 @@ async function lookAtDatabase(settings: Settings): Promise<Found> {
   const db = new Database(settings, { ...settings.limits, connectTimeout: PATIENCE });
   try {
     const [{ role } = { role: "" }] = await db.query<{ role: string }>("select current_user as role");
+    const found = { role, schemas: await sweptSchemas({ db, settings }), stores: await findLongTermStores(db) };
     try {
-      return { role, version: await catalogVersion(db), caveat: null };
+      return { ...found, version: await catalogVersion(db), caveat: null };
     } catch (error) {
       if (sqlState(error) !== "42501") throw error;
       const caveat = `${quoted(role)} may not read the catalog, so this SQL assumes that it needs no upgrade.`;
-      return { role, version: CATALOG_VERSION, caveat };
+      return { ...found, version: CATALOG_VERSION, caveat };
     }
   } finally {
     await db.close();

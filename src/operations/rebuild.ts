@@ -2,7 +2,9 @@ import { keyringOf } from "../archive/age/keyring.js";
 import { isRebuilding, setRebuilding } from "../catalog/binding.js";
 import { readFilterHolds } from "../catalog/holds.js";
 import { appendJournal } from "../catalog/journal.js";
+import { addLabelKeys } from "../catalog/labels.js";
 import { KeyError, toProblem } from "../errors.js";
+import { labelKeys } from "../policy/labels.js";
 import type { Context } from "./context.js";
 import { copyJournal } from "./journal/publish.js";
 import { adoptArchives } from "./rebuild/adopt.js";
@@ -12,7 +14,7 @@ import { bringJournalBack } from "./rebuild/journal.js";
 import { adoptObligations, followJournal } from "./rebuild/obligations.js";
 import { addProblem, newReport, type Rebuild, type RebuildReport } from "./rebuild/report.js";
 import { takeOver } from "./rebuild/take-over.js";
-import { reindex } from "./reindex.js";
+import { labelArchives } from "./reindex.js";
 import type { Watch } from "./results/outcomes.js";
 import { keysOfFilters } from "./rules/judge.js";
 
@@ -52,11 +54,12 @@ export async function rebuild(
   return { ...report, inService: !(await isRebuilding(context.db)) };
 }
 
-/** What `reindex` added was only in the catalog. */
+/** What `reindex` read from archives was only in the catalog. */
 async function indexAgain({ context, report, watch }: Rebuild): Promise<void> {
-  const keys = [...context.settings.index, ...keysOfFilters(await readFilterHolds(context.db))];
+  const keys = [...new Set([...labelKeys(context.settings), ...keysOfFilters(await readFilterHolds(context.db))])];
   if (keys.length === 0) return;
-  const { indexed, failures } = await reindex(context, { keys, skipDamaged: true }, watch);
+  await addLabelKeys(context.db, keys);
+  const { indexed, failures } = await labelArchives(context, { lacking: keys }, keys, { ...watch, skipDamaged: true });
   report.reindexed = indexed;
   for (const failure of failures) addProblem(report, failure);
 }

@@ -1,60 +1,107 @@
+import { isDeepStrictEqual } from "node:util";
 import pLimit from "p-limit";
+import { labellingSchema } from "../archive/header.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
+import { commitIntents, lockOpenIntents, recordIntents, settleIntents } from "../catalog/intents.js";
 import { appendJournal } from "../catalog/journal.js";
+import type { Relabelling } from "../catalog/labels.js";
+import { addArchiveLabels, addLabelKeys, noteLabels, readNotedLabels } from "../catalog/labels.js";
+import type { ArchiveFilter } from "../catalog/listing.js";
 import { archivePages, countArchives } from "../catalog/listing.js";
-import { addMetadata } from "../catalog/pins.js";
-import { newestValues, type RootMetadata } from "../checkpoints/archived-metadata.js";
-import type { TableShape } from "../checkpoints/tables.js";
+import { catalogVersion } from "../catalog/migrate.js";
+import type { ArchivedMetadata, FoundLabel } from "../checkpoints/labels.js";
+import { readArchivedLabels, readCheckpointLabels } from "../checkpoints/labels.js";
+import { listedKeys, openLabelLists, readListedLabels } from "../checkpoints/listed-labels.js";
+import type { PerTable, TableShape } from "../checkpoints/tables.js";
 import { splitRows } from "../db/copy-format.js";
 import { NotReadyError, UsageError } from "../errors.js";
+import { addLabels, labelKeys } from "../policy/labels.js";
 import { RowFields } from "../replay/row-fields.js";
+import { readMarker } from "../store/marker.js";
+import { newLabelFileKey } from "../store/object-names.js";
 import type { Context } from "./context.js";
-import { requireCatalog } from "./init.js";
+import { init, requireCatalog } from "./init.js";
+import { newestValues } from "./labels/read-labels.js";
+import type { Source } from "./reading/gather-rows.js";
 import { readPinned } from "./reading/read-pinned.js";
+import { openSource } from "./reading/source.js";
 import { thawsBegun } from "./reading/thaw.js";
 import { explainFailure } from "./restoring/restore-thread.js";
 import { stopsEveryThread } from "./results/outage.js";
-import { addShortfall, failed, noShortfall, type Shortfall, type Watch } from "./results/outcomes.js";
+import type { Shortfall, Watch } from "./results/outcomes.js";
+import { addShortfall, failed, noShortfall } from "./results/outcomes.js";
+import { schemasOf } from "./schemas.js";
+import { requireOwnership, requireOwnMarker } from "./storage/ownership.js";
+import { writeRecord } from "./storage/stored-records.js";
+import { threadIdPages } from "./sweep/candidates.js";
+import { unlessErased } from "./sweep/erased.js";
+import { removeLeftovers } from "./upkeep/clean-up.js";
 
 export interface ReindexRequest {
-  /** The settings' `index` by default. */
+  /** The settings' label keys by default. */
   keys?: string[] | undefined;
-  /** Leave out archives that are known to be damaged, for a caller that has reported them. */
-  skipDamaged?: boolean;
 }
 
 export interface ReindexReport extends Pick<Shortfall, "failed" | "failures"> {
   keys: string[];
-  /** Archives that lacked one of the keys, and now have them all. */
+  /** Archives that had not been read for one of the keys, or that `labels` had more to say of. */
   indexed: number;
+  /** Live threads for which `labels` had more to say. */
+  labelled: number;
   storedBytes: number;
 }
 
 const AT_ONCE = 16;
 
-/** Reads each archive that was never indexed by one of the keys, in every schema, and adds them to its record. */
+/** Records the labels that archives hold for these keys, in every schema, and those that the settings' `labels` give. */
 export async function reindex(
   context: Context,
   request: ReindexRequest = {},
   watch: Watch = {},
 ): Promise<ReindexReport> {
   const { db, settings } = context;
-  const keys = [...new Set(request.keys ?? settings.index)];
+  const keys = [...new Set(request.keys ?? labelKeys(settings))];
   if (keys.length === 0 || keys.some((key) => key === "" || key.includes("\0"))) {
-    throw new UsageError("No metadata key was named", {
+    throw new UsageError("No label key was named", {
       hint: "Add it to `index` in the settings, as in `index: [user_id]`.",
     });
   }
-  await Promise.all([requireCatalog(context), context.store()]);
-  const total = await countArchives(db, { lacking: keys });
+  const listing = listedKeys(settings.labels).some((key) => keys.includes(key));
+  await Promise.all([
+    listing && (await catalogVersion(db)) === 0 ? init(context) : requireCatalog(context),
+    context.store(),
+  ]);
+  await addLabelKeys(db, keys);
+  const report = await labelArchives(context, { lacking: keys }, keys, watch);
+  for (const schema of listing ? await schemasOf(context) : []) {
+    const source = await openSource(context, schema);
+    report.indexed += await recordListedForArchives(context, source, keys, watch.signal);
+    report.labelled += await recordListedForLive(context, source, watch.signal);
+  }
+  return report;
+}
+
+/** Reads each archive that the filter chooses, and adds what its checkpoints say of the keys to its record. */
+export async function labelArchives(
+  context: Context,
+  filter: ArchiveFilter,
+  keys: string[],
+  { onProgress, signal, skipDamaged }: Watch & { skipDamaged?: boolean | undefined } = {},
+): Promise<ReindexReport> {
+  const total = onProgress ? await countArchives(context.db, filter) : null;
   const shortfall = noShortfall();
   let [indexed, storedBytes, fatal] = [0, 0, false];
-  for await (const page of archivePages(db, { lacking: keys })) {
-    const additions: Pick<ArchiveRecord, "key" | "metadata">[] = [];
+  for await (const page of archivePages(context.db, filter)) {
+    const additions: Relabelling[] = [];
     await pLimit(AT_ONCE).map(page, async (archive) => {
-      if (fatal || watch.signal?.aborted || (request.skipDamaged && archive.damage !== null)) return;
+      if (fatal || signal?.aborted || (skipDamaged && archive.damage !== null)) return;
       try {
-        additions.push({ key: archive.key, metadata: await readMetadata(context, archive, keys) });
+        const found = await readLabelsIn(context, archive, keys);
+        additions.push({
+          key: archive.key,
+          ...addLabels(archive, found, keys),
+          metadata: indexedMetadata(newestValues(found), keys),
+        });
         storedBytes += archive.storedBytes;
       } catch (cause) {
         const error = await explainFailure(context, [archive], cause).catch((failure: unknown) => failure);
@@ -65,53 +112,137 @@ export async function reindex(
         );
         fatal ||= await stopsEveryThread(context, error);
       }
-      watch.onProgress?.({ done: indexed + additions.length + shortfall.failed, total, bytes: storedBytes });
+      onProgress?.({ done: indexed + additions.length + shortfall.failed, total, bytes: storedBytes });
     });
     await record(context, keys, additions);
     indexed += additions.length;
-    if (fatal || watch.signal?.aborted) break;
+    if (fatal || signal?.aborted) break;
   }
-  return { keys, indexed, storedBytes, failed: shortfall.failed, failures: shortfall.failures };
+  return { keys, indexed, labelled: 0, storedBytes, failed: shortfall.failed, failures: shortfall.failures };
 }
 
-/** As archiving would have had it: for each key, its value in the newest root checkpoint that has one. */
-async function readMetadata(
-  context: Context,
-  archive: ArchiveRecord,
-  keys: string[],
-): Promise<ArchiveRecord["metadata"]> {
-  const newest = new Map<string, { id: string; value: string }>();
-  let shape: TableShape | undefined;
+/** Null records that a key was looked for. */
+export function indexedMetadata(newest: Record<string, string>, keys: string[]): Record<string, string | null> {
+  return Object.fromEntries(keys.map((key) => [key, Object.hasOwn(newest, key) ? (newest[key] ?? null) : null]));
+}
+
+async function readLabelsIn(context: Context, archive: ArchiveRecord, keys: string[]): Promise<FoundLabel[]> {
+  const found: FoundLabel[] = [];
+  const answered: string[] = [];
+  let tables: PerTable<TableShape> | undefined;
   await readPinned(context, archive, {
     header(header) {
-      shape = header.tables.checkpoints;
+      tables = header.tables;
     },
     async member(table, file) {
-      if (table !== "checkpoints" || !shape) return;
-      const roots: RootMetadata[] = [];
+      if (table === "checkpoint_blobs" || !tables) return;
+      const checkpoints: ArchivedMetadata[] = [];
       for await (const rows of splitRows(file)) {
         for (const row of rows) {
-          const fields = new RowFields(table, shape, row);
-          const json = fields.text("checkpoint_ns") === "" ? fields.bytes("metadata")?.toString() : undefined;
-          if (json !== undefined) roots.push({ id: fields.text("checkpoint_id") ?? "", json });
+          const fields = new RowFields(table, tables[table], row);
+          // The shallow layout has the id only inside the checkpoint.
+          const id =
+            fields.text("checkpoint_id") ?? String(JSON.parse(fields.bytes("checkpoint")?.toString() ?? "{}").id);
+          const json = table === "checkpoints" ? fields.bytes("metadata")?.toString() : undefined;
+          if (json !== undefined) checkpoints.push({ id, namespace: fields.text("checkpoint_ns") ?? "", json });
+          else if (fields.text("channel") === "__resume__") answered.push(id);
         }
       }
-      for (const found of await newestValues(context.db, roots, keys)) {
-        if (found.id >= (newest.get(found.key)?.id ?? "")) newest.set(found.key, found);
-      }
+      if (checkpoints.length > 0) found.push(...(await readArchivedLabels(context.db, checkpoints, keys)));
     },
   });
-  return Object.fromEntries(keys.map((key) => [key, newest.get(key)?.value ?? null]));
+  const [firstAnswer] = answered.sort();
+  const isAnswer = ({ origin, first }: FoundLabel): boolean =>
+    origin === "other" && firstAnswer !== undefined && first > firstAnswer;
+  return found.map((label) => (isAnswer(label) ? { ...label, origin: "answer" } : label));
 }
 
-async function record(
-  { db, author }: Context,
+/** The application may drop its row, and the database may be lost, so these go into the store too. */
+async function recordListedForArchives(
+  context: Context,
+  source: Source,
   keys: string[],
-  additions: Pick<ArchiveRecord, "key" | "metadata">[],
-): Promise<void> {
+  signal?: AbortSignal,
+): Promise<number> {
+  const { db, settings } = context;
+  const lists = await openLabelLists(db, settings.labels, source);
+  let count = 0;
+  for await (const page of archivePages(db, { schemas: [source.schema], current: true })) {
+    if (signal?.aborted) break;
+    const listed = await db.transaction((tx) =>
+      readListedLabels(
+        tx,
+        lists,
+        page.map(({ threadId }) => threadId),
+      ),
+    );
+    const changed = page.flatMap((archive) => {
+      // Listing a key must not make it pass for read.
+      const added = addLabels(
+        archive,
+        listed(archive.threadId),
+        keys.filter((key) => Object.hasOwn(archive.owners, key)),
+      );
+      return isDeepStrictEqual(added, { labels: archive.labels, owners: archive.owners })
+        ? []
+        : { key: archive.key, metadata: {}, ...added, file: newLabelFileKey(archive.key) };
+    });
+    if (changed.length === 0) continue;
+    const store = await context.store();
+    await requireOwnMarker(context, store, await readMarker(store));
+    await requireOwnership(context, store);
+    // As with an archive, an intent lets an erasure or a clean-up find the object whatever becomes of this process.
+    const files = changed.map(({ file }) => file);
+    await recordIntents(db, files);
+    await pLimit(AT_ONCE).map(changed, (added) => writeRecord(context, added.file, labellingSchema, added));
+    await record(context, keys, changed);
+    await removeLeftovers(context, await settleIntents(db, files), { final: false });
+    count += changed.length;
+  }
+  return count;
+}
+
+/** Notes what the lists say of live threads, which then keep it when their row changes or goes. */
+export async function recordListedForLive(
+  { db, settings }: Context,
+  source: Source,
+  signal?: AbortSignal,
+): Promise<number> {
+  const { schema, layout } = source;
+  if (!layout || listedKeys(settings.labels).length === 0) return 0;
+  const lists = await openLabelLists(db, settings.labels, source);
+  let count = 0;
+  for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
+    if (signal?.aborted) break;
+    await unlessErased(db, layout, ids, async (tx, threadIds) => {
+      const listed = await readListedLabels(tx, lists, threadIds);
+      const noted = await readNotedLabels(tx, schema, threadIds);
+      const starts = await readCheckpointLabels(tx, layout, threadIds, []);
+      const threads = threadIds.map((threadId) => {
+        const first = starts.get(threadId)?.start ?? "";
+        const known = (noted.get(threadId) ?? []).filter((label) => label.first >= first);
+        const fresh = listed(threadId).filter(
+          (label) =>
+            !known.some(
+              ({ key, value, origin }) => key === label.key && value === label.value && origin === label.origin,
+            ),
+        );
+        return { threadId, labels: fresh.map((label) => ({ ...label, first })) };
+      });
+      const changed = threads.filter(({ labels }) => labels.length > 0);
+      await noteLabels(tx, schema, changed);
+      count += changed.length;
+    });
+  }
+  return count;
+}
+
+async function record({ db, author }: Context, keys: string[], additions: Relabelling[]): Promise<void> {
   if (additions.length === 0) return;
   await db.transaction(async (tx) => {
-    await addMetadata(tx, additions);
+    const present = await addArchiveLabels(tx, additions);
+    const files = additions.flatMap(({ key, file }) => (present.has(key) && file) || []);
+    await commitIntents(tx, [...(await lockOpenIntents(tx, files))]);
     await appendJournal(tx, author, [{ action: "reindex", details: { keys, archives: additions.length } }]);
   });
 }

@@ -17,6 +17,7 @@ import { chainOf } from "./reading/chain.js";
 import { collector, gatherArchives, gatherRows } from "./reading/gather-rows.js";
 import { openSource } from "./reading/source.js";
 import { startThaw } from "./reading/thaw.js";
+import { chooseThread } from "./selection/choose.js";
 
 /** A thread that has been read. Asking it things reads nothing more. */
 export interface Recording {
@@ -31,11 +32,11 @@ export interface Recording {
 /** Reads a thread's archives and live rows, and journals the reading. Executes nothing and changes no checkpoint. */
 export async function openRecording(
   context: Context,
-  threadId: string,
+  id: string,
   { generation }: { generation?: number | undefined } = {},
 ): Promise<Recording> {
   const { db, settings } = context;
-  const { schema } = settings;
+  const { schema, threadId } = await chooseThread(context, id);
   const source = await openSource(context, schema);
   const all = source.hasCatalog ? await readArchives(db, schema, [threadId]) : [];
   const archives = generation === undefined ? all : chainOf({ schema, threadId }, all, generation).reverse();

@@ -34,6 +34,7 @@ const ACTIONS = new Map<string, [Section, Total?]>([
   ["erase-pending", ["erased"]],
   ["erase-cancelled", ["erased"]],
   ["erase-objects", ["erased"]],
+  ["erase-store", ["erased"]],
   ["notes-erased", ["erased"]],
   ["expire", ["erased", "expired"]],
 ]);

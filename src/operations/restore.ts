@@ -1,5 +1,7 @@
 import pLimit from "p-limit";
-import { type ArchiveFilter, archivePages, countArchives, newestArchive } from "../catalog/listing.js";
+import type { ThreadName } from "../catalog/journal-names.js";
+import { archivePages, newestArchive } from "../catalog/listing.js";
+import { readThreads } from "../catalog/threads.js";
 import { findLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/presence.js";
 import { chunksOf } from "../chunks.js";
@@ -7,7 +9,6 @@ import { Database } from "../db/database.js";
 import { UsageError } from "../errors.js";
 import type { Context } from "./context.js";
 import { requireCatalog } from "./init.js";
-import { requireIndexed } from "./reading/selected-threads.js";
 import { restoreBatch, restoreBatches } from "./restoring/restore-batch.js";
 import { type Restored, restoreThread } from "./restoring/restore-thread.js";
 import { stopsEveryThread } from "./results/outage.js";
@@ -21,25 +22,24 @@ import {
   skipped,
   type Watch,
 } from "./results/outcomes.js";
+import { chooseThreads } from "./selection/choose.js";
+import { bySchema } from "./selection/ids.js";
+import type { LabelCoverage, Selection } from "./selection/select.js";
+import { checkSelection, isNarrowed, openSelection, selectedPages } from "./selection/select.js";
 
 /** Plain JSON, so that it can wait in a queue. */
-export interface RestoreRequest {
-  /** The settings' `schema` by default. */
-  schema?: string;
-  threadIds?: string[];
-  /** Every archived thread but the forgotten ones. */
+export interface RestoreRequest extends Selection {
+  /** Every archived thread but the forgotten ones. Labels or a period alone narrow that. */
   all?: boolean;
-  /** On indexed metadata. Narrows `threadIds`, and alone it narrows `all`. */
-  where?: Record<string, string>;
   generation?: number;
   toUrl?: string;
   toSchema?: string;
   as?: string;
-  /** Skips a named thread that is forgotten by the time its turn comes. */
-  spareForgotten?: boolean;
+  /** Also brings back chats that their users deleted. */
+  evenIfForgotten?: boolean;
 }
 
-export interface RestoreReport extends Shortfall {
+export interface RestoreReport extends Shortfall, LabelCoverage {
   restored: number;
   /** Of those restored, the ones in which a turn had already run without its history. */
   damaged: number;
@@ -52,42 +52,61 @@ const PAGE = 1000;
 /** Restores threads, each whole or not at all. One that fails does not stop the rest. */
 export async function restore(context: Context, request: RestoreRequest, watch: Watch = {}): Promise<RestoreReport> {
   const { settings } = context;
-  const { schema = settings.schema, generation, toSchema = schema } = request;
+  const { generation } = request;
   checkRestoreRequest(request);
   await Promise.all([requireCatalog(context), context.store()]);
   const remote = request.toUrl && request.toUrl !== settings.databaseUrl;
   const db = remote ? new Database({ databaseUrl: request.toUrl }, settings.limits) : undefined;
-  const report: RestoreReport = { restored: 0, ...noShortfall(), damaged: 0, rows: 0, sourceBytes: 0 };
+  const report: RestoreReport = { restored: 0, ...noShortfall(), unlabelled: 0, damaged: 0, rows: 0, sourceBytes: 0 };
   try {
     await db?.query("select");
-    const { total, pages } = await select(context, request, schema, report);
-    const elsewhere = (threadId: string): boolean =>
-      db !== undefined || toSchema !== schema || (request.as ?? threadId) !== threadId;
-    const cause = request.threadIds && !request.spareForgotten ? "asked" : "among others";
+    const chosen = await choose(context, request, report);
+    const total = chosen.length;
+    const cause = request.evenIfForgotten ? "even if forgotten" : request.threadIds ? "asked" : "among others";
     let fatal = false;
-    const note = (outcome: Restored | Skipped | Failed): void => {
-      addOutcome(report, schema, outcome);
-      watch.onProgress?.({ done: report.restored + report.skipped + report.failed, total, bytes: report.sourceBytes });
-    };
-    const restoreOne = async (threadId: string): Promise<void> => {
-      if (fatal || watch.signal?.aborted) return;
-      const to = elsewhere(threadId) ? { db, schema: toSchema, threadId: request.as ?? threadId } : undefined;
-      await restoreThread(context, { schema, threadId, generation, cause, to }).then(note, async (error: unknown) => {
-        note(failed(threadId, error));
-        fatal ||= await stopsEveryThread(context, error);
+    const groups = bySchema(chosen);
+    if (request.toSchema !== undefined && groups.length > 1) {
+      throw new UsageError("The threads are in several schemas, and their ids could collide in one", {
+        hint: "Restore one schema at a time.",
       });
-    };
-    for await (const page of pages) {
-      if (fatal || watch.signal?.aborted) break;
-      const left = new Set(page);
-      const batches = page.length > 1 && !page.some(elsewhere) ? await restoreBatches(context, schema, page) : [];
-      await pLimit(settings.limits.concurrency).map(batches, async (batch) => {
-        for (const outcome of watch.signal?.aborted ? [] : await restoreBatch(context, schema, batch)) {
-          left.delete(outcome.threadId);
-          note(outcome);
-        }
-      });
-      await pLimit(2 * settings.limits.concurrency).map(left, restoreOne);
+    }
+    for (const [schema, threadIds] of groups) {
+      const { toSchema = schema } = request;
+      const elsewhere = (threadId: string): boolean =>
+        db !== undefined || toSchema !== schema || (request.as ?? threadId) !== threadId;
+      const note = (outcome: Restored | Skipped | Failed): void => {
+        addOutcome(report, schema, outcome);
+        watch.onProgress?.({
+          done: report.restored + report.skipped + report.failed,
+          total,
+          bytes: report.sourceBytes,
+        });
+      };
+      const restoreOne = async (threadId: string): Promise<void> => {
+        if (fatal || watch.signal?.aborted) return;
+        const to = elsewhere(threadId) ? { db, schema: toSchema, threadId: request.as ?? threadId } : undefined;
+        await restoreThread(context, { schema, threadId, generation, cause, to }).then(note, async (error: unknown) => {
+          note(failed(threadId, error));
+          fatal ||= await stopsEveryThread(context, error);
+        });
+      };
+
+      const inPlace = !db && toSchema === schema;
+      for (const page of await pagesOf(context, schema, threadIds, inPlace)) {
+        if (fatal || watch.signal?.aborted) break;
+        const left = new Set(page);
+        if (inPlace && !request.threadIds)
+          for (const id of await alreadyLive(context, schema, page))
+            if (left.delete(id)) note(skipped(id, "it is already live"));
+        const batches = page.length > 1 && !page.some(elsewhere) ? await restoreBatches(context, schema, page) : [];
+        await pLimit(settings.limits.concurrency).map(batches, async (batch) => {
+          for (const outcome of watch.signal?.aborted ? [] : await restoreBatch(context, schema, batch)) {
+            left.delete(outcome.threadId);
+            note(outcome);
+          }
+        });
+        await pLimit(2 * settings.limits.concurrency).map(left, restoreOne);
+      }
     }
     return report;
   } finally {
@@ -106,12 +125,15 @@ function addOutcome(report: RestoreReport, schema: string, outcome: Restored | S
   report.sourceBytes += outcome.sourceBytes;
 }
 
-export function checkRestoreRequest({ threadIds, all, where, generation, as, toSchema, toUrl }: RestoreRequest): void {
+export function checkRestoreRequest(request: RestoreRequest): void {
+  const { all, generation, as, toSchema, toUrl } = request;
+  const { threadIds, where, since, until } = checkSelection(request);
   const refuse = (message: string, hint: string): never => {
     throw new UsageError(message, { hint });
   };
   if (all && threadIds) refuse("--all cannot be combined with thread ids", "Give one or the other.");
-  if (!all && !threadIds && !where) refuse("No thread was named", "Give thread ids, --threads-from, --where or --all.");
+  if (!all && !threadIds && !where && !since && !until)
+    refuse("No thread was named", "Give thread ids, --threads-from, --where or --all.");
   if ((as !== undefined || generation !== undefined) && threadIds?.length !== 1) {
     refuse("--as and --generation apply to a single thread", "Name exactly one.");
   }
@@ -124,48 +146,45 @@ export function checkRestoreRequest({ threadIds, all, where, generation, as, toS
   }
 }
 
-async function select(
-  context: Context,
-  request: RestoreRequest,
-  schema: string,
-  report: RestoreReport,
-): Promise<{ total: number; pages: AsyncIterable<string[]> | Iterable<string[]> }> {
-  const { threadIds, where } = request;
-  if (threadIds && !where) {
-    const ids = [...new Set(threadIds)];
-    return { total: ids.length, pages: chunksOf(ids, PAGE) };
+/** Named threads as given. Otherwise those that have an archive; with no condition the catalog alone knows them. */
+async function choose(context: Context, request: RestoreRequest, coverage: LabelCoverage): Promise<ThreadName[]> {
+  const selection = checkSelection(request);
+  if (selection.threadIds) {
+    const { threads, unknown, unlabelled } = await chooseThreads(context, selection);
+    coverage.unlabelled = unlabelled;
+    return [...threads, ...unknown];
   }
-  const filter: ArchiveFilter = { schemas: [schema], threadIds, where, current: true };
-  await requireIndexed(context, filter);
-  return {
-    total: await countArchives(context.db, filter),
-    pages: cataloguedThreads(context, request, schema, filter, report),
-  };
+  const chosen: ThreadName[] = [];
+  const parts = await openSelection(context, selection);
+  const pages =
+    selection.where || isNarrowed(selection)
+      ? selectedPages(context, parts, coverage)
+      : archivePages(context.db, { schemas: parts.map(({ source }) => source.schema), current: true });
+  for await (const page of pages)
+    for (const { schema, threadId, generation } of page) if (generation !== null) chosen.push({ schema, threadId });
+  return chosen;
 }
 
-async function* cataloguedThreads(
-  { db }: Context,
-  request: RestoreRequest,
-  schema: string,
-  filter: ArchiveFilter,
-  report: RestoreReport,
-): AsyncGenerator<string[]> {
-  const inPlace = !request.toUrl && (request.toSchema ?? schema) === schema;
-  const layout = inPlace ? await findLayout(db, schema) : null;
-  // Missing tables are made from the first archive, and the newest is the likeliest to have every column.
-  const newest = layout ? undefined : await newestArchive(db, filter);
-  const first = newest?.status === "forgotten" ? undefined : newest?.threadId;
-  if (first !== undefined) yield [first];
-  for await (const page of archivePages(db, filter)) {
-    const liveIds = page.filter(({ status }) => status === "live").map(({ threadId }) => threadId);
-    const present = layout ? await db.transaction((tx) => threadsWithRows(tx, layout, liveIds)) : undefined;
-    const wanted: string[] = [];
-    for (const { threadId, status } of page.filter((archive) => archive.threadId !== first)) {
-      if (status === "forgotten" && !request.threadIds)
-        addShortfall(report, schema, skipped(threadId, "it is forgotten"));
-      else if (present?.has(threadId)) addShortfall(report, schema, skipped(threadId, "it is already live"));
-      else wanted.push(threadId);
-    }
-    yield wanted;
-  }
+/** Missing tables are made from the first archive, and the newest is the likeliest to have every column. */
+async function pagesOf({ db }: Context, schema: string, threadIds: string[], inPlace: boolean): Promise<string[][]> {
+  if (threadIds.length === 1 || (inPlace && (await findLayout(db, schema)))) return [...chunksOf(threadIds, PAGE)];
+  const newest = await newestArchive(db, {
+    schemas: [schema],
+    threadIds,
+    current: true,
+    statuses: ["live", "archived", "trimmed"],
+  });
+  return [
+    ...(newest ? [[newest.threadId]] : []),
+    ...chunksOf(
+      threadIds.filter((id) => id !== newest?.threadId),
+      PAGE,
+    ),
+  ];
+}
+
+async function alreadyLive({ db }: Context, schema: string, threadIds: string[]): Promise<Set<string>> {
+  const [layout, recordOf] = [await findLayout(db, schema), await readThreads(db, schema, threadIds)];
+  const live = threadIds.filter((id) => recordOf(id).status === "live");
+  return layout && live.length > 0 ? db.transaction((tx) => threadsWithRows(tx, layout, live)) : new Set();
 }

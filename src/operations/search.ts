@@ -1,22 +1,21 @@
 import pLimit from "p-limit";
 import { appendJournal } from "../catalog/journal.js";
-import type { ArchiveFilter } from "../catalog/listing.js";
 import { chunksOf } from "../chunks.js";
 import { type SearchResult, searchRows } from "../replay/search.js";
 import { ThreadRows } from "../replay/thread-rows.js";
 import type { Context } from "./context.js";
 import { gatherRows, type Source } from "./reading/gather-rows.js";
-import { requireIndexed, selectedThreads } from "./reading/selected-threads.js";
-import { openSource } from "./reading/source.js";
 import { stopsEveryThread } from "./results/outage.js";
 import { addShortfall, failed, noShortfall, type Shortfall, type Watch } from "./results/outcomes.js";
+import type { LabelCoverage, SchemaSelection, Selection } from "./selection/select.js";
+import { openSelection, selectedPages } from "./selection/select.js";
 
 export interface SearchHit extends SearchResult {
   schema: string;
   threadId: string;
 }
 
-export interface SearchReport extends Pick<Shortfall, "failed" | "failures"> {
+export interface SearchReport extends Pick<Shortfall, "failed" | "failures">, LabelCoverage {
   searched: number;
   found: number;
   /** Threads with a value that could not be read, where the text may be unseen. */
@@ -38,7 +37,7 @@ const MATCHES_A_THREAD = 5;
 export async function search(
   context: Context,
   text: string,
-  filter: ArchiveFilter,
+  selection: Selection,
   { onHit, onProgress, signal }: SearchOptions,
 ): Promise<SearchReport> {
   const { db, settings } = context;
@@ -46,18 +45,15 @@ export async function search(
     searchRows(rows, text, { aesKey: settings.langgraphAesKey, limit: MATCHES_A_THREAD });
   // Refuses a bad text or key before any thread is read.
   look(new ThreadRows());
-  const sources = await Promise.all((filter.schemas ?? settings.schemas).map((schema) => openSource(context, schema)));
-  const hasCatalog = sources.some((source) => source.hasCatalog);
+  const parts = await openSelection(context, selection);
+  const hasCatalog = parts.some(({ source }) => source.hasCatalog);
   if (hasCatalog) {
-    // Live threads can be filtered by any key, so only an archive that lacks it is an obstacle.
-    const scope = { ...filter, schemas: sources.map(({ schema }) => schema) };
-    await requireIndexed({ ...context, settings: { ...settings, index: Object.keys(filter.where ?? {}) } }, scope);
     // The text itself may be a quotation, and the catalog keeps none.
     await appendJournal(db, context.author, [{ action: "search" }]);
   }
 
   const shortfall = noShortfall();
-  const counts = { searched: 0, found: 0, incomplete: 0 };
+  const counts = { searched: 0, found: 0, incomplete: 0, unlabelled: 0 };
   let fatal = false;
   const searchThread = async (source: Source, threadId: string): Promise<SearchHit[]> => {
     if (fatal || signal?.aborted) return [];
@@ -74,7 +70,7 @@ export async function search(
       onProgress?.({ done: counts.searched + shortfall.failed, total: null, bytes: 0 });
     }
   };
-  for await (const { source, threadIds } of strides(context, sources, filter)) {
+  for await (const { source, threadIds } of strides(context, parts, counts)) {
     const hits = (await pLimit(AT_ONCE).map(threadIds, (threadId) => searchThread(source, threadId))).flat();
     const entries = hits.map(({ schema, threadId }) => ({ action: "search-hit", thread: { schema, threadId } }));
     if (hasCatalog) await appendJournal(db, context.author, entries);
@@ -86,13 +82,14 @@ export async function search(
 }
 
 async function* strides(
-  { db }: Context,
-  sources: Source[],
-  filter: ArchiveFilter,
+  context: Context,
+  parts: SchemaSelection[],
+  coverage: LabelCoverage,
 ): AsyncGenerator<{ source: Source; threadIds: string[] }> {
-  for (const source of sources) {
-    for await (const ids of selectedThreads(db, source, filter)) {
-      for (const threadIds of chunksOf(ids, STRIDE)) yield { source, threadIds };
+  for (const part of parts) {
+    for await (const page of selectedPages(context, [part], coverage)) {
+      for (const threads of chunksOf(page, STRIDE))
+        yield { source: part.source, threadIds: threads.map(({ threadId }) => threadId) };
     }
   }
 }

@@ -7,6 +7,7 @@ import { DAY } from "../settings/duration.js";
 import type { Settings } from "../settings/settings.js";
 import type { Context } from "./context.js";
 import { beginReading, type Reading } from "./plan/reading.js";
+import { schemasOf } from "./schemas.js";
 import { type Census, countThread, emptyCensus, type Tally } from "./stats/census.js";
 import { candidatePages } from "./sweep/candidates.js";
 import { measureTables } from "./sweep/disk.js";
@@ -60,7 +61,7 @@ export async function stats(context: Context, onCount?: (threads: number) => voi
   const { census, orphans } = await takeCensus(context, reading, onCount);
   const { begunLast30Days, withoutCheckpoint, ...threads } = census;
   const readable = catalog === "readable";
-  const archived = readable ? await readArchiveTotals(db, settings.schemas) : null;
+  const archived = readable ? await readArchiveTotals(db, await schemasOf(context)) : null;
   const recorded = (readable && (await unlessDenied(readRecordedSizes(db, RECORDED_SIZES)))) || [];
   const bytes = bytesOnDisk(sizes);
   return {

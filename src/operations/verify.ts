@@ -1,16 +1,13 @@
 import pLimit from "p-limit";
 import { type ArchiveId, type ArchiveRecord, type Check, recordChecks } from "../catalog/archives.js";
 import { appendJournal } from "../catalog/journal.js";
-import { type ArchiveFilter, archivePages, countArchives } from "../catalog/listing.js";
-import { readThreads } from "../catalog/threads.js";
+import { archivePages, countArchives } from "../catalog/listing.js";
 import { DamagedError, NotReadyError, toProblem } from "../errors.js";
 import type { Context } from "./context.js";
-import { requireCatalog } from "./init.js";
-import { noSuchArchive } from "./reading/chain.js";
 import { damageOf, readWithoutMarking } from "./reading/read-pinned.js";
-import { requireIndexed } from "./reading/selected-threads.js";
 import { stopsEveryThread } from "./results/outage.js";
 import { addShortfall, failed, LISTED, noShortfall, type Shortfall, type Watch } from "./results/outcomes.js";
+import { namedArchives } from "./selection/choose.js";
 
 export interface VerifyRequest {
   /** Every generation of these threads. Without them, every archive of the settings' schemas. */
@@ -34,16 +31,9 @@ const AT_ONCE = 16;
 
 /** Reads archives back whole, checks them against the catalog, and records the verdicts. */
 export async function verify(context: Context, request: VerifyRequest = {}, watch: Watch = {}): Promise<VerifyReport> {
-  const { db, settings } = context;
+  const { db } = context;
   const { threadIds, where, sample = 1 } = request;
-  await requireCatalog(context);
-  if (threadIds) {
-    const recordOf = await readThreads(db, settings.schema, threadIds);
-    const threadId = threadIds.find((id) => recordOf(id).newestGeneration === 0);
-    if (threadId !== undefined) throw noSuchArchive({ schema: settings.schema, threadId });
-  }
-  const filter: ArchiveFilter = { schemas: threadIds ? [settings.schema] : settings.schemas, threadIds, where };
-  await requireIndexed(context, filter);
+  const filter = await namedArchives(context, { threadIds, where });
   const population = await countArchives(db, filter);
   const total = Math.ceil(population * sample - 1e-9);
   const pages = sample < 1 ? sampled(archivePages(db, filter), population, total) : archivePages(db, filter);

@@ -8,7 +8,7 @@ export interface Choice {
   olderThan?: number;
   /** States to archive although their age is `never`. */
   include?: ThreadState[] | "all";
-  /** Metadata that a thread must have. */
+  /** Labels that a thread must have. */
   where?: Record<string, string>;
 }
 

@@ -1,8 +1,10 @@
 import type { ThreadFacts } from "../checkpoints/facts.js";
+import type { Labels } from "../checkpoints/labels.js";
 import { DAY, formatDuration } from "../settings/duration.js";
 import { type Age, type Policy, type PolicyRule, THREAD_STATES, type ThreadState } from "../settings/settings.js";
 import type { Choice } from "./choice.js";
-import { matchesWhere, matchingRule } from "./match.js";
+import { hasLabels } from "./labels.js";
+import { matchingRules } from "./match.js";
 import { consultTable } from "./table.js";
 
 /** What the catalog knows about a thread. */
@@ -16,6 +18,7 @@ export interface Standing {
 export interface Candidate {
   schema: string;
   facts: ThreadFacts;
+  labels: Labels;
   standing: Standing;
 }
 
@@ -33,13 +36,26 @@ export interface Decision {
 
 /** Whether a thread goes. Each check can only keep it; it goes when none does. */
 export function decide(thread: Candidate, choice: Choice, policy: Policy, now: Date): Decision {
-  const { facts, standing } = thread;
-  if (!matchesWhere(facts, choice.where)) return decision("filtered", "does not match --where");
+  const { schema, facts, labels, standing } = thread;
+  if (!hasLabels(labels, choice.where)) return decision("filtered", "does not match --where");
   if (standing.held) return decision("held", "under a legal hold");
   const timeless = choice.olderThan === 0;
   if (timeless && choice.include === "all") return decision("due", `${facts.state}, every thread was asked for`);
 
-  const rule = matchingRule(thread.schema, facts, policy);
+  const rules = matchingRules({ schema, threadId: facts.threadId, labels }, policy);
+  return rules
+    .map((rule) => decideByRule(thread, rule, choice, policy, now))
+    .reduce((chosen, other) => (chosen.action === "keep" ? chosen : other));
+}
+
+function decideByRule(
+  { facts, standing }: Candidate,
+  rule: PolicyRule | undefined,
+  choice: Choice,
+  policy: Policy,
+  now: Date,
+): Decision {
+  const timeless = choice.olderThan === 0;
   const ruleNote = rule ? ` (rule ${rule.name ?? policy.rules.indexOf(rule) + 1})` : "";
   const because = (cause: Cause, detail: string): Decision => decision(cause, `${facts.state}, ${detail}${ruleNote}`);
 

@@ -1,16 +1,19 @@
 import type { Retention } from "../settings/settings.js";
+import type { Where } from "../settings/where.js";
+import type { LabelMatch, ThreadLabels } from "./labels.js";
+import { matchLabels } from "./labels.js";
 
 /** Whether a legal hold forbids this. A copy removes nothing, and is how a hold protects a live thread. */
 export function isFrozenByHold(action: "archive" | "copy" | "trim" | "forget", { archiveHeld }: Retention): boolean {
   return action !== "copy" && !(action === "archive" && archiveHeld);
 }
 
-/** Whether an archive's indexed metadata matches a filter. `unknown` if that turns on a key that it lacks. */
-export function archiveMatches(
-  metadata: Record<string, string | null>,
-  filter: Record<string, string>,
-): boolean | "unknown" {
-  const known = Object.entries(filter).filter(([key]) => Object.hasOwn(metadata, key));
-  if (known.some(([key, value]) => metadata[key] !== value)) return false;
-  return known.length === Object.keys(filter).length || "unknown";
+/** The filters that hold a thread, and those that cannot tell. One that an unread archive may match holds it. */
+export function judgeFilters<Filter extends { filter: Where }>(
+  thread: ThreadLabels,
+  filters: Filter[],
+): { holding: Filter[]; undecided: Filter[] } {
+  const those = (...matches: LabelMatch[]): Filter[] =>
+    filters.filter(({ filter }) => matches.includes(matchLabels(thread, filter)));
+  return { holding: those("yes", "unread"), undecided: those("unlabelled") };
 }

@@ -1,26 +1,33 @@
-import type { ThreadFacts } from "../checkpoints/facts.js";
-import type { Policy, PolicyRule, Settings } from "../settings/settings.js";
-import type { Choice } from "./choice.js";
+import type { Labels } from "../checkpoints/labels.js";
+import { valuesOf } from "../checkpoints/labels.js";
+import type { Policy, PolicyRule } from "../settings/settings.js";
+import { hasLabels, ruleKeys } from "./labels.js";
 
-export function matchesWhere(
-  facts: { metadata: Record<string, string | null> },
-  where: Record<string, string> = {},
-): boolean {
-  return Object.entries(where).every(([key, value]) => facts.metadata[key] === value);
+/** What a rule can ask of a thread. */
+export interface Ruled {
+  schema: string;
+  threadId: string;
+  labels: Labels;
 }
 
-/** The first rule whose every condition the thread meets. */
-export function matchingRule(schema: string, facts: ThreadFacts, policy: Policy): PolicyRule | undefined {
-  return policy.rules.find(
+/**
+ * Each value that a thread has had earns the first rule that it matches, or else the defaults, given as undefined.
+ * A thread with one value for each key has exactly one.
+ */
+export function matchingRules({ schema, threadId, labels }: Ruled, policy: Policy): (PolicyRule | undefined)[] {
+  const rules = policy.rules.filter(
     ({ match }) =>
       (match.schema === undefined || match.schema === schema) &&
-      facts.threadId.startsWith(match.prefix ?? "") &&
-      matchesWhere(facts, match.metadata),
+      threadId.startsWith(match.prefix ?? "") &&
+      hasLabels(labels, match.metadata),
   );
-}
-
-/** The metadata keys that facts must carry for the rules, the index and `--where` to see them. */
-export function metadataKeys(settings: Pick<Settings, "policy" | "index">, choice: Choice = {}): string[] {
-  const ofRules = settings.policy.rules.flatMap(({ match }) => Object.keys(match.metadata ?? {}));
-  return [...new Set([...ofRules, ...settings.index, ...Object.keys(choice.where ?? {})])];
+  if (rules.length === 0) return [undefined];
+  let choices: Labels[] = [{}];
+  for (const key of ruleKeys({ ...policy, rules })) {
+    // Values that no rule names all earn the same, so one stands for them.
+    const isNamed = (value: string): boolean => rules.some(({ match }) => match.metadata?.[key] === value);
+    const values = new Set(valuesOf(labels, key).map((value) => (isNamed(value) ? value : "")));
+    choices = choices.flatMap((choice) => [...values].map((value) => ({ ...choice, [key]: [value] })));
+  }
+  return [...new Set(choices.map((choice) => rules.find(({ match }) => hasLabels(choice, match.metadata))))];
 }

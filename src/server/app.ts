@@ -3,6 +3,8 @@ import { RESPONSE_ALREADY_SENT } from "@hono/node-server/utils/response";
 import { Hono } from "hono";
 import { UnavailableError, UsageError } from "../errors.js";
 import { type Context, inSchema } from "../operations/context.js";
+import { chooseThread } from "../operations/selection/choose.js";
+import { matchesPattern } from "../settings/patterns.js";
 import { quoted } from "../text.js";
 import { type Caller, requirePermission } from "./access/gate.js";
 import { ROUTES, type Route, type RouteName } from "./api/routes.js";
@@ -82,8 +84,10 @@ async function dispatch(
 
   const query = readQuery(route, url);
   const body = await readBody(route, request);
-  const id = readId(route, url, query, body);
-  const context = contextFor(services.context, caller, { ...query, ...body });
+  const given = readId(route, url, query, body);
+  const scope = contextFor(services.context, caller, { ...query, ...body });
+  const thread = route.path.includes("{id}") ? await chooseThread(scope, given) : undefined;
+  const [context, id] = thread ? [inSchema(scope, thread.schema), thread.threadId] : [scope, given];
   const call = { ...services, context, caller, id, query, body, url, request, response };
   const answer = await (HANDLERS[name] as (call: unknown) => unknown)(
     call satisfies Record<keyof Call<RouteName>, unknown>,
@@ -92,15 +96,19 @@ async function dispatch(
   return answer instanceof Response ? answer : jsonReply(request, answer);
 }
 
+/** With no schema named, a selection covers all of the server's. */
 function contextFor(context: Context, caller: Caller | null, given: { schema?: string; case?: string }): Context {
   const { schema: usual, schemas } = context.settings;
-  const { schema = usual } = given;
-  if (schema !== usual && !schemas.includes(schema)) {
+  const { schema } = given;
+  if (schema !== undefined && schema !== usual && !schemas.some((entry) => matchesPattern(entry, schema))) {
     throw new UsageError(`This server does not serve the schema ${quoted(schema)}`, {
       hint: "Add it to `schemas` in the settings.",
     });
   }
-  return { ...inSchema(context, schema), author: { actor: caller?.name ?? "nobody", case: given.case } };
+  return {
+    ...(schema === undefined ? context : inSchema(context, schema)),
+    author: { actor: caller?.name ?? "nobody", case: given.case },
+  };
 }
 
 async function answerAndLog(

@@ -3,6 +3,7 @@ import { UsageError } from "../errors.js";
 import { describeIssue, explain } from "./explain.js";
 import { readSettingsFile, type SettingsFile } from "./file.js";
 import { formatPath, isSection, type KeyPath } from "./key-path.js";
+import { isPattern } from "./patterns.js";
 import { type SettingsInput, settingsSchema } from "./schema.js";
 import type { Settings } from "./settings.js";
 import { closest, spelledOut } from "./wording.js";
@@ -38,7 +39,19 @@ const VARIABLES = {
 const FLAGS = { databaseUrl: "--database-url", store: "--store", queueUrl: "--queue-url", schema: "--schema" };
 
 /** These may stand with nothing under them, as when their keys are commented out. */
-const MAY_BE_BARE = ["policy", "retention", "limits", "s3", "afterSweep", "scrub", "prices", "index", "allowTriggers"];
+const MAY_BE_BARE = [
+  "policy",
+  "retention",
+  "limits",
+  "s3",
+  "afterSweep",
+  "scrub",
+  "prices",
+  "index",
+  "labels",
+  "erasure",
+  "allowTriggers",
+];
 
 /** Flags beat overrides, then the environment, then the file, then `DATABASE_URL`. Throws a `UsageError`. */
 export function loadSettings(input: LoadInput = {}): Settings {
@@ -65,13 +78,14 @@ export function loadSettings(input: LoadInput = {}): Settings {
   if (!result.success) throw explain(result.error.issues, (path) => sourceOf(path).locate(path));
 
   const { schema: named, schemas: listed, ...rest } = result.data;
-  const schema = named ?? (listed?.length === 1 ? listed[0] : undefined) ?? "public";
+  const schema = named ?? (listed?.length === 1 ? listed.find((name) => !isPattern(name)) : undefined) ?? "public";
   const narrowed = named !== undefined && layers.indexOf(sourceOf(["schema"])) > layers.indexOf(sourceOf(["schemas"]));
   const pathOf = (key: "ageIdentityFile" | "ageOldIdentityFile"): string | undefined =>
     rest[key] && resolve(file && sourceOf([key]) === fromFile ? dirname(file.path) : cwd, rest[key]);
   return {
     ...rest,
     schema,
+    schemaIsNamed: named !== undefined,
     schemas: listed && !narrowed ? listed : [schema],
     ageIdentityFile: pathOf("ageIdentityFile"),
     ageOldIdentityFile: pathOf("ageOldIdentityFile"),

@@ -16,9 +16,10 @@ import {
   timeout,
   url,
 } from "./fields.js";
+import { idPatternFault, keyOf } from "./patterns.js";
 import { ROLES } from "./roles.js";
 import { parseCron, parseTimeZone } from "./schedule.js";
-import { PACES, type PolicyRule, THREAD_STATES } from "./settings.js";
+import { DEFAULT_LABEL_KEY, PACES, type PolicyRule, THREAD_STATES } from "./settings.js";
 
 const because = (error: string, hint: string, ...path: string[]): z.core.$ZodCustomParams => ({
   error,
@@ -31,7 +32,7 @@ const match = z
   .strictObject({
     prefix: text.optional().describe("The thread id starts with this."),
     schema: sqlName.optional().describe("The thread is in this schema."),
-    metadata: z.record(text, metadataValue).optional().describe("The newest checkpoint's metadata has these values."),
+    metadata: z.record(text, metadataValue).optional().describe("The thread has these labels."),
   })
   .refine(
     ({ prefix, schema, metadata = {} }) =>
@@ -78,6 +79,51 @@ const policy = z.strictObject({
   restAfterRestore: period.prefault("7d").describe("How long sweeps leave a restored thread alone."),
   rules: z.array(rule).prefault([]).describe("Other ages and retention for some threads. The first match applies."),
   table: table.optional().describe("The application's own table of threads, which must agree as well."),
+});
+
+const tableName = {
+  schema: sqlName.optional().describe("Its schema; by default, the thread's."),
+  name: sqlName.describe("Its name, without schema or SQL quotes."),
+  id: sqlName.prefault("thread_id").describe("The column of thread ids."),
+};
+
+const labels = z.strictObject({
+  table: z
+    .strictObject({
+      ...tableName,
+      columns: z
+        .record(text, sqlName)
+        .refine((columns) => Object.keys(columns).length > 0, because("is empty", "Write it as { user_id: customer }."))
+        .describe("The column that holds each label key's value."),
+    })
+    .optional()
+    .describe("A table or view of the application that says whose each thread is."),
+  idPattern: parsed(text, (pattern) => {
+    const fault = idPatternFault(pattern);
+    return fault ? refuse(fault, 'Write it as "{user_id}:*", in quotes.') : pattern;
+  })
+    .optional()
+    .describe("Where labels stand in a thread id, such as `{user_id}:*`."),
+});
+
+const segment = z.string({ error: 'must be text; put a key in quotes, as "{user_id}"' }).pipe(text);
+
+const namespace = z
+  .array(segment)
+  .refine(
+    (segments) => segments.some((each) => keyOf(each) !== undefined),
+    because("names no key, so it would be everyone's", 'Write it as [memories, "{user_id}"].'),
+  );
+
+const erasure = z.strictObject({
+  store: z
+    .array(namespace)
+    .prefault([])
+    .describe("A person's namespaces in LangGraph's long-term store. All below them goes too."),
+  tables: z
+    .array(z.strictObject(tableName))
+    .prefault([])
+    .describe("The application's tables whose rows go with an erased thread."),
 });
 
 const retention = z.strictObject({
@@ -195,13 +241,15 @@ export const settingsSchema = z.strictObject({
     .describe("Redis, or a direct Postgres connection, for the queue; by default, `databaseUrl`."),
   schema: sqlName
     .optional()
-    .describe("The schema that commands act on; by default `public`, or the only one in `schemas`."),
+    .describe(
+      "The schema that a thread id means if several have it; by default `public`, or the only one in `schemas`.",
+    ),
   schemas: z
     .array(sqlName)
     .min(1, "is empty")
     .transform(unique)
     .optional()
-    .describe("The schemas that a sweep covers; by default, `schema` alone."),
+    .describe("The schemas that commands cover, where `*` matches any text; by default, `schema` alone."),
   ageIdentityFile: text.optional().describe("An `age` identity file. New archives are encrypted to each key in it."),
   ageOldIdentityFile: text.optional().describe("An identity file of retired keys, which only open what is there."),
   ageRecipients: z
@@ -215,8 +263,10 @@ export const settingsSchema = z.strictObject({
   index: z
     .array(text)
     .transform(unique)
-    .prefault([])
-    .describe("Metadata keys copied into the catalog, for `list --where`."),
+    .prefault([DEFAULT_LABEL_KEY])
+    .describe("The label keys, which `--where` can use on live and archived threads."),
+  labels: labels.prefault({}).describe("Further sources of labels, for threads that do not carry theirs."),
+  erasure: erasure.prefault({}).describe("What else holds a person's data."),
   allowTriggers: z
     .array(sqlName)
     .prefault([])

@@ -16,16 +16,28 @@ export interface PolicyRule {
 }
 
 /** The application's own table of threads. */
-export interface ApplicationTable {
-  /** Defaults to the schema being swept. */
-  schema?: string;
-  name: string;
-  id: string;
+export interface ApplicationTable extends ThreadTable {
   status?: string;
   updatedAt?: string;
   states: Record<string, ThreadState>;
   /** What becomes of a thread that the table does not list: kept, or judged by its checkpoints alone. */
   unlisted: "keep" | "checkpoints";
+}
+
+/** A table of the application that has a column of thread ids. */
+export interface ThreadTable {
+  /** Defaults to the thread's schema. */
+  schema?: string;
+  name: string;
+  id: string;
+}
+
+export const DEFAULT_LABEL_KEY = "user_id";
+
+export interface LabelSources {
+  /** `columns` gives each key's column. */
+  table?: ThreadTable & { columns: Record<string, string> };
+  idPattern?: string;
 }
 
 export interface Policy extends Record<ThreadState, Age> {
@@ -107,7 +119,9 @@ export interface Settings {
   queueUrl?: string;
   /** The schema that commands on single threads act on. */
   schema: string;
-  /** The schemas that a sweep covers: `[schema]` unless the file lists several and nothing overrides it. */
+  /** Whether `schema` was given, and is no default. */
+  schemaIsNamed: boolean;
+  /** `[schema]` unless the file lists several and nothing overrides it. An entry may be a pattern: see `schemasOf`. */
   schemas: string[];
   /** New objects are encrypted to each of its keys. */
   ageIdentityFile?: string;
@@ -120,8 +134,11 @@ export interface Settings {
   retention: Retention;
   /** With none, workers sweep only when asked. */
   schedule?: { cron: string; timezone: string; stopAfter?: number; pace?: Pace };
-  /** Checkpoint metadata keys that are copied into the catalog, for `list --where`. */
+  /** The label keys, besides those that rules and `labels` name. */
   index: string[];
+  labels: LabelSources;
+  /** A segment of a namespace is fixed text or a `{key}`. */
+  erasure: { store: string[][]; tables: ThreadTable[] };
   /** Delete triggers on LangGraph's tables that are known to destroy nothing. */
   allowTriggers: string[];
   limits: Limits;

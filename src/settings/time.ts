@@ -22,3 +22,14 @@ export function parseTime(text: string, what: string): Date {
   if (Number.isNaN(time.getTime()) || new Date(`${local}Z`).toJSON() !== `${local}Z`) refuse("does not exist");
   return time;
 }
+
+export function requirePeriod({ since, until }: { since?: Date | undefined; until?: Date | undefined }): void {
+  if (Number.isNaN(since?.getTime()) || Number.isNaN(until?.getTime())) {
+    throw new UsageError("The period has a time that is no date", { hint: "Write it as 2026-03-31." });
+  }
+  if (since && until && since >= until) {
+    throw new UsageError("The period does not end after it starts", {
+      hint: "For one day, give the next day as its end.",
+    });
+  }
+}

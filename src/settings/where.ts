@@ -1,22 +1,49 @@
 import { UsageError } from "../errors.js";
+import { printable } from "../text.js";
 import { quote } from "./wording.js";
 
-/** The conditions of `--where KEY=VALUE`. The value is everything after the first `=`, exactly as given. */
-export function parseWhere(pairs: string[]): Record<string, string> {
+/** Labels that a thread must all have. */
+export type Where = Record<string, string>;
+
+/** The conditions of `--where KEY=VALUE`. The value is everything after the first `=`. */
+export function parseWhere(pairs: string[]): Where {
+  return whereOf(
+    pairs.map((pair) => {
+      const split = pair.indexOf("=");
+      if (split > 0 && !/[!<>]\s*$/.test(pair.slice(0, split))) return [pair.slice(0, split), pair.slice(split + 1)];
+      throw new UsageError(`--where: ${quote(pair)} is not KEY=VALUE`, {
+        hint: "Write it as --where tenant=acme. Only equality can be tested.",
+      });
+    }),
+  );
+}
+
+/** Without the spaces that come with pasting. Undefined if there is no condition. */
+export function cleanWhere(where: Where | undefined): Where | undefined {
+  const pairs = Object.entries(where ?? {});
+  return pairs.length > 0 ? whereOf(pairs) : undefined;
+}
+
+export function describeWhere(where: Where): string {
+  return printable(
+    Object.entries(where)
+      .map((pair) => pair.join("="))
+      .join(" and "),
+  );
+}
+
+function whereOf(pairs: [string, string][]): Where {
   const where = new Map<string, string>();
   for (const pair of pairs) {
-    const split = pair.indexOf("=");
-    const key = pair.slice(0, split);
-    const value = pair.slice(split + 1);
-    if (split < 1 || /^\s|[\s!<>]$/.test(key)) {
-      throw new UsageError(`--where: ${quote(pair)} is not KEY=VALUE`, {
-        hint: "Write it as --where tenant=acme, with no space before the =. Only equality can be tested.",
+    const [key = "", value = ""] = pair.map((text) => String(text).trim());
+    if (key === "" || value === "") {
+      throw new UsageError(key ? `The label ${quote(key)} is given no value` : "A label is given no key", {
+        hint: "Give both, as in user_id=u42. A shell variable may be unset.",
       });
     }
+    if (`${key}${value}`.includes("\0")) throw new UsageError("A label holds a NUL character", { hint: "Remove it." });
     if (where.has(key) && where.get(key) !== value) {
-      throw new UsageError(`--where: ${quote(key)} is given two values, and no thread can have both`, {
-        hint: "Run the command once for each value.",
-      });
+      throw new UsageError(`The label ${quote(key)} is given two values`, { hint: "Ask once for each value." });
     }
     where.set(key, value);
   }

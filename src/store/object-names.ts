@@ -49,3 +49,13 @@ export function parseThreadKey(key: string): ThreadKey | null {
 export function forgottenKeyOf(archiveKey: string): string {
   return archiveKey.replace(/-[^/]*$/, ".forgotten");
 }
+
+/** For labels that were learnt after the archive was written. It begins as the archive's key does, so an erasure finds it. */
+export function newLabelFileKey(archiveKey: string): string {
+  return `${archiveKey}.labels-${randomBytes(8).toString("hex")}`;
+}
+
+/** The key of the archive that a label file belongs to. Undefined for any other key. */
+export function archiveOfLabelFile(key: string): string | undefined {
+  return /^(.+)\.labels-[0-9a-f]{16}$/.exec(key)?.[1];
+}

@@ -25,7 +25,7 @@ function stateOf({ status, tasks }: ExpectedThread) {
 async function expectAgreement(readers: ReturnType<typeof readersOf>, threads: ExpectedThread[]) {
   const ids = threads.map((thread) => thread.thread_id);
   expect((await readers.pages({ pageSize: 7 })).flat().sort()).toEqual(ids.toSorted());
-  const facts = await readers.survey(["absent", "nul\0", ...ids], { metadataKeys: ["source"] });
+  const facts = await readers.survey(["absent", "nul\0", ...ids]);
   const sizes = await readers.measure(ids);
   expect(facts.map((thread) => thread.threadId)).toEqual(ids);
   for (const [at, thread] of threads.entries()) {

@@ -2,6 +2,8 @@ import { ExtData, encode } from "@msgpack/msgpack";
 import fc from "fast-check";
 import { beforeAll, expect, test } from "vitest";
 import { timeOfCheckpointId } from "../../src/checkpoints/activity.js";
+import { newestValues } from "../../src/operations/labels/read-labels.js";
+import { addLabels } from "../../src/policy/labels.js";
 import { emptyTables, idAt, LATER, NOON, rowWriter } from "./surveying.js";
 
 const CALLER = "00000000-0000-0000-0000-000000000000";
@@ -14,7 +16,7 @@ beforeAll(async () => {
   add = rowWriter(tables);
 });
 
-const factsOf = async (id: string, metadataKeys: string[] = []) => (await tables.survey([id], { metadataKeys }))[0];
+const factsOf = async (id: string) => (await tables.survey([id]))[0];
 const pythonSet = (...items: string[]) => new ExtData(0, encode(["builtins", "set", items]));
 const encrypted = (value: unknown) => Buffer.alloc(32 + encode(value).length);
 
@@ -128,14 +130,21 @@ test("ids with no time fall back to ts, and a head that is not the newest is unk
   ]);
 });
 
-test("metadata comes from the newest root checkpoint that has the key", async () => {
+test("labels come from every checkpoint and namespace, and the newest value from the root", async () => {
   const odd = "it's $1";
   await add.checkpoint("meta", {}, { id: idAt(EARLIER), metadata: { tenant: "old", plan: "old", [odd]: 1.5 } });
   await add.checkpoint("meta", {}, { metadata: { tenant: "acme", plan: "free" } });
   await add.checkpoint("meta", {}, { id: idAt(LATER), metadata: { plan: "paid", tenant: null } });
   await add.checkpoint("meta", {}, { id: idAt(LATER), ns: "sub", metadata: { tenant: "sub", absent: "sub" } });
-  const { metadata } = await factsOf("meta", ["tenant", "plan", odd, "absent"]);
-  expect(metadata).toEqual({ tenant: "acme", plan: "paid", [odd]: "1.5" });
+  const found = await tables.labels("meta", ["tenant", "plan", odd, "absent"]);
+  expect(newestValues(found)).toEqual({ tenant: "acme", plan: "paid", [odd]: "1.5" });
+  expect(addLabels(undefined, found, ["tenant", "plan", odd, "absent", "none"]).labels).toEqual({
+    tenant: ["old", "acme", "sub"],
+    plan: ["old", "free", "paid"],
+    [odd]: ["1.5"],
+    absent: ["sub"],
+    none: [],
+  });
 });
 
 test("no JSON in a checkpoint fails its page", async () => {
@@ -155,9 +164,7 @@ test("no JSON in a checkpoint fails its page", async () => {
     [bodies, idAt(NOON)],
   );
   const ids = bodies.map((_, at) => `odd ${at + 1}`);
-  expect((await tables.survey(ids, { metadataKeys: ["v"] })).map(({ state }) => state)).toEqual(
-    ids.map(() => "unknown"),
-  );
+  expect((await tables.survey(ids)).map(({ state }) => state)).toEqual(ids.map(() => "unknown"));
   await tables.query(
     `update checkpoints set checkpoint = checkpoint || jsonb_build_object('ts', $1::text) where thread_id like 'odd %'`,
     [NOON],

@@ -1,4 +1,5 @@
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
+import { readCheckpointLabels } from "../../src/checkpoints/labels.js";
 import { readLayout } from "../../src/checkpoints/layout.js";
 import { measureThreads } from "../../src/checkpoints/measure.js";
 import { type ScanOptions, scanThreadIds } from "../../src/checkpoints/scan.js";
@@ -19,14 +20,16 @@ export function readersOf(database: TestDatabase, schema = "public") {
   };
   const survey = async (ids: string[], options: Partial<SurveyOptions> = {}) => {
     const tables = await layout();
-    return db.transaction((tx) => surveyThreads(tx, tables, ids, { metadataKeys: [], ...options }), { snapshot: true });
+    return db.transaction((tx) => surveyThreads(tx, tables, ids, options), { snapshot: true });
   };
+  const labels = async (id: string, keys: string[]) =>
+    (await readCheckpointLabels(db, await layout(), [id], keys)).get(id)?.found ?? [];
   const measure = async (ids: string[]) => measureThreads(db, await layout(), ids);
   const states = async () => {
     const facts = await survey((await pages()).flat());
     return Object.fromEntries(facts.map(({ threadId, state }) => [threadId, state]));
   };
-  return { db, layout, pages, survey, measure, states };
+  return { db, layout, pages, survey, labels, measure, states };
 }
 
 /** Empty tables made by the real saver. */

@@ -88,7 +88,12 @@ test("after an administrator has run --print-sql, a role with no other right doe
   expect(again).toMatchObject({ role, caveat: null, sql: expect.not.stringContaining("create table") });
 
   const { checks } = await doctor(context.settings);
-  expect(checks.filter(({ status }) => status !== "ok").map(({ name }) => name)).toEqual(["role", "returning users"]);
+  expect(checks.filter(({ status }) => status !== "ok").map(({ name }) => name)).toEqual([
+    "role",
+    "returning users",
+    "labels",
+    "erasure",
+  ]);
   expect(await init(context)).toMatchObject({ migrationsApplied: 0 });
   for (const mode of ["trim", "archive"] as const) {
     expect(await archive(context, { ...EVERYTHING, mode })).toMatchObject({ archived: 2, error: null });

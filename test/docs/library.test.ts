@@ -11,6 +11,7 @@ const ERRORS = "ColdthreadError DamagedError NotReadyError RefusedError Unavaila
 const PROMISED = `${ERRORS} KeyError NotFoundError loadSettings createContext
   init doctor stats plan archive forget drill runs restore rebuild reindex list show search replay verify
   placeHold releaseHold listHolds erase erasePending pendingErasures cancelErasure expire extend
+  threads eraseAll cancelErasures erasureReceipt erasureReceipts
   listJournal verifyJournal publishJournal exportBundle openFolderSink verifyBundle report
   pause resume guardStatus setGuard runWorker archiveOnQueue restoreOnQueue serve addToken listTokens revokeToken`;
 

@@ -159,7 +159,7 @@ describe("the heartbeat and the webhook", () => {
       { mode: "copy" },
       { mode: "trim" },
       { threadIds: [THREAD] },
-      { where: { tenant: "x" } },
+      { where: { source: "x" } },
     ] as const) {
       await archive(context, structuredClone(request) as object);
     }

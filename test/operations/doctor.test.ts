@@ -42,7 +42,11 @@ test("before init it passes, warns of what is missing, and changes nothing", asy
   const before = await dumpRows(db);
   const lines = await findings(testContext(db, { store: store.url }).settings);
   expect(lines.filter((line) => !line.startsWith("ok"))).toEqual(
-    like(/^warning role.*pg_monitor/, /^warning returning users/),
+    like(
+      /^warning role.*pg_monitor/,
+      /^warning returning users/,
+      /^warning labels: .* 1 of 1 live thread.*Wrap the saver/,
+    ),
   );
   expect(lines).toEqual(including(/ok pooler: A direct/, /ok catalog: There is none yet/, /ok ownership: .*unused/));
   expect(await dumpRows(db)).toEqual(before);

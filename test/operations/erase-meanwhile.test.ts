@@ -149,14 +149,14 @@ test("a rebuild finds an erased copy that a backup brought back in a schema that
 test("a row that is committed while the others are being deleted goes too", async () => {
   const { db } = await databaseWith("a");
   const late = "insert into checkpoint_writes values ('a', '', 'late', 'task', 0, 'channel', 'json', '1')";
-  const seen = aroundStatement(/^with checkpoints_gone/, (run) => run().finally(() => db.query(late)));
+  const seen = aroundStatement(/^with gone_0/, (run) => run().finally(() => db.query(late)));
   expect(await eraseNow(testContext(db), "a")).toMatchObject([{ outcome: "erased" }]);
   expect([seen.fired, (await dumpRows(db)).checkpoint_writes]).toEqual([true, []]);
 });
 
 test.each([
-  ["a pause", "rows", /^with checkpoints_gone/, (context) => pause(context, "incident")],
-  ["a hold", "rows", /^with checkpoints_gone/, (context) => hold(context, "a")],
+  ["a pause", "rows", /^with gone_0/, (context) => pause(context, "incident")],
+  ["a hold", "rows", /^with gone_0/, (context) => hold(context, "a")],
   ["a pause", "objects", /^update coldthread.tombstones set locked/, (context) => pause(context, "incident")],
   ["a hold", "objects", /^update coldthread.tombstones set locked/, (context) => hold(context, "a")],
 ])("%s does not return while the %s are being destroyed", async (_who, _what, statement, arrive) => {

@@ -123,7 +123,7 @@ test("--where takes one user's live and archived threads, and a failure half-way
   expect(await eraseNow(context, user)).toMatchObject([{ outcome: "erased" }, { outcome: "erased" }]);
   expect(await archiveKeys(context)).toEqual([]);
   expect(await dumpRows(db)).toEqual(await dumpRows(db, "public", "other"));
-  expect(await eraseNow(context, "cold")).toMatchObject([{ outcome: "erased", destroyed: { archives: 0 } }]);
+  expect(await eraseNow(context, "cold")).toMatchObject([{ outcome: "erased", destroyed: { archives: 1 } }]);
 });
 
 describe("it wins a race with a sweep", () => {

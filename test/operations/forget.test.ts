@@ -57,7 +57,11 @@ test("a waiting thread goes at once, nothing brings it back unasked, and an audi
   await expectForgotten("waiting");
   expect(await said("waiting")).toEqual(["a refund, please"]);
 
-  expect(await restore(context, { threadIds: ["waiting"] })).toMatchObject({ restored: 1 });
+  expect(await restore(context, { threadIds: ["waiting"] })).toMatchObject({
+    restored: 0,
+    failures: [{ exitCode: 4 }],
+  });
+  expect(await restore(context, { threadIds: ["waiting"], evenIfForgotten: true })).toMatchObject({ restored: 1 });
   expect(await rowsOf("waiting")).toEqual(rows);
   expect(await marksOf("waiting")).toEqual([]);
 });
@@ -164,7 +168,7 @@ test("the mark outlives the catalog, and covers neither a new chat nor one that 
   plain.hooks.draft = () => forget(context, "late");
   await plain.graph.invoke({ messages: ["in flight"] }, { ...plain.config("late"), durability: "sync" });
   for (const id of ["gone", "reused", "restored"]) await forget(context, id);
-  await restore(context, { threadIds: ["restored"] });
+  await restore(context, { threadIds: ["restored"], evenIfForgotten: true });
   await agent.say("reused", "a new chat");
   expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 3 });
 

@@ -82,6 +82,7 @@ describe("a filter", () => {
     const { db, agent } = await databaseWith("live", "cold", "other");
     const context = testContext(db, DESTROY_AT_ONCE);
     for (const id of ["live", "cold"]) await tag(db, id, { user: "u1" });
+    await tag(db, "other", { user: "u3" });
     await archiveOnly(context, "cold");
     expect(await hold(context, U1)).toMatchObject({ held: 2, copied: 1, failed: 0 });
 
@@ -103,10 +104,11 @@ describe("a filter", () => {
   test("refuses to forget a thread that it has not yet been seen to match", async () => {
     const { db } = await databaseWith("cold", "live");
     const context = testContext(db);
+    await tag(db, "cold", { user: "u2" });
     await archiveOnly(context, "cold");
     await hold(context, U1);
     await tag(db, "live", { user: "u1" });
-    await db.admin("update coldthread.archives set metadata = '{}'");
+    await db.admin("update coldthread.archives set labels = '{}', owners = '{}'");
     for (const id of ["cold", "live"]) await expect(forget(context, id)).rejects.toMatchObject({ exitCode: 4 });
   });
 
@@ -119,9 +121,10 @@ describe("a filter", () => {
   test("holds an archive whose index cannot rule it out", async () => {
     const { db } = await databaseWith("a");
     const context = testContext(db, DESTROY_AT_ONCE);
+    await tag(db, "a", { user: "u2" });
     await archiveOnly(context, "a");
     await hold(context, U1);
-    await db.admin("update coldthread.archives set metadata = '{}'");
+    await db.admin("update coldthread.archives set labels = '{}', owners = '{}', damage = 'it cannot be read'");
     expect(await expire(context)).toMatchObject({ expired: 0, kept: { held: 1 } });
   });
 });

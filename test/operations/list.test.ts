@@ -54,13 +54,17 @@ describe("list", () => {
     [{ since: day("01-11") }, ["ab3"]],
     [{ until: day("01-10") }, ["a%1", "ab3"]],
     [{ since: day("02-01"), until: day("02-02") }, ["ab3"]],
-    [{ since: day("02-02"), until: day("02-01") }, ["ab3"]],
+
     [{ where: { user: "7" } }, ["a%1", "ab3"]],
     [{ where: { user: "7", tenant: "acme" } }, ["a%1"]],
     [{ where: { user: "nobody" } }, []],
     [{ where: { tenant: "acme" }, states: ["finished"], prefix: "a", until: day("02-01") }, ["a%1"]],
   ])("%j", async ([filter, expected]) => {
     expect(await ids(context, filter)).toEqual(expected);
+  });
+
+  test("a period that ends before it starts is refused", async () => {
+    await expect(ids(context, { since: day("02-02"), until: day("02-01") })).rejects.toMatchObject({ exitCode: 2 });
   });
 
   test("a key that is not indexed is an error, even where the other filters select nothing", async () => {
@@ -92,8 +96,8 @@ describe("reindex", () => {
     await say("later", "hello", { user: "new" });
     await archive(context, EVERYTHING);
     const where = { user: "new" };
-    await expect(ids(context, { where })).rejects.toThrow("not all indexed");
-    await expect(search(context, "hello", { where }, { onHit() {} })).rejects.toThrow("not all indexed");
+    await expect(ids(before, { where })).rejects.toThrow("not all indexed");
+    await expect(search(before, "hello", { where }, { onHit() {} })).rejects.toThrow("not all indexed");
     expect(await ids(context, { where, prefix: "l" })).toEqual(["later"]);
 
     const { code, stdout, stderr } = await runCli(["reindex", "user"], envOf(context));
@@ -117,7 +121,7 @@ describe("reindex", () => {
       const context = testContext(db, { index: ["step", "source", "big", "o", "__proto__"] });
       await archive(context, EVERYTHING);
       const expected = await catalogOf(context);
-      await context.db.query("update coldthread.archives set metadata = '{}'");
+      await context.db.query("update coldthread.archives set metadata = '{}', labels = '{}', owners = '{}'");
       expect(await reindex(context)).toMatchObject({ indexed: expected.length, failed: 0 });
       expect(await catalogOf(context)).toEqual(expected);
     },
@@ -125,7 +129,7 @@ describe("reindex", () => {
 
   test("a damaged archive stops no other, and keeps the filter an error", async () => {
     const { db } = await databaseWith("a", "b");
-    const context = testContext(db);
+    const context = testContext(db, { index: [] });
     await archive(context, EVERYTHING);
     RUINS["a flipped byte"](pathOf(context, (await show(context, "a")).key));
     await expect(reindex(context)).rejects.toMatchObject({ exitCode: 2 });

@@ -53,7 +53,7 @@ for (const server of ["minio", "seaweedfs"] as const) {
       const { key, versionId } = await show(context, "a");
       const version = { Bucket: target.bucket, Key: `${target.prefix}/${key}`, VersionId: versionId ?? "" };
       await expect(target.client.send(new DeleteObjectCommand(version))).rejects.toThrow(/WORM|Access Denied/);
-      await restore(context, { threadIds: ["a", "b"] });
+      await restore(context, { threadIds: ["a", "b"], evenIfForgotten: true });
       expect(await dumpRows(db)).toEqual(before);
       expect(await db.admin("select from coldthread.intents")).toEqual([]);
     },

@@ -16,7 +16,7 @@ import { verify } from "../../src/operations/verify.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { hold, release, tag } from "../support/compliance.js";
-import { databaseWith, openSaver } from "../support/conversations.js";
+import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { tamper } from "../support/journal.js";
 import { temporaryFolder } from "../support/stores.js";
 
@@ -82,6 +82,8 @@ test("a hold on a filter counts once, whatever its threads and schemas", async (
   const further = ["hold", "release"].map((action) => ({ action, details: { sameFilter: true } }));
   await appendJournal(context.db, context.author, further);
   expect(await report(context)).toMatchObject({ held: 3, released: 1, holdsInForce: 2 });
+  await supportAgent(await openSaver(db, "tenant")).say("t", "hello");
+  await db.query(`update tenant.checkpoints set metadata = metadata || '{"user_id": "another"}'`);
   await hold(inSchema(context, "tenant"), customer);
   expect(await report(context)).toMatchObject({ holdsInForce: 2 });
 });

@@ -2,7 +2,7 @@ import { describe, expect, it } from "vitest";
 import type { ThreadFacts } from "../../src/checkpoints/facts.js";
 import { type Choice, parseInclude } from "../../src/policy/choice.js";
 import { decide, type Standing } from "../../src/policy/decide.js";
-import { metadataKeys } from "../../src/policy/match.js";
+import { labelKeys } from "../../src/policy/labels.js";
 import { retainUntil } from "../../src/policy/retention.js";
 import { DAY } from "../../src/settings/duration.js";
 import { type SettingsInput, settingsSchema } from "../../src/settings/schema.js";
@@ -11,7 +11,11 @@ import { THREAD_STATES, type ThreadState } from "../../src/settings/settings.js"
 const now = new Date("2026-06-01T00:00:00Z");
 const ago = (days: number) => new Date(now.getTime() - days * DAY);
 
-function thread(state: ThreadState, idleDays: number | null, more: Partial<ThreadFacts & Standing> = {}) {
+function thread(
+  state: ThreadState,
+  idleDays: number | null,
+  more: Partial<ThreadFacts & Standing & { labels: Record<string, string[]> }> = {},
+) {
   const lastActivity = idleDays === null ? null : ago(idleDays);
   const facts = {
     threadId: "t",
@@ -19,10 +23,14 @@ function thread(state: ThreadState, idleDays: number | null, more: Partial<Threa
     firstActivity: null,
     lastActivity,
     headCheckpointId: null,
-    metadata: {},
     ...more,
   };
-  return { schema: "public", facts, standing: { held: false, restoredAt: null, firstSeenAt: null, ...more } };
+  return {
+    schema: "public",
+    facts,
+    labels: more.labels ?? {},
+    standing: { held: false, restoredAt: null, firstSeenAt: null, ...more },
+  };
 }
 
 function under(policy: SettingsInput["policy"]) {
@@ -96,9 +104,9 @@ describe("the default policy", () => {
   });
 
   it("narrows by --where even when everything is asked for", () => {
-    const choice: Choice = { olderThan: 0, include: "all", where: { tenant: "a", plan: "" } };
-    expect(judge(thread("finished", 99, { metadata: { tenant: "a" } }), choice).cause).toBe("filtered");
-    expect(judge(thread("finished", 99, { metadata: { tenant: "a", plan: "" } }), choice).cause).toBe("due");
+    const choice: Choice = { olderThan: 0, include: "all", where: { tenant: "a", plan: "b" } };
+    expect(judge(thread("finished", 99, { labels: { tenant: ["a"] } }), choice).cause).toBe("filtered");
+    expect(judge(thread("finished", 99, { labels: { tenant: ["z", "a"], plan: ["b"] } }), choice).cause).toBe("due");
   });
 });
 
@@ -110,7 +118,7 @@ describe("rules", () => {
   ];
   const judge = under({ rules });
   const settings = settingsSchema.parse({ policy: { rules }, index: ["user", "tenant"] });
-  const acme = { threadId: "tmp-1", metadata: { tenant: "acme" } };
+  const acme = { threadId: "tmp-1", labels: { tenant: ["acme"] } };
 
   it("applies the first that matches, and no other", () => {
     expect(judge(thread("finished", 2, { threadId: "tmp-1" })).reason).toBe("finished, idle 2d, past 1d (rule 3)");
@@ -126,12 +134,29 @@ describe("rules", () => {
   });
 
   it("sets retention", () => {
-    expect(retainUntil("public", thread("finished", 5).facts, settings, now)).toEqual(ago(5 - 365));
-    expect(retainUntil("public", thread("finished", null, acme).facts, settings, now)).toEqual(ago(-2555));
+    const schema = "public";
+    expect(retainUntil({ schema, threadId: "t", labels: {} }, ago(5), settings)).toEqual(ago(5 - 365));
+    expect(retainUntil({ schema, ...acme }, now, settings)).toEqual(ago(-2555));
   });
 
-  it("names the metadata that it needs", () => {
-    expect(metadataKeys(settings, { where: { graph: "g" } })).toEqual(["tenant", "user", "graph"]);
+  it("gives a thread with several values the longest age and retention that any earns", () => {
+    const short = [{ match: { metadata: { tenant: "free" } }, finished: "1d", keep: "30d" }, ...rules];
+    const terms = settingsSchema.parse({ policy: { rules: short } });
+    const kept = (...tenant: string[]) =>
+      retainUntil({ schema: "public", threadId: "t", labels: { tenant } }, now, terms);
+    expect([kept("free"), kept("free", "other"), kept("free", "acme")]).toEqual([ago(-30), ago(-365), ago(-2555)]);
+    const cause = (...tenant: string[]) =>
+      under({ rules: short })(thread("finished", 20, { labels: { tenant } })).cause;
+    expect([cause("free"), cause("free", "other"), cause("free", "acme"), cause("acme", "free")]).toEqual([
+      "due",
+      "due",
+      "too-recent",
+      "too-recent",
+    ]);
+  });
+
+  it("names the labels that it needs", () => {
+    expect(labelKeys({ ...settings, labels: { idPattern: "{graph}/*" } })).toEqual(["user", "tenant", "graph"]);
   });
 });
 

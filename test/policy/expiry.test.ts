@@ -1,7 +1,7 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
 import { judgeExpiry } from "../../src/policy/expiry.js";
-import { archiveMatches } from "../../src/policy/holds.js";
+import { matchLabels } from "../../src/policy/labels.js";
 
 const now = new Date(100);
 const time = fc.integer({ min: 0, max: 150 }).map((ms) => new Date(ms));
@@ -36,11 +36,12 @@ test("an archive is due exactly when nothing protects it", () => {
 });
 
 test.each([
-  [{ user: "a", tenant: "t" }, true],
-  [{ user: "a", tenant: null }, false],
-  [{ user: "b" }, false],
-  [{ user: "a" }, "unknown"],
-  [{}, "unknown"],
-])("a filter against an archive indexed as %j is %s", (metadata, expected) => {
-  expect(archiveMatches(metadata, { user: "a", tenant: "t" })).toBe(expected);
+  [{ user: ["b", "a"], tenant: ["t"] }, [], "yes"],
+  [{ user: ["a"], tenant: [] }, [], "unlabelled"],
+  [{ user: ["b"], tenant: [] }, [], "no"],
+  [{ user: ["b"], tenant: ["t"] }, ["user"], "unread"],
+  [{ user: ["b"] }, ["tenant"], "no"],
+  [{}, ["user", "tenant"], "unread"],
+])("a filter against the labels %j, unread for %j, is %s", (labels, unread, expected) => {
+  expect(matchLabels({ labels, unread, owners: {} }, { user: "a", tenant: "t" })).toBe(expected);
 });

@@ -13,13 +13,14 @@ const state = fc.constantFrom(...THREAD_STATES);
 
 const cases = fc.record({
   schema: fc.constant("public"),
+  labels: fc.constant({}),
   facts: fc.record({
     threadId: fc.constantFrom("a1", "b1"),
     state,
     firstActivity: fc.constant(null),
     lastActivity: time,
     headCheckpointId: fc.constant(null),
-    metadata: fc.constant({}),
+
     listed: fc.option(
       fc.record({ status: fc.option(fc.constantFrom("closed", "open", ...THREAD_STATES)), updatedAt: time }),
     ),

@@ -40,6 +40,7 @@ const ALLOWED: Record<string, readonly Role[] | "anyone"> = {
   "GET /api/v1/erasures/pending": PEOPLE,
   "POST /api/v1/erasures/pending": OFFICERS,
   "POST /api/v1/erasures/cancel": OFFICERS,
+  "POST /api/v1/erasures/receipts": OFFICERS,
   "POST /api/v1/exports": OFFICERS,
   "POST /api/v1/pause": BOTH,
   "POST /api/v1/resume": OPERATORS,

@@ -13,6 +13,9 @@ describe("sources", () => {
     const defaults = loadSettings({ env: {}, cwd: folderWith({}) });
     expect(defaults).toEqual({
       schema: "public",
+      schemaIsNamed: false,
+      labels: {},
+      erasure: { store: [], tables: [] },
       schemas: ["public"],
       policy: {
         finished: 14 * DAY,
@@ -31,7 +34,7 @@ describe("sources", () => {
         onForget: "archive",
         objectLock: "off",
       },
-      index: [],
+      index: ["user_id"],
       allowTriggers: [],
       server: { sessionLifetime: DAY / 2 },
       limits: {

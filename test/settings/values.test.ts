@@ -83,15 +83,18 @@ describe("times", () => {
 
 describe("--where", () => {
   it("splits at the first = and drops no condition", () => {
-    const where = parseWhere(["a=b=c", "empty=", "a=b=c", "__proto__=x"]);
+    const where = parseWhere(["a=b=c", " pasted = u42\u00a0 ", "a=b=c", "__proto__=x"]);
     expect(Object.entries(where)).toEqual([
       ["a", "b=c"],
-      ["empty", ""],
+      ["pasted", "u42"],
       ["__proto__", "x"],
     ]);
   });
-  it.each(["tenant", "=acme", "tenant = acme", "tenant!=acme"])("refuses %s", async (pair) => {
+  it.each(["tenant", "=acme", "tenant != acme", "tenant!=acme"])("refuses %s", async (pair) => {
     expect(await refusal(() => parseWhere([pair]))).toContain("is not KEY=VALUE");
+  });
+  it.each(["tenant=", "tenant=  "])("refuses the empty value of %j", async (pair) => {
+    expect(await refusal(() => parseWhere([pair]))).toContain("no value");
   });
   it("refuses two values for a key", async () => {
     expect(await refusal(() => parseWhere(["a=1", "a=2"]))).toContain("two values");

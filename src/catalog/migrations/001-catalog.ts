@@ -2,7 +2,7 @@
 export const ACTIVITY =
   "tstzrange(least(first_activity, last_activity), greatest(first_activity, last_activity), '[]')";
 /** Stands for the set of metadata keys that an archive was indexed by. */
-export const INDEX_KEYS = "hashtextextended(jsonb_path_query_array(metadata, '$.keyvalue().key')::text, 0)";
+const INDEX_KEYS = "hashtextextended(jsonb_path_query_array(metadata, '$.keyvalue().key')::text, 0)";
 
 export const catalog: string = `
 -- One row: which store this catalog owns, and whether deletion is paused.

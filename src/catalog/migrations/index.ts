@@ -4,5 +4,7 @@ import { server } from "./003-server.js";
 import { encrypted } from "./004-encrypted.js";
 import { journalNames } from "./005-journal-names.js";
 
+import { labels } from "./006-labels.js";
+
 /** Migration N is entry N - 1. Add to the end; never change one that has been released. */
-export const MIGRATIONS: readonly string[] = [catalog, guard, server, encrypted, journalNames];
+export const MIGRATIONS: readonly string[] = [catalog, guard, server, encrypted, journalNames, labels];

@@ -4,7 +4,7 @@ import { formatSize } from "../../settings/size.js";
 import { parseTime } from "../../settings/time.js";
 import { counted } from "../../text.js";
 import { examples, namedThreads, type ThreadFlags, withThreadOptions } from "../options.js";
-import { describeSkips, formatTime, print, reportProblems, row } from "../output.js";
+import { describeSkips, formatTime, print, reportProblems, row, unlabelledLines } from "../output.js";
 import { printResult, wantsJson, watched, withContext } from "../session.js";
 
 const WIDTHS = [9, 16, 10, 10];
@@ -43,7 +43,7 @@ export function addExpire(program: Command): void {
 export function addExtend(program: Command): void {
   withThreadOptions(program.command("extend").argument("[id...]", "thread ids"))
     .description("keep threads' archives until a later date; nothing shortens it again")
-    .option("--all", "every archived thread of the schema")
+    .option("--all", "every archived thread")
     .requiredOption("--until <date>", "such as 2035-12-31, in UTC unless it has a zone")
     .requiredOption("--reason <text>", "why, for the journal")
     .addHelpText("after", examples('extend --where tenant=acme --until 2035-12-31 --reason "new contract"'))
@@ -64,6 +64,7 @@ export function addExtend(program: Command): void {
             ? "No archived thread matches, so nothing was extended."
             : `Extended ${counted(extended, "thread")} until ${formatTime(until)} UTC.`,
           ...describeSkips(report),
+          ...unlabelledLines(report.unlabelled, request.where),
         ]);
         reportProblems(report.failures);
       },
@@ -83,6 +84,8 @@ function describe(report: ExpireReport): string[] {
   for (const cause of ["held", "grace", "continued"] as const) {
     if (report.kept[cause] > 0) lines.push(`  kept past the date, ${WHY_KEPT[cause]}: ${report.kept[cause]}`);
   }
+  if (report.unlabelled > 0)
+    lines.push(`  of those held, kept only because their labels are not known: ${report.unlabelled}`);
   if (erasures.done + erasures.pending > 0) {
     lines.push(
       `Pending erasures ${dryRun ? "ready" : "carried out"}: ${erasures.done}. Still blocked: ${erasures.pending}.`,

@@ -2,12 +2,13 @@ import type { Command } from "commander";
 import type { ExportReport } from "../../operations/export.js";
 import { formatSize } from "../../settings/size.js";
 import { counted, quoted } from "../../text.js";
-import { examples, namedThreads, type ThreadFlags, withThreadOptions } from "../options.js";
-import { reportProblems } from "../output.js";
+import type { SelectionFlags } from "../options.js";
+import { examples, selectionOf, withSelectionOptions } from "../options.js";
+import { reportProblems, unlabelledLines } from "../output.js";
 import { printResult, watched, withContext } from "../session.js";
 
 export function addExport(program: Command): void {
-  withThreadOptions(program.command("export").argument("[id...]", "thread ids, live or archived"))
+  withSelectionOptions(program.command("export").argument("[id...]", "thread ids, live or archived"))
     .description("write an evidence bundle: archives, transcripts, journal entries and checksums")
     .requiredOption("--out <folder>", "a new or empty folder")
     .option("--sign <key-file>", "sign the checksums with this private Ed25519 key")
@@ -15,18 +16,21 @@ export function addExport(program: Command): void {
       "after",
       examples("export 1f0c2a --out bundle --case AUD-12", "export --where user_id=42 --out bundle --sign signing.pem"),
     )
-    .action(async (ids: string[], flags: ThreadFlags & { out: string; sign?: string }, command: Command) => {
+    .action(async (ids: string[], flags: SelectionFlags & { out: string; sign?: string }, command: Command) => {
       const [{ exportBundle }, { openFolderSink }, { readSigningKey }] = await Promise.all([
         import("../../operations/export.js"),
         import("../../operations/evidence/folder-sink.js"),
         import("../../operations/evidence/keys.js"),
       ]);
       const signingKey = flags.sign === undefined ? undefined : await readSigningKey(flags.sign);
-      const request = { ...(await namedThreads(flags, ids)), signingKey };
+      const request = { ...(await selectionOf(flags, ids)), signingKey };
       const report = await withContext(command, (context) =>
         watched("Exporting", async (watch) => exportBundle(context, request, await openFolderSink(flags.out), watch)),
       );
-      await printResult(command, { ...report, out: flags.out }, describe);
+      await printResult(command, { ...report, out: flags.out }, (result) => [
+        ...describe(result),
+        ...unlabelledLines(report.unlabelled, request.where),
+      ]);
       reportProblems(report.failures);
     });
 }

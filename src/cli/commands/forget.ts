@@ -16,7 +16,7 @@ export function addForget(program: Command): void {
           ? `Thread ${quoted(id)} is erased, since retention.onForget is erase.`
           : [
               `Thread ${quoted(id)} is forgotten, and kept in the store as generation ${generation}.`,
-              "It can still be replayed. Only `coldthread restore` with its id brings it back.",
+              "It can still be replayed. Only `coldthread restore --even-if-forgotten` brings it back.",
             ],
       );
     });

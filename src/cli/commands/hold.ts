@@ -1,12 +1,21 @@
 import type { Command } from "commander";
 import type { Hold } from "../../catalog/holds.js";
 import type { HoldReport, HoldRequest, ReleaseReport } from "../../operations/hold.js";
-import { counted, printable, quoted } from "../../text.js";
-import { examples, namedThreads, type ThreadFlags, withThreadOptions } from "../options.js";
-import { formatTime, print, reportProblems, row } from "../output.js";
+import { describeWhere } from "../../settings/where.js";
+import { counted, quoted } from "../../text.js";
+import type { SelectionFlags } from "../options.js";
+import {
+  examples,
+  namedThreads,
+  selectionOf,
+  type ThreadFlags,
+  withSelectionOptions,
+  withThreadOptions,
+} from "../options.js";
+import { formatTime, print, reportProblems, row, unlabelledLines } from "../output.js";
 import { type GlobalFlags, printResult, wantsJson, withContext } from "../session.js";
 
-type HoldFlags = ThreadFlags & { reason: string };
+type HoldFlags = SelectionFlags & { reason: string };
 
 const WIDTHS = [36, 16, 16, 14];
 const operations = (): Promise<typeof import("../../operations/hold.js")> => import("../../operations/hold.js");
@@ -17,7 +26,7 @@ export function addHold(program: Command): void {
     .description("legal holds: a held thread is not erased, expired, trimmed or archived")
     .addHelpText("after", examples('hold add 1f0c2a --case LIT-12 --reason "court order"', "hold list"));
   const naming = (name: string): Command =>
-    withThreadOptions(hold.command(name).argument("[id...]", "thread ids")).requiredOption(
+    withSelectionOptions(hold.command(name).argument("[id...]", "thread ids")).requiredOption(
       "--reason <text>",
       "why, for the journal",
     );
@@ -34,7 +43,10 @@ export function addHold(program: Command): void {
     .action(async (ids: string[], flags: HoldFlags, command: Command) => {
       const request = await requestOf(ids, flags, command);
       const report = await withContext(command, async (context) => (await operations()).placeHold(context, request));
-      await printResult(command, report, describePlacing);
+      await printResult(command, report, () => [
+        ...describePlacing(report),
+        ...unlabelledLines(report.unlabelled, request.where),
+      ]);
       reportProblems(report.failures);
     });
 
@@ -68,14 +80,14 @@ export function addHold(program: Command): void {
 
 async function requestOf(ids: string[], flags: HoldFlags, command: Command): Promise<HoldRequest> {
   return {
-    ...(await namedThreads(flags, ids)),
+    ...(await selectionOf(flags, ids)),
     reason: flags.reason,
     case: command.optsWithGlobals<GlobalFlags>().case ?? "",
   };
 }
 
 function describePlacing({ held, copied, partlyErased, filter, ...report }: HoldReport): string[] {
-  const future = filter ? `, and every future one with ${describeFilter(filter)}` : "";
+  const future = filter ? `, and every future one with ${describeWhere(filter)}` : "";
   const lines = [`Case ${quoted(report.case)} holds ${counted(held, "thread")}${future}.`];
   if (copied > 0)
     lines.push(`The store has a verified copy of the ${copied === 1 ? "live one" : `${copied} live ones`}.`);
@@ -96,16 +108,8 @@ function describeRelease({ released, stillHeld, erasuresFreed, ...report }: Rele
 }
 
 function describeHold(hold: Hold, usualSchema: string): string {
-  const what = hold.threadId ?? `where ${describeFilter(hold.filter ?? {})}`;
+  const what = hold.threadId ?? `where ${describeWhere(hold.filter ?? {})}`;
   const notes = [hold.filterId && "by filter", hold.schema !== usualSchema && `schema ${hold.schema}`].filter(Boolean);
   const reason = notes.length > 0 ? `${hold.reason} (${notes.join(", ")})` : hold.reason;
   return row([what, hold.case, formatTime(hold.placedAt), hold.placedBy, reason], WIDTHS);
-}
-
-function describeFilter(filter: Record<string, string>): string {
-  return printable(
-    Object.entries(filter)
-      .map(([key, value]) => `${key}=${value}`)
-      .join(" and "),
-  );
 }

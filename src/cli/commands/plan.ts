@@ -1,5 +1,6 @@
 import type { Command } from "commander";
 import type { PlannedThread } from "../../operations/plan/totals.js";
+import { coversSeveral } from "../../settings/patterns.js";
 import { parseTime } from "../../settings/time.js";
 import { type ChoiceFlags, choiceOf, examples, positiveInteger, withChoiceOptions } from "../options.js";
 import { complain, print } from "../output.js";
@@ -33,7 +34,7 @@ async function run(flags: PlanFlags, command: Command): Promise<void> {
   const bar = process.stderr.isTTY ? progressBar("Planning") : undefined;
   let [seen, listed] = [0, 0];
   const summary = await withContext(command, (context) => {
-    const withSchema = context.settings.schemas.length > 1;
+    const withSchema = coversSeveral(context.settings);
     const line = (thread: PlannedThread): string => (json ? JSON.stringify(thread) : planRow(thread, withSchema));
     return plan(context, request, async (page) => {
       const lines = flags.summary ? [] : page.filter(({ action }) => flags.all || action === "archive").map(line);

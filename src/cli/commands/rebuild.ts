@@ -1,6 +1,7 @@
 import type { Command } from "commander";
 import type { RebuildReport } from "../../operations/rebuild/report.js";
 import type { ReindexReport } from "../../operations/reindex.js";
+import { labelKeys } from "../../policy/labels.js";
 import { formatSize } from "../../settings/size.js";
 import { counted, printable, quoted } from "../../text.js";
 import { examples } from "../options.js";
@@ -28,8 +29,10 @@ export function addRebuild(program: Command): void {
 export function addReindex(program: Command): void {
   program
     .command("reindex")
-    .argument("[key...]", "metadata keys; by default, those of `index` in the settings")
-    .description("read the archives that were never indexed by a metadata key, so that --where can use it")
+    .argument("[key...]", "label keys; by default, those of the settings")
+    .description(
+      "label what is already there: read archives for new keys, and record what `labels` in the settings gives",
+    )
     .addHelpText("after", examples("reindex", "reindex user_id"))
     .action(async (keys: string[], _flags: object, command: Command) => {
       const { reindex } = await import("../../operations/reindex.js");
@@ -37,7 +40,7 @@ export function addReindex(program: Command): void {
         const request = { keys: keys.length > 0 ? keys : undefined };
         const report = await watched("Indexing", (watch) => reindex(context, request, watch));
         await printResult(command, report, describeReindex);
-        for (const key of report.keys.filter((key) => !context.settings.index.includes(key))) {
+        for (const key of report.keys.filter((key) => !labelKeys(context.settings).includes(key))) {
           complain(
             `Add ${quoted(key)} to \`index\` in the settings, or new archives and a rebuilt catalog will lack it.`,
           );
@@ -51,7 +54,7 @@ function describeRebuild(report: RebuildReport): string[] {
   const { store, archives, adopted, storedBytes, notices } = report;
   const counts = {
     "Threads whose rows were behind their archive, and were given the rest": report.merged,
-    "Archives indexed by further metadata keys": report.reindexed,
+    "Archives read for further labels": report.reindexed,
     "Journal entries brought back": report.journal?.recovered ?? 0,
     "Uploads that were never committed, left for a later sweep to remove": report.leftovers,
     "Foreign objects, left alone": report.foreign,
@@ -77,8 +80,12 @@ function describeRebuild(report: RebuildReport): string[] {
   ];
 }
 
-function describeReindex({ keys, indexed, storedBytes, failed }: ReindexReport): string {
+function describeReindex({ keys, indexed, labelled, storedBytes, failed }: ReindexReport): string[] {
   const names = keys.map((key) => quoted(key)).join(", ");
-  if (indexed + failed === 0) return `No archive was missing ${names} in the index.`;
-  return `Indexed ${counted(indexed, "archive")} (${formatSize(storedBytes)}) by ${names}. Failed: ${failed}.`;
+  return [
+    indexed + failed === 0
+      ? `No archive was missing ${names} in the index.`
+      : `Indexed ${counted(indexed, "archive")} (${formatSize(storedBytes)}) by ${names}. Failed: ${failed}.`,
+    ...(labelled > 0 ? [`Recorded the labels of ${counted(labelled, "live thread")}.`] : []),
+  ];
 }

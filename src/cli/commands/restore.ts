@@ -2,17 +2,19 @@ import type { Command } from "commander";
 import type { RestoreReport, RestoreRequest } from "../../operations/restore.js";
 import { formatSize } from "../../settings/size.js";
 import { counted } from "../../text.js";
-import { examples, namedThreads, positiveInteger, type ThreadFlags, withThreadOptions } from "../options.js";
-import { complain, describeSkips, reportProblems } from "../output.js";
+import type { SelectionFlags } from "../options.js";
+import { examples, positiveInteger, selectionOf, withSelectionOptions } from "../options.js";
+import { complain, describeSkips, reportProblems, unlabelledLines } from "../output.js";
 import { printResult, watched, withContext } from "../session.js";
 
-type RestoreFlags = ThreadFlags &
-  Pick<RestoreRequest, "all" | "generation" | "toUrl" | "toSchema" | "as"> & { queue?: boolean };
+type RestoreFlags = SelectionFlags &
+  Pick<RestoreRequest, "all" | "generation" | "toUrl" | "toSchema" | "as" | "evenIfForgotten"> & { queue?: boolean };
 
 export function addRestore(program: Command): void {
-  withThreadOptions(program.command("restore").argument("[id...]", "thread ids"))
+  withSelectionOptions(program.command("restore").argument("[id...]", "thread ids"))
     .description("bring archived threads back into Postgres; their archives stay in the store")
-    .option("--all", "every archived thread of the schema, except the forgotten")
+    .option("--all", "every archived thread, except the forgotten")
+    .option("--even-if-forgotten", "also chats that their users deleted")
     .option("--generation <n>", "this generation rather than the newest", positiveInteger("--generation"))
     .option("--to-url <url>", "into another database")
     .option("--to-schema <name>", "into another schema, which is created if need be")
@@ -20,15 +22,26 @@ export function addRestore(program: Command): void {
     .option("--queue", "have the workers do it, and wait for them; they also wait out a thaw")
     .addHelpText("after", examples("restore 1f0c2a", "restore --all", "restore 1f0c2a --to-schema audit"))
     .action(async (ids: string[], flags: RestoreFlags, command: Command) => {
-      const { all, generation, toUrl, toSchema, as } = flags;
-      const request: RestoreRequest = { ...(await namedThreads(flags, ids)), all, generation, toUrl, toSchema, as };
+      const { all, generation, toUrl, toSchema, as, evenIfForgotten } = flags;
+      const request: RestoreRequest = {
+        ...(await selectionOf(flags, ids)),
+        all,
+        generation,
+        toUrl,
+        toSchema,
+        as,
+        evenIfForgotten,
+      };
       const restore = flags.queue
         ? (await import("../../../workers/requests.js")).restoreOnQueue
         : (await import("../../operations/restore.js")).restore;
       const report = await withContext(command, (context) =>
         watched("Restoring", (watch) => restore(context, request, watch)),
       );
-      await printResult(command, report, describe);
+      await printResult(command, report, () => [
+        ...describe(report),
+        ...unlabelledLines(report.unlabelled, request.where),
+      ]);
       if (report.damaged > 0) {
         complain(
           `In ${counted(report.damaged, "thread")} a turn had already run without its history. Replay shows it.`,

@@ -1,30 +1,31 @@
 import type { Command } from "commander";
 import type { SearchHit } from "../../operations/search.js";
 import { counted, printable, quoted } from "../../text.js";
-import { examples } from "../options.js";
-import { CLEAR_LINE, complain, formatTime, print, reportProblems } from "../output.js";
+import type { SelectionFlags } from "../options.js";
+import { examples, selectionOf, withSelectionOptions } from "../options.js";
+import { CLEAR_LINE, complain, formatTime, print, printUnlabelled, reportProblems } from "../output.js";
 import { wantsJson, watched, withContext } from "../session.js";
-import { type FilterFlags, filterOf, withFilterOptions } from "./list.js";
 
 export function addSearch(program: Command): void {
-  withFilterOptions(program.command("search").argument("<text>", "what to look for, in any letter case"))
+  withSelectionOptions(program.command("search").argument("<text>", "what to look for, in any letter case"))
     .description("find the live and archived threads that contain a text")
     .addHelpText(
       "after",
       examples('search "order 8841"', "search refund --since 2026-03-01 --where tenant=acme --json"),
     )
-    .action(async (text: string, flags: FilterFlags, command: Command) => {
-      const filter = await filterOf(flags);
+    .action(async (text: string, flags: SelectionFlags, command: Command) => {
+      const filter = await selectionOf(flags);
       const { search } = await import("../../operations/search.js");
       const json = wantsJson(command);
       const onHit = (hit: SearchHit): Promise<void> => {
         if (process.stderr.isTTY) process.stderr.write(CLEAR_LINE);
         return print(json ? JSON.stringify(hit) : describe(hit));
       };
-      const { searched, found, incomplete, failures } = await withContext(command, (context) =>
+      const { searched, found, incomplete, failures, unlabelled } = await withContext(command, (context) =>
         watched("Searching", (watch) => search(context, text, filter, { ...watch, onHit })),
       );
       if (!json) await print(`Found in ${found.toLocaleString("en-US")} of ${counted(searched, "thread")}.`);
+      await printUnlabelled(json, unlabelled, filter.where);
       if (incomplete > 0) {
         complain(
           `In ${counted(incomplete, "thread")} some value is encrypted, pickled or unreadable, and was not searched.`,

@@ -94,6 +94,9 @@ export function planWarnings(summary: PlanSummary): string[] {
     ...absences.slice(0, SHOWN).map(({ threadId, reason }) => `Not planned: ${quoted(threadId)}: ${reason}.`),
     ...(absent > SHOWN ? [`Not planned: ${absent - SHOWN} more of the named threads.`] : []),
     ...(catalog === "denied" ? [CATALOG_DENIED] : []),
+    ...(catalog === "outdated"
+      ? ["The catalog needs `coldthread init` to upgrade it, so this plan knows nothing of holds or a pause."]
+      : []),
     ...(unseenKeys.length > 0
       ? [
           `None of these threads has ${unseenKeys.map(quoted).join(" or ")} in its checkpoint metadata, so a rule or --where that asks for it matches nothing. ` +

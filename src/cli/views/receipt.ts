@@ -1,6 +1,6 @@
-import type { ErasureOutcome, Receipt } from "../../operations/erasing/receipt.js";
+import type { ErasureOutcome, ErasureReceipt, Receipt } from "../../operations/erasing/receipt.js";
 import { counted, printable, quoted } from "../../text.js";
-import { formatTime } from "../output.js";
+import { formatTime, unlabelledLines } from "../output.js";
 
 const HEADINGS: Record<ErasureOutcome, string> = {
   erased: "Erased",
@@ -19,6 +19,7 @@ export function describeReceipt(receipt: Receipt): string[] {
   const heading = `${(dryRun ? DRY_HEADINGS : HEADINGS)[outcome]}: ${name}${receipt.copy ? `, a restored copy in schema ${quoted(schema ?? "")}` : ""}`;
   const gone = [
     destroyed.rows > 0 && counted(destroyed.rows, "live row"),
+    destroyed.tableRows > 0 && `${counted(destroyed.tableRows, "row")} of the application's tables`,
     destroyed.archives > 0 && `${counted(destroyed.archives, "archive")} in the catalog`,
     destroyed.objectVersions > 0 && `${counted(destroyed.objectVersions, "object version")} in the store`,
     destroyed.uploads > 0 && `${counted(destroyed.uploads, "upload")} under way`,
@@ -35,6 +36,9 @@ export function describeReceipt(receipt: Receipt): string[] {
       return server ? `a copy restored to ${server}, ${place}` : `perhaps a copy ${place}, which holds other rows now`;
     }),
     ...(remains.exportedBundles > 0 ? [counted(remains.exportedBundles, "exported bundle")] : []),
+    ...(remains.tables.length > 0
+      ? [`perhaps rows in ${remains.tables.join(", ")}, which erasure.tables does not name`]
+      : []),
   ];
   return [
     heading,
@@ -44,7 +48,47 @@ export function describeReceipt(receipt: Receipt): string[] {
   ];
 }
 
-export function describeUntouched({ remains, at, actor, dryRun, ...receipt }: Receipt): string[] {
+const SHOWN = 20;
+
+/** What a request's receipt has besides its threads. */
+export function describeRequest({
+  id,
+  dryRun,
+  preview,
+  selection,
+  participated,
+  unlabelled,
+  longTermStore,
+  threads,
+}: ErasureReceipt): string[] {
+  const { items, vectors, outcome, notes } = longTermStore;
+  const taken = `${counted(items, "item")} and ${counted(vectors, "vector")} in the long-term store`;
+  const lines = [
+    ...(items > 0 || outcome === "erased" || outcome === "would-erase"
+      ? [`${dryRun ? "Would erase" : "Erased"}: ${taken}.`]
+      : []),
+    ...notes.map(printable),
+    ...(participated.length > 0
+      ? [
+          `Not erased: ${counted(participated.length, "thread")} that the person took part in, and does not own alone. Each can be erased by its id.`,
+        ]
+      : []),
+    ...participated.slice(0, SHOWN).map(({ schema, threadId }) => `  ${quoted(threadId)} in schema ${quoted(schema)}`),
+    ...(participated.length > SHOWN
+      ? [`  and ${participated.length - SHOWN} more, which \`coldthread threads\` lists`]
+      : []),
+    ...unlabelledLines(unlabelled, selection.where),
+    ...(id ? [`Receipt: ${id}`] : []),
+    ...(dryRun && selection.where && threads.length > 0
+      ? [`To erase these and no others, add --preview ${preview} with --yes.`]
+      : []),
+  ];
+  return lines.length > 0 ? ["", ...lines] : [];
+}
+
+export function describeUntouched(last: Receipt | undefined): string[] {
+  if (!last) return [];
+  const { remains, at, actor, dryRun, ...receipt } = last;
   const by = `${formatTime(at)} UTC, by ${quoted(actor)}${receipt.case ? `, case ${quoted(receipt.case)}` : ""}.`;
   return [
     "",

@@ -81,6 +81,7 @@ function describeGrowth({ growth: { begunLast30Days, recorded, bytesPerDay } }: 
 }
 
 function describeArchived({ archived, catalog }: Stats): string[] {
+  if (catalog === "outdated") return ["not known until `coldthread init` has upgraded the catalog"];
   if (catalog === "denied") return ["not known to this role"];
   if (!archived?.ratio) return ["nothing yet"];
   const { archives, threads, sourceBytes, storedBytes, ratio, coldThreads, damaged } = archived;

@@ -1,5 +1,5 @@
 import pLimit from "p-limit";
-import { settleIntents } from "../../catalog/intents.js";
+import { endUploads, settleIntents } from "../../catalog/intents.js";
 import { type Layout, readLayout } from "../../checkpoints/layout.js";
 import { threadsWithRows } from "../../checkpoints/presence.js";
 import { totalOf } from "../../checkpoints/tables.js";
@@ -32,6 +32,7 @@ async function together(context: Context, job: BatchJob): Promise<Outcome[]> {
   const outcomes = new Map<string, Outcome>();
   const intents: string[] = [];
   const verified: Verified[] = [];
+  const unanswered: string[] = [];
   const note = (outcome: Outcome): void => void outcomes.set(outcome.threadId, outcome);
   try {
     const { salt } = await storeIdentity(context);
@@ -41,18 +42,19 @@ async function together(context: Context, job: BatchJob): Promise<Outcome[]> {
       try {
         verified.push(await storeAndReadBack(context, await pack()));
       } catch (error) {
+        unanswered.push(subject.key);
         note(failed(subject.threadId, error));
       }
     });
     (await commitOrIsolate(context, job, layout, verified)).forEach(note);
   } catch (error) {
-    await settle(context, intents);
+    await settle(context, intents, unanswered);
     if (!(await mayBeOneThread(context, job, error))) return job.threadIds.map((id) => undone(id, error));
     for (const id of job.threadIds) (await together(context, { ...job, threadIds: [id] })).forEach(note);
     return [...outcomes.values()];
   }
   // A COMMIT whose answer was lost may have happened. The intents know.
-  const committed = await settle(context, intents);
+  const committed = await settle(context, intents, unanswered);
   if (job.rules.retention.objectLock !== "off") {
     await setOwedLocks(context, intents).catch((error: unknown) => {
       context.log.warn({ error: toProblem(error).message }, "Some archives have only their first day's lock so far");
@@ -88,12 +90,16 @@ async function mayBeOneThread({ db }: Context, job: BatchJob, error: unknown): P
 }
 
 /** Removes what was uploaded in vain, and returns the keys that were committed. Clean-up finishes what this cannot. */
-async function settle(context: Context, intents: string[]): Promise<Set<string>> {
+async function settle(context: Context, intents: string[], unanswered: string[]): Promise<Set<string>> {
   if (intents.length === 0) return new Set();
   let committed = new Set<string>();
   try {
     const settlement = await settleIntents(context.db, intents);
     committed = settlement.committed;
+    await endUploads(
+      context.db,
+      [...settlement.doomed].filter((key) => !unanswered.includes(key)),
+    );
     await removeLeftovers(context, settlement, { final: false });
   } catch (error) {
     context.log.warn({ error: toProblem(error).message }, "Left unused uploads for a later clean-up");

@@ -8,6 +8,8 @@ import { shareGlobalLock, tryLockThreads } from "../../catalog/locks.js";
 import { refuseIfPaused } from "../../catalog/pause.js";
 import { readThreads, type StatusChange, setStatuses } from "../../catalog/threads.js";
 import { deleteThreads, lockDefinitions, removeUnchanged } from "../../checkpoints/delete.js";
+import { fingerprintText } from "../../checkpoints/fingerprint.js";
+import { passGuard } from "../../checkpoints/guard.js";
 import { refuseHazards } from "../../checkpoints/hazards.js";
 import { type Layout, readLayout } from "../../checkpoints/layout.js";
 import { TABLE_NAMES } from "../../checkpoints/tables.js";
@@ -66,6 +68,8 @@ async function obstacles(
     else if (filters.some(({ id }) => !filtersSeen.includes(id)))
       reasons.set(threadId, "a new legal hold may cover it");
     else if (recordOf(threadId).epoch !== record.epoch) reasons.set(threadId, "another process dealt with it first");
+    else if (recordOf(threadId).notedLabels !== record.notedLabels)
+      reasons.set(threadId, "it gained a label while it was being archived");
     else if (!open.has(key)) reasons.set(threadId, "its upload expired or was withdrawn");
   }
   return reasons;
@@ -82,6 +86,7 @@ async function removeRows(
   const expected = new Map(verified.map(({ subject }) => [subject.threadId, subject.fingerprint]));
   const keptFor = (reason: string): Map<string, string> => new Map([...expected.keys()].map((id) => [id, reason]));
   await lockDefinitions(sql, layout);
+  await passGuard(sql);
   await refuseHazards(sql, layout, settings.allowTriggers);
   // A column added with a default changes every row and no xmin.
   const { tables } = await readLayout(sql, layout.schema);
@@ -113,7 +118,12 @@ function statusAfter(mode: Mode, { subject, archive }: Verified): StatusChange {
   const status = ({ archive: "archived", trim: "trimmed", forget: "forgotten", copy: copied } as const)[mode];
   // What a run in flight added to a forgotten conversation must not bring it back.
   const forgotten = subject.record.status === "forgotten" && subject.header.needsParent;
-  return { threadId: subject.threadId, status: forgotten ? "forgotten" : status, generation: archive.generation };
+  return {
+    threadId: subject.threadId,
+    status: forgotten ? "forgotten" : status,
+    generation: archive.generation,
+    copied: mode === "copy" ? fingerprintText(subject.fingerprint) : undefined,
+  };
 }
 
 function journalEntry(mode: Mode, { archive, reused }: Verified): JournalEntry {

@@ -1,8 +1,10 @@
 import { type ArchiveHeader, type ArchiveKind, FORMAT_VERSION } from "../../archive/header.js";
 import { type ArchiveRecord, readCurrentArchives } from "../../catalog/archives.js";
-import { readTombstones } from "../../catalog/erasures.js";
+import { readErasedThreads, readTombstones } from "../../catalog/erasures.js";
 import { startedAnew, type ThreadRecord } from "../../catalog/threads.js";
 import { type Fingerprint, fingerprintThreads } from "../../checkpoints/fingerprint.js";
+import { valuesOf } from "../../checkpoints/labels.js";
+import { findLateWrites } from "../../checkpoints/late-writes.js";
 import { type Layout, readSaverMigrations } from "../../checkpoints/layout.js";
 import { continuingThreads } from "../../checkpoints/lineage.js";
 import { isShallow } from "../../checkpoints/tables.js";
@@ -12,6 +14,7 @@ import type { Sql } from "../../db/sql.js";
 import { retainUntil } from "../../policy/retention.js";
 import { isEncryptedKey, newArchiveKey, threadDigest } from "../../store/object-names.js";
 import type { Lock } from "../../store/store.js";
+import { indexedMetadata } from "../reindex.js";
 import { type Skipped, skipped } from "../results/outcomes.js";
 import { type Judged, judgeThreads, keysOfFilters } from "../rules/judge.js";
 import type { BatchJob, Mode } from "./job.js";
@@ -41,7 +44,7 @@ export async function chooseSubjects(
 ): Promise<{ subjects: Subject[]; skips: Skipped[] }> {
   const { schema } = layout;
   const now = await databaseTime(sql);
-  const judged = await judgeThreads(sql, layout, job.threadIds, { ...job, now });
+  const judged = await judgeThreads(sql, layout, job.threadIds, { ...job, now, allLabels: true });
   const reasons = await reasonsToSkip(sql, layout, job, judged);
   const chosen = judged.filter(({ facts }) => !reasons.has(facts.threadId));
   const fingerprints = await fingerprintThreads(sql, layout, idsOf(chosen));
@@ -56,7 +59,7 @@ export async function chooseSubjects(
   const digestOf = (threadId: string): string => threadDigest(salt, schema, threadId);
   const tombstones = await readTombstones(sql, idsOf(chosen).map(digestOf));
 
-  const subjects = chosen.map(({ facts, record, filterHolds }): Subject => {
+  const subjects = chosen.map(({ facts, labels, record, filterHolds }): Subject => {
     const { threadId } = facts;
     const digest = digestOf(threadId);
     const fingerprint = fingerprints.get(threadId);
@@ -77,8 +80,13 @@ export async function chooseSubjects(
       firstActivity: facts.firstActivity?.toISOString() ?? null,
       lastActivity: facts.lastActivity?.toISOString() ?? null,
       archivedAt: now.toISOString(),
-      retainUntil: retainUntil(schema, facts, job.rules, now).toISOString(),
-      metadata: indexed(facts.metadata, [...job.rules.index, ...keysOfFilters(filterHolds)]),
+      retainUntil: retainUntil(
+        { schema, threadId, labels: labels.labels },
+        facts.lastActivity ?? now,
+        job.rules,
+      ).toISOString(),
+      metadata: indexedMetadata(labels.newest, [...job.rules.index, ...keysOfFilters(filterHolds)]),
+      ...labels.live,
       rows: fingerprint.rows,
       tables: layout.tables,
       migrations,
@@ -107,6 +115,14 @@ async function reasonsToSkip(sql: Sql, layout: Layout, job: BatchJob, judged: Ju
     if (decision.action === "archive") reasons.delete(facts.threadId);
     else reasons.set(facts.threadId, decision.reason);
   }
+  const unknown = judged.filter(({ record }) => record.epoch === 0).map(({ facts }) => facts.threadId);
+  for (const [threadId, lateness] of await findLateWrites(
+    sql,
+    layout,
+    await readErasedThreads(sql, layout.schema, unknown),
+  )) {
+    if (lateness === "late") reasons.set(threadId, "it was erased, and these rows are to follow");
+  }
   if (job.mode !== "trim") return reasons;
   const remaining = job.threadIds.filter((threadId) => !reasons.has(threadId));
   return new Map([...reasons, ...(await reasonsNotToTrim(sql, layout, remaining))]);
@@ -117,14 +133,16 @@ function kindOf(mode: Mode, sameConversation: boolean): ArchiveKind {
   return sameConversation ? "whole" : "another";
 }
 
-/** Null records that a key was looked for, which tells "has none" from "was never indexed". */
-export function indexed(metadata: Record<string, string>, keys: string[]): Record<string, string | null> {
-  return Object.fromEntries(keys.map((key) => [key, Object.hasOwn(metadata, key) ? (metadata[key] ?? null) : null]));
-}
-
 function reusable(previous: ArchiveRecord | undefined, header: ArchiveHeader, key: string): ArchiveRecord | undefined {
   if (previous?.generation !== header.generation - 1) return undefined;
   if (isEncryptedKey(previous.key) !== isEncryptedKey(key)) return undefined;
+  // A label that only a wrapper or a table gave would be lost with the new header.
+  if (
+    !Object.entries(header.labels ?? {}).every(([key, values]) =>
+      values.every((value) => valuesOf(previous.labels, key).includes(value)),
+    )
+  )
+    return undefined;
   const keptLongEnough = header.lastActivity === null || previous.retainUntil >= new Date(header.retainUntil);
   return keptLongEnough ? previous : undefined;
 }

@@ -6,7 +6,19 @@ import { hasColumn, isShallow } from "../../checkpoints/tables.js";
 import { qualified, type Sql } from "../../db/sql.js";
 import type { ApplicationTable } from "../../settings/settings.js";
 import type { Context } from "../context.js";
-import { ASK_FOR_GRANTS, type Check, check, type Finding, failure, failureFrom, ok, orElse, warning } from "./check.js";
+import {
+  ASK_FOR_GRANTS,
+  type Check,
+  check,
+  type Finding,
+  failure,
+  failureFrom,
+  ok,
+  orElse,
+  passed,
+  warning,
+} from "./check.js";
+import { checkErasure, checkLabels } from "./people.js";
 import { checkReturningUsers } from "./returning.js";
 
 const SNAGS: Record<Snag["kind"], (snag: Snag) => Finding> = {
@@ -28,7 +40,8 @@ const SNAGS: Record<Snag["kind"], (snag: Snag) => Finding> = {
 };
 
 /** Everything about LangGraph's tables in one schema. */
-export async function checkSchema({ db, settings }: Context, schema: string): Promise<Check[]> {
+export async function checkSchema(context: Context, schema: string): Promise<Check[]> {
+  const { db, settings } = context;
   let layout: Layout;
   let tables: TableInspection[];
   try {
@@ -53,6 +66,9 @@ export async function checkSchema({ db, settings }: Context, schema: string): Pr
   for (const [name, look] of Object.entries(looks)) {
     checks.push(...(await check(name, () => db.transaction(async (tx) => look(tx), { snapshot: true }), schema)));
   }
+  if (!passed(checks)) return checks;
+  checks.push(...(await check("labels", () => checkLabels(context, layout), schema)));
+  checks.push(...(await check("erasure", () => checkErasure(context, layout), schema)));
   return checks;
 }
 

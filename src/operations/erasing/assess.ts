@@ -1,29 +1,40 @@
-import { type ArchiveRecord, readArchives } from "../../catalog/archives.js";
+import type { ArchiveRecord } from "../../catalog/archives.js";
+import { readArchives } from "../../catalog/archives.js";
+import type { ErasureRequest } from "../../catalog/erasures.js";
+import type { FilterHold } from "../../catalog/holds.js";
 import { latest } from "../../checkpoints/activity.js";
-import { findLayout, type Layout } from "../../checkpoints/layout.js";
+import type { ThreadFacts } from "../../checkpoints/facts.js";
+import type { Layout } from "../../checkpoints/layout.js";
+import { findLayout } from "../../checkpoints/layout.js";
 import { countRows } from "../../checkpoints/presence.js";
 import { surveyThreads } from "../../checkpoints/survey.js";
+import type { OpenTable } from "../../checkpoints/thread-table.js";
+import { countRowsIn, openTable, readColumnTypes } from "../../checkpoints/thread-table.js";
 import { databaseTime } from "../../db/clock.js";
 import type { Sql } from "../../db/sql.js";
 import { RefusedError } from "../../errors.js";
-import { metadataKeys } from "../../policy/match.js";
-import { retainUntil } from "../../policy/retention.js";
+import { isOwnedBy } from "../../policy/labels.js";
+import { retainedByLabels, retainUntil } from "../../policy/retention.js";
+import { MINUTE } from "../../settings/duration.js";
 import type { Settings } from "../../settings/settings.js";
 import { quoted } from "../../text.js";
-import { casesHolding, underHold } from "../holding/coverage.js";
-
-export interface Order {
-  schema: string;
-  threadId: string;
-  overrideRetention: boolean;
-}
+import { casesOf, describeCases, readCover, underHold } from "../holding/coverage.js";
+import { readLabels } from "../labels/read-labels.js";
+import type { Source } from "../reading/gather-rows.js";
+import { keysOfFilters } from "../rules/judge.js";
+import type { Erasing } from "./erasing.js";
 
 /** What there is of a thread, and what protects it. */
 export interface Assessment {
   layout: Layout | null;
+  /** Those of `erasure.tables`. */
+  tables: OpenTable[];
   rows: number;
+  tableRows: number;
   archives: ArchiveRecord[];
   lastActivity: Date | null;
+  /** Set if a run seems to be in flight: when to stop waiting for its writes. */
+  watchUntil: Date | null;
   now: Date;
   obstacle: Obstacle | null;
 }
@@ -35,36 +46,109 @@ export interface Obstacle {
   waits: boolean;
 }
 
-export async function assess(sql: Sql, settings: Settings, order: Order): Promise<Assessment> {
-  const { schema, threadId } = order;
+/** A run that has written nothing for this long is taken to have ended. What it writes later is still destroyed. */
+const LONGEST_STEP = 15 * MINUTE;
+
+export async function assess(
+  sql: Sql,
+  settings: Settings,
+  request: ErasureRequest,
+  erasing: Erasing,
+): Promise<Assessment> {
+  const { schema, threadId } = request;
   const threadIds = [threadId];
   const now = await databaseTime(sql);
   const layout = await findLayout(sql, schema);
+  const tables = await openErasureTables(sql, settings, { schema, layout });
   const archives = await readArchives(sql, schema, threadIds);
-  const live = layout ? await surveyThreads(sql, layout, threadIds, { metadataKeys: metadataKeys(settings) }) : [];
-  const cases = (await casesHolding(sql, { schema, layout, threadIds, archives })).get(threadId);
+  const live = layout ? await surveyThreads(sql, layout, threadIds) : [];
+  const source = { schema, layout, hasCatalog: true };
+  const cover = (await readCover(sql, settings, source, threadIds, archives))(threadId);
+  if (request.owner && live.length + archives.length > 0) {
+    const labelsOf = await readLabels(sql, source, threadIds, {
+      keys: Object.keys(request.owner),
+      sources: settings.labels,
+      archives,
+    });
+    if (!isOwnedBy(labelsOf(threadId), request.owner)) {
+      throw new RefusedError(
+        `Another person has had a conversation under the id ${quoted(threadId)} since its erasure was asked for`,
+        { hint: "Erase it by its id if that is to go too, or cancel its erasure." },
+      );
+    }
+  }
+
   // A conversation that has not been archived yet must be kept as long as its archive would be.
+  const thread = { schema, threadId, labels: cover.labels.labels };
   const dates = [
-    ...archives.map((archive) => archive.retainUntil),
-    ...live.map((facts) => retainUntil(schema, facts, settings, now)),
+    ...archives.map((archive) => retainedByLabels(archive, thread, settings)),
+    ...live.map((facts) => retainUntil(thread, facts.lastActivity ?? now, settings)),
   ];
   const until = latest(dates) ?? now;
-  const lastActivity = latest([...archives, ...live].flatMap((part) => part.lastActivity ?? []));
-  const retained = until > now && !order.overrideRetention ? until : undefined;
-  const rows = layout ? await countRows(sql, layout, threadIds) : 0;
-  return { layout, rows, archives, lastActivity, now, obstacle: obstacleOf(threadId, cases, retained) };
+  const retained = until > now && !request.overrideRetention ? until : undefined;
+  const undecided = erasing.late ? [] : cover.undecided.filter((hold) => !request.unrelatedTo?.includes(hold.case));
+  return {
+    ...{ layout, tables, archives, now },
+    rows: layout ? await countRows(sql, layout, threadIds) : 0,
+    tableRows: await countRowsIn(sql, tables, threadId),
+    lastActivity: latest([...archives, ...live].flatMap((part) => part.lastActivity ?? [])),
+    watchUntil: live[0] ? watchUntil(live[0], now) : null,
+    obstacle: obstacleOf(threadId, casesOf(cover.holds), retained) ?? doubtAbout(threadId, undecided),
+  };
 }
 
-function obstacleOf(threadId: string, cases: string[] | undefined, retained: Date | undefined): Obstacle | null {
+/** A schema that has lost LangGraph's tables, as in a database rebuilt from the store, may have lost these too. */
+export async function openErasureTables(
+  sql: Sql,
+  { erasure }: Settings,
+  { schema, layout }: Pick<Source, "schema" | "layout">,
+): Promise<OpenTable[]> {
+  const tables: OpenTable[] = [];
+  for (const [at, table] of erasure.tables.entries()) {
+    if (layout || (await readColumnTypes(sql, table.schema ?? schema, table.name)))
+      tables.push(await openTable(sql, `erasure.tables[${at}]`, table, schema));
+  }
+  return tables;
+}
+
+function watchUntil({ state, headCheckpointId, lastActivity }: ThreadFacts, now: Date): Date | null {
+  if (!lastActivity || (state !== "stopped" && headCheckpointId !== null)) return null;
+  const until = new Date(Math.min(lastActivity.getTime(), now.getTime()) + LONGEST_STEP);
+  return until > now ? until : null;
+}
+
+function obstacleOf(threadId: string, cases: string[], retained: Date | undefined): Obstacle | null {
   const thread = `Thread ${quoted(threadId)}`;
+  const held = cases.length > 0;
   if (retained) {
-    const message = `${thread} must be retained until ${retained.toISOString().slice(0, 10)}${cases ? `, and is ${underHold(cases)}` : ""}`;
-    const hint = cases
+    const message = `${thread} must be retained until ${retained.toISOString().slice(0, 10)}${held ? `, and is ${underHold(cases)}` : ""}`;
+    const hint = held
       ? "With --override-retention its erasure waits for the hold to be released."
       : "Add --override-retention to erase it all the same.";
     return { error: new RefusedError(message, { hint }), waits: false };
   }
-  if (!cases) return null;
+  if (!held) return null;
   const hint = "Once the hold is released, `coldthread erase --pending --yes` or `expire` erases it.";
   return { error: new RefusedError(`${thread} is ${underHold(cases)}`, { hint }), waits: true };
+}
+
+/** The erasure of an unlabelled thread while a filter hold is in force. */
+export class MayBeHeld extends RefusedError {
+  constructor(
+    threadId: string,
+    readonly cases: string[],
+    keys: string[],
+  ) {
+    super(
+      `Thread ${quoted(threadId)} has no ${keys.map(quoted).join(" or ")}, so it may belong to the hold of ${describeCases(cases)}`,
+      {
+        hint: `If you know that it does not, confirm so with ${cases.map((name) => `--unrelated-to ${quoted(name)}`).join(" ")}.`,
+      },
+    );
+  }
+}
+
+function doubtAbout(threadId: string, undecided: FilterHold[]): Obstacle | null {
+  if (undecided.length === 0) return null;
+  return { error: new MayBeHeld(threadId, casesOf(undecided), [...new Set(keysOfFilters(undecided))]), waits: false };
 }

@@ -18,7 +18,7 @@ export async function sortCopies(
   for (const copy of await readCopies(sql, request.schema, request.threadId)) {
     const { server, schema, threadId } = copy;
     const found = server === null ? await whatIsAt(sql, copy, archives) : "unknown";
-    if (found === "copy") copies.push({ ...request, schema, threadId, reason });
+    if (found === "copy") copies.push({ ...request, schema, threadId, reason, owner: null });
     if (found === "unknown")
       unreachedCopies.push({
         server,
@@ -36,7 +36,7 @@ async function whatIsAt(
 ): Promise<"nothing" | "copy" | "unknown"> {
   const { schema, threadId } = place;
   const layout = await findLayout(sql, schema);
-  const live = layout ? await surveyThreads(sql, layout, [threadId], { metadataKeys: [] }) : [];
+  const live = layout ? await surveyThreads(sql, layout, [threadId]) : [];
   const parts = [...live, ...(await readArchives(sql, schema, [threadId]))];
   const isCopy = (part: (typeof parts)[number]): boolean =>
     originals.some(

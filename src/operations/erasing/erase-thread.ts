@@ -3,6 +3,7 @@ import {
   readCopyRequests,
   readTombstones,
   recordErasureRequest,
+  reopenTombstones,
   type Tombstone,
 } from "../../catalog/erasures.js";
 import { appendJournal, countEntries } from "../../catalog/journal.js";
@@ -14,11 +15,11 @@ import { sleep } from "../../sleep.js";
 import { threadDigest } from "../../store/object-names.js";
 import type { Context } from "../context.js";
 import { noSuchThread } from "../reading/chain.js";
-import { type Assessment, assess, type Obstacle } from "./assess.js";
+import { type Assessment, assess, MayBeHeld, type Obstacle } from "./assess.js";
 import { sortCopies } from "./copies.js";
 import { type Erasing, NoLongerWaiting, requireStillWanted } from "./erasing.js";
 import { newestLeftover, purge } from "./purge.js";
-import { type Receipt, UNTOUCHED } from "./receipt.js";
+import { blankReceipt, fillFromJournal, NOTHING_DESTROYED, type Receipt } from "./receipt.js";
 import { destroyRemains } from "./remains.js";
 import { storeRequest } from "./stored.js";
 
@@ -39,7 +40,7 @@ export async function eraseThread(context: Context, request: ErasureRequest, era
 /** Carries on with an erasure that has passed its point of no return. Never throws. */
 export async function finishErasure(context: Context, tombstone: Tombstone, erasing: Erasing): Promise<Receipt> {
   const receipt = blankReceipt(context, tombstone.digest, erasing);
-  await filling(receipt, () => finishInto(context, tombstone, receipt));
+  await filling(receipt, () => finishInto(context, [tombstone], receipt));
   return receipt;
 }
 
@@ -56,13 +57,15 @@ async function eraseInto(
   const { dryRun, waiting } = erasing;
   if (threadId.includes("\0")) throw noSuchThread(schema, threadId);
   const stop = async ({ error, waits }: Obstacle): Promise<void> => {
-    if ((waits || waiting) && !dryRun) await keepPending(context, request, digest, erasing);
+    if (erasing.late && !dryRun) await reopenTombstones(db, [digest]);
+    else if ((waits || waiting) && !dryRun) await keepPending(context, request, digest, erasing);
+    if (error instanceof MayBeHeld) receipt.mayBelongTo = error.cases;
     Object.assign(receipt, { outcome: waits || waiting ? "pending" : "refused", problem: toProblem(error) });
   };
-  const found = await db.transaction((tx) => assess(tx, settings, request), { snapshot: true });
+  const found = await db.transaction((tx) => assess(tx, settings, request, erasing), { snapshot: true });
   const earlier = (await readTombstones(db, [digest])).get(digest);
   const exists =
-    found.rows > 0 ||
+    found.rows + found.tableRows > 0 ||
     (await isMentioned(db, schema, threadId)) ||
     (await newestLeftover(db, digest)) > (earlier?.throughGeneration ?? 0);
   if (!exists && !earlier) throw noSuchThread(schema, threadId);
@@ -77,13 +80,12 @@ async function eraseInto(
   const inHand = !dryRun && (await eraseFromQueue(context, request)).busy > 0;
   let digests = [digest];
   if (exists) {
-    const { obstacle, rows, archives, uploads, ...purged } = await purge(context, request, digest, erasing);
-    if (obstacle) return stop(obstacle);
-    receipt.destroyed = { rows, archives: archives.length, uploads, objectVersions: 0 };
+    const purged = await purge(context, request, digest, erasing);
+    if (purged.obstacle) return stop(purged.obstacle);
     copies.push(...purged.copies);
     digests = purged.digests;
   }
-  for (const tombstone of (await readTombstones(db, digests)).values()) await finishInto(context, tombstone, receipt);
+  await finishInto(context, [...(await readTombstones(db, digests)).values()], receipt);
   if (inHand) await outwaitJobs(context, request);
 }
 
@@ -106,24 +108,28 @@ async function foresee(
   receipt: Receipt,
 ): Promise<ErasureRequest[]> {
   const { copies, unreachedCopies } = await db.transaction((tx) => sortCopies(tx, request, found.archives));
-  Object.assign(receipt.destroyed, { rows: found.rows, archives: found.archives.length });
+  Object.assign(receipt.destroyed, { rows: found.rows, archives: found.archives.length, tableRows: found.tableRows });
   receipt.remains.copies = unreachedCopies;
   receipt.remains.exportedBundles = await countEntries(db, receipt.digest, "export");
   return copies;
 }
 
-async function finishInto(context: Context, tombstone: Tombstone, receipt: Receipt): Promise<void> {
-  receipt.remains.copies.push(...tombstone.unreachedCopies);
-  receipt.remains.exportedBundles += await countEntries(context.db, tombstone.digest, "export");
-  if (receipt.dryRun) return;
-  const { removed, remaining, obstacle } = await destroyRemains(context, tombstone);
-  receipt.destroyed.objectVersions += removed;
-  receipt.remains.objectVersions.push(...remaining);
-  if (!obstacle) return;
-  Object.assign(receipt, {
-    outcome: obstacle instanceof RefusedError ? "pending" : "failed",
-    problem: toProblem(obstacle),
-  });
+async function finishInto(context: Context, tombstones: Tombstone[], receipt: Receipt): Promise<void> {
+  try {
+    for (const tombstone of receipt.dryRun ? [] : tombstones) {
+      const { remaining, obstacle } = await destroyRemains(context, tombstone);
+      receipt.remains.objectVersions.push(...remaining);
+      if (obstacle)
+        Object.assign(receipt, {
+          outcome: obstacle instanceof RefusedError ? "pending" : "failed",
+          problem: toProblem(obstacle),
+        });
+    }
+  } finally {
+    // The rows have gone even if the store fails, and the receipt must say so.
+    await fillFromJournal(context.db, receipt, tombstones);
+    if (receipt.dryRun) receipt.destroyed = { ...NOTHING_DESTROYED };
+  }
 }
 
 async function keepPending(context: Context, request: ErasureRequest, digest: string, erasing: Erasing): Promise<void> {
@@ -150,22 +156,4 @@ async function filling(receipt: Receipt, work: () => Promise<void>): Promise<boo
     });
   }
   return true;
-}
-
-function blankReceipt({ author }: Context, digest: string, { dryRun, copyOf }: Erasing): Receipt {
-  const copy = copyOf !== undefined;
-  return {
-    ...{
-      threadId: null,
-      schema: null,
-      digest,
-      outcome: dryRun ? "would-erase" : "erased",
-      problem: null,
-      dryRun,
-      copy,
-    },
-    ...{ at: new Date(), actor: author.actor, case: author.case ?? null },
-    destroyed: { rows: 0, archives: 0, objectVersions: 0, uploads: 0 },
-    remains: { objectVersions: [], copies: [], exportedBundles: 0, untouched: UNTOUCHED },
-  };
 }

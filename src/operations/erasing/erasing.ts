@@ -6,6 +6,8 @@ export interface Erasing {
   dryRun: boolean;
   /** Whether the request is already on record. */
   waiting?: boolean;
+  /** For rows that a run wrote after the thread was erased. They go only while they are just that. */
+  late?: boolean;
   /** The digests of the threads that this one is a restored copy of, the original first. */
   copyOf?: string[];
 }

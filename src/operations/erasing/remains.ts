@@ -1,13 +1,16 @@
 import pLimit from "p-limit";
 import { settleTombstone, type Tombstone } from "../../catalog/erasures.js";
 import { casesHoldingDigest } from "../../catalog/holds.js";
+import { endUploads, strayUploads } from "../../catalog/intents.js";
 import { appendJournal } from "../../catalog/journal.js";
 import { lockRemains, shareGlobalLock } from "../../catalog/locks.js";
 import { readPause } from "../../catalog/pause.js";
+import { latest } from "../../checkpoints/activity.js";
+import { databaseTime } from "../../db/clock.js";
 import type { Sql } from "../../db/sql.js";
 import { type ColdthreadError, RefusedError, UnavailableError } from "../../errors.js";
-import { generationStem } from "../../store/object-names.js";
-import type { Destroyed, Remaining } from "../../store/store.js";
+import { generationStem, threadPrefix } from "../../store/object-names.js";
+import type { Destroyed, Remaining, Store } from "../../store/store.js";
 import { counted } from "../../text.js";
 import type { Context } from "../context.js";
 import { underHold } from "../holding/coverage.js";
@@ -37,19 +40,61 @@ export async function destroyRemains(context: Context, tombstone: Tombstone): Pr
     await lockRemains(tx, [digest]);
     const refusal = await refusalOf(tx, digest);
     if (refusal) return { removed: 0, remaining: [], obstacle: refusal };
+    const stray = await uploadsStillToLand(tx, store, tombstone);
     const stems = Array.from({ length: throughGeneration }, (_, index) => generationStem(digest, index + 1));
     const prefixes = [...stems, holdsPrefix(digest), requestsPrefix(digest)];
     const results = await pLimit(PREFIXES_AT_ONCE).map(prefixes, (prefix) => store.destroy(prefix));
     const removed = results.reduce((sum, result) => sum + result.removed, 0);
     const remaining = results.flatMap((result) => result.remaining);
+    for (const key of await stillListed(store, tombstone)) {
+      if (!remaining.some((object) => object.key === key))
+        remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
+    }
     const lockedUntil = lastUnlock(remaining);
-    await settleTombstone(tx, tombstone, { finished: remaining.length === 0, lockedUntil });
-    if (removed > 0 || (tombstone.finishedAt === null && (remaining.length === 0 || !tombstone.lockedUntil))) {
+    const obstacle =
+      remaining.length > 0
+        ? obstacleOf(remaining, lockedUntil)
+        : awaitedWrite(tombstone, stray, await databaseTime(tx));
+    await settleTombstone(tx, tombstone, { finished: obstacle === null, lockedUntil });
+    if (
+      removed > 0 ||
+      (tombstone.finishedAt === null && (obstacle === null || (remaining.length > 0 && !tombstone.lockedUntil)))
+    ) {
       const details = { removed, remaining: remaining.length, lockedUntil };
       await appendJournal(tx, author, [{ action: "erase-objects", thread: { digest }, details }]);
     }
-    return { removed, remaining, obstacle: remaining.length > 0 ? obstacleOf(remaining, lockedUntil) : null };
+    return { removed, remaining, obstacle };
   }, waitingOnStore(settings));
+}
+
+/** When each upload that was called off can no longer land. One that is in the store has landed, and goes now. */
+async function uploadsStillToLand(sql: Sql, store: Store, { digest }: Tombstone): Promise<Date[]> {
+  const stray = await strayUploads(sql, threadPrefix(digest));
+  if (stray.length === 0) return [];
+  const landed: string[] = [];
+  for await (const { key } of store.list(threadPrefix(digest))) landed.push(key);
+  await endUploads(sql, landed);
+  return stray.filter(({ key }) => !landed.includes(key)).map(({ until }) => until);
+}
+
+/** Some gateways answer a listing of versions with nothing, so a plain listing must agree that all is gone. */
+async function stillListed(store: Store, { digest, throughGeneration }: Tombstone): Promise<string[]> {
+  const keys: string[] = [];
+  const prefix = threadPrefix(digest);
+  for await (const { key } of store.list(prefix))
+    if (Number(/^\d{6,}/.exec(key.slice(prefix.length))?.[0]) <= throughGeneration) keys.push(key);
+  return keys;
+}
+
+function awaitedWrite({ watchUntil }: Tombstone, stray: Date[], now: Date): RefusedError | null {
+  const running = watchUntil && watchUntil > now ? [watchUntil] : [];
+  const until = latest([...running, ...stray]);
+  if (!until) return null;
+  const what =
+    running.length > 0 ? "a run that was in flight may write it back" : "a sweep's upload of it may still land";
+  return new RefusedError(`Its content is gone, but ${what}`, {
+    hint: `Wait until that has ended, at the latest until ${until.toISOString()}; ${AGAIN}`,
+  });
 }
 
 async function refusalOf(sql: Sql, digest: string): Promise<RefusedError | null> {

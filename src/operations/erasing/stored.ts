@@ -4,7 +4,7 @@ import { ERASURES_PREFIX } from "../../store/object-names.js";
 import type { Context } from "../context.js";
 import { readRecord, writeRecord } from "../storage/stored-records.js";
 
-export type StoredTombstone = Omit<Tombstone, "finishedAt" | "lockedUntil">;
+export type StoredTombstone = Omit<Tombstone, "finishedAt" | "lockedUntil" | "watchUntil">;
 
 const storedTombstone = z.object({
   digest: z.string().regex(/^[0-9a-f]{64}$/),
@@ -22,6 +22,8 @@ const storedRequest = z.object({
   requestedBy: z.string(),
   case: z.string().nullable(),
   requestedAt: z.coerce.date(),
+  unrelatedTo: z.array(z.string()).nullish(),
+  owner: z.record(z.string(), z.string()).nullish(),
 });
 
 export function requestsPrefix(digest: string): string {

@@ -1,5 +1,7 @@
 import type { Head } from "../../catalog/journal-chain.js";
+import type { ThreadName } from "../../catalog/journal-names.js";
 import type { Problem } from "../../errors.js";
+import type { Selection } from "../selection/select.js";
 
 export const SUMS = "SHA256SUMS";
 export const SIGNATURE = "SHA256SUMS.sig";
@@ -29,10 +31,23 @@ export interface Manifest {
   createdAt: string;
   actor: string;
   case: string | null;
+  /** Of the first thread. Each has its own. */
   schema: string;
+  /** What was asked for. */
+  selection: Selection;
+  /** Threads that its labels could not judge, and that are not in the bundle. */
+  unlabelled: number;
   /** The key's fingerprint. */
   signer: string | null;
   journalHead: Head;
-  threads: { threadId: string; digest: string; folder: string; readAt: Date; complete: boolean; archives: string[] }[];
-  omitted: (Problem & { threadId: string })[];
+  threads: {
+    schema: string;
+    threadId: string;
+    digest: string;
+    folder: string;
+    readAt: Date;
+    complete: boolean;
+    archives: string[];
+  }[];
+  omitted: (Problem & ThreadName)[];
 }

@@ -1,12 +1,32 @@
 import { printable } from "../../text.js";
+import { describeSelection, describeUnlabelled } from "../selection/wording.js";
 import type { Manifest } from "./layout.js";
 
 /** For whoever is handed the bundle, and has never heard of coldthread. */
-export function readmeOf({ bundle, createdAt, actor, case: caseName, signer, threads, omitted }: Manifest): string {
+export function readmeOf({
+  bundle,
+  createdAt,
+  actor,
+  case: caseName,
+  signer,
+  threads,
+  omitted,
+  selection,
+  unlabelled,
+}: Manifest): string {
+  const several = (selection.schemas?.length ?? 0) > 1;
   const quote = (text: string): string => printable(JSON.stringify(text));
   return [
     `Evidence bundle ${bundle}`,
     `Exported by ${quote(actor)} at ${createdAt}${caseName === null ? "" : `, for case ${quote(caseName)}`}, with coldthread.`,
+    `Asked for: ${describeSelection(selection)}.`,
+    ...(selection.where
+      ? [
+          unlabelled > 0
+            ? `${describeUnlabelled(unlabelled, selection.where)} None of them is in this bundle.`
+            : "Every thread that could have matched had a value to judge it by.",
+        ]
+      : []),
     "",
     "Each conversation has a folder under threads/:",
     "  transcript.html  the conversation and every step of it; open it in a browser",
@@ -27,8 +47,8 @@ export function readmeOf({ bundle, createdAt, actor, case: caseName, signer, thr
     "",
     "Conversations:",
     ...threads.map(
-      ({ folder, threadId, complete }) =>
-        `  ${folder}  ${quote(threadId)}${complete ? "" : "  (transcript not complete)"}`,
+      ({ folder, schema, threadId, complete }) =>
+        `  ${folder}  ${quote(threadId)}${several ? ` in ${quote(schema)}` : ""}${complete ? "" : "  (transcript not complete)"}`,
     ),
     ...(omitted.length > 0 ? ["", "Asked for, but left out:"] : []),
     ...omitted.map(({ threadId, message }) => `  ${quote(threadId)}: ${printable(message)}`),

@@ -8,41 +8,53 @@ import { isShallow } from "../../checkpoints/tables.js";
 import { databaseTime } from "../../db/clock.js";
 import type { Sql } from "../../db/sql.js";
 import { type ExpiryVerdict, judgeExpiry } from "../../policy/expiry.js";
-import { casesHolding } from "../holding/coverage.js";
+import { retainedByLabels } from "../../policy/retention.js";
+import type { Settings } from "../../settings/settings.js";
+import { readCover } from "../holding/coverage.js";
 
 export interface JudgedThread {
   record: ThreadRecord;
   /** Oldest first. */
   archives: (ArchiveRecord & { verdict: ExpiryVerdict })[];
+  /** It is kept only because its labels cannot show that no hold or rule covers it. */
+  unlabelled: boolean;
 }
 
 /** What retention says of every archive of these threads. The dry run and the real one both judge here. */
 export async function judgeArchives(
   sql: Sql,
+  settings: Settings,
   schema: string,
   threadIds: string[],
-  grace: number,
 ): Promise<JudgedThread[]> {
   const now = await databaseTime(sql);
   const layout = await findLayout(sql, schema);
   const archives = await readArchives(sql, schema, threadIds);
   const recordOf = await readThreads(sql, schema, threadIds);
   const statusTimes = await readStatusTimes(sql, schema, threadIds);
-  const held = await casesHolding(sql, { schema, layout, threadIds, archives });
+  const coverOf = await readCover(sql, settings, { schema, layout, hasCatalog: true }, threadIds, archives);
   const current = archives.filter(({ threadId, generation }) => recordOf(threadId).generation === generation);
   const continued = layout ? await continuedLive(sql, layout, current, recordOf) : new Set<string>();
   return threadIds.map((threadId) => {
     const record = recordOf(threadId);
-    const own = archives.filter((archive) => archive.threadId === threadId);
+    const { holds, undecided, labels } = coverOf(threadId);
+    const unlabelled = holds.length === 0 && (undecided.length > 0 || labels.unread.length > 0);
+    const own = archives
+      .filter((archive) => archive.threadId === threadId)
+      .map((archive) => ({
+        ...archive,
+        retainUntil: retainedByLabels(archive, { schema, threadId, labels: labels.labels }, settings),
+      }));
     const standing = {
-      held: held.has(threadId),
+      held: holds.length > 0 || unlabelled,
       current:
         record.generation === null ? null : { generation: record.generation, since: statusTimes.get(threadId) ?? now },
       continuedLive: continued.has(threadId),
     };
-    const verdicts = judgeExpiry(own, standing, grace, now);
+    const verdicts = judgeExpiry(own, standing, settings.retention.grace, now);
     return {
       record,
+      unlabelled,
       archives: own.map((archive) => ({ ...archive, verdict: verdicts.get(archive.generation) ?? "retained" })),
     };
   });

@@ -1,5 +1,6 @@
 import type { ArchiveRecord } from "../../catalog/archives.js";
 import { condemnObjects } from "../../catalog/intents.js";
+import { labelFilesOf } from "../../catalog/labels.js";
 import { dropArchives, dropStatuses } from "../../catalog/removal.js";
 import { setStatuses, type ThreadRecord } from "../../catalog/threads.js";
 import type { Sql } from "../../db/sql.js";
@@ -25,7 +26,11 @@ export interface Retired {
 export async function retire(sql: Sql, schema: string, threads: Retirement[]): Promise<Retired> {
   const affected = threads.filter(({ going }) => going.length > 0);
   const going = affected.flatMap((thread) => thread.going);
-  const keys = going.flatMap(({ key }) => [key, forgottenKeyOf(key)]);
+  const labelFiles = await labelFilesOf(
+    sql,
+    going.map(({ key }) => key),
+  );
+  const keys = [...going.flatMap(({ key }) => [key, forgottenKeyOf(key)]), ...labelFiles];
   await dropArchives(sql, going);
   await dropStatuses(
     sql,

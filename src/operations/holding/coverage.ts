@@ -1,40 +1,57 @@
 import type { ArchiveRecord } from "../../catalog/archives.js";
+import type { FilterHold, Hold } from "../../catalog/holds.js";
 import { readFilterHolds, readThreadHolds } from "../../catalog/holds.js";
-import type { Layout } from "../../checkpoints/layout.js";
-import { surveyThreads } from "../../checkpoints/survey.js";
+import { groupBy } from "../../chunks.js";
 import type { Sql } from "../../db/sql.js";
-import { archiveMatches } from "../../policy/holds.js";
-import { matchesWhere } from "../../policy/match.js";
+import { judgeFilters } from "../../policy/holds.js";
+import { ruleKeys } from "../../policy/labels.js";
+import type { Settings } from "../../settings/settings.js";
 import { quoted } from "../../text.js";
+import type { LabelledThread } from "../labels/read-labels.js";
+import { readLabels } from "../labels/read-labels.js";
+import type { Source } from "../reading/gather-rows.js";
 import { keysOfFilters } from "../rules/judge.js";
 
-export interface Threads {
-  schema: string;
-  layout: Layout | null;
-  threadIds: string[];
-  archives: ArchiveRecord[];
+/** How the legal holds bear on one thread. */
+export interface Cover {
+  /** Its own, and the filters that match it, whether or not they have been seen to yet. */
+  holds: Hold[];
+  /** Filters with a key that the thread has no value for. It may be one of theirs. */
+  undecided: FilterHold[];
+  /** With the keys of the filters and of the policy's rules. */
+  labels: LabelledThread;
 }
 
-/**
- * For each held thread, the cases that hold it. A filter counts even if it has not yet been seen to match the thread,
- * and even if an archive's index cannot tell. To rely on the answer, share the global lock and take the threads' first.
- */
-export async function casesHolding(sql: Sql, threads: Threads): Promise<Map<string, string[]>> {
-  const { schema, layout, threadIds, archives } = threads;
-  const cases = new Map<string, string[]>();
-  const add = (threadId: string, name: string): void =>
-    void cases.set(threadId, [...new Set(cases.get(threadId)).add(name)]);
-  for (const hold of await readThreadHolds(sql, schema, threadIds)) add(hold.threadId, hold.case);
-  const filters = await readFilterHolds(sql, schema);
-  if (filters.length === 0) return cases;
-  const live = layout ? await surveyThreads(sql, layout, threadIds, { metadataKeys: keysOfFilters(filters) }) : [];
-  for (const hold of filters) {
-    for (const facts of live) if (matchesWhere(facts, hold.filter)) add(facts.threadId, hold.case);
-    for (const archive of archives) if (archiveMatches(archive.metadata, hold.filter)) add(archive.threadId, hold.case);
-  }
-  return cases;
+/** To rely on the answer, share the global lock and take the threads' locks first. */
+export async function readCover(
+  sql: Sql,
+  settings: Pick<Settings, "policy" | "labels">,
+  source: Source,
+  threadIds: string[],
+  archives?: ArchiveRecord[],
+): Promise<(threadId: string) => Cover> {
+  const own = groupBy(await readThreadHolds(sql, source.schema, threadIds), ({ threadId }) => threadId);
+  const filters = await readFilterHolds(sql, source.schema);
+  const keys = [...new Set([...keysOfFilters(filters), ...ruleKeys(settings.policy)])];
+  const labelsOf = await readLabels(sql, source, threadIds, { keys, sources: settings.labels, archives });
+  return (threadId) => {
+    const [labels, holds] = [labelsOf(threadId), own.get(threadId) ?? []];
+    const { holding, undecided } = judgeFilters(
+      labels,
+      filters.filter(({ id }) => !holds.some(({ filterId }) => filterId === id)),
+    );
+    return { holds: [...holds, ...holding], undecided, labels };
+  };
+}
+
+export function casesOf(holds: Hold[]): string[] {
+  return [...new Set(holds.map((hold) => hold.case))];
+}
+
+export function describeCases(cases: string[]): string {
+  return `${cases.length === 1 ? "case" : "cases"} ${cases.map(quoted).join(", ")}`;
 }
 
 export function underHold(cases: string[]): string {
-  return `under a legal hold (${cases.length === 1 ? "case" : "cases"} ${cases.map(quoted).join(", ")})`;
+  return `under a legal hold (${describeCases(cases)})`;
 }

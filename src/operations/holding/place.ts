@@ -1,12 +1,14 @@
 import { type FilterHold, type Grounds, type Hold, insertThreadHolds, readThreadHolds } from "../../catalog/holds.js";
 import { appendJournal, type JournalEntry } from "../../catalog/journal.js";
 import { lockRemains, lockThreads } from "../../catalog/locks.js";
+import { openLabelLists } from "../../checkpoints/listed-labels.js";
 import { chunksOf } from "../../chunks.js";
 import type { Transaction } from "../../db/transaction.js";
 import { threadDigest } from "../../store/object-names.js";
 import type { Context } from "../context.js";
-import { selectedThreads } from "../reading/selected-threads.js";
 import { openSource } from "../reading/source.js";
+import type { LabelCoverage } from "../selection/select.js";
+import { selectedPages } from "../selection/select.js";
 import { storeIdentity } from "../storage/ownership.js";
 
 /** Each takes two places in Postgres's shared lock table. */
@@ -44,35 +46,50 @@ export async function holdThreads(
   return placed;
 }
 
-/** Gives each thread that a filter now matches a hold of its own, which outlasts a change to its metadata. */
+/** Gives each thread of the schema that a filter now matches a hold of its own, which outlasts its labels' sources. */
 export async function holdMatches(
   context: Context,
   hold: FilterHold,
-): Promise<{ placed: number; threadIds: string[] }> {
-  const { schema } = hold;
+  schema: string,
+): Promise<LabelCoverage & { threadIds: string[] }> {
   const source = await openSource(context, schema);
+  const lists = [await openLabelLists(context.db, context.settings.labels, source)];
+  const conditions = { where: hold.filter };
+  const coverage = { unlabelled: 0 };
   const threadIds: string[] = [];
-  let placed = 0;
-  for await (const page of selectedThreads(context.db, source, { where: hold.filter })) {
-    const own = (await readThreadHolds(context.db, schema, page)).filter(({ filterId }) => filterId === hold.id);
+  // The selection is not checked: a hold that is in force must work whatever has become of its key.
+  for await (const page of selectedPages(
+    context,
+    [{ source, conditions, archives: { ...conditions, schemas: [schema], lists } }],
+    coverage,
+  )) {
+    const ids = page.map(({ threadId }) => threadId);
+    const own = (await readThreadHolds(context.db, schema, ids)).filter(({ filterId }) => filterId === hold.id);
     const covered = new Set(own.map(({ threadId }) => threadId));
-    placed += await holdThreads(
+    await holdThreads(
       context,
-      { ...hold, filterId: hold.id },
-      page.filter((id) => !covered.has(id)),
+      { ...hold, schema, filterId: hold.id },
+      ids.filter((id) => !covered.has(id)),
     );
-    threadIds.push(...page);
+    threadIds.push(...ids);
   }
-  return { placed, threadIds };
+  return { threadIds, ...coverage };
 }
 
 /** A filter's values may name a person, so only its keys go into the chain. */
-export function holdEntry(action: "hold" | "release", hold: Hold, reason: string | undefined): JournalEntry {
+export function holdEntry(
+  action: "hold" | "release",
+  hold: Hold,
+  reason: string | undefined,
+  sameFilter = false,
+): JournalEntry {
   const { id, schema, threadId, filter, filterId } = hold;
   const details = {
     hold: id,
     ...(filter && { filterKeys: Object.keys(filter) }),
     ...(filterId && { filterHold: filterId }),
+    // The same request, in a further schema.
+    ...(sameFilter && { sameFilter }),
   };
   return { action, thread: threadId === null ? undefined : { schema, threadId }, details, note: reason };
 }

@@ -18,13 +18,13 @@ export function requireGrounds(texts: Record<string, string | undefined>): void 
 
 /** For operations that take no reason of their own. One that is about threads goes with their erasure. */
 export async function recordReason(
-  { db, author, settings: { schema } }: Context,
+  { db, author }: Context,
   action: "restore" | "export" | "sweep" | "resume",
   reason: string | undefined,
-  threadIds?: string[],
+  threads?: { schema: string; threadId: string }[],
 ): Promise<void> {
   if (reason === undefined) return;
   const entry = { action: `${action}-asked`, note: reason };
-  const entries = threadIds?.map((threadId) => ({ ...entry, thread: { schema, threadId } })) ?? [entry];
+  const entries = threads?.map(({ schema, threadId }) => ({ ...entry, thread: { schema, threadId } })) ?? [entry];
   await appendJournal(db, author, entries);
 }

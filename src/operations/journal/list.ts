@@ -5,8 +5,7 @@ import { toProblem, UsageError } from "../../errors.js";
 import { threadDigest } from "../../store/object-names.js";
 import type { Context } from "../context.js";
 import { requireCatalog } from "../init.js";
-import { chooseThreads } from "../reading/selected-threads.js";
-import { openSource } from "../reading/source.js";
+import { chooseThreads } from "../selection/choose.js";
 import { storeIdentity } from "../storage/ownership.js";
 import { sealJournal } from "./publish.js";
 import { nameEntries } from "./thread-names.js";
@@ -83,10 +82,17 @@ export async function sealForListing(context: Context): Promise<void> {
   });
 }
 
-async function namedDigests(context: Context, filter: JournalFilter): Promise<Map<string, ThreadName> | undefined> {
-  if (!filter.threadIds && !filter.where) return undefined;
-  const threadIds = await chooseThreads(context, await openSource(context, context.settings.schema), filter);
+async function namedDigests(
+  context: Context,
+  { threadIds, where }: JournalFilter,
+): Promise<Map<string, ThreadName> | undefined> {
+  if (!threadIds && !where) return undefined;
+  const { threads, unknown } = await chooseThreads(context, { threadIds, where }, { everywhere: true });
   const { salt } = await storeIdentity(context);
-  const { schema } = context.settings;
-  return new Map(threadIds.map((threadId) => [threadDigest(salt, schema, threadId), { schema, threadId }]));
+  return new Map(
+    [...threads, ...unknown].map(({ schema, threadId }) => [
+      threadDigest(salt, schema, threadId),
+      { schema, threadId },
+    ]),
+  );
 }

@@ -1,12 +1,15 @@
-import type { ThreadFacts } from "../../checkpoints/facts.js";
-import { matchingRule, metadataKeys } from "../../policy/match.js";
+import { valuesOf } from "../../checkpoints/labels.js";
+import { ruleKeys } from "../../policy/labels.js";
+import type { Ruled } from "../../policy/match.js";
+import { matchingRules } from "../../policy/match.js";
 import type { Policy, PolicyRule } from "../../settings/settings.js";
+import { DEFAULT_LABEL_KEY } from "../../settings/settings.js";
 import type { Judging } from "../rules/judge.js";
 
 export interface CoverageReport {
   /** Each rule in order, by name or number, and how many threads it applied to. */
   rules: { name: string; threads: number }[];
-  /** Metadata keys that a rule, `index` or `--where` needs, and that none of the threads has. */
+  /** Keys that a rule, `index` or `--where` needs, and that none of the threads has. The default key is left to `doctor`. */
   unseenKeys: string[];
 }
 
@@ -19,14 +22,18 @@ export class Coverage {
 
   constructor({ rules, choice }: Judging) {
     this.policy = rules.policy;
-    this.unseenKeys = new Set(metadataKeys(rules, choice));
+    this.unseenKeys = new Set([
+      ...ruleKeys(rules.policy),
+      ...rules.index.filter((key) => key !== DEFAULT_LABEL_KEY),
+      ...Object.keys(choice.where ?? {}),
+    ]);
   }
 
-  add(schema: string, facts: ThreadFacts): void {
+  add(thread: Ruled): void {
     this.sawThread = true;
-    for (const key of Object.keys(facts.metadata)) this.unseenKeys.delete(key);
-    const rule = matchingRule(schema, facts, this.policy);
-    if (rule) this.applied.set(rule, (this.applied.get(rule) ?? 0) + 1);
+    for (const key of this.unseenKeys) if (valuesOf(thread.labels, key).length > 0) this.unseenKeys.delete(key);
+    for (const rule of matchingRules(thread, this.policy))
+      if (rule) this.applied.set(rule, (this.applied.get(rule) ?? 0) + 1);
   }
 
   report(): CoverageReport {

@@ -1,11 +1,14 @@
 import pLimit from "p-limit";
+import { labellingSchema } from "../../archive/header.js";
 import { type ArchiveRecord, isUnread } from "../../catalog/archives.js";
 import { withdrawIntents } from "../../catalog/intents.js";
+import { addArchiveLabels } from "../../catalog/labels.js";
 import { type Pin, readPins, repin, unlistedPins } from "../../catalog/pins.js";
 import { DamagedError, toProblem } from "../../errors.js";
-import { forgottenKeyOf, parseThreadKey } from "../../store/object-names.js";
+import { archiveOfLabelFile, forgottenKeyOf, parseThreadKey } from "../../store/object-names.js";
 import { quoted } from "../../text.js";
 import { newestOf } from "../reading/chain.js";
+import { readRecord } from "../storage/stored-records.js";
 import { checkArchives } from "../verify.js";
 import { withoutErased } from "./erased.js";
 import { examine, isInPlace, reportUnreadable, type Unreadable } from "./examine.js";
@@ -44,6 +47,7 @@ export async function adoptArchives(rebuild: Rebuild): Promise<void> {
       await recordFindings(rebuild, findings);
     }
 
+    await adoptLabelFiles(rebuild, page.labelFiles);
     await verifySuspects(rebuild, async function* () {
       if (suspects.length > 0) yield suspects;
       yield* unlistedPins(context.db, page.stretch);
@@ -83,6 +87,21 @@ async function sortObjects(
     })
     .finally(limit.clearQueue);
   return sorted;
+}
+
+/** One that cannot be read keeps the catalog out of service: it may have the label that a hold goes by. */
+async function adoptLabelFiles({ context, report }: Rebuild, files: string[]): Promise<void> {
+  for (const file of files) {
+    try {
+      const labelling = await readRecord(context, file, labellingSchema);
+      const added = labelling && { ...labelling, key: archiveOfLabelFile(file) ?? "", metadata: {}, file };
+      if (added) await context.db.transaction((tx) => addArchiveLabels(tx, [added]));
+      await withdrawIntents(context.db, [file]);
+    } catch (error) {
+      report.failed++;
+      addProblem(report, { ...toProblem(error), key: file });
+    }
+  }
 }
 
 function siblingOf({ digest }: NamedObject, known: ArchiveRecord[]): ArchiveRecord | undefined {

@@ -18,6 +18,7 @@ import type { Database } from "../../db/database.js";
 import { parseThreadKey, threadDigest, threadPrefix } from "../../store/object-names.js";
 import { quoted } from "../../text.js";
 import type { StoredTombstone } from "../erasing/stored.js";
+import { schemasOf } from "../schemas.js";
 import { threadIdPages } from "../sweep/candidates.js";
 import type { NamedObject } from "./listing.js";
 import { addNotice, type Rebuild } from "./report.js";
@@ -59,16 +60,16 @@ export async function withoutErased({ context, report }: Rebuild, objects: Named
 
 /** A backup can bring back the live rows of a thread that was erased since. A rebuild deletes none, so it asks. */
 export async function findErasedRows({ context, identity, report }: Rebuild): Promise<void> {
-  const { db, settings, author } = context;
+  const { db, author } = context;
   if ((await db.query("select from coldthread.tombstones limit 1")).length === 0) return;
-  for (const schema of new Set([...settings.schemas, ...(await knownSchemas(db))])) {
+  for (const schema of new Set([...(await schemasOf(context)), ...(await knownSchemas(db))])) {
     const layout = await findLayout(db, schema);
     for await (const { ids } of threadIdPages(db, { layouts: layout ? [layout] : [] })) {
       const digestOf = (threadId: string): string => threadDigest(identity.salt, schema, threadId);
       const tombstones = await readTombstones(db, ids.map(digestOf));
       const erased = ids.filter((id) => tombstones.has(digestOf(id)));
       if (!layout || erased.length === 0) continue;
-      for (const facts of await db.transaction((tx) => surveyThreads(tx, layout, erased, { metadataKeys: [] }))) {
+      for (const facts of await db.transaction((tx) => surveyThreads(tx, layout, erased))) {
         const { threadId } = facts;
         const same = isErasedConversation(facts, tombstones.get(digestOf(threadId)));
         const name = `Thread ${quoted(threadId)} in schema ${quoted(schema)} was erased`;

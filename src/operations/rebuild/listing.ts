@@ -1,5 +1,5 @@
 import type { Stretch } from "../../catalog/pins.js";
-import { parseThreadKey, THREADS_PREFIX, type ThreadKey } from "../../store/object-names.js";
+import { archiveOfLabelFile, parseThreadKey, THREADS_PREFIX, type ThreadKey } from "../../store/object-names.js";
 import type { ListedObject, Store } from "../../store/store.js";
 import { isNoteKey } from "../journal/names.js";
 
@@ -9,6 +9,7 @@ export interface StorePage {
   archives: NamedObject[];
   /** The keys of forgotten marks. */
   marks: Set<string>;
+  labelFiles: string[];
   foreign: string[];
   stretch: Stretch;
 }
@@ -22,7 +23,8 @@ export async function* storePages(store: Store): AsyncGenerator<StorePage> {
   let last: NamedObject | undefined;
   for await (const object of store.list(THREADS_PREFIX)) {
     if (isNoteKey(object.key)) continue;
-    const name = parseThreadKey(object.key);
+    const labelled = archiveOfLabelFile(object.key);
+    const name = parseThreadKey(labelled ?? object.key);
     if (!name) {
       if (page.foreign.push(object.key) < PAGE) continue;
       yield { ...pageAfter(""), foreign: page.foreign.splice(0), stretch: { after: "", through: "", keys: [] } };
@@ -34,7 +36,8 @@ export async function* storePages(store: Store): AsyncGenerator<StorePage> {
       page = pageAfter(last.key);
     }
     last = { ...object, ...name };
-    if (name.isMark) page.marks.add(object.key);
+    if (labelled) page.labelFiles.push(object.key);
+    else if (name.isMark) page.marks.add(object.key);
     else {
       page.archives.push(last);
       page.stretch.keys.push(object.key);
@@ -44,5 +47,5 @@ export async function* storePages(store: Store): AsyncGenerator<StorePage> {
 }
 
 function pageAfter(after: string): StorePage {
-  return { archives: [], marks: new Set(), foreign: [], stretch: { after, through: null, keys: [] } };
+  return { archives: [], marks: new Set(), labelFiles: [], foreign: [], stretch: { after, through: null, keys: [] } };
 }

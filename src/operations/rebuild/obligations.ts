@@ -13,6 +13,7 @@ import { readThreads } from "../../catalog/threads.js";
 import type { Database } from "../../db/database.js";
 import { toProblem } from "../../errors.js";
 import { ERASURES_PREFIX, HOLDS_PREFIX } from "../../store/object-names.js";
+import { adoptReceipt } from "../erasing/records.js";
 import { readStoredErasure } from "../erasing/stored.js";
 import { retire } from "../expiring/retire.js";
 import { readStoredHold } from "../holding/stored.js";
@@ -36,6 +37,7 @@ export async function adoptObligations(rebuild: Rebuild): Promise<void> {
     const { tombstone, request } = await readStoredErasure(context, key);
     if (tombstone) await adoptTombstone(db, tombstone);
     if (request) await recordErasureRequest(db, request);
+    await adoptReceipt(context, key);
   });
   await dropSettledRequests(db);
   await dropExpired(db);

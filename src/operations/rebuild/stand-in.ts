@@ -21,6 +21,6 @@ export function standIn({ object, header }: Unreadable, sibling: ArchiveRecord |
     ...sibling,
     ...summary,
     ...{ key, versionId: null, generation, parent: null, needsParent: false, formatVersion: FORMAT_VERSION },
-    ...{ kind: "whole", state: "unknown", archivedAt: modifiedAt, retainUntil: NEVER_EXPIRES },
+    ...{ owners: {}, kind: "whole", state: "unknown", archivedAt: modifiedAt, retainUntil: NEVER_EXPIRES },
   };
 }

@@ -2,6 +2,7 @@ import type { ArchiveHeader } from "../../archive/header.js";
 import type { ArchiveRecord } from "../../catalog/archives.js";
 import { takeSetupLock } from "../../catalog/locks.js";
 import { createMissingTables } from "../../checkpoints/create-tables.js";
+import { passGuard } from "../../checkpoints/guard.js";
 import { canHoldId, type Layout, layoutOf, readLayout, readShapes } from "../../checkpoints/layout.js";
 import { countRows, threadsWithRows } from "../../checkpoints/presence.js";
 import { directTargets, requireColumns, Staging } from "../../checkpoints/staging.js";
@@ -53,10 +54,6 @@ export async function loadChain(
     total.damagedTurn ||= loaded.damagedTurn && newest;
   }
   return total;
-}
-
-export async function passGuard(tx: Transaction): Promise<void> {
-  await tx.query("set local coldthread.restoring = on");
 }
 
 /** The application wrote to the thread while it was being copied in. Another try will see its rows and merge. */

@@ -5,6 +5,7 @@ import { type ArchiveRecord, readCurrentArchives } from "../../catalog/archives.
 import { appendJournal } from "../../catalog/journal.js";
 import { tryLockThreads } from "../../catalog/locks.js";
 import { setStatuses } from "../../catalog/threads.js";
+import { passGuard } from "../../checkpoints/guard.js";
 import { canHoldId, type Layout, readLayout } from "../../checkpoints/layout.js";
 import { countRows, threadsWithRows } from "../../checkpoints/presence.js";
 import { directTargets } from "../../checkpoints/staging.js";
@@ -15,7 +16,7 @@ import { DamagedError, UnavailableError } from "../../errors.js";
 import type { Limits } from "../../settings/settings.js";
 import type { Context } from "../context.js";
 import { readPinned } from "../reading/read-pinned.js";
-import { Contested, passGuard } from "./load.js";
+import { Contested } from "./load.js";
 import { type Restored, restoreEntry } from "./restore-thread.js";
 
 /** An archive that has passed all its checks, with its `COPY` files in memory. */

@@ -5,8 +5,9 @@ import { readThread, recordCopy, setStatuses, type ThreadRecord } from "../../ca
 import type { Database } from "../../db/database.js";
 import type { Sql } from "../../db/sql.js";
 import type { Transaction } from "../../db/transaction.js";
-import { ColdthreadError, DamagedError, NotReadyError, toProblem } from "../../errors.js";
+import { ColdthreadError, DamagedError, NotReadyError, RefusedError, toProblem } from "../../errors.js";
 import { forgottenKeyOf } from "../../store/object-names.js";
+import { quoted } from "../../text.js";
 import type { Context } from "../context.js";
 import { chainOf } from "../reading/chain.js";
 import { readPinned } from "../reading/read-pinned.js";
@@ -19,10 +20,10 @@ import { Contested, differentConversation, type Loaded, type LoadOptions, loadCh
 export interface ThreadRestore extends Place {
   generation?: number | undefined;
   /**
-   * `asked`: whatever its status. `among others`: unless it is forgotten. `returning`: a user is back, so only if it is archived.
-   * `heal`: only under live rows that continue it.
+   * A forgotten thread is restored for `even if forgotten`, refused for `asked`, and otherwise skipped. `returning`: a
+   * user is back, so only if it is archived. `heal`: only under live rows that continue it.
    */
-  cause: "asked" | "among others" | "returning" | "heal";
+  cause: "even if forgotten" | "asked" | "among others" | "returning" | "heal";
   /** Somewhere other than its own place. With `db`, in another database. */
   to?: (Place & { db?: Database | undefined }) | undefined;
 }
@@ -97,7 +98,9 @@ function restoreElsewhere(
   return context.db.transaction(
     async (tx) => {
       await lockThread(tx, schema, threadId);
-      const archive = await resolveChain(tx, request, await readThread(tx, schema, threadId), chain);
+      const thread = await readThread(tx, schema, threadId);
+      if (!isWanted(request.cause, thread)) return skipped(threadId, `it is ${thread.status}`);
+      const archive = await resolveChain(tx, request, thread, chain);
       const load = (into: Transaction): Promise<Loaded> => loadChain({ ...context, db: tx }, into, chain, to, options);
       if (!remote) await requireVacant(tx, to);
       const loaded = await (remote ? remote.transaction(load, waitingOnStore(context.settings)) : load(tx));
@@ -115,9 +118,18 @@ function restoreElsewhere(
   );
 }
 
-function isWanted(cause: ThreadRestore["cause"], { status }: ThreadRecord): boolean {
-  if (cause === "among others") return status !== "forgotten";
-  return cause === "asked" || status === "archived" || (cause === "heal" && status === "trimmed");
+function isWanted(cause: ThreadRestore["cause"], { status, threadId }: ThreadRecord): boolean {
+  if (status === "forgotten" && cause === "asked") throw isForgotten(threadId);
+  if (status === "forgotten") return cause === "even if forgotten";
+  return (
+    (cause !== "returning" && cause !== "heal") || status === "archived" || (cause === "heal" && status === "trimmed")
+  );
+}
+
+export function isForgotten(threadId: string): RefusedError {
+  return new RefusedError(`Thread ${quoted(threadId)} was deleted by its user`, {
+    hint: "Replay it instead, or ask again with --even-if-forgotten (in the API, evenIfForgotten).",
+  });
 }
 
 /** Fills `chain` with the generation to restore and the parents that it needs, and returns the first. */

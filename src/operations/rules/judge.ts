@@ -6,13 +6,15 @@ import { surveyThreads } from "../../checkpoints/survey.js";
 import type { Sql } from "../../db/sql.js";
 import type { Choice } from "../../policy/choice.js";
 import { type Decision, decide } from "../../policy/decide.js";
-import { isFrozenByHold } from "../../policy/holds.js";
-import { matchesWhere, metadataKeys } from "../../policy/match.js";
-import type { Settings } from "../../settings/settings.js";
+import { isFrozenByHold, judgeFilters } from "../../policy/holds.js";
+import { labelKeys, ruleKeys } from "../../policy/labels.js";
+import type { LabelSources, Settings } from "../../settings/settings.js";
 import type { Mode } from "../batch/job.js";
+import type { LabelledThread } from "../labels/read-labels.js";
+import { readLabels } from "../labels/read-labels.js";
 
 /** The settings that decide what goes. They travel with a queued job, so that it does what its `plan` showed. */
-export type Rules = Pick<Settings, "policy" | "retention" | "index"> & { encrypted?: boolean };
+export type Rules = Pick<Settings, "policy" | "retention" | "index"> & { labels?: LabelSources; encrypted?: boolean };
 
 export interface Judging {
   rules: Rules;
@@ -22,10 +24,13 @@ export interface Judging {
   mode?: Mode | undefined;
   /** For `plan` before `init`. */
   withoutCatalog?: boolean;
+  /** Reads every label, and not just those that the decision needs. */
+  allLabels?: boolean;
 }
 
 export interface Judged {
   facts: ThreadFacts;
+  labels: LabelledThread;
   record: ThreadRecord;
   decision: Decision;
   /** Every filter hold that the decision took into account, matching or not. */
@@ -37,14 +42,24 @@ export async function judgeThreads(sql: Sql, layout: Layout, threadIds: string[]
   const { rules, choice, now, mode = "archive" } = judging;
   const { schema } = layout;
   const filterHolds = judging.withoutCatalog ? [] : await readFilterHolds(sql, schema);
-  const keys = new Set([...metadataKeys(rules, choice), ...keysOfFilters(filterHolds)]);
-  const threads = await surveyThreads(sql, layout, threadIds, { metadataKeys: [...keys], table: rules.policy.table });
+  const threads = await surveyThreads(sql, layout, threadIds, { table: rules.policy.table });
   const recordOf = judging.withoutCatalog ? unrecorded : await readThreads(sql, schema, threadIds);
+  const needed = [
+    ...(judging.allLabels ? labelKeys(rules) : ruleKeys(rules.policy)),
+    ...Object.keys(choice.where ?? {}),
+    ...keysOfFilters(filterHolds),
+  ];
+  const archived = threadIds.filter((id) => recordOf(id).newestGeneration > 0);
+  const labelsOf = await readLabels(sql, { schema, layout, hasCatalog: !judging.withoutCatalog }, threadIds, {
+    ...{ keys: [...new Set(needed)], sources: rules.labels, withRecordedKeys: judging.allLabels },
+    archives: archived.length === 0 ? [] : undefined,
+  });
   return threads.map((facts) => {
-    const record = recordOf(facts.threadId);
-    const held = record.held || filterHolds.some(({ filter }) => matchesWhere(facts, filter));
+    const [record, labels] = [recordOf(facts.threadId), labelsOf(facts.threadId)];
+    const held = record.held || judgeFilters(labels, filterHolds).holding.length > 0;
     const standing = { ...record, held: held && isFrozenByHold(mode, rules.retention) };
-    return { facts, record, filterHolds, decision: decide({ schema, facts, standing }, choice, rules.policy, now) };
+    const decision = decide({ schema, facts, labels: labels.labels, standing }, choice, rules.policy, now);
+    return { facts, labels, record, filterHolds, decision };
   });
 }
 
@@ -52,6 +67,6 @@ export function keysOfFilters(holds: FilterHold[]): string[] {
   return holds.flatMap(({ filter }) => Object.keys(filter));
 }
 
-export function rulesOf({ policy, retention, index, ageIdentityFile }: Settings): Rules {
-  return { policy, retention, index, ...(ageIdentityFile && { encrypted: true }) };
+export function rulesOf({ policy, retention, index, labels, ageIdentityFile }: Settings): Rules {
+  return { policy, retention, index, labels, ...(ageIdentityFile && { encrypted: true }) };
 }

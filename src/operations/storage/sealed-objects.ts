@@ -52,7 +52,8 @@ export async function getSealed(context: Access, key: string | ObjectRef, maxByt
 
 /** For a key that always has the same content, and that a retry or another process may have written. */
 export async function putSealedOnce(context: Access, key: string, bytes: Uint8Array): Promise<void> {
-  const isThere = async (): Promise<boolean> => (await getSealed(context, key, 1 << 20).catch(() => null)) !== null;
+  const isThere = async (): Promise<boolean> =>
+    (await getSealed(context, key, Math.max(1 << 20, 2 * bytes.length)).catch(() => null)) !== null;
   if (await isThere()) return;
   await putSealed(context, key, bytes).catch(async (error: unknown) => {
     if (!(await isThere())) throw error;

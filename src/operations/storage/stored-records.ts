@@ -3,7 +3,8 @@ import { DamagedError } from "../../errors.js";
 import type { Context } from "../context.js";
 import { getSealed, putSealedOnce } from "./sealed-objects.js";
 
-const MAX_BYTES = 1 << 20;
+/** The receipt for a whole tenant names every thread. */
+const MAX_BYTES = 64 << 20;
 
 /** A small JSON object of the store, such as a hold or a tombstone. Null if it is gone. */
 export async function readRecord<T>(context: Context, key: string, shape: z.ZodType<T>): Promise<T | null> {

@@ -1,10 +1,15 @@
 import { catalogVersion } from "../../catalog/migrate.js";
 import { readThreads } from "../../catalog/threads.js";
+import type { Layout } from "../../checkpoints/layout.js";
 import { threadsWithRows } from "../../checkpoints/presence.js";
 import type { Database } from "../../db/database.js";
 import { NotFoundError } from "../../errors.js";
 import { quoted } from "../../text.js";
+import type { Context } from "../context.js";
 import { type Skipped, skipped } from "../results/outcomes.js";
+import { locateIds } from "../selection/ids.js";
+import { requireKnownKeys } from "../selection/keys.js";
+import type { Selection } from "../selection/select.js";
 import { type Scope, threadIdPages } from "./candidates.js";
 
 /** The named threads that have no rows, each with the reason. Throws if not one of the names is known at all. */
@@ -30,4 +35,23 @@ export async function absentThreads(db: Database, scope: Scope, withoutCatalog =
     });
   }
   return [...reasons].map(([threadId, reason]) => skipped(threadId, reason));
+}
+
+/** Throws for a key that no thread has. Returns the ids as the tables spell them. */
+export async function checkChoice(
+  context: Context,
+  layouts: Layout[],
+  { threadIds, where = {} }: Pick<Selection, "threadIds" | "where">,
+  hasCatalog: boolean,
+): Promise<string[] | undefined> {
+  const sources = layouts.map((layout) => ({ schema: layout.schema, layout, hasCatalog }));
+  await requireKnownKeys(context, sources, Object.keys(where));
+  const located = threadIds && (await locateIds(context, sources, threadIds));
+  return (
+    located && [
+      ...new Set(
+        [...located].flatMap(([id, names]) => (names.length > 0 ? names.map(({ threadId }) => threadId) : id)),
+      ),
+    ]
+  );
 }

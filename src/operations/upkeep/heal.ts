@@ -11,6 +11,7 @@ import { requireCatalog } from "../init.js";
 import { differentConversation } from "../restoring/load.js";
 import { restoreThread } from "../restoring/restore-thread.js";
 import { LISTED } from "../results/outcomes.js";
+import { schemasOf } from "../schemas.js";
 import { threadIdPages } from "../sweep/candidates.js";
 
 export interface HealReport {
@@ -45,8 +46,8 @@ export async function healInto(
   report: HealReport,
   signal?: AbortSignal,
 ): Promise<void> {
-  const { db, settings } = context;
-  for (const schema of request.schemas ?? settings.schemas) {
+  const { db } = context;
+  for (const schema of await schemasOf(context, request.schemas)) {
     const layout = (await hasColdThreads(db, schema)) && (await findLayout(db, schema));
     if (!layout) continue;
     for await (const { ids } of threadIdPages(db, { layouts: [layout], threadIds: request.threadIds })) {

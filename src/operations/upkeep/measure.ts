@@ -4,12 +4,14 @@ import { findLayout } from "../../checkpoints/layout.js";
 import { DAY } from "../../settings/duration.js";
 import { THREAD_STATES } from "../../settings/settings.js";
 import type { Context } from "../context.js";
+import { schemasOf } from "../schemas.js";
 import { stats } from "../stats.js";
 
 /** Takes the overview's costly figures, in one pass over the live threads and two over the catalog, and records them. */
 export async function measure(context: Context, signal?: AbortSignal): Promise<void> {
   const { db, settings } = context;
-  const { schemas, prices, scrub } = settings;
+  const { prices, scrub } = settings;
+  const schemas = await schemasOf(context);
   const started = performance.now();
   // A database that was rebuilt from the store may have no checkpoint tables yet.
   const present: string[] = [];
@@ -39,5 +41,5 @@ export async function measure(context: Context, signal?: AbortSignal): Promise<v
     if (status === "trimmed") figures.threadsByStatus.live = Math.max(0, figures.threadsByStatus.live - threads);
     else figures.threadsByState[state].archived += threads;
   }
-  await recordMeasurement(db, schemas, figures, performance.now() - started);
+  await recordMeasurement(db, settings.schemas, figures, performance.now() - started);
 }

@@ -11,6 +11,10 @@ export const text = z.string().refine((value) => !/[\0\p{Cs}]/u.test(value), "ho
 export const grounds = text.max(2000).refine((value) => value.trim() !== "", "is empty");
 export const metadata = z.record(text, text);
 
+export const labels = z.record(z.string(), z.array(z.string()));
+export const unlabelled = count.describe(
+  "Threads that have no value for a key of `where`, and so could not be judged.",
+);
 export const flag = z.stringbool();
 export const moment = z.union([z.iso.datetime({ offset: true }), z.iso.date()], "is not an ISO 8601 date or time");
 
@@ -19,7 +23,7 @@ export function repeatable<T extends z.ZodType>(item: T): z.ZodOptional<z.ZodArr
   return z.array(item).optional();
 }
 
-export const inSchema = { schema: text.optional().describe("One of the server's schemas. Its first by default.") };
+export const inSchema = { schema: text.optional().describe("One of the server's schemas. By default, all of them.") };
 
 /** On every route under `/threads/{id}`: in the query, or in the body of a POST. */
 export const threadAddress = {

@@ -1,5 +1,5 @@
 import { z } from "zod";
-import { count, failures, grounds, inSchema, metadata, text, time, trouble } from "./common.js";
+import { count, failures, grounds, inSchema, metadata, moment, text, time, trouble, unlabelled } from "./common.js";
 
 export const hold = z
   .object({
@@ -19,11 +19,20 @@ export type Hold = z.infer<typeof hold>;
 export const selection = {
   ...inSchema,
   threadIds: z.array(text).min(1).max(1000).optional(),
-  where: metadata.optional().describe("Metadata. Alone it chooses threads; with ids it narrows them."),
+  where: metadata.optional().describe("Labels. Alone they choose threads; with ids they narrow them."),
+  since: moment.optional().describe("Only threads active at or after this time."),
+  until: moment.optional().describe("Only threads active before this time."),
 };
 
 export const holdRequest = z.strictObject({ ...selection, case: grounds, reason: grounds });
-export const holdReport = z.object({ case: z.string(), held: count, copied: count, failed: count, failures });
+export const holdReport = z.object({
+  case: z.string(),
+  held: count,
+  copied: count,
+  unlabelled,
+  failed: count,
+  failures,
+});
 export const releaseReport = z.object({
   case: z.string(),
   released: count,
@@ -38,6 +47,11 @@ export const eraseRequest = z.strictObject({
   reason: grounds,
   case: grounds.optional(),
   overrideRetention: z.boolean().default(false),
+  unrelatedTo: z
+    .array(grounds)
+    .optional()
+    .describe("Cases whose filter hold the unlabelled threads among these are no part of."),
+  preview: text.optional().describe("From the dry run. The request is refused if it would now take anything else."),
   dryRun: z.boolean().describe("Has no default: `false` is the confirmation."),
 });
 
@@ -53,17 +67,49 @@ export const receipt = z
     at: time,
     actor: z.string(),
     case: z.string().nullable(),
-    destroyed: z.object({ rows: count, archives: count, objectVersions: count, uploads: count }),
+    receiptId: z.string().nullable(),
+    unlabelled,
+    mayBelongTo: z
+      .array(z.string())
+      .describe("If it was refused for want of a label: the cases to name in `unrelatedTo`."),
+    destroyed: z.object({ rows: count, archives: count, objectVersions: count, uploads: count, tableRows: count }),
     remains: z.object({
       objectVersions: z.array(z.unknown()),
       copies: z.array(z.unknown()),
       exportedBundles: count,
+      tables: z.array(z.string()).describe("Tables that may hold more of the thread."),
       untouched: z.array(z.string()),
     }),
   })
   .meta({ id: "Receipt" });
 export type Receipt = z.infer<typeof receipt>;
 export const receipts = z.object({ receipts: z.array(receipt).describe("A refusal is a receipt too: see `outcome`.") });
+
+const threadName = z.object({ schema: z.string(), threadId: z.string() });
+
+export const erasure = receipts
+  .extend({
+    id: z.string().nullable().describe("Fetches it again. Null if nothing was recorded."),
+    outcome: receipt.shape.outcome.describe("The worst among its parts."),
+    dryRun: z.boolean(),
+    preview: z.string(),
+    at: time,
+    actor: z.string(),
+    case: z.string().nullable(),
+    selection: z.looseObject({ where: metadata.optional(), since: time.optional(), until: time.optional() }),
+    participated: z
+      .array(threadName)
+      .describe("Threads that have the labels, and that the person does not own alone. They stay."),
+    unlabelled,
+    longTermStore: z.object({
+      outcome: z.enum([...receipt.shape.outcome.options, "left"]),
+      items: count,
+      vectors: count,
+      notes: z.array(z.string()).describe("What was left, and why."),
+    }),
+  })
+  .meta({ id: "Erasure" });
+export type Erasure = z.infer<typeof erasure>;
 
 export const pendingErasures = z.object({
   waiting: z.array(

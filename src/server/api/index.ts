@@ -3,7 +3,7 @@ import type { z } from "zod";
 import type { RouteName, Routes } from "./routes.js";
 
 export type { ApiProblem } from "./common.js";
-export type { Hold, Receipt } from "./compliance.js";
+export type { Erasure, Hold, Receipt } from "./compliance.js";
 export type { JournalEntry } from "./journal.js";
 export type { Permission, Role, Rule } from "./permissions.js";
 export type { RouteName, Routes } from "./routes.js";

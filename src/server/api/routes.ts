@@ -1,5 +1,16 @@
 import { z } from "zod";
-import { flag, grounds, inSchema, justification, page, paging, repeatable, text, threadAddress } from "./common.js";
+import {
+  flag,
+  grounds,
+  inSchema,
+  justification,
+  page,
+  paging,
+  repeatable,
+  text,
+  threadAddress,
+  unlabelled,
+} from "./common.js";
 import * as compliance from "./compliance.js";
 import * as journal from "./journal.js";
 import type { Rule } from "./permissions.js";
@@ -107,9 +118,11 @@ export const ROUTES = {
     method: "get",
     path: "/api/v1/threads",
     rule: "view",
-    summary: "Threads that have an archive, in order of id, then those that are only live",
+    summary: "Schema by schema: threads that have an archive, in order of id, then the others",
     query: z.strictObject({ ...threads.threadFilter, ...paging }),
-    response: page(threads.thread),
+    response: page(threads.thread).extend({
+      unlabelled: unlabelled.nullable().describe("Given with the first page only."),
+    }),
   },
   search: {
     method: "post",
@@ -219,7 +232,19 @@ export const ROUTES = {
     rule: "erase",
     summary: "Destroy threads everywhere, or see what that would do",
     body: compliance.eraseRequest,
-    response: compliance.receipts,
+    response: compliance.erasure,
+  },
+  erasureReceipts: {
+    method: "post",
+    path: "/api/v1/erasures/receipts",
+    rule: "erase",
+    summary: "Fetch receipts again: one by its id, or all for the labels or the thread ids that were erased",
+    body: z.strictObject({
+      id: text.optional(),
+      where: compliance.selection.where,
+      threadIds: compliance.selection.threadIds,
+    }),
+    response: z.object({ items: z.array(compliance.erasure) }),
   },
   pendingErasures: {
     method: "get",
@@ -240,8 +265,14 @@ export const ROUTES = {
     method: "post",
     path: "/api/v1/erasures/cancel",
     rule: "erase",
-    summary: "Withdraw an erasure that is waiting",
-    body: z.strictObject({ ...inSchema, threadId: text, reason: grounds, case: justification.case }),
+    summary: "Withdraw an erasure that is waiting: one thread's, or all that was asked for by these labels",
+    body: z.strictObject({
+      ...inSchema,
+      threadId: text.optional(),
+      where: compliance.selection.where,
+      reason: grounds,
+      case: justification.case,
+    }),
     response: z.object({ cancelled: z.boolean() }),
   },
   export: {

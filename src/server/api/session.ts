@@ -9,8 +9,8 @@ export const session = z
     permissions: z.array(z.enum(PERMISSIONS)),
     csrfToken: z.string().nullable().describe("Send it as `X-CSRF-Token` with every POST. Null for a bearer token."),
     expiresAt: time.nullable(),
-    schemas: z.array(z.string()).describe("The default first."),
-    indexedKeys: z.array(z.string()).describe("The metadata keys that `where` can use."),
+    schemas: z.array(z.string()),
+    indexedKeys: z.array(z.string()).describe("The label keys that `where` can use."),
   })
   .meta({ id: "Session" });
 export type Session = z.infer<typeof session>;

@@ -6,6 +6,7 @@ import {
   failures,
   flag,
   inSchema,
+  labels,
   moment,
   outlined,
   repeatable,
@@ -13,6 +14,7 @@ import {
   threadState,
   threadStatus,
   time,
+  unlabelled,
 } from "./common.js";
 import { hold } from "./compliance.js";
 
@@ -21,7 +23,7 @@ export const threadFilter = {
   prefix: text.optional().describe("The beginning of the id."),
   status: repeatable(threadStatus),
   state: repeatable(threadState),
-  where: repeatable(text).describe("`KEY=VALUE`, on indexed metadata."),
+  where: repeatable(text).describe("`KEY=VALUE`: a label that the thread has had."),
   since: moment.optional().describe("Active at or after this time."),
   until: moment.optional().describe("Active before this time."),
   held: flag.optional().describe("`true`: only threads under a hold."),
@@ -36,7 +38,9 @@ export const thread = z
     state: threadState,
     firstActivity: time.nullable(),
     lastActivity: time.nullable(),
-    metadata: z.record(z.string(), z.unknown()),
+    labels: labels.describe("Every value that each key has had, the owner first."),
+    owners: labels.describe("Several where different people have used the id."),
+    metadata: z.record(z.string(), z.unknown()).describe("Each key's newest value."),
     held: z.boolean(),
     damaged: z.boolean(),
     generation: count.nullable().describe("This and the rest are null for a thread that has no archive."),
@@ -112,6 +116,7 @@ const match = z.object({
 export const searchResults = z.object({
   items: z.array(z.object({ thread, matches: z.array(match) })),
   nextCursor: z.string().nullable().describe("Each call reads only so many threads. Go on until this is null."),
+  unlabelled: unlabelled.nullable().describe("As in the list of threads."),
   searched: count,
   incomplete: count,
   failures,

@@ -1,51 +1,62 @@
 import { z } from "zod";
 import { type Hold, holdPages } from "../../catalog/holds.js";
-import { fromProblem } from "../../errors.js";
-import { cancelErasure, erase, erasePending, pendingErasures } from "../../operations/erase.js";
-import type { Receipt } from "../../operations/erasing/receipt.js";
+import { fromProblem, UsageError } from "../../errors.js";
+import { cancelErasure, cancelErasures, eraseAll, erasePending, pendingErasures } from "../../operations/erase.js";
+import type { ErasureReceipt, Receipt } from "../../operations/erasing/receipt.js";
 import { exportBundle } from "../../operations/export.js";
 import { placeHold, releaseHold } from "../../operations/hold.js";
-import { recordReason } from "../../operations/journal/grounds.js";
+import { erasureReceipt, erasureReceipts } from "../../operations/receipts.js";
 import type { Shortfall } from "../../operations/results/outcomes.js";
 import { text } from "../api/common.js";
 import { download, fileName, tarSink } from "../download.js";
 import { fromCursor, toCursor } from "../input.js";
-import type { Handlers } from "./call.js";
+import type { Answer, Handlers } from "./call.js";
+import { periodOf } from "./period.js";
 
 const holdPlace = z.object({ schema: text, threadId: text.nullable(), id: z.guid() });
 
 export const complianceHandlers = {
   async holds({ context: { db, settings }, query }) {
     const { limit, threadId } = query;
-    const filter = { schemas: [settings.schema], case: query.case, threadIds: listOf(threadId) };
+    const filter = { schemas: settings.schemas, case: query.case, threadIds: listOf(threadId) };
     const holds: Hold[] = (await holdPages(db, filter, fromCursor(holdPlace, query.cursor)).next()).value ?? [];
     const last = holds.length > limit ? holds[limit - 1] : undefined;
     return { items: holds.slice(0, limit), nextCursor: last ? toCursor(holdPlace.parse(last)) : null };
   },
 
   async placeHold({ context, body }) {
-    const placed = await placeHold(context, body);
+    const placed = await placeHold(context, { ...body, ...periodOf(body) });
     return unlessFruitless(placed, placed.held + Number(placed.filter !== null));
   },
 
   async releaseHold({ context, body }) {
-    const released = await releaseHold(context, body);
+    const released = await releaseHold(context, { ...body, ...periodOf(body) });
     return unlessFruitless(released, released.released);
   },
 
-  erase: ({ context, body }) => receiptsOf(erase(context, body)),
+  erase: async ({ context, body }) => erasureOf(await eraseAll(context, { ...body, ...periodOf(body) })),
+
+  async erasureReceipts({ context, body }) {
+    const found =
+      body.id === undefined ? await erasureReceipts(context, body) : [await erasureReceipt(context, body.id)];
+    return { items: found.map(erasureOf) };
+  },
   erasePending: ({ context, body }) => receiptsOf(erasePending(context, body.dryRun)),
   pendingErasures: ({ context }) => pendingErasures(context),
-  cancelErasure: ({ context, body }) => cancelErasure(context, body),
+
+  async cancelErasure({ context, body: { threadId, where, reason } }) {
+    if (threadId !== undefined && !where) return cancelErasure(context, { threadId, reason });
+    if (threadId !== undefined || !where) throw new UsageError("Give either threadId or where");
+    await cancelErasures(context, { where, reason });
+    return { cancelled: true };
+  },
 
   export({ context, body, signingKey, response }) {
-    const { threadIds, where, reason } = body;
     return download(
       response,
       { type: "application/x-tar", name: fileName("evidence", "tar") },
       async (write, signal) => {
-        await recordReason(context, "export", reason, threadIds);
-        await exportBundle(context, { threadIds, where, signingKey }, tarSink(write), { signal });
+        await exportBundle(context, { ...body, ...periodOf(body), signingKey }, tarSink(write), { signal });
       },
     );
   },
@@ -59,6 +70,10 @@ function listOf(threadId: string | undefined): string[] | undefined {
 function unlessFruitless<T extends Shortfall>(outcome: T, done: number): T {
   if (done === 0 && outcome.failures[0]) throw fromProblem(outcome.failures[0]);
   return outcome;
+}
+
+function erasureOf({ threads, selection, ...whole }: ErasureReceipt): Answer<"erase"> {
+  return { ...whole, selection: { ...selection }, receipts: threads };
 }
 
 async function receiptsOf(erasing: AsyncIterable<Receipt>): Promise<{ receipts: Receipt[] }> {

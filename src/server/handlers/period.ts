@@ -1,6 +1,10 @@
-import type { Period } from "../../catalog/journal-period.js";
-
 /** A date alone is its midnight in UTC. */
-export function periodOf({ since, until }: { since?: string | undefined; until?: string | undefined }): Period {
+export function periodOf({
+  since,
+  until,
+}: {
+  since?: string | undefined;
+  until?: string | undefined;
+}): Record<"since" | "until", Date | undefined> {
   return { since: since ? new Date(since) : undefined, until: until ? new Date(until) : undefined };
 }

@@ -1,4 +1,7 @@
 import type { Context } from "../../operations/context.js";
+import { schemasOf } from "../../operations/schemas.js";
+import { schemaEntries } from "../../operations/selection/select.js";
+import { labelKeys } from "../../policy/labels.js";
 import type { Caller } from "../access/gate.js";
 import { permissionsOf } from "../api/permissions.js";
 import { ROUTES } from "../api/routes.js";
@@ -41,9 +44,9 @@ export const sessionHandlers = {
   },
 } satisfies Partial<Handlers>;
 
-function sessionOf({ settings }: Context, caller: Caller): Answer<"session"> {
-  const schemas = [...new Set([settings.schema, ...settings.schemas])];
-  return { ...caller, permissions: permissionsOf(caller.roles), schemas, indexedKeys: settings.index };
+async function sessionOf(context: Context, caller: Caller): Promise<Answer<"session">> {
+  const schemas = await schemasOf(context, schemaEntries(context, {}));
+  return { ...caller, permissions: permissionsOf(caller.roles), schemas, indexedKeys: labelKeys(context.settings) };
 }
 
 function signInPage(error: string): string {

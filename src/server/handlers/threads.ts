@@ -1,7 +1,10 @@
 import { z } from "zod";
-import { browse, type ThreadFilter, type ThreadPage, threadDossier } from "../../operations/browse.js";
+import { browse, type ThreadPage, threadDossier } from "../../operations/browse.js";
 import { forget } from "../../operations/forget.js";
+import { noShortfall } from "../../operations/results/outcomes.js";
 import { type SearchHit, search } from "../../operations/search.js";
+import { bySchema, nameKey } from "../../operations/selection/ids.js";
+import type { Selection } from "../../operations/selection/select.js";
 import { verify } from "../../operations/verify.js";
 import { parseWhere } from "../../settings/where.js";
 import { requirePermission } from "../access/gate.js";
@@ -11,28 +14,38 @@ import { jsonReply } from "../replies.js";
 import type { Call, Handlers } from "./call.js";
 import { periodOf } from "./period.js";
 
-const bookmark = z.object({ among: z.enum(["archived", "live"]), after: text.optional() });
+const bookmark = z.object({ schema: text.optional(), among: z.enum(["archived", "live"]), after: text.optional() });
 /** Each is read whole. */
 const SEARCHED_A_CALL = 100;
 
 export const threadHandlers = {
   async threads(call) {
-    const { threads, next } = await pageOf(call, call.query.limit);
-    return { items: threads, nextCursor: next && toCursor(next) };
+    const { threads, next, unlabelled } = await pageOf(call, call.query.limit);
+    return { items: threads, unlabelled, nextCursor: next && toCursor(next) };
   },
 
   async search(call) {
     const { context, body } = call;
-    const { threads, next } = await pageOf(call, SEARCHED_A_CALL);
+    const { threads, next, unlabelled } = await pageOf(call, SEARCHED_A_CALL);
     const hits = new Map<string, SearchHit>();
-    const filter = { schemas: [context.settings.schema], threadIds: threads.map(({ threadId }) => threadId) };
-    const { searched, incomplete, failures } = await search(context, body.text, filter, {
-      onHit: (hit) => void hits.set(hit.threadId, hit),
-    });
+    const totals = { searched: 0, incomplete: 0, failures: noShortfall().failures };
+    const groups = bySchema(threads);
+    // An empty page must still refuse a text that cannot be looked for.
+    for (const [schema, threadIds] of groups.length > 0 ? groups : [[undefined, []] as [undefined, string[]]]) {
+      const report = await search(
+        context,
+        body.text,
+        { schema, threadIds },
+        { onHit: (hit) => void hits.set(nameKey(hit), hit) },
+      );
+      totals.searched += report.searched;
+      totals.incomplete += report.incomplete;
+      totals.failures.push(...report.failures);
+    }
     const items = threads
-      .map((thread) => ({ thread, matches: hits.get(thread.threadId)?.matches ?? [] }))
+      .map((thread) => ({ thread, matches: hits.get(nameKey(thread))?.matches ?? [] }))
       .filter(({ matches }) => matches.length > 0);
-    return { items, nextCursor: next && toCursor(next), searched, incomplete, failures };
+    return { items, nextCursor: next && toCursor(next), unlabelled, ...totals };
   },
 
   thread: ({ context, id }) => threadDossier(context, id),
@@ -53,7 +66,7 @@ export const threadHandlers = {
 
 function pageOf({ context, query }: Call<"threads"> | Call<"search">, limit: number): Promise<ThreadPage> {
   const { prefix, status, state, where, held, damaged } = query;
-  const filter: ThreadFilter = {
+  const filter: Selection = {
     ...{ prefix, statuses: status, states: state, held, damaged, ...periodOf(query) },
     where: where && parseWhere(where),
   };

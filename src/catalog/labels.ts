@@ -1,0 +1,94 @@
+import type { FoundLabel, Labelling } from "../checkpoints/labels.js";
+import { joinLabels } from "../checkpoints/labels.js";
+import type { Sql } from "../db/sql.js";
+import { storable } from "../db/sql.js";
+import type { Where } from "../settings/where.js";
+import type { ArchiveRecord } from "./archives.js";
+
+/** What has been noted for those of the threads that have any label in `live_threads`. */
+export async function readNotedLabels(
+  sql: Sql,
+  schema: string,
+  threadIds: string[],
+): Promise<Map<string, FoundLabel[]>> {
+  const rows = await sql.query<{ id: string; labels: FoundLabel[] }>(
+    `select wanted.id, labels from unnest($2::text[]) wanted(id), lateral (
+       select labels from coldthread.live_threads where schema_name = $1 and thread_id = wanted.id limit 1) noted`,
+    [schema, storable(threadIds)],
+  );
+  return new Map(rows.map(({ id, labels }) => [id, labels]));
+}
+
+export async function noteLabels(
+  sql: Sql,
+  schema: string,
+  threads: { threadId: string; labels: FoundLabel[] }[],
+): Promise<void> {
+  if (threads.length === 0) return;
+  await sql.query(
+    `insert into coldthread.live_threads as t (schema_name, thread_id, labels)
+     select $1, "threadId", labels from json_to_recordset($2) given("threadId" text, labels jsonb)
+     on conflict (schema_name, thread_id) do update set labels = t.labels || excluded.labels, written_at = now()`,
+    [schema, JSON.stringify(threads)],
+  );
+}
+
+/** The threads for which all of these labels have been noted, whether or not anything is left of them. */
+export async function threadsNotedWith(sql: Sql, schema: string, where: Where): Promise<string[]> {
+  const rows = await sql.query<{ id: string }>(
+    "select thread_id as id from coldthread.live_threads where schema_name = $1 and labels @> $2",
+    [schema, JSON.stringify(Object.entries(where).map(([key, value]) => ({ key, value })))],
+  );
+  return rows.map(({ id }) => id);
+}
+
+/** Has every wrapper record these keys from its next call on. */
+export async function addLabelKeys(sql: Sql, keys: string[]): Promise<void> {
+  await sql.query(
+    `update coldthread.control set label_keys = array(select distinct unnest(label_keys || $1::text[]) order by 1)
+     where not label_keys @> $1`,
+    [keys],
+  );
+}
+
+/** Whether any archive of the schemas has a value for the key. */
+export async function archivesHaveKey(sql: Sql, schemas: string[], key: string): Promise<boolean> {
+  const found = await sql.query(
+    "select from coldthread.archives where schema_name = any($1) and labels->$2::text->>0 is not null limit 1",
+    [schemas, key],
+  );
+  return found.length > 0;
+}
+
+export interface Relabelling extends Labelling, Pick<ArchiveRecord, "key" | "metadata"> {
+  /** The object that has these labels, if the archive itself does not. */
+  file?: string | undefined;
+}
+
+/** Adds to what the catalog has of the archives. Returns the keys of those that are still there. */
+export async function addArchiveLabels(tx: Sql, additions: Relabelling[]): Promise<Set<string>> {
+  const rows = await tx.query<Labelling & { key: string }>(
+    "select key, labels, owners from coldthread.archives where key = any($1) order by key for update",
+    [additions.map(({ key }) => key)],
+  );
+  const known = new Map(rows.map((row) => [row.key, row]));
+  const joined = additions.flatMap((added) => {
+    const before = known.get(added.key);
+    return before ? { ...added, ...joinLabels(before, added) } : [];
+  });
+  await tx.query(
+    `update coldthread.archives a set labels = added.labels, owners = added.owners, metadata = added.metadata || a.metadata,
+       label_files = case when file is null or file = any(label_files) then label_files else label_files || file end
+     from json_to_recordset($1) added(key text, labels jsonb, owners jsonb, metadata jsonb, file text) where a.key = added.key`,
+    [JSON.stringify(joined)],
+  );
+  return new Set(known.keys());
+}
+
+export async function labelFilesOf(sql: Sql, archiveKeys: string[]): Promise<string[]> {
+  const rows = await sql.query<{ file: string }>(
+    "select unnest(label_files) as file from coldthread.archives where key = any($1)",
+    [archiveKeys],
+  );
+  return rows.map(({ file }) => file);
+}

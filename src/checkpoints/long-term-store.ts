@@ -1,0 +1,64 @@
+import type { Sql } from "../db/sql.js";
+import { qualified } from "../db/sql.js";
+import { escapeRegExp } from "../text.js";
+
+/** LangGraph's long-term store in one schema. The two runtimes name the namespace's column, and join its parts, differently. */
+export interface LongTermStore {
+  schema: string;
+  column: "prefix" | "namespace_path";
+  hasVectors: boolean;
+  /** Whether the schema has threads of its own. A store without them serves those of other schemas. */
+  besideThreads: boolean;
+}
+
+export interface StoreItems {
+  items: number;
+  vectors: number;
+}
+
+/** Null stands for any one part. */
+export type Namespace = (string | null)[];
+
+const SEPARATORS = { prefix: ".", namespace_path: ":" };
+
+export function findLongTermStores(sql: Sql): Promise<LongTermStore[]> {
+  const has = (name: string): string =>
+    `exists (select from pg_class where relnamespace = n.oid and relname = '${name}')`;
+  return sql.query<LongTermStore>(
+    `select nspname as schema, attname as column, ${has("store_vectors")} as "hasVectors", ${has("checkpoints")} as "besideThreads"
+     from pg_class c join pg_namespace n on n.oid = relnamespace join pg_attribute a on attrelid = c.oid
+     where relname = 'store' and relkind in ('r', 'p') and attname in ('prefix', 'namespace_path')
+       and exists (select from pg_attribute where attrelid = c.oid and attname = 'key') order by 1`,
+  );
+}
+
+/** Counts, or deletes, the items in these namespaces and in all below them. */
+export async function takeItems(
+  sql: Sql,
+  store: LongTermStore,
+  namespaces: Namespace[],
+  verb: "select" | "delete",
+): Promise<StoreItems> {
+  const separator = SEPARATORS[store.column];
+  // The runtime refuses a part with its separator, so such a namespace is empty. Joined, it would name another person's.
+  const paths = namespaces
+    .filter((parts) => !parts.some((part) => part?.includes(separator)))
+    .map((parts) =>
+      parts.map((part) => (part === null ? `[^${separator}]+` : escapeRegExp(part))).join(`[${separator}]`),
+    )
+    .map((path) => `^${path}([${separator}]|$)`);
+  const take = async (table: string): Promise<number> => {
+    let count = 0;
+    for (const path of paths.filter((path, at) => paths.indexOf(path) === at)) {
+      const rows = `from ${qualified(store.schema, table)} where ${store.column} ~ $1 and ${store.column} !~ all($2)`;
+      const [taken] = await sql.query<{ count: number }>(
+        `with taken as (${verb === "delete" ? `delete ${rows} returning 1` : `select ${rows}`}) select count(*)::int from taken`,
+        [path, paths.slice(0, paths.indexOf(path))],
+      );
+      count += taken?.count ?? 0;
+    }
+    return count;
+  };
+  const vectors = store.hasVectors ? await take("store_vectors") : 0;
+  return { items: await take("store"), vectors };
+}

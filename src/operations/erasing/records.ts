@@ -1,0 +1,93 @@
+import { createCipheriv, createDecipheriv, createHash, createHmac, randomBytes } from "node:crypto";
+import { z } from "zod";
+import { canonicalJson } from "../../catalog/journal-chain.js";
+import type { ThreadName } from "../../catalog/journal-names.js";
+import { dropStoredReceipt, readStoredReceipt, writeStoredReceipt } from "../../catalog/receipts.js";
+import type { Sql } from "../../db/sql.js";
+import { ERASURES_PREFIX } from "../../store/object-names.js";
+import type { Context } from "../context.js";
+import type { Selection } from "../selection/select.js";
+import { readRecord, writeRecord } from "../storage/stored-records.js";
+import type { ErasureReceipt, Receipt } from "./receipt.js";
+
+// A request's record names a person and their threads, which must not outlive the erasure in plain text. It is encrypted
+// under its id, and the id is derived from the labels or ids that were asked for, so a retry finds it.
+
+/** What is kept of one request to erase. Each thread's receipt is made from its tombstone and the journal. */
+export interface ErasureRecord extends Omit<ErasureReceipt, "id" | "threads" | "dryRun"> {
+  id: string;
+  threads: (ThreadName & Pick<Receipt, "outcome" | "problem" | "copy">)[];
+  /** The tables that may hold more, by schema. */
+  tables: [schema: string, tables: string[]][];
+  erasesStore: boolean;
+}
+
+const RECEIPTS_PREFIX = `${ERASURES_PREFIX}receipts/`;
+const ID = /^[0-9a-f]{32}$/;
+const TIMES = ["at", "since", "until"];
+const [NONCE_BYTES, TAG_BYTES] = [12, 16];
+
+const storedReceipt = z.object({ idDigest: z.string(), content: z.string(), pendingId: z.string().nullable() });
+
+/** The records of every request for these labels or, with none, these ids, oldest first; and the id of the next. */
+export async function findRecords(
+  sql: Sql,
+  salt: string,
+  { where, threadIds }: Selection,
+): Promise<{ records: ErasureRecord[]; nextId: string }> {
+  const asked = canonicalJson(where ?? threadIds?.toSorted() ?? []);
+  const records: ErasureRecord[] = [];
+  for (;;) {
+    const nextId = createHmac("sha256", salt).update(`${records.length}\0${asked}`).digest("hex").slice(0, 32);
+    const record = await readErasureRecord(sql, nextId);
+    if (!record) return { records, nextId };
+    records.push(record);
+  }
+}
+
+export async function readErasureRecord(sql: Sql, id: string): Promise<ErasureRecord | undefined> {
+  const stored = ID.test(id) ? await readStoredReceipt(sql, digestOf(id)) : undefined;
+  if (!stored) return undefined;
+  const bytes = Buffer.from(stored.content, "base64");
+  const decipher = createDecipheriv("aes-128-gcm", Buffer.from(id, "hex"), bytes.subarray(0, NONCE_BYTES));
+  decipher.setAuthTag(bytes.subarray(-TAG_BYTES));
+  const text = Buffer.concat([decipher.update(bytes.subarray(NONCE_BYTES, -TAG_BYTES)), decipher.final()]).toString();
+  const record = JSON.parse(text);
+  for (const holder of [record, record.selection])
+    for (const name of TIMES) if (holder[name]) holder[name] = new Date(holder[name]);
+  return record;
+}
+
+/** In the catalog, and with `publish` in the store too, where `rebuild` finds it. */
+export async function saveRecord(
+  context: Context,
+  record: ErasureRecord,
+  { publish }: { publish: boolean },
+): Promise<void> {
+  const { id } = record;
+  const nonce = randomBytes(NONCE_BYTES);
+  const cipher = createCipheriv("aes-128-gcm", Buffer.from(id, "hex"), nonce);
+  const content = Buffer.concat([nonce, cipher.update(JSON.stringify(record)), cipher.final(), cipher.getAuthTag()]);
+  const pending = record.outcome === "pending" || record.outcome === "failed";
+  const stored = { idDigest: digestOf(id), content: content.toString("base64"), pendingId: pending ? id : null };
+  if (publish) {
+    const key = `${RECEIPTS_PREFIX}${stored.idDigest}`;
+    await writeRecord(context, `${key}${pending ? ".pending" : ""}.receipt`, storedReceipt, stored);
+    if (!pending) await (await context.store()).destroy(`${key}.pending`);
+  }
+  await writeStoredReceipt(context.db, stored);
+}
+
+export function dropRecord(sql: Sql, { id }: ErasureRecord): Promise<void> {
+  return dropStoredReceipt(sql, digestOf(id));
+}
+
+/** For `rebuild`. Does nothing for an object that is no receipt. */
+export async function adoptReceipt(context: Context, key: string): Promise<void> {
+  const stored = key.startsWith(RECEIPTS_PREFIX) && (await readRecord(context, key, storedReceipt));
+  if (stored) await writeStoredReceipt(context.db, stored);
+}
+
+function digestOf(id: string): string {
+  return createHash("sha256").update(id).digest("hex");
+}

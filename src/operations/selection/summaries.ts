@@ -1,0 +1,101 @@
+import { readArchives } from "../../catalog/archives.js";
+import { readFilterHolds } from "../../catalog/holds.js";
+import type { ThreadName } from "../../catalog/journal-names.js";
+import { archivedThreadIds } from "../../catalog/listing.js";
+import type { ThreadStatus } from "../../catalog/threads.js";
+import { readThreads, unrecorded } from "../../catalog/threads.js";
+import { earliest, latest } from "../../checkpoints/activity.js";
+import type { ThreadFacts } from "../../checkpoints/facts.js";
+import { surveyThreads } from "../../checkpoints/survey.js";
+import { groupBy } from "../../chunks.js";
+import { judgeFilters } from "../../policy/holds.js";
+import type { ThreadLabels } from "../../policy/labels.js";
+import { labelKeys } from "../../policy/labels.js";
+import type { Context } from "../context.js";
+import { readLabels } from "../labels/read-labels.js";
+import type { Source } from "../reading/gather-rows.js";
+import { keysOfFilters } from "../rules/judge.js";
+
+/** A thread as it is now. Live rows, where there are any, speak for its state. The last five are of its current archive. */
+export interface ThreadSummary
+  extends ThreadName,
+    ThreadLabels,
+    Pick<ThreadFacts, "state" | "firstActivity" | "lastActivity"> {
+  status: ThreadStatus;
+  /** Each key's newest value. */
+  metadata: Record<string, string | null>;
+  held: boolean;
+  damaged: boolean;
+  generation: number | null;
+  sourceBytes: number | null;
+  storedBytes: number | null;
+  archivedAt: Date | null;
+  retainUntil: Date | null;
+}
+
+export interface Described {
+  summary: ThreadSummary;
+  /** Its archives and its live rows, each with the period that it covers. */
+  parts: Pick<ThreadFacts, "firstActivity" | "lastActivity">[];
+}
+
+/** Those of the threads that have rows or an archive, in the order given. */
+export async function describeThreads(
+  { db, settings }: Context,
+  source: Source,
+  threadIds: string[],
+  moreKeys: string[] = [],
+): Promise<Described[]> {
+  const { schema, hasCatalog, layout } = source;
+  if (threadIds.length === 0) return [];
+  return db.transaction(
+    async (tx) => {
+      const filters = hasCatalog ? await readFilterHolds(tx, schema) : [];
+      const recordOf = hasCatalog ? await readThreads(tx, schema, threadIds) : unrecorded;
+      const archives = hasCatalog ? await readArchives(tx, schema, threadIds) : [];
+      const damaged = new Set(
+        archives.length > 0
+          ? await archivedThreadIds(tx, schema, { threadIds, damaged: true }, { limit: threadIds.length })
+          : [],
+      );
+      const live = new Map(
+        (layout ? await surveyThreads(tx, layout, threadIds) : []).map((facts) => [facts.threadId, facts]),
+      );
+      const keys = [...new Set([...labelKeys(settings), ...keysOfFilters(filters), ...moreKeys])];
+      const labelsOf = await readLabels(tx, source, threadIds, {
+        keys,
+        sources: settings.labels,
+        archives,
+        withRecordedKeys: true,
+      });
+      const archivesOf = groupBy(archives, ({ threadId }) => threadId);
+
+      return threadIds.flatMap((threadId) => {
+        const [record, facts, own] = [recordOf(threadId), live.get(threadId), archivesOf.get(threadId) ?? []];
+        const current = own.find(({ generation }) => generation === record.generation) ?? own.at(-1);
+        const known = facts ?? current;
+        if (!known) return [];
+        const thread = labelsOf(threadId);
+        const { labels, owners, unread } = thread;
+        const parts = facts ? [...own, facts] : own;
+        const {
+          generation = null,
+          sourceBytes = null,
+          storedBytes = null,
+          archivedAt = null,
+          retainUntil = null,
+        } = current ?? {};
+        const summary: ThreadSummary = {
+          ...{ schema, threadId, status: thread.startedAnew ? "live" : record.status, state: known.state },
+          firstActivity: earliest(parts.flatMap((part) => part.firstActivity ?? [])),
+          lastActivity: latest(parts.flatMap((part) => part.lastActivity ?? [])),
+          ...{ labels, owners, unread, metadata: facts ? thread.newest : (current?.metadata ?? {}) },
+          held: record.held || judgeFilters(thread, filters).holding.length > 0,
+          ...{ damaged: damaged.has(threadId), generation, sourceBytes, storedBytes, archivedAt, retainUntil },
+        };
+        return { summary, parts };
+      });
+    },
+    { snapshot: true },
+  );
+}

@@ -1,0 +1,92 @@
+import type { FoundLabel, Labelling, LabelOrigin, Labels } from "../checkpoints/labels.js";
+import { valuesOf } from "../checkpoints/labels.js";
+import { listedKeys } from "../checkpoints/listed-labels.js";
+import type { LabelSources, Policy, Settings } from "../settings/settings.js";
+import type { Where } from "../settings/where.js";
+
+/** Whose a thread is, over all of its generations and live rows. */
+export interface ThreadLabels {
+  labels: Labels;
+  /** Several for one key where different people have had conversations under the same id. */
+  owners: Labels;
+  /** Keys for which one of its archives has not been read, so that it may have more values. */
+  unread: string[];
+}
+
+export const NO_LABELS: ThreadLabels = { labels: {}, owners: {}, unread: [] };
+
+const NOTHING: Labelling = { labels: {}, owners: {} };
+
+/** A conversation's labels: those that it had before, and those found since. Nothing is ever lost, nor its owner changed. */
+export function addLabels(before: Labelling | undefined, found: FoundLabel[], keys: string[]): Labelling {
+  const earlier = before ?? NOTHING;
+  const inOrder = found
+    .map((label) => ({ ...label, value: label.value.trim() }))
+    .filter(({ value }) => value !== "")
+    .sort((a, b) => Number(placeOf(a) > placeOf(b)) - Number(placeOf(a) < placeOf(b)));
+  const entries = keys.map((key) => {
+    const own = inOrder.filter((label) => label.key === key);
+    const looked = Object.hasOwn(earlier.owners, key);
+    const known = valuesOf(earlier.labels, key);
+    const from = (...origins: LabelOrigin[]): string[] =>
+      own.filter(({ origin }) => origins.includes(origin)).map(({ value }) => value);
+    const began = new Set(from("listed", "input"));
+    const tookPart = new Set([...from("answer"), ...(looked ? known : [])]);
+    const owner =
+      (looked ? earlier.owners[key] : null) ??
+      own.find(({ value }) => began.has(value) || !tookPart.has(value))?.value ??
+      null;
+    const seen = own.map(({ value }) => value);
+    const values = [...(owner === null ? [] : [owner]), ...(looked ? [...known, ...seen] : [...seen, ...known])];
+    return { key, owner, values: [...new Set(values)] };
+  });
+  return {
+    labels: { ...earlier.labels, ...Object.fromEntries(entries.map(({ key, values }) => [key, values])) },
+    owners: { ...earlier.owners, ...Object.fromEntries(entries.map(({ key, owner }) => [key, owner])) },
+  };
+}
+
+export function hasLabels(labels: Labels, where: Where = {}): boolean {
+  return Object.entries(where).every(([key, value]) => valuesOf(labels, key).includes(value));
+}
+
+/**
+ * `unlabelled`: nothing speaks against a match, but the thread has no value for one of the keys. `unread`: likewise,
+ * but an archive that could not be read may have the value.
+ */
+export type LabelMatch = "yes" | "no" | "unlabelled" | "unread";
+
+export function matchLabels({ labels, unread }: ThreadLabels, where: Where = {}): LabelMatch {
+  const open = Object.entries(where)
+    .filter(([key, value]) => !valuesOf(labels, key).includes(value))
+    .map(([key]) => key);
+  if (open.length === 0) return "yes";
+  if (open.some((key) => valuesOf(labels, key).length > 0 && !unread.includes(key))) return "no";
+  return open.some((key) => unread.includes(key)) ? "unread" : "unlabelled";
+}
+
+/** Whether every conversation under the id is this person's. */
+export function isOwnedBy({ owners, unread }: ThreadLabels, where: Where): boolean {
+  return Object.entries(where).every(([key, value]) => {
+    const [owner, ...others] = valuesOf(owners, key);
+    return owner === value && others.length === 0 && !unread.includes(key);
+  });
+}
+
+/** The keys that sweeps and wrappers record. */
+export function labelKeys({
+  policy,
+  index,
+  labels = {},
+}: Pick<Settings, "policy" | "index"> & { labels?: LabelSources | undefined }): string[] {
+  return [...new Set([...index, ...ruleKeys(policy), ...listedKeys(labels)])];
+}
+
+export function ruleKeys({ rules }: Policy): string[] {
+  return [...new Set(rules.flatMap(({ match }) => Object.keys(match.metadata ?? {})))];
+}
+
+/** The application's own word comes before any checkpoint's. */
+function placeOf({ origin, first }: FoundLabel): string {
+  return origin === "listed" ? "" : `at ${first}`;
+}
