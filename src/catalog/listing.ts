@@ -197,14 +197,6 @@ function readKeySets(sql: Sql): Promise<KeySet[]> {
   );
 }
 
-/** Those last checked before a time, longest ago first. */
-export function uncheckedSince(sql: Sql, time: Date, offset: number): Promise<ListedArchive[]> {
-  return sql.query<ListedArchive>(
-    `${SELECT} ${sourceOf({})} where a.checked_at < $1 order by a.checked_at, a.key offset $2 limit ${PAGE}`,
-    [time, offset],
-  );
-}
-
 export async function countDamaged(sql: Sql): Promise<number> {
   const [row] = await sql.query<{ count: number }>(
     "select count(*)::int from coldthread.archives where damage is not null",

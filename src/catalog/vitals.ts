@@ -1,4 +1,5 @@
 import type { Sql } from "../db/sql.js";
+import { LAST_LOOK } from "./migrations/007-cold-archives.js";
 
 // For monitoring. Times are seconds since the epoch, and every figure is of all schemas together.
 
@@ -19,7 +20,7 @@ export async function readVitals(sql: Sql): Promise<Vitals> {
     `select (select date_part('epoch', min(applied_at)) from coldthread.migrations) as "createdAt",
         paused_at is not null as paused, rebuilding,
         (select count(*)::int from coldthread.archives where damage is not null) as damaged,
-        (select date_part('epoch', min(checked_at)) from coldthread.archives) as "oldestCheckAt",
+        (select date_part('epoch', min(${LAST_LOOK})) from coldthread.archives) as "oldestCheckAt",
         (select count(*)::int from coldthread.journal where seq is null) as "unsealedEntries", erasures.*
       from coldthread.control, (select count(*)::int as "pendingErasures", date_part('epoch', min(at)) as "oldestErasureAt"
         from (select requested_at as at from coldthread.erasure_requests

@@ -44,7 +44,11 @@ export async function catalogFacts(sql: Sql, settings: Settings): Promise<Fact[]
     fact("sweeps_running", "Sweeps of any kind that are under way.", running.length),
     ...(await lastSweepFacts(sql)),
     fact("damaged_archives", "Archives that failed their last check.", vitals.damaged),
-    fact("oldest_check_timestamp_seconds", "When the longest unchecked archive was read back.", vitals.oldestCheckAt),
+    fact(
+      "oldest_check_timestamp_seconds",
+      "When the longest unchecked archive was read back, or seen in cold storage.",
+      vitals.oldestCheckAt,
+    ),
     fact("paused", "1 while deletion is paused.", vitals.paused),
     fact("rebuilding", "1 while a rebuild of the catalog is unfinished.", vitals.rebuilding),
     fact("pending_erasures", "Erasures that were asked for and are not finished.", vitals.pendingErasures),

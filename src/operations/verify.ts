@@ -4,10 +4,11 @@ import { appendJournal } from "../catalog/journal.js";
 import { archivePages, countArchives } from "../catalog/listing.js";
 import { DamagedError, NotReadyError, toProblem } from "../errors.js";
 import type { Context } from "./context.js";
-import { damageOf, readWithoutMarking } from "./reading/read-pinned.js";
+import { damageOf } from "./reading/read-pinned.js";
 import { stopsEveryThread } from "./results/outage.js";
 import { addShortfall, failed, LISTED, noShortfall, type Shortfall, type Watch } from "./results/outcomes.js";
 import { namedArchives } from "./selection/choose.js";
+import { readOrInspect } from "./upkeep/cold-archives.js";
 
 export interface VerifyRequest {
   /** Every generation of these threads. Without them, every archive of the settings' schemas. */
@@ -40,12 +41,12 @@ export async function verify(context: Context, request: VerifyRequest = {}, watc
   return checkArchives(context, () => pages, total, watch);
 }
 
-/** `pages` may look at the report so far. */
-export async function checkArchives(
+export async function checkArchives<Archive extends ArchiveRecord>(
   context: Context,
-  pages: (report: VerifyReport) => AsyncIterable<ArchiveRecord[]>,
+  pages: () => AsyncIterable<Archive[]>,
   total: number | null,
   { onProgress, signal }: Watch,
+  read: (context: Context, archive: Archive) => Promise<void> = readOrInspect,
 ): Promise<VerifyReport> {
   await context.store();
   const shortfall = noShortfall();
@@ -59,12 +60,12 @@ export async function checkArchives(
     failures: shortfall.failures,
   };
   let fatal = false;
-  for await (const page of pages(report)) {
+  for await (const page of pages()) {
     const checks: Check[] = [];
     await pLimit(AT_ONCE).map(page, async (archive) => {
       if (fatal || signal?.aborted) return;
       try {
-        checks.push({ ...archive, damage: await check(context, archive, report) });
+        checks.push({ ...archive, damage: await check(read(context, archive), archive, report) });
       } catch (error) {
         if (error instanceof NotReadyError) report.cold++;
         else {
@@ -82,9 +83,9 @@ export async function checkArchives(
 }
 
 /** Returns the damage, if any. */
-async function check(context: Context, archive: ArchiveRecord, report: VerifyReport): Promise<string | null> {
+async function check(reading: Promise<void>, archive: ArchiveRecord, report: VerifyReport): Promise<string | null> {
   const { schema, threadId, generation, key } = archive;
-  const error = await readWithoutMarking(context, archive).catch((cause: unknown) => {
+  const error = await reading.catch((cause: unknown) => {
     if (cause instanceof DamagedError) return cause;
     throw cause;
   });

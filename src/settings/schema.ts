@@ -193,7 +193,7 @@ const afterSweep = z.strictObject({
 });
 
 const scrub = z.strictObject({
-  every: age.prefault("30d").describe("Workers read every archive back at least this often, or `never`."),
+  every: age.prefault("30d").describe("Workers check every archive at least this often, or `never`."),
 });
 
 const prices = z.strictObject({

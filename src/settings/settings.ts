@@ -144,7 +144,7 @@ export interface Settings {
   limits: Limits;
   s3: S3Settings;
   afterSweep: { vacuum: boolean; heartbeatUrl?: string; webhookUrl?: string };
-  /** Workers read every archive back at least this often. */
+  /** Workers check every archive at least this often. */
   scrub: { every: Age };
   /** Per GB and month. */
   prices: { postgres: number; store: number; currency: string };

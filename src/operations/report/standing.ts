@@ -1,3 +1,4 @@
+import { duePages } from "../../catalog/due-checks.js";
 import { readErasureRequests, unfinishedTombstones } from "../../catalog/erasures.js";
 import { type FilterHold, holdPages, readFilterHolds } from "../../catalog/holds.js";
 import { archivePages } from "../../catalog/listing.js";
@@ -61,19 +62,17 @@ export async function tellStanding(
       await overdue("past retention", { at, schema, threadId, details: `generation ${generation}${why}` });
     },
   });
-  const { every } = settings.scrub;
   for await (const page of archivePages(db, {})) {
     for (const { schema, threadId, generation, checkedAt: at, damage } of page) {
-      const details = `generation ${generation}`;
-      if (damage) await overdue("damaged", { at, schema, threadId, details: `${details}: ${damage}` });
-      else if (every !== "never" && at.getTime() + every < now.getTime()) {
-        await overdue("check due", {
-          at,
-          schema,
-          threadId,
-          details: `${details}, not read for ${formatDuration(every)}`,
-        });
-      }
+      if (damage) await overdue("damaged", { at, schema, threadId, details: `generation ${generation}: ${damage}` });
+    }
+  }
+  const { every } = settings.scrub;
+  if (every === "never") return holds;
+  for await (const page of duePages(db, new Date(now.getTime() - every))) {
+    for (const { schema, threadId, generation, lookedAt: at } of page.filter(({ damaged }) => !damaged)) {
+      const details = `generation ${generation}, not read for ${formatDuration(every)}`;
+      await overdue("check due", { at, schema, threadId, details });
     }
   }
   return holds;

@@ -1,30 +1,23 @@
-import type { ArchiveRecord } from "../../catalog/archives.js";
-import { countDamaged, uncheckedSince } from "../../catalog/listing.js";
+import { duePages } from "../../catalog/due-checks.js";
+import { countDamaged } from "../../catalog/listing.js";
 import { databaseTime } from "../../db/clock.js";
 import type { Context } from "../context.js";
 import { requireCatalog } from "../init.js";
 import { notify } from "../results/notify.js";
 import type { Watch } from "../results/outcomes.js";
 import { checkArchives, type VerifyReport } from "../verify.js";
+import { readUnlessCold } from "./cold-archives.js";
 
 /** An archive falls due this far into its period, which leaves the rest of it for the reading. */
 const DUE_AT = 0.8;
 
-/** Reads back, longest unchecked first, every archive of any schema that would otherwise outlast `scrub.every`. */
+/** Checks, longest unchecked first, every archive of any schema that would otherwise outlast `scrub.every`. */
 export async function scrub(context: Context, watch: Watch = {}): Promise<VerifyReport> {
   const { db, settings, log } = context;
   const { every } = settings.scrub;
   await requireCatalog(context);
   const due = new Date(every === "never" ? 0 : (await databaseTime(db)).getTime() - DUE_AT * every);
-  async function* pages(report: VerifyReport): AsyncGenerator<ArchiveRecord[]> {
-    for (;;) {
-      // Those that got no verdict are still due, and stay at the front.
-      const page = await uncheckedSince(db, due, report.cold + report.failed);
-      if (page.length === 0) return;
-      yield page;
-    }
-  }
-  const report = await checkArchives(context, pages, null, watch);
+  const report = await checkArchives(context, () => duePages(db, due), null, watch, readUnlessCold);
   const { damages, failures, ...totals } = report;
   for (const { key, message } of damages) log.error({ key }, message);
   for (const { message } of failures) log.error({}, message);
