@@ -63,7 +63,7 @@ test("verify journals what it finds once", async () => {
 
 test("a restore that has the pool's only connection marks the archive after it has failed", async () => {
   const { db, context } = await withDamage();
-  const lone = new Database(db.url, context.settings.limits, 1);
+  const lone = new Database(context.settings, context.settings.limits, 1);
   onCleanup(() => lone.close());
   const starved = { ...context, db: lone, damage: new DamageRecorder(lone, context.log) };
   expect(await restore(starved, { threadIds: ["a"] })).toMatchObject({ failures: [{ exitCode: 5 }] });
