@@ -32,3 +32,8 @@ test("the compose file publishes on loopback only", () => {
 test("the Kubernetes settings load, and schedule no deletion", () => {
   expect(loadSettings({ env: {}, configFile: path("config/kubernetes/settings.yaml") }).schedule).toBeFalsy();
 });
+
+test("the systemd unit restarts after every failure, and never gives up", () => {
+  const unit = read("config/coldthread.service");
+  expect(unit.match(/^(Restart|StartLimit).*/gm)).toEqual(["Restart=on-failure", "RestartSec=10"]);
+});

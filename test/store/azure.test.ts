@@ -19,7 +19,7 @@ import { startAzurite } from "../support/launch/azurite.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { certificate, listen, startForwardProxy } from "../support/proxies.js";
 import { type Fault, type Hook, startStoreProxy } from "../support/store-proxy.js";
-import { temporaryFolder } from "../support/stores.js";
+import { folderTarget, temporaryFolder } from "../support/stores.js";
 import { findTool } from "../support/tools.js";
 import { digest, keys, MIB, noise, open, read } from "./helpers.js";
 
@@ -72,6 +72,18 @@ describe.skipIf(!findTool("azurite"))("Azure Blob Storage", () => {
     const encrypting = testContext(db, { store, s3: { serverSideEncryption: "AES256" } }, env);
     await expect(archive(encrypting, EVERYTHING)).rejects.toThrow(/s3.serverSideEncryption cannot be honoured/);
     expect(await dumpRows(db)).toEqual(before);
+  });
+
+  it("loads its SDK only for a store that needs it", async () => {
+    const loads = async ({ url, env }: { url: string; env?: object }) => {
+      const settings = { COLDTHREAD_DATABASE_URL: (await createDatabase()).url, COLDTHREAD_STORE: url, ...env };
+      const { code, stderr } = await runCli(["init"], { ...settings, NODE_DEBUG: "esm" });
+      return [code, stderr.includes("@azure/storage-blob"), stderr.includes("@azure/identity")];
+    };
+    expect(await Promise.all([loads(folderTarget()), loads(azureTarget())])).toEqual([
+      [0, false, false],
+      [0, true, false],
+    ]);
   });
 
   it("takes a connection string or a shared access signature, and goes through a proxy", async () => {
