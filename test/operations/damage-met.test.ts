@@ -62,7 +62,7 @@ test("verify journals what it finds once", async () => {
 });
 
 test("a restore that has the pool's only connection marks the archive after it has failed", async () => {
-  const { db, context } = await withDamage();
+  const { context } = await withDamage();
   const lone = new Database(context.settings, context.settings.limits, 1);
   onCleanup(() => lone.close());
   const starved = { ...context, db: lone, damage: new DamageRecorder(lone, context.log) };
