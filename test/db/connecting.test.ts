@@ -114,6 +114,8 @@ describe("a URL does what it does in psql", () => {
     ["either:pw@HERE/postgres?sslmode=require&channel_binding=require", {}, "tls"],
     ["either:pw@HERE/postgres?sslmode=disable&channel_binding=require", {}, /^2: channel_binding/],
     ["unhashed:pw@HERE/postgres?channel_binding=require", {}, /^2: channel_binding/],
+    // Had the password been sent, the server would have called it wrong.
+    ["unhashed:wrong@HERE/postgres?channel_binding=require", {}, /^2: channel_binding/],
     ["trusted@HERE/postgres", { PGCHANNELBINDING: "require" }, /^2: channel_binding/],
     ["either:pw@DOWN,HERE/postgres?target_session_attrs=read-write", {}, "tls"],
     ["either:pw@HERE/postgres?target_session_attrs=standby", {}, /^1: No Postgres at \S+ is standby/],
