@@ -4,6 +4,7 @@ const ISO_TIME = /^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d(?:\.\d+)?)(Z|[+-]\d\d:?\
 /** A UUID's clock counts 100 ns ticks from 1582-10-15. */
 const TICKS_PER_MILLISECOND = 10_000n;
 const UUID_EPOCH = Date.UTC(1582, 9, 15);
+const UUID_END = UUID_EPOCH + Number(2n ** 60n / TICKS_PER_MILLISECOND);
 
 /** The time inside a UUIDv6. Null for an id of any other form. */
 export function timeOfCheckpointId(id: string): Date | null {
@@ -18,7 +19,8 @@ export function timeOfTs(ts: string): Date | null {
   const parts = ISO_TIME.exec(ts);
   if (!parts) return null;
   const time = new Date(`${parts[1]}T${parts[2]}${parts[3] ?? "Z"}`);
-  return Number.isNaN(time.getTime()) ? null : time;
+  // The clock that wrote it also wrote the id, so a time that no id can hold, such as the year 9999, is no reading of it.
+  return time.getTime() >= UUID_EPOCH && time.getTime() <= UUID_END ? time : null;
 }
 
 /** The times that these checkpoint ids and `ts` values hold. */

@@ -2,6 +2,7 @@ import type { Sql } from "../db/sql.js";
 import { ASKED_THREADS, askedRows, askedValues } from "./asked-threads.js";
 import { idType, type Layout } from "./layout.js";
 import { namedRoots } from "./namespaces.js";
+import { refuseSharedIds } from "./shared-ids.js";
 import { hasColumn, isShallow, type TableShape } from "./tables.js";
 import { LARGEST_EMPTY, LARGEST_JOIN, SENDS, TRIGGER_PREFIXES, type Trigger } from "./triggers.js";
 
@@ -41,7 +42,8 @@ const UNDER_ROOT = `(named.names = '{}' or root.ns = coalesce((select name from 
   where starts_with(r.checkpoint_ns || '|', name || '|') order by length(name) desc limit 1), ''))`;
 
 /** A row for each root, from one statement. It casts nothing that a row holds, so that no row can make it fail. */
-export function readEvidence(sql: Sql, layout: Layout, threadIds: string[]): Promise<Evidence[]> {
+export async function readEvidence(sql: Sql, layout: Layout, threadIds: string[]): Promise<Evidence[]> {
+  await refuseSharedIds(sql, layout);
   const query = `
     select asked.as_text as "threadId", head.id as "headId", head.body->>'ts' as "headTs", head.format,
       channels.triggers,

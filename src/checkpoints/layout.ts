@@ -19,7 +19,7 @@ const INDEXED_COLUMNS = `(select json_agg(a.attname order by k.position)
   join pg_attribute a on a.attrelid = c.oid and a.attnum = k.attnum where k.position <= i.indnkeyatts)`;
 
 const SHAPES = `
-  select c.relname as name,
+  select c.relname as name, c.relkind as kind,
     (select json_agg(json_build_object('name', a.attname, 'type', format_type(a.atttypid, a.atttypmod),
         'notNull', a.attnotnull, 'default', case when a.attidentity = '' then pg_get_expr(d.adbin, d.adrelid) else 'identity' end) order by a.attnum)
       from pg_attribute a left join pg_attrdef d on d.adrelid = a.attrelid and d.adnum = a.attnum
@@ -31,12 +31,24 @@ const SHAPES = `
       where i.indrelid = c.oid and not i.indisunique and i.indexprs is null and i.indpred is null
         and m.amname = 'btree'), '[]') as indexes
   from pg_class c join pg_namespace n on n.oid = c.relnamespace
-  where n.nspname = $1::text and c.relname = any($2::name[]) and c.relkind in ('r', 'p')`;
+  where n.nspname = $1::text and c.relname = any($2::name[]) and c.relkind in ('r', 'p', 'v', 'm', 'f')`;
+
+/** By `relkind`. Their rows have no `xmin` of their own, so no delete could be checked against what was archived. */
+const NOT_TABLES: Record<string, string> = { v: "a view", m: "a materialized view", f: "a foreign table" };
 
 /** Those of the three tables that exist. */
 export async function readShapes(sql: Sql, schema: string): Promise<Partial<PerTable<TableShape>>> {
-  const rows = await sql.query<TableShape & { name: TableName }>(SHAPES, [schema, TABLE_NAMES]);
-  return Object.fromEntries(rows.map(({ name, ...shape }) => [name, { ...shape, columns: shape.columns ?? [] }]));
+  const rows = await sql.query<TableShape & { name: TableName; kind: string }>(SHAPES, [schema, TABLE_NAMES]);
+  const shapes: Partial<PerTable<TableShape>> = {};
+  for (const { name, kind, ...shape } of rows) {
+    if (NOT_TABLES[kind]) {
+      throw new UsageError(`${qualified(schema, name)} is ${NOT_TABLES[kind]}, and coldthread works only on tables`, {
+        hint: "Point it at the database and schema (COLDTHREAD_SCHEMA) that have the tables themselves, under LangGraph's names.",
+      });
+    }
+    shapes[name] = { ...shape, columns: shape.columns ?? [] };
+  }
+  return shapes;
 }
 
 export async function readLayout(sql: Sql, schema: string): Promise<Layout> {

@@ -71,6 +71,7 @@ export class Staging {
     }
     if (await has("checkpoints", `checkpoint_id::text in ${archivedIds}`)) return "continues";
     if (await this.isOnlyForerunners()) return "continues";
+    if (await this.followsLiveRows()) return "continues";
     const inRoot = `checkpoint_ns in (select checkpoint_ns ${rowsOf(this.layout, "checkpoints", [this.threadId])}
       and ${showsRoot("checkpoints")})`;
     if (await has("checkpoints", `${inRoot} and parent_checkpoint_id is null`)) return "different";
@@ -82,6 +83,15 @@ export class Staging {
     // A subgraph can write before the checkpoint that called it has landed.
     if (await has("checkpoints", "true")) return "no conversation";
     return (await this.hasStrangeRows("checkpoint_blobs")) ? "different" : "no conversation";
+  }
+
+  /** Whether the thread's beginning was out of sight when it was archived, as in a partition that was then detached. */
+  private async followsLiveRows(): Promise<boolean> {
+    const liveIds = `(select checkpoint_id::text ${rowsOf(this.layout, "checkpoints", [this.threadId])})`;
+    const checkpoints = `from ${staged("checkpoints")}`;
+    return (await this.exists(checkpoints))
+      ? this.exists(`${checkpoints} where parent_checkpoint_id::text in ${liveIds}`)
+      : this.exists(`from ${staged("checkpoint_writes")} where checkpoint_id::text in ${liveIds}`);
   }
 
   /** Writes and a subgraph's rows can land before their conversation's first checkpoint. Alone they are no earlier one. */

@@ -1,5 +1,6 @@
 import pg from "pg";
-import { ColdthreadError, UnavailableError, UsageError } from "../errors.js";
+import { ColdthreadError, RefusedError, UnavailableError, UsageError } from "../errors.js";
+import { quoted } from "../text.js";
 
 const CHECK_URL = "Check COLDTHREAD_DATABASE_URL.";
 
@@ -69,6 +70,12 @@ function explainAnswer(cause: pg.DatabaseError, server: string): ColdthreadError
       ? "Connect as a role with BYPASSRLS, so that no row is hidden."
       : "Run `coldthread init --print-sql` for the grants that this role needs.";
     return new UsageError(`Postgres refused: ${said}`, { hint, cause });
+  }
+  if (state === "23514" && cause.routine === "ExecFindPartition") {
+    return new RefusedError(`The table ${quoted(cause.table ?? "")} has no partition for some of the rows`, {
+      hint: "Create or attach the partition that they were in, or a default one; or restore with --to-schema.",
+      cause,
+    });
   }
   if (state === "22P05") {
     return new ColdthreadError(`The database's encoding cannot hold this text: ${said}`, {

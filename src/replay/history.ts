@@ -1,3 +1,4 @@
+import { timeOfTs } from "../checkpoints/activity.js";
 import { NotFoundError, UsageError } from "../errors.js";
 import { entriesOf, field, isFields, tagged, textField, type Value } from "../serde/value.js";
 import { quoted } from "../text.js";
@@ -151,8 +152,8 @@ export function stepCountOf(link: Link): number {
 /** In UTC. A time with no zone is left out, since it would read differently from one machine to the next. */
 export function timeOf(link: Link): string | null {
   const stored = textField(link.checkpoint, "ts") ?? "";
-  const time = /^\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)$/.test(stored) ? Date.parse(stored) : Number.NaN;
-  return Number.isNaN(time) ? null : new Date(time).toISOString();
+  const time = /^\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)$/.test(stored) ? timeOfTs(stored) : null;
+  return time?.toISOString() ?? null;
 }
 
 /** By its id, or by a beginning or end that only one id has. */

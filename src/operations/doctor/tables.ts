@@ -2,6 +2,7 @@ import { readListings } from "../../checkpoints/application-table.js";
 import { findHazards } from "../../checkpoints/hazards.js";
 import { findSnags, inspectTables, type Snag, type TableInspection } from "../../checkpoints/inspect.js";
 import { idType, type Layout, readLayout } from "../../checkpoints/layout.js";
+import { refuseSharedIds } from "../../checkpoints/shared-ids.js";
 import { hasColumn, isShallow } from "../../checkpoints/tables.js";
 import { qualified, type Sql } from "../../db/sql.js";
 import type { ApplicationTable } from "../../settings/settings.js";
@@ -52,7 +53,7 @@ export async function checkSchema(context: Context, schema: string): Promise<Che
   }
   const { table } = settings.policy;
   const looks: Record<string, (sql: Sql) => Promise<Finding | Finding[]> | Finding | Finding[]> = {
-    layout: () => ok(nameLayout(layout, tables)),
+    layout: (sql) => refuseSharedIds(sql, layout).then(() => ok(nameLayout(layout, tables))),
     privileges: () => checkPrivileges(tables),
     indexes: () => checkIndexes(tables),
     "row security": () => checkRowSecurity(tables),

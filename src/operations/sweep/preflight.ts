@@ -3,6 +3,7 @@ import { refuseIfPaused } from "../../catalog/pause.js";
 import { refuseHazards } from "../../checkpoints/hazards.js";
 import { type Layout, readLayout, tableOf } from "../../checkpoints/layout.js";
 import { threadsWithRows } from "../../checkpoints/presence.js";
+import { refuseSharedIds } from "../../checkpoints/shared-ids.js";
 import { TABLE_NAMES } from "../../checkpoints/tables.js";
 import type { Sql } from "../../db/sql.js";
 import { UsageError } from "../../errors.js";
@@ -15,6 +16,7 @@ export function preflight({ db, settings }: Context, schemas: string[], mode: Mo
     const layouts: Layout[] = [];
     for (const schema of schemas) {
       const layout = await readLayout(tx, schema);
+      await refuseSharedIds(tx, layout);
       // Fails aloud without SELECT, or under row-level security.
       await threadsWithRows(tx, layout, []);
       if (mode !== "copy") {
