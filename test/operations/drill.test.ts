@@ -100,16 +100,18 @@ test("an edited, extra or lacking row is a difference, even in a thread that has
   expect(report.threads[0]?.detail).toBe("checkpoint_blobs: 1 row with another blob");
 });
 
-test("a damaged archive or a wrong count fails its thread alone, and leaves nothing", async () => {
+test("a damaged archive or a wrong count fails its thread alone, and leaves only the mark", async () => {
   const { db, context } = await copied("a", "b", "c");
   const [{ key }] = await db.admin("select key from coldthread.archives where thread_id = 'a'");
   RUINS["a flipped byte"](pathOf(context, key));
   await db.admin(
     `update coldthread.archives set row_counts = row_counts || '{"checkpoints": 99}' where thread_id = 'b'`,
   );
-  const before = await traces(db);
+  const [rows, catalog] = await traces(db);
   expect(verdicts(await drill(context))).toEqual({ a: "damaged", b: "different", c: "identical" });
-  expect(await traces(db)).toEqual(before);
+  await context.damage.settled();
+  const marked = { nspname: expect.stringMatching(/The archive is damaged/) };
+  expect(await traces(db)).toEqual([rows, catalog.map((row) => (row.nspname.includes(key) ? marked : row))]);
 });
 
 test("it samples, falls back to archived threads, and never passes on nothing", async () => {
