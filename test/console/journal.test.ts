@@ -53,7 +53,7 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
 
   test("rows name live threads, and a link opens the thread of its own schema", async () => {
     const { context, page, mishaps } = await signedIn("chat-1", "erased-id");
-    for (const id of ["chat-1", "erased-id"]) await replay(context, id);
+    for (const id of ["chat-1", "erased-id"]) await replay(inSchema(context, "public"), id);
     await replay(inSchema(context, "tenant"), "chat-1");
     await eraseNow(context, "erased-id");
     await page.goto("/#/journal?event=replay");
@@ -63,6 +63,9 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
       .toEqual(["chat-1 in tenant", expect.stringMatching(/^[0-9a-f]{10}…$/), "chat-1"]);
     await threads.first().getByRole("link").click();
     await page.getByText("the tenant's own words").first().waitFor();
+    await page.goto("/#/journal?event=replay&actor=tester");
+    await threads.last().getByRole("link").click();
+    await page.getByText("hello from chat-1").first().waitFor();
     expect(mishaps).toEqual([]);
   });
 
@@ -95,7 +98,7 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
       }
     };
     const readLongAgo = async () => {
-      await replay(context, "chat-1");
+      await replay(inSchema(context, "public"), "chat-1");
       // So that no check waits for another process to copy it.
       await tamper(db, "update journal set at = at - interval '1 minute' where seq is null");
     };

@@ -56,7 +56,7 @@ test("entries that a rebuild brought back are named too", async () => {
   const { context } = await setUp(["live", "old"]);
   await replay(context, "live");
   await archiveOnly(context, "old");
-  const heir = await rebuiltElsewhere(context);
+  const heir = await rebuiltElsewhere(context, { schemas: ["pub*"] });
   await supportAgent(await openSaver(heir.db)).say("live", "hello");
   expect(await readings(heir.context)).toEqual(["public/live"]);
 });

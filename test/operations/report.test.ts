@@ -5,7 +5,6 @@ import { expect, test } from "vitest";
 import { appendJournal } from "../../src/catalog/journal.js";
 import { databaseTime } from "../../src/db/clock.js";
 import { archive } from "../../src/operations/archive.js";
-import { inSchema } from "../../src/operations/context.js";
 import { erase } from "../../src/operations/erase.js";
 import { placeHold } from "../../src/operations/hold.js";
 import { replay } from "../../src/operations/replay.js";
@@ -67,25 +66,21 @@ test("a report tells what was done in its period, and what stands now", async ()
 
 test("a hold on a filter counts once, whatever its threads and schemas", async () => {
   const { db } = await databaseWith("a", "b", "c");
-  await openSaver(db, "tenant");
+  await supportAgent(await openSaver(db, "tenant_1")).say("t", "hello");
   for (const id of ["a", "b"]) await tag(db, id, { user_id: "u42" });
-  const context = testContext(db);
+  const context = testContext(db, { schemas: ["public", "tenant_*"] });
   const customer = { where: { user_id: "u42" } };
   await hold(context, customer);
   await hold(context, customer, "LIT-2");
   await hold(context, "c");
   const held = await report(context);
   expect(held).toMatchObject({ held: 3, holdsInForce: 3 });
-  expect(held.sections.held.lines.filter(({ action }) => action === "held by a filter")).toHaveLength(4);
+  const lines = (action: string) => held.sections.held.lines.filter((line) => line.action === action);
+  expect(lines("held by a filter")).toHaveLength(4);
+  expect(lines("hold in force")[0]).toMatchObject({ schema: "public", details: expect.stringMatching(/tenant_\*$/) });
 
   await release(context, customer, "LIT-2");
-  const further = ["hold", "release"].map((action) => ({ action, details: { sameFilter: true } }));
-  await appendJournal(context.db, context.author, further);
   expect(await report(context)).toMatchObject({ held: 3, released: 1, holdsInForce: 2 });
-  await supportAgent(await openSaver(db, "tenant")).say("t", "hello");
-  await db.query(`update tenant.checkpoints set metadata = metadata || '{"user_id": "another"}'`);
-  await hold(inSchema(context, "tenant"), customer);
-  expect(await report(context)).toMatchObject({ holdsInForce: 2 });
 });
 
 test("a CSV that is too large for the page is left out whole", () => {

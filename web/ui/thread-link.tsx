@@ -8,11 +8,14 @@ import { Name } from "./text.js";
 
 /** `schema` must be given, since another schema may have a thread of the same id. */
 export function ThreadLink({ threadId, schema }: { threadId: string; schema: string | null }): JSX.Element {
-  const [usual] = useSession().schemas;
+  const [usual, ...others] = useSession().schemas;
   const elsewhere = schema && schema !== usual ? schema : undefined;
   return (
     <>
-      <a class="thread-link" href={href("replay", { thread: threadId, schema: elsewhere })}>
+      <a
+        class="thread-link"
+        href={href("replay", { thread: threadId, schema: others.length > 0 ? schema : elsewhere })}
+      >
         <Name text={threadId} />
       </a>
       {elsewhere && (

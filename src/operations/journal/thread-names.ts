@@ -6,6 +6,7 @@ import { scanThreadIds } from "../../checkpoints/scan.js";
 import { UsageError } from "../../errors.js";
 import { threadDigest } from "../../store/object-names.js";
 import type { Context } from "../context.js";
+import { schemasOf } from "../schemas.js";
 import { storeIdentity } from "../storage/ownership.js";
 
 /** Pages of 1,000 live ids that one page of entries may cost. */
@@ -73,7 +74,7 @@ async function scanFor(
   const { db } = context;
   const { salt } = await storeIdentity(context);
   let pages = 0;
-  for (const schema of context.settings.schemas) {
+  for (const schema of await schemasOf(context)) {
     const layout = await findLayout(db, schema);
     for await (const ids of layout ? scanThreadIds(db, layout) : []) {
       for (const threadId of ids) {
