@@ -26,25 +26,30 @@ export async function threadAfter(sql: Sql, layout: Layout, after: string): Prom
   return row?.id;
 }
 
-export interface Replica {
-  /** Its `application_name`. */
+/** How far a replica has got with one of its two jobs: receiving the write-ahead log, and replaying it. */
+export interface Progress {
+  /** Tells it from the others for as long as the replica stays connected. */
+  id: string;
+  /** The replica's `application_name`. */
   name: string;
   /** Milliseconds, as Postgres last measured it. It is measured only when the replica answers. */
   lag: number;
-  /** Positions in the write-ahead log: the replica's, and the primary's. */
-  replayed: bigint;
+  /** Positions in the log: the replica's, and the primary's. */
+  reached: bigint;
   written: bigint;
 }
 
 /**
- * Those that replay the log, which `pg_receivewal` and backups do not. Postgres shows their positions only to members
- * of `pg_read_all_stats`.
+ * Of those that replay the log, which `pg_receivewal` and backups do not. Postgres shows their positions only to members
+ * of `pg_read_all_stats`. Neon's `walproposer` reports as replayed what has been uploaded, which is minutes behind by design.
  */
-export async function readReplicas(sql: Sql): Promise<Replica[]> {
-  const rows = await sql.query<{ name: string; lag: number; replayed: string; written: string }>(
-    `select application_name as name, coalesce(1000 * date_part('epoch', replay_lag), 0) as lag,
-        replay_lsn - '0/0' as replayed, pg_current_wal_flush_lsn() - '0/0' as written
-      from pg_stat_replication where replay_lsn is not null`,
+export async function readReplicas(sql: Sql): Promise<Progress[]> {
+  const rows = await sql.query<{ id: string; name: string; lag: number; reached: string; written: string }>(
+    `select concat(pid, ' ', job) as id, application_name as name, coalesce(1000 * date_part('epoch', lag), 0) as lag,
+        reached - '0/0' as reached, pg_current_wal_flush_lsn() - '0/0' as written
+      from pg_stat_replication,
+        lateral (values ('receive', flush_lsn, flush_lag), ('replay', replay_lsn, replay_lag)) jobs(job, reached, lag)
+      where replay_lsn is not null and reached is not null and (application_name, job) <> ('walproposer', 'replay')`,
   );
-  return rows.map((row) => ({ ...row, replayed: BigInt(row.replayed), written: BigInt(row.written) }));
+  return rows.map((row) => ({ ...row, reached: BigInt(row.reached), written: BigInt(row.written) }));
 }

@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { pathToFileURL } from "node:url";
 import { describe, expect, test, vi } from "vitest";
+import { readReplicas } from "../../src/checkpoints/probe.js";
 import { archive } from "../../src/operations/archive.js";
 import { archiveBatch } from "../../src/operations/batch/archive-batch.js";
 import { doctor } from "../../src/operations/doctor.js";
@@ -187,42 +188,90 @@ describe("backing off", () => {
     expect(report.backedOffSeconds).toBeGreaterThan(0);
   });
 
+  /** Returns the function that takes one look, in seconds, and gives the lag for which the sweep must wait. */
+  function watchingReplica() {
+    const lag = new ReplicaLag(30_000, () => {});
+    return (now: number, reached: number, written: number, reported = 0) => {
+      const replica = { id: "1", name: "r", lag: 1000 * reported, reached: BigInt(reached), written: BigInt(written) };
+      return (lag.tooSlow([replica], 1000 * now)?.lag ?? 0) / 1000;
+    };
+  }
+
   test("lag grows while a replica is silent, and ends once it has caught up", () => {
-    const lag = new ReplicaLag();
-    const at = (now, replayed, written, reported = 0) =>
-      lag.slowest([{ name: "r", lag: reported, replayed: BigInt(replayed), written: BigInt(written) }], now)?.lag;
-    expect([at(0, 10, 20), at(1000, 10, 30), at(5000, 10, 30, 40), at(6000, 20, 30)]).toEqual([0, 1000, 5000, 5000]);
-    expect([at(7000, 30, 30, 9000), at(8000, 30, 40), at(8100, 30, 40, 700)]).toEqual([undefined, 0, 700]);
+    const at = watchingReplica();
+    expect([at(0, 10, 20), at(1, 10, 30), at(35, 10, 30, 4), at(36, 20, 30)]).toEqual([0, 0, 35, 35]);
+    expect([at(37, 30, 30, 90), at(38, 30, 40), at(39, 30, 40, 70)]).toEqual([0, 0, 70]);
   });
 
-  test("a real standby with replay paused holds the sweep, and a primary that stops ends it", async () => {
+  test("a slow replica holds the sweep for as long as it keeps moving", () => {
+    const at = watchingReplica();
+    expect([at(0, 1, 99), at(40, 2, 99), at(80, 3, 99), at(120, 4, 99), at(160, 99, 99)]).toEqual([0, 40, 80, 120, 0]);
+  });
+
+  test("a delayed replica holds the sweep only for what is added to its delay", () => {
+    const at = watchingReplica();
+    expect([at(0, 1, 99, 600), at(20, 2, 99, 601), at(60, 3, 99, 635), at(70, 9, 99, 600)]).toEqual([0, 0, 635, 0]);
+    // Once it has caught up, it has no lag of its own left.
+    expect([at(80, 99, 99), at(81, 99, 200), at(120, 100, 200)]).toEqual([0, 0, 39]);
+  });
+
+  test("a delayed replica that had nothing to replay holds the sweep only until it shows a standstill", () => {
+    const at = watchingReplica();
+    expect([at(0, 1, 1), at(100, 1, 9), at(140, 1, 20), at(150, 1, 20), at(700, 1, 90)]).toEqual([0, 0, 40, 0, 0]);
+    expect(at(710, 5, 99)).toBe(0);
+  });
+
+  async function withStandby(...settings: string[]) {
     const primary = await startPostgres();
     onCleanup(() => primary.destroy());
     const db = await createDatabase({ clusterUrl: primary.url });
     const agent = supportAgent(await openSaver(db));
     for (const id of ["a", "b", "c", "d", "e"]) await agent.say(id, "hello");
     await db.admin("grant pg_read_all_stats to archiver");
-    const onStandby = await startStandby(primary.url);
+    const onStandby = await startStandby(primary.url, ...settings);
+    await until(async () => (await db.admin("select from pg_stat_replication where replay_lsn is not null"))[0]);
+    const context = testContext(db, { limits: { ...ONE_BY_ONE, maxReplicaLag: "2s" } });
+    return { primary, db, onStandby, context, warnings: warningsOf(context) };
+  }
+
+  test("a real standby that is delayed by an hour does not hold the sweep", async () => {
+    const { db, context, warnings } = await withStandby("recovery_min_apply_delay=1h");
+    // Each statement commits, as an application's would.
+    const lagging = "create temp table t (); select from pg_stat_replication where replay_lag > '3s'";
+    await until(async () => (await db.admin(lagging))[0]);
+    const unhurried = eachBatch(context, (run) => sleep(700).then(run));
+    expect(await archive(context, EVERYTHING, unhurried)).toMatchObject({ archived: 5 });
+    expect(warnings).toContainEqual(expect.stringMatching(/"walreceiver" is \d+ ms behind of its own accord/));
+  });
+
+  test("of a replica called walproposer, as on Neon, only receiving counts", async () => {
+    const { context } = await withStandby("cluster_name=walproposer");
+    expect(await readReplicas(context.db)).toMatchObject([{ id: expect.stringMatching(/receive/) }]);
+  });
+
+  test("a real standby that falls behind during a sweep holds it, and a primary that stops ends it", async () => {
+    const { primary, db, onStandby, context, warnings } = await withStandby();
     const replay = (verb) =>
       withClient(onStandby(primary.url), (client) => client.query(`select pg_wal_replay_${verb}()`));
-    const context = testContext(db, { limits: { ...ONE_BY_ONE, maxReplicaLag: "200ms" } });
-    const warnings = warningsOf(context);
 
     const { checks } = await doctor({ ...context.settings, databaseUrl: onStandby(db.url) });
     expect(checks).toContainEqual(expect.objectContaining({ status: "failure", message: "This server is a standby" }));
 
-    await until(async () => (await db.admin("select from pg_stat_replication where replay_lsn is not null"))[0]);
-    await replay("pause");
     await init(context);
-    // Longer than the limit: a slow machine only adds to the lag.
-    await sleep(250);
-    const sweeping = archive(context, { ...EVERYTHING, limit: 1 });
-    await until(() => warnings.length >= 2);
-    expect(warnings[1]).toMatch(/the replica "walreceiver" is \d+ ms behind/);
-    expect(await liveThreads(db)).toHaveLength(5);
+    const caughtUp = "select from pg_stat_replication where replay_lsn = pg_current_wal_flush_lsn()";
+    await until(async () => (await db.admin(caughtUp))[0]);
+    let batches = 0;
+    const fallingBehind = eachBatch(context, async (run) => {
+      if (batches++ === 0) await replay("pause");
+      return run().finally(() => sleep(1100));
+    });
+    const sweeping = archive(context, EVERYTHING, fallingBehind);
+    await until(() => warnings.filter((text) => /the replica "walreceiver" is \d+ ms behind/.test(text)).length >= 3);
+    expect(await liveThreads(db)).not.toEqual([]);
     await replay("resume");
-    expect(await sweeping).toMatchObject({ archived: 1 });
+    expect(await sweeping).toMatchObject({ archived: 5 });
 
+    await supportAgent(await openSaver(db)).say("f", "hello");
     context.settings.limits.maxReplicaLag = 60_000;
     await beforeReadBack(context, () => primary.kill());
     const report = await archive(context, EVERYTHING);

@@ -10,7 +10,7 @@ import { onCleanup } from "./cleanup.js";
 import { postgresTool } from "./postgres-tools.js";
 
 /** A streaming standby of a server from `startPostgres`. Returns the function that points a URL at it. */
-export async function startStandby(primaryUrl: string) {
+export async function startStandby(primaryUrl: string, ...moreSettings: string[]) {
   const [program, port] = await Promise.all([ensureProgram(POSTGRES), freePort()]);
   const account = unprivilegedAccount();
   const folder = privateFolder("standby", account);
@@ -19,7 +19,7 @@ export async function startStandby(primaryUrl: string) {
   const settings = [`listen_addresses=${LOOPBACK}`, `port=${port}`, "unix_socket_directories=", "fsync=off"];
   const server = new ServerProcess({
     ...{ name: "The standby", program, folder, account, stopSignal: "SIGINT", killSignal: "SIGQUIT" },
-    args: ["-D", data, ...settings.flatMap((setting) => ["-c", setting])],
+    args: ["-D", data, ...[...settings, ...moreSettings].flatMap((setting) => ["-c", setting])],
     probe: () => probePostgres(onStandby(primaryUrl)),
   });
   const backup = ["-d", primaryUrl, "-D", data, "--write-recovery-conf", "--checkpoint=fast", "--no-sync"];

@@ -17,9 +17,14 @@ export class BackOff {
   /** Milliseconds so far. */
   waited = 0;
   private probedAt = -Infinity;
-  private readonly replicaLag = new ReplicaLag();
+  private readonly replicaLag: ReplicaLag;
 
-  constructor(private readonly context: Context) {}
+  constructor(private readonly context: Context) {
+    this.replicaLag = new ReplicaLag(context.settings.limits.maxReplicaLag, (name, lag) => {
+      const message = `The replica ${quoted(name)} is ${Math.round(lag)} ms behind of its own accord, as a delayed one is`;
+      context.log.warn({}, `${message}. The sweep waits only for lag that it adds.`);
+    });
+  }
 
   /** Returns when the database is calm or `signal` aborts. */
   async untilCalm(layout: Layout, near: string, signal: AbortSignal): Promise<void> {
@@ -46,10 +51,8 @@ export class BackOff {
       const [replicas, read] = await db.transaction(
         async (tx) => [await readReplicas(tx), await timeLiveRead(tx, layout, near)] as const,
       );
-      const slowest = this.replicaLag.slowest(replicas, performance.now());
-      if (slowest && slowest.lag > settings.limits.maxReplicaLag) {
-        return `the replica ${quoted(slowest.name)} is ${Math.round(slowest.lag)} ms behind`;
-      }
+      const slowest = this.replicaLag.tooSlow(replicas, performance.now());
+      if (slowest) return `the replica ${quoted(slowest.name)} is ${Math.round(slowest.lag)} ms behind`;
       if (read > settings.limits.maxLiveRead) return `a live read took ${Math.round(read)} ms`;
       return undefined;
     } catch (error) {
