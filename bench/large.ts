@@ -33,9 +33,11 @@ const CASES = {
   },
   async blob(db: TestDatabase) {
     await withTables(db);
-    await db.query(`insert into checkpoint_blobs
-      select 'large', '', 'file', '1', 'bytes', convert_to(repeat(md5('a') || md5('b'), size / 64), 'UTF8')
-      from (select ${LARGEST_BLOB} offset 0) s(size)`);
+    // Each copy of the random block lies beyond zstd's window from the last, so none compresses.
+    await db.query(
+      "insert into checkpoint_blobs select 'large', '', 'file', '1', 'bytes', string_agg($1::bytea, '') from generate_series(1, 64)",
+      [randomBytes(LARGEST_BLOB / 64)],
+    );
   },
   replay: (db: TestDatabase) => writeWorkload(db, { ...WORKLOADS.long, threads: 1 }, rig.prose),
 };
@@ -47,7 +49,12 @@ for (const name of process.argv.length > 2 ? process.argv.slice(2) : Object.keys
   const before = await db.query(DIGESTS);
   const env = rig.envFor(db);
   const replay = name === "replay" ? [["replay", before[0].thread_id, "--json"]] : [];
-  for (const args of [["archive", "--older-than", "0s", "--include", "all"], ...replay, ["restore", "--all"]]) {
+  for (const args of [
+    ["archive", "--older-than", "0s", "--include", "all"],
+    ...replay,
+    ["verify"],
+    ["restore", "--all"],
+  ]) {
     const { seconds, megabytes } = await measure(CLI, args, env);
     if (args[0] === "archive") deepStrictEqual(await db.query(DIGESTS), []);
     console.log(`| ${name} | ${args[0]} | ${seconds.toFixed(1)} | ${megabytes.toFixed(0)} |`);

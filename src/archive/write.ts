@@ -4,7 +4,7 @@ import { COPY_HEADER, COPY_TRAILER } from "../db/copy-format.js";
 import type { CopyRow } from "../db/copy-row.js";
 import { type Keyring, NO_KEYS } from "./age/keyring.js";
 import { Encryption } from "./age/payload.js";
-import { Contents, FRAMING_BYTES, MANIFEST_NAME } from "./contents.js";
+import { Contents, FRAMING_BYTES, MANIFEST_NAME, type MemberCheck } from "./contents.js";
 import { unwritable } from "./faults.js";
 import { type ArchiveHeader, HEADER_NAME, parseHeader } from "./header.js";
 import { MAX_HEADER_BYTES, MAX_MEMBER_BYTES } from "./limits.js";
@@ -25,7 +25,8 @@ export interface WriteOptions {
 }
 
 /**
- * `runs` come in the order of `TABLE_NAMES`, and `sizeHint` is roughly their bytes.
+ * `runs` come in the order of `TABLE_NAMES`, and `sizeHint` is roughly their bytes. Only a row of more than
+ * `MAX_MEMBER_BYTES` may come in parts.
  * `sink` is called once at a time and may keep its chunks. If this throws, what it was given is no archive.
  */
 export async function writeArchive(
@@ -49,12 +50,21 @@ export async function writeArchive(
   const output = new Compression(codec, sizeHint, encryption ? (chunk) => encryption.write(chunk) : measured);
   try {
     await output.write(wholeMember(HEADER_NAME, headerBytes));
-    for await (const { table, pieces, size } of copyFiles(runs)) {
-      await output.write([tarHeader({ name: contents.nextName(table), size })]);
-      const check = contents.open(table, size);
-      for (const piece of pieces) check.add(piece);
-      check.finish();
-      pieces.push(tarPadding(size));
+    let check: MemberCheck | undefined;
+    let written = 0;
+    for await (const { table, pieces, size, ends } of copyFiles(runs)) {
+      if (!check) await output.write([tarHeader({ name: contents.nextName(table), size })]);
+      check ??= contents.open(table, size);
+      for (const piece of pieces) {
+        check.add(piece);
+        written += piece.length;
+      }
+      if (ends) {
+        if (written !== size) throw unwritable("a row is not of the size that was announced");
+        check.finish();
+        pieces.push(tarPadding(size));
+        [check, written] = [undefined, 0];
+      }
       await output.write(pieces);
     }
     const manifest = contents.manifest();
@@ -68,28 +78,36 @@ export async function writeArchive(
   }
 }
 
+/** A `COPY` file, or the next part of one. */
 interface CopyFile {
   table: TableName;
   pieces: Buffer[];
+  /** Of the whole file. */
   size: number;
+  ends: boolean;
 }
 
-/** Each file takes as many rows as fit, so where it ends does not depend on the runs. */
+/**
+ * Each file takes as many rows as fit, so where it ends does not depend on the runs. A row that comes in parts is too
+ * large to share a file, and its parts are passed on at once.
+ */
 async function* copyFiles(runs: AsyncIterable<RowRun> | Iterable<RowRun>): AsyncGenerator<CopyFile> {
   let file: CopyFile | undefined;
+  let midRow = false;
   for await (const { table, rows } of runs) {
-    for (const row of rows) {
-      if (file && (file.table !== table || file.size + row.bytes > MAX_MEMBER_BYTES)) {
+    for (const { pieces, bytes, rest = 0 } of rows) {
+      const added = midRow ? 0 : bytes + rest;
+      if (file && !midRow && (file.table !== table || file.size + added > MAX_MEMBER_BYTES)) {
         if (TABLE_NAMES.indexOf(table) < TABLE_NAMES.indexOf(file.table))
           throw unwritable("its tables are out of order");
         yield ended(file);
         file = undefined;
       }
-      file ??= { table, pieces: [COPY_HEADER], size: FRAMING_BYTES };
-      for (const piece of row.pieces) {
-        file.pieces.push(piece);
-        file.size += piece.length;
-      }
+      file ??= { table, pieces: [COPY_HEADER], size: FRAMING_BYTES, ends: false };
+      for (const piece of pieces) file.pieces.push(piece);
+      file.size += added;
+      midRow = rest > 0;
+      if (midRow) yield { ...file, pieces: file.pieces.splice(0) };
     }
   }
   if (file) yield ended(file);
@@ -97,7 +115,7 @@ async function* copyFiles(runs: AsyncIterable<RowRun> | Iterable<RowRun>): Async
 
 function ended(file: CopyFile): CopyFile {
   file.pieces.push(COPY_TRAILER);
-  return file;
+  return { ...file, ends: true };
 }
 
 function wholeMember(name: string, content: Buffer): Buffer[] {

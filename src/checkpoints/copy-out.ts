@@ -1,4 +1,5 @@
 import { fieldOf, splitRows } from "../db/copy-format.js";
+import { CopyMessages } from "../db/copy-messages.js";
 import type { CopyRow } from "../db/copy-row.js";
 import { identifier, identifiers } from "../db/sql.js";
 import type { Transaction } from "../db/transaction.js";
@@ -11,10 +12,17 @@ export interface TableRows {
   rows: CopyRow[];
 }
 
-/** One thread's rows in archive order, as fast as they are taken. */
-export async function* streamThread(tx: Transaction, layout: Layout, threadId: string): AsyncGenerator<TableRows> {
+/** One thread's rows in archive order, as fast as they are taken. A row of more than `partsAbove` bytes comes in parts. */
+export async function* streamThread(
+  tx: Transaction,
+  layout: Layout,
+  threadId: string,
+  partsAbove?: number,
+): AsyncGenerator<TableRows> {
   for (const table of TABLE_NAMES) {
-    for await (const rows of splitRows(tx.copyOut(selectRows(layout, table, [threadId])))) yield { table, rows };
+    const messages = partsAbove === undefined ? undefined : new CopyMessages(partsAbove);
+    const file = tx.copyOut(selectRows(layout, table, [threadId]), messages);
+    for await (const rows of splitRows(file, messages)) yield { table, rows };
   }
 }
 
@@ -27,18 +35,23 @@ export async function bufferThreads(
 ): Promise<Map<string, TableRows[]>> {
   const threads = new Map<string, TableRows[]>();
   let bytes = 0;
+  async function* limited(file: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
+    for await (const chunk of file) {
+      bytes += chunk.length;
+      if (bytes > maxBytes) throw new ColdthreadError("The batch is larger than its rows' sizes suggested");
+      yield chunk;
+    }
+  }
   for (const table of TABLE_NAMES) {
     const threadIdOf = idReader(layout.tables[table]);
-    for await (const rows of splitRows(tx.copyOut(selectRows(layout, table, threadIds)))) {
+    for await (const rows of splitRows(limited(tx.copyOut(selectRows(layout, table, threadIds))))) {
       for (const row of rows) {
-        bytes += row.bytes;
         const threadId = threadIdOf(row);
         const runs = threads.get(threadId) ?? [];
         const last = runs.at(-1);
         if (last?.table === table) last.rows.push(row);
         else threads.set(threadId, [...runs, { table, rows: [row] }]);
       }
-      if (bytes > maxBytes) throw new ColdthreadError("The batch is larger than its rows' sizes suggested");
     }
   }
   return threads;

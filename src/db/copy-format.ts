@@ -1,4 +1,5 @@
 import { ColdthreadError } from "../errors.js";
+import type { CopyMessages } from "./copy-messages.js";
 import type { CopyRow } from "./copy-row.js";
 
 /** The signature, no flags and no extension: the only header that Postgres writes. */
@@ -91,11 +92,15 @@ export class CopyScanner {
   }
 }
 
-/** The rows that each chunk completes. They are views of the chunks, which must not be written to again. */
-export async function* splitRows(file: AsyncIterable<Uint8Array>): AsyncGenerator<CopyRow[]> {
+/**
+ * The rows that each chunk completes. They are views of the chunks, which must not be written to again. Given the
+ * file's `messages`, it passes a large row on in parts, as they arrive.
+ */
+export async function* splitRows(file: AsyncIterable<Uint8Array>, messages?: CopyMessages): AsyncGenerator<CopyRow[]> {
   const scanner = new CopyScanner((why) => new ColdthreadError(`A COPY stream ${why}`, { hint: "Run it again." }));
   let headerLeft = COPY_HEADER.length;
   let row: CopyRow = { pieces: [], bytes: 0 };
+  let offset = 0;
   for await (const bytes of file) {
     const chunk = asBuffer(bytes);
     const rows: CopyRow[] = [];
@@ -112,6 +117,12 @@ export async function* splitRows(file: AsyncIterable<Uint8Array>): AsyncGenerato
       row = { pieces: [], bytes: 0 };
     });
     if (start < chunk.length) extendTo(chunk.length);
+    offset += chunk.length;
+    const rest = messages?.restOfLargeRow(offset);
+    if (messages && rest && row.bytes > 0 && (row.rest === 0 || row.bytes + rest > messages.largeBytes)) {
+      rows.push({ ...row, rest });
+      row = { pieces: [], bytes: 0, rest: 0 };
+    }
     if (rows.length > 0) yield rows;
   }
   scanner.finish();

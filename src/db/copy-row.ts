@@ -3,4 +3,6 @@ export interface CopyRow {
   /** More than one where the row arrived in several chunks. */
   pieces: Buffer[];
   bytes: number;
+  /** Set where this is only a part of a row: how many of its bytes are in the parts that follow. */
+  rest?: number;
 }

@@ -3,6 +3,7 @@ import { pipeline } from "node:stream/promises";
 import type pg from "pg";
 import copyStreams from "pg-copy-streams";
 import QueryStream from "pg-query-stream";
+import type { CopyMessages } from "./copy-messages.js";
 import { explain } from "./postgres-errors.js";
 import type { Sql } from "./sql.js";
 
@@ -31,11 +32,23 @@ export class Transaction implements Sql {
     return this.read(() => this.client.query(new QueryStream(text, values, { batchSize: 1000 })));
   }
 
-  /** The result of a query as one binary `COPY` file, in chunks. */
-  copyOut(select: string): AsyncGenerator<Buffer> {
-    const statement = `copy (${select}) to stdout (format binary)`;
+  /** The result of a query as one binary `COPY` file, in chunks. `messages` is always at least as far as they are. */
+  async *copyOut(select: string, messages?: CopyMessages): AsyncGenerator<Buffer> {
     // A byte stream would copy its waiting chunks into one at each read.
-    return this.read(() => this.client.query(copyStreams.to(statement, { objectMode: true })));
+    const copy = copyStreams.to(`copy (${select}) to stdout (format binary)`, { objectMode: true });
+    let socket: Readable | undefined;
+    const follow = (chunk: Buffer): void => messages?.add(chunk);
+    const submit = copy.submit.bind(copy);
+    // Only after the copy has taken the socket over from the driver: it expects to find no other listener.
+    copy.submit = (connection): void => {
+      submit(connection);
+      if (messages) socket = connection.stream.on("data", follow);
+    };
+    try {
+      yield* this.read<Buffer>(() => this.client.query(copy));
+    } finally {
+      socket?.off("data", follow);
+    }
   }
 
   /** Loads one binary `COPY` file into `table (columns)`, and returns the number of rows. */

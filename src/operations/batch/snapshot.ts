@@ -1,3 +1,4 @@
+import { MAX_MEMBER_BYTES } from "../../archive/limits.js";
 import { recordIntents } from "../../catalog/intents.js";
 import { refuseIfPaused } from "../../catalog/pause.js";
 import { bufferThreads, streamThread, type TableRows } from "../../checkpoints/copy-out.js";
@@ -40,7 +41,10 @@ export function takeSnapshot(context: Context, job: BatchJob, salt: string, inte
     await recordIntents(db, intents);
 
     if (streaming) {
-      const rows = throttled(streamThread(tx, layout, first.threadId), new Throttle(settings.limits.bytesPerSecond));
+      const rows = throttled(
+        streamThread(tx, layout, first.threadId, MAX_MEMBER_BYTES),
+        new Throttle(settings.limits.bytesPerSecond),
+      );
       const packed = await pack(context, first, rows, job.bytes);
       return { layout, skips, threads: [{ subject: first, pack: async () => packed }] };
     }
