@@ -7,6 +7,7 @@ import { capital } from "./format.js";
 import { Holds } from "./pages/holds.js";
 import { Journal } from "./pages/journal.js";
 import { Overview } from "./pages/overview.js";
+import { PersonPage } from "./pages/person.js";
 import { Plan } from "./pages/plan.js";
 import { ReplayPage } from "./pages/replay.js";
 import { Runs } from "./pages/runs.js";
@@ -29,6 +30,7 @@ const PAGES = new Map<string, Page>([
   ["", { View: Overview, needs: "view", menu: ["Overview", "overview"] }],
   ["threads", { View: Threads, needs: "view", menu: ["Threads", "chat"] }],
   ["replay", { View: ReplayPage, needs: "read" }],
+  ["person", { View: PersonPage, needs: "view", menu: ["People", "person"] }],
   ["plan", { View: Plan, needs: "view", menu: ["Plan", "plan"] }],
   ["runs", { View: Runs, needs: "view", menu: ["Runs", "runs"] }],
   ["holds", { View: Holds, needs: "view", menu: ["Holds", "lock"] }],

@@ -59,7 +59,3 @@ export function sentence(text: string): string {
 function isTime(time: string): boolean {
   return !Number.isNaN(Date.parse(time));
 }
-
-export function textOf(value: unknown): string {
-  return typeof value === "string" ? value : JSON.stringify(value);
-}

@@ -9,13 +9,14 @@ import { readArchives } from "../../src/catalog/archives.js";
 import { appendJournal } from "../../src/catalog/journal.js";
 import { addToken, revokeToken } from "../../src/operations/tokens.js";
 import { serve } from "../../src/server/serve.js";
-import { launchBrowser, seriousFindings, watchedPage } from "../support/browser.js";
+import { launchBrowser, watchedPage } from "../support/browser.js";
 import { onCleanup } from "../support/cleanup.js";
 import { testContext } from "../support/coldthread.js";
 import { archiveOnly, hold } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import type { TestDatabase } from "../support/postgres.js";
 import { hasServer } from "../support/servers.js";
+import { userOf } from "./support.js";
 
 const ODD_ID = '../<img src=x onerror=alert(1)>?a=b&c#d =SUM(A1) שלום \u202egnp.exe %2F"';
 const ODD_MESSAGES = [
@@ -36,31 +37,9 @@ describe.skipIf(!hasServer("chromium"))("the console in Chromium", { timeout: 18
   let db: TestDatabase;
   let context: ReturnType<typeof testContext>;
 
-  const button = (name: string, within = page) => within.getByRole("button", { name, exact: true });
-  const dialog = () => page.getByRole("dialog");
-  const sees = (text: string | RegExp, within = page) => within.getByText(text).first().waitFor();
-  const isAccessible = async (on = page) => expect(await seriousFindings(on)).toEqual([]);
+  const { button, dialog, sees, isAccessible, signIn, act, closesWith } = userOf(() => page);
   const journalled = (action: string) =>
     context.db.query("select actor, case_name, note from coldthread.journal where action = $1 order by id", [action]);
-
-  async function signIn(on: Page, name: string, role: string) {
-    const { token } = await addToken(context, { name, roles: [role] });
-    await on.getByLabel("Access token").fill(token);
-    await button("Sign in", on).click();
-    await button("Sign out", on).waitFor();
-  }
-
-  async function act(opener: string, fields: Record<string, string>, confirm = opener) {
-    await button(opener).first().click();
-    for (const [label, value] of Object.entries(fields)) await dialog().getByLabel(label).fill(value);
-    await button(confirm, dialog()).click();
-  }
-
-  async function closesWith(text: string | RegExp) {
-    await sees(text, dialog().locator(".notice"));
-    await button("Close", dialog()).click();
-    await dialog().waitFor({ state: "detached" });
-  }
 
   async function archiveFile(threadId: string) {
     const [{ key }] = await readArchives(context.db, "public", [threadId]);
@@ -84,7 +63,7 @@ describe.skipIf(!hasServer("chromium"))("the console in Chromium", { timeout: 18
     browser = await launchBrowser();
     ({ page, mishaps } = await watchedPage(browser, url));
     await page.goto("/");
-    await signIn(page, "officer", "admin");
+    await signIn(context, page, "officer", "admin");
   }, 180_000);
 
   afterEach(() => expect(mishaps.splice(0)).toEqual([]));
@@ -102,7 +81,7 @@ describe.skipIf(!hasServer("chromium"))("the console in Chromium", { timeout: 18
     await button("Sign in").click();
     await sees("That token is not valid");
     await isAccessible();
-    await signIn(page, "compliance-desk", "compliance");
+    await signIn(context, page, "compliance-desk", "compliance");
 
     await page.getByLabel("Search for").fill("order-");
     await page.getByLabel("Status").selectOption("Archived");
@@ -182,9 +161,10 @@ describe.skipIf(!hasServer("chromium"))("the console in Chromium", { timeout: 18
     await dialog().getByLabel("cannot be undone").check();
     await button("Erase for good").click();
     const [receipt] = await Promise.all([page.waitForEvent("download"), button("Download the receipt").click()]);
-    expect(JSON.parse(readFileSync(await receipt.path(), "utf8"))).toMatchObject([
-      { threadId: "gone", outcome: "erased", actor: "officer" },
-    ]);
+    expect(JSON.parse(readFileSync(await receipt.path(), "utf8"))).toMatchObject({
+      id: expect.stringMatching(/^[0-9a-f]{32}$/),
+      receipts: [{ threadId: "gone", outcome: "erased", actor: "officer" }],
+    });
     expect(await archives()).toEqual([]);
     await closesWith("Erased");
     await page.waitForURL(/#\/threads$/);
@@ -334,7 +314,7 @@ describe.skipIf(!hasServer("chromium"))("the console in Chromium", { timeout: 18
     const { page } = phone;
     await page.setViewportSize({ width: 360, height: 720 });
     await page.goto(replayOf(ODD_ID));
-    await signIn(page, "reader", "viewer");
+    await signIn(context, page, "reader", "viewer");
     await sees("Step 12 of 12", page);
     await sees("last active", page);
     await isAccessible(page);

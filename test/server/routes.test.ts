@@ -25,6 +25,7 @@ const ALLOWED: Record<string, readonly Role[] | "anyone"> = {
   "GET /api/v1/openapi.json": ROLES,
   "GET /api/v1/overview": PEOPLE,
   "GET /api/v1/threads": PEOPLE,
+  "GET /api/v1/person": PEOPLE,
   "POST /api/v1/search": PEOPLE,
   "GET /api/v1/threads/:id": PEOPLE,
   "GET /api/v1/threads/:id/replay": PEOPLE,

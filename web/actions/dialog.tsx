@@ -94,7 +94,9 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
   }, [closed]);
   // Never on a button that destroys: a second Enter must do no harm.
   useLayoutEffect(() => {
-    if (outcome || progress) leave.current?.focus();
+    if (!outcome && !progress) return;
+    leave.current?.focus({ preventScroll: true });
+    dialog.current?.scrollTo(0, 0);
   }, [outcome, progress === undefined]);
 
   const submit = async (event: Event): Promise<void> => {
@@ -111,6 +113,10 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
     setBusy(false);
     onChange();
   };
+  const back = (): void => {
+    setOutcome(undefined);
+    setError(undefined);
+  };
   const close = (): void => {
     if (progress) onChange();
     onClose();
@@ -124,32 +130,36 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
         <div class="stack" hidden={stage !== action}>
           <p class="muted">{action.about}</p>
           {!action.asksNothing && <Grounds action={action} />}
+          {action.fields}
         </div>
         <div class="stack" role="status">
           {progress ?? (outcome && <Result outcome={outcome} />)}
         </div>
-        {outcome?.next && (
-          <label class="check">
-            <input type="checkbox" required />
-            {outcome.next.acknowledge}
-          </label>
-        )}
-        {error && <Failure error={error} title="That did not succeed" />}
-        <footer class="buttons">
-          {outcome?.tentative && !busy && (
-            <button type="button" class="quiet" onClick={() => setOutcome(undefined)}>
-              Back
-            </button>
+        <footer>
+          {outcome?.next && (
+            // The key clears the tick, which must not carry over from one step to the next.
+            <label key={outcome.next.acknowledge} class="check">
+              <input type="checkbox" required />
+              {outcome.next.acknowledge}
+            </label>
           )}
-          <button type="button" ref={leave} aria-disabled={locked} onClick={() => locked || dialog.current?.close()}>
-            {stage ? "Cancel" : "Close"}
-          </button>
-          {stage && (
-            <button type="submit" class={stage.danger ? "primary danger" : "primary"} aria-disabled={busy}>
-              {busy && <span class="spinner" />}
-              {stage.confirm}
+          {error && <Failure error={error} title="That did not succeed" />}
+          <div class="buttons">
+            {outcome?.tentative && !busy && (
+              <button type="button" class="quiet" onClick={back}>
+                Back
+              </button>
+            )}
+            <button type="button" ref={leave} aria-disabled={locked} onClick={() => locked || dialog.current?.close()}>
+              {stage ? "Cancel" : "Close"}
             </button>
-          )}
+            {stage && (
+              <button type="submit" class={stage.danger ? "primary danger" : "primary"} aria-disabled={busy}>
+                {busy && <span class="spinner" />}
+                {stage.confirm}
+              </button>
+            )}
+          </div>
         </footer>
       </form>
     </dialog>
@@ -157,7 +167,13 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
 }
 
 function Grounds({ action }: { action: Action }): JSX.Element {
-  const text = { maxLength: 2000, pattern: ".*\\S.*", autocomplete: "off", dir: "auto" } as const;
+  const text = {
+    maxLength: 2000,
+    pattern: ".*\\S.*",
+    autocomplete: "off",
+    dir: "auto",
+    "aria-describedby": "dialog-kept",
+  } as const;
   return (
     <>
       <label class="field">
@@ -170,8 +186,11 @@ function Grounds({ action }: { action: Action }): JSX.Element {
           <input name="case" required={action.case === "required"} {...text} />
         </label>
       )}
-      {action.fields}
-      <p class="muted fine">This goes into the journal under your name.</p>
+      <p id="dialog-kept" class="caution fine">
+        <Icon name="warning" />
+        What you type here is kept in the journal under your name, and can outlast an erasure. Leave out personal
+        details.
+      </p>
     </>
   );
 }

@@ -1,174 +1,227 @@
-import type { JSX } from "preact";
-import type { Receipt } from "../../src/server/api/index.js";
-import { counted } from "../../src/text.js";
-import { call, save } from "../api/client.js";
-import { moment } from "../format.js";
+import type { Erasure, Receipt } from "../../src/server/api/index.js";
+import { quoted } from "../../src/text.js";
+import { ApiError, call } from "../api/client.js";
 import { go } from "../route.js";
-import { Icon } from "../ui/icon.js";
-import { Facts } from "../ui/parts.js";
+import { describeWhere, type PersonSelection, type Selection, type Where } from "../selection.js";
 import { Name } from "../ui/text.js";
+import { type Address, InSchema } from "../ui/threads.js";
 import { plainly } from "../words.js";
-import type { Action, Attempt, Outcome, Stage } from "./dialog.js";
-import type { Address } from "./thread.js";
-
-type Eraser = (attempt: Attempt, dryRun: boolean) => Promise<{ receipts: Receipt[] }>;
+import type { Action, Attempt, Outcome } from "./dialog.js";
+import { Chosen } from "./parts.js";
+import { DownloadReceipt, ErasureView, ThreadReceipts, Unreached } from "./receipt.js";
 
 const CHECK = "Check what would be erased";
+const FIRST_SEE = "You will first see what would go, and nothing is changed until you confirm that.";
+const NOT_YET = { tone: "warn", title: "Nothing has been erased yet", tentative: true } as const;
 const FOR_GOOD = { confirm: "Erase for good", danger: true, acknowledge: "I understand that this cannot be undone" };
+const ERASE = { label: "Erase", icon: "erase", needs: "erase", confirm: CHECK } as const;
 
-export function erase({ schema, threadId }: Address): Action {
-  const eraser: Eraser = ({ grounds, form }, dryRun) =>
-    call("erase", {
-      body: { schema, threadIds: [threadId], ...grounds, overrideRetention: form.has("early"), dryRun },
-    });
-  const run: Stage["run"] = async (attempt) => {
-    const { receipts } = await eraser(attempt, false);
-    const gone = receipts.some(
-      ({ outcome, copy, destroyed }) => !copy && (outcome === "erased" || destroyed.archives > 0),
-    );
-    return { ...concluded(receipts), ...(gone && { afterwards: () => go("threads") }) };
-  };
+export function eraseThread({ schema, threadId }: Address): Action {
   return {
-    label: "Erase",
-    icon: "erase",
-    needs: "erase",
+    ...ERASE,
     title: "Erase this thread",
     about: (
       <>
-        Destroys <Name text={threadId} /> in the live database and in every archive. You will first see what would go,
-        and nothing is changed until you confirm that.
+        Destroys <Name text={threadId} />
+        <InSchema schema={schema} /> in the live database and in every archive. {FIRST_SEE}
       </>
     ),
-    fields: (
-      <label class="check">
-        <input type="checkbox" name="early" />
-        Erase it even if its retention period has not ended
-      </label>
-    ),
-    confirm: CHECK,
-    async run(attempt) {
-      const { receipts } = await eraser(attempt, true);
-      const [{ outcome, problem } = { outcome: "failed", problem: null }] = receipts;
-      if (outcome === "would-erase") return foreseen(receipts, run);
-      const acknowledge = "I understand that it will be erased for good once no hold applies";
-      return {
-        tone: "bad",
-        title: outcome === "failed" ? "The check did not succeed" : "Erasure refused",
-        text: `${problem ? plainly(problem.message) : ""} Nothing was changed.`,
-        tentative: true,
-        ...(outcome === "pending" && { next: { confirm: "Erase after the hold", danger: true, acknowledge, run } }),
-      };
-    },
+    fields: early("Erase it even if its retention period has not ended"),
+    run: (attempt) => preview({ schema, threadIds: [threadId] }, attempt),
   };
+}
+
+export function erasePerson(selection: PersonSelection): Action {
+  return {
+    ...ERASE,
+    title: "Erase this person's threads",
+    about: (
+      <>
+        Destroys <Chosen selection={selection} />, whole: in the live database and in every archive. Those in which the
+        person only took part stay. {FIRST_SEE}
+      </>
+    ),
+    fields: early("Erase each even if its retention period has not ended"),
+    run: (attempt) => preview(selection, attempt),
+  };
+}
+
+function early(label: string): Action["fields"] {
+  return (
+    <label class="check">
+      <input type="checkbox" name="early" />
+      {label}
+    </label>
+  );
+}
+
+/** The dry run, and what can follow it. The confirmation repeats the same request, with the code of what was shown. */
+async function preview(selection: Selection, attempt: Attempt, unrelatedTo: string[] = []): Promise<Outcome> {
+  const request = { ...selection, ...attempt.grounds, overrideRetention: attempt.form.has("early"), unrelatedTo };
+  const erasure = await call("erase", { body: { ...request, dryRun: true } });
+  const { receipts, longTermStore } = erasure;
+  const body = <ErasureView erasure={erasure} />;
+  const run = async (): Promise<Outcome> =>
+    concluded(await call("erase", { body: { ...request, preview: erasure.preview, dryRun: false } }));
+
+  const doubted = receipts.filter(({ mayBelongTo }) => mayBelongTo.length > 0);
+  const cases = [...new Set(doubted.flatMap(({ mayBelongTo }) => mayBelongTo))];
+  if (cases.length > 0) {
+    const which = doubted.length === 1 ? "this thread is" : `these ${doubted.length} threads are`;
+    return {
+      ...NOT_YET,
+      title: "A legal hold may apply",
+      text: "A hold covers threads by a label that is missing here, so coldthread cannot tell. Nothing was changed.",
+      body: <ThreadReceipts receipts={doubted} />,
+      next: {
+        confirm: CHECK,
+        acknowledge: `I know that ${which} no part of case ${cases.map(quoted).join(" or ")}`,
+        run: (again) => preview(selection, again, [...unrelatedTo, ...cases]),
+      },
+    };
+  }
+
+  const outcomes = receipts.map(({ outcome }) => outcome);
+  const goesNow =
+    outcomes.includes("would-erase") || (longTermStore.outcome === "would-erase" && longTermStore.items > 0);
+  const waits = outcomes.includes("pending") || longTermStore.outcome === "pending";
+  const onceFree = "will be erased for good once no hold applies";
+  if (goesNow) {
+    const text = erasure.outcome === "would-erase" ? undefined : "Only a part can be erased now.";
+    const acknowledge = `${FOR_GOOD.acknowledge}${waits ? `, and that what waits ${onceFree}` : ""}`;
+    return { ...NOT_YET, text, body, next: { ...FOR_GOOD, acknowledge, run } };
+  }
+  if (erasure.outcome === "would-erase") {
+    // A request that is still open is closed by asking again, and "nothing was found" is worth a receipt too.
+    const next = { ...FOR_GOOD, confirm: "Erase, and get a receipt", run };
+    return { tone: "info", title: "Nothing was found to erase", body, tentative: true, next };
+  }
+  const alone = selection.where ? undefined : receipts[0]?.problem;
+  const acknowledge = `I understand that ${alone ? "it" : "what waits"} ${onceFree}`;
+  return {
+    tone: "bad",
+    title: erasure.outcome === "failed" ? "The check did not succeed" : "Erasure refused",
+    text: `${alone ? plainly(alone.message) : "Nothing can be erased now."} Nothing was changed.`,
+    body: !alone && body,
+    tentative: true,
+    ...(waits && { next: { confirm: "Erase after the hold", danger: true, acknowledge, run } }),
+  };
+}
+
+function concluded(erasure: Erasure): Outcome {
+  const { outcome, receipts, selection, unlabelled, participated } = erasure;
+  const gone = receipts.some(
+    ({ outcome, copy, destroyed }) => !copy && (outcome === "erased" || destroyed.archives > 0),
+  );
+  const shown = {
+    body: <ErasureView erasure={erasure} />,
+    ...(gone && !selection.where && { afterwards: () => go("threads") }),
+  };
+  if (outcome === "erased" && unlabelled + participated.length > 0)
+    return { tone: "warn", title: "Erased, but other threads may still speak of the person", ...shown };
+  return { ...verdictOf([outcome]), ...shown };
+}
+
+function verdictOf(outcomes: Receipt["outcome"][]): Outcome {
+  if (outcomes.every((outcome) => outcome === "erased")) return { tone: "good", title: "Erased" };
+  if (outcomes.every((outcome) => outcome === "erased" || outcome === "pending")) {
+    const text = "What is left is erased once nothing stands in its way.";
+    return { tone: "warn", title: "The erasure is pending", text };
+  }
+  return { tone: "bad", title: "The erasure was not completed" };
 }
 
 export const ERASE_PENDING: Action = {
-  label: "Carry out",
+  label: "Try again",
   needs: "erase",
-  title: "Carry out the pending erasures",
-  about: "Each one that no hold or lock stands in the way of any longer is completed. You will first see which.",
+  title: "Try every pending erasure again",
+  about:
+    "This covers every erasure that anyone has asked for, in every schema. Each one that no hold or lock stands in the way of any longer is completed. You will first see which.",
   asksNothing: true,
   confirm: CHECK,
   async run() {
-    const { receipts } = await call("erasePending", { body: { dryRun: true } });
-    if (!receipts.some(({ outcome }) => outcome === "would-erase")) {
-      return { tone: "info", title: "None can go ahead yet", body: <Receipts receipts={receipts} /> };
-    }
-    return foreseen(receipts, async () =>
-      concluded((await call("erasePending", { body: { dryRun: false } })).receipts),
-    );
+    const foresee = async (): Promise<Receipt[]> => (await call("erasePending", { body: { dryRun: true } })).receipts;
+    const ready = (all: Receipt[]): string[] => all.flatMap((one) => (one.outcome === "would-erase" ? one.digest : []));
+    const foreseen = await foresee();
+    const shown = new Set(ready(foreseen));
+    const body = <ThreadReceipts receipts={foreseen} />;
+    if (shown.size === 0) return { tone: "info", title: "None can go ahead yet", body };
+    const run = async (): Promise<Outcome> => {
+      // The route takes no preview code, so the list is compared here.
+      if (ready(await foresee()).some((digest) => !shown.has(digest))) {
+        throw new ApiError(
+          "refused",
+          "More could be erased now than was shown. Nothing was erased. Go back and check again.",
+        );
+      }
+      const { receipts } = await call("erasePending", { body: { dryRun: false } });
+      if (receipts.length === 0) return { tone: "info", title: "None was pending any longer" };
+      const body = (
+        <>
+          <ThreadReceipts receipts={receipts} />
+          <Unreached receipts={receipts} />
+          <DownloadReceipt content={{ receipts }} />
+        </>
+      );
+      return { ...verdictOf(receipts.map(({ outcome }) => outcome)), body };
+    };
+    const text =
+      "Where a pending request was for a person, their items in the long-term store go too, though they are not listed here. The whole receipt is on that person's page.";
+    return { ...NOT_YET, text, body, next: { ...FOR_GOOD, run } };
   },
 };
 
-export function withdraw({ schema, threadId }: Address): Action {
+const WITHDRAW = { label: "Withdraw", needs: "erase", title: "Withdraw this erasure", confirm: "Withdraw" } as const;
+
+export function withdrawThread({ schema, threadId }: Address): Action {
   return {
-    label: "Withdraw",
-    needs: "erase",
-    title: "Withdraw this erasure",
+    ...WITHDRAW,
     about: (
       <>
-        <Name text={threadId} /> will be kept as if its erasure had not been asked for.
+        <Name text={threadId} />
+        <InSchema schema={schema} /> will be kept as if its erasure had not been asked for.
       </>
     ),
-    confirm: "Withdraw",
     async run({ grounds }) {
-      const { cancelled } = await call("cancelErasure", { body: { schema, threadId, ...grounds } });
-      return cancelled ? { tone: "good", title: "Withdrawn" } : { tone: "warn", title: "It was no longer waiting" };
+      await call("cancelErasure", { body: { schema, threadId, ...grounds } });
+      return { tone: "good", title: "Withdrawn" };
     },
   };
 }
 
-function foreseen(receipts: Receipt[], run: Stage["run"]): Outcome {
-  const body = <Receipts receipts={receipts} />;
-  return { tone: "warn", title: "Nothing has been erased yet", body, tentative: true, next: { ...FOR_GOOD, run } };
+export function withdrawPerson(where: Where): Action {
+  return {
+    ...WITHDRAW,
+    about: (
+      <>
+        All that still waits of the requests where <Name text={describeWhere(where)} /> will be kept, whatever their
+        period or schema. What has been erased already cannot be brought back.
+      </>
+    ),
+    async run({ grounds }) {
+      await call("cancelErasure", { body: { where, ...grounds } });
+      return { tone: "good", title: "Withdrawn" };
+    },
+  };
 }
 
-function concluded(receipts: Receipt[]): Outcome {
-  const all = (...outcomes: Receipt["outcome"][]): boolean => receipts.every((each) => outcomes.includes(each.outcome));
-  const keep = (): void => save("erasure-receipt.json", new Blob([`${JSON.stringify(receipts, null, 2)}\n`]));
-  const body = (
-    <>
-      <Receipts receipts={receipts} />
-      <div>
-        <button type="button" onClick={keep}>
-          <Icon name="download" />
-          Download the receipt
-        </button>
-      </div>
-    </>
-  );
-  if (all("erased")) return { tone: "good", title: "Erased", body };
-  if (all("erased", "pending")) {
-    return { tone: "warn", title: "The erasure is pending", text: "It is listed on the Holds page.", body };
-  }
-  return { tone: "bad", title: "The erasure was not completed", body };
-}
-
-function Receipts({ receipts }: { receipts: Receipt[] }): JSX.Element {
-  const untouched = receipts[0]?.remains.untouched ?? [];
-  return (
-    <>
-      {receipts.map((receipt) => (
-        <ReceiptView key={receipt.digest} receipt={receipt} />
-      ))}
-      {untouched.length > 0 && <p class="muted fine">Out of coldthread's reach: {untouched.join("; ")}.</p>}
-    </>
-  );
-}
-
-function ReceiptView({ receipt }: { receipt: Receipt }): JSX.Element {
-  const { threadId, destroyed, remains, problem, dryRun } = receipt;
-  const gone = amounts(
-    [destroyed.rows, "live record"],
-    [destroyed.archives, "archive"],
-    [destroyed.objectVersions, "stored file"],
-  );
-  const left = amounts(
-    [remains.objectVersions.length, "stored file"],
-    [remains.copies.length, "restored duplicate"],
-    [remains.exportedBundles, "evidence export"],
-  );
-  return (
-    <div class="receipt">
-      <Facts
-        facts={[
-          [
-            receipt.copy ? "Restored copy" : "Thread",
-            <Name key="id" text={threadId ?? "The rest of an erased thread"} />,
-          ],
-          [dryRun ? "Would destroy" : "Destroyed", gone],
-          [dryRun ? "Would remain" : "Remains", left],
-          ["In the way", problem && plainly(problem.message)],
-          ["When", !dryRun && moment(receipt.at)],
-          ["By", !dryRun && <Name key="by" text={receipt.actor} />],
-          ["Case", receipt.case && <Name key="case" text={receipt.case} />],
-          ["Reference", !dryRun && <code key="digest">{receipt.digest}</code>],
-        ]}
-      />
-    </div>
-  );
-}
-
-function amounts(...parts: [number, string][]): string {
-  return parts.flatMap(([amount, noun]) => (amount > 0 ? counted(amount, noun) : [])).join(", ");
-}
+export const FIND_RECEIPT: Action = {
+  label: "Find a receipt",
+  icon: "search",
+  needs: "erase",
+  title: "Find an erasure's receipt",
+  about: "Shows a receipt as things stand now. Those of a person are also listed when you look the person up.",
+  asksNothing: true,
+  fields: (
+    <label class="field">
+      Receipt id
+      <input name="id" required autocomplete="off" />
+    </label>
+  ),
+  confirm: "Find",
+  async run({ form }) {
+    const [erasure] = (await call("erasureReceipts", { body: { id: String(form.get("id")) } })).items;
+    if (!erasure) throw new ApiError("not-found", "There is no receipt with that id.");
+    return { ...concluded(erasure), afterwards: undefined, tentative: true };
+  },
+};

@@ -1,10 +1,12 @@
-import type { BodyOf, Hold, Session } from "../../src/server/api/index.js";
+import type { BodyOf, Hold, PersonHold, ResponseOf, Session } from "../../src/server/api/index.js";
 import { counted, printable } from "../../src/text.js";
 import { call } from "../api/client.js";
+import { describeFilter, describePeriod, type PersonSelection, type Selection } from "../selection.js";
 import { Name } from "../ui/text.js";
+import { type Address, describeUnlabelled, InSchema } from "../ui/threads.js";
 import { plainly } from "../words.js";
 import type { Action, Attempt, Outcome } from "./dialog.js";
-import type { Address } from "./thread.js";
+import { Chosen } from "./parts.js";
 
 const HOLD = {
   label: "Place hold",
@@ -14,24 +16,58 @@ const HOLD = {
   case: "required",
   confirm: "Place hold",
 } as const;
+const RELEASE = {
+  label: "Release",
+  needs: "hold",
+  title: "Release this hold",
+  confirm: "Release hold",
+  danger: true,
+} as const;
 const EFFECT = "cannot be erased or expired, and does not leave the live database, until the hold is released.";
+const AFTER_RELEASE = "Unless another hold applies, erasure and expiry can then go ahead.";
+/** What the route takes. */
+const IDS_A_CALL = 1000;
 
 export function holdThread({ schema, threadId }: Address): Action {
   return {
     ...HOLD,
     about: (
       <>
-        <Name text={threadId} /> {EFFECT}
+        <Name text={threadId} />
+        <InSchema schema={schema} /> {EFFECT}
       </>
     ),
     run: (attempt) => place({ schema, threadIds: [threadId] }, attempt),
   };
 }
 
-export function holdAny({ indexedKeys }: Session, schema: string): Action {
+/** With a period the server holds only the threads that match now, so the period counts only if that is asked for. */
+export function holdPerson(selection: PersonSelection): Action {
+  const { schema, where } = selection;
+  const period = describePeriod(selection);
   return {
     ...HOLD,
-    about: `A thread on hold ${EFFECT}`,
+    about: (
+      <>
+        Holds <Chosen selection={{ schema, where }} />: those of any date, and future ones too. A thread on hold{" "}
+        {EFFECT}
+      </>
+    ),
+    fields: period && (
+      <label class="check">
+        <input type="checkbox" name="narrow" />
+        Instead, hold only the threads that were active {period}, and no future ones
+      </label>
+    ),
+    run: (attempt) => place(attempt.form.has("narrow") ? selection : { schema, where }, attempt),
+  };
+}
+
+export function holdAny({ indexedKeys, schemas }: Session, schema: string | undefined): Action {
+  const scope = schemas.length < 2 ? "" : ` This one is for ${schema ? `${printable(schema)} only` : "every schema"}.`;
+  return {
+    ...HOLD,
+    about: `A thread on hold ${EFFECT}${scope}`,
     fields: (
       <div class="stack">
         <label class="field">
@@ -40,14 +76,14 @@ export function holdAny({ indexedKeys }: Session, schema: string): Action {
             <option value="">The thread with this id</option>
             {indexedKeys.map((key) => (
               <option key={key} value={key}>
-                Every thread with this {printable(key)}
+                Every thread with this {printable(key)}, future ones too
               </option>
             ))}
           </select>
         </label>
         <label class="field">
           Id or value
-          <input name="value" required autocomplete="off" dir="auto" />
+          <input name="value" required pattern=".*\S.*" autocomplete="off" dir="auto" />
         </label>
       </div>
     ),
@@ -58,47 +94,85 @@ export function holdAny({ indexedKeys }: Session, schema: string): Action {
   };
 }
 
-async function place(threads: Omit<BodyOf<"placeHold">, "case" | "reason">, { grounds }: Attempt): Promise<Outcome> {
-  const { held, failures } = await call("placeHold", { body: { ...threads, ...grounds, case: grounds.case ?? "" } });
-  const [failure] = failures;
-  if (failure) {
-    const title = held > 0 ? `${counted(held, "thread")} on hold, with a problem` : "No hold was placed";
-    return { tone: "bad", title, text: plainly(failure.message), tentative: held === 0 };
-  }
-  const text = threads.where && "Threads that match later are held too.";
-  return { tone: held > 0 ? "good" : "warn", title: `${counted(held, "thread")} on hold`, text };
+async function place(selection: Selection, { grounds }: Attempt): Promise<Outcome> {
+  const { where, since, until } = selection;
+  const body = { ...selection, ...grounds, case: grounds.case ?? "" };
+  const { held, unlabelled, failures } = await call("placeHold", { body });
+  const isFilter = where && !since && !until;
+  const remarks = [
+    failures[0] && plainly(failures[0].message),
+    where && (isFilter ? "Threads that match later are held too." : "Threads that match later are not held."),
+    where && unlabelled > 0 && `${describeUnlabelled(unlabelled, where)}.`,
+    isFilter &&
+      unlabelled > 0 &&
+      "While this hold lasts, no such thread expires, and erasing one needs a confirmation.",
+  ];
+  const [title, text] = [`${counted(held, "thread")} on hold`, remarks.filter(Boolean).join(" ")];
+  if (failures.length === 0) return { tone: held > 0 && unlabelled === 0 ? "good" : "warn", title, text };
+  if (held > 0 || isFilter) return { tone: "bad", title: `${title}, with a problem`, text };
+  return { tone: "bad", title: "No hold was placed", text, tentative: true };
 }
 
-export function release(hold: Hold): Action {
+/** A hold on a filter has a row for each schema, but was placed as one. */
+export function release(hold: Hold, { schemas }: Session): Action {
   const { schema, threadId, filter } = hold;
+  const hasChoice = threadId === null && schemas.length > 1;
   return {
-    label: "Release",
-    needs: "hold",
-    title: "Release this hold",
+    ...RELEASE,
     about: (
       <>
-        Case <Name text={hold.case} /> will no longer protect <Name text={threadId ?? describeFilter(filter)} />. Unless
-        another hold applies, erasure and expiry can then go ahead.
+        Case <Name text={hold.case} /> will no longer protect <Name text={threadId ?? describeFilter(filter)} />
+        {hasChoice ? ", in any schema" : <InSchema schema={schema} />}. {AFTER_RELEASE}
       </>
     ),
     case: { fixed: hold.case },
-    confirm: "Release hold",
-    danger: true,
-    async run({ grounds: { reason } }) {
-      const threads = threadId === null ? { where: filter ?? {} } : { threadIds: [threadId] };
-      const report = await call("releaseHold", { body: { schema, ...threads, case: hold.case, reason } });
-      const [failure] = report.failures;
-      if (failure) return { tone: "bad", title: "The hold was not released in full", text: plainly(failure.message) };
-      const remarks = [
-        report.stillHeld > 0 && `Another hold still covers ${counted(report.stillHeld, "thread")}.`,
-        report.erasuresFreed > 0 && `${counted(report.erasuresFreed, "waiting erasure")} can now go ahead.`,
-      ];
-      return { tone: "good", title: "The hold is released", text: remarks.filter(Boolean).join(" ") };
+    fields: hasChoice && (
+      <label class="check">
+        <input type="checkbox" name="narrow" />
+        Instead, release it only in {printable(schema)}
+      </label>
+    ),
+    run(attempt) {
+      if (threadId !== null) return releaseAll(hold.case, [{ schema, threadIds: [threadId] }], attempt);
+      const only = attempt.form.has("narrow") ? schema : undefined;
+      return releaseAll(hold.case, [{ schema: only, where: filter ?? {} }], attempt);
     },
   };
 }
 
-export function describeFilter(filter: Hold["filter"]): string {
-  const conditions = Object.entries(filter ?? {}).map(([key, value]) => `${key} is ${value}`);
-  return `every thread whose ${conditions.join(" and ")}`;
+export function releasePerson(hold: PersonHold): Action {
+  const { filter, named, schemas } = hold;
+  const byName = schemas.flatMap((schema) => {
+    const ids = named.filter((thread) => thread.schema === schema).map(({ threadId }) => threadId);
+    const starts = Array.from({ length: Math.ceil(ids.length / IDS_A_CALL) }, (_, part) => part * IDS_A_CALL);
+    return starts.map((start) => ({ schema, threadIds: ids.slice(start, start + IDS_A_CALL) }));
+  });
+  return {
+    ...RELEASE,
+    about: (
+      <>
+        Case <Name text={hold.case} /> will no longer protect{" "}
+        {filter ? <Chosen selection={{ where: filter }} /> : `${counted(named.length, "thread")} of those on this page`}
+        . {AFTER_RELEASE}
+      </>
+    ),
+    case: { fixed: hold.case },
+    run: (attempt) => releaseAll(hold.case, filter ? [{ where: filter }] : byName, attempt),
+  };
+}
+
+async function releaseAll(name: string, selections: Selection[], { grounds: { reason } }: Attempt): Promise<Outcome> {
+  const reports: ResponseOf<"releaseHold">[] = [];
+  for (const selection of selections) {
+    const body: BodyOf<"releaseHold"> = { ...selection, case: name, reason };
+    reports.push(await call("releaseHold", { body }));
+  }
+  const [failure] = reports.flatMap(({ failures }) => failures);
+  if (failure) return { tone: "bad", title: "The hold was not released in full", text: plainly(failure.message) };
+  const total = (key: "stillHeld" | "erasuresFreed"): number => reports.reduce((sum, report) => sum + report[key], 0);
+  const remarks = [
+    total("stillHeld") > 0 && `Another hold still covers ${counted(total("stillHeld"), "thread")}.`,
+    total("erasuresFreed") > 0 && `${counted(total("erasuresFreed"), "waiting erasure")} can now go ahead.`,
+  ];
+  return { tone: "good", title: "The hold is released", text: remarks.filter(Boolean).join(" ") };
 }

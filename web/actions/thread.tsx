@@ -1,12 +1,11 @@
 import type { Thread } from "../../src/server/api/index.js";
 import { counted } from "../../src/text.js";
-import { call, download } from "../api/client.js";
+import { call } from "../api/client.js";
 import { Name } from "../ui/text.js";
+import type { Address } from "../ui/threads.js";
 import { plainly } from "../words.js";
 import type { Action } from "./dialog.js";
 import { follow, RESTORED } from "./jobs.js";
-
-export type Address = Pick<Thread, "schema" | "threadId">;
 
 export function restore({ schema, threadId, status }: Thread): Action {
   const forgotten = status === "forgotten";
@@ -31,26 +30,6 @@ export function restore({ schema, threadId, status }: Thread): Action {
       const { outcome, job } = await call("restore", { body });
       if (job) return follow(job, attempt);
       return outcome === "live" ? { tone: "good", title: "The thread is live already" } : RESTORED;
-    },
-  };
-}
-
-export function exportEvidence({ schema, threadId }: Address): Action {
-  return {
-    label: "Export evidence",
-    icon: "download",
-    needs: "export",
-    title: "Export evidence",
-    about: (
-      <>
-        Downloads one file with the archives of <Name text={threadId} />, a transcript to read, its journal entries, and
-        checksums. The file holds the whole conversation, and a later erasure cannot reach it.
-      </>
-    ),
-    confirm: "Download",
-    async run({ grounds }) {
-      const file = await download("export", { body: { schema, threadIds: [threadId], ...grounds } });
-      return { tone: "good", title: "The evidence is ready", text: `Look for ${file} among your downloads.` };
     },
   };
 }

@@ -8,6 +8,7 @@ const ADDRESSES = {
   signOut: "post /api/v1/session/sign-out",
   overview: "get /api/v1/overview",
   threads: "get /api/v1/threads",
+  person: "get /api/v1/person",
   search: "post /api/v1/search",
   thread: "get /api/v1/threads/{id}",
   replay: "get /api/v1/threads/{id}/replay",
@@ -17,6 +18,7 @@ const ADDRESSES = {
   placeHold: "post /api/v1/holds",
   releaseHold: "post /api/v1/holds/release",
   erase: "post /api/v1/erasures",
+  erasureReceipts: "post /api/v1/erasures/receipts",
   pendingErasures: "get /api/v1/erasures/pending",
   cancelErasure: "post /api/v1/erasures/cancel",
   erasePending: "post /api/v1/erasures/pending",
@@ -60,19 +62,28 @@ export async function call<N extends Name>(name: N, request: Request<N> = {}): P
 }
 
 /** Returns the name of the file. */
-export async function download<N extends "export" | "report">(
-  name: N,
-  request: Request<N>,
+export async function download(
+  name: "report",
+  request: Request<"report">,
   onHeaders?: (headers: Headers) => void,
 ): Promise<string> {
+  const { file, content, headers } = await fetchFile(name, request);
+  onHeaders?.(headers);
+  save(file, content);
+  return file;
+}
+
+export async function fetchFile<N extends "export" | "report">(
+  name: N,
+  request: Request<N>,
+): Promise<{ file: string; content: Blob; headers: Headers }> {
   const response = await send(name, request);
-  onHeaders?.(response.headers);
-  const file = /filename="([^"]+)"/.exec(response.headers.get("content-disposition") ?? "")?.[1] ?? name;
+  const { headers } = response;
+  const file = /filename="([^"]+)"/.exec(headers.get("content-disposition") ?? "")?.[1] ?? name;
   const content = await response.blob().catch(() => {
     throw new ApiError("failed", "The download broke off, so nothing was saved. Try again.");
   });
-  save(file, content);
-  return file;
+  return { file, content, headers };
 }
 
 export function save(file: string, content: Blob): void {

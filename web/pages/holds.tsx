@@ -2,19 +2,20 @@ import type { JSX } from "preact";
 import type { Hold, ResponseOf } from "../../src/server/api/index.js";
 import { printable } from "../../src/text.js";
 import { ActionButton } from "../actions/dialog.js";
-import { ERASE_PENDING, withdraw } from "../actions/erase.js";
-import { describeFilter, holdAny, release } from "../actions/holds.js";
+import { ERASE_PENDING, withdrawThread } from "../actions/erase.js";
+import { holdAny, release } from "../actions/holds.js";
 import { call } from "../api/client.js";
 import { useLoad, usePages } from "../api/use-load.js";
 import { capital, day } from "../format.js";
 import { go, href } from "../route.js";
+import { describeFilter } from "../selection.js";
 import { useSession } from "../session.js";
 import { given } from "../ui/filters.js";
 import { Loaded, Paged } from "../ui/loaded.js";
 import { Card, Empty, PageHead } from "../ui/parts.js";
 import { type Column, Table } from "../ui/table.js";
 import { By, Name } from "../ui/text.js";
-import { ThreadLink } from "../ui/thread-link.js";
+import { ReplayLink, SchemaTable } from "../ui/threads.js";
 
 type Pending = ResponseOf<"pendingErasures">;
 
@@ -22,7 +23,7 @@ const HOLD_COLUMNS: Column<Hold>[] = [
   {
     title: "Case",
     cell: (hold) => (
-      <a href={href("holds", { schema: hold.schema, case: hold.case })}>
+      <a href={href("holds", { case: hold.case })}>
         <Name text={hold.case} />
       </a>
     ),
@@ -31,7 +32,7 @@ const HOLD_COLUMNS: Column<Hold>[] = [
     title: "Covers",
     cell: ({ threadId, schema, filter, filterId }) => (
       <>
-        {threadId === null ? <Name text={capital(describeFilter(filter))} /> : <ThreadLink {...{ threadId, schema }} />}
+        {threadId === null ? <Filter filter={filter} /> : <ReplayLink {...{ threadId, schema }} />}
         {filterId !== null && <div class="muted fine">as part of a wider hold</div>}
       </>
     ),
@@ -41,16 +42,20 @@ const HOLD_COLUMNS: Column<Hold>[] = [
   {
     title: "Action",
     kind: "action",
-    cell: (hold) => hold.filterId === null && <ActionButton action={release(hold)} look="small" />,
+    cell: (hold) => hold.filterId === null && <Release hold={hold} />,
   },
 ];
 
 const WAITING_COLUMNS: Column<Pending["waiting"][number]>[] = [
-  { title: "Thread", cell: (request) => <ThreadLink {...request} /> },
+  { title: "Thread", cell: (request) => <ReplayLink {...request} /> },
   { title: "Case", cell: (request) => request.case && <Name text={request.case} /> },
   { title: "Reason", kind: "main", cell: ({ reason }) => <Name text={reason} /> },
   { title: "Asked for", cell: ({ requestedAt, requestedBy }) => <By time={requestedAt} actor={requestedBy} /> },
-  { title: "Action", kind: "action", cell: (request) => <ActionButton action={withdraw(request)} look="small" /> },
+  {
+    title: "Action",
+    kind: "action",
+    cell: (request) => <ActionButton action={withdrawThread(request)} look="small" />,
+  },
 ];
 
 const UNFINISHED_COLUMNS: Column<Pending["unfinished"][number]>[] = [
@@ -60,12 +65,33 @@ const UNFINISHED_COLUMNS: Column<Pending["unfinished"][number]>[] = [
 ];
 
 export function HoldsTable({ holds }: { holds: Hold[] }): JSX.Element {
-  return <Table label="Holds" columns={HOLD_COLUMNS} rows={holds} />;
+  return <SchemaTable label="Holds" columns={HOLD_COLUMNS} rows={holds} />;
+}
+
+/** A thread that has only just come to match has no row of its own yet. The person's page has it. */
+function Filter({ filter }: Pick<Hold, "filter">): JSX.Element {
+  const [[key, value] = [], ...others] = Object.entries(filter ?? {});
+  const covered =
+    others.length === 0
+      ? href("person", { key, value })
+      : href("threads", { by: `key:${key}`, q: value, only: "held" });
+  return (
+    <>
+      <Name text={capital(describeFilter(filter))} />
+      <div class="fine">
+        <a href={covered}>See all that are held now</a>
+      </div>
+    </>
+  );
+}
+
+function Release({ hold }: { hold: Hold }): JSX.Element {
+  return <ActionButton action={release(hold, useSession())} look="small" />;
 }
 
 export function Holds({ query }: { query: URLSearchParams }): JSX.Element {
   const session = useSession();
-  const [ofCase, schema = session.schemas[0] ?? ""] = [given(query, "case"), given(query, "schema")];
+  const [ofCase, schema] = [given(query, "case"), given(query, "schema")];
   const schemas = session.schemas.map((name) => [name, printable(name)] as const);
   const holds = usePages(`${query}`, (cursor, signal) =>
     call("holds", { query: { schema, case: ofCase, cursor, limit: 25 }, signal }),
@@ -74,7 +100,7 @@ export function Holds({ query }: { query: URLSearchParams }): JSX.Element {
   const anyPending = pending.data !== undefined && pending.data.waiting.length + pending.data.unfinished.length > 0;
   const noHolds = (
     <Empty icon="lock" title="No hold is in force">
-      Place one here, or from a thread's own page.
+      Place one here, or from the page of a person or a thread.
     </Empty>
   );
   return (
@@ -83,9 +109,10 @@ export function Holds({ query }: { query: URLSearchParams }): JSX.Element {
         {schemas.length > 1 && (
           <select
             aria-label="Schema"
-            value={schema}
-            onChange={(event) => go("holds", { schema: event.currentTarget.value })}
+            value={schema ?? ""}
+            onChange={(event) => go("holds", { case: ofCase, schema: event.currentTarget.value || undefined })}
           >
+            <option value="">All schemas</option>
             {schemas.map(([name, text]) => (
               <option key={name} value={name}>
                 {text}
@@ -107,7 +134,7 @@ export function Holds({ query }: { query: URLSearchParams }): JSX.Element {
         <Loaded load={pending} what="pending erasures">
           {({ waiting, unfinished }) => (
             <>
-              {waiting.length > 0 && <Table label="Waiting erasures" columns={WAITING_COLUMNS} rows={waiting} />}
+              {waiting.length > 0 && <SchemaTable label="Waiting erasures" columns={WAITING_COLUMNS} rows={waiting} />}
               {unfinished.length > 0 && (
                 <Table label="Unfinished erasures" columns={UNFINISHED_COLUMNS} rows={unfinished} />
               )}

@@ -11,9 +11,9 @@ import { count, moment } from "../format.js";
 import { go } from "../route.js";
 import { Paged } from "../ui/loaded.js";
 import { Card, Empty, Figure, Notice, PageHead, Switch } from "../ui/parts.js";
-import { type Column, Table } from "../ui/table.js";
+import type { Column } from "../ui/table.js";
 import { Name, Trouble, When } from "../ui/text.js";
-import { ThreadLink } from "../ui/thread-link.js";
+import { ReplayLink, SchemaTable } from "../ui/threads.js";
 import { planReason } from "../words.js";
 
 const LISTS = [
@@ -31,7 +31,7 @@ const CAUSES: Record<string, string> = {
 };
 
 const COLUMNS: Column<PlannedThread>[] = [
-  { title: "Thread", cell: (thread) => <ThreadLink {...thread} /> },
+  { title: "Thread", cell: (thread) => <ReplayLink {...thread} /> },
   {
     title: "Why, by then",
     kind: "main",
@@ -59,7 +59,7 @@ export function Plan({ query }: { query: URLSearchParams }): JSX.Element {
         <Paged load={pages} what="the plan" empty={empty}>
           {(plan) => (
             <>
-              <Table label="Planned threads" columns={COLUMNS} rows={plan.items} />
+              <SchemaTable label="Planned threads" columns={COLUMNS} rows={plan.items} />
               {plan.listed < plan[action] && (
                 <p class="muted remark">
                   The first {count(plan.listed)} of {count(plan[action])} are listed.

@@ -5,10 +5,11 @@ import { showReason, strayEntries } from "../../src/replay/narration.js";
 import type { ThreadDetail } from "../../src/server/api/index.js";
 import { printable } from "../../src/text.js";
 import { ActionButton } from "../actions/dialog.js";
-import { erase } from "../actions/erase.js";
+import { eraseThread } from "../actions/erase.js";
+import { exportThread } from "../actions/export.js";
 import { holdThread } from "../actions/holds.js";
-import { exportEvidence, restore } from "../actions/thread.js";
-import { call } from "../api/client.js";
+import { restore } from "../actions/thread.js";
+import { ApiError, call } from "../api/client.js";
 import { useLoad } from "../api/use-load.js";
 import { day } from "../format.js";
 import { Entries } from "../replay/entries.js";
@@ -21,6 +22,7 @@ import { Loaded } from "../ui/loaded.js";
 import { Badge, Empty, Notice, Switch, useTitle } from "../ui/parts.js";
 import { Name } from "../ui/text.js";
 import { ThreadBadges } from "../ui/thread-link.js";
+import { InSchema, Labels } from "../ui/threads.js";
 import { STATE_NAMES } from "../words.js";
 
 const VIEWS = [
@@ -36,6 +38,7 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
   // A replay that fails may have marked an archive as damaged.
   const detail = useLoad(replay.error ? "failed" : "thread", (signal) => call("thread", { query: address, signal }));
   const thread = detail.data;
+  const isAmbiguous = address.schema === undefined && replay.error instanceof ApiError && replay.error.code === "usage";
 
   return (
     <>
@@ -48,6 +51,7 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
             <h1>
               <Name text={address.threadId} />
             </h1>
+            <InSchema schema={thread?.schema ?? address.schema} />
             {thread && <ThreadBadges thread={thread} />}
             {thread?.erasureWaiting && <Badge tone="bad">Erasure pending</Badge>}
           </div>
@@ -56,7 +60,10 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
       </header>
       <div class="thread-bar">
         <Switch label="View" choices={VIEWS} value={view} onChange={setView} />
-        <p class="muted">{thread && summaryOf(thread)}</p>
+        <div class="about">
+          <p class="muted">{thread && summaryOf(thread)}</p>
+          {thread && <Labels thread={thread} />}
+        </div>
         {replay.data && <Verdict replay={replay.data} />}
       </div>
       <div class="replay" hidden={view !== "replay"}>
@@ -72,6 +79,7 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
             </>
           )}
         </Loaded>
+        {isAmbiguous && <a href={href("threads", { q: address.threadId })}>Choose among the threads with this id</a>}
       </div>
       {view === "record" && (
         <Loaded load={detail} what="the thread">
@@ -95,8 +103,8 @@ function ThreadActions({ thread }: { thread: ThreadDetail }): JSX.Element {
     <div class="buttons">
       {thread.status !== "live" && <ActionButton action={restore(thread)} />}
       <ActionButton action={holdThread(thread)} />
-      <ActionButton action={erase(thread)} look="danger" />
-      <ActionButton action={exportEvidence(thread)} look="primary" />
+      <ActionButton action={eraseThread(thread)} look="danger" />
+      <ActionButton action={exportThread(thread)} look="primary" />
     </div>
   );
 }

@@ -11,7 +11,7 @@ import { Paged } from "../ui/loaded.js";
 import { Badge, Card, Empty, PageHead, type Tone } from "../ui/parts.js";
 import { type Column, Table } from "../ui/table.js";
 import { By, Trouble } from "../ui/text.js";
-import { ThreadLink } from "../ui/thread-link.js";
+import { InSchema, ReplayLink } from "../ui/threads.js";
 
 const BUSY_MS = 2000;
 const IDLE_MS = 15_000;
@@ -29,7 +29,8 @@ const JOB_COLUMNS: Column<Job>[] = [
     title: "Job",
     cell: ({ kind, threadId, schema }) => (
       <>
-        {capital(kind)} {threadId !== null && <ThreadLink {...{ threadId, schema }} />}
+        {capital(kind)} {threadId !== null && <ReplayLink {...{ threadId, schema }} />}
+        <InSchema schema={schema} />
       </>
     ),
   },

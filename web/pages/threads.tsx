@@ -2,18 +2,20 @@ import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import type { QueryOf, ResponseOf, Thread } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/size.js";
-import { counted } from "../../src/text.js";
+import { counted, printable } from "../../src/text.js";
 import { call } from "../api/client.js";
 import { usePages } from "../api/use-load.js";
-import { day, textOf } from "../format.js";
+import { day } from "../format.js";
 import { href } from "../route.js";
+import { checkSelection, pairsOf, type Where } from "../selection.js";
 import { useSession } from "../session.js";
 import { Choice, Entry, Filters, given, periodOf } from "../ui/filters.js";
 import { Paged } from "../ui/loaded.js";
 import { Empty, Notice, PageHead } from "../ui/parts.js";
-import { type Column, Table } from "../ui/table.js";
+import type { Column } from "../ui/table.js";
 import { Name, When } from "../ui/text.js";
-import { ThreadBadges, ThreadLink } from "../ui/thread-link.js";
+import { ThreadBadges } from "../ui/thread-link.js";
+import { InSchema, Labels, ReplayLink, SchemaTable, Unlabelled } from "../ui/threads.js";
 import { STATE_NAMES, STATUSES } from "../words.js";
 
 type Filter = Omit<QueryOf<"search">, "cursor">;
@@ -21,7 +23,7 @@ type Found = ResponseOf<"search">;
 
 const ANY = ["", "Any"];
 const MATCHES_A_PAGE = 10;
-/** Marks the choice of a metadata key, which may have any name. */
+/** Marks the choice of a label's key, which may have any name. */
 const BY_KEY = "key:";
 
 const COLUMNS: Column<Thread>[] = [
@@ -30,8 +32,8 @@ const COLUMNS: Column<Thread>[] = [
     kind: "main",
     cell: (thread) => (
       <>
-        <ThreadLink {...thread} />
-        <Metadata thread={thread} />
+        <ReplayLink {...thread} />
+        <Labels thread={thread} />
       </>
     ),
   },
@@ -52,17 +54,24 @@ const COLUMNS: Column<Thread>[] = [
 export function Threads({ query }: { query: URLSearchParams }): JSX.Element {
   const { indexedKeys, may } = useSession();
   const text = query.get("by") === "text" ? given(query, "q") : undefined;
+  const [chosen, choose] = useState<{ query: URLSearchParams; by: string }>();
+  const by = chosen?.query === query ? chosen.by : query.get("by");
+  const keys = new Set([...indexedKeys, ...Object.keys(whereOf(query))]);
   const ways = [
     ["", "Start of the thread id"],
     ...(may("read") ? [["text", "Words in the conversation"]] : []),
-    ...indexedKeys.map((key) => [`${BY_KEY}${key}`, key]),
+    ...[...keys].map((key) => [`${BY_KEY}${key}`, key]),
   ];
   const statuses = Object.entries(STATUSES).map(([status, [name]]) => [status, name]);
   const flags = [ANY, ["held", "On hold"], ["damaged", "Damaged"]];
   const lead = (
     <>
-      <Choice label="Search by" name="by" query={query} choices={ways} />
+      <Choice label="Search by" name="by" query={query} choices={ways} waits onChoose={(by) => choose({ query, by })} />
       <Entry label="Search for" name="q" query={query} />
+      {by === "text" &&
+        [...keys].map((key) => (
+          <Entry key={key} label={`Only with ${printable(key)}`} name={`${BY_KEY}${key}`} query={query} />
+        ))}
     </>
   );
   return (
@@ -74,18 +83,33 @@ export function Threads({ query }: { query: URLSearchParams }): JSX.Element {
           <Choice label="State" name="state" query={query} choices={[ANY, ...Object.entries(STATE_NAMES)]} />
           <Choice label="Marked" name="only" query={query} choices={flags} />
         </Filters>
-        {text === undefined ? <List query={query} /> : <Matches key={`${query}`} query={query} text={text} />}
+        {text === undefined ? (
+          <List key={`${query}`} query={query} />
+        ) : (
+          <Matches key={`${query}`} query={query} text={text} />
+        )}
       </div>
     </>
   );
 }
 
+/** The label that is searched for or, in a search for words, the labels that narrow it. */
+function whereOf(query: URLSearchParams): Where {
+  const by = query.get("by") ?? "";
+  const fields: [string, string][] = by === "text" ? [...query] : [[by, query.get("q") ?? ""]];
+  const labels = fields.filter(([name]) => name.startsWith(BY_KEY));
+  return Object.fromEntries(labels.map(([name, value]) => [name.slice(BY_KEY.length), value.trim()]));
+}
+
+/** Throws for what must not pass for "no filter" or "no match". */
 function filterOf(query: URLSearchParams): Filter {
   const [by = "", sought, only] = ["by", "q", "only"].map((name) => given(query, name));
+  const where = whereOf(query);
+  checkSelection({ where, ...periodOf(query) });
   return {
     schema: given(query, "schema"),
-    prefix: by === "" ? sought : undefined,
-    where: by.startsWith(BY_KEY) && sought !== undefined ? [`${by.slice(BY_KEY.length)}=${sought}`] : undefined,
+    prefix: by === "" ? sought?.trim() : undefined,
+    where: pairsOf(where),
     status: query.getAll("status") as Thread["status"][],
     state: query.getAll("state") as Thread["state"][],
     held: only === "held" ? "true" : undefined,
@@ -95,9 +119,13 @@ function filterOf(query: URLSearchParams): Filter {
 }
 
 function List({ query }: { query: URLSearchParams }): JSX.Element {
-  const pages = usePages(`${query}`, (cursor, signal) =>
-    call("threads", { query: { ...filterOf(query), cursor, limit: 25 }, signal }),
-  );
+  // Only the first page has the count, and that page may be passed over as empty.
+  const [unlabelled, setUnlabelled] = useState(0);
+  const pages = usePages("threads", async (cursor, signal) => {
+    const page = await call("threads", { query: { ...filterOf(query), cursor, limit: 25 }, signal });
+    if (page.unlabelled !== null) setUnlabelled(page.unlabelled);
+    return page;
+  });
   const empty =
     query.size > 0 ? (
       <Empty icon="search" title="No thread matches">
@@ -109,25 +137,19 @@ function List({ query }: { query: URLSearchParams }): JSX.Element {
       </Empty>
     );
   return (
-    <Paged load={pages} what="threads" empty={empty}>
-      {({ items }) => <Table label="Threads" columns={COLUMNS} rows={items} />}
-    </Paged>
-  );
-}
-
-function Metadata({ thread: { metadata } }: { thread: Thread }): JSX.Element {
-  return (
-    <div class="muted fine tags">
-      {Object.entries(metadata).map(
-        ([key, value]) => value !== null && <Name key={key} text={`${key}: ${textOf(value)}`} />,
-      )}
-    </div>
+    <>
+      <Unlabelled count={pages.error ? 0 : unlabelled} where={whereOf(query)} />
+      <Paged load={pages} what="threads" empty={empty}>
+        {({ items }) => <SchemaTable label="Threads" columns={COLUMNS} rows={items} />}
+      </Paged>
+    </>
   );
 }
 
 /** The server keeps no index of conversations, and reads a few at each call. */
 function Matches({ query, text }: { query: URLSearchParams; text: string }): JSX.Element {
   const [tally, setTally] = useState<Record<string, { searched: number; unread: number }>>({});
+  const [unlabelled, setUnlabelled] = useState(0);
   const search = async (
     start: string | undefined,
     signal: AbortSignal,
@@ -137,6 +159,7 @@ function Matches({ query, text }: { query: URLSearchParams; text: string }): JSX
       const part = await call("search", { query: { ...filterOf(query), cursor }, body: { text }, signal });
       const counts = { [cursor ?? ""]: { searched: part.searched, unread: part.incomplete + part.failures.length } };
       setTally((last) => ({ ...last, ...counts }));
+      if (part.unlabelled !== null) setUnlabelled(part.unlabelled);
       items.push(...part.items);
       if (part.nextCursor === null || items.length >= MATCHES_A_PAGE) return { items, nextCursor: part.nextCursor };
       cursor = part.nextCursor;
@@ -146,7 +169,7 @@ function Matches({ query, text }: { query: URLSearchParams; text: string }): JSX
   const total = (key: "searched" | "unread"): number => Object.values(tally).reduce((sum, part) => sum + part[key], 0);
   return (
     <>
-      <p class="muted remark" role="status">
+      <p class="muted remark" role="status" hidden={pages.error && total("searched") === 0}>
         {counted(total("searched"), "thread")} searched{pages.data?.nextCursor === null ? "" : " so far"}. Filters make
         a search quicker. The journal records that you searched, but not for what.
       </p>
@@ -156,11 +179,12 @@ function Matches({ query, text }: { query: URLSearchParams; text: string }): JSX
           title={`${counted(total("unread"), "thread")} could not be read in full, and may match too.`}
         />
       )}
+      <Unlabelled count={unlabelled} where={whereOf(query)} />
       <Paged load={pages} what="matches" empty={<Empty icon="search" title="Those words were not found" />}>
         {({ items }) => (
           <ul class="matches">
             {items.map((item) => (
-              <Match key={item.thread.threadId} {...item} schema={given(query, "schema")} />
+              <Match key={`${item.thread.schema}\0${item.thread.threadId}`} {...item} />
             ))}
           </ul>
         )}
@@ -169,12 +193,17 @@ function Matches({ query, text }: { query: URLSearchParams; text: string }): JSX
   );
 }
 
-function Match({ thread, matches, schema }: Found["items"][number] & { schema: string | undefined }): JSX.Element {
+function Match({ thread, matches }: Found["items"][number]): JSX.Element {
+  const { schema } = thread;
   return (
     <li>
       <div class="badges">
-        <ThreadLink {...thread} />
+        <span>
+          <ReplayLink {...thread} />
+          <InSchema schema={schema} />
+        </span>
         <ThreadBadges thread={thread} />
+        <Labels thread={thread} />
       </div>
       {matches.map(({ checkpointId, excerpt, time }, index) => (
         <a key={index} class="excerpt" href={href("replay", { thread: thread.threadId, schema, step: checkpointId })}>

@@ -35,7 +35,7 @@ export function Player({ replay, query }: { replay: Replay; query: URLSearchPara
   const cursor: Cursor = { story, current, goTo: (step) => setMoved({ query, step: within(step) }) };
   const link = href("replay", {
     thread: replay.threadId,
-    schema: query.get("schema"),
+    schema: replay.schema,
     step: replay.steps[current - 1]?.checkpointId,
   });
 

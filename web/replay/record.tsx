@@ -3,13 +3,14 @@ import type { Generation, ThreadDetail } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/size.js";
 import { ActionButton } from "../actions/dialog.js";
 import { verify } from "../actions/thread.js";
-import { day, textOf } from "../format.js";
+import { day } from "../format.js";
 import { HoldsTable } from "../pages/holds.js";
 import { href } from "../route.js";
 import { useSession } from "../session.js";
 import { Badge, Card, Empty, type Fact, Facts } from "../ui/parts.js";
 import { type Column, Table } from "../ui/table.js";
 import { Name, When } from "../ui/text.js";
+import { Labels } from "../ui/threads.js";
 
 const KINDS: Record<string, string> = {
   whole: "The whole thread",
@@ -44,9 +45,8 @@ export function Record({ thread }: { thread: ThreadDetail }): JSX.Element {
     ["First active", <When key="first" time={thread.firstActivity} exact />],
     ["Last active", <When key="last" time={thread.lastActivity} exact />],
     ["Restored", restoredAt && <When key="restored" time={restoredAt} exact />],
-    ...Object.entries(thread.metadata).map(
-      ([key, value]): Fact => [key, value !== null && <Name key={key} text={textOf(value)} />],
-    ),
+    ["Schema", <Name key="schema" text={schema} />],
+    ["Labels", Object.values(thread.labels).flat().length > 0 ? <Labels key="labels" thread={thread} /> : "None"],
   ];
   return (
     <>

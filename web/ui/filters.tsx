@@ -10,7 +10,7 @@ interface Props {
   query: URLSearchParams;
   /** The first row, which ends in the button. */
   lead: ComponentChildren;
-  children: ComponentChildren;
+  children?: ComponentChildren;
 }
 
 /** Filters live in the address, so that a list can be linked to and gone back to. */
@@ -35,7 +35,12 @@ export function Filters({ page, query, lead, children }: Props): JSX.Element {
         </div>
         <div class="more">
           {schemas.length > 1 && (
-            <Choice label="Schema" name="schema" query={query} choices={schemas.map((name) => [name, name])} />
+            <Choice
+              label="Schema"
+              name="schema"
+              query={query}
+              choices={[["", "All"], ...schemas.map((name) => [name, name])]}
+            />
           )}
           {children}
           <Entry label="From" name="from" type="date" query={query} />
@@ -76,11 +81,23 @@ export function Entry({ label, name, query, type }: FieldProps & { type?: "date"
   );
 }
 
-export function Choice({ label, name, query, choices }: FieldProps & { choices: string[][] }): JSX.Element {
+interface ChoiceProps extends FieldProps {
+  choices: string[][];
+  /** For a choice that means nothing until something is typed: it waits for the button. */
+  waits?: boolean;
+  onChoose?(value: string): void;
+}
+
+export function Choice({ label, name, query, choices, waits, onChoose }: ChoiceProps): JSX.Element {
   return (
     <label class="field">
       {label}
-      <select name={name} ref={following(query, name)} data-applies>
+      <select
+        name={name}
+        ref={following(query, name)}
+        data-applies={!waits || undefined}
+        onChange={(event) => onChoose?.(event.currentTarget.value)}
+      >
         {choices.map(([value, text = ""]) => (
           <option key={value} value={value}>
             {printable(text)}

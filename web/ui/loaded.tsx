@@ -15,7 +15,7 @@ const TITLES: Record<string, string> = {
 
 export function Failure({ error, title, retry }: { error: Error; title: string; retry?(): void }): JSX.Element {
   const code = error instanceof ApiError ? error.code : "";
-  const again = retry && (
+  const again = retry && code !== "usage" && (
     <button type="button" onClick={retry}>
       Try again
     </button>

@@ -7,8 +7,14 @@ export interface Column<T> {
   kind?: "main" | "number" | "action";
 }
 
+export interface TableProps<T> {
+  label: string;
+  columns: Column<T>[];
+  rows: T[];
+}
+
 /** On a narrow screen each row becomes a small card. */
-export function Table<T>({ label, columns, rows }: { label: string; columns: Column<T>[]; rows: T[] }): JSX.Element {
+export function Table<T>({ label, columns, rows }: TableProps<T>): JSX.Element {
   return (
     <table aria-label={label}>
       <thead>

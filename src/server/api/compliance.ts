@@ -96,7 +96,12 @@ export const erasure = receipts
     at: time,
     actor: z.string(),
     case: z.string().nullable(),
-    selection: z.looseObject({ where: metadata.optional(), since: time.optional(), until: time.optional() }),
+    selection: z.looseObject({
+      ...inSchema,
+      where: metadata.optional(),
+      since: time.optional(),
+      until: time.optional(),
+    }),
     participated: z
       .array(threadName)
       .describe("Threads that have the labels, and that the person does not own alone. They stay."),

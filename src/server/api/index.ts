@@ -6,6 +6,7 @@ export type { ApiProblem } from "./common.js";
 export type { Erasure, Hold, Receipt } from "./compliance.js";
 export type { JournalEntry } from "./journal.js";
 export type { Permission, Role, Rule } from "./permissions.js";
+export type { Person, PersonHold, PersonThread } from "./person.js";
 export type { RouteName, Routes } from "./routes.js";
 export type { Session } from "./session.js";
 export type { Generation, Recall, ReplayStep, Thread, ThreadDetail } from "./threads.js";

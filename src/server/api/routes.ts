@@ -14,6 +14,7 @@ import {
 import * as compliance from "./compliance.js";
 import * as journal from "./journal.js";
 import type { Rule } from "./permissions.js";
+import { person, personFilter } from "./person.js";
 import { session, signIn, signInMethods } from "./session.js";
 import * as threads from "./threads.js";
 import * as work from "./work.js";
@@ -123,6 +124,14 @@ export const ROUTES = {
     response: page(threads.thread).extend({
       unlabelled: unlabelled.nullable().describe("Given with the first page only."),
     }),
+  },
+  person: {
+    method: "get",
+    path: "/api/v1/person",
+    rule: "view",
+    summary: "All the threads that have these labels, whose they are, and the holds on them",
+    query: personFilter,
+    response: person,
   },
   search: {
     method: "post",

@@ -5,8 +5,10 @@ import { cancelErasure, cancelErasures, eraseAll, erasePending, pendingErasures 
 import type { ErasureReceipt, Receipt } from "../../operations/erasing/receipt.js";
 import { exportBundle } from "../../operations/export.js";
 import { placeHold, releaseHold } from "../../operations/hold.js";
+import { describePerson } from "../../operations/person.js";
 import { erasureReceipt, erasureReceipts } from "../../operations/receipts.js";
 import type { Shortfall } from "../../operations/results/outcomes.js";
+import { parseWhere } from "../../settings/where.js";
 import { text } from "../api/common.js";
 import { download, fileName, tarSink } from "../download.js";
 import { fromCursor, toCursor } from "../input.js";
@@ -16,6 +18,8 @@ import { periodOf } from "./period.js";
 const holdPlace = z.object({ schema: text, threadId: text.nullable(), id: z.guid() });
 
 export const complianceHandlers = {
+  person: ({ context, query }) => describePerson(context, { where: parseWhere(query.where ?? []), ...periodOf(query) }),
+
   async holds({ context: { db, settings }, query }) {
     const { limit, threadId } = query;
     const filter = { schemas: settings.schemas, case: query.case, threadIds: listOf(threadId) };

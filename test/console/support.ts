@@ -1,0 +1,35 @@
+import type { Locator, Page } from "playwright-core";
+import { expect } from "vitest";
+import type { Context } from "../../src/operations/context.js";
+import { addToken } from "../../src/operations/tokens.js";
+import { seriousFindings } from "../support/browser.js";
+
+/** What a user does on the page that `current` gives. */
+export function userOf(current: () => Page) {
+  const button = (name: string, within: Page | Locator = current()) =>
+    within.getByRole("button", { name, exact: true });
+  const dialog = () => current().getByRole("dialog");
+  const sees = (text: string | RegExp, within: Page | Locator = current()) => within.getByText(text).first().waitFor();
+  const isAccessible = async (on = current()) => expect(await seriousFindings(on)).toEqual([]);
+
+  async function signIn(context: Context, on: Page, name: string, role: string) {
+    const { token } = await addToken(context, { name, roles: [role] });
+    await on.getByLabel("Access token").fill(token);
+    await button("Sign in", on).click();
+    await button("Sign out", on).waitFor();
+  }
+
+  async function act(opener: string, fields: Record<string, string>, confirm = opener) {
+    await button(opener).first().click();
+    for (const [label, value] of Object.entries(fields)) await dialog().getByLabel(label).fill(value);
+    await button(confirm, dialog()).click();
+  }
+
+  async function closesWith(text: string | RegExp) {
+    await sees(text, dialog().locator(".notice"));
+    await button("Close", dialog()).click();
+    await dialog().waitFor({ state: "detached" });
+  }
+
+  return { button, dialog, sees, isAccessible, signIn, act, closesWith };
+}

@@ -1,0 +1,203 @@
+import type { JSX } from "preact";
+import type { Erasure, Receipt } from "../../src/server/api/index.js";
+import { counted } from "../../src/text.js";
+import { save } from "../api/client.js";
+import { capital, count, moment } from "../format.js";
+import { describePeriod, describeWhere } from "../selection.js";
+import { Icon } from "../ui/icon.js";
+import { Badge, Facts, Notice, type Tone } from "../ui/parts.js";
+import { Name } from "../ui/text.js";
+import { describeUnlabelled, InSchema } from "../ui/threads.js";
+import { plainly } from "../words.js";
+import { Some } from "./parts.js";
+
+type Words = Record<Receipt["outcome"], [name: string, tone: Tone]>;
+
+/** Worst first, which is how threads are listed. */
+const DONE: Words = {
+  failed: ["Failed", "bad"],
+  refused: ["Not erased", "bad"],
+  pending: ["Pending", "warn"],
+  "would-erase": ["Would be erased", "info"],
+  erased: ["Erased", "good"],
+};
+const FORESEEN: Words = {
+  ...DONE,
+  failed: ["Could not be checked", "bad"],
+  refused: ["Would stay", "bad"],
+  pending: ["Would wait", "warn"],
+  erased: ["Already erased", "good"],
+};
+const ORDER = Object.keys(DONE) as Receipt["outcome"][];
+
+export function ErasureBadge({ erasure: { outcome, receipts } }: { erasure: Erasure }): JSX.Element {
+  const [name, tone] = DONE[outcome];
+  const partly = outcome === "refused" && receipts.some((receipt) => receipt.outcome === "erased");
+  return <Badge tone={tone}>{partly ? "Partly erased" : name}</Badge>;
+}
+
+/** What one request did or, for a dry run, would do. */
+export function ErasureView({ erasure }: { erasure: Erasure }): JSX.Element {
+  const { id, dryRun, receipts, selection, participated, unlabelled, longTermStore } = erasure;
+  const { where, schema } = selection;
+  const asked = where && [describeWhere(where), describePeriod(selection), schema && `in ${schema} only`];
+  return (
+    <>
+      <div class="receipt">
+        <Facts
+          facts={[
+            ["Asked for", asked && <Name key="asked" text={asked.filter(Boolean).join(", ")} />],
+            ["Threads", where && tallyOf(receipts, dryRun)],
+            [dryRun ? "Would destroy" : "Destroyed", destroyedBy(receipts) || "Nothing"],
+            [dryRun ? "Would remain" : "Remains", leftBy(receipts)],
+            ["Long-term store", describeStore(erasure)],
+            ["When", !dryRun && moment(erasure.at)],
+            ["By", !dryRun && <Name key="by" text={erasure.actor} />],
+            ["Case", erasure.case && <Name key="case" text={erasure.case} />],
+            ["Receipt id", id && <code key="id">{id}</code>],
+          ]}
+        />
+      </div>
+      {where && unlabelled > 0 && (
+        <Notice tone="warn" title={describeUnlabelled(unlabelled, where)}>
+          <p>This erasure leaves them, though any of them may be this person's.</p>
+        </Notice>
+      )}
+      <ThreadReceipts receipts={receipts} />
+      <Some
+        title="Left, because they are someone else's too"
+        note="The person only took part, or others have used the same id. Each can be erased from its own page."
+        items={participated}
+      >
+        {({ threadId, schema }) => (
+          <>
+            <Name text={threadId} />
+            <InSchema schema={schema} />
+          </>
+        )}
+      </Some>
+      <Some title="Left in the long-term store" items={longTermStore.notes}>
+        {(note) => <Name text={plainly(note)} />}
+      </Some>
+      <Unreached receipts={receipts} />
+      {!dryRun && <DownloadReceipt name={id?.slice(0, 8)} content={erasure} />}
+    </>
+  );
+}
+
+export function ThreadReceipts({ receipts }: { receipts: Receipt[] }): JSX.Element {
+  const worstFirst = receipts.toSorted((a, b) => ORDER.indexOf(a.outcome) - ORDER.indexOf(b.outcome));
+  return (
+    <Some title="Thread by thread" items={worstFirst}>
+      {(receipt) => <ThreadReceipt receipt={receipt} />}
+    </Some>
+  );
+}
+
+export function Unreached({ receipts }: { receipts: Receipt[] }): JSX.Element {
+  const all = (part: "tables" | "untouched"): string[] => [
+    ...new Set(receipts.flatMap(({ remains }) => remains[part])),
+  ];
+  return (
+    <>
+      <Some
+        title="Other tables that may hold more"
+        note="They are left as they are, since the settings do not name them under erasure.tables."
+        items={all("tables")}
+      >
+        {(table) => <Name text={table} />}
+      </Some>
+      {receipts.length > 0 && <p class="muted fine">Out of coldthread's reach: {all("untouched").join("; ")}.</p>}
+    </>
+  );
+}
+
+export function DownloadReceipt({ name, content }: { name?: string | undefined; content: object }): JSX.Element {
+  const file = `erasure-receipt${name ? `-${name}` : ""}.json`;
+  return (
+    <div>
+      <button type="button" onClick={() => save(file, new Blob([`${JSON.stringify(content, null, 2)}\n`]))}>
+        <Icon name="download" />
+        Download the receipt
+      </button>
+    </div>
+  );
+}
+
+function ThreadReceipt({ receipt }: { receipt: Receipt }): JSX.Element {
+  const { threadId, schema, outcome, problem, dryRun, copy, digest } = receipt;
+  const [name, tone] = (dryRun ? FORESEEN : DONE)[outcome];
+  const left = leftBy([receipt]);
+  const amounts = [destroyedBy([receipt]), left && `${dryRun ? "would remain" : "remains"}: ${left}`].filter(Boolean);
+  return (
+    <>
+      <div class="spread">
+        <span>
+          {copy && "Restored copy "}
+          <Name text={threadId ?? "The rest of an erased thread"} />
+          <InSchema schema={schema} />
+        </span>
+        <Badge tone={tone}>{name}</Badge>
+      </div>
+      <div class="muted fine">
+        {amounts.length > 0 && <div>{capital(amounts.join("; "))}</div>}
+        {problem && <Name text={plainly(problem.message)} />}
+        {!dryRun && outcome === "erased" && (
+          <div>
+            In the journal as <code title={digest}>{digest.slice(0, 10)}…</code>
+          </div>
+        )}
+      </div>
+    </>
+  );
+}
+
+function tallyOf(receipts: Receipt[], dryRun: boolean): string {
+  const parts = ORDER.toReversed().flatMap((outcome) => {
+    const threads = receipts.filter((receipt) => receipt.outcome === outcome).length;
+    return threads > 0 ? `${count(threads)} ${(dryRun ? FORESEEN : DONE)[outcome][0].toLowerCase()}` : [];
+  });
+  return parts.join(", ") || "None that the person owns";
+}
+
+function describeStore({ dryRun, longTermStore: { outcome, items, vectors, notes } }: Erasure): string | false {
+  if (outcome === "left") return notes.length > 0 && "Left as it is";
+  const taken = amounts([items, "item"], [vectors, "vector"]);
+  const [name] = (dryRun ? FORESEEN : DONE)[outcome];
+  if (outcome === "erased" || outcome === "would-erase")
+    return taken ? `${taken} ${name.toLowerCase()}` : "Nothing of the person's was found";
+  return taken ? `${name}, after ${taken} had gone` : name;
+}
+
+function destroyedBy(receipts: Receipt[]): string {
+  const total = (part: keyof Receipt["destroyed"]): number => sum(receipts, ({ destroyed }) => destroyed[part]);
+  return amounts(
+    [total("rows"), "live record"],
+    [total("archives"), "archive"],
+    [total("objectVersions"), "stored file"],
+    [total("uploads"), "unfinished upload"],
+    [total("tableRows"), "application record"],
+  );
+}
+
+function leftBy(receipts: Receipt[]): string {
+  const exported = receipts.filter(({ remains }) => remains.exportedBundles > 0);
+  // One bundle may hold many of the threads, so their counts cannot be added up.
+  const exports =
+    receipts.length > 1
+      ? exported.length > 0 && `evidence exports of ${counted(exported.length, "thread")}`
+      : amounts([exported[0]?.remains.exportedBundles ?? 0, "evidence export"]);
+  const stored = amounts(
+    [sum(receipts, ({ remains }) => remains.objectVersions.length), "stored file"],
+    [sum(receipts, ({ remains }) => remains.copies.length), "restored duplicate"],
+  );
+  return capital([stored, exports].filter(Boolean).join(", "));
+}
+
+function sum(receipts: Receipt[], amountOf: (receipt: Receipt) => number): number {
+  return receipts.reduce((total, receipt) => total + amountOf(receipt), 0);
+}
+
+function amounts(...parts: [number, string][]): string {
+  return parts.flatMap(([amount, noun]) => (amount > 0 ? counted(amount, noun) : [])).join(", ");
+}

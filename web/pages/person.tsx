@@ -1,0 +1,270 @@
+import type { JSX } from "preact";
+import { useState } from "preact/hooks";
+import type { Erasure, Person, PersonHold, PersonThread } from "../../src/server/api/index.js";
+import { counted } from "../../src/text.js";
+import { ActionButton } from "../actions/dialog.js";
+import { erasePerson, FIND_RECEIPT, withdrawPerson } from "../actions/erase.js";
+import { exportPerson } from "../actions/export.js";
+import { holdPerson, releasePerson } from "../actions/holds.js";
+import { ErasureBadge, ErasureView } from "../actions/receipt.js";
+import { call } from "../api/client.js";
+import { useLoad } from "../api/use-load.js";
+import { capital, count, day, moment } from "../format.js";
+import { href } from "../route.js";
+import { checkSelection, describeFilter, describePeriod, type PersonSelection, pairsOf } from "../selection.js";
+import { useSession } from "../session.js";
+import { Choice, Entry, Filters, given, periodOf } from "../ui/filters.js";
+import { Loaded } from "../ui/loaded.js";
+import { Badge, Card, Empty, Figure, Notice, PageHead } from "../ui/parts.js";
+import { type Column, Table } from "../ui/table.js";
+import { By, Name } from "../ui/text.js";
+import { ThreadBadges } from "../ui/thread-link.js";
+import { Labels, ReplayLink, SchemaTable, Unlabelled } from "../ui/threads.js";
+import { STATE_NAMES } from "../words.js";
+
+const FIRST_SHOWN = 25;
+
+export function PersonPage({ query }: { query: URLSearchParams }): JSX.Element {
+  const { indexedKeys } = useSession();
+  const key = given(query, "key") ?? indexedKeys[0];
+  const keys = [...new Set([...indexedKeys, ...(key === undefined ? [] : [key])])];
+  const lead = (
+    <>
+      <Choice label="Label" name="key" query={query} choices={keys.map((each) => [each, each])} waits />
+      <Entry label="Value" name="value" query={query} />
+    </>
+  );
+  return (
+    <>
+      <PageHead title="People" lead="Hold, export or erase all of one person's threads, without having to read them.">
+        <ActionButton action={FIND_RECEIPT} />
+      </PageHead>
+      {key === undefined ? (
+        <Notice tone="warn" title="No label is set up, so nobody can be looked up">
+          <p>Whoever runs coldthread names the label that identifies a person under index, in the settings.</p>
+        </Notice>
+      ) : (
+        <div class="card">
+          <Filters page="person" query={query} lead={lead} />
+          {query.size === 0 && (
+            <Empty icon="person" title="Whose threads are you looking for?">
+              Enter the id by which your application knows the person.
+            </Empty>
+          )}
+        </div>
+      )}
+      {key !== undefined && query.size > 0 && <Found key={`${query}`} selection={selectionOf(query, key)} />}
+    </>
+  );
+}
+
+function selectionOf(query: URLSearchParams, key: string): PersonSelection {
+  return { where: { [key]: query.get("value")?.trim() ?? "" }, schema: given(query, "schema"), ...periodOf(query) };
+}
+
+function Found({ selection }: { selection: PersonSelection }): JSX.Element {
+  const { where } = selection;
+  const person = useLoad("person", (signal) => {
+    checkSelection(selection);
+    return call("person", { query: { ...selection, where: pairsOf(where) }, signal });
+  });
+  // Receipts do not wait for the threads: once the last with this label is erased, those give an error.
+  const hasReceipts = useSession().may("erase") && !Object.values(where).includes("");
+  return (
+    <>
+      <Loaded load={person} what="this person's threads">
+        {(loaded) => (
+          <>
+            <Summary selection={selection} person={loaded} />
+            {loaded.holds.length > 0 && <Holds holds={loaded.holds} />}
+            <Threads selection={selection} person={loaded} />
+          </>
+        )}
+      </Loaded>
+      {hasReceipts && <Receipts selection={selection} />}
+    </>
+  );
+}
+
+interface Props {
+  selection: PersonSelection;
+  person: Person;
+}
+
+function Summary({ selection, person: { threads, owned, held, unlabelled, holds } }: Props): JSX.Element {
+  const [[key, value] = ["", ""]] = Object.entries(selection.where);
+  const { schemas } = useSession();
+  const scope = [
+    describePeriod(selection) ? `active ${describePeriod(selection)}` : "of any date",
+    schemas.length > 1 && `in ${selection.schema ?? "every schema"}`,
+  ];
+  const future = holds.some(({ own }) => own) ? "Future threads are held too" : "No hold is on this person as such";
+  return (
+    <>
+      <header class="page-head person-head">
+        <div>
+          <h2>
+            <span class="muted">
+              <Name text={key} />
+            </span>{" "}
+            <Name text={value} />
+          </h2>
+          <p class="muted">
+            <Name text={`Threads ${scope.filter(Boolean).join(", ")}`} />
+          </p>
+        </div>
+        <div class="buttons">
+          <ActionButton action={holdPerson(selection)} />
+          <ActionButton action={erasePerson(selection)} look="danger" />
+          {threads > 0 && <ActionButton action={exportPerson(selection)} look="primary" />}
+        </div>
+      </header>
+      <dl class="figures">
+        <Figure label="Their own" value={counted(owned, "thread")}>
+          Holds, exports and erasures cover these
+        </Figure>
+        <Figure label="Took part in" value={counted(threads - owned, "thread")}>
+          Held and exported, but left by an erasure
+        </Figure>
+        <Figure label="On hold" value={counted(held, "thread")}>
+          {future}
+        </Figure>
+        <Figure label="Could not be judged" value={counted(unlabelled, "thread")}>
+          {unlabelled > 0 ? "For want of this label" : "Every thread has this label"}
+        </Figure>
+      </dl>
+      <Unlabelled count={unlabelled} where={selection.where} />
+    </>
+  );
+}
+
+function Holds({ holds }: { holds: PersonHold[] }): JSX.Element {
+  const several = useSession().schemas.length > 1;
+  const columns: Column<PersonHold>[] = [
+    {
+      title: "Case",
+      cell: (hold) => (
+        <a href={href("holds", { case: hold.case })}>
+          <Name text={hold.case} />
+        </a>
+      ),
+    },
+    {
+      title: "Covers",
+      cell: ({ filter, threads, schemas }) => (
+        <>
+          <Name text={filter ? capital(describeFilter(filter)) : "Threads that were named"} />
+          <div class="muted fine">
+            <Name text={`${count(threads)} here${several ? `; in force in ${schemas.join(", ")}` : ""}`} />
+          </div>
+        </>
+      ),
+    },
+    { title: "Reason", kind: "main", cell: ({ reason }) => <Name text={reason} /> },
+    { title: "Placed", cell: ({ placedAt, placedBy }) => <By time={placedAt} actor={placedBy} /> },
+    {
+      title: "Action",
+      kind: "action",
+      // Another filter protects other people too, so it is not released from this person's page.
+      cell: (hold) => (hold.own || !hold.filter) && <ActionButton action={releasePerson(hold)} look="small" />,
+    },
+  ];
+  return (
+    <Card title="Holds">
+      <Table label="Holds" columns={columns} rows={holds} />
+    </Card>
+  );
+}
+
+function Threads({ selection, person: { items, threads } }: Props): JSX.Element {
+  const [whole, setWhole] = useState(false);
+  const isAnOwner = ({ owners }: PersonThread): boolean =>
+    Object.entries(selection.where).every(([key, value]) => owners[key]?.includes(value));
+  const columns: Column<PersonThread>[] = [
+    {
+      title: "Thread",
+      kind: "main",
+      cell: (thread) => (
+        <>
+          <ReplayLink {...thread} />
+          <Labels thread={thread} />
+        </>
+      ),
+    },
+    {
+      title: "Role",
+      cell: (thread) => (thread.owned ? "Owner" : isAnOwner(thread) ? "Not sole owner" : "Participant"),
+    },
+    {
+      title: "Status",
+      cell: (thread) => (
+        <div class="badges">
+          <ThreadBadges thread={thread} />
+          {thread.erasureWaiting && <Badge tone="bad">Erasure pending</Badge>}
+        </div>
+      ),
+    },
+    { title: "State", cell: ({ state }) => STATE_NAMES[state] },
+    { title: "Active", cell: activityOf },
+  ];
+  const rows = whole ? items : items.slice(0, FIRST_SHOWN);
+  const aside = threads > 0 && <span class="muted fine">Opening one is recorded as a reading</span>;
+  return (
+    <Card title="Threads" aside={aside}>
+      {threads > 0 ? (
+        <SchemaTable label="Threads" columns={columns} rows={rows} />
+      ) : (
+        <Empty icon="search" title="No thread has this label">
+          The value must match in letter case too{describePeriod(selection) && ", and only the period was looked at"}.
+        </Empty>
+      )}
+      {rows.length < threads && (
+        <div class="pager">
+          <span class="muted">
+            The newest {count(rows.length)} of {count(threads)} are listed. The actions cover them all.
+          </span>
+          {rows.length < items.length && (
+            <button type="button" onClick={() => setWhole(true)}>
+              Show more
+            </button>
+          )}
+        </div>
+      )}
+    </Card>
+  );
+}
+
+function activityOf({ firstActivity, lastActivity }: PersonThread): string {
+  const days = [firstActivity, lastActivity].flatMap((time) => (time ? day(time) : []));
+  return [...new Set(days)].join(" to ") || "Not recorded";
+}
+
+function Receipts({ selection: { where } }: { selection: PersonSelection }): JSX.Element | null {
+  const load = useLoad("receipts", (signal) => call("erasureReceipts", { body: { where }, signal }));
+  if (!load.error && !load.data?.items.length) return null;
+  const isOpen = load.data?.items.some(({ outcome }) => outcome === "pending" || outcome === "failed");
+  return (
+    <Card title="Erasure receipts" aside={isOpen && <ActionButton action={withdrawPerson(where)} look="small" />}>
+      <Loaded load={load} what="the receipts">
+        {({ items }) => items.toReversed().map((erasure) => <EarlierReceipt key={erasure.id} erasure={erasure} />)}
+      </Loaded>
+      {isOpen && <p class="muted remark">To finish a request now, once nothing is in its way, choose Erase again.</p>}
+    </Card>
+  );
+}
+
+function EarlierReceipt({ erasure }: { erasure: Erasure }): JSX.Element {
+  return (
+    <details class="earlier">
+      <summary>
+        <ErasureBadge erasure={erasure} /> {counted(erasure.receipts.length, "thread")}{" "}
+        <span class="muted">
+          asked for on {moment(erasure.at)} by <Name text={erasure.actor} />
+        </span>
+      </summary>
+      <div class="stack">
+        <ErasureView erasure={erasure} />
+      </div>
+    </details>
+  );
+}
