@@ -49,7 +49,9 @@ const folder = mkdtempSync(join(tmpdir(), "coldthread-bench-"));
 const postgres = await startPostgres({ settings: { autovacuum: "off", max_wal_size: "4GB" } });
 const overrides = { databaseUrl: postgres.url, store: pathToFileURL(folder).href, index: ["user_id", "tenant"] };
 // The generated archives have no objects, which a scrub would report.
-const context = createContext(loadSettings({ env: {}, overrides: { ...overrides, scrub: { every: "never" } } }));
+const context = createContext(
+  loadSettings({ env: { COLDTHREAD_REMOVE: "whole" }, overrides: { ...overrides, scrub: { every: "never" } } }),
+);
 const saver = PostgresSaver.fromConnString(postgres.url);
 const apiToken = newSecret();
 let server: RunningServer | undefined;

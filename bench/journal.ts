@@ -17,6 +17,7 @@ await withCleanup(async () => {
   const run = async (label: string, args: string[], url = db.url): Promise<void> => {
     const { seconds, megabytes } = await measure(CLI, args, {
       COLDTHREAD_DATABASE_URL: url,
+      COLDTHREAD_REMOVE: "whole",
       COLDTHREAD_STORE: store.url,
     });
     console.log(`${label.padEnd(32)}${seconds.toFixed(1).padStart(7)} s${megabytes.toFixed(0).padStart(6)} MB`);

@@ -44,6 +44,7 @@ export async function startRig(proseFile?: string) {
     envFor: (db: TestDatabase) => ({
       ...aws,
       DATABASE_URL: db.url,
+      COLDTHREAD_REMOVE: "whole",
       COLDTHREAD_STORE: `s3://${bucket}/${randomUUID()}`,
     }),
     stop: () => Promise.all([postgres.destroy(), seaweedfs.destroy()]),

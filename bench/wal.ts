@@ -24,7 +24,7 @@ const CASES: (Shape & { limit?: number })[] = [
 
 async function measure(url: string, folder: string, limit: number | undefined): Promise<string[]> {
   const overrides = { databaseUrl: url, store: pathToFileURL(folder).href, afterSweep: { vacuum: false } };
-  const context = createContext(loadSettings({ env: {}, cwd: folder, overrides }));
+  const context = createContext(loadSettings({ env: { COLDTHREAD_REMOVE: "whole" }, cwd: folder, overrides }));
   const { db } = context;
   const walOf = async (work: () => Promise<unknown>): Promise<number> => {
     const position = async (): Promise<number> =>

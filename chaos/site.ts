@@ -55,7 +55,13 @@ export async function createSite(
   mkdirSync(folder);
   writeFileSync(join(folder, "coldthread.yaml"), JSON.stringify(SETTINGS));
   writeFileSync(join(folder, "calm.yaml"), JSON.stringify({ schemas: SCHEMAS, limits: { maxLiveRead: "10s" } }));
-  const env = { COLDTHREAD_DATABASE_URL: db.url, COLDTHREAD_QUEUE_URL: db.url, ...WORKER_TIMING, ...given };
+  const env = {
+    COLDTHREAD_DATABASE_URL: db.url,
+    COLDTHREAD_QUEUE_URL: db.url,
+    COLDTHREAD_REMOVE: "whole",
+    ...WORKER_TIMING,
+    ...given,
+  };
   const context = createContext(loadSettings({ env, cwd: folder }), { actor: "chaos", env });
   onCleanup(() => context.close());
   const [admin, app] = [openPool(db.adminUrl), openPool(db.ownerUrl)];

@@ -22,3 +22,8 @@ export function counted(count: number, noun: string): string {
 export function escapeRegExp(text: string): string {
   return text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&");
 }
+
+/** For wherever `remove: auto` has left threads' newest states in Postgres. */
+export const FREES_THE_REST: string =
+  "A thread's newest state stays unless a wrapped saver wrote it last. To free that too, wrap the saver: " +
+  "rehydrating(saver) in JavaScript, RehydratingSaver(saver) in Python. Then `--remove whole` frees the older threads.";

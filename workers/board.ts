@@ -54,11 +54,15 @@ export class JobBoard {
     const { status, epoch, newestGeneration } = await readThread(context.db, schema, threadId);
     if (status === "live" && (hasRows || (await hasLiveRows(context, threadId)))) return null;
     if (newestGeneration === 0) throw noSuchThread(schema, threadId);
-    if (status === "forgotten" && !evenIfForgotten) throw isForgotten(threadId);
+    if (
+      (status === "forgotten" || (status !== "archived" && !hasRows && (await findLayout(context.db, schema)))) &&
+      !evenIfForgotten
+    )
+      throw isForgotten(threadId);
     await recordReason(context, "restore", reason, [{ schema, threadId }]);
 
     const id = `restore-${digest([schema, threadId, epoch])}`;
-    const request = { schema, threadIds: [threadId], evenIfForgotten: status === "forgotten" };
+    const request = { schema, threadIds: [threadId], evenIfForgotten };
     const order = { author: context.author, request, watched: true };
     // One that has ended and left the thread where it was must not answer for this one.
     const ended = (await lane.find(id))?.finishedOn;

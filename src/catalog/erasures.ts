@@ -14,6 +14,8 @@ export interface ErasureRequest {
   unrelatedTo?: string[] | null | undefined;
   /** The labels by which it was chosen. It goes only while it is that person's. */
   owner?: Where | null | undefined;
+  /** It stands for the user's deletion of the chat, so it must not take a new one under the same id. */
+  whileForgotten?: boolean | null | undefined;
 }
 
 /** A restored copy that an erasure could not destroy. */
@@ -38,7 +40,8 @@ export interface Tombstone {
 }
 
 const REQUEST = `schema_name as schema, thread_id as "threadId", reason, override_retention as "overrideRetention",
-  requested_by as "requestedBy", case_name as case, requested_at as "requestedAt", unrelated_to as "unrelatedTo", owner`;
+  requested_by as "requestedBy", case_name as case, requested_at as "requestedAt", unrelated_to as "unrelatedTo", owner,
+  while_forgotten as "whileForgotten"`;
 const TOMBSTONE = `thread_digest as digest, through_generation as "throughGeneration", erased_at as "erasedAt",
   last_activity as "lastActivity", finished_at as "finishedAt", locked_until as "lockedUntil", watch_until as "watchUntil", unreached_copies as "unreachedCopies"`;
 
@@ -46,7 +49,7 @@ const TOMBSTONE = `thread_digest as digest, through_generation as "throughGenera
 export async function recordErasureRequest(sql: Sql, request: ErasureRequest, copyOf?: string): Promise<boolean> {
   const { schema, threadId, reason, overrideRetention, requestedBy, requestedAt } = request;
   const changed = await sql.query(
-    `insert into coldthread.erasure_requests as r values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+    `insert into coldthread.erasure_requests as r values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
      on conflict (schema_name, thread_id) do update set override_retention = true
      where excluded.override_retention and not r.override_retention returning true`,
     [
@@ -60,6 +63,7 @@ export async function recordErasureRequest(sql: Sql, request: ErasureRequest, co
       copyOf,
       request.unrelatedTo,
       request.owner,
+      request.whileForgotten,
     ],
   );
   return changed.length > 0;

@@ -171,9 +171,11 @@ export function markMirrored(
   );
 }
 
+/** A filter counts once, whatever its threads and schemas. */
 export async function countHolds(sql: Sql, schemas: string[]): Promise<number> {
   const [row] = await sql.query<{ count: number }>(
-    `select count(*)::int from coldthread.holds where released_at is null and ${ofSchemas("$1")}`,
+    `select count(distinct coalesce(case_name || filter::text, id::text))::int from coldthread.holds
+     where released_at is null and filter_id is null and ${ofSchemas("$1")}`,
     [schemas],
   );
   return row?.count ?? 0;

@@ -1,40 +1,104 @@
+import type { LabelOrigin } from "../checkpoints/labels.js";
+import type { Layout } from "../checkpoints/layout.js";
+import { tableOf } from "../checkpoints/layout.js";
+import type { Database } from "../db/database.js";
 import type { Sql } from "../db/sql.js";
-import type { ThreadStatus } from "./threads.js";
+import { literal } from "../db/sql.js";
+import { takeSetupLock } from "./locks.js";
 
-/** How a thread stands, as the read-through saver needs to know it. */
-export interface ThreadCheck {
-  /** `live` also where a new conversation has begun under an archived or forgotten id. */
-  status: ThreadStatus;
+/** What a wrapper has just done with a thread. */
+export interface SaverCall {
+  namespace: string;
+  /** The checkpoint that the call asked for, or the parent of the one that it read or wrote. */
+  needs?: string | undefined;
+  /** The checkpoint that the call read or wrote. */
+  own?: string | undefined;
+  /** The call listed the history as far back as it goes. */
+  history?: boolean | undefined;
+  /** For a write: how its labels came. */
+  write?: Exclude<LabelOrigin, "listed"> | undefined;
+  labels?: [key: string, value: string][];
+}
+
+export interface SaverAnswer {
+  /**
+   * `ok`: the call stands. `archived` and `trimmed`: it needs rows that only the store has. `forgotten`: its user
+   * deleted the chat. `erased`: it carries on a conversation that was erased.
+   */
+  next: "ok" | "archived" | "trimmed" | "forgotten" | "erased";
   epoch: number;
   /** Whether the catalog knows its store's threads. It does not while it is new, or being rebuilt. */
   bound: boolean;
-  /** For a trimmed thread, the oldest checkpoint that the namespace still has. */
-  oldest: string | null;
+  /** The label keys to send. */
+  keys: string[];
+  /** As the tables spell it. */
+  threadId: string;
 }
 
-/** One statement, outside any transaction. Null while the thread is being archived or restored. */
-export async function checkThread(
-  sql: Sql,
+/** A pool of node-postgres, or anything else that runs several statements in one message. */
+export type RunStatements = (text: string) => Promise<{ answer?: SaverAnswer | { next: "busy" } }[]>;
+
+/** One round trip, outside any transaction. Null while the thread is being archived or restored. */
+export async function callForSaver(
+  run: RunStatements,
   schema: string,
   threadId: string,
-  namespace: string,
-): Promise<ThreadCheck | null> {
-  const [row] = await sql.query<ThreadCheck>("call coldthread.check_thread($1, $2, $3)", [schema, threadId, namespace]);
-  return row?.status ? row : null;
+  call: SaverCall,
+): Promise<SaverAnswer | null> {
+  const values = [schema, threadId, JSON.stringify({ ...call, alone: true })].map((value) => literal(value));
+  const [row] = await run(
+    `set transaction isolation level read committed; select coldthread.saver_call(${values.join(", ")}) as answer`,
+  );
+  if (!row?.answer) throw new Error("coldthread.saver_call gave no answer");
+  return row.answer.next === "busy" ? null : row.answer;
 }
 
-export async function announceSaver(sql: Sql, schema: string): Promise<void> {
-  await sql.query("insert into coldthread.savers values ($1) on conflict (schema_name) do update set seen_at = now()", [
-    schema,
-  ]);
+/** Grants `saver_call` to each role that may write checkpoints, and lacks it. Its owner must run this. */
+export const GRANT_TO_WRITERS = `do $$
+declare
+  writer regrole;
+begin
+  for writer in select r.oid from pg_roles r where not rolsuper and rolname !~ '^pg_'
+    and exists (select from pg_class c where relname = 'checkpoints' and relkind in ('r', 'p') and relpersistence <> 't'
+      and has_table_privilege(r.oid, c.oid, 'insert'))
+    and not (has_schema_privilege(r.oid, 'coldthread', 'usage')
+      and has_function_privilege(r.oid, 'coldthread.saver_call(text, text, jsonb)', 'execute'))
+  loop
+    execute format('grant usage on schema coldthread to %1$s; grant execute on function coldthread.saver_call to %1$s', writer);
+  end loop;
+end $$;`;
+
+/** Does nothing where an administrator owns the catalog: `init --print-sql` has the grant for them. */
+export async function grantToWriters(db: Database): Promise<void> {
+  const owned = await db.query(
+    "select from pg_proc where oid = 'coldthread.saver_call(text, text, jsonb)'::regprocedure and pg_has_role(proowner, 'usage')",
+  );
+  if (owned.length === 0) return;
+  await db.transaction(
+    async (tx) => {
+      // Two grants on one object at once would conflict.
+      await takeSetupLock(tx);
+      await tx.query(GRANT_TO_WRITERS);
+    },
+    { lockTimeout: 0 },
+  );
 }
 
-/** When a read-through saver last worked on the schema, to within ten minutes. Needs no catalog. */
-export async function lastSaverSeen(sql: Sql, schema: string): Promise<Date | null> {
-  const [table] = await sql.query("select from pg_tables where schemaname = 'coldthread' and tablename = 'savers'");
-  if (!table) return null;
-  const [row] = await sql.query<{ at: Date }>("select seen_at as at from coldthread.savers where schema_name = $1", [
-    schema,
-  ]);
+/** When a wrapper last wrote to a thread of the schema. */
+export async function lastWrapperWrite(sql: Sql, schema: string): Promise<Date | null> {
+  const [row] = await sql.query<{ at: Date | null }>(
+    "select max(written_at) as at from coldthread.live_threads where schema_name = $1 and wrapped_checkpoint_id is not null",
+    [schema],
+  );
   return row?.at ?? null;
+}
+
+/** Removes what was noted for threads that the application has deleted, and that never had an archive. */
+export async function dropNotesOfDeleted(sql: Sql, layout: Layout): Promise<void> {
+  await sql.query(
+    `delete from coldthread.live_threads l where schema_name = $1 and written_at < now() - interval '1 day'
+       and not exists (select from coldthread.threads where schema_name = $1 and thread_id = l.thread_id)
+       and not exists (select from ${tableOf(layout, "checkpoints")} where thread_id::text collate "C" = l.thread_id)`,
+    [layout.schema],
+  );
 }

@@ -3,6 +3,7 @@ import { TABLE_NAMES } from "../checkpoints/tables.js";
 import { identifier, literal, qualified, type Sql } from "../db/sql.js";
 import type { Settings, ThreadTable } from "../settings/settings.js";
 import { migrationsAfter } from "./migrate.js";
+import { GRANT_TO_WRITERS } from "./savers.js";
 
 export interface Setup extends Pick<Settings, "schemas" | "policy" | "labels" | "erasure"> {
   stores: LongTermStore[];
@@ -62,6 +63,7 @@ export function setupSql({ role, version, queue, schemas, policy, labels, erasur
     grantOn("labels.table", "select", [labels.table]),
     grantOn("erasure.tables", "select, delete", erasure.tables),
     grantOn("erasure.store", "select, delete", erasure.store.length > 0 ? storeTables : []),
+    ["-- Wrapped savers call one function, on the application's own connection.", GRANT_TO_WRITERS],
     queue.length > 0 ? ["-- The first worker makes the queue's tables here.", ...queue] : [],
     ["-- A restore merges archived and live rows in temporary tables.", grantOnDatabase("connect, temporary", role)],
     ["commit;"],

@@ -132,3 +132,27 @@ export async function knownSchemas(sql: Sql): Promise<string[]> {
   );
   return rows.map(({ name }) => name);
 }
+
+/** A page of the threads that have an archive and, as far as the catalog knows, rows. */
+export async function unarchivedThreadIds(
+  sql: Sql,
+  schema: string,
+  { after, limit }: { after: string | undefined; limit: number },
+): Promise<string[]> {
+  const ofStatus = (status: ThreadStatus): string => `(select thread_id as id from coldthread.threads
+    where status = '${status}' and schema_name = $1 and ($2::text is null or thread_id > $2) order by 1 limit $3)`;
+  const rows = await sql.query<{ id: string }>(
+    `${ofStatus("live")} union all ${ofStatus("trimmed")} order by 1 limit $3`,
+    [schema, after, limit],
+  );
+  return rows.map(({ id }) => id);
+}
+
+/** Forgotten threads whose rows a pause kept in Postgres. */
+export async function hiddenThreadIds(sql: Sql, schema: string): Promise<string[]> {
+  const rows = await sql.query<{ id: string }>(
+    "select thread_id as id from coldthread.threads where status = 'forgotten' and schema_name = $1 and copied_fingerprint is not null",
+    [schema],
+  );
+  return rows.map(({ id }) => id);
+}

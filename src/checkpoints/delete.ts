@@ -7,7 +7,7 @@ import type { OpenTable } from "./thread-table.js";
 import { rowsIn } from "./thread-table.js";
 
 /** Deletes rows of the threads, and returns each thread as it was found, or nothing for one that must be undone. */
-export type Removal = (sql: Sql, layout: Layout, threadIds: string[]) => Promise<Map<string, Fingerprint>>;
+export type RemoveRows = (sql: Sql, layout: Layout, threadIds: string[]) => Promise<Map<string, Fingerprint>>;
 
 /** Each round is a subtransaction, and Postgres slows down for everyone past 64 of those. */
 const MAX_ROUNDS = 8;
@@ -27,7 +27,7 @@ export async function removeUnchanged(
   sql: Sql,
   layout: Layout,
   expected: Map<string, Fingerprint>,
-  remove: Removal,
+  remove: RemoveRows,
 ): Promise<string[]> {
   let threadIds = await lockRows(sql, layout, expected);
   await sql.query(`set local lock_timeout = ${ROW_WAIT}; savepoint untouched`);
@@ -41,7 +41,7 @@ export async function removeUnchanged(
   return [];
 }
 
-export const deleteThreads: Removal = async (sql, layout, threadIds) => {
+export const deleteThreads: RemoveRows = async (sql, layout, threadIds) => {
   const deletes = TABLE_NAMES.map(
     (table) => `deleted_${table} as (delete ${rowsOf(layout, table, threadIds)} returning ${marks(layout, table)})`,
   );

@@ -1,10 +1,14 @@
 import { literal, type Sql } from "../db/sql.js";
 import { type Layout, tableOf } from "./layout.js";
-import { TABLE_NAMES, type TableName } from "./tables.js";
+import { hasColumn, TABLE_NAMES, type TableName } from "./tables.js";
 
 /** The SQLSTATE with which the guard refuses a write to an archived thread. */
 export const THREAD_IS_ARCHIVED = "CT001";
 
+/** And with which it refuses a late write to an erased one. */
+export const THREAD_WAS_ERASED = "CT003";
+
+const DELETE_BIT = 8;
 const TRIGGER = "coldthread_guard";
 
 export interface GuardedTable {
@@ -25,7 +29,8 @@ const GUARDED_TABLES = `
     not exists (select from (select c.oid union select relid from pg_partition_tree(c.oid)) member
       where not exists (select from pg_trigger where tgrelid = member.oid and tgname = $3 and tgenabled in ('O', 'A')
         -- A renamed schema leaves the trigger asking about the old name.
-        and tgargs = convert_to($1, current_setting('server_encoding')) || decode('00', 'hex'))) as active
+        and position(convert_to($1, current_setting('server_encoding')) || decode('00', 'hex') in tgargs) = 1
+        and tgtype & ${DELETE_BIT} > 0)) as active
   from pg_class c join pg_namespace n on n.oid = c.relnamespace
   where n.nspname = $1::text and c.relname = any($2::name[]) order by array_position($2, c.relname)`;
 
@@ -39,8 +44,10 @@ export async function guardIsOn(sql: Sql, layout: Layout): Promise<boolean> {
 }
 
 export function createGuardSql(layout: Layout, table: TableName): string {
-  return `create trigger ${TRIGGER} before insert or update on ${tableOf(layout, table)}
-  for each row execute function coldthread.guard(${literal(layout.schema)});`;
+  const link = { checkpoints: "parent_checkpoint_id", checkpoint_writes: "checkpoint_id", checkpoint_blobs: "" }[table];
+  const given = [layout.schema, ...(hasColumn(layout.tables[table], link) ? [link] : [])].map((text) => literal(text));
+  return `create trigger ${TRIGGER} before insert or update or delete on ${tableOf(layout, table)}
+  for each row execute function coldthread.guard(${given.join(", ")});`;
 }
 
 export function dropGuardSql(layout: Layout, table: TableName): string {

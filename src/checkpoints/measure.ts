@@ -29,6 +29,24 @@ export async function measureThreads(sql: Sql, layout: Layout, threadIds: string
   return new Map(threadIds.map((id) => [id, toSize(found.get(id) ?? perTable(() => NO_ROWS))]));
 }
 
+/** Likewise for some rows of each thread: those named `r` in what `from` gives for each table, after `prefix`. */
+export async function measureRows(
+  sql: Sql,
+  layout: Layout,
+  prefix: string,
+  from: (table: TableName) => string,
+): Promise<(threadId: string) => ThreadSize> {
+  const selects = TABLE_NAMES.map(
+    (table) =>
+      `select '${table}' as "table", r.thread_id::text as id, ${sums(layout, table)} as totals from ${from(table)} group by r.thread_id`,
+  );
+  const rows = await sql.query<{ table: TableName; id: string; totals: Totals }>(
+    `${prefix} ${selects.join(" union all ")}`,
+  );
+  const found = new Map(rows.map(({ table, id, totals }) => [`${table}/${id}`, totals]));
+  return (threadId) => toSize(perTable((table) => found.get(`${table}/${threadId}`) ?? NO_ROWS));
+}
+
 function toSize(tables: PerTable<Totals>): ThreadSize {
   return {
     rows: perTable((table) => tables[table][0]),
@@ -38,12 +56,16 @@ function toSize(tables: PerTable<Totals>): ThreadSize {
 }
 
 function totals(layout: Layout, table: TableName): string {
+  return `(select ${sums(layout, table)} ${askedRows(layout, table)}) as ${table}`;
+}
+
+function sums(layout: Layout, table: TableName): string {
   const { columns } = layout.tables[table];
   const sum = (header: number, size: (column: Column) => string): string =>
     `coalesce(sum(${header} + ${columns.map((column) => `coalesce(${size(column)}, 0)`).join(" + ")}), 0)`;
   const bytes = sum(COPY_ROW_HEADER + COPY_FIELD_HEADER * columns.length, sentSize);
   const diskBytes = sum(DISK_ROW_HEADER, storedSize);
-  return `(select to_json(array[count(*), ${bytes}, ${diskBytes}]) ${askedRows(layout, table)}) as ${table}`;
+  return `to_json(array[count(*), ${bytes}, ${diskBytes}])`;
 }
 
 function sentSize(column: Column): string {

@@ -1,8 +1,10 @@
-import type { Command } from "commander";
+import { type Command, Option } from "commander";
 import { UsageError } from "../errors.js";
 import type { Selection } from "../operations/selection/select.js";
 import { type Choice, parseInclude } from "../policy/choice.js";
 import { parseLongDuration } from "../settings/duration.js";
+import type { Remove } from "../settings/settings.js";
+import { REMOVALS } from "../settings/settings.js";
 import { parseTime, requirePeriod } from "../settings/time.js";
 import { parseWhere } from "../settings/where.js";
 import { quoted } from "../text.js";
@@ -16,6 +18,7 @@ export interface ThreadFlags {
 export interface ChoiceFlags extends ThreadFlags {
   olderThan?: string;
   include?: string[];
+  remove?: Remove;
 }
 
 export interface PeriodFlags {
@@ -101,6 +104,7 @@ export async function choiceOf(flags: ChoiceFlags): Promise<Choice & NamedThread
   return {
     olderThan: flags.olderThan === undefined ? undefined : parseLongDuration(flags.olderThan, "--older-than"),
     include: flags.include && parseInclude(flags.include.join(",")),
+    remove: flags.remove,
     ...(await namedThreads(flags)),
   };
 }
@@ -120,4 +124,11 @@ export function parseShare(text: string): number {
   throw new UsageError(`--sample cannot be ${quoted(text)}`, {
     hint: "Give a share above 0% and up to 100%, such as 5%.",
   });
+}
+
+export function removeOption(): Option {
+  return new Option(
+    "--remove <what>",
+    "what leaves Postgres; auto takes the whole thread only if a wrapped saver last wrote it (COLDTHREAD_REMOVE)",
+  ).choices(REMOVALS);
 }

@@ -41,10 +41,10 @@ export class Database implements Sql {
     this.pool = connector.pool({ max: connections, allowExitOnIdle: true });
   }
 
-  /** One statement on its own, with no timeouts. Read LangGraph's tables in a `transaction` instead. */
+  /** One message, with no timeouts; of several statements, the last one's rows. Read LangGraph's tables in a `transaction` instead. */
   async query<Row = Record<string, unknown>>(text: string, values?: unknown[]): Promise<Row[]> {
     try {
-      return (await this.pool.query(text, values)).rows;
+      return [await this.pool.query(text, values)].flat().at(-1)?.rows ?? [];
     } catch (error) {
       throw explain(error, this.server);
     }

@@ -2,6 +2,8 @@ import { AIMessage, type BaseMessage, HumanMessage, ToolMessage } from "@langcha
 import { Command, END, interrupt, MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import type pg from "pg";
+import { rehydrating } from "../langgraph/saver.js";
+import type { SettingsInput } from "../settings/schema.js";
 import { LOST_ORDER } from "./conversations.js";
 
 export interface Reply {
@@ -14,7 +16,7 @@ export interface Reply {
 
 export interface Chat {
   threadId: string;
-  metadata: Record<string, string>;
+  labels: Record<string, string>;
 }
 
 export interface SupportAgent {
@@ -22,6 +24,7 @@ export interface SupportAgent {
   answer(chat: Chat, answer: Decision): Promise<Reply>;
   /** The user edits their last message, which forks the thread. */
   sayInstead(chat: Chat, text: string): Promise<Reply>;
+  close(): Promise<void>;
 }
 
 type Decision = string | { decision: string; approved_by: string };
@@ -33,8 +36,8 @@ const GOODS = ["walnut desk", "reading lamp", "wool rug", "kettle", "rain jacket
 const CITIES = ["Leeds", "Pune", "Porto", "Osaka", "Denver"];
 
 /** A shop's support agent on the real runtime and saver. A script stands in for the model, so it needs no key. */
-export async function supportAgent(pool: pg.Pool): Promise<SupportAgent> {
-  const checkpointer = new PostgresSaver(pool);
+export async function supportAgent(pool: pg.Pool, settings: SettingsInput): Promise<SupportAgent> {
+  const checkpointer = rehydrating(new PostgresSaver(pool), { env: {}, actor: "demo", settings });
   await checkpointer.setup();
   const helpCentre = new StateGraph(MessagesAnnotation)
     .addNode("search", searchArticles)
@@ -53,9 +56,9 @@ export async function supportAgent(pool: pg.Pool): Promise<SupportAgent> {
     .compile({ checkpointer });
 
   async function run(chat: Chat, input: Parameters<typeof graph.stream>[0], from: object = {}): Promise<Reply> {
-    const { threadId, metadata } = chat;
+    const { threadId, labels } = chat;
     const reply: Reply = { text: "", question: undefined, ran: [] };
-    const config = { configurable: { thread_id: threadId, ...from }, metadata, streamMode: "updates" } as const;
+    const config = { configurable: { thread_id: threadId, ...labels, ...from }, streamMode: "updates" } as const;
     for await (const update of await graph.stream(input, config)) {
       const { __interrupt__: asked, ...nodes } = update as { __interrupt__?: { value: string }[]; model?: Update };
       reply.ran.push(...Object.keys(nodes));
@@ -65,6 +68,7 @@ export async function supportAgent(pool: pg.Pool): Promise<SupportAgent> {
     return reply;
   }
   return {
+    close: () => checkpointer.close(),
     say: (chat, text) => run(chat, { messages: [new HumanMessage(text)] }),
     answer: (chat, resume) => run(chat, new Command({ resume })),
     async sayInstead(chat, text) {

@@ -33,7 +33,7 @@ export async function writeConversations(agent: SupportAgent): Promise<string | 
 }
 
 export function chat(threadId: string, number: number): Chat {
-  return { threadId, metadata: { tenant: TENANTS[number % TENANTS.length] ?? "", user_id: `user-${number % 10}` } };
+  return { threadId, labels: { tenant: TENANTS[number % TENANTS.length] ?? "", user_id: `user-${number % 10}` } };
 }
 
 export function unlessCarrier(error: Error): void {

@@ -36,7 +36,9 @@ export async function furnish(context: Context): Promise<void> {
 
 /** Each week has its chats, its sweep and its measurement. Returns the chats' ids, oldest first. */
 async function liveThroughWeeks(context: Context): Promise<string[]> {
-  const past = new Worker(new URL("./past.js", import.meta.url), { workerData: context.settings.databaseUrl });
+  const past = new Worker(new URL("./past.js", import.meta.url), {
+    workerData: { databaseUrl: context.settings.databaseUrl, store: context.settings.store },
+  });
   const threadIds: string[] = [];
   try {
     for (let weeksAgo = WEEKS; weeksAgo >= 0; weeksAgo--) {

@@ -2,7 +2,7 @@
 import { parentPort, workerData } from "node:worker_threads";
 import pg from "pg";
 import { DAY } from "../settings/duration.js";
-import { type Chat, supportAgent } from "./agent.js";
+import { supportAgent } from "./agent.js";
 import { chat, DISPUTE, LOST_ORDER, unlessCarrier } from "./conversations.js";
 
 const CHATS_A_WEEK = 6;
@@ -16,8 +16,8 @@ globalThis.Date = new Proxy(RealDate, {
   get: (target, key) => (key === "now" ? now : Reflect.get(target, key)),
 });
 
-const pool = new pg.Pool({ connectionString: workerData }).on("error", () => {});
-const agent = await supportAgent(pool);
+const pool = new pg.Pool({ connectionString: workerData.databaseUrl }).on("error", () => {});
+const agent = await supportAgent(pool, workerData);
 parentPort?.on("message", async (weeksAgo: number) => parentPort?.postMessage(await writeWeek(weeksAgo)));
 
 /** Returns the threads' ids. Ids only rise, so weeks must be asked for oldest first. */
@@ -33,7 +33,6 @@ async function writeWeek(weeksAgo: number): Promise<string[]> {
         agent.say(customer, turn === 1 ? "Can I send it back?" : `Where is order ${1000 + 7 * number + turn}?`),
       );
     }
-    await label(customer);
   }
   if (weeksAgo === DISPUTE_WEEK) await writeDispute();
   return threadIds;
@@ -46,12 +45,6 @@ async function writeDispute(): Promise<void> {
   await later(() => agent.say(DISPUTE, "It came broken. Please refund order 2201."));
   await later(() => agent.sayInstead(DISPUTE, "Sorry, wrong number. Please refund order 2210."));
   await later(() => agent.answer(DISPUTE, { decision: "approved", approved_by: "returns-desk" }));
-  await label(DISPUTE);
-}
-
-/** Python's runtime stores a run's metadata with its checkpoints. The JS runtime does not. */
-async function label({ threadId, metadata }: Chat): Promise<void> {
-  await pool.query("update checkpoints set metadata = metadata || $2 where thread_id = $1", [threadId, metadata]);
 }
 
 function later<T>(turn: () => Promise<T>): Promise<T> {

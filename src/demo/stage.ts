@@ -32,13 +32,14 @@ export async function withStage<T>(work: (stage: Stage) => Promise<T>): Promise<
     const databaseUrl = `${postgres.url}?sslmode=disable`;
     const pool = new pg.Pool({ connectionString: databaseUrl }).on("error", () => {});
     undo.push(() => pool.end());
-    const agent = await supportAgent(pool);
 
     const store = pathToFileURL(folder).href;
     const schedule = { cron: "30 2 * * *" };
     const overrides = { databaseUrl, store, schedule, index: ["tenant", "user_id"], limits: { batchThreads: 10 } };
     const context = createContext(loadSettings({ env: {}, cwd: folder, overrides }), { actor: "demo" });
     undo.push(() => context.close());
+    const agent = await supportAgent(pool, overrides);
+    undo.push(() => agent.close());
     undo.push(await startWorker(context));
     return await work({ context, agent });
   } finally {

@@ -1,27 +1,27 @@
-import type { ThreadCheck } from "../catalog/savers.js";
-import { THREAD_IS_ARCHIVED } from "../checkpoints/guard.js";
-import { UnavailableError } from "../errors.js";
+import type { SaverAnswer, SaverCall } from "../catalog/savers.js";
+import { THREAD_IS_ARCHIVED, THREAD_WAS_ERASED } from "../checkpoints/guard.js";
+import { RefusedError, UnavailableError } from "../errors.js";
 import { quoted } from "../text.js";
-import type { Lookout } from "./lookout.js";
+import type { CatalogCaller } from "./catalog-caller.js";
 import { Recent } from "./recent.js";
 import type { Recovery } from "./recovery.js";
+import type { RunConfig } from "./run-labels.js";
+import { labelsOfRun } from "./run-labels.js";
 
-export interface Place {
-  threadId: string;
-  namespace: string;
-}
-
-/** A checkpoint that a call relies on, and the one that the call itself read or wrote. */
-export interface Link {
-  needs: string | undefined;
-  own?: string | undefined;
-}
-
-export interface Reading<T> {
+export interface Reading<T> extends Pick<SaverCall, "needs" | "own" | "history"> {
   value: T;
   found: boolean;
-  link: Link | "whole history";
 }
+
+/** The two things that the wrapper asks of the saver besides the application's own calls. */
+export interface BareSaver {
+  /** Whether the thread has a checkpoint in the root namespace. */
+  hasRoot(threadId: string): Promise<boolean>;
+  deleteThread(threadId: string): Promise<void>;
+}
+
+/** What a read gives for a deleted chat whose rows a pause still keeps. */
+export const HIDDEN: unique symbol = Symbol("hidden");
 
 /** Each further round means that the thread was archived again within milliseconds of its restore. */
 const ROUNDS = 20;
@@ -34,94 +34,84 @@ const REMEMBERED_THREADS = 10_000;
 export class ReadThrough {
   /** Losing an entry costs one more read, never a wrong answer. */
   private readonly epochs = new Recent<number>(REMEMBERED_THREADS);
+  private readonly keys: Set<string>;
 
   constructor(
-    private readonly lookout: Lookout,
+    private readonly catalog: CatalogCaller,
     private readonly recovery: Recovery,
-    /** Whether the thread has a checkpoint in the root namespace. */
-    private readonly hasRoot: (threadId: string) => Promise<boolean>,
-  ) {}
+    private readonly saver: BareSaver,
+    keys: string[],
+  ) {
+    this.keys = new Set(keys);
+  }
 
   /** Returns a reading only if the thread's epoch was the same before and after it. */
-  async read<T>(place: Place, read: () => Promise<Reading<T>>): Promise<T> {
-    const { threadId } = place;
-    await this.lookout.verify();
+  async read<T>(threadId: string, namespace: string, read: () => Promise<Reading<T>>): Promise<T | typeof HIDDEN> {
     let before = this.epochs.get(threadId) ?? 0;
     for (let round = 0; round < ROUNDS; round++) {
-      const reading = await read();
-      const check = await this.look(place);
-      const steady = check.epoch === before;
-      before = check.epoch;
-      if (await this.restoreIfNeeded(threadId, check, reading.link)) before = (await this.look(place)).epoch;
-      else if (steady && (await this.stands(threadId, check, reading.found))) return reading.value;
+      const { value, found, needs, own, history } = await read();
+      const answer = await this.tell(threadId, { namespace, needs, own, history });
+      const { next, epoch } = answer;
+      const steady = epoch === before;
+      before = epoch;
+      if (next === "archived" || next === "trimmed") {
+        await this.recovery.restore(answer.threadId, next);
+        before = (await this.tell(threadId, { namespace })).epoch;
+      } else if (next === "erased") await this.saver.deleteThread(threadId);
+      else if (!steady) continue;
+      else if (next === "forgotten" && found && (await this.saver.hasRoot(threadId))) {
+        const rows = await this.recovery.forgetLateWrites(answer.threadId);
+        if (rows !== "removed") return rows === "hidden" ? HIDDEN : value;
+      } else if (
+        answer.bound ||
+        found ||
+        (await this.saver.hasRoot(threadId)) ||
+        !(await this.recovery.storeIsMarked())
+      )
+        return value;
     }
     throw keepsMoving(threadId);
   }
 
   /** A write that lands on an archived thread has the archive put back under it. One that the guard refuses is retried. */
-  async write<T>(place: Place, link: Link, write: () => Promise<T>): Promise<T> {
-    await this.lookout.verify();
+  async write<T>(threadId: string, call: SaverCall, config: RunConfig, write: () => Promise<T>): Promise<T> {
     for (let round = 0; round < ROUNDS; round++) {
       const written = await write().then(
         (value) => ({ value }),
         (error: unknown) => {
-          if (Object(error).code !== THREAD_IS_ARCHIVED) throw error;
+          if (![THREAD_IS_ARCHIVED, THREAD_WAS_ERASED].includes(Object(error).code)) throw error;
         },
       );
-      await this.settle(place, link);
+      await this.settle(threadId, call, config);
       if (written) return written.value;
     }
-    throw keepsMoving(place.threadId);
+    throw keepsMoving(threadId);
   }
 
-  private async settle(place: Place, link: Link): Promise<void> {
+  private async settle(threadId: string, call: SaverCall, config: RunConfig): Promise<void> {
     for (let round = 0; round < ROUNDS; round++) {
-      if (!(await this.restoreIfNeeded(place.threadId, await this.look(place), link))) return;
+      const sent = this.keys.size;
+      const answer = await this.tell(threadId, { ...call, labels: labelsOfRun(config, this.keys) });
+      if (answer.next === "erased") {
+        await this.saver.deleteThread(threadId);
+        throw new RefusedError(`Thread ${quoted(threadId)} was erased while this run was in flight`, {
+          hint: "Start a new conversation.",
+        });
+      }
+      if (answer.next === "archived" || answer.next === "trimmed")
+        await this.recovery.restore(answer.threadId, answer.next);
+      else if (this.keys.size === sent) return;
     }
-    throw keepsMoving(place.threadId);
+    throw keepsMoving(threadId);
   }
 
-  private async look({ threadId, namespace }: Place): Promise<ThreadCheck> {
+  private async tell(threadId: string, call: SaverCall): Promise<SaverAnswer> {
     await this.recovery.restoring(threadId);
-    const check = await this.lookout.look(threadId, namespace);
-    if (check.epoch !== (this.epochs.get(threadId) ?? 0)) this.epochs.set(threadId, check.epoch);
-    return check;
+    const answer = await this.catalog.call(threadId, call);
+    if (answer.epoch !== (this.epochs.get(threadId) ?? 0)) this.epochs.set(threadId, answer.epoch);
+    for (const key of answer.keys) this.keys.add(key);
+    return answer;
   }
-
-  private async restoreIfNeeded(
-    threadId: string,
-    check: ThreadCheck,
-    link: Reading<unknown>["link"],
-  ): Promise<boolean> {
-    const status = missingPart(check, link);
-    if (!status) return false;
-    await this.recovery.restore(threadId, status);
-    return true;
-  }
-
-  /** The two cases in which a steady reading can still be wrong. */
-  private async stands(threadId: string, { status, bound }: ThreadCheck, found: boolean): Promise<boolean> {
-    if (status === "forgotten" && found) {
-      return !((await this.hasRoot(threadId)) && (await this.recovery.forgetLateWrites(threadId)));
-    }
-    return bound || found || (await this.hasRoot(threadId)) || !(await this.recovery.storeIsMarked());
-  }
-}
-
-/** The thread's status, if a call relied on rows that only its archive has. */
-export function missingPart(
-  { status, oldest }: ThreadCheck,
-  link: Link | "whole history",
-): "archived" | "trimmed" | null {
-  return status === "archived" || (status === "trimmed" && wasTrimmedAway(link, oldest)) ? status : null;
-}
-
-function wasTrimmedAway(link: Reading<unknown>["link"], oldest: string | null): boolean {
-  // A trim leaves a checkpoint in every namespace, so one with none has lost nothing to it.
-  if (oldest === null) return false;
-  if (link === "whole history") return true;
-  // The oldest checkpoint lost its parent to the trim itself, which kept all that it needs.
-  return link.needs !== undefined && link.needs < oldest && link.own !== oldest;
 }
 
 function keepsMoving(threadId: string): UnavailableError {

@@ -1,29 +1,40 @@
 import { readCurrentArchives } from "../catalog/archives.js";
+import { catalogVersion } from "../catalog/migrate.js";
 import { readLayout } from "../checkpoints/layout.js";
 import { continuingThreads } from "../checkpoints/lineage.js";
-import { NotFoundError } from "../errors.js";
+import { isShallow } from "../checkpoints/tables.js";
+import { NotFoundError, toProblem } from "../errors.js";
 import type { Context } from "../operations/context.js";
 import { forget } from "../operations/forget.js";
+import { admitSavers, init, requireCatalog } from "../operations/init.js";
 import { restoreThread } from "../operations/restoring/restore-thread.js";
 import { refuseIfRebuilding, requireOwnMarker } from "../operations/storage/ownership.js";
 import { readMarker } from "../store/marker.js";
 
-/** The saver's rare, slow paths: all that needs the store. Callers who want the same thing share one attempt. */
-export class Recovery {
-  private readonly running = new Map<string, Promise<boolean>>();
+/** How long a failure to make the catalog stands, before the next call tries again. */
+const SET_UP_AGAIN = 10_000;
 
-  constructor(private readonly context: Context) {}
+/** The wrapper's rare, slow paths: all that needs the store, or coldthread's own role. Callers who want the same thing share one attempt. */
+export class Recovery {
+  private readonly running = new Map<string, Promise<unknown>>();
+  private verified: Promise<void> | undefined;
+  private withoutCatalogUntil = 0;
+
+  constructor(
+    private readonly context: Context,
+    /** Throws unless the context's database is the saver's. */
+    private readonly verify: () => Promise<void> = async () => {},
+  ) {}
 
   /** An archived thread comes back whole, and a trimmed one gets its history. A forgotten one never does. */
-  async restore(threadId: string, status: "archived" | "trimmed"): Promise<void> {
+  restore(threadId: string, status: "archived" | "trimmed"): Promise<void> {
     const { context } = this;
-    await this.shared(`${status}/${threadId}`, async () => {
+    return this.shared(`${status}/${threadId}`, async () => {
       const cause = status === "archived" ? "returning" : "heal";
       const outcome = await restoreThread(context, { schema: context.settings.schema, threadId, cause });
       if (outcome.result === "restored" && outcome.damagedTurn) {
         context.log.warn({}, "A turn of a restored thread had already run without its history");
       }
-      return true;
     });
   }
 
@@ -32,42 +43,79 @@ export class Recovery {
     return this.running.get(`archived/${threadId}`);
   }
 
-  async forget(threadId: string): Promise<void> {
-    try {
-      await forget(this.context, threadId);
-    } catch (error) {
-      if (!(error instanceof NotFoundError)) throw error;
-    }
+  /** Whether its rows are still in Postgres, as under a pause. */
+  forget(threadId: string): Promise<boolean> {
+    return this.shared(undefined, () =>
+      forget(this.context, threadId, this.context.settings.schema, { hide: true }).then(
+        ({ hidden }) => hidden === true,
+        (error: unknown) => {
+          if (!(error instanceof NotFoundError)) throw error;
+          return false;
+        },
+      ),
+    );
   }
 
-  /** Forgets what a run in flight wrote after its thread was forgotten. Returns whether the live rows were that. */
-  forgetLateWrites(threadId: string): Promise<boolean> {
+  /** Forgets what a run in flight wrote after its thread was forgotten. `other`: the live rows are not that. */
+  forgetLateWrites(threadId: string): Promise<"removed" | "hidden" | "other"> {
     const { db, settings } = this.context;
     return this.shared(`forgotten/${threadId}`, async () => {
       const late = await db.transaction(
         async (tx) => {
-          const archives = await readCurrentArchives(tx, settings.schema, [threadId]);
-          return continuingThreads(tx, await readLayout(tx, settings.schema), [...archives.values()]);
+          const [archives, layout] = [
+            await readCurrentArchives(tx, settings.schema, [threadId]),
+            await readLayout(tx, settings.schema),
+          ];
+          return isShallow(layout.tables) ? archives : continuingThreads(tx, layout, [...archives.values()]);
         },
         { snapshot: true },
       );
-      if (late.size > 0) await this.forget(threadId);
-      return late.size > 0;
+      if (late.size === 0) return "other";
+      return (await this.forget(threadId)) ? "hidden" : "removed";
+    });
+  }
+
+  /** Returns whether there is a catalog. One is made only for a store that has never been used, so that no label is lost. */
+  async setUp(): Promise<boolean> {
+    const { context } = this;
+    if (performance.now() < this.withoutCatalogUntil) return false;
+    return this.shared("set-up", async () => {
+      if ((await catalogVersion(context.db)) > 0) {
+        await requireCatalog(context);
+        await admitSavers(context);
+        return true;
+      }
+      try {
+        await init(context);
+        return true;
+      } catch (error) {
+        context.log.warn({ error: toProblem(error).message }, "No labels are recorded until `coldthread init` has run");
+        this.withoutCatalogUntil = performance.now() + SET_UP_AGAIN;
+        return false;
+      }
     });
   }
 
   /** With no catalog, only the store can tell a new thread from an archived one. Returns whether it was ever used. */
-  async storeIsMarked(): Promise<boolean> {
-    const store = await this.context.store();
-    const marker = await readMarker(store);
-    if (marker) await requireOwnMarker(this.context, store, marker);
-    if (marker) await refuseIfRebuilding(this.context.db);
-    return marker !== null;
+  storeIsMarked(): Promise<boolean> {
+    return this.shared(undefined, async () => {
+      const store = await this.context.store();
+      const marker = await readMarker(store);
+      if (marker) await requireOwnMarker(this.context, store, marker);
+      if (marker) await refuseIfRebuilding(this.context.db);
+      if (marker) this.withoutCatalogUntil = 0;
+      return marker !== null;
+    });
   }
 
-  private shared(key: string, work: () => Promise<boolean>): Promise<boolean> {
-    const running = this.running.get(key) ?? work().finally(() => this.running.delete(key));
+  private shared<T>(key: string | undefined, work: () => Promise<T>): Promise<T> {
+    this.verified ??= this.verify().catch((error: unknown) => {
+      this.verified = undefined;
+      throw error;
+    });
+    if (key === undefined) return this.verified.then(work);
+    const running = this.running.get(key) ?? this.verified.then(work).finally(() => this.running.delete(key));
     this.running.set(key, running);
-    return running;
+    return running as Promise<T>;
   }
 }

@@ -1,12 +1,17 @@
 import { BaseCheckpointSaver, type CheckpointTuple } from "@langchain/langgraph-checkpoint";
 import type { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
+import { UnavailableError } from "../errors.js";
 import { type Context, createContext } from "../operations/context.js";
-import { Lookout } from "./lookout.js";
+import { labelKeys } from "../policy/labels.js";
+import { quoted } from "../text.js";
+import { CatalogCaller } from "./catalog-caller.js";
 import { type RehydratingOptions, settingsFor } from "./options.js";
-import { type Place, ReadThrough } from "./read-through.js";
+import type { BareSaver } from "./read-through.js";
+import { HIDDEN, ReadThrough } from "./read-through.js";
 import { Recent } from "./recent.js";
 import { Recovery } from "./recovery.js";
-import { whereaboutsOf } from "./wrapped.js";
+import { asStored } from "./run-labels.js";
+import { requireSameDatabase, statementsOn, whereaboutsOf } from "./wrapped.js";
 
 type Config = CheckpointTuple["config"];
 type ArgumentsOf<Method extends "list" | "put" | "putWrites" | "getDeltaChannelHistory"> = Parameters<
@@ -24,7 +29,7 @@ export function rehydrating(saver: PostgresSaver, options: RehydratingOptions = 
 export class RehydratingSaver extends BaseCheckpointSaver {
   readonly #saver: PostgresSaver;
   readonly #context: Context;
-  readonly #lookout: Lookout;
+
   readonly #recovery: Recovery;
   readonly #through: ReadThrough;
   /** When a thread was last read and had no conversation. */
@@ -36,87 +41,104 @@ export class RehydratingSaver extends BaseCheckpointSaver {
     const whereabouts = whereaboutsOf(saver);
     this.#saver = saver;
     this.#context = createContext(settingsFor(whereabouts.schema, options), options);
-    this.#lookout = new Lookout(this.#context, whereabouts);
-    this.#recovery = new Recovery(this.#context);
-    const hasRoot = async (thread_id: string): Promise<boolean> =>
-      (await saver.getTuple({ configurable: { thread_id } })) !== undefined;
-    this.#through = new ReadThrough(this.#lookout, this.#recovery, hasRoot);
+    const { db, settings } = this.#context;
+    this.#recovery = new Recovery(this.#context, () => requireSameDatabase(db, whereabouts));
+    const catalog = new CatalogCaller(statementsOn(whereabouts), settings, () => this.#recovery.setUp());
+    const bare: BareSaver = {
+      hasRoot: async (thread_id) => (await saver.getTuple({ configurable: { thread_id } })) !== undefined,
+      deleteThread: (threadId) => saver.deleteThread(threadId),
+    };
+    this.#through = new ReadThrough(catalog, this.#recovery, bare, labelKeys(settings));
     Object.defineProperty(this, "serde", {
       get: () => saver.serde,
       set: (serde) => Object.assign(saver, { serde }),
     });
   }
 
-  async setup(): Promise<void> {
-    await this.#lookout.verify();
-    await this.#saver.setup();
+  setup(): Promise<void> {
+    return this.#saver.setup();
   }
 
   async getTuple(config: Config): Promise<CheckpointTuple | undefined> {
-    const place = placeOf(config);
-    if (!place) return this.#saver.getTuple(config);
-    const asked = checkpointOf(config);
-    const tuple = await this.#through.read(place, async () => {
-      const value = await this.#saver.getTuple(config);
-      const link = value
-        ? { needs: checkpointOf(value.parentConfig), own: checkpointOf(value.config) }
-        : { needs: asked };
-      return { value, found: value !== undefined, link };
-    });
-    if (!tuple && !asked && place.namespace === "") this.#emptyAt.set(place.threadId, performance.now());
-    return tuple;
+    const tuple = await this.#readTuple(config);
+    return tuple === HIDDEN ? undefined : tuple;
   }
 
   /** With no thread id it lists what is in Postgres, and no archive. */
   async *list(...[config, options]: ArgumentsOf<"list">): AsyncGenerator<CheckpointTuple> {
     const place = config?.configurable?.thread_id && placeOf(config);
     if (!place) return yield* this.#saver.list(config, options);
-    // The saver has run all of its queries by the time that it yields.
-    const { first, rest } = await this.#through.read(place, async () => {
-      const rest = this.#saver.list(config, options);
-      const first = await rest.next();
-      return { value: { first, rest }, found: !first.done, link: "whole history" };
+    const tuples = await this.#through.read(place.threadId, place.namespace, async () => {
+      const value: CheckpointTuple[] = [];
+      for await (const tuple of this.#saver.list(config, options)) value.push(tuple);
+      const last = value.at(-1);
+      // A trim keeps each namespace's newest checkpoints, so a full page of one namespace misses none.
+      const full =
+        config.configurable?.checkpoint_ns !== undefined &&
+        value.length === (checkpointOf(config) ? 1 : options?.limit);
+      return {
+        value,
+        found: last !== undefined,
+        history: !full,
+        needs: checkpointOf(last?.parentConfig),
+        own: checkpointOf(last?.config),
+      };
     });
-    if (first.done) return;
-    yield first.value;
-    yield* rest;
+    if (tuples !== HIDDEN) yield* tuples;
   }
 
-  override getDeltaChannelHistory(
+  /** A trim keeps all that the checkpoints which it keeps are rebuilt from. */
+  override async getDeltaChannelHistory(
     ...[options]: ArgumentsOf<"getDeltaChannelHistory">
   ): ReturnType<PostgresSaver["getDeltaChannelHistory"]> {
     const place = options.channels.length > 0 && placeOf(options.config);
     if (!place) return this.#saver.getDeltaChannelHistory(options);
-    return this.#through.read(place, async () => {
+    const histories = await this.#through.read(place.threadId, place.namespace, async () => {
       const value = await this.#saver.getDeltaChannelHistory(options);
       const found = Object.values(value).some((history) => history.writes.length > 0 || "seed" in history);
-      return { value, found, link: "whole history" };
+      return { value, found, needs: checkpointOf(options.config) };
     });
+    return histories === HIDDEN
+      ? Object.fromEntries(options.channels.map((channel) => [channel, { writes: [] }]))
+      : histories;
   }
 
   async put(...args: ArgumentsOf<"put">): Promise<Config> {
-    const [config, checkpoint] = args;
+    const [config, checkpoint, metadata] = args;
     const place = placeOf(config);
     if (!place) return this.#saver.put(...args);
+    const { threadId, namespace } = place;
     const needs = checkpointOf(config);
     // A first checkpoint would hide an archive for good, so this write alone is checked beforehand too.
-    if (!needs && place.namespace === "" && !this.#wasJustEmpty(place.threadId)) {
-      await this.getTuple(config);
-      this.#emptyAt.take(place.threadId);
+    if (!needs && namespace === "" && !this.#wasJustEmpty(threadId)) {
+      if ((await this.#readTuple(config)) === HIDDEN) {
+        throw new UnavailableError(`The id ${quoted(threadId)} cannot start a new conversation yet`, {
+          hint: "Use another id, or try later.",
+        });
+      }
+      this.#emptyAt.take(threadId);
     }
-    return this.#through.write(place, { needs, own: checkpoint.id }, () => this.#saver.put(...args));
+    const write = metadata?.source === "input" && namespace === "" ? "input" : "other";
+    return this.#through.write(threadId, { namespace, needs, own: checkpoint.id, write }, config, () =>
+      this.#saver.put(...args),
+    );
   }
 
   putWrites(...args: ArgumentsOf<"putWrites">): Promise<void> {
-    const [config] = args;
+    const [config, writes] = args;
     const place = placeOf(config);
     if (!place) return this.#saver.putWrites(...args);
-    return this.#through.write(place, { needs: checkpointOf(config) }, () => this.#saver.putWrites(...args));
+    const write = writes.some(([channel]) => channel === "__resume__") ? "answer" : "other";
+    return this.#through.write(
+      place.threadId,
+      { namespace: place.namespace, needs: checkpointOf(config), write },
+      config,
+      () => this.#saver.putWrites(...args),
+    );
   }
 
-  /** Archives the thread and marks it forgotten. It then reads as empty, and its id can start a new conversation. */
+  /** Archives the thread and marks it forgotten, also under a hold or a pause. It then reads as empty. */
   async deleteThread(threadId: string): Promise<void> {
-    await this.#lookout.verify();
     await this.#recovery.forget(asStored(threadId));
   }
 
@@ -126,7 +148,7 @@ export class RehydratingSaver extends BaseCheckpointSaver {
 
   /** Closes coldthread's connections, and leaves the wrapped saver open. */
   async close(): Promise<void> {
-    this.#closed ??= Promise.all([this.#lookout.close(), this.#context.close()]);
+    this.#closed ??= this.#context.close();
     await this.#closed;
   }
 
@@ -135,13 +157,30 @@ export class RehydratingSaver extends BaseCheckpointSaver {
     await Promise.all([this.close(), this.#saver.end()]);
   }
 
+  async #readTuple(config: Config): Promise<CheckpointTuple | undefined | typeof HIDDEN> {
+    const place = placeOf(config);
+    if (!place) return this.#saver.getTuple(config);
+    const asked = checkpointOf(config);
+    const tuple = await this.#through.read(place.threadId, place.namespace, async () => {
+      const value = await this.#saver.getTuple(config);
+      return {
+        value,
+        found: value !== undefined,
+        needs: value ? checkpointOf(value.parentConfig) : asked,
+        own: checkpointOf(value?.config),
+      };
+    });
+    if (!tuple && !asked && place.namespace === "") this.#emptyAt.set(place.threadId, performance.now());
+    return tuple;
+  }
+
   #wasJustEmpty(threadId: string): boolean {
     const time = this.#emptyAt.take(threadId);
     return time !== undefined && performance.now() - time < NEW_FOR;
   }
 }
 
-function placeOf(config: Config): Place | undefined {
+function placeOf(config: Config): { threadId: string; namespace: string } | undefined {
   const { thread_id, checkpoint_ns } = config.configurable ?? {};
   if (thread_id === undefined || thread_id === null) return undefined;
   return { threadId: asStored(thread_id), namespace: String(checkpoint_ns ?? "") };
@@ -149,9 +188,4 @@ function placeOf(config: Config): Place | undefined {
 
 function checkpointOf(config: Config | undefined): string | undefined {
   return config?.configurable?.checkpoint_id || undefined;
-}
-
-/** The id as the driver sends it: a number becomes text, and half a surrogate pair U+FFFD. */
-function asStored(threadId: unknown): string {
-  return Buffer.from(String(threadId)).toString();
 }

@@ -1,11 +1,13 @@
 import { randomBytes } from "node:crypto";
+import type pg from "pg";
+import type { RunStatements } from "../catalog/savers.js";
 import type { Database } from "../db/database.js";
 import { UsageError } from "../errors.js";
 
 /** Where a `PostgresSaver` keeps its rows. It has no public way to ask. */
 export interface Whereabouts {
   schema: string;
-  pool: { query(text: string, values: unknown[]): Promise<{ rows: { free?: boolean }[] }> };
+  pool: Pick<pg.Pool, "query">;
 }
 
 export function whereaboutsOf(saver: unknown): Whereabouts {
@@ -30,4 +32,8 @@ export async function requireSameDatabase(db: Database, { pool }: Whereabouts): 
   throw new UsageError(`The saver does not use the database that coldthread is set to, ${db.server}`, {
     hint: "Point COLDTHREAD_DATABASE_URL at the saver's database.",
   });
+}
+
+export function statementsOn({ pool }: Whereabouts): RunStatements {
+  return async (text) => [await pool.query(text)].flat().at(-1)?.rows ?? [];
 }

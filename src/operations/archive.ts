@@ -9,6 +9,7 @@ import { archiveBatch } from "./batch/archive-batch.js";
 import type { BatchJob, Mode, Outcome } from "./batch/job.js";
 import { setOwedLocks } from "./batch/locking.js";
 import type { Context } from "./context.js";
+import { noticeDeletedChats } from "./deleted-chats.js";
 import { eraseLateWrites, threadsWrittenBack } from "./erasing/late-writes.js";
 import { refreshHolds } from "./holding/refresh.js";
 import { publishHolds } from "./holding/stored.js";
@@ -144,20 +145,22 @@ async function sweepAndTidy(
   layouts: Layout[],
   report: SweepReport,
 ): Promise<void> {
-  const { threadIds, olderThan, include, where, rules } = request;
+  const { threadIds, olderThan, include, where, remove, rules } = request;
   const { stop, release } = stopper(request.stopAfter, options.signal);
   try {
     await setOwedLocks(context).catch(warn(context, "Some earlier archives are still owed their lock"));
     const before = await measureTables(context, layouts);
     const schemas = layouts.map(({ schema }) => schema);
     if (!options.resume && !threadIds && report.mode !== "copy") await eraseWrittenBack(context, schemas, report);
+    for (const layout of options.resume || threadIds ? [] : layouts)
+      report.forgotten += await noticeDeletedChats(context, layout, stop.signal);
     if (!options.resume) await healInto(context, { schemas, threadIds }, report, stop.signal);
     if (!options.resume && !threadIds) await refreshHolds(context, layouts, report, stop.signal);
     const sweep = new Sweep(
       context,
       {
         ...{ mode: report.mode, layouts, threadIds, stop, resume: options.resume, onPlace: options.onPlace },
-        choice: { olderThan, include, where },
+        choice: { olderThan, include, where, remove },
         rules,
         limit: request.limit ?? Infinity,
         pace: request.pace ?? "full",

@@ -6,8 +6,16 @@ import { appendJournal } from "../catalog/journal.js";
 import { shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
 import { refuseIfPaused } from "../catalog/pause.js";
 import { threadsPastRetention } from "../catalog/retention.js";
+import { deleteThreads, lockDefinitions, removeUnchanged } from "../checkpoints/delete.js";
+import type { Fingerprint } from "../checkpoints/fingerprint.js";
+import { fingerprintThreads } from "../checkpoints/fingerprint.js";
+import { refuseHazards } from "../checkpoints/hazards.js";
+import type { Layout } from "../checkpoints/layout.js";
+import { findLayout } from "../checkpoints/layout.js";
+import type { Sql } from "../db/sql.js";
 import type { ExpiryVerdict } from "../policy/expiry.js";
 import { ruleKeys } from "../policy/labels.js";
+import type { Settings } from "../settings/settings.js";
 import type { Context } from "./context.js";
 import { erasePending } from "./erase.js";
 import type { Receipt } from "./erasing/receipt.js";
@@ -109,7 +117,17 @@ async function destroyDue(
     await refuseIfPaused(tx);
     const locked = await tryLockThreads(tx, schema, threadIds);
     for (const id of threadIds) if (!locked.has(id)) addShortfall(report, schema, skipped(id, "it is in use"));
-    const threads = await judgeArchives(tx, settings, schema, [...locked]);
+    const layout = await findLayout(tx, schema);
+    // Taken before the judgement, so that whatever is written from here on keeps its thread.
+    const rows = layout ? await fingerprintThreads(tx, layout, [...locked]) : new Map<string, Fingerprint>();
+    const judged = await judgeArchives(tx, settings, schema, [...locked]);
+    const remnants = new Map(
+      [...rows].filter(([id]) => judged.some(({ record, rowsGoToo }) => rowsGoToo && record.threadId === id)),
+    );
+    const removed = layout && remnants.size > 0 ? await removeRemnants(tx, settings, layout, remnants) : [];
+    const stays = (id: string): boolean => remnants.has(id) && !removed.includes(id);
+    for (const id of remnants.keys()) if (stays(id)) addShortfall(report, schema, skipped(id, "it is in use"));
+    const threads = judged.filter(({ record }) => !stays(record.threadId));
     const retirements = threads.map(({ record, archives }) => ({
       record,
       going: archives.filter(({ verdict }) => verdict === "due"),
@@ -120,7 +138,7 @@ async function destroyDue(
       .map(({ threadId, generation, key, retainUntil }) => ({
         action: "expire",
         thread: { schema, threadId },
-        details: { generation, key, retainUntil },
+        details: { generation, key, retainUntil, ...(removed.includes(threadId) && { newestState: true }) },
       }));
     await appendJournal(tx, author, entries);
     return { threads, ...(await retire(tx, schema, retirements)) };
@@ -135,6 +153,17 @@ async function destroyDue(
     else report.expired += Number(verdict === "due");
   }
   return threads;
+}
+
+async function removeRemnants(
+  sql: Sql,
+  settings: Settings,
+  layout: Layout,
+  expected: Map<string, Fingerprint>,
+): Promise<string[]> {
+  await lockDefinitions(sql, layout);
+  await refuseHazards(sql, layout, settings.allowTriggers);
+  return removeUnchanged(sql, layout, expected, deleteThreads);
 }
 
 /** Returns why each object that is left is. A later sweep's clean-up tries those again. */

@@ -1,28 +1,34 @@
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { appendJournal } from "../catalog/journal.js";
+import type { ThreadName } from "../catalog/journal-names.js";
 import { lockThread, shareGlobalLock } from "../catalog/locks.js";
-import { refuseIfPaused } from "../catalog/pause.js";
+import { readPause, refuseIfPaused } from "../catalog/pause.js";
+import { isMentioned } from "../catalog/removal.js";
 import { readThread, setStatuses } from "../catalog/threads.js";
+import { fingerprintText, fingerprintThreads } from "../checkpoints/fingerprint.js";
 import { type Layout, readLayout } from "../checkpoints/layout.js";
 import { measureThreads } from "../checkpoints/measure.js";
-import { threadsWithRows } from "../checkpoints/presence.js";
+import { databaseTime } from "../db/clock.js";
 import type { Database } from "../db/database.js";
 import type { Sql } from "../db/sql.js";
-import { fromProblem, type Problem, RefusedError, UnavailableError } from "../errors.js";
+import { fromProblem, RefusedError, UnavailableError } from "../errors.js";
 import type { Settings } from "../settings/settings.js";
 import { sleep } from "../sleep.js";
 import { readMarker } from "../store/marker.js";
-import { forgottenKeyOf } from "../store/object-names.js";
+import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
 import { getBytes, putBytes } from "../store/small-objects.js";
 import { quoted } from "../text.js";
 import { archiveBatch } from "./batch/archive-batch.js";
 import type { Context } from "./context.js";
-import { erase } from "./erase.js";
+import { eraseThread, keepPending } from "./erasing/erase-thread.js";
 import { readCover } from "./holding/coverage.js";
+import { publishHolds } from "./holding/stored.js";
 import { init } from "./init.js";
+import { publishJournal } from "./journal/publish.js";
 import { newestOf, noSuchThread } from "./reading/chain.js";
 import { rulesOf } from "./rules/judge.js";
-import { requireOwnership, requireOwnMarker } from "./storage/ownership.js";
+import { chooseThread } from "./selection/choose.js";
+import { requireOwnership, requireOwnMarker, storeIdentity } from "./storage/ownership.js";
 import { preflight } from "./sweep/preflight.js";
 
 export interface Forgotten {
@@ -30,35 +36,74 @@ export interface Forgotten {
   threadId: string;
   /** The archive that an auditor can still replay. Null if the settings had it erased. */
   generation: number | null;
+  /** A pause keeps its rows in Postgres. Wrappers hide them, and the first sweep after the pause removes them. */
+  hidden?: true;
+}
+
+export interface ForgetOptions {
+  /** For an end user, who must not learn of a hold or a pause: the chat is kept as those require, and hidden. */
+  hide?: boolean | undefined;
 }
 
 const ATTEMPTS = 5;
+const REASON = "The user deleted this chat.";
 
 /** The pools whose process has run `init`. */
 const initialised = new WeakSet<Database>();
 
 /** The user deleted this chat: archives it now, whatever its age, and marks it so that nothing restores it unasked. */
-export async function forget(context: Context, threadId: string, schema = context.settings.schema): Promise<Forgotten> {
-  if (context.settings.retention.onForget === "erase") return eraseInstead(context, schema, threadId);
-  if (threadId.includes("\0")) throw noSuchThread(schema, threadId);
-  const layout = await readLayout(context.db, schema);
+export async function forget(
+  context: Context,
+  id: string,
+  inSchema?: string,
+  { hide = false }: ForgetOptions = {},
+): Promise<Forgotten> {
   // Even to call a thread unknown: a catalog that is behind its store would let it come back later.
   await requireOwnStore(context);
-  const forgotten = { schema, threadId, generation: await removeAndMark(context, layout, threadId) };
+  const thread = await chooseThread(context, id, inSchema);
+  const { schema, threadId } = thread;
+  if (threadId.includes("\0")) throw noSuchThread(schema, threadId);
+  const layout = await readLayout(context.db, schema);
+  const erases = context.settings.retention.onForget === "erase";
+  if (erases && !(hide && (await isProtected(context, layout, threadId)))) {
+    await eraseForgotten(context, thread, { mayWait: false });
+    return { ...thread, generation: null };
+  }
+
+  const outcome = await removeAndMark(context, layout, threadId, hide);
   const archive = newestOf(await readArchives(context.db, schema, [threadId]));
   if (archive) await markForgotten(context, archive);
-  return forgotten;
+  if (erases) await eraseForgotten(context, thread, { mayWait: true });
+  if (hide && (await readThread(context.db, schema, threadId)).held) await publishHolds(context);
+  await publishJournal(context);
+  return { ...thread, ...outcome };
 }
 
-/** It is enough that the thread is out of reach: a lock on what remains in the store is no failure. */
-async function eraseInstead(context: Context, schema: string, threadId: string): Promise<Forgotten> {
-  const request = { schema, threadIds: [threadId], reason: "The user deleted this chat.", overrideRetention: true };
-  let stopped: Problem | null = null;
-  for await (const { copy, outcome, problem, remains } of erase(context, request)) {
-    if (!copy && !(outcome === "pending" && remains.objectVersions.length > 0)) stopped = problem;
-  }
-  if (stopped) throw fromProblem(stopped);
-  return { schema, threadId, generation: null };
+/** For `retention.onForget: erase`. It is enough that the thread is out of reach: what remains in the store is no failure. */
+export async function eraseForgotten(
+  context: Context,
+  thread: ThreadName,
+  { mayWait }: { mayWait: boolean },
+): Promise<void> {
+  const { db, author } = context;
+  const grounds = { reason: REASON, overrideRetention: true, requestedBy: author.actor, case: author.case ?? null };
+  const request = { ...thread, ...grounds, requestedAt: await databaseTime(db), whileForgotten: mayWait };
+  const erasing = { salt: (await storeIdentity(context)).salt, dryRun: false };
+  if (mayWait) await keepPending(context, request, threadDigest(erasing.salt, thread.schema, thread.threadId), erasing);
+  const [receipt] = await eraseThread(context, request, { ...erasing, waiting: mayWait });
+  await publishJournal(context);
+  if (!receipt?.problem || mayWait) return;
+  const stillThere = await db.transaction((tx) => isMentioned(tx, thread.schema, thread.threadId));
+  if (receipt.outcome !== "pending" || stillThere) throw fromProblem(receipt.problem);
+}
+
+function isProtected({ db, settings }: Context, layout: Layout, threadId: string): Promise<boolean> {
+  return db.transaction(async (tx) => {
+    const { holds, undecided } = (
+      await readCover(tx, settings, { schema: layout.schema, layout, hasCatalog: true }, [threadId])
+    )(threadId);
+    return holds.length + undecided.length > 0 || (await readPause(tx)) !== null;
+  });
 }
 
 /** An application forgets threads all day. After its first `init`, reading the store is enough. */
@@ -73,48 +118,59 @@ async function requireOwnStore(context: Context): Promise<void> {
   await requireOwnership(context, store);
 }
 
-/** Returns the generation that the thread ends with. */
-async function removeAndMark(context: Context, layout: Layout, threadId: string): Promise<number> {
+type Ending = Pick<Forgotten, "generation" | "hidden">;
+
+async function removeAndMark(context: Context, layout: Layout, threadId: string, hide: boolean): Promise<Ending> {
   const { db, settings } = context;
   const { schema } = layout;
   for (let attempt = 1; ; attempt++) {
-    const generation = await markIfGone(context, layout, threadId);
-    if (generation !== null) return generation;
-    await preflight(context, [schema], "forget");
-    const sizes = await db.transaction((tx) => measureThreads(tx, layout, [threadId]));
-    const [outcome] = await archiveBatch(context, {
-      ...{ mode: "forget", schema, threadIds: [threadId], bytes: sizes.get(threadId)?.bytes ?? 0 },
-      ...{ choice: { olderThan: 0, include: "all" }, rules: rulesOf(settings) },
-    });
-    if (!outcome) throw new Error("A batch returned no outcome");
-    if (outcome.result === "archived") return outcome.generation;
-    if (outcome.result === "failed") throw fromProblem(outcome.problem);
-    if (attempt === ATTEMPTS) {
-      throw new UnavailableError(`Thread ${quoted(threadId)} could not be forgotten: ${outcome.reason}`, {
+    const ending = await markIfArchived(context, layout, threadId, hide);
+    if (ending) return ending;
+    if (attempt > ATTEMPTS) {
+      throw new UnavailableError(`Thread ${quoted(threadId)} keeps changing, and could not be forgotten`, {
         hint: "Try again once its run has ended.",
       });
     }
-    await sleep(100 * (attempt - 1) ** 2);
+    await sleep(100 * Math.max(0, attempt - 2) ** 2);
+
+    const mode = hide && (await readPause(db)) ? "copy" : "forget";
+    await preflight(context, [schema], mode);
+    const sizes = await db.transaction((tx) => measureThreads(tx, layout, [threadId]));
+    const [outcome] = await archiveBatch(context, {
+      ...{ mode, schema, threadIds: [threadId], bytes: sizes.get(threadId)?.bytes ?? 0, evenIfHeld: hide },
+      ...{ choice: { olderThan: 0, include: "all" }, rules: rulesOf(settings) },
+    });
+    if (!outcome) throw new Error("A batch returned no outcome");
+    if (outcome.result === "archived" && mode === "forget") return { generation: outcome.generation };
+    if (outcome.result === "failed") throw fromProblem(outcome.problem);
   }
 }
 
-/** Marks the thread and returns its generation if it has no rows left; null if it still has. */
-function markIfGone({ db, author, settings }: Context, layout: Layout, threadId: string): Promise<number | null> {
+/** Marks the thread if it has no rows left, or if a pause keeps rows that its archive has too. Otherwise returns null. */
+function markIfArchived(
+  { db, author, settings }: Context,
+  layout: Layout,
+  threadId: string,
+  hide: boolean,
+): Promise<Ending | null> {
   const { schema } = layout;
   return db.transaction(async (tx) => {
     await shareGlobalLock(tx);
     await lockThread(tx, schema, threadId);
     const thread = await readThread(tx, schema, threadId);
-    const gone = (await threadsWithRows(tx, layout, [threadId])).size === 0;
+    const rows = (await fingerprintThreads(tx, layout, [threadId])).get(threadId);
     const generation = thread.newestGeneration;
-    if (gone && generation === 0) throw noSuchThread(schema, threadId);
-    if (gone && thread.status === "forgotten") return generation;
-    await refuseIfPaused(tx);
-    await refuseIfHeld(tx, settings, layout, threadId);
-    if (!gone) return null;
-    await setStatuses(tx, schema, [{ threadId, status: "forgotten", generation }]);
+    if (!rows && generation === 0) throw noSuchThread(schema, threadId);
+    const copied = rows && fingerprintText(rows);
+    const hidden = hide && copied === thread.copiedFingerprint && (await readPause(tx)) !== null;
+    const ending: Ending = { generation, ...(hidden && { hidden }) };
+    if ((!rows || hidden) && thread.status === "forgotten") return ending;
+    if (!hide) await refuseIfPaused(tx);
+    if (!hide) await refuseIfHeld(tx, settings, layout, threadId);
+    if (rows && !hidden) return null;
+    await setStatuses(tx, schema, [{ threadId, status: "forgotten", generation, copied }]);
     await appendJournal(tx, author, [{ action: "forget", thread: { schema, threadId }, details: { generation } }]);
-    return generation;
+    return ending;
   });
 }
 

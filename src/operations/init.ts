@@ -3,6 +3,7 @@ import { forgetCopies } from "../catalog/journal-copies.js";
 import { addLabelKeys } from "../catalog/labels.js";
 import { takeSetupLock } from "../catalog/locks.js";
 import { CATALOG_VERSION, catalogVersion, migrate } from "../catalog/migrate.js";
+import { grantToWriters } from "../catalog/savers.js";
 import { UsageError } from "../errors.js";
 import { labelKeys } from "../policy/labels.js";
 import { newIdentity, readMarker, writeMarker } from "../store/marker.js";
@@ -35,9 +36,15 @@ export async function init(context: Context): Promise<InitReport> {
   if (!marker) await markStore(context, store);
   await requireOwnership(context, store);
   await stakeClaim(context, store);
-  await addLabelKeys(context.db, labelKeys(context.settings));
+  await admitSavers(context);
   const { id } = await storeIdentity(context);
   return { catalogVersion: CATALOG_VERSION, migrationsApplied, store: store.url, storeId: id };
+}
+
+/** Lets the application's roles call the catalog, and tells their wrappers which labels to record. Needs no store. */
+export async function admitSavers({ db, settings }: Context): Promise<void> {
+  await grantToWriters(db);
+  await addLabelKeys(db, labelKeys(settings));
 }
 
 /** For operations that need a catalog and would not start one. Upgrades an old one. */

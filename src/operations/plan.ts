@@ -8,6 +8,7 @@ import { RefusedError, toProblem } from "../errors.js";
 import type { Choice } from "../policy/choice.js";
 import { decide } from "../policy/decide.js";
 import { retainUntil } from "../policy/retention.js";
+import type { Remove } from "../settings/settings.js";
 import { DEFAULT_LABEL_KEY } from "../settings/settings.js";
 import { cleanWhere } from "../settings/where.js";
 import type { Context } from "./context.js";
@@ -32,6 +33,7 @@ export interface PlanRequest extends Choice {
 
 export interface PlanSummary extends PlanTotals, CoverageReport {
   asOf: Date;
+  remove: Remove;
   /** At most: an earlier copy that is still right is reused. */
   objects: number;
   wal: WalEstimate;
@@ -53,10 +55,11 @@ export async function plan(
   onPage: (threads: PlannedThread[]) => unknown = () => {},
 ): Promise<PlanSummary> {
   const { db, settings } = context;
-  const { olderThan, include, limit = Infinity } = request;
+  const { olderThan, include, remove, limit = Infinity } = request;
   const where = cleanWhere(request.where);
-  const reading = await beginReading(context, { olderThan, include, where }, request.asOf);
+  const reading = await beginReading(context, { olderThan, include, where, remove }, request.asOf);
   const { layouts, catalog, judging } = reading;
+  judging.measureFreed = true;
   judging.allLabels = settings.index.some((key) => key !== DEFAULT_LABEL_KEY);
   const threadIds = await checkChoice(
     context,
@@ -93,11 +96,12 @@ export async function plan(
   }
 
   const sizes = await measureTables(context, layouts);
-  const { archive, rows, diskBytes } = totals;
+  const { archive, freedRows: rows, freedDiskBytes: diskBytes } = totals;
   const tableBytes = bytesOnDisk(sizes);
   const withoutIndexes = sizes.reduce((sum, size) => sum + size.tableBytes, 0);
   return {
     asOf: judging.now,
+    remove: remove ?? settings.policy.remove,
     ...totals,
     ...coverage.report(),
     objects: archive,
@@ -112,7 +116,7 @@ export async function plan(
 }
 
 function planned(
-  { schema, facts, labels, decision, size }: Candidate,
+  { schema, facts, labels, decision, size, freed, removal }: Candidate,
   judging: Judging,
   pastLimit: boolean,
 ): PlannedThread {
@@ -130,7 +134,10 @@ function planned(
     action,
     reason,
     cause,
+    remove: going ? removal : null,
     rows: going ? totalOf(going.rows) : null,
+    freedRows: going && freed ? totalOf(freed.rows) : null,
+    freedDiskBytes: (going && freed?.diskBytes) ?? null,
     bytes: going?.bytes ?? null,
     diskBytes: going?.diskBytes ?? null,
     retainUntil: going

@@ -1,4 +1,5 @@
 import { UsageError } from "../errors.js";
+import type { Remove } from "../settings/settings.js";
 import { THREAD_STATES, type ThreadState } from "../settings/settings.js";
 import { closest, quote } from "../settings/wording.js";
 
@@ -8,6 +9,8 @@ export interface Choice {
   olderThan?: number;
   /** States to archive although their age is `never`. */
   include?: ThreadState[] | "all";
+  /** Replaces `policy.remove`. */
+  remove?: Remove | undefined;
   /** Labels that a thread must have. */
   where?: Record<string, string>;
 }

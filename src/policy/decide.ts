@@ -23,7 +23,18 @@ export interface Candidate {
 }
 
 /** `due` archives; the others keep. */
-export const CAUSES = ["due", "filtered", "held", "state", "no-time", "too-recent", "table", "resting"] as const;
+export const CAUSES = [
+  "due",
+  "filtered",
+  "held",
+  "state",
+  "no-time",
+  "too-recent",
+  "table",
+  "resting",
+  "trimmed",
+  "untrimmable",
+] as const;
 export type Cause = (typeof CAUSES)[number];
 
 export interface Decision {
@@ -105,7 +116,7 @@ function hasPassed(age: number, elapsed: number): boolean {
   return elapsed >= age;
 }
 
-function decision(cause: Cause, reason: string): Decision {
+export function decision(cause: Cause, reason: string): Decision {
   return { action: cause === "due" ? "archive" : "keep", reason, cause };
 }
 

@@ -126,7 +126,7 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
       await Promise.allSettled([
         queues.close(),
         monitor.close(),
-        services.recaller.close(),
+
         db.close(),
         gateDb.close(),
       ]);

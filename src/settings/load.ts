@@ -36,6 +36,7 @@ const VARIABLES = {
   ageIdentityFile: "COLDTHREAD_AGE_IDENTITY_FILE",
   ageOldIdentityFile: "COLDTHREAD_AGE_OLD_IDENTITY_FILE",
 };
+const REMOVE = "COLDTHREAD_REMOVE";
 const FLAGS = { databaseUrl: "--database-url", store: "--store", queueUrl: "--queue-url", schema: "--schema" };
 
 /** These may stand with nothing under them, as when their keys are commented out. */
@@ -62,10 +63,12 @@ export function loadSettings(input: LoadInput = {}): Settings {
 
   const fromFile = fileLayer(file);
   const fromOverrides: Layer = { data: overrides, locate: (path) => `overrides.${formatPath(path)}` };
+  const remove = variable(REMOVE);
   const layers = [
     namedLayer({ databaseUrl: "DATABASE_URL" }, (_key, name) => variable(name)),
     fromFile,
     namedLayer(VARIABLES, (_key, name) => variable(name)),
+    { data: { policy: remove && { remove } }, locate: () => REMOVE },
     fromOverrides,
     namedLayer(FLAGS, (key) => flags[key]),
   ];
@@ -95,7 +98,7 @@ export function loadSettings(input: LoadInput = {}): Settings {
 
 /** Ignored, a misspelt name would quietly mean another database, another schema, or no encryption. */
 function refuseMisspelt(env: NodeJS.ProcessEnv): void {
-  const known = [...Object.values(VARIABLES), "COLDTHREAD_CONFIG", "COLDTHREAD_LANGGRAPH_AES_KEY"];
+  const known = [...Object.values(VARIABLES), REMOVE, "COLDTHREAD_CONFIG", "COLDTHREAD_LANGGRAPH_AES_KEY"];
   for (const name of Object.keys(env).filter((each) => /^cold/i.test(each) && env[each])) {
     const meant = closest(name, known, 1);
     if (meant && !env[meant]) {

@@ -19,7 +19,7 @@ import {
 import { idPatternFault, keyOf } from "./patterns.js";
 import { ROLES } from "./roles.js";
 import { parseCron, parseTimeZone } from "./schedule.js";
-import { DEFAULT_LABEL_KEY, PACES, type PolicyRule, THREAD_STATES } from "./settings.js";
+import { DEFAULT_LABEL_KEY, PACES, type PolicyRule, REMOVALS, THREAD_STATES } from "./settings.js";
 
 const because = (error: string, hint: string, ...path: string[]): z.core.$ZodCustomParams => ({
   error,
@@ -76,6 +76,12 @@ const policy = z.strictObject({
   failed: age.prefault("90d").describe("Idle time before a thread that ended in an error is archived."),
   stopped: age.prefault("90d").describe("Idle time before a thread with work left is archived."),
   unknown: age.prefault("90d").describe("Idle time before a thread of unknown state is archived."),
+  remove: oneOf(REMOVALS)
+    .prefault("auto")
+    .describe(
+      "What leaves Postgres: the `whole` thread, its `history`, or with `auto` the whole only if a wrapped saver last wrote it.",
+    ),
+  trim: age.prefault("never").describe("Idle time after which sweeps also trim a thread that is not yet due."),
   restAfterRestore: period.prefault("7d").describe("How long sweeps leave a restored thread alone."),
   rules: z.array(rule).prefault([]).describe("Other ages and retention for some threads. The first match applies."),
   table: table.optional().describe("The application's own table of threads, which must agree as well."),

@@ -40,7 +40,14 @@ export interface LabelSources {
   idPattern?: string;
 }
 
+/** What leaves Postgres. `auto`: the whole thread if a wrapper last wrote it, else its history. */
+export const REMOVALS = ["auto", "history", "whole"] as const;
+export type Remove = (typeof REMOVALS)[number];
+
 export interface Policy extends Record<ThreadState, Age> {
+  remove: Remove;
+  /** Idle time after which a thread that is not yet due loses its history. */
+  trim: Age;
   /** How long sweeps leave a restored or healed thread alone. */
   restAfterRestore: number;
   rules: PolicyRule[];

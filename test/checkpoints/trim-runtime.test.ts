@@ -2,7 +2,7 @@ import { Annotation, Command, DeltaChannel, interrupt, Overwrite, START, StateGr
 import { EphemeralValue } from "@langchain/langgraph/channels";
 import fc from "fast-check";
 import { beforeAll, expect, test } from "vitest";
-import { danglingThreads, NOTHING_TO_TRIM, reasonsNotToTrim, trimThreads } from "../../src/checkpoints/trim.js";
+import { danglingThreads, NOTHING_TO_TRIM, previewTrims, trimThreads } from "../../src/checkpoints/trim.js";
 import { collect } from "../support/coldthread.js";
 import { underNamespace } from "../support/namespaces.js";
 import { emptyTables, rowWriter } from "./surveying.js";
@@ -60,7 +60,11 @@ function agent(id: string, { log = null, files = null, memory = false, saver = t
   };
 }
 
-const reasonFor = async (id: string) => (await reasonsNotToTrim(tables.db, await tables.layout(), [id])).get(id);
+async function reasonFor(id: string) {
+  const preview = (await previewTrims(tables.db, await tables.layout(), [id])).get(id);
+  if (preview && "unsafe" in preview) return preview.unsafe;
+  return preview?.removesCheckpoints ? undefined : NOTHING_TO_TRIM;
+}
 const rootCheckpoints = async (id: string) =>
   (await tables.db.query("select from checkpoints where thread_id = $1 and checkpoint_ns = ''", [id])).length;
 

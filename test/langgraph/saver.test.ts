@@ -1,7 +1,7 @@
 import { emptyCheckpoint, MemorySaver } from "@langchain/langgraph-checkpoint";
 import pg from "pg";
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { lastSaverSeen } from "../../src/catalog/savers.js";
+import { lastWrapperWrite } from "../../src/catalog/savers.js";
 import { rehydrating } from "../../src/langgraph/index.js";
 import { archive } from "../../src/operations/archive.js";
 import { init } from "../../src/operations/init.js";
@@ -39,7 +39,7 @@ describe("with a catalog", () => {
     await agent.answer("approval", "yes");
     expect(await agent.transcript("approval")).toEqual(["a refund, please", "Done: a refund, please (approval: yes)"]);
     expect(agent.ran).toEqual(["approve"]);
-    expect(await lastSaverSeen(app.context.db, "public")).toBeInstanceOf(Date);
+    expect(await lastWrapperWrite(app.context.db, "public")).toBeInstanceOf(Date);
   });
 
   test("many callers in several processes cause one restore", async () => {
@@ -96,7 +96,7 @@ describe("with a catalog", () => {
     beforeStatement(/insert into coldthread.archives/, async () => {
       let ended = false;
       writing = wrapped.putWrites(head.config, [["notes", "late"]], "task").finally(() => (ended = true));
-      await vi.waitUntil(() => ended || checks().filter((text) => /check_thread/.test(text)).length > 1, 20_000);
+      await vi.waitUntil(() => ended || checks().filter((text) => /saver_call/.test(text)).length > 1, 20_000);
     });
     expect(await take(context, ["commit"])).toBe(1);
     await writing;
@@ -151,19 +151,26 @@ describe("with a catalog", () => {
     expect(await agent.transcript("trimmed")).toHaveLength(6);
     expect(await show(context, "trimmed")).toMatchObject({ status: "trimmed" });
 
+    expect(await collect(agent.graph.getStateHistory(agent.config("trimmed"), { limit: 1 }))).toHaveLength(1);
+    expect(await show(context, "trimmed")).toMatchObject({ status: "trimmed" });
+
     expect((await agent.graph.getState(earlier)).values.messages).toHaveLength(2);
     expect(await take(context, ["trimmed"], "trim")).toBe(1);
     expect(await collect(wrapped.list(agent.config("trimmed")))).toHaveLength(12);
   });
 
-  test("each call on a new or a live thread costs one more query, and none on the store", async () => {
+  test("each call on a new or a live thread costs one more query on the saver's connection, and needs no store or other login", async () => {
     const saver = await openSaver(app.db);
-    const wrapped = wrap(saver, app.context, { store: "file:///nowhere/at/all" });
+    const wrapped = wrap(saver, app.context, {
+      store: "file:///nowhere/at/all",
+      databaseUrl: app.db.url.replace(/:[^:@]*@/, ":expired@"),
+    });
     const agent = supportAgent(wrapped);
     await agent.transcript("warm-up");
     const spies = (["getTuple", "list", "put", "putWrites"] as const).map((method) => vi.spyOn(saver, method));
     const outer = (["getTuple", "list", "put", "putWrites"] as const).map((method) => vi.spyOn(wrapped, method));
     const queries = spyOnQueries();
+    const ownQueries = () => queries("coldthread");
     await agent.say("counted", "a refund, please");
     await agent.answer("counted", "yes");
     await collect(agent.graph.getStateHistory(agent.config("counted")));
@@ -171,14 +178,17 @@ describe("with a catalog", () => {
     const calls = outer.map((spy) => spy.mock.calls.length);
     expect(calls).not.toContain(0);
     expect(spies.map((spy) => spy.mock.calls.length)).toEqual(calls);
-    expect(queries()).toEqual(Array(calls.reduce((a, b) => a + b)).fill("call coldthread.check_thread($1, $2, $3)"));
+    expect(queries()).toEqual(
+      Array(calls.reduce((a, b) => a + b)).fill(expect.stringMatching(/select coldthread.saver_call\(/)),
+    );
+    expect(ownQueries()).toEqual([]);
   });
 
   test("that query finds the thread by index", async () => {
     const client = await connect(app.db.adminUrl);
     await client.query(`begin; insert into coldthread.threads (schema_name, thread_id, status)
       select 'public', n, 'archived' from generate_series(1, 5000) n; analyze coldthread.threads`);
-    await client.query("call coldthread.check_thread('public', 'unknown', '')");
+    await client.query("select coldthread.saver_call('public', 'unknown', '{}')");
     const scans = "select seq_scan::int, idx_scan::int from pg_stat_xact_user_tables where relname = 'threads'";
     expect((await client.query(scans)).rows).toEqual([{ seq_scan: 0, idx_scan: 1 }]);
   });
@@ -204,7 +214,8 @@ describe("with a catalog", () => {
   test("it works where transactions default to SERIALIZABLE", async () => {
     await archived("strict");
     const databaseUrl = `${app.db.url}?options=-c%20default_transaction_isolation%3Dserializable`;
-    expect(await supportAgent(wrap(app.saver, app.context, { databaseUrl })).transcript("strict")).toHaveLength(2);
+    const saver = await openSaver({ ownerUrl: databaseUrl.replace(app.db.url, app.db.ownerUrl) });
+    expect(await supportAgent(wrap(saver, app.context, { databaseUrl })).transcript("strict")).toHaveLength(2);
   });
 
   test("settings that cannot work are refused", async () => {
@@ -215,14 +226,15 @@ describe("with a catalog", () => {
     expect(() => rehydrating(saver, { env: {}, settings: { store } })).toThrow("No database is set");
     expect(() => wrap(saver, context, { schema: "other" })).toThrow('uses the schema "public"');
     const elsewhere = wrap(saver, context, { databaseUrl: (await createDatabase()).url });
-    await expect(elsewhere.getTuple(agent.config("a"))).rejects.toThrow("does not use the database");
+    await archived("elsewhere");
+    await expect(elsewhere.getTuple(agent.config("elsewhere"))).rejects.toThrow("does not use the database");
   });
 });
 
-test("it creates nothing before `init`, notices the first sweep, and refuses to guess once the catalog is lost", async () => {
+test("it makes the catalog for an unused store, so that no label is lost, and refuses to guess once the catalog is lost", async () => {
   const { db, saver, context, agent } = await applicationWith();
   await agent.say("a", "hello");
-  expect(await db.admin("select from pg_namespace where nspname = 'coldthread'")).toEqual([]);
+  expect(await lastWrapperWrite(context.db, "public")).toBeInstanceOf(Date);
   await archive(context, EVERYTHING);
   expect(await agent.transcript("a")).toHaveLength(2);
 
@@ -234,12 +246,16 @@ test("it creates nothing before `init`, notices the first sweep, and refuses to 
   expect(await dumpRows(db)).toEqual(NO_ROWS);
 });
 
-/** Returns the statements that coldthread has sent since. */
+/** Returns the statements on the catalog since, or all that one application has sent. */
 function spyOnQueries() {
   const spy = vi.spyOn(pg.Client.prototype, "query");
   onCleanup(() => spy.mockRestore());
-  return () =>
+  return (application?: string) =>
     spy.mock.calls
-      .filter((_, i) => spy.mock.contexts[i].connectionParameters.application_name === "coldthread")
+      .filter(([text], i) =>
+        application
+          ? spy.mock.contexts[i].connectionParameters.application_name === application
+          : /coldthread\./.test(String(text)),
+      )
       .map(([text]) => String(text));
 }

@@ -8,8 +8,8 @@ import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
 
 /** The read-through saver, on the context's database and store. */
-export function wrap(saver: PostgresSaver, { settings: { databaseUrl, store } }: Context, settings = {}) {
-  const wrapped = rehydrating(saver, { env: {}, actor: "application", settings: { databaseUrl, store, ...settings } });
+export function wrap(saver: PostgresSaver, { settings: { databaseUrl, store } }: Context, settings = {}, env = {}) {
+  const wrapped = rehydrating(saver, { env, actor: "application", settings: { databaseUrl, store, ...settings } });
   onCleanup(() => wrapped.close());
   return wrapped;
 }

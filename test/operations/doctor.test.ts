@@ -2,7 +2,6 @@ import { once } from "node:events";
 import { readdirSync, rmSync, statSync } from "node:fs";
 import { createServer } from "node:net";
 import { describe, expect, test } from "vitest";
-import { announceSaver } from "../../src/catalog/savers.js";
 import { createGuardSql } from "../../src/checkpoints/guard.js";
 import { readLayout } from "../../src/checkpoints/layout.js";
 import { TABLE_NAMES } from "../../src/checkpoints/tables.js";
@@ -14,9 +13,10 @@ import { init } from "../../src/operations/init.js";
 import { pause } from "../../src/operations/pause.js";
 import { verify } from "../../src/operations/verify.js";
 import { freePort } from "../../src/sandbox/ports.js";
+import { wrap } from "../langgraph/support.js";
 import { onCleanup } from "../support/cleanup.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
-import { databaseWith } from "../support/conversations.js";
+import { databaseWith, supportAgent } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { dumpRows, throughPgbouncer } from "../support/postgres.js";
@@ -114,7 +114,7 @@ test("it tells of a schema or a catalog that the role may not use", async () => 
   const { db } = await databaseWith();
   const context = testContext(db);
   await init(testContext({ url: db.adminUrl }, { store: context.settings.store }));
-  await db.admin("revoke usage on schema public from public, archiver");
+  await db.admin("revoke usage on schema public, coldthread from public, archiver");
   expect(failuresIn(await findings(context.settings))).toEqual(
     like(/privileges: No USAGE/, /catalog: .*lacks privileges on the schema coldthread.*--print-sql/),
   );
@@ -143,12 +143,17 @@ test("a store that is another's, or not the one with the archives, fails", async
 });
 
 test("a recent read-through saver, or the guard, protects a returning user", async () => {
-  const { db } = await databaseWith();
+  const { db, saver } = await databaseWith();
   const context = testContext({ url: db.ownerUrl });
   await init(context);
-  await announceSaver(context.db, "public");
-  expect(await findings(context.settings)).toEqual(including(/^ok returning users: A read-through saver/));
-  await db.query("update coldthread.savers set seen_at = '2020-02-03 12:00Z'");
+  expect(
+    await findings(
+      testContext({ url: db.ownerUrl }, { store: context.settings.store, policy: { remove: "auto" } }).settings,
+    ),
+  ).toEqual(including(/^ok returning users: .*newest state stays/));
+  await supportAgent(wrap(saver, context)).say("a", "hello");
+  expect(await findings(context.settings)).toEqual(including(/^ok returning users: A wrapped saver/));
+  await db.query("update coldthread.live_threads set written_at = '2020-02-03 12:00Z'");
   expect(await findings(context.settings)).toEqual(including(/^warning returning users: .*since 2020-02-03/));
   const layout = await readLayout(context.db, "public");
   for (const table of TABLE_NAMES) await db.query(createGuardSql(layout, table));

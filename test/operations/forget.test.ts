@@ -118,12 +118,12 @@ test("running it again puts back a mark that never reached the store", async () 
 });
 
 test.each(["live", "archived"])("a hold or a pause refuses it for a thread that is %s", async (id) => {
-  const { db, context, agent, wrapped } = app;
+  const { db, context, agent } = app;
   await agent.say(id, "hello");
   if (id === "archived") await take(context, [id]);
   await pause(context, "an incident");
   onCleanup(() => resume(context));
-  await expect(wrapped.deleteThread(id)).rejects.toMatchObject({
+  await expect(forget(context, id)).rejects.toMatchObject({
     code: "refused",
     message: expect.stringMatching(/paused/),
   });
@@ -132,7 +132,7 @@ test.each(["live", "archived"])("a hold or a pause refuses it for a thread that 
     "insert into coldthread.holds (schema_name, thread_id, case_name, reason, placed_by) values ('public', $1, 'c', 'r', 'p')",
     [id],
   );
-  await expect(wrapped.deleteThread(id)).rejects.toMatchObject({
+  await expect(forget(context, id)).rejects.toMatchObject({
     code: "refused",
     message: expect.stringMatching(/hold/),
   });

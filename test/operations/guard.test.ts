@@ -27,7 +27,7 @@ describe("with the guard on", () => {
 
   test("a write to an archived thread fails and says how to restore, and a restore passes", async () => {
     const { db, agent } = app;
-    await expect(db.query("table coldthread.threads")).rejects.toThrow("permission denied for schema coldthread");
+    await expect(db.query("table coldthread.threads")).rejects.toThrow("permission denied for table threads");
     await take(context, ["back"]);
     await expect(agent.say("back", "again")).rejects.toMatchObject({
       code: "CT001",

@@ -146,7 +146,7 @@ describe.skipIf(!findTool("python"))("the Python wrapper, against a real `serve`
       expect(await say("two")).toMatchObject({ value: twoTurns.messages });
     });
 
-    test("forgets a deleted thread, whose id can then start anew, unless it is held", async () => {
+    test("forgets a deleted thread, whose id can then start anew, also if it is held", async () => {
       const { thread, order, say } = chat("deleted");
       expect(await order("delete")).toMatchObject({ value: null });
       await say("one");
@@ -155,7 +155,8 @@ describe.skipIf(!findTool("python"))("the Python wrapper, against a real `serve`
       expect((await order("state")).value).toEqual({});
       expect(await say("again")).toMatchObject({ value: ["again", NONE] });
       await hold(context, thread);
-      expect(await order("delete")).toMatchObject({ error: { code: "refused" } });
+      await order("delete");
+      expect(await statusOf(thread)).toBe("forgotten");
     });
 
     test("does not claim to have deleted a thread that `serve` cannot see", async () => {

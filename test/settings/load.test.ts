@@ -23,6 +23,8 @@ describe("sources", () => {
         stopped: 90 * DAY,
         unknown: 90 * DAY,
         waiting: "never",
+        remove: "auto",
+        trim: "never",
         restAfterRestore: 7 * DAY,
         rules: [],
       },

@@ -4,16 +4,19 @@ import { onCleanup } from "./cleanup.js";
 import type { TestDatabase } from "./postgres.js";
 import { folderTarget, temporaryFolder } from "./stores.js";
 
+export const DEFAULT_REMOVAL = { policy: { remove: "auto" } } as const;
+
 /** The choice that takes every thread. */
 export const EVERYTHING = { olderThan: 0, include: "all" } as const;
 
 /**
  * A context on the database, with a folder store of its own unless `overrides.store` names one. It copies the journal
- * only when asked or closed, so that no test depends on how long it takes.
+ * only when asked or closed, so that no test depends on how long it takes. Threads go whole unless `overrides` has
+ * `DEFAULT_REMOVAL`: most tests are about archives, and write their threads with no wrapper.
  */
 export function testContext(db: Pick<TestDatabase, "url">, overrides: SettingsInput = {}, env = process.env) {
   const settings = loadSettings({
-    env: {},
+    env: { COLDTHREAD_REMOVE: "whole" },
     cwd: temporaryFolder(),
     overrides: { databaseUrl: db.url, store: overrides.store ?? folderTarget().url, ...overrides },
   });

@@ -17,5 +17,7 @@ export function isolateEnvironment(env: NodeJS.ProcessEnv, { seaweedfs }: Server
     // Left to itself, Azure's default credential would probe the metadata address.
     AZURE_TOKEN_CREDENTIALS: "EnvironmentCredential",
     LANGSMITH_TRACING: "false",
+    // As in `testContext`.
+    COLDTHREAD_REMOVE: "whole",
   });
 }

@@ -7,5 +7,16 @@ import { journalNames } from "./005-journal-names.js";
 import { labels } from "./006-labels.js";
 import { coldArchives } from "./007-cold-archives.js";
 
+import { savers } from "./008-savers.js";
+
 /** Migration N is entry N - 1. Add to the end; never change one that has been released. */
-export const MIGRATIONS: readonly string[] = [catalog, guard, server, encrypted, journalNames, labels, coldArchives];
+export const MIGRATIONS: readonly string[] = [
+  catalog,
+  guard,
+  server,
+  encrypted,
+  journalNames,
+  labels,
+  coldArchives,
+  savers,
+];

@@ -3,7 +3,7 @@ import { UsageError } from "../../errors.js";
 import type { ArchiveRequest } from "../../operations/archive.js";
 import { parseDuration } from "../../settings/duration.js";
 import { PACES } from "../../settings/settings.js";
-import { type ChoiceFlags, choiceOf, examples, positiveInteger, withChoiceOptions } from "../options.js";
+import { type ChoiceFlags, choiceOf, examples, positiveInteger, removeOption, withChoiceOptions } from "../options.js";
 import { printResult, watched, withContext } from "../session.js";
 import { describeSweep, reportSweepProblems } from "../views/sweep.js";
 
@@ -18,6 +18,7 @@ interface SweepFlags extends ChoiceFlags {
 export function addArchive(program: Command): void {
   sweepCommand(program, "archive")
     .description("archive the threads that the policy chooses, verify each upload, then delete their rows")
+    .addOption(removeOption())
     .option("--keep-rows", "copy and verify, but delete nothing")
     .addHelpText(
       "after",
@@ -28,7 +29,7 @@ export function addArchive(program: Command): void {
 
 export function addTrim(program: Command): void {
   sweepCommand(program, "trim")
-    .description("archive each chosen thread's history, and leave only its newest checkpoint live")
+    .description("archive each chosen thread, and leave only its newest state live")
     .addHelpText("after", examples("trim --older-than 1d", "trim --older-than 0s --include all --thread 1f0c2a"))
     .action((flags: SweepFlags, command: Command) => sweep("trim", flags, command));
 }

@@ -19,7 +19,9 @@ const MEANINGS: Record<GuardStatus["guard"], string> = {
 export function addGuard(program: Command): void {
   program
     .command("guard")
-    .description("make Postgres refuse writes to archived threads, for applications in any language")
+    .description(
+      "make Postgres refuse writes to archived threads, and deletes of held ones, for applications in any language",
+    )
     .addArgument(new Argument("<action>").choices(["on", "off", "status"]))
     .option("--print-sql", "print the SQL for a DBA, and change nothing")
     .option("--force", "turn it on even where transactions default to REPEATABLE READ or SERIALIZABLE")

@@ -2,7 +2,7 @@ import type { Command } from "commander";
 import type { PlannedThread } from "../../operations/plan/totals.js";
 import { coversSeveral } from "../../settings/patterns.js";
 import { parseTime } from "../../settings/time.js";
-import { type ChoiceFlags, choiceOf, examples, positiveInteger, withChoiceOptions } from "../options.js";
+import { type ChoiceFlags, choiceOf, examples, positiveInteger, removeOption, withChoiceOptions } from "../options.js";
 import { complain, print } from "../output.js";
 import { progressBar } from "../progress.js";
 import { printResult, wantsJson, withContext } from "../session.js";
@@ -20,6 +20,7 @@ export function addPlan(program: Command): void {
     .description("show what `archive` would do, and why; writes nothing")
     .option("--limit <count>", "as a run that takes at most this many threads", positiveInteger("--limit"))
     .option("--as-of <time>", "judge today's rows at another time, such as 2027-03-31")
+    .addOption(removeOption())
     .option("--all", "list the threads that stay, too")
     .option("--summary", "print only the totals")
     .addHelpText("after", examples("plan", "plan --all --json", "plan --summary --as-of 2027-03-31 --older-than 30d"))

@@ -2,7 +2,7 @@ import type { PlanCause, PlannedThread } from "../../operations/plan/totals.js";
 import type { PlanSummary } from "../../operations/plan.js";
 import { formatDuration } from "../../settings/duration.js";
 import { formatSize } from "../../settings/size.js";
-import { counted, quoted } from "../../text.js";
+import { counted, FREES_THE_REST, quoted } from "../../text.js";
 import { formatTime, row } from "../output.js";
 
 const WIDTHS = [7, 16, -8, 36];
@@ -21,6 +21,8 @@ const KEPT: Record<Exclude<PlanCause, "due">, string> = {
   "no-time": "with no time, until a sweep has seen them",
   resting: "resting after a restore",
   held: "under a legal hold",
+  trimmed: "already trimmed to their newest state",
+  untrimmable: "due, with no history that can go safely",
   filtered: "not matching --where",
   limit: "due, but beyond --limit",
 };
@@ -28,17 +30,34 @@ const KEPT: Record<Exclude<PlanCause, "due">, string> = {
 export function planRow(thread: PlannedThread, withSchema: boolean): string {
   const { action, lastActivity, bytes, schema, threadId, reason } = thread;
   const name = withSchema ? `${schema}: ${threadId}` : threadId;
-  return row([action, formatTime(lastActivity), bytes === null ? "-" : formatSize(bytes), name, reason], WIDTHS);
+  return row(
+    [
+      thread.remove === "history" ? "trim" : action,
+      formatTime(lastActivity),
+      bytes === null ? "-" : formatSize(bytes),
+      name,
+      reason,
+    ],
+    WIDTHS,
+  );
 }
 
 export function describePlan(summary: PlanSummary): string[] {
-  const { asOf, threads, archive, causes, states, rules } = summary;
+  const { asOf, threads, archive, causes, states, rules, trimmed, diskBytes, freedDiskBytes } = summary;
   const going = Object.entries(states).map(([state, counts]) => [counts.archive, state] as const);
   const kept = Object.entries(KEPT).map(([cause, words]) => [causes[cause as PlanCause], words] as const);
   const { keep: waiting } = states.waiting;
   return [
     `At ${formatTime(asOf)} UTC a sweep would archive ${archive.toLocaleString("en-US")} of ${counted(threads, "thread")}. Nothing was changed.`,
     ...labelled("Archives", archive > 0 ? [nonZero(going).join(", ")] : []),
+    ...labelled(
+      "Removes",
+      archive > 0
+        ? [
+            `${counted(archive - trimmed, "thread")} whole and the history of ${trimmed.toLocaleString("en-US")}: ${formatSize(freedDiskBytes)} of their ${formatSize(diskBytes)} in Postgres`,
+          ]
+        : [],
+    ),
     ...labelled("Keeps", [
       ...nonZero(kept),
       ...(waiting > 0 ? [`of all these, ${counted(waiting, "thread")} waiting for a person`] : []),
@@ -48,6 +67,7 @@ export function describePlan(summary: PlanSummary): string[] {
       rules.map(({ name, threads }) => `rule ${name} applies to ${counted(threads, "thread")}`),
     ),
     ...(archive > 0 ? describeEffects(summary) : []),
+    ...(trimmed + causes.trimmed + causes.untrimmable > 0 && summary.remove === "auto" ? [FREES_THE_REST] : []),
   ];
 }
 
@@ -99,8 +119,8 @@ export function planWarnings(summary: PlanSummary): string[] {
       : []),
     ...(unseenKeys.length > 0
       ? [
-          `None of these threads has ${unseenKeys.map(quoted).join(" or ")} in its checkpoint metadata, so a rule or --where that asks for it matches nothing. ` +
-            "Check the spelling. LangGraph JS does not save a run's metadata by itself.",
+          `None of these threads has ${unseenKeys.map(quoted).join(" or ")} as a label, so a rule that asks for it matches nothing. ` +
+            "Check the spelling. `coldthread doctor` says how to label threads.",
         ]
       : []),
     ...(approvals > 0 ? [`${counted(approvals, "thread")} waiting for a person would be archived.`] : []),

@@ -111,7 +111,20 @@ function undone(threadId: string, error: unknown): Outcome {
   return error instanceof RefusedError ? skipped(threadId, error.message) : failed(threadId, error);
 }
 
-function archived({ archive, reused }: Verified): Archived {
+function archived({ subject: { removal, trimmedBytes }, archive, reused }: Verified): Archived {
   const { threadId, generation, sourceBytes, storedBytes } = archive;
-  return { result: "archived", threadId, generation, rows: totalOf(archive.rows), sourceBytes, storedBytes, reused };
+  const freed = {
+    trimmed: removal === "history",
+    freedBytes: removal === "whole" ? sourceBytes : Math.min(trimmedBytes, sourceBytes),
+  };
+  return {
+    result: "archived",
+    threadId,
+    generation,
+    rows: totalOf(archive.rows),
+    sourceBytes,
+    storedBytes,
+    reused,
+    ...freed,
+  };
 }

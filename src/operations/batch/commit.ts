@@ -14,6 +14,7 @@ import { refuseHazards } from "../../checkpoints/hazards.js";
 import { type Layout, readLayout } from "../../checkpoints/layout.js";
 import { TABLE_NAMES } from "../../checkpoints/tables.js";
 import { trimThreads } from "../../checkpoints/trim.js";
+import { groupBy } from "../../chunks.js";
 import type { Sql } from "../../db/sql.js";
 import { isFrozenByHold } from "../../policy/holds.js";
 import type { Context } from "../context.js";
@@ -34,7 +35,7 @@ export function commit(context: Context, job: BatchJob, layout: Layout, verified
     const reasons = await obstacles(tx, job, verified);
     const unobstructed = (): Verified[] => verified.filter(({ subject }) => !reasons.has(subject.threadId));
     if (mode !== "copy") {
-      for (const [threadId, reason] of await removeRows(context, tx, mode, layout, unobstructed())) {
+      for (const [threadId, reason] of await removeRows(context, tx, layout, unobstructed())) {
         reasons.set(threadId, reason);
       }
     }
@@ -46,7 +47,7 @@ export function commit(context: Context, job: BatchJob, layout: Layout, verified
 
 async function obstacles(
   sql: Sql,
-  { schema, mode, rules }: BatchJob,
+  { schema, mode, rules, evenIfHeld }: BatchJob,
   verified: Verified[],
 ): Promise<Map<string, string>> {
   const threadIds = verified.map(({ subject }) => subject.threadId);
@@ -58,7 +59,7 @@ async function obstacles(
     sql,
     verified.map(({ subject }) => subject.digest),
   );
-  const frozen = isFrozenByHold(mode, rules.retention);
+  const frozen = !evenIfHeld && isFrozenByHold(mode, rules.retention);
   const reasons = new Map<string, string>();
   for (const { threadId, digest, key, record, header, filtersSeen } of verified.map(({ subject }) => subject)) {
     if (!locked.has(threadId)) reasons.set(threadId, "it is in use");
@@ -79,12 +80,11 @@ async function obstacles(
 async function removeRows(
   { settings }: Context,
   sql: Sql,
-  mode: Mode,
   layout: Layout,
   verified: Verified[],
 ): Promise<Map<string, string>> {
-  const expected = new Map(verified.map(({ subject }) => [subject.threadId, subject.fingerprint]));
-  const keptFor = (reason: string): Map<string, string> => new Map([...expected.keys()].map((id) => [id, reason]));
+  const keptFor = (reason: string): Map<string, string> =>
+    new Map(verified.map(({ subject }) => [subject.threadId, reason]));
   await lockDefinitions(sql, layout);
   await passGuard(sql);
   await refuseHazards(sql, layout, settings.allowTriggers);
@@ -94,8 +94,11 @@ async function removeRows(
     return keptFor("the tables' columns changed while it was being archived");
   }
   const reasons = keptFor("it changed while it was being archived");
-  const removed = await removeUnchanged(sql, layout, expected, mode === "trim" ? trimThreads : deleteThreads);
-  for (const threadId of removed) reasons.delete(threadId);
+  for (const [removal, group] of groupBy(verified, ({ subject }) => subject.removal)) {
+    const own = new Map(group.map(({ subject }) => [subject.threadId, subject.fingerprint]));
+    for (const threadId of await removeUnchanged(sql, layout, own, removal === "history" ? trimThreads : deleteThreads))
+      reasons.delete(threadId);
+  }
   return reasons;
 }
 
@@ -103,14 +106,18 @@ async function record(context: Context, sql: Sql, mode: Mode, schema: string, do
   if (done.length === 0) return;
   const fresh = done.filter(({ reused }) => !reused).map(({ archive }) => archive);
   const rechecked = done.filter(({ reused }) => reused).map(({ archive }) => ({ ...archive, damage: null }));
-  const statuses = done.map((thread) => statusAfter(mode, thread));
-  const entries = done.map((thread) => journalEntry(mode, thread));
+  const statuses = done.map((thread) => statusAfter(actionOf(mode, thread), thread));
+  const entries = done.map((thread) => journalEntry(actionOf(mode, thread), thread));
   await insertArchives(sql, fresh);
   await recordChecks(sql, rechecked);
   await setStatuses(sql, schema, statuses);
   await appendJournal(sql, context.author, entries);
   await commitIntents(sql, keysOf(done));
   await recordOwedLocks(sql, locksOwedFor(done));
+}
+
+function actionOf(mode: Mode, { subject }: Verified): Mode {
+  return subject.removal === "history" ? "trim" : mode;
 }
 
 function statusAfter(mode: Mode, { subject, archive }: Verified): StatusChange {

@@ -8,22 +8,26 @@ import { findLateWrites } from "../../checkpoints/late-writes.js";
 import { type Layout, readSaverMigrations } from "../../checkpoints/layout.js";
 import { continuingThreads } from "../../checkpoints/lineage.js";
 import { isShallow } from "../../checkpoints/tables.js";
-import { reasonsNotToTrim } from "../../checkpoints/trim.js";
 import { databaseTime } from "../../db/clock.js";
 import type { Sql } from "../../db/sql.js";
+import type { Removal } from "../../policy/removal.js";
 import { retainUntil } from "../../policy/retention.js";
 import { isEncryptedKey, newArchiveKey, threadDigest } from "../../store/object-names.js";
 import type { Lock } from "../../store/store.js";
 import { indexedMetadata } from "../reindex.js";
 import { type Skipped, skipped } from "../results/outcomes.js";
-import { type Judged, judgeThreads, keysOfFilters } from "../rules/judge.js";
-import type { BatchJob, Mode } from "./job.js";
+import { type Judged, judgeThreads, judgeTrims, keysOfFilters } from "../rules/judge.js";
+import type { BatchJob } from "./job.js";
 
 /** A thread as the snapshot saw it, and the archive that is to be made of it. */
 export interface Subject {
   threadId: string;
   digest: string;
   record: ThreadRecord;
+  /** Null for a copy. */
+  removal: Removal | null;
+  /** Of the rows that a removal of its history takes. */
+  trimmedBytes: number;
   /** The ids of the filter holds that were in force. */
   filtersSeen: string[];
   fingerprint: Fingerprint;
@@ -46,6 +50,12 @@ export async function chooseSubjects(
   const now = await databaseTime(sql);
   const judged = await judgeThreads(sql, layout, job.threadIds, { ...job, now, allLabels: true });
   const reasons = await reasonsToSkip(sql, layout, job, judged);
+  const trims = await judgeTrims(
+    sql,
+    layout,
+    judged.filter(({ facts }) => !reasons.has(facts.threadId)),
+  );
+  for (const [threadId, trim] of trims) if ("reason" in trim) reasons.set(threadId, trim.reason);
   const chosen = judged.filter(({ facts }) => !reasons.has(facts.threadId));
   const fingerprints = await fingerprintThreads(sql, layout, idsOf(chosen));
   const migrations = await readSaverMigrations(sql, schema);
@@ -59,7 +69,7 @@ export async function chooseSubjects(
   const digestOf = (threadId: string): string => threadDigest(salt, schema, threadId);
   const tombstones = await readTombstones(sql, idsOf(chosen).map(digestOf));
 
-  const subjects = chosen.map(({ facts, labels, record, filterHolds }): Subject => {
+  const subjects = chosen.map(({ facts, labels, record, filterHolds, removal }): Subject => {
     const { threadId } = facts;
     const digest = digestOf(threadId);
     const fingerprint = fingerprints.get(threadId);
@@ -74,7 +84,7 @@ export async function chooseSubjects(
       generation,
       parent: continues ? record.generation : null,
       needsParent: continues && record.status !== "live",
-      kind: kindOf(job.mode, record.newestGeneration === 0 || continues),
+      kind: kindOf(removal, record.newestGeneration === 0 || continues),
       state: facts.state,
       headCheckpointId: facts.headCheckpointId,
       firstActivity: facts.firstActivity?.toISOString() ?? null,
@@ -94,10 +104,13 @@ export async function chooseSubjects(
     const key = newArchiveKey(digest, generation, job.rules.encrypted);
     const mode = job.rules.retention.objectLock;
     const lock = mode === "off" ? undefined : { mode, until: new Date(header.retainUntil) };
+    const trim = trims.get(threadId);
     return {
       threadId,
       digest,
       record,
+      removal,
+      trimmedBytes: trim && "removed" in trim ? trim.removed.bytes : 0,
       filtersSeen: filterHolds.map(({ id }) => id),
       fingerprint,
       header,
@@ -123,13 +136,11 @@ async function reasonsToSkip(sql: Sql, layout: Layout, job: BatchJob, judged: Ju
   )) {
     if (lateness === "late") reasons.set(threadId, "it was erased, and these rows are to follow");
   }
-  if (job.mode !== "trim") return reasons;
-  const remaining = job.threadIds.filter((threadId) => !reasons.has(threadId));
-  return new Map([...reasons, ...(await reasonsNotToTrim(sql, layout, remaining))]);
+  return reasons;
 }
 
-function kindOf(mode: Mode, sameConversation: boolean): ArchiveKind {
-  if (mode === "copy" || mode === "trim") return mode;
+function kindOf(removal: Removal | null, sameConversation: boolean): ArchiveKind {
+  if (removal !== "whole") return removal === null ? "copy" : "trim";
   return sameConversation ? "whole" : "another";
 }
 

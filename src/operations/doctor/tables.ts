@@ -61,7 +61,7 @@ export async function checkSchema(context: Context, schema: string): Promise<Che
       hazards: (sql) => checkHazards(sql, layout, settings.allowTriggers),
     }),
     ...(table && { "policy.table": (sql) => checkApplicationTable(sql, table, schema) }),
-    "returning users": (sql) => checkReturningUsers(sql, layout),
+    "returning users": (sql) => checkReturningUsers(sql, layout, settings),
   };
   const checks: Check[] = [];
   for (const [name, look] of Object.entries(looks)) {

@@ -2,6 +2,7 @@ import type { ArchiveRecord } from "../../catalog/archives.js";
 import { readArchives } from "../../catalog/archives.js";
 import type { ErasureRequest } from "../../catalog/erasures.js";
 import type { FilterHold } from "../../catalog/holds.js";
+import { readThread, startedAnew } from "../../catalog/threads.js";
 import { latest } from "../../checkpoints/activity.js";
 import type { ThreadFacts } from "../../checkpoints/facts.js";
 import type { Layout } from "../../checkpoints/layout.js";
@@ -76,6 +77,15 @@ export async function assess(
         { hint: "Erase it by its id if that is to go too, or cancel its erasure." },
       );
     }
+  }
+
+  if (
+    request.whileForgotten &&
+    ((await readThread(sql, schema, threadId)).status !== "forgotten" || (await startedAnew(sql, schema, threadId)))
+  ) {
+    throw new RefusedError(`A new chat has begun under the id ${quoted(threadId)} since its user deleted the old one`, {
+      hint: "Erase it by its id if that is to go too, or cancel its erasure.",
+    });
   }
 
   // A conversation that has not been archived yet must be kept as long as its archive would be.

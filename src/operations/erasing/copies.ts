@@ -18,7 +18,7 @@ export async function sortCopies(
   for (const copy of await readCopies(sql, request.schema, request.threadId)) {
     const { server, schema, threadId } = copy;
     const found = server === null ? await whatIsAt(sql, copy, archives) : "unknown";
-    if (found === "copy") copies.push({ ...request, schema, threadId, reason, owner: null });
+    if (found === "copy") copies.push({ ...request, schema, threadId, reason, owner: null, whileForgotten: null });
     if (found === "unknown")
       unreachedCopies.push({
         server,

@@ -132,7 +132,12 @@ async function finishInto(context: Context, tombstones: Tombstone[], receipt: Re
   }
 }
 
-async function keepPending(context: Context, request: ErasureRequest, digest: string, erasing: Erasing): Promise<void> {
+export async function keepPending(
+  context: Context,
+  request: ErasureRequest,
+  digest: string,
+  erasing: Erasing,
+): Promise<void> {
   await context.db.transaction(async (tx) => {
     await requireStillWanted(tx, request, erasing);
     if (!(await recordErasureRequest(tx, request))) return;

@@ -22,6 +22,7 @@ const storedRequest = z.object({
   requestedBy: z.string(),
   case: z.string().nullable(),
   requestedAt: z.coerce.date(),
+  whileForgotten: z.boolean().nullish(),
   unrelatedTo: z.array(z.string()).nullish(),
   owner: z.record(z.string(), z.string()).nullish(),
 });

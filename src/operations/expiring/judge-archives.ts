@@ -11,6 +11,7 @@ import { type ExpiryVerdict, judgeExpiry } from "../../policy/expiry.js";
 import { retainedByLabels } from "../../policy/retention.js";
 import type { Settings } from "../../settings/settings.js";
 import { readCover } from "../holding/coverage.js";
+import { isUnchangedSince, judgeThreads, rulesOf } from "../rules/judge.js";
 
 export interface JudgedThread {
   record: ThreadRecord;
@@ -18,6 +19,8 @@ export interface JudgedThread {
   archives: (ArchiveRecord & { verdict: ExpiryVerdict })[];
   /** It is kept only because its labels cannot show that no hold or rule covers it. */
   unlabelled: boolean;
+  /** Its rows are only what a trim left, so they go with the archive. */
+  rowsGoToo: boolean;
 }
 
 /** What retention says of every archive of these threads. The dry run and the real one both judge here. */
@@ -35,6 +38,16 @@ export async function judgeArchives(
   const coverOf = await readCover(sql, settings, { schema, layout, hasCatalog: true }, threadIds, archives);
   const current = archives.filter(({ threadId, generation }) => recordOf(threadId).generation === generation);
   const continued = layout ? await continuedLive(sql, layout, current, recordOf) : new Set<string>();
+  const remnants = layout
+    ? await untouchedSinceTrim(
+        sql,
+        settings,
+        layout,
+        current.filter(({ threadId }) => recordOf(threadId).status === "trimmed"),
+        now,
+      )
+    : new Set();
+
   return threadIds.map((threadId) => {
     const record = recordOf(threadId);
     const { holds, undecided, labels } = coverOf(threadId);
@@ -49,15 +62,39 @@ export async function judgeArchives(
       held: holds.length > 0 || unlabelled,
       current:
         record.generation === null ? null : { generation: record.generation, since: statusTimes.get(threadId) ?? now },
-      continuedLive: continued.has(threadId),
+      continuedLive: continued.has(threadId) && !remnants.has(threadId),
     };
     const verdicts = judgeExpiry(own, standing, settings.retention.grace, now);
     return {
       record,
       unlabelled,
+      rowsGoToo: remnants.has(threadId) && verdicts.get(record.generation ?? 0) === "due",
       archives: own.map((archive) => ({ ...archive, verdict: verdicts.get(archive.generation) ?? "retained" })),
     };
   });
+}
+
+/** Those that nobody has come back to, and that the policy would take if something could bring them back. */
+async function untouchedSinceTrim(
+  sql: Sql,
+  settings: Settings,
+  layout: Layout,
+  archives: ArchiveRecord[],
+  now: Date,
+): Promise<Set<string>> {
+  if (archives.length === 0) return new Set();
+  const archiveOf = new Map(archives.map((archive) => [archive.threadId, archive]));
+  const rules = rulesOf({ ...settings, policy: { ...settings.policy, trim: "never" } });
+  const judged = await judgeThreads(sql, layout, [...archiveOf.keys()], { rules, choice: { remove: "whole" }, now });
+  const untouched = judged.filter(({ facts, decision }) => {
+    const archive = archiveOf.get(facts.threadId);
+    return (
+      (decision.action === "archive" || decision.cause === "held") &&
+      isUnchangedSince(archive, facts) &&
+      archive?.state === facts.state
+    );
+  });
+  return new Set(untouched.map(({ facts }) => facts.threadId));
 }
 
 /** Live rows count as a continuation unless they are known to be another conversation. */

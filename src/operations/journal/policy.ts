@@ -6,7 +6,13 @@ import type { Rules } from "../rules/judge.js";
 /** Records the rules that are about to be applied, and the flags that bend them, if the journal last saw others. */
 export function recordPolicy(
   { db, author, settings }: Context,
-  { rules = settings, olderThan, include }: Choice & { rules?: Rules | undefined } = {},
+  { rules = settings, olderThan, include, remove }: Choice & { rules?: Rules | undefined } = {},
 ): Promise<void> {
-  return appendPolicyIfChanged(db, author, { policy: rules.policy, retention: rules.retention, olderThan, include });
+  return appendPolicyIfChanged(db, author, {
+    policy: rules.policy,
+    retention: rules.retention,
+    olderThan,
+    include,
+    remove,
+  });
 }

@@ -1,4 +1,5 @@
 import { CAUSES, type Cause } from "../../policy/decide.js";
+import type { Removal } from "../../policy/removal.js";
 import { THREAD_STATES, type ThreadState } from "../../settings/settings.js";
 
 /** `limit`: due, but left for a later run by `--limit`. */
@@ -12,7 +13,11 @@ export interface PlannedThread {
   action: "archive" | "keep";
   reason: string;
   cause: PlanCause;
-  /** These four are null for a thread that stays. */
+  /** All the rest are null for a thread that stays. */
+  remove: Removal | null;
+  /** Of what would leave Postgres. The others are of all that would be archived. */
+  freedRows: number | null;
+  freedDiskBytes: number | null;
   rows: number | null;
   bytes: number | null;
   diskBytes: number | null;
@@ -29,6 +34,10 @@ export interface PlanTotals {
   rows: number;
   bytes: number;
   diskBytes: number;
+  /** Of those that go, the ones whose newest state stays. */
+  trimmed: number;
+  freedRows: number;
+  freedDiskBytes: number;
 }
 
 export function noTotals(): PlanTotals {
@@ -36,7 +45,19 @@ export function noTotals(): PlanTotals {
   const states = Object.fromEntries(
     THREAD_STATES.map((state) => [state, { archive: 0, keep: 0 }]),
   ) as PlanTotals["states"];
-  return { threads: 0, archive: 0, keep: 0, causes, states, rows: 0, bytes: 0, diskBytes: 0 };
+  return {
+    threads: 0,
+    archive: 0,
+    keep: 0,
+    causes,
+    states,
+    rows: 0,
+    bytes: 0,
+    diskBytes: 0,
+    trimmed: 0,
+    freedRows: 0,
+    freedDiskBytes: 0,
+  };
 }
 
 export function addThread(totals: PlanTotals, thread: PlannedThread): void {
@@ -44,6 +65,9 @@ export function addThread(totals: PlanTotals, thread: PlannedThread): void {
   totals[thread.action]++;
   totals.causes[thread.cause]++;
   totals.states[thread.state][thread.action]++;
+  totals.trimmed += Number(thread.remove === "history");
+  totals.freedRows += thread.freedRows ?? 0;
+  totals.freedDiskBytes += thread.freedDiskBytes ?? 0;
   totals.rows += thread.rows ?? 0;
   totals.bytes += thread.bytes ?? 0;
   totals.diskBytes += thread.diskBytes ?? 0;

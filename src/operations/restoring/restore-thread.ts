@@ -2,6 +2,7 @@ import { type ArchiveRecord, readArchives } from "../../catalog/archives.js";
 import { appendJournal, type JournalEntry } from "../../catalog/journal.js";
 import { lockThread } from "../../catalog/locks.js";
 import { readThread, recordCopy, setStatuses, type ThreadRecord } from "../../catalog/threads.js";
+import { findLayout } from "../../checkpoints/layout.js";
 import type { Database } from "../../db/database.js";
 import type { Sql } from "../../db/sql.js";
 import type { Transaction } from "../../db/transaction.js";
@@ -10,6 +11,7 @@ import { forgottenKeyOf } from "../../store/object-names.js";
 import { quoted } from "../../text.js";
 import type { Context } from "../context.js";
 import { chainOf } from "../reading/chain.js";
+import { deletedByApplication } from "../reading/deleted.js";
 import { readPinned } from "../reading/read-pinned.js";
 import { startThaw } from "../reading/thaw.js";
 import { type Skipped, skipped } from "../results/outcomes.js";
@@ -69,7 +71,7 @@ async function restoreInPlace(
   let wasForgotten = false;
   const outcome = await context.db.transaction(async (tx) => {
     await lockThread(tx, schema, threadId);
-    const thread = await readThread(tx, schema, threadId);
+    const thread = await readStanding(tx, request);
     if (!isWanted(cause, thread)) return skipped(threadId, `it is ${thread.status}`);
     const archive = await resolveChain(tx, request, thread, chain);
     const loaded = await loadChain({ ...context, db: tx }, tx, chain, request, options);
@@ -98,7 +100,7 @@ function restoreElsewhere(
   return context.db.transaction(
     async (tx) => {
       await lockThread(tx, schema, threadId);
-      const thread = await readThread(tx, schema, threadId);
+      const thread = await readStanding(tx, request);
       if (!isWanted(request.cause, thread)) return skipped(threadId, `it is ${thread.status}`);
       const archive = await resolveChain(tx, request, thread, chain);
       const load = (into: Transaction): Promise<Loaded> => loadChain({ ...context, db: tx }, into, chain, to, options);
@@ -116,6 +118,15 @@ function restoreElsewhere(
     // While another database is being written to, this one's transaction sits idle.
     { ...waitingOnStore(context.settings), ...(remote && { idleTimeout: 0 }) },
   );
+}
+
+/** A chat that the application has deleted counts as forgotten, whether or not a sweep has noticed. */
+async function readStanding(sql: Sql, { schema, threadId }: Place): Promise<ThreadRecord> {
+  const thread = await readThread(sql, schema, threadId);
+  const layout = thread.status === "live" || thread.status === "trimmed" ? await findLayout(sql, schema) : null;
+  return layout && (await deletedByApplication(sql, layout, [threadId])).size > 0
+    ? { ...thread, status: "forgotten" }
+    : thread;
 }
 
 function isWanted(cause: ThreadRestore["cause"], { status, threadId }: ThreadRecord): boolean {

@@ -1,13 +1,20 @@
+import type { ArchiveRecord } from "../../catalog/archives.js";
+import { readCurrentArchives } from "../../catalog/archives.js";
 import { type FilterHold, readFilterHolds } from "../../catalog/holds.js";
-import { readThreads, type ThreadRecord, unrecorded } from "../../catalog/threads.js";
+import { readThreads, startedAnew, type ThreadRecord, unrecorded } from "../../catalog/threads.js";
 import type { ThreadFacts } from "../../checkpoints/facts.js";
 import type { Layout } from "../../checkpoints/layout.js";
+import type { ThreadSize } from "../../checkpoints/measure.js";
 import { surveyThreads } from "../../checkpoints/survey.js";
+import { isShallow } from "../../checkpoints/tables.js";
+import { NOTHING_TO_TRIM, previewTrims } from "../../checkpoints/trim.js";
 import type { Sql } from "../../db/sql.js";
 import type { Choice } from "../../policy/choice.js";
-import { type Decision, decide } from "../../policy/decide.js";
+import { type Decision, decide, decision } from "../../policy/decide.js";
 import { isFrozenByHold, judgeFilters } from "../../policy/holds.js";
 import { labelKeys, ruleKeys } from "../../policy/labels.js";
+import type { Removal } from "../../policy/removal.js";
+import { isTrimDue, removalOf } from "../../policy/removal.js";
 import type { LabelSources, Settings } from "../../settings/settings.js";
 import type { Mode } from "../batch/job.js";
 import type { LabelledThread } from "../labels/read-labels.js";
@@ -26,6 +33,10 @@ export interface Judging {
   withoutCatalog?: boolean;
   /** Reads every label, and not just those that the decision needs. */
   allLabels?: boolean;
+  /** Also finds what a removal of each history would free. */
+  measureFreed?: boolean;
+  /** For a user's own deletion, which moves a held thread to the store. */
+  evenIfHeld?: boolean | undefined;
 }
 
 export interface Judged {
@@ -33,6 +44,10 @@ export interface Judged {
   labels: LabelledThread;
   record: ThreadRecord;
   decision: Decision;
+  /** What would leave Postgres if the decision is to archive. Null for a copy. */
+  removal: Removal | null;
+  /** It is taken for its history alone, so with none to remove it stays as it is. */
+  onlyTrim: boolean;
   /** Every filter hold that the decision took into account, matching or not. */
   filterHolds: FilterHold[];
 }
@@ -54,13 +69,49 @@ export async function judgeThreads(sql: Sql, layout: Layout, threadIds: string[]
     ...{ keys: [...new Set(needed)], sources: rules.labels, withRecordedKeys: judging.allLabels },
     archives: archived.length === 0 ? [] : undefined,
   });
+  const trimmed = threadIds.filter((id) => recordOf(id).status === "trimmed");
+  const archives = await readCurrentArchives(sql, schema, trimmed);
+  const late = new Set<string>();
+  for (const { threadId, headCheckpointId } of threads.filter(
+    ({ threadId }) => recordOf(threadId).status === "forgotten",
+  )) {
+    if (headCheckpointId !== null && !(await startedAnew(sql, schema, threadId))) late.add(threadId);
+  }
   return threads.map((facts) => {
     const [record, labels] = [recordOf(facts.threadId), labelsOf(facts.threadId)];
     const held = record.held || judgeFilters(labels, filterHolds).holding.length > 0;
-    const standing = { ...record, held: held && isFrozenByHold(mode, rules.retention) };
-    const decision = decide({ schema, facts, labels: labels.labels, standing }, choice, rules.policy, now);
-    return { facts, labels, record, filterHolds, decision };
+    const standing = { ...record, held: held && !judging.evenIfHeld && isFrozenByHold(mode, rules.retention) };
+    const candidate = { schema, facts, labels: labels.labels, standing };
+    const due = decide(candidate, choice, rules.policy, now);
+    const early = mode === "archive" && !held && isTrimDue(candidate, due, rules.policy, now);
+    const forgotten = record.status === "forgotten" && late.has(facts.threadId);
+    const chosen = removalOf({ ...record, facts, forgotten }, choice.remove ?? rules.policy.remove, now);
+    const removal = early
+      ? "history"
+      : ({ archive: chosen, trim: "history", forget: "whole", copy: null } as const)[mode];
+    const thread = { facts, labels, record, filterHolds, removal, onlyTrim: early || mode === "trim" };
+
+    const verdict = early ? decision("due", `${due.reason}, and past policy.trim`) : due;
+    if (verdict.action === "keep" || removal !== "history" || mode === "trim") return { ...thread, decision: verdict };
+    if (isUnchangedSince(archives.get(facts.threadId), facts)) {
+      return {
+        ...thread,
+        decision: decision("trimmed", `${facts.state}, its history is archived and its newest state stays`),
+      };
+    }
+    if (isShallow(layout.tables) || facts.headCheckpointId === null) {
+      return { ...thread, decision: decision("untrimmable", `${facts.state}, has only its newest state, which stays`) };
+    }
+    return { ...thread, decision: verdict };
   });
+}
+
+/** A resume that pauses or fails again changes rows in place, and this does not see it. */
+export function isUnchangedSince(archive: ArchiveRecord | undefined, facts: ThreadFacts): boolean {
+  return (
+    archive?.headCheckpointId === facts.headCheckpointId &&
+    archive.lastActivity?.getTime() === facts.lastActivity?.getTime()
+  );
 }
 
 export function keysOfFilters(holds: FilterHold[]): string[] {
@@ -69,4 +120,26 @@ export function keysOfFilters(holds: FilterHold[]): string[] {
 
 export function rulesOf({ policy, retention, index, labels, ageIdentityFile }: Settings): Rules {
   return { policy, retention, index, labels, ...(ageIdentityFile && { encrypted: true }) };
+}
+
+/** For the threads that are to lose their history: what would go, or why each must stay after all. */
+export async function judgeTrims(
+  sql: Sql,
+  layout: Layout,
+  judged: Judged[],
+): Promise<Map<string, { reason: string } | { removed: ThreadSize }>> {
+  const trimming = judged.filter(({ decision, removal }) => decision.action === "archive" && removal === "history");
+  const previews = await previewTrims(
+    sql,
+    layout,
+    trimming.map(({ facts }) => facts.threadId),
+  );
+  return new Map(
+    trimming.map(({ facts: { threadId }, onlyTrim }) => {
+      const preview = previews.get(threadId);
+      if (preview && "unsafe" in preview) return [threadId, { reason: preview.unsafe }];
+      // A due thread is archived even with nothing to remove: that starts its retention, and shows if it is deleted.
+      return [threadId, preview && (preview.removesCheckpoints || !onlyTrim) ? preview : { reason: NOTHING_TO_TRIM }];
+    }),
+  );
 }

@@ -123,7 +123,11 @@ export async function openSelection(
         : undefined;
     const lists = conditions.where || heldBy ? [await openLabelLists(db, settings.labels, source)] : undefined;
     const own = { ...conditions, threadIds };
-    parts.push({ source, conditions: own, archives: { ...own, schemas: [schema], lists, heldBy } });
+    // The catalog has yet to learn of a chat that the application deleted since the last sweep.
+    const statuses = own.statuses?.flatMap((status): ThreadStatus[] =>
+      status === "forgotten" ? [status, "live", "trimmed"] : [status],
+    );
+    parts.push({ source, conditions: own, archives: { ...own, schemas: [schema], lists, heldBy, statuses } });
   }
   const keys = Object.keys(conditions.where ?? {});
   if (keys.length > 0) {

@@ -6,6 +6,7 @@ import type { ThreadStatus } from "../../catalog/threads.js";
 import { readThreads, unrecorded } from "../../catalog/threads.js";
 import { earliest, latest } from "../../checkpoints/activity.js";
 import type { ThreadFacts } from "../../checkpoints/facts.js";
+import type { Layout } from "../../checkpoints/layout.js";
 import { surveyThreads } from "../../checkpoints/survey.js";
 import { groupBy } from "../../chunks.js";
 import { judgeFilters } from "../../policy/holds.js";
@@ -86,7 +87,12 @@ export async function describeThreads(
           retainUntil = null,
         } = current ?? {};
         const summary: ThreadSummary = {
-          ...{ schema, threadId, status: thread.startedAnew ? "live" : record.status, state: known.state },
+          ...{
+            schema,
+            threadId,
+            status: statusOf(record.status, facts !== undefined, thread.startedAnew, layout),
+            state: known.state,
+          },
           firstActivity: earliest(parts.flatMap((part) => part.firstActivity ?? [])),
           lastActivity: latest(parts.flatMap((part) => part.lastActivity ?? [])),
           ...{ labels, owners, unread, metadata: facts ? thread.newest : (current?.metadata ?? {}) },
@@ -98,4 +104,10 @@ export async function describeThreads(
     },
     { snapshot: true },
   );
+}
+
+/** The catalog's status may be behind what the application has done with the rows. */
+function statusOf(recorded: ThreadStatus, hasRows: boolean, startedAnew: boolean, layout: Layout | null): ThreadStatus {
+  if (hasRows) return startedAnew ? "live" : recorded;
+  return layout && (recorded === "live" || recorded === "trimmed") ? "forgotten" : recorded;
 }

@@ -4,7 +4,8 @@ import { measureThreads, type ThreadSize } from "../../checkpoints/measure.js";
 import { type ScanOptions, scansLater, scanThreadIds } from "../../checkpoints/scan.js";
 import { chunksOf } from "../../chunks.js";
 import type { Database } from "../../db/database.js";
-import { type Judged, type Judging, judgeThreads } from "../rules/judge.js";
+import { decision } from "../../policy/decide.js";
+import { type Judged, type Judging, judgeThreads, judgeTrims } from "../rules/judge.js";
 
 /** Which threads to look at. */
 export interface Scope {
@@ -26,6 +27,8 @@ export interface Candidate extends Judged {
   schema: string;
   /** Measured only for the threads that are to go. */
   size?: ThreadSize | undefined;
+  /** What would leave Postgres. Measured for a plan, and where a thread is taken for its history alone. */
+  freed?: ThreadSize | undefined;
 }
 
 const PAGE = 1000;
@@ -64,9 +67,20 @@ function judgePage(db: Database, layout: Layout, ids: string[], judging: Judging
   return db.transaction(
     async (tx) => {
       const judged = await judgeThreads(tx, layout, ids, judging);
+      const trims = await judgeTrims(
+        tx,
+        layout,
+        judged.filter(({ onlyTrim }) => judging.measureFreed || (onlyTrim && judging.mode !== "trim")),
+      );
       const going = judged.filter(({ decision }) => decision.action === "archive").map(({ facts }) => facts.threadId);
       const sizes = going.length > 0 ? await measureThreads(tx, layout, going) : undefined;
-      return judged.map((thread) => ({ ...thread, schema: layout.schema, size: sizes?.get(thread.facts.threadId) }));
+      return judged.map((thread) => {
+        const [size, trim] = [sizes?.get(thread.facts.threadId), trims.get(thread.facts.threadId)];
+        const candidate = { ...thread, schema: layout.schema, size };
+        if (trim && "reason" in trim)
+          return { ...candidate, decision: decision("untrimmable", `${thread.facts.state}, but ${trim.reason}`) };
+        return { ...candidate, freed: trim ? trim.removed : size };
+      });
     },
     { snapshot: true },
   );

@@ -9,6 +9,12 @@ export interface SweepReport extends Shortfall, HealReport {
   archived: number;
   /** Of those archived, the ones whose earlier archive was still right. */
   reused: number;
+  /** Of those archived, the ones whose newest state stayed in Postgres. */
+  trimmed: number;
+  /** Of `sourceBytes`, what left Postgres. */
+  freedBytes: number;
+  /** Chats that the application had deleted since they were archived, and that are now forgotten. */
+  forgotten: number;
   /** Threads that the policy did not choose. */
   kept: number;
   /** Held threads that had changed, and were copied again. */
@@ -34,6 +40,7 @@ export function emptyReport(mode: Mode): SweepReport {
     archived: 0,
     ...noShortfall(),
     ...{ reused: 0, kept: 0, heldCopies: 0, rows: 0, sourceBytes: 0, storedBytes: 0, leftovers: 0 },
+    ...{ trimmed: 0, freedBytes: 0, forgotten: 0 },
     ...noHealing(),
     ...{ seconds: 0, backedOffSeconds: 0, stopped: null, error: null, disk: null },
   };
@@ -46,6 +53,8 @@ export function addOutcome(report: SweepReport, schema: string, outcome: Outcome
   }
   report.archived++;
   report.reused += Number(outcome.reused);
+  report.trimmed += Number(outcome.trimmed);
+  report.freedBytes += outcome.freedBytes;
   report.rows += outcome.rows;
   report.sourceBytes += outcome.sourceBytes;
   report.storedBytes += outcome.storedBytes;

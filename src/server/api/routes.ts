@@ -199,7 +199,13 @@ export const ROUTES = {
     rule: "forget",
     summary: "The user deleted this chat: archive it now, and never restore it unasked",
     query: ofThread,
-    body: ofThread.extend({ case: justification.case }),
+    body: ofThread.extend({
+      case: justification.case,
+      hide: z
+        .boolean()
+        .optional()
+        .describe("Succeed under a hold or a pause too. The default for a caller who may not see holds."),
+    }),
     response: threads.forgotten,
   },
   verify: {

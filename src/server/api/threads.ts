@@ -135,10 +135,19 @@ export const recall = z.object({
     .enum(["live", "restored", "forgotten"])
     .describe("`live`: live or new, and nothing was done. `restored`: read again. `forgotten`: it stays away."),
   epoch: count.describe("A reading stands only if this is what it was before the reading. 0 for a thread never moved."),
+  hidden: z
+    .boolean()
+    .optional()
+    .describe("The rows are a deleted chat's, and a pause keeps them: give the user nothing."),
 });
 export type Recall = z.infer<typeof recall>;
 
-export const forgotten = z.object({ schema: z.string(), threadId: z.string(), generation: count.nullable() });
+export const forgotten = z.object({
+  schema: z.string(),
+  threadId: z.string(),
+  generation: count.nullable(),
+  hidden: z.boolean().optional().describe("A pause keeps its rows in Postgres for now."),
+});
 
 export const verification = z.object({
   checked: count,

@@ -7,7 +7,7 @@ import { bySchema, nameKey } from "../../operations/selection/ids.js";
 import type { Selection } from "../../operations/selection/select.js";
 import { verify } from "../../operations/verify.js";
 import { parseWhere } from "../../settings/where.js";
-import { requirePermission } from "../access/gate.js";
+import { may, requirePermission } from "../access/gate.js";
 import { text } from "../api/common.js";
 import { fromCursor, toCursor } from "../input.js";
 import { jsonReply } from "../replies.js";
@@ -52,7 +52,8 @@ export const threadHandlers = {
   replay: ({ context, recordings, id, query }) => recordings.replay(context, id, query.generation),
   replayStep: ({ context, recordings, id, query }) => recordings.step(context, id, query),
   recall: ({ context, recaller, id, body }) => recaller.recall(context, id, body),
-  forget: ({ context, id }) => forget(context, id),
+  forget: ({ context, caller, id, body }) =>
+    forget(context, id, context.settings.schema, { hide: body.hide ?? !may(caller, "view") }),
   verify: ({ context, id }) => verify(context, { threadIds: [id] }),
 
   async restore({ context, board, caller, id, query, body, request }) {

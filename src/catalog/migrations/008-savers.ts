@@ -1,0 +1,235 @@
+export const savers: string = `
+-- live_threads says when a wrapper last wrote.
+drop table coldthread.savers;
+
+-- An erasure that stands for a user's deletion must not take the next chat under the same id.
+alter table coldthread.erasure_requests add while_forgotten boolean;
+
+create function coldthread.checkpoint_time(id text) returns timestamptz language sql stable parallel safe
+  set search_path = pg_catalog, pg_temp
+  as $$ select case when id ~* '^[0-9a-f]{8}-[0-9a-f]{4}-6[0-9a-f]{3}-' then timestamptz 'epoch' + interval '1 ms'
+    * (('x0' || substr(id, 1, 8) || substr(id, 10, 4) || substr(id, 16, 3))::bit(64)::bigint / 10000 - 12219292800000) end $$;
+
+-- The type of a schema's thread ids, and whether its checkpoints name their parents. Nulls unless it has the table.
+-- Callers read that table with their owner's rights, so it must be no view, and its ids of no type that runs code.
+create function coldthread.checkpoint_table(in_schema text, out relation oid, out id_type text, out linked boolean)
+  language plpgsql stable set search_path = pg_catalog, pg_temp as $$
+begin
+  select c.oid, case a.atttypid when 'uuid'::regtype then 'uuid' else 'text' end,
+      exists (select from pg_attribute where attrelid = c.oid and attname = 'parent_checkpoint_id')
+    into relation, id_type, linked
+    from pg_class c join pg_namespace n on n.oid = c.relnamespace join pg_attribute a on a.attrelid = c.oid
+    where nspname = in_schema::name and relname = 'checkpoints' and relkind in ('r', 'p') and attname = 'thread_id'
+      and a.atttypid in ('uuid'::regtype, 'text'::regtype, 'varchar'::regtype);
+end $$;
+
+-- Whether the thread has a checkpoint that starts a conversation, in any root namespace, and is newer than this one.
+create function coldthread.starts_after(in_schema text, id text, checkpoint text) returns boolean
+  language plpgsql volatile set search_path = pg_catalog, pg_temp as $$
+declare
+  shape record := coldthread.checkpoint_table(in_schema);
+  found_start boolean;
+begin
+  if shape.relation is null then return false; end if;
+  execute format('select exists (select from %I.checkpoints where thread_id = $1::%s
+        and (checkpoint_ns = '''' or metadata::jsonb->''parents'' = ''{}'' and metadata::jsonb->>''source'' in (''input'', ''loop''))
+        and %s)', in_schema, shape.id_type,
+      case when shape.linked then 'parent_checkpoint_id is null and checkpoint_id::text collate "C" > $2'
+        else 'checkpoint::jsonb->>''id'' is distinct from $2' end)
+    into found_start using id, checkpoint;
+  return found_start;
+end $$;
+
+create or replace function coldthread.started_anew(in_schema text, id text) returns boolean
+  language plpgsql volatile set search_path = pg_catalog, pg_temp as $$
+declare
+  head text;
+begin
+  select coalesce(a.head_checkpoint_id, '') into head
+    from coldthread.threads t join coldthread.archives a using (schema_name, thread_id, generation)
+    where t.schema_name = in_schema and t.thread_id = id
+      -- Writes and a subgraph's rows can land before their conversation's first checkpoint. Alone they are no earlier one.
+      and (t.status = 'forgotten' or a.needs_parent
+        or case when (a.row_counts->>'checkpoints')::bigint > 0 then a.head_checkpoint_id is not null
+          else (a.row_counts->>'checkpoint_blobs')::bigint > 0 end);
+  return head is not null and coldthread.starts_after(in_schema, id, head);
+end $$;
+
+-- Whether a row that names this checkpoint carries on a conversation that has been erased.
+create function coldthread.continues_erased(in_schema text, id text, checkpoint text) returns boolean
+  language plpgsql volatile set search_path = pg_catalog, pg_temp as $$
+declare
+  ended timestamptz;
+begin
+  select last_activity into ended from coldthread.tombstones where thread_digest = (
+    select encode(sha256(salt || convert_to(in_schema, 'UTF8') || decode('00', 'hex') || convert_to(id, 'UTF8')), 'hex')
+    from coldthread.control);
+  if ended is null then return false; end if;
+  return coalesce(coldthread.checkpoint_time(checkpoint) <= ended, false)
+    and not exists (select from coldthread.threads where schema_name = in_schema and thread_id = id);
+end $$;
+
+-- All that a wrapper asks of coldthread for a live or a new thread. docs/returning-users.md has the two JSON objects.
+create function coldthread.saver_call(in_schema text, given_id text, call jsonb) returns jsonb
+  language plpgsql volatile security definer set search_path = pg_catalog, pg_temp set row_security = off as $$
+declare
+  shape record := coldthread.checkpoint_table(in_schema);
+  id text := given_id;
+  needs text := call->>'needs';
+  own text := call->>'own';
+  origin text := call->>'write';
+  status text;
+  epoch int;
+  bound boolean;
+  keys text[];
+  next text := 'ok';
+  oldest text;
+  has_head boolean;
+  noted jsonb;
+  kept jsonb;
+  fresh jsonb;
+begin
+  if not has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user::text), shape.relation, 'insert') then
+    raise exception using errcode = 'insufficient_privilege',
+      message = format('coldthread: this role may not write the checkpoints of schema %s', to_json(in_schema));
+  end if;
+  -- An older snapshot could miss an archive that committed just before the lock.
+  if current_setting('transaction_isolation') in ('repeatable read', 'serializable') then return '{"next": "isolation"}'; end if;
+  if shape.id_type = 'uuid' then id := given_id::uuid::text; end if;
+  if not pg_try_advisory_xact_lock_shared(coldthread.thread_lock_key(in_schema, id)) then return '{"next": "busy"}'; end if;
+
+  select t.status, coalesce(t.epoch, 0), c.store_id is not null and not c.rebuilding, c.label_keys into status, epoch, bound, keys
+    from coldthread.control c left join coldthread.threads t on t.schema_name = in_schema and t.thread_id = id;
+  if status in ('archived', 'forgotten') then
+    if not coldthread.started_anew(in_schema, id) then next := status; end if;
+  elsif status = 'trimmed' and shape.linked and (needs is not null or call->'history' = 'true') then
+    execute format('select (select checkpoint_id::text from %1$I.checkpoints c where thread_id = $1::%2$s and checkpoint_ns = $2
+        order by c.checkpoint_id limit 1)', in_schema, shape.id_type)
+      into oldest using id, coalesce(call->>'namespace', '');
+    -- The oldest checkpoint lost its parent to the trim itself, which kept all that it needs.
+    if oldest is not null and (call->'history' = 'true' or needs collate "C" < oldest and own is distinct from oldest) then
+      -- Without the archive's head these rows are a new chat, or what the application has pruned itself.
+      execute format('select exists (select from %I.checkpoints where thread_id = $1::%s and checkpoint_id::text = $2)',
+          in_schema, shape.id_type)
+        into has_head using id, (select head_checkpoint_id from coldthread.threads
+          join coldthread.archives using (schema_name, thread_id, generation) where schema_name = in_schema and thread_id = id);
+      if has_head then next := 'trimmed'; end if;
+    end if;
+  elsif status is null and needs is not null and (origin is not null or own is not null)
+      and coldthread.continues_erased(in_schema, id, needs)
+      and not (shape.linked and coldthread.starts_after(in_schema, id, '')) then
+    next := 'erased';
+    -- The wrapper now deletes the rows and ends the run, so the erasure need wait no longer.
+    update coldthread.tombstones set last_activity = greatest(last_activity, least(coldthread.checkpoint_time(own), now() + interval '1 min')),
+        watch_until = case when origin is null then watch_until end
+      where thread_digest = coldthread.thread_digest(in_schema, id);
+  end if;
+
+  if origin is not null and next <> 'erased' then
+    select labels into noted from coldthread.live_threads where schema_name = in_schema and thread_id = id;
+    kept := coalesce(noted, '[]');
+    -- What was noted before a conversation's first checkpoint is about one that is gone.
+    if needs is null and coalesce(call->>'namespace', '') = '' and kept <> '[]' then
+      select coalesce(jsonb_agg(label), '[]') into kept from jsonb_array_elements(kept) label where label->>'first' collate "C" >= own;
+    end if;
+    select jsonb_agg(label || jsonb_build_object('origin', origin, 'first', coalesce(own, needs, ''))) into fresh
+      from (select jsonb_build_object('key', pair->>0, 'value', pair->>1) as label from jsonb_array_elements(call->'labels') pair) given
+      where not kept @> jsonb_build_array(label || case when origin = 'input' then '{"origin": "input"}' else '{}' end::jsonb);
+    if fresh is not null or own is not null then
+      -- Losing the mark alone in a crash only keeps the thread's newest state in Postgres, so it need not wait for the disk.
+      if fresh is null and call->'alone' = 'true' then perform set_config('synchronous_commit', 'off', true); end if;
+      insert into coldthread.live_threads as t values (in_schema, id, kept || coalesce(fresh, '[]'), own)
+        on conflict (schema_name, thread_id) do update set written_at = now(),
+          wrapped_checkpoint_id = greatest(t.wrapped_checkpoint_id, own collate "C"),
+          labels = case when t.labels = noted then kept else t.labels end || coalesce(fresh, '[]');
+    end if;
+  end if;
+  return jsonb_build_object('next', next, 'epoch', epoch, 'bound', bound, 'keys', keys, 'threadId', id);
+end $$;
+revoke execute on function coldthread.saver_call from public;
+
+-- Whether a hold covers the thread, or may: it has no value for a key of a filter, and nothing else rules the filter out.
+create function coldthread.may_be_held(in_schema text, thread text) returns boolean
+  language plpgsql volatile set search_path = pg_catalog, pg_temp as $$
+declare
+  shape record;
+  wanted jsonb;
+  condition record;
+  known text[];
+  possible boolean;
+begin
+  if exists (select from coldthread.holds where schema_name = in_schema and thread_id = thread and released_at is null) then
+    return true;
+  end if;
+  for wanted in select filter from coldthread.holds
+    where thread_id is null and released_at is null and coldthread.matches_pattern(schema_name, in_schema)
+  loop
+    shape := coldthread.checkpoint_table(in_schema);
+    possible := true;
+    for condition in select key, btrim(value) as value from jsonb_each_text(wanted) loop
+      execute format('select array(select btrim(value) from (
+          select metadata::jsonb->>$3 as value from %I.checkpoints where thread_id = $2::%s
+          union select label->>''value'' from coldthread.live_threads, jsonb_array_elements(labels) label
+            where schema_name = $1 and thread_id = $2 and label->>''key'' = $3
+          union select jsonb_array_elements_text(labels->$3) from coldthread.archives where schema_name = $1 and thread_id = $2
+        ) labels where btrim(value) <> '''')', in_schema, shape.id_type)
+        into known using in_schema, thread, condition.key;
+      possible := possible and (known = '{}' or condition.value = any(known));
+    end loop;
+    if possible then return true; end if;
+  end loop;
+  return false;
+end $$;
+create index holds_filters on coldthread.holds (placed_at) where thread_id is null;
+
+-- The trigger. Its arguments are the schema, since a partition may lie in another, and the column by which a row names
+-- an earlier checkpoint. It is volatile so that a lookup takes a new snapshot once the lock is held, and runs as its
+-- owner so that the application needs no rights here.
+create or replace function coldthread.guard() returns trigger
+  language plpgsql volatile security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  in_schema text := tg_argv[0];
+  id text;
+  named text;
+  checked text;
+begin
+  if current_setting('coldthread.restoring', true) = 'on' then return coalesce(new, old); end if;
+  if tg_op = 'DELETE' then
+    id := old.thread_id::text;
+    -- Once for each thread: its labels are in rows that this very statement is deleting.
+    checked := concat(in_schema, '/', md5(id));
+    if current_setting('coldthread.may_delete', true) is distinct from checked then
+      if coldthread.may_be_held(in_schema, id) then
+        -- An application may show this to its user, who must not learn of a hold.
+        raise exception using errcode = 'CT004', message = format(
+          'coldthread: thread %s in schema %s cannot be deleted now. A wrapped saver''s deleteThread hides it instead.',
+          to_json(id), to_json(in_schema));
+      end if;
+      perform set_config('coldthread.may_delete', checked, true);
+    end if;
+    return old;
+  end if;
+
+  id := new.thread_id::text;
+  if current_setting('transaction_isolation') in ('repeatable read', 'serializable') then
+    raise exception using errcode = 'CT002', message = format(
+      'coldthread: a %s transaction cannot see whether a thread is archived. Write checkpoints at READ COMMITTED, or run \`coldthread guard off\`.',
+      upper(current_setting('transaction_isolation')));
+  end if;
+  perform pg_advisory_xact_lock_shared(coldthread.thread_lock_key(in_schema, id));
+  if tg_argv[1] = 'parent_checkpoint_id' then named := new.parent_checkpoint_id::text;
+  elsif tg_argv[1] = 'checkpoint_id' then named := new.checkpoint_id::text;
+  end if;
+  if named is not null and coldthread.continues_erased(in_schema, id, named) then
+    raise exception using errcode = 'CT003', message = format(
+      'coldthread: thread %s in schema %s was erased while this run was in flight.', to_json(id), to_json(in_schema));
+  end if;
+  perform from coldthread.threads where schema_name = in_schema and thread_id = id and status = 'archived';
+  if not found then return new; end if;
+  if coldthread.started_anew(in_schema, id) then return new; end if;
+  -- The advice is in the message because many drivers drop the hint.
+  raise exception using errcode = 'CT001', message = format(
+    'coldthread: thread %s in schema %s is archived. Run \`coldthread restore ID\` with this id, then start the turn again.',
+    to_json(id), to_json(in_schema));
+end $$;
+`;

@@ -1,0 +1,50 @@
+import type { RunStatements, SaverAnswer, SaverCall } from "../catalog/savers.js";
+import { callForSaver } from "../catalog/savers.js";
+import { sqlState } from "../db/postgres-errors.js";
+import { UnavailableError, UsageError } from "../errors.js";
+import type { Settings } from "../settings/settings.js";
+import { sleep } from "../sleep.js";
+import { quoted } from "../text.js";
+
+const NO_CATALOG = { next: "ok", epoch: 0, bound: false, keys: [] } satisfies Partial<SaverAnswer>;
+/** No such schema or function, or no right to it. */
+const NOT_SET_UP = ["3F000", "42883", "42501"];
+const LONGEST_PAUSE = 200;
+
+/** Tells the catalog of each call of a saver, on the saver's own connection, and returns what the wrapper must do next. */
+export class CatalogCaller {
+  constructor(
+    private readonly run: RunStatements,
+    private readonly settings: Pick<Settings, "schema" | "limits">,
+    /** Makes the catalog, upgrades it or grants its use, as far as it can. Returns whether there is one. */
+    private readonly setUp: () => Promise<boolean>,
+  ) {}
+
+  /** Waits out an archive or a restore in progress, holding no connection meanwhile. */
+  async call(threadId: string, call: SaverCall): Promise<SaverAnswer> {
+    const deadline = performance.now() + this.settings.limits.statementTimeout;
+    for (let wait = 2; ; wait = Math.min(2 * wait, LONGEST_PAUSE)) {
+      const answer = await this.tryCall(threadId, call);
+      if (answer) return answer;
+      if (performance.now() > deadline) {
+        throw new UnavailableError(`Another process is still archiving or restoring thread ${quoted(threadId)}`, {
+          hint: "Try again.",
+        });
+      }
+      await sleep(wait);
+    }
+  }
+
+  private async tryCall(threadId: string, call: SaverCall, afterSetUp = false): Promise<SaverAnswer | null> {
+    try {
+      return await callForSaver(this.run, this.settings.schema, threadId, call);
+    } catch (cause) {
+      if (!NOT_SET_UP.includes(sqlState(cause) ?? Object(cause).code)) throw cause;
+      if (!afterSetUp) return (await this.setUp()) ? this.tryCall(threadId, call, true) : { ...NO_CATALOG, threadId };
+      throw new UsageError("The saver's role may not call coldthread.saver_call", {
+        hint: "Have the catalog's owner run `coldthread init`, or an administrator the output of `coldthread init --print-sql`.",
+        cause,
+      });
+    }
+  }
+}

@@ -1,0 +1,56 @@
+import { HumanMessage } from "@langchain/core/messages";
+import { Command } from "@langchain/langgraph";
+import { archive, type Context, init, type Selection, type SettingsInput, threads } from "../../src/index.js";
+import { wrap } from "../langgraph/support.js";
+import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
+import { openSaver, supportAgent } from "../support/conversations.js";
+import { createDatabase } from "../support/postgres.js";
+
+/** A site with the default removal. `app(schema)` is wrapped, and passes its labels as LangGraph's docs do. */
+export async function site(settings: SettingsInput = {}, env = process.env) {
+  const db = await createDatabase();
+  const context = testContext(db, { ...settings, policy: { remove: "auto", ...settings.policy } }, env);
+  const app = async (schema = "public") => {
+    const saver = await openSaver(db, schema);
+    await init(context);
+    const wrapped = wrap(saver, context, { retention: settings.retention }, env);
+    const talkTo = (agent: ReturnType<typeof supportAgent>) => {
+      const run = (input: unknown, thread_id: string, labels: object) =>
+        agent.graph.invoke(input, { configurable: { thread_id, ...labels } });
+      return {
+        ...agent,
+        say: (id: string, text: string, labels = {}) => run({ messages: [new HumanMessage(text)] }, id, labels),
+        answer: (id: string, resume: string, labels = {}) => run(new Command({ resume }), id, labels),
+      };
+    };
+    return { ...talkTo(supportAgent(wrapped)), saver, wrapped, bare: talkTo(supportAgent(saver)) };
+  };
+  return { db, context, app };
+}
+
+export const sweep = (context: Context, ...threadIds: string[]) =>
+  archive(context, { ...EVERYTHING, threadIds: threadIds.length > 0 ? threadIds : undefined });
+export const trim = (context: Context, ...threadIds: string[]) =>
+  archive(context, { ...EVERYTHING, mode: "trim", threadIds });
+
+export async function names(context: Context, selection: Selection = {}) {
+  return (await collect(threads(context, selection)))
+    .map(({ schema, threadId }) => (schema === "public" ? threadId : `${schema}/${threadId}`))
+    .sort();
+}
+
+export async function thread(context: Context, threadId: string) {
+  return (await collect(threads(context, { threadIds: [threadId] })))[0];
+}
+
+export const ALICE = { user_id: "alice" };
+export const BOB = { user_id: "bob" };
+
+/** A promise that a test resolves. */
+export function gate() {
+  let open = () => {};
+  const opened = new Promise<void>((resolve) => {
+    open = resolve;
+  });
+  return { open, opened };
+}
