@@ -91,7 +91,10 @@ class HoldGroups {
     const key = keyOf(hold);
     const group = this.groups.get(key) ?? {
       ...{ case: hold.case, reason, placedBy, placedAt, filter, own: isOn(hold, this.where) },
-      schemas: this.filters.filter((each) => keyOf(each) === key).map(({ schema }) => schema),
+      schemas: this.filters
+        .filter((each) => keyOf(each) === key)
+        .map(({ schema }) => schema)
+        .sort(),
       ...{ threads: 0, named: [] },
     };
     this.groups.set(key, group);

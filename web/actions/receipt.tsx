@@ -58,9 +58,10 @@ export function ErasureView({ erasure }: { erasure: Erasure }): JSX.Element {
           ]}
         />
       </div>
+      {!dryRun && <DownloadReceipt name={id?.slice(0, 8)} content={erasure} />}
       {where && unlabelled > 0 && (
         <Notice tone="warn" title={describeUnlabelled(unlabelled, where)}>
-          <p>This erasure leaves them, though any of them may be this person's.</p>
+          <p>An erasure by label leaves such a thread, though it may be this person's.</p>
         </Notice>
       )}
       <ThreadReceipts receipts={receipts} />
@@ -80,7 +81,6 @@ export function ErasureView({ erasure }: { erasure: Erasure }): JSX.Element {
         {(note) => <Name text={plainly(note)} />}
       </Some>
       <Unreached receipts={receipts} />
-      {!dryRun && <DownloadReceipt name={id?.slice(0, 8)} content={erasure} />}
     </>
   );
 }

@@ -73,15 +73,11 @@ function Found({ selection }: { selection: PersonSelection }): JSX.Element {
   return (
     <>
       <Loaded load={person} what="this person's threads">
-        {(loaded) => (
-          <>
-            <Summary selection={selection} person={loaded} />
-            {loaded.holds.length > 0 && <Holds holds={loaded.holds} />}
-            <Threads selection={selection} person={loaded} />
-          </>
-        )}
+        {(loaded) => <Summary selection={selection} person={loaded} />}
       </Loaded>
       {hasReceipts && <Receipts selection={selection} />}
+      {person.data && person.data.holds.length > 0 && <Holds holds={person.data.holds} />}
+      {person.data && <Threads selection={selection} person={person.data} />}
     </>
   );
 }
@@ -98,7 +94,11 @@ function Summary({ selection, person: { threads, owned, held, unlabelled, holds 
     describePeriod(selection) ? `active ${describePeriod(selection)}` : "of any date",
     schemas.length > 1 && `in ${selection.schema ?? "every schema"}`,
   ];
-  const future = holds.some(({ own }) => own) ? "Future threads are held too" : "No hold is on this person as such";
+  const heldIn = [...new Set(holds.flatMap((hold) => (hold.own ? hold.schemas : [])))].sort();
+  const future =
+    heldIn.length === 0
+      ? "No hold on this person covers future threads"
+      : `Future threads are held too${schemas.length > 1 ? `, in ${heldIn.join(", ")}` : ""}`;
   return (
     <>
       <header class="page-head person-head">
@@ -120,16 +120,16 @@ function Summary({ selection, person: { threads, owned, held, unlabelled, holds 
         </div>
       </header>
       <dl class="figures">
-        <Figure label="Their own" value={counted(owned, "thread")}>
-          Holds, exports and erasures cover these
+        <Figure label="Their own threads" value={count(owned)}>
+          Held, exported and erased from here
         </Figure>
-        <Figure label="Took part in" value={counted(threads - owned, "thread")}>
+        <Figure label="Took part in" value={count(threads - owned)}>
           Held and exported, but left by an erasure
         </Figure>
-        <Figure label="On hold" value={counted(held, "thread")}>
-          {future}
+        <Figure label="On hold" value={count(held)}>
+          <Name text={future} />
         </Figure>
-        <Figure label="Could not be judged" value={counted(unlabelled, "thread")}>
+        <Figure label="Could not be judged" value={count(unlabelled)}>
           {unlabelled > 0 ? "For want of this label" : "Every thread has this label"}
         </Figure>
       </dl>
@@ -166,7 +166,12 @@ function Holds({ holds }: { holds: PersonHold[] }): JSX.Element {
       title: "Action",
       kind: "action",
       // Another filter protects other people too, so it is not released from this person's page.
-      cell: (hold) => (hold.own || !hold.filter) && <ActionButton action={releasePerson(hold)} look="small" />,
+      cell: (hold) =>
+        hold.own || !hold.filter ? (
+          <ActionButton action={releasePerson(hold)} look="small" />
+        ) : (
+          <span class="muted fine">Released under Holds</span>
+        ),
     },
   ];
   return (
@@ -214,7 +219,7 @@ function Threads({ selection, person: { items, threads } }: Props): JSX.Element 
       {threads > 0 ? (
         <SchemaTable label="Threads" columns={columns} rows={rows} />
       ) : (
-        <Empty icon="search" title="No thread has this label">
+        <Empty icon="search" title="No thread was found">
           The value must match in letter case too{describePeriod(selection) && ", and only the period was looked at"}.
         </Empty>
       )}

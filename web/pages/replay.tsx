@@ -60,7 +60,7 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
       </header>
       <div class="thread-bar">
         <Switch label="View" choices={VIEWS} value={view} onChange={setView} />
-        <div class="about">
+        <div class="thread-summary">
           <p class="muted">{thread && summaryOf(thread)}</p>
           {thread && <Labels thread={thread} />}
         </div>

@@ -71,14 +71,14 @@ export function Unlabelled({ count, where }: { count: number | null | undefined;
   return (
     <Notice tone="warn" title={describeUnlabelled(count, where)}>
       <p>
-        Any of them may be this person's, but no list, hold, export or erasure by label includes them.{" "}
+        Such a thread may be this person's, but no list, hold, export or erasure by label includes it.{" "}
         {may("read") && (
           <>
             <a href={href("threads", { by: "text" })}>Search the conversations</a> for the person's name or number, and
             handle what you find one by one.{" "}
           </>
         )}
-        Labelling them puts this right.
+        Labelling the threads puts this right.
       </p>
       <details class="fine">
         <summary>For whoever runs coldthread</summary>
