@@ -4,7 +4,7 @@
 
 store: s3://example-archive/tenants
 
-schemas: [public, tenants_eu, tenants_us]
+schemas: [public, "tenants_*"]
 
 policy:
   finished: 14d

@@ -30,6 +30,10 @@ schedule:
   stopAfter: 2h
 
 index: [user_id, case_id]
+labels:
+  table: { name: thread_meta, columns: { user_id: customer_id, case_id: case_id } }
+erasure:
+  tables: [{ name: thread_meta }]
 
 s3:
   serverSideEncryption: aws:kms

@@ -14,7 +14,10 @@ schedule:
   timezone: Asia/Kolkata
   stopAfter: 3h
 
-index: [user_id]
+labels:
+  idPattern: "{user_id}:*" # thread ids such as u42:1f0c2a
+erasure:
+  store: [[memories, "{user_id}"]]
 
 afterSweep:
   vacuum: true

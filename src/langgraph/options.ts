@@ -25,7 +25,9 @@ export function settingsFor(schema: string, options: RehydratingOptions): Settin
   }
   // Better now than when the first user comes back.
   if (!settings.store) {
-    throw new UsageError("No store is set", { hint: "Set COLDTHREAD_STORE to s3://bucket/prefix or file:///folder." });
+    throw new UsageError("No store is set", {
+      hint: "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.",
+    });
   }
   return { ...settings, schema, schemas: [schema] };
 }

@@ -76,7 +76,7 @@ export function createContext(given: Settings, options: ContextOptions = {}): Co
     async store() {
       if (!settings.store) {
         throw new UsageError("No store is set", {
-          hint: "Set COLDTHREAD_STORE to s3://bucket/prefix or file:///folder.",
+          hint: "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.",
         });
       }
       opened ??= openStore(settings.store, settings.s3, options.env);

@@ -34,7 +34,10 @@ export async function doctor(settings: Settings, env: NodeJS.ProcessEnv = proces
       checkDatabase(() => (opened.context = createContext(settings, { connectTimeout: PATIENCE }))),
       check("store", async () => {
         if (!settings.store)
-          return failure("No store is set", "Set COLDTHREAD_STORE to s3://bucket/prefix or file:///folder.");
+          return failure(
+            "No store is set",
+            "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.",
+          );
         const requestTimeout = Math.min(settings.s3.requestTimeout, PATIENCE);
         opened.store = await openStore(settings.store, { ...settings.s3, requestTimeout, attempts: 2 }, env);
         return probeStore(opened.store);

@@ -246,7 +246,7 @@ describe("what ships", () => {
       policy: { table: { name: "thread_meta", states: { awaiting_human: "waiting" } } },
       retention: { keep: 2557 * DAY, objectLock: "off", thenDelete: false },
     });
-    expect(example("many-tenants").schemas).toHaveLength(3);
+    expect(example("many-tenants").schemas).toEqual(["public", "tenants_*"]);
     expect(example("many-tenants").policy.rules[1]).toMatchObject({ match: { metadata: { tenant: "acme" } } });
   });
 
