@@ -63,6 +63,8 @@ export async function planErasure(context: Context, selection: Selection, salt: 
     ...{ participated, unlabelled, tables, erasesStore: !isEmpty(plan) },
     longTermStore: { outcome: isEmpty(plan) ? "left" : "failed", items: 0, vectors: 0, notes: plan.notes },
     ...earlier,
+    // What an unfinished request leaves may have changed since it was first made.
+    ...(!settled && { participated, unlabelled, tables }),
     ...{ preview, outcome: "failed", threads: [...(earlier?.threads ?? []), ...added] },
   };
   return { record, threads, plan, isRetry: earlier !== undefined };
