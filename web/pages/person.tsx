@@ -120,11 +120,11 @@ function Summary({ selection, person: { threads, owned, held, unlabelled, holds 
         </div>
       </header>
       <dl class="figures">
-        <Figure label="Their own threads" value={count(owned)}>
-          Held, exported and erased from here
+        <Figure label="Own threads" value={count(owned)}>
+          Every action here covers these
         </Figure>
         <Figure label="Took part in" value={count(threads - owned)}>
-          Held and exported, but left by an erasure
+          An erasure leaves these; holds and exports cover them
         </Figure>
         <Figure label="On hold" value={count(held)}>
           <Name text={future} />
