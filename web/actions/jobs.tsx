@@ -66,7 +66,7 @@ export const SWEEP: Action = {
   needs: "operate",
   title: "Sweep now",
   about:
-    "Archives every thread that is due under the policy, checks each archive, and only then deletes the thread from the live database. Threads on hold stay.",
+    "Archives every thread that is due under the policy, checks each archive, and only then deletes from the live database. The Plan page says which threads go whole, and which keep their newest state. Threads on hold stay.",
   confirm: "Start the sweep",
   run: async (attempt) => follow(await call("sweep", { body: attempt.grounds }), attempt),
 };

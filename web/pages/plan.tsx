@@ -11,6 +11,7 @@ import { count, moment } from "../format.js";
 import { go } from "../route.js";
 import { Paged } from "../ui/loaded.js";
 import { Card, Empty, Figure, Notice, PageHead, Switch } from "../ui/parts.js";
+import { describeRemoval, FreesTheRest, freedOf } from "../ui/removal.js";
 import type { Column } from "../ui/table.js";
 import { Name, Trouble, When } from "../ui/text.js";
 import { ReplayLink, SchemaTable } from "../ui/threads.js";
@@ -28,6 +29,8 @@ const CAUSES: Record<string, string> = {
   "no-time": "of unknown age",
   resting: "recently restored",
   held: "on hold",
+  trimmed: "already down to their newest state",
+  untrimmable: "due, with no history that can go safely",
 };
 
 const COLUMNS: Column<PlannedThread>[] = [
@@ -38,7 +41,15 @@ const COLUMNS: Column<PlannedThread>[] = [
     cell: ({ reason }) => <Name text={planReason(reason)} />,
   },
   { title: "Last active", cell: ({ lastActivity }) => <When time={lastActivity} /> },
-  { title: "Size", kind: "number", cell: ({ bytes }) => bytes !== null && formatSize(bytes) },
+];
+
+const REMOVAL_COLUMNS: Column<PlannedThread>[] = [
+  { title: "Leaves Postgres", cell: ({ remove }) => (remove === "whole" ? "The whole thread" : "Only its history") },
+  {
+    title: "Frees",
+    kind: "number",
+    cell: ({ freedDiskBytes, diskBytes }) => freedOf(freedDiskBytes ?? 0, diskBytes ?? 0),
+  },
 ];
 
 export function Plan({ query }: { query: URLSearchParams }): JSX.Element {
@@ -59,7 +70,11 @@ export function Plan({ query }: { query: URLSearchParams }): JSX.Element {
         <Paged load={pages} what="the plan" empty={empty}>
           {(plan) => (
             <>
-              <SchemaTable label="Planned threads" columns={COLUMNS} rows={plan.items} />
+              <SchemaTable
+                label="Planned threads"
+                columns={action === "archive" ? [...COLUMNS, ...REMOVAL_COLUMNS] : COLUMNS}
+                rows={plan.items}
+              />
               {plan.listed < plan[action] && (
                 <p class="muted remark">
                   The first {count(plan.listed)} of {count(plan[action])} are listed.
@@ -75,6 +90,7 @@ export function Plan({ query }: { query: URLSearchParams }): JSX.Element {
 
 function Totals({ plan }: { plan: PlanData }): JSX.Element {
   const kept = Object.entries(plan.causes).filter(([cause, threads]) => cause !== "due" && threads > 0);
+  const partlyStaying = plan.trimmed + (plan.causes.trimmed ?? 0) + (plan.causes.untrimmable ?? 0);
   return (
     <>
       {plan.refusals.map((refusal) => (
@@ -86,15 +102,17 @@ function Totals({ plan }: { plan: PlanData }): JSX.Element {
       ))}
       <dl class="figures">
         <Figure label="Would be archived" value={counted(plan.archive, "thread")}>
-          As of {moment(plan.asOf)}
+          {plan.archive > 0 && `${describeRemoval(plan.archive, plan.trimmed)}. `}As of {moment(plan.asOf)}
         </Figure>
-        <Figure label="Would leave the live database" value={formatSize(plan.bytes)}>
-          Each archive is read back and checked first
+        <Figure label="Would leave the live database" value={formatSize(plan.freedDiskBytes)}>
+          {plan.trimmed > 0 && `Of the ${formatSize(plan.diskBytes)} that they take up. `}Each archive is read back and
+          checked first
         </Figure>
         <Figure label="Would stay" value={counted(plan.keep, "thread")}>
           {kept.map(([cause, threads]) => `${count(threads)} ${CAUSES[cause] ?? cause}`).join(", ")}
         </Figure>
       </dl>
+      {plan.remove === "auto" && partlyStaying > 0 && <FreesTheRest />}
     </>
   );
 }

@@ -9,6 +9,7 @@ import { usePages } from "../api/use-load.js";
 import { capital, count, took } from "../format.js";
 import { Paged } from "../ui/loaded.js";
 import { Badge, Card, Empty, PageHead, type Tone } from "../ui/parts.js";
+import { describeRemoval, FreesTheRest, freedOf } from "../ui/removal.js";
 import { type Column, Table } from "../ui/table.js";
 import { By, Trouble } from "../ui/text.js";
 import { InSchema, ReplayLink } from "../ui/threads.js";
@@ -77,6 +78,11 @@ const RUN_COLUMNS: Column<Run>[] = [
     cell: ({ totals }) =>
       totals?.sourceBytes ? `${formatSize(totals.sourceBytes)} → ${formatSize(totals.storedBytes ?? 0)}` : "",
   },
+  {
+    title: "Freed",
+    kind: "number",
+    cell: ({ totals }) => (totals?.freedBytes ? freedOf(totals.freedBytes, totals.sourceBytes ?? 0) : ""),
+  },
   { title: "Took", kind: "number", cell: ({ startedAt, finishedAt }) => finishedAt && took(startedAt, finishedAt) },
 ];
 
@@ -85,11 +91,16 @@ export function RunBadge({ run }: { run: Run }): JSX.Element {
   return <Badge tone={tone}>{name}</Badge>;
 }
 
+function keptNewestStates({ mode, totals }: Pick<Run, "mode" | "totals">): boolean {
+  return mode === "archive" && Boolean(totals?.trimmed);
+}
+
 export function resultOf({ mode, totals }: Run): string {
   if (!totals) return "";
-  const { archived = 0, skipped = 0, failed = 0 } = totals;
+  const { archived = 0, skipped = 0, failed = 0, trimmed = 0 } = totals;
   const rest = [skipped > 0 && `${count(skipped)} skipped`, failed > 0 && `${count(failed)} failed`];
-  return [`${counted(archived, "thread")} ${DEEDS[mode] ?? mode}`, ...rest].filter(Boolean).join(", ");
+  const how = keptNewestStates({ mode, totals }) ? ` (${describeRemoval(archived, trimmed)})` : "";
+  return [`${counted(archived, "thread")} ${DEEDS[mode] ?? mode}${how}`, ...rest].filter(Boolean).join(", ");
 }
 
 export function Runs(): JSX.Element {
@@ -119,6 +130,7 @@ export function Runs(): JSX.Element {
         </Paged>
       </Card>
       <Card title="Sweeps">
+        {runs.data?.items.some(keptNewestStates) && <FreesTheRest />}
         <Paged load={runs} what="sweeps" empty={noRuns}>
           {({ items }) => <Table label="Sweeps" columns={RUN_COLUMNS} rows={items} />}
         </Paged>

@@ -38,7 +38,11 @@ export const run = z
     finishedAt: time.nullable(),
     outcome: z.enum(["running", "killed", "done", "failed"]),
     totals: z
-      .looseObject({ archived: count, skipped: count, failed: count, sourceBytes: count, storedBytes: count })
+      .looseObject({
+        ...{ archived: count, skipped: count, failed: count, sourceBytes: count, storedBytes: count },
+        trimmed: count.describe("Of those archived, the ones whose newest state stayed in Postgres."),
+        freedBytes: count.describe("Of `sourceBytes`, what left Postgres."),
+      })
       .partial()
       .nullable(),
     error: z.string().nullable(),
@@ -55,7 +59,10 @@ const plannedThread = z.object({
   lastActivity: time.nullable(),
   action: z.enum(["archive", "keep"]),
   reason: z.string(),
+  remove: z.enum(["whole", "history"]).nullable().describe("With `history`, its newest state stays in Postgres."),
   bytes: count.nullable(),
+  diskBytes: count.nullable().describe("What it takes up in Postgres."),
+  freedDiskBytes: count.nullable().describe("Of that, what would leave."),
 });
 export type PlannedThread = z.infer<typeof plannedThread>;
 
@@ -67,6 +74,10 @@ export const plan = page(plannedThread).extend({
   keep: count,
   rows: count,
   bytes: count,
+  remove: z.enum(["auto", "history", "whole"]).describe("The setting `policy.remove`."),
+  trimmed: count.describe("Of `archive`, the threads whose newest state stays in Postgres."),
+  diskBytes: count.describe("What the threads of `archive` take up in Postgres."),
+  freedDiskBytes: count.describe("Of that, what would leave."),
   causes: z.record(z.string(), count),
   states: z.record(threadState, z.object({ archive: count, keep: count })),
   refusals: z.array(z.string()).describe("Why a sweep would not start now."),

@@ -29,9 +29,11 @@ export const workHandlers = {
   async plan({ plans, query }) {
     const { madeAt, summary, threads } = await plans.get(query.cursor !== undefined);
     const { asOf, archive, keep, rows, bytes, causes, states, refusals } = summary;
+    const { remove, trimmed, diskBytes, freedDiskBytes } = summary;
     const listed = threads[query.action];
     return {
       ...{ madeAt, asOf, threads: summary.threads, archive, keep, rows, bytes, causes, states, refusals },
+      ...{ remove, trimmed, diskBytes, freedDiskBytes },
       ...{ listed: listed.length, ...pageOf(listed, query) },
     };
   },
