@@ -5,13 +5,17 @@ import { createHash } from "node:crypto";
 import { mkdirSync, writeFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
 import { gzipSync } from "node:zlib";
+import { HumanMessage } from "@langchain/core/messages";
+import { Command } from "@langchain/langgraph";
 import { MIGRATIONS } from "../src/catalog/migrations/index.js";
+import { eraseAll, placeHold, reindex } from "../src/index.js";
 import { archive } from "../src/operations/archive.js";
 import { extend } from "../src/operations/extend.js";
 import { forget } from "../src/operations/forget.js";
 import { publishJournal } from "../src/operations/journal/publish.js";
 import { restore } from "../src/operations/restore.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
+import { wrap } from "../test/langgraph/support.js";
 import { newKey } from "../test/support/age.js";
 import { withCleanup } from "../test/support/cleanup.js";
 import { EVERYTHING, testContext } from "../test/support/coldthread.js";
@@ -41,8 +45,21 @@ await withCleanup(async () => {
   await hold(context, "held");
   for (const id of ["held", "erased"]) await eraseNow(context, id);
   await extend(context, { threadIds: ["whole"], until: new Date("2099-01-01"), reason: "a contract" });
+
+  // Labels of each source, in a schema of their own.
+  const people = testContext(db, { store, schemas: ["tenant_*"], labels: { idPattern: "{user_id}:*" } });
+  const { graph } = supportAgent(wrap(await openSaver(db, "tenant_a"), context));
+  const by = (thread_id: string, user_id?: string) => ({ configurable: { thread_id, user_id } });
+  await graph.invoke({ messages: [new HumanMessage("a refund, please")] }, by("answered", "alice"));
+  await graph.invoke(new Command({ resume: "yes" }), by("answered", "bob"));
+  await graph.invoke({ messages: [new HumanMessage("hello")] }, by("carol:1"));
+  await graph.invoke({ messages: [new HumanMessage("hello")] }, by("gone", "dave"));
+  await archive(testContext(db, { store, schemas: ["tenant_*"] }), EVERYTHING);
+  await reindex(people);
+  await eraseAll(people, { where: { user_id: "dave" }, reason: "a request", overrideRetention: true });
+  await placeHold(people, { where: { user_id: "erin" }, case: "LIT-2", reason: "a dispute" });
+  await publishJournal(people);
   await archiveOnly(testContext(db, { store, ageIdentityFile: key.file }), "encrypted");
-  await publishJournal(context);
 
   const dump = execFileSync(await postgresTool("pg_dump"), ["--no-owner", "--no-acl", "--inserts", db.adminUrl]);
   write("database.sql.gz", gzipSync(String(dump).replace(/^\\.*\n/gm, "")));

@@ -3,6 +3,7 @@ import { cpSync, readdirSync, readFileSync } from "node:fs";
 import { gunzipSync } from "node:zlib";
 import { describe, expect, test } from "vitest";
 import { MIGRATIONS } from "../../src/catalog/migrations/index.js";
+import { erasureReceipts, threads } from "../../src/index.js";
 import { pendingErasures } from "../../src/operations/erase.js";
 import { listHolds } from "../../src/operations/hold.js";
 import { verifyJournal } from "../../src/operations/journal/verify.js";
@@ -18,6 +19,8 @@ import { folderTarget } from "../support/stores.js";
 
 const SAMPLES = new URL("../fixtures/formats/", import.meta.url);
 
+const SOURCES = ["its catalog", "the store alone"];
+
 describe.each(readdirSync(SAMPLES))("what was stored as %s", (name) => {
   const read = (file: string) => readFileSync(new URL(`${name}/${file}`, SAMPLES));
   const expected = JSON.parse(gunzipSync(read("expected.json.gz")).toString());
@@ -27,23 +30,44 @@ describe.each(readdirSync(SAMPLES))("what was stored as %s", (name) => {
     expect(digests.slice(0, expected.migrations.length)).toEqual(expected.migrations);
   });
 
-  test.each(["its catalog", "the store alone"])("opens whole from %s", async (source) => {
+  async function open(source: string, settings = {}) {
     const [db, store] = [await createDatabase(), folderTarget()];
     cpSync(new URL(`${name}/store`, SAMPLES), store.path, { recursive: true });
     const context = testContext(
       { url: db.ownerUrl },
-      { store: store.url, ageIdentityFile: fileHolding(read("test-only-key.txt")) },
+      { store: store.url, ageIdentityFile: fileHolding(read("test-only-key.txt")), ...settings },
     );
     if (source === "its catalog") await db.query(gunzipSync(read("database.sql.gz")).toString());
     else expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+    return { db, context };
+  }
 
+  test.each(SOURCES)("opens whole from %s", async (source) => {
+    const { db, context } = await open(source);
     expect(await verify(context)).toMatchObject({ checked: 6, damaged: 0, failed: 0 });
     expect(await verifyJournal(context)).toMatchObject({ faults: [] });
-    expect(await collect(listHolds(context))).toMatchObject([{ threadId: "held", case: "LIT-1" }]);
+    expect(await collect(listHolds(context, { schema: "public" }))).toMatchObject([
+      { threadId: "held", case: "LIT-1" },
+    ]);
     expect(await pendingErasures(context)).toMatchObject({ waiting: [{ threadId: "held" }], unfinished: [] });
     expect(await show(context, "whole")).toMatchObject({ retainUntil: new Date("2099-01-01") });
     expect((await replay(context, "forgotten")).messages[0]).toMatchObject({ content: "hello" });
     expect(await restore(context, { all: true })).toMatchObject({ failed: 0 });
     expect(await dumpRows(db)).toEqual(expected.rows);
+  });
+
+  // The first release recorded no labels and no receipts.
+  test.each(name === "version-1" ? [] : SOURCES)("still knows whose each thread is from %s", async (source) => {
+    const { context } = await open(source, { schemas: ["tenant_*"] });
+    expect(await collect(threads(context, {}))).toMatchObject([
+      { threadId: "answered", labels: { user_id: ["alice", "bob"] }, owners: { user_id: ["alice"] } },
+      { threadId: "carol:1", labels: { user_id: ["carol"] } },
+    ]);
+    expect(await collect(listHolds(context))).toContainEqual(
+      expect.objectContaining({ schema: "tenant_*", filter: { user_id: "erin" }, case: "LIT-2" }),
+    );
+    expect(await erasureReceipts(context, { where: { user_id: "dave" } })).toMatchObject([
+      { outcome: "erased", threads: [{ threadId: "gone" }] },
+    ]);
   });
 });
