@@ -15,6 +15,7 @@ import { threads } from "../../src/operations/browse.js";
 import { inSchema } from "../../src/operations/context.js";
 import { init } from "../../src/operations/init.js";
 import { list } from "../../src/operations/list.js";
+import { ROUTES } from "../../src/server/api/routes.js";
 import { serve } from "../../src/server/serve.js";
 import { wrap } from "../langgraph/support.js";
 import { versionedTarget } from "../store/helpers.js";
@@ -330,6 +331,18 @@ describe.skipIf(!hasServer("chromium"))("a person in the console", { timeout: 24
     await closesWith("The hold is released");
     await sees("No hold is in force");
     expect(await collect(threads(context, { held: true }))).toEqual([]);
+
+    const odd = "<b>a=b&c#d</b> \u202egnp.exe";
+    await desk.say("odd", "hello", { configurable: { user_id: odd } });
+    await hold(context, { where: { user_id: odd } });
+    await button("Sign out").click();
+    await signIn(context, page, "reader", "viewer");
+    await page.goto("/#/threads?q=odd");
+    await page.getByRole("link", { name: "gnp.exe" }).click();
+    await rowsOf("Threads", 4).toEqual(["odd | public | Owner | LiveOn hold"]);
+    expect(await page.locator("main :is(b, [aria-haspopup], [role=alert])").count()).toBe(0);
+    const answer = await page.request.get("/api/v1/person", { params: { where: `user_id=${odd}` } });
+    expect(ROUTES.person.response.parse(await answer.json()).holds).toMatchObject([{ own: true, threads: 1 }]);
   });
 
   test("a hold for a period, a bundle with a gap, and pending erasures say just what they cover", async () => {

@@ -5,6 +5,7 @@ import { count } from "../format.js";
 import { Notice } from "./parts.js";
 
 export function describeRemoval(archived: number, trimmed: number): string {
+  if (trimmed === 0) return "All whole";
   return `${count(archived - trimmed)} whole, ${count(trimmed)} keeping ${trimmed === 1 ? "its" : "their"} newest state`;
 }
 
