@@ -2,7 +2,7 @@
 // Usage: npx tsx scripts/freeze-formats.ts NAME    (never write over the sample of a release)
 import { execFileSync } from "node:child_process";
 import { createHash } from "node:crypto";
-import { mkdirSync, writeFileSync } from "node:fs";
+import { cpSync, mkdirSync, writeFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
 import { gzipSync } from "node:zlib";
 import { HumanMessage } from "@langchain/core/messages";
@@ -23,18 +23,19 @@ import { archiveOnly, eraseNow, hold } from "../test/support/compliance.js";
 import { openSaver, supportAgent } from "../test/support/conversations.js";
 import { createDatabase, dumpRows } from "../test/support/postgres.js";
 import { postgresTool } from "../test/support/postgres-tools.js";
+import { folderTarget } from "../test/support/stores.js";
 
 const folder = new URL(`../test/fixtures/formats/${process.argv[2]}/`, import.meta.url);
 const write = (name: string, content: string | Buffer) => writeFileSync(new URL(name, folder), content);
 mkdirSync(folder);
-mkdirSync(new URL("store", folder));
+
 const postgres = await startPostgres();
 
 await withCleanup(async () => {
   const db = await createDatabase({ clusterUrl: postgres.url });
   const agent = supportAgent(await openSaver(db));
   const key = await newKey();
-  const store = new URL("store", folder).href;
+  const { url: store, path } = folderTarget();
   const context = testContext(db, { store });
   const kept = ["whole", "encrypted", "trimmed", "forgotten", "held"];
   for (const id of [...kept, "erased"]) await agent.say(id, "hello");
@@ -58,13 +59,15 @@ await withCleanup(async () => {
   await reindex(people);
   await eraseAll(people, { where: { user_id: "dave" }, reason: "a request", overrideRetention: true });
   await placeHold(people, { where: { user_id: "erin" }, case: "LIT-2", reason: "a dispute" });
-  await publishJournal(people);
-  await archiveOnly(testContext(db, { store, ageIdentityFile: key.file }), "encrypted");
+  const keyed = testContext(db, { store, ageIdentityFile: key.file });
+  await archiveOnly(keyed, "encrypted");
+  await publishJournal(keyed);
 
   const dump = execFileSync(await postgresTool("pg_dump"), ["--no-owner", "--no-acl", "--inserts", db.adminUrl]);
   write("database.sql.gz", gzipSync(String(dump).replace(/^\\.*\n/gm, "")));
   write("test-only-key.txt", key.text);
-  await restore(testContext(db, { store, ageIdentityFile: key.file }), { all: true });
+  cpSync(path, new URL("store", folder), { recursive: true });
+  await restore(keyed, { all: true });
   const migrations = MIGRATIONS.map((sql) => createHash("sha256").update(sql).digest("hex"));
   write("expected.json.gz", gzipSync(JSON.stringify({ migrations, rows: await dumpRows(db) })));
 });

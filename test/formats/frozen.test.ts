@@ -46,7 +46,7 @@ describe.each(readdirSync(SAMPLES))("what was stored as %s", (name) => {
     const { db, context } = await open(source);
     expect(await verify(context)).toMatchObject({ checked: 6, damaged: 0, failed: 0 });
     expect(await verifyJournal(context)).toMatchObject({ faults: [] });
-    expect(await collect(listHolds(context, { schema: "public" }))).toMatchObject([
+    expect(await collect(listHolds(context, { schemas: ["public"] }))).toMatchObject([
       { threadId: "held", case: "LIT-1" },
     ]);
     expect(await pendingErasures(context)).toMatchObject({ waiting: [{ threadId: "held" }], unfinished: [] });
