@@ -107,7 +107,7 @@ function isProtected({ db, settings }: Context, layout: Layout, threadId: string
 }
 
 /** An application forgets threads all day. After its first `init`, reading the store is enough. */
-async function requireOwnStore(context: Context): Promise<void> {
+export async function requireOwnStore(context: Context): Promise<void> {
   if (!initialised.has(context.db)) {
     await init(context);
     initialised.add(context.db);

@@ -1,6 +1,6 @@
 import { recordFailedRestores } from "../catalog/failed-restores.js";
-import type { SaverCall } from "../catalog/savers.js";
-import { toProblem, UnavailableError } from "../errors.js";
+import { runningDatabase, type SaverCall } from "../catalog/savers.js";
+import { toProblem, UnavailableError, UsageError } from "../errors.js";
 import { CatalogCaller } from "../langgraph/catalog-caller.js";
 import { Recent } from "../langgraph/recent.js";
 import { Recovery } from "../langgraph/recovery.js";
@@ -15,7 +15,7 @@ export class Recaller {
   async recall(
     context: Context,
     threadId: string,
-    { found, ...given }: Omit<SaverCall, "write" | "labels"> & { found: boolean },
+    { found, setUp, ...given }: Omit<SaverCall, "write" | "labels"> & { found: boolean; setUp: boolean },
   ): Promise<Recall> {
     const { db, settings } = context;
     const { namespace, needs, own, history } = given;
@@ -27,6 +27,10 @@ export class Recaller {
     );
     const epochNow = async (): Promise<number> => (await catalog.call(threadId, { namespace })).epoch;
 
+    if (setUp) {
+      await recovery.setUp();
+      return { outcome: "live", epoch: await epochNow() };
+    }
     const { next, epoch, bound } = await catalog.call(threadId, { namespace, needs, own, history });
     if (next === "archived" || next === "trimmed") {
       await recovery.restore(threadId, next).catch((error: unknown) => rememberFailure(context, threadId, error));
@@ -54,6 +58,14 @@ export class Recaller {
     this.recoveries.set(key, recovery);
     return recovery;
   }
+}
+
+/** A clone has its original's ids and tokens, so a wrapper could otherwise have the other's thread forgotten. */
+export async function requireSaversDatabase({ db }: Context, database: string | undefined): Promise<void> {
+  if (database === undefined || database === (await runningDatabase(db))) return;
+  throw new UsageError("The saver does not use the database that this server is set to", {
+    hint: "Give both the same database, and the saver no replica.",
+  });
 }
 
 async function rememberFailure({ db, author, settings }: Context, threadId: string, error: unknown): Promise<never> {

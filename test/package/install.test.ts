@@ -11,6 +11,7 @@ import { cleanUp, onCleanup } from "../support/cleanup.js";
 import { type CliEnvironment, runCli, startCli } from "../support/cli.js";
 import { databaseWith } from "../support/conversations.js";
 import { isolateEnvironment } from "../support/environment.js";
+import { ensurePython } from "../support/launch/python.js";
 import { dumpRows } from "../support/postgres.js";
 import { useServers } from "../support/servers.js";
 import { folderTarget } from "../support/stores.js";
@@ -21,6 +22,7 @@ const QUICKLY = ["--prefer-offline", "--no-audit", "--no-fund"];
 
 let packed: string;
 let fromGit: string;
+let gitUrl: string;
 
 beforeAll(async () => {
   const postgres = await startPostgres();
@@ -32,19 +34,31 @@ beforeAll(async () => {
   for (const name of ["npm_config_local_prefix", "npm_command", "NODE_PATH"]) delete process.env[name];
   process.env.PATH = process.env.PATH?.replace(/[^:]*node_modules\/\.bin:/g, "");
 
-  [packed, fromGit] = await Promise.all([pack().then(installed), repository().then(installed)]);
+  gitUrl = await repository();
+  [packed, fromGit] = await Promise.all([pack().then(installed), installed(gitUrl)]);
 });
 afterAll(() => cleanUp());
 
 test("it ships what runs, and no tests, fixtures or benchmarks", () => {
   const files = filesOf(packed);
   const expected =
-    /^(dist\/(src|workers|web)\/|config\/|docs\/|python\/coldthread\.py$|(package\.json|LICENSE|README\.md)$)/;
+    /^(dist\/(src|workers|web)\/|config\/|docs\/|python\/(pyproject\.toml|coldthread\/(\w+\.py|py\.typed))$|(package\.json|LICENSE|README\.md)$)/;
   expect(files.filter((file) => !expected.test(file))).toEqual([]);
   expect(files.filter((file) => /(^|\/)(tests?|fixtures|bench|chaos)\/|\.test\./.test(file))).toEqual([]);
   expect(files).toEqual(
-    expect.arrayContaining(["dist/web/index.html", "config/coldthread.service", "python/coldthread.py"]),
+    expect.arrayContaining(["dist/web/index.html", "config/coldthread.service", "python/coldthread/py.typed"]),
   );
+});
+
+test.each(["the npm package", "a git URL"])("pip installs the Python package from %s", async (source) => {
+  const [python, target] = [await ensurePython(), emptyFolder()];
+  const from = source === "a git URL" ? `${gitUrl}#subdirectory=python` : "./node_modules/coldthread/python";
+  await sh(packed, python, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target, from);
+  const program = `import importlib.metadata, os
+from coldthread import RehydratingSaver
+print(importlib.metadata.version("coldthread"), os.path.exists("coldthread/py.typed"), os.path.exists("tests"))`;
+  const { version } = JSON.parse(readFileSync(join(CHECKOUT, "package.json"), "utf8"));
+  expect(await sh(target, python, "-c", program)).toBe(`${version} True False\n`);
 });
 
 test("an install from git is the same, byte for byte, and runs", async () => {

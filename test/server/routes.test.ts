@@ -33,6 +33,7 @@ const ALLOWED: Record<string, readonly Role[] | "anyone"> = {
   "POST /api/v1/threads/:id/restore": RESTORERS,
   "POST /api/v1/threads/:id/recall": RESTORERS,
   "POST /api/v1/threads/:id/forget": [...OPERATORS, "application"],
+  "POST /api/v1/threads/:id/preserve": [...OPERATORS, "application"],
   "POST /api/v1/threads/:id/verify": BOTH,
   "GET /api/v1/holds": PEOPLE,
   "POST /api/v1/holds": OFFICERS,

@@ -2,8 +2,9 @@ import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { cachePrefix, findProgram } from "../../src/sandbox/find-program.js";
 import type { Program } from "../../src/sandbox/programs.js";
+import { findPython } from "./launch/python.js";
 
-export type Tool = "promtool" | "python" | "azurite" | "moto";
+export type Tool = "promtool" | "python" | "azurite" | "moto" | "pgvector";
 
 const PROMTOOL: Program = {
   name: "promtool",
@@ -12,12 +13,14 @@ const PROMTOOL: Program = {
   brew: "prometheus",
 };
 
-const PYTHON: Program = {
-  name: "Python with LangGraph",
-  executables: ["python3"],
-  variable: "SANDBOX_PYTHON_BIN",
-  conda: "python-langgraph",
-  brew: "python",
+/** conda-forge's build is for conda-forge's Postgres, which comes with it. */
+const PGVECTOR: Program = {
+  name: "Postgres with pgvector",
+  executables: ["postgres", "initdb"],
+  variable: "SANDBOX_PGVECTOR_BIN",
+  refusesRoot: true,
+  conda: "pgvector",
+  brew: "pgvector",
 };
 
 const AZURITE: Program = {
@@ -35,12 +38,13 @@ const MOTO: Program = {
   brew: "moto",
 };
 
-/** A tool is never installed unasked: each is large, and only a few tests need it. */
+/** Each is large, and only a few tests need it, so none but Python's packages is installed unasked. */
 export function findTool(tool: Tool): string | undefined {
-  if (tool !== "python") return findProgram({ promtool: PROMTOOL, azurite: AZURITE, moto: MOTO }[tool]);
-  if (process.env[PYTHON.variable]) return findProgram(PYTHON);
-  // The Python on PATH is unlikely to have LangGraph.
-  const cached = join(cachePrefix(PYTHON), "bin", "python3");
+  if (tool === "python") return findPython();
+  if (tool !== "pgvector") return findProgram({ promtool: PROMTOOL, azurite: AZURITE, moto: MOTO }[tool]);
+  if (process.env[PGVECTOR.variable]) return findProgram(PGVECTOR);
+  // The Postgres on PATH is unlikely to have it.
+  const cached = join(cachePrefix(PGVECTOR), "bin", "postgres");
   return existsSync(cached) ? cached : undefined;
 }
 
@@ -52,10 +56,11 @@ export function requireTool(tool: Tool): string {
 
 /** Why each absent tool is absent. */
 export function missingTools(): Partial<Record<Tool, string>> {
-  const create = `micromamba create -y -p ${cachePrefix(PYTHON)} --override-channels -c conda-forge langgraph psycopg`;
+  const create = `micromamba create -y -p ${cachePrefix(PGVECTOR)} --override-channels -c conda-forge pgvector postgresql`;
   return {
     ...(!findTool("promtool") && { promtool: "promtool is not installed. It is in Debian's package `prometheus`." }),
-    ...(!findTool("python") && { python: `${PYTHON.name} is not installed. Run: ${create}` }),
+    ...(!findTool("python") && { python: "The tests' Python is not installed. Run: npm run python -- --version" }),
+    ...(!findTool("pgvector") && { pgvector: `${PGVECTOR.name} is not installed. Run: ${create}` }),
     ...(!findTool("azurite") && { azurite: "Azurite is not installed. Run: .ci/install-stores" }),
     ...(!findTool("moto") && { moto: "moto is not installed. Run: .ci/install-stores" }),
   };

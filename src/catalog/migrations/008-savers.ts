@@ -69,6 +69,21 @@ begin
     and not exists (select from coldthread.threads where schema_name = in_schema and thread_id = id);
 end $$;
 
+-- A thread's labels that its rows do not carry, as they are to be noted for a copy whose oldest checkpoint is this one.
+create function coldthread.labels_for_copy(in_schema text, given_id text, oldest text) returns jsonb
+  language plpgsql volatile set search_path = pg_catalog, pg_temp as $$
+declare
+  id text := given_id;
+begin
+  if (coldthread.checkpoint_table(in_schema)).id_type = 'uuid' then id := given_id::uuid::text; end if;
+  return (select coalesce(jsonb_agg(jsonb_build_object('key', label.key, 'value', each_value, 'first', oldest,
+        'origin', case when a.owners->>label.key = each_value then 'input' else 'answer' end)), '[]')
+      from coldthread.threads t join coldthread.archives a using (schema_name, thread_id, generation),
+        jsonb_each(a.labels) label, jsonb_array_elements_text(label.value) each_value
+      where t.schema_name = in_schema and t.thread_id = id and not coldthread.started_anew(in_schema, id))
+    || coalesce((select labels from coldthread.live_threads where schema_name = in_schema and thread_id = id), '[]');
+end $$;
+
 -- All that a wrapper asks of coldthread for a live or a new thread. docs/returning-users.md has the two JSON objects.
 create function coldthread.saver_call(in_schema text, given_id text, call jsonb) returns jsonb
   language plpgsql volatile security definer set search_path = pg_catalog, pg_temp set row_security = off as $$
@@ -78,6 +93,7 @@ declare
   needs text := call->>'needs';
   own text := call->>'own';
   origin text := call->>'write';
+  alone boolean := coalesce(call->'alone' = 'true', false);
   status text;
   epoch int;
   bound boolean;
@@ -96,48 +112,58 @@ begin
   -- An older snapshot could miss an archive that committed just before the lock.
   if current_setting('transaction_isolation') in ('repeatable read', 'serializable') then return '{"next": "isolation"}'; end if;
   if shape.id_type = 'uuid' then id := given_id::uuid::text; end if;
-  if not pg_try_advisory_xact_lock_shared(coldthread.thread_lock_key(in_schema, id)) then return '{"next": "busy"}'; end if;
+  begin
+    if not pg_try_advisory_xact_lock_shared(coldthread.thread_lock_key(in_schema, id)) then return '{"next": "busy"}'; end if;
 
-  select t.status, coalesce(t.epoch, 0), c.store_id is not null and not c.rebuilding, c.label_keys into status, epoch, bound, keys
-    from coldthread.control c left join coldthread.threads t on t.schema_name = in_schema and t.thread_id = id;
-  if status in ('archived', 'forgotten') then
-    if not coldthread.started_anew(in_schema, id) then next := status; end if;
-  elsif status = 'trimmed' and shape.linked and (needs is not null or call->'history' = 'true') then
-    execute format('select (select checkpoint_id::text from %1$I.checkpoints c where thread_id = $1::%2$s and checkpoint_ns = $2
-        order by c.checkpoint_id limit 1)', in_schema, shape.id_type)
-      into oldest using id, coalesce(call->>'namespace', '');
-    -- The oldest checkpoint lost its parent to the trim itself, which kept all that it needs.
-    if oldest is not null and (call->'history' = 'true' or needs collate "C" < oldest and own is distinct from oldest) then
-      -- Without the archive's head these rows are a new chat, or what the application has pruned itself.
-      execute format('select exists (select from %I.checkpoints where thread_id = $1::%s and checkpoint_id::text = $2)',
-          in_schema, shape.id_type)
-        into has_head using id, (select head_checkpoint_id from coldthread.threads
-          join coldthread.archives using (schema_name, thread_id, generation) where schema_name = in_schema and thread_id = id);
-      if has_head then next := 'trimmed'; end if;
+    select t.status, coalesce(t.epoch, 0), c.store_id is not null and not c.rebuilding, c.label_keys into status, epoch, bound, keys
+      from coldthread.control c left join coldthread.threads t on t.schema_name = in_schema and t.thread_id = id;
+    if status in ('archived', 'forgotten') then
+      if not coldthread.started_anew(in_schema, id) then next := status; end if;
+    elsif status = 'trimmed' and shape.linked and (needs is not null or call->'history' = 'true') then
+      execute format('select (select checkpoint_id::text from %1$I.checkpoints c where thread_id = $1::%2$s and checkpoint_ns = $2
+          order by c.checkpoint_id limit 1)', in_schema, shape.id_type)
+        into oldest using id, coalesce(call->>'namespace', '');
+      -- The oldest checkpoint lost its parent to the trim itself, which kept all that it needs.
+      if oldest is not null and (call->'history' = 'true' or needs collate "C" < oldest and own is distinct from oldest) then
+        -- Without the archive's head these rows are a new chat, or what the application has pruned itself.
+        execute format('select exists (select from %I.checkpoints where thread_id = $1::%s and checkpoint_id::text = $2)',
+            in_schema, shape.id_type)
+          into has_head using id, (select head_checkpoint_id from coldthread.threads
+            join coldthread.archives using (schema_name, thread_id, generation) where schema_name = in_schema and thread_id = id);
+        if has_head then next := 'trimmed'; end if;
+      end if;
+    elsif status is null and needs is not null and (origin is not null or own is not null)
+        and coldthread.continues_erased(in_schema, id, needs)
+        and not (shape.linked and coldthread.starts_after(in_schema, id, '')) then
+      next := 'erased';
     end if;
-  elsif status is null and needs is not null and (origin is not null or own is not null)
-      and coldthread.continues_erased(in_schema, id, needs)
-      and not (shape.linked and coldthread.starts_after(in_schema, id, '')) then
-    next := 'erased';
-    -- The wrapper now deletes the rows and ends the run, so the erasure need wait no longer.
-    update coldthread.tombstones set last_activity = greatest(last_activity, least(coldthread.checkpoint_time(own), now() + interval '1 min')),
+    -- Inside the application's transaction the lock would outlast this call, and a restore would wait for it. Only a
+    -- write that stands keeps it: leaving this block by an exception gives it back.
+    if not alone and (origin is null or next in ('archived', 'trimmed')) then raise sqlstate 'CT000'; end if;
+  exception when sqlstate 'CT000' then origin := null;
+  end;
+
+  if next = 'erased' then
+    -- The wrapper now deletes the rows and ends the run, so the erasure need wait no longer. A run may be some steps
+    -- ahead of its writes, so whatever it has begun by now is late too.
+    update coldthread.tombstones set last_activity = greatest(last_activity, least(now() + interval '1 min',
+          greatest(last_activity, coldthread.checkpoint_time(own), case when origin is not null then clock_timestamp() end))),
         watch_until = case when origin is null then watch_until end
       where thread_digest = coldthread.thread_digest(in_schema, id);
-  end if;
-
-  if origin is not null and next <> 'erased' then
+  elsif origin is not null then
     select labels into noted from coldthread.live_threads where schema_name = in_schema and thread_id = id;
     kept := coalesce(noted, '[]');
     -- What was noted before a conversation's first checkpoint is about one that is gone.
-    if needs is null and coalesce(call->>'namespace', '') = '' and kept <> '[]' then
+    if needs is null and not call ? 'copyOf' and coalesce(call->>'namespace', '') = '' and kept <> '[]' then
       select coalesce(jsonb_agg(label), '[]') into kept from jsonb_array_elements(kept) label where label->>'first' collate "C" >= own;
     end if;
     select jsonb_agg(label || jsonb_build_object('origin', origin, 'first', coalesce(own, needs, ''))) into fresh
       from (select jsonb_build_object('key', pair->>0, 'value', pair->>1) as label from jsonb_array_elements(call->'labels') pair) given
       where not kept @> jsonb_build_array(label || case when origin = 'input' then '{"origin": "input"}' else '{}' end::jsonb);
+    if call ? 'copyOf' then fresh := coldthread.labels_for_copy(in_schema, call->'copyOf'->>0, call->'copyOf'->>1); end if;
     if fresh is not null or own is not null then
       -- Losing the mark alone in a crash only keeps the thread's newest state in Postgres, so it need not wait for the disk.
-      if fresh is null and call->'alone' = 'true' then perform set_config('synchronous_commit', 'off', true); end if;
+      if fresh is null and alone then perform set_config('synchronous_commit', 'off', true); end if;
       insert into coldthread.live_threads as t values (in_schema, id, kept || coalesce(fresh, '[]'), own)
         on conflict (schema_name, thread_id) do update set written_at = now(),
           wrapped_checkpoint_id = greatest(t.wrapped_checkpoint_id, own collate "C"),

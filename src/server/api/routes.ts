@@ -188,7 +188,7 @@ export const ROUTES = {
     method: "post",
     path: "/api/v1/threads/{id}/recall",
     rule: "restore",
-    summary: "For a saver, after each read or write: restore the thread if its user needs that. Never 404",
+    summary: "For a saver: restore the thread if its last read or write needs that. Never 404",
     query: ofThread,
     body: ofThread.extend(threads.recallRequest),
     response: threads.recall,
@@ -200,6 +200,7 @@ export const ROUTES = {
     summary: "The user deleted this chat: archive it now, and never restore it unasked",
     query: ofThread,
     body: ofThread.extend({
+      ...threads.fromSaver,
       case: justification.case,
       hide: z
         .boolean()
@@ -207,6 +208,15 @@ export const ROUTES = {
         .describe("Succeed under a hold or a pause too. The default for a caller who may not see holds."),
     }),
     response: threads.forgotten,
+  },
+  preserve: {
+    method: "post",
+    path: "/api/v1/threads/{id}/preserve",
+    rule: "forget",
+    summary: "For a saver that is about to prune a thread: archive a copy of its rows, and remove none",
+    query: ofThread,
+    body: ofThread.extend(threads.fromSaver),
+    response: threads.preserved,
   },
   verify: {
     method: "post",

@@ -122,7 +122,17 @@ export const searchResults = z.object({
   failures,
 });
 
+export const fromSaver = {
+  database: text
+    .optional()
+    .describe(
+      "`current_database() || '/' || extract(epoch from pg_postmaster_start_time())` on the saver's connection. Another than the server's is refused.",
+    ),
+};
+
 export const recallRequest = {
+  ...fromSaver,
+  setUp: z.boolean().default(false).describe("Only let new roles call `coldthread.saver_call`, and restore nothing."),
   namespace: text.default(""),
   history: z.boolean().default(false).describe("The call listed the history, so a trimmed thread needs its archive."),
   needs: text.optional().describe("The checkpoint that the call asked for, or the parent of the one it read or wrote."),
@@ -147,6 +157,10 @@ export const forgotten = z.object({
   threadId: z.string(),
   generation: count.nullable(),
   hidden: z.boolean().optional().describe("A pause keeps its rows in Postgres for now."),
+});
+
+export const preserved = z.object({
+  removable: z.boolean().describe("A verified archive has its rows. If false, they must stay in Postgres for now."),
 });
 
 export const verification = z.object({

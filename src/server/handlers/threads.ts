@@ -1,6 +1,7 @@
 import { z } from "zod";
 import { browse, type ThreadPage, threadDossier } from "../../operations/browse.js";
 import { forget } from "../../operations/forget.js";
+import { preserve } from "../../operations/preserve.js";
 import { noShortfall } from "../../operations/results/outcomes.js";
 import { type SearchHit, search } from "../../operations/search.js";
 import { bySchema, nameKey } from "../../operations/selection/ids.js";
@@ -10,6 +11,7 @@ import { parseWhere } from "../../settings/where.js";
 import { may, requirePermission } from "../access/gate.js";
 import { text } from "../api/common.js";
 import { fromCursor, toCursor } from "../input.js";
+import { requireSaversDatabase } from "../recall.js";
 import { jsonReply } from "../replies.js";
 import type { Call, Handlers } from "./call.js";
 import { periodOf } from "./period.js";
@@ -51,10 +53,22 @@ export const threadHandlers = {
   thread: ({ context, id }) => threadDossier(context, id),
   replay: ({ context, recordings, id, query }) => recordings.replay(context, id, query.generation),
   replayStep: ({ context, recordings, id, query }) => recordings.step(context, id, query),
-  recall: ({ context, recaller, id, body }) => recaller.recall(context, id, body),
-  forget: ({ context, caller, id, body }) =>
-    forget(context, id, context.settings.schema, { hide: body.hide ?? !may(caller, "view") }),
   verify: ({ context, id }) => verify(context, { threadIds: [id] }),
+
+  async recall({ context, recaller, id, body }) {
+    await requireSaversDatabase(context, body.database);
+    return recaller.recall(context, id, body);
+  },
+
+  async forget({ context, caller, id, body }) {
+    await requireSaversDatabase(context, body.database);
+    return forget(context, id, context.settings.schema, { hide: body.hide ?? !may(caller, "view") });
+  },
+
+  async preserve({ context, id, body }) {
+    await requireSaversDatabase(context, body.database);
+    return { removable: await preserve(context, id) };
+  },
 
   async restore({ context, board, caller, id, query, body, request }) {
     if (body.evenIfForgotten) requirePermission(caller, "read");

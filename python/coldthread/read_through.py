@@ -1,0 +1,226 @@
+"""Makes sure that no read or write of a thread misses its archive.
+
+LangGraph takes no lock, so a thread may be archived before, during or after any call. Each call is therefore made
+first and checked afterwards, as in src/langgraph/read-through.ts.
+"""
+
+import json
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from typing import Any, Final, Generic, Literal, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from psycopg.errors import PipelineAborted
+
+from coldthread.errors import ColdthreadError, NotSetUpError
+from coldthread.labels import labels_of_run
+from coldthread.serve import Action, Serve
+from coldthread.session import SCHEMA, TABLES, Answer, Call, Session
+
+T = TypeVar("T")
+
+#: Each further round means that the thread was archived again within milliseconds of its restore.
+_ROUNDS = 20
+_REMEMBERED_THREADS = 10_000
+_LONGEST_PAUSE = 0.2
+#: The guard's refusals of a write to an archived thread, and to an erased one.
+_REFUSED_BY_GUARD = ("CT001", "CT003")
+
+_PLACE = f"""select {SCHEMA} as schema,
+  current_database() || '/' || extract(epoch from pg_postmaster_start_time()) as database"""
+_OWN_LOCK = """select from pg_locks where locktype = 'advisory' and pid = pg_backend_pid() and objsubid = 1
+  and classid::bigint << 32 | objid::bigint = coldthread.thread_lock_key(%(schema)s, %(id)s)"""
+_ROOT = "select from checkpoints where thread_id = %(id)s and checkpoint_ns = '' limit 1"
+
+
+class Hidden(Enum):
+    HIDDEN = "hidden"
+
+
+#: What a read gives for a deleted chat whose rows a pause still keeps.
+HIDDEN: Final = Hidden.HIDDEN
+
+
+@dataclass(frozen=True)
+class Reading(Generic[T]):
+    value: T
+    found: bool
+    call: Call
+
+
+class ReadThrough:
+    def __init__(self, session: Session, serve: Serve) -> None:
+        self.session = session
+        self._serve = serve
+        #: Each thread's schema and epoch, unless that is 0. Losing an entry costs one more read, never a wrong answer.
+        self._epochs: dict[str, tuple[str, int]] = {}
+        self._keys: list[str] = []
+
+    async def read(self, thread_id: str, read: Callable[[], Awaitable[Reading[T]]]) -> T | Literal[Hidden.HIDDEN]:
+        """Returns a reading only if the thread's epoch was the same before and after it."""
+        before = self._epochs.get(thread_id)
+        for _ in range(_ROUNDS):
+            reading = await read()
+            answer = await self.tell(thread_id, reading.call)
+            steady = before == (answer.schema, answer.epoch) or (before is None and answer.epoch == 0)
+            epoch = answer.epoch
+            if answer.next in ("archived", "trimmed"):
+                epoch = await self._restore(answer, reading.call)
+            elif answer.next == "erased":
+                await self._delete_late_writes(thread_id)
+            elif steady:
+                if not await self._is_doubtful(answer, reading.found):
+                    return reading.value
+                recalled = await self.post("recall", answer, found=reading.found)
+                if recalled.get("hidden"):
+                    return HIDDEN
+                epoch = recalled["epoch"]
+                if epoch == answer.epoch:
+                    return reading.value
+            before = (answer.schema, epoch)
+        raise _keeps_moving(thread_id)
+
+    async def write(
+        self, thread_id: str, call: Call, config: RunnableConfig, write: Callable[[Session], Awaitable[T]]
+    ) -> T:
+        """A write that lands on an archived thread has the archive put back under it."""
+        if self.session.is_shallow or await self.session.joins_transaction():
+            return await self._write_under_lock(thread_id, call, config, write)
+        for _ in range(_ROUNDS):
+            try:
+                written = [await write(self.session)]
+            except Exception as error:
+                if not _is_refusal_by_guard(error):
+                    raise
+                written = []
+            await self._settle(thread_id, call, config, lambda sent: self.session.call(thread_id, sent))
+            if written:
+                return written[0]
+        raise _keeps_moving(thread_id)
+
+    async def forget(self, thread_id: str) -> None:
+        answer = await self.tell(thread_id, {})
+        try:
+            await self.post("forget", answer, hide=True)
+        except ColdthreadError as error:
+            if error.code != "not-found":
+                raise
+
+    async def tell(self, thread_id: str, call: Call) -> Answer:
+        return await self._ask(thread_id, lambda: self.session.call(thread_id, call))
+
+    async def post(self, action: Action, thread: Answer, **fields: object) -> dict[str, Any]:
+        # `serve` would wait for that lock, and the application for `serve`.
+        if await self.session.query(_OWN_LOCK, {"schema": thread.schema, "id": thread.thread_id}):
+            message = f"This transaction has written to thread {json.dumps(thread.thread_id)}. Commit first."
+            raise ColdthreadError(message, "usage")
+        return await self._post(action, thread.thread_id, fields)
+
+    async def _write_under_lock(
+        self, thread_id: str, call: Call, config: RunnableConfig, write: Callable[[Session], Awaitable[T]]
+    ) -> T:
+        """Checks first, in a transaction that then keeps the thread's lock.
+
+        `serve` cannot see what the application has not committed, and no archive fits under a shallow saver's row.
+        """
+        written: list[T] = []
+
+        async def check_and_write(sent: Call) -> Answer | None:
+            async with self.session.transaction() as transaction:
+                answer = await transaction.call(thread_id, sent)
+                if answer and _lets_write_stand(answer, sent, config):
+                    written.append(await write(transaction))
+            return answer
+
+        await self._settle(thread_id, call, config, check_and_write)
+        return written[0]
+
+    async def _settle(
+        self, thread_id: str, call: Call, config: RunnableConfig, send: Callable[[Call], Awaitable[Answer | None]]
+    ) -> None:
+        for _ in range(_ROUNDS):
+            sent: Call = {**call, "labels": labels_of_run(config, self._keys)}
+            answer = await self._ask(thread_id, partial(send, sent))
+            if _lets_write_stand(answer, sent, config):
+                return
+            if answer.next == "erased":
+                await self._delete_late_writes(thread_id)
+                message = f"Thread {json.dumps(thread_id)} was erased while this run was in flight."
+                raise ColdthreadError(f"{message} Start a new conversation.", "refused")
+            if answer.next in ("archived", "trimmed"):
+                await self._restore(answer, call)
+        raise _keeps_moving(thread_id)
+
+    async def _ask(self, thread_id: str, attempt: Callable[[], Awaitable[Answer | None]]) -> Answer:
+        """Waits out an archive or a restore in progress, holding no connection meanwhile."""
+        deadline = time.monotonic() + self._serve.timeout
+        pause = 0.002
+        while not (answer := await self._with_set_up(thread_id, attempt)):
+            if time.monotonic() > deadline:
+                message = f"Another process is still archiving or restoring thread {json.dumps(thread_id)}."
+                raise ColdthreadError(f"{message} Try again.", "unavailable", True)
+            await self.session.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        self._keys = answer.keys
+        self._remember(thread_id, answer)
+        return answer
+
+    async def _with_set_up(self, thread_id: str, attempt: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return await attempt()
+        except NotSetUpError as lack:
+            try:
+                await self._post("recall", thread_id, {"setUp": True})
+            except ColdthreadError as error:
+                message = f"{lack} `serve` could not see to it: {error}"
+                raise ColdthreadError(message, error.code, error.retryable) from error
+        return await attempt()
+
+    def _remember(self, thread_id: str, answer: Answer) -> None:
+        if answer.epoch == 0:
+            self._epochs.pop(thread_id, None)
+            return
+        if len(self._epochs) >= _REMEMBERED_THREADS:
+            self._epochs.clear()
+        self._epochs[thread_id] = (answer.schema, answer.epoch)
+
+    async def _is_doubtful(self, answer: Answer, found: bool) -> bool:
+        """Whether the rows may be a deleted chat's, or their absence may be a catalog's ignorance."""
+        values = {"id": answer.thread_id}
+        if answer.next == "forgotten" and found:
+            return bool(await self.session.query(_ROOT, values))
+        return not answer.bound and not found and not await self.session.query(_ROOT, values)
+
+    async def _restore(self, thread: Answer, call: Call) -> int:
+        """Returns the thread's new epoch."""
+        asked = {name: value for name in ("namespace", "needs", "own", "history") if (value := call.get(name))}
+        return int((await self.post("recall", thread, **asked))["epoch"])
+
+    async def _delete_late_writes(self, thread_id: str) -> None:
+        deletes = ", ".join(f"{table}_gone as (delete from {table} where thread_id = %(id)s)" for table in TABLES)
+        await self.session.query(f"with {deletes} select 1", {"id": thread_id})
+
+    async def _post(self, action: Action, thread_id: str, fields: dict[str, object]) -> dict[str, Any]:
+        [place] = await self.session.query(_PLACE)
+        body = {**place, "threadId": thread_id, **fields}
+        return await self._serve.post(action, body, blocking=not self.session.is_async)
+
+
+def _lets_write_stand(answer: Answer, sent: Call, config: RunnableConfig) -> bool:
+    """Not if the answer names a key that the wrapper did not know to send."""
+    return answer.next in ("ok", "forgotten") and labels_of_run(config, answer.keys) == sent["labels"]
+
+
+def _is_refusal_by_guard(error: BaseException | None) -> bool:
+    """A pipeline raises the abort of its later statements on top of the refusal."""
+    while error and getattr(error, "sqlstate", None) not in _REFUSED_BY_GUARD:
+        error = error.__context__ if isinstance(error, PipelineAborted) else None
+    return error is not None
+
+
+def _keeps_moving(thread_id: str) -> ColdthreadError:
+    message = f"Thread {json.dumps(thread_id)} is archived again as fast as it is restored."
+    return ColdthreadError(f"{message} Stop the sweep that takes threads of any age.", "unavailable", True)
