@@ -1,4 +1,4 @@
-import type { Sql } from "../db/sql.js";
+import { type Sql, storable } from "../db/sql.js";
 import type { Where } from "../settings/where.js";
 import { threadDigestSql } from "./thread-digest.js";
 
@@ -74,6 +74,18 @@ export function readErasureRequests(sql: Sql): Promise<ErasureRequest[]> {
   return sql.query<ErasureRequest>(
     `select ${REQUEST} from coldthread.erasure_requests order by requested_at, thread_id`,
   );
+}
+
+/** Whether the thread is whole, with its erasure on record. */
+export async function isWaiting(
+  sql: Sql,
+  { schema, threadId }: Pick<ErasureRequest, "schema" | "threadId">,
+): Promise<boolean> {
+  const found = await sql.query(
+    "select from coldthread.erasure_requests where schema_name = $1 and thread_id = any($2)",
+    [schema, storable([threadId])],
+  );
+  return found.length > 0;
 }
 
 /** Those for the restored copies of an erased thread. */
@@ -167,12 +179,23 @@ export interface ErasureEntry {
   details: Partial<Record<"rows" | "archives" | "uploads" | "tableRows" | "removed", number>> & { late?: boolean };
 }
 
-/** The journal's entries on a thread's last erasure, oldest first. Its receipt is made from them. */
-export async function readErasureEntries(sql: Sql, digest: string): Promise<ErasureEntry[]> {
+/** Whether the thread's erasure has been withdrawn since that time, and not carried out after that. */
+export async function wasCancelled(sql: Sql, digest: string, since: Date): Promise<boolean> {
+  const [last] = await sql.query<{ action: string }>(
+    `select action from coldthread.journal where thread_digest = $1 and action in ('erase', 'erase-cancelled') and at >= $2
+     order by at desc, id desc limit 1`,
+    [digest, since],
+  );
+  return last?.action === "erase-cancelled";
+}
+
+/** The journal's entries on a thread's last erasure up to that time, oldest first. Its receipt is made from them. */
+export async function readErasureEntries(sql: Sql, digest: string, until?: Date): Promise<ErasureEntry[]> {
   const entries = await sql.query<ErasureEntry>(
     `select action, at, actor, case_name as case, details from coldthread.journal
-     where thread_digest = $1 and action in ('erase', 'erase-objects') order by at, id`,
-    [digest],
+     where thread_digest = $1 and action in ('erase', 'erase-objects')
+       and ($2::timestamptz is null or at < $2::timestamptz + interval '1 ms') order by at, id`,
+    [digest, until],
   );
   return entries.slice(
     Math.max(

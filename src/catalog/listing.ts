@@ -140,7 +140,7 @@ export async function countUnlabelled(sql: Sql, { where = {}, ...filter }: Archi
     const unread = anyGeneration(`not b.owners ? ${name}`);
     return {
       // Cheap, and false for most archives.
-      suspect: `a.labels->${name}->>0 is null or not a.owners ? ${name}`,
+      suspect: `a.owners->>${name} is null`,
       has: hasLabel(filter, [key, value], bind),
       open: `(not ${hasLabel(filter, [key, null], bind)} or ${unread})`,
     };
@@ -162,7 +162,7 @@ function anyGeneration(condition: string): string {
   return `exists (select from coldthread.archives b where (b.schema_name, b.thread_id) = (a.schema_name, a.thread_id) and ${condition})`;
 }
 
-/** With a value of null, whether the thread has any. */
+/** With a value of null, whether the thread has an owner. */
 function hasLabel(
   { lists = [] }: ArchiveFilter,
   [key, value]: [string, string | null],
@@ -170,7 +170,7 @@ function hasLabel(
 ): string {
   const archived =
     value === null
-      ? `b.labels->${bind(key)}::text->>0 is not null`
+      ? `b.owners->>${bind(key)}::text is not null`
       : `b.labels @> ${bind(JSON.stringify({ [key]: [value] }))}`;
   const listed = lists.flatMap((list) =>
     listedLabelSql(list, "a.thread_id", [key, value], bind).map(

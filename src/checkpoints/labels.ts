@@ -16,7 +16,8 @@ export interface Labelling {
 
 /**
  * How a value came to a thread. `listed`: from the application's table or the thread's id. `input`: with a turn.
- * `answer`: only with the answer to an approval, which makes nobody the owner. `other`: with any other checkpoint.
+ * `answer`: only by carrying on a turn that began without it, as an approver does, which makes nobody the owner.
+ * `other`: with any other checkpoint.
  */
 export type LabelOrigin = "listed" | "input" | "answer" | "other";
 
@@ -33,6 +34,8 @@ export interface CheckpointLabels {
   found: FoundLabel[];
   /** Its oldest checkpoint, if that starts a conversation. */
   start: string | null;
+  /** The first checkpoint that began a turn, or at which one was answered. */
+  firstTurn: string | null;
 }
 
 /** Keys such as `constructor` are labels like any other. */
@@ -57,7 +60,8 @@ export async function readCheckpointLabels(
     and ${showsRoot("r")} limit 1)`;
   const rows = await sql.query<CheckpointLabels & { id: string }>(
     `select asked.as_text as id, (${labelsSql(checkpoints, "$3", firstAnswer)}) as found,
-       ${shallow ? "null" : start} as start from ${ASKED_THREADS}`,
+       ${shallow ? "null" : start} as start,
+       least(${firstAnswer}, ${firstInput(checkpoints)}) as "firstTurn" from ${ASKED_THREADS}`,
     [...askedValues(layout, threadIds), keys],
   );
   return new Map(rows.map(({ id, ...labels }) => [id, labels]));
@@ -91,9 +95,14 @@ function labelsSql(checkpoints: string, keys: string, firstAnswer: string): stri
   return `select coalesce(json_agg(labels), '[]') from (
     select key, value, coalesce(min(id collate "C"), '') as first, max(id collate "C") filter (where root) as last,
       case when bool_or(root and metadata->>'source' = 'input') then 'input'
-        when min(id collate "C") > ${firstAnswer} then 'answer' else 'other' end as origin
+        when min(id collate "C") > ${firstAnswer} or bool_or(root) and min(id collate "C") > ${firstInput(checkpoints)}
+        then 'answer' else 'other' end as origin
     from (${checkpoints}) c, unnest(${keys}::text[]) key, lateral (select metadata->>key as value) v
     where value is not null group by key, value) labels`;
+}
+
+function firstInput(checkpoints: string): string {
+  return `(select min(id collate "C") from (${checkpoints}) turn where root and metadata->>'source' = 'input')`;
 }
 
 /** Two accounts of one conversation, such as a generation and the next. The first one's owner stands. */

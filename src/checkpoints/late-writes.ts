@@ -5,7 +5,7 @@ import type { Layout } from "./layout.js";
 import { rootCaller, showsRoot } from "./namespaces.js";
 import { isShallow } from "./tables.js";
 
-/** `late`: all of the rows carry on the erased conversation. `mixed`: some do, beside a new conversation. */
+/** `late`: all of the rows carry on the erased conversation. `mixed`: some do, beside a new conversation or turn. */
 export type Lateness = "late" | "mixed";
 
 /**
@@ -24,8 +24,9 @@ export async function findLateWrites(
           (select coalesce(r.parent_checkpoint_id::text collate "C", ${rootCaller("r")}) as named ${askedRows(layout, "checkpoints")}
            union select r.checkpoint_id::text collate "C" ${askedRows(layout, "checkpoint_writes")})
           except select r.checkpoint_id::text collate "C" ${askedRows(layout, "checkpoints")}) gone) as missing,
-       exists (select ${askedRows(layout, "checkpoints")} and r.parent_checkpoint_id is null
-         and ${showsRoot("r")}) as started
+       exists (select ${askedRows(layout, "checkpoints")} and ${showsRoot("r")} and (r.parent_checkpoint_id is null
+         or r.metadata::jsonb->>'source' = 'input'
+           and r.parent_checkpoint_id in (select r.checkpoint_id ${askedRows(layout, "checkpoints")}))) as started
      from ${ASKED_THREADS}`,
     askedValues(layout, [...lastActivity.keys()]),
   );

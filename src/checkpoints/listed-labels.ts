@@ -2,11 +2,10 @@ import type { Sql } from "../db/sql.js";
 import { identifier } from "../db/sql.js";
 import { idPatternKeys, idPatternReader, idPatternRegExp } from "../settings/patterns.js";
 import type { LabelSources } from "../settings/settings.js";
-import type { Where } from "../settings/where.js";
 import type { FoundLabel } from "./labels.js";
 import type { Layout } from "./layout.js";
 import type { OpenTable } from "./thread-table.js";
-import { keysIn, openTable, readColumnTypes } from "./thread-table.js";
+import { isExcused, keysIn, openTable } from "./thread-table.js";
 
 // Labels that stand outside a thread's rows: in the application's table, and in its id.
 
@@ -17,14 +16,15 @@ export interface LabelLists {
   idPattern?: string | undefined;
 }
 
-/** A schema that has lost LangGraph's tables, as in a database rebuilt from the store, may have lost this one too. */
+/** What JavaScript's `trim` removes, as a regular expression of Postgres. */
+const SPACE = String.raw`[\t-\r \u00a0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff]+`;
+
 export async function openLabelLists(
   sql: Sql,
   { table, idPattern }: LabelSources,
   { schema, layout }: { schema: string; layout: Layout | null },
 ): Promise<LabelLists> {
-  if (!table || (!layout && !(await readColumnTypes(sql, table.schema ?? schema, table.name))))
-    return { schema, idPattern };
+  if (!table || (await isExcused(sql, table, { schema, layout }))) return { schema, idPattern };
   const open = await openTable(sql, "labels.table", table, schema);
   for (const [key, column] of Object.entries(table.columns)) open.typeOf(`columns.${key}`, column);
   return { schema, idPattern, table: { ...open, columns: table.columns } };
@@ -63,18 +63,6 @@ export async function readListedLabels(
   ];
 }
 
-/** The ids that the table lists with all of these values. None if it lacks one of the keys. */
-export async function listedThreadIds(sql: Sql, { table }: LabelLists, where: Where): Promise<string[]> {
-  const pairs = Object.entries(where);
-  if (!table || !pairs.every(([key]) => Object.hasOwn(table.columns, key))) return [];
-  const terms = pairs.map(([key], at) => `btrim(${identifier(table.columns[key] ?? "")}::text) = $${at + 1}`);
-  const rows = await sql.query<{ id: string }>(
-    `select distinct ${table.idText} as id from ${table.name} where ${terms.join(" and ")} and ${table.idText} is not null`,
-    pairs.map(([, value]) => value),
-  );
-  return rows.map(({ id }) => id);
-}
-
 /**
  * SQL conditions on the thread id `id`, of which one holds if the lists give it this value, or with null any value.
  * They may hold for other threads too.
@@ -86,12 +74,13 @@ export function listedLabelSql(
   bind: (value: unknown) => string,
 ): string[] {
   const terms: string[] = [];
+  const trimmed = (text: string): string => `regexp_replace(${text}, ${bind(`^${SPACE}|${SPACE}$`)}, '', 'g')`;
   if (table && Object.hasOwn(table.columns, key)) {
-    const column = `btrim(${identifier(table.columns[key] ?? "")}::text)`;
+    const column = trimmed(`${identifier(table.columns[key] ?? "")}::text`);
     const test = value === null ? "<> ''" : `= ${bind(value)}`;
+    // Not `in`: a list too large to hash would be read again for each thread.
     terms.push(
-      `${table.idType === "uuid" ? `lower(${id})` : id} in (select ${table.idText} collate "C" from ${table.name}
-        where ${column} ${test} and ${table.idText} is not null)`,
+      `exists (select from ${table.name} listed where ${table.id} = (${table.keySql(id)}) and ${column} ${test})`,
     );
   }
   if (idPattern !== undefined && idPatternKeys(idPattern).includes(key)) {
@@ -100,7 +89,7 @@ export function listedLabelSql(
     terms.push(
       value === null
         ? `${id} ~ ${expression}`
-        : `coalesce(btrim((regexp_match(${id}, ${expression}))[${place}]) = ${bind(value)}, false)`,
+        : `coalesce(${trimmed(`(regexp_match(${id}, ${expression}))[${place}]`)} = ${bind(value)}, false)`,
     );
   }
   return terms;

@@ -21,6 +21,11 @@ export type Namespace = (string | null)[];
 
 const SEPARATORS = { prefix: ".", namespace_path: ":" };
 
+/** Both runtimes refuse a part with a period, and each one with its own separator. */
+export function refusesPart({ column }: LongTermStore, part: string): boolean {
+  return part.includes(".") || part.includes(SEPARATORS[column]);
+}
+
 export function findLongTermStores(sql: Sql): Promise<LongTermStore[]> {
   const has = (name: string): string =>
     `exists (select from pg_class where relnamespace = n.oid and relname = '${name}')`;

@@ -2,6 +2,7 @@ import type { Sql } from "../db/sql.js";
 import { asUuid, identifier, literal, qualified, storable } from "../db/sql.js";
 import { UsageError } from "../errors.js";
 import type { ThreadTable } from "../settings/settings.js";
+import type { Layout } from "./layout.js";
 import { TABLE_NAMES } from "./tables.js";
 
 export interface ColumnType {
@@ -16,13 +17,18 @@ export interface ColumnType {
 export interface OpenTable {
   /** Quoted, with its schema. */
   name: string;
+  /** The column of thread ids, quoted. */
+  id: string;
   /** The SQL of a row's thread id, as `keyOf` spells it. */
   idText: string;
   /** The condition for the rows of the threads whose keys are in `$1`. It compares in the column's own type, for its index. */
   ofThreads: string;
   /** A thread id as the column spells it. Null where it cannot hold it. */
   keyOf(threadId: string): string | null;
-  idType: string;
+  /** The same in SQL, for an expression of text. Its result can use the column's index. */
+  keySql(threadId: string): string;
+  /** Whether the settings give it a schema, so that it serves the threads of every schema. */
+  shared: boolean;
   typeOf(setting: string, column: string): ColumnType;
 }
 
@@ -34,12 +40,33 @@ const COLUMN_TYPES = `
   where n.nspname = $1::text and c.relname = $2::text and c.relkind in ('r', 'p', 'v', 'm', 'f')`;
 
 const TEXT = /^(text|character|character varying|(.*\.)?citext)$/;
+const UUID = "[0-9a-f]{4}(-?[0-9a-f]{4}){7}";
 const INTEGER = /^(smallint|integer|bigint)$/;
 
 /** The columns' types by name. Null if there is no such table or view. */
-export async function readColumnTypes(sql: Sql, schema: string, name: string): Promise<Map<string, string> | null> {
+async function readColumnTypes(sql: Sql, schema: string, name: string): Promise<Map<string, string> | null> {
   const [found] = await sql.query<{ types: Record<string, string> }>(COLUMN_TYPES, [schema, name]);
   return found ? new Map(Object.entries(found.types)) : null;
+}
+
+/**
+ * Whether the table is absent, and may be: from a schema that has lost LangGraph's tables too, as in a database rebuilt
+ * from the store, or from one that has restored copies of another's threads.
+ */
+export async function isExcused(
+  sql: Sql,
+  table: ThreadTable,
+  { schema, layout }: { schema: string; layout: Layout | null },
+): Promise<boolean> {
+  if (await readColumnTypes(sql, table.schema ?? schema, table.name)) return false;
+  if (!layout) return true;
+  if (table.schema !== undefined || !(await readColumnTypes(sql, "coldthread", "copies"))) return false;
+  const copies = await sql.query(
+    `select from coldthread.copies where to_server is null and to_schema = $1 and schema_name <> $1
+     union all select from coldthread.erasure_requests where schema_name = $1 and copy_of is not null limit 1`,
+    [schema],
+  );
+  return copies.length > 0;
 }
 
 /** `section` is where the settings name the table. Throws if the table, or its column of ids, is not as they say. */
@@ -65,14 +92,16 @@ export async function openTable(
     });
   };
   const id = typeOf("id", table.id);
-  const { parameter, keyOf } = idMatcher(id);
+  const { parameter, keyOf, keySql } = idMatcher(id);
   const column = identifier(table.id);
   return {
     name,
+    id: column,
     idText: `${column}::text`,
     ofThreads: `${column} = any(${parameter})`,
     keyOf,
-    idType: id.type,
+    keySql,
+    shared: table.schema !== undefined,
     typeOf,
   };
 }
@@ -87,13 +116,22 @@ export function wrongType({ setting, column, type }: ColumnType, wanted: string)
   });
 }
 
-function idMatcher(id: ColumnType): { parameter: string; keyOf: OpenTable["keyOf"] } {
-  if (TEXT.test(id.type)) return { parameter: "$1", keyOf: (threadId) => threadId };
-  if (id.type === "uuid") return { parameter: "$1::uuid[]", keyOf: asUuid };
+function idMatcher(id: ColumnType): Pick<OpenTable, "keyOf" | "keySql"> & { parameter: string } {
+  const castIf = (pattern: string, type: string) => (text: string) =>
+    `case when ${text} ~* '^(${pattern})$' then ${text}::${type} end`;
+  if (TEXT.test(id.type))
+    return { parameter: "$1", keyOf: (threadId) => threadId, keySql: (text) => `${text} collate "default"` };
+  if (id.type === "uuid")
+    return { parameter: "$1::uuid[]", keyOf: asUuid, keySql: castIf(`${UUID}|[{]${UUID}[}]`, "uuid") };
   if (!INTEGER.test(id.type)) throw wrongType(id, "text, uuid or integer");
   const isBigint = (text: string): boolean =>
     /^-?\d{1,19}$/.test(text) && `${BigInt.asIntN(64, BigInt(text))}` === text;
-  return { parameter: "$1::bigint[]", keyOf: (threadId) => (isBigint(threadId) ? threadId : null) };
+  return {
+    parameter: "$1::bigint[]",
+    keyOf: (threadId) => (isBigint(threadId) ? threadId : null),
+    keySql: (text) =>
+      `case when (${castIf("0|-?[1-9][0-9]{0,18}", "numeric")(text)}) between ${-(2n ** 63n)} and ${2n ** 63n - 1n} then ${text}::bigint end`,
+  };
 }
 
 /** `FROM` and `WHERE` for one thread's rows. */

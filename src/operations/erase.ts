@@ -2,6 +2,7 @@ import pLimit from "p-limit";
 import {
   dropErasureRequest,
   type ErasureRequest,
+  isWaiting,
   readErasureRequests,
   readTombstones,
   type Tombstone,
@@ -13,7 +14,7 @@ import type { ThreadName } from "../catalog/journal-names.js";
 import { pendingReceiptIds } from "../catalog/receipts.js";
 import { chunksOf } from "../chunks.js";
 import { databaseTime } from "../db/clock.js";
-import { NotFoundError, RefusedError, toProblem, UnavailableError } from "../errors.js";
+import { ColdthreadError, NotFoundError, RefusedError, toProblem, UnavailableError } from "../errors.js";
 import type { Where } from "../settings/where.js";
 import { threadDigest } from "../store/object-names.js";
 import { quoted } from "../text.js";
@@ -22,11 +23,12 @@ import { eraseThread, finishErasure } from "./erasing/erase-thread.js";
 import type { Erasing } from "./erasing/erasing.js";
 import { eraseLateWrites, threadsWrittenBack } from "./erasing/late-writes.js";
 import type { StorePlan } from "./erasing/long-term-store.js";
-import { eraseStoreItems, isEmpty, planStoreErasure } from "./erasing/long-term-store.js";
+import { eraseStoreItems, planStoreErasure } from "./erasing/long-term-store.js";
 import { planErasure } from "./erasing/plan.js";
-import type { ErasureOutcome, ErasureReceipt, Receipt, StoreErasure } from "./erasing/receipt.js";
+import type { ErasureReceipt, Receipt, StoreErasure } from "./erasing/receipt.js";
+import { blankReceipt } from "./erasing/receipt.js";
 import type { ErasureRecord } from "./erasing/records.js";
-import { dropRecord, findRecords, readErasureRecord, saveRecord } from "./erasing/records.js";
+import { dropRecord, findRecords, isOpen, openRecords, saveRecord } from "./erasing/records.js";
 import { requestsPrefix } from "./erasing/stored.js";
 import { init, requireCatalog } from "./init.js";
 import { requireGrounds } from "./journal/grounds.js";
@@ -124,22 +126,40 @@ export async function* erasePending(context: Context, dryRun = false, signal?: A
   const late = await threadsWrittenBack(context, await schemasOf(context));
   if (waiting.length + unfinished.length + receiptIds.length + late.length === 0) return;
   const erasing = { ...(await prepare(context, dryRun)), waiting: true };
-  const done = new Set(late.map(({ schema, threadId }) => threadDigest(erasing.salt, schema, threadId)));
-  yield* inPages(context, erasing, late, (thread) => eraseLateWrites(context, thread, erasing), signal);
-  yield* inPages(
-    context,
-    erasing,
-    unfinished.filter(({ digest }) => !done.has(digest)),
-    (tombstone) => finishErasure(context, tombstone, erasing),
-    signal,
-  );
-  yield* inPages(context, erasing, waiting, (request) => eraseThread(context, request, erasing), signal);
-  for (const id of dryRun || signal?.aborted ? [] : receiptIds) {
-    const record = await readErasureRecord(db, id);
-    if (!record) continue;
-    const plan = await planStoreErasure(context, record.selection);
-    await conclude(context, record, (await receiptOf(context, record)).threads, { plan, dryRun, isRetry: true });
+  const writtenBack = new Set(late.map(({ schema, threadId }) => threadDigest(erasing.salt, schema, threadId)));
+  const rest = unfinished.filter(({ digest }) => !writtenBack.has(digest));
+  const told = new Set<string>();
+  for (const receipts of [
+    inPages(context, erasing, late, (thread) => eraseLateWrites(context, thread, erasing), signal),
+    inPages(context, erasing, rest, (tombstone) => finishErasure(context, tombstone, erasing), signal),
+    inPages(context, erasing, waiting, (request) => eraseThread(context, request, erasing), signal),
+  ]) {
+    for await (const receipt of receipts) {
+      told.add(receipt.digest);
+      yield receipt;
+    }
   }
+  for await (const record of openRecords(db)) {
+    if (signal?.aborted) return;
+    const { threads } = await receiptOf(context, record);
+    // Once the person's items have gone, any that they have are new.
+    const plan =
+      record.longTermStore.outcome === "erased"
+        ? null
+        : await planStoreErasure(context, record.selection, record.namespaces);
+    const { longTermStore } = await conclude(context, record, threads, { plan, dryRun, isRetry: true });
+    yield* threads.filter((thread) => wasInterrupted(thread) && !told.has(thread.digest));
+    const { outcome, notes } = longTermStore;
+    if ((outcome === "pending" || outcome === "failed") && threads.every(({ problem }) => !problem)) {
+      const problem = toProblem(new (outcome === "failed" ? ColdthreadError : RefusedError)(notes[0] ?? ""));
+      yield { ...blankReceipt(context, "", erasing), outcome, problem, receiptId: record.id };
+    }
+  }
+}
+
+/** Only its request has the reason and the override, so it has to be asked for again. */
+function wasInterrupted({ outcome, problem }: Pick<Receipt, "outcome" | "problem">): boolean {
+  return outcome === "failed" && problem?.code !== "not-found";
 }
 
 export async function pendingErasures(context: Context): Promise<PendingErasures> {
@@ -173,9 +193,7 @@ export async function cancelErasures(
   requireGrounds({ "--reason": reason });
   requireSelection({ where });
   const { salt } = await prepare(context, false);
-  const pending = (await findRecords(context.db, salt, checkSelection({ where }))).records.filter(
-    ({ outcome }) => outcome === "pending" || outcome === "failed",
-  );
+  const pending = (await findRecords(context.db, salt, checkSelection({ where }))).records.filter(isOpen);
   if (pending.length === 0)
     throw new NotFoundError("No erasure by those labels is waiting", {
       hint: "Run `coldthread receipt` with the same --where.",
@@ -190,11 +208,9 @@ export async function cancelErasures(
     { action: "erase-cancelled", details: { requests: pending.length } },
   ]);
   for (const record of pending) {
-    const longTermStore = {
-      ...record.longTermStore,
-      outcome: "refused" as const,
-      notes: ["The request was cancelled."],
-    };
+    const longTermStore: StoreErasure = isOpen(record.longTermStore)
+      ? { ...record.longTermStore, outcome: "refused", notes: ["The request was cancelled."] }
+      : record.longTermStore;
     const { threads } = await receiptOf(context, record);
     await saveRecord(
       context,
@@ -206,11 +222,18 @@ export async function cancelErasures(
 }
 
 async function withdraw(context: Context, salt: string, threads: ThreadName[], reason: string): Promise<number> {
+  const interrupted = new Set<string>();
+  for await (const record of openRecords(context.db)) {
+    const { threads } = await receiptOf(context, { ...record, threads: record.threads.filter(wasInterrupted) });
+    for (const { digest, destroyed } of threads.filter(wasInterrupted))
+      if (Object.values(destroyed).every((count) => count === 0)) interrupted.add(digest);
+  }
   let cancelled = 0;
   for (const { schema, threadId } of threads) {
     const digest = threadDigest(salt, schema, threadId);
     await context.db.transaction(async (tx) => {
-      if (threadId.includes("\0") || !(await dropErasureRequest(tx, schema, threadId))) return;
+      if (threadId.includes("\0") || !((await dropErasureRequest(tx, schema, threadId)) || interrupted.has(digest)))
+        return;
       await appendJournal(tx, context.author, [{ action: "erase-cancelled", thread: { digest }, note: reason }]);
       cancelled++;
     });
@@ -232,7 +255,7 @@ async function carryOn(
   if (late) return eraseLateWrites(context, late, erasing);
   const digest = threadDigest(erasing.salt, schema, threadId);
   const tombstone = (await readTombstones(context.db, [digest])).get(digest);
-  if (!tombstone || (await readErasureRequests(context.db)).some((request) => nameKey(request) === nameKey(thread))) {
+  if (!tombstone || (await isWaiting(context.db, thread))) {
     return (await receiptOf(context, { ...record, threads: [thread] })).threads;
   }
   return [{ ...(await finishErasure(context, tombstone, erasing)), schema, threadId, copy }];
@@ -243,23 +266,12 @@ async function conclude(
   context: Context,
   record: ErasureRecord,
   threads: Receipt[],
-  { plan, dryRun, isRetry }: { plan: StorePlan; dryRun: boolean; isRetry: boolean },
+  { plan, dryRun, isRetry }: { plan: StorePlan | null; dryRun: boolean; isRetry: boolean },
 ): Promise<ErasureReceipt> {
   const before = dryRun ? { items: 0, vectors: 0 } : record.longTermStore;
-  const unmet = (outcome: ErasureOutcome, note: string): StoreErasure => ({
-    outcome,
-    items: 0,
-    vectors: 0,
-    notes: [note, ...plan.notes],
-  });
-  const worst =
-    threads.find(({ outcome }) => outcome === "failed") ?? threads.find(({ outcome }) => outcome === "refused");
-  const now =
-    worst && !isEmpty(plan)
-      ? unmet(worst.outcome, "The person's items in the long-term store stay for as long as one of their threads does.")
-      : await eraseStoreItems(context, record.selection, plan, dryRun).catch((error: unknown) =>
-          unmet(error instanceof RefusedError && !isRetry ? "refused" : "failed", toProblem(error).message),
-        );
+  const now = plan
+    ? await eraseStoreItems(context, record.selection, threads, { plan, dryRun, isRetry })
+    : { ...record.longTermStore, items: 0, vectors: 0 };
   const longTermStore = { ...now, items: before.items + now.items, vectors: before.vectors + now.vectors };
   const receipt = summaryOf({ ...record, longTermStore }, threads, dryRun);
   if (dryRun) return receipt;
@@ -278,9 +290,10 @@ async function conclude(
     threads.filter(({ problem }) => problem?.code !== "not-found"),
     false,
   ).outcome;
+  const settledAt = open === "erased" ? await databaseTime(context.db) : undefined;
   await saveRecord(
     context,
-    { ...record, longTermStore, outcome: open, threads: outcomesOf(threads) },
+    { ...record, longTermStore, outcome: open, settledAt, threads: outcomesOf(threads) },
     { publish: open !== "failed" },
   );
   if (now.items + now.vectors > 0) await publishJournal(context);

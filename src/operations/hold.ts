@@ -224,7 +224,7 @@ async function holdFilter(
     );
     if (!hold) continue;
     await recordListedForLive(context, source);
-    const { threadIds, unlabelled } = await holdMatches(context, hold, schema);
+    const { threadIds, unlabelled } = await holdMatches(context, [hold], schema);
     for (const threadId of threadIds) held.push({ schema, threadId });
     report.unlabelled += unlabelled;
   }

@@ -1,16 +1,22 @@
-import { readErasureRequests, readTombstones } from "../catalog/erasures.js";
+import { isWaiting, readCopyRequests, readTombstones, wasCancelled } from "../catalog/erasures.js";
 import { NotFoundError, RefusedError, toProblem } from "../errors.js";
 import { threadDigest } from "../store/object-names.js";
 import type { Context } from "./context.js";
 import type { ErasureReceipt, Receipt } from "./erasing/receipt.js";
 import { blankReceipt, fillFromJournal, untouched } from "./erasing/receipt.js";
 import type { ErasureRecord } from "./erasing/records.js";
-import { findRecords, readErasureRecord } from "./erasing/records.js";
+import { findRecords, isOpen, readErasureRecord } from "./erasing/records.js";
 import { requireCatalog } from "./init.js";
 import { nameKey } from "./selection/ids.js";
 import type { Selection } from "./selection/select.js";
 import { checkSelection, requireSelection } from "./selection/select.js";
 import { storeIdentity } from "./storage/ownership.js";
+
+const COPY_WAITS = toProblem(
+  new RefusedError("The erasure of this restored copy is waiting", {
+    hint: "`coldthread erase --pending --dry-run` says what for.",
+  }),
+);
 
 /** The receipt with this id, as things stand now. */
 export async function erasureReceipt(context: Context, id: string): Promise<ErasureReceipt> {
@@ -38,9 +44,9 @@ export async function erasureReceipts(
 export async function receiptOf(context: Context, record: ErasureRecord): Promise<ErasureReceipt> {
   const { db } = context;
   const { salt } = await storeIdentity(context);
-  const waiting = new Set((await readErasureRequests(db)).map(nameKey));
   const threads: Receipt[] = [];
-  for (const thread of record.threads) {
+  const named = new Map(record.threads.map((thread) => [nameKey(thread), thread]));
+  for (const thread of named.values()) {
     const digest = threadDigest(salt, thread.schema, thread.threadId);
     const receipt = {
       ...blankReceipt(context, digest, { dryRun: false }),
@@ -48,14 +54,20 @@ export async function receiptOf(context: Context, record: ErasureRecord): Promis
       ...thread,
     };
     const tombstone = (await readTombstones(db, [digest])).get(digest);
-    const isWaiting = waiting.has(nameKey(thread));
-    const begun = thread.outcome === "erased" || (thread.outcome !== "refused" && !isWaiting);
-    if (tombstone && begun) {
-      await fillFromJournal(db, receipt, [tombstone]);
+    const open = isOpen(thread);
+    const waits = open && (await isWaiting(db, thread));
+    // A tombstone may be that of an earlier conversation under the id.
+    if (open && !waits && (await wasCancelled(db, digest, record.at))) {
+      Object.assign(receipt, { outcome: "refused", problem: toProblem(new RefusedError("Its erasure was cancelled")) });
+    } else if (tombstone && thread.outcome !== "refused" && !waits) {
+      await fillFromJournal(db, receipt, [tombstone], record.settledAt);
       if (tombstone.finishedAt && (thread.outcome === "pending" || tombstone.erasedAt >= record.at))
         Object.assign(receipt, { outcome: "erased", problem: null });
-    } else if (thread.outcome === "pending" && !isWaiting) {
-      Object.assign(receipt, { outcome: "refused", problem: toProblem(new RefusedError("Its erasure was cancelled")) });
+    }
+    // A thread that had to wait has come to its copies since the request was recorded.
+    for (const { schema, threadId } of isOpen(record) && tombstone ? await readCopyRequests(db, digest) : []) {
+      const copy = { schema, threadId, outcome: "pending" as const, problem: COPY_WAITS, copy: true };
+      if (!named.has(nameKey(copy))) named.set(nameKey(copy), copy);
     }
     threads.push(withRequest(receipt, record));
   }

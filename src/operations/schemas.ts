@@ -32,10 +32,12 @@ async function resolve(entries: string[], candidates: () => Promise<string[]>): 
   });
 }
 
-export async function schemasWithCheckpoints(sql: Sql): Promise<string[]> {
+export async function schemasWithCheckpoints(sql: Sql, { readable = false } = {}): Promise<string[]> {
   const rows = await sql.query<{ name: string }>(
     `select nspname as name from pg_class c join pg_namespace n on n.oid = relnamespace
-     where relname = 'checkpoints' and relkind in ('r', 'p', 'v', 'm', 'f') and relpersistence <> 't'`,
+     where relname = 'checkpoints' and relkind in ('r', 'p', 'v', 'm', 'f') and relpersistence <> 't'
+       and (not $1 or has_schema_privilege(n.oid, 'usage') and has_table_privilege(c.oid, 'select'))`,
+    [readable],
   );
   return rows.map(({ name }) => name);
 }

@@ -7,7 +7,10 @@ import type { Where } from "../settings/where.js";
 /** Whose a thread is, over all of its generations and live rows. */
 export interface ThreadLabels {
   labels: Labels;
-  /** Several for one key where different people have had conversations under the same id. */
+  /**
+   * Several for one key where different people have had conversations under the same id, or the table lists several.
+   * None if any of those conversations has no known owner.
+   */
   owners: Labels;
   /** Keys for which one of its archives has not been read, so that it may have more values. */
   unread: string[];
@@ -51,17 +54,17 @@ export function hasLabels(labels: Labels, where: Where = {}): boolean {
 }
 
 /**
- * `unlabelled`: nothing speaks against a match, but the thread has no value for one of the keys. `unread`: likewise,
+ * `unlabelled`: nothing speaks against a match, but the thread has no owner for one of the keys. `unread`: likewise,
  * but an archive that could not be read may have the value.
  */
 export type LabelMatch = "yes" | "no" | "unlabelled" | "unread";
 
-export function matchLabels({ labels, unread }: ThreadLabels, where: Where = {}): LabelMatch {
+export function matchLabels({ labels, owners, unread }: ThreadLabels, where: Where = {}): LabelMatch {
   const open = Object.entries(where)
     .filter(([key, value]) => !valuesOf(labels, key).includes(value))
     .map(([key]) => key);
   if (open.length === 0) return "yes";
-  if (open.some((key) => valuesOf(labels, key).length > 0 && !unread.includes(key))) return "no";
+  if (open.some((key) => valuesOf(owners, key).length > 0 && !unread.includes(key))) return "no";
   return open.some((key) => unread.includes(key)) ? "unread" : "unlabelled";
 }
 

@@ -1,4 +1,3 @@
-import { PostgresStore } from "@langchain/langgraph-checkpoint-postgres/store";
 import { describe, expect, test, vi } from "vitest";
 import {
   type Context,
@@ -18,26 +17,15 @@ import { hold, rebuiltElsewhere, release, wholeDump } from "../support/complianc
 import { loadInput } from "../support/corpus.js";
 import { beforeUpload, storeText } from "../support/journal.js";
 import { archiveKeys } from "../support/objects.js";
-import { dumpRows, type TestDatabase } from "../support/postgres.js";
+import { dumpRows } from "../support/postgres.js";
 import { onStoreOf } from "../support/recovery.js";
-import { ALICE, BOB, gate, names, site, sweep } from "./support.js";
+import { ALICE, BOB, gate, names, remember, site, sweep } from "./support.js";
 
 const ERASE = { reason: "asked", overrideRetention: true };
 const HER = { ...ERASE, where: ALICE };
 const erasure = { store: [["memories", "{user_id}"]] };
 const NO_ROWS = { checkpoints: [], checkpoint_blobs: [], checkpoint_writes: [] };
 const pending = (context: Context) => collect(erasePending(context));
-
-/** LangGraph's own store, with a memory for each of three people whose ids begin alike. */
-async function remember(db: TestDatabase) {
-  const store = PostgresStore.fromConnString(db.ownerUrl);
-  onCleanup(() => store.stop());
-  await store.setup();
-  for (const user of ["alice", "alice2", "bob"])
-    await store.put(["memories", user], "iban", { text: `IBAN of ${user}.` });
-  await store.put(["memories", "alice", "deep"], "note", { text: "IBAN of alice." });
-  return async () => (await db.query("select namespace_path from store order by 1")).map((row) => row.namespace_path);
-}
 
 describe("the long-term store", () => {
   test("goes with the person, after their hold, and shows in the dry run", async () => {

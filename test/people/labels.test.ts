@@ -72,6 +72,29 @@ test("whoever only answers the approval of an unlabelled thread does not own it"
   });
 });
 
+test("nor does whoever lets it go on from a breakpoint, by the wrapper's word or by its checkpoints'", async () => {
+  const { db, context, app } = await site();
+  const { graph, bare } = await app();
+  for (const thread_id of ["noted", "stored"]) {
+    const input = { messages: [new HumanMessage("hi")] };
+    await bare.graph.invoke(input, { configurable: { thread_id }, interruptBefore: ["approve"] });
+  }
+  await graph.invoke(null, { configurable: { thread_id: "noted", ...BOB } });
+  await bare.graph.invoke(null, bare.config("stored"));
+  // As Python's runtime stores it.
+  await db.query(
+    "update checkpoints set metadata = metadata || $1 where thread_id = 'stored' and metadata->'step' = '2'",
+    [BOB],
+  );
+  for (const _ of ["live", "archived"]) {
+    expect(await eraseAll(context, { ...ERASE, where: BOB })).toMatchObject({
+      threads: [],
+      participated: { length: 2 },
+    });
+    await sweep(context);
+  }
+});
+
 test("an id that two people have used is erased for neither by label", async () => {
   const { context, app } = await site();
   const { say, wrapped, saver } = await app();

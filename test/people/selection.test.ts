@@ -131,6 +131,19 @@ test("a thread that comes to match a hold is held at once, and behind the guard 
   expect(await sweep(context)).toMatchObject({ archived: 1, failed: 0 });
 });
 
+test("one sweep takes in what each of several filters has come to match", async () => {
+  const { context, app } = await site();
+  const { say } = await app();
+  await say("carol's", "hello", { user_id: "carol" });
+  await hold(context, { where: ALICE }, "A");
+  await hold(context, { where: BOB }, "B");
+  await say("hers", "hello", ALICE);
+  for (const labels of [BOB, ALICE]) await say("both", "hello", labels);
+  expect(await sweep(context)).toMatchObject({ archived: 1, heldCopies: 2 });
+  const holds = (await collect(listHolds(context))).flatMap((each) => (each.threadId ? each.case + each.threadId : []));
+  expect(holds.sort()).toEqual(["Aboth", "Ahers", "Bboth"]);
+});
+
 test("an idle sweep adds no entry and reads no archive for a held thread, until it changes", async () => {
   const { context, app } = await site();
   const { say } = await app();

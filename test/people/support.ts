@@ -1,10 +1,12 @@
 import { HumanMessage } from "@langchain/core/messages";
 import { Command } from "@langchain/langgraph";
+import { PostgresStore } from "@langchain/langgraph-checkpoint-postgres/store";
 import { archive, type Context, init, type Selection, type SettingsInput, threads } from "../../src/index.js";
 import { wrap } from "../langgraph/support.js";
+import { onCleanup } from "../support/cleanup.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { openSaver, supportAgent } from "../support/conversations.js";
-import { createDatabase } from "../support/postgres.js";
+import { createDatabase, type TestDatabase } from "../support/postgres.js";
 
 /** A site with the default removal. `app(schema)` is wrapped, and passes its labels as LangGraph's docs do. */
 export async function site(settings: SettingsInput = {}, env = process.env) {
@@ -53,4 +55,17 @@ export function gate() {
     open = resolve;
   });
   return { open, opened };
+}
+
+/** LangGraph's own store, with a memory for each of three people whose ids begin alike. Call it for what is left. */
+export async function remember(db: TestDatabase, schema = "public") {
+  const store = PostgresStore.fromConnString(db.ownerUrl, { schema });
+  onCleanup(() => store.stop());
+  await store.setup();
+  for (const user of ["alice", "alice2", "bob"])
+    await store.put(["memories", user], "iban", { text: `IBAN of ${user}.` });
+  await store.put(["memories", "alice", "deep"], "note", { text: "IBAN of alice." });
+  const left = async () =>
+    (await db.query(`select namespace_path from ${schema}.store order by 1`)).map((row) => row.namespace_path);
+  return Object.assign(left, { put: (...namespace: string[]) => store.put(namespace, "new", { text: "New." }) });
 }

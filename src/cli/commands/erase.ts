@@ -133,7 +133,7 @@ async function printReceipts(
     last = receipt;
     destroys ||= !receipt.problem || receipt.destroyed.rows + receipt.destroyed.archives > 0;
     if (receipt.problem)
-      problems.push({ ...receipt.problem, threadId: receipt.threadId ?? receipt.digest.slice(0, 12) });
+      problems.push({ ...receipt.problem, threadId: receipt.threadId ?? (receipt.digest.slice(0, 12) || undefined) });
     await print(json ? JSON.stringify(receipt) : describeReceipt(receipt).join("\n"));
   });
   const lines = [...(last || json ? [] : [ifNone]), ...(whole ? describeRequest(whole) : [])];

@@ -15,7 +15,8 @@ const DRY_HEADINGS: Record<ErasureOutcome, string> = { ...HEADINGS, pending: "Wo
 
 export function describeReceipt(receipt: Receipt): string[] {
   const { threadId, schema, digest, outcome, dryRun, destroyed, remains } = receipt;
-  const name = threadId === null ? "the rest of an erased thread" : quoted(threadId);
+  const rest = digest ? "the rest of an erased thread" : `the long-term store, for receipt ${receipt.receiptId}`;
+  const name = threadId === null ? rest : quoted(threadId);
   const heading = `${(dryRun ? DRY_HEADINGS : HEADINGS)[outcome]}: ${name}${receipt.copy ? `, a restored copy in schema ${quoted(schema ?? "")}` : ""}`;
   const gone = [
     destroyed.rows > 0 && counted(destroyed.rows, "live row"),

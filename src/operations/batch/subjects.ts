@@ -134,7 +134,8 @@ async function reasonsToSkip(sql: Sql, layout: Layout, job: BatchJob, judged: Ju
     layout,
     await readErasedThreads(sql, layout.schema, unknown),
   )) {
-    if (lateness === "late") reasons.set(threadId, "it was erased, and these rows are to follow");
+    if (lateness === "late" || job.mode !== "copy")
+      reasons.set(threadId, "it was erased, and these rows are to follow");
   }
   return reasons;
 }

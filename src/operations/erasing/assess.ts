@@ -10,7 +10,7 @@ import { findLayout } from "../../checkpoints/layout.js";
 import { countRows } from "../../checkpoints/presence.js";
 import { surveyThreads } from "../../checkpoints/survey.js";
 import type { OpenTable } from "../../checkpoints/thread-table.js";
-import { countRowsIn, openTable, readColumnTypes } from "../../checkpoints/thread-table.js";
+import { countRowsIn } from "../../checkpoints/thread-table.js";
 import { databaseTime } from "../../db/clock.js";
 import type { Sql } from "../../db/sql.js";
 import { RefusedError } from "../../errors.js";
@@ -21,9 +21,9 @@ import type { Settings } from "../../settings/settings.js";
 import { quoted } from "../../text.js";
 import { casesOf, describeCases, readCover, underHold } from "../holding/coverage.js";
 import { readLabels } from "../labels/read-labels.js";
-import type { Source } from "../reading/gather-rows.js";
 import { keysOfFilters } from "../rules/judge.js";
 import type { Erasing } from "./erasing.js";
+import { openErasureTables, refuseSharedRows } from "./tables.js";
 
 /** What there is of a thread, and what protects it. */
 export interface Assessment {
@@ -88,6 +88,9 @@ export async function assess(
     });
   }
 
+  // A copy's rows in a shared table are its original's, and go with that.
+  if (!erasing.copyOf) await refuseSharedRows(sql, tables, request);
+
   // A conversation that has not been archived yet must be kept as long as its archive would be.
   const thread = { schema, threadId, labels: cover.labels.labels };
   const dates = [
@@ -105,20 +108,6 @@ export async function assess(
     watchUntil: live[0] ? watchUntil(live[0], now) : null,
     obstacle: obstacleOf(threadId, casesOf(cover.holds), retained) ?? doubtAbout(threadId, undecided),
   };
-}
-
-/** A schema that has lost LangGraph's tables, as in a database rebuilt from the store, may have lost these too. */
-export async function openErasureTables(
-  sql: Sql,
-  { erasure }: Settings,
-  { schema, layout }: Pick<Source, "schema" | "layout">,
-): Promise<OpenTable[]> {
-  const tables: OpenTable[] = [];
-  for (const [at, table] of erasure.tables.entries()) {
-    if (layout || (await readColumnTypes(sql, table.schema ?? schema, table.name)))
-      tables.push(await openTable(sql, `erasure.tables[${at}]`, table, schema));
-  }
-  return tables;
 }
 
 function watchUntil({ state, headCheckpointId, lastActivity }: ThreadFacts, now: Date): Date | null {

@@ -45,7 +45,7 @@ export async function eraseLateWrites(
 ): Promise<Receipt[]> {
   if (lateness === "mixed") {
     const error = new RefusedError(
-      `A run wrote erased content back into thread ${quoted(threadId)}, where a new conversation has begun`,
+      `A run wrote erased content back into thread ${quoted(threadId)}, where a new conversation or turn has begun`,
       {
         hint: "Erase it by its id, which destroys both.",
       },

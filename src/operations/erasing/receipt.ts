@@ -21,7 +21,7 @@ export interface Receipt {
   /** Both null where an earlier run had already removed the id. */
   schema: string | null;
   threadId: string | null;
-  /** How the journal and the store name the thread. */
+  /** How the journal and the store name the thread. Empty where `erasePending` reports on a request's long-term store. */
   digest: string;
   outcome: ErasureOutcome;
   /** Null if it is `erased` or `would-erase`. */
@@ -116,10 +116,15 @@ export function blankReceipt(
 }
 
 /** Fills in what the journal says was destroyed, and by whom, so that every retry tells the same. */
-export async function fillFromJournal(sql: Sql, receipt: Receipt, tombstones: Tombstone[]): Promise<void> {
+export async function fillFromJournal(
+  sql: Sql,
+  receipt: Receipt,
+  tombstones: Tombstone[],
+  until?: Date,
+): Promise<void> {
   const destroyed = { ...NOTHING_DESTROYED };
   for (const { digest, unreachedCopies } of tombstones) {
-    const entries = await readErasureEntries(sql, digest);
+    const entries = await readErasureEntries(sql, digest, until);
     for (const { details } of entries) {
       for (const name of ["rows", "archives", "uploads", "tableRows"] as const) destroyed[name] += details[name] ?? 0;
       destroyed.objectVersions += details.removed ?? 0;

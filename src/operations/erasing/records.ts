@@ -2,13 +2,13 @@ import { createCipheriv, createDecipheriv, createHash, createHmac, randomBytes }
 import { z } from "zod";
 import { canonicalJson } from "../../catalog/journal-chain.js";
 import type { ThreadName } from "../../catalog/journal-names.js";
-import { dropStoredReceipt, readStoredReceipt, writeStoredReceipt } from "../../catalog/receipts.js";
+import { dropStoredReceipt, pendingReceiptIds, readStoredReceipt, writeStoredReceipt } from "../../catalog/receipts.js";
 import type { Sql } from "../../db/sql.js";
 import { ERASURES_PREFIX } from "../../store/object-names.js";
 import type { Context } from "../context.js";
 import type { Selection } from "../selection/select.js";
 import { readRecord, writeRecord } from "../storage/stored-records.js";
-import type { ErasureReceipt, Receipt } from "./receipt.js";
+import type { ErasureReceipt, Receipt, StoreErasure } from "./receipt.js";
 
 // A request's record names a person and their threads, which must not outlive the erasure in plain text. It is encrypted
 // under its id, and the id is derived from the labels or ids that were asked for, so a retry finds it.
@@ -19,15 +19,32 @@ export interface ErasureRecord extends Omit<ErasureReceipt, "id" | "threads" | "
   threads: (ThreadName & Pick<Receipt, "outcome" | "problem" | "copy">)[];
   /** The tables that may hold more, by schema. */
   tables: [schema: string, tables: string[]][];
+  /** `erasure.store`, as it was for whoever asked. */
+  namespaces: string[][];
   erasesStore: boolean;
+  /** When all of it was done. What happens to its ids after that is no part of it. */
+  settledAt?: Date | undefined;
 }
 
 const RECEIPTS_PREFIX = `${ERASURES_PREFIX}receipts/`;
 const ID = /^[0-9a-f]{32}$/;
-const TIMES = ["at", "since", "until"];
+const TIMES = ["at", "settledAt", "since", "until"];
 const [NONCE_BYTES, TAG_BYTES] = [12, 16];
 
 const storedReceipt = z.object({ idDigest: z.string(), content: z.string(), pendingId: z.string().nullable() });
+
+/** Whether something is left to do. */
+export function isOpen({ outcome }: Pick<StoreErasure, "outcome">): boolean {
+  return outcome === "pending" || outcome === "failed";
+}
+
+export async function* openRecords(sql: Sql): AsyncGenerator<ErasureRecord> {
+  for (const id of await pendingReceiptIds(sql)) {
+    const record = await readErasureRecord(sql, id);
+    // It may have been finished or cancelled since it was listed.
+    if (record && isOpen(record)) yield record;
+  }
+}
 
 /** The records of every request for these labels or, with none, these ids, oldest first; and the id of the next. */
 export async function findRecords(
@@ -68,7 +85,7 @@ export async function saveRecord(
   const nonce = randomBytes(NONCE_BYTES);
   const cipher = createCipheriv("aes-128-gcm", Buffer.from(id, "hex"), nonce);
   const content = Buffer.concat([nonce, cipher.update(JSON.stringify(record)), cipher.final(), cipher.getAuthTag()]);
-  const pending = record.outcome === "pending" || record.outcome === "failed";
+  const pending = isOpen(record);
   const stored = { idDigest: digestOf(id), content: content.toString("base64"), pendingId: pending ? id : null };
   if (publish) {
     const key = `${RECEIPTS_PREFIX}${stored.idDigest}`;

@@ -4,6 +4,7 @@ import { lockRemains, lockThreads } from "../../catalog/locks.js";
 import { openLabelLists } from "../../checkpoints/listed-labels.js";
 import { chunksOf } from "../../chunks.js";
 import type { Transaction } from "../../db/transaction.js";
+import { hasLabels } from "../../policy/labels.js";
 import { threadDigest } from "../../store/object-names.js";
 import type { Context } from "../context.js";
 import { openSource } from "../reading/source.js";
@@ -46,32 +47,35 @@ export async function holdThreads(
   return placed;
 }
 
-/** Gives each thread of the schema that a filter now matches a hold of its own, which outlasts its labels' sources. */
+/**
+ * Gives each thread of the schema that one of the filters now matches a hold of its own, which outlasts its labels'
+ * sources. One pass serves them all. Only for a single filter are the threads counted that it cannot judge.
+ */
 export async function holdMatches(
   context: Context,
-  hold: FilterHold,
+  filters: FilterHold[],
   schema: string,
 ): Promise<LabelCoverage & { threadIds: string[] }> {
   const source = await openSource(context, schema);
   const lists = [await openLabelLists(context.db, context.settings.labels, source)];
-  const conditions = { where: hold.filter };
+  const conditions = filters.length === 1 ? { where: filters[0]?.filter } : { held: true };
+  const archives = { ...conditions, schemas: [schema], lists, heldBy: filters.map(({ filter }) => filter) };
   const coverage = { unlabelled: 0 };
   const threadIds: string[] = [];
   // The selection is not checked: a hold that is in force must work whatever has become of its key.
-  for await (const page of selectedPages(
-    context,
-    [{ source, conditions, archives: { ...conditions, schemas: [schema], lists } }],
-    coverage,
-  )) {
-    const ids = page.map(({ threadId }) => threadId);
-    const own = (await readThreadHolds(context.db, schema, ids)).filter(({ filterId }) => filterId === hold.id);
-    const covered = new Set(own.map(({ threadId }) => threadId));
-    await holdThreads(
-      context,
-      { ...hold, schema, filterId: hold.id },
-      ids.filter((id) => !covered.has(id)),
+  for await (const page of selectedPages(context, [{ source, conditions, archives }], coverage)) {
+    const own = await readThreadHolds(
+      context.db,
+      schema,
+      page.map(({ threadId }) => threadId),
     );
-    threadIds.push(...ids);
+    for (const hold of filters) {
+      const ids = page.filter(({ labels }) => hasLabels(labels, hold.filter)).map(({ threadId }) => threadId);
+      const covered = new Set(own.filter(({ filterId }) => filterId === hold.id).map(({ threadId }) => threadId));
+      const fresh = ids.filter((id) => !covered.has(id));
+      if (fresh.length > 0) await holdThreads(context, { ...hold, schema, filterId: hold.id }, fresh);
+      threadIds.push(...ids);
+    }
   }
   return { threadIds, ...coverage };
 }

@@ -19,9 +19,11 @@ export async function refreshHolds(
   for (const layout of layouts) {
     const { schema } = layout;
     const filters = await readFilterHolds(context.db, schema);
-    // The guard cannot read the application's table, so it needs those labels in the catalog.
-    if (filters.length > 0) await recordListedForLive(context, { schema, layout, hasCatalog: true }, signal);
-    for (const filter of filters) await holdMatches(context, filter, schema);
+    if (filters.length > 0) {
+      // The guard cannot read the application's table, so it needs those labels in the catalog.
+      await recordListedForLive(context, { schema, layout, hasCatalog: true }, signal);
+      await holdMatches(context, filters, schema);
+    }
     for await (const holds of holdPages(context.db, { schemas: [layout.schema] })) {
       const threadIds = await changedSinceCopy(context, layout, [
         ...new Set(holds.flatMap(({ threadId }) => threadId ?? [])),

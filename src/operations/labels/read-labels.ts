@@ -2,6 +2,7 @@ import type { ArchiveRecord } from "../../catalog/archives.js";
 import { readArchives } from "../../catalog/archives.js";
 import { readNotedLabels } from "../../catalog/labels.js";
 import { readThreads, unrecorded } from "../../catalog/threads.js";
+import { timeOfCheckpointId } from "../../checkpoints/activity.js";
 import type { FoundLabel, Labelling } from "../../checkpoints/labels.js";
 import { joinLabels, readCheckpointLabels, unionOf, valuesOf } from "../../checkpoints/labels.js";
 import { openLabelLists, readListedLabels } from "../../checkpoints/listed-labels.js";
@@ -54,22 +55,41 @@ export async function readLabels(
 
   return (threadId) => {
     const own = archivesOf.get(threadId) ?? [];
-    const { found = [], start = null } = inRows?.get(threadId) ?? {};
+    const { found = [], start = null, firstTurn = null } = inRows?.get(threadId) ?? {};
     const { generation, status } = recordOf(threadId);
     const head = own.find((archive) => archive.generation === generation)?.headCheckpointId ?? null;
     const startedAnew = start !== null && head !== null && start > head;
-    // What was noted before the conversation began is about one that the application has deleted.
-    const fromRuns = (noted.get(threadId) ?? []).filter(({ first }) => first >= (start ?? ""));
-    const ends = conversationsOf(own);
     const shallowAndGone = layout !== null && isShallow(layout.tables) && status !== "live" && found.length > 0;
+    const ends = conversationsOf(own);
     const continued = startedAnew || shallowAndGone || generation === null ? undefined : ends.get(generation);
-    const live = addLabels(continued, [...fromRuns, ...listed(threadId), ...found], keys);
-    const conversations = [...ends.values(), live];
-    const owners = conversations.map((each) => Object.fromEntries(keys.map((key) => [key, ownerOf(each, key)])));
-    const all = unionOf([...owners, ...conversations.map(({ labels }) => labels)]);
+    // What was noted before the conversation began is about one that the application has deleted.
+    const fromRuns = (noted.get(threadId) ?? [])
+      .filter(({ first }) => (start === null ? !isBefore(first, continued?.first.firstActivity) : first >= start))
+      // A run's writes reach the catalog in any order, so an approver's first need not be the answer itself.
+      .map(
+        (label): FoundLabel =>
+          label.origin === "other" && firstTurn !== null && label.first > firstTurn
+            ? { ...label, origin: "answer" }
+            : label,
+      );
+    const lists = listed(threadId);
+    const live = addLabels(continued, [...fromRuns, ...lists, ...found], keys);
+    const parts = [...ends.values(), { ...live, first: continued?.first }];
+    const owners = parts.map((each) => Object.fromEntries(keys.map((key) => [key, ownerOf(each, key)])));
+    const all = unionOf([...owners, ...parts.map(({ labels }) => labels)]);
+    // Rows that were archived before their conversation's first checkpoint had landed are no conversation.
+    const conversations = [...groupBy(parts, ({ first }) => first)].filter(
+      ([first]) => first?.headCheckpointId !== null,
+    );
+    const ownersOf = (key: string): string[] => {
+      const known = parts.flatMap((part) => ownerOf(part, key));
+      const inLists = lists.flatMap((label) => (label.key === key && label.value.trim()) || []);
+      const allOwned = conversations.every(([, own]) => own.some((part) => ownerOf(part, key).length > 0));
+      return allOwned ? known : inLists.length > 0 ? [...known, ...inLists] : [];
+    };
     return {
       labels: Object.fromEntries(keys.map((key) => [key, valuesOf(all, key)])),
-      owners: unionOf(owners),
+      owners: Object.fromEntries(keys.map((key) => [key, [...new Set(ownersOf(key))]])),
       unread: keys.filter((key) => own.some((archive) => !Object.hasOwn(archive.owners, key))),
       live,
       newest: {
@@ -91,13 +111,22 @@ export function newestValues(found: FoundLabel[]): Record<string, string> {
 
 const UNLABELLED: LabelledThread = { ...NO_LABELS, live: { labels: {}, owners: {} }, newest: {}, startedAnew: false };
 
-/** By generation, the labels of the conversation up to there. */
-function conversationsOf(archives: ArchiveRecord[]): Map<number, Labelling> {
-  const ends = new Map<number, Labelling>();
-  for (const { generation, parent, labels, owners } of archives) {
-    ends.set(generation, joinLabels(parent === null ? undefined : ends.get(parent), { labels, owners }));
+/** A conversation's labels up to one generation, and the archive with which it begins. */
+type Conversation = Labelling & { first: ArchiveRecord };
+
+function conversationsOf(archives: ArchiveRecord[]): Map<number, Conversation> {
+  const ends = new Map<number, Conversation>();
+  for (const archive of archives) {
+    const { generation, parent, labels, owners } = archive;
+    const before = parent === null ? undefined : ends.get(parent);
+    ends.set(generation, { ...joinLabels(before, { labels, owners }), first: before?.first ?? archive });
   }
   return ends;
+}
+
+function isBefore(checkpointId: string, time: Date | null | undefined): boolean {
+  const own = timeOfCheckpointId(checkpointId);
+  return Boolean(own && time && own < time);
 }
 
 function ownerOf({ owners }: Labelling, key: string): string[] {

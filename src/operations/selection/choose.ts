@@ -36,8 +36,11 @@ export async function chooseThreads(
     .filter((id) => located.get(id)?.length === 0)
     .map((id) => ({ schema: usual?.schema ?? settings.schema, threadId: spellId(usual?.layout ?? null, id) }));
   if (others.where) return { ...(await selectThreads(context, await openSelection(context, selection))), unknown };
+  // Also where only a tombstone is left: asking again must not move on to another schema's thread.
+  const preferred = settings.schemaIsNamed && !everywhere && sources.length > 1 && usual?.schema === settings.schema;
+  const inNamedSchema = preferred ? await locateIds(context, [usual], threadIds) : undefined;
   const named = [...located].flatMap(([id, names]) => {
-    const meant = settings.schemaIsNamed ? names.filter(({ schema }) => schema === settings.schema) : [];
+    const meant = inNamedSchema?.get(id) ?? [];
     if (meant.length > 0) return meant;
     if (names.length < 2 || everywhere) return names;
     throw new UsageError(

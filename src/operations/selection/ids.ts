@@ -27,8 +27,8 @@ export async function locateIds(
   threadIds: string[],
 ): Promise<Map<string, ThreadName[]>> {
   const located = new Map<string, ThreadName[]>(threadIds.map((id) => [id, []]));
-  for (const exists of [hasContent, hasTrace]) {
-    for (const tidy of [(id: string) => id, (id: string) => id.trim()]) {
+  for (const tidy of [(id: string) => id, (id: string) => id.trim()]) {
+    for (const exists of [hasContent, hasTrace]) {
       const left = [...located].flatMap(([id, names]) => (names.length === 0 ? id : []));
       for (const source of sources) {
         // A uuid column may be gone with its tables, and leave archives under the usual spelling.
