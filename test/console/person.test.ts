@@ -15,9 +15,11 @@ import { threads } from "../../src/operations/browse.js";
 import { inSchema } from "../../src/operations/context.js";
 import { init } from "../../src/operations/init.js";
 import { list } from "../../src/operations/list.js";
+import { addToken } from "../../src/operations/tokens.js";
 import { ROUTES } from "../../src/server/api/routes.js";
 import { serve } from "../../src/server/serve.js";
 import { wrap } from "../langgraph/support.js";
+import { pythonApplication } from "../python/support.js";
 import { versionedTarget } from "../store/helpers.js";
 import { launchBrowser, watchedPage } from "../support/browser.js";
 import { onCleanup } from "../support/cleanup.js";
@@ -28,6 +30,7 @@ import { pathOf } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { hasServer } from "../support/servers.js";
 import type { S3Target } from "../support/stores.js";
+import { findTool } from "../support/tools.js";
 import { userOf } from "./support.js";
 
 const SCHEMAS = ["public", "shop"];
@@ -62,7 +65,7 @@ describe.skipIf(!hasServer("chromium"))("a person in the console", { timeout: 24
     onCleanup(() => own.context().close());
     await page.goto("/");
     await signIn(context, page, "officer", "compliance");
-    return { db, context, desk, shop, unwrapped: agentOn(savers[0]) };
+    return { db, context, desk, shop, unwrapped: agentOn(savers[0]), url: server.url };
   }
 
   /** The first cells of each row, without the labels under a thread's id. */
@@ -100,157 +103,180 @@ describe.skipIf(!hasServer("chromium"))("a person in the console", { timeout: 24
     return download.path();
   }
 
-  test.skipIf(!hasServer("minio"))("is held, exported for a period, released and erased, unread", async () => {
-    const bucket = await versionedTarget("minio");
-    const erasure = { store: [["memories", "{user_id}"]] };
-    const { db, context, desk, shop, unwrapped } = await application({ store: bucket.url, erasure }, bucket.env);
-    const memory = PostgresStore.fromConnString(db.ownerUrl);
-    onCleanup(() => memory.stop());
-    await memory.setup();
-    await memory.put(["memories", CUSTOMER], "bank", { iban: IBAN });
-    await memory.put(["memories", MANAGER], "lunch", { likes: "lentils" });
-    await db.query("create table feedback (thread_id text, stars int)");
+  test.skipIf(!hasServer("minio") || !findTool("python"))(
+    "is held, exported for a period, released and erased, unread",
+    async () => {
+      const bucket = await versionedTarget("minio");
+      const erasure = { store: [["memories", "{user_id}"]] };
+      const { db, context, desk, shop, unwrapped, url } = await application({ store: bucket.url, erasure }, bucket.env);
+      const memory = PostgresStore.fromConnString(db.ownerUrl);
+      onCleanup(() => memory.stop());
+      await memory.setup();
+      await memory.put(["memories", CUSTOMER], "bank", { iban: IBAN });
+      await memory.put(["memories", MANAGER], "lunch", { likes: "lentils" });
+      await db.query("create table feedback (thread_id text, stars int)");
 
-    const as = (user_id: string) => ({ configurable: { user_id } });
-    const env = { ...bucket.env, ...envOf(context), APPLICATION_URL: db.ownerUrl };
-    await sayOn("2024-03-05", env, `old: ${IBAN}`, { thread_id: "last-year", user_id: CUSTOMER });
-    await desk.say("live", `live: ${IBAN}`, as(CUSTOMER));
-    await desk.say("approved", `refund to ${IBAN}`, { metadata: { user_id: CUSTOMER } });
-    await desk.answer("approved", "granted", as(MANAGER));
-    await shop.say("trimmed", `trimmed: ${IBAN}`, { context: { user_id: CUSTOMER } });
-    await shop.say("trimmed", "a turn that gives no label");
-    await shop.say("archived", `archived: ${IBAN}`, as(CUSTOMER));
-    await desk.say("archived", "the manager's rota", as(MANAGER));
-    await shop.say("stock", "the manager's stock", as(MANAGER));
-    await unwrapped.say("nobodys", "who knows");
-    await archiveOnly(context, "last-year", "approved", "archived");
-    await archive(context, { ...EVERYTHING, mode: "trim", threadIds: ["trimmed"] });
-    const managers = async () => ({
-      rows: await dumpRows(db, "shop", "stock"),
-      archives: (await collect(list(inSchema(context, "public"), { threadIds: ["archived"] }))).map((it) => it.sha256),
-    });
-    const before = await managers();
-    expect([before.rows.checkpoints.length > 0, before.archives.length]).toEqual([true, 1]);
-    const traces = tracesOf(IBAN, CUSTOMER);
-    const everywhere = async () => [traces.test(await wholeDump(db)), traces.test(await everyVersion(bucket))];
-    expect(await everywhere()).toEqual([true, true]);
+      const as = (user_id: string) => ({ configurable: { user_id } });
+      const env = { ...bucket.env, ...envOf(context), APPLICATION_URL: db.ownerUrl };
+      await sayOn("2024-03-05", env, `old: ${IBAN}`, { thread_id: "last-year", user_id: CUSTOMER });
+      await desk.say("live", `live: ${IBAN}`, as(CUSTOMER));
+      await desk.say("approved", `refund to ${IBAN}`, { metadata: { user_id: CUSTOMER } });
+      await desk.answer("approved", "granted", as(MANAGER));
+      await shop.say("trimmed", `trimmed: ${IBAN}`, { context: { user_id: CUSTOMER } });
+      await shop.say("trimmed", "a turn that gives no label");
+      await shop.say("archived", `archived: ${IBAN}`, as(CUSTOMER));
+      await desk.say("archived", "the manager's rota", as(MANAGER));
+      await shop.say("stock", "the manager's stock", as(MANAGER));
+      await unwrapped.say("nobodys", "who knows");
+      const { token } = await addToken(context, { name: "python", roles: ["application"] });
+      const python = pythonApplication(db, { serve: { url, token } });
+      await python.say("py-live", `python: ${IBAN}`, { user: CUSTOMER });
+      await python.say("py-trimmed", `python: ${IBAN}`, { user: CUSTOMER });
+      await python.say("py-approved", `refund to ${IBAN}`, { user: CUSTOMER, schema: "shop" });
+      await python.answer("py-approved", "granted", { user: MANAGER, schema: "shop" });
+      await archiveOnly(context, "last-year", "approved", "archived", "py-approved");
+      await archive(context, { ...EVERYTHING, mode: "trim", threadIds: ["trimmed", "py-trimmed"] });
+      const managers = async () => ({
+        rows: await dumpRows(db, "shop", "stock"),
+        archives: (await collect(list(inSchema(context, "public"), { threadIds: ["archived"] }))).map(
+          (it) => it.sha256,
+        ),
+      });
+      const before = await managers();
+      expect([before.rows.checkpoints.length > 0, before.archives.length]).toEqual([true, 1]);
+      const traces = tracesOf(IBAN, CUSTOMER);
+      const everywhere = async () => [traces.test(await wholeDump(db)), traces.test(await everyVersion(bucket))];
+      expect(await everywhere()).toEqual([true, true]);
 
-    await page.getByRole("link", { name: "People" }).click();
-    await page.getByLabel("Value").fill(`  ${CUSTOMER} `);
-    await page.keyboard.press("Enter");
-    await rowsOf("Threads", 4).toEqual([
-      "approved | public | Owner | Archived",
-      "archived | shop | Owner | Archived",
-      "last-year | public | Owner | Archived",
-      "live | public | Owner | Live",
-      "trimmed | shop | Owner | History archived",
-    ]);
-    await sees("1 thread has no user_id, and could not be judged");
-    await isAccessible();
-    await page.getByRole("link", { name: MANAGER }).click();
-    await rowsOf("Threads", 3).toEqual([
-      "approved | public | Participant",
-      "archived | public | Owner",
-      "stock | shop | Owner",
-    ]);
-    await previewErasure();
-    await sees("2 would be erased", dialog());
-    await sees("approved", dialog().getByRole("list", { name: "someone else's too" }));
-    await page.keyboard.press("Escape");
+      await page.getByRole("link", { name: "People" }).click();
+      await page.getByLabel("Value").fill(`  ${CUSTOMER} `);
+      await page.keyboard.press("Enter");
+      await rowsOf("Threads", 4).toEqual([
+        "approved | public | Owner | Archived",
+        "archived | shop | Owner | Archived",
+        "last-year | public | Owner | Archived",
+        "live | public | Owner | Live",
+        "py-approved | shop | Owner | Archived",
+        "py-live | public | Owner | Live",
+        "py-trimmed | public | Owner | History archived",
+        "trimmed | shop | Owner | History archived",
+      ]);
+      await sees("1 thread has no user_id, and could not be judged");
+      await isAccessible();
+      await page.getByRole("link", { name: MANAGER }).first().click();
+      await rowsOf("Threads", 3).toEqual([
+        "approved | public | Participant",
+        "archived | public | Owner",
+        "py-approved | shop | Participant",
+        "stock | shop | Owner",
+      ]);
+      await previewErasure();
+      await sees("2 would be erased", dialog());
+      await sees("approved", dialog().getByRole("list", { name: "someone else's too" }));
+      await page.keyboard.press("Escape");
 
-    // A period on the page does not narrow the hold.
-    await page.goto(pageOf(CUSTOMER, { from: "2025-01-01" }));
-    await button("Place hold").click();
-    await sees(/in every schema: those of any date, and future ones too/, dialog());
-    await sees("can outlast an erasure", dialog());
-    await isAccessible();
-    await page.keyboard.press("Escape");
-    await act("Place hold", { Reason: "court order", Case: "LIT-7" });
-    await closesWith(/5 threads on hold.*later are held too.*1 thread has no user_id/);
-    await shop.say("later", `later: ${IBAN}`, as(CUSTOMER));
-    await page.reload();
-    await sees(/On hold5Future threads are held too, in public, shop/);
-    await sees(/later.*On hold/, page.getByRole("table", { name: "Threads" }));
+      // A period on the page does not narrow the hold.
+      await page.goto(pageOf(CUSTOMER, { from: "2025-01-01" }));
+      await button("Place hold").click();
+      await sees(/in every schema: those of any date, and future ones too/, dialog());
+      await sees("can outlast an erasure", dialog());
+      await isAccessible();
+      await page.keyboard.press("Escape");
+      await act("Place hold", { Reason: "court order", Case: "LIT-7" });
+      await closesWith(/8 threads on hold.*later are held too.*1 thread has no user_id/);
+      await shop.say("later", `later: ${IBAN}`, as(CUSTOMER));
+      await page.reload();
+      await sees(/On hold8Future threads are held too, in public, shop/);
+      await sees(/later.*On hold/, page.getByRole("table", { name: "Threads" }));
 
-    const tar = await downloaded(() => act("Export evidence", { Reason: "for the court" }, "Download"));
-    const manifest = JSON.parse(fileIn(tar, "manifest.json").toString());
-    expect(manifest.threads.map(({ schema, threadId }) => `${schema} ${threadId}`).sort()).toEqual([
-      "public approved",
-      "public live",
-      "shop archived",
-      "shop later",
-      "shop trimmed",
-    ]);
-    expect(fileIn(tar).toString()).toContain(`archived: ${IBAN}`);
-    expect(fileIn(tar).toString()).not.toMatch(/old: |the manager's|who knows/);
-    const sum = createHash("sha256").update(fileIn(tar, "SHA256SUMS")).digest("hex");
-    await sees(new RegExp(`Exported5 threadsLeft outNoneUnlabelled1 thread has no user_id.*SHA-256${sum}`), dialog());
-    expect(
-      await context.db.query("select details->>'sha256' as sum from coldthread.journal where action = 'bundle'"),
-    ).toEqual([{ sum }]);
-    await isAccessible();
-    await closesWith("may not be all there is");
+      const tar = await downloaded(() => act("Export evidence", { Reason: "for the court" }, "Download"));
+      const manifest = JSON.parse(fileIn(tar, "manifest.json").toString());
+      expect(manifest.threads.map(({ schema, threadId }) => `${schema} ${threadId}`).sort()).toEqual([
+        "public approved",
+        "public live",
+        "public py-live",
+        "public py-trimmed",
+        "shop archived",
+        "shop later",
+        "shop py-approved",
+        "shop trimmed",
+      ]);
+      expect(fileIn(tar).toString()).toContain(`archived: ${IBAN}`);
+      expect(fileIn(tar).toString()).not.toMatch(/old: |the manager's|who knows/);
+      const sum = createHash("sha256").update(fileIn(tar, "SHA256SUMS")).digest("hex");
+      await sees(new RegExp(`Exported8 threadsLeft outNoneUnlabelled1 thread has no user_id.*SHA-256${sum}`), dialog());
+      expect(
+        await context.db.query("select details->>'sha256' as sum from coldthread.journal where action = 'bundle'"),
+      ).toEqual([{ sum }]);
+      await isAccessible();
+      await closesWith("may not be all there is");
 
-    await page.getByRole("link", { name: "Clear" }).click();
-    await page.getByLabel("Value").fill(CUSTOMER);
-    await button("Search").click();
-    await previewErasure();
-    await sees(/Erasure refused.*6 would wait.*legal hold \(case "LIT-7"\)/, dialog());
-    expect(await button("Erase for good").count()).toBe(0);
-    await confirm("once no hold applies", "Erase after the hold");
-    await closesWith("The erasure is pending");
-    await sees("Erasure pending", page.getByRole("table", { name: "Threads" }));
-    expect(await collect(threads(context, { where: { user_id: CUSTOMER } }))).toHaveLength(6);
-    expect(await memory.get(["memories", CUSTOMER], "bank")).not.toBeNull();
-    await isAccessible();
-    await act("Withdraw", { Reason: "asked too early" });
-    await closesWith("Withdrawn");
-    await page.getByText("Erasure pending").first().waitFor({ state: "detached" });
+      await page.getByRole("link", { name: "Clear" }).click();
+      await page.getByLabel("Value").fill(CUSTOMER);
+      await button("Search").click();
+      await previewErasure();
+      await sees(/Erasure refused.*9 would wait.*legal hold \(case "LIT-7"\)/, dialog());
+      expect(await button("Erase for good").count()).toBe(0);
+      await confirm("once no hold applies", "Erase after the hold");
+      await closesWith("The erasure is pending");
+      await sees("Erasure pending", page.getByRole("table", { name: "Threads" }));
+      expect(await collect(threads(context, { where: { user_id: CUSTOMER } }))).toHaveLength(9);
+      expect(await memory.get(["memories", CUSTOMER], "bank")).not.toBeNull();
+      await isAccessible();
+      await act("Withdraw", { Reason: "asked too early" });
+      await closesWith("Withdrawn");
+      await page.getByText("Erasure pending").first().waitFor({ state: "detached" });
 
-    await act("Release", { Reason: "settled" }, "Release hold");
-    await closesWith("The hold is released");
-    await sees(/On hold0/);
+      await act("Release", { Reason: "settled" }, "Release hold");
+      await closesWith("The hold is released");
+      await sees(/On hold0/);
 
-    await previewErasure();
-    await sees(/6 would be erased.*Long-term store1 item would be erased/, dialog());
-    await desk.say("meanwhile", `meanwhile: ${IBAN}`, as(CUSTOMER));
-    await confirm("cannot be undone", "Erase for good");
-    await sees(/other threads than its preview showed.*Nothing was erased/, dialog());
-    expect(await collect(threads(context, { where: { user_id: CUSTOMER } }))).toHaveLength(7);
-    await button("Back").click();
-    await button(CHECK).click();
-    await sees("7 would be erased", dialog());
-    await isAccessible();
-    await confirm("cannot be undone", "Erase for good");
-    const receipt = JSON.parse(
-      readFileSync(await downloaded(() => button("Download the receipt", dialog()).click()), "utf8"),
-    );
-    expect(receipt).toMatchObject({ outcome: "erased", actor: "officer", unlabelled: 1, longTermStore: { items: 1 } });
-    await sees(new RegExp(`7 erased.*exports of 5 threads.*1 item erased.*Receipt id${receipt.id}`), dialog());
-    await sees("feedback", dialog().getByRole("list", { name: "Other tables" }));
-    await isAccessible();
-    await closesWith("Erased");
-    await sees("No thread was found");
+      await previewErasure();
+      await sees(/9 would be erased.*Long-term store1 item would be erased/, dialog());
+      await desk.say("meanwhile", `meanwhile: ${IBAN}`, as(CUSTOMER));
+      await confirm("cannot be undone", "Erase for good");
+      await sees(/other threads than its preview showed.*Nothing was erased/, dialog());
+      expect(await collect(threads(context, { where: { user_id: CUSTOMER } }))).toHaveLength(10);
+      await button("Back").click();
+      await button(CHECK).click();
+      await sees("10 would be erased", dialog());
+      await isAccessible();
+      await confirm("cannot be undone", "Erase for good");
+      const receipt = JSON.parse(
+        readFileSync(await downloaded(() => button("Download the receipt", dialog()).click()), "utf8"),
+      );
+      expect(receipt).toMatchObject({
+        outcome: "erased",
+        actor: "officer",
+        unlabelled: 1,
+        longTermStore: { items: 1 },
+      });
+      await sees(new RegExp(`10 erased.*exports of 8 threads.*1 item erased.*Receipt id${receipt.id}`), dialog());
+      await sees("feedback", dialog().getByRole("list", { name: "Other tables" }));
+      await isAccessible();
+      await closesWith("Erased");
+      await sees("No thread was found");
 
-    expect(await everywhere()).toEqual([false, false]);
-    expect(await managers()).toEqual(before);
-    expect(await memory.get(["memories", MANAGER], "lunch")).not.toBeNull();
-    expect(await desk.transcript("archived")).toContain("the manager's rota");
-    expect(await context.db.query("select from coldthread.journal where action in ('replay', 'search')")).toEqual([]);
+      expect(await everywhere()).toEqual([false, false]);
+      expect(await managers()).toEqual(before);
+      expect(await memory.get(["memories", MANAGER], "lunch")).not.toBeNull();
+      expect(await desk.transcript("archived")).toContain("the manager's rota");
+      expect(await context.db.query("select from coldthread.journal where action in ('replay', 'search')")).toEqual([]);
 
-    await page.setViewportSize({ width: 360, height: 720 });
-    await page.reload();
-    await sees(/Erased 7 threads.*Not erased 6 threads/);
-    await page.locator(".earlier > summary").first().press("Enter");
-    const again = await downloaded(() => button("Download the receipt").first().click());
-    expect(JSON.parse(readFileSync(again, "utf8"))).toEqual(receipt);
-    expect(await page.evaluate("document.documentElement.scrollWidth")).toBe(360);
-    await isAccessible();
-    await page.goto("/#/person");
-    await act("Find a receipt", { "Receipt id": ` ${receipt.id} ` }, "Find");
-    await sees(`user_id is ${CUSTOMER}`, dialog());
-    expect(await dialog().evaluate((box) => box.scrollWidth - box.clientWidth)).toBe(0);
-  });
+      await page.setViewportSize({ width: 360, height: 720 });
+      await page.reload();
+      await sees(/Erased 10 threads.*Not erased 9 threads/);
+      await page.locator(".earlier > summary").first().press("Enter");
+      const again = await downloaded(() => button("Download the receipt").first().click());
+      expect(JSON.parse(readFileSync(again, "utf8"))).toEqual(receipt);
+      expect(await page.evaluate("document.documentElement.scrollWidth")).toBe(360);
+      await isAccessible();
+      await page.goto("/#/person");
+      await act("Find a receipt", { "Receipt id": ` ${receipt.id} ` }, "Find");
+      await sees(`user_id is ${CUSTOMER}`, dialog());
+      expect(await dialog().evaluate((box) => box.scrollWidth - box.clientWidth)).toBe(0);
+    },
+  );
 
   test("lists, searches, replays and holds cover every schema, and say what they could not judge", async () => {
     const { context, desk, shop, unwrapped } = await application();
