@@ -1,6 +1,4 @@
 import type { LabelOrigin } from "../checkpoints/labels.js";
-import type { Layout } from "../checkpoints/layout.js";
-import { tableOf } from "../checkpoints/layout.js";
 import type { Database } from "../db/database.js";
 import type { Sql } from "../db/sql.js";
 import { literal } from "../db/sql.js";
@@ -119,12 +117,27 @@ export async function runningDatabase(sql: Sql): Promise<string | undefined> {
   return row?.name;
 }
 
-/** Removes what was noted for threads that the application has deleted, and that never had an archive. */
-export async function dropNotesOfDeleted(sql: Sql, layout: Layout): Promise<void> {
-  await sql.query(
-    `delete from coldthread.live_threads l where schema_name = $1 and written_at < now() - interval '1 day'
-       and not exists (select from coldthread.threads where schema_name = $1 and thread_id = l.thread_id)
-       and not exists (select from ${tableOf(layout, "checkpoints")} where thread_id::text collate "C" = l.thread_id)`,
-    [layout.schema],
+const IDLE = "written_at < now() - interval '1 day'";
+
+/** A page of the threads that a wrapper has noted, but not for a day, and that never had an archive. */
+export async function idleNotedThreadIds(
+  sql: Sql,
+  schema: string,
+  { after, limit }: { after: string | undefined; limit: number },
+): Promise<string[]> {
+  const rows = await sql.query<{ id: string }>(
+    `select thread_id as id from coldthread.live_threads l where schema_name = $1 and ($2::text is null or thread_id > $2)
+       and ${IDLE} and not exists (select from coldthread.threads where schema_name = $1 and thread_id = l.thread_id)
+     order by 1 limit $3`,
+    [schema, after, limit],
   );
+  return rows.map(({ id }) => id);
+}
+
+/** Spares a thread that a wrapper has written to since it was listed. */
+export async function dropNotes(sql: Sql, schema: string, threadIds: string[]): Promise<void> {
+  await sql.query(`delete from coldthread.live_threads where schema_name = $1 and thread_id = any($2) and ${IDLE}`, [
+    schema,
+    threadIds,
+  ]);
 }

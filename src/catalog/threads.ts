@@ -21,7 +21,10 @@ export interface ThreadRecord {
   wrappedCheckpointId: string | null;
   /** How many labels have been noted for it. */
   notedLabels: number;
+  /** Of its rows when its archive was last found to hold them all. */
   copiedFingerprint: string | null;
+  /** It is forgotten only because a sweep found its rows gone. */
+  noticed: boolean;
 }
 
 export function unrecorded(threadId: string): ThreadRecord {
@@ -32,7 +35,16 @@ export function unrecorded(threadId: string): ThreadRecord {
     wrappedCheckpointId: null,
     copiedFingerprint: null,
   };
-  return { threadId, status: "live", epoch: 0, newestGeneration: 0, held: false, notedLabels: 0, ...never };
+  return {
+    threadId,
+    status: "live",
+    epoch: 0,
+    newestGeneration: 0,
+    held: false,
+    notedLabels: 0,
+    noticed: false,
+    ...never,
+  };
 }
 
 /** Looks threads up by id. */
@@ -45,7 +57,7 @@ export async function readThreads(sql: Sql, schema: string, threadIds: string[])
         (select coalesce(max(generation), 0) from coldthread.archives where ${own}) as "newestGeneration",
         h.held is not null as held, t.restored_at as "restoredAt", s.first_seen_at as "firstSeenAt",
        l.wrapped_checkpoint_id as "wrappedCheckpointId", coalesce(jsonb_array_length(l.labels), 0) as "notedLabels",
-       t.copied_fingerprint as "copiedFingerprint"
+       t.copied_fingerprint as "copiedFingerprint", coalesce(t.noticed, false) as noticed
       from unnest($2::text[]) wanted(id)
       left join lateral (select * from coldthread.threads where ${own} limit 1) t on true
       left join lateral (select true as held from coldthread.holds where ${own} and released_at is null limit 1) h on true
@@ -70,20 +82,22 @@ export interface StatusChange {
   restored?: boolean;
   /** Of the rows that stay, if its archive has just been found to hold them all. */
   copied?: string | undefined;
+  noticed?: boolean;
 }
 
 /** The caller holds each thread's lock. */
 export async function setStatuses(sql: Sql, schema: string, changes: StatusChange[]): Promise<void> {
   await sql.query(
     `with changes as (
-        select * from json_to_recordset($2) c("threadId" text, status text, generation int, restored boolean, copied text)),
+        select * from json_to_recordset($2) c("threadId" text, status text, generation int, restored boolean, copied text, noticed boolean)),
       gone as (
         delete from coldthread.sightings where schema_name = $1
           and thread_id = any(array(select "threadId" from changes where status in ('archived', 'forgotten'))))
-      insert into coldthread.threads as t (schema_name, thread_id, status, generation, restored_at, copied_fingerprint)
-      select $1, "threadId", status, generation, case when restored then now() end, copied from changes
+      insert into coldthread.threads as t (schema_name, thread_id, status, generation, restored_at, copied_fingerprint, noticed)
+      select $1, "threadId", status, generation, case when restored then now() end, copied, noticed and status = 'forgotten' from changes
       on conflict (schema_name, thread_id) do update set status = excluded.status, generation = excluded.generation,
-        copied_fingerprint = excluded.copied_fingerprint, epoch = t.epoch + 1, changed_at = now(), restored_at = coalesce(excluded.restored_at, t.restored_at)`,
+        copied_fingerprint = excluded.copied_fingerprint, noticed = excluded.noticed,
+        epoch = t.epoch + 1, changed_at = now(), restored_at = coalesce(excluded.restored_at, t.restored_at)`,
     [schema, JSON.stringify(changes)],
   );
 }
@@ -133,19 +147,17 @@ export async function knownSchemas(sql: Sql): Promise<string[]> {
   return rows.map(({ name }) => name);
 }
 
-/** A page of the threads that have an archive and, as far as the catalog knows, rows. */
-export async function unarchivedThreadIds(
+/** A page of the threads that have an archive and should have rows, and of those whose rows a sweep found gone. */
+export function watchedThreads(
   sql: Sql,
   schema: string,
   { after, limit }: { after: string | undefined; limit: number },
-): Promise<string[]> {
-  const ofStatus = (status: ThreadStatus): string => `(select thread_id as id from coldthread.threads
-    where status = '${status}' and schema_name = $1 and ($2::text is null or thread_id > $2) order by 1 limit $3)`;
-  const rows = await sql.query<{ id: string }>(
-    `${ofStatus("live")} union all ${ofStatus("trimmed")} order by 1 limit $3`,
-    [schema, after, limit],
+): Promise<{ id: string; status: ThreadStatus }[]> {
+  const pages = ["status = 'live'", "status = 'trimmed'", "noticed"].map(
+    (kind) => `(select thread_id as id, status from coldthread.threads where ${kind} and generation is not null
+      and schema_name = $1 and ($2::text is null or thread_id > $2) order by 1 limit $3)`,
   );
-  return rows.map(({ id }) => id);
+  return sql.query(`${pages.join(" union all ")} order by 1 limit $3`, [schema, after, limit]);
 }
 
 /** Forgotten threads whose rows a pause kept in Postgres. */

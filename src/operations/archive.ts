@@ -152,8 +152,8 @@ async function sweepAndTidy(
     const before = await measureTables(context, layouts);
     const schemas = layouts.map(({ schema }) => schema);
     if (!options.resume && !threadIds && report.mode !== "copy") await eraseWrittenBack(context, schemas, report);
-    for (const layout of options.resume || threadIds ? [] : layouts)
-      report.forgotten += await noticeDeletedChats(context, layout, stop.signal);
+    for (const layout of options.resume ? [] : layouts)
+      await noticeDeletedChats(context, layout, threadIds, report, stop.signal);
     if (!options.resume) await healInto(context, { schemas, threadIds }, report, stop.signal);
     if (!options.resume && !threadIds) await refreshHolds(context, layouts, report, stop.signal);
     const sweep = new Sweep(

@@ -38,6 +38,8 @@ export interface ExpireReport extends Shortfall {
   dueBytes: number;
   /** Of those, the ones destroyed. */
   expired: number;
+  /** Threads whose newest state, left in Postgres by a trim, goes with those archives. */
+  newestStates: number;
   /** Archives past their date that stay, by cause. */
   kept: Record<"held" | "grace" | "continued", number>;
   /** Of those held, the ones that have no value for a key of a filter hold, or could not be read for a key of a rule. */
@@ -62,7 +64,15 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
   const { thenDelete } = settings.retention;
   const destroying = thenDelete && !dryRun;
   const report: ExpireReport = {
-    ...{ dryRun, thenDelete, due: 0, dueBytes: 0, expired: 0, kept: { held: 0, grace: 0, continued: 0 } },
+    ...{
+      dryRun,
+      thenDelete,
+      due: 0,
+      dueBytes: 0,
+      expired: 0,
+      newestStates: 0,
+      kept: { held: 0, grace: 0, continued: 0 },
+    },
     ...{ unlabelled: 0, erasures: { done: 0, pending: 0 }, ...noShortfall() },
   };
   await requireCatalog(context);
@@ -79,6 +89,7 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
       const threads = destroying
         ? await destroyDue(context, schema, threadIds, report)
         : await db.transaction((tx) => judgeArchives(tx, settings, schema, threadIds), { snapshot: true });
+      report.newestStates += threads.filter(({ rowsGoToo }) => rowsGoToo).length;
       for (const { archives } of threads.filter(({ unlabelled }) => unlabelled))
         report.unlabelled += archives.filter(({ verdict }) => verdict === "held").length;
       for (const archive of threads.flatMap(({ archives }) => archives)) {

@@ -1,4 +1,5 @@
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
+import type { ErasureRequest } from "../catalog/erasures.js";
 import { appendJournal } from "../catalog/journal.js";
 import type { ThreadName } from "../catalog/journal-names.js";
 import { lockThread, shareGlobalLock } from "../catalog/locks.js";
@@ -85,16 +86,27 @@ export async function eraseForgotten(
   thread: ThreadName,
   { mayWait }: { mayWait: boolean },
 ): Promise<void> {
-  const { db, author } = context;
-  const grounds = { reason: REASON, overrideRetention: true, requestedBy: author.actor, case: author.case ?? null };
-  const request = { ...thread, ...grounds, requestedAt: await databaseTime(db), whileForgotten: mayWait };
+  const { db } = context;
+  const request = await (mayWait ? askToErase(context, thread) : requestToErase(context, thread));
   const erasing = { salt: (await storeIdentity(context)).salt, dryRun: false };
-  if (mayWait) await keepPending(context, request, threadDigest(erasing.salt, thread.schema, thread.threadId), erasing);
   const [receipt] = await eraseThread(context, request, { ...erasing, waiting: mayWait });
   await publishJournal(context);
   if (!receipt?.problem || mayWait) return;
   const stillThere = await db.transaction((tx) => isMentioned(tx, thread.schema, thread.threadId));
   if (receipt.outcome !== "pending" || stillThere) throw fromProblem(receipt.problem);
+}
+
+/** Puts on record an erasure that stands only while the thread is forgotten. Safe to repeat. */
+export async function askToErase(context: Context, thread: ThreadName): Promise<ErasureRequest> {
+  const request = { ...(await requestToErase(context, thread)), whileForgotten: true };
+  const { salt } = await storeIdentity(context);
+  await keepPending(context, request, threadDigest(salt, thread.schema, thread.threadId), { salt, dryRun: false });
+  return request;
+}
+
+async function requestToErase({ db, author }: Context, thread: ThreadName): Promise<ErasureRequest> {
+  const grounds = { reason: REASON, overrideRetention: true, requestedBy: author.actor, case: author.case ?? null };
+  return { ...thread, ...grounds, requestedAt: await databaseTime(db) };
 }
 
 function isProtected({ db, settings }: Context, layout: Layout, threadId: string): Promise<boolean> {

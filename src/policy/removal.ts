@@ -12,15 +12,18 @@ export interface Removable {
   wrappedCheckpointId: string | null;
   /** Its rows belong to a chat that its user deleted. */
   forgotten: boolean;
+  /** In any namespace, though none may show itself to be a root. */
+  hasCheckpoints: boolean;
 }
 
 /** Only a wrapper brings a thread back, so under `auto` any other thread keeps the state that its user returns to. */
-export function removalOf({ facts, wrappedCheckpointId, forgotten }: Removable, remove: Remove, now: Date): Removal {
+export function removalOf(thread: Removable, remove: Remove, now: Date): Removal {
+  const { facts, wrappedCheckpointId, forgotten, hasCheckpoints } = thread;
   if (remove === "whole" || forgotten) return "whole";
   const { headCheckpointId, lastActivity } = facts;
   // With no checkpoint there is no state to keep, unless a run is only now starting.
   if (headCheckpointId === null)
-    return lastActivity && now.getTime() - lastActivity.getTime() < DAY ? "history" : "whole";
+    return hasCheckpoints || (lastActivity && now.getTime() - lastActivity.getTime() < DAY) ? "history" : "whole";
   return remove === "auto" && wrappedCheckpointId !== null && wrappedCheckpointId >= headCheckpointId
     ? "whole"
     : "history";

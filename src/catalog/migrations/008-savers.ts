@@ -5,6 +5,10 @@ drop table coldthread.savers;
 -- An erasure that stands for a user's deletion must not take the next chat under the same id.
 alter table coldthread.erasure_requests add while_forgotten boolean;
 
+-- Forgotten only because a sweep found its rows gone. If they come back, it was not deleted.
+alter table coldthread.threads add noticed boolean;
+create index threads_noticed on coldthread.threads (schema_name, thread_id) where noticed;
+
 create function coldthread.checkpoint_time(id text) returns timestamptz language sql stable parallel safe
   set search_path = pg_catalog, pg_temp
   as $$ select case when id ~* '^[0-9a-f]{8}-[0-9a-f]{4}-6[0-9a-f]{3}-' then timestamptz 'epoch' + interval '1 ms'
@@ -55,6 +59,21 @@ begin
   return head is not null and coldthread.starts_after(in_schema, id, head);
 end $$;
 
+-- Whether the thread still has the newest checkpoint of its archive.
+create function coldthread.has_archived_head(in_schema text, id text) returns boolean
+  language plpgsql volatile set search_path = pg_catalog, pg_temp as $$
+declare
+  shape record := coldthread.checkpoint_table(in_schema);
+  has_head boolean;
+begin
+  if shape.relation is null then return false; end if;
+  execute format('select exists (select from %I.checkpoints where thread_id = $1::%s and %s = $2)', in_schema, shape.id_type,
+      case when shape.linked then 'checkpoint_id::text' else 'checkpoint::jsonb->>''id''' end)
+    into has_head using id, (select head_checkpoint_id from coldthread.threads
+      join coldthread.archives using (schema_name, thread_id, generation) where schema_name = in_schema and thread_id = id);
+  return has_head;
+end $$;
+
 -- Whether a row that names this checkpoint carries on a conversation that has been erased.
 create function coldthread.continues_erased(in_schema text, id text, checkpoint text) returns boolean
   language plpgsql volatile set search_path = pg_catalog, pg_temp as $$
@@ -100,7 +119,7 @@ declare
   keys text[];
   next text := 'ok';
   oldest text;
-  has_head boolean;
+  noticed boolean;
   noted jsonb;
   kept jsonb;
   fresh jsonb;
@@ -109,16 +128,20 @@ begin
     raise exception using errcode = 'insufficient_privilege',
       message = format('coldthread: this role may not write the checkpoints of schema %s', to_json(in_schema));
   end if;
+  -- With no table there is no right to check, so nothing may be noted.
+  if shape.relation is null then origin := null; own := null; end if;
   -- An older snapshot could miss an archive that committed just before the lock.
   if current_setting('transaction_isolation') in ('repeatable read', 'serializable') then return '{"next": "isolation"}'; end if;
   if shape.id_type = 'uuid' then id := given_id::uuid::text; end if;
   begin
     if not pg_try_advisory_xact_lock_shared(coldthread.thread_lock_key(in_schema, id)) then return '{"next": "busy"}'; end if;
 
-    select t.status, coalesce(t.epoch, 0), c.store_id is not null and not c.rebuilding, c.label_keys into status, epoch, bound, keys
+    select t.status, t.noticed, coalesce(t.epoch, 0), c.store_id is not null and not c.rebuilding, c.label_keys
+      into status, noticed, epoch, bound, keys
       from coldthread.control c left join coldthread.threads t on t.schema_name = in_schema and t.thread_id = id;
     if status in ('archived', 'forgotten') then
       if not coldthread.started_anew(in_schema, id) then next := status; end if;
+      if noticed and coldthread.has_archived_head(in_schema, id) then next := 'ok'; end if;
     elsif status = 'trimmed' and shape.linked and (needs is not null or call->'history' = 'true') then
       execute format('select (select checkpoint_id::text from %1$I.checkpoints c where thread_id = $1::%2$s and checkpoint_ns = $2
           order by c.checkpoint_id limit 1)', in_schema, shape.id_type)
@@ -126,11 +149,7 @@ begin
       -- The oldest checkpoint lost its parent to the trim itself, which kept all that it needs.
       if oldest is not null and (call->'history' = 'true' or needs collate "C" < oldest and own is distinct from oldest) then
         -- Without the archive's head these rows are a new chat, or what the application has pruned itself.
-        execute format('select exists (select from %I.checkpoints where thread_id = $1::%s and checkpoint_id::text = $2)',
-            in_schema, shape.id_type)
-          into has_head using id, (select head_checkpoint_id from coldthread.threads
-            join coldthread.archives using (schema_name, thread_id, generation) where schema_name = in_schema and thread_id = id);
-        if has_head then next := 'trimmed'; end if;
+        if coldthread.has_archived_head(in_schema, id) then next := 'trimmed'; end if;
       end if;
     elsif status is null and needs is not null and (origin is not null or own is not null)
         and coldthread.continues_erased(in_schema, id, needs)
@@ -182,6 +201,7 @@ declare
   wanted jsonb;
   condition record;
   known text[];
+  has_checkpoints boolean;
   possible boolean;
 begin
   if exists (select from coldthread.holds where schema_name = in_schema and thread_id = thread and released_at is null) then
@@ -198,9 +218,10 @@ begin
           union select label->>''value'' from coldthread.live_threads, jsonb_array_elements(labels) label
             where schema_name = $1 and thread_id = $2 and label->>''key'' = $3
           union select jsonb_array_elements_text(labels->$3) from coldthread.archives where schema_name = $1 and thread_id = $2
-        ) labels where btrim(value) <> '''')', in_schema, shape.id_type)
-        into known using in_schema, thread, condition.key;
-      possible := possible and (known = '{}' or condition.value = any(known));
+        ) labels where btrim(value) <> ''''), exists (select from %1$I.checkpoints where thread_id = $2::%2$s)', in_schema, shape.id_type)
+        into known, has_checkpoints using in_schema, thread, condition.key;
+      -- A thread's blobs and writes may be deleted after its checkpoints, which had its labels.
+      possible := possible and (known = '{}' and has_checkpoints or condition.value = any(known));
     end loop;
     if possible then return true; end if;
   end loop;
@@ -220,8 +241,14 @@ declare
   checked text;
 begin
   if current_setting('coldthread.restoring', true) = 'on' then return coalesce(new, old); end if;
+  -- Any role may put this function on a table of its own. That must tell it nothing of another schema, and ids are read
+  -- with concat, since a cast could run its code.
+  if tg_table_schema <> in_schema then
+    if (select relnamespace from pg_class where oid = coalesce(pg_partition_root(tg_relid), tg_relid))
+      <> to_regnamespace(quote_ident(in_schema)) then return coalesce(new, old); end if;
+  end if;
   if tg_op = 'DELETE' then
-    id := old.thread_id::text;
+    id := concat(old.thread_id);
     -- Once for each thread: its labels are in rows that this very statement is deleting.
     checked := concat(in_schema, '/', md5(id));
     if current_setting('coldthread.may_delete', true) is distinct from checked then
@@ -236,17 +263,17 @@ begin
     return old;
   end if;
 
-  id := new.thread_id::text;
+  id := concat(new.thread_id);
   if current_setting('transaction_isolation') in ('repeatable read', 'serializable') then
     raise exception using errcode = 'CT002', message = format(
       'coldthread: a %s transaction cannot see whether a thread is archived. Write checkpoints at READ COMMITTED, or run \`coldthread guard off\`.',
       upper(current_setting('transaction_isolation')));
   end if;
   perform pg_advisory_xact_lock_shared(coldthread.thread_lock_key(in_schema, id));
-  if tg_argv[1] = 'parent_checkpoint_id' then named := new.parent_checkpoint_id::text;
-  elsif tg_argv[1] = 'checkpoint_id' then named := new.checkpoint_id::text;
+  if tg_argv[1] = 'parent_checkpoint_id' then named := concat(new.parent_checkpoint_id);
+  elsif tg_argv[1] = 'checkpoint_id' then named := concat(new.checkpoint_id);
   end if;
-  if named is not null and coldthread.continues_erased(in_schema, id, named) then
+  if named <> '' and coldthread.continues_erased(in_schema, id, named) then
     raise exception using errcode = 'CT003', message = format(
       'coldthread: thread %s in schema %s was erased while this run was in flight.', to_json(id), to_json(in_schema));
   end if;

@@ -81,6 +81,8 @@ function describe(report: ExpireReport): string[] {
         ? `Would destroy ${counted(due, "archive")}${size}.`
         : `Destroyed ${counted(expired, "archive")}${expired === due ? size : ` of ${due}`}.`,
   ];
+  if (report.newestStates > 0)
+    lines.push(`  and, from Postgres, the newest state of ${counted(report.newestStates, "thread")}`);
   for (const cause of ["held", "grace", "continued"] as const) {
     if (report.kept[cause] > 0) lines.push(`  kept past the date, ${WHY_KEPT[cause]}: ${report.kept[cause]}`);
   }

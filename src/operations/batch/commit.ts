@@ -8,7 +8,7 @@ import { shareGlobalLock, tryLockThreads } from "../../catalog/locks.js";
 import { refuseIfPaused } from "../../catalog/pause.js";
 import { readThreads, type StatusChange, setStatuses } from "../../catalog/threads.js";
 import { deleteThreads, lockDefinitions, removeUnchanged } from "../../checkpoints/delete.js";
-import { fingerprintText } from "../../checkpoints/fingerprint.js";
+import { type Fingerprint, fingerprintText, fingerprintThreads } from "../../checkpoints/fingerprint.js";
 import { passGuard } from "../../checkpoints/guard.js";
 import { refuseHazards } from "../../checkpoints/hazards.js";
 import { type Layout, readLayout } from "../../checkpoints/layout.js";
@@ -39,7 +39,7 @@ export function commit(context: Context, job: BatchJob, layout: Layout, verified
         reasons.set(threadId, reason);
       }
     }
-    await record(context, tx, mode, layout.schema, unobstructed());
+    await record(context, tx, mode, layout, unobstructed());
     return [...reasons].map(([threadId, reason]) => skipped(threadId, reason));
   };
   return context.db.transaction(work, { byIndex: true });
@@ -102,15 +102,19 @@ async function removeRows(
   return reasons;
 }
 
-async function record(context: Context, sql: Sql, mode: Mode, schema: string, done: Verified[]): Promise<void> {
+async function record(context: Context, sql: Sql, mode: Mode, layout: Layout, done: Verified[]): Promise<void> {
   if (done.length === 0) return;
   const fresh = done.filter(({ reused }) => !reused).map(({ archive }) => archive);
   const rechecked = done.filter(({ reused }) => reused).map(({ archive }) => ({ ...archive, damage: null }));
-  const statuses = done.map((thread) => statusAfter(actionOf(mode, thread), thread));
+  const trimmed = done.flatMap(({ subject }) => (subject.removal === "history" ? subject.threadId : []));
+  const left = trimmed.length > 0 ? await fingerprintThreads(sql, layout, trimmed) : undefined;
+  const statuses = done.map((thread) =>
+    statusAfter(actionOf(mode, thread), thread, left?.get(thread.subject.threadId)),
+  );
   const entries = done.map((thread) => journalEntry(actionOf(mode, thread), thread));
   await insertArchives(sql, fresh);
   await recordChecks(sql, rechecked);
-  await setStatuses(sql, schema, statuses);
+  await setStatuses(sql, layout.schema, statuses);
   await appendJournal(sql, context.author, entries);
   await commitIntents(sql, keysOf(done));
   await recordOwedLocks(sql, locksOwedFor(done));
@@ -120,7 +124,7 @@ function actionOf(mode: Mode, { subject }: Verified): Mode {
   return subject.removal === "history" ? "trim" : mode;
 }
 
-function statusAfter(mode: Mode, { subject, archive }: Verified): StatusChange {
+function statusAfter(mode: Mode, { subject, archive }: Verified, left: Fingerprint | undefined): StatusChange {
   const copied = subject.header.needsParent ? subject.record.status : "live";
   const status = ({ archive: "archived", trim: "trimmed", forget: "forgotten", copy: copied } as const)[mode];
   // What a run in flight added to a forgotten conversation must not bring it back.
@@ -129,7 +133,7 @@ function statusAfter(mode: Mode, { subject, archive }: Verified): StatusChange {
     threadId: subject.threadId,
     status: forgotten ? "forgotten" : status,
     generation: archive.generation,
-    copied: mode === "copy" ? fingerprintText(subject.fingerprint) : undefined,
+    copied: mode === "copy" ? fingerprintText(subject.fingerprint) : left && fingerprintText(left),
   };
 }
 

@@ -2,7 +2,7 @@ import type { ArchiveRecord } from "../../catalog/archives.js";
 import { readArchives } from "../../catalog/archives.js";
 import type { ErasureRequest } from "../../catalog/erasures.js";
 import type { FilterHold } from "../../catalog/holds.js";
-import { readThread, startedAnew } from "../../catalog/threads.js";
+import { readThread } from "../../catalog/threads.js";
 import { latest } from "../../checkpoints/activity.js";
 import type { ThreadFacts } from "../../checkpoints/facts.js";
 import type { Layout } from "../../checkpoints/layout.js";
@@ -21,6 +21,7 @@ import type { Settings } from "../../settings/settings.js";
 import { quoted } from "../../text.js";
 import { casesOf, describeCases, readCover, underHold } from "../holding/coverage.js";
 import { readLabels } from "../labels/read-labels.js";
+import { stillForgotten } from "../reading/deleted.js";
 import { keysOfFilters } from "../rules/judge.js";
 import type { Erasing } from "./erasing.js";
 import { openErasureTables, refuseSharedRows } from "./tables.js";
@@ -79,10 +80,11 @@ export async function assess(
     }
   }
 
-  if (
-    request.whileForgotten &&
-    ((await readThread(sql, schema, threadId)).status !== "forgotten" || (await startedAnew(sql, schema, threadId)))
-  ) {
+  const isForgotten = async (): Promise<boolean> =>
+    layout
+      ? (await stillForgotten(sql, layout, threadIds)).size > 0
+      : (await readThread(sql, schema, threadId)).status === "forgotten";
+  if (request.whileForgotten && !(await isForgotten())) {
     throw new RefusedError(`A new chat has begun under the id ${quoted(threadId)} since its user deleted the old one`, {
       hint: "Erase it by its id if that is to go too, or cancel its erasure.",
     });

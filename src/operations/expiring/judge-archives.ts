@@ -11,7 +11,7 @@ import { type ExpiryVerdict, judgeExpiry } from "../../policy/expiry.js";
 import { retainedByLabels } from "../../policy/retention.js";
 import type { Settings } from "../../settings/settings.js";
 import { readCover } from "../holding/coverage.js";
-import { isUnchangedSince, judgeThreads, rulesOf } from "../rules/judge.js";
+import { judgeThreads, rulesOf } from "../rules/judge.js";
 
 export interface JudgedThread {
   record: ThreadRecord;
@@ -83,17 +83,10 @@ async function untouchedSinceTrim(
   now: Date,
 ): Promise<Set<string>> {
   if (archives.length === 0) return new Set();
-  const archiveOf = new Map(archives.map((archive) => [archive.threadId, archive]));
+  const threadIds = archives.map(({ threadId }) => threadId);
   const rules = rulesOf({ ...settings, policy: { ...settings.policy, trim: "never" } });
-  const judged = await judgeThreads(sql, layout, [...archiveOf.keys()], { rules, choice: { remove: "whole" }, now });
-  const untouched = judged.filter(({ facts, decision }) => {
-    const archive = archiveOf.get(facts.threadId);
-    return (
-      (decision.action === "archive" || decision.cause === "held") &&
-      isUnchangedSince(archive, facts) &&
-      archive?.state === facts.state
-    );
-  });
+  const judged = await judgeThreads(sql, layout, threadIds, { rules, choice: { remove: "whole" }, now });
+  const untouched = judged.filter(({ unchanged, decision }) => unchanged && decision.action === "archive");
   return new Set(untouched.map(({ facts }) => facts.threadId));
 }
 

@@ -11,7 +11,7 @@ import { forgottenKeyOf } from "../../store/object-names.js";
 import { quoted } from "../../text.js";
 import type { Context } from "../context.js";
 import { chainOf } from "../reading/chain.js";
-import { deletedByApplication } from "../reading/deleted.js";
+import { deletedByApplication, isOfDeletedChat } from "../reading/deleted.js";
 import { readPinned } from "../reading/read-pinned.js";
 import { startThaw } from "../reading/thaw.js";
 import { type Skipped, skipped } from "../results/outcomes.js";
@@ -74,6 +74,7 @@ async function restoreInPlace(
     const thread = await readStanding(tx, request);
     if (!isWanted(cause, thread)) return skipped(threadId, `it is ${thread.status}`);
     const archive = await resolveChain(tx, request, thread, chain);
+    await refuseDeletedChat(context, tx, request, archive);
     const loaded = await loadChain({ ...context, db: tx }, tx, chain, request, options);
     if (loaded.rows === 0 && thread.status === "live") return skipped(threadId, "it is already live");
     // An older generation put under newer rows still leaves out those in between.
@@ -103,6 +104,7 @@ function restoreElsewhere(
       const thread = await readStanding(tx, request);
       if (!isWanted(request.cause, thread)) return skipped(threadId, `it is ${thread.status}`);
       const archive = await resolveChain(tx, request, thread, chain);
+      await refuseDeletedChat(context, tx, request, archive);
       const load = (into: Transaction): Promise<Loaded> => loadChain({ ...context, db: tx }, into, chain, to, options);
       if (!remote) await requireVacant(tx, to);
       const loaded = await (remote ? remote.transaction(load, waitingOnStore(context.settings)) : load(tx));
@@ -127,6 +129,16 @@ async function readStanding(sql: Sql, { schema, threadId }: Place): Promise<Thre
   return layout && (await deletedByApplication(sql, layout, [threadId])).size > 0
     ? { ...thread, status: "forgotten" }
     : thread;
+}
+
+async function refuseDeletedChat(
+  context: Context,
+  sql: Sql,
+  { cause, generation }: ThreadRestore,
+  archive: ArchiveRecord,
+): Promise<void> {
+  if (cause === "asked" && generation !== undefined && (await isOfDeletedChat(sql, await context.store(), archive)))
+    throw isForgotten(archive.threadId);
 }
 
 function isWanted(cause: ThreadRestore["cause"], { status, threadId }: ThreadRecord): boolean {

@@ -1,10 +1,11 @@
-import type { ArchiveRecord } from "../../catalog/archives.js";
 import { readCurrentArchives } from "../../catalog/archives.js";
 import { type FilterHold, readFilterHolds } from "../../catalog/holds.js";
-import { readThreads, startedAnew, type ThreadRecord, unrecorded } from "../../catalog/threads.js";
+import { readThreads, type ThreadRecord, type ThreadRecords, unrecorded } from "../../catalog/threads.js";
 import type { ThreadFacts } from "../../checkpoints/facts.js";
+import { fingerprintText, fingerprintThreads } from "../../checkpoints/fingerprint.js";
 import type { Layout } from "../../checkpoints/layout.js";
 import type { ThreadSize } from "../../checkpoints/measure.js";
+import { threadsWithRows } from "../../checkpoints/presence.js";
 import { surveyThreads } from "../../checkpoints/survey.js";
 import { isShallow } from "../../checkpoints/tables.js";
 import { NOTHING_TO_TRIM, previewTrims } from "../../checkpoints/trim.js";
@@ -19,6 +20,7 @@ import type { LabelSources, Settings } from "../../settings/settings.js";
 import type { Mode } from "../batch/job.js";
 import type { LabelledThread } from "../labels/read-labels.js";
 import { readLabels } from "../labels/read-labels.js";
+import { stillForgotten } from "../reading/deleted.js";
 
 /** The settings that decide what goes. They travel with a queued job, so that it does what its `plan` showed. */
 export type Rules = Pick<Settings, "policy" | "retention" | "index"> & { labels?: LabelSources; encrypted?: boolean };
@@ -48,6 +50,8 @@ export interface Judged {
   removal: Removal | null;
   /** It is taken for its history alone, so with none to remove it stays as it is. */
   onlyTrim: boolean;
+  /** Its rows are what a trim left. */
+  unchanged: boolean;
   /** Every filter hold that the decision took into account, matching or not. */
   filterHolds: FilterHold[];
 }
@@ -69,14 +73,13 @@ export async function judgeThreads(sql: Sql, layout: Layout, threadIds: string[]
     ...{ keys: [...new Set(needed)], sources: rules.labels, withRecordedKeys: judging.allLabels },
     archives: archived.length === 0 ? [] : undefined,
   });
-  const trimmed = threadIds.filter((id) => recordOf(id).status === "trimmed");
-  const archives = await readCurrentArchives(sql, schema, trimmed);
-  const late = new Set<string>();
-  for (const { threadId, headCheckpointId } of threads.filter(
-    ({ threadId }) => recordOf(threadId).status === "forgotten",
-  )) {
-    if (headCheckpointId !== null && !(await startedAnew(sql, schema, threadId))) late.add(threadId);
-  }
+  const unchanged = await unchangedSinceTrim(sql, layout, threads, recordOf, now);
+  const headless = idsOf(threads.filter(({ headCheckpointId }) => headCheckpointId === null));
+  const rootless = headless.length > 0 ? await threadsWithRows(sql, layout, headless, ["checkpoints"]) : new Set();
+  const marked = threads.filter(
+    ({ threadId, headCheckpointId }) => headCheckpointId && recordOf(threadId).status === "forgotten",
+  );
+  const late = await stillForgotten(sql, layout, idsOf(marked));
   return threads.map((facts) => {
     const [record, labels] = [recordOf(facts.threadId), labelsOf(facts.threadId)];
     const held = record.held || judgeFilters(labels, filterHolds).holding.length > 0;
@@ -84,16 +87,28 @@ export async function judgeThreads(sql: Sql, layout: Layout, threadIds: string[]
     const candidate = { schema, facts, labels: labels.labels, standing };
     const due = decide(candidate, choice, rules.policy, now);
     const early = mode === "archive" && !held && isTrimDue(candidate, due, rules.policy, now);
-    const forgotten = record.status === "forgotten" && late.has(facts.threadId);
-    const chosen = removalOf({ ...record, facts, forgotten }, choice.remove ?? rules.policy.remove, now);
+    const rows = {
+      facts,
+      forgotten: late.has(facts.threadId),
+      hasCheckpoints: facts.headCheckpointId !== null || rootless.has(facts.threadId),
+    };
+    const chosen = removalOf({ ...record, ...rows }, choice.remove ?? rules.policy.remove, now);
     const removal = early
       ? "history"
       : ({ archive: chosen, trim: "history", forget: "whole", copy: null } as const)[mode];
-    const thread = { facts, labels, record, filterHolds, removal, onlyTrim: early || mode === "trim" };
+    const thread = {
+      facts,
+      labels,
+      record,
+      filterHolds,
+      removal,
+      onlyTrim: early || mode === "trim",
+      unchanged: unchanged.has(facts.threadId),
+    };
 
     const verdict = early ? decision("due", `${due.reason}, and past policy.trim`) : due;
     if (verdict.action === "keep" || removal !== "history" || mode === "trim") return { ...thread, decision: verdict };
-    if (isUnchangedSince(archives.get(facts.threadId), facts)) {
+    if (thread.unchanged) {
       return {
         ...thread,
         decision: decision("trimmed", `${facts.state}, its history is archived and its newest state stays`),
@@ -106,12 +121,34 @@ export async function judgeThreads(sql: Sql, layout: Layout, threadIds: string[]
   });
 }
 
-/** A resume that pauses or fails again changes rows in place, and this does not see it. */
-export function isUnchangedSince(archive: ArchiveRecord | undefined, facts: ThreadFacts): boolean {
-  return (
-    archive?.headCheckpointId === facts.headCheckpointId &&
-    archive.lastActivity?.getTime() === facts.lastActivity?.getTime()
-  );
+/**
+ * A resume that pauses or fails again changes rows in place, which only a fingerprint shows. That is taken of
+ * unfinished threads, and of all whose archive may expire. Others would be archived again after any dump and reload.
+ */
+async function unchangedSinceTrim(
+  sql: Sql,
+  layout: Layout,
+  threads: ThreadFacts[],
+  recordOf: ThreadRecords,
+  now: Date,
+): Promise<Set<string>> {
+  const trimmed = threads.filter(({ threadId }) => recordOf(threadId).status === "trimmed");
+  const archives = await readCurrentArchives(sql, layout.schema, idsOf(trimmed));
+  const unchanged = new Set<string>();
+  const doubtful: string[] = [];
+  for (const { threadId, headCheckpointId, state } of trimmed) {
+    const archive = archives.get(threadId);
+    if (archive?.headCheckpointId !== headCheckpointId) continue;
+    if (state === "finished" && archive.retainUntil >= now) unchanged.add(threadId);
+    else doubtful.push(threadId);
+  }
+  for (const [threadId, rows] of doubtful.length > 0 ? await fingerprintThreads(sql, layout, doubtful) : [])
+    if (fingerprintText(rows) === recordOf(threadId).copiedFingerprint) unchanged.add(threadId);
+  return unchanged;
+}
+
+function idsOf(threads: ThreadFacts[]): string[] {
+  return threads.map(({ threadId }) => threadId);
 }
 
 export function keysOfFilters(holds: FilterHold[]): string[] {

@@ -2,7 +2,7 @@ import { readCurrentArchives } from "../../catalog/archives.js";
 import { hasColdThreads, readThreads, type ThreadStatus } from "../../catalog/threads.js";
 import { findLayout, type Layout } from "../../checkpoints/layout.js";
 import { continuingThreads } from "../../checkpoints/lineage.js";
-import { threadsWithRows } from "../../checkpoints/presence.js";
+import { threadsWithHead, threadsWithRows } from "../../checkpoints/presence.js";
 import { danglingThreads } from "../../checkpoints/trim.js";
 import type { Sql } from "../../db/sql.js";
 import { toProblem } from "../../errors.js";
@@ -71,7 +71,10 @@ export async function findReturned(
   const archives = await readCurrentArchives(sql, layout.schema, back);
   const continuing = await continuingThreads(sql, layout, [...archives.values()]);
   const dangling = await danglingThreads(sql, layout, inStatus("trimmed"));
-  return { continued: [...continuing, ...dangling], replaced: back.filter((id) => !continuing.has(id)) };
+  // Without its archive's head a thread has been pruned or deleted by the application, which healing must not undo.
+  const trimmed = await readCurrentArchives(sql, layout.schema, [...dangling]);
+  const forked = await threadsWithHead(sql, layout, [...trimmed.values()]);
+  return { continued: [...continuing, ...forked], replaced: back.filter((id) => !continuing.has(id)) };
 }
 
 async function healThread(context: Context, report: HealReport, schema: string, threadId: string): Promise<void> {

@@ -1,0 +1,104 @@
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
+import { describe, expect, test, vi } from "vitest";
+import { expire, replay, setGuard } from "../../src/index.js";
+import { runCli } from "../support/cli.js";
+import { envOf } from "../support/coldthread.js";
+import { hold, tag } from "../support/compliance.js";
+import { dumpRows } from "../support/postgres.js";
+import { temporaryFolder } from "../support/stores.js";
+import { ALICE, BOB, names, site, sweep } from "./support.js";
+
+const EXPIRING = {
+  retention: { keep: "0s", thenDelete: true, grace: "0s" },
+  policy: { finished: "0s", failed: "0s" },
+};
+
+test("a retry that changes a trimmed thread in place is archived before the thread expires", async () => {
+  const { db, context, app } = await site(EXPIRING);
+  const { bare } = await app();
+  const failWith = (message: string, input: unknown) => {
+    bare.hooks.draft = () => Promise.reject(new Error(message));
+    return expect(bare.graph.invoke(input, bare.config("t"))).rejects.toThrow(message);
+  };
+  await failWith("first failure", { messages: ["one"] });
+  await sweep(context);
+  await failWith("second failure", null);
+
+  expect(await expire(context)).toMatchObject({ expired: 0, kept: { continued: 1 } });
+  expect([await sweep(context), await sweep(context)]).toMatchObject([{ trimmed: 1 }, { archived: 0 }]);
+  expect(JSON.stringify((await replay(context, "t")).steps)).toContain("second failure");
+  const file = join(temporaryFolder(), "settings.yaml");
+  writeFileSync(file, JSON.stringify(EXPIRING));
+  expect((await runCli(["expire", "--dry-run", "--config", file], envOf(context))).stdout).toMatch(
+    /2 archives.*\n.*newest state of 1 thread/,
+  );
+  expect(await expire(context)).toMatchObject({ expired: 2, newestStates: 1 });
+  expect((await dumpRows(db)).checkpoints).toEqual([]);
+});
+
+test("a thread whose checkpoints show no root keeps them", async () => {
+  const { context, app } = await site();
+  const { saver } = await app();
+  const config = { configurable: { thread_id: "t", checkpoint_ns: "mine" } };
+  vi.useFakeTimers({ toFake: ["Date"], now: Date.now() - 100 * 86_400_000 });
+  const checkpoint = { ...emptyCheckpoint(), id: "written-by-the-application" };
+  vi.useRealTimers();
+  await saver.put(config, checkpoint, { source: "update", step: 0, parents: {} }, {});
+  expect(await sweep(context)).toMatchObject({ archived: 0, kept: 1 });
+  expect(await saver.getTuple(config)).toBeDefined();
+});
+
+describe("behind the guard", () => {
+  async function guarded(settings = {}) {
+    const { db, context, app } = await site(settings);
+    const agent = await app();
+    await db.query(`grant trigger on all tables in schema public to ${new URL(db.url).username}`);
+    await setGuard(context, "on");
+    return { db, context, ...agent };
+  }
+
+  test("a hold on one person lets the application delete others' threads, a table at a time", async () => {
+    const { db, context, bare, saver } = await guarded();
+    for (const [id, labels] of Object.entries({ alice: ALICE, bob: BOB, nobody: {} })) {
+      await bare.say(id, "one");
+      await tag(db, id, labels);
+    }
+    await hold(context, { where: ALICE });
+    for (const id of ["alice", "nobody"]) await expect(saver.deleteThread(id)).rejects.toMatchObject({ code: "CT004" });
+    for (const table of ["checkpoints", "checkpoint_blobs", "checkpoint_writes"])
+      await db.query(`delete from ${table} where thread_id = 'bob'`);
+    expect(await names(context)).toEqual(["alice", "nobody"]);
+  });
+
+  test("a thread expires whose label only the settings can read", async () => {
+    const { context, bare } = await guarded({ ...EXPIRING, labels: { idPattern: "{tenant}:*" } });
+    for (const id of ["acme:1", "bank:1"]) await bare.say(id, "one");
+    await hold(context, { where: { tenant: "bank" } });
+    await sweep(context);
+    expect(await expire(context)).toMatchObject({ expired: 1 });
+  });
+
+  test("its function on another table runs none of that table's code, and tells of no hold", async () => {
+    const { db, context, bare } = await guarded();
+    await bare.say("t", "one");
+    await hold(context, "t");
+    await db.query(`create schema own; create type own.id as enum ('t');
+      create function own.spell(own.id) returns text language plpgsql as $$ begin raise 'ran as %', current_user; end $$;
+      create cast (own.id as text) with function own.spell;
+      create table own.typed (thread_id own.id, checkpoint_id own.id); create table own.plain (thread_id text);
+      create trigger g before insert or delete on own.typed for each row execute function coldthread.guard('own', 'checkpoint_id');
+      create trigger g before delete on own.plain for each row execute function coldthread.guard('public')`);
+    await db.query("insert into own.typed values ('t', 't'); delete from own.typed");
+    await db.query("insert into own.plain values ('t'); delete from own.plain");
+    expect(await db.query("table own.plain")).toEqual([]);
+  });
+});
+
+test("the savers' function notes nothing for a schema that has no checkpoints", async () => {
+  const { db, app } = await site();
+  await app();
+  await db.query(`select coldthread.saver_call('later', 't', '{"write": "input", "own": "z"}')`);
+  expect(await db.admin("table coldthread.live_threads")).toEqual([]);
+});
