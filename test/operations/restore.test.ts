@@ -87,7 +87,7 @@ describe("generations", () => {
     expect(Number(second.retainUntil) - Number(first.retainUntil)).toBe(335 * 86_400_000);
   });
 
-  test("--keep-rows deletes nothing, and its copy brings back what the application deletes", async () => {
+  test("--keep-rows deletes nothing, and its copy can bring back what the application deletes", async () => {
     const { db, saver } = await databaseWith("a");
     const context = testContext(db);
     const before = await dumpRows(db);
@@ -95,7 +95,8 @@ describe("generations", () => {
     expect(await dumpRows(db)).toEqual(before);
     expect(await restore(context, { all: true })).toMatchObject({ restored: 0, skipped: 1 });
     await saver.deleteThread("a");
-    expect(await restore(context, { all: true })).toMatchObject({ restored: 1 });
+    expect(await restore(context, { all: true })).toMatchObject({ restored: 0, skipped: 1 });
+    expect(await restore(context, { all: true, evenIfForgotten: true })).toMatchObject({ restored: 1 });
     expect(await dumpRows(db)).toEqual(before);
   });
 });
