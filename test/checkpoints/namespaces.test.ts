@@ -1,12 +1,14 @@
 import { Annotation, DeltaChannel, interrupt, START, StateGraph } from "@langchain/langgraph";
 import { expect, test } from "vitest";
 import { archive } from "../../src/operations/archive.js";
+import { init } from "../../src/operations/init.js";
 import { show } from "../../src/operations/list.js";
 import { rebuild } from "../../src/operations/rebuild.js";
 import { openRecording } from "../../src/operations/replay.js";
 import { restore } from "../../src/operations/restore.js";
 import { heal } from "../../src/operations/upkeep/heal.js";
 import { narrate } from "../../src/replay/narration.js";
+import { take, wrap } from "../langgraph/support.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
 import { loadInput } from "../support/corpus.js";
@@ -153,4 +155,25 @@ test("a replay names each root, indents only subgraphs, and says that the state 
   const titles = narrate(replay).map(({ step, title }) => `${step.depth} ${title}`);
   expect(titles).toEqual(expect.arrayContaining(["0 x › Input", "1 x › inner › work", "0 team:billing › approve"]));
   expect(replay).toMatchObject({ messages: { length: 2 }, notes: [expect.stringContaining("Several graphs")] });
+});
+
+test("a subgraph's placeholder, written just after a sweep, is not taken for a new conversation", async () => {
+  const { db, saver } = await databaseWith();
+  const context = testContext(db);
+  await init(context);
+  const wrapped = wrap(saver, context);
+  await nested(wrapped, () => ({})).invoke({ log: ["first"] }, config);
+  let taken = 0;
+  const graph = nested(
+    wrapped,
+    async () => {
+      taken += await take(context, ["a"]);
+      return { log: ["work"] };
+    },
+    true,
+  );
+  await graph.invoke({ log: ["second"] }, { ...config, durability: "exit" });
+  expect(taken).toBe(1);
+  expect((await graph.getState(config)).values.log).toEqual(expect.arrayContaining(["first", "second", "work"]));
+  expect(await show(context, "a")).toMatchObject({ status: "live" });
 });

@@ -36,7 +36,8 @@ declare
 begin
   if shape.relation is null then return false; end if;
   execute format('select exists (select from %I.checkpoints where thread_id = $1::%s
-        and (checkpoint_ns = '''' or metadata::jsonb->''parents'' = ''{}'' and metadata::jsonb->>''source'' in (''input'', ''loop''))
+        and (checkpoint_ns = '''' or metadata::jsonb->''parents'' = ''{}'' and metadata::jsonb->>''source'' in (''input'', ''loop'')
+          and metadata::jsonb->''step'' <> ''-2'')
         and %s)', in_schema, shape.id_type,
       case when shape.linked then 'parent_checkpoint_id is null and checkpoint_id::text collate "C" > $2'
         else 'checkpoint::jsonb->>''id'' is distinct from $2' end)
