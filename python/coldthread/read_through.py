@@ -177,6 +177,8 @@ class ReadThrough:
             except ColdthreadError as error:
                 message = f"{lack} `serve` could not see to it: {error}"
                 raise ColdthreadError(message, error.code, error.retryable) from error
+        # An open transaction learns of the new grant only when it next takes a lock.
+        await self.session.query("select from pg_proc limit 0")
         return await attempt()
 
     def _remember(self, thread_id: str, answer: Answer) -> None:

@@ -93,22 +93,6 @@ export async function lastWrapperWrite(sql: Sql, schema: string): Promise<Date |
   return row?.at ?? null;
 }
 
-/**
- * A prune makes a later checkpoint the thread's first, and what was noted before a first checkpoint counts as another
- * conversation's. So the labels that its current archive has are dated to that archive's head.
- */
-export async function renewNotedLabels(sql: Sql, schema: string, threadId: string): Promise<void> {
-  await sql.query(
-    `update coldthread.live_threads l set labels = (
-        select jsonb_agg(case when a.labels->(label->>'key') ? (label->>'value') then label || jsonb_build_object(
-          'first', greatest(label->>'first' collate "C", a.head_checkpoint_id collate "C")) else label end order by place)
-        from jsonb_array_elements(l.labels) with ordinality noted(label, place))
-      from coldthread.threads t join coldthread.archives a using (schema_name, thread_id, generation)
-      where (t.schema_name, t.thread_id, l.schema_name, l.thread_id) = ($1, $2, $1, $2) and l.labels <> '[]'`,
-    [schema, threadId],
-  );
-}
-
 /** Two routes to one running database give the same text. A clone and a replica give another. */
 export async function runningDatabase(sql: Sql): Promise<string | undefined> {
   const [row] = await sql.query<{ name: string }>(

@@ -1,5 +1,4 @@
 import { readPause } from "../catalog/pause.js";
-import { renewNotedLabels } from "../catalog/savers.js";
 import { readLayout } from "../checkpoints/layout.js";
 import { fromProblem } from "../errors.js";
 import type { Context } from "./context.js";
@@ -24,6 +23,5 @@ export async function preserve(context: Context, threadId: string): Promise<bool
   for (const outcome of await copyLiveThreads(context, layout, [threadId])) {
     if (outcome.result === "failed") throw fromProblem(outcome.problem);
   }
-  await renewNotedLabels(db, schema, threadId);
   return true;
 }

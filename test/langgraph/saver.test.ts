@@ -124,6 +124,16 @@ describe("with a catalog", () => {
     },
   );
 
+  test("a trim of what a turn wrote after its thread was archived does not pass for a whole newest state", async () => {
+    const { plain, agent, context } = app;
+    await plain.say("fragment", "one");
+    plain.hooks.draft = () => vi.waitUntil(() => take(context, ["fragment"]), 20_000);
+    await plain.graph.invoke({ messages: ["two"] }, { ...plain.config("fragment"), durability: "sync" });
+    plain.hooks.draft = undefined;
+    expect(await take(context, ["fragment"], "trim")).toBe(1);
+    expect(await agent.state("fragment")).toMatchObject({ notes: { first: "one" }, messages: { length: 4 } });
+  });
+
   test("a subgraph's checkpoint that lands before its caller's is no new conversation", async () => {
     await archived("nested");
     const metadata = { ...START, parents: { "": emptyCheckpoint().id } };

@@ -4,6 +4,9 @@ import operator
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
@@ -50,3 +53,36 @@ def support_agent(checkpointer=None, *, store=None, in_node=lambda: None, contex
 
     builder = StateGraph(State, context_schema).add_sequence([draft, approve]).add_edge(START, "draft")
     return builder.compile(checkpointer=checkpointer, store=store)
+
+
+class ScriptedModel(BaseChatModel):
+    """Looks something up, writes a file if the message is a path, and answers with all that its user has ever said."""
+
+    @property
+    def _llm_type(self):
+        return "scripted"
+
+    def bind_tools(self, tools, **options):
+        return self
+
+    def _generate(self, messages, stop=None, run_manager=None, **options):
+        said = [message.text for message in messages if message.type == "human"]
+        reply = AIMessage(" ".join(said))
+        if messages[-1].type == "human":
+            calls = {"look_up": {}}
+            if said[-1].startswith("/"):
+                calls["write_file"] = {"file_path": said[-1], "content": "text"}
+            reply = AIMessage("", tool_calls=[{"name": n, "args": a, "id": n + said[-1]} for n, a in calls.items()])
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+def deep_agent(checkpointer, *, in_node=lambda: None):
+    """The real Deep Agents, whose messages and files are DeltaChannels."""
+    from deepagents import create_deep_agent  # It takes seconds to import.
+
+    def look_up():
+        """Looks something up."""
+        in_node()
+        return "found"
+
+    return create_deep_agent(ScriptedModel(), [look_up], checkpointer=checkpointer)

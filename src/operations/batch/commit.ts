@@ -126,7 +126,9 @@ function actionOf(mode: Mode, { subject }: Verified): Mode {
 
 function statusAfter(mode: Mode, { subject, archive }: Verified, left: Fingerprint | undefined): StatusChange {
   const copied = subject.header.needsParent ? subject.record.status : "live";
-  const status = ({ archive: "archived", trim: "trimmed", forget: "forgotten", copy: copied } as const)[mode];
+  // What a run in flight added to an archived thread is no whole newest state: the rest is still to be put back.
+  const trimmed = copied === "archived" ? "archived" : "trimmed";
+  const status = ({ archive: "archived", trim: trimmed, forget: "forgotten", copy: copied } as const)[mode];
   // What a run in flight added to a forgotten conversation must not bring it back.
   const forgotten = subject.record.status === "forgotten" && subject.header.needsParent;
   return {

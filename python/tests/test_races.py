@@ -1,0 +1,69 @@
+"""Archives and trims land around the saver's calls. For a longer run, set RACE_ROUNDS and RACE_SEED."""
+
+import os
+import random
+import threading
+
+import pytest
+
+from agents import NONE
+from support import Chat, around, every_kind
+
+ROUNDS = int(os.environ.get("RACE_ROUNDS", "1"))
+SEED = os.environ.get("RACE_SEED", "1")
+DURABILITIES = ("async", "sync", "exit")
+
+
+async def converse(chat, durability):
+    await chat.say("a refund", durability=durability)
+    await chat.answer("yes", durability=durability)
+    await chat.say("thanks", durability=durability)
+    assert await chat.state() == {
+        "messages": ["a refund", "approval: yes", "thanks", NONE],
+        "notes": {"first": "a refund"},
+    }
+
+
+@every_kind
+@pytest.mark.parametrize("guard", ["off", "on"])
+async def test_no_conversation_notices_what_lands_around_its_calls(site, guarded_site, kind, guard, thread):
+    site = guarded_site if guard == "on" else site
+    dice = random.Random(f"{SEED} {kind} {guard}")
+    taken = []
+
+    def interfere():
+        if mode := dice.choice(["archive", "archive", "trim", *[None] * 37]):
+            taken.append(site.do("take", [current], mode))
+
+    async with site.saver(kind) as saver:
+        for method in ("get_tuple", "put", "put_writes"):
+            around(saver, method, before=interfere, after=interfere)
+        wrapped = site.wrap(saver)
+        for number, durability in enumerate(DURABILITIES * ROUNDS):
+            current = f"{thread} {number}"
+            await converse(Chat(wrapped, current), durability)
+            history = await Chat(wrapped, current).history()
+            assert len(history) == (3 if durability == "exit" else 8)
+    assert sum(taken) > 0
+
+
+@pytest.mark.parametrize("kind", ["sync pipeline", "async pool"])
+async def test_nor_a_sweep_that_runs_freely_beside_it(site, kind, thread):
+    current, taken, over = [], [], threading.Event()
+
+    def sweep():
+        while not over.wait(0.02):
+            taken.append(site.do("take", current[-1:]))
+
+    sweeper = threading.Thread(target=sweep)
+    sweeper.start()
+    try:
+        async with site.saver(kind) as saver:
+            wrapped = site.wrap(saver)
+            while sum(taken) < 3 * ROUNDS:
+                assert sweeper.is_alive()
+                current.append(f"{thread} {len(current)}")
+                await converse(Chat(wrapped, current[-1]), DURABILITIES[len(current) % 3])
+    finally:
+        over.set()
+        sweeper.join()
