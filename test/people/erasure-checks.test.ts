@@ -149,7 +149,7 @@ describe("an archive that is read for a key later", () => {
     expect(await thread(context, "t")).toMatchObject(expected);
   });
 
-  test("is nobody's to erase while it cannot be read, whatever the id says", async () => {
+  test("is nobody's to erase while it cannot be read, whatever the id says, and any filter holds it", async () => {
     const { db, context: before, app } = await site();
     await (await app()).say("acme:1", "hello");
     await tag(db, "acme:1", { tenant: "bank" });
@@ -165,5 +165,7 @@ describe("an archive that is read for a key later", () => {
       threads: [],
       participated: [{ threadId: "acme:1" }],
     });
+    await hold(context, { where: { tenant: "bank" } });
+    expect(await eraseAll(context, { ...ERASE, threadIds: ["acme:1"] })).toMatchObject({ outcome: "pending" });
   });
 });
