@@ -152,7 +152,7 @@ export async function* erasePending(context: Context, dryRun = false, signal?: A
     const { outcome, notes } = longTermStore;
     if ((outcome === "pending" || outcome === "failed") && threads.every(({ problem }) => !problem)) {
       const problem = toProblem(new (outcome === "failed" ? ColdthreadError : RefusedError)(notes[0] ?? ""));
-      yield { ...blankReceipt(context, "", erasing), outcome, problem, receiptId: record.id };
+      yield { ...withRequest(blankReceipt(context, "", erasing), record), outcome, problem, receiptId: record.id };
     }
   }
 }

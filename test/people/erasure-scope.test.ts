@@ -41,15 +41,17 @@ describe("an id that has been used twice", () => {
     }
   });
 
-  test("does not get the deleted conversation's label back from a trim", async () => {
+  test("loses the deleted conversation's label, and no trim brings that back", async () => {
     const { context, app } = await site();
     const { say, saver, bare } = await app();
     await say("other", "hello", BOB);
     await say("1", "mine", ALICE);
     await saver.deleteThread("1");
     await bare.say("1", "a stranger's");
-    await sweep(context);
-    expect(await eraseAll(context, HER)).toMatchObject({ threads: [], participated: [], unlabelled: 1 });
+    for (const _ of ["whole", "trimmed"]) {
+      expect(await eraseAll(context, HER)).toMatchObject({ threads: [], participated: [], unlabelled: 1 });
+      await sweep(context);
+    }
   });
 
   test("keeps each erasure's receipt as it was, and a cancelled one does not pass for done", async () => {
