@@ -74,7 +74,8 @@ export class Crew {
 
   private async sweep(random: Random, threads?: Thread[]): Promise<void> {
     const mode = random.oneIn(5) ? "trim" : "archive";
-    const request = { mode, olderThan: 0, include: "all", threadIds: threads?.map(({ id }) => id) } as const;
+    const remove = random.oneIn(2) ? "auto" : "whole";
+    const request = { mode, remove, olderThan: 0, include: "all", threadIds: threads?.map(({ id }) => id) } as const;
     const { failures, error } = await archiveOnQueue(this.site.context, request);
     for (const { message } of [...failures, ...(error ? [error] : [])]) this.site.log(message);
   }

@@ -75,7 +75,13 @@ async function restoreGenerations(site: Site, { archives }: Audit, rows: Entry[]
   for (const archive of new Set(rows.flatMap(({ digest }) => archives.holding.get(digest) ?? []))) {
     const { schema, thread, generation } = archive;
     const toSchema = `generation_${generation}`;
-    const { failures } = await restore(site.context, { schema, threadIds: [thread], generation, toSchema });
+    const { failures } = await restore(site.context, {
+      schema,
+      threadIds: [thread],
+      generation,
+      toSchema,
+      evenIfForgotten: true,
+    });
     for (const { message } of failures) site.problems.push(message);
     if (failures.length === 0) schemas.add(toSchema);
   }
