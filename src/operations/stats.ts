@@ -58,12 +58,14 @@ export async function stats(context: Context, onCount?: (threads: number) => voi
   const reading = await beginReading(context, {});
   const { layouts, catalog, judging } = reading;
   const sizes = await measureTables(context, layouts);
-  const { census, orphans } = await takeCensus(context, reading, onCount);
+  const { census, orphans, leftByTrims } = await takeCensus(context, reading, onCount);
   const { begunLast30Days, withoutCheckpoint, ...threads } = census;
   const readable = catalog === "readable";
   const archived = readable ? await readArchiveTotals(db, await schemasOf(context)) : null;
   const recorded = (readable && (await unlessDenied(readRecordedSizes(db, RECORDED_SIZES)))) || [];
   const bytes = bytesOnDisk(sizes);
+  // A trimmed thread's archive also has the rows that stayed.
+  if (archived) archived.coldSourceBytes = Math.max(0, archived.coldSourceBytes - leftByTrims);
   return {
     at: judging.now,
     catalog,
@@ -84,9 +86,10 @@ async function takeCensus(
   { db }: Context,
   { layouts, judging }: Reading,
   onCount?: (threads: number) => void,
-): Promise<{ census: Census; orphans: Orphans }> {
+): Promise<{ census: Census; orphans: Orphans; leftByTrims: number }> {
   const census = emptyCensus();
   const orphans = { blobs: 0, writes: 0 };
+  let leftByTrims = 0;
   for (const layout of layouts) {
     for await (const page of candidatePages(db, { layouts: [layout] }, judging)) {
       const ids = page.map(({ facts }) => facts.threadId);
@@ -98,13 +101,14 @@ async function takeCensus(
       for (const thread of page) {
         const size = thread.size ?? sizes.get(thread.facts.threadId);
         if (size) countThread(census, thread, size, judging.now);
+        if (size && thread.record.status === "trimmed") leftByTrims += size.bytes;
       }
       orphans.blobs += found.blobs;
       orphans.writes += found.writes;
       onCount?.(census.total.threads);
     }
   }
-  return { census, orphans };
+  return { census, orphans, leftByTrims };
 }
 
 function tableStats({ mayVacuum: _, ...size }: TableSize): TableStats {

@@ -1,12 +1,13 @@
+import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
 import { describe, expect, test } from "vitest";
-import { archive, erasePending, restore } from "../../src/index.js";
+import { archive, erasePending, forget, pause, restore, resume } from "../../src/index.js";
 import { heal } from "../../src/operations/upkeep/heal.js";
 import { collect, EVERYTHING } from "../support/coldthread.js";
 import { hold, rebuiltElsewhere, release } from "../support/compliance.js";
-import { aroundStatement } from "../support/interference.js";
+import { aroundStatement, beforeStatement } from "../support/interference.js";
 import { archiveKeys } from "../support/objects.js";
 import { dumpRows, type TestDatabase } from "../support/postgres.js";
-import { names, site, sweep, thread } from "./support.js";
+import { ALICE, names, site, sweep, thread } from "./support.js";
 
 const TABLES = ["checkpoints", "checkpoint_blobs", "checkpoint_writes"];
 const ERASING = { retention: { onForget: "erase" } } as const;
@@ -52,6 +53,62 @@ describe("a live chat is not taken for a deleted one", () => {
     expect([race.fired, await archiveKeys(context)]).toMatchObject([true, { length: 1 }]);
   });
 
+  test("when its rows come back while its erasure waits for a hold", async () => {
+    const { db, context, app } = await site(ERASING);
+    const { bare } = await app();
+    await bare.say("t", "one");
+    await hold(context, "t");
+    const reload = await unload(db);
+    expect(await archive(context)).toMatchObject({ forgotten: 1 });
+    await reload();
+    await release(context, "t");
+    expect(await collect(erasePending(context))).toMatchObject([{ outcome: "refused" }]);
+    expect(await bare.transcript("t")).toHaveLength(2);
+  });
+
+  test("by a sweep that sees only part of a loss, since it names threads or is stopped", async () => {
+    const { db, context, app } = await site(ERASING);
+    const { bare } = await app();
+    await bare.say("t", "one");
+    await sweep(context);
+    await unload(db);
+    expect(await sweep(context, "t")).toMatchObject({ forgotten: 0 });
+    const stop = new AbortController();
+    const race = beforeStatement(/wanted.head limit 1/, async () => stop.abort());
+    expect([await archive(context, {}, { signal: stop.signal }), race.fired]).toMatchObject([{ forgotten: 0 }, true]);
+  });
+
+  test("when it has the id of a chat that was hidden under a pause", async () => {
+    const { context, app } = await site();
+    const { bare, wrapped, saver } = await app();
+    await bare.say("t", "secret");
+    await pause(context, "incident");
+    await wrapped.deleteThread("t");
+    await saver.deleteThread("t");
+    await bare.say("t", "new");
+    await resume(context);
+    await archive(context);
+    expect(await bare.transcript("t")).toHaveLength(2);
+  });
+
+  test("when its writes have landed before its first checkpoint, under a deleted chat's id", async () => {
+    const { context, app } = await site();
+    const { bare, wrapped, saver } = await app();
+    await bare.say("t", "secret");
+    await wrapped.deleteThread("t");
+    const checkpoint = emptyCheckpoint();
+    const configurable = { thread_id: "t", checkpoint_ns: "" };
+    await saver.putWrites(
+      { configurable: { ...configurable, checkpoint_id: checkpoint.id } },
+      [["notes", "new"]],
+      "task",
+    );
+    await archive(context, { ...EVERYTHING, remove: "whole" });
+    await saver.put({ configurable }, checkpoint, { source: "input", step: -1, parents: {} }, {});
+    await sweep(context);
+    expect(await saver.getTuple({ configurable })).toBeDefined();
+  });
+
   test("when the application prunes it, and healing does not undo that", async () => {
     const { db, context, app } = await site(ERASING);
     const { bare } = await app();
@@ -79,7 +136,47 @@ describe("a live chat is not taken for a deleted one", () => {
   });
 });
 
+test("a chat that was forgotten on request stays so when a backup brings its rows back", async () => {
+  const { db, context, app } = await site();
+  const { bare, transcript } = await app();
+  for (const id of ["read", "swept"]) await bare.say(id, "secret");
+  await sweep(context);
+  const reload = await unload(db);
+  for (const id of ["read", "swept"]) await forget(context, id);
+  await reload();
+  expect(await transcript("read")).toEqual([]);
+  expect(await sweep(context)).toMatchObject({ healed: 0, trimmed: 0 });
+  expect((await dumpRows(db)).checkpoints).toEqual([]);
+});
+
+test("a day after a thread's rows have gone, so have the labels that a wrapper noted", async () => {
+  const { db, context, app } = await site();
+  const { say, saver } = await app();
+  for (const id of ["gone", "just-gone", "live"]) await say(id, "one", ALICE);
+  for (const id of ["gone", "just-gone"]) await saver.deleteThread(id);
+  await db.admin(
+    "update coldthread.live_threads set written_at = now() - interval '2 days' where thread_id <> 'just-gone'",
+  );
+  await archive(context);
+  expect(await db.admin("select thread_id as id from coldthread.live_threads order by 1")).toEqual([
+    { id: "just-gone" },
+    { id: "live" },
+  ]);
+});
+
 describe("a chat that the application deleted", () => {
+  test("is not mixed into a new one under its id that has been pruned", async () => {
+    const { db, context, app } = await site();
+    const { bare, saver, graph, config } = await app();
+    await bare.say("t", "secret");
+    await sweep(context);
+    await saver.deleteThread("t");
+    await bare.say("t", "new");
+    await prune(db);
+    await sweep(context);
+    expect(JSON.stringify(await collect(graph.getStateHistory(config("t"))))).not.toContain("secret");
+  });
+
   test("from `checkpoints` alone stays deleted", async () => {
     const { db, context, app } = await site();
     const { bare, transcript } = await app();

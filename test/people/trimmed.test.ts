@@ -2,10 +2,11 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
 import { describe, expect, test, vi } from "vitest";
-import { expire, replay, setGuard } from "../../src/index.js";
+import { archive, expire, replay, setGuard, stats } from "../../src/index.js";
 import { runCli } from "../support/cli.js";
-import { envOf } from "../support/coldthread.js";
+import { DEFAULT_REMOVAL, envOf, testContext } from "../support/coldthread.js";
 import { hold, tag } from "../support/compliance.js";
+import { loadCorpus } from "../support/corpus.js";
 import { dumpRows } from "../support/postgres.js";
 import { temporaryFolder } from "../support/stores.js";
 import { ALICE, BOB, names, site, sweep } from "./support.js";
@@ -36,6 +37,68 @@ test("a retry that changes a trimmed thread in place is archived before the thre
   );
   expect(await expire(context)).toMatchObject({ expired: 2, newestStates: 1 });
   expect((await dumpRows(db)).checkpoints).toEqual([]);
+});
+
+describe("expire leaves the newest state in Postgres", () => {
+  async function trimmed(settings = {}) {
+    const { db, context, app } = await site({ ...EXPIRING, ...settings });
+    const { bare } = await app();
+    await bare.say("t", "one");
+    await sweep(context);
+    return { db, context, bare };
+  }
+
+  test.each([
+    ["in the grace period", { retention: { ...EXPIRING.retention, grace: "1d" } }, { grace: 1 }],
+    ["while the policy would not take the thread", { policy: { trim: "0s" } }, { continued: 1 }],
+  ])("%s", async (_, settings, kept) => {
+    const { context, bare } = await trimmed(settings);
+    expect(await expire(context)).toMatchObject({ expired: 0, kept });
+    expect(await bare.transcript("t")).toHaveLength(2);
+  });
+
+  test("that the application has edited", async () => {
+    const { db, context } = await trimmed();
+    await tag(db, "t", { title: "in no archive" });
+    expect(await expire(context)).toMatchObject({ expired: 0, kept: { continued: 1 } });
+  });
+
+  test("where its removal would reach another table", async () => {
+    const { db, context } = await trimmed();
+    await db.query(`create table ratings as select thread_id, checkpoint_ns, checkpoint_id from checkpoints;
+      alter table ratings add foreign key (thread_id, checkpoint_ns, checkpoint_id) references checkpoints on delete cascade`);
+    await expect(expire(context)).rejects.toThrow("ratings");
+    expect(await db.query("table ratings")).toHaveLength(1);
+  });
+});
+
+test("policy.trim leaves a held thread, even where held threads may be archived", async () => {
+  const { context, app } = await site({ policy: { trim: "0s" }, retention: { archiveHeld: true } });
+  await (await app()).bare.say("t", "one");
+  await hold(context, "t");
+  expect(await archive(context)).toMatchObject({ archived: 0, kept: 1 });
+});
+
+test.each(["python", "python-shallow"] as const)(
+  "the %s corpus keeps every head, and settles after one sweep",
+  async (name) => {
+    const db = await loadCorpus(name);
+    const context = testContext(db, DEFAULT_REMOVAL);
+    const heads = () =>
+      db.query("select thread_id, checkpoint_ns, max(checkpoint->>'id') from checkpoints group by 1, 2 order by 1, 2");
+    const before = await heads();
+    expect(await sweep(context)).toMatchObject({ failed: 0, error: null });
+    expect(await heads()).toEqual(before);
+    expect(await sweep(context)).toMatchObject({ archived: 0, skipped: 0, forgotten: 0, healed: 0, unhealed: 0 });
+  },
+);
+
+test("stats does not count the state that stayed among what has left", async () => {
+  const { context, app } = await site();
+  const { bare } = await app();
+  await bare.graph.updateState(bare.config("t"), { notes: "all there is" }, "approve");
+  expect(await sweep(context)).toMatchObject({ trimmed: 1, freedBytes: 0 });
+  expect(await stats(context)).toMatchObject({ archived: { archives: 1, coldSourceBytes: 0 } });
 });
 
 test("a thread whose checkpoints show no root keeps them", async () => {
@@ -70,6 +133,14 @@ describe("behind the guard", () => {
     for (const table of ["checkpoints", "checkpoint_blobs", "checkpoint_writes"])
       await db.query(`delete from ${table} where thread_id = 'bob'`);
     expect(await names(context)).toEqual(["alice", "nobody"]);
+  });
+
+  test("a delete that begins with a free thread does not reach a held one", async () => {
+    const { db, context, bare } = await guarded();
+    for (const id of ["free", "held"]) await bare.say(id, "one");
+    await hold(context, "held");
+    const both = "delete from checkpoints where thread_id = 'free'; delete from checkpoints where thread_id = 'held'";
+    await expect(db.query(both)).rejects.toMatchObject({ code: "CT004" });
   });
 
   test("a thread expires whose label only the settings can read", async () => {
