@@ -1,12 +1,14 @@
 import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
 import { describe, expect, test } from "vitest";
-import { archive, erasePending, forget, pause, restore, resume } from "../../src/index.js";
+import { archive, erasePending, forget, pause, restore, resume, show } from "../../src/index.js";
 import { heal } from "../../src/operations/upkeep/heal.js";
+import { versionedTarget } from "../store/helpers.js";
 import { collect, EVERYTHING } from "../support/coldthread.js";
 import { hold, rebuiltElsewhere, release } from "../support/compliance.js";
 import { aroundStatement, beforeStatement } from "../support/interference.js";
 import { archiveKeys } from "../support/objects.js";
 import { dumpRows, type TestDatabase } from "../support/postgres.js";
+import { hasServer } from "../support/stores.js";
 import { ALICE, names, site, sweep, thread } from "./support.js";
 
 const TABLES = ["checkpoints", "checkpoint_blobs", "checkpoint_writes"];
@@ -152,15 +154,18 @@ test("a chat that was forgotten on request stays so when a backup brings its row
 test("a day after a thread's rows have gone, so have the labels that a wrapper noted", async () => {
   const { db, context, app } = await site();
   const { say, saver } = await app();
-  for (const id of ["gone", "just-gone", "live"]) await say(id, "one", ALICE);
-  for (const id of ["gone", "just-gone"]) await saver.deleteThread(id);
+  for (const id of ["gone", "just-gone", "live", "racing"]) await say(id, "one", ALICE);
+  for (const id of ["gone", "just-gone", "racing"]) await saver.deleteThread(id);
   await db.admin(
     "update coldthread.live_threads set written_at = now() - interval '2 days' where thread_id <> 'just-gone'",
   );
+  const race = beforeStatement(/delete from coldthread.live_threads/, () => say("racing", "new", ALICE));
   await archive(context);
+  expect(race.fired).toBe(true);
   expect(await db.admin("select thread_id as id from coldthread.live_threads order by 1")).toEqual([
     { id: "just-gone" },
     { id: "live" },
+    { id: "racing" },
   ]);
 });
 
@@ -265,4 +270,16 @@ describe("with onForget: erase", () => {
     expect(await archive(context)).toMatchObject({ forgotten: 101, skipped: 101 });
     expect([await collect(erasePending(context)), await archiveKeys(context)]).toMatchObject([[], { length: 102 }]);
   });
+});
+
+test.skipIf(!hasServer("minio"))("a held chat that its user deletes has the store's own hold at once", async () => {
+  const target = await versionedTarget("minio", true);
+  const settings = { store: target.url, retention: { objectLock: "governance", keep: "1d" } } as const;
+  const { context, app } = await site(settings, target.env);
+  const { say, wrapped } = await app();
+  await say("t", "one");
+  await hold(context, "t");
+  await say("t", "two");
+  await wrapped.deleteThread("t");
+  expect(await (await context.store()).protectionOf(await show(context, "t"))).toMatchObject({ legalHold: true });
 });

@@ -3,10 +3,12 @@ import { join } from "node:path";
 import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
 import { describe, expect, test, vi } from "vitest";
 import { archive, expire, replay, setGuard, stats } from "../../src/index.js";
+import { guardSql } from "../../src/operations/guard.js";
 import { runCli } from "../support/cli.js";
-import { DEFAULT_REMOVAL, envOf, testContext } from "../support/coldthread.js";
+import { collect, DEFAULT_REMOVAL, envOf, testContext } from "../support/coldthread.js";
 import { hold, tag } from "../support/compliance.js";
 import { loadCorpus } from "../support/corpus.js";
+import { connect } from "../support/interference.js";
 import { dumpRows } from "../support/postgres.js";
 import { temporaryFolder } from "../support/stores.js";
 import { ALICE, BOB, names, site, sweep } from "./support.js";
@@ -37,6 +39,16 @@ test("a retry that changes a trimmed thread in place is archived before the thre
   );
   expect(await expire(context)).toMatchObject({ expired: 2, newestStates: 1 });
   expect((await dumpRows(db)).checkpoints).toEqual([]);
+});
+
+test("a trimmed thread that carries on is archived again, and its history comes back whole", async () => {
+  const { context, app } = await site();
+  const { bare, graph, config } = await app();
+  for (const text of ["one", "two"]) {
+    await bare.say("t", text);
+    expect(await sweep(context)).toMatchObject({ trimmed: 1 });
+  }
+  expect(await collect(graph.getStateHistory(config("t")))).toHaveLength(8);
 });
 
 describe("expire leaves the newest state in Postgres", () => {
@@ -143,6 +155,19 @@ describe("behind the guard", () => {
     await expect(db.query(both)).rejects.toMatchObject({ code: "CT004" });
   });
 
+  test("a partition in another schema is guarded too", async () => {
+    const { db, context, app } = await site();
+    const { bare } = await app();
+    await db.query(`alter table checkpoints rename to plain; create schema parts;
+      create table checkpoints (like plain including all) partition by hash (thread_id);
+      create table parts.only_one partition of checkpoints for values with (modulus 1, remainder 0);
+      grant all on all tables in schema public to ${new URL(db.url).username}`);
+    await db.admin(await guardSql(context, "on"));
+    await bare.say("t", "one");
+    await hold(context, "t");
+    await expect(db.query("delete from checkpoints")).rejects.toMatchObject({ code: "CT004" });
+  });
+
   test("a thread expires whose label only the settings can read", async () => {
     const { context, bare } = await guarded({ ...EXPIRING, labels: { idPattern: "{tenant}:*" } });
     for (const id of ["acme:1", "bank:1"]) await bare.say(id, "one");
@@ -172,4 +197,15 @@ test("the savers' function notes nothing for a schema that has no checkpoints", 
   await app();
   await db.query(`select coldthread.saver_call('later', 't', '{"write": "input", "own": "z"}')`);
   expect(await db.admin("table coldthread.live_threads")).toEqual([]);
+});
+
+test("the savers' function is not public, and answers no transaction that may miss an archive", async () => {
+  const { db, app } = await site();
+  await app();
+  const open = "select where has_function_privilege('public', 'coldthread.saver_call(text, text, jsonb)', 'execute')";
+  expect(await db.admin(open)).toEqual([]);
+  const client = await connect(db.ownerUrl);
+  await client.query("begin isolation level repeatable read");
+  const { rows } = await client.query("select coldthread.saver_call('public', 't', '{}') as answer");
+  expect(rows).toEqual([{ answer: { next: "isolation" } }]);
 });
