@@ -2,10 +2,9 @@ import { archiveBatch } from "../src/operations/batch/archive-batch.js";
 import type { Outcome } from "../src/operations/batch/job.js";
 import type { Context } from "../src/operations/context.js";
 import { failed } from "../src/operations/results/outcomes.js";
-import { requireOwnership, requireOwnMarker } from "../src/operations/storage/ownership.js";
+import { requireOwnStore } from "../src/operations/storage/ownership.js";
 import type { Verdict } from "../src/queue/consume.js";
 import type { Task } from "../src/queue/task.js";
-import { readMarker } from "../src/store/marker.js";
 import type { Batching } from "./jobs.js";
 import { actingFor, backOff, type Station } from "./station.js";
 
@@ -15,13 +14,13 @@ const TRUST_STORE_FOR = 1000;
 
 /** Archives a batch. Later attempts take only the threads whose failure can pass. */
 export function batchProcessor(station: Station): (task: Task<Batching>) => Promise<Verdict<Batching>> {
-  const requireOwnStore = storeCheck(station.context);
+  const checkStore = storeCheck(station.context);
   return async (task) => {
     const { batch } = task.order;
     const settled = task.state?.outcomes.filter((outcome) => !mayRecover(outcome)) ?? [];
     const done = new Set(settled.map(({ threadId }) => threadId));
     const threadIds = batch.threadIds.filter((threadId) => !done.has(threadId));
-    const fresh = await requireOwnStore().then(
+    const fresh = await checkStore().then(
       () => archiveBatch(actingFor(station, task.order), { ...batch, threadIds }),
       (error: unknown) => threadIds.map((threadId) => failed(threadId, error)),
     );
@@ -38,18 +37,12 @@ export function mayRecover(outcome: Outcome): boolean {
   return outcome.result === "failed" && outcome.problem.retryable;
 }
 
-/** A worker outlives its `init`: a folder can be unmounted since, or the store taken over by another database. */
-function storeCheck(context: Context): () => Promise<void> {
-  let last: { at: number; verdict: Promise<void> } | undefined;
-  async function check(): Promise<void> {
-    const store = await context.store();
-    await Promise.all([
-      readMarker(store).then((marker) => requireOwnMarker(context, store, marker)),
-      requireOwnership(context, store),
-    ]);
-  }
+/** A worker outlives its claim. The commit checks again; this spares the uploads to a store that is no longer its own. */
+function storeCheck(context: Context): () => Promise<unknown> {
+  let last: { at: number; verdict: Promise<unknown> } | undefined;
   return () => {
-    if (!last || performance.now() - last.at >= TRUST_STORE_FOR) last = { at: performance.now(), verdict: check() };
+    if (!last || performance.now() - last.at >= TRUST_STORE_FOR)
+      last = { at: performance.now(), verdict: requireOwnStore(context) };
     return last.verdict;
   };
 }

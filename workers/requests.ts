@@ -1,5 +1,5 @@
 import { randomUUID } from "node:crypto";
-import { readBinding } from "../src/catalog/binding.js";
+import { readServer } from "../src/catalog/addresses.js";
 import { ColdthreadError, RefusedError, UsageError } from "../src/errors.js";
 import { type ArchiveRequest, prepareArchive } from "../src/operations/archive.js";
 import type { Context } from "../src/operations/context.js";
@@ -49,7 +49,7 @@ export async function restoreOnQueue(
     });
   }
   await requireCatalog(context);
-  if ((await readBinding(context.db))?.copied) {
+  if (!(await readServer(context.db, context.db.route)).recognised) {
     throw new RefusedError("This database is a copy of another, and has no workers of its own", {
       hint: "Leave out --queue.",
     });

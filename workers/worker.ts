@@ -2,7 +2,7 @@ import { once, setMaxListeners } from "node:events";
 import { Database } from "../src/db/database.js";
 import { RefusedError, toProblem } from "../src/errors.js";
 import type { Context } from "../src/operations/context.js";
-import { init } from "../src/operations/init.js";
+import { claimStore } from "../src/operations/init.js";
 import { requireProtection } from "../src/operations/rules/protection.js";
 import { checkQueue } from "../src/queue/backend.js";
 import { type ConsumeOptions, consume } from "../src/queue/consume.js";
@@ -76,7 +76,7 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
 
 async function connect(context: Context): Promise<Queues> {
   for (const warning of (await checkQueue(context.settings)).warnings) context.log.warn({}, warning);
-  await init(context);
+  await claimStore(context, { sweeps: true });
   return openQueues(context);
 }
 

@@ -135,6 +135,12 @@ export async function hasEncryptedArchives(sql: Sql): Promise<boolean> {
   );
 }
 
+/** The newest few and the oldest: whichever keys have been in use, one of them is likely to open with each. */
+export function sampleEncryptedArchives(sql: Sql): Promise<ObjectRef[]> {
+  const sound = `select key, version_id as "versionId" from coldthread.archives where ${ENCRYPTED} and damage is null`;
+  return sql.query(`(${sound} order by archived_at desc limit 3) union all (${sound} order by archived_at limit 1)`);
+}
+
 export async function recordChecks(sql: Sql, checks: Check[]): Promise<void> {
   if (checks.length === 0) return;
   await sql.query(

@@ -126,6 +126,17 @@ export function unfinishedTombstones(sql: Sql): Promise<Tombstone[]> {
   );
 }
 
+export async function* tombstonePages(sql: Sql): AsyncGenerator<Tombstone[]> {
+  for (let after: string | undefined = ""; after !== undefined; ) {
+    const page: Tombstone[] = await sql.query<Tombstone>(
+      `select ${TOMBSTONE} from coldthread.tombstones where thread_digest > $1 order by thread_digest limit 1000`,
+      [after],
+    );
+    yield page;
+    after = page.at(-1)?.digest;
+  }
+}
+
 /** Leaves a tombstone that covers as much, or more, as it is. */
 export async function recordTombstone(sql: Sql, tombstone: Omit<Tombstone, "lockedUntil">): Promise<void> {
   const { digest, throughGeneration, erasedAt, lastActivity, finishedAt, unreachedCopies, watchUntil } = tombstone;

@@ -1,4 +1,5 @@
 import type { Sql } from "../db/sql.js";
+import { NOTE_LOST } from "./journal.js";
 import { takeJournalLock } from "./locks.js";
 
 /** A stretch of the chain that is one object in the store. */
@@ -118,6 +119,33 @@ export function unsettledNotes(sql: Sql, afterId: string): Promise<UnsettledNote
       from coldthread.journal_notes join coldthread.journal on id = entry_id
       where state <> 'stored' and entry_id > $1 order by entry_id limit 200`,
     [afterId],
+  );
+}
+
+type NotedEntry = Pick<UnsettledNote, "id" | "action" | "thread" | "noteHash"> & { erased: boolean };
+
+/** The sealed entries that have a note, or had one until it was erased. */
+export async function* notePages(sql: Sql): AsyncGenerator<NotedEntry[]> {
+  for (let after: string | undefined = "0"; after !== undefined; ) {
+    const page: NotedEntry[] = await sql.query<NotedEntry>(
+      `select id, action, thread_digest as thread, encode(note_hash, 'hex') as "noteHash", note is null as erased
+        from coldthread.journal where id > $1 and note_hash is not null and seq is not null
+          and encode(note_hash, 'hex') not in (select details->>'noteHash' from coldthread.journal where action = '${NOTE_LOST}')
+        order by id limit 5000`,
+      [after],
+    );
+    yield page;
+    after = page.at(-1)?.id;
+  }
+}
+
+/** Has the entry's note written to the store again or, if it was erased, removed again. */
+export async function unsettleNote(sql: Sql, id: string): Promise<void> {
+  await sql.query(
+    `insert into coldthread.journal_notes as n
+      select id, case when note is null then 'erased' else 'due' end from coldthread.journal where id = $1
+      on conflict (entry_id) do update set state = excluded.state where n.state = 'stored'`,
+    [id],
   );
 }
 

@@ -1,5 +1,6 @@
 import type { Sql } from "../db/sql.js";
 import { UsageError } from "../errors.js";
+import { isOwnEntry } from "./forks.js";
 import { type Author, NOTE_LOST, NOTE_UNACCOUNTED, NOTES_ERASED } from "./journal.js";
 import { canonicalJson, DEED_COLUMNS, type Deed, deedOf, type Link, placeEntries } from "./journal-chain.js";
 import { type JournalCopy, recordStoredCopy } from "./journal-copies.js";
@@ -76,7 +77,7 @@ export async function repeatErasures(tx: Sql): Promise<void> {
     `with erased as (
         update coldthread.journal e set note = null, note_salt = null from coldthread.journal x
         where e.note is not null and x.action = '${NOTES_ERASED}' and x.thread_digest = e.thread_digest
-          and coalesce(x.seq > e.seq, x.at > e.at)
+          and coalesce(x.seq > e.seq, x.at > e.at) and ${isOwnEntry("x")}
         returning e.id)
       update coldthread.journal_notes set state = 'erased' where entry_id in (select id from erased)`,
   );

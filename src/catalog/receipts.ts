@@ -15,6 +15,17 @@ export async function readStoredReceipt(sql: Sql, idDigest: string): Promise<Sto
   )[0];
 }
 
+export async function* receiptPages(sql: Sql): AsyncGenerator<StoredReceipt[]> {
+  for (let after: string | undefined = ""; after !== undefined; ) {
+    const page: StoredReceipt[] = await sql.query<StoredReceipt>(
+      `select ${FIELDS} from coldthread.receipts where id_digest > $1 order by id_digest limit 16`,
+      [after],
+    );
+    yield page;
+    after = page.at(-1)?.idDigest;
+  }
+}
+
 export async function pendingReceiptIds(sql: Sql): Promise<string[]> {
   const rows = await sql.query<{ id: string }>(
     "select pending_id as id from coldthread.receipts where pending_id is not null",

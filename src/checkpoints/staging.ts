@@ -20,7 +20,7 @@ import {
 const ELSEWHERE = "Restore it with --to-schema into a new schema, which gets the tables as they were archived.";
 
 /** How the rows that a thread has now stand to an archive of it. */
-export type Kinship = "continues" | "no conversation" | "different";
+export type Kinship = "continues" | "no conversation" | "forked" | "different";
 
 /** An archive's rows in temporary tables, from where they can be compared with live rows, converted and merged. */
 export class Staging {
@@ -69,6 +69,7 @@ export class Staging {
       for (const table of TABLE_NAMES) if (await this.hasStrangeRows(table)) return "different";
       return "continues";
     }
+    if (await this.hasForked()) return "forked";
     if (await has("checkpoints", `checkpoint_id::text in ${archivedIds}`)) return "continues";
     if (await this.isOnlyForerunners()) return "continues";
     if (await this.followsLiveRows()) return "continues";
@@ -83,6 +84,25 @@ export class Staging {
     // A subgraph can write before the checkpoint that called it has landed.
     if (await has("checkpoints", "true")) return "no conversation";
     return (await this.hasStrangeRows("checkpoint_blobs")) ? "different" : "no conversation";
+  }
+
+  /**
+   * Whether the two went on differently from a common past, as after a failover, and neither has the other's head. Their
+   * values can have the same keys, so a merge would mix them.
+   */
+  private hasForked(): Promise<boolean> {
+    const links = (alias: string): string => `checkpoint_id::text collate "C" as id,
+      parent_checkpoint_id::text collate "C" as parent, ${showsRoot(alias)} as root`;
+    const goesOn = (side: string, other: string): string =>
+      `exists (select from ${side} where parent in (table common) and id not in (select id from ${other}))`;
+    return this.exists(
+      `from (with live as (select ${links("checkpoints")} ${rowsOf(this.layout, "checkpoints", [this.threadId])}),
+          archived as (select ${links("s")} from ${staged("checkpoints")} s),
+          common as (select id from live intersect (select id from archived union select parent from archived))
+        select where ${goesOn("live", "archived")} and ${goesOn("archived", "live")}
+          and (select max(id) from live where root) not in (table common)
+          and (select max(id) from archived where root) not in (select id from live)) forked`,
+    );
   }
 
   /** Whether the thread's beginning was out of sight when it was archived, as in a partition that was then detached. */

@@ -7,6 +7,7 @@ import type { DatabaseLogin, Settings } from "../settings/settings.js";
 import { type Parameters, readParameters } from "./parameters.js";
 import { type PasswordSettings, passwordFor } from "./password.js";
 import { explain, isTlsFailure, isWrongPassword, sqlState } from "./postgres-errors.js";
+import type { Target } from "./route.js";
 import { tlsAttempts, tlsOptions } from "./tls.js";
 
 export type DatabaseSettings = Pick<Settings, "databaseUrl"> & PasswordSettings;
@@ -36,6 +37,7 @@ const accepted = new Set<string>();
 export class Connector {
   /** Host, port and database name, for messages. */
   readonly server: string;
+  readonly target: Target;
   private readonly parameters: Parameters;
   private readonly hosts: Host[];
   private readonly user: string;
@@ -51,6 +53,7 @@ export class Connector {
     this.database = this.parameters.dbname ?? this.user;
     const hosts = this.hosts.map(({ name, address, port }) => `${address || name || "localhost"}:${port}`);
     this.server = `${hosts.join()}/${this.database}`;
+    this.target = { hosts: this.hosts, user: this.user, database: this.database };
   }
 
   /** A connection of the caller's own, to `end` when done. */

@@ -2,6 +2,7 @@ import type pg from "pg";
 import type { Limits } from "../settings/settings.js";
 import { Connector, type DatabaseSettings } from "./connector.js";
 import { explain } from "./postgres-errors.js";
+import { type Route, routeTo } from "./route.js";
 import type { Sql } from "./sql.js";
 import { Transaction } from "./transaction.js";
 
@@ -24,6 +25,7 @@ const CONNECT_TIMEOUT = 15_000;
 export class Database implements Sql {
   /** Host, port and database name, for messages. */
   readonly server: string;
+  readonly route: Route;
   /** For a transaction, it is told once that has ended. */
   onJournalled: (() => void) | undefined;
   private readonly pool: pg.Pool;
@@ -38,6 +40,7 @@ export class Database implements Sql {
       timeout: limits.connectTimeout ?? CONNECT_TIMEOUT,
     });
     this.server = connector.server;
+    this.route = routeTo(connector.target);
     this.pool = connector.pool({ max: connections, allowExitOnIdle: true });
   }
 

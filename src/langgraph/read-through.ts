@@ -66,7 +66,7 @@ export class ReadThrough {
         answer.bound ||
         found ||
         (await this.saver.hasRoot(threadId)) ||
-        !(await this.recovery.storeIsMarked())
+        !(await this.recovery.storeIsMarked(answer.threadId))
       )
         return value;
     }

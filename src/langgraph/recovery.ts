@@ -1,4 +1,5 @@
 import { readCurrentArchives } from "../catalog/archives.js";
+import { isRebuilding } from "../catalog/binding.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import { readLayout } from "../checkpoints/layout.js";
 import { continuingThreads } from "../checkpoints/lineage.js";
@@ -7,8 +8,9 @@ import { NotFoundError, toProblem } from "../errors.js";
 import type { Context } from "../operations/context.js";
 import { forget } from "../operations/forget.js";
 import { admitSavers, init, requireCatalog } from "../operations/init.js";
+import { requireNewThread } from "../operations/reading/later-changes.js";
 import { restoreThread } from "../operations/restoring/restore-thread.js";
-import { refuseIfRebuilding, requireOwnMarker } from "../operations/storage/ownership.js";
+import { requireOwnMarker } from "../operations/storage/ownership.js";
 import { readMarker } from "../store/marker.js";
 
 /** How long a failure to make the catalog stands, before the next call tries again. */
@@ -96,13 +98,16 @@ export class Recovery {
     });
   }
 
-  /** With no catalog, only the store can tell a new thread from an archived one. Returns whether it was ever used. */
-  storeIsMarked(): Promise<boolean> {
+  /** With no catalog, only the store can tell a new thread from an archived one. Returns whether to ask the catalog again. */
+  storeIsMarked(threadId: string): Promise<boolean> {
     return this.shared(undefined, async () => {
       const store = await this.context.store();
       const marker = await readMarker(store);
       if (marker) await requireOwnMarker(this.context, store, marker);
-      if (marker) await refuseIfRebuilding(this.context.db);
+      if (marker && (await isRebuilding(this.context.db))) {
+        await requireNewThread(this.context, { schema: this.context.settings.schema, threadId });
+        return false;
+      }
       if (marker) this.withoutCatalogUntil = 0;
       return marker !== null;
     });

@@ -13,7 +13,7 @@ import { noticeDeletedChats } from "./deleted-chats.js";
 import { eraseLateWrites, threadsWrittenBack } from "./erasing/late-writes.js";
 import { refreshHolds } from "./holding/refresh.js";
 import { publishHolds } from "./holding/stored.js";
-import { init, requireCatalog } from "./init.js";
+import { claimStore, requireCatalog } from "./init.js";
 import { recordPolicy } from "./journal/policy.js";
 import { publishJournal } from "./journal/publish.js";
 import { notify } from "./results/notify.js";
@@ -22,7 +22,7 @@ import { addShortfall } from "./results/outcomes.js";
 import type { Rules } from "./rules/judge.js";
 import { requireProtection } from "./rules/protection.js";
 import { sweptSchemas } from "./schemas.js";
-import { stakeClaim, storeIdentity } from "./storage/ownership.js";
+import { requireOwnStore, stakeClaim, storeIdentity } from "./storage/ownership.js";
 import { threadIdPages } from "./sweep/candidates.js";
 import { measureTables, reclaim } from "./sweep/disk.js";
 import { absentThreads, checkChoice } from "./sweep/named-threads.js";
@@ -121,7 +121,7 @@ interface Prepared extends Pick<ArchiveRequest, "threadIds" | "where"> {
   rules: Rules;
 }
 
-/** Everything that can refuse comes before `init`, which is the first thing to write. */
+/** Everything that can refuse comes before `claimStore`, which is the first thing to write. */
 export async function prepareArchive(context: Context, request: ArchiveRequest): Promise<Prepared> {
   const { db } = context;
   const [layouts] = await Promise.all([
@@ -134,7 +134,7 @@ export async function prepareArchive(context: Context, request: ArchiveRequest):
   const threadIds = await checkChoice(context, layouts, { threadIds: request.threadIds, where }, hasCatalog);
   const absent = await absentThreads(db, { layouts, threadIds });
   const rules = await requireProtection(context, request.rules);
-  await init(context);
+  await claimStore(context, { sweeps: true });
   return { layouts, absent, rules, threadIds, where };
 }
 
@@ -173,7 +173,7 @@ async function sweepAndTidy(
     if (report.error) return;
     await publishHolds(context);
     // A copy of the database made during this sweep holds its intents. This claim keeps it from cleaning them up.
-    await stakeClaim(context, await context.store());
+    await stakeClaim(context, await requireOwnStore(context));
     if (rules.retention.objectLock !== "off") await setOwedLocks(context);
     if (stop.signal.reason === "signal") return;
     report.leftovers = (await cleanUp(context).catch(warn(context, "Leftovers were not all removed"))) ?? 0;

@@ -30,7 +30,7 @@ import { blankReceipt } from "./erasing/receipt.js";
 import type { ErasureRecord } from "./erasing/records.js";
 import { dropRecord, findRecords, isOpen, openRecords, saveRecord } from "./erasing/records.js";
 import { requestsPrefix } from "./erasing/stored.js";
-import { init, requireCatalog } from "./init.js";
+import { claimStore, requireCatalog } from "./init.js";
 import { requireGrounds } from "./journal/grounds.js";
 import { publishJournal } from "./journal/publish.js";
 import { receiptOf, summaryOf, withRequest } from "./receipts.js";
@@ -307,7 +307,7 @@ function outcomesOf(receipts: Receipt[]): ErasureRecord["threads"] {
 }
 
 async function prepare(context: Context, dryRun: boolean): Promise<Erasing> {
-  await (dryRun ? requireCatalog(context) : init(context));
+  await (dryRun ? requireCatalog(context) : claimStore(context));
   return { salt: (await storeIdentity(context)).salt, dryRun };
 }
 

@@ -22,7 +22,7 @@ import type { Receipt } from "./erasing/receipt.js";
 import { type JudgedThread, judgeArchives } from "./expiring/judge-archives.js";
 import { retire } from "./expiring/retire.js";
 import { markForgotten } from "./forget.js";
-import { init, requireCatalog } from "./init.js";
+import { claimStore, requireCatalog } from "./init.js";
 import { recordPolicy } from "./journal/policy.js";
 import { publishJournal } from "./journal/publish.js";
 import { labelArchives } from "./reindex.js";
@@ -78,7 +78,7 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
   await requireCatalog(context);
   if (destroying) {
     await refuseIfPaused(db);
-    await init(context);
+    await claimStore(context);
     await recordPolicy(context);
   }
   for await (const receipt of erasePending(context, dryRun, signal)) countErasure(report, receipt, settings.schema);

@@ -18,7 +18,7 @@ import { fingerprintOf } from "./evidence/keys.js";
 import { MANIFEST, type Manifest, README, threadFolder } from "./evidence/layout.js";
 import { readmeOf } from "./evidence/readme.js";
 import type { BundleSink } from "./evidence/sink.js";
-import { init, requireCatalog } from "./init.js";
+import { claimStore, requireCatalog } from "./init.js";
 import { recordReason } from "./journal/grounds.js";
 import { publishJournal, sealJournal } from "./journal/publish.js";
 import { openSource } from "./reading/source.js";
@@ -146,7 +146,7 @@ async function threadsToExport(context: Context, selection: Selection): Promise<
   if (!selection.threadIds?.length && !selection.since && !selection.until)
     requireSelection({ where: selection.where });
   // A reading that cannot be put on record is not made.
-  if ((await catalogVersion(db)) === 0 || !(await readBinding(db))) await init(context);
+  if ((await catalogVersion(db)) === 0 || !(await readBinding(db))) await claimStore(context);
   await requireCatalog(context);
   await refuseIfRebuilding(db);
   const chosen = await chooseThreads(context, selection);

@@ -6,7 +6,7 @@ import { lockThread } from "../catalog/locks.js";
 import { extendRetention } from "../catalog/retention.js";
 import { UsageError } from "../errors.js";
 import type { Context } from "./context.js";
-import { init, requireCatalog } from "./init.js";
+import { claimStore, requireCatalog } from "./init.js";
 import { requireGrounds } from "./journal/grounds.js";
 import { publishJournal } from "./journal/publish.js";
 import { noSuchArchive } from "./reading/chain.js";
@@ -42,7 +42,7 @@ export async function extend(context: Context, request: ExtendRequest, watch: Wa
   if (!(until > new Date()))
     throw new UsageError("--until is not in the future", { hint: "Give a date such as 2035-12-31." });
   await requireCatalog(context);
-  await init(context);
+  await claimStore(context);
   const report: ExtendReport = { extended: 0, until, unlabelled: 0, ...noShortfall() };
   let fatal = false;
   for await (const page of threadPages(context, { ...request, until: undefined }, report)) {

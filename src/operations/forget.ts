@@ -15,7 +15,6 @@ import type { Sql } from "../db/sql.js";
 import { fromProblem, RefusedError, UnavailableError } from "../errors.js";
 import type { Settings } from "../settings/settings.js";
 import { sleep } from "../sleep.js";
-import { readMarker } from "../store/marker.js";
 import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
 import { getBytes, putBytes } from "../store/small-objects.js";
 import { quoted } from "../text.js";
@@ -24,12 +23,12 @@ import type { Context } from "./context.js";
 import { eraseThread, keepPending } from "./erasing/erase-thread.js";
 import { readCover } from "./holding/coverage.js";
 import { publishHolds } from "./holding/stored.js";
-import { init } from "./init.js";
+import { claimStore } from "./init.js";
 import { publishJournal } from "./journal/publish.js";
 import { newestOf, noSuchThread } from "./reading/chain.js";
 import { rulesOf } from "./rules/judge.js";
 import { chooseThread } from "./selection/choose.js";
-import { requireOwnership, requireOwnMarker, storeIdentity } from "./storage/ownership.js";
+import { requireOwnStore, storeIdentity } from "./storage/ownership.js";
 import { preflight } from "./sweep/preflight.js";
 
 export interface Forgotten {
@@ -49,7 +48,7 @@ export interface ForgetOptions {
 const ATTEMPTS = 5;
 const REASON = "The user deleted this chat.";
 
-/** The pools whose process has run `init`. */
+/** The pools whose process has claimed the store. */
 const initialised = new WeakSet<Database>();
 
 /** The user deleted this chat: archives it now, whatever its age, and marks it so that nothing restores it unasked. */
@@ -60,7 +59,7 @@ export async function forget(
   { hide = false }: ForgetOptions = {},
 ): Promise<Forgotten> {
   // Even to call a thread unknown: a catalog that is behind its store would let it come back later.
-  await requireOwnStore(context);
+  await claimStoreOnce(context);
   const thread = await chooseThread(context, id, inSchema);
   const { schema, threadId } = thread;
   if (threadId.includes("\0")) throw noSuchThread(schema, threadId);
@@ -118,16 +117,14 @@ function isProtected({ db, settings }: Context, layout: Layout, threadId: string
   });
 }
 
-/** An application forgets threads all day. After its first `init`, reading the store is enough. */
-export async function requireOwnStore(context: Context): Promise<void> {
+/** An application forgets threads all day. After its first claim, reading the store is enough. */
+export async function claimStoreOnce(context: Context): Promise<void> {
   if (!initialised.has(context.db)) {
-    await init(context);
+    await claimStore(context);
     initialised.add(context.db);
     return;
   }
-  const store = await context.store();
-  await requireOwnMarker(context, store, await readMarker(store));
-  await requireOwnership(context, store);
+  await requireOwnStore(context);
 }
 
 type Ending = Pick<Forgotten, "generation" | "hidden">;

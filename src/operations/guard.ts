@@ -16,7 +16,7 @@ import { sqlState } from "../db/postgres-errors.js";
 import { RefusedError, UnavailableError, UsageError } from "../errors.js";
 import { quoted } from "../text.js";
 import type { Context } from "./context.js";
-import { init, requireCatalog } from "./init.js";
+import { claimStore, requireCatalog } from "./init.js";
 
 export type GuardSwitch = "on" | "off";
 
@@ -52,7 +52,7 @@ export async function setGuard(
   const catalogued = (await catalogVersion(db)) > 0;
   if (catalogued) await requireCatalog(context);
   // An empty catalog in the place of a lost one would guard nothing, and `init` tells the two apart.
-  if (wanted === "on" && !(catalogued && (await readBinding(db)))) await init(context);
+  if (wanted === "on" && !(catalogued && (await readBinding(db)))) await claimStore(context);
   for (const table of pending) await switchTable(context, layout, table, wanted);
   if (catalogued || wanted === "on") await record(context, layout);
   return { ...(await guardStatus(context, schema)), changed: pending.length > 0 };

@@ -29,7 +29,7 @@ import { copyLiveThreads } from "./holding/copies.js";
 import { readCover } from "./holding/coverage.js";
 import { holdEntry, holdMatches, holdThreads } from "./holding/place.js";
 import { publishHolds } from "./holding/stored.js";
-import { init, requireCatalog } from "./init.js";
+import { claimStore, requireCatalog } from "./init.js";
 import { requireGrounds } from "./journal/grounds.js";
 import { publishJournal } from "./journal/publish.js";
 import { noSuchThread } from "./reading/chain.js";
@@ -73,7 +73,7 @@ export interface ReleaseReport extends Shortfall {
 /** Places a legal hold. When this returns, the store knows of it too. Safe to repeat. */
 export async function placeHold(context: Context, request: HoldRequest): Promise<HoldReport> {
   const selection = checkRequest(request);
-  await init(context);
+  await claimStore(context);
   const grounds = { case: request.case, reason: request.reason, placedBy: context.author.actor, filterId: null };
   const filter = filterOf(selection);
   const report: HoldReport = {
@@ -108,7 +108,7 @@ export async function releaseHold(context: Context, request: HoldRequest): Promi
   const { db, author } = context;
   const selection = checkRequest(request);
   await requireCatalog(context);
-  await init(context);
+  await claimStore(context);
   const report: ReleaseReport = { case: request.case, released: 0, stillHeld: 0, erasuresFreed: 0, ...noShortfall() };
   // Also when there turns out to be nothing to release: a release that was killed is finished by running it again.
   try {

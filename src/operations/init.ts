@@ -1,4 +1,7 @@
-import { dropClaims, hasClaims, readBinding, usesStore, writeBinding } from "../catalog/binding.js";
+import { randomBytes } from "node:crypto";
+import { dropAddresses, dropUnusedLocalAddresses, readServer, recordServer } from "../catalog/addresses.js";
+import { readBinding, usesStore, writeBinding } from "../catalog/binding.js";
+import { dropClaims, hasClaims } from "../catalog/claims.js";
 import { forgetCopies } from "../catalog/journal-copies.js";
 import { addLabelKeys } from "../catalog/labels.js";
 import { takeSetupLock } from "../catalog/locks.js";
@@ -7,6 +10,7 @@ import { grantToWriters } from "../catalog/savers.js";
 import { UsageError } from "../errors.js";
 import { labelKeys } from "../policy/labels.js";
 import { newIdentity, readMarker, writeMarker } from "../store/marker.js";
+import { putBytes } from "../store/small-objects.js";
 import type { Store } from "../store/store.js";
 import type { Context } from "./context.js";
 import {
@@ -25,17 +29,37 @@ export interface InitReport {
   storeId: string;
 }
 
-/** Creates or upgrades the catalog, marks the store, and makes sure that the two belong together. Safe to repeat. */
-export async function init(context: Context): Promise<InitReport> {
+/**
+ * Creates or upgrades the catalog, marks the store, and makes sure that the two belong together. Safe to repeat. A
+ * catalog that has nothing in its store yet is given another by this alone.
+ */
+export function init(context: Context): Promise<InitReport> {
+  return setUp(context, { mayChangeStore: true, sweeps: false });
+}
+
+/** What every operation that changes the store begins with. `sweeps` says that this machine is the deployment's own. */
+export async function claimStore(context: Context, { sweeps = false } = {}): Promise<void> {
+  await setUp(context, { mayChangeStore: false, sweeps });
+}
+
+async function setUp(
+  context: Context,
+  { mayChangeStore, sweeps }: { mayChangeStore: boolean; sweeps: boolean },
+): Promise<InitReport> {
+  const { db } = context;
   const store = await context.store();
   // The store is asked first, so that a wrong bucket or key changes nothing in the database.
   const marker = await readMarker(store);
   if (marker) await requireOwnMarker(context, store, marker);
-  else if ((await catalogVersion(context.db)) === 0) await refuseStrayArchives(store);
-  const migrationsApplied = await migrate(context.db);
-  if (!marker) await markStore(context, store);
-  await requireOwnership(context, store);
+  else if ((await catalogVersion(db)) === 0) {
+    await refuseStrayArchives(store);
+    await requireWritable(store);
+  }
+  const migrationsApplied = await migrate(db);
+  if (!marker) await markStore(context, store, mayChangeStore);
+  await requireOwnership(context, store, { sweeps });
   await stakeClaim(context, store);
+  if (sweeps) await dropUnusedLocalAddresses(db);
   await admitSavers(context);
   const { id } = await storeIdentity(context);
   return { catalogVersion: CATALOG_VERSION, migrationsApplied, store: store.url, storeId: id };
@@ -58,8 +82,17 @@ export async function requireCatalog({ db }: Context): Promise<void> {
   if (version < CATALOG_VERSION) await migrate(db);
 }
 
+/** An empty catalog would tell the wrappers that every thread is new, so none is made for a store that cannot be marked. */
+export async function requireWritable(store: Store): Promise<void> {
+  const key = `write-probe-${randomBytes(8).toString("hex")}`;
+  await putBytes(store, key, Buffer.alloc(0));
+  // A bucket that locks every new object keeps it.
+  await store.remove(key).catch(() => {});
+}
+
 /** The catalog learns the identity before the store does, so a crash in between is finished by the next run. */
-async function markStore(context: Context, store: Store): Promise<void> {
+async function markStore(context: Context, store: Store, mayChangeStore: boolean): Promise<void> {
+  const { route } = context.db;
   const identity = await context.db.transaction(
     async (tx) => {
       await takeSetupLock(tx);
@@ -69,12 +102,21 @@ async function markStore(context: Context, store: Store): Promise<void> {
       if (await readMarker(store)) return null;
       if (used) throw unmarkedStore(store);
       await refuseStrayArchives(store);
-      const binding = await readBinding(tx);
-      if (binding && !binding.copied && !claimed) return binding;
+      // A mount point whose disk is missing looks just like a new store.
+      if (claimed && !mayChangeStore) {
+        throw new UsageError(`${store.url} is not the store that this catalog was set up with`, {
+          hint: "Check COLDTHREAD_STORE, and that its disk is mounted. To change to this one, run `coldthread init`.",
+        });
+      }
+      const [binding, server] = [await readBinding(tx), await readServer(tx, route)];
+      if (binding && server.recognised && !claimed) return binding;
+      if (claimed) await requireWritable(store);
       const fresh = newIdentity();
       await dropClaims(tx);
       await forgetCopies(tx);
       await writeBinding(tx, fresh);
+      await dropAddresses(tx);
+      await recordServer(tx, route, server);
       return fresh;
     },
     { lockTimeout: 0 },

@@ -2,7 +2,7 @@ import { readPause } from "../catalog/pause.js";
 import { readLayout } from "../checkpoints/layout.js";
 import { fromProblem } from "../errors.js";
 import type { Context } from "./context.js";
-import { requireOwnStore } from "./forget.js";
+import { claimStoreOnce } from "./forget.js";
 import { copyLiveThreads } from "./holding/copies.js";
 import { readCover } from "./holding/coverage.js";
 
@@ -13,7 +13,7 @@ import { readCover } from "./holding/coverage.js";
 export async function preserve(context: Context, threadId: string): Promise<boolean> {
   const { db, settings } = context;
   const { schema } = settings;
-  await requireOwnStore(context);
+  await claimStoreOnce(context);
   const layout = await readLayout(db, schema);
   const mustStay = await db.transaction(async (tx) => {
     const coverOf = await readCover(tx, settings, { schema, layout, hasCatalog: true }, [threadId]);

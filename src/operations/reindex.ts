@@ -17,10 +17,9 @@ import { splitRows } from "../db/copy-format.js";
 import { NotReadyError, UsageError } from "../errors.js";
 import { addLabels, labelKeys } from "../policy/labels.js";
 import { RowFields } from "../replay/row-fields.js";
-import { readMarker } from "../store/marker.js";
 import { newLabelFileKey } from "../store/object-names.js";
 import type { Context } from "./context.js";
-import { init, requireCatalog } from "./init.js";
+import { claimStore, requireCatalog } from "./init.js";
 import { newestValues } from "./labels/read-labels.js";
 import type { Source } from "./reading/gather-rows.js";
 import { readPinned } from "./reading/read-pinned.js";
@@ -31,7 +30,7 @@ import { stopsEveryThread } from "./results/outage.js";
 import type { Shortfall, Watch } from "./results/outcomes.js";
 import { addShortfall, failed, noShortfall } from "./results/outcomes.js";
 import { schemasOf } from "./schemas.js";
-import { requireOwnership, requireOwnMarker } from "./storage/ownership.js";
+import { requireOwnStore } from "./storage/ownership.js";
 import { writeRecord } from "./storage/stored-records.js";
 import { threadIdPages } from "./sweep/candidates.js";
 import { unlessErased } from "./sweep/erased.js";
@@ -68,7 +67,7 @@ export async function reindex(
   }
   const listing = listedKeys(settings.labels).some((key) => keys.includes(key));
   await Promise.all([
-    listing && (await catalogVersion(db)) === 0 ? init(context) : requireCatalog(context),
+    listing && (await catalogVersion(db)) === 0 ? claimStore(context) : requireCatalog(context),
     context.store(),
   ]);
   await addLabelKeys(db, keys);
@@ -188,9 +187,7 @@ async function recordListedForArchives(
         : { key: archive.key, metadata: {}, ...added, file: newLabelFileKey(archive.key) };
     });
     if (changed.length === 0) continue;
-    const store = await context.store();
-    await requireOwnMarker(context, store, await readMarker(store));
-    await requireOwnership(context, store);
+    await requireOwnStore(context);
     // As with an archive, an intent lets an erasure or a clean-up find the object whatever becomes of this process.
     const files = changed.map(({ file }) => file);
     await recordIntents(db, files);

@@ -15,6 +15,7 @@ import { quoted } from "../text.js";
 import type { Context } from "./context.js";
 import { chainOf } from "./reading/chain.js";
 import { collector, gatherArchives, gatherRows } from "./reading/gather-rows.js";
+import { refuseIfErasedSince } from "./reading/later-changes.js";
 import { openSource } from "./reading/source.js";
 import { startThaw } from "./reading/thaw.js";
 import { chooseThread } from "./selection/choose.js";
@@ -40,6 +41,7 @@ export async function openRecording(
   const source = await openSource(context, schema);
   const all = source.hasCatalog ? await readArchives(db, schema, [threadId]) : [];
   const archives = generation === undefined ? all : chainOf({ schema, threadId }, all, generation).reverse();
+  if (generation !== undefined) await refuseIfErasedSince(context, { schema, threadId });
   const reading = generation === undefined ? gatherRows(context, source, threadId) : gatherArchives(context, archives);
   const rows = await reading.catch(async (error: unknown) => {
     throw error instanceof NotReadyError ? await startThaw(context, archives) : error;

@@ -5,7 +5,7 @@ import { NotFoundError, RefusedError, UsageError } from "../errors.js";
 import { ROLES, type Role } from "../settings/roles.js";
 import { quoted } from "../text.js";
 import type { Context } from "./context.js";
-import { init, requireCatalog } from "./init.js";
+import { claimStore, requireCatalog } from "./init.js";
 
 export interface TokenRequest {
   /** The journal names the token's caller by it. */
@@ -36,7 +36,7 @@ export async function addToken(context: Context, request: TokenRequest): Promise
     });
   }
   const roles = parseRoles(request.roles);
-  await init(context);
+  await claimStore(context);
   const token = `ct_${newSecret()}`;
   return db.transaction(async (tx) => {
     const added = await insertToken(tx, { name, roles, lifetime, hash: hashOfSecret(token), createdBy: author.actor });

@@ -44,7 +44,7 @@ export class Recaller {
         ...(rows === "hidden" && { hidden: true }),
       };
     }
-    if (!bound && !found && (await recovery.storeIsMarked())) {
+    if (!bound && !found && (await recovery.storeIsMarked(threadId))) {
       throw new UnavailableError("The catalog cannot yet tell a new thread from an archived one", {
         hint: "Try again.",
       });

@@ -1,9 +1,9 @@
 import { randomBytes, randomUUID } from "node:crypto";
 import { DamagedError, RefusedError } from "../errors.js";
+import { MARKER_KEY } from "./object-names.js";
 import { getBytes, putBytes } from "./small-objects.js";
 import type { Store } from "./store.js";
 
-const MARKER_KEY = "coldthread.json";
 const FORMAT = "coldthread-store";
 const VERSION = 1;
 const RESALTED = "resalted-";

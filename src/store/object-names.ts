@@ -1,5 +1,6 @@
 import { createHash, randomBytes } from "node:crypto";
 
+export const MARKER_KEY = "coldthread.json";
 export const THREADS_PREFIX = "threads/";
 export const CLAIMS_PREFIX = "claims/";
 export const HOLDS_PREFIX = "holds/";
@@ -58,4 +59,19 @@ export function newLabelFileKey(archiveKey: string): string {
 /** The key of the archive that a label file belongs to. Undefined for any other key. */
 export function archiveOfLabelFile(key: string): string | undefined {
   return /^(.+)\.labels-[0-9a-f]{16}$/.exec(key)?.[1];
+}
+
+/** For what another database did to the store, and a rebuild has set aside. It too begins as the object's key does. */
+export function setAsideKey(key: string, fork: string): string {
+  return `${key}.fork-${fork}`;
+}
+
+export function newForkId(): string {
+  return randomBytes(8).toString("hex");
+}
+
+/** Undefined for any other key. */
+export function parseSetAsideKey(setAside: string): { key: string; fork: string } | undefined {
+  const [, key, fork] = /^(.+)\.fork-([0-9a-f]{16})$/.exec(setAside) ?? [];
+  return key && fork ? { key, fork } : undefined;
 }

@@ -139,7 +139,7 @@ test("a store that is another's, or not the one with the archives, fails", async
   expect(await failures(theirs, mine.settings.store)).toEqual(like(/ownership: .*another catalog/));
   expect(await failures(mine, theirs.settings.store)).toEqual(like(/ownership: .*not the store that holds/));
   await mine.db.query("delete from coldthread.claims");
-  expect(await failures(mine, mine.settings.store)).toEqual(like(/ownership: .*copy or an old backup/));
+  expect(await failures(mine, mine.settings.store)).toEqual(like(/ownership: .*Another database has used/));
 });
 
 test("a recent read-through saver, or the guard, protects a returning user", async () => {

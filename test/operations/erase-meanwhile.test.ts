@@ -140,10 +140,10 @@ test("a rebuild finds an erased copy that a backup brought back in a schema that
   const context = testContext(db);
   await archiveOnly(context, "a");
   await restore(context, { threadIds: ["a"], toSchema: "audit" });
-  const backup = onStoreOf(context, await cloneOf(db));
+  const backup = await cloneOf(db);
   await eraseNow(context, "a");
-  await rebuild(backup);
-  expect(await collect(erasePending(backup))).toMatchObject([{ schema: "audit", outcome: "erased" }]);
+  expect(await rebuild(onStoreOf(context, backup))).toMatchObject({ erasedAgain: 1 });
+  expect((await dumpRows(backup, "audit")).checkpoints).toEqual([]);
 });
 
 test("a row that is committed while the others are being deleted goes too", async () => {

@@ -169,7 +169,6 @@ test("no rebuild brings it back, and a new conversation under its id is left alo
 
   const rebuilt = await rebuiltElsewhere(context);
   expect(rebuilt.report).toMatchObject({ adopted: 1, erased: 1, problems: [] });
-  expect(await expire(rebuilt.context)).toMatchObject({ erasures: { done: 1 } });
   expect(await archiveKeys(context)).toHaveLength(1);
   await restore(rebuilt.context, { all: true });
   expect(await dumpRows(rebuilt.db)).toEqual(rows);
@@ -177,7 +176,7 @@ test("no rebuild brings it back, and a new conversation under its id is left alo
   expect(await pendingErasures(rebuilt.context)).toEqual(NOTHING_PENDING);
 });
 
-test("an old backup drops what was erased since, and asks about the rows that it brought back", async () => {
+test("an old backup drops what was erased since, and erases the rows that it brought back", async () => {
   const { db } = await databaseWith("live", "cold", "spared");
   const context = testContext(db);
   await archiveOnly(context, "cold");
@@ -189,8 +188,8 @@ test("an old backup drops what was erased since, and asks about the rows that it
   await release(context, "spared");
   for (const id of ["live", "cold"]) await eraseNow(context, id);
 
-  expect(await rebuild(backup)).toMatchObject({ damaged: 0, notices: [expect.stringMatching(/"live".*--pending/)] });
-  expect(await collect(erasePending(backup))).toMatchObject([{ threadId: "live", outcome: "erased" }]);
+  expect(await rebuild(backup)).toMatchObject({ damaged: 0, erasedAgain: 1, problems: [] });
+  expect(await pendingErasures(backup)).toEqual(NOTHING_PENDING);
   expect(await standings(backup)).toEqual({ spared: "live@1" });
   expect(await dumpRows(copy)).toEqual(await dumpRows(db));
   expect(await verifyJournal(backup)).toMatchObject({ faults: [] });

@@ -1,6 +1,6 @@
 import { rmSync } from "node:fs";
 import { beforeAll, expect, test } from "vitest";
-import { setRebuilding } from "../../src/catalog/binding.js";
+import { setMayLackThreads } from "../../src/catalog/binding.js";
 import { archive } from "../../src/operations/archive.js";
 import { forget } from "../../src/operations/forget.js";
 import { setGuard } from "../../src/operations/guard.js";
@@ -156,11 +156,10 @@ test("while paused, asking again for what is already done is no error", async ()
   await expect(forget(app.context, "nobody")).rejects.toMatchObject({ code: "not-found" });
 });
 
-test("during a rebuild, a thread that the catalog has yet to meet is neither new nor unknown", async () => {
-  await setRebuilding(app.context.db, true);
-  onCleanup(() => setRebuilding(app.context.db, false));
+test("during a rebuild, a thread that the catalog has yet to meet does not pass for unknown", async () => {
+  await setMayLackThreads(app.context.db, true);
+  onCleanup(() => setMayLackThreads(app.context.db, false));
   await expect(app.wrapped.deleteThread("unmet")).rejects.toMatchObject({ code: "refused" });
-  await expect(app.agent.say("unmet", "hello")).rejects.toMatchObject({ code: "refused" });
 });
 
 test("the mark outlives the catalog, and covers neither a new chat nor one that was restored", async () => {

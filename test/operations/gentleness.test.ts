@@ -15,10 +15,10 @@ import { onCleanup } from "../support/cleanup.js";
 import { withClient } from "../support/cluster.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
+import { on, startCopy } from "../support/copies.js";
 import { beforeReadBack, beforeStatement, connect, untilBlocked } from "../support/interference.js";
 import { pad } from "../support/padding.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
-import { startStandby } from "../support/standby.js";
 import { temporaryFolder } from "../support/stores.js";
 
 vi.mock("node:timers/promises", { spy: true });
@@ -228,7 +228,8 @@ describe("backing off", () => {
     const agent = supportAgent(await openSaver(db));
     for (const id of ["a", "b", "c", "d", "e"]) await agent.say(id, "hello");
     await db.admin("grant pg_read_all_stats to archiver");
-    const onStandby = await startStandby(primary.url, ...settings);
+    const standby = await startCopy(primary.url, { standby: true, settings });
+    const onStandby = (url: string) => on(standby, url);
     await until(async () => (await db.admin("select from pg_stat_replication where replay_lsn is not null"))[0]);
     const context = testContext(db, { limits: { ...ONE_BY_ONE, maxReplicaLag: "2s" } });
     return { primary, db, onStandby, context, warnings: warningsOf(context) };

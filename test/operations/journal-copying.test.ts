@@ -218,7 +218,7 @@ describe("an encrypted store", () => {
     await rebuild(elsewhere.context, { partial: true });
     await elsewhere.context.close();
     for (const { problems } of [inPlace, elsewhere.report]) {
-      expect(problems.at(-1)).toMatchObject({ code: "key", message: expect.stringContaining("journal") });
+      expect(problems.at(-1)).toMatchObject({ code: "key", message: expect.stringContaining("with no key may not") });
     }
     expect(filesUnder(pathOf(context, "")).filter((path) => path.includes("/journal/"))).toEqual([]);
   });

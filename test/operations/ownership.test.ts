@@ -10,7 +10,7 @@ import { verify } from "../../src/operations/verify.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { beforeReadBack } from "../support/interference.js";
-import { createDatabase, dumpRows } from "../support/postgres.js";
+import { createDatabase } from "../support/postgres.js";
 import { abandonUpload, ageIntents, cloneOf, onStoreOf } from "../support/recovery.js";
 import { folderTarget } from "../support/stores.js";
 
@@ -29,7 +29,7 @@ test("a clone reads the store and changes nothing in it, until a rebuild turns t
   await expect(archive(staging, EVERYTHING)).rejects.toThrow("is a copy of");
   await expect(forget(staging, "live")).rejects.toMatchObject(REFUSED);
   await expect(cleanUp(staging)).rejects.toMatchObject(REFUSED);
-  expect(await restore(staging, { threadIds: ["forgotten"] })).toMatchObject({ restored: 1 });
+  expect(await restore(staging, { threadIds: ["forgotten"], evenIfForgotten: true })).toMatchObject({ restored: 1 });
   expect(await objects()).toEqual(before);
 
   expect(await rebuild(staging)).toMatchObject({ tookOver: true });
@@ -38,20 +38,6 @@ test("a clone reads the store and changes nothing in it, until a rebuild turns t
   expect(await rebuild(production)).toMatchObject({ tookOver: true, problems: [] });
   await init(production);
   await expect(init(staging)).rejects.toMatchObject(REFUSED);
-});
-
-test("a physical backup, which has the database's own identity, is told by a claim that it lacks", async () => {
-  const { db } = await databaseWith("a");
-  const original = testContext(db);
-  await init(original);
-  const copy = await cloneOf(db);
-  await copy.admin(`update coldthread.control set database_id = split_part(database_id, '/', 1) || '/' ||
-    (select oid from pg_database where datname = current_database())`);
-  await init(original);
-  const backup = onStoreOf(original, copy);
-  const rows = await dumpRows(copy);
-  await expect(archive(backup, EVERYTHING)).rejects.toThrow("a copy or an old backup");
-  expect(await dumpRows(copy)).toEqual(rows);
 });
 
 test("an owner that loses the store in mid-batch does not remove what the new owner has adopted", async () => {

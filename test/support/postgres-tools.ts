@@ -4,6 +4,8 @@ import { ensureProgram } from "../../src/sandbox/install-program.js";
 import { POSTGRES } from "../../src/sandbox/programs.js";
 
 /** The path of a program that came with the server, which may itself be on PATH only as a link. */
-export async function postgresTool(name: "psql" | "pg_dump" | "pg_basebackup"): Promise<string> {
+export async function postgresTool(
+  name: "psql" | "pg_dump" | "pg_basebackup" | "pg_upgrade" | "initdb",
+): Promise<string> {
   return join(dirname(realpathSync(await ensureProgram(POSTGRES))), name);
 }

@@ -45,10 +45,14 @@ export async function standings(context: Context) {
   return Object.fromEntries(rows.map(({ id, standing }) => [id, standing]));
 }
 
-/** Runs `work` with a store that removes nothing. */
+/** Runs `work` with a store that removes no upload. */
 async function leavingUploads<T>(context: Context, work: () => Promise<T>) {
-  const remove = vi.spyOn(await context.store(), "remove").mockResolvedValue();
-  return work().finally(() => remove.mockRestore());
+  const store = await context.store();
+  const remove = store.remove.bind(store);
+  const spy = vi.spyOn(store, "remove").mockImplementation(async (key) => {
+    if (!key.startsWith("threads/")) await remove(key);
+  });
+  return work().finally(() => spy.mockRestore());
 }
 
 /** Uploads the thread and never commits it. Its intent is left pending, as a killed process leaves it. */

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import type { RebuildReport } from "../../operations/rebuild/report.js";
+import type { RebuildReport, RebuildRequest } from "../../operations/rebuild/report.js";
 import type { ReindexReport } from "../../operations/reindex.js";
 import { labelKeys } from "../../policy/labels.js";
 import { formatSize } from "../../settings/size.js";
@@ -15,11 +15,15 @@ export function addRebuild(program: Command): void {
     .command("rebuild")
     .description("recreate the catalog from the store, or catch up with it, and make this database its owner")
     .option("--partial", "put the catalog into service even if some archives are cold or out of reach")
+    .option(
+      "--accept-fork",
+      "another database that used the store was the real one: carry out its erasures and releases, and merge its turns",
+    )
     .addHelpText("after", examples("rebuild", "rebuild --store file:///mnt/copy-of-the-bucket"))
-    .action(async ({ partial }: { partial?: boolean }, command: Command) => {
+    .action(async ({ partial, acceptFork }: RebuildRequest, command: Command) => {
       const { rebuild } = await import("../../operations/rebuild.js");
       const report = await withContext(command, (context) =>
-        watched("Rebuilding", (watch) => rebuild(context, { partial }, watch)),
+        watched("Rebuilding", (watch) => rebuild(context, { partial, acceptFork }, watch)),
       );
       await printResult(command, report, describeRebuild);
       reportProblems(report.problems);
@@ -54,13 +58,20 @@ function describeRebuild(report: RebuildReport): string[] {
   const { store, archives, adopted, storedBytes, notices } = report;
   const counts = {
     "Threads whose rows were behind their archive, and were given the rest": report.merged,
+    "Threads that forked, and were not merged": report.forked,
+    "Erased threads whose rows had come back, and were erased again": report.erasedAgain,
+    "Records that the store had lost, and that were written again": report.rewritten,
+    "Threads that only another database erased, or meant to": report.fork?.erasures ?? 0,
+    "Holds that only another database released, and that stay": report.fork?.releases ?? 0,
+    "Chats that only another database forgot": report.fork?.deletions ?? 0,
+    "Archives that another database made of this one's threads, kept apart": report.fork?.archives ?? 0,
     "Archives read for further labels": report.reindexed,
     "Journal entries brought back": report.journal?.recovered ?? 0,
     "Uploads that were never committed, left for a later sweep to remove": report.leftovers,
     "Foreign objects, left alone": report.foreign,
     "Damaged or missing": report.damaged,
     "In cold storage": report.cold,
-    "Could not be read": report.failed,
+    "Could not be read or written": report.failed,
   };
   return [
     `Found ${counted(archives, "archive")} in ${printable(store)}, and added ${adopted.toLocaleString("en-US")} ` +

@@ -7,7 +7,7 @@ import { RefusedError, toProblem } from "../../errors.js";
 import type { Context } from "../context.js";
 import { failed, skipped } from "../results/outcomes.js";
 import { requireProtection } from "../rules/protection.js";
-import { storeIdentity } from "../storage/ownership.js";
+import { requireOwnStore, storeIdentity } from "../storage/ownership.js";
 import { removeLeftovers } from "../upkeep/clean-up.js";
 import { commit } from "./commit.js";
 import type { Archived, BatchJob, Outcome } from "./job.js";
@@ -19,7 +19,7 @@ const UPLOADS_AT_ONCE = 16;
 
 /**
  * Snapshot, pack and upload, read back, commit. Never throws: each thread gets an outcome.
- * The caller has made sure, with `init`, that the context's store is this catalog's.
+ * The caller has made sure that the context's store is this catalog's.
  */
 export function archiveBatch(context: Context, job: BatchJob): Promise<Outcome[]> {
   return requireProtection(context, job.rules).then(
@@ -46,7 +46,7 @@ async function together(context: Context, job: BatchJob): Promise<Outcome[]> {
         note(failed(subject.threadId, error));
       }
     });
-    (await commitOrIsolate(context, job, layout, verified)).forEach(note);
+    (await commitIfInOwnStore(context, job, layout, verified)).forEach(note);
   } catch (error) {
     await settle(context, intents, unanswered);
     if (!(await mayBeOneThread(context, job, error))) return job.threadIds.map((id) => undone(id, error));
@@ -64,8 +64,21 @@ async function together(context: Context, job: BatchJob): Promise<Outcome[]> {
   return [...outcomes.values()];
 }
 
-async function commitOrIsolate(context: Context, job: BatchJob, layout: Layout, all: Verified[]): Promise<Outcome[]> {
+/** A read-back shows that some store has the archives. Since the sweep began, another may have taken this catalog's place. */
+async function commitIfInOwnStore(
+  context: Context,
+  job: BatchJob,
+  layout: Layout,
+  all: Verified[],
+): Promise<Outcome[]> {
   if (all.length === 0) return [];
+  return requireOwnStore(context).then(
+    () => commitOrIsolate(context, job, layout, all),
+    (error: unknown) => all.map(({ subject }) => failed(subject.threadId, error)),
+  );
+}
+
+async function commitOrIsolate(context: Context, job: BatchJob, layout: Layout, all: Verified[]): Promise<Outcome[]> {
   const threadIds = all.map(({ subject }) => subject.threadId);
   try {
     const skips = new Map((await commit(context, job, layout, all)).map((skip) => [skip.threadId, skip]));

@@ -1,12 +1,13 @@
 import { randomBytes } from "node:crypto";
-import { hasClaims, readBinding, usesStore } from "../../catalog/binding.js";
-import { catalogVersion } from "../../catalog/migrate.js";
+import { readBinding, usesStore } from "../../catalog/binding.js";
+import { hasClaims } from "../../catalog/claims.js";
+import { CATALOG_VERSION, catalogVersion } from "../../catalog/migrate.js";
 import { RefusedError } from "../../errors.js";
 import { readMarker } from "../../store/marker.js";
 import { getBytes, putBytes } from "../../store/small-objects.js";
 import type { Store } from "../../store/store.js";
 import type { Context } from "../context.js";
-import { refuseStrayArchives, requireOwnership, requireOwnMarker, unmarkedStore } from "../storage/ownership.js";
+import { examineOwnership, refuseStrayArchives, requireOwnMarker, unmarkedStore } from "../storage/ownership.js";
 import { type Finding, failure, failureFrom, ok, warning } from "./check.js";
 
 const PROBE_BYTES = 1024;
@@ -46,7 +47,9 @@ export async function checkOwnership(context: Context, store: Store): Promise<Fi
   const marker = await readMarker(store);
   if (marker) {
     await requireOwnMarker(context, store, marker);
-    await requireOwnership(context, store);
+    if ((await catalogVersion(db)) < CATALOG_VERSION)
+      return ok("The store has this catalog's id. The rest is checked once the catalog has been upgraded");
+    await examineOwnership(context, store);
     return ok("The store belongs to this catalog");
   }
   const hasCatalog = (await catalogVersion(db)) > 0;

@@ -2,7 +2,13 @@ import { createCipheriv, createDecipheriv, createHash, createHmac, randomBytes }
 import { z } from "zod";
 import { canonicalJson } from "../../catalog/journal-chain.js";
 import type { ThreadName } from "../../catalog/journal-names.js";
-import { dropStoredReceipt, pendingReceiptIds, readStoredReceipt, writeStoredReceipt } from "../../catalog/receipts.js";
+import {
+  dropStoredReceipt,
+  pendingReceiptIds,
+  readStoredReceipt,
+  type StoredReceipt,
+  writeStoredReceipt,
+} from "../../catalog/receipts.js";
 import type { Sql } from "../../db/sql.js";
 import { ERASURES_PREFIX } from "../../store/object-names.js";
 import type { Context } from "../context.js";
@@ -87,22 +93,26 @@ export async function saveRecord(
   const content = Buffer.concat([nonce, cipher.update(JSON.stringify(record)), cipher.final(), cipher.getAuthTag()]);
   const pending = isOpen(record);
   const stored = { idDigest: digestOf(id), content: content.toString("base64"), pendingId: pending ? id : null };
-  if (publish) {
-    const key = `${RECEIPTS_PREFIX}${stored.idDigest}`;
-    await writeRecord(context, `${key}${pending ? ".pending" : ""}.receipt`, storedReceipt, stored);
-    if (!pending) await (await context.store()).destroy(`${key}.pending`);
-  }
+  if (publish) await storeReceipt(context, stored);
   await writeStoredReceipt(context.db, stored);
+}
+
+export function receiptKey({ idDigest, pendingId }: StoredReceipt): string {
+  return `${RECEIPTS_PREFIX}${idDigest}${pendingId ? ".pending" : ""}.receipt`;
+}
+
+export async function storeReceipt(context: Context, stored: StoredReceipt): Promise<void> {
+  await writeRecord(context, receiptKey(stored), storedReceipt, stored);
+  if (!stored.pendingId) await (await context.store()).destroy(`${RECEIPTS_PREFIX}${stored.idDigest}.pending`);
 }
 
 export function dropRecord(sql: Sql, { id }: ErasureRecord): Promise<void> {
   return dropStoredReceipt(sql, digestOf(id));
 }
 
-/** For `rebuild`. Does nothing for an object that is no receipt. */
-export async function adoptReceipt(context: Context, key: string): Promise<void> {
-  const stored = key.startsWith(RECEIPTS_PREFIX) && (await readRecord(context, key, storedReceipt));
-  if (stored) await writeStoredReceipt(context.db, stored);
+/** For `rebuild`. Null for an object that is no receipt. */
+export async function readReceiptObject(context: Context, key: string): Promise<StoredReceipt | null> {
+  return key.startsWith(RECEIPTS_PREFIX) ? readRecord(context, key, storedReceipt) : null;
 }
 
 function digestOf(id: string): string {

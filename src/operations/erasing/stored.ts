@@ -31,14 +31,20 @@ export function requestsPrefix(digest: string): string {
   return `${ERASURES_PREFIX}${digest}/request`;
 }
 
+export function tombstoneKey({ digest, throughGeneration }: Tombstone): string {
+  return `${ERASURES_PREFIX}${digest}/${String(throughGeneration).padStart(6, "0")}.tombstone`;
+}
+
+export function requestKey(digest: string, request: ErasureRequest): string {
+  return `${requestsPrefix(digest)}${request.overrideRetention ? "-override" : ""}.json`;
+}
+
 export function storeTombstone(context: Context, tombstone: Tombstone): Promise<void> {
-  const key = `${ERASURES_PREFIX}${tombstone.digest}/${String(tombstone.throughGeneration).padStart(6, "0")}.tombstone`;
-  return writeRecord(context, key, storedTombstone, tombstone);
+  return writeRecord(context, tombstoneKey(tombstone), storedTombstone, tombstone);
 }
 
 export function storeRequest(context: Context, digest: string, request: ErasureRequest): Promise<void> {
-  const key = `${requestsPrefix(digest)}${request.overrideRetention ? "-override" : ""}.json`;
-  return writeRecord(context, key, storedRequest, request);
+  return writeRecord(context, requestKey(digest, request), storedRequest, request);
 }
 
 /** What the object under `erasures/` with this key says. */

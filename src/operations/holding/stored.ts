@@ -40,7 +40,7 @@ export async function publishHolds(context: Context): Promise<void> {
   const limit = pLimit(OBJECTS_AT_ONCE);
   for (let holds = await unsyncedHolds(db); holds.length > 0; holds = await unsyncedHolds(db)) {
     const placed = holds.filter(({ released }) => !released);
-    await limit.map(placed, (hold) => writeRecord(context, holdKey(salt, hold), storedHold, hold));
+    await limit.map(placed, (hold) => storeHold(context, salt, hold));
     await markStored(
       db,
       placed.map(({ id }) => id),
@@ -58,6 +58,10 @@ export async function publishHolds(context: Context): Promise<void> {
   await mirrorHolds(context);
 }
 
+export function storeHold(context: Context, salt: string, hold: Hold): Promise<void> {
+  return writeRecord(context, holdKey(salt, hold), storedHold, hold);
+}
+
 export function readStoredHold(context: Context, key: string): Promise<Hold | null> {
   return readRecord(context, key, storedHold);
 }
@@ -67,7 +71,7 @@ export function holdsPrefix(digest: string): string {
   return `${HOLDS_PREFIX}${digest}/`;
 }
 
-function holdKey(salt: string, { id, schema, threadId }: Hold): string {
+export function holdKey(salt: string, { id, schema, threadId }: Hold): string {
   return `${holdsPrefix(threadId === null ? "filters" : threadDigest(salt, schema, threadId))}${id}.json`;
 }
 

@@ -4,6 +4,7 @@ import { SECOND } from "../../settings/duration.js";
 import { sleep } from "../../sleep.js";
 import type { Context } from "../context.js";
 import { requireCatalog } from "../init.js";
+import { followServer } from "../storage/ownership.js";
 import { publishJournal, sealJournal } from "./publish.js";
 
 /** Entries gather for this long, so that all processes together write about one copy in that time. */
@@ -93,6 +94,8 @@ export class JournalCopier {
   private async copyWhenDue(): Promise<number> {
     const context = this.context();
     try {
+      // Whatever keeps it from that is told by the next attempt to write.
+      if (this.watchers > 0) await followServer(context).catch(() => {});
       const age = await backlogAge(context.db);
       if (age !== null && age >= 0 && age < this.delay) {
         this.due = true;

@@ -40,14 +40,26 @@ export interface JournalRecovery {
   strayCopies: number;
 }
 
+/** The entries that only the store had. */
+export interface Recovered {
+  /** Null if there are none. */
+  span: { first: number; last: number } | null;
+  /** One of them says that a rebuild took the store over. */
+  takenOver: boolean;
+}
+
 const NOTES_AT_ONCE = 16;
 const WHILE_DOWNLOADING = { lockTimeout: 0, statementTimeout: 0, idleTimeout: 3_600_000 };
 
 /**
  * The step of `rebuild` that makes the store's chain this catalog's, all or nothing. No entry of either is dropped.
- * The caller has bound the catalog to the store, and copies the journal there afterwards.
+ * The caller has bound the catalog to the store, and copies the journal there afterwards. `judge` runs before any
+ * of the new entries is acted on.
  */
-export function recoverJournal(context: Context): Promise<JournalRecovery> {
+export function recoverJournal(
+  context: Context,
+  judge: (tx: Sql, entries: Recovered) => Promise<void>,
+): Promise<JournalRecovery> {
   return context.db.transaction(async (tx) => {
     await takeJournalLock(tx);
     const { copies, strayCopies } = await longestHistory(context);
@@ -56,9 +68,15 @@ export function recoverJournal(context: Context): Promise<JournalRecovery> {
 
     const resealed = await makeRoom(context, tx, copies);
     let recovered = 0;
+    const entries: Recovered = { span: null, takenOver: false };
     for await (const { copy, links } of readCopies(context, incomplete(tx, copies))) {
-      recovered += await fillIn(context, tx, copy, links);
+      for (const { seq, action } of await fillIn(context, tx, copy, links)) {
+        recovered++;
+        entries.span = { first: entries.span?.first ?? seq, last: seq };
+        entries.takenOver ||= action === "take over";
+      }
     }
+    await judge(tx, entries);
     const present = await countRange(tx, { first: 1, last: end.seq });
     await repeatErasures(tx);
     const lostNotes = await recordLostNotes(tx, context.author);
@@ -115,13 +133,13 @@ async function* incomplete(tx: Sql, copies: JournalCopy[]): AsyncGenerator<Journ
   for (const copy of copies) if ((await countRange(tx, copy)) <= copy.last - copy.first) yield copy;
 }
 
-/** Returns how many of the copy's entries were new to the database. */
-async function fillIn(context: Context, tx: Sql, copy: JournalCopy, links: Map<number, Link>): Promise<number> {
+/** Returns those of the copy's entries that were new to the database. */
+async function fillIn(context: Context, tx: Sql, copy: JournalCopy, links: Map<number, Link>): Promise<Link[]> {
   for (const { seq } of await readRange(tx, copy)) links.delete(seq);
   const absent = await placeOwn(tx, [...links.values()]);
   const noted = await pLimit(NOTES_AT_ONCE).map(absent, async (link) =>
     link.noteHash ? { ...link, ...(await readNote(context, link)) } : link,
   );
   await insertSealed(tx, noted);
-  return absent.length;
+  return absent;
 }

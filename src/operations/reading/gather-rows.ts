@@ -10,6 +10,7 @@ import { DamagedError, NotReadyError, UnavailableError } from "../../errors.js";
 import { ThreadRows } from "../../replay/thread-rows.js";
 import { quoted } from "../../text.js";
 import type { Context } from "../context.js";
+import { refuseIfErasedSince } from "./later-changes.js";
 import { readPinned } from "./read-pinned.js";
 
 /** Where a schema's threads can be read from. Either part may be missing. */
@@ -37,6 +38,7 @@ export async function gatherThread(
   const { schema, hasCatalog, layout } = source;
   const newestGeneration = async (sql: Sql): Promise<number> =>
     hasCatalog ? (await readThread(sql, schema, threadId)).newestGeneration : 0;
+  if (hasCatalog) await refuseIfErasedSince(context, { schema, threadId });
   for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
     const archives = hasCatalog ? await readArchives(db, schema, [threadId]) : [];
     const rows = await gatherArchives(context, archives);

@@ -1,9 +1,12 @@
 import pLimit from "p-limit";
 import { labellingSchema } from "../../archive/header.js";
 import { type ArchiveRecord, isUnread } from "../../catalog/archives.js";
-import { withdrawIntents } from "../../catalog/intents.js";
+import { recordOwedLocks, withdrawIntents } from "../../catalog/intents.js";
 import { addArchiveLabels } from "../../catalog/labels.js";
-import { type Pin, readPins, repin, unlistedPins } from "../../catalog/pins.js";
+import { restoredSinceForgotten } from "../../catalog/obligations.js";
+import { type Pin, readPins, repin, unknownKeys, unlistedPins } from "../../catalog/pins.js";
+import { readThreads } from "../../catalog/threads.js";
+import { groupBy } from "../../chunks.js";
 import { DamagedError, toProblem } from "../../errors.js";
 import { archiveOfLabelFile, forgottenKeyOf, parseThreadKey } from "../../store/object-names.js";
 import { quoted } from "../../text.js";
@@ -12,6 +15,7 @@ import { readRecord } from "../storage/stored-records.js";
 import { checkArchives } from "../verify.js";
 import { withoutErased } from "./erased.js";
 import { examine, isInPlace, reportUnreadable, type Unreadable } from "./examine.js";
+import { setAsideThreads } from "./fork.js";
 import { type NamedObject, type StorePage, storePages } from "./listing.js";
 import { type Findings, recordFindings } from "./record.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
@@ -35,7 +39,9 @@ export async function adoptArchives(rebuild: Rebuild): Promise<void> {
     report.foreign += page.foreign.length;
     for (const key of page.foreign) addNotice(report, `${quoted(key)} is not one of coldthread's objects.`);
 
+    for (const key of page.setAside) rebuild.archivesSetAside.add(key);
     page.archives = await withoutErased(rebuild, page.archives);
+    const strange = new Set(rebuild.state.fork ? await unknownKeys(context.db, page.stretch.keys) : []);
     const doomed = await withdrawIntents(context.db, page.stretch.keys);
     const pins = await readPins(context.db, page.stretch.keys);
     const { found, unreadable, suspects } = await sortObjects(rebuild, page, pins, doomed);
@@ -43,10 +49,13 @@ export async function adoptArchives(rebuild: Rebuild): Promise<void> {
     const known = [...pins.values(), ...found];
     const standIns = unreadable.flatMap((each) => standIn(each, siblingOf(each.object, known)) ?? []);
     const marked = known.filter(({ key }) => page.marks.has(forgottenKeyOf(key)));
+    await dropStaleMarks(rebuild, [...pins.values()], page.marks);
     for (const findings of bySchema([...found, ...standIns], marked, page.marks)) {
+      await setAsideThreads(rebuild, findings, strange);
       await recordFindings(rebuild, findings);
     }
 
+    await removeOverruledMarks(rebuild, marked);
     await adoptLabelFiles(rebuild, page.labelFiles);
     await verifySuspects(rebuild, async function* () {
       if (suspects.length > 0) yield suspects;
@@ -61,7 +70,7 @@ async function sortObjects(
   pins: Map<string, Pin>,
   doomed: Set<string>,
 ): Promise<Sorted> {
-  const { context, store, report, watch } = rebuild;
+  const { store, report, watch } = rebuild;
   const sorted: Sorted = { found: [], unreadable: [], suspects: [] };
   const sortOne = async (object: NamedObject): Promise<void> => {
     const pin = pins.get(object.key);
@@ -76,7 +85,7 @@ async function sortObjects(
     } else if (!expected) sorted.found.push(read);
     // The catalog's digest is the one defence against a rewritten archive, so it is never replaced.
     else if (expected.sha256 !== read.sha256) sorted.suspects.push(expected);
-    else await repin(context.db, read);
+    else await pinAgain(rebuild, { ...expected, versionId: read.versionId });
   };
   const limit = pLimit(READS_AT_ONCE);
   await limit
@@ -87,6 +96,38 @@ async function sortObjects(
     })
     .finally(limit.clearQueue);
   return sorted;
+}
+
+/** An object that was copied, or put back, has lost its lock. */
+function pinAgain({ context }: Rebuild, archive: ArchiveRecord): Promise<void> {
+  const { key, versionId, retainUntil } = archive;
+  const mode = context.settings.retention.objectLock;
+  return context.db.transaction(async (tx) => {
+    await repin(tx, archive);
+    if (mode !== "off") await recordOwedLocks(tx, [{ key, versionId, mode, until: retainUntil }]);
+  });
+}
+
+/** An older copy of the store, or a restore by a process that may not write, leaves the mark of a chat that is in use again. */
+async function dropStaleMarks({ context }: Rebuild, pins: Pin[], marks: Set<string>): Promise<void> {
+  const marked = pins.map(({ key }) => key).filter((key) => marks.has(forgottenKeyOf(key)));
+  if (marked.length === 0) return;
+  for (const key of await restoredSinceForgotten(context.db, marked)) marks.delete(forgottenKeyOf(key));
+}
+
+/** For the marks that were found to be out of date: by the journal, or by rows that carry the conversation on. */
+async function removeOverruledMarks({ context, store }: Rebuild, marked: ArchiveRecord[]): Promise<void> {
+  for (const [schema, archives] of groupBy(marked, (archive) => archive.schema)) {
+    const recordOf = await readThreads(
+      context.db,
+      schema,
+      archives.map(({ threadId }) => threadId),
+    );
+    for (const { key, threadId, generation } of archives) {
+      const thread = recordOf(threadId);
+      if (thread.status !== "forgotten" && thread.generation === generation) await store.remove(forgottenKeyOf(key));
+    }
+  }
 }
 
 /** One that cannot be read keeps the catalog out of service: it may have the label that a hold goes by. */

@@ -10,7 +10,7 @@ import type { Sql } from "../../db/sql.js";
 import { DamagedError, RefusedError, toProblem } from "../../errors.js";
 import { quoted } from "../../text.js";
 import { inOrderOfWriting } from "../reading/chain.js";
-import { DifferentConversation } from "../restoring/load.js";
+import { DifferentConversation, Forked } from "../restoring/load.js";
 import { restoreThread } from "../restoring/restore-thread.js";
 import { stopsEveryThread } from "../results/outage.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
@@ -61,21 +61,38 @@ async function catchUpThread(rebuild: Rebuild, thread: Overlap): Promise<void> {
   if (thread.status === "forgotten") {
     return addNotice(report, `Thread ${name} was forgotten, and has rows. Run \`coldthread forget\` on it again.`);
   }
-  const { reached, rows } = await mergeNewest(rebuild, thread);
-  if (rows > 0) report.merged++;
-  if (reached === thread.generation) return;
-  if (!shallow) await keepLive(rebuild, thread, reached ?? thread.generation);
+  const { reached, rows, forked } = await mergeNewest(rebuild, thread);
+  if (reached === thread.generation) {
+    report.merged += Number(rows > 0);
+    return;
+  }
+  if (!shallow) await keepLive(rebuild, thread, reached ?? (forked ? null : thread.generation));
+  const hint = `Restore that beside them, with --generation ${thread.generation} and --as NEW_ID.`;
+  if (forked) {
+    report.forked++;
+    throw new RefusedError(
+      `Thread ${name} has forked: its rows and its newest archive each have turns that the other lacks, so both are kept`,
+      { hint },
+    );
+  }
   if (isUnread(thread))
     return addNotice(report, `Thread ${name} stays live, and may lack what its damaged archive holds.`);
   throw new RefusedError(`The rows of thread ${name} cannot be merged with its newest archive, so both are kept`, {
-    hint: `Restore that beside them, with --generation ${thread.generation} and --as NEW_ID.`,
+    hint,
   });
 }
 
+interface Merge {
+  /** The last generation that went in. */
+  reached?: number;
+  rows: number;
+  forked: boolean;
+}
+
 /** After trims, the newest archive may share no checkpoint with the rows. The generations between lead up to it. */
-async function mergeNewest({ context }: Rebuild, thread: Overlap): Promise<{ reached?: number; rows: number }> {
+async function mergeNewest({ context, archivesSetAside }: Rebuild, thread: Overlap): Promise<Merge> {
   const { schema, threadId } = thread;
-  const merged: { reached?: number; rows: number } = { rows: 0 };
+  const merged: Merge = { rows: 0, forked: false };
   const merge = async (archive: ArchiveRecord): Promise<boolean> => {
     const { generation } = archive;
     try {
@@ -84,18 +101,20 @@ async function mergeNewest({ context }: Rebuild, thread: Overlap): Promise<{ rea
       merged.reached = generation;
       return true;
     } catch (error) {
+      merged.forked ||= error instanceof Forked;
       if (error instanceof DifferentConversation || (error instanceof DamagedError && isUnread(archive))) return false;
       throw error;
     }
   };
   if (await merge(thread)) return merged;
-  const archives = inOrderOfWriting(await readArchives(context.db, schema, [threadId]));
+  const all = await readArchives(context.db, schema, [threadId]);
+  const archives = inOrderOfWriting(all.filter(({ key }) => !archivesSetAside.has(key)));
   if (archives.length > 1) for (const archive of archives) await merge(archive);
   return merged;
 }
 
 /** Left as archived, the thread could be neither restored nor written to. */
-function keepLive({ context }: Rebuild, { schema, threadId }: Overlap, generation: number): Promise<void> {
+function keepLive({ context }: Rebuild, { schema, threadId }: Overlap, generation: number | null): Promise<void> {
   return context.db.transaction(async (tx) => {
     await lockThread(tx, schema, threadId);
     const layout = await findLayout(tx, schema);

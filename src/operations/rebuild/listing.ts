@@ -1,5 +1,11 @@
 import type { Stretch } from "../../catalog/pins.js";
-import { archiveOfLabelFile, parseThreadKey, THREADS_PREFIX, type ThreadKey } from "../../store/object-names.js";
+import {
+  archiveOfLabelFile,
+  parseSetAsideKey,
+  parseThreadKey,
+  THREADS_PREFIX,
+  type ThreadKey,
+} from "../../store/object-names.js";
 import type { ListedObject, Store } from "../../store/store.js";
 import { isNoteKey } from "../journal/names.js";
 
@@ -10,6 +16,8 @@ export interface StorePage {
   /** The keys of forgotten marks. */
   marks: Set<string>;
   labelFiles: string[];
+  /** The keys of the objects that an earlier rebuild has set aside. */
+  setAside: string[];
   foreign: string[];
   stretch: Stretch;
 }
@@ -24,7 +32,8 @@ export async function* storePages(store: Store): AsyncGenerator<StorePage> {
   for await (const object of store.list(THREADS_PREFIX)) {
     if (isNoteKey(object.key)) continue;
     const labelled = archiveOfLabelFile(object.key);
-    const name = parseThreadKey(labelled ?? object.key);
+    const setAside = parseSetAsideKey(object.key)?.key;
+    const name = parseThreadKey(labelled ?? setAside ?? object.key);
     if (!name) {
       if (page.foreign.push(object.key) < PAGE) continue;
       yield { ...pageAfter(""), foreign: page.foreign.splice(0), stretch: { after: "", through: "", keys: [] } };
@@ -37,6 +46,7 @@ export async function* storePages(store: Store): AsyncGenerator<StorePage> {
     }
     last = { ...object, ...name };
     if (labelled) page.labelFiles.push(object.key);
+    else if (setAside) page.setAside.push(setAside);
     else if (name.isMark) page.marks.add(object.key);
     else {
       page.archives.push(last);
@@ -47,5 +57,12 @@ export async function* storePages(store: Store): AsyncGenerator<StorePage> {
 }
 
 function pageAfter(after: string): StorePage {
-  return { archives: [], marks: new Set(), labelFiles: [], foreign: [], stretch: { after, through: null, keys: [] } };
+  return {
+    archives: [],
+    marks: new Set(),
+    labelFiles: [],
+    setAside: [],
+    foreign: [],
+    stretch: { after, through: null, keys: [] },
+  };
 }

@@ -1,6 +1,11 @@
 import pLimit from "p-limit";
 import { readArchives } from "../../catalog/archives.js";
-import { recordErasureRequest } from "../../catalog/erasures.js";
+import {
+  type ErasureRequest,
+  readErasureRequests,
+  readTombstones,
+  recordErasureRequest,
+} from "../../catalog/erasures.js";
 import { adoptHolds } from "../../catalog/holds.js";
 import { lockThreads } from "../../catalog/locks.js";
 import {
@@ -9,15 +14,18 @@ import {
   extendAsJournalled,
   releaseAsJournalled,
 } from "../../catalog/obligations.js";
+import { readStoredReceipt, writeStoredReceipt } from "../../catalog/receipts.js";
 import { readThreads } from "../../catalog/threads.js";
 import type { Database } from "../../db/database.js";
 import { toProblem } from "../../errors.js";
-import { ERASURES_PREFIX, HOLDS_PREFIX } from "../../store/object-names.js";
-import { adoptReceipt } from "../erasing/records.js";
+import { ERASURES_PREFIX, HOLDS_PREFIX, parseSetAsideKey, threadDigest } from "../../store/object-names.js";
+import { readReceiptObject } from "../erasing/records.js";
 import { readStoredErasure } from "../erasing/stored.js";
 import { retire } from "../expiring/retire.js";
 import { readStoredHold } from "../holding/stored.js";
+import { nameKey } from "../selection/ids.js";
 import { adoptTombstone } from "./erased.js";
+import { setAside } from "./fork.js";
 import { addProblem, type Rebuild } from "./report.js";
 
 const READS_AT_ONCE = 16;
@@ -26,21 +34,70 @@ const READS_AT_ONCE = 16;
 export async function adoptObligations(rebuild: Rebuild): Promise<void> {
   const { context, report } = rebuild;
   const { db } = context;
+  const failedBefore = report.failed;
   await eachObject(rebuild, HOLDS_PREFIX, async (key) => {
     const hold = await readStoredHold(context, key);
     if (!hold) return;
     await adoptHolds(db, [hold]);
     report.holds++;
   });
+  rebuild.knowsHolds = report.failed === failedBefore;
   await releaseAsJournalled(db);
+  await (rebuild.state.fork ? setAsideErasures(rebuild, rebuild.state.fork) : adoptErasures(rebuild));
+  await dropExpired(db);
+}
+
+/** An older copy of the store has requests and receipts that have been settled since. They name people, so they go. */
+async function adoptErasures(rebuild: Rebuild): Promise<void> {
+  const { context, store } = rebuild;
+  const { db } = context;
+  const requests = new Map<string, ErasureRequest>();
   await eachObject(rebuild, ERASURES_PREFIX, async (key) => {
     const { tombstone, request } = await readStoredErasure(context, key);
     if (tombstone) await adoptTombstone(db, tombstone);
     if (request) await recordErasureRequest(db, request);
-    await adoptReceipt(context, key);
+    if (request) requests.set(key, request);
+    const receipt = await readReceiptObject(context, key);
+    if (!receipt) return;
+    await writeStoredReceipt(db, receipt);
+    if (receipt.pendingId && !(await readStoredReceipt(db, receipt.idDigest))?.pendingId) await store.destroy(key);
   });
   await dropSettledRequests(db);
-  await dropExpired(db);
+  const waiting = await waitingRequests(db);
+  for (const [key, request] of requests) if (!waiting.has(nameKey(request))) await store.destroy(key);
+}
+
+/** Whatever would take an erasure further than this catalog has it. */
+async function setAsideErasures(rebuild: Rebuild, fork: string): Promise<void> {
+  const { context, report } = rebuild;
+  const { db } = context;
+  const waiting = await waitingRequests(db);
+  const isKnown = async (key: string): Promise<boolean> => {
+    const { tombstone, request } = await readStoredErasure(context, key);
+    if (tombstone) {
+      const own = (await readTombstones(db, [tombstone.digest])).get(tombstone.digest);
+      if (own && own.throughGeneration >= tombstone.throughGeneration) return true;
+      rebuild.erasedElsewhere.add(tombstone.digest);
+      return false;
+    }
+    if (request) {
+      const own = waiting.get(nameKey(request));
+      if (own && (own.overrideRetention || !request.overrideRetention)) return true;
+      rebuild.erasedElsewhere.add(threadDigest(rebuild.identity.salt, request.schema, request.threadId));
+      return false;
+    }
+    const receipt = await readReceiptObject(context, key);
+    const own = receipt && (await readStoredReceipt(db, receipt.idDigest));
+    return !receipt || (Boolean(own) && own?.pendingId === receipt.pendingId);
+  };
+  await eachObject(rebuild, ERASURES_PREFIX, async (key) => {
+    if (!(await isKnown(key))) await setAside(rebuild, key, fork);
+  });
+  if (report.fork) report.fork.erasures = rebuild.erasedElsewhere.size;
+}
+
+async function waitingRequests(db: Database): Promise<Map<string, ErasureRequest>> {
+  return new Map((await readErasureRequests(db)).map((request) => [nameKey(request), request]));
 }
 
 /** For the archives that have just been adopted: their headers know of no extension and no expiry. */
@@ -56,7 +113,7 @@ async function eachObject(
   adopt: (key: string) => Promise<void>,
 ): Promise<void> {
   const keys: string[] = [];
-  for await (const { key } of store.list(prefix)) keys.push(key);
+  for await (const { key } of store.list(prefix)) if (!parseSetAsideKey(key)) keys.push(key);
   await pLimit(READS_AT_ONCE).map(keys, (key) =>
     adopt(key).catch((error: unknown) => {
       report.failed++;

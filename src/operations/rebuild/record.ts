@@ -26,7 +26,10 @@ export interface Findings {
 const COMPARISONS_AT_ONCE = 4;
 
 /** Writes the archives and their threads' statuses in one transaction, so that neither is ever without the other. */
-export async function recordFindings({ context, report }: Rebuild, findings: Findings): Promise<void> {
+export async function recordFindings(
+  { context, report, archivesSetAside }: Rebuild,
+  findings: Findings,
+): Promise<void> {
   const { db, settings } = context;
   const { schema, threads } = findings;
   const pinnedOf = await archivesOf(db, schema, [...threads.keys()]);
@@ -37,7 +40,7 @@ export async function recordFindings({ context, report }: Rebuild, findings: Fin
   const mode = settings.retention.objectLock;
   const added = await db.transaction(
     async (tx) => {
-      const records = await write(tx, findings, leftovers);
+      const records = await write(tx, findings, leftovers, archivesSetAside);
       // Copying a store drops its locks, and an upload that was never committed has only its first day's.
       if (mode !== "off")
         await recordOwedLocks(
@@ -54,7 +57,12 @@ export async function recordFindings({ context, report }: Rebuild, findings: Fin
   for (const archive of added.filter(isRead)) noteAdopted(report, archive);
 }
 
-async function write(sql: Sql, { schema, threads, marks }: Findings, leftovers: Set<string>): Promise<ArchiveRecord[]> {
+async function write(
+  sql: Sql,
+  { schema, threads, marks }: Findings,
+  leftovers: Set<string>,
+  setAside: Set<string>,
+): Promise<ArchiveRecord[]> {
   const threadIds = [...threads.keys()];
   await lockThreads(sql, schema, threadIds);
   await dropUnread(
@@ -74,7 +82,14 @@ async function write(sql: Sql, { schema, threads, marks }: Findings, leftovers: 
       ({ key }) => !leftovers.has(key) && !erased.has(key) && !pinned.some((other) => other.key === key),
     );
     const added = withStandIns(pinned, numbered(pinned, fresh.filter(isRead)), fresh.filter(isUnread));
-    const standing = standingOf({ record, archives: [...pinned, ...added], added, marks, span: spans?.get(threadId) });
+    const standing = standingOf({
+      record,
+      archives: [...pinned, ...added],
+      added,
+      marks,
+      setAside,
+      span: spans?.get(threadId),
+    });
     records.push(...added);
     // Any addition raises the epoch, which stops a batch that has chosen the same number.
     if (added.length > 0 || standing.status !== record.status) changes.push(standing);

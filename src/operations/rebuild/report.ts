@@ -1,9 +1,17 @@
+import type { RebuildState } from "../../catalog/binding.js";
 import type { Problem } from "../../errors.js";
 import type { StoreIdentity } from "../../store/marker.js";
 import type { Store } from "../../store/store.js";
 import type { Context } from "../context.js";
 import type { JournalRecovery } from "../journal/recover.js";
 import { LISTED, type Watch } from "../results/outcomes.js";
+
+export interface RebuildRequest {
+  /** Put the catalog into service even if some objects are cold or out of reach. */
+  partial?: boolean | undefined;
+  /** The other side of the newest fork was the real one: carry out its erasures and releases, and merge its turns. */
+  acceptFork?: boolean | undefined;
+}
 
 /** What each step works with. */
 export interface Rebuild {
@@ -12,7 +20,16 @@ export interface Rebuild {
   identity: StoreIdentity;
   report: RebuildReport;
   watch: Watch;
-  partial: boolean | undefined;
+  request: RebuildRequest;
+  state: RebuildState;
+  /** The journal has been read, and this process has the store's key. */
+  mayWrite: boolean;
+  /** Every hold in the store has been read. */
+  knowsHolds: boolean;
+  /** The keys of the archives that another database wrote for this one's threads. */
+  archivesSetAside: Set<string>;
+  /** The digests of the threads that only the other side of this run's fork has erased. */
+  erasedElsewhere: Set<string>;
 }
 
 /** The counts are whole; the lists stop at `LISTED`. */
@@ -41,12 +58,20 @@ export interface RebuildReport {
   failed: number;
   /** Threads whose live rows were behind their archive, and were given the rest. */
   merged: number;
+  /** Threads that went on differently in Postgres and in the store. Both are kept, and each is a problem. */
+  forked: number;
+  /** Null unless another database has used the store. Otherwise what it did, and was not carried out here. */
+  fork: Record<"erasures" | "releases" | "deletions" | "archives", number> | null;
+  /** Erased threads whose rows a backup or a replica had brought back, and that were erased again. */
+  erasedAgain: number;
+  /** Holds, marks and other records that the store had lost, and that were written again. */
+  rewritten: number;
   reindexed: number;
   /** Null if the journal could not be brought back. */
   journal: JournalRecovery | null;
   /** Legal holds that the store has. */
   holds: number;
-  /** Objects of erased threads that the store still has. They stay out of the catalog. */
+  /** Objects of erased threads that the store still had. They stay out of the catalog, and are destroyed. */
   erased: number;
   /** What someone should know, though nothing failed. */
   notices: string[];
@@ -58,6 +83,7 @@ export function newReport(start: Pick<RebuildReport, "store" | "tookOver" | "sal
     ...start,
     inService: false,
     ...{ archives: 0, adopted: 0, storedBytes: 0, leftovers: 0, foreign: 0, damaged: 0, cold: 0, failed: 0 },
+    ...{ forked: 0, fork: null, erasedAgain: 0, rewritten: 0 },
     ...{ merged: 0, reindexed: 0, holds: 0, erased: 0, journal: null, notices: [], problems: [] },
   };
 }

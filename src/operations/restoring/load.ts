@@ -116,6 +116,7 @@ async function openSink(
     async finish() {
       await staging.requireFit();
       const kinship = options.judging ? await staging.kinship() : "continues";
+      if (kinship === "forked") throw forked(place);
       if (kinship === "different" || (kinship !== "continues" && options.onlyUnderContinuation)) {
         throw differentConversation(place);
       }
@@ -141,6 +142,17 @@ function requireId(layout: Layout, threadId: string): void {
 }
 
 export class DifferentConversation extends RefusedError {}
+
+export class Forked extends DifferentConversation {}
+
+function forked({ schema, threadId }: Place): Forked {
+  return new Forked(
+    `Thread ${quoted(threadId)} in schema ${quoted(schema)} has gone on differently from this archive`,
+    {
+      hint: "Restore this one beside it, with --as NEW_ID or --to-schema NAME.",
+    },
+  );
+}
 
 export function differentConversation({ schema, threadId }: Place): RefusedError {
   return new DifferentConversation(

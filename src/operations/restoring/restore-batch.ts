@@ -15,6 +15,7 @@ import type { Transaction } from "../../db/transaction.js";
 import { DamagedError, UnavailableError } from "../../errors.js";
 import type { Limits } from "../../settings/settings.js";
 import type { Context } from "../context.js";
+import { catalogIsCurrent, refuseIfChangedSince } from "../reading/later-changes.js";
 import { readPinned } from "../reading/read-pinned.js";
 import { Contested } from "./load.js";
 import { type Restored, restoreEntry } from "./restore-thread.js";
@@ -59,13 +60,17 @@ function grouped(archives: ArchiveRecord[], { batchThreads, batchBytes }: Limits
  */
 export async function restoreBatch(context: Context, schema: string, archives: ArchiveRecord[]): Promise<Restored[]> {
   const started = performance.now();
+  const current = await catalogIsCurrent(context).catch(() => false);
   let outage = false;
   const unpacked = await pLimit(READS_AT_ONCE).map(archives, async (archive) => {
     if (outage) return [];
-    return unpack(context, archive).catch((error: unknown) => {
+    try {
+      if (!current) await refuseIfChangedSince(context, [archive]);
+      return await unpack(context, archive);
+    } catch (error) {
       outage ||= error instanceof UnavailableError;
       return [];
-    });
+    }
   });
   const restored = await context.db.transaction((tx) => load(context, tx, schema, unpacked.flat())).catch(() => []);
   for (const { result } of restored) context.onRestore?.(result, (performance.now() - started) / 1000);

@@ -12,10 +12,11 @@ import { quoted } from "../../text.js";
 import type { Context } from "../context.js";
 import { chainOf } from "../reading/chain.js";
 import { deletedByApplication, isOfDeletedChat } from "../reading/deleted.js";
+import { refuseIfChangedSince } from "../reading/later-changes.js";
 import { readPinned } from "../reading/read-pinned.js";
 import { startThaw } from "../reading/thaw.js";
 import { type Skipped, skipped } from "../results/outcomes.js";
-import { requireOwnership } from "../storage/ownership.js";
+import { requireOwnStore } from "../storage/ownership.js";
 import { waitingOnStore } from "../storage/timeouts.js";
 import { Contested, differentConversation, type Loaded, type LoadOptions, loadChain, type Place } from "./load.js";
 
@@ -73,7 +74,10 @@ async function restoreInPlace(
     await lockThread(tx, schema, threadId);
     const thread = await readStanding(tx, request);
     if (!isWanted(cause, thread)) return skipped(threadId, `it is ${thread.status}`);
-    const archive = await resolveChain(tx, request, thread, chain);
+    // Its archives are another database's, or a branch that it has left.
+    if (request.generation === undefined && thread.generation === null && thread.newestGeneration > 0)
+      return skipped(threadId, "it is live, and continues none of its archives");
+    const archive = await resolveCurrentChain(context, tx, request, thread, chain);
     await refuseDeletedChat(context, tx, request, archive);
     const loaded = await loadChain({ ...context, db: tx }, tx, chain, request, options);
     if (loaded.rows === 0 && thread.status === "live") return skipped(threadId, "it is already live");
@@ -103,7 +107,7 @@ function restoreElsewhere(
       await lockThread(tx, schema, threadId);
       const thread = await readStanding(tx, request);
       if (!isWanted(request.cause, thread)) return skipped(threadId, `it is ${thread.status}`);
-      const archive = await resolveChain(tx, request, thread, chain);
+      const archive = await resolveCurrentChain(context, tx, request, thread, chain);
       await refuseDeletedChat(context, tx, request, archive);
       const load = (into: Transaction): Promise<Loaded> => loadChain({ ...context, db: tx }, into, chain, to, options);
       if (!remote) await requireVacant(tx, to);
@@ -168,6 +172,29 @@ export async function resolveChain(
   return found[0];
 }
 
+/** As `resolveChain`, but it throws if the store knows better than the catalog what has become of the thread. */
+async function resolveCurrentChain(
+  context: Context,
+  tx: Sql,
+  request: ThreadRestore,
+  thread: ThreadRecord,
+  chain: ArchiveRecord[],
+): Promise<ArchiveRecord> {
+  const { generation, cause } = request;
+  const archive = await resolveChain(tx, request, thread, chain);
+  // Healing only puts history under rows that are live anyway.
+  const wanted = {
+    evenIfOlder: generation !== undefined || cause === "heal",
+    evenIfForgotten: cause === "even if forgotten",
+  };
+  await refuseIfChangedSince({ ...context, db: tx }, [archive, ...chain.slice(1)], wanted).catch((error: unknown) => {
+    // No archive is to blame, and those of an erased thread would be taken for damaged.
+    chain.length = 0;
+    throw error;
+  });
+  return archive;
+}
+
 /** Rows put under the id of an archived thread would hide it from its user. */
 async function requireVacant(sql: Sql, place: Place): Promise<void> {
   await lockThread(sql, place.schema, place.threadId);
@@ -189,11 +216,10 @@ function restored(chain: ArchiveRecord[], { threadId, generation }: ArchiveRecor
   return { result: "restored", threadId, generation, sourceBytes, ...loaded };
 }
 
-/** If the mark stays, a rebuild errs towards not restoring the thread unasked. */
+/** If the mark stays, a rebuild from nothing errs towards not restoring the thread unasked. */
 async function unmarkForgotten(context: Context, chain: ArchiveRecord[]): Promise<void> {
   try {
-    const store = await context.store();
-    await requireOwnership(context, store);
+    const store = await requireOwnStore(context);
     for (const { key } of chain) await store.remove(forgottenKeyOf(key));
   } catch {
     context.log.warn({}, "The store still marks a restored thread as forgotten");

@@ -1,7 +1,10 @@
 import { keyringOf } from "../../archive/age/keyring.js";
+import { usesStore } from "../../catalog/binding.js";
+import { CATALOG_VERSION, catalogVersion } from "../../catalog/migrate.js";
 import { KeyError } from "../../errors.js";
 import { requireObjectLock } from "../../store/lock-probe.js";
 import type { Context } from "../context.js";
+import { refuseIfCopy } from "../storage/ownership.js";
 import { type Rules, rulesOf } from "./judge.js";
 
 const WEAKEST_FIRST = ["off", "governance", "compliance"];
@@ -19,6 +22,11 @@ export async function requireProtection(context: Context, asked: Rules = rulesOf
   }
   const [theirs, ours] = [asked.retention.objectLock, context.settings.retention.objectLock];
   const objectLock = WEAKEST_FIRST.indexOf(theirs) > WEAKEST_FIRST.indexOf(ours) ? theirs : ours;
-  if (objectLock !== "off") await requireObjectLock(await context.store(), objectLock);
+  if (objectLock !== "off") {
+    // The probe leaves a locked object in the store.
+    if ((await catalogVersion(context.db)) === CATALOG_VERSION && (await usesStore(context.db)))
+      await refuseIfCopy(context);
+    await requireObjectLock(await context.store(), objectLock);
+  }
   return { ...asked, encrypted, retention: { ...asked.retention, objectLock } };
 }

@@ -1,22 +1,37 @@
 import { randomBytes } from "node:crypto";
-import { hasEncryptedArchives } from "../../catalog/archives.js";
-import { isRebuilding, readBinding, recordClaims, unknownClaims } from "../../catalog/binding.js";
+import { readServer, recordServer, type Server } from "../../catalog/addresses.js";
+import { isRebuilding, readBinding } from "../../catalog/binding.js";
+import {
+  type ClaimComparison,
+  compareClaims,
+  knownClaims,
+  recordClaim,
+  recordRemovedClaims,
+  recordStoredClaim,
+} from "../../catalog/claims.js";
+import { knowsCopy, lastCopy } from "../../catalog/journal-copies.js";
 import { catalogVersion } from "../../catalog/migrate.js";
 import type { Sql } from "../../db/sql.js";
-import { KeyError, RefusedError, UsageError } from "../../errors.js";
+import { RefusedError, UsageError } from "../../errors.js";
 import { markerBytes, readMarker, type StoreIdentity } from "../../store/marker.js";
 import { CLAIMS_PREFIX, THREADS_PREFIX } from "../../store/object-names.js";
 import { putBytes } from "../../store/small-objects.js";
 import type { Store } from "../../store/store.js";
 import type { Context } from "../context.js";
-import { storeIsAhead } from "../journal/ahead.js";
+import { copyKey, listCopies } from "../journal/names.js";
+import { requireStoreKey } from "./store-key.js";
+
+// A process may change the store only if its database is the owner and no copy of it, if neither the catalog nor the
+// store is behind the other, and if it has the store's key.
 
 const TAKE_OVER =
   "If this database is now the real one, run `coldthread rebuild`; otherwise give it a store of its own.";
+/** A listing is no snapshot: it can miss both a claim and the one that replaces it. */
+const LISTINGS = 3;
 
 export function unmarkedStore(store: Store): UsageError {
   return new UsageError(`${store.url} is not the store that holds this catalog's archives: it has no coldthread.json`, {
-    hint: "Check COLDTHREAD_STORE. If only that file was lost, run `coldthread rebuild`.",
+    hint: "Check COLDTHREAD_STORE, and that its disk is mounted. If only that file was lost, run `coldthread rebuild`.",
   });
 }
 
@@ -27,51 +42,139 @@ export async function requireOwnMarker({ db }: { db: Sql }, store: Store, marker
   if (binding?.id !== marker.id) throw new RefusedError(`${store.url} belongs to another catalog`, { hint: TAKE_OVER });
 }
 
-/**
- * Throws unless this process may change the store. A copy of the database has the same catalog, so it is told by
- * its own identity, or else by a claim that the original has made since.
- */
-export async function requireOwnership({ db, settings }: Context, store: Store): Promise<void> {
-  if ((await readBinding(db))?.copied) {
-    throw new RefusedError(`This database is a copy of the one that owns ${store.url}`, { hint: TAKE_OVER });
-  }
-  if ((await unknownClaims(db, await listClaims(store))).length > 0) {
-    const message = `Another database has used ${store.url} since this one did, so this one is a copy or an old backup`;
+/** Throws unless the context's store is this catalog's, and this process may change it. */
+export async function requireOwnStore(context: Context): Promise<Store> {
+  const store = await context.store();
+  await requireOwnMarker(context, store, await readMarker(store));
+  await requireOwnership(context, store);
+  return store;
+}
+
+/** For a store whose marker has been checked. It records the server, and the route to it, as the owner's. */
+export async function requireOwnership(context: Context, store: Store, { sweeps = false } = {}): Promise<void> {
+  const { db } = context;
+  const server = await examineOwnership(context, store);
+  if (sweeps || !server.unchanged || !server.routeKnown) await recordServer(db, db.route, server, sweeps);
+}
+
+/** Throws as `requireOwnership` does, and changes nothing. */
+export async function examineOwnership(context: Context, store: Store): Promise<Server> {
+  const { db } = context;
+  const server = await refuseIfCopy(context);
+  const { strangeClaims, catalogBehind, storeBehind } = await compareWithStore(db, store);
+  if (strangeClaims) {
+    const message = `Another database has used ${store.url} since this one did, or this one is an old backup or a replica that lagged`;
     throw new RefusedError(message, { hint: TAKE_OVER });
   }
   await refuseIfRebuilding(db);
-  if (await storeIsAhead(db, store)) {
+  if (catalogBehind) {
     throw new RefusedError(
       `The journal in ${store.url} has entries that this database lacks, perhaps holds or erasures`,
       {
-        hint: "If the database was restored from a backup, run `coldthread rebuild`. If not, run `coldthread journal verify`.",
+        hint: "After a failover or a restored backup, run `coldthread rebuild`. If not, run `coldthread journal verify`.",
       },
     );
   }
-  if (!settings.ageIdentityFile && !settings.ageOldIdentityFile && (await hasEncryptedArchives(db))) {
-    throw new KeyError(`${store.url} holds encrypted archives, and a process with no key may not write there`, {
-      hint: "Set COLDTHREAD_AGE_IDENTITY_FILE. To stop encrypting, name that file in COLDTHREAD_AGE_OLD_IDENTITY_FILE instead.",
+  if (storeBehind) {
+    throw new RefusedError(`${store.url} is not as this catalog left it: an older copy may have been put back`, {
+      hint: "Check COLDTHREAD_STORE. If no newer copy is left, `coldthread rebuild` repairs this one and lists what is lost.",
     });
+  }
+  await requireStoreKey(context, store);
+  return server;
+}
+
+/** Needs no store. */
+export async function refuseIfCopy({ db }: Context): Promise<Server> {
+  const server = await readServer(db, db.route);
+  if (server.recognised) return server;
+  throw new RefusedError(`The database at ${db.server} is a copy of the one that owns the store, so it only reads`, {
+    hint:
+      "Give a clone a store of its own. If this is the original after a restart, run `coldthread init` by its usual " +
+      "address; if it has replaced the original for good, run `coldthread rebuild`.",
+  });
+}
+
+/** For a service. After a restart or a failover it vouches for the new server, so that other routes to it work too. */
+export async function followServer(context: Context): Promise<void> {
+  const { recognised, unchanged, routeKnown } = await readServer(context.db, context.db.route);
+  if (recognised && !(unchanged && routeKnown)) await requireOwnStore(context);
+}
+
+export interface Comparison {
+  strangeClaims: boolean;
+  /** The store has claims or journal entries that the catalog lacks. */
+  catalogBehind: boolean;
+  /** The store lacks the last claim or journal entries that the catalog put there, or has older objects again. */
+  storeBehind: boolean;
+}
+
+export async function compareWithStore(sql: Sql, store: Store): Promise<Comparison> {
+  const [claims, ahead, lost] = await Promise.all([
+    steadyClaims(sql, store),
+    hasUnknownCopy(sql, store),
+    lacksLastCopy(sql, store),
+  ]);
+  return {
+    strangeClaims: claims.strange,
+    catalogBehind: claims.strange || ahead,
+    storeBehind: claims.outdated || lost,
+  };
+}
+
+async function steadyClaims(sql: Sql, store: Store): Promise<ClaimComparison> {
+  for (let listing = 1; ; listing++) {
+    const claims = await compareClaims(sql, () => listClaims(store));
+    if (claims.strange || !claims.outdated || listing === LISTINGS) return claims;
   }
 }
 
+/** The journal's copies have no gaps, so it is enough to look where the catalog's last one begins, and just after it. */
+async function hasUnknownCopy(sql: Sql, store: Store): Promise<boolean> {
+  const last = await lastCopy(sql);
+  for (const first of last ? [last.first, last.last + 1] : [1]) {
+    // The catalog is asked after the store, since another process may have made this copy a moment ago.
+    for await (const copy of listCopies(store, first)) if (!(await knowsCopy(sql, copy))) return true;
+  }
+  return false;
+}
+
+async function lacksLastCopy(sql: Sql, store: Store): Promise<boolean> {
+  const last = await lastCopy(sql, "stored");
+  return last !== undefined && (await store.inspect({ key: copyKey(last) })) === null;
+}
+
 export async function refuseIfRebuilding(sql: Sql): Promise<void> {
-  if (!(await isRebuilding(sql))) return;
-  throw new RefusedError("The catalog is being rebuilt, and does not know every archive yet", {
+  if (await isRebuilding(sql)) throw beingRebuilt();
+}
+
+export function beingRebuilt(): RefusedError {
+  return new RefusedError("The catalog is being rebuilt, and does not know every archive yet", {
     hint: "Wait for `coldthread rebuild` to finish, or run it again if it has stopped.",
   });
 }
 
-/** Leaves a mark in the store that no earlier copy of this database knows. It is a spare copy of the marker too. */
-export async function stakeClaim({ db }: Context, store: Store): Promise<void> {
-  const earlier = await listClaims(store);
+/**
+ * Leaves an object in the store that no earlier copy of this database knows, and that no earlier copy of the store has.
+ * It is a spare copy of the marker too. The caller has just made sure that it owns the store.
+ */
+export async function stakeClaim(context: Context, store: Store): Promise<void> {
+  const { db } = context;
+  const earlier = await knownClaims(db, await listClaims(store));
   const token = randomBytes(16).toString("hex");
-  await recordClaims(db, [token]);
-  const binding = await readBinding(db);
-  await putBytes(store, CLAIMS_PREFIX + token, binding ? markerBytes(binding) : Buffer.alloc(0));
-  const foreign = new Set(await unknownClaims(db, earlier));
+  await recordClaim(db, token);
+  await putBytes(store, CLAIMS_PREFIX + token, markerBytes(await storeIdentity(context)));
+  await recordStoredClaim(db, token);
+  const removed: string[] = [];
   // Old claims are only clutter, and a locked bucket may refuse to let them go.
-  await Promise.allSettled(earlier.filter((old) => !foreign.has(old)).map((old) => store.remove(CLAIMS_PREFIX + old)));
+  await Promise.allSettled(
+    [...earlier].map(async ([old, stored]) => {
+      await store.remove(CLAIMS_PREFIX + old);
+      // An upload that has not ended may be tried again, and land once more.
+      if (stored) removed.push(old);
+    }),
+  );
+  await recordRemovedClaims(db, removed);
 }
 
 export async function listClaims(store: Store): Promise<string[]> {
@@ -81,7 +184,7 @@ export async function listClaims(store: Store): Promise<string[]> {
 }
 
 /** As the catalog has it. */
-export async function storeIdentity({ db }: Context): Promise<StoreIdentity> {
+export async function storeIdentity({ db }: { db: Sql }): Promise<StoreIdentity> {
   const binding = await readBinding(db);
   if (!binding) throw new UsageError("The catalog has no store yet", { hint: "Run `coldthread init`." });
   return binding;

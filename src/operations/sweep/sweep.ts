@@ -10,7 +10,7 @@ import type { BatchJob, Mode, Outcome } from "../batch/job.js";
 import type { Context } from "../context.js";
 import { failed, skipped } from "../results/outcomes.js";
 import type { Rules } from "../rules/judge.js";
-import { stakeClaim } from "../storage/ownership.js";
+import { requireOwnStore, stakeClaim } from "../storage/ownership.js";
 import { Aftercare } from "./aftercare.js";
 import { BackOff } from "./back-off.js";
 import { type Batch, intoBatches } from "./batches.js";
@@ -171,7 +171,7 @@ export class Sweep {
     try {
       await preflight(this.context, [schema], this.order.mode);
       if (outcomes.some(({ result }) => result === "failed"))
-        await stakeClaim(this.context, await this.context.store());
+        await stakeClaim(this.context, await requireOwnStore(this.context));
     } catch (error) {
       this.report.error ??= toProblem(error);
       this.order.stop.abort("error");

@@ -2,13 +2,13 @@ import pLimit from "p-limit";
 import { abandonedIntents, dropIntents, type Settlement, settleIntents } from "../../catalog/intents.js";
 import { RefusedError } from "../../errors.js";
 import type { Context } from "../context.js";
-import { requireOwnership } from "../storage/ownership.js";
+import { requireOwnStore } from "../storage/ownership.js";
 
 const PAGE = 200;
 
 /**
  * Removes the objects and unfinished uploads of processes that died, and returns how many keys that was. It goes by
- * the intents alone, so it never touches an object that it cannot account for. The caller has run `init`.
+ * the intents alone, so it never touches an object that it cannot account for.
  */
 export async function cleanUp(context: Context): Promise<number> {
   let removed = 0;
@@ -29,7 +29,7 @@ export async function removeLeftovers(
   await dropIntents(context.db, [...committed]);
   const store = await context.store();
   // A database that has taken the store over since this work began may have adopted these objects.
-  if (doomed.size > 0) await requireOwnership(context, store);
+  if (doomed.size > 0) await requireOwnStore(context);
   const removed: string[] = [];
   let lastError: unknown;
   await pLimit(16).map(doomed, async (key) => {

@@ -18,6 +18,7 @@ import type {
 import { Directories } from "./directories.js";
 import { explainFileError, nullIfMissing } from "./file-errors.js";
 import { FolderUpload, isTemporaryUnder, temporaryStem } from "./folder-upload.js";
+import { Root } from "./root.js";
 import { walk } from "./walk.js";
 
 const READ_BYTES = 256 * 1024;
@@ -26,15 +27,17 @@ const READ_BYTES = 256 * 1024;
 export class FolderStore implements Store {
   readonly url: string;
   private readonly directories: Directories;
+  private readonly root: Root;
 
   constructor(private readonly folder: FolderLocation) {
     this.url = folder.url;
     this.directories = new Directories(folder.path);
+    this.root = new Root(folder);
   }
 
   upload(key: string, _expectedBytes?: number, protection: Protection = {}): Upload {
     this.refuse(protection);
-    return new FolderUpload(this.folder, this.directories, checkKey(key));
+    return new FolderUpload(this.folder, this.directories, this.root, checkKey(key));
   }
 
   async download({ key }: ObjectRef): Promise<Download | null> {
@@ -43,9 +46,11 @@ export class FolderStore implements Store {
       file = await open(join(this.folder.path, checkKey(key)), "r").catch(nullIfMissing);
       const stats = await file?.stat();
       if (file && stats?.isFile()) {
+        await this.root.saw(key);
         return { body: releasing(this.read(file, stats.size), file.close.bind(file)), versionId: null };
       }
       await file?.close();
+      await this.root.requireMounted();
       return null;
     } catch (error) {
       await file?.close();
@@ -56,6 +61,7 @@ export class FolderStore implements Store {
   async inspect({ key }: ObjectRef): Promise<ObjectFacts | null> {
     try {
       const stats = await stat(join(this.folder.path, checkKey(key))).catch(nullIfMissing);
+      if (!stats) await this.root.requireMounted();
       return stats?.isFile() ? { bytes: stats.size, modifiedAt: stats.mtime, cold: false } : null;
     } catch (error) {
       throw explainFileError(error, this.url);
@@ -65,6 +71,7 @@ export class FolderStore implements Store {
   async *list(prefix: string): AsyncGenerator<ListedObject> {
     try {
       yield* walk(this.folder.path, checkPrefix(prefix));
+      await this.root.requireMounted();
     } catch (error) {
       throw explainFileError(error, this.url);
     }
@@ -127,6 +134,7 @@ export class FolderStore implements Store {
       if ((await lstat(path).catch(nullIfMissing))?.isDirectory()) return;
       await unlink(path).catch(nullIfMissing);
       await this.directories.sync(dirname(path)).catch(nullIfMissing);
+      await this.root.requireMounted();
     } catch (error) {
       throw explainFileError(error, this.url);
     }

@@ -7,6 +7,7 @@ import type { FolderLocation } from "../location.js";
 import type { ObjectRef, Upload } from "../store.js";
 import type { Directories } from "./directories.js";
 import { errorCode, explainFileError, nullIfMissing } from "./file-errors.js";
+import type { Root } from "./root.js";
 
 /** How the names of a key's temporary files begin. */
 export function temporaryStem(key: string): string {
@@ -32,6 +33,7 @@ export class FolderUpload implements Upload {
   constructor(
     private readonly folder: FolderLocation,
     private readonly directories: Directories,
+    private readonly root: Root,
     private readonly key: string,
   ) {
     const name = `${temporaryStem(key)}.${randomBytes(8).toString("hex")}.${temporaryLabel(key)}`;
@@ -48,9 +50,11 @@ export class FolderUpload implements Upload {
     const finished = this.step(async (file) => {
       await file.sync();
       await file.close();
+      await this.root.requireMounted();
       await this.directories.ensure(dirname(target));
       await this.moveTo(target);
       await this.directories.sync(dirname(target));
+      await this.root.saw(this.key);
     });
     this.ended = true;
     await finished;
@@ -80,6 +84,7 @@ export class FolderUpload implements Upload {
   private async create(): Promise<FileHandle> {
     const file = await open(this.temporary, "wx", 0o600).catch(nullIfMissing);
     if (file) return file;
+    await this.root.requireMounted();
     await this.directories.ensure(dirname(this.temporary));
     return open(this.temporary, "wx", 0o600);
   }
