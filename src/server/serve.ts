@@ -8,12 +8,16 @@ import { JobBoard } from "../../workers/board.js";
 import { openQueues } from "../../workers/queues.js";
 import type { Timing } from "../../workers/station.js";
 import { runWorker } from "../../workers/worker.js";
+import { readBinding } from "../catalog/binding.js";
+import { catalogVersion } from "../catalog/migrate.js";
 import { Database } from "../db/database.js";
-import { UsageError } from "../errors.js";
+import { toProblem, UsageError } from "../errors.js";
 import { Monitor } from "../monitoring/monitor.js";
 import type { Context } from "../operations/context.js";
-import { init } from "../operations/init.js";
+import { admitSavers, init, requireCatalog } from "../operations/init.js";
 import { MINUTE, SECOND } from "../settings/duration.js";
+import { sleep } from "../sleep.js";
+import { readMarker } from "../store/marker.js";
 import { quoted } from "../text.js";
 import { Gate, STRONG_LENGTH } from "./access/gate.js";
 import { Oidc } from "./access/oidc.js";
@@ -65,14 +69,20 @@ const MAX_HEADER_BYTES = 64 * 1024;
 /** For the requests in hand, once it is closing. */
 const GRACE = 10 * SECOND;
 
-/** Serves the console and the API, and runs workers. Returns once it is listening and they are ready. */
+/** How long a silent store holds up the start. */
+const STORE_PATIENCE = 5 * SECOND;
+
+/**
+ * Serves the console and the API, and runs workers. Returns once it is listening and they are ready, or are waiting
+ * for a store that is down.
+ */
 export async function serve(given: Context, options: ServeOptions = {}): Promise<RunningServer> {
   const monitor = new Monitor(given);
   const { context } = monitor;
   const { settings, log } = context;
   const { host = "127.0.0.1", port = 0, apiToken } = options;
   const files = await readConsoleFiles(options.consoleFolder);
-  await init(context);
+  const storeIsUp = await initUnlessStoreIsDown(context);
   const queues = await openQueues(context);
   const server = createServer({
     maxHeaderSize: MAX_HEADER_BYTES,
@@ -146,7 +156,7 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
   });
   if (options.signal?.aborted) closing.abort();
   options.signal?.addEventListener("abort", () => closing.abort(), { signal });
-  if (workers) await Promise.race([workerReady, stopped]);
+  if (workers && storeIsUp) await Promise.race([workerReady, stopped]);
   if (apiToken && apiToken.length < STRONG_LENGTH) {
     log.warn({}, `COLDTHREAD_API_TOKEN is short enough to guess. Give it ${STRONG_LENGTH} random characters or more.`);
   }
@@ -155,6 +165,34 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
   }
   log.info({ url, workers }, "Server ready");
   return { url, signInLink, routes: app.routes, stopped, close };
+}
+
+/**
+ * Returns whether `init` ran to its end. Without it the catalog still answers, and whatever writes to the store checks
+ * that store itself. A catalog that has never had a store does need it: there the address is more likely wrong.
+ */
+async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
+  const { db, log } = context;
+  const wasBound = (await catalogVersion(db)) > 0 && (await readBinding(db)) !== null;
+  if (wasBound) {
+    const answered = new AbortController();
+    const outage = await Promise.race([
+      context
+        .store()
+        .then(readMarker)
+        .then(() => null, toProblem),
+      sleep(STORE_PATIENCE, answered.signal).then(() => ({ retryable: true, message: "It does not answer" })),
+    ]);
+    answered.abort();
+    if (outage?.retryable) {
+      log.warn({ error: outage.message }, "Starting without the store. What needs it fails or waits until it is back");
+      await requireCatalog(context);
+      await admitSavers(context);
+      return false;
+    }
+  }
+  await init(context);
+  return true;
 }
 
 async function listen(server: Server, host: string, port: number): Promise<AddressInfo> {
