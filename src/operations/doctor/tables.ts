@@ -7,6 +7,7 @@ import { hasColumn, isShallow } from "../../checkpoints/tables.js";
 import { qualified, type Sql } from "../../db/sql.js";
 import type { ApplicationTable } from "../../settings/settings.js";
 import type { Context } from "../context.js";
+import { checkAgentServer } from "./agent-servers.js";
 import {
   ASK_FOR_GRANTS,
   type Check,
@@ -62,6 +63,7 @@ export async function checkSchema(context: Context, schema: string): Promise<Che
     }),
     ...(table && { "policy.table": (sql) => checkApplicationTable(sql, table, schema) }),
     "returning users": (sql) => checkReturningUsers(sql, layout, settings),
+    "agent server": (sql) => checkAgentServer(sql, schema, settings),
   };
   const checks: Check[] = [];
   for (const [name, look] of Object.entries(looks)) {
