@@ -25,7 +25,7 @@ def connect(schema):
 
 
 def embed(texts):
-    return [[len(text), text.count("e") + 1] for text in texts]
+    return [[float(len(text)), text.count("e") + 1.0] for text in texts]
 
 
 @cache
