@@ -22,7 +22,9 @@ export async function readVitals(sql: Sql): Promise<Vitals> {
         (select count(*)::int from coldthread.archives where damage is not null) as damaged,
         (select date_part('epoch', min(${LAST_LOOK})) from coldthread.archives) as "oldestCheckAt",
         (select count(*)::int from coldthread.journal where seq is null) as "unsealedEntries", erasures.*
-      from coldthread.control, (select count(*)::int as "pendingErasures", date_part('epoch', min(at)) as "oldestErasureAt"
+      from coldthread.control, (select -- A request may be waiting for the long-term store alone.
+          greatest(count(*), (select count(*) from coldthread.receipts where pending_id is not null))::int as "pendingErasures",
+          date_part('epoch', min(at)) as "oldestErasureAt"
         from (select requested_at as at from coldthread.erasure_requests
           union all select erased_at from coldthread.tombstones where finished_at is null) pending) erasures`,
   );

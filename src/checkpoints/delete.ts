@@ -1,4 +1,5 @@
 import type { Sql } from "../db/sql.js";
+import { RefusedError } from "../errors.js";
 import { type Fingerprint, fingerprintsOf, marks, sameFingerprint } from "./fingerprint.js";
 import { type Layout, rowsOf, tableOf } from "./layout.js";
 import { threadsWithRows } from "./presence.js";
@@ -77,13 +78,17 @@ export async function purgeThread(
 
 /** How many rows this transaction has deleted from the tables, in whatever way, and from LangGraph's in any schema. */
 export async function countDeleted(sql: Sql, tables: OpenTable[]): Promise<number> {
-  const [row] = await sql.query<{ rows: number }>(
-    `select coalesce(sum(pg_stat_get_xact_tuples_deleted(part)), 0)::float8 as rows from (
+  const [row] = await sql.query<{ rows: number; counting: boolean }>(
+    `select coalesce(sum(pg_stat_get_xact_tuples_deleted(part)), 0)::float8 as rows,
+       current_setting('track_counts')::boolean as counting from (
        select distinct part from pg_class c, lateral (select c.oid::regclass as part union select relid from pg_partition_tree(c.oid)) parts
        where relkind in ('r', 'p') and (relname = any($1::name[]) or c.oid = any($2::regclass[]))) family`,
     [TABLE_NAMES, tables.map(({ name }) => name)],
   );
-  return row?.rows ?? 0;
+  if (row?.counting) return row.rows;
+  throw new RefusedError("Postgres does not count deleted rows, so a cascade from erasure.tables could not be seen", {
+    hint: "Nothing was erased. Turn track_counts on, as it is by default.",
+  });
 }
 
 /**

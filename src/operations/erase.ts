@@ -57,6 +57,8 @@ export interface PendingErasures {
   waiting: ErasureRequest[];
   /** Begun: only objects in the store are left. */
   unfinished: Tombstone[];
+  /** People whose items in the long-term store have yet to go. */
+  storeItems: { where: Where; requestedBy: string; case: string | null; requestedAt: Date }[];
 }
 
 const PAGE = 50;
@@ -78,7 +80,7 @@ export async function* erase(
   const erasing = await prepare(context, dryRun);
   const { record, threads, plan, isRetry } = await planErasure(context, selection, erasing.salt);
   if (request.preview !== undefined && request.preview !== record.preview) {
-    throw new RefusedError("The request would now take other threads than its preview showed", {
+    throw new RefusedError("The request would now take more than its preview showed, or something else", {
       hint: "Nothing was erased. Preview it again.",
     });
   }
@@ -149,11 +151,12 @@ export async function* erasePending(context: Context, dryRun = false, signal?: A
         : await planStoreErasure(context, record.selection, record.namespaces);
     const { longTermStore } = await conclude(context, record, threads, { plan, dryRun, isRetry: true });
     yield* threads.filter((thread) => wasInterrupted(thread) && !told.has(thread.digest));
-    const { outcome, notes } = longTermStore;
+    const { outcome, notes, items } = longTermStore;
+    const line = { ...withRequest(blankReceipt(context, "", erasing), record), receiptId: record.id };
     if ((outcome === "pending" || outcome === "failed") && threads.every(({ problem }) => !problem)) {
       const problem = toProblem(new (outcome === "failed" ? ColdthreadError : RefusedError)(notes[0] ?? ""));
-      yield { ...withRequest(blankReceipt(context, "", erasing), record), outcome, problem, receiptId: record.id };
-    }
+      yield { ...line, outcome, problem };
+    } else if (plan && items > 0) yield line;
   }
 }
 
@@ -165,10 +168,12 @@ function wasInterrupted({ outcome, problem }: Pick<Receipt, "outcome" | "problem
 export async function pendingErasures(context: Context): Promise<PendingErasures> {
   const { db } = context;
   await requireCatalog(context);
-  return {
-    waiting: await readErasureRequests(db),
-    unfinished: await unfinishedTombstones(db),
-  };
+  const storeItems: PendingErasures["storeItems"] = [];
+  for await (const { selection, longTermStore, actor, at, ...record } of openRecords(db)) {
+    if (selection.where && ["pending", "failed"].includes(longTermStore.outcome))
+      storeItems.push({ where: selection.where, requestedBy: actor, case: record.case, requestedAt: at });
+  }
+  return { waiting: await readErasureRequests(db), unfinished: await unfinishedTombstones(db), storeItems };
 }
 
 /** Withdraws a thread's erasure that is waiting. One that has begun cannot be undone. */

@@ -55,8 +55,7 @@ async function needingAttention(
   if (hasWorkers === false) add("no-worker", "error", "No worker is running, so restores and sweeps are waiting.");
   const failed = (await board.failures(context)).filter(({ kind }) => kind === "restore").length;
   if (failed > 0) add("failed-jobs", "error", `${counted(failed, "thread")} could not be restored.`);
-  const { waiting, unfinished } = await pendingErasures(context);
-  const pending = waiting.length + unfinished.length;
+  const pending = Object.values(await pendingErasures(context)).flat().length;
   if (pending > 0) add("erasures-pending", "warning", `${counted(pending, "erasure")} could not be finished yet.`);
   return found;
 }

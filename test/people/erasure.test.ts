@@ -1,4 +1,5 @@
 import { describe, expect, test, vi } from "vitest";
+import { readVitals } from "../../src/catalog/vitals.js";
 import {
   type Context,
   cancelErasures,
@@ -7,6 +8,7 @@ import {
   erasureReceipt,
   erasureReceipts,
   expire,
+  pendingErasures,
   restore,
   setGuard,
 } from "../../src/index.js";
@@ -72,6 +74,20 @@ describe("the long-term store", () => {
     expect(await left()).toHaveLength(4);
   });
 
+  test("is listed as pending when nothing else of the request is, and its end is told", async () => {
+    const { db, context, app } = await site({ erasure });
+    await (await app()).say("his", "hello", BOB);
+    await remember(db);
+    await hold(context, { where: ALICE });
+    const { id } = await eraseAll(context, HER);
+    expect(await pendingErasures(context)).toMatchObject({ waiting: [], storeItems: [{ where: ALICE }] });
+    expect(await readVitals(context.db)).toMatchObject({ pendingErasures: 1 });
+    await release(context, { where: ALICE });
+    expect(await collect(erasePending(context, true))).toMatchObject([{ outcome: "would-erase", receiptId: id }]);
+    expect(await pending(context)).toMatchObject([{ outcome: "erased", receiptId: id }]);
+    expect(await pendingErasures(context)).toMatchObject({ storeItems: [] });
+  });
+
   test("is left, and named, where the request is not for all of one person", async () => {
     const { db, context, app } = await site({ erasure, index: ["user_id", "tenant"] });
     await (await app()).say("hers", "hello", { ...ALICE, tenant: "acme" });
@@ -120,6 +136,14 @@ describe("an agent server's tables", () => {
     const before = await dumpRows(db);
     const erase = async (id: string) => (await eraseAll(context, { ...ERASE, threadIds: [id] })).outcome;
     expect(await erase('a"\\')).toBe("refused");
+    const { username, pathname } = new URL(db.url);
+    await db.admin(`alter role ${username} in database ${pathname.slice(1)} set track_counts = off`);
+    const uncounted = await eraseAll(
+      testContext(db, { store: context.settings.store, erasure: { tables: [{ name: "chats" }] } }),
+      { ...ERASE, threadIds: ['a"\\'] },
+    );
+    expect(uncounted.threads).toMatchObject([{ problem: { message: expect.stringContaining("track_counts") } }]);
+    await db.admin(`alter role ${username} in database ${pathname.slice(1)} reset track_counts`);
     expect(await dumpRows(db)).toEqual(before);
     expect([await erase("fork"), await erase('a"\\'), await db.query("table chats")]).toEqual(["erased", "erased", []]);
   });
@@ -275,8 +299,20 @@ test("a confirmation covers only what its preview showed", async () => {
   await say("unseen", "hello", ALICE);
   await expect(eraseAll(context, { ...HER, preview })).rejects.toMatchObject({ exitCode: 4 });
   expect(await names(context)).toEqual(["seen", "unseen"]);
-  const second = await eraseAll(context, { ...HER, dryRun: true });
-  expect(await eraseAll(context, { ...HER, preview: second.preview })).toMatchObject({ outcome: "erased" });
+  await sweep(context);
+  for (const change of [
+    () => say("seen", "one more turn", ALICE),
+    () => restore(context, { threadIds: ["unseen"], toSchema: "audit" }),
+  ]) {
+    const { preview } = await eraseAll(context, { ...HER, dryRun: true });
+    await change();
+    await expect(eraseAll(context, { ...HER, preview })).rejects.toMatchObject({ exitCode: 4 });
+  }
+  const confirmed = { ...HER, preview: (await eraseAll(context, { ...HER, dryRun: true })).preview };
+  await sweep(context);
+  const receipt = await eraseAll(context, confirmed);
+  expect(receipt).toMatchObject({ outcome: "erased" });
+  expect(await eraseAll(context, confirmed)).toMatchObject({ id: receipt.id });
 });
 
 test("an erasure that waited does not take a conversation that another person has since had under the id", async () => {

@@ -141,7 +141,8 @@ export const ERASE_PENDING: Action = {
   confirm: CHECK,
   async run() {
     const foresee = async (): Promise<Receipt[]> => (await call("erasePending", { body: { dryRun: true } })).receipts;
-    const ready = (all: Receipt[]): string[] => all.flatMap((one) => (one.outcome === "would-erase" ? one.digest : []));
+    const ready = (all: Receipt[]): string[] =>
+      all.flatMap((one) => (one.outcome === "would-erase" ? one.digest || `${one.receiptId}` : []));
     const foreseen = await foresee();
     const shown = new Set(ready(foreseen));
     const body = <ThreadReceipts receipts={foreseen} />;

@@ -134,7 +134,9 @@ function ThreadReceipt({ receipt }: { receipt: Receipt }): JSX.Element {
       <div class="spread">
         <span>
           {copy && "Restored copy "}
-          <Name text={threadId ?? "The rest of an erased thread"} />
+          <Name
+            text={threadId ?? (digest ? "The rest of an erased thread" : "A person's items in the long-term store")}
+          />
           <InSchema schema={schema} />
         </span>
         <Badge tone={tone}>{name}</Badge>
@@ -142,7 +144,7 @@ function ThreadReceipt({ receipt }: { receipt: Receipt }): JSX.Element {
       <div class="muted fine">
         {amounts.length > 0 && <div>{capital(amounts.join("; "))}</div>}
         {problem && <Name text={plainly(problem.message)} />}
-        {!dryRun && outcome === "erased" && (
+        {!dryRun && outcome === "erased" && digest && (
           <div>
             In the journal as <code title={digest}>{digest.slice(0, 10)}…</code>
           </div>

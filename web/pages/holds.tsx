@@ -8,7 +8,7 @@ import { call } from "../api/client.js";
 import { useLoad, usePages } from "../api/use-load.js";
 import { capital, day } from "../format.js";
 import { go, href } from "../route.js";
-import { describeFilter } from "../selection.js";
+import { describeFilter, describeWhere } from "../selection.js";
 import { useSession } from "../session.js";
 import { given } from "../ui/filters.js";
 import { Loaded, Paged } from "../ui/loaded.js";
@@ -64,6 +64,16 @@ const UNFINISHED_COLUMNS: Column<Pending["unfinished"][number]>[] = [
   { title: "Storage locked until", cell: ({ lockedUntil }) => lockedUntil && day(lockedUntil) },
 ];
 
+const STORE_COLUMNS: Column<Pending["storeItems"][number]>[] = [
+  {
+    title: "Items in the long-term store",
+    kind: "main",
+    cell: ({ where }) => <Name text={capital(describeWhere(where))} />,
+  },
+  { title: "Case", cell: (request) => request.case && <Name text={request.case} /> },
+  { title: "Asked for", cell: ({ requestedAt, requestedBy }) => <By time={requestedAt} actor={requestedBy} /> },
+];
+
 export function HoldsTable({ holds }: { holds: Hold[] }): JSX.Element {
   return <SchemaTable label="Holds" columns={HOLD_COLUMNS} rows={holds} />;
 }
@@ -97,7 +107,7 @@ export function Holds({ query }: { query: URLSearchParams }): JSX.Element {
     call("holds", { query: { schema, case: ofCase, cursor, limit: 25 }, signal }),
   );
   const pending = useLoad("pending", (signal) => call("pendingErasures", { signal }));
-  const anyPending = pending.data !== undefined && pending.data.waiting.length + pending.data.unfinished.length > 0;
+  const anyPending = pending.data !== undefined && Object.values(pending.data).flat().length > 0;
   const noHolds = (
     <Empty icon="lock" title="No hold is in force">
       Place one here, or from the page of a person or a thread.
@@ -132,11 +142,14 @@ export function Holds({ query }: { query: URLSearchParams }): JSX.Element {
       </Card>
       <Card title="Pending erasures" aside={anyPending && <ActionButton action={ERASE_PENDING} look="small" />}>
         <Loaded load={pending} what="pending erasures">
-          {({ waiting, unfinished }) => (
+          {({ waiting, unfinished, storeItems }) => (
             <>
               {waiting.length > 0 && <SchemaTable label="Waiting erasures" columns={WAITING_COLUMNS} rows={waiting} />}
               {unfinished.length > 0 && (
                 <Table label="Unfinished erasures" columns={UNFINISHED_COLUMNS} rows={unfinished} />
+              )}
+              {storeItems.length > 0 && (
+                <Table label="Waiting in the long-term store" columns={STORE_COLUMNS} rows={storeItems} />
               )}
               {!anyPending && (
                 <Empty icon="check" title="No erasure is pending">

@@ -25,7 +25,7 @@ export function describeReceipt(receipt: Receipt): string[] {
     destroyed.objectVersions > 0 && `${counted(destroyed.objectVersions, "object version")} in the store`,
     destroyed.uploads > 0 && `${counted(destroyed.uploads, "upload")} under way`,
   ].filter(Boolean);
-  if (receipt.problem && gone.length + remains.objectVersions.length === 0) return [heading];
+  if (!digest || (receipt.problem && gone.length + remains.objectVersions.length === 0)) return [heading];
   const otherwise = dryRun ? "whatever is left of it" : "nothing more: its content was already gone";
   const left = [
     ...remains.objectVersions.map(({ key, lockedUntil, legalHold }) => {

@@ -1,19 +1,23 @@
 import { createHash } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import type { ThreadName } from "../../catalog/journal-names.js";
-import { isMentioned } from "../../catalog/removal.js";
+import { isMentioned, readCopies } from "../../catalog/removal.js";
 import { findLayout } from "../../checkpoints/layout.js";
 import { threadsWithRows } from "../../checkpoints/presence.js";
 import { countRowsIn } from "../../checkpoints/thread-table.js";
+import { chunksOf } from "../../chunks.js";
 import { databaseTime } from "../../db/clock.js";
 import { storable } from "../../db/sql.js";
 import { toProblem, UnavailableError } from "../../errors.js";
 import { isOwnedBy } from "../../policy/labels.js";
 import type { Context } from "../context.js";
+
+import { openSource } from "../reading/source.js";
 import { chooseThreads } from "../selection/choose.js";
 import { bySchema, nameKey } from "../selection/ids.js";
 import type { LabelCoverage, Selection } from "../selection/select.js";
 import { isNarrowed, openSelection, openSources, schemaEntries, selectThreads } from "../selection/select.js";
+import { describeThreads } from "../selection/summaries.js";
 import type { StorePlan } from "./long-term-store.js";
 import { countStoreItems, isEmpty, planStoreErasure } from "./long-term-store.js";
 import type { ErasureRecord } from "./records.js";
@@ -28,6 +32,7 @@ export interface ErasurePlan {
   isRetry: boolean;
 }
 
+const PAGE = 500;
 const NOT_BEGUN = toProblem(new UnavailableError("Its erasure was interrupted", { hint: "Ask for it again." }));
 
 /** Chooses what a request takes. It carries on the last one like it if that is unfinished, or if nothing is new since. */
@@ -40,10 +45,6 @@ export async function planErasure(context: Context, asked: Selection, salt: stri
   const { threads, participated, unlabelled } = await chooseOwned(context, selection, records.length > 0);
   const plan = await planStoreErasure(context, selection, namespaces);
   const items = await db.transaction((tx) => countStoreItems(tx, plan), { snapshot: true });
-  const preview = createHash("sha256")
-    .update(JSON.stringify([threads.map(nameKey).sort(), plan.stores, plan.namespaces]))
-    .digest("hex")
-    .slice(0, 16);
 
   const last = records.findLast((record) => isDeepStrictEqual(asJson(record.selection), asJson(selection)));
   const settled = last?.outcome === "erased" && items.items === 0 && !(await hasAnything(context, threads));
@@ -52,6 +53,8 @@ export async function planErasure(context: Context, asked: Selection, salt: stri
   const added = threads
     .filter((thread) => !known.has(nameKey(thread)))
     .map((thread) => ({ ...thread, outcome: "failed" as const, problem: NOT_BEGUN, copy: false }));
+  // A retry of a confirmed request repeats its code, though the threads have gone since.
+  const preview = earlier && added.length === 0 ? earlier.preview : await previewCode(context, threads, [plan, items]);
   const tables: ErasureRecord["tables"] = [];
   for (const source of await openSources(context, selection))
     tables.push([source.schema, await otherTables(context, source)]);
@@ -64,6 +67,24 @@ export async function planErasure(context: Context, asked: Selection, salt: stri
     ...{ preview, outcome: "failed", threads: [...(earlier?.threads ?? []), ...added] },
   };
   return { record, threads, plan, isRetry: earlier !== undefined };
+}
+
+/** Changes with a new thread, turn, restored copy or store item. A sweep or a restore in between does not change it. */
+async function previewCode(context: Context, threads: ThreadName[], storeItems: unknown): Promise<string> {
+  const lines = threads.map(nameKey);
+  for (const [schema, threadIds] of bySchema(threads)) {
+    const source = await openSource(context, schema);
+    for (const some of chunksOf(storable(threadIds), PAGE)) {
+      for (const { summary } of await describeThreads(context, source, some)) {
+        const copies = await readCopies(context.db, schema, summary.threadId);
+        lines.push(...[summary.lastActivity, ...copies].map((part) => JSON.stringify([nameKey(summary), part])));
+      }
+    }
+  }
+  return createHash("sha256")
+    .update(JSON.stringify([lines.sort(), storeItems]))
+    .digest("hex")
+    .slice(0, 16);
 }
 
 function asJson(selection: Selection): unknown {

@@ -128,4 +128,12 @@ export const pendingErasures = z.object({
     }),
   ),
   unfinished: z.array(z.object({ digest: z.string(), erasedAt: time, lockedUntil: time.nullable() })),
+  storeItems: z.array(
+    z.object({
+      where: z.record(z.string(), z.string()),
+      requestedBy: z.string(),
+      case: z.string().nullable(),
+      requestedAt: time,
+    }),
+  ),
 });
