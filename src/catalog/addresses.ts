@@ -91,9 +91,9 @@ export async function recordServer(sql: Sql, route: Route, { startedAt }: Server
   );
 }
 
-/** Every pod has a machine name of its own. */
-export async function dropUnusedLocalAddresses(sql: Sql): Promise<void> {
-  await sql.query("delete from coldthread.addresses where machine <> '' and used_at < now() - interval '90 days'");
+/** An address that has been given up may be a clone's one day, and every pod has a machine name of its own. */
+export async function dropUnusedAddresses(sql: Sql): Promise<void> {
+  await sql.query("delete from coldthread.addresses where used_at < now() - interval '90 days'");
 }
 
 export async function dropAddresses(sql: Sql): Promise<void> {

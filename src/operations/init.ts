@@ -1,5 +1,5 @@
 import { randomBytes } from "node:crypto";
-import { dropAddresses, dropUnusedLocalAddresses, readServer, recordServer } from "../catalog/addresses.js";
+import { dropAddresses, dropUnusedAddresses, readServer, recordServer } from "../catalog/addresses.js";
 import { readBinding, usesStore, writeBinding } from "../catalog/binding.js";
 import { dropClaims, hasClaims } from "../catalog/claims.js";
 import { forgetCopies } from "../catalog/journal-copies.js";
@@ -59,7 +59,7 @@ async function setUp(
   if (!marker) await markStore(context, store, mayChangeStore);
   await requireOwnership(context, store, { sweeps });
   await stakeClaim(context, store);
-  if (sweeps) await dropUnusedLocalAddresses(db);
+  if (sweeps) await dropUnusedAddresses(db);
   await admitSavers(context);
   const { id } = await storeIdentity(context);
   return { catalogVersion: CATALOG_VERSION, migrationsApplied, store: store.url, storeId: id };

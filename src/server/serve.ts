@@ -14,7 +14,7 @@ import { Database } from "../db/database.js";
 import { toProblem, UsageError } from "../errors.js";
 import { Monitor } from "../monitoring/monitor.js";
 import type { Context } from "../operations/context.js";
-import { admitSavers, init, requireCatalog } from "../operations/init.js";
+import { admitSavers, claimStore, requireCatalog } from "../operations/init.js";
 import { MINUTE, SECOND } from "../settings/duration.js";
 import { sleep } from "../sleep.js";
 import { readMarker } from "../store/marker.js";
@@ -191,7 +191,7 @@ async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
       return false;
     }
   }
-  await init(context);
+  await claimStore(context);
   return true;
 }
 
