@@ -106,7 +106,7 @@ test("under a filter hold an unlabelled thread does not expire, and its erasure 
 
 test("a thread that comes to match a hold is held at once, and behind the guard no DELETE takes its rows", async () => {
   const { db, context, app } = await site();
-  const { say, saver } = await app();
+  const { say, answer, saver } = await app();
   await db.query(`grant trigger on all tables in schema public to ${new URL(db.url).username}`);
   await setGuard(context, "on");
   for (const id of ["named", "joined", "free"]) await say(id, "hello", BOB);
@@ -115,10 +115,12 @@ test("a thread that comes to match a hold is held at once, and behind the guard 
   await hold(context, { where: ALICE });
   await say("joined", "me too", ALICE);
   await say("unlabelled", "hello");
+  await say("answered", "a refund, please");
+  await answer("answered", "yes", BOB);
   expect(await thread(context, "joined")).toMatchObject({ held: true });
 
   const before = await dumpRows(db);
-  for (const id of ["named", "joined", "hers", "unlabelled"]) {
+  for (const id of ["named", "joined", "hers", "unlabelled", "answered"]) {
     await expect(saver.deleteThread(id)).rejects.toMatchObject({
       code: "CT004",
       message: expect.not.stringMatching(/hold|LIT/),
@@ -127,8 +129,8 @@ test("a thread that comes to match a hold is held at once, and behind the guard 
   await expect(db.query("delete from checkpoint_writes")).rejects.toMatchObject({ code: "CT004" });
   expect(await dumpRows(db)).toEqual(before);
   await saver.deleteThread("free");
-  expect(await names(context)).toEqual(["hers", "joined", "named", "unlabelled"]);
-  expect(await sweep(context)).toMatchObject({ archived: 1, failed: 0 });
+  expect(await names(context)).toEqual(["answered", "hers", "joined", "named", "unlabelled"]);
+  expect(await sweep(context)).toMatchObject({ archived: 2, failed: 0 });
 });
 
 test("one sweep takes in what each of several filters has come to match", async () => {

@@ -209,3 +209,18 @@ test("the savers' function is not public, and answers no transaction that may mi
   const { rows } = await client.query("select coldthread.saver_call('public', 't', '{}') as answer");
   expect(rows).toEqual([{ answer: { next: "isolation" } }]);
 });
+
+test("the guard refuses a fork from a checkpoint that only the archive has, and the wrapper restores for it", async () => {
+  const { db, context, app } = await site();
+  const { bare, graph } = await app();
+  await db.query(`grant trigger on all tables in schema public to ${new URL(db.url).username}`);
+  await setGuard(context, "on");
+  await bare.say("t", "one");
+  const { config: earlier } = await bare.graph.getState(bare.config("t"));
+  await bare.say("t", "two");
+  await sweep(context);
+  await expect(bare.graph.invoke({ messages: ["fork"] }, earlier)).rejects.toMatchObject({ code: "CT001" });
+  await bare.say("t", "three");
+  expect(await bare.transcript("t")).toHaveLength(6);
+  expect((await graph.invoke({ messages: ["fork"] }, earlier)).messages).toHaveLength(4);
+});

@@ -104,6 +104,23 @@ begin
     || coalesce((select labels from coldthread.live_threads where schema_name = in_schema and thread_id = id), '[]');
 end $$;
 
+-- Whether a call on a trimmed thread reaches further back than its rows do.
+create function coldthread.needs_history(in_schema text, id text, namespace text, needs text, own text, whole boolean)
+  returns boolean language plpgsql volatile set search_path = pg_catalog, pg_temp as $$
+declare
+  shape record := coldthread.checkpoint_table(in_schema);
+  oldest text;
+begin
+  if shape.linked is not true or needs is null and whole is not true then return false; end if;
+  execute format('select (select checkpoint_id::text from %1$I.checkpoints c where thread_id = $1::%2$s and checkpoint_ns = $2
+      order by c.checkpoint_id limit 1)', in_schema, shape.id_type)
+    into oldest using id, namespace;
+  -- The oldest checkpoint lost its parent to the trim itself, which kept all that it needs.
+  if (oldest is not null and (whole or needs collate "C" < oldest and own is distinct from oldest)) is not true then return false; end if;
+  -- Without the archive's head these rows are a new chat, or what the application has pruned itself.
+  return coldthread.has_archived_head(in_schema, id);
+end $$;
+
 -- All that a wrapper asks of coldthread for a live or a new thread. docs/returning-users.md has the two JSON objects.
 create function coldthread.saver_call(in_schema text, given_id text, call jsonb) returns jsonb
   language plpgsql volatile security definer set search_path = pg_catalog, pg_temp set row_security = off as $$
@@ -119,7 +136,6 @@ declare
   bound boolean;
   keys text[];
   next text := 'ok';
-  oldest text;
   noticed boolean;
   noted jsonb;
   kept jsonb;
@@ -143,14 +159,9 @@ begin
     if status in ('archived', 'forgotten') then
       if not coldthread.started_anew(in_schema, id) then next := status; end if;
       if noticed and coldthread.has_archived_head(in_schema, id) then next := 'ok'; end if;
-    elsif status = 'trimmed' and shape.linked and (needs is not null or call->'history' = 'true') then
-      execute format('select (select checkpoint_id::text from %1$I.checkpoints c where thread_id = $1::%2$s and checkpoint_ns = $2
-          order by c.checkpoint_id limit 1)', in_schema, shape.id_type)
-        into oldest using id, coalesce(call->>'namespace', '');
-      -- The oldest checkpoint lost its parent to the trim itself, which kept all that it needs.
-      if oldest is not null and (call->'history' = 'true' or needs collate "C" < oldest and own is distinct from oldest) then
-        -- Without the archive's head these rows are a new chat, or what the application has pruned itself.
-        if coldthread.has_archived_head(in_schema, id) then next := 'trimmed'; end if;
+    elsif status = 'trimmed' then
+      if coldthread.needs_history(in_schema, id, coalesce(call->>'namespace', ''), needs, own, call->'history' = 'true') then
+        next := 'trimmed';
       end if;
     elsif status is null and needs is not null and (origin is not null or own is not null)
         and coldthread.continues_erased(in_schema, id, needs)
@@ -194,14 +205,15 @@ begin
 end $$;
 revoke execute on function coldthread.saver_call from public;
 
--- Whether a hold covers the thread, or may: it has no value for a key of a filter, and nothing else rules the filter out.
+-- Whether a hold covers the thread, or may: it has no owner for a key of a filter, and nothing else rules the filter out.
 create function coldthread.may_be_held(in_schema text, thread text) returns boolean
   language plpgsql volatile set search_path = pg_catalog, pg_temp as $$
 declare
   shape record;
   wanted jsonb;
   condition record;
-  known text[];
+  has_value boolean;
+  has_owner boolean;
   has_checkpoints boolean;
   possible boolean;
 begin
@@ -214,15 +226,20 @@ begin
     shape := coldthread.checkpoint_table(in_schema);
     possible := true;
     for condition in select key, btrim(value) as value from jsonb_each_text(wanted) loop
-      execute format('select array(select btrim(value) from (
-          select metadata::jsonb->>$3 as value from %I.checkpoints where thread_id = $2::%s
-          union select label->>''value'' from coldthread.live_threads, jsonb_array_elements(labels) label
+      execute format('select coalesce(bool_or(btrim(value) = $4), false), coalesce(bool_or(owns), false),
+          exists (select from %1$I.checkpoints where thread_id = $2::%2$s)
+        from (
+          select metadata::jsonb->>$3 as value, metadata::jsonb->>''source'' = ''input'' and metadata::jsonb->''parents'' = ''{}'' as owns
+            from %1$I.checkpoints where thread_id = $2::%2$s
+          union select label->>''value'', label->>''origin'' in (''input'', ''listed'')
+            from coldthread.live_threads, jsonb_array_elements(labels) label
             where schema_name = $1 and thread_id = $2 and label->>''key'' = $3
-          union select jsonb_array_elements_text(labels->$3) from coldthread.archives where schema_name = $1 and thread_id = $2
-        ) labels where btrim(value) <> ''''), exists (select from %1$I.checkpoints where thread_id = $2::%2$s)', in_schema, shape.id_type)
-        into known, has_checkpoints using in_schema, thread, condition.key;
+          union select jsonb_array_elements_text(labels->$3), owners->>$3 is not null
+            from coldthread.archives where schema_name = $1 and thread_id = $2
+        ) labels where btrim(value) <> ''''', in_schema, shape.id_type)
+        into has_value, has_owner, has_checkpoints using in_schema, thread, condition.key, condition.value;
       -- A thread's blobs and writes may be deleted after its checkpoints, which had its labels.
-      possible := possible and (known = '{}' and has_checkpoints or condition.value = any(known));
+      possible := possible and (has_value or has_checkpoints and not has_owner);
     end loop;
     if possible then return true; end if;
   end loop;
@@ -239,6 +256,7 @@ declare
   in_schema text := tg_argv[0];
   id text;
   named text;
+  status text;
   checked text;
 begin
   if current_setting('coldthread.restoring', true) = 'on' then return coalesce(new, old); end if;
@@ -278,9 +296,16 @@ begin
     raise exception using errcode = 'CT003', message = format(
       'coldthread: thread %s in schema %s was erased while this run was in flight.', to_json(id), to_json(in_schema));
   end if;
-  perform from coldthread.threads where schema_name = in_schema and thread_id = id and status = 'archived';
-  if not found then return new; end if;
-  if coldthread.started_anew(in_schema, id) then return new; end if;
+  select t.status into status from coldthread.threads t where schema_name = in_schema and thread_id = id;
+  if status = 'archived' then
+    if coldthread.started_anew(in_schema, id) then return new; end if;
+  elsif status = 'trimmed' and tg_argv[1] = 'parent_checkpoint_id' then
+    -- A fork from a checkpoint that is only in the archive has run on an empty state, and would become the newest.
+    if not coldthread.needs_history(in_schema, id, concat(new.checkpoint_ns), nullif(named, ''), concat(new.checkpoint_id), false) then
+      return new;
+    end if;
+  else return new;
+  end if;
   -- The advice is in the message because many drivers drop the hint.
   raise exception using errcode = 'CT001', message = format(
     'coldthread: thread %s in schema %s is archived. Run \`coldthread restore ID\` with this id, then start the turn again.',
