@@ -25,9 +25,15 @@ interface Turn {
 }
 
 const { values, positionals } = parseArgs({ options: { fsync: { type: "boolean" } }, allowPositionals: true });
-const pairs = Number(positionals[0] ?? 100);
-/** Short plain threads have the quickest turns, beside which the wrapper weighs most. */
-const THREADS = { plain: { turnsBefore: 0, turnsTimed: 5 }, DeltaChannel: { turnsBefore: 100, turnsTimed: pairs } };
+const pairs = Number(positionals[0] ?? 60);
+/** A short thread has the quickest turns, beside which the wrapper weighs most. */
+const CASES = [
+  { channel: "plain", long: false },
+  { channel: "plain", long: true },
+  { channel: "DeltaChannel", long: true },
+] as const;
+const SHORT = 5;
+const LONG = 100;
 const WARM_UP = 20;
 
 /** A question, a tool call, its result and an answer, as in wrapper.py. */
@@ -49,18 +55,18 @@ function oneToolAgent(checkpointer: BaseCheckpointSaver, channel: Turn["channel"
 }
 
 /** Bare and wrapped turns alternate, each on threads of their own, so that a change in load falls on both. */
-async function compare(channel: Turn["channel"], milliseconds: (turn: Turn) => Promise<number>) {
-  const { turnsBefore, turnsTimed } = THREADS[channel];
-  const [name, untimed] = [randomUUID(), turnsBefore || WARM_UP];
+async function compare({ channel, long }: (typeof CASES)[number], milliseconds: (turn: Turn) => Promise<number>) {
+  const [name, untimed] = [randomUUID(), long ? LONG : WARM_UP];
   const samples: [bare: number, wrapped: number][] = [];
   for (let pair = -untimed; pair < pairs; pair++) {
-    const number = turnsBefore > 0 ? 0 : Math.floor(pair / turnsTimed);
+    const number = long ? 0 : Math.floor(pair / SHORT);
     const sample: [number, number] = [0, 0];
     for (const side of pair % 2 ? [0, 1] : [1, 0])
       sample[side] = await milliseconds({ channel, wrapped: side === 1, thread: `${name} ${side} ${number}` });
     if (pair >= 0) samples.push(sample);
   }
   return {
+    thread: `${channel}, ${long ? `after turn ${LONG}` : `turns 1 to ${SHORT}`}`,
     "bare, ms": median(samples.map(([bare]) => bare)).toFixed(1),
     "wrapped, ms": median(samples.map(([, wrapped]) => wrapped)).toFixed(1),
     "median ratio": times(median(samples.map(([bare, wrapped]) => wrapped / bare))),
@@ -97,8 +103,7 @@ await withCleanup(async () => {
 
   const rows = [];
   for (const [runtime, milliseconds] of Object.entries(runtimes)) {
-    for (const channel of ["plain", "DeltaChannel"] as const)
-      rows.push({ runtime, messages: channel, ...(await compare(channel, milliseconds)) });
+    for (const each of CASES) rows.push({ runtime, ...(await compare(each, milliseconds)) });
   }
   const [{ server_version, fsync }] = await db.query(
     "select current_setting('server_version') as server_version, current_setting('fsync') as fsync",

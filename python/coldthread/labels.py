@@ -14,12 +14,13 @@ def labels_of_run(config: RunnableConfig, keys: Iterable[str]) -> list[tuple[str
     """The run's values for these keys, as text. Nothing else of a run, such as a credential, leaves the process."""
     configurable = config.get("configurable") or {}
     sources = (configurable, config.get("metadata"), getattr(configurable.get(_RUNTIME), "context", None))
-    found = ((key, _text_of(_field_of(source, key))) for key in keys for source in sources)
-    return [*dict.fromkeys((key, text) for key, text in found if text)]
-
-
-def _field_of(source: object, key: str) -> object:
-    return source.get(key) if isinstance(source, Mapping) else getattr(source, key, None)
+    labels: list[tuple[str, str]] = []
+    for key in keys:
+        for source in sources:
+            value = source.get(key) if isinstance(source, Mapping) else getattr(source, key, None)
+            if value is not None and (text := _text_of(value)) and (key, text) not in labels:
+                labels.append((key, text))
+    return labels
 
 
 def _text_of(value: object) -> str | None:

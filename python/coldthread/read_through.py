@@ -6,19 +6,20 @@ first and checked afterwards, as in src/langgraph/read-through.ts.
 
 import json
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from typing import Any, Final, Generic, Literal, TypeVar
 
 from langchain_core.runnables import RunnableConfig
-from psycopg.errors import PipelineAborted
+from psycopg.errors import Error, PipelineAborted
 
 from coldthread.errors import ColdthreadError, NotSetUpError
 from coldthread.labels import labels_of_run
 from coldthread.serve import Action, Serve
-from coldthread.session import SCHEMA, TABLES, Answer, Call, Session
+from coldthread.session import NOT_SET_UP, SCHEMA, TABLES, Answer, Call, Session, Write
 
 T = TypeVar("T")
 
@@ -83,20 +84,23 @@ class ReadThrough:
             before = (answer.schema, epoch)
         raise _keeps_moving(thread_id)
 
-    async def write(
-        self, thread_id: str, call: Call, config: RunnableConfig, write: Callable[[Session], Awaitable[T]]
-    ) -> T:
+    async def write(self, thread_id: str, call: Call, config: RunnableConfig, write: Write) -> Any:
         """A write that lands on an archived thread has the archive put back under it."""
-        if self.session.is_shallow or await self.session.joins_transaction():
+        session = self.session
+        if session.is_shallow or await session.joins_transaction():
             return await self._write_under_lock(thread_id, call, config, write)
-        for _ in range(_ROUNDS):
-            try:
-                written = [await write(self.session)]
-            except Exception as error:
-                if not _is_refusal_by_guard(error):
-                    raise
-                written = []
-            await self._settle(thread_id, call, config, lambda sent: self.session.call(thread_id, sent))
+        for attempt in range(_ROUNDS):
+            keys, written, answer = self._keys, [], None
+            if attempt == 0 and session.can_combine(write):
+                # After any of these failures nothing is written, and two separate steps show which one failed.
+                with _suppressing(*_REFUSED_BY_GUARD, *NOT_SET_UP):
+                    value, answer = await session.write_and_call(write, thread_id, _labelled(call, config, keys))
+                    written = [value]
+            else:
+                with _suppressing(*_REFUSED_BY_GUARD):
+                    written = [await session.invoke(write.method, *write.args)]
+            if not _lets_write_stand(answer, keys):
+                await self._settle(thread_id, call, lambda keys: session.call(thread_id, _labelled(call, config, keys)))
             if written:
                 return written[0]
         raise _keeps_moving(thread_id)
@@ -119,32 +123,28 @@ class ReadThrough:
             raise ColdthreadError(message, "usage")
         return await self._post(action, thread.thread_id, fields)
 
-    async def _write_under_lock(
-        self, thread_id: str, call: Call, config: RunnableConfig, write: Callable[[Session], Awaitable[T]]
-    ) -> T:
+    async def _write_under_lock(self, thread_id: str, call: Call, config: RunnableConfig, write: Write) -> Any:
         """Checks first, in a transaction that then keeps the thread's lock.
 
         `serve` cannot see what the application has not committed, and no archive fits under a shallow saver's row.
         """
-        written: list[T] = []
+        written = []
 
-        async def check_and_write(sent: Call) -> Answer | None:
+        async def check_and_write(keys: list[str]) -> Answer | None:
             async with self.session.transaction() as transaction:
-                answer = await transaction.call(thread_id, sent)
-                if answer and _lets_write_stand(answer, sent, config):
-                    written.append(await write(transaction))
+                answer = await transaction.call(thread_id, _labelled(call, config, keys))
+                if _lets_write_stand(answer, keys):
+                    written.append(await transaction.invoke(write.method, *write.args))
             return answer
 
-        await self._settle(thread_id, call, config, check_and_write)
+        await self._settle(thread_id, call, check_and_write)
         return written[0]
 
-    async def _settle(
-        self, thread_id: str, call: Call, config: RunnableConfig, send: Callable[[Call], Awaitable[Answer | None]]
-    ) -> None:
+    async def _settle(self, thread_id: str, call: Call, send: Callable[[list[str]], Awaitable[Answer | None]]) -> None:
         for _ in range(_ROUNDS):
-            sent: Call = {**call, "labels": labels_of_run(config, self._keys)}
-            answer = await self._ask(thread_id, partial(send, sent))
-            if _lets_write_stand(answer, sent, config):
+            keys = self._keys
+            answer = await self._ask(thread_id, partial(send, keys))
+            if _lets_write_stand(answer, keys):
                 return
             if answer.next == "erased":
                 await self._delete_late_writes(thread_id)
@@ -211,16 +211,26 @@ class ReadThrough:
         return await self._serve.post(action, body, blocking=not self.session.is_async)
 
 
-def _lets_write_stand(answer: Answer, sent: Call, config: RunnableConfig) -> bool:
-    """Not if the answer names a key that the wrapper did not know to send."""
-    return answer.next in ("ok", "forgotten") and labels_of_run(config, answer.keys) == sent["labels"]
+def _labelled(call: Call, config: RunnableConfig, keys: list[str]) -> Call:
+    return {**call, "labels": labels_of_run(config, keys)}
 
 
-def _is_refusal_by_guard(error: BaseException | None) -> bool:
-    """A pipeline raises the abort of its later statements on top of the refusal."""
-    while error and getattr(error, "sqlstate", None) not in _REFUSED_BY_GUARD:
-        error = error.__context__ if isinstance(error, PipelineAborted) else None
-    return error is not None
+def _lets_write_stand(answer: Answer | None, keys: list[str]) -> bool:
+    """Not if the answer names other label keys than those that the wrapper knew to send."""
+    return answer is not None and answer.next in ("ok", "forgotten") and answer.keys == keys
+
+
+@contextmanager
+def _suppressing(*sqlstates: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        cause: BaseException = error
+        # A pipeline raises the abort of its later statements on top of the failure.
+        while isinstance(cause, PipelineAborted) and cause.__context__:
+            cause = cause.__context__
+        if getattr(cause, "sqlstate", None) not in sqlstates:
+            raise
 
 
 def _keeps_moving(thread_id: str) -> ColdthreadError:

@@ -24,7 +24,7 @@ from coldthread import rewrites
 from coldthread.errors import ColdthreadError
 from coldthread.read_through import HIDDEN, Hidden, Reading, ReadThrough
 from coldthread.serve import Serve
-from coldthread.session import Call, Session
+from coldthread.session import Call, Session, Write
 
 if TYPE_CHECKING:
     import builtins
@@ -278,10 +278,8 @@ class RehydratingSaver(BaseCheckpointSaver[str]):
             self._empty_at.pop(thread_id, None)
         call: Call = {"namespace": namespace, "needs": parent, "own": checkpoint["id"]}
         call["write"] = "input" if metadata.get("source") == "input" and not namespace else "other"
-        written: RunnableConfig = await self._through.write(
-            thread_id, call, config, lambda on: on.invoke("put", config, checkpoint, metadata, new_versions)
-        )
-        return written
+        write = Write("put", (config, checkpoint, metadata, new_versions))
+        return cast(RunnableConfig, await self._through.write(thread_id, call, config, write))
 
     async def _put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
@@ -289,9 +287,7 @@ class RehydratingSaver(BaseCheckpointSaver[str]):
         thread_id, namespace, checkpoint_id = _place_of(config)
         call: Call = {"namespace": namespace, "needs": checkpoint_id}
         call["write"] = "answer" if any(channel == "__resume__" for channel, _ in writes) else "other"
-        await self._through.write(
-            thread_id, call, config, lambda on: on.invoke("put_writes", config, writes, task_id, task_path)
-        )
+        await self._through.write(thread_id, call, config, Write("put_writes", (config, writes, task_id, task_path)))
 
     def _was_just_empty(self, thread_id: str) -> bool:
         since = self._empty_at.pop(thread_id, None)

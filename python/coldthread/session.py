@@ -10,12 +10,14 @@ import json
 import threading
 import time
 from collections.abc import AsyncIterator, Coroutine, Mapping
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from psycopg import AsyncConnection, Connection, Error
 from psycopg.pq import TransactionStatus
 from psycopg_pool import AsyncConnectionPool
@@ -34,7 +36,7 @@ _CALL = (
     f"select schema, coldthread.saver_call(schema, %(id)s, %(call)s::jsonb) as answer from (select {SCHEMA}) s(schema)"
 )
 #: No such schema or function, or no right to it.
-_NOT_SET_UP = ("3F000", "42883", "42501")
+NOT_SET_UP = ("3F000", "42883", "42501")
 
 
 class Call(TypedDict, total=False):
@@ -59,6 +61,13 @@ class Answer:
     epoch: int
     bound: bool
     keys: list[str]
+
+
+class Write(NamedTuple):
+    """A call of the saver's `put` or `put_writes`."""
+
+    method: str
+    args: tuple[Any, ...]
 
 
 class Session:
@@ -95,7 +104,7 @@ class Session:
 
     async def invoke(self, method: str, *args: Any, **options: Any) -> Any:
         """Calls the saver's method, or its async twin."""
-        return await self._result(getattr(self.saver, f"a{method}" if self.is_async else method)(*args, **options))
+        return await self._result(getattr(self.saver, self._name_of(method))(*args, **options))
 
     async def history(self, config: RunnableConfig | None, **options: Any) -> list[CheckpointTuple]:
         if self.is_async:
@@ -112,21 +121,34 @@ class Session:
                     self._sets_isolation = True
                     [row] = await self._fetch(cursor, joined, _CALL, values)
             except Error as error:
-                if error.sqlstate in _NOT_SET_UP:
+                if error.sqlstate in NOT_SET_UP:
                     raise NotSetUpError(str(error.diag.message_primary)) from error
                 raise
-        answer = row["answer"]
-        if answer["next"] == "isolation":
+        if row["answer"]["next"] == "isolation":
             raise ColdthreadError(
                 "A REPEATABLE READ or SERIALIZABLE transaction cannot see whether a thread is archived. "
                 "Call the saver at READ COMMITTED, or give it a connection with autocommit=True.",
                 "usage",
             )
-        if answer["next"] == "busy":
-            return None
-        return Answer(
-            answer["next"], row["schema"], answer["threadId"], answer["epoch"], answer["bound"], answer["keys"]
-        )
+        return _answer_in(row)
+
+    def can_combine(self, write: Write) -> bool:
+        """Only LangGraph's own methods: an application's may count on its write being committed when that returns."""
+        own = AsyncPostgresSaver if self.is_async else PostgresSaver
+        name = self._name_of(write.method)
+        is_own = getattr(getattr(self.saver, name), "__func__", None) is getattr(own, name)
+        return is_own and self.saver.supports_pipeline and not self._sets_isolation
+
+    async def write_and_call(self, write: Write, thread_id: str, call: Call) -> tuple[Any, Answer | None]:
+        """The write and then `saver_call`, in one round trip and one transaction. None: the call must be made again."""
+        async with self._cursor() as (cursor, _):
+            saver = copy.copy(self.saver)
+            saver._cursor = lambda **_: nullcontext(cursor)
+            async with self._enter(cursor.connection.pipeline()):
+                value = await self._result(getattr(saver, self._name_of(write.method))(*write.args))
+                await self._result(cursor.execute(_CALL, {"id": thread_id, "call": json.dumps(call)}))
+            [row] = await self._result(cursor.fetchall())
+        return value, _answer_in(row)
 
     async def query(self, statement: str, values: Mapping[str, object] | None = None) -> list[Row]:
         async with self._cursor() as (cursor, joined):
@@ -187,17 +209,32 @@ class Session:
             await self._result(cursor.execute(statement, values))
         return cast(list[Row], await self._result(cursor.fetchall()))
 
-    @asynccontextmanager
-    async def _enter(self, manager: Any) -> AsyncIterator[Any]:
-        if self.is_async:
-            async with manager as value:
-                yield value
-        else:
-            with manager as value:
-                yield value
+    def _name_of(self, method: str) -> str:
+        return f"a{method}" if self.is_async else method
+
+    def _enter(self, manager: Any) -> AbstractAsyncContextManager[Any]:
+        return manager if self.is_async else _AsAsync(manager)
 
     async def _result(self, value: Any) -> Any:
         return await value if self.is_async else value
+
+
+@dataclass
+class _AsAsync(AbstractAsyncContextManager[T]):
+    manager: AbstractContextManager[T]
+
+    async def __aenter__(self) -> T:
+        return self.manager.__enter__()
+
+    async def __aexit__(self, *failure: Any) -> bool | None:
+        return self.manager.__exit__(*failure)
+
+
+def _answer_in(row: Row) -> Answer | None:
+    answer = row["answer"]
+    if answer["next"] in ("busy", "isolation"):
+        return None
+    return Answer(answer["next"], row["schema"], answer["threadId"], answer["epoch"], answer["bound"], answer["keys"])
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

@@ -31,6 +31,7 @@ class Site:
         self.url, self.admin_url = facts["ownerUrl"], facts["adminUrl"]
         with PostgresSaver.from_conn_string(self.url) as saver:
             saver.setup()
+        self.do("init")
 
     def do(self, name, *args):
         """Calls that function of the library, on this site's context."""
@@ -140,18 +141,8 @@ async def result_of(value):
 
 
 def around(saver, method, *, before=lambda: None, after=lambda: None):
-    """Runs the hooks around each such call of a bare saver."""
-    if hasattr(saver, "loop"):
-        async_call = getattr(saver, f"a{method}")
-
-        async def hooked_async(*args, **options):
-            await asyncio.to_thread(before)
-            value = await async_call(*args, **options)
-            await asyncio.to_thread(after)
-            return value
-
-        return setattr(saver, f"a{method}", hooked_async)
-    call = getattr(saver, method)
+    """Runs the hooks around each such call of a saver, bare or wrapped."""
+    call, async_call = getattr(saver, method), getattr(saver, f"a{method}")
 
     def hooked(*args, **options):
         before()
@@ -159,7 +150,14 @@ def around(saver, method, *, before=lambda: None, after=lambda: None):
         after()
         return value
 
-    return setattr(saver, method, hooked)
+    async def hooked_async(*args, **options):
+        await asyncio.to_thread(before)
+        value = await async_call(*args, **options)
+        await asyncio.to_thread(after)
+        return value
+
+    setattr(saver, method, hooked)
+    setattr(saver, f"a{method}", hooked_async)
 
 
 class Once:

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psycopg
 import pytest
+from langgraph.checkpoint.postgres import PostgresSaver
 
 from agents import NONE
 from coldthread import ColdthreadError
@@ -41,10 +42,11 @@ async def test_a_call_on_a_new_or_live_thread_costs_one_statement_and_no_request
     statements, calls, requests = [], [], []
     cursor = counting(psycopg.AsyncCursor if "async" in kind else psycopg.Cursor, statements)
     async with site.saver(kind, cursor_factory=cursor) as saver:
-        for method in ("get_tuple", "put", "put_writes"):
-            around(saver, method, after=lambda: calls.append(1))
         with stand_in(requests.append) as url:
-            chat = Chat(site.wrap(saver, url=url), thread)
+            wrapped = site.wrap(saver, url=url)
+            for method in ("get_tuple", "put", "put_writes"):
+                around(wrapped, method, after=lambda: calls.append(1))
+            chat = Chat(wrapped, thread)
             await chat.say("one", context={"user_id": "alice"})
             await chat.say("two", context={"user_id": "alice"})
     own = [each for each in statements if "checkpoint_ns" not in each]
@@ -153,16 +155,34 @@ async def test_a_role_that_may_not_call_the_function_is_granted_it_or_told_and_l
         site.sql(deny)
         async with site.chat(kind, kind) as chat:
             assert await chat.say("one") == ["one", NONE]
+            await chat.say("two", meanwhile=lambda: site.sql(deny))
+            assert (await chat.state(), len(await chat.history())) == (TWO_TURNS, 8)
 
 
-async def test_while_the_catalog_is_being_rebuilt_no_thread_passes_for_new(open_site):
-    site = open_site()
-    async with site.chat("sync connection", "live") as chat:
+async def test_a_subclass_finds_its_write_committed_when_it_returns(site, thread):
+    seen = []
+
+    class Notifying(PostgresSaver):
+        def put(self, config, checkpoint, *rest):
+            written = super().put(config, checkpoint, *rest)
+            seen.append(checkpoint["id"] in site.checkpoints(thread))
+            return written
+
+    async with site.chat("sync connection", thread, saver_class=Notifying) as chat:
         await chat.say("one")
+    assert set(seen) == {True}
+
+
+async def test_an_archive_that_a_rebuild_has_not_reached_does_not_pass_for_a_new_thread(open_site):
+    site = open_site()
+    async with site.chat("sync connection", "archived") as chat:
+        await chat.say("one")
+        site.take("archived")
+        site.sql("truncate coldthread.archives, coldthread.threads cascade")
         site.sql("update coldthread.control set rebuilding = true")
-        assert await chat.say("two") == TWO_TURNS["messages"]
         with pytest.raises(ColdthreadError, match="rebuil"):
-            await Chat(chat.checkpointer, "unknown").say("one")
+            await chat.say("two")
+        assert await Chat(chat.checkpointer, "new").say("one") == ["one", NONE]
 
 
 async def test_serve_refuses_a_saver_on_another_database(site, guarded_site, thread):

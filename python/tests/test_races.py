@@ -1,5 +1,6 @@
 """Archives and trims land around the saver's calls. For a longer run, set RACE_ROUNDS and RACE_SEED."""
 
+import copy
 import os
 import random
 import threading
@@ -27,23 +28,25 @@ async def converse(chat, durability):
 @every_kind
 @pytest.mark.parametrize("guard", ["off", "on"])
 async def test_no_conversation_notices_what_lands_around_its_calls(site, guarded_site, kind, guard, thread):
+    """A write of LangGraph's own goes with its check in one transaction. One with hooks around it is checked after."""
     site = guarded_site if guard == "on" else site
     dice = random.Random(f"{SEED} {kind} {guard}")
     taken = []
 
     def interfere():
-        if mode := dice.choice(["archive", "archive", "trim", *[None] * 37]):
+        if mode := dice.choice(["archive", "archive", "trim", *[None] * 57]):
             taken.append(site.do("take", [current], mode))
 
     async with site.saver(kind) as saver:
+        wrappers = [site.wrap(copy.copy(saver)), site.wrap(saver)]
         for method in ("get_tuple", "put", "put_writes"):
-            around(saver, method, before=interfere, after=interfere)
-        wrapped = site.wrap(saver)
-        for number, durability in enumerate(DURABILITIES * ROUNDS):
+            for target in (wrappers[0].saver, wrappers[1]):
+                around(target, method, before=interfere, after=interfere)
+        for number, durability in enumerate(DURABILITIES * 2 * ROUNDS):
             current = f"{thread} {number}"
-            await converse(Chat(wrapped, current), durability)
-            history = await Chat(wrapped, current).history()
-            assert len(history) == (3 if durability == "exit" else 8)
+            chat = Chat(wrappers[number % 2], current)
+            await converse(chat, durability)
+            assert len(await chat.history()) == (3 if durability == "exit" else 8)
     assert sum(taken) > 0
 
 

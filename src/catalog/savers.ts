@@ -38,6 +38,12 @@ export interface SaverAnswer {
 /** A pool of node-postgres, or anything else that runs several statements in one message. */
 export type RunStatements = (text: string) => Promise<{ answer?: SaverAnswer | { next: "busy" } }[]>;
 
+/** With its values inside, so that it can share a message with another statement. */
+export function saverCallSql(schema: string, threadId: string, call: SaverCall & { alone?: true }): string {
+  const values = [schema, threadId, JSON.stringify(call)].map((value) => literal(value));
+  return `select coldthread.saver_call(${values.join(", ")}) as answer`;
+}
+
 /** One round trip, outside any transaction. Null while the thread is being archived or restored. */
 export async function callForSaver(
   run: RunStatements,
@@ -45,10 +51,8 @@ export async function callForSaver(
   threadId: string,
   call: SaverCall,
 ): Promise<SaverAnswer | null> {
-  const values = [schema, threadId, JSON.stringify({ ...call, alone: true })].map((value) => literal(value));
-  const [row] = await run(
-    `set transaction isolation level read committed; select coldthread.saver_call(${values.join(", ")}) as answer`,
-  );
+  const statement = saverCallSql(schema, threadId, { ...call, alone: true });
+  const [row] = await run(`set transaction isolation level read committed; ${statement}`);
   if (!row?.answer) throw new Error("coldthread.saver_call gave no answer");
   return row.answer.next === "busy" ? null : row.answer;
 }

@@ -1,5 +1,5 @@
 import type { RunStatements, SaverAnswer, SaverCall } from "../catalog/savers.js";
-import { callForSaver } from "../catalog/savers.js";
+import { callForSaver, saverCallSql } from "../catalog/savers.js";
 import { sqlState } from "../db/postgres-errors.js";
 import { UnavailableError, UsageError } from "../errors.js";
 import type { Settings } from "../settings/settings.js";
@@ -8,11 +8,13 @@ import { quoted } from "../text.js";
 
 const NO_CATALOG = { next: "ok", epoch: 0, bound: false, keys: [] } satisfies Partial<SaverAnswer>;
 /** No such schema or function, or no right to it. */
-const NOT_SET_UP = ["3F000", "42883", "42501"];
+export const NOT_SET_UP = ["3F000", "42883", "42501"];
 const LONGEST_PAUSE = 200;
 
 /** Tells the catalog of each call of a saver, on the saver's own connection, and returns what the wrapper must do next. */
 export class CatalogCaller {
+  private lastWorked = false;
+
   constructor(
     private readonly run: RunStatements,
     private readonly settings: Pick<Settings, "schema" | "limits">,
@@ -35,10 +37,18 @@ export class CatalogCaller {
     }
   }
 
+  /** The call as a statement for a write's own transaction. None while it would probably fail, and undo that write. */
+  statementFor(threadId: string, call: SaverCall): string | undefined {
+    return this.lastWorked ? saverCallSql(this.settings.schema, threadId, call) : undefined;
+  }
+
   private async tryCall(threadId: string, call: SaverCall, afterSetUp = false): Promise<SaverAnswer | null> {
     try {
-      return await callForSaver(this.run, this.settings.schema, threadId, call);
+      const answer = await callForSaver(this.run, this.settings.schema, threadId, call);
+      this.lastWorked = true;
+      return answer;
     } catch (cause) {
+      this.lastWorked = false;
       if (!NOT_SET_UP.includes(sqlState(cause) ?? Object(cause).code)) throw cause;
       if (!afterSetUp) return (await this.setUp()) ? this.tryCall(threadId, call, true) : { ...NO_CATALOG, threadId };
       throw new UsageError("The saver's role may not call coldthread.saver_call", {

@@ -2,11 +2,12 @@ import type { SaverAnswer, SaverCall } from "../catalog/savers.js";
 import { THREAD_IS_ARCHIVED, THREAD_WAS_ERASED } from "../checkpoints/guard.js";
 import { RefusedError, UnavailableError } from "../errors.js";
 import { quoted } from "../text.js";
-import type { CatalogCaller } from "./catalog-caller.js";
+import { type CatalogCaller, NOT_SET_UP } from "./catalog-caller.js";
 import { Recent } from "./recent.js";
 import type { Recovery } from "./recovery.js";
 import type { RunConfig } from "./run-labels.js";
 import { labelsOfRun } from "./run-labels.js";
+import type { BeforeCommit } from "./wrapped.js";
 
 export interface Reading<T> extends Pick<SaverCall, "needs" | "own" | "history"> {
   value: T;
@@ -74,15 +75,27 @@ export class ReadThrough {
   }
 
   /** A write that lands on an archived thread has the archive put back under it. One that the guard refuses is retried. */
-  async write<T>(threadId: string, call: SaverCall, config: RunConfig, write: () => Promise<T>): Promise<T> {
+  async write<T>(
+    threadId: string,
+    call: SaverCall,
+    config: RunConfig,
+    write: (extra?: BeforeCommit) => Promise<T>,
+  ): Promise<T> {
     for (let round = 0; round < ROUNDS; round++) {
-      const written = await write().then(
+      const sent = this.keys.size;
+      const statement =
+        round === 0 && this.catalog.statementFor(threadId, { ...call, labels: labelsOfRun(config, this.keys) });
+      const extra: BeforeCommit | undefined = statement ? { statement } : undefined;
+      const written = await write(extra).then(
         (value) => ({ value }),
         (error: unknown) => {
-          if (![THREAD_IS_ARCHIVED, THREAD_WAS_ERASED].includes(Object(error).code)) throw error;
+          // Nothing was written. The next round has two separate steps, which show which one failed.
+          const expected = [THREAD_IS_ARCHIVED, THREAD_WAS_ERASED, ...(extra ? NOT_SET_UP : [])];
+          if (!expected.includes(Object(error).code)) throw error;
         },
       );
-      await this.settle(threadId, call, config);
+      const answer = extra?.answer?.next === "ok" ? this.note(threadId, extra.answer) : undefined;
+      if (!answer || this.keys.size !== sent) await this.settle(threadId, call, config);
       if (written) return written.value;
     }
     throw keepsMoving(threadId);
@@ -107,7 +120,10 @@ export class ReadThrough {
 
   private async tell(threadId: string, call: SaverCall): Promise<SaverAnswer> {
     await this.recovery.restoring(threadId);
-    const answer = await this.catalog.call(threadId, call);
+    return this.note(threadId, await this.catalog.call(threadId, call));
+  }
+
+  private note(threadId: string, answer: SaverAnswer): SaverAnswer {
     if (answer.epoch !== (this.epochs.get(threadId) ?? 0)) this.epochs.set(threadId, answer.epoch);
     for (const key of answer.keys) this.keys.add(key);
     return answer;

@@ -11,7 +11,7 @@ import { HIDDEN, ReadThrough } from "./read-through.js";
 import { Recent } from "./recent.js";
 import { Recovery } from "./recovery.js";
 import { asStored } from "./run-labels.js";
-import { requireSameDatabase, statementsOn, whereaboutsOf } from "./wrapped.js";
+import { requireSameDatabase, sendingWithCommit, statementsOn, whereaboutsOf } from "./wrapped.js";
 
 type Config = CheckpointTuple["config"];
 type ArgumentsOf<Method extends "list" | "put" | "putWrites" | "getDeltaChannelHistory"> = Parameters<
@@ -119,8 +119,8 @@ export class RehydratingSaver extends BaseCheckpointSaver {
       this.#emptyAt.take(threadId);
     }
     const write = metadata?.source === "input" && namespace === "" ? "input" : "other";
-    return this.#through.write(threadId, { namespace, needs, own: checkpoint.id, write }, config, () =>
-      this.#saver.put(...args),
+    return this.#through.write(threadId, { namespace, needs, own: checkpoint.id, write }, config, (extra) =>
+      sendingWithCommit(this.#saver, extra).put(...args),
     );
   }
 
@@ -133,7 +133,7 @@ export class RehydratingSaver extends BaseCheckpointSaver {
       place.threadId,
       { namespace: place.namespace, needs: checkpointOf(config), write },
       config,
-      () => this.#saver.putWrites(...args),
+      (extra) => sendingWithCommit(this.#saver, extra).putWrites(...args),
     );
   }
 

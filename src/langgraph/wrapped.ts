@@ -1,13 +1,14 @@
 import { randomBytes } from "node:crypto";
+import type { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import type pg from "pg";
-import type { RunStatements } from "../catalog/savers.js";
+import type { RunStatements, SaverAnswer } from "../catalog/savers.js";
 import type { Database } from "../db/database.js";
 import { UsageError } from "../errors.js";
 
 /** Where a `PostgresSaver` keeps its rows. It has no public way to ask. */
 export interface Whereabouts {
   schema: string;
-  pool: Pick<pg.Pool, "query">;
+  pool: Pick<pg.Pool, "query" | "connect">;
 }
 
 export function whereaboutsOf(saver: unknown): Whereabouts {
@@ -36,4 +37,30 @@ export async function requireSameDatabase(db: Database, { pool }: Whereabouts): 
 
 export function statementsOn({ pool }: Whereabouts): RunStatements {
   return async (text) => [await pool.query(text)].flat().at(-1)?.rows ?? [];
+}
+
+/** A statement for the end of a write's own transaction, and where its answer goes. */
+export interface BeforeCommit {
+  statement: string;
+  answer?: SaverAnswer | { next: "busy" | "isolation" } | undefined;
+}
+
+/**
+ * A view of the saver that sends the statement along with its COMMIT, which saves a round trip and a transaction.
+ * A subclass, which may keep state of its own, is used as it is. Then there is no answer.
+ */
+export function sendingWithCommit(saver: PostgresSaver, extra: BeforeCommit | undefined): PostgresSaver {
+  if (!extra || saver.constructor.name !== "PostgresSaver") return saver;
+  const { pool } = whereaboutsOf(saver);
+  const connect = async (): Promise<object> => {
+    const client = await pool.connect();
+    const query = async (text: string, values?: unknown[]): Promise<unknown> => {
+      if (text !== "COMMIT") return client.query(text, values);
+      const [own, commit] = [await client.query(`${extra.statement}; COMMIT`)].flat();
+      extra.answer = own?.rows[0]?.answer;
+      return commit;
+    };
+    return { query, release: client.release.bind(client) };
+  };
+  return Object.create(saver, { pool: { value: { connect, query: pool.query.bind(pool) } } });
 }

@@ -61,10 +61,11 @@ describe.each(["off", "on"] as const)("with the guard %s", (guard) => {
       if (mode && (await take(app.context, [threadId], mode))) taken++;
     };
     for (const method of ["getTuple", "put", "putWrites"] as const) {
-      const call = saver[method].bind(saver);
-      saver[method] = async (config, ...rest) => {
+      const call = saver[method];
+      saver[method] = async function (config, ...rest) {
         await interfere(config.configurable.thread_id);
-        const result = await call(config, ...rest);
+        // On the saver itself a write is checked after its commit, as a subclass's is, and not along with it.
+        const result = await call.call(Number(config.configurable.thread_id) % 2 ? saver : this, config, ...rest);
         if (method === "put") written.add(result.configurable.checkpoint_id);
         await interfere(config.configurable.thread_id);
         return result;

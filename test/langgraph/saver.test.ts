@@ -194,7 +194,31 @@ describe("with a catalog", () => {
     expect(ownQueries()).toEqual([]);
   });
 
-  test("that query finds the thread by index", async () => {
+  test("a write's call goes with its COMMIT, and its failure loses no write", async () => {
+    const { agent, db } = app;
+    await agent.say("combined", "one");
+    const queries = spyOnQueries();
+    agent.hooks.draft = () => db.admin("revoke execute on function coldthread.saver_call from app");
+    await agent.graph.invoke({ messages: ["two"] }, { ...agent.config("combined"), durability: "sync" });
+    agent.hooks.draft = undefined;
+    expect(queries()).toContainEqual(expect.stringMatching(/^select coldthread.saver_call\(.*; COMMIT$/));
+    expect(await collect(agent.graph.getStateHistory(agent.config("combined")))).toHaveLength(8);
+  });
+
+  test("it overrides every public method of the saver", () => {
+    const methodsOf = (value: object): string[] =>
+      value === Object.prototype
+        ? []
+        : [...Object.getOwnPropertyNames(value), ...methodsOf(Object.getPrototypeOf(value))];
+    const own = Object.getOwnPropertyNames(Object.getPrototypeOf(app.wrapped));
+    const left = methodsOf(Object.getPrototypeOf(app.saver)).filter(
+      (name) => !name.startsWith("_") && !own.includes(name),
+    );
+    // `get` calls `getTuple`.
+    expect(left).toEqual(["toJSON", "get"]);
+  });
+
+  test("the wrapper's query finds the thread by index", async () => {
     const client = await connect(app.db.adminUrl);
     await client.query(`begin; insert into coldthread.threads (schema_name, thread_id, status)
       select 'public', n, 'archived' from generate_series(1, 5000) n; analyze coldthread.threads`);

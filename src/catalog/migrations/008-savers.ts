@@ -125,7 +125,8 @@ end $$;
 create function coldthread.saver_call(in_schema text, given_id text, call jsonb) returns jsonb
   language plpgsql volatile security definer set search_path = pg_catalog, pg_temp set row_security = off as $$
 declare
-  shape record := coldthread.checkpoint_table(in_schema);
+  relation oid;
+  id_type regtype;
   id text := given_id;
   needs text := call->>'needs';
   own text := call->>'own';
@@ -135,38 +136,49 @@ declare
   epoch int;
   bound boolean;
   keys text[];
+  has_tombstone boolean;
   next text := 'ok';
   noticed boolean;
   noted jsonb;
   kept jsonb;
+  given jsonb;
   fresh jsonb;
 begin
-  if not has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user::text), shape.relation, 'insert') then
+  -- As checkpoint_table, a call of which would take a quarter of this function's time.
+  select c.oid, atttypid into relation, id_type from pg_class c join pg_attribute on attrelid = c.oid
+    where relnamespace = to_regnamespace(quote_ident(in_schema)) and relname = 'checkpoints' and relkind in ('r', 'p')
+      and attname = 'thread_id' and atttypid in ('uuid'::regtype, 'text'::regtype, 'varchar'::regtype);
+  if not has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user::text), relation, 'insert') then
     raise exception using errcode = 'insufficient_privilege',
       message = format('coldthread: this role may not write the checkpoints of schema %s', to_json(in_schema));
   end if;
   -- With no table there is no right to check, so nothing may be noted.
-  if shape.relation is null then origin := null; own := null; end if;
+  if relation is null then origin := null; own := null; end if;
   -- An older snapshot could miss an archive that committed just before the lock.
   if current_setting('transaction_isolation') in ('repeatable read', 'serializable') then return '{"next": "isolation"}'; end if;
-  if shape.id_type = 'uuid' then id := given_id::uuid::text; end if;
+  if id_type = 'uuid'::regtype then id := given_id::uuid::text; end if;
   begin
     if not pg_try_advisory_xact_lock_shared(coldthread.thread_lock_key(in_schema, id)) then return '{"next": "busy"}'; end if;
 
-    select t.status, t.noticed, coalesce(t.epoch, 0), c.store_id is not null and not c.rebuilding, c.label_keys
-      into status, noticed, epoch, bound, keys
+    select t.status, t.noticed, coalesce(t.epoch, 0), c.store_id is not null and not c.rebuilding, c.label_keys,
+        (select true from coldthread.tombstones where thread_digest = encode(
+          sha256(c.salt || convert_to(in_schema, 'UTF8') || decode('00', 'hex') || convert_to(id, 'UTF8')), 'hex'))
+      into status, noticed, epoch, bound, keys, has_tombstone
       from coldthread.control c left join coldthread.threads t on t.schema_name = in_schema and t.thread_id = id;
-    if status in ('archived', 'forgotten') then
-      if not coldthread.started_anew(in_schema, id) then next := status; end if;
-      if noticed and coldthread.has_archived_head(in_schema, id) then next := 'ok'; end if;
-    elsif status = 'trimmed' then
-      if coldthread.needs_history(in_schema, id, coalesce(call->>'namespace', ''), needs, own, call->'history' = 'true') then
-        next := 'trimmed';
+    -- Postgres prepares each condition that it reaches anew in every transaction, so the rare ones are nested.
+    if status <> 'live' or has_tombstone then
+      if status in ('archived', 'forgotten') then
+        if not coldthread.started_anew(in_schema, id) then next := status; end if;
+        if noticed and coldthread.has_archived_head(in_schema, id) then next := 'ok'; end if;
+      elsif status = 'trimmed' then
+        if coldthread.needs_history(in_schema, id, coalesce(call->>'namespace', ''), needs, own, call->'history' = 'true') then
+          next := 'trimmed';
+        end if;
+      elsif status is null and needs is not null and (origin is not null or own is not null)
+          and coldthread.continues_erased(in_schema, id, needs)
+          and not ((coldthread.checkpoint_table(in_schema)).linked and coldthread.starts_after(in_schema, id, '')) then
+        next := 'erased';
       end if;
-    elsif status is null and needs is not null and (origin is not null or own is not null)
-        and coldthread.continues_erased(in_schema, id, needs)
-        and not (shape.linked and coldthread.starts_after(in_schema, id, '')) then
-      next := 'erased';
     end if;
     -- Inside the application's transaction the lock would outlast this call, and a restore would wait for it. Only a
     -- write that stands keeps it: leaving this block by an exception gives it back.
@@ -184,14 +196,19 @@ begin
   elsif origin is not null then
     select labels into noted from coldthread.live_threads where schema_name = in_schema and thread_id = id;
     kept := coalesce(noted, '[]');
-    -- What was noted before a conversation's first checkpoint is about one that is gone.
-    if needs is null and not call ? 'copyOf' and coalesce(call->>'namespace', '') = '' and kept <> '[]' then
-      select coalesce(jsonb_agg(label), '[]') into kept from jsonb_array_elements(kept) label where label->>'first' collate "C" >= own;
+    if needs is null then
+      if call ? 'copyOf' then
+        fresh := coldthread.labels_for_copy(in_schema, call->'copyOf'->>0, call->'copyOf'->>1);
+      elsif coalesce(call->>'namespace', '') = '' and kept <> '[]' then
+        -- What was noted before a conversation's first checkpoint is about one that is gone.
+        select coalesce(jsonb_agg(label), '[]') into kept from jsonb_array_elements(kept) label where label->>'first' collate "C" >= own;
+      end if;
     end if;
-    select jsonb_agg(label || jsonb_build_object('origin', origin, 'first', coalesce(own, needs, ''))) into fresh
-      from (select jsonb_build_object('key', pair->>0, 'value', pair->>1) as label from jsonb_array_elements(call->'labels') pair) given
-      where not kept @> jsonb_build_array(label || case when origin = 'input' then '{"origin": "input"}' else '{}' end::jsonb);
-    if call ? 'copyOf' then fresh := coldthread.labels_for_copy(in_schema, call->'copyOf'->>0, call->'copyOf'->>1); end if;
+    for place in 0 .. coalesce(jsonb_array_length(call->'labels'), 0) - 1 loop
+      given := jsonb_build_object('key', call->'labels'->place->>0, 'value', call->'labels'->place->>1);
+      continue when kept @> jsonb_build_array(case origin when 'input' then given || '{"origin": "input"}' else given end);
+      fresh := coalesce(fresh, '[]') || (given || jsonb_build_object('origin', origin, 'first', coalesce(own, needs, '')));
+    end loop;
     if fresh is not null or own is not null then
       -- Losing the mark alone in a crash only keeps the thread's newest state in Postgres, so it need not wait for the disk.
       if fresh is null and alone then perform set_config('synchronous_commit', 'off', true); end if;
