@@ -15,6 +15,7 @@ import { toProblem, UsageError } from "../errors.js";
 import { Monitor } from "../monitoring/monitor.js";
 import type { Context } from "../operations/context.js";
 import { admitSavers, claimStore, requireCatalog } from "../operations/init.js";
+import { refuseIfCopy } from "../operations/storage/ownership.js";
 import { MINUTE, SECOND } from "../settings/duration.js";
 import { sleep } from "../sleep.js";
 import { readMarker } from "../store/marker.js";
@@ -187,6 +188,8 @@ async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
     if (outage?.retryable) {
       log.warn({ error: outage.message }, "Starting without the store. What needs it fails or waits until it is back");
       await requireCatalog(context);
+      // A copy would share its original's queue in Redis.
+      await refuseIfCopy(context);
       await admitSavers(context);
       return false;
     }

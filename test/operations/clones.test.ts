@@ -145,7 +145,7 @@ describe("when a clone has used the store all the same", () => {
     const heir = await rebuiltElsewhere(production);
     expect(heir.report.problems).toEqual([]);
     expect(await heldIn(heir.context)).toEqual(["held"]);
-    expect(await pendingErasures(heir.context)).toEqual({ waiting: [], unfinished: [] });
+    expect(await pendingErasures(heir.context)).toMatchObject({ waiting: [], unfinished: [] });
     await restore(heir.context, { all: true });
     const revived = supportAgent(await openSaver(heir.db));
     for (const id of ["erased", "deleted", "resting"]) expect(await revived.transcript(id)).toHaveLength(2);

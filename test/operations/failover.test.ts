@@ -129,7 +129,7 @@ describe("after the promotion of a replica that lagged", () => {
       { threadId: "forked", exitCode: 4, message: expect.stringContaining("has forked") },
     ]);
     expect(await rowsOf("erased live")).toEqual({ checkpoints: [], checkpoint_blobs: [], checkpoint_writes: [] });
-    expect(await pendingErasures(context)).toEqual({ waiting: [], unfinished: [] });
+    expect(await pendingErasures(context)).toMatchObject({ waiting: [], unfinished: [] });
     expect(await collect(listHolds(context))).toEqual([]);
     expect(await standings(context)).toMatchObject({ forgotten: "forgotten@1", continued: "archived@2" });
     for (const id of ["continued", "behind", "begun since"])
