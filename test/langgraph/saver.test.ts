@@ -205,6 +205,15 @@ describe("with a catalog", () => {
     expect(await collect(agent.graph.getStateHistory(agent.config("combined")))).toHaveLength(8);
   });
 
+  test("a write whose call goes with its COMMIT has the archive put back under it", async () => {
+    const { agent, wrapped, plain } = app;
+    await agent.say("under", "one");
+    const head = await wrapped.getTuple(agent.config("under"));
+    expect(await take(app.context, ["under"])).toBe(1);
+    await wrapped.putWrites(head.config, [["notes", "late"]], "task");
+    expect(await plain.transcript("under")).toHaveLength(2);
+  });
+
   test("it overrides every public method of the saver", () => {
     const methodsOf = (value: object): string[] =>
       value === Object.prototype
