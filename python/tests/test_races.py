@@ -1,5 +1,6 @@
 """Archives and trims land around the saver's calls. For a longer run, set RACE_ROUNDS and RACE_SEED."""
 
+import asyncio
 import copy
 import os
 import random
@@ -15,10 +16,10 @@ SEED = os.environ.get("RACE_SEED", "1")
 DURABILITIES = ("async", "sync", "exit")
 
 
-async def converse(chat, durability):
-    await chat.say("a refund", durability=durability)
-    await chat.answer("yes", durability=durability)
-    await chat.say("thanks", durability=durability)
+async def converse(chat, durability, pause=0):
+    for send, text in [(chat.say, "a refund"), (chat.answer, "yes"), (chat.say, "thanks")]:
+        await send(text, durability=durability)
+        await asyncio.sleep(pause)
     assert await chat.state() == {
         "messages": ["a refund", "approval: yes", "thanks", NONE],
         "notes": {"first": "a refund"},
@@ -66,7 +67,8 @@ async def test_nor_a_sweep_that_runs_freely_beside_it(site, kind, thread):
             while sum(taken) < 3 * ROUNDS:
                 assert sweeper.is_alive()
                 current.append(f"{thread} {len(current)}")
-                await converse(Chat(wrapped, current[-1]), DURABILITIES[len(current) % 3])
+                # A sweep leaves a thread that changes under it, so the pauses grow until some land.
+                await converse(Chat(wrapped, current[-1]), DURABILITIES[len(current) % 3], 0.02 * len(current))
     finally:
         over.set()
         sweeper.join()
