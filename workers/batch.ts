@@ -9,7 +9,7 @@ import type { Batching } from "./jobs.js";
 import { actingFor, backOff, type Station } from "./station.js";
 
 const ATTEMPTS = 4;
-/** Batches that start this close together share one look at the store. */
+/** Batches that start this soon after a good look at the store do not look again. A failed look is never reused. */
 const TRUST_STORE_FOR = 1000;
 
 /** Archives a batch. Later attempts take only the threads whose failure can pass. */
@@ -38,11 +38,11 @@ export function mayRecover(outcome: Outcome): boolean {
 }
 
 /** A worker outlives its claim. The commit checks again; this spares the uploads to a store that is no longer its own. */
-function storeCheck(context: Context): () => Promise<unknown> {
-  let last: { at: number; verdict: Promise<unknown> } | undefined;
-  return () => {
-    if (!last || performance.now() - last.at >= TRUST_STORE_FOR)
-      last = { at: performance.now(), verdict: requireOwnStore(context) };
-    return last.verdict;
+function storeCheck(context: Context): () => Promise<void> {
+  let trustedUntil = 0;
+  return async () => {
+    if (performance.now() < trustedUntil) return;
+    await requireOwnStore(context);
+    trustedUntil = performance.now() + TRUST_STORE_FOR;
   };
 }
