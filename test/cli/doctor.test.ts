@@ -4,7 +4,7 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import pg from "pg";
 import { expect, test } from "vitest";
-import { checkThread } from "../../src/catalog/savers.js";
+import { callForSaver } from "../../src/catalog/savers.js";
 import { archive } from "../../src/operations/archive.js";
 import { doctor } from "../../src/operations/doctor.js";
 import { expire } from "../../src/operations/expire.js";
@@ -108,7 +108,8 @@ test("after an administrator has run --print-sql, a role with no other right doe
   await server.close();
   const worker = await startWorker(context);
   expect(await archiveOnQueue(context, EVERYTHING)).toMatchObject({ archived: 2, error: null });
-  expect(await checkThread(context.db, schema, "a", "")).toMatchObject({ status: "archived" });
+  const answer = await callForSaver((text) => context.db.query(text), schema, "a", { namespace: "" });
+  expect(answer).toMatchObject({ next: "archived" });
   expect(await restoreOnQueue(context, { all: true })).toMatchObject({ restored: 2 });
   await worker.stop();
   expect(await dumpRows(db, schema)).toEqual(before);
@@ -130,7 +131,12 @@ test("after an administrator has run --print-sql, a role with no other right doe
   expect(await verifyJournal(context)).toMatchObject({ faults: [] });
 
   await psql(db.adminUrl, again.sql);
-  expect(await doctor(context.settings)).toMatchObject({ failures: 0, warnings: 1 });
+  const findings = (await doctor(context.settings)).checks.filter(({ status }) => status !== "ok");
+  // No wrapper has written here, and nothing names the table that refers to the checkpoints.
+  expect(findings.map(({ name, status }) => `${name}: ${status}`)).toEqual([
+    "returning users: warning",
+    "erasure: warning",
+  ]);
   await pause(context, "incident");
   expect(await resume(context)).toMatchObject({ wasPaused: true });
   for (const beyond of ["create schema more", "drop table coldthread.journal", "delete from coldthread.migrations"]) {

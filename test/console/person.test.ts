@@ -235,7 +235,7 @@ describe.skipIf(!hasServer("chromium"))("a person in the console", { timeout: 24
       await sees(/9 would be erased.*Long-term store1 item would be erased/, dialog());
       await desk.say("meanwhile", `meanwhile: ${IBAN}`, as(CUSTOMER));
       await confirm("cannot be undone", "Erase for good");
-      await sees(/other threads than its preview showed.*Nothing was erased/, dialog());
+      await sees(/more than its preview showed.*Nothing was erased/, dialog());
       expect(await collect(threads(context, { where: { user_id: CUSTOMER } }))).toHaveLength(10);
       await button("Back").click();
       await button(CHECK).click();

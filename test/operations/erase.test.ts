@@ -25,7 +25,7 @@ import { hasServer } from "../support/stores.js";
 
 const ID = "subject@mail.example";
 const NO_ROWS = { checkpoints: [], checkpoint_blobs: [], checkpoint_writes: [] };
-const NOTHING_PENDING = { waiting: [], unfinished: [] };
+const NOTHING_PENDING = { waiting: [], unfinished: [], storeItems: [] };
 
 function failDestroyOnce(store) {
   vi.spyOn(store, "destroy").mockRejectedValueOnce(new UnavailableError("The store is down"));

@@ -240,11 +240,19 @@ describe("recall", () => {
     expect((await recall("long", { history: true })).outcome).toBe("restored");
   });
 
-  test("never calls a thread new during a rebuild", async () => {
+  test("during a rebuild, calls a thread new only if the store has no archive of it", async () => {
+    await archived("not-yet-listed");
+    // A rebuild has not reached this thread, so the catalog has it under no id that a saver would ask for.
+    const rename = (from: string, to: string) =>
+      context.db.query("update coldthread.threads set thread_id = $2 where thread_id = $1", [from, to]);
+    await rename("not-yet-listed", "aside");
     await context.db.query("update coldthread.control set rebuilding = true");
-    const { status } = await restorer.post(threadPath("unheard-of", "/recall"));
+    const known = await restorer.post(threadPath("not-yet-listed", "/recall"));
+    const unknown = await restorer.post(threadPath("unheard-of", "/recall"));
     await context.db.query("update coldthread.control set rebuilding = false");
-    expect([409, 503]).toContain(status);
+    await rename("aside", "not-yet-listed");
+    expect([409, 503]).toContain(known.status);
+    expect(unknown).toMatchObject({ status: 200, body: { outcome: "live" } });
   });
 });
 

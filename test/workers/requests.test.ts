@@ -68,7 +68,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
       await pause(context, "incident");
       outcomes.push(await put(context, EVERYTHING).catch(toProblem));
       if (queued) expect(await (await queuesOf(context)).jobs()).toEqual([]);
-      const varying = ["seconds", "backedOffSeconds", "disk", "storedBytes", "sourceBytes", "message"];
+      const varying = ["seconds", "backedOffSeconds", "disk", "storedBytes", "sourceBytes", "freedBytes", "message"];
       const steady = (key: string, value: { threadId: string }[]) =>
         varying.includes(key)
           ? undefined
