@@ -1,6 +1,10 @@
 export interface ErrorDetails {
-  /** What to do next, as a sentence. */
+  /** What to do next, as a sentence. Like the message, it names no flag if the error can reach an HTTP answer. */
   hint?: string;
+  /** Replaces the hint at the command line, to name the flag. */
+  cliHint?: string;
+  /** Replaces the message at the command line. */
+  cliMessage?: string;
   cause?: unknown;
 }
 
@@ -11,11 +15,15 @@ export class ColdthreadError extends Error {
   /** Whether the same call may succeed later with nothing changed. */
   readonly retryable: boolean = false;
   readonly hint: string | undefined;
+  readonly cliHint: string | undefined;
+  readonly cliMessage: string | undefined;
 
   constructor(message: string, details: ErrorDetails = {}) {
     super(message, { cause: details.cause });
     this.name = new.target.name;
     this.hint = details.hint;
+    this.cliHint = details.cliHint;
+    this.cliMessage = details.cliMessage;
   }
 }
 
@@ -66,6 +74,8 @@ export interface Problem {
   retryable: boolean;
   /** The cause, then the next step. */
   message: string;
+  /** The same for the command line, only where it differs by naming a flag. No answer or output has this field. */
+  cliMessage?: string;
 }
 
 export function toProblem(error: unknown): Problem {
@@ -74,13 +84,34 @@ export function toProblem(error: unknown): Problem {
     return { code: "unexpected", exitCode: 1, retryable: false, message };
   }
   const { code, exitCode, retryable, hint } = error;
-  const message = hint ? `${error.message.replace(/\.$/, "")}. ${hint}` : error.message;
-  return { code, exitCode, retryable, message };
+  const message = withHint(error.message, hint);
+  const cliMessage = withHint(error.cliMessage ?? error.message, error.cliHint ?? hint);
+  return { code, exitCode, retryable, message, ...(cliMessage !== message && { cliMessage }) };
+}
+
+function withHint(message: string, hint: string | undefined): string {
+  return hint ? `${message.replace(/\.$/, "")}. ${hint}` : message;
+}
+
+/**
+ * A result as JSON, in which each problem has one `message`, worded for the reader. Not for a replay: a conversation
+ * may hold anything, also what looks like a problem.
+ */
+export function jsonFor(reader: "api" | "cli", result: unknown): string {
+  const json = JSON.stringify(result);
+  // A replacer is slow, and few results need it.
+  if (!json.includes('"cliMessage":')) return json;
+  return JSON.stringify(result, (_key, value: Partial<Problem> | null) => {
+    if (typeof value?.cliMessage !== "string" || typeof value.message !== "string") return value;
+    const { cliMessage, ...problem } = value;
+    return reader === "cli" ? { ...problem, message: cliMessage } : problem;
+  });
 }
 
 const KINDS = [UnavailableError, UsageError, KeyError, NotFoundError, RefusedError, DamagedError, NotReadyError];
 
 /** The error again, on the other side of a report or a queue. */
-export function fromProblem({ code, message }: Problem): ColdthreadError {
-  return KINDS.map((Kind) => new Kind(message)).find((error) => error.code === code) ?? new ColdthreadError(message);
+export function fromProblem({ code, message, cliMessage }: Problem): ColdthreadError {
+  const errors = KINDS.map((Kind) => new Kind(message, { cliMessage }));
+  return errors.find((error) => error.code === code) ?? new ColdthreadError(message, { cliMessage });
 }

@@ -1,6 +1,6 @@
 import type { Thread } from "../src/server/api/index.js";
 import { counted } from "../src/text.js";
-import { capital, sentence } from "./format.js";
+import { capital } from "./format.js";
 import type { Tone } from "./ui/parts.js";
 
 export const STATE_NAMES: Record<Thread["state"], string> = {
@@ -17,18 +17,6 @@ export const STATUSES: Record<Thread["status"], [name: string, tone: Tone]> = {
   trimmed: ["History archived", "info"],
   forgotten: ["Deleted by its user", "plain"],
 };
-
-/** A closing sentence that names a flag or a command. It has no quotation mark, so it is no part of a quoted id. */
-const TERMINAL_ADVICE = /\. [A-Z][^"]*(?:--[a-z]|`coldthread )[^"]*$/;
-
-/** The server's message, without advice that needs a terminal. */
-export function plainly(message: string): string {
-  return sentence(message.replace(TERMINAL_ADVICE, ""));
-}
-
-export function adviceIn(message: string): string | undefined {
-  return TERMINAL_ADVICE.exec(message)?.[0].slice(2);
-}
 
 /** The policy's shorthand, such as "finished, idle 21d, past 14d". */
 export function planReason(reason: string): string {

@@ -1,6 +1,6 @@
 import { sqlState } from "../db/postgres-errors.js";
 import { identifier, identifiers, literal, qualified, type Sql } from "../db/sql.js";
-import { RefusedError } from "../errors.js";
+import { type ErrorDetails, RefusedError } from "../errors.js";
 import { quoted } from "../text.js";
 import { constantDefault, requireTypes } from "./create-tables.js";
 import { type Layout, rowsOf, tableOf } from "./layout.js";
@@ -17,7 +17,14 @@ import {
   type TableShape,
 } from "./tables.js";
 
-const ELSEWHERE = "Restore it with --to-schema into a new schema, which gets the tables as they were archived.";
+/** The hint, followed by the way out that always works. */
+function orElsewhere(hint = ""): ErrorDetails {
+  const elsewhere = "into a new schema, which gets the tables as they were archived.";
+  return {
+    hint: `${hint} An operator can restore it ${elsewhere}`.trim(),
+    cliHint: `${hint} Restore it with --to-schema ${elsewhere}`.trim(),
+  };
+}
 
 /** How the rows that a thread has now stand to an archive of it. */
 export type Kinship = "continues" | "no conversation" | "forked" | "different";
@@ -53,9 +60,10 @@ export class Staging {
       const name = tableOf(this.layout, table);
       for (const column of this.archived[table].columns) {
         if (column.name === "thread_id" || !(await this.wouldLose(table, column))) continue;
-        throw new RefusedError(`${name} cannot hold the archive's data in the column ${quoted(column.name)}`, {
-          hint: `Add the column as ${column.type}; for one of LangGraph's own, run a newer saver's setup(). ${ELSEWHERE}`,
-        });
+        throw new RefusedError(
+          `${name} cannot hold the archive's data in the column ${quoted(column.name)}`,
+          orElsewhere(`Add the column as ${column.type}; for one of LangGraph's own, run a newer saver's setup().`),
+        );
       }
     }
   }
@@ -155,7 +163,7 @@ export class Staging {
       inserted += result?.count ?? 0;
       // Another unique constraint, or a trigger, can swallow a row without an error.
       if (await this.exists(`from ${staged(table)} s where not exists (select ${this.liveTwin(table)})`)) {
-        throw new RefusedError(`${tableOf(this.layout, table)} turned some of the rows away`, { hint: ELSEWHERE });
+        throw new RefusedError(`${tableOf(this.layout, table)} turned some of the rows away`, orElsewhere());
       }
     }
     await this.sql.query(`drop table ${TABLE_NAMES.map(staged).join(", ")}`);
@@ -223,7 +231,7 @@ export function requireColumns(archived: PerTable<TableShape>, layout: Layout, h
     );
     if (needed) {
       const message = `${tableOf(layout, table)} needs a value for ${quoted(needed.name)}, which the archive does not have`;
-      throw new RefusedError(message, { hint: `Give the column a default. ${ELSEWHERE}` });
+      throw new RefusedError(message, orElsewhere("Give the column a default."));
     }
   }
 }

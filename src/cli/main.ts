@@ -23,7 +23,8 @@ try {
   if (error instanceof CommanderError) {
     process.exitCode = error.exitCode === 0 ? 0 : 2;
   } else if (!outputLost) {
-    const { code, message, exitCode } = toProblem(error);
+    const { code, exitCode, ...problem } = toProblem(error);
+    const message = problem.cliMessage ?? problem.message;
     complain(code === "unexpected" ? `${message}. This is a bug: set COLDTHREAD_DEBUG=1 and report it.` : message);
     if (process.env.COLDTHREAD_DEBUG && error instanceof Error) console.error(error.stack);
     process.exitCode = exitCode;

@@ -22,7 +22,7 @@ export function complain(message: string): void {
 /** Tells of each different problem once, and sets the exit code: their own if they agree, 5 for any damage, else 1. */
 export function reportProblems(problems: (Problem & { threadId?: string })[]): void {
   const lines = [...groupBy(problems, causeOf).values()].map(([first, ...others]) => {
-    const message = first?.message ?? "";
+    const message = first?.cliMessage ?? first?.message ?? "";
     const thread = first?.threadId === undefined ? undefined : quoted(first.threadId);
     return thread && others.length === 0 && !message.includes(thread) ? `Thread ${thread}: ${message}` : message;
   });

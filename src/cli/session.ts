@@ -1,4 +1,5 @@
 import type { Command } from "commander";
+import { jsonFor } from "../errors.js";
 import type { Context, Log } from "../operations/context.js";
 import type { Watch } from "../operations/results/outcomes.js";
 import type { Settings } from "../settings/settings.js";
@@ -50,7 +51,7 @@ export function wantsJson(command: Command): boolean {
 
 /** Prints a result as JSON, or as `describe` words it. */
 export function printResult<T>(command: Command, result: T, describe: (result: T) => string | string[]): Promise<void> {
-  return print(wantsJson(command) ? JSON.stringify(result) : [describe(result)].flat().join("\n"));
+  return print(wantsJson(command) ? jsonFor("cli", result) : [describe(result)].flat().join("\n"));
 }
 
 /** Shows progress on a terminal. The first SIGINT or SIGTERM lets the work in hand finish; a second ends at once. */

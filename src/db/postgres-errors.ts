@@ -66,14 +66,18 @@ function explainAnswer(cause: pg.DatabaseError, server: string): ColdthreadError
     return new UsageError(`Postgres at ${server} refused the connection: ${said}`, { hint: CHECK_URL, cause });
   }
   if (state === "42501") {
-    const hint = /row-level security/.test(said)
-      ? "Connect as a role with BYPASSRLS, so that no row is hidden."
-      : "Run `coldthread init --print-sql` for the grants that this role needs.";
-    return new UsageError(`Postgres refused: ${said}`, { hint, cause });
+    const hints = /row-level security/.test(said)
+      ? { hint: "Connect as a role with BYPASSRLS, so that no row is hidden." }
+      : {
+          hint: "Run `coldthread doctor`, which says how to get the grants that this role needs.",
+          cliHint: "Run `coldthread init --print-sql` for the grants that this role needs.",
+        };
+    return new UsageError(`Postgres refused: ${said}`, { ...hints, cause });
   }
   if (state === "23514" && cause.routine === "ExecFindPartition") {
     return new RefusedError(`The table ${quoted(cause.table ?? "")} has no partition for some of the rows`, {
-      hint: "Create or attach the partition that they were in, or a default one; or restore with --to-schema.",
+      hint: "Create or attach the partition that they were in, or a default one; or restore into another schema.",
+      cliHint: "Create or attach the partition that they were in, or a default one; or restore with --to-schema.",
       cause,
     });
   }

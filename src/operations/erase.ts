@@ -74,7 +74,7 @@ export async function* erase(
 ): AsyncGenerator<Receipt, ErasureReceipt> {
   const { db, author } = context;
   const { reason, overrideRetention = false, dryRun = false, unrelatedTo } = request;
-  requireGrounds({ "--reason": reason });
+  requireGrounds({ reason });
   requireSelection(request);
   const selection = checkSelection(request);
   const erasing = await prepare(context, dryRun);
@@ -181,12 +181,13 @@ export async function cancelErasure(
   context: Context,
   request: { schema?: string | undefined; threadId: string; reason: string },
 ): Promise<{ schema: string; threadId: string; cancelled: true }> {
-  requireGrounds({ "--reason": request.reason });
+  requireGrounds({ reason: request.reason });
   const { salt } = await prepare(context, false);
   const thread = await chooseThread(context, request.threadId, request.schema);
   if ((await withdraw(context, salt, [thread], request.reason)) > 0) return { ...thread, cancelled: true };
   throw new NotFoundError(`No erasure of thread ${quoted(thread.threadId)} is waiting`, {
-    hint: "Run `coldthread erase --pending --dry-run` to see those that are.",
+    hint: "Check the id against the pending erasures.",
+    cliHint: "Run `coldthread erase --pending --dry-run` to see those that are.",
   });
 }
 
@@ -195,13 +196,14 @@ export async function cancelErasures(
   context: Context,
   { where, reason }: { where: Where; reason: string },
 ): Promise<{ cancelled: number }> {
-  requireGrounds({ "--reason": reason });
+  requireGrounds({ reason });
   requireSelection({ where });
   const { salt } = await prepare(context, false);
   const pending = (await findRecords(context.db, salt, checkSelection({ where }))).records.filter(isOpen);
   if (pending.length === 0)
     throw new NotFoundError("No erasure by those labels is waiting", {
-      hint: "Run `coldthread receipt` with the same --where.",
+      hint: "Look up the receipts for the same labels.",
+      cliHint: "Run `coldthread receipt` with the same --where.",
     });
   const cancelled = await withdraw(
     context,

@@ -114,7 +114,7 @@ async function writeBundle(
     ...{ format: "coldthread-bundle", version: 1, bundle, createdAt: new Date().toISOString() },
     ...{ actor: author.actor, case: author.case ?? null, schema: threads[0]?.schema ?? settings.schema, signer },
     ...{ selection: { ...selection, schema: undefined, schemas: [...sources.keys()] }, unlabelled },
-    ...{ journalHead: await readHead(db), threads, omitted },
+    ...{ journalHead: await readHead(db), threads, omitted: omitted.map(({ cliMessage: _, ...problem }) => problem) },
   };
   await writer.addWhole(MANIFEST, `${JSON.stringify(manifest, null, 2)}\n`);
   await writer.addWhole(README, readmeOf(manifest));

@@ -33,7 +33,7 @@ export interface ExtendReport extends Shortfall, LabelCoverage {
 export async function extend(context: Context, request: ExtendRequest, watch: Watch = {}): Promise<ExtendReport> {
   const { settings } = context;
   const { threadIds, where, until } = request;
-  requireGrounds({ "--reason": request.reason });
+  requireGrounds({ reason: request.reason });
   if (request.all ? threadIds : !threadIds && !where) {
     throw new UsageError("Name threads or give --all", {
       hint: "Give thread ids, --threads-from, --where, or --all alone.",

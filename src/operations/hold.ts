@@ -168,7 +168,7 @@ export async function* listHolds(context: Context, filter: HoldFilter = {}): Asy
 type Reasons = Omit<Grounds, "schema">;
 
 function checkRequest(request: HoldRequest): Selection {
-  requireGrounds({ "--case": request.case, "--reason": request.reason });
+  requireGrounds({ case: request.case, reason: request.reason });
   requireSelection(request);
   return checkSelection(request);
 }
@@ -296,7 +296,8 @@ async function holdsToRelease(
   for (const thread of [...threads, ...unknown].filter(({ threadId }) => !own.has(threadId))) {
     const id = quoted(thread.threadId);
     const byFilter = new RefusedError(`Case ${quoted(name)} holds thread ${id} through a filter`, {
-      hint: "Release the filter, with --where alone; `coldthread hold list` shows it.",
+      hint: "Release the filter, by its labels alone; the list of holds shows it.",
+      cliHint: "Release the filter, with --where alone; `coldthread hold list` shows it.",
     });
     addShortfall(
       report,

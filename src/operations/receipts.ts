@@ -14,7 +14,8 @@ import { storeIdentity } from "./storage/ownership.js";
 
 const COPY_WAITS = toProblem(
   new RefusedError("The erasure of this restored copy is waiting", {
-    hint: "`coldthread erase --pending --dry-run` says what for.",
+    hint: "A dry run of the pending erasures says what for.",
+    cliHint: "`coldthread erase --pending --dry-run` says what for.",
   }),
 );
 

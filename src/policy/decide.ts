@@ -48,7 +48,7 @@ export interface Decision {
 /** Whether a thread goes. Each check can only keep it; it goes when none does. */
 export function decide(thread: Candidate, choice: Choice, policy: Policy, now: Date): Decision {
   const { schema, facts, labels, standing } = thread;
-  if (!hasLabels(labels, choice.where)) return decision("filtered", "does not match --where");
+  if (!hasLabels(labels, choice.where)) return decision("filtered", "does not have the labels asked for");
   if (standing.held) return decision("held", "under a legal hold");
   const timeless = choice.olderThan === 0;
   if (timeless && choice.include === "all") return decision("due", `${facts.state}, every thread was asked for`);

@@ -165,6 +165,7 @@ export class ThreadRows {
 
 export function tooLarge(why: string): RefusedError {
   return new RefusedError(`This thread is too large to replay: it ${why}`, {
-    hint: "Restore it with `coldthread restore --to-schema`, and read it with SQL or with LangGraph.",
+    hint: "An operator can restore it into another schema, and read it with SQL or with LangGraph.",
+    cliHint: "Restore it with `coldthread restore --to-schema`, and read it with SQL or with LangGraph.",
   });
 }

@@ -1,6 +1,7 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { promisify } from "node:util";
 import { gzip } from "node:zlib";
+import { jsonFor } from "../errors.js";
 
 /** On every answer, downloads and errors included. */
 const ALWAYS = {
@@ -37,7 +38,12 @@ export async function reply(
 }
 
 export function jsonReply(request: IncomingMessage, value: unknown, status = 200): Promise<Response> {
-  return reply(request, Buffer.from(JSON.stringify(value)), { "Content-Type": "application/json" }, status);
+  return reply(request, Buffer.from(jsonFor("api", value)), { "Content-Type": "application/json" }, status);
+}
+
+/** For a conversation's own data, in which nothing may be reworded. */
+export function verbatimReply(request: IncomingMessage, value: unknown): Promise<Response> {
+  return reply(request, Buffer.from(JSON.stringify(value)), { "Content-Type": "application/json" });
 }
 
 export function redirect(location: string): Response {

@@ -11,8 +11,10 @@ export function parseWhere(pairs: string[]): Where {
     pairs.map((pair) => {
       const split = pair.indexOf("=");
       if (split > 0 && !/[!<>]\s*$/.test(pair.slice(0, split))) return [pair.slice(0, split), pair.slice(split + 1)];
-      throw new UsageError(`--where: ${quote(pair)} is not KEY=VALUE`, {
-        hint: "Write it as --where tenant=acme. Only equality can be tested.",
+      throw new UsageError(`where: ${quote(pair)} is not KEY=VALUE`, {
+        cliMessage: `--where: ${quote(pair)} is not KEY=VALUE`,
+        hint: "Write it as tenant=acme. Only equality can be tested.",
+        cliHint: "Write it as --where tenant=acme. Only equality can be tested.",
       });
     }),
   );

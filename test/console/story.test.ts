@@ -2,7 +2,6 @@ import { beforeAll, expect, test } from "vitest";
 import { buildReplay } from "../../src/replay/build.js";
 import { States } from "../../web/replay/states.js";
 import { storyOf } from "../../web/replay/story.js";
-import { plainly } from "../../web/words.js";
 import { connect, readRows } from "../replay/reading.js";
 import { expectedThreads, loadCorpus } from "../support/corpus.js";
 
@@ -62,11 +61,4 @@ test("the chat holds every message that a thread ends with", () => {
     }
   }
   expect(found).toBeGreaterThan(100);
-});
-
-test("advice for the terminal is dropped from a message, and an id that looks like it is not", () => {
-  expect(plainly('Thread "a" must be retained. Add --override-retention to erase it.')).toBe(
-    'Thread "a" must be retained.',
-  );
-  expect(plainly('Thread "a. Use --force" is held')).toBe('Thread "a. Use --force" is held.');
 });

@@ -80,7 +80,14 @@ test("retention, a dry run, a pause, a cascade and a wrong id each leave everyth
   const before = [await dumpRows(db), await archiveKeys(context)];
   for (const id of ["live", "cold"]) {
     expect(await eraseNow(context, id, { overrideRetention: false })).toMatchObject([
-      { outcome: "refused", problem: { exitCode: 4, message: expect.stringMatching(/--override-retention/) } },
+      {
+        outcome: "refused",
+        problem: {
+          exitCode: 4,
+          message: expect.stringMatching(/Override retention/),
+          cliMessage: expect.stringMatching(/--override-retention/),
+        },
+      },
     ]);
   }
   const dump = await wholeDump(db).then((text) => text.replace(/^\\(un)?restrict.*/gm, ""));

@@ -53,7 +53,10 @@ test("each case holds by itself, and repeating or misspelling changes nothing", 
   const context = testContext(db);
   for (const name of ["one", "two", "two"]) await hold(context, "a", name);
   expect(await hold(context, "typo")).toMatchObject({ held: 0, failures: [{ exitCode: 3 }] });
-  await expect(placeHold(context, { threadIds: ["a"], case: " ", reason: "r" })).rejects.toThrow(/--case is needed/);
+  await expect(placeHold(context, { threadIds: ["a"], case: " ", reason: "r" })).rejects.toMatchObject({
+    message: "A case is needed",
+    cliMessage: "--case is needed",
+  });
   expect(await collect(listHolds(context))).toHaveLength(2);
   expect(await collect(list(context))).toHaveLength(1);
 

@@ -106,7 +106,9 @@ describe("a different conversation under the same id", () => {
     const { db, agent, context } = await archivedA();
     await agent.say("a", "a new start");
     const stranger = await dumpRows(db);
-    expect(await restore(context, A)).toMatchObject(refusal(/different conversation.*--as.*--to-schema/));
+    const refused = await restore(context, A);
+    expect(refused).toMatchObject(refusal(/different conversation.*new id.*another schema/));
+    expect(refused.failures[0]?.cliMessage).toMatch(/different conversation.*--as.*--to-schema/);
     expect(await dumpRows(db)).toEqual(stranger);
 
     expect(await restore(context, { ...A, as: "old a" })).toMatchObject({ restored: 1 });

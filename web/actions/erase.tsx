@@ -1,11 +1,11 @@
 import type { Erasure, Receipt } from "../../src/server/api/index.js";
 import { quoted } from "../../src/text.js";
 import { ApiError, call } from "../api/client.js";
+import { sentence } from "../format.js";
 import { go } from "../route.js";
 import { describeWhere, type PersonSelection, type Selection, type Where } from "../selection.js";
 import { Name } from "../ui/text.js";
 import { type Address, InSchema } from "../ui/threads.js";
-import { plainly } from "../words.js";
 import type { Action, Attempt, Outcome } from "./dialog.js";
 import { Chosen } from "./parts.js";
 import { DownloadReceipt, ErasureView, ThreadReceipts, Unreached } from "./receipt.js";
@@ -101,7 +101,7 @@ async function preview(selection: Selection, attempt: Attempt, unrelatedTo: stri
   return {
     tone: "bad",
     title: erasure.outcome === "failed" ? "The check did not succeed" : "Erasure refused",
-    text: `${alone ? plainly(alone.message) : "Nothing can be erased now."} Nothing was changed.`,
+    text: `${alone ? sentence(alone.message) : "Nothing can be erased now."} Nothing was changed.`,
     body: !alone && body,
     tentative: true,
     ...(waits && { next: { confirm: "Erase after the hold", danger: true, acknowledge, run } }),

@@ -2,11 +2,11 @@ import type { ComponentChildren } from "preact";
 import { counted } from "../../src/text.js";
 import { type Bundle, readBundle } from "../api/bundle.js";
 import { fetchFile, save } from "../api/client.js";
+import { sentence } from "../format.js";
 import type { PersonSelection, Selection } from "../selection.js";
 import { Facts } from "../ui/parts.js";
 import { Name } from "../ui/text.js";
 import { type Address, describeUnlabelled, InSchema } from "../ui/threads.js";
-import { plainly } from "../words.js";
 import type { Action, Outcome } from "./dialog.js";
 import { Chosen, Some } from "./parts.js";
 
@@ -72,7 +72,7 @@ function outcomeOf(file: string, { sha256, manifest }: Bundle): Outcome {
             <Name text={threadId} />
             <InSchema schema={schema} />
             <div class="muted fine">
-              <Name text={plainly(message)} />
+              <Name text={sentence(message)} />
             </div>
           </>
         )}

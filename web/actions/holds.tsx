@@ -1,10 +1,10 @@
 import type { BodyOf, Hold, PersonHold, ResponseOf, Session } from "../../src/server/api/index.js";
 import { counted, printable } from "../../src/text.js";
 import { call } from "../api/client.js";
+import { sentence } from "../format.js";
 import { describeFilter, describePeriod, type PersonSelection, type Selection } from "../selection.js";
 import { Name } from "../ui/text.js";
 import { type Address, describeUnlabelled, InSchema } from "../ui/threads.js";
-import { plainly } from "../words.js";
 import type { Action, Attempt, Outcome } from "./dialog.js";
 import { Chosen } from "./parts.js";
 
@@ -100,7 +100,7 @@ async function place(selection: Selection, { grounds }: Attempt): Promise<Outcom
   const { held, unlabelled, failures } = await call("placeHold", { body });
   const isFilter = where && !since && !until;
   const remarks = [
-    failures[0] && plainly(failures[0].message),
+    failures[0] && sentence(failures[0].message),
     where && (isFilter ? "Threads that match later are held too." : "Threads that match later are not held."),
     where && unlabelled > 0 && `${describeUnlabelled(unlabelled, where)}.`,
     isFilter &&
@@ -168,7 +168,7 @@ async function releaseAll(name: string, selections: Selection[], { grounds: { re
     reports.push(await call("releaseHold", { body }));
   }
   const [failure] = reports.flatMap(({ failures }) => failures);
-  if (failure) return { tone: "bad", title: "The hold was not released in full", text: plainly(failure.message) };
+  if (failure) return { tone: "bad", title: "The hold was not released in full", text: sentence(failure.message) };
   const total = (key: "stillHeld" | "erasuresFreed"): number => reports.reduce((sum, report) => sum + report[key], 0);
   const remarks = [
     total("stillHeld") > 0 && `Another hold still covers ${counted(total("stillHeld"), "thread")}.`,

@@ -3,7 +3,7 @@ import type { Job } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/size.js";
 import { counted } from "../../src/text.js";
 import { call } from "../api/client.js";
-import { plainly } from "../words.js";
+import { sentence } from "../format.js";
 import type { Action, Attempt, Outcome } from "./dialog.js";
 
 const POLL_MS = 400;
@@ -30,7 +30,7 @@ export async function follow(started: Job, { show, signal }: Attempt): Promise<O
   const { threads = 0, skipped = 0, failures = [] } = job.result ?? {};
   const problem = job.problem ?? failures[0];
   if (job.status === "failed" || problem) {
-    return { tone: "bad", title: `The ${job.kind} failed`, text: problem && plainly(problem.message) };
+    return { tone: "bad", title: `The ${job.kind} failed`, text: problem && sentence(problem.message) };
   }
   if (job.threadId !== null) return RESTORED;
   const left =

@@ -2,13 +2,12 @@ import type { JSX } from "preact";
 import type { Erasure, Receipt } from "../../src/server/api/index.js";
 import { counted } from "../../src/text.js";
 import { save } from "../api/client.js";
-import { capital, count, moment } from "../format.js";
+import { capital, count, moment, sentence } from "../format.js";
 import { describePeriod, describeWhere } from "../selection.js";
 import { Icon } from "../ui/icon.js";
 import { Badge, Facts, Notice, type Tone } from "../ui/parts.js";
 import { Name } from "../ui/text.js";
 import { describeUnlabelled, InSchema } from "../ui/threads.js";
-import { plainly } from "../words.js";
 import { Some } from "./parts.js";
 
 type Words = Record<Receipt["outcome"], [name: string, tone: Tone]>;
@@ -78,7 +77,7 @@ export function ErasureView({ erasure }: { erasure: Erasure }): JSX.Element {
         )}
       </Some>
       <Some title="Left in the long-term store" items={longTermStore.notes}>
-        {(note) => <Name text={plainly(note)} />}
+        {(note) => <Name text={sentence(note)} />}
       </Some>
       <Unreached receipts={receipts} />
     </>
@@ -143,7 +142,7 @@ function ThreadReceipt({ receipt }: { receipt: Receipt }): JSX.Element {
       </div>
       <div class="muted fine">
         {amounts.length > 0 && <div>{capital(amounts.join("; "))}</div>}
-        {problem && <Name text={plainly(problem.message)} />}
+        {problem && <Name text={sentence(problem.message)} />}
         {!dryRun && outcome === "erased" && digest && (
           <div>
             In the journal as <code title={digest}>{digest.slice(0, 10)}…</code>

@@ -1,9 +1,9 @@
 import type { Thread } from "../../src/server/api/index.js";
 import { counted } from "../../src/text.js";
 import { call } from "../api/client.js";
+import { sentence } from "../format.js";
 import { Name } from "../ui/text.js";
 import type { Address } from "../ui/threads.js";
-import { plainly } from "../words.js";
 import type { Action } from "./dialog.js";
 import { follow, RESTORED } from "./jobs.js";
 
@@ -49,7 +49,7 @@ export function verify({ schema, threadId }: Address): Action {
       const [fault] = [...damages, ...failures];
       if (fault) {
         const title = damages.length > 0 ? `${counted(damages.length, "archive")} damaged` : "The check did not finish";
-        return { tone: "bad", title, text: plainly(fault.message) };
+        return { tone: "bad", title, text: sentence(fault.message) };
       }
       const text = cold > 0 ? `${counted(cold, "archive")} in cold storage could not be read.` : undefined;
       return {

@@ -3,14 +3,13 @@ import type { JournalEntry } from "../../src/server/api/index.js";
 import { type Action, ActionButton } from "../actions/dialog.js";
 import { call, download } from "../api/client.js";
 import { usePages } from "../api/use-load.js";
-import { capital, clock, count, day } from "../format.js";
+import { capital, clock, count, day, sentence } from "../format.js";
 import { Choice, Entry, Filters, given, periodOf } from "../ui/filters.js";
 import { Paged } from "../ui/loaded.js";
 import { Empty, Facts, PageHead } from "../ui/parts.js";
 import { type Column, Table } from "../ui/table.js";
 import { Name } from "../ui/text.js";
 import { ThreadLink } from "../ui/thread-link.js";
-import { plainly } from "../words.js";
 
 const EVENTS = new Map([
   ["replay", "Replayed"],
@@ -108,14 +107,14 @@ const CHECK: Action = {
     );
     if (sound) return { tone: "good", title: "No sign of tampering", body };
     if (faults.length === 0) {
-      const why = copyProblem ? `Copying failed: ${plainly(copyProblem)}` : "Check again in a moment.";
+      const why = copyProblem ? `Copying failed: ${sentence(copyProblem)}` : "Check again in a moment.";
       const text = `Entries that are not yet copied to storage: ${count(uncopied)}. A change or a removal there would not show. ${why}`;
       return { tone: "warn", title: "The newest entries could not be checked", text, body };
     }
     return {
       tone: "bad",
       title: "The journal is not intact",
-      text: faults.map(({ message }) => plainly(message)).join(" "),
+      text: faults.map(({ message }) => sentence(message)).join(" "),
       body,
     };
   },

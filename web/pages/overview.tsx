@@ -6,13 +6,13 @@ import { ActionButton } from "../actions/dialog.js";
 import { PAUSE, RESUME, SWEEP } from "../actions/jobs.js";
 import { call } from "../api/client.js";
 import { useLoad } from "../api/use-load.js";
-import { count, moment, money, percent } from "../format.js";
+import { count, moment, money, percent, sentence } from "../format.js";
 import { href } from "../route.js";
 import { Loaded } from "../ui/loaded.js";
 import { Card, Facts, Figure, Loading, Notice, PageHead } from "../ui/parts.js";
 import { SizeChart } from "../ui/size-chart.js";
 import { When } from "../ui/text.js";
-import { plainly, STATE_NAMES } from "../words.js";
+import { STATE_NAMES } from "../words.js";
 import { RunBadge, resultOf } from "./runs.js";
 
 const PLACES: Partial<Record<Attention["kind"], [label: string, href: string]>> = {
@@ -67,7 +67,7 @@ function Needs({ attention }: { attention: Attention[] }): JSX.Element {
         const place = PLACES[kind];
         const action = place && <a href={place[1]}>{place[0]}</a>;
         const tone = severity === "error" ? "bad" : "warn";
-        return <Notice key={message} tone={tone} title={printable(plainly(message))} action={action} />;
+        return <Notice key={message} tone={tone} title={printable(sentence(message))} action={action} />;
       })}
     </section>
   );

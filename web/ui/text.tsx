@@ -2,8 +2,7 @@ import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import { harmlessLines } from "../../src/replay/plain-text.js";
 import { printable } from "../../src/text.js";
-import { count, moment, relative } from "../format.js";
-import { adviceIn, plainly } from "../words.js";
+import { count, moment, relative, sentence } from "../format.js";
 
 const FOLDS = { prose: { characters: 1500, lines: 20 }, code: { characters: 240, lines: 8 } };
 
@@ -56,18 +55,7 @@ export function By({ time, actor }: { time: string; actor: string }): JSX.Elemen
   );
 }
 
-/** The cause of a failure, with what only a terminal can do about it folded away. */
+/** The server's account of a failure. */
 export function Trouble({ message }: { message: string }): JSX.Element {
-  const advice = adviceIn(message);
-  return (
-    <>
-      <Name text={plainly(message)} />
-      {advice && (
-        <details class="fine">
-          <summary>For whoever runs coldthread</summary>
-          <Name text={advice} />
-        </details>
-      )}
-    </>
-  );
+  return <Name text={sentence(message)} />;
 }

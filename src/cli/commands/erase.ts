@@ -1,6 +1,14 @@
 import type { Command } from "commander";
 import { forEachItem } from "../../chunks.js";
-import { ColdthreadError, NotFoundError, type Problem, RefusedError, toProblem, UsageError } from "../../errors.js";
+import {
+  ColdthreadError,
+  jsonFor,
+  NotFoundError,
+  type Problem,
+  RefusedError,
+  toProblem,
+  UsageError,
+} from "../../errors.js";
 import type { Context } from "../../operations/context.js";
 import type { ErasureReceipt, Receipt } from "../../operations/erasing/receipt.js";
 import { counted, quoted } from "../../text.js";
@@ -134,7 +142,7 @@ async function printReceipts(
     destroys ||= !receipt.problem || receipt.destroyed.rows + receipt.destroyed.archives > 0;
     if (receipt.problem)
       problems.push({ ...receipt.problem, threadId: receipt.threadId ?? (receipt.digest.slice(0, 12) || undefined) });
-    await print(json ? JSON.stringify(receipt) : describeReceipt(receipt).join("\n"));
+    await print(json ? jsonFor("cli", receipt) : describeReceipt(receipt).join("\n"));
   });
   const lines = [...(last || json ? [] : [ifNone]), ...(whole ? describeRequest(whole) : [])];
   // In JSON each line of stdout is a thread's receipt, which has all that a request by id has to say.

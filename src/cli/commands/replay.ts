@@ -4,7 +4,8 @@ import { NotFoundError, UsageError } from "../../errors.js";
 import type { Recording } from "../../operations/replay.js";
 import { quoted } from "../../text.js";
 import { examples, positiveInteger } from "../options.js";
-import { printResult, settingsOf, withContext } from "../session.js";
+import { print } from "../output.js";
+import { settingsOf, wantsJson, withContext } from "../session.js";
 
 interface ReplayFlags {
   at?: string;
@@ -47,13 +48,13 @@ export function addReplay(program: Command): void {
       const { renderDiff, renderTranscript } = await import("../../replay/transcript.js");
       const style = { color: process.stdout.isTTY && process.stdout.hasColors() };
       if (from !== undefined && to !== undefined) {
-        return printResult(command, recording.diff(from, to), (diff) => renderDiff(diff, style).trimEnd());
+        return printVerbatim(command, recording.diff(from, to), (diff) => renderDiff(diff, style).trimEnd());
       }
       const replay = recording.replay(flags.at);
       const { html } = flags;
-      if (html === undefined) return printResult(command, replay, () => renderTranscript(replay, style).trimEnd());
+      if (html === undefined) return printVerbatim(command, replay, () => renderTranscript(replay, style).trimEnd());
       await save(html, (await import("../../replay/html.js")).renderHtml(replay));
-      return printResult(command, replay, () => `Wrote ${quoted(html)}.`);
+      return printVerbatim(command, replay, () => `Wrote ${quoted(html)}.`);
     });
 }
 
@@ -78,4 +79,9 @@ function save(path: string, page: string): Promise<void> {
       cause,
     });
   });
+}
+
+/** Unlike `printResult`, it rewords nothing in the JSON, which is the conversation's own. */
+function printVerbatim<T>(command: Command, result: T, describe: (result: T) => string): Promise<void> {
+  return print(wantsJson(command) ? JSON.stringify(result) : describe(result));
 }

@@ -46,7 +46,8 @@ function describeDisk({ returnedBytes, reusableBytes, vacuum, repackWorthwhile }
 }
 
 export function reportSweepProblems({ error, failures, healProblems }: SweepReport): void {
-  for (const { threadId, message } of healProblems.slice(0, 10)) {
+  for (const { threadId, ...problem } of healProblems.slice(0, 10)) {
+    const message = problem.cliMessage ?? problem.message;
     complain(message.includes(quoted(threadId)) ? message : `Thread ${quoted(threadId)}: ${message}`);
   }
   // What stopped the sweep is also why its last threads failed.

@@ -33,7 +33,8 @@ export function failure(message: string, hint: string): Finding {
 export function failureFrom(error: unknown): Finding {
   const fallback = "If the cause is not clear from that, report it as a bug.";
   if (!(error instanceof ColdthreadError)) return failure(toProblem(error).message, fallback);
-  return failure(error.message, error.hint?.includes("coldthread doctor") ? fallback : (error.hint ?? fallback));
+  const hint = error.cliHint ?? error.hint ?? fallback;
+  return failure(error.cliMessage ?? error.message, hint.includes("coldthread doctor") ? fallback : hint);
 }
 
 /** The findings, or the one that says that there are none. */

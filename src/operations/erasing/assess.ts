@@ -124,13 +124,17 @@ function obstacleOf(threadId: string, cases: string[], retained: Date | undefine
   if (retained) {
     const message = `${thread} must be retained until ${retained.toISOString().slice(0, 10)}${held ? `, and is ${underHold(cases)}` : ""}`;
     const hint = held
+      ? "If retention is overridden, its erasure waits for the hold to be released."
+      : "Override retention to erase it all the same.";
+    const cliHint = held
       ? "With --override-retention its erasure waits for the hold to be released."
       : "Add --override-retention to erase it all the same.";
-    return { error: new RefusedError(message, { hint }), waits: false };
+    return { error: new RefusedError(message, { hint, cliHint }), waits: false };
   }
   if (!held) return null;
-  const hint = "Once the hold is released, `coldthread erase --pending --yes` or `expire` erases it.";
-  return { error: new RefusedError(`${thread} is ${underHold(cases)}`, { hint }), waits: true };
+  const hint = "Once the hold is released, the next run of the pending erasures erases it.";
+  const cliHint = "Once the hold is released, `coldthread erase --pending --yes` or `expire` erases it.";
+  return { error: new RefusedError(`${thread} is ${underHold(cases)}`, { hint, cliHint }), waits: true };
 }
 
 /** The erasure of an unlabelled thread while a filter hold is in force. */
@@ -143,7 +147,8 @@ export class MayBeHeld extends RefusedError {
     super(
       `Thread ${quoted(threadId)} has no ${keys.map(quoted).join(" or ")}, so it may belong to the hold of ${describeCases(cases)}`,
       {
-        hint: `If you know that it does not, confirm so with ${cases.map((name) => `--unrelated-to ${quoted(name)}`).join(" ")}.`,
+        hint: `If you know that it does not, confirm that it is unrelated to ${describeCases(cases)}.`,
+        cliHint: `If you know that it does not, confirm so with ${cases.map((name) => `--unrelated-to ${quoted(name)}`).join(" ")}.`,
       },
     );
   }

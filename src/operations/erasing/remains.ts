@@ -8,7 +8,7 @@ import { readPause } from "../../catalog/pause.js";
 import { latest } from "../../checkpoints/activity.js";
 import { databaseTime } from "../../db/clock.js";
 import type { Sql } from "../../db/sql.js";
-import { type ColdthreadError, RefusedError, UnavailableError } from "../../errors.js";
+import { type ColdthreadError, type ErrorDetails, RefusedError, UnavailableError } from "../../errors.js";
 import { generationStem, threadPrefix } from "../../store/object-names.js";
 import type { Destroyed, Remaining, Store } from "../../store/store.js";
 import { counted } from "../../text.js";
@@ -24,7 +24,6 @@ export interface Remains extends Destroyed {
 }
 
 const PREFIXES_AT_ONCE = 8;
-const AGAIN = "`coldthread erase --pending --yes` or `expire` then finishes the erasure.";
 
 /**
  * Puts the tombstone in the store, then destroys every version of what it covers. It goes by generation, so that
@@ -86,26 +85,35 @@ async function stillListed(store: Store, { digest, throughGeneration }: Tombston
   return keys;
 }
 
+function thenFinish(step: string): ErrorDetails {
+  return {
+    hint: `${step}; the next run of the pending erasures then finishes the erasure.`,
+    cliHint: `${step}; \`coldthread erase --pending --yes\` or \`expire\` then finishes the erasure.`,
+  };
+}
+
 function awaitedWrite({ watchUntil }: Tombstone, stray: Date[], now: Date): RefusedError | null {
   const running = watchUntil && watchUntil > now ? [watchUntil] : [];
   const until = latest([...running, ...stray]);
   if (!until) return null;
   const what =
     running.length > 0 ? "a run that was in flight may write it back" : "a sweep's upload of it may still land";
-  return new RefusedError(`Its content is gone, but ${what}`, {
-    hint: `Wait until that has ended, at the latest until ${until.toISOString()}; ${AGAIN}`,
-  });
+  return new RefusedError(
+    `Its content is gone, but ${what}`,
+    thenFinish(`Wait until that has ended, at the latest until ${until.toISOString()}`),
+  );
 }
 
 async function refusalOf(sql: Sql, digest: string): Promise<RefusedError | null> {
   if (await readPause(sql)) {
-    return new RefusedError("Deletion is paused, so the store keeps what is left of it", {
-      hint: `Run \`coldthread resume\`; ${AGAIN}`,
-    });
+    return new RefusedError(
+      "Deletion is paused, so the store keeps what is left of it",
+      thenFinish("Run `coldthread resume`"),
+    );
   }
   const cases = await casesHoldingDigest(sql, digest);
   if (cases.length === 0) return null;
-  return new RefusedError(`What is left of it is ${underHold(cases)}`, { hint: `Release the hold; ${AGAIN}` });
+  return new RefusedError(`What is left of it is ${underHold(cases)}`, thenFinish("Release the hold"));
 }
 
 function lastUnlock(remaining: Remaining[]): Date | null {
@@ -116,10 +124,8 @@ function lastUnlock(remaining: Remaining[]): Date | null {
 function obstacleOf(remaining: Remaining[], lockedUntil: Date | null): ColdthreadError {
   const versions = `The store still has ${counted(remaining.length, "object version")} of it`;
   if (remaining.some(({ legalHold }) => legalHold)) {
-    return new RefusedError(`${versions}, under the store's own legal hold`, { hint: `Lift that hold; ${AGAIN}` });
+    return new RefusedError(`${versions}, under the store's own legal hold`, thenFinish("Lift that hold"));
   }
   if (!lockedUntil) return new UnavailableError(versions, { hint: "Run it again." });
-  return new RefusedError(`${versions}, locked until ${lockedUntil.toISOString()}`, {
-    hint: `Wait until then; ${AGAIN}`,
-  });
+  return new RefusedError(`${versions}, locked until ${lockedUntil.toISOString()}`, thenFinish("Wait until then"));
 }

@@ -6,10 +6,17 @@ const MAX_LENGTH = 2000;
 
 /** Checks the free text that justifies an action. The keys are the flags to blame. */
 export function requireGrounds(texts: Record<string, string | undefined>): void {
-  for (const [flag, text] of Object.entries(texts)) {
-    if (!text?.trim()) throw new UsageError(`${flag} is needed`, { hint: "It goes into the journal." });
+  for (const [name, text] of Object.entries(texts)) {
+    if (!text?.trim()) {
+      throw new UsageError(`A ${name} is needed`, {
+        cliMessage: `--${name} is needed`,
+        hint: "It goes into the journal.",
+      });
+    }
     if (text.length > MAX_LENGTH || /[\0\p{Cs}]/u.test(text)) {
-      throw new UsageError(`${flag} must be plain text of at most ${MAX_LENGTH} characters`, {
+      const rule = `must be plain text of at most ${MAX_LENGTH} characters`;
+      throw new UsageError(`The ${name} ${rule}`, {
+        cliMessage: `--${name} ${rule}`,
         hint: "Refer to a ticket for the rest.",
       });
     }

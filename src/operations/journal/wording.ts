@@ -33,7 +33,7 @@ function policyFacts({ policy, retention, olderThan, include }: Partial<Rules> &
     rules: policy?.rules?.length || undefined,
     keep: age(retention?.keep),
     thenDelete: retention?.thenDelete,
-    "--older-than": age(olderThan),
-    "--include": include,
+    olderThan: age(olderThan),
+    include,
   };
 }

@@ -60,6 +60,7 @@ export function newestOf(archives: ArchiveRecord[]): ArchiveRecord | undefined {
 
 export function noSuchThread(schema: string, threadId: string): NotFoundError {
   return new NotFoundError(`There is no thread ${quoted(threadId)} in schema ${quoted(schema)}`, {
-    hint: "Run `coldthread plan --all` to see the threads that there are.",
+    hint: "Check the id against the list of threads.",
+    cliHint: "Run `coldthread plan --all` to see the threads that there are.",
   });
 }

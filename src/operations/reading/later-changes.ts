@@ -62,7 +62,8 @@ export async function refuseIfChangedSince(
     // An upload that was never committed may have been removed, with its intent, since the listing.
     if (!(await store.inspect({ key }))) continue;
     throw new RefusedError(`${thread} has a newer generation in the store than this database knows`, {
-      hint: `${CATCH_UP} In a clone, restore the older one with --generation ${archive.generation}.`,
+      hint: `${CATCH_UP} In a clone, an operator can restore the older one, generation ${archive.generation}.`,
+      cliHint: `${CATCH_UP} In a clone, restore the older one with --generation ${archive.generation}.`,
     });
   }
 }

@@ -13,7 +13,8 @@ export async function startThaw(context: Context, archives: ArchiveRecord[]): Pr
     if (cause instanceof NotReadyError) await store.thaw(archive);
   }
   return new NotReadyError(`Thread ${quoted(archives[0]?.threadId ?? "")} is in cold storage, and its thaw has begun`, {
-    hint: "Run this again in some hours. `coldthread restore --queue` has a worker wait for it.",
+    hint: "Try again in some hours.",
+    cliHint: "Run this again in some hours. `coldthread restore --queue` has a worker wait for it.",
   });
 }
 

@@ -169,7 +169,7 @@ function deleteRowsAlone(
 function noteReceipt({ report }: Rebuild, { outcome, problem, schema, threadId, destroyed }: Receipt): void {
   if (!problem) return;
   if (outcome === "pending" && (threadId === null || destroyed.rows > 0))
-    addNotice(report, `An erasure is not finished. ${problem.message}`);
+    addNotice(report, `An erasure is not finished. ${problem.cliMessage ?? problem.message}`);
   else addProblem(report, { ...problem, ...(schema !== null && threadId !== null && { schema, threadId }) });
 }
 

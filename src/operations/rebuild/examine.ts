@@ -73,8 +73,9 @@ export async function reportUnreadable({ store, report }: Rebuild, { object, err
           (failure) => failure,
         )
       : error;
-  const problem = toProblem(cause);
+  const { cliMessage, ...problem } = toProblem(cause);
+  const message = cliMessage ?? problem.message;
   report[cause instanceof NotReadyError ? "cold" : cause instanceof DamagedError ? "damaged" : "failed"]++;
-  const named = cause instanceof NotReadyError || problem.message.includes(key);
-  addProblem(report, { ...problem, key, message: named ? problem.message : `${key}: ${problem.message}` });
+  const named = cause instanceof NotReadyError || message.includes(key);
+  addProblem(report, { ...problem, key, message: named ? message : `${key}: ${message}` });
 }

@@ -137,7 +137,8 @@ async function ensureTables(tx: Transaction, schema: string, header: ArchiveHead
 function requireId(layout: Layout, threadId: string): void {
   if (TABLE_NAMES.every((table) => canHoldId(layout.tables[table], threadId))) return;
   throw new RefusedError(`The tables in ${quoted(layout.schema)} cannot hold the id ${quoted(threadId)}`, {
-    hint: "Restore it with --as and an id that fits their thread_id column.",
+    hint: "An operator can restore it under an id that fits their thread_id column.",
+    cliHint: "Restore it with --as and an id that fits their thread_id column.",
   });
 }
 
@@ -149,7 +150,8 @@ function forked({ schema, threadId }: Place): Forked {
   return new Forked(
     `Thread ${quoted(threadId)} in schema ${quoted(schema)} has gone on differently from this archive`,
     {
-      hint: "Restore this one beside it, with --as NEW_ID or --to-schema NAME.",
+      hint: "An operator can restore this one beside it, under a new id or in another schema.",
+      cliHint: "Restore this one beside it, with --as NEW_ID or --to-schema NAME.",
     },
   );
 }
@@ -158,7 +160,8 @@ export function differentConversation({ schema, threadId }: Place): RefusedError
   return new DifferentConversation(
     `A different conversation has the id ${quoted(threadId)} in schema ${quoted(schema)}`,
     {
-      hint: "Restore this one beside it, with --as NEW_ID or --to-schema NAME.",
+      hint: "An operator can restore this one beside it, under a new id or in another schema.",
+      cliHint: "Restore this one beside it, with --as NEW_ID or --to-schema NAME.",
     },
   );
 }

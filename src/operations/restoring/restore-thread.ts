@@ -155,7 +155,8 @@ function isWanted(cause: ThreadRestore["cause"], { status, threadId }: ThreadRec
 
 export function isForgotten(threadId: string): RefusedError {
   return new RefusedError(`Thread ${quoted(threadId)} was deleted by its user`, {
-    hint: "Replay it instead, or ask again with --even-if-forgotten (in the API, evenIfForgotten).",
+    hint: "Replay it instead, or ask again with evenIfForgotten.",
+    cliHint: "Replay it instead, or ask again with --even-if-forgotten.",
   });
 }
 

@@ -58,7 +58,10 @@ const PAGE = 500;
 
 export function requireSelection({ threadIds, where }: Selection): void {
   if (threadIds || Object.keys(where ?? {}).length > 0) return;
-  throw new UsageError("No thread was named", { hint: "Give thread ids, --threads-from or --where." });
+  throw new UsageError("No thread was named", {
+    hint: "Give thread ids or labels.",
+    cliHint: "Give thread ids, --threads-from or --where.",
+  });
 }
 
 /** Whether anything but labels and schemas narrows it. */

@@ -31,7 +31,8 @@ export async function absentThreads(db: Database, scope: Scope, withoutCatalog =
   if ([...reasons.values()].filter((reason) => reason === unknown).length === named) {
     const what = named === 1 ? `There is no thread ${quoted(threadIds[0] ?? "")}` : `None of the ${named} threads is`;
     throw new NotFoundError(`${what} in schema ${layouts.map(({ schema }) => quoted(schema)).join(" or ")}`, {
-      hint: "Run `coldthread plan --all` to see the threads that there are.",
+      hint: "Check the id against the list of threads.",
+      cliHint: "Run `coldthread plan --all` to see the threads that there are.",
     });
   }
   return [...reasons].map(([threadId, reason]) => skipped(threadId, reason));

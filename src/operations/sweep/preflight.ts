@@ -37,7 +37,8 @@ async function requireDelete(sql: Sql, layout: Layout): Promise<void> {
   );
   if (denied) {
     throw new UsageError(`The role ${denied.role} may not delete from ${denied.name}`, {
-      hint: "Run `coldthread init --print-sql` for the grants that it needs.",
+      hint: "Run `coldthread doctor`, which says how to get the grants that it needs.",
+      cliHint: "Run `coldthread init --print-sql` for the grants that it needs.",
     });
   }
 }

@@ -20,7 +20,7 @@ export interface HealReport {
   damaged: number;
   /** Threads whose live rows are a different conversation, or could not be healed for another reason. */
   unhealed: number;
-  healProblems: { schema: string; threadId: string; message: string }[];
+  healProblems: { schema: string; threadId: string; message: string; cliMessage?: string }[];
 }
 
 export interface HealRequest {
@@ -92,7 +92,8 @@ async function healThread(context: Context, report: HealReport, schema: string, 
 
 function noteUnhealed(report: HealReport, schema: string, threadId: string, error: unknown): void {
   report.unhealed++;
-  note(report, { schema, threadId, message: toProblem(error).message });
+  const { message, cliMessage } = toProblem(error);
+  note(report, { schema, threadId, message, ...(cliMessage && { cliMessage }) });
 }
 
 function note({ healProblems }: HealReport, problem: HealReport["healProblems"][number]): void {

@@ -12,7 +12,7 @@ import { may, requirePermission } from "../access/gate.js";
 import { text } from "../api/common.js";
 import { fromCursor, toCursor } from "../input.js";
 import { requireSaversDatabase } from "../recall.js";
-import { jsonReply } from "../replies.js";
+import { jsonReply, verbatimReply } from "../replies.js";
 import type { Call, Handlers } from "./call.js";
 import { periodOf } from "./period.js";
 
@@ -51,8 +51,10 @@ export const threadHandlers = {
   },
 
   thread: ({ context, id }) => threadDossier(context, id),
-  replay: ({ context, recordings, id, query }) => recordings.replay(context, id, query.generation),
-  replayStep: ({ context, recordings, id, query }) => recordings.step(context, id, query),
+  replay: async ({ context, recordings, id, query, request }) =>
+    verbatimReply(request, await recordings.replay(context, id, query.generation)),
+  replayStep: async ({ context, recordings, id, query, request }) =>
+    verbatimReply(request, await recordings.step(context, id, query)),
   verify: ({ context, id }) => verify(context, { threadIds: [id] }),
 
   async recall({ context, recaller, id, body }) {
