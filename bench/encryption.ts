@@ -4,8 +4,8 @@ import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { Decrypter, Encrypter, generateIdentity, identityToRecipient } from "age-encryption";
-import { type Keyring, keyringOf } from "../src/archive/age/keyring.js";
-import { open, seal } from "../src/archive/age/whole.js";
+import { open, seal } from "../src/format/age.js";
+import { type Keyring, keyringOf } from "../src/format/age-keys.js";
 
 const CASES = [
   { name: "a 10 KB archive", bytes: 10_000, runs: 300, units: 1 },

@@ -2,8 +2,8 @@
 // Usage: npm run bench:guard -- [calls in a round] [rounds]
 import { randomUUID } from "node:crypto";
 import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
-import { setGuard } from "../src/operations/guard.js";
-import { init } from "../src/operations/init.js";
+import { init } from "../src/core/init.js";
+import { setGuard } from "../src/maintenance/guard.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
 import { wrap } from "../test/langgraph/support.js";
 import { withCleanup } from "../test/support/cleanup.js";

@@ -2,8 +2,8 @@
 // Usage: npm run bench:list [-- ARCHIVES]     1,000,000 by default.
 import { type ArchiveFilter, archivePages } from "../src/catalog/listing.js";
 import { migrate } from "../src/catalog/migrate.js";
-import { createContext } from "../src/operations/context.js";
-import { list } from "../src/operations/list.js";
+import { list } from "../src/core/browse.js";
+import { createContext } from "../src/core/create-context.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
 import { loadSettings } from "../src/settings/load.js";
 import { insertion } from "./synthetic-catalog.js";

@@ -2,7 +2,7 @@ import { type ChildProcess, spawn } from "node:child_process";
 import { randomUUID } from "node:crypto";
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
-import { TABLE_NAMES } from "../src/checkpoints/tables.js";
+import { TABLE_NAMES } from "../src/checkpoints/layout.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
 import { s3Environment } from "../test/support/launch/s3-address.js";
 import { startSeaweedfs } from "../test/support/launch/seaweedfs.js";

@@ -5,7 +5,7 @@ import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { fileURLToPath } from "node:url";
 import { parseArgs } from "node:util";
-import { TABLE_NAMES } from "../src/checkpoints/tables.js";
+import { TABLE_NAMES } from "../src/checkpoints/layout.js";
 import { dumpRows, type TestDatabase } from "../test/support/postgres.js";
 import { CLI, measure, median } from "./measure.js";
 import { ARCHIVE_ALL, expectRows, printTable, startRig, times, withWorker } from "./rig.js";

@@ -1,8 +1,8 @@
 // Times scrapes of a generated catalog in a throwaway Postgres.
 // Usage: npm run bench:scrape [-- ARCHIVES]     1,000,000 by default.
 import { setTimeout as sleep } from "node:timers/promises";
+import { init } from "../src/core/init.js";
 import { Monitor } from "../src/monitoring/monitor.js";
-import { init } from "../src/operations/init.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
 import { onCleanup, withCleanup } from "../test/support/cleanup.js";
 import { testContext } from "../test/support/coldthread.js";

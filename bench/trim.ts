@@ -1,8 +1,8 @@
 // How much smaller the tables are after a default sweep of threads that no wrapper wrote, and a VACUUM FULL.
 // Usage: npm run bench:trim -- [workload...]
-import { TABLE_NAMES } from "../src/checkpoints/tables.js";
-import { archive } from "../src/operations/archive.js";
+import { TABLE_NAMES } from "../src/checkpoints/layout.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
+import { archive } from "../src/sweep/sweep.js";
 import { withCleanup } from "../test/support/cleanup.js";
 import { DEFAULT_REMOVAL, testContext } from "../test/support/coldthread.js";
 import { createDatabase, type TestDatabase } from "../test/support/postgres.js";

@@ -9,7 +9,7 @@ import { GetObjectCommand, S3Client } from "@aws-sdk/client-s3";
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import pg from "pg";
 import copyStreams from "pg-copy-streams";
-import { TABLE_NAMES } from "../src/checkpoints/tables.js";
+import { TABLE_NAMES } from "../src/checkpoints/layout.js";
 import { rehydrating } from "../src/langgraph/index.js";
 import { withCleanup } from "../test/support/cleanup.js";
 import { supportAgent } from "../test/support/conversations.js";

@@ -4,13 +4,13 @@ import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
-import { archive } from "../src/operations/archive.js";
-import { createContext } from "../src/operations/context.js";
-import { init } from "../src/operations/init.js";
-import { plan } from "../src/operations/plan.js";
+import { createContext } from "../src/core/create-context.js";
+import { init } from "../src/core/init.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
 import { loadSettings } from "../src/settings/load.js";
 import { formatSize } from "../src/settings/size.js";
+import { plan } from "../src/sweep/plan.js";
+import { archive } from "../src/sweep/sweep.js";
 import { createThreads, type Shape } from "./synthetic-threads.js";
 
 const CASES: (Shape & { limit?: number })[] = [

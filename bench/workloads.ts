@@ -2,7 +2,7 @@ import { randomUUID } from "node:crypto";
 import { AIMessage, HumanMessage, ToolMessage } from "@langchain/core/messages";
 import { Annotation, END, MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
-import { TABLE_NAMES } from "../src/checkpoints/tables.js";
+import { TABLE_NAMES } from "../src/checkpoints/layout.js";
 import type { TestDatabase } from "../test/support/postgres.js";
 
 /** The runtime writes `written` threads, and SQL copies them under new ids until there are `threads`. */

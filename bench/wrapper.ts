@@ -5,7 +5,7 @@ import { parseArgs } from "node:util";
 import { AIMessage, type BaseMessage, HumanMessage, ToolMessage } from "@langchain/core/messages";
 import { Annotation, DeltaChannel, MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import type { BaseCheckpointSaver } from "@langchain/langgraph-checkpoint";
-import { addToken } from "../src/operations/tokens.js";
+import { addToken } from "../src/maintenance/tokens.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
 import { wrap } from "../test/langgraph/support.js";
 import { startPython } from "../test/python/support.js";

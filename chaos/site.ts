@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import pg from "pg";
 import { type Context, createContext, init, loadSettings, type SettingsInput } from "../src/index.js";
-import { setGuard } from "../src/operations/guard.js";
+import { setGuard } from "../src/maintenance/guard.js";
 import { onCleanup } from "../test/support/cleanup.js";
 import { createDatabase } from "../test/support/postgres.js";
 import { installLedger } from "./check/ledger.js";

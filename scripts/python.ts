@@ -1,6 +1,6 @@
 // Runs the tests' Python, which is made first if need be. Usage: npm run python -- -m pytest python
 import { spawnSync } from "node:child_process";
-import { toProblem } from "../src/errors.js";
+import { toProblem } from "../src/base/errors.js";
 import { ensurePython, pythonEnvironment } from "../test/support/launch/python.js";
 
 const python = await ensurePython().catch((error) => {

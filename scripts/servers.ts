@@ -2,7 +2,7 @@
 // Usage: npm run servers [-- FILE]
 import { rmSync, writeFileSync } from "node:fs";
 import { resolve } from "node:path";
-import { toProblem } from "../src/errors.js";
+import { toProblem } from "../src/base/errors.js";
 import { onExit } from "../src/sandbox/on-exit.js";
 import { startServers } from "../test/support/launch/all.js";
 

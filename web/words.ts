@@ -1,5 +1,5 @@
+import { counted } from "../src/base/text.js";
 import type { Thread } from "../src/server/api/index.js";
-import { counted } from "../src/text.js";
 import { capital } from "./format.js";
 import type { Tone } from "./ui/parts.js";
 

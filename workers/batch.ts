@@ -1,10 +1,9 @@
-import { archiveBatch } from "../src/operations/batch/archive-batch.js";
-import type { Outcome } from "../src/operations/batch/job.js";
-import type { Context } from "../src/operations/context.js";
-import { failed } from "../src/operations/results/outcomes.js";
-import { requireOwnStore } from "../src/operations/storage/ownership.js";
-import type { Verdict } from "../src/queue/consume.js";
-import type { Task } from "../src/queue/task.js";
+import { archiveBatch } from "../src/archive/archive-batch.js";
+import type { Outcome } from "../src/archive/batch.js";
+import type { Context } from "../src/core/context.js";
+import { failed } from "../src/core/outcomes.js";
+import { requireOwnStore } from "../src/core/ownership.js";
+import type { Task, Verdict } from "../src/queue/consume.js";
 import type { Batching } from "./jobs.js";
 import { actingFor, backOff, type Station } from "./station.js";
 

@@ -1,14 +1,13 @@
-import { isOwed, settleSlot } from "../src/catalog/schedules.js";
-import { toProblem } from "../src/errors.js";
-import type { Context } from "../src/operations/context.js";
-import { expire } from "../src/operations/expire.js";
-import { publishJournal } from "../src/operations/journal/publish.js";
-import type { SweepReport } from "../src/operations/sweep/report.js";
-import { heal } from "../src/operations/upkeep/heal.js";
-import { scrub } from "../src/operations/upkeep/scrub.js";
-import type { Verdict } from "../src/queue/consume.js";
-import { digest } from "../src/queue/names.js";
-import type { Task } from "../src/queue/task.js";
+import { toProblem } from "../src/base/errors.js";
+import { isOwed, settleSlot } from "../src/catalog/runs.js";
+import { expire } from "../src/compliance/expire.js";
+import type { Context } from "../src/core/context.js";
+import { publishJournal } from "../src/core/journal.js";
+import { scrub } from "../src/maintenance/verify.js";
+import type { Task, Verdict } from "../src/queue/consume.js";
+import { digest } from "../src/queue/job-queue.js";
+import { heal } from "../src/restore/heal.js";
+import type { SweepReport } from "../src/sweep/report.js";
 import type { Chore, Sweeping } from "./jobs.js";
 import { actingFor, backOff, type Station, untilAny } from "./station.js";
 

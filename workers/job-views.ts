@@ -1,8 +1,8 @@
+import { ColdthreadError, type Problem, toProblem } from "../src/base/errors.js";
 import type { FailedRestore } from "../src/catalog/failed-restores.js";
 import type { Run } from "../src/catalog/runs.js";
-import { ColdthreadError, type Problem, toProblem } from "../src/errors.js";
-import type { Progress, Shortfall } from "../src/operations/results/outcomes.js";
-import { type SealedJob, unseal } from "../src/queue/envelope.js";
+import type { Progress, Shortfall } from "../src/core/outcomes.js";
+import { type SealedJob, unseal } from "../src/queue/job-queue.js";
 import type { Rehydrating, Sweeping } from "./jobs.js";
 
 /** A job on the queue, or a failure that the catalog remembers. */

@@ -1,10 +1,10 @@
+import type { BatchJob, Outcome } from "../src/archive/batch.js";
 import type { Author } from "../src/catalog/journal.js";
-import type { ArchiveRequest } from "../src/operations/archive.js";
-import type { BatchJob, Outcome } from "../src/operations/batch/job.js";
-import type { RestoreReport, RestoreRequest } from "../src/operations/restore.js";
-import type { Progress } from "../src/operations/results/outcomes.js";
-import type { Place } from "../src/operations/sweep/place.js";
-import type { SweepReport } from "../src/operations/sweep/report.js";
+import type { Progress } from "../src/core/outcomes.js";
+import type { RestoreReport, RestoreRequest } from "../src/restore/restore.js";
+import type { SweepReport } from "../src/sweep/report.js";
+import type { Place } from "../src/sweep/run-batches.js";
+import type { ArchiveRequest } from "../src/sweep/sweep.js";
 
 // Jobs are stored in the queue as they are, so none of this may hold a credential.
 

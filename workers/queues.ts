@@ -1,7 +1,7 @@
-import type { Context } from "../src/operations/context.js";
-import { type Backend, backendFor } from "../src/queue/backend.js";
-import { closeLanes, Lane } from "../src/queue/lane.js";
-import { laneNames, queueName } from "../src/queue/names.js";
+import type { Context } from "../src/core/context.js";
+import type { Backend } from "../src/queue/backend.js";
+import { closeLanes, Lane, laneNames, queueName } from "../src/queue/job-queue.js";
+import { backendFor } from "../src/queue/open.js";
 import type { Batching, Chore, Rehydrating, Sweeping } from "./jobs.js";
 
 /** A queue for each kind of work, so that a restore never waits behind a sweep, nor a batch behind its own sweep. */

@@ -1,9 +1,8 @@
+import { toProblem } from "../src/base/errors.js";
 import { recordFailedRestores } from "../src/catalog/failed-restores.js";
-import { toProblem } from "../src/errors.js";
-import { type RestoreReport, type RestoreRequest, restore } from "../src/operations/restore.js";
-import { LISTED, type Progress } from "../src/operations/results/outcomes.js";
-import type { Verdict } from "../src/queue/consume.js";
-import type { Task } from "../src/queue/task.js";
+import { LISTED, type Progress } from "../src/core/outcomes.js";
+import type { Task, Verdict } from "../src/queue/consume.js";
+import { type RestoreReport, type RestoreRequest, restore } from "../src/restore/restore.js";
 import { DAY } from "../src/settings/duration.js";
 import type { Rehydrating } from "./jobs.js";
 import { actingFor, backOff, progressSaver, type Station, untilAny } from "./station.js";

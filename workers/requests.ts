@@ -1,17 +1,17 @@
 import { randomUUID } from "node:crypto";
-import { readServer } from "../src/catalog/addresses.js";
-import { ColdthreadError, RefusedError, UsageError } from "../src/errors.js";
-import { type ArchiveRequest, prepareArchive } from "../src/operations/archive.js";
-import type { Context } from "../src/operations/context.js";
-import { requireCatalog } from "../src/operations/init.js";
-import { checkRestoreRequest, type RestoreReport, type RestoreRequest } from "../src/operations/restore.js";
-import type { Watch } from "../src/operations/results/outcomes.js";
-import { rulesOf } from "../src/operations/rules/judge.js";
-import { schemaEntries } from "../src/operations/selection/select.js";
-import type { SweepReport } from "../src/operations/sweep/report.js";
+import { ColdthreadError, RefusedError, UsageError } from "../src/base/errors.js";
+import { readServer } from "../src/catalog/ownership.js";
+import type { Context } from "../src/core/context.js";
+import { requireCatalog } from "../src/core/init.js";
+import { rulesOf } from "../src/core/judge.js";
+import type { Watch } from "../src/core/outcomes.js";
+import { schemaEntries } from "../src/core/select.js";
 import { ask } from "../src/queue/ask.js";
-import type { Lane } from "../src/queue/lane.js";
+import type { Lane } from "../src/queue/job-queue.js";
+import { checkRestoreRequest, type RestoreReport, type RestoreRequest } from "../src/restore/restore.js";
 import { coversSeveral } from "../src/settings/patterns.js";
+import type { SweepReport } from "../src/sweep/report.js";
+import { type ArchiveRequest, prepareArchive } from "../src/sweep/sweep.js";
 import type { Rehydrating, Sweeping } from "./jobs.js";
 import { openQueues, type Queues } from "./queues.js";
 

@@ -1,6 +1,6 @@
-import { keepOnlySchedules, settledThrough } from "../src/catalog/schedules.js";
-import { databaseTime } from "../src/db/clock.js";
-import { rulesOf } from "../src/operations/rules/judge.js";
+import { keepOnlySchedules, settledThrough } from "../src/catalog/runs.js";
+import { rulesOf } from "../src/core/judge.js";
+import { databaseTime } from "../src/db/sql.js";
 import { DAY, SECOND } from "../src/settings/duration.js";
 import type { Turn } from "./jobs.js";
 import { cronSlots, everySlots, type Slots } from "./slots.js";

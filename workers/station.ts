@@ -1,7 +1,7 @@
 import type { Author } from "../src/catalog/journal.js";
-import type { Context } from "../src/operations/context.js";
-import type { Progress } from "../src/operations/results/outcomes.js";
-import type { Task } from "../src/queue/task.js";
+import type { Context } from "../src/core/context.js";
+import type { Progress } from "../src/core/outcomes.js";
+import type { Task } from "../src/queue/consume.js";
 import { HOUR, MINUTE, SECOND } from "../src/settings/duration.js";
 import type { Rehydrating, Sweeping } from "./jobs.js";
 import type { Queues } from "./queues.js";

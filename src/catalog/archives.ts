@@ -1,9 +1,9 @@
-import type { ArchiveHeader, ArchiveKind } from "../archive/header.js";
-import type { ArchiveSummary } from "../archive/summary.js";
 import type { Labelling } from "../checkpoints/labels.js";
 import { type Sql, storable } from "../db/sql.js";
+import type { ArchiveHeader, ArchiveKind, ArchiveSummary } from "../format/header.js";
 import type { ThreadState } from "../settings/settings.js";
 import type { ObjectRef } from "../store/store.js";
+import { LAST_LOOK } from "./migrations/007-cold-archives.js";
 import type { ThreadStatus } from "./threads.js";
 
 export interface ArchiveId {
@@ -152,5 +152,156 @@ export async function recordChecks(sql: Sql, checks: Check[]): Promise<void> {
         checks.map(({ schema, threadId, generation, damage }) => ({ schema, threadId, generation, damage })),
       ),
     ],
+  );
+}
+
+// The archives as the store sees them: by key.
+
+export interface Pin extends ArchiveRecord {
+  damage: string | null;
+}
+
+export async function readPins(sql: Sql, keys: string[]): Promise<Map<string, Pin>> {
+  const pins = await sql.query<Pin>(
+    `select ${ARCHIVE_FIELDS}, a.damage from coldthread.archives a where key = any($1)`,
+    [keys],
+  );
+  return new Map(pins.map((pin) => [pin.key, pin]));
+}
+
+export async function hasPins(sql: Sql): Promise<boolean> {
+  return (await sql.query("select from coldthread.archives limit 1")).length > 0;
+}
+
+/** A stretch of the store's listing. */
+export interface Stretch {
+  after: string;
+  /** Null for the last. */
+  through: string | null;
+  keys: string[];
+}
+
+const PAGE = 500;
+
+/** The archives that belong in the stretch, and are not in it. */
+export async function* unlistedPins(sql: Sql, { after, through, keys }: Stretch): AsyncGenerator<ArchiveRecord[]> {
+  for (let from: string | undefined = after; from !== undefined; ) {
+    const page: ArchiveRecord[] = await sql.query<ArchiveRecord>(
+      `select ${ARCHIVE_FIELDS} from coldthread.archives a
+        where key > $1 and ($2::text is null or key <= $2) and key <> all($3) order by key limit ${PAGE}`,
+      [from, through, keys],
+    );
+    if (page.length > 0) yield page;
+    from = page.at(PAGE - 1)?.key;
+  }
+}
+
+/** For an object that has just been read whole and found to be the one that its record describes. A copy has no legal hold. */
+export async function repin(sql: Sql, { key, versionId }: ObjectRef): Promise<void> {
+  await sql.query(
+    `update coldthread.archives set version_id = $2, checked_at = now(), damage = null,
+      legal_hold = legal_hold and version_id is not distinct from $2 where key = $1`,
+    [key, versionId],
+  );
+}
+
+/** Makes way for the real records of objects that can now be read. */
+export async function dropUnread(sql: Sql, keys: string[]): Promise<void> {
+  await sql.query("delete from coldthread.archives where key = any($1) and sha256 = ''", [keys]);
+}
+
+export function pinsUnder(sql: Sql, prefix: string): Promise<ArchiveRecord[]> {
+  return sql.query(`select ${ARCHIVE_FIELDS} from coldthread.archives a where key > $1 and key < $1 || '~'`, [prefix]);
+}
+
+/** Those that are neither an archive nor an upload of this catalog. */
+export async function unknownKeys(sql: Sql, keys: string[]): Promise<string[]> {
+  if (keys.length === 0) return [];
+  const rows = await sql.query<{ key: string }>(
+    `select unnest($1::text[]) collate "C" as key except select key from coldthread.archives where key = any($1)
+      except select key from coldthread.intents where key = any($1)`,
+    [keys],
+  );
+  return rows.map(({ key }) => key);
+}
+
+type LabelFile = Pick<ArchiveRecord, "schema" | "threadId" | "key"> & { file: string };
+
+export async function* labelFilePages(sql: Sql): AsyncGenerator<LabelFile[]> {
+  for (let after: string | undefined = ""; after !== undefined; ) {
+    const page: LabelFile[] = await sql.query<LabelFile>(
+      `select schema_name as schema, thread_id as "threadId", key, unnest(label_files) as file from (
+        select * from coldthread.archives where key > $1 and label_files is not null order by key limit ${PAGE}) a order by key`,
+      [after],
+    );
+    yield page;
+    after = page.at(-1)?.key;
+  }
+}
+
+export interface DueArchive extends ArchiveRecord {
+  /** When it was last read back, or found in a cold storage class. */
+  lookedAt: Date;
+  wasCold: boolean;
+  damaged: boolean;
+}
+
+/** The archives of every schema that nothing has looked at since `time`, longest ago first. Each comes once. */
+export async function* duePages(sql: Sql, time: Date, size = 500): AsyncGenerator<DueArchive[]> {
+  for (let after = ["-infinity", ""]; ; ) {
+    // The position travels as JSON, since a `Date` would lose the microseconds.
+    const page = await sql.query<DueArchive & { position: string }>(
+      `select ${ARCHIVE_FIELDS}, ${LAST_LOOK} as "lookedAt", to_json(${LAST_LOOK}) as position,
+          seen_cold_at is not null as "wasCold", damage is not null as damaged
+        from coldthread.archives a
+        where ${LAST_LOOK} >= $2 and ${LAST_LOOK} < $1 and (${LAST_LOOK} > $2 or a.key > $3)
+        order by ${LAST_LOOK}, a.key limit ${size}`,
+      [time, ...after],
+    );
+    const last = page.at(-1);
+    if (!last) return;
+    yield page;
+    after = [last.position, last.key];
+  }
+}
+
+/** Notes that the archive is there, unread. That neither counts as reading it back nor clears its damage. */
+export async function recordSeenCold(sql: Sql, { schema, threadId, generation }: ArchiveId): Promise<void> {
+  await sql.query(
+    "update coldthread.archives set seen_cold_at = now() where (schema_name, thread_id, generation) = ($1, $2, $3)",
+    [schema, threadId, generation],
+  );
+}
+
+const EXPIRY_PAGE = 100;
+
+/** The threads that have an archive past its date, in pages. */
+export async function* threadsPastRetention(sql: Sql, schema: string): AsyncGenerator<string[]> {
+  for (let after: string | null = null; ; ) {
+    const rows: { id: string }[] = await sql.query(
+      `select distinct thread_id as id from coldthread.archives
+        where schema_name = $1 and retain_until < now() and ($2::text is null or thread_id > $2) order by 1 limit ${EXPIRY_PAGE}`,
+      [schema, after],
+    );
+    if (rows.length > 0) yield rows.map(({ id }) => id);
+    if (rows.length < EXPIRY_PAGE) return;
+    after = rows.at(-1)?.id ?? null;
+  }
+}
+
+/** When each thread's status last changed. */
+export async function readStatusTimes(sql: Sql, schema: string, threadIds: string[]): Promise<Map<string, Date>> {
+  const rows = await sql.query<{ id: string; at: Date }>(
+    "select thread_id as id, changed_at as at from coldthread.threads where schema_name = $1 and thread_id = any($2)",
+    [schema, threadIds],
+  );
+  return new Map(rows.map(({ id, at }) => [id, at]));
+}
+
+/** Never shortens. */
+export async function extendRetention(sql: Sql, schema: string, threadId: string, until: Date): Promise<void> {
+  await sql.query(
+    "update coldthread.archives set retain_until = $3 where schema_name = $1 and thread_id = $2 and retain_until < $3",
+    [schema, threadId, until],
   );
 }

@@ -1,5 +1,5 @@
-import type { LabelLists } from "../checkpoints/listed-labels.js";
-import { listedLabelSql } from "../checkpoints/listed-labels.js";
+import type { LabelLists } from "../checkpoints/labels.js";
+import { listedLabelSql } from "../checkpoints/labels.js";
 import { likePrefix, type Sql, storable } from "../db/sql.js";
 import type { ThreadState } from "../settings/settings.js";
 import type { Where } from "../settings/where.js";

@@ -1,6 +1,6 @@
+import { RefusedError } from "../base/errors.js";
 import type { Database } from "../db/database.js";
 import type { Sql } from "../db/sql.js";
-import { RefusedError } from "../errors.js";
 import { takeSetupLock } from "./locks.js";
 import { MIGRATIONS } from "./migrations/index.js";
 

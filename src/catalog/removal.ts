@@ -1,6 +1,6 @@
 import type { Sql } from "../db/sql.js";
 import type { ArchiveId } from "./archives.js";
-import { threadDigestSql } from "./thread-digest.js";
+import { threadDigestSql } from "./journal.js";
 
 export interface RestoredCopy {
   /** Null for this database. */

@@ -67,3 +67,74 @@ export async function readUnmendedRuns(sql: Sql): Promise<Run[]> {
   const sound = runs.findIndex(({ outcome }) => outcome === "done");
   return runs.slice(0, sound < 0 ? undefined : sound).filter(({ outcome }) => outcome !== "running");
 }
+
+/** Slots up to this time need no run. A schedule that is new starts from now. */
+export async function settledThrough(sql: Sql, name: string): Promise<Date> {
+  await sql.query("insert into coldthread.schedules (name) values ($1) on conflict do nothing", [name]);
+  const [row] = await sql.query<{ time: Date }>(
+    "select settled_through as time from coldthread.schedules where name = $1",
+    [name],
+  );
+  return row?.time ?? new Date();
+}
+
+/** False once the slot has had its run, or its schedule has been removed. */
+export async function isOwed(sql: Sql, name: string, slot: string): Promise<boolean> {
+  const rows = await sql.query("select from coldthread.schedules where name = $1 and settled_through < $2", [
+    name,
+    slot,
+  ]);
+  return rows.length > 0;
+}
+
+export async function settleSlot(sql: Sql, name: string, slot: string): Promise<void> {
+  await sql.query("update coldthread.schedules set settled_through = greatest(settled_through, $2) where name = $1", [
+    name,
+    slot,
+  ]);
+}
+
+/** Returns the names of those that it removed. */
+export async function keepOnlySchedules(sql: Sql, names: string[]): Promise<string[]> {
+  const rows = await sql.query<{ name: string }>(
+    "delete from coldthread.schedules where name <> all($1) returning name",
+    [names],
+  );
+  return rows.map(({ name }) => name);
+}
+
+/** Undefined until a worker has taken up a schedule of sweeps. */
+export async function lastSettledSweep(sql: Sql): Promise<Date | undefined> {
+  const [row] = await sql.query<{ time: Date }>(
+    "select settled_through as time from coldthread.schedules where name like 'sweep %' order by 1 desc limit 1",
+  );
+  return row?.time;
+}
+
+/** The last thread that a sweep dealt with before it stopped early. */
+export interface Cursor {
+  schema: string;
+  threadId: string;
+}
+
+/** The newest among these schemas. */
+export async function readCursor(sql: Sql, mode: string, schemas: string[]): Promise<Cursor | undefined> {
+  const [cursor] = await sql.query<Cursor>(
+    `select schema_name as schema, thread_id as "threadId" from coldthread.cursors
+      where mode = $1 and schema_name = any($2) order by stopped_at desc limit 1`,
+    [mode, schemas],
+  );
+  return cursor;
+}
+
+export async function saveCursor(sql: Sql, mode: string, cursor: Cursor): Promise<void> {
+  await sql.query(
+    `insert into coldthread.cursors values ($1, $2, $3)
+      on conflict (schema_name, mode) do update set thread_id = excluded.thread_id, stopped_at = now()`,
+    [cursor.schema, mode, cursor.threadId],
+  );
+}
+
+export async function clearCursors(sql: Sql, mode: string, schemas: string[]): Promise<void> {
+  await sql.query("delete from coldthread.cursors where mode = $1 and schema_name = any($2)", [mode, schemas]);
+}

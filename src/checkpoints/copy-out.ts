@@ -1,11 +1,19 @@
-import { fieldOf, splitRows } from "../db/copy-format.js";
-import { CopyMessages } from "../db/copy-messages.js";
-import type { CopyRow } from "../db/copy-row.js";
-import { identifier, identifiers } from "../db/sql.js";
-import type { Transaction } from "../db/transaction.js";
-import { ColdthreadError } from "../errors.js";
-import { idType, type Layout, rowsOf } from "./layout.js";
-import { keyColumns, TABLE_NAMES, type TableName, type TableShape } from "./tables.js";
+import { createHash } from "node:crypto";
+import { ColdthreadError } from "../base/errors.js";
+import { CopyMessages, type CopyRow, fieldOf, splitRows } from "../db/copy.js";
+import type { Transaction } from "../db/database.js";
+import { identifier, identifiers, type Sql } from "../db/sql.js";
+import {
+  idType,
+  keyColumns,
+  type Layout,
+  type PerTable,
+  perTable,
+  rowsOf,
+  TABLE_NAMES,
+  type TableName,
+  type TableShape,
+} from "./layout.js";
 
 export interface TableRows {
   table: TableName;
@@ -82,4 +90,60 @@ function idReader(shape: TableShape): (row: CopyRow) => string {
   const index = shape.columns.findIndex((column) => column.name === "thread_id");
   if (idType(shape) === "text") return (row) => fieldOf(row, index)?.toString() ?? "";
   return (row) => (fieldOf(row, index)?.toString("hex") ?? "").replace(/^(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-");
+}
+
+/** Stands for every row's key and `xmin`, so any insert, update or delete changes it. */
+export interface Fingerprint {
+  rows: PerTable<number>;
+  digests: PerTable<string>;
+}
+
+/** The select list that `fingerprintsOf` reads. */
+export function marks(layout: Layout, table: TableName): string {
+  const key = identifiers(keyColumns(table, layout.tables[table]));
+  return `thread_id::text as thread_id, row(${key}, xmin)::text as mark`;
+}
+
+/** Runs `prefix` and sums up, for each thread, the `marks` in each table's relation. */
+export async function fingerprintsOf(
+  sql: Sql,
+  relation: (table: TableName) => string,
+  prefix = "",
+): Promise<Map<string, Fingerprint>> {
+  const selects = TABLE_NAMES.map(
+    (table) => `select '${table}' as "table", thread_id as "threadId", count(*)::int as rows,
+        encode(sha256(convert_to(string_agg(mark, '' order by mark collate "C"), 'UTF8')), 'hex') as digest
+      from ${relation(table)} marked group by thread_id`,
+  );
+  const sums = await sql.query<{ table: TableName; threadId: string; rows: number; digest: string }>(
+    `${prefix} ${selects.join(" union all ")}`,
+  );
+  const fingerprints = new Map<string, Fingerprint>();
+  for (const { table, threadId, rows, digest } of sums) {
+    const fingerprint = fingerprints.get(threadId) ?? { rows: perTable(() => 0), digests: perTable(() => "") };
+    fingerprint.rows[table] = rows;
+    fingerprint.digests[table] = digest;
+    fingerprints.set(threadId, fingerprint);
+  }
+  return fingerprints;
+}
+
+/** Threads with no row are left out. */
+export function fingerprintThreads(
+  sql: Sql,
+  layout: Layout,
+  threadIds: string[],
+  prefix?: string,
+): Promise<Map<string, Fingerprint>> {
+  return fingerprintsOf(sql, (table) => `(select ${marks(layout, table)} ${rowsOf(layout, table, threadIds)})`, prefix);
+}
+
+export function sameFingerprint(a: Fingerprint | undefined, b: Fingerprint | undefined): boolean {
+  return a !== undefined && b !== undefined && TABLE_NAMES.every((table) => a.digests[table] === b.digests[table]);
+}
+
+export function fingerprintText({ digests }: Fingerprint): string {
+  return createHash("sha256")
+    .update(TABLE_NAMES.map((table) => digests[table]).join())
+    .digest("base64");
 }

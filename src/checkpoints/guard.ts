@@ -1,6 +1,5 @@
 import { literal, type Sql } from "../db/sql.js";
-import { type Layout, tableOf } from "./layout.js";
-import { hasColumn, TABLE_NAMES, type TableName } from "./tables.js";
+import { hasColumn, type Layout, TABLE_NAMES, type TableName, tableOf } from "./layout.js";
 
 /** The SQLSTATE with which the guard refuses a write to an archived thread. */
 export const THREAD_IS_ARCHIVED = "CT001";

@@ -1,6 +1,6 @@
+import { escapeRegExp } from "../base/text.js";
 import type { Sql } from "../db/sql.js";
 import { qualified } from "../db/sql.js";
-import { escapeRegExp } from "../text.js";
 
 /** LangGraph's long-term store in one schema. The two runtimes name the namespace's column, and join its parts, differently. */
 export interface LongTermStore {

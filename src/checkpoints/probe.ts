@@ -1,6 +1,5 @@
 import { literal, type Sql } from "../db/sql.js";
-import { idType, type Layout, tableOf } from "./layout.js";
-import { isShallow } from "./tables.js";
+import { idType, isShallow, type Layout, tableOf } from "./layout.js";
 
 /** Milliseconds, on the server's clock, to fetch a thread's newest checkpoint as a resuming agent does. */
 export async function timeLiveRead(sql: Sql, layout: Layout, near: string): Promise<number> {

@@ -1,7 +1,16 @@
 import type { Database } from "../db/database.js";
-import type { Sql } from "../db/sql.js";
-import { type Layout, tableOf } from "./layout.js";
-import { TABLE_NAMES } from "./tables.js";
+import { likePrefix, type Sql } from "../db/sql.js";
+import {
+  canHoldId,
+  idArray,
+  idType,
+  isShallow,
+  type Layout,
+  rowsOf,
+  TABLE_NAMES,
+  type TableName,
+  tableOf,
+} from "./layout.js";
 
 export interface ScanOptions {
   /** An id from an earlier scan. It need not exist any more. */
@@ -81,4 +90,57 @@ function pageQuery(layout: Layout, indexed: boolean, bounds: string[]): string {
       where ${within} order by 1 limit $1)`,
   );
   return `select distinct id from (${stretches.join(" union all ")}) ids order by id limit $1`;
+}
+
+/** Of threads that have a checkpoint, in the database's order. Only a column with the C collation spares it a full pass. */
+export async function threadIdsWithPrefix(
+  sql: Sql,
+  layout: Layout,
+  prefix: string,
+  { after, limit }: { after: string | undefined; limit: number },
+): Promise<string[]> {
+  const rows = await sql.query<{ id: string }>(
+    `select distinct thread_id as id from ${tableOf(layout, "checkpoints")}
+      where thread_id::text like $1 ${after === undefined ? "" : "and thread_id > $3"} order by 1 limit $2`,
+    [likePrefix(prefix), limit, ...(after === undefined ? [] : [after])],
+  );
+  return rows.map(({ id }) => id);
+}
+
+/** Those of the threads that have a row in any of the tables. */
+export async function threadsWithRows(
+  sql: Sql,
+  layout: Layout,
+  threadIds: string[],
+  tables: readonly TableName[] = TABLE_NAMES,
+): Promise<Set<string>> {
+  const selects = tables.map(
+    (table) => `select wanted.id::text from unnest(${idArray(layout.tables[table], threadIds)}) wanted(id),
+      lateral (select from ${tableOf(layout, table)} where thread_id = wanted.id limit 1) found`,
+  );
+  return new Set((await sql.query<{ id: string }>(selects.join(" union "))).map((row) => row.id));
+}
+
+/** Those that still have the newest checkpoint of their archive. */
+export async function threadsWithHead(
+  sql: Sql,
+  layout: Layout,
+  archives: { threadId: string; headCheckpointId: string | null }[],
+): Promise<Set<string>> {
+  const { checkpoints } = layout.tables;
+  const wanted = archives.filter(({ threadId }) => canHoldId(checkpoints, threadId));
+  if (wanted.length === 0) return new Set();
+  const id = isShallow(layout.tables) ? "checkpoint::jsonb->>'id'" : "checkpoint_id::text";
+  const rows = await sql.query<{ id: string }>(
+    `select wanted.id from unnest($1::text[], $2::text[]) wanted(id, head), lateral (select from ${tableOf(layout, "checkpoints")}
+      where thread_id = wanted.id::${idType(checkpoints)} and ${id} = wanted.head limit 1) found`,
+    [wanted.map(({ threadId }) => threadId), wanted.map(({ headCheckpointId }) => headCheckpointId)],
+  );
+  return new Set(rows.map((row) => row.id));
+}
+
+export async function countRows(sql: Sql, layout: Layout, threadIds: string[]): Promise<number> {
+  const counts = TABLE_NAMES.map((table) => `(select count(*) ${rowsOf(layout, table, threadIds)})`);
+  const [row] = await sql.query<{ rows: number }>(`select (${counts.join(" + ")})::int as rows`);
+  return row?.rows ?? 0;
 }

@@ -1,8 +1,7 @@
+import { RefusedError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
 import type { Sql } from "../db/sql.js";
-import { RefusedError } from "../errors.js";
-import { quoted } from "../text.js";
-import { type Layout, tableOf } from "./layout.js";
-import { keyColumns, TABLE_NAMES, type TableName } from "./tables.js";
+import { keyColumns, type Layout, TABLE_NAMES, type TableName, tableOf } from "./layout.js";
 
 /** A unique index of one of the three tables, or what it or one of its partitions is partitioned by. */
 interface Key {

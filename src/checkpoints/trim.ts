@@ -1,13 +1,9 @@
 import { literal, objectOrNull, type Sql } from "../db/sql.js";
+import { fingerprintThreads } from "./copy-out.js";
 import type { RemoveRows } from "./delete.js";
-import { fingerprintThreads } from "./fingerprint.js";
-import { type Layout, rowsOf, tableOf } from "./layout.js";
-import type { ThreadSize } from "./measure.js";
-import { measureRows } from "./measure.js";
-import type { PerTable } from "./tables.js";
-import { isShallow, TABLE_NAMES } from "./tables.js";
-import type { TrimPlan } from "./trim-plan.js";
-import { planTrims } from "./trim-plan.js";
+import { isShallow, type Layout, type PerTable, rowsOf, TABLE_NAMES, tableOf } from "./layout.js";
+import { measureRows, type ThreadSize } from "./sizes.js";
+import { showsRoot } from "./thread-sql.js";
 
 export const NOTHING_TO_TRIM = "it has no history that its newest state can do without";
 
@@ -25,7 +21,7 @@ export const trimThreads: RemoveRows = async (sql, layout, threadIds) => {
   return fingerprintThreads(sql, layout, safeIds, `with ${oldestKept}, ${deletes.join(", ")}`);
 };
 
-export type TrimPreview = { unsafe: string } | { removesCheckpoints: boolean; removed: ThreadSize };
+type TrimPreview = { unsafe: string } | { removesCheckpoints: boolean; removed: ThreadSize };
 
 /** What `trimThreads` would do to each thread that has a checkpoint. */
 export async function previewTrims(sql: Sql, layout: Layout, threadIds: string[]): Promise<Map<string, TrimPreview>> {
@@ -89,4 +85,191 @@ export async function danglingThreads(sql: Sql, layout: Layout, threadIds: strin
           and ${sibling("true")}`,
   );
   return new Set(rows.map((row) => row.id));
+}
+
+/*
+ * A trim keeps each namespace from one checkpoint on, in id order, and every checkpoint that it keeps must load as it
+ * did before. For most graphs that is the head alone. A DeltaChannel stores its value only at snapshots: in between,
+ * the saver walks the parent links back to a stored value, and the runtime applies the writes on the way.
+ */
+
+type TrimPlan =
+  | {
+      /** By namespace: the oldest checkpoint that stays. */
+      keepFrom: Map<string, string>;
+      removesCheckpoints: boolean;
+    }
+  | { unsafe: string };
+
+interface Namespace {
+  threadId: string;
+  name: string;
+  oldest: string;
+  head: string;
+  /** Whether the head's format is one that these rules know. */
+  readable: boolean;
+  /** The channels whose value may lie in the history. */
+  channels: string[];
+  /** The newest checkpoint that shows it to be a root. Without that one, it would pass for a subgraph's. */
+  rootAt: string | null;
+}
+
+interface Checkpoint {
+  id: string;
+  parentId: string | null;
+  /** Python's saver keeps simple values, and a mark for each snapshot, inside the checkpoint. */
+  python: boolean;
+  /** Those of its namespace's `channels`. */
+  channels: Record<string, Channel>;
+}
+
+interface Channel {
+  version: string | null;
+  /** The JSON type of what the checkpoint itself holds for it. */
+  inline: string | null;
+  blob: boolean;
+  /** Whether a task that started from this checkpoint wrote to it. */
+  written: boolean;
+  /** Whether the checkpoint's metadata lists it as a DeltaChannel. */
+  listed: boolean;
+}
+
+const COUNTERS = "r.metadata::jsonb->'counters_since_delta_snapshot'";
+/** The runtime's own channels, which are never rebuilt from writes. */
+const PLUMBING = "'^(__start__|__end__$|__pregel_|branch:|join:|start:)'";
+
+/** Threads with no checkpoint are left out. Not for the shallow layout. */
+async function planTrims(sql: Sql, layout: Layout, threadIds: string[]): Promise<Map<string, TrimPlan>> {
+  const namespaces = await readNamespaces(sql, layout, threadIds);
+  const histories = await readHistories(sql, layout, namespaces.filter(needsHistory));
+  const plans = new Map<string, TrimPlan>();
+  for (const namespace of namespaces) {
+    const { threadId, name } = namespace;
+    const plan = plans.get(threadId) ?? { keepFrom: new Map<string, string>(), removesCheckpoints: false };
+    if ("unsafe" in plan) continue;
+    const history = histories.get(keyOf(threadId, name));
+    const first = history ? oldestToKeep(namespace, history) : namespace.head;
+    if (!namespace.readable) plans.set(threadId, { unsafe: "its newest checkpoint has a format that is not known" });
+    else if (first === null) plans.set(threadId, { unsafe: "the history that its newest state needs has a gap" });
+    else {
+      const removesCheckpoints = plan.removesCheckpoints || first !== namespace.oldest;
+      plans.set(threadId, { keepFrom: plan.keepFrom.set(name, first), removesCheckpoints });
+    }
+  }
+  return plans;
+}
+
+function needsHistory({ oldest, head, readable, channels, rootAt }: Namespace): boolean {
+  return readable && oldest !== head && (channels.length > 0 || (rootAt !== null && rootAt !== head));
+}
+
+/** The newest checkpoint that needs none before it, and that no later one reaches past. Null if a parent is missing. */
+function oldestToKeep({ channels, rootAt }: Namespace, history: Checkpoint[]): string | null {
+  const dependent = new Set(channels.flatMap((channel) => [...rebuiltAt(channel, history)]));
+  const needed = new Set(rootAt === null ? [] : [rootAt]);
+  const kept = new Set<string>();
+  for (const { id, parentId } of history.toReversed()) {
+    needed.delete(id);
+    kept.add(id);
+    if (needed.size === 0 && (!dependent.has(id) || kept.size === history.length)) return id;
+    if (parentId !== null && !kept.has(parentId)) needed.add(parentId);
+  }
+  return null;
+}
+
+/**
+ * The checkpoints at which this channel's value depends on earlier ones. Besides the metadata, which an edit by an early
+ * runtime leaves out, the rows show it: a write that was applied and left no value. A cleared channel had a value first.
+ */
+function rebuiltAt(name: string, history: Checkpoint[]): Set<string> {
+  const lastListed = history.findLastIndex(({ channels }) => channels[name]?.listed);
+  const delta = lastListed >= 0;
+  const isInline = ({ inline }: Channel): boolean => inline !== null && !(delta && inline === "null");
+  const places = new Map(history.map(({ id }, at) => [id, at]));
+  const rebuilt = new Set<string>();
+  const isRebuilt = ({ parentId, python, channels }: Checkpoint, at: number): boolean => {
+    const own = channels[name];
+    if (!own || isInline(own)) return false;
+    const parentAt = places.get(parentId ?? "") ?? -1;
+    const parent = history[parentAt]?.channels[name];
+    // A clock that went back gives a parent the greater id, so that it has not been judged yet.
+    const inherited = parentAt > at || rebuilt.has(parentId ?? "");
+    const unchanged = parent?.version === own.version;
+    if (parent && unchanged && (inherited || isInline(parent))) return true;
+    // Python's savers 3.1.0 and 3.1.1 walk past a blob unless its checkpoint has the mark.
+    if (own.blob) return python && at <= lastListed;
+    if (delta && own.version !== null) return true;
+    return inherited || (parent?.written === true && (delta || !unchanged));
+  };
+  for (const [at, checkpoint] of history.entries()) if (isRebuilt(checkpoint, at)) rebuilt.add(checkpoint.id);
+  return rebuilt;
+}
+
+async function readNamespaces(sql: Sql, layout: Layout, threadIds: string[]): Promise<Namespace[]> {
+  // No runtime that writes a format before 4 has a DeltaChannel. A checkpoint that a run did not write may not list it.
+  const suspects = `select v.key from jsonb_each_text(h.body->'channel_versions') v
+    where v.key !~ ${PLUMBING} and not coalesce(h.body->'channel_values' ? v.key, false)
+      and (h.source is distinct from 'loop' or (select true from ${tableOf(layout, "checkpoint_blobs")} b
+        where b.thread_id = n.thread_id and b.checkpoint_ns = n.checkpoint_ns and b.channel = v.key
+          and b.version = v.value and b.type <> 'empty' limit 1) is null)`;
+  return sql.query<Namespace>(
+    `select n.thread_id::text as "threadId", n.checkpoint_ns as name, oldest, head, "rootAt", readable,
+        case when readable and h.body->>'v' = '4' then array(${suspects} union select unnest(listed)) else '{}' end
+          as channels
+      from (select thread_id, checkpoint_ns, min(checkpoint_id::text) as oldest, max(checkpoint_id::text) as head,
+            max(checkpoint_id::text) filter (where ${showsRoot("r")}) as "rootAt",
+            array_agg(distinct delta.name) filter (where delta.name is not null) as listed
+          from (select * ${rowsOf(layout, "checkpoints", threadIds)}) r
+            left join jsonb_object_keys(${objectOrNull(COUNTERS)}) delta(name) on true
+          group by 1, 2) n,
+        lateral (select checkpoint::jsonb #> '{}' as body, metadata::jsonb->>'source' as source
+          from (select * from ${tableOf(layout, "checkpoints")}
+            where thread_id = n.thread_id and checkpoint_ns = n.checkpoint_ns order by checkpoint_id desc limit 1) newest
+          offset 0) h,
+        lateral (select coalesce(jsonb_typeof(h.body->'channel_versions') = 'object'
+          and h.body->>'v' in ('1', '2', '3', '4'), false) as readable) format`,
+  );
+}
+
+/** By `keyOf` the thread and namespace, each in id order. */
+async function readHistories(sql: Sql, layout: Layout, namespaces: Namespace[]): Promise<Map<string, Checkpoint[]>> {
+  const histories = new Map(namespaces.map(({ threadId, name }) => [keyOf(threadId, name), [] as Checkpoint[]]));
+  if (namespaces.length === 0) return histories;
+  const threadIds = [...new Set(namespaces.map(({ threadId }) => threadId))];
+  const wanted = new Map(threadIds.map((id) => [id, Object.create(null) as Record<string, string[]>]));
+  for (const { threadId, name, channels } of namespaces)
+    Object.assign(wanted.get(threadId) ?? {}, { [name]: channels });
+  const of = (table: "checkpoints" | "checkpoint_blobs" | "checkpoint_writes"): string =>
+    `(select *, $1::jsonb #> array[thread_id::text, checkpoint_ns] as wanted ${rowsOf(layout, table, threadIds)}) r`;
+  const read = <Row>(text: string): Promise<(Row & { threadId: string; namespace: string })[]> =>
+    sql.query(`select thread_id::text as "threadId", checkpoint_ns as namespace, ${text}`, [
+      JSON.stringify(Object.fromEntries(wanted)),
+    ]);
+  // Joined here, since Postgres would plan a join for a thread of the usual size, and take quadratic time on a long one.
+  const keys = async (text: string): Promise<Set<string>> => {
+    const rows = await read<{ channel: string; place: string }>(`channel, ${text} and wanted ? channel`);
+    return new Set(rows.map((row) => keyOf(row.threadId, row.namespace, row.channel, row.place)));
+  };
+  const blobs = await keys(`version::text as place from ${of("checkpoint_blobs")} where type <> 'empty'`);
+  const writes = await keys(`checkpoint_id::text as place from ${of("checkpoint_writes")} where true`);
+  const checkpoints = await read<Checkpoint>(
+    `checkpoint_id::text as id, parent_checkpoint_id::text as "parentId", body ? 'channel_values' as python,
+        (select coalesce(json_object_agg(name, json_build_object('version', body->'channel_versions'->>name,
+            'inline', jsonb_typeof(body->'channel_values'->name), 'listed', coalesce(${COUNTERS} ? name, false))), '{}')
+          from jsonb_array_elements_text(wanted) name) as channels
+      from ${of("checkpoints")}, lateral (select checkpoint::jsonb #> '{}' as body offset 0) opened
+      where wanted is not null order by checkpoint_id`,
+  );
+  for (const { threadId, namespace, ...checkpoint } of checkpoints) {
+    for (const [name, channel] of Object.entries(checkpoint.channels)) {
+      channel.blob = channel.version !== null && blobs.has(keyOf(threadId, namespace, name, channel.version));
+      channel.written = writes.has(keyOf(threadId, namespace, name, checkpoint.id));
+    }
+    histories.get(keyOf(threadId, namespace))?.push(checkpoint);
+  }
+  return histories;
+}
+
+function keyOf(...parts: string[]): string {
+  return parts.join("\0");
 }

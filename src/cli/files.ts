@@ -1,6 +1,6 @@
 import { lstat, open, rename, rm } from "node:fs/promises";
-import { UsageError } from "../errors.js";
-import { quoted } from "../text.js";
+import { UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
 
 type Write = (text: string) => Promise<void>;
 

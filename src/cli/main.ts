@@ -1,6 +1,6 @@
 #!/usr/bin/env node
 import { CommanderError } from "commander";
-import { toProblem } from "../errors.js";
+import { toProblem } from "../base/errors.js";
 import { collectBuffersYoung } from "./heap.js";
 import { complain } from "./output.js";
 import { createProgram } from "./program.js";
@@ -11,7 +11,7 @@ process.stdout.on("error", async (error: NodeJS.ErrnoException) => {
   if (outputLost) return;
   outputLost = true;
   if (error.code !== "EPIPE") complain(`Cannot write the output: ${error.message}`);
-  await (await import("../operations/journal/copier.js")).finishCopying();
+  await (await import("../core/journal.js")).finishCopying();
   process.exit(error.code === "EPIPE" ? undefined : 1);
 });
 

@@ -1,13 +1,13 @@
 import { type Command, Option } from "commander";
-import { UsageError } from "../errors.js";
-import type { Selection } from "../operations/selection/select.js";
-import { type Choice, parseInclude } from "../policy/choice.js";
+import { UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import type { Selection } from "../core/select.js";
+import { type Choice, parseInclude } from "../policy/labels.js";
 import { parseLongDuration } from "../settings/duration.js";
 import type { Remove } from "../settings/settings.js";
 import { REMOVALS } from "../settings/settings.js";
 import { parseTime, requirePeriod } from "../settings/time.js";
 import { parseWhere } from "../settings/where.js";
-import { quoted } from "../text.js";
 
 export interface ThreadFlags {
   thread?: string[];

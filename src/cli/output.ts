@@ -1,10 +1,10 @@
 import { once } from "node:events";
-import { groupBy } from "../chunks.js";
-import type { Problem } from "../errors.js";
-import type { Shortfall } from "../operations/results/outcomes.js";
-import { describeUnlabelled } from "../operations/selection/wording.js";
+import { groupBy } from "../base/chunks.js";
+import type { Problem } from "../base/errors.js";
+import { printable, quoted } from "../base/text.js";
+import type { Shortfall } from "../core/outcomes.js";
+import { describeUnlabelled } from "../core/select.js";
 import type { Where } from "../settings/where.js";
-import { printable, quoted } from "../text.js";
 
 export const CLEAR_LINE = "\r\u001b[K";
 const SHOWN = 10;

@@ -1,4 +1,4 @@
-import type { Progress } from "../operations/results/outcomes.js";
+import type { Progress } from "../core/outcomes.js";
 import { formatSize } from "../settings/size.js";
 import { CLEAR_LINE } from "./output.js";
 

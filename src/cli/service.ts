@@ -1,9 +1,9 @@
 import type { Command } from "commander";
 import type { Timing } from "../../workers/station.js";
-import { UsageError } from "../errors.js";
-import type { Context } from "../operations/context.js";
+import { UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import type { Context } from "../core/context.js";
 import { parseDuration } from "../settings/duration.js";
-import { quoted } from "../text.js";
 import { withContext } from "./session.js";
 
 const VARIABLES: Record<keyof Timing, string> = {

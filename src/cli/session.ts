@@ -1,7 +1,7 @@
 import type { Command } from "commander";
-import { jsonFor } from "../errors.js";
-import type { Context, Log } from "../operations/context.js";
-import type { Watch } from "../operations/results/outcomes.js";
+import { jsonFor } from "../base/errors.js";
+import type { Context, Log } from "../core/context.js";
+import type { Watch } from "../core/outcomes.js";
 import type { Settings } from "../settings/settings.js";
 import { complain, print } from "./output.js";
 import { progressBar } from "./progress.js";
@@ -35,7 +35,7 @@ export async function withContext<T>(
   work: (context: Context) => Promise<T>,
   log = TERMINAL_LOG,
 ): Promise<T> {
-  const [settings, { createContext }] = await Promise.all([settingsOf(command), import("../operations/context.js")]);
+  const [settings, { createContext }] = await Promise.all([settingsOf(command), import("../core/create-context.js")]);
   const flags = command.optsWithGlobals<GlobalFlags>();
   const context = createContext(settings, { actor: flags.actor, case: flags.case, log });
   try {

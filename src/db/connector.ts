@@ -2,17 +2,15 @@ import { existsSync } from "node:fs";
 import { userInfo } from "node:os";
 import { TLSSocket } from "node:tls";
 import pg from "pg";
-import { type ColdthreadError, toProblem, UnavailableError, UsageError } from "../errors.js";
+import { type ColdthreadError, toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import type { DatabaseLogin, Settings } from "../settings/settings.js";
-import { type Parameters, readParameters } from "./parameters.js";
+import { type Parameters, readParameters, type Target, tlsAttempts, tlsOptions } from "./connection-settings.js";
 import { type PasswordSettings, passwordFor } from "./password.js";
 import { explain, isTlsFailure, isWrongPassword, sqlState } from "./postgres-errors.js";
-import type { Target } from "./route.js";
-import { tlsAttempts, tlsOptions } from "./tls.js";
 
 export type DatabaseSettings = Pick<Settings, "databaseUrl"> & PasswordSettings;
 
-export interface ConnectOptions {
+interface ConnectOptions {
   /** The application's name, unless the URL gives one. */
   name: string;
   /** Milliseconds for each attempt to connect, unless the URL has `connect_timeout`. */
@@ -236,4 +234,36 @@ function systemUser(): string {
   } catch {
     throw new UsageError("The database URL names no user", { hint: "Write it as postgres://user@host/database." });
   }
+}
+
+interface ConnectionKind {
+  tls: "off" | "unverified" | "verified";
+  /** `session` also stands for any proxy that keeps a client on one server connection. */
+  pooler: "none" | "session" | "transaction";
+}
+
+const ROUNDS = 4;
+
+/** Finds out by trying, with two connections of its own. It leaves no state on a pooler's server connections. */
+export async function connectionKind(settings: DatabaseSettings, timeout: number): Promise<ConnectionKind> {
+  const connector = new Connector(settings, { name: "coldthread", timeout, queryTimeout: timeout });
+  const opening = [connector.connect(), connector.connect()] as const;
+  try {
+    const [one, other] = await Promise.all(opening);
+    const { stream } = one.connection;
+    const tls = stream instanceof TLSSocket ? (stream.authorized ? "verified" : "unverified") : "off";
+    const first = await backendOf(one);
+    // A pooler makes up the process id that it tells its clients.
+    if (first === Reflect.get(one, "processID")) return { tls, pooler: "none" };
+    for (let round = 0; round < ROUNDS; round++) {
+      if ((await backendOf(other)) === first || (await backendOf(one)) !== first) return { tls, pooler: "transaction" };
+    }
+    return { tls, pooler: "session" };
+  } finally {
+    await Promise.allSettled(opening.map(async (client) => (await client).end()));
+  }
+}
+
+async function backendOf(client: pg.Client): Promise<number> {
+  return (await client.query("select pg_backend_pid() as pid")).rows[0].pid;
 }

@@ -2,10 +2,10 @@ import { exec } from "node:child_process";
 import { existsSync } from "node:fs";
 import { homedir } from "node:os";
 import { join } from "node:path";
-import { toProblem, UnavailableError, UsageError } from "../errors.js";
+import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
+import { printable } from "../base/text.js";
 import type { DatabaseLogin, Settings } from "../settings/settings.js";
-import { printable } from "../text.js";
-import { type Parameters, readNamedFile } from "./parameters.js";
+import { type Parameters, readNamedFile } from "./connection-settings.js";
 
 export type PasswordSettings = Pick<Settings, "databasePassword" | "databasePasswordCommand">;
 

@@ -1,6 +1,6 @@
 import pg from "pg";
-import { ColdthreadError, RefusedError, UnavailableError, UsageError } from "../errors.js";
-import { quoted } from "../text.js";
+import { ColdthreadError, RefusedError, UnavailableError, UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
 
 const CHECK_URL = "Check COLDTHREAD_DATABASE_URL.";
 

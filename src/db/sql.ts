@@ -46,3 +46,9 @@ export function asUuid(text: string): string | null {
     .replaceAll("-", "")
     .replace(/^(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-");
 }
+
+/** Every age is measured on the database's clock, so that workers cannot disagree. */
+export async function databaseTime(sql: Sql): Promise<Date> {
+  const [row] = await sql.query<{ now: Date }>("select statement_timestamp() as now");
+  return row?.now ?? new Date();
+}

@@ -1,5 +1,5 @@
-import type { Context } from "../operations/context.js";
-import { addToken } from "../operations/tokens.js";
+import type { Context } from "../core/context.js";
+import { addToken } from "../maintenance/tokens.js";
 import { serve } from "../server/serve.js";
 import { DISPUTE } from "./conversations.js";
 import { furnish } from "./furnish.js";

@@ -5,12 +5,12 @@ import { fileURLToPath } from "node:url";
 import { Worker } from "node:worker_threads";
 import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
 import { readArchives } from "../catalog/archives.js";
-import { TABLE_NAMES } from "../checkpoints/tables.js";
-import type { Context } from "../operations/context.js";
-import { erase } from "../operations/erase.js";
-import { forget } from "../operations/forget.js";
-import { placeHold } from "../operations/hold.js";
-import { measure } from "../operations/upkeep/measure.js";
+import { TABLE_NAMES } from "../checkpoints/layout.js";
+import { erase } from "../compliance/erase.js";
+import { forget } from "../compliance/forget.js";
+import { placeHold } from "../compliance/hold.js";
+import type { Context } from "../core/context.js";
+import { measure } from "../maintenance/stats.js";
 import { DAY } from "../settings/duration.js";
 import { DISPUTE } from "./conversations.js";
 

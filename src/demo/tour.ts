@@ -1,11 +1,11 @@
 import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
-import { TABLE_NAMES } from "../checkpoints/tables.js";
-import { ColdthreadError, fromProblem } from "../errors.js";
-import type { ArchiveRequest } from "../operations/archive.js";
-import type { Context } from "../operations/context.js";
-import { replay } from "../operations/replay.js";
-import type { SweepReport } from "../operations/sweep/report.js";
+import { ColdthreadError, fromProblem } from "../base/errors.js";
+import { TABLE_NAMES } from "../checkpoints/layout.js";
+import type { Context } from "../core/context.js";
 import type { Replay } from "../replay/model.js";
+import { replay } from "../replay/replay.js";
+import type { SweepReport } from "../sweep/report.js";
+import type { ArchiveRequest } from "../sweep/sweep.js";
 import { REFUND, writeConversations } from "./conversations.js";
 import type { Stage } from "./stage.js";
 

@@ -1,10 +1,10 @@
-import { UsageError } from "../errors.js";
-import type { ContextOptions } from "../operations/context.js";
+import { UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import type { ContextOptions } from "../core/create-context.js";
 import { readSettingsFile } from "../settings/file.js";
 import { loadSettings, type SettingsInput } from "../settings/load.js";
 import { matchesPattern } from "../settings/patterns.js";
 import type { Settings } from "../settings/settings.js";
-import { quoted } from "../text.js";
 
 export interface RehydratingOptions extends ContextOptions {
   /** In place of `./coldthread.yaml`. */

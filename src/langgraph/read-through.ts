@@ -1,7 +1,7 @@
+import { RefusedError, UnavailableError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
 import type { SaverAnswer, SaverCall } from "../catalog/savers.js";
 import { THREAD_IS_ARCHIVED, THREAD_WAS_ERASED } from "../checkpoints/guard.js";
-import { RefusedError, UnavailableError } from "../errors.js";
-import { quoted } from "../text.js";
 import { type CatalogCaller, NOT_SET_UP } from "./catalog-caller.js";
 import { Recent } from "./recent.js";
 import type { Recovery } from "./recovery.js";

@@ -1,16 +1,15 @@
+import { NotFoundError, toProblem } from "../base/errors.js";
 import { readCurrentArchives } from "../catalog/archives.js";
-import { isRebuilding } from "../catalog/binding.js";
+import { isRebuilding } from "../catalog/control.js";
 import { catalogVersion } from "../catalog/migrate.js";
-import { readLayout } from "../checkpoints/layout.js";
+import { isShallow, readLayout } from "../checkpoints/layout.js";
 import { continuingThreads } from "../checkpoints/lineage.js";
-import { isShallow } from "../checkpoints/tables.js";
-import { NotFoundError, toProblem } from "../errors.js";
-import type { Context } from "../operations/context.js";
-import { forget } from "../operations/forget.js";
-import { admitSavers, init, requireCatalog } from "../operations/init.js";
-import { requireNewThread } from "../operations/reading/later-changes.js";
-import { restoreThread } from "../operations/restoring/restore-thread.js";
-import { requireOwnMarker } from "../operations/storage/ownership.js";
+import { forget } from "../compliance/forget.js";
+import type { Context } from "../core/context.js";
+import { admitSavers, init, requireCatalog } from "../core/init.js";
+import { requireNewThread } from "../core/later-changes.js";
+import { requireOwnMarker } from "../core/ownership.js";
+import { restoreThread } from "../restore/restore-thread.js";
 import { readMarker } from "../store/marker.js";
 
 /** How long a failure to make the catalog stands, before the next call tries again. */

@@ -1,9 +1,10 @@
 import { BaseCheckpointSaver, type CheckpointTuple } from "@langchain/langgraph-checkpoint";
 import type { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
-import { UnavailableError } from "../errors.js";
-import { type Context, createContext } from "../operations/context.js";
+import { UnavailableError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import type { Context } from "../core/context.js";
+import { createContext } from "../core/create-context.js";
 import { labelKeys } from "../policy/labels.js";
-import { quoted } from "../text.js";
 import { CatalogCaller } from "./catalog-caller.js";
 import { type RehydratingOptions, settingsFor } from "./options.js";
 import type { BareSaver } from "./read-through.js";

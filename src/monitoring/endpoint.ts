@@ -2,9 +2,9 @@ import { createHash, timingSafeEqual } from "node:crypto";
 import { once } from "node:events";
 import { createServer, type IncomingMessage, STATUS_CODES } from "node:http";
 import type { AddressInfo } from "node:net";
-import { UsageError } from "../errors.js";
-import type { Context } from "../operations/context.js";
-import { quoted } from "../text.js";
+import { UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import type { Context } from "../core/context.js";
 import { METRICS_TYPE, Monitor } from "./monitor.js";
 
 export interface EndpointAddress {

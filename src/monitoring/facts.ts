@@ -1,14 +1,13 @@
 import { cronSlots } from "../../workers/slots.js";
+import { type Inventory, lastNightlyRun, readVitals } from "../catalog/figures.js";
 import { readRuns } from "../catalog/runs.js";
-import { type Inventory, lastNightlyRun, readVitals } from "../catalog/vitals.js";
-import { findLayout } from "../checkpoints/layout.js";
-import { readTableSizes } from "../checkpoints/table-sizes.js";
-import { TABLE_NAMES } from "../checkpoints/tables.js";
+import { findLayout, TABLE_NAMES } from "../checkpoints/layout.js";
+import { readTableSizes } from "../checkpoints/sizes.js";
+import { sweptSchemas } from "../core/context.js";
 import type { Sql } from "../db/sql.js";
-import { sweptSchemas } from "../operations/schemas.js";
-import type { SweepTotals } from "../operations/sweep/report.js";
 import { DAY, SECOND } from "../settings/duration.js";
 import type { Settings } from "../settings/settings.js";
+import type { SweepTotals } from "../sweep/report.js";
 import type { Depth } from "./queue-depth.js";
 
 /** One gauge of the deployment, named without `coldthread_`. One with no value is left out of the scrape. */

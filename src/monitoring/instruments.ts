@@ -1,5 +1,5 @@
 import { Counter, Histogram, Registry } from "prom-client";
-import type { Context, Log } from "../operations/context.js";
+import type { Context, Log } from "../core/context.js";
 
 /** A counter that appears only with its first event hides that event from `increase()`. */
 const RESTORE_RESULTS = ["restored", "skipped", "not-ready", "refused", "damaged", "failed"];

@@ -1,11 +1,11 @@
 import { Gauge, Registry } from "prom-client";
-import { takeInventory } from "../catalog/vitals.js";
+import { toProblem } from "../base/errors.js";
+import { takeInventory } from "../catalog/figures.js";
+import type { Context } from "../core/context.js";
+import { requireCatalog } from "../core/init.js";
+import { unmarkedStore } from "../core/ownership.js";
 import { Database } from "../db/database.js";
 import type { Sql } from "../db/sql.js";
-import { toProblem } from "../errors.js";
-import type { Context } from "../operations/context.js";
-import { requireCatalog } from "../operations/init.js";
-import { unmarkedStore } from "../operations/storage/ownership.js";
 import { MINUTE, SECOND } from "../settings/duration.js";
 import { readMarker } from "../store/marker.js";
 import { by, catalogFacts, type Fact, fact, inventoryFacts, queueFacts, tableFacts } from "./facts.js";

@@ -1,8 +1,8 @@
-import type { Context } from "../operations/context.js";
-import { type Backend, backendFor } from "../queue/backend.js";
-import type { JobType } from "../queue/envelope.js";
-import { closeLanes, Lane } from "../queue/lane.js";
-import { laneNames, queueName } from "../queue/names.js";
+import type { Context } from "../core/context.js";
+import type { Backend } from "../queue/backend.js";
+import type { JobType } from "../queue/job-queue.js";
+import { closeLanes, Lane, laneNames, queueName } from "../queue/job-queue.js";
+import { backendFor } from "../queue/open.js";
 
 export interface Depth {
   queue: string;

@@ -1,4 +1,4 @@
-import { UnavailableError } from "../errors.js";
+import { UnavailableError } from "../base/errors.js";
 
 export interface SourceOptions {
   /** Milliseconds that a caller waits. The reading itself goes on, and serves the next caller. */

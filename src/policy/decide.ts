@@ -1,11 +1,18 @@
-import type { ThreadFacts } from "../checkpoints/facts.js";
 import type { Labels } from "../checkpoints/labels.js";
+import type { ThreadFacts } from "../checkpoints/survey.js";
 import { DAY, formatDuration } from "../settings/duration.js";
-import { type Age, type Policy, type PolicyRule, THREAD_STATES, type ThreadState } from "../settings/settings.js";
-import type { Choice } from "./choice.js";
-import { hasLabels } from "./labels.js";
-import { matchingRules } from "./match.js";
-import { consultTable } from "./table.js";
+import {
+  type Age,
+  type ApplicationTable,
+  type Policy,
+  type PolicyRule,
+  type Remove,
+  THREAD_STATES,
+  type ThreadState,
+} from "../settings/settings.js";
+import { quote } from "../settings/wording.js";
+import { type Choice, hasLabels } from "./labels.js";
+import { matchingRules } from "./rules.js";
 
 /** What the catalog knows about a thread. */
 export interface Standing {
@@ -15,7 +22,7 @@ export interface Standing {
   firstSeenAt: Date | null;
 }
 
-export interface Candidate {
+interface Candidate {
   schema: string;
   facts: ThreadFacts;
   labels: Labels;
@@ -128,4 +135,61 @@ function describeIdle(idle: number, age: number): string {
 
 function roughly(ms: number): string {
   return formatDuration(ms >= 2 * DAY ? ms - (ms % DAY) : ms);
+}
+
+/** What the application's table adds to a decision. Empty where it has nothing to say. */
+interface TableView {
+  /** Why it keeps the thread, whatever its age. */
+  objection?: string;
+  state?: ThreadState;
+  updatedAt?: Date | null;
+}
+
+function consultTable(table: ApplicationTable | undefined, listed: ThreadFacts["listed"]): TableView {
+  if (!table) return {};
+  if (listed === undefined) return { objection: `${table.name} was not read` };
+  if (listed === null) return table.unlisted === "keep" ? { objection: `not listed in ${table.name}` } : {};
+  const { status, updatedAt } = listed;
+  if (table.status === undefined) return { updatedAt };
+  if (status === null) return { objection: `no status in ${table.name}` };
+  const state = Object.hasOwn(table.states, status)
+    ? table.states[status]
+    : THREAD_STATES.find((name) => name === status);
+  return state
+    ? { state, updatedAt }
+    : { objection: `status ${quote(status)} in ${table.name} is not mapped to a state` };
+}
+
+/** What leaves Postgres: every row, or all but what the newest state needs. */
+export type Removal = "whole" | "history";
+
+interface Removable {
+  facts: ThreadFacts;
+  /** The newest checkpoint that a wrapper wrote. */
+  wrappedCheckpointId: string | null;
+  /** Its rows belong to a chat that its user deleted. */
+  forgotten: boolean;
+  /** In any namespace, though none may show itself to be a root. */
+  hasCheckpoints: boolean;
+}
+
+/** Only a wrapper brings a thread back, so under `auto` any other thread keeps the state that its user returns to. */
+export function removalOf(thread: Removable, remove: Remove, now: Date): Removal {
+  const { facts, wrappedCheckpointId, forgotten, hasCheckpoints } = thread;
+  if (remove === "whole" || forgotten) return "whole";
+  const { headCheckpointId, lastActivity } = facts;
+  // With no checkpoint there is no state to keep, unless a run is only now starting.
+  if (headCheckpointId === null)
+    return hasCheckpoints || (lastActivity && now.getTime() - lastActivity.getTime() < DAY) ? "history" : "whole";
+  return remove === "auto" && wrappedCheckpointId !== null && wrappedCheckpointId >= headCheckpointId
+    ? "whole"
+    : "history";
+}
+
+/** Whether `policy.trim` takes the history of a thread that is only too recent to be archived. */
+export function isTrimDue({ facts, standing }: Candidate, { cause }: Decision, policy: Policy, now: Date): boolean {
+  const since = (time: Date | null): number => (time ? now.getTime() - time.getTime() : Number.NaN);
+  if (cause !== "too-recent" || policy.trim === "never" || since(standing.restoredAt) < policy.restAfterRestore)
+    return false;
+  return since(facts.lastActivity) >= policy.trim;
 }

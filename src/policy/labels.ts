@@ -1,8 +1,22 @@
-import type { FoundLabel, Labelling, LabelOrigin, Labels } from "../checkpoints/labels.js";
-import { valuesOf } from "../checkpoints/labels.js";
-import { listedKeys } from "../checkpoints/listed-labels.js";
-import type { LabelSources, Policy, Settings } from "../settings/settings.js";
+import { UsageError } from "../base/errors.js";
+import {
+  type FoundLabel,
+  type Labelling,
+  type LabelOrigin,
+  type Labels,
+  listedKeys,
+  valuesOf,
+} from "../checkpoints/labels.js";
+import {
+  type LabelSources,
+  type Policy,
+  type Remove,
+  type Settings,
+  THREAD_STATES,
+  type ThreadState,
+} from "../settings/settings.js";
 import type { Where } from "../settings/where.js";
+import { closest, quote } from "../settings/wording.js";
 
 /** Whose a thread is, over all of its generations and live rows. */
 export interface ThreadLabels {
@@ -92,4 +106,34 @@ export function ruleKeys({ rules }: Policy): string[] {
 /** The application's own word comes before any checkpoint's. */
 function placeOf({ origin, first }: FoundLabel): string {
   return origin === "listed" ? "" : `at ${first}`;
+}
+
+/** What one command asks for on top of the policy. */
+export interface Choice {
+  /** Replaces every age that is not `never`, and the rest after a restore. */
+  olderThan?: number;
+  /** States to archive although their age is `never`. */
+  include?: ThreadState[] | "all";
+  /** Replaces `policy.remove`. */
+  remove?: Remove | undefined;
+  /** Labels that a thread must have. */
+  where?: Record<string, string>;
+}
+
+const WORDS = [...THREAD_STATES, "all"];
+
+/** The value of `--include`: states separated by commas, or `all`. */
+export function parseInclude(text: string, flag = "--include"): ThreadState[] | "all" {
+  const words = text
+    .toLowerCase()
+    .split(/[\s,]+/)
+    .filter(Boolean);
+  const wrong = words.length === 0 ? text : words.find((word) => !WORDS.includes(word));
+  if (wrong !== undefined) {
+    const near = closest(wrong, WORDS);
+    throw new UsageError(`${flag}: ${quote(wrong)} is not a state`, {
+      hint: near ? `Did you mean ${near}?` : `Give any of ${THREAD_STATES.join(", ")}, or all.`,
+    });
+  }
+  return words.includes("all") ? "all" : THREAD_STATES.filter((state) => words.includes(state));
 }

@@ -1,7 +1,7 @@
 import { once } from "node:events";
-import { ColdthreadError, fromProblem, toProblem, UnavailableError } from "../errors.js";
-import { type Envelope, type JobType, type SealedJob, STOP, unseal } from "./envelope.js";
-import type { Lane } from "./lane.js";
+import { ColdthreadError, fromProblem, toProblem, UnavailableError } from "../base/errors.js";
+import type { Lane } from "./job-queue.js";
+import { type Envelope, type JobType, type SealedJob, STOP, unseal } from "./job-queue.js";
 
 export interface AskOptions<T extends JobType> {
   /** Called at each poll, with what the job has saved. */

@@ -1,7 +1,7 @@
 import { createRequire } from "node:module";
 import type * as BullMQ from "bullmq";
+import { UnavailableError } from "../base/errors.js";
 import type { DatabaseSettings } from "../db/connector.js";
-import { UnavailableError, UsageError } from "../errors.js";
 import type { Settings } from "../settings/settings.js";
 
 /** BullMQ's CommonJS build loads in a third of the time. */
@@ -25,37 +25,7 @@ export interface Backend {
   close(): Promise<void>;
 }
 
-export interface QueueCheck extends Pick<Backend, "kind" | "server"> {
-  warnings: string[];
-}
-
 export const CONNECT_TIMEOUT = 5000;
-
-/** Connects to nothing until it is used. */
-export async function backendFor(settings: QueueSettings): Promise<Backend> {
-  const { queueUrl, databaseUrl } = settings;
-  const url = queueUrl ?? databaseUrl;
-  if (!url) throw new UsageError("No queue is set", { hint: "Set COLDTHREAD_DATABASE_URL or COLDTHREAD_QUEUE_URL." });
-  if (/^redis/i.test(url)) return (await import("./redis.js")).redisBackend(url);
-  return (await import("./postgres.js")).postgresBackend(
-    { ...settings, databaseUrl: url },
-    queueUrl ? "COLDTHREAD_QUEUE_URL" : "COLDTHREAD_DATABASE_URL",
-  );
-}
-
-/** Throws, within seconds, if the queue could not work with these settings. Changes nothing. */
-export async function checkQueue(settings: QueueSettings): Promise<QueueCheck> {
-  const backend = await backendFor(settings);
-  try {
-    return {
-      kind: backend.kind,
-      server: backend.server,
-      warnings: await answered(backend, backend.check(), 2 * CONNECT_TIMEOUT),
-    };
-  } finally {
-    await backend.close();
-  }
-}
 
 /** A call to the queue, with a deadline: Redis's client would hold it for as long as the server is away. */
 export async function answered<T>(backend: Backend, call: Promise<T>, within = 15_000): Promise<T> {

@@ -1,10 +1,18 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { IQueueBackend, JobProgress } from "bullmq";
-import { toProblem, UnavailableError } from "../errors.js";
+import pLimit from "p-limit";
+import { ColdthreadError, toProblem, UnavailableError } from "../base/errors.js";
 import { bullmq } from "./backend.js";
-import type { JobType, Sealed, SealedJob } from "./envelope.js";
-import type { Lane } from "./lane.js";
-import { Task } from "./task.js";
+import {
+  type Envelope,
+  type JobType,
+  type Lane,
+  type Sealed,
+  type SealedJob,
+  STOP,
+  seal,
+  unseal,
+} from "./job-queue.js";
 
 /** Done, or to be taken up again after `later` milliseconds; a result beside that is an early answer. */
 export type Verdict<T extends JobType> =
@@ -19,7 +27,7 @@ export interface ConsumeOptions {
   onError(error: unknown): void;
 }
 
-export interface Consumer {
+interface Consumer {
   ready: Promise<void>;
   /** Takes no further job, and returns when those in hand are done. */
   close(): Promise<void>;
@@ -108,4 +116,67 @@ export function consume<T extends JobType>(
       await Promise.allSettled(inHand);
     },
   };
+}
+
+/** A job in the hands of this process. */
+export class Task<T extends JobType> {
+  readonly id: string;
+  readonly order: T["order"];
+  /** Aborts when whoever waits for the job asks it to stop. */
+  readonly stopped: AbortSignal;
+  /** Aborts when the job has passed to another worker, or has vanished. */
+  readonly lost: AbortSignal;
+  private readonly stop = new AbortController();
+  private readonly lose = new AbortController();
+  private readonly inTurn = pLimit(1);
+  private envelope: Envelope<T>;
+
+  constructor(
+    private readonly lane: Lane<T>,
+    private readonly job: SealedJob,
+    private readonly lockDuration: number,
+  ) {
+    this.id = job.id ?? "";
+    this.envelope = unseal(job);
+    this.order = this.envelope.order;
+    this.stopped = this.stop.signal;
+    this.lost = this.lose.signal;
+    if (job.progress === STOP) this.stop.abort();
+  }
+
+  /** As last saved, by this attempt or an earlier one. */
+  get state(): T["state"] | undefined {
+    return this.envelope.state;
+  }
+
+  get answered(): boolean {
+    return this.envelope.answer !== undefined && !this.envelope.early;
+  }
+
+  /** Throws if the job is no longer this worker's. */
+  save(state: T["state"]): Promise<void> {
+    return this.write({ state });
+  }
+
+  write(change: Partial<Envelope<T>>): Promise<void> {
+    this.envelope = { ...this.envelope, ...change };
+    const sealed = seal(this.envelope);
+    return this.inTurn(async () => {
+      await this.keepLock();
+      await this.lane.call(this.job.updateData(sealed));
+    });
+  }
+
+  /** Learns whether the job was asked to stop, or was lost. */
+  async refresh(): Promise<void> {
+    if ((await this.lane.find(this.id))?.progress === STOP) this.stop.abort();
+    await this.keepLock();
+  }
+
+  private async keepLock(): Promise<void> {
+    if (!(await this.lane.call(this.job.extendLock(this.job.token ?? "", this.lockDuration)))) {
+      this.lose.abort(new ColdthreadError("The job is no longer this worker's"));
+    }
+    this.lost.throwIfAborted();
+  }
 }

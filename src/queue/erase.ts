@@ -1,10 +1,20 @@
+import { quoted } from "../base/text.js";
 import type { Sql } from "../db/sql.js";
-import { quoted } from "../text.js";
-import { backendFor, type QueueSettings } from "./backend.js";
-import { type Envelope, type JobType, type Sealed, type SealedJob, seal, unseal } from "./envelope.js";
-import { closeLanes, Lane } from "./lane.js";
-import { laneNames, queueName } from "./names.js";
-import { QUEUE_SCHEMA } from "./schema.js";
+import type { QueueSettings } from "./backend.js";
+import {
+  closeLanes,
+  type Envelope,
+  type JobType,
+  Lane,
+  laneNames,
+  queueName,
+  type Sealed,
+  type SealedJob,
+  seal,
+  unseal,
+} from "./job-queue.js";
+import { backendFor } from "./open.js";
+import { QUEUE_SCHEMA } from "./postgres.js";
 
 export interface QueueErasure {
   /** Jobs that named the thread and were rewritten. */

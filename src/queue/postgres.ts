@@ -2,11 +2,11 @@ import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import type { PgPool, PgQueryable, PostgresConnectionOptions, QueueBaseOptions } from "bullmq";
 import type pg from "pg";
+import { ColdthreadError, UsageError } from "../base/errors.js";
 import { Connector, type DatabaseSettings } from "../db/connector.js";
 import { explain } from "../db/postgres-errors.js";
-import { ColdthreadError, UsageError } from "../errors.js";
+import { identifier } from "../db/sql.js";
 import { answered, type Backend, bullmq, CONNECT_TIMEOUT } from "./backend.js";
-import { QUEUE_SCHEMA, queueSchemaSql } from "./schema.js";
 
 /** Each of a worker's four queues listens on one, and they share the rest. */
 const CONNECTIONS = 8;
@@ -145,4 +145,15 @@ async function migrate(client: pg.Client): Promise<void> {
   const query = (text: string, values?: unknown[]): Promise<unknown> =>
     client.query(hasSchema && text.startsWith("CREATE SCHEMA") ? "select" : text, values);
   await bullmq.runMigrations({ query } as PgQueryable, QUEUE_SCHEMA, QUIETLY);
+}
+
+/** Where BullMQ keeps its tables when the queue is in Postgres. It makes them itself, so the role must be able to create in it. */
+export const QUEUE_SCHEMA = "coldthread_queue";
+
+/** What an administrator runs so that the role can make BullMQ's tables, and nothing outside their schema. */
+export function queueSchemaSql(role: string): string[] {
+  return [
+    `create schema if not exists ${QUEUE_SCHEMA};`,
+    `grant usage, create on schema ${QUEUE_SCHEMA} to ${identifier(role)};`,
+  ];
 }

@@ -1,6 +1,6 @@
 import { createRequire } from "node:module";
 import type * as IORedis from "ioredis";
-import { ColdthreadError, UnavailableError, UsageError } from "../errors.js";
+import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
 import { answered, type Backend, bullmq, CONNECT_TIMEOUT } from "./backend.js";
 
 const { Redis }: typeof IORedis = createRequire(import.meta.url)("ioredis");

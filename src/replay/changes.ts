@@ -1,4 +1,4 @@
-import { isFields, sameValue, type Value } from "../serde/value.js";
+import { isFields, sameValue, type Value } from "../encodings/value.js";
 import type { Change } from "./model.js";
 import type { Channels } from "./state.js";
 

@@ -1,4 +1,4 @@
-import { asMessage } from "../serde/messages.js";
+import { asMessage } from "../encodings/messages.js";
 import {
   entriesOf,
   field,
@@ -9,7 +9,7 @@ import {
   tagged,
   textField,
   type Value,
-} from "../serde/value.js";
+} from "../encodings/value.js";
 import { RETURN } from "./channels.js";
 import type { Change, Interrupt, Task } from "./model.js";
 import { showForm, showValue } from "./plain-text.js";

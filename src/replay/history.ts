@@ -1,11 +1,18 @@
-import { timeOfTs } from "../checkpoints/activity.js";
-import { NotFoundError, UsageError } from "../errors.js";
-import { entriesOf, field, isFields, tagged, textField, type Value } from "../serde/value.js";
-import { quoted } from "../text.js";
+import { NotFoundError, UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { timeOfTs } from "../checkpoints/thread-sql.js";
+import { entriesOf, field, isFields, tagged, textField, type Value } from "../encodings/value.js";
 import { compareText } from "./channels.js";
-import { conversationsOf } from "./conversations.js";
-import type { DecodeOptions } from "./model.js";
-import { type CheckpointRow, keyOf, type Stored, type Tables, type ThreadRows, type WriteRow } from "./thread-rows.js";
+import type { DecodeOptions, Generation } from "./model.js";
+import {
+  type CheckpointRow,
+  type GenerationRows,
+  keyOf,
+  type Stored,
+  type Tables,
+  type ThreadRows,
+  type WriteRow,
+} from "./thread-rows.js";
 
 export interface Conversation extends Tables {
   number: number;
@@ -73,7 +80,7 @@ function headOf(conversation: Conversation): Link | undefined {
   return [...conversation.links.values()].findLast((link) => conversation.roots.has(link.namespace));
 }
 
-/** The rule of src/checkpoints/namespaces.ts, on a decoded row. */
+/** The rule of src/checkpoints/thread-sql.ts, on a decoded row. */
 function showsRoot({ namespace, metadata }: CheckpointRow): boolean {
   if (namespace === "") return true;
   const parents = field(metadata, "parents");
@@ -176,4 +183,43 @@ export function findCheckpoint({ links }: History, wanted: string): Link {
     });
   }
   return found;
+}
+
+/** Merges the generations of each conversation. The conversation with the newest generation comes last. */
+function conversationsOf(rows: ThreadRows): Tables[] {
+  const conversations = new Set<Tables>();
+  const byGeneration = new Map<Generation | null, Tables>();
+  for (const [generation, added] of rows.generations) {
+    if (added.checkpoints.size + added.blobs.size + added.writes.size === 0) continue;
+    const continued =
+      added.parent === undefined
+        ? [...conversations].findLast((earlier) => continues(added, earlier))
+        : byGeneration.get(added.parent);
+    const conversation = continued ?? { checkpoints: new Map(), blobs: new Map(), writes: new Map() };
+    merge(conversation, added);
+    byGeneration.set(generation, conversation);
+    conversations.delete(conversation);
+    conversations.add(conversation);
+  }
+  return [...conversations];
+}
+
+function continues(added: GenerationRows, earlier: Tables): boolean {
+  const known = (namespace: string, id: string | null): boolean =>
+    id !== null && earlier.checkpoints.has(keyOf(namespace, id));
+  const checkpoints = [...added.checkpoints.values()];
+  // Blobs alone are no conversation. Shallow rows never tell, and cannot collide.
+  if (checkpoints.length + added.writes.size === 0 || checkpoints.some((row) => row.shallowVersion)) return true;
+  return (
+    checkpoints.some(({ namespace, id, parentId }) => known(namespace, id) || known(namespace, parentId)) ||
+    [...added.writes.values()].some(({ namespace, checkpointId }) => known(namespace, checkpointId))
+  );
+}
+
+function merge(into: Tables, added: Tables): void {
+  for (const [key, row] of added.checkpoints) {
+    into.checkpoints.set(key, { ...row, generation: into.checkpoints.get(key)?.generation ?? row.generation });
+  }
+  for (const [key, row] of added.blobs) into.blobs.set(key, row);
+  for (const [key, row] of added.writes) into.writes.set(key, row);
 }

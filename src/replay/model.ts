@@ -1,4 +1,4 @@
-import type { Message, UnreadableReason, Value } from "../serde/value.js";
+import type { Message, UnreadableReason, Value } from "../encodings/value.js";
 
 export type Generation = number | "live";
 

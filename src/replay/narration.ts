@@ -1,5 +1,5 @@
-import { sameValue } from "../serde/value.js";
-import { counted } from "../text.js";
+import { counted } from "../base/text.js";
+import { sameValue } from "../encodings/value.js";
 import { START } from "./channels.js";
 import { changeEntries, type Entry, inputEntries, note, taskEntries, valueEntries } from "./entries.js";
 import type { Reason, Replay, Step } from "./model.js";

@@ -1,5 +1,5 @@
-import { isFields, isTagged, type Repeat, type Tagged, type UnreadableReason, type Value } from "../serde/value.js";
-import { counted, printable } from "../text.js";
+import { counted, printable } from "../base/text.js";
+import { isFields, isTagged, type Repeat, type Tagged, type UnreadableReason, type Value } from "../encodings/value.js";
 
 const LINE_WIDTH = 72;
 const UNREADABLE: Record<UnreadableReason, string> = {

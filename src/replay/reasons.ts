@@ -1,5 +1,5 @@
-import { MAX_DEPTH, MAX_ENCODED_BYTES } from "../serde/limits.js";
-import { field, isFields, tagged, type UnreadableReason, type Value } from "../serde/value.js";
+import { MAX_DEPTH, MAX_ENCODED_BYTES } from "../encodings/reader.js";
+import { field, isFields, tagged, type UnreadableReason, type Value } from "../encodings/value.js";
 import { compareText } from "./channels.js";
 import type { Link } from "./history.js";
 import type { Reason, ReasonCode } from "./model.js";

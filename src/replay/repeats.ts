@@ -1,4 +1,4 @@
-import { isFields, isObject, type Repeat, sameValue, type Value } from "../serde/value.js";
+import { isFields, isObject, type Repeat, sameValue, type Value } from "../encodings/value.js";
 import type { Link } from "./history.js";
 import { stateAt } from "./state.js";
 

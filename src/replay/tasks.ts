@@ -1,4 +1,5 @@
-import { textField, type Value } from "../serde/value.js";
+import { createHash } from "node:crypto";
+import { entriesOf, field, sameValue, textField, type Value } from "../encodings/value.js";
 import {
   CALLER_TASK_ID,
   ERROR,
@@ -11,11 +12,9 @@ import {
   triggeredNode,
 } from "./channels.js";
 import { append, type Conversation, type Link } from "./history.js";
-import { answered, listOf, pairAnswers, subgraphQuestions, withoutCopies } from "./interrupts.js";
-import type { Task } from "./model.js";
+import type { Interrupt, Task } from "./model.js";
 import { withoutRepeats } from "./repeats.js";
-import { isNodeMarker } from "./state.js";
-import { type TaskName, taskNamer } from "./task-names.js";
+import { channelsAt, isNodeMarker } from "./state.js";
 import type { WriteRow } from "./thread-rows.js";
 
 /** Writes are stored with the checkpoint that they started from. These are sorted by where they led. */
@@ -116,4 +115,119 @@ function toTask(
     interrupts,
     ...(error !== undefined && { error }),
   };
+}
+
+interface TaskName {
+  node: string | null;
+  input?: Value | undefined;
+}
+
+const [PULL, PUSH] = ["__pregel_pull", "__pregel_push"];
+
+/** Returns a function that tells which node a task that ran from this checkpoint was. */
+function taskNamer(link: Link | undefined): (taskId: string, path: string | null) => TaskName {
+  const channels = link ? channelsAt(link) : new Map<string, Value | undefined>();
+  const sends = link ? sendsAt(link, channels.get(SENDS)) : [];
+  let byId: Map<string, TaskName> | undefined;
+  return (taskId, path) => {
+    if (path?.startsWith(`~${PULL}, `)) return { node: path.slice(PULL.length + 3) };
+    const sendIndex = /^~__pregel_push, (\d+)/.exec(path ?? "")?.[1];
+    if (sendIndex !== undefined) return sends[Number(sendIndex)] ?? { node: null };
+    byId ??= link ? possibleTasks(link, channels, sends) : new Map();
+    return byId.get(taskId) ?? { node: null };
+  };
+}
+
+/** Before format 4 they are found only in the parent's writes. */
+function sendsAt({ parent, conversation }: Link, stored: Value | undefined): TaskName[] {
+  const written = parent?.writes.filter((write) => write.channel === SENDS) ?? [];
+  // A Topic channel of JS may be stored as a pair: the values seen, and the current ones.
+  const listed = Array.isArray(stored) && Array.isArray(stored[1]) ? stored[1] : stored;
+  const sends = Array.isArray(listed) ? listed : written.map((write) => conversation.open(write.stored));
+  return sends.map((send) => ({ node: textField(send, "node") ?? null, input: field(send, "args") }));
+}
+
+/** Older JS savers store no task path, but a task's id is a hash of its node's name: work out the ids that could be. */
+function possibleTasks(link: Link, channels: Map<string, Value | undefined>, sends: TaskName[]): Map<string, TaskName> {
+  const tasks = new Map<string, TaskName>();
+  const step = field(link.metadata, "step");
+  if (typeof step !== "number") return tasks;
+  const idOf = (node: string, ...rest: unknown[]): string => {
+    const namespace = link.namespace === "" ? node : `${link.namespace}|${node}`;
+    return uuid5(link.id, JSON.stringify([namespace, String(step + 1), node, ...rest]));
+  };
+
+  const ranNext = entriesOf(field(link.children[0]?.checkpoint, "versions_seen"));
+  const triggers = ranNext.flatMap(([node, seen]) => entriesOf(seen).map(([channel]) => ({ node, channel })));
+  for (const channel of channels.keys()) triggers.push({ node: triggeredNode(channel) ?? "", channel });
+  for (const { node, channel } of triggers) {
+    if (node !== "" && channels.get(channel) !== undefined) tasks.set(idOf(node, PULL, [channel]), { node });
+  }
+  for (const [index, send] of sends.entries()) tasks.set(idOf(send.node ?? "", PUSH, String(index)), send);
+  return tasks;
+}
+
+function uuid5(namespace: string, name: string): string {
+  const hash = createHash("sha1")
+    .update(Buffer.from(namespace.replaceAll("-", ""), "hex"))
+    .update(name)
+    .digest();
+  hash.writeUInt8((hash.readUInt8(6) & 0x0f) | 0x50, 6);
+  hash.writeUInt8((hash.readUInt8(8) & 0x3f) | 0x80, 8);
+  return hash.toString("hex", 0, 16).replace(/^(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-");
+}
+
+const APPROVER_KEY = /^((approved|answered|reviewed|decided|rejected)_?by|approver|reviewer)(_?(id|name|email))?$/i;
+
+/**
+ * A task keeps all its answers but only its latest question. So the last answer belongs to that question if the task
+ * got past it, and to an earlier one if it is still waiting.
+ */
+function pairAnswers(
+  asked: Value | undefined,
+  resumed: Value | undefined,
+  gotPast: boolean,
+  inSubgraph: Value[],
+): Interrupt[] {
+  const questions = questionsIn(asked).map((question): Interrupt => {
+    const relayed = inSubgraph.some((inner) => sameValue(inner, question));
+    return { status: gotPast ? "passed" : "unanswered", question, answeredBy: null, ...(relayed && { relayed }) };
+  });
+  const answers = listOf(resumed).map(answered);
+  const last = gotPast && questions.length === 1 && !questions[0]?.relayed ? answers.pop() : undefined;
+  return answers.concat(questions.map((question) => ({ ...question, ...last })));
+}
+
+export function questionsIn(asked: Value | undefined): Value[] {
+  return listOf(asked).map((entry) => {
+    const question = field(entry, "value");
+    return question === undefined ? entry : question;
+  });
+}
+
+/** A task that ran a subgraph may pass its question up, or ask one of its own. */
+function subgraphQuestions(conversation: Conversation, taskId: string): Value[] {
+  return (conversation.subgraphs.get(taskId) ?? [])
+    .flatMap((link) => link.writes.filter(({ channel }) => channel === INTERRUPT))
+    .flatMap(({ stored }) => questionsIn(conversation.open(stored)));
+}
+
+/** The caller's answers are stored twice, unless the task that took them did not get to store its copy. */
+function withoutCopies(given: Interrupt[], tasks: Task[]): Interrupt[] {
+  const taken = tasks.flatMap((task) => task.interrupts);
+  if (taken.some(({ relayed }) => relayed)) return [];
+  return given.filter(({ answer }) => !taken.some((interrupt) => sameValue(interrupt.answer, answer)));
+}
+
+function answered(answer: Value): Interrupt {
+  return {
+    status: "answered",
+    answer,
+    answeredBy: entriesOf(answer).find(([key]) => APPROVER_KEY.test(key))?.[1] ?? null,
+  };
+}
+
+export function listOf(value: Value | undefined): Value[] {
+  if (value === undefined) return [];
+  return Array.isArray(value) ? value : [value];
 }

@@ -1,11 +1,11 @@
-import { hasColumn, type TableName, type TableShape } from "../checkpoints/tables.js";
-import type { CopyRow } from "../db/copy-row.js";
-import { RefusedError } from "../errors.js";
-import { Decoder, isEncrypted } from "../serde/decoder.js";
-import { MAX_ENCODED_BYTES } from "../serde/limits.js";
-import { textField, type Value } from "../serde/value.js";
+import { RefusedError } from "../base/errors.js";
+import { hasColumn, type TableName, type TableShape } from "../checkpoints/layout.js";
+import { RowFields } from "../checkpoints/row-fields.js";
+import type { CopyRow } from "../db/copy.js";
+import { Decoder, isEncrypted } from "../encodings/decoder.js";
+import { MAX_ENCODED_BYTES } from "../encodings/reader.js";
+import { textField, type Value } from "../encodings/value.js";
 import type { Generation } from "./model.js";
-import { RowFields } from "./row-fields.js";
 
 const MIB = 1024 * 1024;
 const MAX_THREAD_BYTES = 256 * MIB;

@@ -1,4 +1,4 @@
-import { printable } from "../text.js";
+import { printable } from "../base/text.js";
 import { changeEntries, type Entry, messageEntries } from "./entries.js";
 import type { CheckpointDiff, Reason, Replay } from "./model.js";
 import {

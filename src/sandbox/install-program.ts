@@ -1,4 +1,4 @@
-import { toProblem, UsageError } from "../errors.js";
+import { toProblem, UsageError } from "../base/errors.js";
 import { isRoot } from "./account.js";
 import { installWithApt } from "./apt.js";
 import { cachePrefix, findProgram, onPath } from "./find-program.js";

@@ -1,6 +1,6 @@
 import { randomInt } from "node:crypto";
 import { createServer } from "node:net";
-import { UnavailableError } from "../errors.js";
+import { UnavailableError } from "../base/errors.js";
 
 export const LOOPBACK = "127.0.0.1";
 

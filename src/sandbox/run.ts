@@ -1,6 +1,6 @@
 import { type ExecFileOptions, execFile } from "node:child_process";
 import { basename } from "node:path";
-import { ColdthreadError } from "../errors.js";
+import { ColdthreadError } from "../base/errors.js";
 
 /** Runs a program to its end and returns what it printed. */
 export function run(program: string, args: string[], options: ExecFileOptions = {}): Promise<string> {

@@ -2,7 +2,7 @@ import { type ChildProcess, spawn } from "node:child_process";
 import { closeSync, existsSync, openSync, readFileSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
-import { toProblem, UnavailableError } from "../errors.js";
+import { toProblem, UnavailableError } from "../base/errors.js";
 import type { Account } from "./account.js";
 import { onExit } from "./on-exit.js";
 import { bareEnvironment, lastLines } from "./run.js";

@@ -1,11 +1,11 @@
 import type { HttpBindings } from "@hono/node-server";
 import { RESPONSE_ALREADY_SENT } from "@hono/node-server/utils/response";
 import { Hono } from "hono";
-import { UnavailableError, UsageError } from "../errors.js";
-import { type Context, inSchema } from "../operations/context.js";
-import { chooseThread } from "../operations/selection/choose.js";
+import { UnavailableError, UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { chooseThread } from "../core/choose.js";
+import { type Context, inSchema } from "../core/context.js";
 import { matchesPattern } from "../settings/patterns.js";
-import { quoted } from "../text.js";
 import { type Caller, requirePermission } from "./access/gate.js";
 import { ROUTES, type Route, type RouteName } from "./api/routes.js";
 import type { ConsoleFile } from "./console-files.js";

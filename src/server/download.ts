@@ -1,8 +1,8 @@
 import { once } from "node:events";
 import type { ServerResponse } from "node:http";
 import { RESPONSE_ALREADY_SENT } from "@hono/node-server/utils/response";
-import { TAR_END, tarHeader, tarPadding } from "../archive/tar.js";
-import type { BundleSink } from "../operations/evidence/sink.js";
+import type { BundleSink } from "../compliance/bundle.js";
+import { TAR_END, tarHeader, tarPadding } from "../format/tar.js";
 
 export type Write = (chunk: Uint8Array | string) => Promise<void>;
 

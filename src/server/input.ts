@@ -1,7 +1,7 @@
 import type { IncomingMessage } from "node:http";
 import { z } from "zod";
-import { NotFoundError, UsageError } from "../errors.js";
-import { quoted } from "../text.js";
+import { NotFoundError, UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
 import type { Route } from "./api/routes.js";
 import { HttpError } from "./problems.js";
 

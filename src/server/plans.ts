@@ -1,9 +1,9 @@
 import { cronSlots } from "../../workers/slots.js";
-import { databaseTime } from "../db/clock.js";
-import type { Context } from "../operations/context.js";
-import type { PlannedThread } from "../operations/plan/totals.js";
-import { type PlanSummary, plan } from "../operations/plan.js";
+import type { Context } from "../core/context.js";
+import { databaseTime } from "../db/sql.js";
 import { MINUTE } from "../settings/duration.js";
+import type { PlannedThread } from "../sweep/plan.js";
+import { type PlanSummary, plan } from "../sweep/plan.js";
 
 export interface KeptPlan {
   madeAt: Date;

@@ -1,5 +1,5 @@
 import { STATUS_CODES } from "node:http";
-import { ColdthreadError, toProblem } from "../errors.js";
+import { ColdthreadError, toProblem } from "../base/errors.js";
 import type { ApiProblem } from "./api/common.js";
 
 const STATUSES: Record<string, number> = {

@@ -1,10 +1,10 @@
+import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import { recordFailedRestores } from "../catalog/failed-restores.js";
 import { runningDatabase, type SaverCall } from "../catalog/savers.js";
-import { toProblem, UnavailableError, UsageError } from "../errors.js";
+import type { Context } from "../core/context.js";
 import { CatalogCaller } from "../langgraph/catalog-caller.js";
 import { Recent } from "../langgraph/recent.js";
 import { Recovery } from "../langgraph/recovery.js";
-import type { Context } from "../operations/context.js";
 import type { Recall } from "./api/threads.js";
 
 /** The wrapper's slow paths, for a wrapper in another process. That one compares the epochs. */

@@ -1,10 +1,10 @@
 import { readTombstones } from "../catalog/erasures.js";
 import { readThread } from "../catalog/threads.js";
-import type { Context } from "../operations/context.js";
-import { openRecording, type Recording } from "../operations/replay.js";
-import { storeIdentity } from "../operations/storage/ownership.js";
+import type { Context } from "../core/context.js";
+import { storeIdentity } from "../core/ownership.js";
 import type { Replay } from "../replay/model.js";
-import { noSuchStep } from "../replay/moment.js";
+import { openRecording, type Recording } from "../replay/replay.js";
+import { noSuchStep } from "../replay/state-at-step.js";
 import { MINUTE } from "../settings/duration.js";
 import { threadDigest } from "../store/object-names.js";
 import type { ReplayStep } from "./api/threads.js";

@@ -1,7 +1,7 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { promisify } from "node:util";
 import { gzip } from "node:zlib";
-import { jsonFor } from "../errors.js";
+import { jsonFor } from "../base/errors.js";
 
 /** On every answer, downloads and errors included. */
 const ALWAYS = {

@@ -1,8 +1,8 @@
-import { lastMeasurement, type Measured } from "../catalog/measurements.js";
-import type { Context } from "../operations/context.js";
-import { measure } from "../operations/upkeep/measure.js";
+import { sleep } from "../base/retry.js";
+import { lastMeasurement, type Measured } from "../catalog/figures.js";
+import type { Context } from "../core/context.js";
+import { measure } from "../maintenance/stats.js";
 import { HOUR, SECOND } from "../settings/duration.js";
-import { sleep } from "../sleep.js";
 import { forLog } from "./problems.js";
 
 const TICK = 15 * SECOND;

@@ -1,5 +1,5 @@
 import { CsvError, parse } from "csv-parse/sync";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 
 /** The separator of a file with one column: decoded text never holds it. */
 export const NO_SEPARATOR = "\0";

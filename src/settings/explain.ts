@@ -1,5 +1,5 @@
 import type { z } from "zod";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { KEY } from "./fields.js";
 import { formatPath, type KeyPath } from "./key-path.js";
 import { listKeys } from "./keys.js";

@@ -1,5 +1,5 @@
 import { z } from "zod";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { DAY, parseDuration, parseLongDuration } from "./duration.js";
 import { hasAmbiguousSeparator } from "./number.js";
 import type { Age } from "./settings.js";

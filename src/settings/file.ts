@@ -1,6 +1,6 @@
 import { closeSync, lstatSync, openSync, readSync } from "node:fs";
 import { resolve } from "node:path";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { isSection } from "./key-path.js";
 import { decodeText, tooLarge, unreadable } from "./text-file.js";
 import { spelledOut } from "./wording.js";

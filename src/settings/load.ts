@@ -1,5 +1,5 @@
 import { dirname, resolve } from "node:path";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { describeIssue, explain } from "./explain.js";
 import { readSettingsFile, type SettingsFile } from "./file.js";
 import { formatPath, isSection, type KeyPath } from "./key-path.js";

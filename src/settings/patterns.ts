@@ -1,4 +1,4 @@
-import { escapeRegExp } from "../text.js";
+import { escapeRegExp } from "../base/text.js";
 
 /** Whether an entry of `schemas` stands for several. */
 export function isPattern(name: string): boolean {

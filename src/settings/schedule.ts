@@ -1,5 +1,5 @@
 import { createRequire } from "node:module";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { quote, spelledOut } from "./wording.js";
 
 /** A cron expression that BullMQ will accept, and that comes round. */

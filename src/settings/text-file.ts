@@ -1,5 +1,5 @@
 import { isUtf8 } from "node:buffer";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { formatSize } from "./size.js";
 
 const SAVE_AS_UTF8 = 'Save it as UTF-8 text; in a spreadsheet, as "CSV UTF-8".';

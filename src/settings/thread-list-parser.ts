@@ -1,4 +1,4 @@
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { eachRow, NO_SEPARATOR } from "./csv.js";
 import { lineAt } from "./text-file.js";
 import { findHeader, type Header, namesThreadIds } from "./thread-list-header.js";

@@ -1,5 +1,5 @@
 import { createReadStream } from "node:fs";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { decodeText, tooLarge, unreadable } from "./text-file.js";
 import { parseThreadList } from "./thread-list-parser.js";
 import { spelledOut } from "./wording.js";

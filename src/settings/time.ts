@@ -1,4 +1,4 @@
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { quote } from "./wording.js";
 
 const ISO_8601 =

@@ -1,5 +1,5 @@
-import { UsageError } from "../errors.js";
-import { printable } from "../text.js";
+import { UsageError } from "../base/errors.js";
+import { printable } from "../base/text.js";
 import { quote } from "./wording.js";
 
 /** Labels that a thread must all have. */

@@ -1,4 +1,4 @@
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { lineAt } from "./text-file.js";
 import { spelledOut } from "./wording.js";
 import { yamlLibrary } from "./yaml-library.js";

@@ -1,5 +1,5 @@
 import type { ErrorCode, ParsedNode } from "yaml";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { formatPath, isSection, type KeyPath } from "./key-path.js";
 import { yamlLibrary } from "./yaml-library.js";
 import { MAX_DEPTH, screenYaml, TOO_DEEP } from "./yaml-screen.js";

@@ -1,4 +1,4 @@
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 
 /** Where a folder store keeps files that are still being written. No store accepts it, so that objects can be copied. */
 export const UNFINISHED = ".unfinished";

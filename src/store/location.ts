@@ -1,6 +1,6 @@
 import { resolve } from "node:path";
 import { fileURLToPath, pathToFileURL } from "node:url";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { isPortableKey } from "./keys.js";
 
 export interface BucketLocation {

@@ -1,5 +1,5 @@
 import { randomBytes } from "node:crypto";
-import { UsageError } from "../errors.js";
+import { UsageError } from "../base/errors.js";
 import { putBytes } from "./small-objects.js";
 import type { Lock, Store } from "./store.js";
 

@@ -1,5 +1,5 @@
 import { randomBytes, randomUUID } from "node:crypto";
-import { DamagedError, RefusedError } from "../errors.js";
+import { DamagedError, RefusedError } from "../base/errors.js";
 import { MARKER_KEY } from "./object-names.js";
 import { getBytes, putBytes } from "./small-objects.js";
 import type { Store } from "./store.js";

@@ -1,5 +1,5 @@
 import { createHash } from "node:crypto";
-import { ColdthreadError } from "../errors.js";
+import { ColdthreadError } from "../base/errors.js";
 import type { ObjectRef, Upload } from "./store.js";
 
 const MIB = 1024 * 1024;

@@ -1,5 +1,5 @@
 import type { Readable } from "node:stream";
-import { UnavailableError } from "../errors.js";
+import { UnavailableError } from "../base/errors.js";
 import { releasing } from "./releasing.js";
 import { networkError } from "./transport.js";
 

@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import { type ColdthreadError, UnavailableError, UsageError } from "../errors.js";
+import { type ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
 
 const FIRST_PAUSE = 100;
 const LONGEST_PAUSE = 5_000;

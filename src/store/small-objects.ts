@@ -1,4 +1,4 @@
-import { DamagedError } from "../errors.js";
+import { DamagedError } from "../base/errors.js";
 import type { ObjectRef, Protection, Store } from "./store.js";
 
 export async function putBytes(

@@ -1,6 +1,6 @@
 import type { Agent, ClientRequest, IncomingHttpHeaders, IncomingMessage } from "node:http";
 import https from "node:https";
-import { http, proxyAgent, proxyFor, proxyRefusal } from "../proxy.js";
+import { http, proxyAgent, proxyFor, proxyRefusal } from "../base/proxy.js";
 
 /** The parts of an SDK's signed request that go on the wire. */
 export interface SignedRequest {

@@ -2,11 +2,11 @@ import { execFileSync } from "node:child_process";
 import { inspect } from "node:util";
 import { Decrypter, Encrypter, generateHybridIdentity } from "age-encryption";
 import { describe, expect, test } from "vitest";
-import { type KeySettings, keyringOf } from "../../src/archive/age/keyring.js";
-import { open, seal } from "../../src/archive/age/whole.js";
-import { readArchive } from "../../src/archive/read.js";
-import { writeArchive } from "../../src/archive/write.js";
-import { DamagedError, KeyError } from "../../src/errors.js";
+import { DamagedError, KeyError } from "../../src/base/errors.js";
+import { open, seal } from "../../src/format/age.js";
+import { type KeySettings, keyringOf } from "../../src/format/age-keys.js";
+import { readArchive } from "../../src/format/read.js";
+import { writeArchive } from "../../src/format/write.js";
 import { fileHolding, newKey } from "../support/age.js";
 import { blobs, headerFor, MB, noise, row, runsOf, SMALL, sha256, stream, THREAD } from "./build.js";
 

@@ -1,6 +1,6 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { fieldOf, fieldsOf, splitRows } from "../../src/db/copy-format.js";
+import { fieldOf, fieldsOf, splitRows } from "../../src/db/copy.js";
 import { copyFile, row, stream } from "./build.js";
 
 async function split(chunks: AsyncIterable<Uint8Array>) {

@@ -1,12 +1,11 @@
 import { Readable } from "node:stream";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
-import { Contents } from "../../src/archive/contents.js";
-import { damaged } from "../../src/archive/faults.js";
-import { readArchive } from "../../src/archive/read.js";
-import { tarHeader } from "../../src/archive/tar.js";
-import { perTable } from "../../src/checkpoints/tables.js";
-import { DamagedError, RefusedError } from "../../src/errors.js";
+import { DamagedError, RefusedError } from "../../src/base/errors.js";
+import { perTable } from "../../src/checkpoints/layout.js";
+import { damaged } from "../../src/format/bytes.js";
+import { Contents, readArchive } from "../../src/format/read.js";
+import { tarHeader } from "../../src/format/tar.js";
 import {
   blobs,
   blockHeader,

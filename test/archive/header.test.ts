@@ -1,8 +1,7 @@
 import { expect, test } from "vitest";
-import { damaged } from "../../src/archive/faults.js";
-import { parseHeader } from "../../src/archive/header.js";
-import { readShapes } from "../../src/checkpoints/layout.js";
-import { perTable, type TableShape } from "../../src/checkpoints/tables.js";
+import { perTable, readShapes, type TableShape } from "../../src/checkpoints/layout.js";
+import { damaged } from "../../src/format/bytes.js";
+import { parseHeader } from "../../src/format/header.js";
 import { createDatabase } from "../support/postgres.js";
 import { headerFor, SMALL } from "./build.js";
 

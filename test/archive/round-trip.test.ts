@@ -2,9 +2,9 @@ import { execFileSync } from "node:child_process";
 import { setTimeout as sleep } from "node:timers/promises";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
-import { readArchive } from "../../src/archive/read.js";
-import { writeArchive } from "../../src/archive/write.js";
-import { perTable } from "../../src/checkpoints/tables.js";
+import { perTable } from "../../src/checkpoints/layout.js";
+import { readArchive } from "../../src/format/read.js";
+import { writeArchive } from "../../src/format/write.js";
 import {
   blobs,
   CODECS,

@@ -1,6 +1,5 @@
 import { expect, test } from "vitest";
-import { rowsOf } from "../../src/checkpoints/layout.js";
-import { TABLE_NAMES } from "../../src/checkpoints/tables.js";
+import { rowsOf, TABLE_NAMES } from "../../src/checkpoints/layout.js";
 import { expectedThreads, loadCorpus } from "../support/corpus.js";
 import { emptyTables, readersOf, rowWriter } from "./surveying.js";
 

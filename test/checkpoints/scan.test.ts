@@ -1,7 +1,7 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
+import { TABLE_NAMES } from "../../src/checkpoints/layout.js";
 import { scanThreadIds } from "../../src/checkpoints/scan.js";
-import { TABLE_NAMES } from "../../src/checkpoints/tables.js";
 import { otherCollation } from "../support/postgres.js";
 import { emptyTables } from "./surveying.js";
 

@@ -2,7 +2,7 @@ import { createHash } from "node:crypto";
 import { readFileSync } from "node:fs";
 import { gunzipSync } from "node:zlib";
 import { expect, test } from "vitest";
-import { TABLE_NAMES } from "../../src/checkpoints/tables.js";
+import { TABLE_NAMES } from "../../src/checkpoints/layout.js";
 import { CORPUS_NAMES, type ExpectedThread, expectedThreads, loadCorpus } from "../support/corpus.js";
 import { createDatabase, otherCollation } from "../support/postgres.js";
 import { readersOf } from "./surveying.js";

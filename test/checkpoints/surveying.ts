@@ -1,8 +1,8 @@
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import { readCheckpointLabels } from "../../src/checkpoints/labels.js";
 import { readLayout } from "../../src/checkpoints/layout.js";
-import { measureThreads } from "../../src/checkpoints/measure.js";
 import { type ScanOptions, scanThreadIds } from "../../src/checkpoints/scan.js";
+import { measureThreads } from "../../src/checkpoints/sizes.js";
 import { type SurveyOptions, surveyThreads } from "../../src/checkpoints/survey.js";
 import { Database } from "../../src/db/database.js";
 import { onCleanup } from "../support/cleanup.js";

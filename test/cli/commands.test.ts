@@ -1,7 +1,7 @@
 import { describe, expect, test } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import { show } from "../../src/operations/list.js";
+import { show } from "../../src/core/browse.js";
 import { freePort } from "../../src/sandbox/ports.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

@@ -7,7 +7,7 @@ import type { Browser, Page } from "playwright-core";
 import { afterEach, beforeAll, describe, expect, test } from "vitest";
 import { readArchives } from "../../src/catalog/archives.js";
 import { appendJournal } from "../../src/catalog/journal.js";
-import { addToken, revokeToken } from "../../src/operations/tokens.js";
+import { addToken, revokeToken } from "../../src/maintenance/tokens.js";
 import { serve } from "../../src/server/serve.js";
 import { launchBrowser, watchedPage } from "../support/browser.js";
 import { onCleanup } from "../support/cleanup.js";

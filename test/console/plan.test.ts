@@ -1,8 +1,8 @@
 import { expect, test } from "vitest";
-import { plan } from "../../src/operations/plan.js";
-import { runs } from "../../src/operations/runs.js";
+import { runs } from "../../src/maintenance/stats.js";
 import { serve } from "../../src/server/serve.js";
 import { formatSize } from "../../src/settings/size.js";
+import { plan } from "../../src/sweep/plan.js";
 import { site } from "../people/support.js";
 import { launchBrowser, watchedPage } from "../support/browser.js";
 import { onCleanup } from "../support/cleanup.js";

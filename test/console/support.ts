@@ -1,7 +1,7 @@
 import type { Locator, Page } from "playwright-core";
 import { expect } from "vitest";
-import type { Context } from "../../src/operations/context.js";
-import { addToken } from "../../src/operations/tokens.js";
+import type { Context } from "../../src/core/context.js";
+import { addToken } from "../../src/maintenance/tokens.js";
 import { seriousFindings } from "../support/browser.js";
 
 /** What a user does on the page that `current` gives. */

@@ -2,8 +2,8 @@ import { appendFileSync, copyFileSync, mkdirSync, readFileSync, writeFileSync } 
 import { dirname, join } from "node:path";
 import fc from "fast-check";
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { readParameters } from "../../src/db/parameters.js";
-import { toProblem } from "../../src/errors.js";
+import { toProblem } from "../../src/base/errors.js";
+import { readParameters } from "../../src/db/connection-settings.js";
 import { freePort } from "../../src/sandbox/ports.js";
 import { type PostgresServer, startPostgres } from "../../src/sandbox/postgres.js";
 import { run } from "../../src/sandbox/run.js";

@@ -3,9 +3,9 @@ import { Annotation, Command, interrupt, START, StateGraph } from "@langchain/la
 import type { BaseCheckpointSaver } from "@langchain/langgraph-checkpoint";
 import fc from "fast-check";
 import { beforeAll, describe, expect, test } from "vitest";
-import { setGuard } from "../../src/operations/guard.js";
-import { init } from "../../src/operations/init.js";
-import { restore } from "../../src/operations/restore.js";
+import { init } from "../../src/core/init.js";
+import { setGuard } from "../../src/maintenance/guard.js";
+import { restore } from "../../src/restore/restore.js";
 import { openSaver } from "../support/conversations.js";
 import { applicationWith, take, wrap } from "./support.js";
 

@@ -1,8 +1,8 @@
 import type { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
+import { archiveBatch } from "../../src/archive/archive-batch.js";
+import type { Context } from "../../src/core/context.js";
+import { rulesOf } from "../../src/core/judge.js";
 import { rehydrating } from "../../src/langgraph/index.js";
-import { archiveBatch } from "../../src/operations/batch/archive-batch.js";
-import type { Context } from "../../src/operations/context.js";
-import { rulesOf } from "../../src/operations/rules/judge.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";

@@ -2,7 +2,7 @@ import { spawnSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { beforeAll, describe, expect, test } from "vitest";
 import { parse } from "yaml";
-import { archive } from "../../src/operations/archive.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { eraseNow, hold } from "../support/compliance.js";
 import { findTool } from "../support/tools.js";

@@ -1,5 +1,5 @@
+import type { Context } from "../../src/core/context.js";
 import { Monitor, type MonitorOptions } from "../../src/monitoring/monitor.js";
-import type { Context } from "../../src/operations/context.js";
 import { onCleanup } from "../support/cleanup.js";
 
 /** A scrape's samples by series, each named without `coldthread_`. */

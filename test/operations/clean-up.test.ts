@@ -1,12 +1,12 @@
 import { CreateMultipartUploadCommand, ListMultipartUploadsCommand } from "@aws-sdk/client-s3";
 import { expect, test } from "vitest";
 import { recordIntents } from "../../src/catalog/intents.js";
-import { archive } from "../../src/operations/archive.js";
-import { init } from "../../src/operations/init.js";
-import { show } from "../../src/operations/list.js";
-import { cleanUp } from "../../src/operations/upkeep/clean-up.js";
+import { cleanUp } from "../../src/core/abandoned-uploads.js";
+import { show } from "../../src/core/browse.js";
+import { init } from "../../src/core/init.js";
 import { newArchiveKey } from "../../src/store/object-names.js";
 import { putBytes } from "../../src/store/small-objects.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { archiveKeys } from "../support/objects.js";

@@ -1,6 +1,9 @@
 import { readFileSync } from "node:fs";
 import { beforeAll, describe, expect, test } from "vitest";
-import { routeTo } from "../../src/db/route.js";
+import { pendingErasures } from "../../src/compliance/erase.js";
+import { listJournal } from "../../src/compliance/list-journal.js";
+import { verifyJournal } from "../../src/compliance/verify-journal.js";
+import { routeTo } from "../../src/db/connection-settings.js";
 import {
   archive,
   type Context,
@@ -16,9 +19,6 @@ import {
   search,
   verify,
 } from "../../src/index.js";
-import { pendingErasures } from "../../src/operations/erase.js";
-import { listJournal } from "../../src/operations/journal/list.js";
-import { verifyJournal } from "../../src/operations/journal/verify.js";
 import { restoreOnQueue } from "../../workers/requests.js";
 import { wrap } from "../langgraph/support.js";
 import { runCli } from "../support/cli.js";

@@ -1,10 +1,10 @@
 import { randomBytes } from "node:crypto";
 import { DeleteObjectCommand, GetObjectCommand, PutObjectCommand, type StorageClass } from "@aws-sdk/client-s3";
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { duePages } from "../../src/catalog/due-checks.js";
-import { readVitals } from "../../src/catalog/vitals.js";
+import { duePages } from "../../src/catalog/archives.js";
+import { readVitals } from "../../src/catalog/figures.js";
 import { archive, erase, list, report, restore, show, verify } from "../../src/index.js";
-import { scrub } from "../../src/operations/upkeep/scrub.js";
+import { scrub } from "../../src/maintenance/verify.js";
 import { proxied, versionedKeys, versionedTarget } from "../store/helpers.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

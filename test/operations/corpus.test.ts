@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import { restore } from "../../src/operations/restore.js";
-import { verify } from "../../src/operations/verify.js";
+import { verify } from "../../src/maintenance/verify.js";
+import { restore } from "../../src/restore/restore.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
 import { dumpRows } from "../support/postgres.js";

@@ -1,12 +1,11 @@
 import { copyFileSync, readFileSync, writeFileSync } from "node:fs";
 import { describe, expect, test, vi } from "vitest";
+import { list, show } from "../../src/core/browse.js";
+import { readPinned } from "../../src/core/read-archive.js";
 import { Database } from "../../src/db/database.js";
-import { archive } from "../../src/operations/archive.js";
-import { list, show } from "../../src/operations/list.js";
-import { readPinned } from "../../src/operations/reading/read-pinned.js";
-import { restore } from "../../src/operations/restore.js";
-import { scrub } from "../../src/operations/upkeep/scrub.js";
-import { verify } from "../../src/operations/verify.js";
+import { scrub, verify } from "../../src/maintenance/verify.js";
+import { restore } from "../../src/restore/restore.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { onCleanup } from "../support/cleanup.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

@@ -1,11 +1,11 @@
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { toProblem } from "../../src/errors.js";
-import { archive } from "../../src/operations/archive.js";
-import { doctor } from "../../src/operations/doctor.js";
-import { pause, resume } from "../../src/operations/pause.js";
-import { restore } from "../../src/operations/restore.js";
-import { verify } from "../../src/operations/verify.js";
+import { toProblem } from "../../src/base/errors.js";
+import { pause, resume } from "../../src/core/pause.js";
+import { doctor } from "../../src/doctor/doctor.js";
+import { verify } from "../../src/maintenance/verify.js";
+import { restore } from "../../src/restore/restore.js";
 import { type PostgresServer, startPostgres } from "../../src/sandbox/postgres.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import { type DrillReport, drill } from "../../src/operations/drill.js";
+import { type DrillReport, drill } from "../../src/maintenance/drill.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { expectedThreads, loadCorpus } from "../support/corpus.js";

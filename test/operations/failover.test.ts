@@ -1,7 +1,7 @@
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { readServer } from "../../src/catalog/addresses.js";
+import { readServer } from "../../src/catalog/ownership.js";
+import { pendingErasures } from "../../src/compliance/erase.js";
 import { archive, exportBundle, forget, init, listHolds, rebuild, replay, restore, search } from "../../src/index.js";
-import { pendingErasures } from "../../src/operations/erase.js";
 import { restoreOnQueue } from "../../workers/requests.js";
 import { wrap } from "../langgraph/support.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";

@@ -1,8 +1,8 @@
 import { beforeAll, describe, expect, test } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import { guardSql, guardStatus, setGuard } from "../../src/operations/guard.js";
-import { init } from "../../src/operations/init.js";
-import { restore } from "../../src/operations/restore.js";
+import { init } from "../../src/core/init.js";
+import { guardSql, guardStatus, setGuard } from "../../src/maintenance/guard.js";
+import { restore } from "../../src/restore/restore.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { afterNextRead, NO_ROWS, take } from "../langgraph/support.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";

@@ -1,10 +1,10 @@
 import { expect, test } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import { forget } from "../../src/operations/forget.js";
-import { show } from "../../src/operations/list.js";
-import { restore } from "../../src/operations/restore.js";
-import { restoreThread } from "../../src/operations/restoring/restore-thread.js";
-import { heal } from "../../src/operations/upkeep/heal.js";
+import { forget } from "../../src/compliance/forget.js";
+import { show } from "../../src/core/browse.js";
+import { heal } from "../../src/restore/heal.js";
+import { restore } from "../../src/restore/restore.js";
+import { restoreThread } from "../../src/restore/restore-thread.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";

@@ -1,5 +1,5 @@
 import { describe, expect, test } from "vitest";
-import { archive } from "../../src/operations/archive.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { beforeReadBack } from "../support/interference.js";

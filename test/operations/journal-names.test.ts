@@ -1,11 +1,11 @@
 import { expect, test } from "vitest";
-import { type Context, inSchema } from "../../src/operations/context.js";
-import { expire } from "../../src/operations/expire.js";
-import { init } from "../../src/operations/init.js";
-import { listJournal } from "../../src/operations/journal/list.js";
-import { sealJournal } from "../../src/operations/journal/publish.js";
-import { replay } from "../../src/operations/replay.js";
-import { report } from "../../src/operations/report.js";
+import { expire } from "../../src/compliance/expire.js";
+import { listJournal } from "../../src/compliance/list-journal.js";
+import { report } from "../../src/compliance/report.js";
+import { type Context, inSchema } from "../../src/core/context.js";
+import { init } from "../../src/core/init.js";
+import { sealJournal } from "../../src/core/journal.js";
+import { replay } from "../../src/replay/replay.js";
 import { runCli } from "../support/cli.js";
 import { collect, envOf, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, rebuiltElsewhere, wholeDump } from "../support/compliance.js";

@@ -1,9 +1,9 @@
 import { expect, test } from "vitest";
 import { readLayout } from "../../src/checkpoints/layout.js";
 import { refuseSharedIds } from "../../src/checkpoints/shared-ids.js";
-import { archive } from "../../src/operations/archive.js";
-import { restore } from "../../src/operations/restore.js";
-import { heal } from "../../src/operations/upkeep/heal.js";
+import { heal } from "../../src/restore/heal.js";
+import { restore } from "../../src/restore/restore.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

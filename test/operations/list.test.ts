@@ -1,11 +1,11 @@
 import { beforeAll, describe, expect, test } from "vitest";
 import type { ArchiveFilter } from "../../src/catalog/listing.js";
-import { archive } from "../../src/operations/archive.js";
-import type { Context } from "../../src/operations/context.js";
-import { list, show } from "../../src/operations/list.js";
-import { rebuild } from "../../src/operations/rebuild.js";
-import { reindex } from "../../src/operations/reindex.js";
-import { search } from "../../src/operations/search.js";
+import { list, show } from "../../src/core/browse.js";
+import type { Context } from "../../src/core/context.js";
+import { reindex } from "../../src/core/reindex.js";
+import { rebuild } from "../../src/rebuild/rebuild.js";
+import { search } from "../../src/replay/search.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

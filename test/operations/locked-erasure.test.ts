@@ -1,8 +1,8 @@
 import { DeleteObjectCommand } from "@aws-sdk/client-s3";
 import { describe, expect, test } from "vitest";
-import { erasePending } from "../../src/operations/erase.js";
-import { extend } from "../../src/operations/extend.js";
-import { list, show } from "../../src/operations/list.js";
+import { erasePending } from "../../src/compliance/erase.js";
+import { extend } from "../../src/compliance/extend.js";
+import { list, show } from "../../src/core/browse.js";
 import { versionedKeys, versionedTarget } from "../store/helpers.js";
 import { collect, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release, wholeDump } from "../support/compliance.js";

@@ -2,7 +2,7 @@ import { cpSync, readFileSync } from "node:fs";
 import { gunzipSync } from "node:zlib";
 import { expect, test } from "vitest";
 import { archive, forget, init, rebuild } from "../../src/index.js";
-import { queueName } from "../../src/queue/names.js";
+import { queueName } from "../../src/queue/job-queue.js";
 import { wrap } from "../langgraph/support.js";
 import { fileHolding } from "../support/age.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";

@@ -1,10 +1,10 @@
 import { expect, test } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import type { Context } from "../../src/operations/context.js";
-import { init } from "../../src/operations/init.js";
-import type { PlannedThread } from "../../src/operations/plan/totals.js";
-import { type PlanRequest, plan } from "../../src/operations/plan.js";
+import type { Context } from "../../src/core/context.js";
+import { init } from "../../src/core/init.js";
 import { DAY } from "../../src/settings/duration.js";
+import type { PlannedThread } from "../../src/sweep/plan.js";
+import { type PlanRequest, plan } from "../../src/sweep/plan.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";

@@ -1,12 +1,12 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { describe, expect, test, vi } from "vitest";
+import { archiveBatch } from "../../src/archive/archive-batch.js";
 import { lockThread } from "../../src/catalog/locks.js";
-import { archive } from "../../src/operations/archive.js";
-import { archiveBatch } from "../../src/operations/batch/archive-batch.js";
-import { init } from "../../src/operations/init.js";
-import { pause, resume } from "../../src/operations/pause.js";
-import { restore } from "../../src/operations/restore.js";
-import { verify } from "../../src/operations/verify.js";
+import { init } from "../../src/core/init.js";
+import { pause, resume } from "../../src/core/pause.js";
+import { verify } from "../../src/maintenance/verify.js";
+import { restore } from "../../src/restore/restore.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { take } from "../langgraph/support.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

@@ -1,10 +1,10 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import { show } from "../../src/operations/list.js";
-import { openRecordingFile, replay } from "../../src/operations/replay.js";
-import { search } from "../../src/operations/search.js";
+import { show } from "../../src/core/browse.js";
+import { openRecordingFile, replay } from "../../src/replay/replay.js";
+import { search } from "../../src/replay/search.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

@@ -1,9 +1,9 @@
 import { expect, test, vi } from "vitest";
-import { Transaction } from "../../src/db/transaction.js";
-import { archive } from "../../src/operations/archive.js";
-import { forget } from "../../src/operations/forget.js";
-import { show } from "../../src/operations/list.js";
-import { restore } from "../../src/operations/restore.js";
+import { forget } from "../../src/compliance/forget.js";
+import { show } from "../../src/core/browse.js";
+import { Transaction } from "../../src/db/database.js";
+import { restore } from "../../src/restore/restore.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";

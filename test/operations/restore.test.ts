@@ -1,7 +1,7 @@
 import { describe, expect, test } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import { list, show } from "../../src/operations/list.js";
-import { restore } from "../../src/operations/restore.js";
+import { list, show } from "../../src/core/browse.js";
+import { restore } from "../../src/restore/restore.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { beforeStatement } from "../support/interference.js";

@@ -1,8 +1,8 @@
 import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, it } from "vitest";
-import { DamagedError, KeyError } from "../../src/errors.js";
-import { getSealed, putSealed } from "../../src/operations/storage/sealed-objects.js";
+import { DamagedError, KeyError } from "../../src/base/errors.js";
+import { getSealed, putSealed } from "../../src/core/stored-records.js";
 import { newKey } from "../support/age.js";
 import { testContext } from "../support/coldthread.js";
 import { folderTarget } from "../support/stores.js";

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import { stats } from "../../src/operations/stats.js";
+import { stats } from "../../src/maintenance/stats.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";

@@ -1,7 +1,9 @@
 import { cpSync, existsSync, mkdirSync, readdirSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, expect, test, vi } from "vitest";
-import { UsageError } from "../../src/errors.js";
+import { UsageError } from "../../src/base/errors.js";
+import { pendingErasures } from "../../src/compliance/erase.js";
+import { verifyJournal } from "../../src/compliance/verify-journal.js";
 import {
   archive,
   type Context,
@@ -17,8 +19,6 @@ import {
   threads,
   verify,
 } from "../../src/index.js";
-import { pendingErasures } from "../../src/operations/erase.js";
-import { verifyJournal } from "../../src/operations/journal/verify.js";
 import { forgottenKeyOf } from "../../src/store/object-names.js";
 import { wrap } from "../langgraph/support.js";
 import { newKey } from "../support/age.js";

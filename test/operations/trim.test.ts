@@ -1,10 +1,10 @@
 import { HumanMessage } from "@langchain/core/messages";
 import { expect, test } from "vitest";
 import { NOTHING_TO_TRIM } from "../../src/checkpoints/trim.js";
-import { archive } from "../../src/operations/archive.js";
-import { show } from "../../src/operations/list.js";
-import { restore } from "../../src/operations/restore.js";
-import { heal } from "../../src/operations/upkeep/heal.js";
+import { show } from "../../src/core/browse.js";
+import { heal } from "../../src/restore/heal.js";
+import { restore } from "../../src/restore/restore.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";

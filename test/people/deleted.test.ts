@@ -1,7 +1,7 @@
 import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
 import { describe, expect, test } from "vitest";
 import { archive, erasePending, forget, pause, restore, resume, show } from "../../src/index.js";
-import { heal } from "../../src/operations/upkeep/heal.js";
+import { heal } from "../../src/restore/heal.js";
 import { versionedTarget } from "../store/helpers.js";
 import { collect, EVERYTHING } from "../support/coldthread.js";
 import { hold, rebuiltElsewhere, release } from "../support/compliance.js";

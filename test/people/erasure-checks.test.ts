@@ -1,6 +1,7 @@
 import { HumanMessage } from "@langchain/core/messages";
 import { Command } from "@langchain/langgraph";
 import { describe, expect, test, vi } from "vitest";
+import { pause } from "../../src/core/pause.js";
 import {
   type Context,
   eraseAll,
@@ -10,7 +11,6 @@ import {
   reindex,
   restore,
 } from "../../src/index.js";
-import { pause } from "../../src/operations/pause.js";
 import { collect } from "../support/coldthread.js";
 import { hold, tag } from "../support/compliance.js";
 import { beforeStatement } from "../support/interference.js";

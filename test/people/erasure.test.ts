@@ -1,5 +1,5 @@
 import { describe, expect, test, vi } from "vitest";
-import { readVitals } from "../../src/catalog/vitals.js";
+import { readVitals } from "../../src/catalog/figures.js";
 import {
   type Context,
   cancelErasures,

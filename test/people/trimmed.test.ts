@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
 import { describe, expect, test, vi } from "vitest";
 import { archive, expire, replay, setGuard, stats } from "../../src/index.js";
-import { guardSql } from "../../src/operations/guard.js";
+import { guardSql } from "../../src/maintenance/guard.js";
 import { runCli } from "../support/cli.js";
 import { collect, DEFAULT_REMOVAL, envOf, testContext } from "../support/coldthread.js";
 import { hold, tag } from "../support/compliance.js";

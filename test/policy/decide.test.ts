@@ -1,9 +1,8 @@
 import { describe, expect, it } from "vitest";
-import type { ThreadFacts } from "../../src/checkpoints/facts.js";
-import { type Choice, parseInclude } from "../../src/policy/choice.js";
+import type { ThreadFacts } from "../../src/checkpoints/survey.js";
 import { decide, type Standing } from "../../src/policy/decide.js";
-import { labelKeys } from "../../src/policy/labels.js";
-import { retainUntil } from "../../src/policy/retention.js";
+import { type Choice, labelKeys, parseInclude } from "../../src/policy/labels.js";
+import { retainUntil } from "../../src/policy/rules.js";
 import { DAY } from "../../src/settings/duration.js";
 import { type SettingsInput, settingsSchema } from "../../src/settings/schema.js";
 import { THREAD_STATES, type ThreadState } from "../../src/settings/settings.js";

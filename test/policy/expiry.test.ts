@@ -1,7 +1,7 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { judgeExpiry } from "../../src/policy/expiry.js";
 import { matchLabels } from "../../src/policy/labels.js";
+import { judgeExpiry } from "../../src/policy/rules.js";
 
 const now = new Date(100);
 const time = fc.integer({ min: 0, max: 150 }).map((ms) => new Date(ms));

@@ -1,6 +1,5 @@
 import { expect, test } from "vitest";
-import { decision } from "../../src/policy/decide.js";
-import { isTrimDue, removalOf } from "../../src/policy/removal.js";
+import { decision, isTrimDue, removalOf } from "../../src/policy/decide.js";
 import { DAY } from "../../src/settings/duration.js";
 import { settingsSchema } from "../../src/settings/schema.js";
 

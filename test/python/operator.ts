@@ -2,7 +2,7 @@
 import { renameSync } from "node:fs";
 import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
-import { toProblem } from "../../src/errors.js";
+import { toProblem } from "../../src/base/errors.js";
 import * as library from "../../src/index.js";
 import { startPostgres } from "../../src/sandbox/postgres.js";
 import { take } from "../langgraph/support.js";

@@ -1,7 +1,7 @@
 import { beforeAll, describe, expect, test } from "vitest";
 import { buildReplay } from "../../src/replay/build.js";
+import { searchRows } from "../../src/replay/find-text.js";
 import { renderHtml } from "../../src/replay/html.js";
-import { searchRows } from "../../src/replay/search.js";
 import { renderTranscript } from "../../src/replay/transcript.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
 import { connect, readRows, statesFromChanges } from "./reading.js";

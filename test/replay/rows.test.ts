@@ -1,11 +1,11 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { DamagedError, RefusedError } from "../../src/errors.js";
+import { DamagedError, RefusedError } from "../../src/base/errors.js";
 import { buildReplay } from "../../src/replay/build.js";
 import { changesBetween } from "../../src/replay/changes.js";
-import { diffCheckpoints } from "../../src/replay/diff.js";
+import { searchRows } from "../../src/replay/find-text.js";
 import { renderHtml } from "../../src/replay/html.js";
-import { searchRows } from "../../src/replay/search.js";
+import { diffCheckpoints } from "../../src/replay/state-at-step.js";
 import { ThreadRows } from "../../src/replay/thread-rows.js";
 import { renderDiff, renderTranscript } from "../../src/replay/transcript.js";
 import { applyChanges } from "./reading.js";

@@ -2,11 +2,11 @@ import { AIMessage, HumanMessage, RemoveMessage } from "@langchain/core/messages
 import { Annotation, Command, interrupt, MessagesAnnotation, Send, START, StateGraph } from "@langchain/langgraph";
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import { afterAll, beforeAll, expect, test } from "vitest";
-import { NotFoundError, UsageError } from "../../src/errors.js";
+import { NotFoundError, UsageError } from "../../src/base/errors.js";
 import { buildReplay } from "../../src/replay/build.js";
-import { diffCheckpoints } from "../../src/replay/diff.js";
+import { searchRows } from "../../src/replay/find-text.js";
 import { renderHtml } from "../../src/replay/html.js";
-import { searchRows } from "../../src/replay/search.js";
+import { diffCheckpoints } from "../../src/replay/state-at-step.js";
 import { renderDiff, renderTranscript } from "../../src/replay/transcript.js";
 import { createDatabase, type TestDatabase } from "../support/postgres.js";
 import { connect, readRows, statesFromChanges } from "./reading.js";

@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import { openEax } from "../../src/serde/aes-eax.js";
+import { openEax } from "../../src/encodings/aes-eax.js";
 
 // From the appendix of "The EAX Mode of Operation": message, key, nonce, header, ciphertext with its tag.
 const VECTORS = [

@@ -3,9 +3,9 @@ import { MemorySaver } from "@langchain/langgraph";
 import { ExtData, encode } from "@msgpack/msgpack";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
-import { UsageError } from "../../src/errors.js";
-import { Decoder } from "../../src/serde/decoder.js";
-import { MAX_DEPTH, MAX_ENCODED_BYTES } from "../../src/serde/limits.js";
+import { UsageError } from "../../src/base/errors.js";
+import { Decoder } from "../../src/encodings/decoder.js";
+import { MAX_DEPTH, MAX_ENCODED_BYTES } from "../../src/encodings/reader.js";
 
 const SEEDED = { seed: 5, numRuns: 400 };
 const decode = (type, bytes, key?) => new Decoder().decode(type, Buffer.from(bytes), key);

@@ -1,5 +1,5 @@
 import { beforeAll, expect, test } from "vitest";
-import { addToken } from "../../src/operations/tokens.js";
+import { addToken } from "../../src/maintenance/tokens.js";
 import { ROLES, type Role } from "../../src/settings/roles.js";
 import { testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

@@ -2,7 +2,7 @@ import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { expect, onTestFinished } from "vitest";
-import { toProblem, UsageError } from "../../src/errors.js";
+import { toProblem, UsageError } from "../../src/base/errors.js";
 
 export function folderWith(files: Record<string, string | Buffer>) {
   const folder = mkdtempSync(join(tmpdir(), "coldthread-settings-"));

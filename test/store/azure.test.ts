@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { inspect } from "node:util";
 import { ContainerClient, ContainerSASPermissions, StorageSharedKeyCredential } from "@azure/storage-blob";
 import { beforeAll, describe, expect, it } from "vitest";
-import { NotReadyError, toProblem } from "../../src/errors.js";
+import { NotReadyError, toProblem } from "../../src/base/errors.js";
 import { archive, erase, rebuild, restore, verify } from "../../src/index.js";
 import type { S3Settings } from "../../src/settings/settings.js";
 import { putBytes } from "../../src/store/small-objects.js";

@@ -1,6 +1,6 @@
 import fc from "fast-check";
 import { beforeAll, describe, expect, it } from "vitest";
-import { DamagedError, UsageError } from "../../src/errors.js";
+import { DamagedError, UsageError } from "../../src/base/errors.js";
 import { getBytes, putBytes } from "../../src/store/small-objects.js";
 import type { Upload } from "../../src/store/store.js";
 import { azureTarget, useAzurite } from "../support/azure.js";

@@ -1,7 +1,7 @@
 import { existsSync, readdirSync, statSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { beforeEach, expect, it, vi } from "vitest";
-import { RefusedError, UnavailableError, UsageError } from "../../src/errors.js";
+import { RefusedError, UnavailableError, UsageError } from "../../src/base/errors.js";
 import { Directories } from "../../src/store/folder/directories.js";
 import { putBytes } from "../../src/store/small-objects.js";
 import { folderTarget } from "../support/stores.js";

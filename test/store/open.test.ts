@@ -1,7 +1,7 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterEach, describe, expect, it, vi } from "vitest";
-import { toProblem } from "../../src/errors.js";
+import { toProblem } from "../../src/base/errors.js";
 import { parseLocation } from "../../src/store/location.js";
 import { putBytes } from "../../src/store/small-objects.js";
 import { folderTarget, hasServer } from "../support/stores.js";

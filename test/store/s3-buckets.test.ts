@@ -1,7 +1,7 @@
 import { inspect } from "node:util";
 import { DeleteObjectCommand, ListBucketsCommand, PutObjectLegalHoldCommand } from "@aws-sdk/client-s3";
 import { describe, expect, it } from "vitest";
-import { RefusedError, UsageError } from "../../src/errors.js";
+import { RefusedError, UsageError } from "../../src/base/errors.js";
 import { putBytes } from "../../src/store/small-objects.js";
 import { failing } from "../support/store-proxy.js";
 import { hasServer, s3Target } from "../support/stores.js";

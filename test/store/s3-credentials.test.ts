@@ -3,7 +3,7 @@ import { createServer } from "node:http";
 import { join } from "node:path";
 import { inspect } from "node:util";
 import { describe, expect, it, vi } from "vitest";
-import { toProblem } from "../../src/errors.js";
+import { toProblem } from "../../src/base/errors.js";
 import { putBytes } from "../../src/store/small-objects.js";
 import { startCli } from "../support/cli.js";
 import { createDatabase } from "../support/postgres.js";

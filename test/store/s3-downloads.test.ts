@@ -2,7 +2,7 @@ import { once } from "node:events";
 import { type AddressInfo, createServer } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
 import { describe, expect, it, vi } from "vitest";
-import { UnavailableError } from "../../src/errors.js";
+import { UnavailableError } from "../../src/base/errors.js";
 import type { S3Settings } from "../../src/settings/settings.js";
 import { putBytes } from "../../src/store/small-objects.js";
 import { onCleanup } from "../support/cleanup.js";

@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { NotReadyError, toProblem, UsageError } from "../../src/errors.js";
+import { NotReadyError, toProblem, UsageError } from "../../src/base/errors.js";
 import { putBytes } from "../../src/store/small-objects.js";
 import { coldStorage, failing } from "../support/store-proxy.js";
 import { hasServer } from "../support/stores.js";

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import fc from "fast-check";
 import { describe, expect, it, vi } from "vitest";
-import { UnavailableError } from "../../src/errors.js";
+import { UnavailableError } from "../../src/base/errors.js";
 import { partSizeFor } from "../../src/store/parted-upload.js";
 import { putBytes } from "../../src/store/small-objects.js";
 import { type Fault, failing } from "../support/store-proxy.js";

@@ -1,4 +1,4 @@
-import { createContext } from "../../src/operations/context.js";
+import { createContext } from "../../src/core/create-context.js";
 import { loadSettings, type SettingsInput } from "../../src/settings/load.js";
 import { onCleanup } from "./cleanup.js";
 import type { TestDatabase } from "./postgres.js";

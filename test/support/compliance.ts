@@ -1,10 +1,10 @@
 import { execFileSync } from "node:child_process";
-import { archive } from "../../src/operations/archive.js";
-import type { Context } from "../../src/operations/context.js";
-import { type EraseRequest, erase } from "../../src/operations/erase.js";
-import { placeHold, releaseHold } from "../../src/operations/hold.js";
-import { rebuild } from "../../src/operations/rebuild.js";
+import { type EraseRequest, erase } from "../../src/compliance/erase.js";
+import { placeHold, releaseHold } from "../../src/compliance/hold.js";
+import type { Context } from "../../src/core/context.js";
+import { rebuild } from "../../src/rebuild/rebuild.js";
 import type { SettingsInput } from "../../src/settings/load.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { collect, EVERYTHING, testContext } from "./coldthread.js";
 import { createDatabase, type TestDatabase } from "./postgres.js";
 import { postgresTool } from "./postgres-tools.js";

@@ -1,5 +1,5 @@
 import type { TestProject } from "vitest/node";
-import { toProblem } from "../../src/errors.js";
+import { toProblem } from "../../src/base/errors.js";
 import { run } from "../../src/sandbox/run.js";
 import type { RunningServers } from "./launch/all.js";
 import { ensurePython } from "./launch/python.js";

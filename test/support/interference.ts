@@ -1,6 +1,6 @@
 import pg from "pg";
 import { vi } from "vitest";
-import type { Context } from "../../src/operations/context.js";
+import type { Context } from "../../src/core/context.js";
 import { onCleanup } from "./cleanup.js";
 
 /** Runs `act` once, when the first archive is about to be read back: after the snapshot, before the commit. */

@@ -1,9 +1,9 @@
 import { cpSync } from "node:fs";
 import { expect, vi } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import type { Context } from "../../src/operations/context.js";
-import { list } from "../../src/operations/list.js";
+import { list } from "../../src/core/browse.js";
+import type { Context } from "../../src/core/context.js";
 import type { SettingsInput } from "../../src/settings/load.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { withClient } from "./cluster.js";
 import { collect, EVERYTHING, testContext } from "./coldthread.js";
 import { beforeStatement } from "./interference.js";

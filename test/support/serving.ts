@@ -1,4 +1,4 @@
-import type { Context } from "../../src/operations/context.js";
+import type { Context } from "../../src/core/context.js";
 import { type RunningServer, type ServeOptions, serve } from "../../src/server/serve.js";
 import { onCleanup } from "./cleanup.js";
 

@@ -1,7 +1,7 @@
 import { describe, expect, it } from "vitest";
-import { archive } from "../../src/operations/archive.js";
-import { init } from "../../src/operations/init.js";
+import { init } from "../../src/core/init.js";
 import { eraseFromQueue } from "../../src/queue/erase.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { dumpRows } from "../support/postgres.js";

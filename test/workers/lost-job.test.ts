@@ -1,8 +1,8 @@
 import { expect, test } from "vitest";
-import { toProblem } from "../../src/errors.js";
-import { backendFor } from "../../src/queue/backend.js";
+import { toProblem } from "../../src/base/errors.js";
 import { consume } from "../../src/queue/consume.js";
-import { Lane } from "../../src/queue/lane.js";
+import { Lane } from "../../src/queue/job-queue.js";
+import { backendFor } from "../../src/queue/open.js";
 import { onCleanup } from "../support/cleanup.js";
 import { withRedis } from "../support/launch/redis.js";
 import { redisTarget } from "../support/redis.js";

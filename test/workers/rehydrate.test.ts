@@ -1,7 +1,7 @@
 import { describe, expect, it } from "vitest";
-import { UnavailableError } from "../../src/errors.js";
-import { archive } from "../../src/operations/archive.js";
-import { show } from "../../src/operations/list.js";
+import { UnavailableError } from "../../src/base/errors.js";
+import { show } from "../../src/core/browse.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { restoreOnQueue } from "../../workers/requests.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING } from "../support/coldthread.js";

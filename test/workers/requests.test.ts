@@ -1,9 +1,9 @@
 import { describe, expect, it } from "vitest";
-import { toProblem } from "../../src/errors.js";
-import { archive } from "../../src/operations/archive.js";
-import { show } from "../../src/operations/list.js";
-import { pause } from "../../src/operations/pause.js";
-import { restore } from "../../src/operations/restore.js";
+import { toProblem } from "../../src/base/errors.js";
+import { show } from "../../src/core/browse.js";
+import { pause } from "../../src/core/pause.js";
+import { restore } from "../../src/restore/restore.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING } from "../support/coldthread.js";

@@ -1,6 +1,7 @@
 import { vi } from "vitest";
-import { type Context, createContext } from "../../src/operations/context.js";
-import { init } from "../../src/operations/init.js";
+import type { Context } from "../../src/core/context.js";
+import { createContext } from "../../src/core/create-context.js";
+import { init } from "../../src/core/init.js";
 import type { SettingsInput } from "../../src/settings/load.js";
 import { openQueues } from "../../workers/queues.js";
 import type { Timing } from "../../workers/station.js";

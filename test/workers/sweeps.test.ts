@@ -1,10 +1,10 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, expect, it, vi } from "vitest";
-import { RefusedError, UnavailableError } from "../../src/errors.js";
-import { archive } from "../../src/operations/archive.js";
-import { openRecordingFile } from "../../src/operations/replay.js";
-import { Throttle } from "../../src/operations/sweep/throttle.js";
+import { Throttle } from "../../src/archive/batch.js";
+import { RefusedError, UnavailableError } from "../../src/base/errors.js";
+import { openRecordingFile } from "../../src/replay/replay.js";
+import { archive } from "../../src/sweep/sweep.js";
 import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING } from "../support/coldthread.js";

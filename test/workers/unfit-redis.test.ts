@@ -1,6 +1,6 @@
 import { describe, expect, test } from "vitest";
-import { doctor } from "../../src/operations/doctor.js";
-import { checkQueue } from "../../src/queue/backend.js";
+import { doctor } from "../../src/doctor/doctor.js";
+import { checkQueue } from "../../src/queue/open.js";
 import { freePort, LOOPBACK } from "../../src/sandbox/ports.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";

@@ -1,5 +1,5 @@
+import { quoted } from "../../src/base/text.js";
 import type { Erasure, Receipt } from "../../src/server/api/index.js";
-import { quoted } from "../../src/text.js";
 import { ApiError, call } from "../api/client.js";
 import { sentence } from "../format.js";
 import { go } from "../route.js";

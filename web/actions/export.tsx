@@ -1,5 +1,5 @@
 import type { ComponentChildren } from "preact";
-import { counted } from "../../src/text.js";
+import { counted } from "../../src/base/text.js";
 import { type Bundle, readBundle } from "../api/bundle.js";
 import { fetchFile, save } from "../api/client.js";
 import { sentence } from "../format.js";

@@ -1,5 +1,5 @@
+import { counted, printable } from "../../src/base/text.js";
 import type { BodyOf, Hold, PersonHold, ResponseOf, Session } from "../../src/server/api/index.js";
-import { counted, printable } from "../../src/text.js";
 import { call } from "../api/client.js";
 import { sentence } from "../format.js";
 import { describeFilter, describePeriod, type PersonSelection, type Selection } from "../selection.js";

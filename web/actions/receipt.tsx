@@ -1,6 +1,6 @@
 import type { JSX } from "preact";
+import { counted } from "../../src/base/text.js";
 import type { Erasure, Receipt } from "../../src/server/api/index.js";
-import { counted } from "../../src/text.js";
 import { save } from "../api/client.js";
 import { capital, count, moment, sentence } from "../format.js";
 import { describePeriod, describeWhere } from "../selection.js";

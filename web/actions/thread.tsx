@@ -1,5 +1,5 @@
+import { counted } from "../../src/base/text.js";
 import type { Thread } from "../../src/server/api/index.js";
-import { counted } from "../../src/text.js";
 import { call } from "../api/client.js";
 import { sentence } from "../format.js";
 import { Name } from "../ui/text.js";

@@ -1,6 +1,6 @@
 import type { JSX } from "preact";
+import { printable } from "../../src/base/text.js";
 import type { Hold, ResponseOf } from "../../src/server/api/index.js";
-import { printable } from "../../src/text.js";
 import { ActionButton } from "../actions/dialog.js";
 import { ERASE_PENDING, withdrawThread } from "../actions/erase.js";
 import { holdAny, release } from "../actions/holds.js";

@@ -1,7 +1,7 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
+import { counted } from "../../src/base/text.js";
 import type { Erasure, Person, PersonHold, PersonThread } from "../../src/server/api/index.js";
-import { counted } from "../../src/text.js";
 import { ActionButton } from "../actions/dialog.js";
 import { erasePerson, FIND_RECEIPT, withdrawPerson } from "../actions/erase.js";
 import { exportPerson } from "../actions/export.js";

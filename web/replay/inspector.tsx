@@ -1,11 +1,11 @@
 import type { JSX } from "preact";
 import { useMemo, useState } from "preact/hooks";
+import { counted } from "../../src/base/text.js";
+import type { Value } from "../../src/encodings/value.js";
 import { changesBetween } from "../../src/replay/changes.js";
 import { type Entry, valueEntries } from "../../src/replay/entries.js";
 import type { Change, State } from "../../src/replay/model.js";
 import { showValue } from "../../src/replay/plain-text.js";
-import type { Value } from "../../src/serde/value.js";
-import { counted } from "../../src/text.js";
 import { Icon } from "../ui/icon.js";
 import { LongList } from "../ui/long-list.js";
 import { Empty, type Fact, Facts, Notice, Switch } from "../ui/parts.js";

@@ -1,6 +1,6 @@
 import type { JSX } from "preact";
 import { useMemo } from "preact/hooks";
-import { printable } from "../../src/text.js";
+import { printable } from "../../src/base/text.js";
 import { count } from "../format.js";
 import { Icon, type IconName } from "../ui/icon.js";
 import type { Cursor } from "./chat.js";

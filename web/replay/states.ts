@@ -1,5 +1,5 @@
+import { type Fields, field, isFields, tagged, type Value } from "../../src/encodings/value.js";
 import type { Change, State, Step } from "../../src/replay/model.js";
-import { type Fields, field, isFields, tagged, type Value } from "../../src/serde/value.js";
 
 /** Keeping every state would cost steps times messages. */
 const KEEP_EVERY = 64;

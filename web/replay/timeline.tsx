@@ -1,5 +1,5 @@
 import type { JSX } from "preact";
-import { counted } from "../../src/text.js";
+import { counted } from "../../src/base/text.js";
 import { LongList } from "../ui/long-list.js";
 import { Name } from "../ui/text.js";
 import type { Cursor } from "./chat.js";

@@ -1,5 +1,5 @@
 import type { ComponentChildren, JSX } from "preact";
-import { printable } from "../../src/text.js";
+import { printable } from "../../src/base/text.js";
 import { go, href } from "../route.js";
 import { useSession } from "../session.js";
 

@@ -1,6 +1,6 @@
 import type { ComponentChildren, JSX } from "preact";
 import { useEffect } from "preact/hooks";
-import { printable } from "../../src/text.js";
+import { printable } from "../../src/base/text.js";
 import { Icon, type IconName } from "./icon.js";
 
 export type Tone = "plain" | "info" | "good" | "warn" | "bad";

@@ -1,6 +1,6 @@
 import type { JSX } from "preact";
+import { FREES_THE_REST } from "../../src/base/text.js";
 import { formatSize } from "../../src/settings/size.js";
-import { FREES_THE_REST } from "../../src/text.js";
 import { count } from "../format.js";
 import { Notice } from "./parts.js";
 

@@ -1,7 +1,7 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
+import { printable } from "../../src/base/text.js";
 import { harmlessLines } from "../../src/replay/plain-text.js";
-import { printable } from "../../src/text.js";
 import { count, moment, relative, sentence } from "../format.js";
 
 const FOLDS = { prose: { characters: 1500, lines: 20 }, code: { characters: 240, lines: 8 } };

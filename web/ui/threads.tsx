@@ -1,6 +1,6 @@
 import type { JSX } from "preact";
+import { counted, printable } from "../../src/base/text.js";
 import type { Thread } from "../../src/server/api/index.js";
-import { counted, printable } from "../../src/text.js";
 import { href } from "../route.js";
 import type { Where } from "../selection.js";
 import { useSession } from "../session.js";

@@ -1,8 +1,7 @@
 import type { Command } from "commander";
-import { UsageError } from "../../errors.js";
-import type { Verdict } from "../../operations/drill/verdict.js";
-import type { DrillReport, DrillRequest } from "../../operations/drill.js";
-import { counted, quoted } from "../../text.js";
+import { UsageError } from "../../base/errors.js";
+import { counted, quoted } from "../../base/text.js";
+import type { DrillReport, DrillRequest, Verdict } from "../../maintenance/drill.js";
 import { examples, namedThreads, parseShare, type ThreadFlags, withThreadOptions } from "../options.js";
 import { reportProblems, row } from "../output.js";
 import { printResult, watched, withContext } from "../session.js";
@@ -22,7 +21,7 @@ export function addDrill(program: Command): void {
     .addHelpText("after", examples("drill --sample 5%", "drill 1f0c2a", "archive --keep-rows && coldthread drill"))
     .action(async (ids: string[], flags: ThreadFlags & Pick<DrillRequest, "sample">, command: Command) => {
       const request = { ...(await namedThreads(flags, ids)), sample: flags.sample };
-      const { drill } = await import("../../operations/drill.js");
+      const { drill } = await import("../../maintenance/drill.js");
       const report = await withContext(command, (context) =>
         watched("Drilling", (watch) => drill(context, request, watch)),
       );

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { forEachItem } from "../../chunks.js";
+import { forEachItem } from "../../base/chunks.js";
 import {
   ColdthreadError,
   jsonFor,
@@ -8,29 +8,27 @@ import {
   RefusedError,
   toProblem,
   UsageError,
-} from "../../errors.js";
-import type { Context } from "../../operations/context.js";
-import type { ErasureReceipt, Receipt } from "../../operations/erasing/receipt.js";
-import { counted, quoted } from "../../text.js";
-import type { SelectionFlags } from "../options.js";
+} from "../../base/errors.js";
+import { counted, printable, quoted } from "../../base/text.js";
+import type { ErasureOutcome, ErasureReceipt, Receipt } from "../../compliance/receipt.js";
+import type { Context } from "../../core/context.js";
+import type { Selection } from "../../core/select.js";
 import {
   examples,
   namedThreads,
   repeatable,
+  type SelectionFlags,
   selectionOf,
   type ThreadFlags,
   withSelectionOptions,
   withThreadOptions,
 } from "../options.js";
-import { complain, print, reportProblems } from "../output.js";
+import { complain, formatTime, print, reportProblems, unlabelledLines } from "../output.js";
 import { printResult, wantsJson, watched, withContext } from "../session.js";
-import { describeReceipt, describeRequest, describeUntouched } from "../views/receipt.js";
 
 type EraseFlags = SelectionFlags & { reason?: string; preview?: string; unrelatedTo?: string[] } & Partial<
     Record<"yes" | "overrideRetention" | "dryRun" | "pending" | "cancel", boolean>
   >;
-
-import type { Selection } from "../../operations/selection/select.js";
 
 export function addErase(program: Command): void {
   withSelectionOptions(program.command("erase").argument("[id...]", "thread ids"))
@@ -58,7 +56,7 @@ export function addErase(program: Command): void {
     .action(async (ids: string[], flags: EraseFlags, command: Command) => {
       const selection = await selectionOf(flags, ids);
       checkFlags(flags, selection);
-      const { erase, erasePending, cancelErasure, cancelErasures } = await import("../../operations/erase.js");
+      const { erase, erasePending, cancelErasure, cancelErasures } = await import("../../compliance/erase.js");
       const { reason = "", overrideRetention, dryRun, preview, unrelatedTo } = flags;
       await withContext(command, async (context: Context) => {
         if (flags.cancel && selection.where) {
@@ -94,7 +92,7 @@ export function addReceipt(program: Command): void {
     .addHelpText("after", examples("receipt --where user_id=u42", "receipt 5f1c9a0b7d3e4c2a8b6f0e1d2c3b4a59 --json"))
     .action(async (id: string | undefined, flags: ThreadFlags, command: Command) => {
       const selection = await namedThreads(flags);
-      const { erasureReceipt, erasureReceipts } = await import("../../operations/receipts.js");
+      const { erasureReceipt, erasureReceipts } = await import("../../compliance/receipts.js");
       const receipts = await withContext(command, async (context) =>
         id === undefined ? erasureReceipts(context, selection) : [await erasureReceipt(context, id)],
       );
@@ -153,4 +151,101 @@ async function printReceipts(
     problems.push(toProblem(new (store.outcome === "failed" ? ColdthreadError : RefusedError)(store.notes[0] ?? "")));
   }
   reportProblems(problems);
+}
+
+const HEADINGS: Record<ErasureOutcome, string> = {
+  erased: "Erased",
+  pending: "Pending",
+  refused: "Refused",
+  failed: "Failed",
+  "would-erase": "Would erase",
+};
+
+/** A dry run records nothing, so nothing is pending after it. */
+const DRY_HEADINGS: Record<ErasureOutcome, string> = { ...HEADINGS, pending: "Would wait", refused: "Would refuse" };
+
+function describeReceipt(receipt: Receipt): string[] {
+  const { threadId, schema, digest, outcome, dryRun, destroyed, remains } = receipt;
+  const rest = digest ? "the rest of an erased thread" : `the long-term store, for receipt ${receipt.receiptId}`;
+  const name = threadId === null ? rest : quoted(threadId);
+  const heading = `${(dryRun ? DRY_HEADINGS : HEADINGS)[outcome]}: ${name}${receipt.copy ? `, a restored copy in schema ${quoted(schema ?? "")}` : ""}`;
+  const gone = [
+    destroyed.rows > 0 && counted(destroyed.rows, "live row"),
+    destroyed.tableRows > 0 && `${counted(destroyed.tableRows, "row")} of the application's tables`,
+    destroyed.archives > 0 && `${counted(destroyed.archives, "archive")} in the catalog`,
+    destroyed.objectVersions > 0 && `${counted(destroyed.objectVersions, "object version")} in the store`,
+    destroyed.uploads > 0 && `${counted(destroyed.uploads, "upload")} under way`,
+  ].filter(Boolean);
+  if (!digest || (receipt.problem && gone.length + remains.objectVersions.length === 0)) return [heading];
+  const otherwise = dryRun ? "whatever is left of it" : "nothing more: its content was already gone";
+  const left = [
+    ...remains.objectVersions.map(({ key, lockedUntil, legalHold }) => {
+      const why = [lockedUntil && `locked until ${formatTime(lockedUntil)} UTC`, legalHold && "held by the store"];
+      return [key, ...why.filter(Boolean)].join(", ");
+    }),
+    ...remains.copies.map(({ server, schema, as }) => {
+      const place = `in schema ${quoted(schema)}${as === null ? "" : ` as ${quoted(as)}`}`;
+      return server ? `a copy restored to ${server}, ${place}` : `perhaps a copy ${place}, which holds other rows now`;
+    }),
+    ...(remains.exportedBundles > 0 ? [counted(remains.exportedBundles, "exported bundle")] : []),
+    ...(remains.tables.length > 0
+      ? [`perhaps rows in ${remains.tables.join(", ")}, which erasure.tables does not name`]
+      : []),
+  ];
+  return [
+    heading,
+    `  digest     ${digest}`,
+    `  ${dryRun ? "would go " : "destroyed"}  ${gone.join(", ") || otherwise}`,
+    ...left.map((what) => `  remains    ${printable(what)}`),
+  ];
+}
+
+const SHOWN = 20;
+
+/** What a request's receipt has besides its threads. */
+function describeRequest({
+  id,
+  dryRun,
+  preview,
+  selection,
+  participated,
+  unlabelled,
+  longTermStore,
+  threads,
+}: ErasureReceipt): string[] {
+  const { items, vectors, outcome, notes } = longTermStore;
+  const taken = `${counted(items, "item")} and ${counted(vectors, "vector")} in the long-term store`;
+  const lines = [
+    ...(items > 0 || outcome === "erased" || outcome === "would-erase"
+      ? [`${dryRun ? "Would erase" : "Erased"}: ${taken}.`]
+      : []),
+    ...notes.map(printable),
+    ...(participated.length > 0
+      ? [
+          `Not erased: ${counted(participated.length, "thread")} that the person took part in, and does not own alone. Each can be erased by its id.`,
+        ]
+      : []),
+    ...participated.slice(0, SHOWN).map(({ schema, threadId }) => `  ${quoted(threadId)} in schema ${quoted(schema)}`),
+    ...(participated.length > SHOWN
+      ? [`  and ${participated.length - SHOWN} more, which \`coldthread threads\` lists`]
+      : []),
+    ...unlabelledLines(unlabelled, selection.where),
+    ...(id ? [`Receipt: ${id}`] : []),
+    ...(dryRun && selection.where && threads.length > 0
+      ? [`To erase these and no others, add --preview ${preview} with --yes.`]
+      : []),
+  ];
+  return lines.length > 0 ? ["", ...lines] : [];
+}
+
+function describeUntouched(last: Receipt | undefined): string[] {
+  if (!last) return [];
+  const { remains, at, actor, dryRun, ...receipt } = last;
+  const by = `${formatTime(at)} UTC, by ${quoted(actor)}${receipt.case ? `, case ${quoted(receipt.case)}` : ""}.`;
+  return [
+    "",
+    dryRun ? "Nothing was changed." : by,
+    "Out of coldthread's reach:",
+    ...remains.untouched.map((place) => `  ${place}`),
+  ];
 }

@@ -1,8 +1,8 @@
 import type { Command } from "commander";
-import type { ExpireOptions, ExpireReport } from "../../operations/expire.js";
+import { counted } from "../../base/text.js";
+import type { ExpireOptions, ExpireReport } from "../../compliance/expire.js";
 import { formatSize } from "../../settings/size.js";
 import { parseTime } from "../../settings/time.js";
-import { counted } from "../../text.js";
 import { examples, namedThreads, type ThreadFlags, withThreadOptions } from "../options.js";
 import { describeSkips, formatTime, print, reportProblems, row, unlabelledLines } from "../output.js";
 import { printResult, wantsJson, watched, withContext } from "../session.js";
@@ -22,7 +22,7 @@ export function addExpire(program: Command): void {
     .option("--list", "also print each archive that is past its date; without --dry-run, the due ones still go")
     .addHelpText("after", examples("expire --dry-run --list", "expire"))
     .action(async ({ dryRun, list }: { dryRun?: boolean; list?: boolean }, command: Command) => {
-      const { expire } = await import("../../operations/expire.js");
+      const { expire } = await import("../../compliance/expire.js");
       const json = wantsJson(command);
       let listed = 0;
       const onArchive: ExpireOptions["onArchive"] = async ({ schema, threadId, generation, retainUntil, verdict }) => {
@@ -55,7 +55,7 @@ export function addExtend(program: Command): void {
       ) => {
         const { all, reason } = flags;
         const request = { ...(await namedThreads(flags, ids)), all, reason, until: parseTime(flags.until, "--until") };
-        const { extend } = await import("../../operations/extend.js");
+        const { extend } = await import("../../compliance/extend.js");
         const report = await withContext(command, (context) =>
           watched("Extending", (watch) => extend(context, request, watch)),
         );

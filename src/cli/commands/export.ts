@@ -1,7 +1,7 @@
 import type { Command } from "commander";
-import type { ExportReport } from "../../operations/export.js";
+import { counted, quoted } from "../../base/text.js";
+import type { ExportReport } from "../../compliance/export.js";
 import { formatSize } from "../../settings/size.js";
-import { counted, quoted } from "../../text.js";
 import type { SelectionFlags } from "../options.js";
 import { examples, selectionOf, withSelectionOptions } from "../options.js";
 import { reportProblems, unlabelledLines } from "../output.js";
@@ -18,9 +18,9 @@ export function addExport(program: Command): void {
     )
     .action(async (ids: string[], flags: SelectionFlags & { out: string; sign?: string }, command: Command) => {
       const [{ exportBundle }, { openFolderSink }, { readSigningKey }] = await Promise.all([
-        import("../../operations/export.js"),
-        import("../../operations/evidence/folder-sink.js"),
-        import("../../operations/evidence/keys.js"),
+        import("../../compliance/export.js"),
+        import("../../compliance/bundle.js"),
+        import("../../compliance/signing-keys.js"),
       ]);
       const signingKey = flags.sign === undefined ? undefined : await readSigningKey(flags.sign);
       const request = { ...(await selectionOf(flags, ids)), signingKey };

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { quoted } from "../../text.js";
+import { quoted } from "../../base/text.js";
 import { examples } from "../options.js";
 import { printResult, withContext } from "../session.js";
 
@@ -10,7 +10,7 @@ export function addForget(program: Command): void {
     .description("the user deleted this chat: archive it now, and never restore it unasked")
     .addHelpText("after", examples("forget 1f0c2a", "forget --case TICKET-88 -- -odd-id"))
     .action(async (id: string, _flags: object, command: Command) => {
-      const { forget } = await import("../../operations/forget.js");
+      const { forget } = await import("../../compliance/forget.js");
       await printResult(command, await withContext(command, (context) => forget(context, id)), ({ generation }) =>
         generation === null
           ? `Thread ${quoted(id)} is erased, since retention.onForget is erase.`

@@ -1,7 +1,7 @@
 import { Argument, type Command } from "commander";
-import { UsageError } from "../../errors.js";
-import type { GuardStatus, GuardSwitch } from "../../operations/guard.js";
-import { quoted } from "../../text.js";
+import { UsageError } from "../../base/errors.js";
+import { quoted } from "../../base/text.js";
+import type { GuardStatus, GuardSwitch } from "../../maintenance/guard.js";
 import { examples } from "../options.js";
 import { printResult, withContext } from "../session.js";
 
@@ -27,7 +27,7 @@ export function addGuard(program: Command): void {
     .option("--force", "turn it on even where transactions default to REPEATABLE READ or SERIALIZABLE")
     .addHelpText("after", examples("guard on", "guard status", "guard off --print-sql"))
     .action(async (action: GuardSwitch | "status", { printSql, force }: GuardFlags, command: Command) => {
-      const { guardSql, guardStatus, setGuard } = await import("../../operations/guard.js");
+      const { guardSql, guardStatus, setGuard } = await import("../../maintenance/guard.js");
       if (action === "status") {
         if (printSql) throw new UsageError("--print-sql needs on or off", { hint: "Try `guard on --print-sql`." });
         await printResult(command, await withContext(command, guardStatus), describe);

@@ -1,8 +1,8 @@
 import type { Command } from "commander";
+import { counted, quoted } from "../../base/text.js";
 import type { Hold } from "../../catalog/holds.js";
-import type { HoldReport, HoldRequest, ReleaseReport } from "../../operations/hold.js";
+import type { HoldReport, HoldRequest, ReleaseReport } from "../../compliance/hold.js";
 import { describeWhere } from "../../settings/where.js";
-import { counted, quoted } from "../../text.js";
 import type { SelectionFlags } from "../options.js";
 import {
   examples,
@@ -18,7 +18,7 @@ import { type GlobalFlags, printResult, wantsJson, withContext } from "../sessio
 type HoldFlags = SelectionFlags & { reason: string };
 
 const WIDTHS = [36, 16, 16, 14];
-const operations = (): Promise<typeof import("../../operations/hold.js")> => import("../../operations/hold.js");
+const operations = (): Promise<typeof import("../../compliance/hold.js")> => import("../../compliance/hold.js");
 
 export function addHold(program: Command): void {
   const hold = program

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { UsageError } from "../../errors.js";
+import { UsageError } from "../../base/errors.js";
 import { examples } from "../options.js";
 import { complain } from "../output.js";
 import { printResult, settingsOf, withContext } from "../session.js";
@@ -24,7 +24,7 @@ export function addInit(program: Command): void {
 
 async function runInit({ role }: InitFlags, command: Command): Promise<void> {
   if (role !== undefined) throw new UsageError("--role has no effect on its own", { hint: "Add --print-sql." });
-  const { init } = await import("../../operations/init.js");
+  const { init } = await import("../../core/init.js");
   await printResult(
     command,
     await withContext(command, init),
@@ -33,7 +33,7 @@ async function runInit({ role }: InitFlags, command: Command): Promise<void> {
 }
 
 async function printSetup({ role }: InitFlags, command: Command): Promise<void> {
-  const { printSql } = await import("../../operations/print-sql.js");
+  const { printSql } = await import("../../doctor/print-sql.js");
   const script = await printSql(await settingsOf(command), role);
   if (script.caveat) complain(script.caveat);
   await printResult(command, script, ({ sql }) => sql);

@@ -1,10 +1,10 @@
 import type { Command } from "commander";
+import { DamagedError, toProblem, UnavailableError, UsageError } from "../../base/errors.js";
+import { quoted } from "../../base/text.js";
 import type { Head } from "../../catalog/journal-chain.js";
-import { DamagedError, toProblem, UnavailableError, UsageError } from "../../errors.js";
-import type { ListedEntry } from "../../operations/journal/list.js";
-import type { JournalVerdict } from "../../operations/journal/verify.js";
-import { describeDetails, describeUncopied } from "../../operations/journal/wording.js";
-import { quoted } from "../../text.js";
+import type { ListedEntry } from "../../compliance/list-journal.js";
+import type { JournalVerdict } from "../../compliance/verify-journal.js";
+import { describeDetails, describeUncopied } from "../../compliance/verify-journal.js";
 import {
   examples,
   namedThreads,
@@ -57,7 +57,7 @@ export function addJournal(program: Command): void {
     .option("--expect <entry:hash>", "a head that an earlier check printed; the chain must still hold it", parseHead)
     .addHelpText("after", examples("journal verify"))
     .action(async ({ expect }: { expect?: Head }, command: Command) => {
-      const { verifyJournal } = await import("../../operations/journal/verify.js");
+      const { verifyJournal } = await import("../../compliance/verify-journal.js");
       const verdict = await withContext(command, (context) => verifyJournal(context, { expect }));
       await printResult(command, verdict, describeVerdict);
       reportVerdict(verdict);
@@ -82,7 +82,7 @@ async function list(ids: string[], flags: ListFlags, command: Command): Promise<
   const actions = flags.action?.flatMap((names) => names.split(",")).map((name) => name.trim().toLowerCase());
   const named = await namedThreads(flags, ids);
   const filter = { ...named, ...periodOf(flags), digests: flags.digest, actions, actor, case: caseName };
-  const { listJournal } = await import("../../operations/journal/list.js");
+  const { listJournal } = await import("../../compliance/list-journal.js");
   const line = (entry: ListedEntry): string => {
     const time = entry.at.slice(0, 19).replace("T", " ");
     const thread = entry.threadId ?? entry.thread?.slice(0, 12) ?? "-";

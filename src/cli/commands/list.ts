@@ -1,12 +1,12 @@
 import type { Command } from "commander";
+import { forEachItem } from "../../base/chunks.js";
+import { counted, quoted } from "../../base/text.js";
 import type { ListedArchive } from "../../catalog/listing.js";
-import { totalOf } from "../../checkpoints/tables.js";
-import { forEachItem } from "../../chunks.js";
-import type { ThreadDetails } from "../../operations/list.js";
-import { describeLabels } from "../../operations/selection/wording.js";
+import { totalOf } from "../../checkpoints/layout.js";
+import type { ThreadDetails } from "../../core/browse.js";
+import { describeLabels } from "../../core/select.js";
 import { coversSeveral } from "../../settings/patterns.js";
 import { formatSize } from "../../settings/size.js";
-import { counted, quoted } from "../../text.js";
 import type { SelectionFlags } from "../options.js";
 import { examples, positiveInteger, selectionOf, withSelectionOptions } from "../options.js";
 import { formatTime, print, printUnlabelled, row } from "../output.js";
@@ -22,7 +22,7 @@ export function addList(program: Command): void {
     .addHelpText("after", examples("list", "list --since 2026-03-01 --until 2026-04-01 --where user_id=42 --json"))
     .action(async (flags: SelectionFlags & { limit?: number }, command: Command) => {
       const filter = await selectionOf(flags);
-      const { list } = await import("../../operations/list.js");
+      const { list } = await import("../../core/browse.js");
       const json = wantsJson(command);
       await withContext(command, async (context) => {
         const withSchema = coversSeveral(context.settings);
@@ -45,7 +45,7 @@ export function addShow(program: Command): void {
     .description("show what the catalog holds for one thread")
     .addHelpText("after", examples("show 1f0c2a", "show --json -- -an-id-with-a-dash"))
     .action(async (threadId: string, _flags: object, command: Command) => {
-      const { show } = await import("../../operations/list.js");
+      const { show } = await import("../../core/browse.js");
       await printResult(command, await withContext(command, (context) => show(context, threadId)), describeThread);
     });
 }

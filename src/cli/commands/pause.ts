@@ -9,7 +9,7 @@ export function addPause(program: Command): void {
     .requiredOption("--reason <text>", "why, for the journal and for whoever is refused")
     .addHelpText("after", examples('pause --reason "incident 4711"'))
     .action(async ({ reason }: { reason: string }, command: Command) => {
-      const { pause } = await import("../../operations/pause.js");
+      const { pause } = await import("../../core/pause.js");
       const result = await withContext(command, (context) => pause(context, reason));
       await printResult(command, result, () => "Paused. No process deletes a row until `coldthread resume`.");
     });
@@ -21,7 +21,7 @@ export function addResume(program: Command): void {
     .description("allow deletion again after pause")
     .addHelpText("after", examples("resume"))
     .action(async (_flags: object, command: Command) => {
-      const { resume } = await import("../../operations/pause.js");
+      const { resume } = await import("../../core/pause.js");
       const result = await withContext(command, resume);
       await printResult(command, result, ({ wasPaused }) => (wasPaused ? "Resumed." : "It was not paused."));
     });

@@ -1,12 +1,12 @@
 import type { Command } from "commander";
-import type { PlannedThread } from "../../operations/plan/totals.js";
 import { coversSeveral } from "../../settings/patterns.js";
 import { parseTime } from "../../settings/time.js";
+import type { PlannedThread } from "../../sweep/plan.js";
 import { type ChoiceFlags, choiceOf, examples, positiveInteger, removeOption, withChoiceOptions } from "../options.js";
 import { complain, print } from "../output.js";
+import { describePlan, PLAN_HEADINGS, planRow, planWarnings } from "../plan-output.js";
 import { progressBar } from "../progress.js";
 import { printResult, wantsJson, withContext } from "../session.js";
-import { describePlan, PLAN_HEADINGS, planRow, planWarnings } from "../views/plan.js";
 
 interface PlanFlags extends ChoiceFlags {
   all?: boolean;
@@ -30,7 +30,7 @@ export function addPlan(program: Command): void {
 async function run(flags: PlanFlags, command: Command): Promise<void> {
   const asOf = flags.asOf === undefined ? undefined : parseTime(flags.asOf, "--as-of");
   const request = { ...(await choiceOf(flags)), limit: flags.limit, asOf };
-  const { plan } = await import("../../operations/plan.js");
+  const { plan } = await import("../../sweep/plan.js");
   const json = wantsJson(command);
   const bar = process.stderr.isTTY ? progressBar("Planning") : undefined;
   let [seen, listed] = [0, 0];

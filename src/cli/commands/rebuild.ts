@@ -1,9 +1,9 @@
 import type { Command } from "commander";
-import type { RebuildReport, RebuildRequest } from "../../operations/rebuild/report.js";
-import type { ReindexReport } from "../../operations/reindex.js";
+import { counted, printable, quoted } from "../../base/text.js";
+import type { ReindexReport } from "../../core/reindex.js";
 import { labelKeys } from "../../policy/labels.js";
+import type { RebuildReport, RebuildRequest } from "../../rebuild/report.js";
 import { formatSize } from "../../settings/size.js";
-import { counted, printable, quoted } from "../../text.js";
 import { examples } from "../options.js";
 import { complain, reportProblems } from "../output.js";
 import { printResult, watched, withContext } from "../session.js";
@@ -21,7 +21,7 @@ export function addRebuild(program: Command): void {
     )
     .addHelpText("after", examples("rebuild", "rebuild --store file:///mnt/copy-of-the-bucket"))
     .action(async ({ partial, acceptFork }: RebuildRequest, command: Command) => {
-      const { rebuild } = await import("../../operations/rebuild.js");
+      const { rebuild } = await import("../../rebuild/rebuild.js");
       const report = await withContext(command, (context) =>
         watched("Rebuilding", (watch) => rebuild(context, { partial, acceptFork }, watch)),
       );
@@ -39,7 +39,7 @@ export function addReindex(program: Command): void {
     )
     .addHelpText("after", examples("reindex", "reindex user_id"))
     .action(async (keys: string[], _flags: object, command: Command) => {
-      const { reindex } = await import("../../operations/reindex.js");
+      const { reindex } = await import("../../core/reindex.js");
       await withContext(command, async (context) => {
         const request = { keys: keys.length > 0 ? keys : undefined };
         const report = await watched("Indexing", (watch) => reindex(context, request, watch));

@@ -1,8 +1,8 @@
 import { writeFile } from "node:fs/promises";
 import { type Command, Option } from "commander";
-import { NotFoundError, UsageError } from "../../errors.js";
-import type { Recording } from "../../operations/replay.js";
-import { quoted } from "../../text.js";
+import { NotFoundError, UsageError } from "../../base/errors.js";
+import { quoted } from "../../base/text.js";
+import type { Recording } from "../../replay/replay.js";
 import { examples, positiveInteger } from "../options.js";
 import { print } from "../output.js";
 import { settingsOf, wantsJson, withContext } from "../session.js";
@@ -59,7 +59,7 @@ export function addReplay(program: Command): void {
 }
 
 async function open(command: Command, threadId: string | undefined, flags: ReplayFlags): Promise<Recording> {
-  const { openRecording, openRecordingFile } = await import("../../operations/replay.js");
+  const { openRecording, openRecordingFile } = await import("../../replay/replay.js");
   if (flags.file === undefined) {
     if (threadId === undefined) throw new UsageError("No thread was named", { hint: "Give a thread id, or --file." });
     return withContext(command, (context) => openRecording(context, threadId, flags));

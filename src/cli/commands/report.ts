@@ -1,8 +1,8 @@
 import { resolve } from "node:path";
 import type { Command } from "commander";
-import { UsageError } from "../../errors.js";
-import { describePeriod, type Report, totalsOf } from "../../operations/report/model.js";
-import { quoted } from "../../text.js";
+import { UsageError } from "../../base/errors.js";
+import { quoted } from "../../base/text.js";
+import { describePeriod, type Report, totalsOf } from "../../compliance/report.js";
 import { writingTo } from "../files.js";
 import { examples, type PeriodFlags, periodOf, withPeriodOptions } from "../options.js";
 import { row } from "../output.js";
@@ -26,9 +26,9 @@ export function addReport(program: Command): void {
         throw new UsageError("--html and --csv name the same file", { hint: "Give each its own." });
       }
       const [{ report }, { renderReport }, { AttachedCsv, CSV_HEADER, csvRow }] = await Promise.all([
-        import("../../operations/report.js"),
-        import("../../operations/report/html.js"),
-        import("../../operations/report/csv.js"),
+        import("../../compliance/report.js"),
+        import("../../compliance/report-files.js"),
+        import("../../compliance/report-files.js"),
       ]);
       const result = await writingTo(flags.html, (html) =>
         writingTo(flags.csv, async (csv) => {

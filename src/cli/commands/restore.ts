@@ -1,7 +1,7 @@
 import type { Command } from "commander";
-import type { RestoreReport, RestoreRequest } from "../../operations/restore.js";
+import { counted } from "../../base/text.js";
+import type { RestoreReport, RestoreRequest } from "../../restore/restore.js";
 import { formatSize } from "../../settings/size.js";
-import { counted } from "../../text.js";
 import type { SelectionFlags } from "../options.js";
 import { examples, positiveInteger, selectionOf, withSelectionOptions } from "../options.js";
 import { complain, describeSkips, reportProblems, unlabelledLines } from "../output.js";
@@ -34,7 +34,7 @@ export function addRestore(program: Command): void {
       };
       const restore = flags.queue
         ? (await import("../../../workers/requests.js")).restoreOnQueue
-        : (await import("../../operations/restore.js")).restore;
+        : (await import("../../restore/restore.js")).restore;
       const report = await withContext(command, (context) =>
         watched("Restoring", (watch) => restore(context, request, watch)),
       );

@@ -16,7 +16,7 @@ export function addRuns(program: Command): void {
     .option("--limit <count>", "at most this many (default: 20)", positiveInteger("--limit"))
     .addHelpText("after", examples("runs", "runs --limit 1 --json"))
     .action(async (flags: { limit?: number }, command: Command) => {
-      const { runs } = await import("../../operations/runs.js");
+      const { runs } = await import("../../maintenance/stats.js");
       const history = await withContext(command, (context) => runs(context, flags.limit));
       if (wantsJson(command)) for (const run of history) await print(JSON.stringify(run));
       else if (history.length === 0) await print("No sweep has run yet.");

@@ -1,6 +1,6 @@
 import type { Command } from "commander";
-import type { SearchHit } from "../../operations/search.js";
-import { counted, printable, quoted } from "../../text.js";
+import { counted, printable, quoted } from "../../base/text.js";
+import type { SearchHit } from "../../replay/search.js";
 import type { SelectionFlags } from "../options.js";
 import { examples, selectionOf, withSelectionOptions } from "../options.js";
 import { CLEAR_LINE, complain, formatTime, print, printUnlabelled, reportProblems } from "../output.js";
@@ -15,7 +15,7 @@ export function addSearch(program: Command): void {
     )
     .action(async (text: string, flags: SelectionFlags, command: Command) => {
       const filter = await selectionOf(flags);
-      const { search } = await import("../../operations/search.js");
+      const { search } = await import("../../replay/search.js");
       const json = wantsJson(command);
       const onHit = (hit: SearchHit): Promise<void> => {
         if (process.stderr.isTTY) process.stderr.write(CLEAR_LINE);

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { UsageError } from "../../errors.js";
+import { UsageError } from "../../base/errors.js";
 import { examples } from "../options.js";
 import { asService, portOf, secretIn, timingFromEnvironment } from "../service.js";
 import { printResult } from "../session.js";
@@ -28,7 +28,7 @@ export function addServe(program: Command): void {
         ...{ host, workers, port: portOf(flags.port, "--port"), timing: timingFromEnvironment() },
         apiToken: secretIn("COLDTHREAD_API_TOKEN"),
         oidcClientSecret: secretIn("COLDTHREAD_OIDC_CLIENT_SECRET"),
-        signingKey: sign ? await (await import("../../operations/evidence/keys.js")).readSigningKey(sign) : undefined,
+        signingKey: sign ? await (await import("../../compliance/signing-keys.js")).readSigningKey(sign) : undefined,
       };
       await asService(command, async (context, signal) => {
         const { serve } = await import("../../server/serve.js");

@@ -1,10 +1,12 @@
 import type { Command } from "commander";
+import { counted } from "../../base/text.js";
+import type { NotableThread, Stats, Tally } from "../../maintenance/stats.js";
+import { formatSize } from "../../settings/size.js";
 import { examples } from "../options.js";
-import { complain } from "../output.js";
+import { complain, formatTime, row } from "../output.js";
+import { CATALOG_DENIED } from "../plan-output.js";
 import { progressBar } from "../progress.js";
 import { printResult, withContext } from "../session.js";
-import { CATALOG_DENIED } from "../views/plan.js";
-import { describeStats } from "../views/stats.js";
 
 export function addStats(program: Command): void {
   program
@@ -12,7 +14,7 @@ export function addStats(program: Command): void {
     .description("show table sizes, threads by state and age, the largest threads, savings and cost; writes nothing")
     .addHelpText("after", examples("stats", "stats --schema tenant_a --json"))
     .action(async (_flags: object, command: Command) => {
-      const { stats } = await import("../../operations/stats.js");
+      const { stats } = await import("../../maintenance/stats.js");
       const bar = process.stderr.isTTY ? progressBar("Counting") : undefined;
       const result = await withContext(command, (context) =>
         stats(context, (done) => bar?.update({ done, total: null, bytes: 0 })),
@@ -20,4 +22,111 @@ export function addStats(program: Command): void {
       await printResult(command, result, () => describeStats(result));
       if (result.catalog === "denied") complain(CATALOG_DENIED);
     });
+}
+
+const BAR_WIDTH = 30;
+
+function describeStats(stats: Stats): string[] {
+  const withSchema = new Set(stats.tables.map(({ schema }) => schema)).size > 1;
+  const sections = [
+    describeTables(stats, withSchema),
+    describeTallies("STATE", stats.byState),
+    describeTallies("IDLE FOR", stats.byAge),
+    describeThreads("LARGEST", stats.largest, withSchema),
+    describeThreads("OLDEST OPEN", stats.staleOpen.oldest, withSchema),
+    describeFindings(stats),
+  ];
+  return sections.filter((lines) => lines.length > 0).flatMap((lines, at) => (at > 0 ? ["", ...lines] : lines));
+}
+
+function describeTables({ tables }: Stats, withSchema: boolean): string[] {
+  const rows = tables.map((size) => [
+    withSchema ? `${size.schema}.${size.table}` : size.table,
+    ...[size.tableBytes, size.indexBytes].map(formatSize),
+    ...[size.liveRows, size.deadRows].map(digits),
+    formatSize(size.deadBytes),
+  ]);
+  const widths = [Math.max(...rows.map(([name = ""]) => name.length)), -8, -8, -11, -11, -10];
+  return [["TABLE", "DATA", "INDEXES", "~LIVE ROWS", "~DEAD ROWS", "~DEAD SIZE"], ...rows].map((r) => row(r, widths));
+}
+
+function describeTallies(heading: string, tallies: Record<string, Tally>): string[] {
+  const widths = [11, -9, -8];
+  const most = Math.max(1, ...Object.values(tallies).map(({ threads }) => threads));
+  const lines = Object.entries(tallies).map(([name, { threads, bytes }]) => {
+    const bar = "█".repeat(Math.ceil((BAR_WIDTH * threads) / most));
+    return row([name, digits(threads), formatSize(bytes), bar], widths);
+  });
+  return [row([heading, "THREADS", "SIZE"], widths), ...lines];
+}
+
+function describeThreads(heading: string, threads: NotableThread[], withSchema: boolean): string[] {
+  if (threads.length === 0) return [];
+  const widths = [11, -9, -8, 16];
+  const lines = threads.map(({ schema, threadId, state, lastActivity, rows, bytes }) => {
+    const name = withSchema ? `${schema}: ${threadId}` : threadId;
+    return row([state, digits(rows), formatSize(bytes), formatTime(lastActivity), name], widths);
+  });
+  return [row([heading, "ROWS", "SIZE", "LAST ACTIVITY", "THREAD"], widths), ...lines];
+}
+
+function describeFindings(stats: Stats): string[] {
+  const { total, due, staleOpen, orphans } = stats;
+  const headless = orphans.withoutCheckpoint.threads;
+  const findings = {
+    Live: [`${sized(total)} in ${counted(total.rows, "row")}; the files take ${formatSize(stats.bytesOnDisk)}`],
+    "Due now": [`${sized(due)}${due.threads > 0 ? ": see `coldthread plan`" : ""}`],
+    Open: [`${sized(staleOpen)} unfinished and idle for over 30d`],
+    Orphans: [
+      `${counted(orphans.blobs, "blob")} and ${counted(orphans.writes, "write")} that no checkpoint leads to`,
+      ...(headless > 0 ? [`${sized(orphans.withoutCheckpoint)} with no checkpoint at all`] : []),
+    ],
+    Growth: describeGrowth(stats),
+    Archived: describeArchived(stats),
+    "Per month": describeCost(stats),
+  };
+  return Object.entries(findings).flatMap(([label, lines]) =>
+    lines.map((line, at) => row([at ? "" : label, line], [9])),
+  );
+}
+
+function describeGrowth({ growth: { begunLast30Days, recorded, bytesPerDay } }: Stats): string[] {
+  const [first] = recorded;
+  return [
+    `${sized(begunLast30Days)} begun in the last 30d and still live; what older ones gained is not known`,
+    first && bytesPerDay !== null
+      ? `the files: ${formatSize(bytesPerDay)} a day, from ${formatSize(first.bytes)} at ${formatTime(first.at)} UTC`
+      : "the files: not known until a day after a sweep has recorded their size",
+  ];
+}
+
+function describeArchived({ archived, catalog }: Stats): string[] {
+  if (catalog === "outdated") return ["not known until `coldthread init` has upgraded the catalog"];
+  if (catalog === "denied") return ["not known to this role"];
+  if (!archived?.ratio) return ["nothing yet"];
+  const { archives, threads, sourceBytes, storedBytes, ratio, coldThreads, damaged } = archived;
+  const sizes = `${formatSize(sourceBytes)} stored as ${formatSize(storedBytes)} (${ratio.toFixed(1)}×)`;
+  return [
+    `${counted(threads, "thread")} in ${counted(archives, "archive")}: ${sizes}`,
+    `rows of ${digits(coldThreads)} of them have left Postgres`,
+    ...(damaged > 0 ? [`${counted(damaged, "archive")} DAMAGED: see \`coldthread list\``] : []),
+  ];
+}
+
+function describeCost({ monthlyCost: { prices, postgres, store, coldInPostgres } }: Stats): string[] {
+  const money = (cost: number): string =>
+    `${cost > 0 && cost < 0.01 ? "under 0.01" : cost.toFixed(2)} ${prices.currency}`;
+  return [
+    `Postgres: ${money(postgres)}, at ${prices.postgres} a GB (prices.postgres)`,
+    ...(store !== null ? [`the store: ${money(store)}, at ${prices.store} a GB (prices.store)`] : []),
+    ...(coldInPostgres ? [`the rows that left would cost ${money(coldInPostgres)} in Postgres, uncompressed`] : []),
+  ];
+}
+
+function sized({ threads, bytes }: Tally): string {
+  return `${counted(threads, "thread")} (${formatSize(bytes)})`;
+}
+
+function digits(count: number): string {
+  return count.toLocaleString("en-US");
 }

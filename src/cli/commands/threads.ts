@@ -1,7 +1,7 @@
 import type { Command } from "commander";
-import { forEachItem } from "../../chunks.js";
-import type { ThreadSummary } from "../../operations/selection/summaries.js";
-import { describeLabels } from "../../operations/selection/wording.js";
+import { forEachItem } from "../../base/chunks.js";
+import type { ThreadSummary } from "../../core/describe-threads.js";
+import { describeLabels } from "../../core/select.js";
 import { coversSeveral } from "../../settings/patterns.js";
 import type { SelectionFlags } from "../options.js";
 import { examples, positiveInteger, selectionOf, withSelectionOptions } from "../options.js";
@@ -18,7 +18,7 @@ export function addThreads(program: Command): void {
     .addHelpText("after", examples("threads --where user_id=u42", "threads --state waiting --since 2026-03-01 --json"))
     .action(async (flags: SelectionFlags & { limit?: number }, command: Command) => {
       const selection = await selectionOf(flags);
-      const { threads } = await import("../../operations/browse.js");
+      const { threads } = await import("../../core/browse.js");
       const json = wantsJson(command);
       await withContext(command, async (context) => {
         const withSchema = coversSeveral(context.settings);

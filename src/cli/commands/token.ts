@@ -1,15 +1,15 @@
 import type { Command } from "commander";
-import type { Token } from "../../catalog/tokens.js";
-import { UsageError } from "../../errors.js";
+import { UsageError } from "../../base/errors.js";
+import { quoted } from "../../base/text.js";
+import type { Token } from "../../maintenance/tokens.js";
 import { DAY, parseDuration } from "../../settings/duration.js";
 import { ROLES } from "../../settings/roles.js";
-import { quoted } from "../../text.js";
 import { examples } from "../options.js";
 import { complain, formatTime, print, row } from "../output.js";
 import { printResult, wantsJson, withContext } from "../session.js";
 
 const WIDTHS = [24, 22, 16, 16];
-const operations = (): Promise<typeof import("../../operations/tokens.js")> => import("../../operations/tokens.js");
+const operations = (): Promise<typeof import("../../maintenance/tokens.js")> => import("../../maintenance/tokens.js");
 
 export function addToken(program: Command): void {
   const token = program

@@ -1,9 +1,9 @@
 import { type Command, Option } from "commander";
-import { UsageError } from "../../errors.js";
-import type { VerifyReport } from "../../operations/verify.js";
-import type { BundleVerdict } from "../../operations/verify-bundle.js";
+import { UsageError } from "../../base/errors.js";
+import { counted } from "../../base/text.js";
+import type { BundleVerdict } from "../../compliance/verify-bundle.js";
+import type { VerifyReport } from "../../maintenance/verify.js";
 import { formatSize } from "../../settings/size.js";
-import { counted } from "../../text.js";
 import { examples, namedThreads, parseShare, type ThreadFlags, withThreadOptions } from "../options.js";
 import { reportProblems } from "../output.js";
 import { printResult, watched, withContext } from "../session.js";
@@ -32,7 +32,7 @@ export function addVerify(program: Command): void {
     .action(async (ids: string[], flags: VerifyFlags, command: Command) => {
       if (flags.bundle !== undefined || flags.publicKey !== undefined) return checkBundle(ids, flags, command);
       const request = { ...(await namedThreads(flags, ids)), sample: flags.sample };
-      const { verify } = await import("../../operations/verify.js");
+      const { verify } = await import("../../maintenance/verify.js");
       const report = await withContext(command, (context) =>
         watched("Verifying", (watch) => verify(context, request, watch)),
       );
@@ -46,8 +46,8 @@ async function checkBundle(ids: string[], { bundle, publicKey }: VerifyFlags, co
   if (bundle === undefined) throw new UsageError("--public-key is for a bundle", { hint: "Add --bundle FOLDER." });
   if (ids.length > 0) throw new UsageError("A bundle is checked whole", { hint: "Leave the thread ids out." });
   const [{ verifyBundle }, { readPublicKey }] = await Promise.all([
-    import("../../operations/verify-bundle.js"),
-    import("../../operations/evidence/keys.js"),
+    import("../../compliance/verify-bundle.js"),
+    import("../../compliance/signing-keys.js"),
   ]);
   const verdict = await verifyBundle(bundle, publicKey === undefined ? undefined : await readPublicKey(publicKey));
   await printResult(command, verdict, describeBundle);

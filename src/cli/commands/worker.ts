@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { UsageError } from "../../errors.js";
+import { UsageError } from "../../base/errors.js";
 import type { EndpointAddress } from "../../monitoring/endpoint.js";
 import { examples } from "../options.js";
 import { asService, portOf, secretIn, timingFromEnvironment } from "../service.js";

@@ -1,10 +1,16 @@
 import { createHmac, timingSafeEqual } from "node:crypto";
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { appendJournal } from "../../catalog/journal.js";
-import { dropSession, insertSession, readSession } from "../../catalog/sessions.js";
-import { hasValidToken, useToken } from "../../catalog/tokens.js";
 import type { Database } from "../../db/database.js";
-import { hashOfSecret, newSecret } from "../../operations/tokens.js";
+import {
+  dropSession,
+  hashOfSecret,
+  hasValidToken,
+  insertSession,
+  newSecret,
+  readSession,
+  useToken,
+} from "../../maintenance/tokens.js";
 import { HOUR } from "../../settings/duration.js";
 import type { Settings } from "../../settings/settings.js";
 import { type Permission, permissionsOf, type Role } from "../api/permissions.js";

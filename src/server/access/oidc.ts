@@ -1,10 +1,10 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import * as client from "openid-client";
 import { z } from "zod";
-import { proxiedFetch } from "../../proxy.js";
+import { proxiedFetch } from "../../base/proxy.js";
+import { printable } from "../../base/text.js";
 import { MINUTE } from "../../settings/duration.js";
 import type { OidcSettings } from "../../settings/settings.js";
-import { printable } from "../../text.js";
 import { ROLES, type Role } from "../api/permissions.js";
 import { ROUTES } from "../api/routes.js";
 import { fromCursor, toCursor } from "../input.js";

@@ -1,6 +1,6 @@
 import { z } from "zod";
+import type { Message } from "../../encodings/value.js";
 import type { Change, Replay, State, Step } from "../../replay/model.js";
-import type { Message } from "../../serde/value.js";
 import {
   count,
   failures,

@@ -1,11 +1,9 @@
 import { z } from "zod";
-import { journalPage } from "../../operations/journal/list.js";
-import { verifyJournal } from "../../operations/journal/verify.js";
-import { describeDetails } from "../../operations/journal/wording.js";
-import { AttachedCsv, CSV_HEADER, csvRow } from "../../operations/report/csv.js";
-import { renderReport } from "../../operations/report/html.js";
-import type { ReportLine } from "../../operations/report/model.js";
-import { report } from "../../operations/report.js";
+import { journalPage } from "../../compliance/list-journal.js";
+import type { ReportLine } from "../../compliance/report.js";
+import { report } from "../../compliance/report.js";
+import { AttachedCsv, CSV_HEADER, csvRow, renderReport } from "../../compliance/report-files.js";
+import { describeDetails, verifyJournal } from "../../compliance/verify-journal.js";
 import { download, fileName } from "../download.js";
 import { fromCursor, toCursor } from "../input.js";
 import type { Handlers } from "./call.js";

@@ -1,6 +1,6 @@
-import type { Context } from "../../operations/context.js";
-import { schemasOf } from "../../operations/schemas.js";
-import { schemaEntries } from "../../operations/selection/select.js";
+import type { Context } from "../../core/context.js";
+import { schemasOf } from "../../core/context.js";
+import { schemaEntries } from "../../core/select.js";
 import { labelKeys } from "../../policy/labels.js";
 import type { Caller } from "../access/gate.js";
 import { permissionsOf } from "../api/permissions.js";

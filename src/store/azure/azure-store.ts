@@ -1,6 +1,6 @@
 import type { Readable } from "node:stream";
 import type { BlobGetPropertiesResponse } from "@azure/storage-blob";
-import { ColdthreadError, UnavailableError, UsageError } from "../../errors.js";
+import { ColdthreadError, UnavailableError, UsageError } from "../../base/errors.js";
 import type { S3Settings } from "../../settings/settings.js";
 import { checkKey, checkPrefix, checkPrefixToDestroy, isPortableKey } from "../keys.js";
 import type { BucketLocation } from "../location.js";

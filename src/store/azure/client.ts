@@ -5,7 +5,7 @@ import {
   StorageSharedKeyCredential,
   type WebResource,
 } from "@azure/storage-blob";
-import { UsageError } from "../../errors.js";
+import { UsageError } from "../../base/errors.js";
 import type { Transport } from "../transport.js";
 import { CredentialsError } from "./failures.js";
 

@@ -1,5 +1,5 @@
 import type { BlobItem, BlockBlobClient, ContainerClient, ContainerListBlobsOptions } from "@azure/storage-blob";
-import { UnavailableError, UsageError } from "../../errors.js";
+import { UnavailableError, UsageError } from "../../base/errors.js";
 import type { S3Settings } from "../../settings/settings.js";
 import type { BucketLocation } from "../location.js";
 import { pauseAfter } from "../retry.js";

@@ -1,4 +1,4 @@
-import { ColdthreadError, UnavailableError, UsageError } from "../../errors.js";
+import { ColdthreadError, UnavailableError, UsageError } from "../../base/errors.js";
 
 export function errorCode(error: unknown): string {
   return error instanceof Error && "code" in error ? String(error.code) : "";

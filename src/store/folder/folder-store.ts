@@ -1,6 +1,6 @@
 import { type FileHandle, lstat, open, readdir, stat, unlink } from "node:fs/promises";
 import { dirname, join } from "node:path";
-import { UnavailableError, UsageError } from "../../errors.js";
+import { UnavailableError, UsageError } from "../../base/errors.js";
 import { checkKey, checkPrefix, checkPrefixToDestroy, UNFINISHED } from "../keys.js";
 import type { FolderLocation } from "../location.js";
 import { releasing } from "../releasing.js";

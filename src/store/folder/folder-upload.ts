@@ -1,7 +1,7 @@
 import { createHash, randomBytes } from "node:crypto";
 import { type FileHandle, link, lstat, open, rename, unlink } from "node:fs/promises";
 import { dirname, join } from "node:path";
-import { RefusedError } from "../../errors.js";
+import { RefusedError } from "../../base/errors.js";
 import { UNFINISHED } from "../keys.js";
 import type { FolderLocation } from "../location.js";
 import type { ObjectRef, Upload } from "../store.js";

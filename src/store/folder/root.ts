@@ -1,6 +1,6 @@
 import { stat } from "node:fs/promises";
 import { join } from "node:path";
-import { UnavailableError } from "../../errors.js";
+import { UnavailableError } from "../../base/errors.js";
 import type { FolderLocation } from "../location.js";
 import { MARKER_KEY } from "../object-names.js";
 import { nullIfMissing } from "./file-errors.js";

@@ -6,7 +6,7 @@ import {
   type ListObjectVersionsRequest,
   type S3Client,
 } from "@aws-sdk/client-s3";
-import { ColdthreadError, UnavailableError, UsageError } from "../../errors.js";
+import { ColdthreadError, UnavailableError, UsageError } from "../../base/errors.js";
 import type { S3Settings } from "../../settings/settings.js";
 import type { BucketLocation } from "../location.js";
 import { pauseAfter } from "../retry.js";

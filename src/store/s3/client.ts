@@ -1,5 +1,5 @@
 import { S3Client } from "@aws-sdk/client-s3";
-import { UsageError } from "../../errors.js";
+import { UsageError } from "../../base/errors.js";
 import type { S3Settings } from "../../settings/settings.js";
 import type { Transport } from "../transport.js";
 import { credentialsFrom, explainedChain } from "./credentials.js";

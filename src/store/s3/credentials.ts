@@ -1,5 +1,5 @@
 import type { S3ClientConfig, S3ClientResolvedConfig } from "@aws-sdk/client-s3";
-import { UsageError } from "../../errors.js";
+import { UsageError } from "../../base/errors.js";
 import { CredentialsError, canRecover, toFailure } from "./failures.js";
 
 type Chain = S3ClientResolvedConfig["credentialDefaultProvider"];

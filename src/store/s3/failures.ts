@@ -1,4 +1,4 @@
-import { ColdthreadError, NotReadyError, RefusedError, UnavailableError, UsageError } from "../../errors.js";
+import { ColdthreadError, NotReadyError, RefusedError, UnavailableError, UsageError } from "../../base/errors.js";
 import { explainSilence, firstLine, isPassingStatus, mayPass, type Silence } from "../retry.js";
 
 /** What is kept of an SDK error. The error itself can hold the signed request, session token included. */

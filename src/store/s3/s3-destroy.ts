@@ -1,6 +1,6 @@
 import { AbortMultipartUploadCommand, DeleteObjectCommand, ListMultipartUploadsCommand } from "@aws-sdk/client-s3";
 import pLimit from "p-limit";
-import { RefusedError, UnavailableError } from "../../errors.js";
+import { RefusedError, UnavailableError } from "../../base/errors.js";
 import type { Destroyed, ListedObject, Remaining } from "../store.js";
 import { type Bucket, versionOf } from "./bucket.js";
 import { failureOf, nullOn } from "./failures.js";

@@ -5,7 +5,7 @@ import {
   type PutObjectRequest,
   PutObjectRetentionCommand,
 } from "@aws-sdk/client-s3";
-import { NotFoundError, UsageError } from "../../errors.js";
+import { NotFoundError, UsageError } from "../../base/errors.js";
 import type { Lock, ObjectRef, Protection } from "../store.js";
 import type { Bucket } from "./bucket.js";
 import { failureOf, isUnsupported } from "./failures.js";

@@ -5,7 +5,7 @@ import {
   HeadObjectCommand,
   ListMultipartUploadsCommand,
 } from "@aws-sdk/client-s3";
-import { ColdthreadError } from "../../errors.js";
+import { ColdthreadError } from "../../base/errors.js";
 import type { Bucket } from "./bucket.js";
 import { failureOf, isUnsupported, nullOn } from "./failures.js";
 

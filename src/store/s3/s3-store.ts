@@ -1,6 +1,6 @@
 import type { Readable } from "node:stream";
 import { HeadObjectCommand, RestoreObjectCommand } from "@aws-sdk/client-s3";
-import { NotReadyError, UnavailableError } from "../../errors.js";
+import { NotReadyError, UnavailableError } from "../../base/errors.js";
 import type { S3Settings } from "../../settings/settings.js";
 import { checkKey, checkPrefix, checkPrefixToDestroy, isPortableKey } from "../keys.js";
 import type { BucketLocation } from "../location.js";

@@ -10,7 +10,7 @@ import {
   type StorageClass,
   UploadPartCommand,
 } from "@aws-sdk/client-s3";
-import { UsageError } from "../../errors.js";
+import { UsageError } from "../../base/errors.js";
 import type { S3Settings } from "../../settings/settings.js";
 import type { Body, UploadRequests } from "../parted-upload.js";
 import type { Protection } from "../store.js";

@@ -1,4 +1,4 @@
-import { toProblem } from "../../../src/errors.js";
+import { toProblem } from "../../../src/base/errors.js";
 import { ensureProgram } from "../../../src/sandbox/install-program.js";
 import { type PostgresOptions, startPostgres } from "../../../src/sandbox/postgres.js";
 import type { ServerProcess } from "../../../src/sandbox/server-process.js";

@@ -2,7 +2,7 @@ import { createHash } from "node:crypto";
 import { existsSync, mkdirSync, mkdtempSync, readFileSync, renameSync, rmSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
-import { toProblem, UsageError } from "../../../src/errors.js";
+import { toProblem, UsageError } from "../../../src/base/errors.js";
 import { cachePrefix, onPath } from "../../../src/sandbox/find-program.js";
 import { run } from "../../../src/sandbox/run.js";
 

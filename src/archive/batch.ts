@@ -1,0 +1,79 @@
+import { sleep } from "../base/retry.js";
+import type { Candidate } from "../core/candidates.js";
+import type { Mode, Rules } from "../core/judge.js";
+import type { Failed, Skipped } from "../core/outcomes.js";
+import type { Choice } from "../policy/labels.js";
+import type { Limits } from "../settings/settings.js";
+
+/** Plain JSON, so that it can wait in a queue. */
+export interface BatchJob {
+  mode: Mode;
+  schema: string;
+  threadIds: string[];
+  /** An estimate of the rows' size. */
+  bytes: number;
+  choice: Choice;
+  rules: Rules;
+  /** For a user's own deletion, which moves a held thread to the store. */
+  evenIfHeld?: boolean;
+}
+
+export interface Archived {
+  result: "archived";
+  threadId: string;
+  generation: number;
+  rows: number;
+  sourceBytes: number;
+  storedBytes: number;
+  /** Its earlier archive was still right, so nothing new was stored. */
+  reused: boolean;
+  /** Its newest state stayed in Postgres. */
+  trimmed: boolean;
+  /** Of the rows that left Postgres. */
+  freedBytes: number;
+}
+
+export type Outcome = Archived | Skipped | Failed;
+
+export type Batch = Pick<BatchJob, "schema" | "threadIds" | "bytes">;
+
+/** Groups threads in order. One that is larger than `batchBytes` goes alone, and is streamed. */
+export async function* intoBatches(
+  threads: AsyncIterable<Candidate>,
+  limits: Pick<Limits, "batchThreads" | "batchBytes" | "bytesPerSecond">,
+): AsyncGenerator<Batch> {
+  // A batch is read at full speed, so it may hold no more than one second's allowance.
+  const maxBytes = Math.min(limits.batchBytes, limits.bytesPerSecond ?? Infinity);
+  let batch: Batch | undefined;
+  for await (const { schema, facts, size } of threads) {
+    const bytes = size?.bytes ?? 0;
+    if (batch && (batch.schema !== schema || batch.bytes + bytes > maxBytes)) {
+      yield batch;
+      batch = undefined;
+    }
+    batch ??= { schema, threadIds: [], bytes: 0 };
+    batch.threadIds.push(facts.threadId);
+    batch.bytes += bytes;
+    if (batch.threadIds.length >= limits.batchThreads) {
+      yield batch;
+      batch = undefined;
+    }
+  }
+  if (batch) yield batch;
+}
+
+/** Keeps a flow to a number of bytes a second. With no rate it never waits. */
+export class Throttle {
+  private freeAt = 0;
+
+  constructor(private readonly bytesPerSecond: number | undefined) {}
+
+  /** Waits until what was taken before has been paid for, or until `signal` aborts. */
+  async take(bytes: number, signal?: AbortSignal): Promise<void> {
+    if (!this.bytesPerSecond) return;
+    const now = performance.now();
+    const wait = this.freeAt - now;
+    this.freeAt = Math.max(this.freeAt, now) + (1000 * bytes) / this.bytesPerSecond;
+    if (wait > 0) await sleep(wait, signal);
+  }
+}

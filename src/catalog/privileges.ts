@@ -1,0 +1,121 @@
+import { TABLE_NAMES } from "../checkpoints/layout.js";
+import type { LongTermStore } from "../checkpoints/long-term-store.js";
+import { sqlState } from "../db/postgres-errors.js";
+import { identifier, literal, qualified, type Sql } from "../db/sql.js";
+import type { Settings, ThreadTable } from "../settings/settings.js";
+import { CATALOG_VERSION, catalogVersion, migrationsAfter } from "./migrate.js";
+import { GRANT_TO_WRITERS } from "./savers.js";
+import { readThreads } from "./threads.js";
+
+interface Setup extends Pick<Settings, "schemas" | "policy" | "labels" | "erasure"> {
+  stores: LongTermStore[];
+  role: string;
+  /** The version that the catalog is at: 0 for none. */
+  version: number;
+  /** What a queue in this database needs. */
+  queue: string[];
+}
+
+interface CatalogAccess {
+  usable: boolean;
+  /** The tables on which the role lacks something that `setupSql` grants. */
+  denied: string[];
+  /** Whether it may create tables there, and alter those that exist. */
+  mayMigrate: boolean;
+}
+
+/** One transaction for an administrator, after which the role can work without owning any of these tables. */
+export function setupSql({ role, version, queue, schemas, policy, labels, erasure, stores }: Setup): string {
+  const to = `to ${identifier(role)};`;
+  const migrations = migrationsAfter(version).map((statements) => statements.trim());
+  const grantOn = (setting: string, privileges: string, tables: (Omit<ThreadTable, "id"> | undefined)[]): string[] => {
+    const grants = tables.flatMap((table) =>
+      (table ? schemas : []).flatMap((own) => [
+        `grant usage on schema ${identifier(table?.schema ?? own)} ${to}`,
+        `grant ${privileges} on ${qualified(table?.schema ?? own, table?.name ?? "")} ${to}`,
+      ]),
+    );
+    return grants.length > 0 ? [`-- ${setting}`, ...new Set(grants)] : [];
+  };
+  const storeTables = stores.flatMap(({ schema, hasVectors }) =>
+    ["store", ...(hasVectors ? ["store_vectors"] : [])].map((name) => ({ schema, name })),
+  );
+  const sections = [
+    [
+      "-- Run this as an administrator, in the database that holds the checkpoints.",
+      "set client_encoding = 'UTF8';",
+      "begin;",
+    ],
+    migrations.length > 0 ? ["-- The catalog.", "create schema if not exists coldthread;", ...migrations] : [],
+    [
+      "-- The role uses the catalog, and cannot change its definition.",
+      `grant usage on schema coldthread ${to}`,
+      `grant select, insert, update, delete on all tables in schema coldthread ${to}`,
+      `revoke insert, update, delete on coldthread.migrations from ${identifier(role)};`,
+      `grant execute on all routines in schema coldthread ${to}`,
+    ],
+    [
+      "-- LangGraph's tables. No row is ever updated: Postgres asks for UPDATE to lock one.",
+      ...schemas.flatMap((schema) => [
+        `grant usage on schema ${identifier(schema)} ${to}`,
+        `grant select, insert, update, delete on ${TABLE_NAMES.map((name) => qualified(schema, name)).join(", ")} ${to}`,
+      ]),
+    ],
+    grantOn("policy.table", "select", [policy.table]),
+    grantOn("labels.table", "select", [labels.table]),
+    grantOn("erasure.tables", "select, delete", erasure.tables),
+    grantOn("erasure.store", "select, delete", erasure.store.length > 0 ? storeTables : []),
+    ["-- Wrapped savers call one function, on the application's own connection.", GRANT_TO_WRITERS],
+    queue.length > 0 ? ["-- The first worker makes the queue's tables here.", ...queue] : [],
+    ["-- A restore merges archived and live rows in temporary tables.", grantOnDatabase("connect, temporary", role)],
+    ["commit;"],
+    [
+      "-- Optional, so outside the transaction: to archive the saver's version, and to back off for replica lag.",
+      ...schemas.map((schema) => `grant select on ${qualified(schema, "checkpoint_migrations")} ${to}`),
+      `grant pg_read_all_stats ${to}`,
+    ],
+  ];
+  return sections
+    .filter((lines) => lines.length > 0)
+    .map((lines) => lines.join("\n"))
+    .join("\n\n");
+}
+
+/** GRANT wants the database's name, which a pooler's URL may not give. */
+function grantOnDatabase(privileges: string, role: string): string {
+  const body = `begin execute format('grant ${privileges} on database %I to %I', current_database(), ${literal(role)}); end`;
+  return `do ${body.includes("$") ? literal(body) : `$$ ${body} $$`};`;
+}
+
+/** Null where the catalog's schema does not exist. Needs no privilege. */
+export async function readCatalogAccess(sql: Sql): Promise<CatalogAccess | null> {
+  const [access] = await sql.query<CatalogAccess>(
+    `select has_schema_privilege(n.oid, 'usage') as usable,
+        array(select distinct relname::text from pg_class c, unnest('{select,insert,update,delete}'::text[]) p
+          where relnamespace = n.oid and relkind = 'r' and (relname <> 'migrations' or p = 'select')
+            and not (has_schema_privilege(n.oid, 'usage') and has_table_privilege(c.oid, p)) order by 1) as denied,
+        has_schema_privilege(n.oid, 'usage') and has_schema_privilege(n.oid, 'create') and not exists (
+          select from pg_class where relnamespace = n.oid and not pg_has_role(relowner, 'usage')) as "mayMigrate"
+      from pg_namespace n where nspname = 'coldthread'`,
+  );
+  return access ?? null;
+}
+
+/** `absent`: `init` has not run. `denied`: this role may not read the catalog. `outdated`: it needs upgrading first. */
+export type CatalogReadability = "readable" | "absent" | "denied" | "outdated";
+
+/** For commands that must work with any role. Call it outside a transaction, which a refusal would abort. */
+export async function catalogAccess(sql: Sql): Promise<CatalogReadability> {
+  const version = await unlessDenied(catalogVersion(sql));
+  if (version === 0) return "absent";
+  if (version !== undefined && version < CATALOG_VERSION) return "outdated";
+  return version !== undefined && (await unlessDenied(readThreads(sql, "", []))) ? "readable" : "denied";
+}
+
+/** Undefined where the role lacks a privilege. */
+export function unlessDenied<T>(reading: Promise<T>): Promise<T | undefined> {
+  return reading.catch((error: unknown) => {
+    if (sqlState(error) === "42501") return undefined;
+    throw error;
+  });
+}

@@ -1,0 +1,120 @@
+import type { Sql } from "../db/sql.js";
+import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
+
+// What a rebuild learns from the journal: neither an archive's header nor an old backup knows of it.
+
+export async function releaseAsJournalled(sql: Sql): Promise<void> {
+  await sql.query(
+    `update coldthread.holds set released_at = now() where released_at is null
+      and id::text in (select details->>'hold' from coldthread.journal e where action = 'release' and ${isOwnEntry("e")})`,
+  );
+}
+
+/** Drops the erasure requests that have since been carried out or cancelled. */
+export async function dropSettledRequests(sql: Sql): Promise<void> {
+  await sql.query(
+    `delete from coldthread.erasure_requests r where exists (select from coldthread.journal e
+      where thread_digest = coldthread.thread_digest(r.schema_name, r.thread_id)
+        and action in ('erase', 'erase-cancelled') and at >= r.requested_at and ${isOwnEntry("e")})`,
+  );
+}
+
+export async function extendAsJournalled(sql: Sql): Promise<void> {
+  await sql.query(
+    `update coldthread.archives a set retain_until = e.until
+      from (select key, max((details->>'until')::timestamptz) as until
+        from coldthread.journal, jsonb_array_elements_text(details->'keys') key where action = 'extend' group by key) e
+      where a.key = e.key and a.retain_until < e.until`,
+  );
+}
+
+/** Some of the archives that the journal says have expired. */
+export function expiredAsJournalled(sql: Sql): Promise<ArchiveRecord[]> {
+  return sql.query<ArchiveRecord>(
+    `select ${ARCHIVE_FIELDS} from coldthread.archives a
+      where key in (select details->>'key' from coldthread.journal e where action = 'expire' and ${isOwnEntry("e")})
+      limit 200`,
+  );
+}
+
+/** The keys of those archives that were forgotten, and that someone has asked to have restored in their own place since. */
+export async function restoredSinceForgotten(sql: Sql, keys: string[]): Promise<Set<string>> {
+  const own = `from coldthread.journal e
+    where thread_digest = coldthread.thread_digest(a.schema_name, a.thread_id) and ${isOwnEntry("e")}`;
+  const ofArchive = "details->'generation' = to_jsonb(a.generation)";
+  const rows = await sql.query<{ key: string }>(
+    `select key from coldthread.archives a where key = any($1)
+      and exists (select ${own} and action = 'forget' and ${ofArchive})
+      and (select max(at) ${own} and action = 'restore' and ${ofArchive} and details->'elsewhere' = 'false'
+          and details->>'cause' in ('even if forgotten', 'asked'))
+        > (select max(at) ${own} and action in ('forget', 'expire'))`,
+    [keys],
+  );
+  return new Set(rows.map(({ key }) => key));
+}
+
+/** Whether a forgotten mark of the thread is no news: the catalog has lost nothing, and has seen the thread forgotten. */
+export async function knowsOfDeletion(sql: Sql, digest: string): Promise<boolean> {
+  const known = await sql.query(
+    `select where coldthread.is_continuous() and exists (select from coldthread.journal
+      where thread_digest = $1 and (action = 'forget' or details->>'cause' = 'even if forgotten'))`,
+    [digest],
+  );
+  return known.length > 0;
+}
+
+/** The archives that end a chat which its user deleted, where the thread's id has had another chat since. */
+export function earlierDeletedChats(sql: Sql): Promise<ArchiveRecord[]> {
+  const thread = "(b.schema_name, b.thread_id) = (a.schema_name, a.thread_id)";
+  return sql.query<ArchiveRecord>(
+    `select ${ARCHIVE_FIELDS} from coldthread.archives a join coldthread.threads t using (schema_name, thread_id)
+      where a.generation <> t.generation and not exists (select from coldthread.archives b where ${thread} and b.parent = a.generation)
+        and (select action from coldthread.journal e
+          where thread_digest = coldthread.thread_digest(a.schema_name, a.thread_id) and ${isOwnEntry("e")}
+            and details->'generation' = to_jsonb(a.generation)
+            and (action = 'forget' or action = 'restore' and details->'elsewhere' = 'false')
+          order by at desc limit 1) = 'forget'`,
+  );
+}
+
+// When two databases have used one store, the journal has both sides' entries. A `fork` entry says which are the other
+// side's, and they count for nothing until a `fork-accepted` entry names that fork.
+
+/** The condition that the journal entry with this alias is to be acted on. */
+export function isOwnEntry(entry: string): string {
+  return `not exists (select from coldthread.journal fork where fork.action = 'fork'
+    and to_jsonb(${entry}.seq) between fork.details->'first' and fork.details->'last'
+    and not exists (select from coldthread.journal accepted
+      where accepted.action = 'fork-accepted' and accepted.details->'fork' = fork.details->'fork'))`;
+}
+
+export interface Fork {
+  id: string;
+  foundAt: Date;
+  accepted: boolean;
+}
+
+export async function newestFork(sql: Sql): Promise<Fork | undefined> {
+  const [fork] = await sql.query<Fork>(
+    `select details->>'fork' as id, at as "foundAt", exists (select from coldthread.journal
+        where action = 'fork-accepted' and details->'fork' = fork.details->'fork') as accepted
+      from coldthread.journal fork where action = 'fork' order by seq desc nulls first, fork.id desc limit 1`,
+  );
+  return fork;
+}
+
+/** The holds in force that only the other side of this fork has released, but for those that a filter brought in. */
+export function holdsReleasedElsewhere(
+  sql: Sql,
+  fork: string,
+): Promise<{ case: string; schema: string; threadId: string | null }[]> {
+  return sql.query(
+    `select case_name as case, schema_name as schema, thread_id as "threadId" from coldthread.holds
+      where released_at is null and filter_id is null and id::text in (
+        select e.details->>'hold' from coldthread.journal e, coldthread.journal fork
+        where e.action = 'release' and fork.action = 'fork' and fork.details->>'fork' = $1
+          and to_jsonb(e.seq) between fork.details->'first' and fork.details->'last')
+      order by placed_at`,
+    [fork],
+  );
+}

@@ -1,0 +1,171 @@
+import { RefusedError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
+import { type ErasureRequest, lockErasureRequest } from "../catalog/erasures.js";
+import type { FilterHold } from "../catalog/holds.js";
+import { readThread } from "../catalog/threads.js";
+import { countRowsIn, type OpenTable } from "../checkpoints/application-tables.js";
+import { findLayout, type Layout } from "../checkpoints/layout.js";
+import { countRows } from "../checkpoints/scan.js";
+import { surveyThreads, type ThreadFacts } from "../checkpoints/survey.js";
+import { latest } from "../checkpoints/thread-sql.js";
+import { casesOf, describeCases, readCover, underHold } from "../core/hold-coverage.js";
+import { keysOfFilters, stillForgotten } from "../core/judge.js";
+import { readLabels } from "../core/labels.js";
+import { databaseTime, type Sql } from "../db/sql.js";
+import { isOwnedBy } from "../policy/labels.js";
+import { retainedByLabels, retainUntil } from "../policy/rules.js";
+import { MINUTE } from "../settings/duration.js";
+import type { Settings } from "../settings/settings.js";
+import { openErasureTables, refuseSharedRows } from "./erase-tables.js";
+
+/** What there is of a thread, and what protects it. */
+export interface Assessment {
+  layout: Layout | null;
+  /** Those of `erasure.tables`. */
+  tables: OpenTable[];
+  rows: number;
+  tableRows: number;
+  archives: ArchiveRecord[];
+  lastActivity: Date | null;
+  /** Set if a run seems to be in flight: when to stop waiting for its writes. */
+  watchUntil: Date | null;
+  now: Date;
+  obstacle: Obstacle | null;
+}
+
+/** Why a thread cannot be erased now. */
+export interface Obstacle {
+  error: RefusedError;
+  /** The end of a hold will be enough. */
+  waits: boolean;
+}
+
+/** A run that has written nothing for this long is taken to have ended. What it writes later is still destroyed. */
+const LONGEST_STEP = 15 * MINUTE;
+
+export async function assess(
+  sql: Sql,
+  settings: Settings,
+  request: ErasureRequest,
+  erasing: Erasing,
+): Promise<Assessment> {
+  const { schema, threadId } = request;
+  const threadIds = [threadId];
+  const now = await databaseTime(sql);
+  const layout = await findLayout(sql, schema);
+  const tables = await openErasureTables(sql, settings, { schema, layout });
+  const archives = await readArchives(sql, schema, threadIds);
+  const live = layout ? await surveyThreads(sql, layout, threadIds) : [];
+  const source = { schema, layout, hasCatalog: true };
+  const cover = (await readCover(sql, settings, source, threadIds, archives))(threadId);
+  if (request.owner && live.length + archives.length > 0) {
+    const labelsOf = await readLabels(sql, source, threadIds, {
+      keys: Object.keys(request.owner),
+      sources: settings.labels,
+      archives,
+    });
+    if (!isOwnedBy(labelsOf(threadId), request.owner)) {
+      throw new RefusedError(
+        `Another person has had a conversation under the id ${quoted(threadId)} since its erasure was asked for`,
+        { hint: "Erase it by its id if that is to go too, or cancel its erasure." },
+      );
+    }
+  }
+
+  const isForgotten = async (): Promise<boolean> =>
+    layout
+      ? (await stillForgotten(sql, layout, threadIds)).size > 0
+      : (await readThread(sql, schema, threadId)).status === "forgotten";
+  if (request.whileForgotten && !(await isForgotten())) {
+    throw new RefusedError(`A new chat has begun under the id ${quoted(threadId)} since its user deleted the old one`, {
+      hint: "Erase it by its id if that is to go too, or cancel its erasure.",
+    });
+  }
+
+  // A copy's rows in a shared table are its original's, and go with that.
+  if (!erasing.copyOf) await refuseSharedRows(sql, tables, request);
+
+  // A conversation that has not been archived yet must be kept as long as its archive would be.
+  const thread = { schema, threadId, labels: cover.labels.labels };
+  const dates = [
+    ...archives.map((archive) => retainedByLabels(archive, thread, settings)),
+    ...live.map((facts) => retainUntil(thread, facts.lastActivity ?? now, settings)),
+  ];
+  const until = latest(dates) ?? now;
+  const retained = until > now && !request.overrideRetention ? until : undefined;
+  const undecided = erasing.late ? [] : cover.undecided.filter((hold) => !request.unrelatedTo?.includes(hold.case));
+  return {
+    ...{ layout, tables, archives, now },
+    rows: layout ? await countRows(sql, layout, threadIds) : 0,
+    tableRows: await countRowsIn(sql, tables, threadId),
+    lastActivity: latest([...archives, ...live].flatMap((part) => part.lastActivity ?? [])),
+    watchUntil: live[0] ? watchUntil(live[0], now) : null,
+    obstacle: obstacleOf(threadId, casesOf(cover.holds), retained) ?? doubtAbout(threadId, undecided),
+  };
+}
+
+function watchUntil({ state, headCheckpointId, lastActivity }: ThreadFacts, now: Date): Date | null {
+  if (!lastActivity || (state !== "stopped" && headCheckpointId !== null)) return null;
+  const until = new Date(Math.min(lastActivity.getTime(), now.getTime()) + LONGEST_STEP);
+  return until > now ? until : null;
+}
+
+function obstacleOf(threadId: string, cases: string[], retained: Date | undefined): Obstacle | null {
+  const thread = `Thread ${quoted(threadId)}`;
+  const held = cases.length > 0;
+  if (retained) {
+    const message = `${thread} must be retained until ${retained.toISOString().slice(0, 10)}${held ? `, and is ${underHold(cases)}` : ""}`;
+    const hint = held
+      ? "If retention is overridden, its erasure waits for the hold to be released."
+      : "Override retention to erase it all the same.";
+    const cliHint = held
+      ? "With --override-retention its erasure waits for the hold to be released."
+      : "Add --override-retention to erase it all the same.";
+    return { error: new RefusedError(message, { hint, cliHint }), waits: false };
+  }
+  if (!held) return null;
+  const hint = "Once the hold is released, the next run of the pending erasures erases it.";
+  const cliHint = "Once the hold is released, `coldthread erase --pending --yes` or `expire` erases it.";
+  return { error: new RefusedError(`${thread} is ${underHold(cases)}`, { hint, cliHint }), waits: true };
+}
+
+/** The erasure of an unlabelled thread while a filter hold is in force. */
+export class MayBeHeld extends RefusedError {
+  constructor(
+    threadId: string,
+    readonly cases: string[],
+    keys: string[],
+  ) {
+    super(
+      `Thread ${quoted(threadId)} has no ${keys.map(quoted).join(" or ")}, so it may belong to the hold of ${describeCases(cases)}`,
+      {
+        hint: `If you know that it does not, confirm that it is unrelated to ${describeCases(cases)}.`,
+        cliHint: `If you know that it does not, confirm so with ${cases.map((name) => `--unrelated-to ${quoted(name)}`).join(" ")}.`,
+      },
+    );
+  }
+}
+
+function doubtAbout(threadId: string, undecided: FilterHold[]): Obstacle | null {
+  if (undecided.length === 0) return null;
+  return { error: new MayBeHeld(threadId, casesOf(undecided), [...new Set(keysOfFilters(undecided))]), waits: false };
+}
+
+export interface Erasing {
+  salt: string;
+  dryRun: boolean;
+  /** Whether the request is already on record. */
+  waiting?: boolean;
+  /** For rows that a run wrote after the thread was erased. They go only while they are just that. */
+  late?: boolean;
+  /** The digests of the threads that this one is a restored copy of, the original first. */
+  copyOf?: string[];
+}
+
+/** Since it was listed, the request has been cancelled, or carried out by another process. */
+export class NoLongerWaiting extends Error {}
+
+export async function requireStillWanted(tx: Sql, request: ErasureRequest, { waiting }: Erasing): Promise<void> {
+  if (waiting && !(await lockErasureRequest(tx, request))) throw new NoLongerWaiting();
+}

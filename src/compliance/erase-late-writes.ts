@@ -1,0 +1,67 @@
+import { RefusedError, toProblem } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { hasTombstones, readErasedThreads } from "../catalog/erasures.js";
+import type { ThreadName } from "../catalog/journal.js";
+import { findLayout } from "../checkpoints/layout.js";
+import type { Lateness } from "../checkpoints/lineage.js";
+import { findLateWrites } from "../checkpoints/lineage.js";
+import { threadIdPages } from "../core/candidates.js";
+import type { Context } from "../core/context.js";
+import { threadDigest } from "../store/object-names.js";
+import type { Erasing } from "./erase-checks.js";
+import { eraseThread } from "./erase-thread.js";
+import type { Receipt } from "./receipt.js";
+import { blankReceipt } from "./receipt.js";
+
+export interface WrittenBack extends ThreadName {
+  lateness: Lateness;
+}
+
+/** The erased threads that a run in flight has written back. One pass over the live ids finds them. */
+export async function threadsWrittenBack(
+  { db }: Context,
+  schemas: string[],
+  threadIds?: string[],
+): Promise<WrittenBack[]> {
+  const threads: WrittenBack[] = [];
+  for (const schema of (await hasTombstones(db)) ? schemas : []) {
+    const layout = await findLayout(db, schema);
+    if (!layout) continue;
+    for await (const { ids } of threadIdPages(db, { layouts: [layout], threadIds })) {
+      const found = await db.transaction(
+        async (tx) => findLateWrites(tx, layout, await readErasedThreads(tx, schema, ids)),
+        { snapshot: true },
+      );
+      for (const [threadId, lateness] of found) threads.push({ schema, threadId, lateness });
+    }
+  }
+  return threads;
+}
+
+export async function eraseLateWrites(
+  context: Context,
+  { schema, threadId, lateness }: WrittenBack,
+  erasing: Erasing,
+): Promise<Receipt[]> {
+  if (lateness === "mixed") {
+    const error = new RefusedError(
+      `A run wrote erased content back into thread ${quoted(threadId)}, where a new conversation or turn has begun`,
+      {
+        hint: "Erase it by its id, which destroys both.",
+      },
+    );
+    const receipt = blankReceipt(context, threadDigest(erasing.salt, schema, threadId), erasing);
+    return [{ ...receipt, schema, threadId, outcome: "failed", problem: toProblem(error) }];
+  }
+  const grounds = {
+    reason: "A run wrote it back after its erasure.",
+    overrideRetention: true,
+    requestedBy: context.author.actor,
+    case: null,
+  };
+  return eraseThread(
+    context,
+    { schema, threadId, ...grounds, requestedAt: new Date() },
+    { ...erasing, waiting: false, late: true },
+  );
+}

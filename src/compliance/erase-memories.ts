@@ -1,0 +1,196 @@
+import { RefusedError, toProblem } from "../base/errors.js";
+import { refuseIfPaused } from "../catalog/control.js";
+import { readTombstones } from "../catalog/erasures.js";
+import type { Hold } from "../catalog/holds.js";
+import { readFilterHolds } from "../catalog/holds.js";
+import { appendJournal } from "../catalog/journal.js";
+import { shareGlobalLock } from "../catalog/locks.js";
+import type { Labels } from "../checkpoints/labels.js";
+import { valuesOf } from "../checkpoints/labels.js";
+import type { LongTermStore, Namespace, StoreItems } from "../checkpoints/long-term-store.js";
+import { findLongTermStores, refusesPart, takeItems } from "../checkpoints/long-term-store.js";
+import type { Context } from "../core/context.js";
+import { schemasWithCheckpoints } from "../core/context.js";
+import { bySchema } from "../core/describe-threads.js";
+import { casesOf, readCover, underHold } from "../core/hold-coverage.js";
+import type { Selection } from "../core/select.js";
+import { isNarrowed, openSelection, openSources, selectThreads } from "../core/select.js";
+import type { Sql } from "../db/sql.js";
+import { databaseTime } from "../db/sql.js";
+import { hasLabels } from "../policy/labels.js";
+import { keyOf } from "../settings/patterns.js";
+import type { Where } from "../settings/where.js";
+import type { ErasureOutcome, Receipt, StoreErasure } from "./receipt.js";
+
+/** The part of LangGraph's long-term store that a request covers. */
+export interface StorePlan {
+  stores: LongTermStore[];
+  /** Those of `erasure.store` that are divided by each of the request's keys, and the person's part of each. */
+  templates: string[][];
+  namespaces: Namespace[];
+  notes: string[];
+}
+
+/** Only a request for all that a person has covers their namespaces, and only those that are no one else's. */
+export async function planStoreErasure(context: Context, selection: Selection, named: string[][]): Promise<StorePlan> {
+  const { db } = context;
+  const { where = {} } = selection;
+  const schemas = (await openSources(context, selection)).map(({ schema }) => schema);
+  const all = (await findLongTermStores(db)).filter(
+    ({ schema, besideThreads }) => schemas.includes(schema) || !besideThreads,
+  );
+  const nothing = (why: string): StorePlan => ({
+    stores: [],
+    templates: [],
+    namespaces: [],
+    notes: all.map(({ schema }) => `${schema}.store is left as it is: ${why}.`),
+  });
+  if (named.length === 0) return nothing("erasure.store names no namespace");
+  if (!selection.where || isNarrowed(selection)) return nothing("only a request by label alone reaches it");
+
+  const notes: string[] = [];
+  const coversAll = (await schemasWithCheckpoints(db)).every((schema) => schemas.includes(schema));
+  const stores = all.filter(({ schema }) => schemas.includes(schema) || coversAll);
+  for (const { schema } of all.filter((store) => !stores.includes(store))) {
+    notes.push(`${schema}.store is left as it is: schemas that this request does not cover may share it.`);
+  }
+  if (all.length === 0)
+    notes.push(
+      "This database has no long-term store, though erasure.store is set. One that is elsewhere was not reached.",
+    );
+  for (const [key, value] of Object.entries(where)) {
+    if (stores.some((store) => refusesPart(store, value)))
+      notes.push(
+        `LangGraph allows no namespace to be named as this ${key} is. What the application keeps under another spelling was not reached.`,
+      );
+  }
+  const templates = named.filter((parts) => {
+    const absent = Object.keys(where).find((key) => !isDividedBy(parts, key));
+    if (absent !== undefined)
+      notes.push(
+        `The namespace ${parts.join("/")} is left as it is: it is not divided by ${absent}, so it may be other people's too.`,
+      );
+    return absent === undefined;
+  });
+  return { stores, templates, namespaces: namespacesOf(templates, where), notes };
+}
+
+function isDividedBy(template: string[], key: string): boolean {
+  return template.some((part) => keyOf(part) === key);
+}
+
+function namespacesOf(templates: string[][], where: Where): Namespace[] {
+  const fill = (part: string): string | null => {
+    const key = keyOf(part);
+    return key === undefined ? part : (valuesOf(listsOf(where), key)[0] ?? null);
+  };
+  return templates.map((parts) => parts.map(fill));
+}
+
+/** Whether the filter names the person, or a part of their namespaces that has items. */
+async function holdsItems(sql: Sql, plan: StorePlan, where: Where, filter: Where): Promise<boolean> {
+  const both = { ...where, ...filter };
+  if (!hasLabels(listsOf(both), where)) return false;
+  if (Object.keys(filter).some((key) => Object.hasOwn(where, key))) return true;
+  const templates = plan.templates.filter((parts) => Object.keys(filter).some((key) => isDividedBy(parts, key)));
+  return (await countStoreItems(sql, { ...plan, namespaces: namespacesOf(templates, both) })).items > 0;
+}
+
+export function isEmpty({ stores, namespaces }: StorePlan): boolean {
+  return stores.length === 0 || namespaces.length === 0;
+}
+
+export async function countStoreItems(
+  sql: Sql,
+  plan: StorePlan,
+  verb: "select" | "delete" = "select",
+): Promise<StoreItems> {
+  const total = { items: 0, vectors: 0 };
+  for (const store of plan.stores) {
+    const { items, vectors } = await takeItems(sql, store, plan.namespaces, verb);
+    total.items += items;
+    total.vectors += vectors;
+  }
+  return total;
+}
+
+/** Takes the person's items, unless one of their threads is still whole. */
+export async function eraseStoreItems(
+  context: Context,
+  selection: Selection,
+  threads: Receipt[],
+  { plan, dryRun, isRetry }: { plan: StorePlan; dryRun: boolean; isRetry: boolean },
+): Promise<StoreErasure> {
+  const { db } = context;
+  if (isEmpty(plan)) return { outcome: "left", items: 0, vectors: 0, notes: plan.notes };
+  const unmet = (outcome: ErasureOutcome, note: string): StoreErasure => ({
+    outcome,
+    items: 0,
+    vectors: 0,
+    notes: [note, ...plan.notes],
+  });
+  const pending = threads.filter(({ outcome }) => outcome === "pending");
+  const tombstones = [
+    ...(
+      await readTombstones(
+        db,
+        pending.map(({ digest }) => digest),
+      )
+    ).values(),
+  ];
+  const begun = tombstones.filter(({ finishedAt }) => !finishedAt);
+  const worst =
+    (["failed", "refused"] as const).find((worst) => threads.some(({ outcome }) => outcome === worst)) ??
+    (pending.length > begun.length ? "pending" : undefined);
+  if (worst)
+    return unmet(worst, "The person's items in the long-term store stay for as long as one of their threads does.");
+  const taken = await takeUnlessHeld(context, selection, plan, dryRun).catch((error: unknown) => {
+    const paused = isRetry || threads.length > 0 ? "pending" : "refused";
+    return unmet(error instanceof RefusedError ? paused : "failed", toProblem(error).message);
+  });
+  const now = await databaseTime(db);
+  if (taken.outcome !== "erased" || !begun.some(({ watchUntil }) => watchUntil && watchUntil > now)) return taken;
+  const again =
+    "A run in flight may add to the long-term store, so the person's items are taken again once it has ended.";
+  return { ...taken, outcome: "pending", notes: [again, ...taken.notes] };
+}
+
+/** A hold covers the items if it is on the person, on a part of their namespaces, or on any thread that has their labels. */
+async function takeUnlessHeld(
+  context: Context,
+  selection: Selection,
+  plan: StorePlan,
+  dryRun: boolean,
+): Promise<StoreErasure> {
+  const { db, settings, author } = context;
+  const { where = {} } = selection;
+  const parts = await openSelection(context, selection, { anyKey: true });
+  const threads = new Map(bySchema((await selectThreads(context, parts)).threads));
+  return db.transaction(
+    async (tx) => {
+      if (!dryRun) await shareGlobalLock(tx);
+      await refuseIfPaused(tx);
+      const holds: Hold[] = [];
+      for (const { source } of parts) {
+        const threadIds = threads.get(source.schema) ?? [];
+        for (const hold of await readFilterHolds(tx, source.schema))
+          if (await holdsItems(tx, plan, where, hold.filter)) holds.push(hold);
+        const coverOf = await readCover(tx, settings, source, threadIds);
+        holds.push(...threadIds.flatMap((id) => coverOf(id).holds));
+      }
+      if (holds.length > 0) {
+        const waits = `The person's items in the long-term store are ${underHold(casesOf(holds))}, and go when that is released.`;
+        return { outcome: "pending", items: 0, vectors: 0, notes: [waits, ...plan.notes] };
+      }
+      const taken = await countStoreItems(tx, plan, dryRun ? "select" : "delete");
+      if (!dryRun && taken.items + taken.vectors > 0)
+        await appendJournal(tx, author, [{ action: "erase-store", details: { ...taken } }]);
+      return { outcome: dryRun ? "would-erase" : "erased", ...taken, notes: plan.notes };
+    },
+    { lockTimeout: settings.limits.statementTimeout },
+  );
+}
+
+function listsOf(where: Where): Labels {
+  return Object.fromEntries(Object.entries(where).map(([key, value]) => [key, [value]]));
+}

@@ -1,0 +1,182 @@
+import pLimit from "p-limit";
+import { z } from "zod";
+import { type ColdthreadError, type ErrorDetails, RefusedError, UnavailableError } from "../base/errors.js";
+import { counted } from "../base/text.js";
+import { readPause } from "../catalog/control.js";
+import { type ErasureRequest, settleTombstone, type Tombstone } from "../catalog/erasures.js";
+import { casesHoldingDigest } from "../catalog/holds.js";
+import { endUploads, strayUploads } from "../catalog/intents.js";
+import { appendJournal } from "../catalog/journal.js";
+import { lockRemains, shareGlobalLock } from "../catalog/locks.js";
+import { latest } from "../checkpoints/thread-sql.js";
+import { type Context, waitingOnStore } from "../core/context.js";
+import { underHold } from "../core/hold-coverage.js";
+import { readRecord, writeRecord } from "../core/stored-records.js";
+import { databaseTime, type Sql } from "../db/sql.js";
+import { ERASURES_PREFIX, generationStem, threadPrefix } from "../store/object-names.js";
+import type { Destroyed, Remaining, Store } from "../store/store.js";
+import { holdsPrefix } from "./held-threads.js";
+
+interface Remains extends Destroyed {
+  /** Why something is left. A refusal will pass by itself. */
+  obstacle: ColdthreadError | null;
+}
+
+const PREFIXES_AT_ONCE = 8;
+
+/**
+ * Puts the tombstone in the store, then destroys every version of what it covers. It goes by generation, so that
+ * a new conversation under the same id keeps its archives.
+ */
+export async function destroyRemains(context: Context, tombstone: Tombstone): Promise<Remains> {
+  const { db, settings, author } = context;
+  const { digest, throughGeneration } = tombstone;
+  const store = await context.store();
+  await storeTombstone(context, tombstone);
+  return db.transaction(async (tx) => {
+    await shareGlobalLock(tx);
+    await lockRemains(tx, [digest]);
+    const refusal = await refusalOf(tx, digest);
+    if (refusal) return { removed: 0, remaining: [], obstacle: refusal };
+    const stray = await uploadsStillToLand(tx, store, tombstone);
+    const stems = Array.from({ length: throughGeneration }, (_, index) => generationStem(digest, index + 1));
+    const prefixes = [...stems, holdsPrefix(digest), requestsPrefix(digest)];
+    const results = await pLimit(PREFIXES_AT_ONCE).map(prefixes, (prefix) => store.destroy(prefix));
+    const removed = results.reduce((sum, result) => sum + result.removed, 0);
+    const remaining = results.flatMap((result) => result.remaining);
+    for (const key of await stillListed(store, tombstone)) {
+      if (!remaining.some((object) => object.key === key))
+        remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
+    }
+    const lockedUntil = lastUnlock(remaining);
+    const obstacle =
+      remaining.length > 0
+        ? obstacleOf(remaining, lockedUntil)
+        : awaitedWrite(tombstone, stray, await databaseTime(tx));
+    await settleTombstone(tx, tombstone, { finished: obstacle === null, lockedUntil });
+    if (
+      removed > 0 ||
+      (tombstone.finishedAt === null && (obstacle === null || (remaining.length > 0 && !tombstone.lockedUntil)))
+    ) {
+      const details = { removed, remaining: remaining.length, lockedUntil };
+      await appendJournal(tx, author, [{ action: "erase-objects", thread: { digest }, details }]);
+    }
+    return { removed, remaining, obstacle };
+  }, waitingOnStore(settings));
+}
+
+/** When each upload that was called off can no longer land. One that is in the store has landed, and goes now. */
+async function uploadsStillToLand(sql: Sql, store: Store, { digest }: Tombstone): Promise<Date[]> {
+  const stray = await strayUploads(sql, threadPrefix(digest));
+  if (stray.length === 0) return [];
+  const landed: string[] = [];
+  for await (const { key } of store.list(threadPrefix(digest))) landed.push(key);
+  await endUploads(sql, landed);
+  return stray.filter(({ key }) => !landed.includes(key)).map(({ until }) => until);
+}
+
+/** Some gateways answer a listing of versions with nothing, so a plain listing must agree that all is gone. */
+async function stillListed(store: Store, { digest, throughGeneration }: Tombstone): Promise<string[]> {
+  const keys: string[] = [];
+  const prefix = threadPrefix(digest);
+  for await (const { key } of store.list(prefix))
+    if (Number(/^\d{6,}/.exec(key.slice(prefix.length))?.[0]) <= throughGeneration) keys.push(key);
+  return keys;
+}
+
+function thenFinish(step: string): ErrorDetails {
+  return {
+    hint: `${step}; the next run of the pending erasures then finishes the erasure.`,
+    cliHint: `${step}; \`coldthread erase --pending --yes\` or \`expire\` then finishes the erasure.`,
+  };
+}
+
+function awaitedWrite({ watchUntil }: Tombstone, stray: Date[], now: Date): RefusedError | null {
+  const running = watchUntil && watchUntil > now ? [watchUntil] : [];
+  const until = latest([...running, ...stray]);
+  if (!until) return null;
+  const what =
+    running.length > 0 ? "a run that was in flight may write it back" : "a sweep's upload of it may still land";
+  return new RefusedError(
+    `Its content is gone, but ${what}`,
+    thenFinish(`Wait until that has ended, at the latest until ${until.toISOString()}`),
+  );
+}
+
+async function refusalOf(sql: Sql, digest: string): Promise<RefusedError | null> {
+  if (await readPause(sql)) {
+    return new RefusedError(
+      "Deletion is paused, so the store keeps what is left of it",
+      thenFinish("Run `coldthread resume`"),
+    );
+  }
+  const cases = await casesHoldingDigest(sql, digest);
+  if (cases.length === 0) return null;
+  return new RefusedError(`What is left of it is ${underHold(cases)}`, thenFinish("Release the hold"));
+}
+
+function lastUnlock(remaining: Remaining[]): Date | null {
+  const times = remaining.flatMap(({ lockedUntil }) => lockedUntil?.getTime() ?? []);
+  return times.length > 0 ? new Date(Math.max(...times)) : null;
+}
+
+function obstacleOf(remaining: Remaining[], lockedUntil: Date | null): ColdthreadError {
+  const versions = `The store still has ${counted(remaining.length, "object version")} of it`;
+  if (remaining.some(({ legalHold }) => legalHold)) {
+    return new RefusedError(`${versions}, under the store's own legal hold`, thenFinish("Lift that hold"));
+  }
+  if (!lockedUntil) return new UnavailableError(versions, { hint: "Run it again." });
+  return new RefusedError(`${versions}, locked until ${lockedUntil.toISOString()}`, thenFinish("Wait until then"));
+}
+
+export type StoredTombstone = Omit<Tombstone, "finishedAt" | "lockedUntil" | "watchUntil">;
+
+const storedTombstone = z.object({
+  digest: z.string().regex(/^[0-9a-f]{64}$/),
+  throughGeneration: z.int32().positive(),
+  erasedAt: z.coerce.date(),
+  lastActivity: z.null().or(z.coerce.date()),
+  unreachedCopies: z.array(z.object({ server: z.string().nullable(), schema: z.string(), as: z.string().nullable() })),
+});
+
+const storedRequest = z.object({
+  schema: z.string(),
+  threadId: z.string(),
+  reason: z.string(),
+  overrideRetention: z.boolean(),
+  requestedBy: z.string(),
+  case: z.string().nullable(),
+  requestedAt: z.coerce.date(),
+  whileForgotten: z.boolean().nullish(),
+  unrelatedTo: z.array(z.string()).nullish(),
+  owner: z.record(z.string(), z.string()).nullish(),
+});
+
+export function requestsPrefix(digest: string): string {
+  return `${ERASURES_PREFIX}${digest}/request`;
+}
+
+export function tombstoneKey({ digest, throughGeneration }: Tombstone): string {
+  return `${ERASURES_PREFIX}${digest}/${String(throughGeneration).padStart(6, "0")}.tombstone`;
+}
+
+export function requestKey(digest: string, request: ErasureRequest): string {
+  return `${requestsPrefix(digest)}${request.overrideRetention ? "-override" : ""}.json`;
+}
+
+export function storeTombstone(context: Context, tombstone: Tombstone): Promise<void> {
+  return writeRecord(context, tombstoneKey(tombstone), storedTombstone, tombstone);
+}
+
+export function storeRequest(context: Context, digest: string, request: ErasureRequest): Promise<void> {
+  return writeRecord(context, requestKey(digest, request), storedRequest, request);
+}
+
+/** What the object under `erasures/` with this key says. */
+export async function readStoredErasure(
+  context: Context,
+  key: string,
+): Promise<{ tombstone?: StoredTombstone | null; request?: ErasureRequest | null }> {
+  if (key.endsWith(".tombstone")) return { tombstone: await readRecord(context, key, storedTombstone) };
+  return key.endsWith(".json") ? { request: await readRecord(context, key, storedRequest) } : {};
+}

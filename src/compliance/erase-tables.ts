@@ -1,0 +1,119 @@
+import { chunksOf } from "../base/chunks.js";
+import { RefusedError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import type { ThreadName } from "../catalog/journal.js";
+import { threadsNotedWith } from "../catalog/labels.js";
+import { readCopies } from "../catalog/removal.js";
+import { knownSchemas } from "../catalog/threads.js";
+import type { OpenTable } from "../checkpoints/application-tables.js";
+import { countRowsIn, isExcused, openTable, relatedTables } from "../checkpoints/application-tables.js";
+import { findLayout } from "../checkpoints/layout.js";
+import type { Context } from "../core/context.js";
+import { schemasWithCheckpoints } from "../core/context.js";
+import { hasContent } from "../core/describe-threads.js";
+import { readLabels } from "../core/labels.js";
+import type { LabelCoverage } from "../core/select.js";
+import type { Source } from "../core/source.js";
+import type { Sql } from "../db/sql.js";
+import { qualified } from "../db/sql.js";
+import { isOwnedBy, matchLabels } from "../policy/labels.js";
+import type { Settings } from "../settings/settings.js";
+import type { Where } from "../settings/where.js";
+
+// The application's tables, as an erasure meets them.
+
+const PAGE = 1000;
+
+export async function openErasureTables(
+  sql: Sql,
+  { erasure }: Settings,
+  source: Pick<Source, "schema" | "layout">,
+): Promise<OpenTable[]> {
+  const tables: OpenTable[] = [];
+  for (const [at, table] of erasure.tables.entries()) {
+    if (!(await isExcused(sql, table, source)))
+      tables.push(await openTable(sql, `erasure.tables[${at}]`, table, source.schema));
+  }
+  return tables;
+}
+
+/** The tables that a receipt must name, since the erasure leaves them as they are. */
+export async function otherTables(
+  { db, settings }: Pick<Context, "settings"> & { db: Sql },
+  source: Pick<Source, "schema" | "layout">,
+): Promise<string[]> {
+  const erased = (await openErasureTables(db, settings, source)).map(({ name }) => name);
+  const named = [settings.labels.table, settings.policy.table].flatMap((table) =>
+    table ? qualified(table.schema ?? source.schema, table.name) : [],
+  );
+  return relatedTables(db, source.schema, erased, named);
+}
+
+/** A shared table's rows cannot be told from those of another schema's thread with the same id, which may be held. */
+export async function refuseSharedRows(sql: Sql, tables: OpenTable[], { schema, threadId }: ThreadName): Promise<void> {
+  const shared = tables.filter((table) => table.shared);
+  if ((await countRowsIn(sql, shared, threadId)) === 0) return;
+  const copies = (await readCopies(sql, schema, threadId)).filter((copy) => !copy.server && copy.threadId === threadId);
+  const readable = await schemasWithCheckpoints(sql, { readable: true });
+  for (const other of new Set([...readable, ...(await knownSchemas(sql))])) {
+    if (other === schema || copies.some((copy) => copy.schema === other)) continue;
+    const source = { schema: other, layout: await findLayout(sql, other), hasCatalog: true };
+    if ((await hasContent(sql, source, [threadId])).size === 0) continue;
+    throw new RefusedError(
+      `The schema ${quoted(other)} also has a thread ${quoted(threadId)}, and both have their rows in ${shared.map(({ name }) => name).join(", ")}`,
+      {
+        hint: "Nothing of it was erased. Delete this thread's rows there yourself, or leave that table out of erasure.tables.",
+      },
+    );
+  }
+}
+
+/**
+ * The person's threads that have neither rows nor an archive, but still have a noted label or a row in `erasure.tables`.
+ * A shared table is searched only `withShared`, so that one schema alone answers for its rows.
+ */
+export function tracesOf(
+  { db, settings }: Context,
+  source: Source,
+  where: Where,
+  withShared: boolean,
+): Promise<LabelCoverage & { threads: ThreadName[] }> {
+  const { schema } = source;
+  return db.transaction(
+    async (tx) => {
+      const inTables = new Set<string>();
+      for (const table of await openErasureTables(tx, settings, source)) {
+        if (withShared || !table.shared) for (const id of await idsWithoutThread(tx, table, source)) inTables.add(id);
+      }
+      const traces = { threads: [] as ThreadName[], unlabelled: 0 };
+      for (const ids of chunksOf([...new Set([...(await threadsNotedWith(tx, schema, where)), ...inTables])], PAGE)) {
+        const labelsOf = await readLabels(tx, source, ids, { keys: Object.keys(where), sources: settings.labels });
+        for (const threadId of ids) {
+          const labels = labelsOf(threadId);
+          if (isOwnedBy(labels, where)) traces.threads.push({ schema, threadId });
+          else if (inTables.has(threadId) && matchLabels(labels, where) === "unlabelled") traces.unlabelled++;
+        }
+      }
+      return traces;
+    },
+    // It reads whole tables, and locks no row.
+    { snapshot: true, statementTimeout: 0 },
+  );
+}
+
+async function idsWithoutThread(sql: Sql, table: OpenTable, { schema, layout }: Source): Promise<string[]> {
+  const schemas = table.shared ? await schemasWithCheckpoints(sql, { readable: true }) : layout ? [schema] : [];
+  const holders = [
+    ...schemas.map((each) => qualified(each, "checkpoints")),
+    "coldthread.archives where $2 or schema_name = $1",
+  ];
+  const keys = holders.map(
+    (holder) =>
+      `select (${table.keySql("id")})::text collate "C" from (select distinct thread_id::text as id from ${holder}) ids`,
+  );
+  const rows = await sql.query<{ id: string }>(
+    `select ${table.idText} collate "C" as id from ${table.name} where ${table.idText} is not null except ${keys.join(" except ")}`,
+    [schema, table.shared],
+  );
+  return rows.map(({ id }) => id);
+}

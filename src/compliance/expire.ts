@@ -1,0 +1,344 @@
+import pLimit from "p-limit";
+import { type ArchiveRecord, readArchives, readStatusTimes, threadsPastRetention } from "../catalog/archives.js";
+import { refuseIfPaused } from "../catalog/control.js";
+import { readFilterHolds } from "../catalog/holds.js";
+import { condemnObjects, dropIntents } from "../catalog/intents.js";
+import { appendJournal } from "../catalog/journal.js";
+import { labelFilesOf } from "../catalog/labels.js";
+import { shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
+import { dropArchives, dropStatuses } from "../catalog/removal.js";
+import { readThreads, setStatuses, type ThreadRecord } from "../catalog/threads.js";
+import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
+import { deleteThreads, lockDefinitions, refuseHazards, removeUnchanged } from "../checkpoints/delete.js";
+import { findLayout, isShallow, type Layout } from "../checkpoints/layout.js";
+import { continuingThreads } from "../checkpoints/lineage.js";
+import { threadsWithRows } from "../checkpoints/scan.js";
+import { type Context, schemasOf } from "../core/context.js";
+import { readCover } from "../core/hold-coverage.js";
+import { claimStore, requireCatalog } from "../core/init.js";
+import { publishJournal } from "../core/journal.js";
+import { judgeThreads, keysOfFilters, recordPolicy, rulesOf } from "../core/judge.js";
+import { addShortfall, failed, noShortfall, type Shortfall, skipped } from "../core/outcomes.js";
+import { labelArchives } from "../core/reindex.js";
+import { databaseTime, type Sql } from "../db/sql.js";
+import { ruleKeys } from "../policy/labels.js";
+import { type ExpiryVerdict, judgeExpiry, retainedByLabels } from "../policy/rules.js";
+import type { Settings } from "../settings/settings.js";
+import { forgottenKeyOf } from "../store/object-names.js";
+import { erasePending } from "./erase.js";
+import { markForgotten } from "./forget.js";
+import type { Receipt } from "./receipt.js";
+
+export interface ExpireReport extends Shortfall {
+  dryRun: boolean;
+  thenDelete: boolean;
+  /** Archives that are past their date and that nothing protects. */
+  due: number;
+  dueBytes: number;
+  /** Of those, the ones destroyed. */
+  expired: number;
+  /** Threads whose newest state, left in Postgres by a trim, goes with those archives. */
+  newestStates: number;
+  /** Archives past their date that stay, by cause. */
+  kept: Record<"held" | "grace" | "continued", number>;
+  /** Of those held, the ones that have no value for a key of a filter hold, or could not be read for a key of a rule. */
+  unlabelled: number;
+  /** Erasures that were waiting: carried out (or ready to be, in a dry run), and still blocked. */
+  erasures: { done: number; pending: number };
+}
+
+export interface ExpireOptions {
+  dryRun?: boolean | undefined;
+  signal?: AbortSignal | undefined;
+  /** Hears of each archive that is past its date. */
+  onArchive?: (archive: ArchiveRecord & { verdict: ExpiryVerdict }) => Promise<void>;
+}
+
+const OBJECTS_AT_ONCE = 16;
+
+/** Destroys archives that are past their date, if `retention.thenDelete` is set, and takes up pending erasures. */
+export async function expire(context: Context, options: ExpireOptions = {}): Promise<ExpireReport> {
+  const { db, settings } = context;
+  const { dryRun = false, signal } = options;
+  const { thenDelete } = settings.retention;
+  const destroying = thenDelete && !dryRun;
+  const report: ExpireReport = {
+    ...{
+      dryRun,
+      thenDelete,
+      due: 0,
+      dueBytes: 0,
+      expired: 0,
+      newestStates: 0,
+      kept: { held: 0, grace: 0, continued: 0 },
+    },
+    ...{ unlabelled: 0, erasures: { done: 0, pending: 0 }, ...noShortfall() },
+  };
+  await requireCatalog(context);
+  if (destroying) {
+    await refuseIfPaused(db);
+    await claimStore(context);
+    await recordPolicy(context);
+  }
+  for await (const receipt of erasePending(context, dryRun, signal)) countErasure(report, receipt, settings.schema);
+  for (const schema of await schemasOf(context)) {
+    for await (const threadIds of threadsPastRetention(db, schema)) {
+      if (signal?.aborted) return report;
+      if (destroying) await readForRules(context, schema, threadIds);
+      const threads = destroying
+        ? await destroyDue(context, schema, threadIds, report)
+        : await db.transaction((tx) => judgeArchives(tx, settings, schema, threadIds), { snapshot: true });
+      report.newestStates += threads.filter(({ rowsGoToo }) => rowsGoToo).length;
+      for (const { archives } of threads.filter(({ unlabelled }) => unlabelled))
+        report.unlabelled += archives.filter(({ verdict }) => verdict === "held").length;
+      for (const archive of threads.flatMap(({ archives }) => archives)) {
+        if (archive.verdict === "retained") continue;
+        if (archive.verdict !== "due") report.kept[archive.verdict]++;
+        else {
+          report.due++;
+          report.dueBytes += archive.storedBytes;
+        }
+        await options.onArchive?.(archive);
+      }
+    }
+  }
+  return report;
+}
+
+/** An archive may hold a label that earns a longer period, or a hold, and that its record does not have yet. */
+async function readForRules(context: Context, schema: string, threadIds: string[]): Promise<void> {
+  const keys = [
+    ...new Set([...ruleKeys(context.settings.policy), ...keysOfFilters(await readFilterHolds(context.db, schema))]),
+  ];
+  if (keys.length > 0)
+    await labelArchives(context, { schemas: [schema], threadIds, lacking: keys }, keys, { skipDamaged: true });
+}
+
+/** The catalog lets go first, so it never points at an object that is gone. */
+async function destroyDue(
+  context: Context,
+  schema: string,
+  threadIds: string[],
+  report: ExpireReport,
+): Promise<JudgedThread[]> {
+  const { db, settings, author } = context;
+  const { threads, keys, forgotten } = await db.transaction(async (tx) => {
+    await shareGlobalLock(tx);
+    await refuseIfPaused(tx);
+    const locked = await tryLockThreads(tx, schema, threadIds);
+    for (const id of threadIds) if (!locked.has(id)) addShortfall(report, schema, skipped(id, "it is in use"));
+    const layout = await findLayout(tx, schema);
+    // Taken before the judgement, so that whatever is written from here on keeps its thread.
+    const rows = layout ? await fingerprintThreads(tx, layout, [...locked]) : new Map<string, Fingerprint>();
+    const judged = await judgeArchives(tx, settings, schema, [...locked]);
+    const remnants = new Map(
+      [...rows].filter(([id]) => judged.some(({ record, rowsGoToo }) => rowsGoToo && record.threadId === id)),
+    );
+    const removed = layout && remnants.size > 0 ? await removeRemnants(tx, settings, layout, remnants) : [];
+    const stays = (id: string): boolean => remnants.has(id) && !removed.includes(id);
+    for (const id of remnants.keys()) if (stays(id)) addShortfall(report, schema, skipped(id, "it is in use"));
+    const threads = judged.filter(({ record }) => !stays(record.threadId));
+    const retirements = threads.map(({ record, archives }) => ({
+      record,
+      going: archives.filter(({ verdict }) => verdict === "due"),
+      staying: archives.filter(({ verdict }) => verdict !== "due"),
+    }));
+    const entries = retirements
+      .flatMap(({ going }) => going)
+      .map(({ threadId, generation, key, retainUntil }) => ({
+        action: "expire",
+        thread: { schema, threadId },
+        details: { generation, key, retainUntil, ...(removed.includes(threadId) && { newestState: true }) },
+      }));
+    await appendJournal(tx, author, entries);
+    return { threads, ...(await retire(tx, schema, retirements)) };
+  });
+  if (keys.length === 0) return threads;
+  // Before the objects go, so that an old backup of the catalog can learn why they have.
+  await publishJournal(context);
+  for (const archive of forgotten) await markForgotten(context, archive);
+  const errors = await removeObjects(context, keys);
+  for (const { threadId, key, verdict } of threads.flatMap(({ archives }) => archives)) {
+    if (errors.has(key)) addShortfall(report, schema, failed(threadId, errors.get(key)));
+    else report.expired += Number(verdict === "due");
+  }
+  return threads;
+}
+
+async function removeRemnants(
+  sql: Sql,
+  settings: Settings,
+  layout: Layout,
+  expected: Map<string, Fingerprint>,
+): Promise<string[]> {
+  await lockDefinitions(sql, layout);
+  await refuseHazards(sql, layout, settings.allowTriggers);
+  return removeUnchanged(sql, layout, expected, deleteThreads);
+}
+
+/** Returns why each object that is left is. A later sweep's clean-up tries those again. */
+async function removeObjects(context: Context, keys: string[]): Promise<Map<string, unknown>> {
+  const store = await context.store();
+  const errors = new Map<string, unknown>();
+  await pLimit(OBJECTS_AT_ONCE).map(keys, (key) => store.remove(key).catch((error: unknown) => errors.set(key, error)));
+  await dropIntents(
+    context.db,
+    keys.filter((key) => !errors.has(key)),
+  );
+  return errors;
+}
+
+function countErasure(report: ExpireReport, { outcome, problem, ...receipt }: Receipt, schema: string): void {
+  if (!problem) report.erasures.done++;
+  else report.erasures.pending++;
+  if (outcome !== "failed" || !problem) return;
+  addShortfall(report, receipt.schema ?? schema, {
+    result: "failed",
+    threadId: receipt.threadId ?? receipt.digest,
+    problem,
+  });
+}
+
+export interface JudgedThread {
+  record: ThreadRecord;
+  /** Oldest first. */
+  archives: (ArchiveRecord & { verdict: ExpiryVerdict })[];
+  /** It is kept only because its labels cannot show that no hold or rule covers it. */
+  unlabelled: boolean;
+  /** Its rows are only what a trim left, so they go with the archive. */
+  rowsGoToo: boolean;
+}
+
+/** What retention says of every archive of these threads. The dry run and the real one both judge here. */
+export async function judgeArchives(
+  sql: Sql,
+  settings: Settings,
+  schema: string,
+  threadIds: string[],
+): Promise<JudgedThread[]> {
+  const now = await databaseTime(sql);
+  const layout = await findLayout(sql, schema);
+  const archives = await readArchives(sql, schema, threadIds);
+  const recordOf = await readThreads(sql, schema, threadIds);
+  const statusTimes = await readStatusTimes(sql, schema, threadIds);
+  const coverOf = await readCover(sql, settings, { schema, layout, hasCatalog: true }, threadIds, archives);
+  const current = archives.filter(({ threadId, generation }) => recordOf(threadId).generation === generation);
+  const continued = layout ? await continuedLive(sql, layout, current, recordOf) : new Set<string>();
+  const remnants = layout
+    ? await untouchedSinceTrim(
+        sql,
+        settings,
+        layout,
+        current.filter(({ threadId }) => recordOf(threadId).status === "trimmed"),
+        now,
+      )
+    : new Set();
+
+  return threadIds.map((threadId) => {
+    const record = recordOf(threadId);
+    const { holds, undecided, labels } = coverOf(threadId);
+    const unlabelled = holds.length === 0 && (undecided.length > 0 || labels.unread.length > 0);
+    const own = archives
+      .filter((archive) => archive.threadId === threadId)
+      .map((archive) => ({
+        ...archive,
+        retainUntil: retainedByLabels(archive, { schema, threadId, labels: labels.labels }, settings),
+      }));
+    const standing = {
+      held: holds.length > 0 || unlabelled,
+      current:
+        record.generation === null ? null : { generation: record.generation, since: statusTimes.get(threadId) ?? now },
+      continuedLive: continued.has(threadId) && !remnants.has(threadId),
+    };
+    const verdicts = judgeExpiry(own, standing, settings.retention.grace, now);
+    return {
+      record,
+      unlabelled,
+      rowsGoToo: remnants.has(threadId) && verdicts.get(record.generation ?? 0) === "due",
+      archives: own.map((archive) => ({ ...archive, verdict: verdicts.get(archive.generation) ?? "retained" })),
+    };
+  });
+}
+
+/** Those that nobody has come back to, and that the policy would take if something could bring them back. */
+async function untouchedSinceTrim(
+  sql: Sql,
+  settings: Settings,
+  layout: Layout,
+  archives: ArchiveRecord[],
+  now: Date,
+): Promise<Set<string>> {
+  if (archives.length === 0) return new Set();
+  const threadIds = archives.map(({ threadId }) => threadId);
+  const rules = rulesOf({ ...settings, policy: { ...settings.policy, trim: "never" } });
+  const judged = await judgeThreads(sql, layout, threadIds, { rules, choice: { remove: "whole" }, now });
+  const untouched = judged.filter(({ unchanged, decision }) => unchanged && decision.action === "archive");
+  return new Set(untouched.map(({ facts }) => facts.threadId));
+}
+
+/** Live rows count as a continuation unless they are known to be another conversation. */
+async function continuedLive(
+  sql: Sql,
+  layout: Layout,
+  current: ArchiveRecord[],
+  recordOf: (threadId: string) => ThreadRecord,
+): Promise<Set<string>> {
+  const live = await threadsWithRows(
+    sql,
+    layout,
+    current.map(({ threadId }) => threadId),
+  );
+  const gone = current.filter(
+    ({ threadId }) => live.has(threadId) && ["archived", "forgotten"].includes(recordOf(threadId).status),
+  );
+  if (isShallow(layout.tables)) return live;
+  const continuing = await continuingThreads(sql, layout, gone);
+  for (const { threadId } of gone) if (!continuing.has(threadId)) live.delete(threadId);
+  return live;
+}
+
+export interface Retirement {
+  record: ThreadRecord;
+  going: ArchiveRecord[];
+  /** Oldest first. */
+  staying: ArchiveRecord[];
+}
+
+export interface Retired {
+  /** Of the objects to remove. */
+  keys: string[];
+  /** Archives that now end a forgotten thread, and need their mark in the store. */
+  forgotten: ArchiveRecord[];
+}
+
+/**
+ * Takes archives out of the catalog and leaves their objects to clean-up. The caller has each thread's lock.
+ */
+export async function retire(sql: Sql, schema: string, threads: Retirement[]): Promise<Retired> {
+  const affected = threads.filter(({ going }) => going.length > 0);
+  const going = affected.flatMap((thread) => thread.going);
+  const labelFiles = await labelFilesOf(
+    sql,
+    going.map(({ key }) => key),
+  );
+  const keys = [...going.flatMap(({ key }) => [key, forgottenKeyOf(key)]), ...labelFiles];
+  await dropArchives(sql, going);
+  await dropStatuses(
+    sql,
+    schema,
+    affected.filter(({ staying }) => staying.length === 0).map(({ record }) => record.threadId),
+  );
+  const forgotten = affected.flatMap(outlasting);
+  await setStatuses(
+    sql,
+    schema,
+    forgotten.map(({ threadId, generation }) => ({ threadId, generation, status: "forgotten" })),
+  );
+  await condemnObjects(sql, keys);
+  return { keys, forgotten };
+}
+
+/** An older generation that outlasts the current one is kept for auditors: a returning user must not be given it. */
+function outlasting({ record, going, staying }: Retirement): ArchiveRecord[] {
+  return going.some(({ generation }) => generation === record.generation) ? staying.slice(-1) : [];
+}

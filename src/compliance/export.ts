@@ -1,0 +1,307 @@
+import { type KeyObject, randomUUID } from "node:crypto";
+import type { BatchJob } from "../archive/batch.js";
+import { chooseSubjects } from "../archive/prepare.js";
+import { ColdthreadError, DamagedError, fromProblem, NotFoundError, NotReadyError, toProblem } from "../base/errors.js";
+import { counted, quoted } from "../base/text.js";
+import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
+import { readBinding } from "../catalog/control.js";
+import { readTombstones } from "../catalog/erasures.js";
+import { appendJournal } from "../catalog/journal.js";
+import { canonicalJson, JOURNAL_PAGE, readHead, type SealedEntry } from "../catalog/journal-chain.js";
+import { lockThread } from "../catalog/locks.js";
+import { catalogVersion } from "../catalog/migrate.js";
+import type { TableRows } from "../checkpoints/copy-out.js";
+import type { Layout } from "../checkpoints/layout.js";
+import { type Chosen, chooseThreads } from "../core/choose.js";
+import { type Context, inSchema } from "../core/context.js";
+import { bySchema, hasContent } from "../core/describe-threads.js";
+import { claimStore, requireCatalog } from "../core/init.js";
+import { publishJournal, recordReason, sealJournal } from "../core/journal.js";
+import { rulesOf } from "../core/judge.js";
+import { stopsEveryThread, type Watch } from "../core/outcomes.js";
+import { refuseIfRebuilding, storeIdentity } from "../core/ownership.js";
+import { markIfDamaged, startThaw } from "../core/read-archive.js";
+import { checkSelection, type LabelCoverage, openSources, requireSelection, type Selection } from "../core/select.js";
+import { openSource, type Source } from "../core/source.js";
+import { databaseTime, type Sql } from "../db/sql.js";
+import { writeArchive } from "../format/write.js";
+import { buildReplay } from "../replay/build.js";
+import { renderHtml } from "../replay/html.js";
+import { gatherThread } from "../replay/read-thread.js";
+import { renderTranscript } from "../replay/transcript.js";
+import { threadDigest } from "../store/object-names.js";
+import { type BundleSink, BundleWriter, MANIFEST, type Manifest, README, readmeOf, threadFolder } from "./bundle.js";
+import { findEntries } from "./list-journal.js";
+import { fingerprintOf } from "./signing-keys.js";
+
+export interface ExportRequest extends Selection {
+  /** For the journal. */
+  reason?: string | undefined;
+  /** A private Ed25519 key. */
+  signingKey?: KeyObject | undefined;
+}
+
+export interface ExportReport extends LabelCoverage {
+  bundle: string;
+  exported: number;
+  /** Of those, the ones whose transcript says that something could not be read. */
+  incomplete: number;
+  failed: number;
+  failures: Manifest["omitted"];
+  files: number;
+  bytes: number;
+  /** Of `SHA256SUMS`. The journal has it too. */
+  sha256: string;
+  signer: string | null;
+}
+
+/**
+ * Writes an evidence bundle of live and archived threads, one at a time. A thread that cannot be read is left out, and
+ * the bundle says so. If this throws, the sink has been aborted.
+ */
+export async function exportBundle(
+  context: Context,
+  request: ExportRequest,
+  sink: BundleSink,
+  watch: Watch = {},
+): Promise<ExportReport> {
+  try {
+    const report = await writeBundle(context, request, new BundleWriter(sink), watch);
+    await sink.finish();
+    return report;
+  } catch (error) {
+    await sink.abort();
+    throw error;
+  }
+}
+
+async function writeBundle(
+  context: Context,
+  request: ExportRequest,
+  writer: BundleWriter,
+  { onProgress, signal }: Watch,
+): Promise<ExportReport> {
+  const { db, author, settings } = context;
+  const selection = checkSelection(request);
+  const { threads: chosen, unlabelled } = await threadsToExport(context, selection);
+  await recordReason(context, "export", request.reason, selection.threadIds && chosen);
+  const { salt } = await storeIdentity(context);
+  const sources = new Map((await openSources(context, selection)).map((source) => [source.schema, source]));
+  const bundle = randomUUID();
+  const threads: Manifest["threads"] = [];
+  const omitted: Manifest["omitted"] = [];
+
+  for (const [done, { schema, threadId }] of chosen.entries()) {
+    const source = sources.get(schema) ?? (await openSource(context, schema));
+    if (signal?.aborted) throw new ColdthreadError("The export was stopped, so there is no bundle");
+    onProgress?.({ done, total: chosen.length, bytes: writer.bytes });
+    const digest = threadDigest(salt, source.schema, threadId);
+    let evidence: Evidence;
+    try {
+      const erasure = await lastErasure(db, digest);
+      evidence = await gatherEvidence(context, source, salt, threadId);
+      await recordExport(inSchema(context, schema), evidence, { digest, erasure, bundle });
+    } catch (error) {
+      if (await stopsEveryThread(context, error)) throw error;
+      omitted.push({ schema, threadId, ...toProblem(error) });
+      continue;
+    }
+    const folder = threadFolder(threads.length + 1, threadId);
+    const archives = await addThread(context, writer, folder, evidence, digest);
+    threads.push({ schema, threadId, digest, folder, readAt: evidence.readAt, complete: evidence.complete, archives });
+  }
+  if (omitted[0] && threads.length === 0) throw fromProblem(omitted[0]);
+
+  const signer = request.signingKey ? fingerprintOf(request.signingKey) : null;
+  const manifest: Manifest = {
+    ...{ format: "coldthread-bundle", version: 1, bundle, createdAt: new Date().toISOString() },
+    ...{ actor: author.actor, case: author.case ?? null, schema: threads[0]?.schema ?? settings.schema, signer },
+    ...{ selection: { ...selection, schema: undefined, schemas: [...sources.keys()] }, unlabelled },
+    ...{ journalHead: await readHead(db), threads, omitted: omitted.map(({ cliMessage: _, ...problem }) => problem) },
+  };
+  await writer.addWhole(MANIFEST, `${JSON.stringify(manifest, null, 2)}\n`);
+  await writer.addWhole(README, readmeOf(manifest));
+  const sha256 = await writer.close(request.signingKey);
+  const counts = { exported: threads.length, failed: omitted.length };
+  await appendJournal(db, author, [{ action: "bundle", details: { bundle, sha256, signer, ...counts } }]);
+  await publishJournal(context).catch((error: unknown) => {
+    context.log.warn(
+      { error: toProblem(error).message },
+      "The export is in the journal, but not yet in the store's copy",
+    );
+  });
+  const incomplete = threads.filter(({ complete }) => !complete).length;
+  return {
+    bundle,
+    ...counts,
+    unlabelled,
+    incomplete,
+    failures: omitted,
+    files: writer.files,
+    bytes: writer.bytes,
+    sha256,
+    signer,
+  };
+}
+
+async function threadsToExport(context: Context, selection: Selection): Promise<Chosen> {
+  const { db } = context;
+  if (!selection.threadIds?.length && !selection.since && !selection.until)
+    requireSelection({ where: selection.where });
+  // A reading that cannot be put on record is not made.
+  if ((await catalogVersion(db)) === 0 || !(await readBinding(db))) await claimStore(context);
+  await requireCatalog(context);
+  await refuseIfRebuilding(db);
+  const chosen = await chooseThreads(context, selection);
+  const hint = "Nothing was exported. Run `coldthread threads` to find the threads.";
+  const absent = [...chosen.unknown];
+  for (const [schema, threadIds] of selection.threadIds ? bySchema(chosen.threads) : []) {
+    const source = await openSource(context, schema);
+    const present = await db.transaction((tx) => hasContent(tx, source, threadIds));
+    absent.push(...threadIds.filter((id) => !present.has(id)).map((threadId) => ({ schema, threadId })));
+  }
+  if (absent[0]) {
+    const more = absent.length > 1 ? `, nor ${absent.length - 1} more of those named` : "";
+    throw new NotFoundError(
+      `There is no thread ${quoted(absent[0].threadId)} in schema ${quoted(absent[0].schema)}, live or archived${more}`,
+      { hint },
+    );
+  }
+  if (chosen.threads.length > 0) return chosen;
+  const doubt =
+    chosen.unlabelled > 0 ? `, but ${counted(chosen.unlabelled, "thread")} without the label could not be judged` : "";
+  throw new NotFoundError(`No thread, live or archived, matches${doubt}`, { hint });
+}
+
+/** Before any of the thread is written out, and under its lock: an erasure either counts this export or prevents it. */
+async function recordExport(
+  context: Context,
+  { threadId, archives, live }: Evidence,
+  { digest, erasure, bundle }: { digest: string; erasure: number; bundle: string },
+): Promise<void> {
+  const { db, author, settings } = context;
+  const thread = { schema: settings.schema, threadId };
+  const generations = [...archives.map(({ generation }) => generation), ...(live ? ["live"] : [])];
+  await db.transaction(
+    async (tx) => {
+      await lockThread(tx, thread.schema, threadId);
+      if ((await lastErasure(tx, digest)) !== erasure) {
+        throw new NotFoundError(`Thread ${quoted(threadId)} was erased during the export`);
+      }
+      await appendJournal(tx, author, [{ action: "export", thread, details: { bundle, generations } }]);
+    },
+    { lockTimeout: settings.limits.statementTimeout },
+  );
+  await sealJournal(context);
+}
+
+/** A number that each erasure of the thread raises. */
+async function lastErasure(sql: Sql, digest: string): Promise<number> {
+  return (await readTombstones(sql, [digest])).get(digest)?.throughGeneration ?? 0;
+}
+
+/** Returns the names of its archive files, oldest first. */
+export async function addThread(
+  context: Context,
+  writer: BundleWriter,
+  folder: string,
+  { archives, live, html, text }: Evidence,
+  digest: string,
+): Promise<string[]> {
+  const names: string[] = [];
+  for (const archive of archives) {
+    const name = `generation-${archive.generation}.tar.zst${archive.key.endsWith(".age") ? ".age" : ""}`;
+    await addStored(context, writer, `${folder}/${name}`, archive).catch(async (error: unknown) => {
+      if (error instanceof DamagedError) await markIfDamaged(context, archive, error);
+      throw error;
+    });
+    names.push(name);
+  }
+  if (live) {
+    await writer.addWhole(`${folder}/live.tar.zst`, live);
+    names.push("live.tar.zst");
+  }
+  await writer.addWhole(`${folder}/transcript.html`, html);
+  await writer.addWhole(`${folder}/transcript.txt`, text);
+  const lines: string[] = [];
+  for (let page: SealedEntry[] | undefined; !page || page.length === JOURNAL_PAGE; ) {
+    page = await findEntries(context.db, { digests: [digest] }, { after: page?.at(-1)?.seq, limit: JOURNAL_PAGE });
+    lines.push(...page.map((entry) => `${canonicalJson(entry)}\n`));
+  }
+  await writer.addWhole(`${folder}/journal.jsonl`, lines.join(""));
+  return names;
+}
+
+/** Byte for byte, so that its SHA-256 is the one in the journal. */
+async function addStored(context: Context, writer: BundleWriter, name: string, archive: ArchiveRecord): Promise<void> {
+  const changed = new DamagedError(`${archive.key} changed or went away during the export`, {
+    hint: "Run `coldthread verify`, then export again.",
+  });
+  async function* body(): AsyncGenerator<Uint8Array> {
+    let left = archive.storedBytes;
+    for await (const chunk of (await (await context.store()).download(archive))?.body ?? []) {
+      left -= chunk.length;
+      if (left < 0) break;
+      yield chunk;
+    }
+    if (left !== 0) throw changed;
+  }
+  if ((await writer.add(name, archive.storedBytes, body())) !== archive.sha256) throw changed;
+}
+
+/** Large enough for the widest window, in which a long conversation finds its earlier versions. */
+const SIZE_HINT = 8 << 20;
+
+/** A thread as it stood at one moment. Its archives have been read whole and checked. */
+export interface Evidence {
+  threadId: string;
+  readAt: Date;
+  archives: ArchiveRecord[];
+  /** Its live rows as an archive file. */
+  live: Buffer | null;
+  html: string;
+  text: string;
+  complete: boolean;
+}
+
+export async function gatherEvidence(
+  context: Context,
+  source: Source,
+  salt: string,
+  threadId: string,
+): Promise<Evidence> {
+  const { db, settings } = context;
+  const { schema } = source;
+  const readAt = await databaseTime(db);
+  let live: Buffer | null = null;
+  const { rows, archives } = await gatherThread(context, source, threadId, async (tx, layout, runs) => {
+    live = await packLive(context, tx, layout, salt, threadId, runs);
+  }).catch(async (error: unknown) => {
+    throw error instanceof NotReadyError ? await startThaw(context, await readArchives(db, schema, [threadId])) : error;
+  });
+  if (rows.generations.has("live") && !live) throw new Error("The live rows of an exported thread were not packed");
+  if (rows.generations.size === 0) throw new NotFoundError(`Thread ${quoted(threadId)} was deleted during the export`);
+  const replay = buildReplay(rows, { schema, threadId, aesKey: settings.langgraphAesKey });
+  const transcripts = { html: renderHtml(replay), text: renderTranscript(replay), complete: replay.complete };
+  return { threadId, readAt, archives, live, ...transcripts };
+}
+
+/** The file that `archive --keep-rows` would store now, but never encrypted, and whatever the policy says. */
+async function packLive(
+  { settings }: Context,
+  sql: Sql,
+  layout: Layout,
+  salt: string,
+  threadId: string,
+  runs: AsyncIterable<TableRows>,
+): Promise<Buffer | null> {
+  const job: BatchJob = {
+    ...{ mode: "copy", schema: layout.schema, threadIds: [threadId], bytes: SIZE_HINT },
+    ...{ rules: rulesOf(settings), choice: { olderThan: 0, include: "all" } },
+  };
+  const [subject] = (await chooseSubjects(sql, layout, job, salt)).subjects;
+  if (!subject) return null;
+  const chunks: Uint8Array[] = [];
+  await writeArchive(subject.header, runs, async (chunk) => void chunks.push(chunk), SIZE_HINT);
+  return Buffer.concat(chunks);
+}

@@ -1,0 +1,220 @@
+import { archiveBatch } from "../archive/archive-batch.js";
+import { preflight } from "../archive/preflight.js";
+import { fromProblem, RefusedError, UnavailableError } from "../base/errors.js";
+import { sleep } from "../base/retry.js";
+import { quoted } from "../base/text.js";
+import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
+import { readPause, refuseIfPaused } from "../catalog/control.js";
+import type { ErasureRequest } from "../catalog/erasures.js";
+import { appendJournal, type ThreadName } from "../catalog/journal.js";
+import { lockThread, shareGlobalLock } from "../catalog/locks.js";
+import { isMentioned } from "../catalog/removal.js";
+import { readThread, setStatuses } from "../catalog/threads.js";
+import { fingerprintText, fingerprintThreads } from "../checkpoints/copy-out.js";
+import { type Layout, readLayout } from "../checkpoints/layout.js";
+import { measureThreads } from "../checkpoints/sizes.js";
+import { chooseThread } from "../core/choose.js";
+import type { Context } from "../core/context.js";
+import { readCover } from "../core/hold-coverage.js";
+import { claimStore } from "../core/init.js";
+import { publishJournal } from "../core/journal.js";
+import { rulesOf } from "../core/judge.js";
+import { requireOwnStore, storeIdentity } from "../core/ownership.js";
+import { newestOf, noSuchThread } from "../core/read-archive.js";
+import type { Database } from "../db/database.js";
+import { databaseTime, type Sql } from "../db/sql.js";
+import type { Settings } from "../settings/settings.js";
+import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
+import { getBytes, putBytes } from "../store/small-objects.js";
+import { eraseThread, keepPending } from "./erase-thread.js";
+import { copyLiveThreads, publishHolds } from "./held-threads.js";
+
+export interface Forgotten {
+  schema: string;
+  threadId: string;
+  /** The archive that an auditor can still replay. Null if the settings had it erased. */
+  generation: number | null;
+  /** A pause keeps its rows in Postgres. Wrappers hide them, and the first sweep after the pause removes them. */
+  hidden?: true;
+}
+
+export interface ForgetOptions {
+  /** For an end user, who must not learn of a hold or a pause: the chat is kept as those require, and hidden. */
+  hide?: boolean | undefined;
+}
+
+const ATTEMPTS = 5;
+const REASON = "The user deleted this chat.";
+
+/** The pools whose process has claimed the store. */
+const initialised = new WeakSet<Database>();
+
+/** The user deleted this chat: archives it now, whatever its age, and marks it so that nothing restores it unasked. */
+export async function forget(
+  context: Context,
+  id: string,
+  inSchema?: string,
+  { hide = false }: ForgetOptions = {},
+): Promise<Forgotten> {
+  // Even to call a thread unknown: a catalog that is behind its store would let it come back later.
+  await claimStoreOnce(context);
+  const thread = await chooseThread(context, id, inSchema);
+  const { schema, threadId } = thread;
+  if (threadId.includes("\0")) throw noSuchThread(schema, threadId);
+  const layout = await readLayout(context.db, schema);
+  const erases = context.settings.retention.onForget === "erase";
+  if (erases && !(hide && (await isProtected(context, layout, threadId)))) {
+    await eraseForgotten(context, thread, { mayWait: false });
+    return { ...thread, generation: null };
+  }
+
+  const outcome = await removeAndMark(context, layout, threadId, hide);
+  const archive = newestOf(await readArchives(context.db, schema, [threadId]));
+  if (archive) await markForgotten(context, archive);
+  if (erases) await eraseForgotten(context, thread, { mayWait: true });
+  if (hide && (await readThread(context.db, schema, threadId)).held) await publishHolds(context);
+  await publishJournal(context);
+  return { ...thread, ...outcome };
+}
+
+/** For `retention.onForget: erase`. It is enough that the thread is out of reach: what remains in the store is no failure. */
+export async function eraseForgotten(
+  context: Context,
+  thread: ThreadName,
+  { mayWait }: { mayWait: boolean },
+): Promise<void> {
+  const { db } = context;
+  const request = await (mayWait ? askToErase(context, thread) : requestToErase(context, thread));
+  const erasing = { salt: (await storeIdentity(context)).salt, dryRun: false };
+  const [receipt] = await eraseThread(context, request, { ...erasing, waiting: mayWait });
+  await publishJournal(context);
+  if (!receipt?.problem || mayWait) return;
+  const stillThere = await db.transaction((tx) => isMentioned(tx, thread.schema, thread.threadId));
+  if (receipt.outcome !== "pending" || stillThere) throw fromProblem(receipt.problem);
+}
+
+/** Puts on record an erasure that stands only while the thread is forgotten. Safe to repeat. */
+export async function askToErase(context: Context, thread: ThreadName): Promise<ErasureRequest> {
+  const request = { ...(await requestToErase(context, thread)), whileForgotten: true };
+  const { salt } = await storeIdentity(context);
+  await keepPending(context, request, threadDigest(salt, thread.schema, thread.threadId), { salt, dryRun: false });
+  return request;
+}
+
+async function requestToErase({ db, author }: Context, thread: ThreadName): Promise<ErasureRequest> {
+  const grounds = { reason: REASON, overrideRetention: true, requestedBy: author.actor, case: author.case ?? null };
+  return { ...thread, ...grounds, requestedAt: await databaseTime(db) };
+}
+
+function isProtected({ db, settings }: Context, layout: Layout, threadId: string): Promise<boolean> {
+  return db.transaction(async (tx) => {
+    const { holds, undecided } = (
+      await readCover(tx, settings, { schema: layout.schema, layout, hasCatalog: true }, [threadId])
+    )(threadId);
+    return holds.length + undecided.length > 0 || (await readPause(tx)) !== null;
+  });
+}
+
+/** An application forgets threads all day. After its first claim, reading the store is enough. */
+export async function claimStoreOnce(context: Context): Promise<void> {
+  if (!initialised.has(context.db)) {
+    await claimStore(context);
+    initialised.add(context.db);
+    return;
+  }
+  await requireOwnStore(context);
+}
+
+type Ending = Pick<Forgotten, "generation" | "hidden">;
+
+async function removeAndMark(context: Context, layout: Layout, threadId: string, hide: boolean): Promise<Ending> {
+  const { db, settings } = context;
+  const { schema } = layout;
+  for (let attempt = 1; ; attempt++) {
+    const ending = await markIfArchived(context, layout, threadId, hide);
+    if (ending) return ending;
+    if (attempt > ATTEMPTS) {
+      throw new UnavailableError(`Thread ${quoted(threadId)} keeps changing, and could not be forgotten`, {
+        hint: "Try again once its run has ended.",
+      });
+    }
+    await sleep(100 * Math.max(0, attempt - 2) ** 2);
+
+    const mode = hide && (await readPause(db)) ? "copy" : "forget";
+    await preflight(context, [schema], mode);
+    const sizes = await db.transaction((tx) => measureThreads(tx, layout, [threadId]));
+    const [outcome] = await archiveBatch(context, {
+      ...{ mode, schema, threadIds: [threadId], bytes: sizes.get(threadId)?.bytes ?? 0, evenIfHeld: hide },
+      ...{ choice: { olderThan: 0, include: "all" }, rules: rulesOf(settings) },
+    });
+    if (!outcome) throw new Error("A batch returned no outcome");
+    if (outcome.result === "archived" && mode === "forget") return { generation: outcome.generation };
+    if (outcome.result === "failed") throw fromProblem(outcome.problem);
+  }
+}
+
+/** Marks the thread if it has no rows left, or if a pause keeps rows that its archive has too. Otherwise returns null. */
+function markIfArchived(
+  { db, author, settings }: Context,
+  layout: Layout,
+  threadId: string,
+  hide: boolean,
+): Promise<Ending | null> {
+  const { schema } = layout;
+  return db.transaction(async (tx) => {
+    await shareGlobalLock(tx);
+    await lockThread(tx, schema, threadId);
+    const thread = await readThread(tx, schema, threadId);
+    const rows = (await fingerprintThreads(tx, layout, [threadId])).get(threadId);
+    const generation = thread.newestGeneration;
+    if (!rows && generation === 0) throw noSuchThread(schema, threadId);
+    const copied = rows && fingerprintText(rows);
+    const hidden = hide && copied === thread.copiedFingerprint && (await readPause(tx)) !== null;
+    const ending: Ending = { generation, ...(hidden && { hidden }) };
+    if ((!rows || hidden) && thread.status === "forgotten") return ending;
+    if (!hide) await refuseIfPaused(tx);
+    if (!hide) await refuseIfHeld(tx, settings, layout, threadId);
+    if (rows && !hidden) return null;
+    await setStatuses(tx, schema, [{ threadId, status: "forgotten", generation, copied }]);
+    await appendJournal(tx, author, [{ action: "forget", thread: { schema, threadId }, details: { generation } }]);
+    return ending;
+  });
+}
+
+async function refuseIfHeld(sql: Sql, settings: Settings, layout: Layout, threadId: string): Promise<void> {
+  const coverOf = await readCover(sql, settings, { schema: layout.schema, layout, hasCatalog: true }, [threadId]);
+  if (coverOf(threadId).holds.length === 0) return;
+  throw new RefusedError(`Thread ${quoted(threadId)} is under a legal hold`, {
+    hint: "Hide it in the application until the hold is released.",
+  });
+}
+
+/** So that `rebuild` does not bring the thread back to its user. */
+export async function markForgotten(context: Context, archive: ArchiveRecord): Promise<void> {
+  const store = await context.store();
+  const key = forgottenKeyOf(archive.key);
+  await putBytes(store, key, Buffer.alloc(0)).catch(async (error: unknown) => {
+    // A folder refuses to write a key twice.
+    if (!(await getBytes(store, { key }, 0))) throw error;
+  });
+}
+
+/**
+ * For a wrapper whose saver is about to remove some of a thread's rows: archives them all, and removes none.
+ * Returns whether the saver may go on, which it may not under a hold or a pause.
+ */
+export async function preserve(context: Context, threadId: string): Promise<boolean> {
+  const { db, settings } = context;
+  const { schema } = settings;
+  await claimStoreOnce(context);
+  const layout = await readLayout(db, schema);
+  const mustStay = await db.transaction(async (tx) => {
+    const coverOf = await readCover(tx, settings, { schema, layout, hasCatalog: true }, [threadId]);
+    return coverOf(threadId).holds.length > 0 || (await readPause(tx)) !== null;
+  });
+  if (mustStay) return false;
+  for (const outcome of await copyLiveThreads(context, layout, [threadId])) {
+    if (outcome.result === "failed") throw fromProblem(outcome.problem);
+  }
+  return true;
+}

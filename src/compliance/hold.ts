@@ -1,0 +1,313 @@
+import { isDeepStrictEqual } from "node:util";
+import { NotFoundError, RefusedError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { readErasureRequests, readTombstones } from "../catalog/erasures.js";
+import type { FilterHold, ThreadHold } from "../catalog/holds.js";
+import {
+  type Grounds,
+  type Hold,
+  type HoldFilter,
+  holdPages,
+  insertFilterHold,
+  markReleased,
+  readFilterHolds,
+  readThreadHolds,
+} from "../catalog/holds.js";
+import type { ThreadName } from "../catalog/journal.js";
+import { appendJournal } from "../catalog/journal.js";
+import { addLabelKeys } from "../catalog/labels.js";
+import { outwaitCommits } from "../catalog/locks.js";
+import { knownSchemas, readThreads } from "../catalog/threads.js";
+import { findLayout, readLayout } from "../checkpoints/layout.js";
+import { threadsWithRows } from "../checkpoints/scan.js";
+import { chooseThreads } from "../core/choose.js";
+import type { Context } from "../core/context.js";
+import { bySchema, nameKey } from "../core/describe-threads.js";
+import { readCover } from "../core/hold-coverage.js";
+import { claimStore, requireCatalog } from "../core/init.js";
+import { publishJournal, requireGrounds } from "../core/journal.js";
+import { addShortfall, failed, noShortfall, type Shortfall } from "../core/outcomes.js";
+import { storeIdentity } from "../core/ownership.js";
+import { noSuchThread } from "../core/read-archive.js";
+import type { ReindexReport } from "../core/reindex.js";
+import { labelArchives, recordListedForLive } from "../core/reindex.js";
+import type { LabelCoverage, Selection } from "../core/select.js";
+import {
+  checkSelection,
+  isNarrowed,
+  openSources,
+  requireKnownKeys,
+  requireSelection,
+  schemaEntries,
+  unknownKey,
+} from "../core/select.js";
+import { openSource } from "../core/source.js";
+import { matchesPattern } from "../settings/patterns.js";
+import type { Where } from "../settings/where.js";
+import { cleanWhere } from "../settings/where.js";
+import { threadDigest } from "../store/object-names.js";
+import { copyLiveThreads, holdEntry, holdMatches, holdThreads, publishHolds } from "./held-threads.js";
+
+/** `where` alone names a filter, which also covers future threads. With any other condition, the threads that match now are held. */
+export interface HoldRequest extends Selection {
+  case: string;
+  reason: string;
+}
+
+export interface HoldReport extends Shortfall, LabelCoverage {
+  case: string;
+  /** Threads that this case holds through this request, whether or not it did before. */
+  held: number;
+  /** Of those, the live ones, of which the store now has a verified copy. */
+  copied: number;
+  /** Of those, the ones whose erasure had begun: only what it had not yet destroyed is kept. */
+  partlyErased: number;
+  filter: Record<string, string> | null;
+}
+
+export interface ReleaseReport extends Shortfall {
+  case: string;
+  released: number;
+  /** Of those, the threads that another hold still covers. */
+  stillHeld: number;
+  /** Of the others, the ones whose erasure was waiting. */
+  erasuresFreed: number;
+}
+
+/** Places a legal hold. When this returns, the store knows of it too. Safe to repeat. */
+export async function placeHold(context: Context, request: HoldRequest): Promise<HoldReport> {
+  const selection = checkRequest(request);
+  await claimStore(context);
+  const grounds = { case: request.case, reason: request.reason, placedBy: context.author.actor, filterId: null };
+  const filter = filterOf(selection);
+  const report: HoldReport = {
+    case: request.case,
+    held: 0,
+    copied: 0,
+    partlyErased: 0,
+    unlabelled: 0,
+    filter,
+    ...noShortfall(),
+  };
+  const held = await (filter
+    ? holdFilter(context, selection, filter, grounds, report)
+    : holdNamed(context, selection, grounds, report));
+  report.held = held.length;
+  await publishHolds(context);
+
+  for (const [schema, threadIds] of bySchema(held)) {
+    const layout = await findLayout(context.db, schema);
+    for (const outcome of layout ? await copyLiveThreads(context, layout, threadIds) : []) {
+      if (outcome.result === "failed") addShortfall(report, schema, outcome);
+      else report.copied++;
+    }
+  }
+  await publishHolds(context);
+  await publishJournal(context);
+  return report;
+}
+
+/** Releases one case's hold. Other cases' holds on the same threads stay. */
+export async function releaseHold(context: Context, request: HoldRequest): Promise<ReleaseReport> {
+  const { db, author } = context;
+  const selection = checkRequest(request);
+  await requireCatalog(context);
+  await claimStore(context);
+  const report: ReleaseReport = { case: request.case, released: 0, stillHeld: 0, erasuresFreed: 0, ...noShortfall() };
+  // Also when there turns out to be nothing to release: a release that was killed is finished by running it again.
+  try {
+    const holds = await holdsToRelease(context, selection, request.case, report);
+    const released = await db.transaction(async (tx) => {
+      const all = await markReleased(
+        tx,
+        holds.map(({ id }) => id),
+      );
+      const first = all.find(({ filter }) => filter);
+      const entries = all.map((hold) =>
+        holdEntry("release", hold, hold.filterId ? undefined : request.reason, hold.filter !== null && hold !== first),
+      );
+      await appendJournal(tx, { ...author, case: request.case }, entries);
+      return all.flatMap(({ schema, threadId }) => (threadId === null ? [] : { schema, threadId }));
+    });
+    const waiting = new Set((await readErasureRequests(db)).map(nameKey));
+    for (const [schema, ids] of bySchema(released)) {
+      const [source, threadIds] = [await openSource(context, schema), [...new Set(ids)]];
+      const coverOf = await db.transaction((tx) => readCover(tx, context.settings, source, threadIds), {
+        snapshot: true,
+      });
+      const free = threadIds.filter((id) => coverOf(id).holds.length === 0);
+      report.released += threadIds.length;
+      report.stillHeld += threadIds.length - free.length;
+      report.erasuresFreed += free.filter((threadId) => waiting.has(nameKey({ schema, threadId }))).length;
+    }
+    return report;
+  } finally {
+    await publishHolds(context);
+  }
+}
+
+/** The holds in force. A filter comes with one entry for each thread that it has been seen to match. */
+export async function* listHolds(context: Context, filter: HoldFilter = {}): AsyncGenerator<Hold> {
+  await requireCatalog(context);
+  const { schemas, threadIds } = filter;
+  const named = threadIds ? (await chooseThreads(context, { schemas, threadIds }, { everywhere: true })).threads : [];
+  const spelled = threadIds && [...threadIds, ...named.map(({ threadId }) => threadId)];
+  for await (const page of holdPages(context.db, { ...filter, threadIds: spelled, where: cleanWhere(filter.where) }))
+    yield* page;
+  // A thread that has only now come to match a filter is held by it all the same.
+  for (const [schema, ids] of bySchema(named)) {
+    const source = await openSource(context, schema);
+    const coverOf = await context.db.transaction((tx) => readCover(tx, context.settings, source, ids), {
+      snapshot: true,
+    });
+    for (const threadId of ids) {
+      const filters = coverOf(threadId).holds.filter(
+        (hold) => hold.filter && hold.case === (filter.case ?? hold.case) && !filter.where,
+      );
+      for (const hold of filters) yield { ...hold, schema, threadId, filter: null, filterId: hold.id };
+    }
+  }
+}
+
+type Reasons = Omit<Grounds, "schema">;
+
+function checkRequest(request: HoldRequest): Selection {
+  requireGrounds({ case: request.case, reason: request.reason });
+  requireSelection(request);
+  return checkSelection(request);
+}
+
+function filterOf(selection: Selection): Where | null {
+  return isNarrowed(selection) ? null : (selection.where ?? null);
+}
+
+/** One hold for each entry of `schemas`, so that a pattern also covers schemas that do not exist yet. */
+async function holdFilter(
+  context: Context,
+  selection: Selection,
+  filter: Where,
+  grounds: Reasons,
+  report: HoldReport,
+): Promise<ThreadName[]> {
+  const { db, author } = context;
+  const keys = Object.keys(filter);
+  const sources = await openSources(context, selection);
+  // On a misspelt schema it would be acknowledged, and hold nothing.
+  const known = await knownSchemas(db);
+  for (const { schema, layout } of sources) if (!layout && !known.includes(schema)) await readLayout(db, schema);
+
+  const readArchives = (): Promise<ReindexReport> =>
+    labelArchives(context, { schemas: sources.map(({ schema }) => schema), lacking: keys }, keys);
+  // Reading every archive can take hours, so the hold comes first unless only they can show that the key exists.
+  const read = (await unknownKey(context, sources, keys)) === undefined ? undefined : await readArchives();
+  if (read?.failed === 0) await requireKnownKeys(context, sources, keys);
+  await db.transaction(async (tx) => {
+    const holds: FilterHold[] = [];
+    for (const schema of schemaEntries(context, selection))
+      holds.push(...(await insertFilterHold(tx, { ...grounds, schema }, filter)));
+    await addLabelKeys(tx, keys);
+    await appendJournal(
+      tx,
+      { ...author, case: grounds.case },
+      holds.map((hold, at) => holdEntry("hold", hold, hold.reason, at > 0)),
+    );
+  });
+  // Whatever destroys from now on sees the filter. This waits for what had already looked.
+  await outwaitCommits(db);
+  await publishHolds(context);
+
+  // An archive that cannot be read now counts as held until it can.
+  for (const { schema, threadId, ...problem } of (read ?? (await readArchives())).failures) {
+    addShortfall(report, schema, { result: "failed", threadId, problem });
+  }
+  const held: ThreadName[] = [];
+  for (const source of sources) {
+    const { schema } = source;
+    const hold = (await readFilterHolds(db, schema)).find(
+      (each) => each.case === grounds.case && isDeepStrictEqual(each.filter, { ...filter }),
+    );
+    if (!hold) continue;
+    await recordListedForLive(context, source);
+    const { threadIds, unlabelled } = await holdMatches(context, [hold], schema);
+    for (const threadId of threadIds) held.push({ schema, threadId });
+    report.unlabelled += unlabelled;
+  }
+  return held;
+}
+
+/** A misspelt id must not pass for a held thread. */
+async function holdNamed(
+  context: Context,
+  selection: Selection,
+  grounds: Reasons,
+  report: HoldReport,
+): Promise<ThreadName[]> {
+  const { salt } = await storeIdentity(context);
+  const { threads, unknown, unlabelled } = await chooseThreads(context, selection, { everywhere: true });
+  const held: ThreadName[] = [];
+  for (const [schema, threadIds] of bySchema(threads)) {
+    const layout = await findLayout(context.db, schema);
+    await holdThreads(context, { ...grounds, schema }, threadIds, async (sql, ids) => {
+      const live = layout ? await threadsWithRows(sql, layout, ids) : new Set();
+      const recordOf = await readThreads(sql, schema, ids);
+      const tombstones = await readTombstones(
+        sql,
+        ids.map((id) => threadDigest(salt, schema, id)),
+      );
+      return ids.filter((threadId) => {
+        const partlyErased = tombstones.get(threadDigest(salt, schema, threadId))?.finishedAt === null;
+        const exists = partlyErased || live.has(threadId) || recordOf(threadId).newestGeneration > 0;
+        (exists ? held : unknown).push({ schema, threadId });
+        report.partlyErased += Number(partlyErased);
+        return exists;
+      });
+    });
+  }
+  for (const { schema, threadId } of unknown)
+    addShortfall(report, schema, failed(threadId, noSuchThread(schema, threadId)));
+  report.unlabelled = unlabelled;
+  return held;
+}
+
+async function holdsToRelease(
+  context: Context,
+  selection: Selection,
+  name: string,
+  report: Shortfall,
+): Promise<Hold[]> {
+  const ofCase = (hold: Hold): boolean => hold.case === name;
+  const notHeld = (what: string): NotFoundError =>
+    new NotFoundError(`Case ${quoted(name)} has no hold on ${what}`, { hint: "Run `coldthread hold list`." });
+  const wanted = filterOf(selection);
+  if (wanted) {
+    const entries = schemaEntries(context, selection);
+    const same = (await readFilterHolds(context.db)).filter(
+      (hold) =>
+        ofCase(hold) &&
+        isDeepStrictEqual(cleanWhere(hold.filter), { ...wanted }) &&
+        entries.some((entry) => matchesPattern(entry, hold.schema)),
+    );
+    if (same.length === 0) throw notHeld("that filter in these schemas");
+    return same;
+  }
+
+  const { threads, unknown } = await chooseThreads(context, selection, { everywhere: true });
+  const holds: ThreadHold[] = [];
+  for (const [schema, threadIds] of bySchema(threads))
+    holds.push(...(await readThreadHolds(context.db, schema, threadIds)).filter(ofCase));
+  const direct = holds.filter(({ filterId }) => !filterId);
+  const [covered, own] = [new Set(holds.map(nameKey)), new Set(direct.map(({ threadId }) => threadId))];
+  for (const thread of [...threads, ...unknown].filter(({ threadId }) => !own.has(threadId))) {
+    const id = quoted(thread.threadId);
+    const byFilter = new RefusedError(`Case ${quoted(name)} holds thread ${id} through a filter`, {
+      hint: "Release the filter, by its labels alone; the list of holds shows it.",
+      cliHint: "Release the filter, with --where alone; `coldthread hold list` shows it.",
+    });
+    addShortfall(
+      report,
+      thread.schema,
+      failed(thread.threadId, covered.has(nameKey(thread)) ? byFilter : notHeld(`thread ${id}`)),
+    );
+  }
+  return direct;
+}

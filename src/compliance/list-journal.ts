@@ -1,0 +1,224 @@
+import { toProblem, UsageError } from "../base/errors.js";
+import { catalogNames, erasedEntries, savedNames, type ThreadName } from "../catalog/journal.js";
+import { countUnsealed, ENTRY_COLUMNS, JOURNAL_PAGE, type SealedEntry } from "../catalog/journal-chain.js";
+import { findLayout } from "../checkpoints/layout.js";
+import { scanThreadIds, threadsWithRows } from "../checkpoints/scan.js";
+import { chooseThreads } from "../core/choose.js";
+import { type Context, schemasOf } from "../core/context.js";
+import { requireCatalog } from "../core/init.js";
+import { sealJournal } from "../core/journal.js";
+import { storeIdentity } from "../core/ownership.js";
+import type { Sql } from "../db/sql.js";
+import { threadDigest } from "../store/object-names.js";
+
+export interface JournalFilter extends EntryFilter {
+  /** Whole, or their beginnings. */
+  digests?: string[] | undefined;
+  /** In the context's schema. An erased thread's entries are found too. */
+  threadIds?: string[] | undefined;
+  /** The threads, live or archived, that have this metadata. */
+  where?: Record<string, string> | undefined;
+}
+
+export interface ListedEntry extends SealedEntry {
+  /** Both are null for an entry on no thread, and for a thread that no longer exists, unless the filter named it. */
+  schema: string | null;
+  threadId: string | null;
+}
+
+export interface JournalPage {
+  entries: ListedEntry[];
+  /** `after` for the next page; null at the end. */
+  next: number | null;
+}
+
+/** Every matching entry. No transaction spans the pages. */
+export async function* listJournal(
+  context: Context,
+  filter: JournalFilter = {},
+  { after, limit = Infinity, newestFirst }: Partial<Paging> = {},
+): AsyncGenerator<ListedEntry> {
+  if (`${filter.actor}${filter.case}${filter.actions}${filter.digests}`.includes("\0")) {
+    throw new UsageError("A journal filter holds a NUL character", { hint: "Remove it." });
+  }
+  await requireCatalog(context);
+  await sealForListing(context);
+  const ids = await namedDigests(context, filter);
+  const given = filter.digests && (await completeDigests(context.db, filter.digests));
+  const digests = ids ? [...ids.keys(), ...(given ?? [])] : given;
+  for (let left = limit, from = after; left > 0; ) {
+    const paging = { after: from, limit: Math.min(left, JOURNAL_PAGE), newestFirst };
+    const page = await findEntries(context.db, { ...filter, digests }, paging);
+    const names = await nameEntries(
+      context,
+      page.filter(({ thread }) => !ids?.has(thread ?? "")),
+    );
+    for (const entry of page) {
+      const name = ids?.get(entry.thread ?? "") ?? names.get(entry.seq);
+      yield { ...entry, schema: name?.schema ?? null, threadId: name?.threadId ?? null };
+    }
+    left = page.length < paging.limit ? 0 : left - page.length;
+    from = page.at(-1)?.seq;
+  }
+}
+
+/** One page, of 100 entries unless told otherwise and of 1,000 at most. */
+export async function journalPage(
+  context: Context,
+  filter: JournalFilter = {},
+  paging: Partial<Paging> = {},
+): Promise<JournalPage> {
+  const limit = Math.max(1, Math.min(paging.limit ?? 100, 1000));
+  const found: ListedEntry[] = [];
+  for await (const entry of listJournal(context, filter, { ...paging, limit: limit + 1 })) found.push(entry);
+  const entries = found.slice(0, limit);
+  return { entries, next: found.length > limit ? (entries.at(-1)?.seq ?? null) : null };
+}
+
+/** An auditor's role may only read, and is then told what it does not see. */
+export async function sealForListing(context: Context): Promise<void> {
+  if ((await countUnsealed(context.db)) === 0) return;
+  await sealJournal(context).catch((error: unknown) => {
+    context.log.warn({ error: toProblem(error).message }, "The newest entries are left out: they could not be sealed");
+  });
+}
+
+async function namedDigests(
+  context: Context,
+  { threadIds, where }: JournalFilter,
+): Promise<Map<string, ThreadName> | undefined> {
+  if (!threadIds && !where) return undefined;
+  const { threads, unknown } = await chooseThreads(context, { threadIds, where }, { everywhere: true });
+  const { salt } = await storeIdentity(context);
+  return new Map(
+    [...threads, ...unknown].map(({ schema, threadId }) => [
+      threadDigest(salt, schema, threadId),
+      { schema, threadId },
+    ]),
+  );
+}
+
+/** Pages of 1,000 live ids that one page of entries may cost. */
+const SCANNED_FOR_A_PAGE = 5;
+
+/** The thread of each entry, by `seq`, where it still exists. The cost does not grow with the database. */
+export async function nameEntries(context: Context, entries: SealedEntry[]): Promise<Map<number, ThreadName>> {
+  const { db } = context;
+  const onThreads = entries.flatMap(({ seq, thread }) => (thread ? { seq, thread } : []));
+  const erased = await erasedEntries(
+    db,
+    onThreads.map(({ seq }) => seq),
+  );
+  const wanted = onThreads.filter(({ seq }) => !erased.has(seq));
+  const digests = [...new Set(wanted.map(({ thread }) => thread))];
+  const known = await catalogNames(db, digests);
+  const others = digests.filter((digest) => !known.has(digest));
+  const live = await nameLiveThreads(context, others, SCANNED_FOR_A_PAGE);
+  return new Map(
+    wanted.flatMap(({ seq, thread }) => {
+      const name = known.get(thread) ?? live.get(thread);
+      return name ? [[seq, name]] : [];
+    }),
+  );
+}
+
+/**
+ * Those of the threads that are live, by digest. An entry from an earlier release or from a rebuild has no saved name,
+ * and is looked for by hashing live ids, `maxPages` pages of them at most.
+ */
+export async function nameLiveThreads(
+  context: Context,
+  digests: string[],
+  maxPages: number,
+): Promise<Map<string, ThreadName>> {
+  if (digests.length === 0) return new Map();
+  const names = await savedNames(context.db, digests);
+  const unsaved = new Set(digests.filter((digest) => !names.has(digest)));
+  for (const schema of new Set([...names.values()].map((name) => name.schema))) {
+    await dropDeleted(context, schema, names).catch(unlessUnreadable);
+  }
+  if (unsaved.size > 0) await scanFor(context, unsaved, names, maxPages).catch(unlessUnreadable);
+  return names;
+}
+
+/** The journal must be listed even for a role that may not see LangGraph's tables. */
+function unlessUnreadable(error: unknown): void {
+  if (!(error instanceof UsageError)) throw error;
+}
+
+async function dropDeleted({ db }: Context, schema: string, names: Map<string, ThreadName>): Promise<void> {
+  const inSchema = [...names].filter(([, name]) => name.schema === schema);
+  const ids = inSchema.map(([, { threadId }]) => threadId);
+  const layout = await findLayout(db, schema);
+  const live = layout && (await db.transaction((tx) => threadsWithRows(tx, layout, ids), { snapshot: true }));
+  for (const [digest, { threadId }] of inSchema) if (!live?.has(threadId)) names.delete(digest);
+}
+
+async function scanFor(
+  context: Context,
+  wanted: Set<string>,
+  names: Map<string, ThreadName>,
+  maxPages: number,
+): Promise<void> {
+  const { db } = context;
+  const { salt } = await storeIdentity(context);
+  let pages = 0;
+  for (const schema of await schemasOf(context)) {
+    const layout = await findLayout(db, schema);
+    for await (const ids of layout ? scanThreadIds(db, layout) : []) {
+      for (const threadId of ids) {
+        const digest = threadDigest(salt, schema, threadId);
+        if (wanted.delete(digest)) names.set(digest, { schema, threadId });
+      }
+      if (wanted.size === 0 || ++pages >= maxPages) return;
+    }
+  }
+}
+
+export interface EntryFilter {
+  digests?: string[] | undefined;
+  actor?: string | undefined;
+  actions?: string[] | undefined;
+  case?: string | undefined;
+  since?: Date | undefined;
+  /** Exclusive. */
+  until?: Date | undefined;
+}
+
+export interface Paging {
+  /** The `seq` of the last entry of the page before. */
+  after?: number | undefined;
+  limit: number;
+  newestFirst?: boolean | undefined;
+}
+
+/** The digests in the journal that begin with any of these hex digits. */
+export async function completeDigests(sql: Sql, starts: string[]): Promise<string[]> {
+  const rows = await sql.query<{ digest: string }>(
+    `select distinct thread_digest as digest from unnest($1::text[]) start
+      join coldthread.journal on thread_digest >= start and thread_digest < start || 'g'`,
+    [starts],
+  );
+  return rows.map(({ digest }) => digest);
+}
+
+/** Sealed entries, in the chain's order. */
+export function findEntries(sql: Sql, filter: EntryFilter, paging: Paging): Promise<SealedEntry[]> {
+  const values: unknown[] = [];
+  const terms = ["seq is not null"];
+  const where = (value: unknown, term: (bound: string) => string): void => {
+    if (value !== undefined) terms.push(term(`$${values.push(value)}`));
+  };
+  where(filter.digests, (digests) => `thread_digest = any(${digests})`);
+  where(filter.actor, (actor) => `actor = ${actor}`);
+  where(filter.actions, (actions) => `action = any(${actions})`);
+  where(filter.case, (name) => `case_name = ${name}`);
+  where(filter.since, (time) => `at >= ${time}`);
+  where(filter.until, (time) => `at < ${time}`);
+  where(paging.after, (seq) => `seq ${paging.newestFirst ? "<" : ">"} ${seq}`);
+  return sql.query(
+    `select ${ENTRY_COLUMNS} from coldthread.journal where ${terms.join(" and ")}
+      order by journal.seq ${paging.newestFirst ? "desc" : "asc"} limit $${values.push(paging.limit)}`,
+    values,
+  );
+}

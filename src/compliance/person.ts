@@ -1,0 +1,129 @@
+import { isDeepStrictEqual } from "node:util";
+import { readErasureRequests } from "../catalog/erasures.js";
+import type { FilterHold, Hold } from "../catalog/holds.js";
+import { readFilterHolds } from "../catalog/holds.js";
+import type { ThreadName } from "../catalog/journal.js";
+import type { Context } from "../core/context.js";
+import type { ThreadSummary } from "../core/describe-threads.js";
+import { nameKey } from "../core/describe-threads.js";
+import { readCover } from "../core/hold-coverage.js";
+import type { LabelCoverage, Selection } from "../core/select.js";
+import { openSelection, requireSelection, selectedPages } from "../core/select.js";
+import { isOwnedBy } from "../policy/labels.js";
+import { matchesPattern } from "../settings/patterns.js";
+import type { Where } from "../settings/where.js";
+import { cleanWhere } from "../settings/where.js";
+
+export interface PersonThread extends ThreadSummary {
+  /** Whether an erasure by these labels takes it. */
+  owned: boolean;
+  erasureWaiting: boolean;
+}
+
+/** One case's hold on one filter, or on threads by name, in however many schemas. */
+export interface PersonHold extends Pick<Hold, "case" | "reason" | "placedBy" | "placedAt" | "filter"> {
+  /** Whether the filter is just these labels. */
+  own: boolean;
+  /** Where it is in force. A filter's may be patterns. */
+  schemas: string[];
+  /** How many of the selected threads it covers. */
+  threads: number;
+  /** Those threads, if it has no filter. */
+  named: ThreadName[];
+}
+
+export interface PersonSummary extends LabelCoverage {
+  threads: number;
+  owned: number;
+  held: number;
+  holds: PersonHold[];
+  /** The most recently active of the threads. */
+  items: PersonThread[];
+}
+
+const MOST_LISTED = 500;
+
+/** The threads that have these labels, and the holds on them, in one pass. It reads no conversation. */
+export async function describePerson(context: Context, selection: Selection): Promise<PersonSummary> {
+  const { db, settings } = context;
+  const where = cleanWhere(selection.where) ?? {};
+  requireSelection({ where });
+  const parts = await openSelection(context, selection);
+  const waiting = new Set((await readErasureRequests(db)).map(nameKey));
+  const filters = await readFilterHolds(db);
+  const holds = new HoldGroups(where, filters);
+  const person = { threads: 0, owned: 0, held: 0, unlabelled: 0, items: [] as PersonThread[] };
+
+  for (const part of parts) {
+    const { source } = part;
+    // A hold on the person counts even while it covers nothing.
+    for (const hold of filters) if (matchesPattern(hold.schema, source.schema) && isOn(hold, where)) holds.of(hold);
+    for await (const page of selectedPages(context, [part], person)) {
+      const threads = page.map((thread) => ({
+        ...thread,
+        owned: isOwnedBy(thread, where),
+        erasureWaiting: waiting.has(nameKey(thread)),
+      }));
+      const held = page.filter((thread) => thread.held).map(({ threadId }) => threadId);
+      const coverOf = await db.transaction((tx) => readCover(tx, settings, source, held), { snapshot: true });
+      for (const threadId of held) holds.count({ schema: source.schema, threadId }, coverOf(threadId).holds);
+      person.threads += threads.length;
+      person.owned += threads.filter(({ owned }) => owned).length;
+      person.held += held.length;
+      person.items = [...person.items, ...threads].sort(newestFirst).slice(0, MOST_LISTED);
+    }
+  }
+  return { ...person, holds: holds.all() };
+}
+
+/** The catalog has a row for each schema and each thread of what was placed as one hold. */
+class HoldGroups {
+  private readonly groups = new Map<string, PersonHold>();
+
+  constructor(
+    private readonly where: Where,
+    private readonly filters: FilterHold[],
+  ) {}
+
+  of(row: Hold): PersonHold {
+    const hold = this.filters.find(({ id }) => id === row.filterId) ?? row;
+    const { reason, placedBy, placedAt, filter } = hold;
+    const key = keyOf(hold);
+    const group = this.groups.get(key) ?? {
+      ...{ case: hold.case, reason, placedBy, placedAt, filter, own: isOn(hold, this.where) },
+      schemas: this.filters
+        .filter((each) => keyOf(each) === key)
+        .map(({ schema }) => schema)
+        .sort(),
+      ...{ threads: 0, named: [] },
+    };
+    this.groups.set(key, group);
+    return group;
+  }
+
+  count(thread: ThreadName, rows: Hold[]): void {
+    for (const group of new Set(rows.map((row) => this.of(row)))) {
+      group.threads++;
+      if (group.filter) continue;
+      group.named.push(thread);
+      if (!group.schemas.includes(thread.schema)) group.schemas.push(thread.schema);
+    }
+  }
+
+  all(): PersonHold[] {
+    return [...this.groups.values()].sort((a, b) => a.placedAt.getTime() - b.placedAt.getTime());
+  }
+}
+
+/** A filter comes from `jsonb`, which puts its keys in one order. */
+function keyOf(hold: Hold): string {
+  return JSON.stringify([hold.case, hold.filter]);
+}
+
+function isOn({ filter }: Hold, where: Where): boolean {
+  return isDeepStrictEqual(filter, where);
+}
+
+function newestFirst(a: ThreadSummary, b: ThreadSummary): number {
+  return (b.lastActivity?.getTime() ?? 0) - (a.lastActivity?.getTime() ?? 0);
+}

@@ -1,0 +1,297 @@
+import { duePages } from "../catalog/archives.js";
+import { readErasureRequests, unfinishedTombstones } from "../catalog/erasures.js";
+import { type FilterHold, holdPages, readFilterHolds } from "../catalog/holds.js";
+import { OF_ERASED_THREAD, threadDigestSql } from "../catalog/journal.js";
+import { ENTRY_COLUMNS, type SealedEntry } from "../catalog/journal-chain.js";
+import { archivePages } from "../catalog/listing.js";
+import type { Context } from "../core/context.js";
+import { requireCatalog } from "../core/init.js";
+import { storeIdentity } from "../core/ownership.js";
+import type { Transaction } from "../db/database.js";
+import { databaseTime, type Sql } from "../db/sql.js";
+import { formatDuration } from "../settings/duration.js";
+import { threadDigest } from "../store/object-names.js";
+import { expire } from "./expire.js";
+import { nameLiveThreads, sealForListing } from "./list-journal.js";
+import { describeDetails, describeUncopied, type JournalVerdict, verifyJournal } from "./verify-journal.js";
+
+type Total = keyof typeof TOTALS;
+
+/** Each action's section, and the total that it adds one to. Any other goes under `other`. */
+const ACTIONS = new Map<string, [Section, Total?]>([
+  ["archive", ["archived", "archived"]],
+  ["trim", ["archived", "archived"]],
+  ["copy", ["archived", "archived"]],
+  ["forget", ["archived"]],
+  ["verify", ["verified"]],
+  ["drill", ["verified"]],
+  ["damage", ["verified", "damaged"]],
+  ["replay", ["read", "read"]],
+  ["search", ["read"]],
+  ["search-hit", ["read", "read"]],
+  ["export", ["read", "read"]],
+  ["bundle", ["read"]],
+  ["restore", ["read", "read"]],
+  ["heal", ["read", "read"]],
+  ["hold", ["held", "held"]],
+  ["release", ["held", "released"]],
+  ["erase", ["erased", "erased"]],
+  ["erase-pending", ["erased"]],
+  ["erase-cancelled", ["erased"]],
+  ["erase-objects", ["erased"]],
+  ["erase-store", ["erased"]],
+  ["notes-erased", ["erased"]],
+  ["expire", ["erased", "expired"]],
+]);
+const MAX_LIVE_NAMES = 200_000;
+/** One query reads the whole period, as fast as its lines are taken. */
+const STREAMING = { snapshot: true, statementTimeout: 0, idleTimeout: 600_000 };
+
+/**
+ * Sums up a period for an auditor, from a journal that it has checked. `onVerdict` is told of that check first. `onLine`
+ * is then given every line, and waited for.
+ */
+export async function report(
+  context: Context,
+  period: Period = {},
+  onLine: (line: ReportLine) => unknown = () => {},
+  onVerdict: (verdict: JournalVerdict) => void = () => {},
+): Promise<Report> {
+  const { db } = context;
+  await requireCatalog(context);
+  const { salt } = await storeIdentity(context);
+  const madeAt = await databaseTime(db);
+  await sealForListing(context);
+  const journal = await verifyJournal(context);
+  onVerdict(journal);
+  const result: Report = {
+    ...{ since: period.since ?? null, until: period.until ?? madeAt, madeAt },
+    ...each(Object.keys(TOTALS) as Total[], () => 0),
+    journal,
+    sections: each(SECTIONS, () => ({ count: 0, lines: [] })),
+  };
+  const add = async (line: ReportLine): Promise<void> => {
+    const section = result.sections[line.section];
+    if (section.count++ < LINES_KEPT) section.lines.push(line);
+    await onLine(line);
+  };
+
+  result.holdsInForce = await tellStanding(context, { salt, now: madeAt, journal }, add);
+  result.overdue = result.sections.overdue.count;
+  const liveNames = await nameLiveThreads(context, await namelessDigests(db, period, MAX_LIVE_NAMES), Infinity);
+  await db.transaction(async (tx) => {
+    for await (const entry of streamPeriod(tx, period, journal.head.seq)) {
+      const [section, total] = ACTIONS.get(entry.action) ?? ["other"];
+      if (total && !isPartOfFilter(entry)) result[total]++;
+      if (entry.action === "verify") result.verified += Number(entry.details.checked) || 0;
+      // A thread that was already archived is forgotten without a new archive.
+      if (entry.action === "forget" && "key" in entry.details) result.archived++;
+      await add(lineOf(section, { ...entry, ...liveNames.get(entry.thread ?? "") }));
+    }
+  }, STREAMING);
+  return result;
+}
+
+/** A hold on a filter also has an entry for each further schema, and for each thread that it brought in. */
+function isPartOfFilter({ details }: NamedEntry): boolean {
+  return details.sameFilter === true || "filterHold" in details;
+}
+
+function lineOf(section: Section, entry: NamedEntry): ReportLine {
+  const { at, action, schema, threadId, thread: digest, actor, seq, erased } = entry;
+  return {
+    section,
+    at,
+    action,
+    schema: erased ? null : schema,
+    threadId: erased ? null : threadId,
+    digest,
+    actor,
+    case: entry.case,
+    details: describeDetails(entry),
+    entry: seq,
+  };
+}
+
+function each<Key extends string, Value>(keys: readonly Key[], make: () => Value): Record<Key, Value> {
+  return Object.fromEntries(keys.map((key) => [key, make()])) as Record<Key, Value>;
+}
+
+export const SECTIONS = ["archived", "verified", "read", "held", "erased", "overdue", "other"] as const;
+export type Section = (typeof SECTIONS)[number];
+
+/** One journal entry, or one thing that is so when the report is made. */
+export interface ReportLine {
+  section: Section;
+  /** ISO 8601 in UTC: when it was done, or since when it has been so. */
+  at: string;
+  action: string;
+  schema: string | null;
+  /** Null for an entry on no single thread, and for a thread that no longer exists. */
+  threadId: string | null;
+  digest: string | null;
+  actor: string | null;
+  case: string | null;
+  details: string;
+  /** Its number in the journal. */
+  entry: number | null;
+}
+
+/** In the order that they are shown. */
+export const TOTALS = {
+  archived: "Archives written or reused",
+  verified: "Archives read back later and checked",
+  damaged: "Checks that found damage",
+  read: "Readings: replays, search hits, exports and restores",
+  held: "Holds placed",
+  released: "Holds released",
+  erased: "Threads erased",
+  expired: "Archives destroyed after their retention",
+  holdsInForce: "Holds in force now",
+  overdue: "Overdue now",
+} as const;
+
+export interface Report extends Record<keyof typeof TOTALS, number> {
+  since: Date | null;
+  /** Exclusive. */
+  until: Date;
+  madeAt: Date;
+  journal: JournalVerdict;
+  /** `count` is whole; `lines` stops at `LINES_KEPT`. */
+  sections: Record<Section, { count: number; lines: ReportLine[] }>;
+}
+
+export const LINES_KEPT = 500;
+
+export function totalsOf(report: Report): [label: string, count: string][] {
+  return Object.entries(TOTALS).map(([name, label]) => [
+    label,
+    report[name as keyof typeof TOTALS].toLocaleString("en-US"),
+  ]);
+}
+
+export function describePeriod({ since, until }: Report): string {
+  return `${since ? `From ${showTime(since.toISOString())}` : "From the beginning"} until ${showTime(until.toISOString())} UTC`;
+}
+
+export function showTime(iso: string): string {
+  return iso.slice(0, 19).replace("T", " ");
+}
+
+type Fact = Pick<ReportLine, "section" | "action" | "details"> & Partial<Omit<ReportLine, "at">> & { at: Date };
+
+/** Tells of what is wrong with the journal, of the holds in force, and of what is overdue. Returns the number of holds. */
+export async function tellStanding(
+  context: Context,
+  { salt, now, journal }: { salt: string; now: Date; journal: JournalVerdict },
+  onLine: (line: ReportLine) => Promise<void>,
+): Promise<number> {
+  const { db, settings } = context;
+  const tell = ({ at, schema = null, threadId = null, ...fact }: Fact): Promise<void> => {
+    const digest = schema !== null && threadId !== null ? threadDigest(salt, schema, threadId) : null;
+    return onLine({ at: at.toISOString(), schema, threadId, digest, actor: null, case: null, entry: null, ...fact });
+  };
+  const overdue = (action: string, fact: Omit<Fact, "section" | "action">): Promise<void> =>
+    tell({ section: "overdue", action, ...fact });
+
+  for (const { entry, message } of journal.faults)
+    await overdue("journal damaged", { at: now, entry, details: message });
+  if (journal.uncopied > 0) await overdue("journal not copied", { at: now, details: describeUncopied(journal) });
+
+  let holds = 0;
+  for (const [first, ...others] of byFilter(await readFilterHolds(db))) {
+    const { schema, filter, reason, placedBy: actor, placedAt: at, case: caseName } = first;
+    const also = others.length > 0 ? `, also in ${others.map((hold) => hold.schema).join(", ")}` : "";
+    const details = `${JSON.stringify(reason)}, on threads with ${JSON.stringify(filter)}${also}`;
+    await tell({ section: "held", action: "hold in force", at, schema, actor, case: caseName, details });
+    holds++;
+  }
+  for await (const page of holdPages(db, {})) {
+    for (const { schema, threadId, filterId, reason, placedBy: actor, placedAt: at, case: caseName } of page) {
+      if (threadId === null) continue;
+      const [action, details] = [filterId ? "held by a filter" : "hold in force", JSON.stringify(reason)];
+      await tell({ section: "held", action, at, schema, threadId, actor, case: caseName, details });
+      if (!filterId) holds++;
+    }
+  }
+  for (const { schema, threadId, reason, requestedBy: actor, ...request } of await readErasureRequests(db)) {
+    const details = JSON.stringify(reason);
+    await overdue("erasure waiting", { at: request.requestedAt, schema, threadId, actor, case: request.case, details });
+  }
+  for (const { digest, erasedAt, lockedUntil } of await unfinishedTombstones(db)) {
+    const details = lockedUntil ? `objects are locked until ${lockedUntil.toISOString()}` : "objects may remain";
+    await overdue("erasure unfinished", { at: erasedAt, digest, details });
+  }
+  const why = settings.retention.thenDelete ? "" : ", kept because retention.thenDelete is off";
+  await expire(context, {
+    dryRun: true,
+    async onArchive({ verdict, schema, threadId, generation, retainUntil: at }) {
+      if (verdict !== "due") return;
+      await overdue("past retention", { at, schema, threadId, details: `generation ${generation}${why}` });
+    },
+  });
+  for await (const page of archivePages(db, {})) {
+    for (const { schema, threadId, generation, checkedAt: at, damage } of page) {
+      if (damage) await overdue("damaged", { at, schema, threadId, details: `generation ${generation}: ${damage}` });
+    }
+  }
+  const { every } = settings.scrub;
+  if (every === "never") return holds;
+  for await (const page of duePages(db, new Date(now.getTime() - every))) {
+    for (const { schema, threadId, generation, lookedAt: at } of page.filter(({ damaged }) => !damaged)) {
+      const details = `generation ${generation}, not read for ${formatDuration(every)}`;
+      await overdue("check due", { at, schema, threadId, details });
+    }
+  }
+  return holds;
+}
+
+/** A case's hold on one filter has a row for each schema. Oldest first. */
+function byFilter(holds: FilterHold[]): Iterable<[FilterHold, ...FilterHold[]]> {
+  const groups = new Map<string, [FilterHold, ...FilterHold[]]>();
+  for (const hold of holds.sort((a, b) => +a.placedAt - +b.placedAt || (a.schema < b.schema ? -1 : 1))) {
+    const key = JSON.stringify([hold.case, hold.filter]);
+    const group = groups.get(key);
+    if (group) group.push(hold);
+    else groups.set(key, [hold]);
+  }
+  return groups.values();
+}
+
+export interface Period {
+  since?: Date | undefined;
+  /** Exclusive. */
+  until?: Date | undefined;
+}
+
+export interface NamedEntry extends SealedEntry {
+  schema: string | null;
+  threadId: string | null;
+  erased: boolean;
+}
+
+const WITHIN = `seq is not null and at >= coalesce($1::timestamptz, '-infinity') and at < coalesce($2::timestamptz, 'infinity')`;
+const NAMES = `(select schema_name, thread_id, ${threadDigestSql("schema_name", "thread_id")} collate "C" as digest
+    from coldthread.control, (select schema_name, thread_id from coldthread.threads
+      union select schema_name, thread_id from coldthread.holds where thread_id is not null
+      union select schema_name, thread_id from coldthread.erasure_requests) known) names`;
+
+/** A period's entries in order, up to `last`, each with its thread's id where the catalog still has that. */
+export function streamPeriod(tx: Transaction, { since, until }: Period, last: number): AsyncGenerator<NamedEntry> {
+  return tx.stream(
+    `select ${ENTRY_COLUMNS}, schema_name as schema, thread_id as "threadId", ${OF_ERASED_THREAD} as erased
+      from coldthread.journal left join ${NAMES} on digest = thread_digest
+      where ${WITHIN} and seq <= $3 order by journal.seq`,
+    [since, until, last],
+  );
+}
+
+/** The period's threads that the catalog cannot name and has not erased: mostly live ones that were only read. */
+export async function namelessDigests(sql: Sql, { since, until }: Period, limit: number): Promise<string[]> {
+  const rows = await sql.query<{ digest: string }>(
+    `select thread_digest as digest from coldthread.journal where ${WITHIN} and thread_digest is not null
+      and not ${OF_ERASED_THREAD} except select digest from ${NAMES} limit $3`,
+    [since, until, limit],
+  );
+  return rows.map(({ digest }) => digest);
+}

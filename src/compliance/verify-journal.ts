@@ -1,0 +1,221 @@
+import { toProblem } from "../base/errors.js";
+import { sleep } from "../base/retry.js";
+import { unaccountedNotes } from "../catalog/journal.js";
+import {
+  backlogAge,
+  type CopyProgress,
+  EMPTY_CHAIN,
+  type Head,
+  hashOf,
+  JOURNAL_PAGE,
+  type JournalCopy,
+  lastCopy,
+  noteHashOf,
+  readCopyProgress,
+  readEntries,
+  readRange,
+  type SealedEntry,
+} from "../catalog/journal-chain.js";
+import type { Context } from "../core/context.js";
+import { requireCatalog } from "../core/init.js";
+import { COPY_DELAY, publishJournal } from "../core/journal.js";
+import { copyKey, listCopies } from "../core/journal-keys.js";
+import { type CopyContent, readCopies } from "../core/journal-objects.js";
+import type { Rules } from "../core/judge.js";
+import { LISTED } from "../core/outcomes.js";
+import { requireOwnMarker } from "../core/ownership.js";
+import type { Sql } from "../db/sql.js";
+import type { Choice } from "../policy/labels.js";
+import { formatDuration } from "../settings/duration.js";
+import { THREAD_STATES } from "../settings/settings.js";
+import { readMarker } from "../store/marker.js";
+
+const FAULTS = {
+  edited: "was edited",
+  removed: "is missing from the database",
+  reordered: "does not follow the entry before it: one of the two was moved or replaced",
+  "note-edited": "has a note that is not the one that was written",
+  "note-removed": "has lost its note, and no erasure is on record",
+  cut: "is in the store, but the database's journal ends before it",
+  rewritten: "differs from its copy in the store",
+  "copy-removed": "was copied to the store, and that copy is gone",
+  "copy-edited": "is damaged in the store's copy",
+  "copy-forked": "is in two copies in the store",
+  unexpected: "is missing, or has another hash than the one expected",
+} as const;
+/** Within this time, whoever appended an entry should have copied it. */
+const OTHERS_WAIT = 2 * COPY_DELAY;
+
+export interface JournalFault {
+  /** Where it begins. A run of entries with the same fault is given once. */
+  entry: number;
+  kind: keyof typeof FAULTS;
+  message: string;
+}
+
+export interface JournalVerdict {
+  /** No fault, and the store vouches for every entry from before the check began. */
+  sound: boolean;
+  firstBadEntry: number | null;
+  /** In order of entry. The list stops at `LISTED`. */
+  faults: JournalFault[];
+  /** Sealed entries. */
+  entries: number;
+  head: Head;
+  copies: number;
+  /** The last entry that the store vouches for. */
+  copiedThrough: number;
+  /** Entries that the store lacks, so that their removal would not show. */
+  uncopied: number;
+  /** Of those, the ones that are not even chained. */
+  unsealed: number;
+  /** Why this check could not copy them. */
+  copyProblem: string | null;
+}
+
+/** Copies what the store lacks, then checks the chain, the notes and the copies. `expect` is a head noted earlier. */
+export async function verifyJournal(context: Context, { expect }: { expect?: Head } = {}): Promise<JournalVerdict> {
+  const { db } = context;
+  await requireCatalog(context);
+  const store = await context.store();
+  await requireOwnMarker(context, store, await readMarker(store));
+  const { unsealed, sealedThrough, problem } = await copyBacklog(context);
+  const [inChain, inCopies] = [new Faults(), new Faults()];
+  const copied = await checkCopies(context, inCopies);
+  const uncopied = unsealed + Math.max(0, sealedThrough - copied.copiedThrough);
+  // Entries that came during the check are left to the next, so that none counts as checked without its copy.
+  const chain = await checkChain(db, inChain, uncopied === 0 ? copied.copiedThrough : Infinity);
+  const others = (await unaccountedNotes(db, LISTED)).map((entry) => fault(entry, "note-removed"));
+  if (expect && (await readRange(db, { first: expect.seq, last: expect.seq }))[0]?.hash !== expect.hash) {
+    others.push(fault(expect.seq, "unexpected"));
+  }
+  // The chain's own account of an entry is the more exact.
+  const told = new Set(inChain.list.map(({ entry }) => entry));
+  const faults = [...inChain.list, ...inCopies.list.filter(({ entry }) => !told.has(entry)), ...others]
+    .sort((a, b) => a.entry - b.entry)
+    .slice(0, LISTED);
+  const verdict = { sound: faults.length + uncopied === 0, firstBadEntry: faults[0]?.entry ?? null, faults };
+  return { ...verdict, ...chain, ...copied, uncopied, unsealed, copyProblem: uncopied > 0 ? problem : null };
+}
+
+/** Gets the entries so far into the store. A process that may not do that gives the others a moment to. */
+async function copyBacklog(context: Context): Promise<CopyProgress & { problem: string | null }> {
+  const { db } = context;
+  const started = performance.now();
+  let problem: string | null = null;
+  let progress = await readCopyProgress(db);
+  const isBehind = (): boolean => progress.unsealed > 0 || progress.sealedThrough > progress.copiedThrough;
+  const isWorthWaiting = async (): Promise<boolean> =>
+    Math.max(performance.now() - started, (await backlogAge(db)) ?? 0) < OTHERS_WAIT;
+  for (let tries = 0; isBehind() && (tries === 0 || (await isWorthWaiting())); tries++) {
+    if (tries > 0) await sleep(200);
+    problem ??= await publishJournal(context).then(
+      () => null,
+      (error: unknown) => toProblem(error).message,
+    );
+    progress = await readCopyProgress(db, progress.id);
+  }
+  return { ...progress, problem };
+}
+
+async function checkChain(sql: Sql, faults: Faults, through: number): Promise<{ entries: number; head: Head }> {
+  let head = EMPTY_CHAIN;
+  let entries = 0;
+  for (let after = Number.MIN_SAFE_INTEGER; ; after = head.seq) {
+    const page = (await readEntries(sql, after)).filter(({ seq }) => seq <= through);
+    for (const entry of page) {
+      if (entry.seq > head.seq + 1) faults.add(head.seq + 1, "removed");
+      const kind = faultOf(entry, head);
+      if (kind) faults.add(entry.seq, kind);
+      head = { seq: entry.seq, hash: entry.hash };
+    }
+    entries += page.length;
+    if (page.length < JOURNAL_PAGE) return { entries, head };
+  }
+}
+
+function faultOf(entry: SealedEntry, before: Head): JournalFault["kind"] | null {
+  const afterGap = entry.seq > before.seq + 1;
+  if (entry.seq <= before.seq || (!afterGap && entry.prev !== before.hash)) return "reordered";
+  if (hashOf(entry) !== entry.hash) return "edited";
+  return entry.note !== null && noteHashOf(entry.noteSalt ?? "", entry.note) !== entry.noteHash ? "note-edited" : null;
+}
+
+async function checkCopies(context: Context, faults: Faults): Promise<{ copies: number; copiedThrough: number }> {
+  const { db } = context;
+  // Read before the listing, so that a copy made meanwhile cannot seem to be missing.
+  const recorded = (await lastCopy(db, "stored"))?.last ?? 0;
+  let copies = 0;
+  let through = 0;
+  for await (const { copy, ...content } of readCopies(context, listCopies(await context.store()))) {
+    if (copy.first > through + 1) faults.add(through + 1, "copy-removed");
+    if (copy.first <= through) faults.add(copy.first, "copy-forked", copy);
+    else await compare(db, copy, content, faults);
+    through = Math.max(through, copy.last);
+    copies++;
+  }
+  if (recorded > through) faults.add(through + 1, "copy-removed");
+  return { copies, copiedThrough: through };
+}
+
+async function compare(sql: Sql, copy: JournalCopy, { links, sound }: CopyContent, faults: Faults): Promise<void> {
+  const entries = await readRange(sql, copy);
+  if (!sound) {
+    const differing = entries.find(({ seq, hash }) => links.get(seq)?.hash !== hash);
+    return faults.add(differing?.seq ?? copy.first, "copy-edited", copy);
+  }
+  const hashes = new Map(entries.map(({ seq, hash }) => [seq, hash]));
+  const end = (await readEntries(sql, copy.last, 1))[0]?.seq ?? entries.at(-1)?.seq ?? 0;
+  for (const { seq, hash } of links.values()) {
+    if (hashes.get(seq) !== hash) faults.add(seq, hashes.has(seq) ? "rewritten" : seq > end ? "cut" : "removed");
+  }
+}
+
+/** Takes faults in order of entry. */
+class Faults {
+  readonly list: JournalFault[] = [];
+  private last: { entry: number; kind: string } | undefined;
+
+  add(entry: number, kind: JournalFault["kind"], copy?: JournalCopy): void {
+    const continues = !copy && this.last?.kind === kind && this.last.entry === entry - 1;
+    this.last = { entry, kind };
+    if (!continues && this.list.length < LISTED) this.list.push(fault(entry, kind, copy));
+  }
+}
+
+function fault(entry: number, kind: JournalFault["kind"], copy?: JournalCopy): JournalFault {
+  return { entry, kind, message: `Journal entry ${entry} ${FAULTS[kind]}${copy ? ` (${copyKey(copy)})` : ""}` };
+}
+
+const SHORT = 40;
+
+/** An entry's note and its short facts, as one line for people. Keys, hashes and tables are left to the JSON. */
+export function describeDetails({ action, details, note, noteHash }: Omit<SealedEntry, "prev" | "hash">): string {
+  const facts = Object.entries(action === "policy" ? policyFacts(details) : details).flatMap(([name, value]) => {
+    if (value === true) return [name];
+    const plain = Array.isArray(value) && value.every((item) => typeof item !== "object") ? value.join("+") : value;
+    const shown = (typeof plain === "string" && plain !== "" && plain.length <= SHORT) || typeof plain === "number";
+    return shown ? [`${name} ${plain}`] : [];
+  });
+  const said = note !== null ? [JSON.stringify(note)] : noteHash ? ["(note removed)"] : [];
+  return [...said, ...facts].join(", ");
+}
+
+/** Why a journal in which no fault was found is not sound either. */
+export function describeUncopied({ uncopied, unsealed }: JournalVerdict): string {
+  const entries = uncopied === 1 ? "1 journal entry is" : `${uncopied.toLocaleString("en-US")} journal entries are`;
+  const notSealed = unsealed > 0 ? ` (${unsealed.toLocaleString("en-US")} not even sealed)` : "";
+  return `${entries} not yet copied to the store${notSealed}, so a change or a removal there would not show`;
+}
+
+function policyFacts({ policy, retention, olderThan, include }: Partial<Rules> & Choice): object {
+  const age = (value: unknown): unknown => (typeof value === "number" ? formatDuration(value) : value);
+  return {
+    ...Object.fromEntries(THREAD_STATES.map((state) => [state, age(policy?.[state])])),
+    rules: policy?.rules?.length || undefined,
+    keep: age(retention?.keep),
+    thenDelete: retention?.thenDelete,
+    olderThan: age(olderThan),
+    include,
+  };
+}

@@ -1,0 +1,57 @@
+import { groupBy } from "../base/chunks.js";
+import { quoted } from "../base/text.js";
+import type { ArchiveRecord } from "../catalog/archives.js";
+import type { FilterHold, Hold } from "../catalog/holds.js";
+import { readFilterHolds, readThreadHolds } from "../catalog/holds.js";
+import type { Sql } from "../db/sql.js";
+import { ruleKeys } from "../policy/labels.js";
+import { judgeFilters } from "../policy/rules.js";
+import type { Settings } from "../settings/settings.js";
+import { keysOfFilters } from "./judge.js";
+import type { LabelledThread } from "./labels.js";
+import { readLabels } from "./labels.js";
+import type { Source } from "./source.js";
+
+/** How the legal holds bear on one thread. */
+export interface Cover {
+  /** Its own, and the filters that match it, whether or not they have been seen to yet. */
+  holds: Hold[];
+  /** Filters with a key that the thread has no value for. It may be one of theirs. */
+  undecided: FilterHold[];
+  /** With the keys of the filters and of the policy's rules. */
+  labels: LabelledThread;
+}
+
+/** To rely on the answer, share the global lock and take the threads' locks first. */
+export async function readCover(
+  sql: Sql,
+  settings: Pick<Settings, "policy" | "labels">,
+  source: Source,
+  threadIds: string[],
+  archives?: ArchiveRecord[],
+): Promise<(threadId: string) => Cover> {
+  const own = groupBy(await readThreadHolds(sql, source.schema, threadIds), ({ threadId }) => threadId);
+  const filters = await readFilterHolds(sql, source.schema);
+  const keys = [...new Set([...keysOfFilters(filters), ...ruleKeys(settings.policy)])];
+  const labelsOf = await readLabels(sql, source, threadIds, { keys, sources: settings.labels, archives });
+  return (threadId) => {
+    const [labels, holds] = [labelsOf(threadId), own.get(threadId) ?? []];
+    const { holding, undecided } = judgeFilters(
+      labels,
+      filters.filter(({ id }) => !holds.some(({ filterId }) => filterId === id)),
+    );
+    return { holds: [...holds, ...holding], undecided, labels };
+  };
+}
+
+export function casesOf(holds: Hold[]): string[] {
+  return [...new Set(holds.map((hold) => hold.case))];
+}
+
+export function describeCases(cases: string[]): string {
+  return `${cases.length === 1 ? "case" : "cases"} ${cases.map(quoted).join(", ")}`;
+}
+
+export function underHold(cases: string[]): string {
+  return `under a legal hold (${describeCases(cases)})`;
+}

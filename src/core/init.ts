@@ -1,0 +1,132 @@
+import { randomBytes } from "node:crypto";
+import { UsageError } from "../base/errors.js";
+import { readBinding, usesStore, writeBinding } from "../catalog/control.js";
+import { forgetCopies } from "../catalog/journal-chain.js";
+import { addLabelKeys } from "../catalog/labels.js";
+import { takeSetupLock } from "../catalog/locks.js";
+import { CATALOG_VERSION, catalogVersion, migrate } from "../catalog/migrate.js";
+import {
+  dropAddresses,
+  dropClaims,
+  dropUnusedAddresses,
+  hasClaims,
+  readServer,
+  recordServer,
+} from "../catalog/ownership.js";
+import { grantToWriters } from "../catalog/savers.js";
+import { labelKeys } from "../policy/labels.js";
+import { newIdentity, readMarker, writeMarker } from "../store/marker.js";
+import { putBytes } from "../store/small-objects.js";
+import type { Store } from "../store/store.js";
+import type { Context } from "./context.js";
+import {
+  refuseStrayArchives,
+  requireOwnership,
+  requireOwnMarker,
+  stakeClaim,
+  storeIdentity,
+  unmarkedStore,
+} from "./ownership.js";
+
+export interface InitReport {
+  catalogVersion: number;
+  migrationsApplied: number;
+  store: string;
+  storeId: string;
+}
+
+/**
+ * Creates or upgrades the catalog, marks the store, and makes sure that the two belong together. Safe to repeat. A
+ * catalog that has nothing in its store yet is given another by this alone.
+ */
+export function init(context: Context): Promise<InitReport> {
+  return setUp(context, { mayChangeStore: true, sweeps: false });
+}
+
+/** What every operation that changes the store begins with. `sweeps` says that this machine is the deployment's own. */
+export async function claimStore(context: Context, { sweeps = false } = {}): Promise<void> {
+  await setUp(context, { mayChangeStore: false, sweeps });
+}
+
+async function setUp(
+  context: Context,
+  { mayChangeStore, sweeps }: { mayChangeStore: boolean; sweeps: boolean },
+): Promise<InitReport> {
+  const { db } = context;
+  const store = await context.store();
+  // The store is asked first, so that a wrong bucket or key changes nothing in the database.
+  const marker = await readMarker(store);
+  if (marker) await requireOwnMarker(context, store, marker);
+  else if ((await catalogVersion(db)) === 0) {
+    await refuseStrayArchives(store);
+    await requireWritable(store);
+  }
+  const migrationsApplied = await migrate(db);
+  if (!marker) await markStore(context, store, mayChangeStore);
+  await requireOwnership(context, store, { sweeps });
+  await stakeClaim(context, store);
+  if (sweeps) await dropUnusedAddresses(db);
+  await admitSavers(context);
+  const { id } = await storeIdentity(context);
+  return { catalogVersion: CATALOG_VERSION, migrationsApplied, store: store.url, storeId: id };
+}
+
+/** Lets the application's roles call the catalog, and tells their wrappers which labels to record. Needs no store. */
+export async function admitSavers({ db, settings }: Context): Promise<void> {
+  await grantToWriters(db);
+  await addLabelKeys(db, labelKeys(settings));
+}
+
+/** For operations that need a catalog and would not start one. Upgrades an old one. */
+export async function requireCatalog({ db }: Context): Promise<void> {
+  const version = await catalogVersion(db);
+  if (version === 0) {
+    throw new UsageError(`${db.server} has no coldthread catalog`, {
+      hint: "Run `coldthread init`, or `coldthread rebuild` if the store already holds archives.",
+    });
+  }
+  if (version < CATALOG_VERSION) await migrate(db);
+}
+
+/** An empty catalog would tell the wrappers that every thread is new, so none is made for a store that cannot be marked. */
+export async function requireWritable(store: Store): Promise<void> {
+  const key = `write-probe-${randomBytes(8).toString("hex")}`;
+  await putBytes(store, key, Buffer.alloc(0));
+  // A bucket that locks every new object keeps it.
+  await store.remove(key).catch(() => {});
+}
+
+/** The catalog learns the identity before the store does, so a crash in between is finished by the next run. */
+async function markStore(context: Context, store: Store, mayChangeStore: boolean): Promise<void> {
+  const { route } = context.db;
+  const identity = await context.db.transaction(
+    async (tx) => {
+      await takeSetupLock(tx);
+      const used = await usesStore(tx);
+      const claimed = await hasClaims(tx);
+      // Read after those two: if another process caused either, its marker is there by now.
+      if (await readMarker(store)) return null;
+      if (used) throw unmarkedStore(store);
+      await refuseStrayArchives(store);
+      // A mount point whose disk is missing looks just like a new store.
+      if (claimed && !mayChangeStore) {
+        throw new UsageError(`${store.url} is not the store that this catalog was set up with`, {
+          hint: "Check COLDTHREAD_STORE, and that its disk is mounted. To change to this one, run `coldthread init`.",
+        });
+      }
+      const [binding, server] = [await readBinding(tx), await readServer(tx, route)];
+      if (binding && server.recognised && !claimed) return binding;
+      if (claimed) await requireWritable(store);
+      const fresh = newIdentity();
+      await dropClaims(tx);
+      await forgetCopies(tx);
+      await writeBinding(tx, fresh);
+      await dropAddresses(tx);
+      await recordServer(tx, route, server);
+      return fresh;
+    },
+    { lockTimeout: 0 },
+  );
+  if (identity) await writeMarker(store, identity);
+  await requireOwnMarker(context, store, await readMarker(store));
+}

@@ -1,0 +1,271 @@
+import pLimit from "p-limit";
+import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
+import { sleep } from "../base/retry.js";
+import { appendJournal } from "../catalog/journal.js";
+import {
+  backlogAge,
+  hasNote,
+  JOURNAL_PAGE,
+  nextCopy,
+  readHead,
+  readRange,
+  recordRemovedNote,
+  recordStoredCopy,
+  recordStoredNote,
+  sealPage,
+  type UnsettledNote,
+  unsettledNotes,
+} from "../catalog/journal-chain.js";
+import { SECOND } from "../settings/duration.js";
+import { readMarker } from "../store/marker.js";
+import type { Context, JournalCopying } from "./context.js";
+import { requireCatalog } from "./init.js";
+import { noteKey } from "./journal-keys.js";
+import { requireJournalKey, withCopyLock, writeCopy, writeNote } from "./journal-objects.js";
+import { followServer, requireOwnership, requireOwnMarker } from "./ownership.js";
+
+const NOTES_AT_ONCE = 8;
+
+/** Chains every entry that has been committed. It needs no store. Sealers queue behind one another, a page at a time. */
+export async function sealJournal({ db }: Context, lockTimeout = 0): Promise<void> {
+  while ((await db.transaction(sealPage, { lockTimeout })) === JOURNAL_PAGE);
+}
+
+/**
+ * Seals the journal and copies what is new to the store. Any number of processes may do so at once, and none holds
+ * a lock while it waits for the store. Call it outside any transaction.
+ */
+export async function publishJournal(context: Context, lockTimeout = 0): Promise<void> {
+  const store = await context.store();
+  await requireOwnMarker(context, store, await readMarker(store));
+  await requireCatalog(context);
+  await requireOwnership(context, store);
+  await copyJournal(context, lockTimeout);
+}
+
+/** For a caller that knows the store to be this catalog's. */
+export async function copyJournal(context: Context, lockTimeout = 0): Promise<void> {
+  const { db } = context;
+  await sealJournal(context, lockTimeout);
+  const head = await readHead(db);
+  let checked: Promise<void> | undefined;
+  const requireKey = (): Promise<void> => (checked ??= requireJournalKey(context));
+  // Notes go first, so that a copy never speaks of a note that is still on its way.
+  await settleNotes(context, requireKey);
+  for (;;) {
+    const copy = await db.transaction(nextCopy, { lockTimeout });
+    if (!copy) return;
+    await requireKey();
+    const links = await readRange(db, copy);
+    await withCopyLock(context, (lock) => writeCopy(context, copy, links, lock));
+    await recordStoredCopy(db, copy);
+    if (copy.last >= head.seq) return;
+  }
+}
+
+async function settleNotes(context: Context, requireKey: () => Promise<void>): Promise<void> {
+  for (let after: string | undefined = "0"; after; ) {
+    const notes = await unsettledNotes(context.db, after);
+    if (notes.some(({ note }) => note !== null)) await requireKey();
+    await pLimit(NOTES_AT_ONCE).map(notes, (note) => settleNote(context, note));
+    after = notes.at(-1)?.id;
+  }
+}
+
+async function settleNote(context: Context, entry: UnsettledNote): Promise<void> {
+  const { db, log } = context;
+  const key = noteKey(entry);
+  if (entry.note !== null) {
+    // An erasure may take the object away before it is read back.
+    const failure = await writeNote(context, entry).then(
+      () => null,
+      (error: unknown) => ({ error }),
+    );
+    if (failure && (await hasNote(db, entry.id))) throw failure.error;
+    if (!failure && (await recordStoredNote(db, entry.id))) return;
+  }
+  try {
+    await (await context.store()).remove(key);
+    await recordRemovedNote(db, entry.id);
+  } catch (error) {
+    // A locked bucket refuses, and that must not keep the chain from being copied.
+    log.warn({ key, error: toProblem(error).message }, "An erased note is still in the store");
+  }
+}
+
+/** Entries gather for this long, so that all processes together write about one copy in that time. */
+export const COPY_DELAY: number = 3 * SECOND;
+const LONGEST_RETRY = 15 * SECOND;
+/** How long a process that is ending waits for the store. */
+const LAST_WAIT = 5 * SECOND;
+/** A rebuild may hold the journal's lock for hours. */
+const LOCK_TIMEOUT = 2 * SECOND;
+
+const withBacklog = new Set<JournalCopier>();
+
+/** For a process that is about to exit without having closed its contexts. */
+export async function finishCopying(): Promise<void> {
+  await Promise.all([...withBacklog].map((copier) => copier.finish()));
+}
+
+/**
+ * Copies a context's journal entries to the store in the background, so that no operation waits for that or fails by
+ * it. What it cannot copy stays in the catalog for the next process that can.
+ */
+export class JournalCopier implements JournalCopying {
+  delay: number = COPY_DELAY;
+  private due = false;
+  private closed = false;
+  private watchers = 0;
+  private failures = 0;
+  private warned: string | undefined;
+  private timer: NodeJS.Timeout | undefined;
+  private running: Promise<void> | undefined;
+  private finishing = Promise.resolve();
+
+  constructor(
+    private readonly context: () => Context,
+    /** Breaks off the requests to a store that does not answer. */
+    private readonly dropStore: () => Promise<void>,
+  ) {}
+
+  wake(): void {
+    this.due = true;
+    this.schedule(this.delay);
+  }
+
+  watch(): () => void {
+    this.watchers++;
+    this.wake();
+    return () => {
+      this.watchers--;
+      this.wake();
+    };
+  }
+
+  finish(): Promise<void> {
+    this.finishing = this.finishing.then(async () => {
+      clearTimeout(this.timer);
+      this.timer = undefined;
+      if (!this.due && !this.running) return;
+      this.due = false;
+      await this.copyLast().catch((error: unknown) => this.warn(error));
+      if (!this.timer) this.setBacklog(false);
+    });
+    return this.finishing;
+  }
+
+  close(): Promise<void> {
+    this.closed = true;
+    return this.finish();
+  }
+
+  private schedule(wait: number): void {
+    if (this.closed || this.timer || this.running) return;
+    this.setBacklog(true);
+    this.timer = setTimeout(() => {
+      [this.timer, this.due] = [undefined, this.watchers > 0];
+      this.running = this.copyWhenDue().then((next) => {
+        this.running = undefined;
+        if (this.due) this.schedule(next);
+        else this.setBacklog(false);
+      });
+    }, wait).unref();
+  }
+
+  /** Returns how long to wait before looking again. */
+  private async copyWhenDue(): Promise<number> {
+    const context = this.context();
+    try {
+      // Whatever keeps it from that is told by the next attempt to write.
+      if (this.watchers > 0) await followServer(context).catch(() => {});
+      const age = await backlogAge(context.db);
+      if (age !== null && age >= 0 && age < this.delay) {
+        this.due = true;
+        return this.delay - age;
+      }
+      if (age !== null) {
+        await seal(context);
+        await publishJournal(context, LOCK_TIMEOUT);
+      }
+      [this.failures, this.warned] = [0, undefined];
+      return this.delay;
+    } catch (error) {
+      this.due = true;
+      if (!this.closed) this.warn(error);
+      return Math.min(this.delay * ++this.failures, LONGEST_RETRY);
+    }
+  }
+
+  private async copyLast(): Promise<void> {
+    const context = this.context();
+    if ((await backlogAge(context.db)) === null) return;
+    await seal(context);
+    const { url } = await context.store();
+    const done = new AbortController();
+    const copying = Promise.resolve(this.running).then(async () => {
+      if (!done.signal.aborted) await publishJournal(context, LOCK_TIMEOUT);
+      return true;
+    });
+    if (await Promise.race([copying, sleep(LAST_WAIT, done.signal)]).finally(() => done.abort())) return;
+    await this.dropStore();
+    throw new UnavailableError(`${url} did not take them within ${LAST_WAIT / SECOND} seconds`, {
+      hint: "Run `coldthread journal verify` once it answers.",
+    });
+  }
+
+  /** The timer keeps no process alive, so one that ends by itself copies on its way out. */
+  private setBacklog(has: boolean): void {
+    if (has && withBacklog.size === 0) process.on("beforeExit", finishCopying);
+    if (has) withBacklog.add(this);
+    else withBacklog.delete(this);
+    if (withBacklog.size === 0) process.off("beforeExit", finishCopying);
+  }
+
+  private warn(cause: unknown): void {
+    const error = toProblem(cause).message;
+    if (error !== this.warned)
+      this.context().log.warn({ error }, "The journal's newest entries are not yet in the store");
+    this.warned = error;
+  }
+}
+
+/** Before the store is asked, since it needs none. */
+async function seal(context: Context): Promise<void> {
+  await requireCatalog(context);
+  await sealJournal(context, LOCK_TIMEOUT);
+}
+
+const MAX_LENGTH = 2000;
+
+/** Checks the free text that justifies an action. The keys are the flags to blame. */
+export function requireGrounds(texts: Record<string, string | undefined>): void {
+  for (const [name, text] of Object.entries(texts)) {
+    if (!text?.trim()) {
+      throw new UsageError(`A ${name} is needed`, {
+        cliMessage: `--${name} is needed`,
+        hint: "It goes into the journal.",
+      });
+    }
+    if (text.length > MAX_LENGTH || /[\0\p{Cs}]/u.test(text)) {
+      const rule = `must be plain text of at most ${MAX_LENGTH} characters`;
+      throw new UsageError(`The ${name} ${rule}`, {
+        cliMessage: `--${name} ${rule}`,
+        hint: "Refer to a ticket for the rest.",
+      });
+    }
+  }
+}
+
+/** For operations that take no reason of their own. One that is about threads goes with their erasure. */
+export async function recordReason(
+  { db, author }: Context,
+  action: "restore" | "export" | "sweep" | "resume",
+  reason: string | undefined,
+  threads?: { schema: string; threadId: string }[],
+): Promise<void> {
+  if (reason === undefined) return;
+  const entry = { action: `${action}-asked`, note: reason };
+  const entries = threads?.map(({ schema, threadId }) => ({ ...entry, thread: { schema, threadId } })) ?? [entry];
+  await appendJournal(db, author, entries);
+}

@@ -1,0 +1,141 @@
+import { groupBy } from "../base/chunks.js";
+import type { ArchiveRecord } from "../catalog/archives.js";
+import { readArchives } from "../catalog/archives.js";
+import { readNotedLabels } from "../catalog/labels.js";
+import { readThreads, unrecorded } from "../catalog/threads.js";
+import type { FoundLabel, Labelling } from "../checkpoints/labels.js";
+import {
+  joinLabels,
+  openLabelLists,
+  readCheckpointLabels,
+  readListedLabels,
+  unionOf,
+  valuesOf,
+} from "../checkpoints/labels.js";
+import { isShallow } from "../checkpoints/layout.js";
+import { timeOfCheckpointId } from "../checkpoints/thread-sql.js";
+import type { Sql } from "../db/sql.js";
+import type { ThreadLabels } from "../policy/labels.js";
+import { addLabels, NO_LABELS } from "../policy/labels.js";
+import type { LabelSources } from "../settings/settings.js";
+import type { Source } from "./source.js";
+
+export interface LabelledThread extends ThreadLabels {
+  /** Of the conversation that is in Postgres, with what its earlier generations had: what its next archive gets. */
+  live: Labelling;
+  /** Each key's value in the newest checkpoint that has one, or else the last that was noted. */
+  newest: Record<string, string>;
+  /** Whether the live rows are a conversation that began after its current archive ended. */
+  startedAnew: boolean;
+}
+
+export interface LabelRequest {
+  keys: string[];
+  sources: LabelSources | undefined;
+  /** Also the keys that a wrapper or an earlier generation has recorded. */
+  withRecordedKeys?: boolean;
+  /** Of the threads, if the caller has read them. */
+  archives?: ArchiveRecord[];
+}
+
+/** The labels of live and archived threads, from every source. Call it in a transaction. */
+export async function readLabels(
+  sql: Sql,
+  source: Source,
+  threadIds: string[],
+  request: LabelRequest,
+): Promise<(threadId: string) => LabelledThread> {
+  const { schema, hasCatalog, layout } = source;
+  if (request.keys.length === 0 && !request.withRecordedKeys) return () => UNLABELLED;
+  const archives = request.archives ?? (hasCatalog ? await readArchives(sql, schema, threadIds) : []);
+  const noted = hasCatalog ? await readNotedLabels(sql, schema, threadIds) : new Map<string, FoundLabel[]>();
+  const recorded = [
+    ...archives.flatMap(({ owners }) => Object.keys(owners)),
+    ...[...noted.values()].flat().map(({ key }) => key),
+  ];
+  const keys = [...new Set([...request.keys, ...(request.withRecordedKeys ? recorded : [])])];
+  const inRows = layout ? await readCheckpointLabels(sql, layout, threadIds, keys) : undefined;
+  const listed = await readListedLabels(sql, await openLabelLists(sql, request.sources ?? {}, source), threadIds);
+  const archivesOf = groupBy(archives, ({ threadId }) => threadId);
+  const recordOf = archives.length > 0 ? await readThreads(sql, schema, [...archivesOf.keys()]) : unrecorded;
+
+  return (threadId) => {
+    const own = archivesOf.get(threadId) ?? [];
+    const { found = [], start = null, firstTurn = null } = inRows?.get(threadId) ?? {};
+    const { generation, status } = recordOf(threadId);
+    const head = own.find((archive) => archive.generation === generation)?.headCheckpointId ?? null;
+    const startedAnew = start !== null && head !== null && start > head;
+    const shallowAndGone = layout !== null && isShallow(layout.tables) && status !== "live" && found.length > 0;
+    const ends = conversationsOf(own);
+    const continued = startedAnew || shallowAndGone || generation === null ? undefined : ends.get(generation);
+    // What was noted before the conversation began is about one that the application has deleted.
+    const fromRuns = (noted.get(threadId) ?? [])
+      .filter(({ first }) => (start === null ? !isBefore(first, continued?.first.firstActivity) : first >= start))
+      // A run's writes reach the catalog in any order, so an approver's first need not be the answer itself.
+      .map(
+        (label): FoundLabel =>
+          label.origin === "other" && firstTurn !== null && label.first > firstTurn
+            ? { ...label, origin: "answer" }
+            : label,
+      );
+    const lists = listed(threadId);
+    const live = addLabels(continued, [...fromRuns, ...lists, ...found], keys);
+    const parts = [...ends.values(), { ...live, first: continued?.first }];
+    const owners = parts.map((each) => Object.fromEntries(keys.map((key) => [key, ownerOf(each, key)])));
+    const all = unionOf([...owners, ...parts.map(({ labels }) => labels)]);
+    // Rows that were archived before their conversation's first checkpoint had landed are no conversation.
+    const conversations = [...groupBy(parts, ({ first }) => first)].filter(
+      ([first]) => first?.headCheckpointId !== null,
+    );
+    const ownersOf = (key: string): string[] => {
+      const known = parts.flatMap((part) => ownerOf(part, key));
+      const inLists = lists.flatMap((label) => (label.key === key && label.value.trim()) || []);
+      const allOwned = conversations.every(([, own]) => own.some((part) => ownerOf(part, key).length > 0));
+      return allOwned ? known : inLists.length > 0 ? [...known, ...inLists] : [];
+    };
+    return {
+      labels: Object.fromEntries(keys.map((key) => [key, valuesOf(all, key)])),
+      owners: Object.fromEntries(keys.map((key) => [key, [...new Set(ownersOf(key))]])),
+      unread: keys.filter((key) => own.some((archive) => !Object.hasOwn(archive.owners, key))),
+      live,
+      newest: {
+        ...Object.fromEntries(
+          Object.entries(live.labels).flatMap(([key, values]) => values.slice(-1).map((value) => [key, value])),
+        ),
+        ...newestValues(found),
+      },
+      startedAnew,
+    };
+  };
+}
+
+/** For each key, its value in the newest checkpoint of the root namespace that has one. */
+export function newestValues(found: FoundLabel[]): Record<string, string> {
+  const inOrder = found.filter(({ last }) => last).sort((a, b) => ((a.last ?? "") < (b.last ?? "") ? -1 : 1));
+  return Object.fromEntries(inOrder.map(({ key, value }) => [key, value]));
+}
+
+const UNLABELLED: LabelledThread = { ...NO_LABELS, live: { labels: {}, owners: {} }, newest: {}, startedAnew: false };
+
+/** A conversation's labels up to one generation, and the archive with which it begins. */
+type Conversation = Labelling & { first: ArchiveRecord };
+
+function conversationsOf(archives: ArchiveRecord[]): Map<number, Conversation> {
+  const ends = new Map<number, Conversation>();
+  for (const archive of archives) {
+    const { generation, parent, labels, owners } = archive;
+    const before = parent === null ? undefined : ends.get(parent);
+    ends.set(generation, { ...joinLabels(before, { labels, owners }), first: before?.first ?? archive });
+  }
+  return ends;
+}
+
+function isBefore(checkpointId: string, time: Date | null | undefined): boolean {
+  const own = timeOfCheckpointId(checkpointId);
+  return Boolean(own && time && own < time);
+}
+
+function ownerOf({ owners }: Labelling, key: string): string[] {
+  const owner = Object.hasOwn(owners, key) ? owners[key] : null;
+  return owner ? [owner] : [];
+}

@@ -1,0 +1,213 @@
+import { createHash } from "node:crypto";
+import { ColdthreadError, DamagedError, KeyError, NotFoundError, NotReadyError, RefusedError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { type ArchiveRecord, isUnread } from "../catalog/archives.js";
+import type { Sql } from "../db/sql.js";
+import { type OpenHeader, openerOf } from "../format/age-keys.js";
+import { readArchive } from "../format/read.js";
+import { readMarker } from "../store/marker.js";
+import { parseThreadKey } from "../store/object-names.js";
+import type { Store } from "../store/store.js";
+import type { Context } from "./context.js";
+import { requireOwnMarker } from "./ownership.js";
+
+type Visitor = NonNullable<Parameters<typeof readArchive>[1]>;
+
+/** Inside a transaction, `db` must be that one: waiting for a second connection could starve the pool for good. */
+export type Reader = Pick<Context, "settings" | "store" | "author" | "damage"> & { db: Sql };
+
+const NOT_AS_WRITTEN = "the object is not the one that was written";
+
+/**
+ * Reads a whole archive and checks it against its record. Nothing that the visitor was given can be trusted until
+ * this has returned. Damage that it meets is put on record, whatever becomes of the caller's transaction.
+ */
+export async function readPinned(
+  context: Reader,
+  record: ArchiveRecord,
+  visitor: Visitor = {},
+  openHeader: OpenHeader = openerOf(context.settings),
+): Promise<void> {
+  try {
+    await readWithoutMarking(context, record, visitor, openHeader);
+  } catch (error) {
+    if (error instanceof DamagedError) await markIfDamaged(context, record, error);
+    throw error;
+  }
+}
+
+/** Reads the archive again: a download that was garbled on its way says nothing about the object. */
+export async function markIfDamaged(context: Reader, record: ArchiveRecord, seen: DamagedError): Promise<void> {
+  const again = await readWithoutMarking(context, record).catch((error: unknown) => error);
+  if (again === undefined) return;
+  await context.damage.record(context.author, record, damageOf(again instanceof DamagedError ? again : seen));
+}
+
+/** For a caller that records its own verdict, or must change nothing. */
+export async function readWithoutMarking(
+  context: Reader,
+  record: ArchiveRecord,
+  visitor: Visitor = {},
+  openHeader: OpenHeader = openerOf(context.settings),
+): Promise<void> {
+  const store = await context.store();
+  let headerSeen = false;
+  try {
+    const download = await store.download(record);
+    if (!download) {
+      // In the wrong store every archive would seem lost.
+      await requireOwnMarker(context, store, await readMarker(store));
+      throw new DamagedError("the object is missing");
+    }
+    const { summary } = await readArchive(
+      atMost(record.storedBytes, download.body),
+      {
+        ...visitor,
+        header(header) {
+          headerSeen = true;
+          if (header.threadId !== record.threadId || header.schema !== record.schema) {
+            throw new DamagedError("the object is another thread's archive");
+          }
+          return visitor.header?.(header);
+        },
+      },
+      { openHeader },
+    ).catch(async (error: unknown) => {
+      // A changed age header looks like a wrong key. The pinned digest tells them apart.
+      if (error instanceof KeyError && !isUnread(record) && !(await isAsWritten(store, record)))
+        throw new DamagedError(NOT_AS_WRITTEN);
+      // The record says that this release can read the object, so one of another version has replaced it.
+      throw error instanceof RefusedError && !headerSeen ? new DamagedError(error.message) : error;
+    });
+    if (isUnread(record)) throw new DamagedError("the last `coldthread rebuild` could not read it, so run that again");
+    if (summary.sha256 !== record.sha256 || summary.contentDigest !== record.contentDigest) {
+      throw new DamagedError(NOT_AS_WRITTEN);
+    }
+  } catch (error) {
+    const archive = `Generation ${record.generation} of thread ${quoted(record.threadId)}`;
+    if (error instanceof KeyError) {
+      throw new KeyError(`${archive} cannot be opened: ${error.message}`, { hint: error.hint });
+    }
+    if (!(error instanceof DamagedError)) throw error;
+    throw new DamagedError(`${archive} is damaged: ${error.message.replace(/^The archive is damaged: /, "")}`, {
+      hint: `Put ${record.key} back from a copy of the store, then run \`coldthread verify\`.`,
+      cause: error,
+    });
+  }
+}
+
+/** What is wrong, without the thread's id or the advice. */
+export function damageOf(error: DamagedError): string {
+  return error.cause instanceof DamagedError ? error.cause.message : error.message;
+}
+
+async function isAsWritten(store: Store, record: ArchiveRecord): Promise<boolean> {
+  const download = await store.download(record);
+  if (!download) return false;
+  const hash = createHash("sha256");
+  for await (const chunk of atMost(record.storedBytes, download.body)) hash.update(chunk);
+  return hash.digest("hex") === record.sha256;
+}
+
+async function* atMost(limit: number, body: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
+  let bytes = 0;
+  for await (const chunk of body) {
+    bytes += chunk.length;
+    yield chunk;
+    if (bytes > limit) throw new DamagedError("the object is larger than the one that was written");
+  }
+}
+
+interface Thread {
+  schema: string;
+  threadId: string;
+}
+
+/** One generation among a thread's archives, then the parents that it needs. */
+export function chainOf(
+  thread: Thread,
+  archives: ArchiveRecord[],
+  generation: number,
+): [ArchiveRecord, ...ArchiveRecord[]] {
+  const byGeneration = new Map(archives.map((archive) => [archive.generation, archive]));
+  const first = byGeneration.get(generation);
+  if (!first) throw noSuchArchive(thread, archives.length > 0 ? generation : undefined);
+  const parents: ArchiveRecord[] = [];
+  for (let child = first; child.needsParent; ) {
+    const parent =
+      child.parent !== null && child.parent < child.generation ? byGeneration.get(child.parent) : undefined;
+    if (!parent) {
+      throw new DamagedError(
+        `Generation ${child.parent} of thread ${quoted(thread.threadId)} is missing from the catalog`,
+        {
+          hint: "Put its object back in the store, then run `coldthread rebuild`.",
+        },
+      );
+    }
+    parents.push(parent);
+    child = parent;
+  }
+  return [first, ...parents];
+}
+
+export function noSuchArchive({ schema, threadId }: Thread, generation?: number): NotFoundError {
+  const what = generation === undefined ? "no archive" : `no generation ${generation}`;
+  return new NotFoundError(`Thread ${quoted(threadId)} has ${what} in schema ${quoted(schema)}`, {
+    hint: "Run `coldthread list` to see what is archived.",
+  });
+}
+
+/** The generation that the archive was written as. A rebuild gives it another if two objects claim the same. */
+export function claimedGeneration({ key, generation }: ArchiveRecord): number {
+  return parseThreadKey(key)?.generation ?? generation;
+}
+
+/** Oldest first. */
+export function inOrderOfWriting(archives: ArchiveRecord[]): ArchiveRecord[] {
+  return [...archives].sort(
+    (a, b) => claimedGeneration(a) - claimedGeneration(b) || a.archivedAt.getTime() - b.archivedAt.getTime(),
+  );
+}
+
+export function newestOf(archives: ArchiveRecord[]): ArchiveRecord | undefined {
+  return inOrderOfWriting(archives).at(-1);
+}
+
+export function noSuchThread(schema: string, threadId: string): NotFoundError {
+  return new NotFoundError(`There is no thread ${quoted(threadId)} in schema ${quoted(schema)}`, {
+    hint: "Check the id against the list of threads.",
+    cliHint: "Run `coldthread plan --all` to see the threads that there are.",
+  });
+}
+
+/** Asks for all of a thread's cold archives at once, since each takes hours. Returns the error to give the caller. */
+export async function startThaw(context: Context, archives: ArchiveRecord[]): Promise<NotReadyError> {
+  const store = await context.store();
+  for (const archive of archives) {
+    // Asking for one that is not cold would be an error.
+    const cause = await readPinned(context, archive).catch((failure: unknown) => failure);
+    if (cause instanceof NotReadyError) await store.thaw(archive);
+  }
+  return new NotReadyError(`Thread ${quoted(archives[0]?.threadId ?? "")} is in cold storage, and its thaw has begun`, {
+    hint: "Try again in some hours.",
+    cliHint: "Run this again in some hours. `coldthread restore --queue` has a worker wait for it.",
+  });
+}
+
+/** For a command that reads the whole store. It names no thread, so that thousands of them make one line. */
+export function thawsBegun(command: string): NotReadyError {
+  return new NotReadyError("Some archives are in cold storage, and their thaw has begun", {
+    hint: `Run \`coldthread ${command}\` again in some hours.`,
+  });
+}
+
+export async function explainFailure(context: Context, chain: ArchiveRecord[], error: unknown): Promise<unknown> {
+  if (error instanceof NotReadyError) return startThaw(context, chain);
+  if (error instanceof DamagedError || (error instanceof ColdthreadError && error.retryable)) return error;
+  // Postgres can choke on a damaged row before the digest that would expose it has arrived.
+  for (const archive of chain) {
+    const damage = await readPinned(context, archive).catch((cause: unknown) => cause);
+    if (damage instanceof DamagedError) return damage;
+  }
+  return error;
+}

@@ -1,0 +1,246 @@
+import { isDeepStrictEqual } from "node:util";
+import pLimit from "p-limit";
+import { NotReadyError, UsageError } from "../base/errors.js";
+import type { ArchiveRecord } from "../catalog/archives.js";
+import { commitIntents, lockOpenIntents, recordIntents, settleIntents } from "../catalog/intents.js";
+import { appendJournal } from "../catalog/journal.js";
+import type { Relabelling } from "../catalog/labels.js";
+import { addArchiveLabels, addLabelKeys, noteLabels, readNotedLabels } from "../catalog/labels.js";
+import type { ArchiveFilter } from "../catalog/listing.js";
+import { archivePages, countArchives } from "../catalog/listing.js";
+import { catalogVersion } from "../catalog/migrate.js";
+import type { ArchivedMetadata, FoundLabel } from "../checkpoints/labels.js";
+import {
+  listedKeys,
+  openLabelLists,
+  readArchivedLabels,
+  readCheckpointLabels,
+  readListedLabels,
+} from "../checkpoints/labels.js";
+import type { PerTable, TableShape } from "../checkpoints/layout.js";
+import { RowFields } from "../checkpoints/row-fields.js";
+import { splitRows } from "../db/copy.js";
+import { labellingSchema } from "../format/header.js";
+import { addLabels, labelKeys } from "../policy/labels.js";
+import { newLabelFileKey } from "../store/object-names.js";
+import { removeLeftovers } from "./abandoned-uploads.js";
+import { threadIdPages, unlessErased } from "./candidates.js";
+import type { Context } from "./context.js";
+import { schemasOf } from "./context.js";
+import { claimStore, requireCatalog } from "./init.js";
+import { newestValues } from "./labels.js";
+import type { Shortfall, Watch } from "./outcomes.js";
+import { addShortfall, failed, noShortfall, stopsEveryThread } from "./outcomes.js";
+import { requireOwnStore } from "./ownership.js";
+import { explainFailure, readPinned, thawsBegun } from "./read-archive.js";
+import type { Source } from "./source.js";
+import { openSource } from "./source.js";
+import { writeRecord } from "./stored-records.js";
+
+export interface ReindexRequest {
+  /** The settings' label keys by default. */
+  keys?: string[] | undefined;
+}
+
+export interface ReindexReport extends Pick<Shortfall, "failed" | "failures"> {
+  keys: string[];
+  /** Archives that had not been read for one of the keys, or that `labels` had more to say of. */
+  indexed: number;
+  /** Live threads for which `labels` had more to say. */
+  labelled: number;
+  storedBytes: number;
+}
+
+const AT_ONCE = 16;
+
+/** Records the labels that archives hold for these keys, in every schema, and those that the settings' `labels` give. */
+export async function reindex(
+  context: Context,
+  request: ReindexRequest = {},
+  watch: Watch = {},
+): Promise<ReindexReport> {
+  const { db, settings } = context;
+  const keys = [...new Set(request.keys ?? labelKeys(settings))];
+  if (keys.length === 0 || keys.some((key) => key === "" || key.includes("\0"))) {
+    throw new UsageError("No label key was named", {
+      hint: "Add it to `index` in the settings, as in `index: [user_id]`.",
+    });
+  }
+  const listing = listedKeys(settings.labels).some((key) => keys.includes(key));
+  await Promise.all([
+    listing && (await catalogVersion(db)) === 0 ? claimStore(context) : requireCatalog(context),
+    context.store(),
+  ]);
+  await addLabelKeys(db, keys);
+  const report = await labelArchives(context, { lacking: keys }, keys, watch);
+  for (const schema of listing ? await schemasOf(context) : []) {
+    const source = await openSource(context, schema);
+    report.indexed += await recordListedForArchives(context, source, keys, watch.signal);
+    report.labelled += await recordListedForLive(context, source, watch.signal);
+  }
+  return report;
+}
+
+/** Reads each archive that the filter chooses, and adds what its checkpoints say of the keys to its record. */
+export async function labelArchives(
+  context: Context,
+  filter: ArchiveFilter,
+  keys: string[],
+  { onProgress, signal, skipDamaged }: Watch & { skipDamaged?: boolean | undefined } = {},
+): Promise<ReindexReport> {
+  const total = onProgress ? await countArchives(context.db, filter) : null;
+  const shortfall = noShortfall();
+  let [indexed, storedBytes, fatal] = [0, 0, false];
+  for await (const page of archivePages(context.db, filter)) {
+    const additions: Relabelling[] = [];
+    await pLimit(AT_ONCE).map(page, async (archive) => {
+      if (fatal || signal?.aborted || (skipDamaged && archive.damage !== null)) return;
+      try {
+        const found = await readLabelsIn(context, archive, keys);
+        additions.push({
+          key: archive.key,
+          ...addLabels(archive, found, keys),
+          metadata: indexedMetadata(newestValues(found), keys),
+        });
+        storedBytes += archive.storedBytes;
+      } catch (cause) {
+        const error = await explainFailure(context, [archive], cause).catch((failure: unknown) => failure);
+        addShortfall(
+          shortfall,
+          archive.schema,
+          failed(archive.threadId, error instanceof NotReadyError ? thawsBegun("reindex") : error),
+        );
+        fatal ||= await stopsEveryThread(context, error);
+      }
+      onProgress?.({ done: indexed + additions.length + shortfall.failed, total, bytes: storedBytes });
+    });
+    await record(context, keys, additions);
+    indexed += additions.length;
+    if (fatal || signal?.aborted) break;
+  }
+  return { keys, indexed, labelled: 0, storedBytes, failed: shortfall.failed, failures: shortfall.failures };
+}
+
+/** Null records that a key was looked for. */
+export function indexedMetadata(newest: Record<string, string>, keys: string[]): Record<string, string | null> {
+  return Object.fromEntries(keys.map((key) => [key, Object.hasOwn(newest, key) ? (newest[key] ?? null) : null]));
+}
+
+async function readLabelsIn(context: Context, archive: ArchiveRecord, keys: string[]): Promise<FoundLabel[]> {
+  const found: FoundLabel[] = [];
+  const answered: string[] = [];
+  let tables: PerTable<TableShape> | undefined;
+  await readPinned(context, archive, {
+    header(header) {
+      tables = header.tables;
+    },
+    async member(table, file) {
+      if (table === "checkpoint_blobs" || !tables) return;
+      const checkpoints: ArchivedMetadata[] = [];
+      for await (const rows of splitRows(file)) {
+        for (const row of rows) {
+          const fields = new RowFields(table, tables[table], row);
+          // The shallow layout has the id only inside the checkpoint.
+          const id =
+            fields.text("checkpoint_id") ?? String(JSON.parse(fields.bytes("checkpoint")?.toString() ?? "{}").id);
+          const json = table === "checkpoints" ? fields.bytes("metadata")?.toString() : undefined;
+          if (json !== undefined) checkpoints.push({ id, namespace: fields.text("checkpoint_ns") ?? "", json });
+          else if (fields.text("channel") === "__resume__") answered.push(id);
+        }
+      }
+      if (checkpoints.length > 0) found.push(...(await readArchivedLabels(context.db, checkpoints, keys)));
+    },
+  });
+  const [firstAnswer] = answered.sort();
+  const isAnswer = ({ origin, first }: FoundLabel): boolean =>
+    origin === "other" && firstAnswer !== undefined && first > firstAnswer;
+  return found.map((label) => (isAnswer(label) ? { ...label, origin: "answer" } : label));
+}
+
+/** The application may drop its row, and the database may be lost, so these go into the store too. */
+async function recordListedForArchives(
+  context: Context,
+  source: Source,
+  keys: string[],
+  signal?: AbortSignal,
+): Promise<number> {
+  const { db, settings } = context;
+  const lists = await openLabelLists(db, settings.labels, source);
+  let count = 0;
+  for await (const page of archivePages(db, { schemas: [source.schema], current: true })) {
+    if (signal?.aborted) break;
+    const listed = await db.transaction((tx) =>
+      readListedLabels(
+        tx,
+        lists,
+        page.map(({ threadId }) => threadId),
+      ),
+    );
+    const changed = page.flatMap((archive) => {
+      // Listing a key must not make it pass for read.
+      const added = addLabels(
+        archive,
+        listed(archive.threadId),
+        keys.filter((key) => Object.hasOwn(archive.owners, key)),
+      );
+      return isDeepStrictEqual(added, { labels: archive.labels, owners: archive.owners })
+        ? []
+        : { key: archive.key, metadata: {}, ...added, file: newLabelFileKey(archive.key) };
+    });
+    if (changed.length === 0) continue;
+    await requireOwnStore(context);
+    // As with an archive, an intent lets an erasure or a clean-up find the object whatever becomes of this process.
+    const files = changed.map(({ file }) => file);
+    await recordIntents(db, files);
+    await pLimit(AT_ONCE).map(changed, (added) => writeRecord(context, added.file, labellingSchema, added));
+    await record(context, keys, changed);
+    await removeLeftovers(context, await settleIntents(db, files), { final: false });
+    count += changed.length;
+  }
+  return count;
+}
+
+/** Notes what the lists say of live threads, which then keep it when their row changes or goes. */
+export async function recordListedForLive(
+  { db, settings }: Context,
+  source: Source,
+  signal?: AbortSignal,
+): Promise<number> {
+  const { schema, layout } = source;
+  if (!layout || listedKeys(settings.labels).length === 0) return 0;
+  const lists = await openLabelLists(db, settings.labels, source);
+  let count = 0;
+  for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
+    if (signal?.aborted) break;
+    await unlessErased(db, layout, ids, async (tx, threadIds) => {
+      const listed = await readListedLabels(tx, lists, threadIds);
+      const noted = await readNotedLabels(tx, schema, threadIds);
+      const starts = await readCheckpointLabels(tx, layout, threadIds, []);
+      const threads = threadIds.map((threadId) => {
+        const first = starts.get(threadId)?.start ?? "";
+        const known = (noted.get(threadId) ?? []).filter((label) => label.first >= first);
+        const fresh = listed(threadId).filter(
+          (label) =>
+            !known.some(
+              ({ key, value, origin }) => key === label.key && value === label.value && origin === label.origin,
+            ),
+        );
+        return { threadId, labels: fresh.map((label) => ({ ...label, first })) };
+      });
+      const changed = threads.filter(({ labels }) => labels.length > 0);
+      await noteLabels(tx, schema, changed);
+      count += changed.length;
+    });
+  }
+  return count;
+}
+
+async function record({ db, author }: Context, keys: string[], additions: Relabelling[]): Promise<void> {
+  if (additions.length === 0) return;
+  await db.transaction(async (tx) => {
+    const present = await addArchiveLabels(tx, additions);
+    const files = additions.flatMap(({ key, file }) => (present.has(key) && file) || []);
+    await commitIntents(tx, [...(await lockOpenIntents(tx, files))]);
+    await appendJournal(tx, author, [{ action: "reindex", details: { keys, archives: additions.length } }]);
+  });
+}

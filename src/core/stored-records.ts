@@ -1,0 +1,81 @@
+import type { z } from "zod";
+import { DamagedError, KeyError, UnavailableError } from "../base/errors.js";
+import { asBuffer } from "../db/copy.js";
+import { MAX_AGE_HEADER_BYTES, open, seal } from "../format/age.js";
+import { keyringOf, openerOf } from "../format/age-keys.js";
+import { getBytes, putBytes } from "../store/small-objects.js";
+import type { ObjectRef, Protection } from "../store/store.js";
+import type { Context } from "./context.js";
+
+/** The receipt for a whole tenant names every thread. */
+const MAX_BYTES = 64 << 20;
+
+/** A small JSON object of the store, such as a hold or a tombstone. Null if it is gone. */
+export async function readRecord<T>(context: Context, key: string, shape: z.ZodType<T>): Promise<T | null> {
+  const bytes = await getSealed(context, key, MAX_BYTES);
+  try {
+    return bytes && shape.parse(JSON.parse(bytes.toString()));
+  } catch {
+    throw new DamagedError(`${key} in the store cannot be read`, {
+      hint: "Put back an intact copy, from an earlier version of the object or from a backup of the store.",
+    });
+  }
+}
+
+/** Keeps only the fields of `shape`. A key always has the same record, so one that is there already is left alone. */
+export function writeRecord(context: Context, key: string, shape: z.ZodType, record: unknown): Promise<void> {
+  return putSealedOnce(context, key, Buffer.from(JSON.stringify(shape.parse(record))));
+}
+
+type Access = Pick<Context, "settings" | "store">;
+
+/**
+ * Writes a small object, encrypted if encryption is set up, and reads it back. The key must be new: a folder refuses to
+ * overwrite. After a failure the object may exist.
+ */
+export async function putSealed(
+  context: Access,
+  key: string,
+  bytes: Uint8Array,
+  protection?: Protection,
+): Promise<ObjectRef> {
+  const store = await context.store();
+  const object = await putBytes(store, key, await seal(asBuffer(bytes), await keyringOf(context.settings)), protection);
+  const readBack = await getSealed(context, object, bytes.length).catch((error: unknown) => {
+    if (error instanceof DamagedError || error instanceof KeyError) return null;
+    throw error;
+  });
+  if (readBack?.equals(bytes)) return object;
+  throw new UnavailableError(`${key} in ${store.url} failed its read-back`, {
+    hint: "Run it again, and `coldthread doctor` if it repeats.",
+  });
+}
+
+/**
+ * The content of a plain or encrypted object, or null if there is none. Throws `KeyError` if no key opens it, and
+ * `DamagedError` if it was changed after encryption or its content is larger than `maxBytes`.
+ */
+export async function getSealed(context: Access, key: string | ObjectRef, maxBytes: number): Promise<Buffer | null> {
+  const object = typeof key === "string" ? { key } : key;
+  const store = await context.store();
+  const stored = await getBytes(store, object, maxBytes + Math.ceil(maxBytes / 1024) + 2 * MAX_AGE_HEADER_BYTES);
+  if (!stored) return null;
+  const name = `${object.key} in ${store.url}`;
+  const hint = "Put back an intact copy, from an earlier version of the object or from a backup of the store.";
+  const content = await open(stored, openerOf(context.settings)).catch((error: unknown) => {
+    if (error instanceof KeyError) throw new KeyError(`Cannot open ${name}: ${error.message}`, { hint: error.hint });
+    throw error instanceof DamagedError ? new DamagedError(`${name} fails to decrypt`, { hint, cause: error }) : error;
+  });
+  if (content.length <= maxBytes) return content;
+  throw new DamagedError(`${name} is larger than the ${maxBytes} bytes expected`, { hint });
+}
+
+/** For a key that always has the same content, and that a retry or another process may have written. */
+async function putSealedOnce(context: Access, key: string, bytes: Uint8Array): Promise<void> {
+  const isThere = async (): Promise<boolean> =>
+    (await getSealed(context, key, Math.max(1 << 20, 2 * bytes.length)).catch(() => null)) !== null;
+  if (await isThere()) return;
+  await putSealed(context, key, bytes).catch(async (error: unknown) => {
+    if (!(await isThere())) throw error;
+  });
+}

@@ -1,0 +1,50 @@
+import { proxiedFetch, type SmallRequest } from "../base/proxy.js";
+import type { Context } from "./context.js";
+
+export interface Notice {
+  event: "sweep" | "scrub";
+  /** Null when all is well. */
+  trouble: string | null;
+  /** Counts only. */
+  totals: object | null;
+  /** Whether this run does the job that the heartbeat watches. */
+  nightly?: boolean;
+}
+
+const TIMEOUT = 10_000;
+
+/** Posts to the webhook. Only a healthy nightly sweep pings the heartbeat, so that a stalled archiver shows as silence. */
+export async function notify(context: Context, { event, trouble, totals, nightly }: Notice): Promise<void> {
+  const { heartbeatUrl, webhookUrl } = context.settings.afterSweep;
+  const ok = trouble === null;
+  // Chat services show `text`, and would read angle brackets in it as links and mentions.
+  const text = `coldthread ${event} ${ok ? "succeeded" : `failed: ${trouble.replace(/</g, "‹").replace(/>/g, "›")}`}`;
+  const body = JSON.stringify({ event, ok, text, error: trouble, totals });
+  await Promise.all([
+    webhookUrl && call(context, "webhook", webhookUrl, { method: "POST", body }),
+    heartbeatUrl && ok && nightly && call(context, "heartbeat", heartbeatUrl, { method: "GET" }),
+  ]);
+}
+
+/** Such URLs are secrets, so neither they nor an error that may quote them is logged. */
+async function call(
+  { log }: Context,
+  name: string,
+  url: string,
+  request: Pick<SmallRequest, "method" | "body">,
+): Promise<void> {
+  const target = new URL(url);
+  const headers: Record<string, string> = request.body ? { "content-type": "application/json" } : {};
+  try {
+    if (target.username || target.password) {
+      const credentials = decodeURIComponent(`${target.username}:${target.password}`);
+      headers.authorization = `Basic ${Buffer.from(credentials).toString("base64")}`;
+      Object.assign(target, { username: "", password: "" });
+    }
+    const response = await proxiedFetch(target, { ...request, headers, signal: AbortSignal.timeout(TIMEOUT) });
+    await response.body?.cancel();
+    if (!response.ok) log.warn({}, `The ${name} answered ${response.status}. Check afterSweep.${name}Url.`);
+  } catch {
+    log.warn({}, `The ${name} could not be reached. Check afterSweep.${name}Url, and any proxy.`);
+  }
+}

@@ -1,0 +1,260 @@
+import { ColdthreadError } from "../base/errors.js";
+
+/** The signature, no flags and no extension: the only header that Postgres writes. */
+export const COPY_HEADER: Buffer = Buffer.from("PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0", "latin1");
+export const COPY_TRAILER: Buffer = Buffer.from([0xff, 0xff]);
+
+/** What every row must have: this many fields, of which the one at `keyIndex` holds `key`. */
+export interface RowRule {
+  fields: number;
+  keyIndex: number;
+  /** Null where no row can be right. */
+  key: Buffer | null;
+}
+
+/** Follows the framing of one binary `COPY` file across any chunking, and keeps none of it. */
+export class CopyScanner {
+  rows = 0;
+  private ended = false;
+  /** The current row's fields, and how many of their lengths have been read. Both are 0 between rows. */
+  private fields = 0;
+  private field = 0;
+  /** The bytes left of the header or of a field, and what all of it must be, where that is known. */
+  private left = COPY_HEADER.length;
+  private expected: Buffer | null = COPY_HEADER;
+  /** A count or length, of which `numberBytes` have arrived. */
+  private number = 0;
+  private numberBytes = 0;
+
+  constructor(
+    private readonly fault: (why: string) => Error,
+    private readonly rule?: RowRule,
+  ) {}
+
+  /** `onRow` is given the offset in `chunk` at which each row ends. */
+  scan(chunk: Buffer, onRow?: (end: number) => void): void {
+    let at = 0;
+    while (at < chunk.length) {
+      if (this.ended) throw this.fault("goes on after its trailer");
+      if (this.left > 0) {
+        at += this.pass(chunk, at);
+      } else {
+        const width = this.fields === 0 ? 2 : 4;
+        for (; this.numberBytes < width && at < chunk.length; this.numberBytes++) {
+          this.number = (this.number << 8) | (chunk[at++] as number);
+        }
+        if (this.numberBytes < width) return;
+        if (width === 2) this.beginRow(this.number);
+        else this.beginField(this.number);
+        this.number = this.numberBytes = 0;
+      }
+      if (this.left === 0 && this.fields > 0 && this.field === this.fields) {
+        this.field = this.fields = 0;
+        this.rows++;
+        onRow?.(at);
+      }
+    }
+  }
+
+  finish(): void {
+    if (!this.ended) throw this.fault("ends before its trailer");
+  }
+
+  private beginRow(fields: number): void {
+    if (fields === 0xffff) this.ended = true;
+    else if (this.rule ? fields === this.rule.fields : fields > 0 && fields < 0x8000) this.fields = fields;
+    else throw this.fault("has a row with the wrong number of fields");
+  }
+
+  private beginField(length: number): void {
+    if (length < -1) throw this.fault("has a field of negative length");
+    const isKey = this.field++ === this.rule?.keyIndex;
+    if (isKey && length !== this.rule?.key?.length) throw this.fault("has a row of another thread");
+    this.expected = isKey ? (this.rule?.key ?? null) : null;
+    this.left = Math.max(length, 0);
+  }
+
+  private pass(chunk: Buffer, at: number): number {
+    const { expected } = this;
+    const bytes = Math.min(this.left, chunk.length - at);
+    if (expected) {
+      const from = expected.length - this.left;
+      if (expected.compare(chunk, at, at + bytes, from, from + bytes) !== 0) {
+        throw this.fault(
+          expected === COPY_HEADER ? "lacks the signature of binary COPY" : "has a row of another thread",
+        );
+      }
+    }
+    this.left -= bytes;
+    return bytes;
+  }
+}
+
+/**
+ * The rows that each chunk completes. They are views of the chunks, which must not be written to again. Given the
+ * file's `messages`, it passes a large row on in parts, as they arrive.
+ */
+export async function* splitRows(file: AsyncIterable<Uint8Array>, messages?: CopyMessages): AsyncGenerator<CopyRow[]> {
+  const scanner = new CopyScanner((why) => new ColdthreadError(`A COPY stream ${why}`, { hint: "Run it again." }));
+  let headerLeft = COPY_HEADER.length;
+  let row: CopyRow = { pieces: [], bytes: 0 };
+  let offset = 0;
+  for await (const bytes of file) {
+    const chunk = asBuffer(bytes);
+    const rows: CopyRow[] = [];
+    let start = Math.min(headerLeft, chunk.length);
+    headerLeft -= start;
+    const extendTo = (end: number): void => {
+      row.pieces.push(chunk.subarray(start, end));
+      row.bytes += end - start;
+      start = end;
+    };
+    scanner.scan(chunk, (end) => {
+      extendTo(end);
+      rows.push(row);
+      row = { pieces: [], bytes: 0 };
+    });
+    if (start < chunk.length) extendTo(chunk.length);
+    offset += chunk.length;
+    const rest = messages?.restOfLargeRow(offset);
+    if (messages && rest && row.bytes > 0 && (row.rest === 0 || row.bytes + rest > messages.largeBytes)) {
+      rows.push({ ...row, rest });
+      row = { pieces: [], bytes: 0, rest: 0 };
+    }
+    if (rows.length > 0) yield rows;
+  }
+  scanner.finish();
+}
+
+/** Null for SQL's NULL. Only a field that lies across pieces is copied. */
+export function fieldOf(row: CopyRow, index: number): Buffer | null {
+  const cursor = new RowCursor(row);
+  if (!(index >= 0 && index < cursor.integer(2))) throw new RangeError(`The row has no field ${index}`);
+  for (let field = 0; field < index; field++) cursor.skip(Math.max(cursor.integer(4), 0));
+  return cursor.field();
+}
+
+export function fieldsOf(row: CopyRow): (Buffer | null)[] {
+  const cursor = new RowCursor(row);
+  return Array.from({ length: cursor.integer(2) }, () => cursor.field());
+}
+
+/** The same memory. */
+export function asBuffer(bytes: Uint8Array): Buffer {
+  return Buffer.isBuffer(bytes) ? bytes : Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
+}
+
+class RowCursor {
+  private index = 0;
+  /** Counts from the start of the piece at `index`, and may lie beyond it. */
+  private at = 0;
+
+  constructor(private readonly row: CopyRow) {}
+
+  skip(bytes: number): void {
+    this.at += bytes;
+  }
+
+  integer(width: number): number {
+    const piece = this.piece();
+    if (this.at + width > piece.length) return this.take(width).readIntBE(0, width);
+    this.at += width;
+    return piece.readIntBE(this.at - width, width);
+  }
+
+  field(): Buffer | null {
+    const length = this.integer(4);
+    return length < 0 ? null : this.take(length);
+  }
+
+  private take(bytes: number): Buffer {
+    const parts: Buffer[] = [];
+    for (let left = bytes; left > 0; ) {
+      const part = this.piece().subarray(this.at, this.at + left);
+      parts.push(part);
+      this.at += part.length;
+      left -= part.length;
+    }
+    return parts.length === 1 ? (parts[0] as Buffer) : Buffer.concat(parts, bytes);
+  }
+
+  private piece(): Buffer {
+    for (let piece = this.row.pieces[this.index]; piece; piece = this.row.pieces[++this.index]) {
+      if (this.at < piece.length) return piece;
+      this.at -= piece.length;
+    }
+    throw new RangeError("The row is shorter than its fields");
+  }
+}
+
+const JOINED_CHUNK = 1 << 20;
+
+/** Whole `COPY` files, each given in chunks, as one file. */
+export function* joinCopyFiles(files: Buffer[][]): Generator<Buffer> {
+  let pieces = [COPY_HEADER];
+  let bytes = 0;
+  for (const chunks of files) {
+    const file = chunks.length === 1 && chunks[0] ? chunks[0] : Buffer.concat(chunks);
+    pieces.push(file.subarray(COPY_HEADER.length, -COPY_TRAILER.length));
+    bytes += file.length;
+    if (bytes < JOINED_CHUNK) continue;
+    yield Buffer.concat(pieces);
+    [pieces, bytes] = [[], 0];
+  }
+  yield Buffer.concat([...pieces, COPY_TRAILER]);
+}
+
+const COPY_DATA = "d".charCodeAt(0);
+/** A message begins with its type and its length, which counts the length's own four bytes. */
+const HEAD_BYTES = 5;
+
+/**
+ * Follows the messages in which Postgres sends a `COPY`. It sends one for each row, so a message's head tells where a
+ * row will end before the row has arrived. The driver passes on only their content.
+ */
+export class CopyMessages {
+  private readonly head = Buffer.alloc(HEAD_BYTES);
+  private headBytes = 0;
+  private left = 0;
+  /** Offsets in the `COPY` file. */
+  private offset = 0;
+  private readonly large: { start: number; end: number }[] = [];
+
+  /** Only messages of more than `largeBytes` are remembered. */
+  constructor(readonly largeBytes: number) {}
+
+  /** Takes everything that the connection receives, from the start of a message on. */
+  add(chunk: Buffer): void {
+    for (let at = 0; at < chunk.length; ) {
+      if (this.left > 0) {
+        const passed = Math.min(this.left, chunk.length - at);
+        this.left -= passed;
+        at += passed;
+        continue;
+      }
+      this.head[this.headBytes++] = chunk[at++] as number;
+      if (this.headBytes < HEAD_BYTES) continue;
+      this.headBytes = 0;
+      this.left = this.head.readUInt32BE(1) - 4;
+      if (this.head[0] !== COPY_DATA) continue;
+      if (this.left > this.largeBytes) this.large.push({ start: this.offset, end: this.offset + this.left });
+      this.offset += this.left;
+    }
+  }
+
+  /** How many bytes follow this offset of the file in its row, if that is a large one. Offsets may not go back. */
+  restOfLargeRow(offset: number): number | undefined {
+    while (this.large[0] && this.large[0].end <= offset) this.large.shift();
+    const [message] = this.large;
+    return message && message.start < offset ? message.end - offset : undefined;
+  }
+}
+
+/** One row of binary `COPY`, exactly as Postgres sent it: the field count, then each field. */
+export interface CopyRow {
+  /** More than one where the row arrived in several chunks. */
+  pieces: Buffer[];
+  bytes: number;
+  /** Set where this is only a part of a row: how many of its bytes are in the parts that follow. */
+  rest?: number;
+}

@@ -1,0 +1,251 @@
+import { RefusedError } from "../base/errors.js";
+import { counted, quoted } from "../base/text.js";
+import { refuseIfPaused } from "../catalog/control.js";
+import { countDamaged } from "../catalog/listing.js";
+import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
+import { readCatalogAccess } from "../catalog/privileges.js";
+import { type Context, sweptSchemas } from "../core/context.js";
+import { createContext } from "../core/create-context.js";
+import { connectionKind } from "../db/connector.js";
+import type { Sql } from "../db/sql.js";
+import { checkQueue } from "../queue/open.js";
+import type { Settings } from "../settings/settings.js";
+import { openStore } from "../store/open.js";
+import type { Store } from "../store/store.js";
+import {
+  ASK_FOR_GRANTS,
+  type Check,
+  check,
+  type Finding,
+  failure,
+  failureFrom,
+  ok,
+  orElse,
+  PATIENCE,
+  passed,
+  warning,
+} from "./finding.js";
+import {
+  checkEncryptedArchives,
+  checkKeys,
+  checkObjectLock,
+  checkOwedLocks,
+  checkOwnership,
+  probeStore,
+} from "./store.js";
+import { checkSchema } from "./tables.js";
+
+export interface DoctorReport {
+  /** True unless a check failed. */
+  ok: boolean;
+  warnings: number;
+  failures: number;
+  /** A check that depends on one that failed is left out. */
+  checks: Check[];
+}
+
+/**
+ * Checks everything that a sweep and a restore depend on, and never throws for what it finds. It takes settings rather
+ * than a context, since a missing database is one of its findings, and it waits less for a server than a sweep would.
+ */
+export async function doctor(settings: Settings, env: NodeJS.ProcessEnv = process.env): Promise<DoctorReport> {
+  const opened: { context?: Context; store?: Store } = {};
+  try {
+    const [general, database, store] = await Promise.all([
+      check("settings", () => ok("Valid")),
+      checkDatabase(() => (opened.context = createContext(settings, { connectTimeout: PATIENCE }))),
+      check("store", async () => {
+        if (!settings.store)
+          return failure(
+            "No store is set",
+            "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.",
+          );
+        const requestTimeout = Math.min(settings.s3.requestTimeout, PATIENCE);
+        opened.store = await openStore(settings.store, { ...settings.s3, requestTimeout, attempts: 2 }, env);
+        return probeStore(opened.store);
+      }),
+    ]);
+    const queue = settings.queueUrl || database.connected ? await check("queue", () => checkWorkQueue(settings)) : [];
+    const checks = [...general, ...database.checks, ...queue, ...store];
+    if (opened.context && opened.store && database.catalogReadable && passed(store)) {
+      const { context, store } = opened;
+      checks.push(...(await check("ownership", () => checkOwnership(context, store))));
+    }
+    checks.push(...(await checkProtection(settings, opened, passed(store), database.catalogCurrent)));
+    const count = (status: Check["status"]): number => checks.filter((found) => found.status === status).length;
+    return { ok: passed(checks), warnings: count("warning"), failures: count("failure"), checks };
+  } finally {
+    opened.store?.close();
+    await opened.context?.close();
+  }
+}
+
+async function checkProtection(
+  settings: Settings,
+  { context, store }: { context?: Context; store?: Store },
+  storeWorks: boolean,
+  catalogCurrent = false,
+): Promise<Check[]> {
+  const checks = await check("encryption", () => checkKeys(settings));
+  if (!store || !storeWorks) return checks;
+  if (context && catalogCurrent && passed(checks)) {
+    checks.push(...(await check("encryption", () => checkEncryptedArchives({ ...context, store: async () => store }))));
+  }
+  checks.push(...(await check("object lock", () => checkObjectLock(settings, store))));
+  if (context && catalogCurrent) checks.push(...(await check("object lock", () => checkOwedLocks(context))));
+  return checks;
+}
+
+interface DatabaseChecks {
+  checks: Check[];
+  connected: boolean;
+  catalogReadable: boolean;
+  catalogCurrent?: boolean;
+}
+
+async function checkDatabase(open: () => Context): Promise<DatabaseChecks> {
+  let context: Context;
+  let server: Server;
+  try {
+    context = open();
+    server = await context.db.transaction(readServer);
+  } catch (error) {
+    return { checks: await check("database", () => failureFrom(error)), connected: false, catalogReadable: false };
+  }
+  const { db } = context;
+  const checks = [
+    ...(await check("database", () => ok(`Connected to ${db.server} as ${quoted(server.role)}`))),
+    ...(await check("version", () => checkVersion(server))),
+    ...(await check("primary", () => checkPrimary(server))),
+    ...(await check("pooler", () => checkRoute(context))),
+    ...(await check("role", () => checkRole(server))),
+  ];
+  const schemas: string[] = [];
+  try {
+    schemas.push(...(await sweptSchemas(context)));
+  } catch (error) {
+    checks.push(...(await check("layout", () => failureFrom(error))));
+  }
+  for (const schema of schemas) checks.push(...(await checkSchema(context, schema)));
+  checks.push(...(await check("catalog", () => db.transaction((tx) => checkCatalog(tx, server)))));
+  const version = await db.transaction(catalogVersion).catch(() => null);
+  if (version === CATALOG_VERSION) {
+    checks.push(...(await check("pause", () => db.transaction(checkPause))));
+    checks.push(...(await check("archives", () => db.transaction(checkDamage))));
+  }
+  return { checks, connected: true, catalogReadable: version !== null, catalogCurrent: version === CATALOG_VERSION };
+}
+
+export async function checkCatalog(sql: Sql, { role, mayCreate }: Server): Promise<Finding> {
+  const access = await readCatalogAccess(sql);
+  if (access && access.denied.length > 0) {
+    const what = access.usable ? `coldthread.${access.denied.join(", coldthread.")}` : "the schema coldthread";
+    return failure(`${quoted(role)} lacks privileges on ${what}`, ASK_FOR_GRANTS);
+  }
+  const version = await catalogVersion(sql);
+  if (version === CATALOG_VERSION) return ok(`At version ${version}`);
+  const [state, verb] = version === 0 ? ["There is none yet", "create"] : [`At the old version ${version}`, "upgrade"];
+  return (access?.mayMigrate ?? mayCreate)
+    ? ok(`${state}; \`coldthread init\` or the first sweep will ${verb} it`)
+    : failure(`${state}, and ${quoted(role)} may not ${verb} it`, ASK_FOR_GRANTS);
+}
+
+export async function checkPause(sql: Sql): Promise<Finding> {
+  try {
+    await refuseIfPaused(sql);
+    return ok("Deletion is not paused");
+  } catch (error) {
+    if (!(error instanceof RefusedError)) throw error;
+    return warning(error.message, error.hint ?? "");
+  }
+}
+
+export async function checkDamage(sql: Sql): Promise<Finding> {
+  const damaged = await countDamaged(sql);
+  if (damaged === 0) return ok("None was damaged when it was last read");
+  return failure(
+    `${counted(damaged, "archive")} failed the last check`,
+    "Run `coldthread verify` to see which, put their objects back from a backup of the store, and verify again.",
+  );
+}
+
+/** The oldest that BullMQ accepts. */
+const OLDEST_MAJOR = 13;
+const NEWEST_MAJOR = 18;
+
+export interface Server {
+  /** Such as `15.4`. */
+  version: string;
+  role: string;
+  standby: boolean;
+  readOnly: boolean;
+  mayCreate: boolean;
+  mayUseTemp: boolean;
+  seesReplicas: boolean;
+}
+
+export async function readServer(sql: Sql): Promise<Server> {
+  const [server] = await sql.query<Server>(
+    `select split_part(current_setting('server_version'), ' ', 1) as version, current_user as role,
+      pg_is_in_recovery() as standby, current_setting('transaction_read_only')::boolean as "readOnly",
+      has_database_privilege(current_database(), 'create') as "mayCreate",
+      has_database_privilege(current_database(), 'temporary') as "mayUseTemp",
+      exists (select from pg_roles where rolname = 'pg_read_all_stats' and pg_has_role(oid, 'usage')) as "seesReplicas"`,
+  );
+  if (!server) throw new Error("Postgres gave no row about itself");
+  return server;
+}
+
+export function checkVersion({ version }: Pick<Server, "version">): Finding {
+  const major = Number.parseInt(version, 10);
+  const supported = `coldthread supports ${OLDEST_MAJOR} to ${NEWEST_MAJOR}`;
+  if (major < OLDEST_MAJOR) return failure(`Postgres ${version} is too old: ${supported}`, "Upgrade Postgres.");
+  if (major <= NEWEST_MAJOR) return ok(`Postgres ${version} (${supported})`);
+  return warning(
+    `Postgres ${version} has not been tried: ${supported}`,
+    "Before deleting, run `coldthread archive --keep-rows` and `coldthread drill`.",
+  );
+}
+
+export function checkPrimary({ standby, readOnly, role }: Server): Finding {
+  if (standby) return failure("This server is a standby", "Point COLDTHREAD_DATABASE_URL at the primary.");
+  if (!readOnly) return ok("This server accepts writes");
+  return failure(`Transactions of ${quoted(role)} are read-only`, "Turn default_transaction_read_only off for it.");
+}
+
+export function checkRole({ role, mayUseTemp, seesReplicas }: Server): Finding[] {
+  const findings: Finding[] = [];
+  if (!mayUseTemp) {
+    const message = `${quoted(role)} lacks TEMPORARY on the database, so it cannot restore into a thread that has live rows`;
+    findings.push(failure(message, ASK_FOR_GRANTS));
+  }
+  if (!seesReplicas) {
+    const message = `${quoted(role)} cannot see replica lag, so a sweep will not back off for it`;
+    findings.push(warning(message, "If there are replicas, grant it pg_read_all_stats or pg_monitor."));
+  }
+  return orElse(findings, `${quoted(role)} may use temporary tables and can see replica lag`);
+}
+
+export async function checkRoute({ settings }: Context): Promise<Finding> {
+  const { tls, pooler } = await connectionKind(settings, PATIENCE);
+  const wire = { off: "without TLS", unverified: "with TLS, certificate not verified", verified: "with verified TLS" };
+  const route = {
+    none: "A direct connection",
+    session: "Through a proxy, or a pooler in session mode",
+    transaction: "Through a pooler in transaction mode",
+  };
+  return ok(`${route[pooler]}, ${wire[tls]}`);
+}
+
+/** Only workers use the queue, so a broken one is a failure only where the settings ask for a queue or a schedule. */
+export async function checkWorkQueue(settings: Settings): Promise<Finding[]> {
+  try {
+    const { kind, server, warnings } = await checkQueue(settings);
+    const findings = warnings.map((message) => warning(message, "Change it before you start a worker."));
+    return orElse(findings, `Workers can keep their jobs in ${kind === "redis" ? "Redis" : "Postgres"} at ${server}`);
+  } catch (error) {
+    const found = failureFrom(error);
+    if (settings.queueUrl || settings.schedule) return [found];
+    return [warning(found.message, `${found.hint} Only \`worker\` and --queue need it.`)];
+  }
+}

@@ -1,0 +1,148 @@
+import { isUtf8 } from "node:buffer";
+import { createHash } from "node:crypto";
+import type { Value } from "./value.js";
+
+const MIN_SHARED_BYTES = 48;
+/** Every level that is shared hashes its bytes once more. */
+const MAX_SHARED_DEPTH = 12;
+/** Rough costs in memory, in bytes. */
+const COST = { slot: 8, text: 24, object: 56, part: 160 };
+
+/** The place in a list or object: which shared part came last. */
+export interface Siblings {
+  last?: Part;
+}
+
+/**
+ * What the JSON and msgpack readers have in common: the limits, and sharing. LangGraph stores a whole list again at
+ * every step, so a reader guesses that the item which followed last time follows again, and if the bytes agree takes it
+ * as it is. That is why these are not a library's parsers.
+ */
+export abstract class Reader {
+  /** Roughly how much memory the value holds beyond the parts that were known already. */
+  weight = 0;
+  protected at = 0;
+  protected sharing = true;
+
+  constructor(
+    protected readonly bytes: Buffer,
+    private readonly pool: Pool,
+  ) {}
+
+  read(): Value {
+    const value = this.child(0, {});
+    this.finish();
+    if (this.at !== this.bytes.length) throw new DecodeFailure("malformed");
+    return value;
+  }
+
+  protected abstract parse(depth: number): Value;
+
+  protected finish(): void {}
+
+  protected child(depth: number, siblings: Siblings): Value {
+    if (depth > MAX_DEPTH) throw new DecodeFailure("too-deep");
+    this.spend(COST.slot);
+    const guess = siblings.last?.next;
+    if (guess?.bytes && depth <= guess.depth && this.#comesNext(guess.bytes)) {
+      this.at += guess.bytes.length;
+      siblings.last = guess;
+      return guess.value;
+    }
+
+    const [start, weightBefore] = [this.at, this.weight];
+    const value = this.parse(depth);
+    if (typeof value === "object" && value !== null) this.spend(COST.object);
+    if (this.at - start < MIN_SHARED_BYTES || depth > MAX_SHARED_DEPTH || !this.sharing) return value;
+    if (!this.endsItself()) return value;
+
+    const part = this.pool.share(this.bytes.subarray(start, this.at), value, depth);
+    this.weight = part.sightings === 1 ? this.weight + COST.part : weightBefore;
+    if (siblings.last) siblings.last.next = part;
+    siblings.last = part;
+    return part.value;
+  }
+
+  /** Whether the bytes just parsed could not also be the beginning of a longer value. */
+  protected endsItself(): boolean {
+    return true;
+  }
+
+  protected utf8(start: number, end: number): string {
+    const text = this.bytes.toString("utf8", start, end);
+    if (text.includes("\ufffd") && !isUtf8(this.bytes.subarray(start, end))) throw new DecodeFailure("malformed");
+    const known = end - start < MIN_SHARED_BYTES ? this.pool.knownText(text) : undefined;
+    // A string with any character past Latin-1 takes two bytes for each.
+    if (known === undefined) this.spend(COST.text + text.length * (text.length === end - start ? 1 : 2));
+    return known ?? text;
+  }
+
+  protected spend(bytes: number): void {
+    this.weight += bytes;
+    if (this.weight > MAX_DECODED_BYTES) throw new DecodeFailure("too-large");
+  }
+
+  #comesNext(expected: Buffer): boolean {
+    const end = this.at + expected.length;
+    return end <= this.bytes.length && expected.compare(this.bytes, this.at, end) === 0;
+  }
+}
+
+/** A part of some stored value, decoded once however often its bytes recur. */
+interface Part {
+  value: Value;
+  sightings: number;
+  /** The deepest place at which it was seen to fit within the nesting limit. */
+  depth: number;
+  /** Kept once it has recurred, so that it can be recognised without being parsed. */
+  bytes?: Buffer;
+  /** What followed it last time. */
+  next?: Part;
+}
+
+/** A part that is stored twice is usually a write and its blob, and will not come again. */
+const SIGHTINGS_TO_KEEP_BYTES = 3;
+const MAX_KEPT_BYTES = 32 * 1024 * 1024;
+const MAX_SHORT_TEXTS = 100_000;
+
+/** The parts seen so far in one encoding. */
+export class Pool {
+  readonly #parts = new Map<string, Part>();
+  readonly #shortTexts = new Map<string, string>();
+  #keptBytes = 0;
+
+  /** The part with these bytes; `value` is taken only if there is none yet. */
+  share(bytes: Buffer, value: Value, depth: number): Part {
+    const digest = createHash("sha256").update(bytes).digest("binary");
+    const part = this.#parts.get(digest) ?? { value, sightings: 0, depth };
+    this.#parts.set(digest, part);
+    part.depth = Math.max(part.depth, depth);
+    if (++part.sightings === SIGHTINGS_TO_KEEP_BYTES && this.#keptBytes + bytes.length <= MAX_KEPT_BYTES) {
+      part.bytes = Buffer.from(bytes);
+      this.#keptBytes += bytes.length;
+    }
+    return part;
+  }
+
+  /** An earlier copy of the text, if there is one. */
+  knownText(text: string): string | undefined {
+    const known = this.#shortTexts.get(text);
+    if (known === undefined && this.#shortTexts.size < MAX_SHORT_TEXTS) this.#shortTexts.set(text, text);
+    return known;
+  }
+}
+
+const MIB = 1024 * 1024;
+
+export const MAX_DEPTH = 200;
+/** For one stored value, before decoding. */
+export const MAX_ENCODED_BYTES = 64 * MIB;
+/** For one value in memory: a single stored byte can be a whole empty object. */
+const MAX_DECODED_BYTES = 128 * MIB;
+
+/** Ends the decoding of one value, which is then shown as unreadable. */
+export class DecodeFailure extends Error {
+  constructor(readonly reason: "malformed" | "too-deep" | "too-large") {
+    super(reason);
+  }
+}

@@ -1,0 +1,134 @@
+import { createCipheriv, createDecipheriv, hkdfSync, randomBytes } from "node:crypto";
+import type { Keyring, OpenHeader } from "./age-keys.js";
+import { ByteReader, damaged } from "./bytes.js";
+
+// The payload of https://age-encryption.org/v1, on the platform's cipher: the library's is written in JavaScript.
+const CIPHER = "chacha20-poly1305";
+const NONCE_BYTES = 16;
+const TAG_BYTES = 16;
+const CHUNK_BYTES = 64 * 1024;
+
+function payloadKey(fileKey: Uint8Array, nonce: Buffer): Buffer {
+  return Buffer.from(hkdfSync("sha256", fileKey, nonce, "payload", 32));
+}
+
+function chunkNonce(index: number, last: boolean): Buffer {
+  const nonce = Buffer.alloc(12);
+  nonce.writeUIntBE(index, 5, 6);
+  nonce[11] = last ? 1 : 0;
+  return nonce;
+}
+
+/** Writes one age file. Its calls must not overlap. */
+export class Encryption {
+  private readonly key: Buffer;
+  private readonly plain = Buffer.allocUnsafe(CHUNK_BYTES);
+  private filled = 0;
+  private index = 0;
+  private ready: Uint8Array[];
+
+  constructor(
+    { header, fileKey }: { header: Uint8Array; fileKey: Uint8Array },
+    private readonly sink: (chunk: Uint8Array) => Promise<void>,
+  ) {
+    const nonce = randomBytes(NONCE_BYTES);
+    this.key = payloadKey(fileKey, nonce);
+    this.ready = [header, nonce];
+  }
+
+  async write(bytes: Uint8Array): Promise<void> {
+    for (let at = 0; at < bytes.length; ) {
+      // A full chunk waits for one more byte, since it may prove to be the last.
+      if (this.filled === CHUNK_BYTES) this.seal(false);
+      const piece = bytes.subarray(at, at + CHUNK_BYTES - this.filled);
+      this.plain.set(piece, this.filled);
+      this.filled += piece.length;
+      at += piece.length;
+    }
+    if (this.index > 0 && this.ready.length > 0) await this.flush();
+  }
+
+  end(): Promise<void> {
+    this.seal(true);
+    return this.flush();
+  }
+
+  private seal(last: boolean): void {
+    const cipher = createCipheriv(CIPHER, this.key, chunkNonce(this.index++, last), { authTagLength: TAG_BYTES });
+    this.ready.push(cipher.update(this.plain.subarray(0, this.filled)), cipher.final(), cipher.getAuthTag());
+    this.filled = 0;
+  }
+
+  private flush(): Promise<void> {
+    return this.sink(Buffer.concat(this.ready.splice(0)));
+  }
+}
+
+/** What follows the header. No chunk is yielded before its tag has been checked. */
+async function* decryptPayload(file: ByteReader, fileKey: Uint8Array): AsyncGenerator<Buffer, void, void> {
+  const key = payloadKey(fileKey, await file.exactly(NONCE_BYTES));
+  for (let index = 0, last = false; !last; index++) {
+    const sealed = await file.upTo(CHUNK_BYTES + TAG_BYTES);
+    last = await file.atEnd();
+    // Only an empty file may end with an empty chunk.
+    if (sealed.length < TAG_BYTES + (index > 0 ? 1 : 0)) throw damaged("the encrypted content is cut short");
+    const decipher = createDecipheriv(CIPHER, key, chunkNonce(index, last), { authTagLength: TAG_BYTES });
+    decipher.setAuthTag(sealed.subarray(-TAG_BYTES));
+    const plain = decipher.update(sealed.subarray(0, -TAG_BYTES));
+    try {
+      decipher.final();
+    } catch {
+      throw damaged("the encrypted content was changed or cut short");
+    }
+    yield plain;
+  }
+}
+
+const MAGIC = Buffer.from("age-encryption.org/v1\n");
+/** The header's last line: this, 43 characters of MAC, and a line end. */
+const MAC_START = "\n--- ";
+const MAC_LINE_BYTES = MAC_START.length + 44;
+export const MAX_AGE_HEADER_BYTES = 64 * 1024;
+
+/** The content of an age file, or anything else as it is. Throws `KeyError` if no key opens it. */
+export async function* decrypted(
+  stored: AsyncIterator<Buffer>,
+  openHeader: OpenHeader,
+): AsyncGenerator<Buffer, void, void> {
+  const file = new ByteReader(stored, "the encrypted file");
+  const start = await file.upTo(MAGIC.length);
+  file.putBack(start);
+  if (start.equals(MAGIC)) {
+    yield* decryptPayload(file, await openHeader(await readHeader(file)));
+  } else {
+    while (!(await file.atEnd())) yield await file.some(Number.POSITIVE_INFINITY);
+  }
+}
+
+async function readHeader(file: ByteReader): Promise<Buffer> {
+  const start = await file.upTo(MAX_AGE_HEADER_BYTES);
+  const macAt = start.indexOf(MAC_START);
+  const end = macAt + MAC_LINE_BYTES;
+  if (macAt < 0 || start[end - 1] !== 0x0a) throw damaged("the age header has no proper end");
+  file.putBack(start.subarray(end));
+  return start.subarray(0, end);
+}
+
+/** An age file, or the bytes as they are if there is no recipient. */
+export async function seal(bytes: Buffer, keyring: Keyring): Promise<Buffer> {
+  if (keyring.recipients.length === 0) return bytes;
+  const chunks: Uint8Array[] = [];
+  const encryption = new Encryption(await keyring.newHeader(), async (chunk) => void chunks.push(chunk));
+  await encryption.write(bytes);
+  await encryption.end();
+  return Buffer.concat(chunks);
+}
+
+export async function open(stored: Buffer, openHeader: OpenHeader): Promise<Buffer> {
+  async function* whole(): AsyncGenerator<Buffer> {
+    yield stored;
+  }
+  const chunks: Buffer[] = [];
+  for await (const chunk of decrypted(whole(), openHeader)) chunks.push(chunk);
+  return Buffer.concat(chunks);
+}

@@ -1,0 +1,224 @@
+import { createHash } from "node:crypto";
+import { isDeepStrictEqual } from "node:util";
+import { type PerTable, perTable, TABLE_NAMES, type TableName, type TableShape } from "../checkpoints/layout.js";
+import { asBuffer, COPY_HEADER, COPY_TRAILER, CopyScanner, type RowRule } from "../db/copy.js";
+import { decrypted } from "./age.js";
+import { NO_KEYS, type OpenHeader } from "./age-keys.js";
+import { ByteReader, damaged, type Fault } from "./bytes.js";
+import {
+  type ArchiveHeader,
+  type ArchiveSummary,
+  HEADER_NAME,
+  MAX_HEADER_BYTES,
+  MAX_MANIFEST_BYTES_PER_MEMBER,
+  MAX_MEMBER_BYTES,
+  MAX_MEMBERS,
+  MAX_ROW_BYTES,
+  parseHeader,
+  parseJson,
+} from "./header.js";
+import { readTarEnd, readTarHeader, readTarPadding } from "./tar.js";
+import { decompress, defaultCodec } from "./zstd.js";
+import type { Codec } from "./zstd-codec.js";
+
+/** Sees the archive before it has been checked whole: commit nothing until `readArchive` resolves. */
+export interface ArchiveVisitor {
+  header?(header: ArchiveHeader): void | Promise<void>;
+  /** `file` is one standalone `COPY` file. It may be left unread, or read once before this returns. */
+  member?(table: TableName, file: AsyncIterable<Buffer>): Promise<void>;
+}
+
+interface ReadOptions {
+  /** For an encrypted archive: `openerOf(settings)`. */
+  openHeader?: OpenHeader;
+  codec?: Codec;
+}
+
+/** Resolves only when all of the archive has been checked. The summary is of what was read. */
+export async function readArchive(
+  body: AsyncIterable<Uint8Array>,
+  visitor: ArchiveVisitor = {},
+  { openHeader = NO_KEYS.openHeader, codec = defaultCodec }: ReadOptions = {},
+): Promise<{ header: ArchiveHeader; summary: ArchiveSummary }> {
+  const stored = createHash("sha256");
+  let storedBytes = 0;
+  async function* measured(): AsyncGenerator<Buffer> {
+    for await (const chunk of body) {
+      stored.update(chunk);
+      storedBytes += chunk.length;
+      yield asBuffer(chunk);
+    }
+  }
+  const source = measured();
+  const frame = decrypted(source, openHeader);
+  const plain = decompress(frame, codec);
+  try {
+    const tar = new ByteReader(plain, "the tar file");
+    const headerBytes = await readWhole(tar, HEADER_NAME, MAX_HEADER_BYTES);
+    const header = parseHeader(headerBytes, damaged);
+    const contents = new Contents(header, headerBytes, damaged);
+    await visitor.header?.(header);
+    for (const table of TABLE_NAMES) {
+      while (contents.awaits(table)) await readRows(tar, contents, table, visitor);
+    }
+    const manifest = contents.manifest();
+    await checkManifest(tar, manifest);
+    await readTarEnd(tar);
+    const { sourceBytes, rows } = contents;
+    const { contentDigest } = manifest;
+    return { header, summary: { storedBytes, sha256: stored.digest("hex"), sourceBytes, rows, contentDigest } };
+  } finally {
+    await plain.return();
+    // A body that is still open was left for an error, which one from closing it must not hide.
+    await source.return(undefined).catch(() => {});
+  }
+}
+
+async function readWhole(tar: ByteReader, name: string, most: number): Promise<Buffer> {
+  const size = await readTarHeader(tar, name);
+  if (size > most) throw damaged(`${name} is over ${most} bytes`);
+  const content = await tar.exactly(size);
+  await readTarPadding(tar, { name, size });
+  return content;
+}
+
+async function readRows(tar: ByteReader, contents: Contents, table: TableName, visitor: ArchiveVisitor): Promise<void> {
+  const name = contents.nextName(table);
+  const size = await readTarHeader(tar, name);
+  const check = contents.open(table, size);
+  let failure: { error: unknown } | undefined;
+  async function* checked(): AsyncGenerator<Buffer> {
+    try {
+      for (let left = size; left > 0; ) {
+        const chunk = await tar.some(left);
+        left -= chunk.length;
+        check.add(chunk);
+        yield chunk;
+      }
+      check.finish();
+    } catch (error) {
+      failure = { error };
+      throw error;
+    }
+  }
+  const chunks = checked();
+  try {
+    // Without `return`, a visitor that stops early cannot stop the check.
+    await visitor.member?.(table, { [Symbol.asyncIterator]: () => ({ next: () => chunks.next() }) });
+    while (!(await chunks.next()).done);
+  } catch (error) {
+    failure ??= { error };
+  }
+  // The first error stands, though the visitor may have wrapped or swallowed it.
+  if (failure) throw failure.error;
+  await readTarPadding(tar, { name, size });
+}
+
+async function checkManifest(tar: ByteReader, actual: Manifest): Promise<void> {
+  const most = (actual.members.length + 1) * MAX_MANIFEST_BYTES_PER_MEMBER;
+  const claimed = parseJson(await readWhole(tar, MANIFEST_NAME, most)) as Partial<Manifest> | null | undefined;
+  if (isDeepStrictEqual(claimed, actual)) return;
+  const listed = claimed?.members;
+  const differing = listed && actual.members.find((member, index) => !isDeepStrictEqual(member, listed[index]));
+  throw damaged(`${MANIFEST_NAME} does not match ${differing ? differing.name : "the members"}`);
+}
+
+export const MANIFEST_NAME = "manifest.json";
+/** What a `COPY` file takes beside its rows. */
+export const FRAMING_BYTES: number = COPY_HEADER.length + COPY_TRAILER.length;
+
+const UUID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
+
+interface Member {
+  name: string;
+  rows: number;
+  sha256: string;
+}
+
+interface Manifest {
+  members: (Member | Omit<Member, "rows">)[];
+  contentDigest: string;
+}
+
+/** Takes one member's bytes, in order. */
+export interface MemberCheck {
+  add(chunk: Buffer): void;
+  finish(): void;
+}
+
+/** Checks and tallies the members as they pass. The writer and the reader share it, so they refuse the same things. */
+export class Contents {
+  readonly rows: PerTable<number> = perTable(() => 0);
+  sourceBytes = 0;
+  private readonly members: PerTable<Member[]> = perTable(() => []);
+  private memberCount = 0;
+
+  constructor(
+    private readonly header: ArchiveHeader,
+    private readonly headerBytes: Buffer,
+    private readonly fault: Fault,
+  ) {}
+
+  /** Whether the header declares rows that have not come yet. */
+  awaits(table: TableName): boolean {
+    return this.rows[table] < this.header.rows[table];
+  }
+
+  nextName(table: TableName): string {
+    return `${table}/${String(this.members[table].length + 1).padStart(6, "0")}.copy`;
+  }
+
+  open(table: TableName, size: number): MemberCheck {
+    const name = this.nextName(table);
+    const fault: Fault = (why) => this.fault(`${name} ${why}`);
+    if (++this.memberCount > MAX_MEMBERS) throw this.fault(`there are more than ${MAX_MEMBERS} members`);
+    if (size > MAX_ROW_BYTES + FRAMING_BYTES) throw fault("is larger than any row can be");
+    const scanner = new CopyScanner(fault, ruleFor(this.header.tables[table], this.header.threadId));
+    const hash = createHash("sha256");
+    const declared = this.header.rows[table] - this.rows[table];
+    return {
+      add: (chunk) => {
+        scanner.scan(chunk);
+        if (scanner.rows > declared) throw fault(`has more rows than ${HEADER_NAME} declares`);
+        if (scanner.rows > 1 && size > MAX_MEMBER_BYTES) throw fault("is too large for a member of several rows");
+        hash.update(chunk);
+      },
+      finish: () => {
+        scanner.finish();
+        if (scanner.rows === 0) throw fault("has no rows");
+        this.members[table].push({ name, rows: scanner.rows, sha256: hash.digest("hex") });
+        this.rows[table] += scanner.rows;
+        this.sourceBytes += size - FRAMING_BYTES;
+      },
+    };
+  }
+
+  manifest(): Manifest {
+    const short = TABLE_NAMES.find((table) => this.awaits(table));
+    if (short) throw this.fault(`${short} has fewer rows than ${HEADER_NAME} declares`);
+    const header = { name: HEADER_NAME, sha256: sha256(this.headerBytes) };
+    return { members: [header, ...TABLE_NAMES.flatMap((table) => this.members[table])], contentDigest: this.digest() };
+  }
+
+  private digest(): string {
+    let text = "";
+    for (const table of TABLE_NAMES) {
+      const { columns } = this.header.tables[table];
+      text += `${table}\0${columns.length}\0${this.members[table].length}\0`;
+      for (const { name, type } of columns) text += `${name}\0${type}\0`;
+      for (const member of this.members[table]) text += `${member.sha256}\0`;
+    }
+    return sha256(text);
+  }
+}
+
+function ruleFor({ columns }: TableShape, threadId: string): RowRule {
+  const keyIndex = columns.findIndex((column) => column.name === "thread_id");
+  const rule = { fields: columns.length, keyIndex };
+  if (columns[keyIndex]?.type !== "uuid") return { ...rule, key: Buffer.from(threadId) };
+  return { ...rule, key: UUID.test(threadId) ? Buffer.from(threadId.replaceAll("-", ""), "hex") : null };
+}
+
+function sha256(data: Buffer | string): string {
+  return createHash("sha256").update(data).digest("hex");
+}

@@ -1,0 +1,282 @@
+import {
+  type ArchiveTotals,
+  countArchiveGroups,
+  type Figures,
+  type RecordedSize,
+  readArchiveTotals,
+  readRecordedSizes,
+  recordMeasurement,
+} from "../catalog/figures.js";
+import { type CatalogReadability, unlessDenied } from "../catalog/privileges.js";
+import { type Run, readRuns } from "../catalog/runs.js";
+import { findLayout, totalOf } from "../checkpoints/layout.js";
+import {
+  bytesOnDisk,
+  countOrphans,
+  measureThreads,
+  type Orphans,
+  type TableSize,
+  type ThreadSize,
+} from "../checkpoints/sizes.js";
+import type { ThreadFacts } from "../checkpoints/survey.js";
+import { type Candidate, candidatePages } from "../core/candidates.js";
+import { type Context, schemasOf } from "../core/context.js";
+import { requireCatalog } from "../core/init.js";
+import { DAY } from "../settings/duration.js";
+import { type Settings, THREAD_STATES, type ThreadState } from "../settings/settings.js";
+import { beginReading, type Reading } from "../sweep/plan.js";
+import { measureTables } from "../sweep/report.js";
+
+export interface Stats extends Omit<Census, "begunLast30Days" | "withoutCheckpoint"> {
+  at: Date;
+  catalog: CatalogReadability;
+  tables: TableStats[];
+  bytesOnDisk: number;
+  /** The rows of the threads `withoutCheckpoint` are among the blobs and writes. */
+  orphans: Orphans & { withoutCheckpoint: Tally };
+  growth: Growth;
+  /** Null where there is no catalog to read. */
+  archived: (ArchiveTotals & { ratio: number | null }) | null;
+  monthlyCost: MonthlyCost;
+}
+
+export interface TableStats extends Omit<TableSize, "mayVacuum"> {
+  /** An estimate: the dead rows' share of `tableBytes`. */
+  deadBytes: number;
+}
+
+export interface Growth {
+  /** A floor: it misses what older threads gained, and what has been archived or deleted since. */
+  begunLast30Days: Tally;
+  recorded: RecordedSize[];
+  /** Net of sweeps, since the first of `recorded`. Null until that is a day old. */
+  bytesPerDay: number | null;
+}
+
+export interface MonthlyCost {
+  prices: Settings["prices"];
+  postgres: number;
+  /** These two are null where the role may not read the catalog. */
+  store: number | null;
+  /** What the rows that have left would cost in Postgres, uncompressed and without indexes. */
+  coldInPostgres: number | null;
+}
+
+type Stored = Pick<ArchiveTotals, "storedBytes" | "coldSourceBytes">;
+
+const NOTHING_ARCHIVED: Stored = { storedBytes: 0, coldSourceBytes: 0 };
+const RECORDED_SIZES = 30;
+
+/** Sizes, threads, savings and cost, from one pass over the threads. Writes nothing. */
+export async function stats(context: Context, onCount?: (threads: number) => void): Promise<Stats> {
+  const { db, settings } = context;
+  const reading = await beginReading(context, {});
+  const { layouts, catalog, judging } = reading;
+  const sizes = await measureTables(context, layouts);
+  const { census, orphans, leftByTrims } = await takeCensus(context, reading, onCount);
+  const { begunLast30Days, withoutCheckpoint, ...threads } = census;
+  const readable = catalog === "readable";
+  const archived = readable ? await readArchiveTotals(db, await schemasOf(context)) : null;
+  const recorded = (readable && (await unlessDenied(readRecordedSizes(db, RECORDED_SIZES)))) || [];
+  const bytes = bytesOnDisk(sizes);
+  // A trimmed thread's archive also has the rows that stayed.
+  if (archived) archived.coldSourceBytes = Math.max(0, archived.coldSourceBytes - leftByTrims);
+  return {
+    at: judging.now,
+    catalog,
+    tables: sizes.map(tableStats),
+    bytesOnDisk: bytes,
+    ...threads,
+    orphans: { ...orphans, withoutCheckpoint },
+    growth: { begunLast30Days, recorded, bytesPerDay: dailyGrowth(recorded[0], { at: judging.now, bytes }) },
+    archived: archived && {
+      ...archived,
+      ratio: archived.archives ? archived.sourceBytes / archived.storedBytes : null,
+    },
+    monthlyCost: monthlyCost(settings.prices, bytes, catalog === "absent" ? NOTHING_ARCHIVED : archived),
+  };
+}
+
+async function takeCensus(
+  { db }: Context,
+  { layouts, judging }: Reading,
+  onCount?: (threads: number) => void,
+): Promise<{ census: Census; orphans: Orphans; leftByTrims: number }> {
+  const census = emptyCensus();
+  const orphans = { blobs: 0, writes: 0 };
+  let leftByTrims = 0;
+  for (const layout of layouts) {
+    for await (const page of candidatePages(db, { layouts: [layout] }, judging)) {
+      const ids = page.map(({ facts }) => facts.threadId);
+      const unmeasured = page.filter(({ size }) => !size).map(({ facts }) => facts.threadId);
+      const [sizes, found] = await db.transaction(
+        async (tx) => [await measureThreads(tx, layout, unmeasured), await countOrphans(tx, layout, ids)] as const,
+        { snapshot: true },
+      );
+      for (const thread of page) {
+        const size = thread.size ?? sizes.get(thread.facts.threadId);
+        if (size) countThread(census, thread, size, judging.now);
+        if (size && thread.record.status === "trimmed") leftByTrims += size.bytes;
+      }
+      orphans.blobs += found.blobs;
+      orphans.writes += found.writes;
+      onCount?.(census.total.threads);
+    }
+  }
+  return { census, orphans, leftByTrims };
+}
+
+function tableStats({ mayVacuum: _, ...size }: TableSize): TableStats {
+  const deadShare = size.deadRows / Math.max(1, size.liveRows + size.deadRows);
+  return { ...size, deadBytes: Math.round(deadShare * size.tableBytes) };
+}
+
+function dailyGrowth(first: RecordedSize | undefined, last: RecordedSize): number | null {
+  if (!first) return null;
+  const days = (last.at.getTime() - first.at.getTime()) / DAY;
+  return days < 1 ? null : Math.round((last.bytes - first.bytes) / days);
+}
+
+function monthlyCost(prices: Settings["prices"], tableBytes: number, archived: Stored | null): MonthlyCost {
+  const cost = (bytes: number, price: number): number => (bytes / 1e9) * price;
+  return {
+    prices,
+    postgres: cost(tableBytes, prices.postgres),
+    store: archived && cost(archived.storedBytes, prices.store),
+    coldInPostgres: archived && cost(archived.coldSourceBytes, prices.postgres),
+  };
+}
+
+/** `bytes` is as Postgres stores the rows, without indexes. */
+export interface Tally {
+  threads: number;
+  rows: number;
+  bytes: number;
+}
+
+export interface NotableThread extends Pick<ThreadFacts, "threadId" | "state" | "lastActivity"> {
+  schema: string;
+  rows: number;
+  bytes: number;
+}
+
+/** Each band of idle time, and the days at which it ends. */
+const AGE_BANDS = [
+  ["under 1d", 1],
+  ["1d to 7d", 7],
+  ["7d to 14d", 14],
+  ["14d to 30d", 30],
+  ["30d to 90d", 90],
+  ["90d to 365d", 365],
+  ["over 365d", Infinity],
+] as const;
+type AgeBand = (typeof AGE_BANDS)[number][0] | "no time";
+
+const MONTH: number = 30 * DAY;
+const NOTABLE = 10;
+
+/** Of a fixed size, however many threads are counted. */
+export interface Census {
+  total: Tally;
+  byState: Record<ThreadState, Tally>;
+  byAge: Record<AgeBand, Tally>;
+  /** What the policy would archive now. */
+  due: Tally;
+  largest: NotableThread[];
+  /** Not finished, and idle for over 30 days. */
+  staleOpen: Tally & { oldest: NotableThread[] };
+  begunLast30Days: Tally;
+  withoutCheckpoint: Tally;
+}
+
+export function emptyCensus(): Census {
+  return {
+    total: noTally(),
+    byState: tallies(THREAD_STATES),
+    byAge: tallies([...AGE_BANDS.map(([name]) => name), "no time"]),
+    due: noTally(),
+    largest: [],
+    staleOpen: { ...noTally(), oldest: [] },
+    begunLast30Days: noTally(),
+    withoutCheckpoint: noTally(),
+  };
+}
+
+export function countThread(census: Census, { schema, facts, decision }: Candidate, size: ThreadSize, now: Date): void {
+  const { threadId, state, firstActivity, lastActivity } = facts;
+  const thread = { schema, threadId, state, lastActivity, rows: totalOf(size.rows), bytes: size.diskBytes };
+  const add = (tally: Tally): void => {
+    tally.threads++;
+    tally.rows += thread.rows;
+    tally.bytes += thread.bytes;
+  };
+  const idle = lastActivity ? now.getTime() - lastActivity.getTime() : Number.NaN;
+  add(census.total);
+  add(census.byState[state]);
+  add(census.byAge[AGE_BANDS.find(([, days]) => idle < days * DAY)?.[0] ?? "no time"]);
+  if (decision.action === "archive") add(census.due);
+  if (firstActivity && now.getTime() - firstActivity.getTime() < MONTH) add(census.begunLast30Days);
+  if (size.rows.checkpoints === 0) add(census.withoutCheckpoint);
+  keepTop(census.largest, thread, ({ bytes }) => bytes);
+  if (state !== "finished" && idle > MONTH) {
+    add(census.staleOpen);
+    keepTop(census.staleOpen.oldest, thread, (other) => -Number(other.lastActivity));
+  }
+}
+
+function keepTop(top: NotableThread[], thread: NotableThread, rank: (thread: NotableThread) => number): void {
+  const place = top.findLastIndex((other) => rank(other) >= rank(thread)) + 1;
+  top.splice(place, 0, thread);
+  top.splice(NOTABLE);
+}
+
+function noTally(): Tally {
+  return { threads: 0, rows: 0, bytes: 0 };
+}
+
+function tallies<Name extends string>(names: readonly Name[]): Record<Name, Tally> {
+  return Object.fromEntries(names.map((name) => [name, noTally()])) as Record<Name, Tally>;
+}
+
+/** Takes the overview's costly figures, in one pass over the live threads and two over the catalog, and records them. */
+export async function measure(context: Context, signal?: AbortSignal): Promise<void> {
+  const { db, settings } = context;
+  const { prices, scrub } = settings;
+  const schemas = await schemasOf(context);
+  const started = performance.now();
+  // A database that was rebuilt from the store may have no checkpoint tables yet.
+  const present: string[] = [];
+  for (const schema of schemas) if (await findLayout(db, schema)) present.push(schema);
+  const narrowed = { ...context, settings: { ...settings, schemas: present } };
+  const live = present.length > 0 ? await stats(narrowed, () => signal?.throwIfAborted()) : null;
+  const archived = (present.length === schemas.length && live?.archived) || (await readArchiveTotals(db, schemas));
+  const verifiedWithinDays = scrub.every === "never" ? 30 : Math.ceil(scrub.every / DAY);
+  const byState = THREAD_STATES.map((state) => [state, { live: live?.byState[state].threads ?? 0, archived: 0 }]);
+  const figures: Figures = {
+    hotBytes: live?.bytesOnDisk ?? 0,
+    coldBytes: archived.storedBytes,
+    sourceBytes: archived.sourceBytes,
+    coldSourceBytes: archived.coldSourceBytes,
+    archives: archived.archives,
+    verifiedArchives: 0,
+    verifiedWithinDays,
+    threadsByStatus: { live: live?.total.threads ?? 0, archived: 0, trimmed: 0, forgotten: 0 },
+    threadsByState: Object.fromEntries(byState),
+    monthlySavings: (archived.coldSourceBytes * prices.postgres - archived.storedBytes * prices.store) / 1e9,
+  };
+  for (const { status, state, threads, verified } of await countArchiveGroups(db, schemas, verifiedWithinDays)) {
+    figures.verifiedArchives += verified;
+    if (status === "live") continue;
+    figures.threadsByStatus[status] += threads;
+    // A trimmed thread has rows, so it has been counted among the live ones.
+    if (status === "trimmed") figures.threadsByStatus.live = Math.max(0, figures.threadsByStatus.live - threads);
+    else figures.threadsByState[state].archived += threads;
+  }
+  await recordMeasurement(db, settings.schemas, figures, performance.now() - started);
+}
+
+/** The history of sweeps, newest first. */
+export async function runs(context: Context, limit = 20): Promise<Run[]> {
+  await requireCatalog(context);
+  return readRuns(context.db, limit);
+}

@@ -1,0 +1,179 @@
+import { createHash, randomBytes } from "node:crypto";
+import { NotFoundError, RefusedError, UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { appendJournal } from "../catalog/journal.js";
+import type { Context } from "../core/context.js";
+import { claimStore, requireCatalog } from "../core/init.js";
+import type { Sql } from "../db/sql.js";
+import { ROLES, type Role } from "../settings/roles.js";
+
+export interface TokenRequest {
+  /** The journal names the token's caller by it. */
+  name: string;
+  roles: string[];
+  /** Milliseconds. With none, it lasts until it is revoked. */
+  lifetime?: number | undefined;
+}
+
+/** A colon is kept for the names of callers who have no named token. */
+const NAME = /^[\p{L}\p{N}]([\p{L}\p{M}\p{N} ._@+-]{0,78}[\p{L}\p{M}\p{N}])?$/u;
+
+export function newSecret(): string {
+  return randomBytes(32).toString("base64url");
+}
+
+export function hashOfSecret(secret: string): Buffer {
+  return createHash("sha256").update(secret).digest();
+}
+
+/** The answer is the only place where the token itself ever appears. */
+export async function addToken(context: Context, request: TokenRequest): Promise<Token & { token: string }> {
+  const { db, author } = context;
+  const { name, lifetime } = request;
+  if (!NAME.test(name)) {
+    throw new UsageError(`${quoted(name)} cannot be a token's name`, {
+      hint: "Use up to 80 letters and digits, with spaces or . _ @ + - between them.",
+    });
+  }
+  const roles = parseRoles(request.roles);
+  await claimStore(context);
+  const token = `ct_${newSecret()}`;
+  return db.transaction(async (tx) => {
+    const added = await insertToken(tx, { name, roles, lifetime, hash: hashOfSecret(token), createdBy: author.actor });
+    if (!added) {
+      throw new RefusedError(`There is already a token named ${quoted(name)}`, {
+        hint: "Choose another name, or run `coldthread token revoke` first.",
+      });
+    }
+    await appendJournal(tx, author, [{ action: "token add", details: { name, roles } }]);
+    return { ...added, token };
+  });
+}
+
+/** Revoked ones too. */
+export async function listTokens(context: Context): Promise<Token[]> {
+  await requireCatalog(context);
+  return readTokens(context.db);
+}
+
+/** From the next request on, on every server, and for the sessions that were opened with it too. */
+export async function revokeToken(context: Context, name: string): Promise<Token> {
+  await requireCatalog(context);
+  return context.db.transaction(async (tx) => {
+    const token = NAME.test(name) ? await markRevoked(tx, name) : undefined;
+    if (!token) {
+      throw new NotFoundError(`No token named ${quoted(name)} is in force`, { hint: "Run `coldthread token list`." });
+    }
+    await appendJournal(tx, context.author, [{ action: "token revoke", details: { name: token.name } }]);
+    return token;
+  });
+}
+
+function parseRoles(words: string[]): Role[] {
+  const given = words.map((word) => word.trim().toLowerCase());
+  const unknown = given.find((word) => !ROLES.some((role) => role === word));
+  if (given.length > 0 && unknown === undefined) return ROLES.filter((role) => given.includes(role));
+  throw new UsageError(unknown === undefined ? "A token needs a role" : `There is no role ${quoted(unknown)}`, {
+    hint: `The roles are ${ROLES.join(", ")}.`,
+  });
+}
+
+export interface Token {
+  id: string;
+  name: string;
+  roles: Role[];
+  createdBy: string;
+  createdAt: Date;
+  expiresAt: Date | null;
+  /** To within a minute. */
+  lastUsedAt: Date | null;
+  revokedAt: Date | null;
+}
+
+const FIELDS = `id, name, roles, created_by as "createdBy", created_at as "createdAt", expires_at as "expiresAt",
+  last_used_at as "lastUsedAt", revoked_at as "revokedAt"`;
+export const TOKEN_IS_VALID = "revoked_at is null and coalesce(tokens.expires_at > now(), true)";
+
+/** Undefined if the name is taken. `lifetime` is in milliseconds. */
+export async function insertToken(
+  sql: Sql,
+  token: Pick<Token, "name" | "roles" | "createdBy"> & { hash: Buffer; lifetime: number | undefined },
+): Promise<Token | undefined> {
+  const [added] = await sql.query<Token>(
+    `insert into coldthread.tokens (name, hash, roles, created_by, expires_at)
+      values ($1, $2, $3, $4, now() + $5 * interval '1 ms') on conflict do nothing returning ${FIELDS}`,
+    [token.name, token.hash, token.roles, token.createdBy, token.lifetime],
+  );
+  return added;
+}
+
+export function readTokens(sql: Sql): Promise<Token[]> {
+  return sql.query<Token>(`select ${FIELDS} from coldthread.tokens order by name, created_at`);
+}
+
+/** The valid token with that hash, whose use is noted. */
+export async function useToken(sql: Sql, hash: Buffer): Promise<Token | undefined> {
+  const [token] = await sql.query<Token & { noted: boolean | null }>(
+    `select ${FIELDS}, last_used_at > now() - interval '1 min' as noted from coldthread.tokens
+      where hash = $1 and ${TOKEN_IS_VALID}`,
+    [hash],
+  );
+  if (token && !token.noted) {
+    // Above READ COMMITTED, two first uses conflict. Neither should fail for that.
+    await sql.query("update coldthread.tokens set last_used_at = now() where id = $1", [token.id]).catch(() => {});
+  }
+  return token;
+}
+
+export async function hasValidToken(sql: Sql): Promise<boolean> {
+  return (await sql.query(`select from coldthread.tokens where ${TOKEN_IS_VALID} limit 1`)).length > 0;
+}
+
+export async function markRevoked(sql: Sql, name: string): Promise<Token | undefined> {
+  const [token] = await sql.query<Token>(
+    `update coldthread.tokens set revoked_at = now() where lower(name) = lower($1) and revoked_at is null
+      returning ${FIELDS}`,
+    [name],
+  );
+  return token;
+}
+
+export interface SessionRecord {
+  name: string;
+  roles: Role[];
+  tokenId: string | null;
+  proof: string | null;
+  expiresAt: Date;
+}
+
+const SESSION_FIELDS = `name, roles, token_id as "tokenId", proof, expires_at as "expiresAt"`;
+
+/** Also clears away those that have expired. `lifetime` is in milliseconds. */
+export async function insertSession(
+  sql: Sql,
+  hash: Buffer,
+  { name, roles, tokenId, proof }: Omit<SessionRecord, "expiresAt">,
+  lifetime: number,
+): Promise<Date> {
+  const [session] = await sql.query<SessionRecord>(
+    `with expired as (delete from coldthread.sessions where expires_at < now())
+      insert into coldthread.sessions values ($1, $2, $3, $4, $5, now() + $6 * interval '1 ms') returning ${SESSION_FIELDS}`,
+    [hash, name, roles, tokenId, proof, lifetime],
+  );
+  if (!session) throw new Error("An insert returned no row");
+  return session.expiresAt;
+}
+
+/** Undefined once it has expired, or its token is no longer valid. */
+export async function readSession(sql: Sql, hash: Buffer): Promise<SessionRecord | undefined> {
+  const [session] = await sql.query<SessionRecord>(
+    `select ${SESSION_FIELDS} from coldthread.sessions where hash = $1 and expires_at > now()
+      and (token_id is null or exists (select from coldthread.tokens where id = token_id and ${TOKEN_IS_VALID}))`,
+    [hash],
+  );
+  return session;
+}
+
+export async function dropSession(sql: Sql, hash: Buffer): Promise<void> {
+  await sql.query("delete from coldthread.sessions where hash = $1", [hash]);
+}

@@ -1,0 +1,124 @@
+import pLimit from "p-limit";
+import { DamagedError, RefusedError, toProblem } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { type ArchiveRecord, isUnread, readArchives } from "../catalog/archives.js";
+import { archivePages, type ListedArchive } from "../catalog/listing.js";
+import { lockThread } from "../catalog/locks.js";
+import { readThread, setStatuses, startedAnew } from "../catalog/threads.js";
+import { findLayout, isShallow } from "../checkpoints/layout.js";
+import { threadsWithRows } from "../checkpoints/scan.js";
+import { stopsEveryThread } from "../core/outcomes.js";
+import { inOrderOfWriting } from "../core/read-archive.js";
+import type { Sql } from "../db/sql.js";
+import { DifferentConversation, Forked } from "../restore/load.js";
+import { restoreThread } from "../restore/restore-thread.js";
+import { addNotice, addProblem, type Rebuild } from "./report.js";
+
+/** A thread that counts as archived or forgotten, and has rows. */
+type Overlap = ListedArchive & { shallow: boolean };
+
+/** Gives each thread that a backup brought back the rows that were archived after it. A live row always stays. */
+export async function catchUp(rebuild: Rebuild): Promise<void> {
+  const { context, report, watch } = rebuild;
+  let done = 0;
+  for await (const page of archivePages(context.db, { current: true, statuses: ["archived", "forgotten"] })) {
+    const overlaps = await context.db.transaction((tx) => withRows(tx, page));
+    const limit = pLimit(2 * context.settings.limits.concurrency);
+    const catchUpOne = async (thread: Overlap): Promise<void> => {
+      if (watch.signal?.aborted) return;
+      await catchUpThread(rebuild, thread).catch(async (error: unknown) => {
+        if (await stopsEveryThread(context, error)) throw error;
+        addProblem(report, { ...toProblem(error), schema: thread.schema, threadId: thread.threadId });
+      });
+      done++;
+      watch.onProgress?.({ done, total: null, bytes: 0 });
+    };
+    await limit.map(overlaps, catchUpOne).finally(limit.clearQueue);
+    if (watch.signal?.aborted) return;
+  }
+}
+
+async function withRows(sql: Sql, page: ListedArchive[]): Promise<Overlap[]> {
+  const overlaps: Overlap[] = [];
+  for (const schema of new Set(page.map((archive) => archive.schema))) {
+    const layout = await findLayout(sql, schema);
+    if (!layout) continue;
+    const archives = page.filter((archive) => archive.schema === schema);
+    const threadIds = archives.map(({ threadId }) => threadId);
+    const present = await threadsWithRows(sql, layout, threadIds);
+    const shallow = isShallow(layout.tables);
+    overlaps.push(...archives.filter(({ threadId }) => present.has(threadId)).map((each) => ({ ...each, shallow })));
+  }
+  return overlaps;
+}
+
+async function catchUpThread(rebuild: Rebuild, thread: Overlap): Promise<void> {
+  const { context, report } = rebuild;
+  const { schema, threadId, shallow } = thread;
+  const name = `${quoted(threadId)} in schema ${quoted(schema)}`;
+  if (!shallow && (await context.db.transaction((tx) => startedAnew(tx, schema, threadId)))) return;
+  if (thread.status === "forgotten") {
+    return addNotice(report, `Thread ${name} was forgotten, and has rows. Run \`coldthread forget\` on it again.`);
+  }
+  const { reached, rows, forked } = await mergeNewest(rebuild, thread);
+  if (reached === thread.generation) {
+    report.merged += Number(rows > 0);
+    return;
+  }
+  if (!shallow) await keepLive(rebuild, thread, reached ?? (forked ? null : thread.generation));
+  const hint = `Restore that beside them, with --generation ${thread.generation} and --as NEW_ID.`;
+  if (forked) {
+    report.forked++;
+    throw new RefusedError(
+      `Thread ${name} has forked: its rows and its newest archive each have turns that the other lacks, so both are kept`,
+      { hint },
+    );
+  }
+  if (isUnread(thread))
+    return addNotice(report, `Thread ${name} stays live, and may lack what its damaged archive holds.`);
+  throw new RefusedError(`The rows of thread ${name} cannot be merged with its newest archive, so both are kept`, {
+    hint,
+  });
+}
+
+interface Merge {
+  /** The last generation that went in. */
+  reached?: number;
+  rows: number;
+  forked: boolean;
+}
+
+/** After trims, the newest archive may share no checkpoint with the rows. The generations between lead up to it. */
+async function mergeNewest({ context, archivesSetAside }: Rebuild, thread: Overlap): Promise<Merge> {
+  const { schema, threadId } = thread;
+  const merged: Merge = { rows: 0, forked: false };
+  const merge = async (archive: ArchiveRecord): Promise<boolean> => {
+    const { generation } = archive;
+    try {
+      const outcome = await restoreThread(context, { schema, threadId, generation, cause: "heal" });
+      merged.rows += outcome.result === "restored" ? outcome.rows : 0;
+      merged.reached = generation;
+      return true;
+    } catch (error) {
+      merged.forked ||= error instanceof Forked;
+      if (error instanceof DifferentConversation || (error instanceof DamagedError && isUnread(archive))) return false;
+      throw error;
+    }
+  };
+  if (await merge(thread)) return merged;
+  const all = await readArchives(context.db, schema, [threadId]);
+  const archives = inOrderOfWriting(all.filter(({ key }) => !archivesSetAside.has(key)));
+  if (archives.length > 1) for (const archive of archives) await merge(archive);
+  return merged;
+}
+
+/** Left as archived, the thread could be neither restored nor written to. */
+function keepLive({ context }: Rebuild, { schema, threadId }: Overlap, generation: number | null): Promise<void> {
+  return context.db.transaction(async (tx) => {
+    await lockThread(tx, schema, threadId);
+    const layout = await findLayout(tx, schema);
+    if (!layout || (await threadsWithRows(tx, layout, [threadId])).size === 0) return;
+    if ((await readThread(tx, schema, threadId)).status !== "archived") return;
+    await setStatuses(tx, schema, [{ threadId, status: "live", generation }]);
+  });
+}

@@ -1,0 +1,207 @@
+import { DamagedError, KeyError, NotReadyError, RefusedError, toProblem, UsageError } from "../base/errors.js";
+import { hasPins, readPins } from "../catalog/archives.js";
+import {
+  isRebuilding,
+  type RebuildState,
+  readBinding,
+  readRebuildState,
+  setMayLackThreads,
+  writeBinding,
+  writeRebuildState,
+} from "../catalog/control.js";
+import { readFilterHolds } from "../catalog/holds.js";
+import { appendJournal } from "../catalog/journal.js";
+import { addLabelKeys } from "../catalog/labels.js";
+import { takeGlobalLock, takeSetupLock } from "../catalog/locks.js";
+import { catalogVersion, migrate } from "../catalog/migrate.js";
+import { adoptClaims, dropAddresses, knownClaims, readServer, recordServer } from "../catalog/ownership.js";
+import { publishHolds } from "../compliance/held-threads.js";
+import type { Context } from "../core/context.js";
+import { requireWritable } from "../core/init.js";
+import { copyJournal } from "../core/journal.js";
+import { keysOfFilters } from "../core/judge.js";
+import type { Watch } from "../core/outcomes.js";
+import { compareWithStore, listClaims, requireStoreKey, stakeClaim } from "../core/ownership.js";
+import { labelArchives } from "../core/reindex.js";
+import type { Sql } from "../db/sql.js";
+import { keyringOf } from "../format/age-keys.js";
+import { labelKeys } from "../policy/labels.js";
+import { hasOneSalt, readMarker, replacementIdentity, type StoreIdentity, writeMarker } from "../store/marker.js";
+import { CLAIMS_PREFIX, newForkId } from "../store/object-names.js";
+import type { Store } from "../store/store.js";
+import { adoptArchives } from "./adopt.js";
+import { catchUp } from "./catch-up.js";
+import { eraseAgain } from "./erased.js";
+import { acceptFork, reportFork } from "./fork.js";
+import { bringJournalBack } from "./journal.js";
+import { storePages } from "./listing.js";
+import { adoptObligations, followJournal } from "./obligations.js";
+import { repairStore } from "./repair-store.js";
+import { addProblem, newReport, type Rebuild, type RebuildReport, type RebuildRequest } from "./report.js";
+
+export type { RebuildRequest };
+
+/** Each can be run again, and finds what is left to do from the store and the catalog alone. */
+const STEPS: ((rebuild: Rebuild) => Promise<void>)[] = [
+  acceptFork,
+  adoptObligations,
+  adoptArchives,
+  followJournal,
+  checkKey,
+  eraseAgain,
+  catchUp,
+  indexAgain,
+  repairStore,
+  reportFork,
+  finish,
+];
+
+/**
+ * Makes this database the store's owner, and gives each of the two what only the other has. It destroys nothing but
+ * what this database, or the one whose place it has taken, had already erased.
+ */
+export async function rebuild(
+  context: Context,
+  request: RebuildRequest = {},
+  watch: Watch = {},
+): Promise<RebuildReport> {
+  // A key file that cannot be read would fail every archive, one download at a time.
+  const [store] = await Promise.all([context.store(), keyringOf(context.settings)]);
+  const { identity, tookOver, saltLost, state } = await takeOver(context, store);
+  const report = newReport({ store: store.url, tookOver, saltLost });
+  const rebuild: Rebuild = {
+    ...{ context, store, identity, report, watch, request, state },
+    ...{ mayWrite: false, knowsHolds: false, archivesSetAside: new Set(), erasedElsewhere: new Set() },
+  };
+  if (!watch.signal?.aborted) await bringJournalBack(rebuild);
+  if (state.fork) report.fork = { erasures: 0, releases: 0, deletions: 0, archives: 0 };
+  // Without the journal, nothing says whose erasures and turns the store has.
+  const undecided = state.strangeClaims && !state.fork && !report.journal;
+  for (const step of undecided ? [] : STEPS) if (!watch.signal?.aborted) await step(rebuild);
+  return { ...report, inService: !(await isRebuilding(context.db)) };
+}
+
+/** It comes after the archives, since a new catalog has nothing to try the key on before. */
+async function checkKey(rebuild: Rebuild): Promise<void> {
+  const { context, store, report } = rebuild;
+  if (!report.journal) return;
+  try {
+    await requireStoreKey(context, store);
+    rebuild.mayWrite = true;
+  } catch (error) {
+    if (!(error instanceof KeyError || error instanceof NotReadyError)) throw error;
+    report.failed++;
+    addProblem(report, toProblem(error));
+  }
+}
+
+/** What `reindex` read from archives was only in the catalog. */
+async function indexAgain({ context, report, watch }: Rebuild): Promise<void> {
+  const keys = [...new Set([...labelKeys(context.settings), ...keysOfFilters(await readFilterHolds(context.db))])];
+  if (keys.length === 0) return;
+  await addLabelKeys(context.db, keys);
+  const { indexed, failures } = await labelArchives(context, { lacking: keys }, keys, { ...watch, skipDamaged: true });
+  report.reindexed = indexed;
+  for (const failure of failures) addProblem(report, failure);
+}
+
+/** While a later run could still find more threads, a returning user must not be taken for a new one. */
+async function finish({ context, report, request, state, mayWrite }: Rebuild): Promise<void> {
+  const { archives, adopted, damaged, cold, failed, merged } = report;
+  const whole = request.partial || cold + failed === 0;
+  await context.db.transaction(async (tx) => {
+    if (whole) await setMayLackThreads(tx, false);
+    // A fork is on record only once the journal has been read.
+    if (whole && (report.journal || !state.fork)) await writeRebuildState(tx, null);
+    const details = { archives, adopted, damaged, cold, failed, merged };
+    await appendJournal(tx, context.author, [{ action: "rebuild", details }]);
+  });
+  if (!mayWrite) return;
+  try {
+    await copyJournal(context);
+    if (whole) await publishHolds(context);
+  } catch (error) {
+    if (!(error instanceof KeyError)) throw error;
+    addProblem(report, toProblem(error));
+  }
+}
+
+export interface TakeOver {
+  identity: StoreIdentity;
+  tookOver: boolean;
+  saltLost: boolean;
+  state: RebuildState;
+}
+
+/** Binds the catalog to the store, and stakes a claim that any former owner will find strange. */
+export async function takeOver(context: Context, store: Store): Promise<TakeOver> {
+  const { db, author } = context;
+  const marker = await readMarker(store);
+  const claims = await listClaims(store);
+  const known = marker ?? (await spareMarker(store, claims));
+  if (!known) await requireArchives(store);
+  const related = await requireRelated(db, store, known);
+  await requireWritable(store);
+  await migrate(db);
+  const { catalogBehind, storeBehind } = await compareWithStore(db, store);
+  const { identity, tookOver, state } = await db.transaction(
+    async (tx) => {
+      await takeGlobalLock(tx);
+      await takeSetupLock(tx);
+      const binding = await readBinding(tx);
+      // A replacement that is already in the catalog is from a run that ended before it could write the marker.
+      const identity = known ?? (binding && (related || !hasOneSalt(binding)) ? binding : replacementIdentity());
+      const bound = binding?.id === identity.id;
+      const server = await readServer(tx, db.route);
+      const strangeClaims = bound && (await knownClaims(tx, claims)).size < claims.length;
+      const unfinished = await readRebuildState(tx);
+      const state: RebuildState = {
+        strangeClaims: strangeClaims || unfinished?.strangeClaims === true,
+        // A database that has lost no commit cannot have made a claim that it does not know.
+        fork: unfinished?.fork ?? (strangeClaims && server.continuous ? newForkId() : null),
+      };
+      if (!bound || !server.recognised) {
+        await writeBinding(tx, identity);
+        await dropAddresses(tx);
+      }
+      await recordServer(tx, db.route, server);
+      await adoptClaims(tx, claims);
+      const tookOver = !bound || !server.recognised || strangeClaims;
+      if (tookOver || catalogBehind || storeBehind) await writeRebuildState(tx, state);
+      if (!bound || catalogBehind) await setMayLackThreads(tx, true);
+      if (tookOver) await appendJournal(tx, author, [{ action: "take over", details: { storeId: identity.id } }]);
+      return { identity, tookOver, state };
+    },
+    { lockTimeout: 0 },
+  );
+  if (!marker) await writeMarker(store, identity);
+  await stakeClaim(context, store);
+  return { identity, tookOver, state, saltLost: !known && !related };
+}
+
+async function spareMarker(store: Store, claims: string[]): Promise<StoreIdentity | null> {
+  for (const token of claims) {
+    const identity = await readMarker(store, CLAIMS_PREFIX + token).catch((error: unknown) => {
+      if (!(error instanceof DamagedError)) throw error;
+    });
+    if (identity) return identity;
+  }
+  return null;
+}
+
+async function requireArchives(store: Store): Promise<void> {
+  for await (const { archives } of storePages(store)) if (archives.length > 0) return;
+  throw new UsageError(`${store.url} has no archives and no coldthread.json, so there is nothing to rebuild from`, {
+    hint: "Check COLDTHREAD_STORE: it names the folder that holds threads/. For a new store, run `coldthread init`.",
+  });
+}
+
+/** Throws if the catalog's archives are in some other store. Returns whether it has any in this one. */
+async function requireRelated(sql: Sql, store: Store, known: StoreIdentity | null): Promise<boolean> {
+  if ((await catalogVersion(sql)) === 0 || !(await hasPins(sql))) return false;
+  if (known && known.id === (await readBinding(sql))?.id) return true;
+  for await (const { stretch } of storePages(store)) if ((await readPins(sql, stretch.keys)).size > 0) return true;
+  throw new RefusedError(`This catalog has archives, and none of them is in ${store.url}`, {
+    hint: "Check COLDTHREAD_STORE. To read that store's threads, rebuild its catalog in another database.",
+  });
+}

@@ -1,0 +1,110 @@
+import pLimit from "p-limit";
+import { toProblem } from "../base/errors.js";
+import { type ArchiveRecord, labelFilePages, readArchives, readPins } from "../catalog/archives.js";
+import { readErasureRequests, receiptPages, tombstonePages } from "../catalog/erasures.js";
+import { holdPages } from "../catalog/holds.js";
+import { notePages, unsettleNote } from "../catalog/journal-chain.js";
+import { archivePages } from "../catalog/listing.js";
+import { lockThread } from "../catalog/locks.js";
+import { earlierDeletedChats } from "../catalog/repair.js";
+import { readThread } from "../catalog/threads.js";
+import { requestKey, storeRequest, storeTombstone, tombstoneKey } from "../compliance/erase-objects.js";
+import { markForgotten } from "../compliance/forget.js";
+import { holdKey, storeHold } from "../compliance/held-threads.js";
+import { receiptKey, storeReceipt } from "../compliance/receipts.js";
+import { waitingOnStore } from "../core/context.js";
+import { noteKey } from "../core/journal-keys.js";
+import { newestOf } from "../core/read-archive.js";
+import { writeRecord } from "../core/stored-records.js";
+import type { Sql } from "../db/sql.js";
+import { labellingSchema } from "../format/header.js";
+import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
+import { addProblem, type Rebuild } from "./report.js";
+
+const AT_ONCE = 16;
+
+/**
+ * Writes again all that the catalog knows and the store has lost, so that the next loss of the database loses none of it.
+ * Only archives cannot be written again. The journal's copies follow when the rebuild ends.
+ */
+export async function repairStore(rebuild: Rebuild): Promise<void> {
+  const { context, identity, watch } = rebuild;
+  const { db } = context;
+  if (!rebuild.mayWrite) return;
+  const each = async <T>(pages: AsyncIterable<T[]> | T[][], repair: (item: T) => Promise<void>): Promise<void> => {
+    for await (const page of pages) if (!watch.signal?.aborted) await pLimit(AT_ONCE).map(page, repair);
+  };
+  await each(holdPages(db, {}), (hold) =>
+    ifMissing(rebuild, holdKey(identity.salt, hold), () => storeHold(context, identity.salt, hold)),
+  );
+  await each(tombstonePages(db), (tombstone) =>
+    ifMissing(rebuild, tombstoneKey(tombstone), () => storeTombstone(context, tombstone)),
+  );
+  await each([await readErasureRequests(db)], (request) => {
+    const digest = threadDigest(identity.salt, request.schema, request.threadId);
+    return ifMissing(rebuild, requestKey(digest, request), () => storeRequest(context, digest, request));
+  });
+  await each(receiptPages(db), (receipt) =>
+    ifMissing(rebuild, receiptKey(receipt), () => storeReceipt(context, receipt)),
+  );
+  await each(archivePages(db, { current: true, statuses: ["forgotten"] }), async (current) => {
+    // Without its newest archive, the one before would pass for a chat that was never deleted.
+    const standIn = current.damage === null ? undefined : await newestSound(db, current);
+    for (const archive of standIn ? [current, standIn] : [current]) {
+      await ifMissing(rebuild, forgottenKeyOf(archive.key), () =>
+        underLock(rebuild, archive, async (tx) => {
+          const { status } = await readThread(tx, archive.schema, archive.threadId);
+          if (status === "forgotten") await markForgotten(context, archive);
+        }),
+      );
+    }
+  });
+  await each([await earlierDeletedChats(db)], (archive) =>
+    ifMissing(rebuild, forgottenKeyOf(archive.key), () =>
+      underLock(rebuild, archive, async (tx) => {
+        if ((await readPins(tx, [archive.key])).size > 0) await markForgotten(context, archive);
+      }),
+    ),
+  );
+  await each(labelFilePages(db), ({ file, ...archive }) =>
+    ifMissing(rebuild, file, () =>
+      underLock(rebuild, archive, async (tx) => {
+        const pin = (await readPins(tx, [archive.key])).get(archive.key);
+        if (pin) await writeRecord(context, file, labellingSchema, pin);
+      }),
+    ),
+  );
+  await each(notePages(db), async (entry) => {
+    const stored = (await rebuild.store.inspect({ key: noteKey(entry) })) !== null;
+    if (stored === entry.erased) await unsettleNote(db, entry.id);
+  });
+}
+
+/** A failure keeps the catalog out of service, since nothing else would try again. */
+async function ifMissing({ store, report }: Rebuild, key: string, write: () => Promise<void>): Promise<void> {
+  if (await store.inspect({ key })) return;
+  try {
+    await write();
+    report.rewritten++;
+  } catch (error) {
+    report.failed++;
+    addProblem(report, { ...toProblem(error), key });
+  }
+}
+
+/** Otherwise the object could land after an erasure has cleared the thread's folder. */
+function underLock(
+  { context }: Rebuild,
+  { schema, threadId }: Pick<ArchiveRecord, "schema" | "threadId">,
+  work: (tx: Sql) => Promise<void>,
+): Promise<void> {
+  return context.db.transaction(async (tx) => {
+    await lockThread(tx, schema, threadId);
+    await work(tx);
+  }, waitingOnStore(context.settings));
+}
+
+async function newestSound(sql: Sql, { schema, threadId }: ArchiveRecord): Promise<ArchiveRecord | undefined> {
+  const keys = (await readArchives(sql, schema, [threadId])).map(({ key }) => key);
+  return newestOf([...(await readPins(sql, keys)).values()].filter(({ damage }) => damage === null));
+}

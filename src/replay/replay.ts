@@ -1,0 +1,103 @@
+import { createReadStream } from "node:fs";
+import { DamagedError, KeyError, NotFoundError, NotReadyError, UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { readArchives } from "../catalog/archives.js";
+import { appendJournal } from "../catalog/journal.js";
+import { chooseThread } from "../core/choose.js";
+import type { Context } from "../core/context.js";
+import { refuseIfErasedSince } from "../core/later-changes.js";
+import { chainOf, startThaw } from "../core/read-archive.js";
+import { openSource } from "../core/source.js";
+import { type KeySettings, openerOf } from "../format/age-keys.js";
+import { readArchive } from "../format/read.js";
+import type { Settings } from "../settings/settings.js";
+import { buildReplay } from "./build.js";
+import { type History, readHistory } from "./history.js";
+import type { CheckpointDiff, Replay } from "./model.js";
+import { collector, gatherArchives, gatherRows } from "./read-thread.js";
+import { diffCheckpoints, type Moment, momentOf } from "./state-at-step.js";
+import { ThreadRows } from "./thread-rows.js";
+
+/** A thread that has been read. Asking it things reads nothing more. */
+export interface Recording {
+  threadId: string;
+  /** With the state at the head, or at the checkpoint given. */
+  replay(at?: string): Replay;
+  diff(from: string, to: string): CheckpointDiff;
+  /** By step numbers. After the first call, it costs only what that step's state does. */
+  moment(number: number, from: number | null): Moment;
+}
+
+/** Reads a thread's archives and live rows, and journals the reading. Executes nothing and changes no checkpoint. */
+export async function openRecording(
+  context: Context,
+  id: string,
+  { generation }: { generation?: number | undefined } = {},
+): Promise<Recording> {
+  const { db, settings } = context;
+  const { schema, threadId } = await chooseThread(context, id);
+  const source = await openSource(context, schema);
+  const all = source.hasCatalog ? await readArchives(db, schema, [threadId]) : [];
+  const archives = generation === undefined ? all : chainOf({ schema, threadId }, all, generation).reverse();
+  if (generation !== undefined) await refuseIfErasedSince(context, { schema, threadId });
+  const reading = generation === undefined ? gatherRows(context, source, threadId) : gatherArchives(context, archives);
+  const rows = await reading.catch(async (error: unknown) => {
+    throw error instanceof NotReadyError ? await startThaw(context, archives) : error;
+  });
+  if (rows.generations.size === 0) {
+    throw new NotFoundError(`There is no thread ${quoted(threadId)} in schema ${quoted(schema)}, live or archived`, {
+      hint: "Run `coldthread list` or `coldthread search` to find it.",
+    });
+  }
+  if (source.hasCatalog) {
+    const details = { generations: [...rows.generations.keys()] };
+    await appendJournal(db, context.author, [{ action: "replay", thread: { schema, threadId }, details }]);
+  }
+  return recordingOf(rows, schema, threadId, settings.langgraphAesKey);
+}
+
+/** Needs no database or store. The file is checked against its own manifest. */
+export async function openRecordingFile(
+  path: string,
+  keys: KeySettings & Pick<Settings, "langgraphAesKey"> = {},
+): Promise<Recording> {
+  const rows = new ThreadRows();
+  try {
+    const { header } = await readArchive(createReadStream(path), collector(rows), { openHeader: openerOf(keys) });
+    return recordingOf(rows, header.schema, header.threadId, keys.langgraphAesKey);
+  } catch (cause) {
+    if (cause instanceof KeyError)
+      throw new KeyError(`Cannot open ${quoted(path)}: ${cause.message}`, { hint: cause.hint });
+    if (cause instanceof DamagedError) {
+      const hint = "Give a .tar.zst or .tar.zst.age file just as the store holds it.";
+      throw new DamagedError(`${quoted(path)} is damaged, or is no archive: ${cause.message}`, { hint, cause });
+    }
+    if (!(cause instanceof Error && "syscall" in cause && "code" in cause)) throw cause;
+    throw new UsageError(`Cannot read ${quoted(path)} (${cause.code})`, {
+      hint: "Check the path given to --file.",
+      cause,
+    });
+  }
+}
+
+/** What happened in a thread, step by step. */
+export async function replay(
+  context: Context,
+  threadId: string,
+  options: { at?: string; generation?: number } = {},
+): Promise<Replay> {
+  return (await openRecording(context, threadId, options)).replay(options.at);
+}
+
+function recordingOf(rows: ThreadRows, schema: string, threadId: string, aesKey: string | undefined): Recording {
+  let history: History | undefined;
+  return {
+    threadId,
+    moment(number, from) {
+      history ??= readHistory(rows, { aesKey });
+      return momentOf(history, number, from);
+    },
+    replay: (at) => buildReplay(rows, { schema, threadId, aesKey, at }),
+    diff: (from, to) => diffCheckpoints(rows, from, to, { aesKey }),
+  };
+}

@@ -1,0 +1,101 @@
+import { toProblem } from "../base/errors.js";
+import { readCurrentArchives } from "../catalog/archives.js";
+import { hasColdThreads, readThreads, type ThreadStatus } from "../catalog/threads.js";
+import { findLayout, type Layout } from "../checkpoints/layout.js";
+import { continuingThreads } from "../checkpoints/lineage.js";
+import { threadsWithHead, threadsWithRows } from "../checkpoints/scan.js";
+import { danglingThreads } from "../checkpoints/trim.js";
+import { threadIdPages } from "../core/candidates.js";
+import type { Context } from "../core/context.js";
+import { schemasOf } from "../core/context.js";
+import { requireCatalog } from "../core/init.js";
+import { LISTED } from "../core/outcomes.js";
+import type { Sql } from "../db/sql.js";
+import { differentConversation } from "./load.js";
+import { restoreThread } from "./restore-thread.js";
+
+export interface HealReport {
+  healed: number;
+  /** Of those healed, the ones in which a turn had already run without its history. */
+  damaged: number;
+  /** Threads whose live rows are a different conversation, or could not be healed for another reason. */
+  unhealed: number;
+  healProblems: { schema: string; threadId: string; message: string; cliMessage?: string }[];
+}
+
+export interface HealRequest {
+  schemas?: string[] | undefined;
+  threadIds?: string[] | undefined;
+}
+
+export function noHealing(): HealReport {
+  return { healed: 0, damaged: 0, unhealed: 0, healProblems: [] };
+}
+
+/** Puts archived rows back under live rows that continue them: those of a run that was in flight during a delete. */
+export async function heal(context: Context, request: HealRequest = {}, signal?: AbortSignal): Promise<HealReport> {
+  await requireCatalog(context);
+  const report = noHealing();
+  await healInto(context, request, report, signal);
+  return report;
+}
+
+export async function healInto(
+  context: Context,
+  request: HealRequest,
+  report: HealReport,
+  signal?: AbortSignal,
+): Promise<void> {
+  const { db } = context;
+  for (const schema of await schemasOf(context, request.schemas)) {
+    const layout = (await hasColdThreads(db, schema)) && (await findLayout(db, schema));
+    if (!layout) continue;
+    for await (const { ids } of threadIdPages(db, { layouts: [layout], threadIds: request.threadIds })) {
+      const { continued, replaced } = await db.transaction((tx) => findReturned(tx, layout, ids), { snapshot: true });
+      for (const threadId of replaced)
+        noteUnhealed(report, schema, threadId, differentConversation({ schema, threadId }));
+      for (const threadId of continued) if (!signal?.aborted) await healThread(context, report, schema, threadId);
+      if (signal?.aborted) return;
+    }
+  }
+}
+
+export async function findReturned(
+  sql: Sql,
+  layout: Layout,
+  ids: string[],
+): Promise<{ continued: string[]; replaced: string[] }> {
+  const recordOf = await readThreads(sql, layout.schema, ids);
+  const inStatus = (status: ThreadStatus): string[] => ids.filter((id) => recordOf(id).status === status);
+  const back = [...(await threadsWithRows(sql, layout, inStatus("archived")))];
+  const archives = await readCurrentArchives(sql, layout.schema, back);
+  const continuing = await continuingThreads(sql, layout, [...archives.values()]);
+  const dangling = await danglingThreads(sql, layout, inStatus("trimmed"));
+  // Without its archive's head a thread has been pruned or deleted by the application, which healing must not undo.
+  const trimmed = await readCurrentArchives(sql, layout.schema, [...dangling]);
+  const forked = await threadsWithHead(sql, layout, [...trimmed.values()]);
+  return { continued: [...continuing, ...forked], replaced: back.filter((id) => !continuing.has(id)) };
+}
+
+async function healThread(context: Context, report: HealReport, schema: string, threadId: string): Promise<void> {
+  try {
+    const outcome = await restoreThread(context, { schema, threadId, cause: "heal" });
+    if (outcome.result !== "restored") return;
+    report.healed++;
+    if (!outcome.damagedTurn) return;
+    report.damaged++;
+    note(report, { schema, threadId, message: "Healed, but damaged: a turn had already run without its history." });
+  } catch (error) {
+    noteUnhealed(report, schema, threadId, error);
+  }
+}
+
+function noteUnhealed(report: HealReport, schema: string, threadId: string, error: unknown): void {
+  report.unhealed++;
+  const { message, cliMessage } = toProblem(error);
+  note(report, { schema, threadId, message, ...(cliMessage && { cliMessage }) });
+}
+
+function note({ healProblems }: HealReport, problem: HealReport["healProblems"][number]): void {
+  if (healProblems.length < LISTED) healProblems.push(problem);
+}

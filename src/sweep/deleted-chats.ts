@@ -1,0 +1,172 @@
+import pLimit from "p-limit";
+import { chunksOf, groupBy } from "../base/chunks.js";
+import { readArchives, readCurrentArchives } from "../catalog/archives.js";
+import { appendJournal } from "../catalog/journal.js";
+import { tryLockThreads } from "../catalog/locks.js";
+import { dropNotes, idleNotedThreadIds } from "../catalog/savers.js";
+import { hiddenThreadIds, setStatuses, watchedThreads } from "../catalog/threads.js";
+import type { Layout } from "../checkpoints/layout.js";
+import { isShallow } from "../checkpoints/layout.js";
+import { threadsWithRows } from "../checkpoints/scan.js";
+import { askToErase, eraseForgotten, forget, markForgotten } from "../compliance/forget.js";
+import type { Context } from "../core/context.js";
+import { waitingOnStore } from "../core/context.js";
+import { deletedByApplication, reloadedThreads, stillForgotten } from "../core/judge.js";
+import { addShortfall, failed, skipped } from "../core/outcomes.js";
+import { newestOf } from "../core/read-archive.js";
+import { forgottenKeyOf } from "../store/object-names.js";
+import type { SweepReport } from "./report.js";
+
+// An application that is not wrapped deletes a chat with a plain DELETE. Where rows were left, that shows. So does a
+// table that is being reloaded, so a mark is taken back if the rows return, and a large loss is not erased.
+
+const PAGE = 1000;
+const MOST_ERASED = 100;
+const NOT_ERASED = "too many lost their rows at once to be erased unasked; `coldthread forget` erases it";
+
+interface Findings {
+  deleted: string[];
+  reloaded: string[];
+  /** How many threads should have had rows. */
+  expected: number;
+}
+
+/** Treats each such deletion as `forget`, and removes the rows that a pause had kept. A copying sweep only marks. */
+export async function noticeDeletedChats(
+  context: Context,
+  layout: Layout,
+  named: string[] | undefined,
+  report: SweepReport,
+  signal: AbortSignal,
+): Promise<void> {
+  const { retention, limits } = context.settings;
+  const { schema } = layout;
+  const { deleted, reloaded, expected } = await find(context, layout, named, signal);
+  // Part of a large loss would pass for a small one.
+  if (signal.aborted) return;
+  for (const some of chunksOf(reloaded, limits.batchThreads)) report.healed += await unmark(context, layout, some);
+
+  const looksTruncated = deleted.length > MOST_ERASED || (deleted.length > 1 && deleted.length === expected);
+  const erases = retention.onForget === "erase" && !looksTruncated;
+  for (const some of chunksOf(deleted, limits.batchThreads)) {
+    for (const threadId of await mark(context, layout, some, erases)) {
+      report.forgotten++;
+      if (retention.onForget === "erase" && !erases) addShortfall(report, schema, skipped(threadId, NOT_ERASED));
+      if (erases && report.mode !== "copy") await eraseForgotten(context, { schema, threadId }, { mayWait: true });
+    }
+  }
+  if (named || report.mode === "copy") return;
+  await removeHidden(context, layout, report);
+  await dropNotesOfDeleted(context, layout);
+}
+
+/** Of named threads it takes those with rows, which the sweep may archive. Only a whole sweep can judge a loss. */
+async function find(
+  { db }: Context,
+  layout: Layout,
+  named: string[] | undefined,
+  signal: AbortSignal,
+): Promise<Findings> {
+  const found: Findings = { deleted: [], reloaded: [], expected: 0 };
+  const look = (ids: string[]): Promise<void> =>
+    db.transaction(
+      async (tx) => {
+        const wanted = named ? [...(await threadsWithRows(tx, layout, ids))] : ids;
+        found.deleted.push(...(await deletedByApplication(tx, layout, wanted)));
+        found.reloaded.push(...(await reloadedThreads(tx, layout, wanted)));
+      },
+      { snapshot: true },
+    );
+  for (const ids of chunksOf(named ?? [], PAGE)) await look(ids);
+  for (let after: string | undefined, more = !named; more && !signal.aborted; ) {
+    const page = await watchedThreads(db, layout.schema, { after, limit: PAGE });
+    [after, more] = [page.at(-1)?.id, page.length === PAGE];
+    found.expected += page.filter(({ status }) => status !== "forgotten").length;
+    await look(page.map(({ id }) => id));
+  }
+  return found;
+}
+
+/** The store and the list of erasures learn first: once the catalog has the mark, no sweep looks again. */
+function mark(context: Context, layout: Layout, threadIds: string[], erases: boolean): Promise<string[]> {
+  const { schema } = layout;
+  return context.db.transaction(async (tx) => {
+    const deleted = await deletedByApplication(tx, layout, [...(await tryLockThreads(tx, schema, threadIds))]);
+    const all = groupBy(await readArchives(tx, schema, [...deleted]), ({ threadId }) => threadId);
+    const newest = [...all.values()].flatMap((archives) => newestOf(archives) ?? []);
+    await pLimit(16).map(newest, (archive) => markForgotten(context, archive));
+    for (const { threadId } of erases ? newest : []) await askToErase(context, { schema, threadId });
+    await setStatuses(
+      tx,
+      schema,
+      newest.map(({ threadId, generation }) => ({ threadId, generation, status: "forgotten", noticed: true })),
+    );
+    await appendJournal(
+      tx,
+      context.author,
+      newest.map(({ threadId, generation }) => ({
+        action: "forget",
+        thread: { schema, threadId },
+        details: { generation, noticed: true },
+      })),
+    );
+    return newest.map(({ threadId }) => threadId);
+  }, waitingOnStore(context.settings));
+}
+
+/** Returns how many. They count as trimmed, since only a restore can show that all of their rows are back. */
+function unmark(context: Context, layout: Layout, threadIds: string[]): Promise<number> {
+  const { schema } = layout;
+  const status = isShallow(layout.tables) ? "live" : "trimmed";
+  return context.db.transaction(async (tx) => {
+    const reloaded = await reloadedThreads(tx, layout, [...(await tryLockThreads(tx, schema, threadIds))]);
+    const archives = [...(await readCurrentArchives(tx, schema, [...reloaded])).values()];
+    const store = await context.store();
+    await pLimit(16).map(archives, ({ key }) => store.remove(forgottenKeyOf(key)));
+    await setStatuses(
+      tx,
+      schema,
+      archives.map(({ threadId, generation }) => ({ threadId, generation, status })),
+    );
+    await appendJournal(
+      tx,
+      context.author,
+      archives.map(({ threadId, generation }) => ({
+        action: "heal",
+        thread: { schema, threadId },
+        details: { generation, reloaded: true },
+      })),
+    );
+    return archives.length;
+  }, waitingOnStore(context.settings));
+}
+
+async function removeHidden(context: Context, layout: Layout, report: SweepReport): Promise<void> {
+  const { db } = context;
+  const { schema } = layout;
+  for (const threadId of await hiddenThreadIds(db, schema)) {
+    const hidden = await db.transaction(async (tx) =>
+      threadsWithRows(tx, layout, [...(await stillForgotten(tx, layout, [threadId]))]),
+    );
+    if (hidden.size === 0) continue;
+    await forget(context, threadId, schema, { hide: true }).catch((error: unknown) =>
+      addShortfall(report, schema, failed(threadId, error)),
+    );
+  }
+}
+
+/** Removes what wrappers noted of threads that the application has deleted, and that never had an archive. */
+async function dropNotesOfDeleted({ db }: Context, layout: Layout): Promise<void> {
+  for (let after: string | undefined, more = true; more; ) {
+    const ids = await idleNotedThreadIds(db, layout.schema, { after, limit: PAGE });
+    [after, more] = [ids.at(-1), ids.length === PAGE];
+    await db.transaction(async (tx) => {
+      const present = await threadsWithRows(tx, layout, ids);
+      await dropNotes(
+        tx,
+        layout.schema,
+        ids.filter((id) => !present.has(id)),
+      );
+    });
+  }
+}

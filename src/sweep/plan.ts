@@ -1,0 +1,384 @@
+import { RefusedError, toProblem } from "../base/errors.js";
+import { refuseIfPaused } from "../catalog/control.js";
+import { type CatalogReadability, catalogAccess, unlessDenied } from "../catalog/privileges.js";
+import { readCursor } from "../catalog/runs.js";
+import { findHazards } from "../checkpoints/delete.js";
+import { valuesOf } from "../checkpoints/labels.js";
+import { type Layout, readLayout, totalOf } from "../checkpoints/layout.js";
+import { bytesOnDisk } from "../checkpoints/sizes.js";
+import { earliest, latest } from "../checkpoints/thread-sql.js";
+import { type Candidate, candidatePages } from "../core/candidates.js";
+import { type Context, sweptSchemas } from "../core/context.js";
+import { type Judging, rulesOf } from "../core/judge.js";
+import { LISTED } from "../core/outcomes.js";
+import { databaseTime, type Sql } from "../db/sql.js";
+import { CAUSES, type Cause, decide, type Removal } from "../policy/decide.js";
+import { type Choice, ruleKeys } from "../policy/labels.js";
+import { matchingRules, type Ruled, retainUntil } from "../policy/rules.js";
+import { findReturned } from "../restore/heal.js";
+import {
+  DEFAULT_LABEL_KEY,
+  type Policy,
+  type PolicyRule,
+  type Remove,
+  type Retention,
+  THREAD_STATES,
+  type ThreadState,
+} from "../settings/settings.js";
+import { cleanWhere } from "../settings/where.js";
+import { isRepackWorthwhile, measureTables } from "./report.js";
+import { absentThreads, checkChoice } from "./sweep.js";
+
+export interface PlanRequest extends Choice {
+  threadIds?: string[];
+  limit?: number;
+  /** Judge today's rows by this clock. */
+  asOf?: Date;
+}
+
+export interface PlanSummary extends PlanTotals, CoverageReport {
+  asOf: Date;
+  remove: Remove;
+  /** At most: an earlier copy that is still right is reused. */
+  objects: number;
+  wal: WalEstimate;
+  disk: { tableBytes: number; reusableBytes: number; repackWorthwhile: boolean };
+  retention: RetentionOutlook;
+  /** If `denied`, the plan knows nothing of holds, rests, first sightings or a pause. */
+  catalog: CatalogReadability;
+  /** Why a sweep would not start now. */
+  refusals: string[];
+  /** Named threads that have no rows. The list stops at `LISTED`. */
+  absent: number;
+  absences: { threadId: string; reason: string }[];
+}
+
+/** What a sweep would do. Writes nothing. `onPage` is given every thread, kept ones too, and is waited for. */
+export async function plan(
+  context: Context,
+  request: PlanRequest = {},
+  onPage: (threads: PlannedThread[]) => unknown = () => {},
+): Promise<PlanSummary> {
+  const { db, settings } = context;
+  const { olderThan, include, remove, limit = Infinity } = request;
+  const where = cleanWhere(request.where);
+  const reading = await beginReading(context, { olderThan, include, where, remove }, request.asOf);
+  const { layouts, catalog, judging } = reading;
+  judging.measureFreed = true;
+  judging.allLabels = settings.index.some((key) => key !== DEFAULT_LABEL_KEY);
+  const threadIds = await checkChoice(
+    context,
+    layouts,
+    { threadIds: request.threadIds, where },
+    catalog === "readable",
+  );
+  const absent = await absentThreads(db, { layouts, threadIds }, judging.withoutCatalog);
+  // Which threads come within a limit depends on where the last sweep stopped.
+  const resumes = limit < Infinity && !threadIds && catalog === "readable";
+  const cursor = resumes
+    ? await unlessDenied(
+        readCursor(
+          db,
+          "archive",
+          layouts.map(({ schema }) => schema),
+        ),
+      )
+    : undefined;
+
+  const totals = noTotals();
+  const retained = noSpan();
+  const coverage = new Coverage(judging);
+  for await (const page of candidatePages(db, { layouts, threadIds, cursor }, judging)) {
+    await foreseeHealing(context, reading, page);
+    const threads = page.map((candidate) => {
+      const thread = planned(candidate, judging, totals.archive >= limit);
+      addThread(totals, thread);
+      coverage.add({ ...candidate, threadId: thread.threadId, labels: candidate.labels.labels });
+      if (thread.retainUntil) extendSpan(retained, thread.retainUntil, judging.now);
+      return thread;
+    });
+    await onPage(threads);
+  }
+
+  const sizes = await measureTables(context, layouts);
+  const { archive, freedRows: rows, freedDiskBytes: diskBytes } = totals;
+  const tableBytes = bytesOnDisk(sizes);
+  const withoutIndexes = sizes.reduce((sum, size) => sum + size.tableBytes, 0);
+  return {
+    asOf: judging.now,
+    remove: remove ?? settings.policy.remove,
+    ...totals,
+    ...coverage.report(),
+    objects: archive,
+    wal: await estimateWal(db, { threads: archive, rows, diskBytes }, withoutIndexes),
+    disk: { tableBytes, reusableBytes: diskBytes, repackWorthwhile: isRepackWorthwhile(diskBytes, withoutIndexes) },
+    retention: retentionOutlook(settings.retention, retained, judging.now),
+    catalog,
+    refusals: await refusals(context, reading),
+    absent: absent.length,
+    absences: absent.slice(0, LISTED).map(({ threadId, reason }) => ({ threadId, reason })),
+  };
+}
+
+function planned(
+  { schema, facts, labels, decision, size, freed, removal }: Candidate,
+  judging: Judging,
+  pastLimit: boolean,
+): PlannedThread {
+  const { threadId, state, lastActivity } = facts;
+  const { action, reason, cause } =
+    pastLimit && decision.action === "archive"
+      ? ({ action: "keep", reason: `${decision.reason}, but beyond --limit`, cause: "limit" } as const)
+      : decision;
+  const going = action === "archive" ? size : undefined;
+  return {
+    threadId,
+    schema,
+    state,
+    lastActivity,
+    action,
+    reason,
+    cause,
+    remove: going ? removal : null,
+    rows: going ? totalOf(going.rows) : null,
+    freedRows: going && freed ? totalOf(freed.rows) : null,
+    freedDiskBytes: (going && freed?.diskBytes) ?? null,
+    bytes: going?.bytes ?? null,
+    diskBytes: going?.diskBytes ?? null,
+    retainUntil: going
+      ? retainUntil({ schema, threadId, labels: labels.labels }, lastActivity ?? judging.now, judging.rules)
+      : null,
+  };
+}
+
+/** A sweep first heals the threads that were written to after their archiving, and a healed thread rests. */
+async function foreseeHealing({ db }: Context, { layouts, judging }: Reading, page: Candidate[]): Promise<void> {
+  const suspects = page.filter(({ record, decision }) => record.status !== "live" && decision.action === "archive");
+  const layout = layouts.find(({ schema }) => schema === suspects[0]?.schema);
+  if (!layout) return;
+  const ids = suspects.map(({ facts }) => facts.threadId);
+  const { continued } = await db.transaction((tx) => findReturned(tx, layout, ids), { snapshot: true });
+  const { choice, rules, now } = judging;
+  for (const thread of suspects.filter(({ facts }) => continued.includes(facts.threadId))) {
+    const healed = decide(
+      { ...thread, labels: thread.labels.labels, standing: { ...thread.record, restoredAt: now } },
+      choice,
+      rules.policy,
+      now,
+    );
+    if (healed.action === "archive") continue;
+    thread.decision = {
+      ...healed,
+      reason: `${thread.facts.state}, written to since its archiving: healed, then rests`,
+    };
+  }
+}
+
+async function refusals({ db, settings }: Context, { layouts, catalog }: Reading): Promise<string[]> {
+  const errors: unknown[] = [];
+  if (catalog === "readable") {
+    await unlessDenied(refuseIfPaused(db)).catch((error: unknown) => {
+      if (!(error instanceof RefusedError)) throw error;
+      errors.push(error);
+    });
+  }
+  for (const layout of layouts) {
+    const hazards = await findHazards(db, layout, settings.allowTriggers);
+    errors.push(...hazards.map(({ message, hint }) => new RefusedError(message, { hint })));
+  }
+  return errors.map((error) => toProblem(error).message);
+}
+
+export interface CoverageReport {
+  /** Each rule in order, by name or number, and how many threads it applied to. */
+  rules: { name: string; threads: number }[];
+  /** Keys that a rule, `index` or `--where` needs, and that none of the threads has. The default key is left to `doctor`. */
+  unseenKeys: string[];
+}
+
+/** A rule that matches nothing is no error, yet leaves its threads to the default ages and retention. */
+export class Coverage {
+  private readonly policy: Policy;
+  private readonly applied = new Map<PolicyRule, number>();
+  private readonly unseenKeys: Set<string>;
+  private sawThread = false;
+
+  constructor({ rules, choice }: Judging) {
+    this.policy = rules.policy;
+    this.unseenKeys = new Set([
+      ...ruleKeys(rules.policy),
+      ...rules.index.filter((key) => key !== DEFAULT_LABEL_KEY),
+      ...Object.keys(choice.where ?? {}),
+    ]);
+  }
+
+  add(thread: Ruled): void {
+    this.sawThread = true;
+    for (const key of this.unseenKeys) if (valuesOf(thread.labels, key).length > 0) this.unseenKeys.delete(key);
+    for (const rule of matchingRules(thread, this.policy))
+      if (rule) this.applied.set(rule, (this.applied.get(rule) ?? 0) + 1);
+  }
+
+  report(): CoverageReport {
+    return {
+      rules: this.policy.rules.map((rule, at) => ({
+        name: rule.name ?? String(at + 1),
+        threads: this.applied.get(rule) ?? 0,
+      })),
+      unseenKeys: this.sawThread ? [...this.unseenKeys] : [],
+    };
+  }
+}
+
+export interface Reading {
+  layouts: Layout[];
+  catalog: CatalogReadability;
+  judging: Judging;
+}
+
+/** What `plan` and `stats` start from. It needs no store, no catalog, and no privilege but SELECT. */
+export async function beginReading({ db, settings }: Context, choice: Choice, asOf?: Date): Promise<Reading> {
+  const layouts: Layout[] = [];
+  for (const schema of await sweptSchemas({ db, settings })) layouts.push(await readLayout(db, schema));
+  const catalog = await catalogAccess(db);
+  const now = asOf ?? (await databaseTime(db));
+  return {
+    layouts,
+    catalog,
+    judging: { rules: rulesOf(settings), choice, now, withoutCatalog: catalog !== "readable" },
+  };
+}
+
+/** When the retention of the planned archives ends, and for how many it would be over from the start. */
+export interface RetainedSpan {
+  earliest: Date | null;
+  latest: Date | null;
+  alreadyPast: number;
+}
+
+export interface RetentionOutlook extends Retention, RetainedSpan {
+  /** `expire` spares every archive of this sweep until then. */
+  graceUntil: Date;
+  /** From when `expire` may destroy the first of them. Null if it never may. */
+  firstDestruction: Date | null;
+}
+
+export function noSpan(): RetainedSpan {
+  return { earliest: null, latest: null, alreadyPast: 0 };
+}
+
+export function extendSpan(span: RetainedSpan, retainUntil: Date, now: Date): void {
+  span.earliest = earliest([retainUntil, span.earliest ?? retainUntil]);
+  span.latest = latest([retainUntil, span.latest ?? retainUntil]);
+  if (retainUntil <= now) span.alreadyPast++;
+}
+
+export function retentionOutlook(retention: Retention, span: RetainedSpan, now: Date): RetentionOutlook {
+  const graceUntil = new Date(now.getTime() + retention.grace);
+  const firstDestruction = retention.thenDelete && span.earliest ? latest([span.earliest, graceUntil]) : null;
+  return { ...retention, ...span, graceUntil, firstDestruction };
+}
+
+/** `limit`: due, but left for a later run by `--limit`. */
+export type PlanCause = Cause | "limit";
+
+export interface PlannedThread {
+  threadId: string;
+  schema: string;
+  state: ThreadState;
+  lastActivity: Date | null;
+  action: "archive" | "keep";
+  reason: string;
+  cause: PlanCause;
+  /** All the rest are null for a thread that stays. */
+  remove: Removal | null;
+  /** Of what would leave Postgres. The others are of all that would be archived. */
+  freedRows: number | null;
+  freedDiskBytes: number | null;
+  rows: number | null;
+  bytes: number | null;
+  diskBytes: number | null;
+  retainUntil: Date | null;
+}
+
+export interface PlanTotals {
+  threads: number;
+  archive: number;
+  keep: number;
+  causes: Record<PlanCause, number>;
+  states: Record<ThreadState, Record<PlannedThread["action"], number>>;
+  /** Of the threads that go. `bytes` is as sent; `diskBytes` is as Postgres stores them, without indexes. */
+  rows: number;
+  bytes: number;
+  diskBytes: number;
+  /** Of those that go, the ones whose newest state stays. */
+  trimmed: number;
+  freedRows: number;
+  freedDiskBytes: number;
+}
+
+export function noTotals(): PlanTotals {
+  const causes = Object.fromEntries([...CAUSES, "limit"].map((cause) => [cause, 0])) as PlanTotals["causes"];
+  const states = Object.fromEntries(
+    THREAD_STATES.map((state) => [state, { archive: 0, keep: 0 }]),
+  ) as PlanTotals["states"];
+  return {
+    threads: 0,
+    archive: 0,
+    keep: 0,
+    causes,
+    states,
+    rows: 0,
+    bytes: 0,
+    diskBytes: 0,
+    trimmed: 0,
+    freedRows: 0,
+    freedDiskBytes: 0,
+  };
+}
+
+export function addThread(totals: PlanTotals, thread: PlannedThread): void {
+  totals.threads++;
+  totals[thread.action]++;
+  totals.causes[thread.cause]++;
+  totals.states[thread.state][thread.action]++;
+  totals.trimmed += Number(thread.remove === "history");
+  totals.freedRows += thread.freedRows ?? 0;
+  totals.freedDiskBytes += thread.freedDiskBytes ?? 0;
+  totals.rows += thread.rows ?? 0;
+  totals.bytes += thread.bytes ?? 0;
+  totals.diskBytes += thread.diskBytes ?? 0;
+}
+
+/** The log that a sweep writes, before any vacuum. docs/planning.md has the method and its measured error. */
+export interface WalEstimate {
+  /** If the rows that go fill their pages together, as those of one period do. */
+  bytes: number;
+  /** If each shares its page with rows that stay. */
+  bytesIfScattered: number;
+}
+
+export interface Deletion {
+  threads: number;
+  rows: number;
+  diskBytes: number;
+}
+
+const PAGE = 8192;
+/** One record locks the row and one deletes it. */
+const PER_ROW = 2 * 56;
+/** Its rows in the catalog and the journal, with their index entries. */
+const PER_THREAD = 3400;
+/** A large value lies in TOAST chunks of about 2 kB, and each is deleted by a record of its own. */
+const PER_STORED_BYTE = 56 / 2000;
+/** Page headers, padding and the chunks' own headers. */
+const PAGE_OVERHEAD = 1.08;
+
+export async function estimateWal(sql: Sql, deletion: Deletion, tableBytes: number): Promise<WalEstimate> {
+  const { threads, rows, diskBytes } = deletion;
+  const [server] = await sql.query<{ images: boolean }>("select current_setting('full_page_writes')::bool as images");
+  const records = PER_THREAD * threads + PER_ROW * rows + PER_STORED_BYTE * diskBytes;
+  // The first change to a page after a checkpoint logs the whole page.
+  const withPages = (bytes: number): number => Math.round(records + (server?.images ? Math.min(bytes, tableBytes) : 0));
+  return { bytes: withPages(PAGE_OVERHEAD * diskBytes), bytesIfScattered: withPages(diskBytes + PAGE * rows) };
+}

@@ -1,0 +1,130 @@
+import type { Outcome } from "../archive/batch.js";
+import { type Problem, toProblem } from "../base/errors.js";
+import type { Layout } from "../checkpoints/layout.js";
+import { bytesOnDisk, estimateLiveBytes, readTableSizes, type TableSize } from "../checkpoints/sizes.js";
+import type { Context } from "../core/context.js";
+import type { Mode } from "../core/judge.js";
+import { addShortfall, noShortfall, type Shortfall } from "../core/outcomes.js";
+import { qualified } from "../db/sql.js";
+import { type HealReport, noHealing } from "../restore/heal.js";
+
+export interface SweepReport extends Shortfall, HealReport {
+  mode: Mode;
+  archived: number;
+  /** Of those archived, the ones whose earlier archive was still right. */
+  reused: number;
+  /** Of those archived, the ones whose newest state stayed in Postgres. */
+  trimmed: number;
+  /** Of `sourceBytes`, what left Postgres. */
+  freedBytes: number;
+  /** Chats that the application had deleted since they were archived, and that are now forgotten. */
+  forgotten: number;
+  /** Threads that the policy did not choose. */
+  kept: number;
+  /** Held threads that had changed, and were copied again. */
+  heldCopies: number;
+  rows: number;
+  sourceBytes: number;
+  storedBytes: number;
+  /** Objects of dead processes that were cleaned up. */
+  leftovers: number;
+  seconds: number;
+  backedOffSeconds: number;
+  /** Why it ended before the last thread. The next run carries on from there. */
+  stopped: "limit" | "time" | "signal" | "error" | null;
+  /** What ended it, if `stopped` is `error`. */
+  error: Problem | null;
+  /** Null if no row was deleted. */
+  disk: DiskReport | null;
+}
+
+export function emptyReport(mode: Mode): SweepReport {
+  return {
+    mode,
+    archived: 0,
+    ...noShortfall(),
+    ...{ reused: 0, kept: 0, heldCopies: 0, rows: 0, sourceBytes: 0, storedBytes: 0, leftovers: 0 },
+    ...{ trimmed: 0, freedBytes: 0, forgotten: 0 },
+    ...noHealing(),
+    ...{ seconds: 0, backedOffSeconds: 0, stopped: null, error: null, disk: null },
+  };
+}
+
+export function addOutcome(report: SweepReport, schema: string, outcome: Outcome): void {
+  if (outcome.result !== "archived") {
+    addShortfall(report, schema, outcome);
+    return;
+  }
+  report.archived++;
+  report.reused += Number(outcome.reused);
+  report.trimmed += Number(outcome.trimmed);
+  report.freedBytes += outcome.freedBytes;
+  report.rows += outcome.rows;
+  report.sourceBytes += outcome.sourceBytes;
+  report.storedBytes += outcome.storedBytes;
+}
+
+export type SweepTotals = Omit<SweepReport, "skips" | "failures" | "error" | "healProblems">;
+
+/** The report without anything that names a thread: for the history of runs and for webhooks. */
+export function totalsOf(report: SweepReport): SweepTotals {
+  const { skips: _skips, failures: _failures, error: _error, healProblems: _problems, ...totals } = report;
+  return totals;
+}
+
+/** Null for a healthy sweep. Names no thread. */
+export function troubleWith(report: SweepReport): string | null {
+  return report.error?.message ?? (report.failed > 0 ? `${report.failed} of its threads failed` : null);
+}
+
+/** Deleting rows frees no disk. This says what did come back, and what only became reusable. */
+export interface DiskReport {
+  bytesBefore: number;
+  bytesAfter: number;
+  /** Given back to the operating system. */
+  returnedBytes: number;
+  /** An estimate of the room inside the tables' files, from this sweep and earlier ones. Indexes are not counted. */
+  reusableBytes: number;
+  vacuum: "done" | "off" | "not permitted" | "failed";
+  repackWorthwhile: boolean;
+}
+
+/** Below a gigabyte, or half of the tables, new rows will soon fill the room anyway. */
+export function isRepackWorthwhile(reusableBytes: number, tableBytes: number): boolean {
+  return reusableBytes > 1e9 && reusableBytes > tableBytes / 2;
+}
+
+export function measureTables({ db }: Context, layouts: Layout[]): Promise<TableSize[]> {
+  return db.transaction(async (tx) => {
+    const sizes: TableSize[] = [];
+    for (const layout of layouts) sizes.push(...(await readTableSizes(tx, layout)));
+    return sizes;
+  });
+}
+
+/** Vacuums if the settings ask for it, and compares the tables with how they were. */
+export async function reclaim(context: Context, layouts: Layout[], before: TableSize[]): Promise<DiskReport> {
+  const vacuum = await vacuumTables(context, before);
+  const after = await measureTables(context, layouts);
+  let liveBytes = 0;
+  for (const layout of layouts) liveBytes += await context.db.transaction((tx) => estimateLiveBytes(tx, layout));
+  const [bytesBefore, bytesAfter] = [bytesOnDisk(before), bytesOnDisk(after)];
+  const tableBytes = after.reduce((sum, size) => sum + size.tableBytes, 0);
+  const returnedBytes = Math.max(0, bytesBefore - bytesAfter);
+  const reusableBytes = Math.max(0, tableBytes - liveBytes);
+  const repackWorthwhile = isRepackWorthwhile(reusableBytes, tableBytes);
+  return { bytesBefore, bytesAfter, returnedBytes, reusableBytes, vacuum, repackWorthwhile };
+}
+
+async function vacuumTables({ db, log, settings }: Context, tables: TableSize[]): Promise<DiskReport["vacuum"]> {
+  if (!settings.afterSweep.vacuum) return "off";
+  // Postgres would skip another's table with a mere warning.
+  const names = tables.filter(({ mayVacuum }) => mayVacuum).map(({ schema, table }) => qualified(schema, table));
+  try {
+    if (names.length > 0) await db.query(`vacuum (analyze, skip_locked) ${names.join(", ")}`);
+    return names.length === tables.length ? "done" : "not permitted";
+  } catch (error) {
+    log.warn({ error: toProblem(error).message }, "The vacuum did not finish");
+    return "failed";
+  }
+}

@@ -1,0 +1,278 @@
+import { archiveBatch } from "../archive/archive-batch.js";
+import type { BatchJob, Outcome } from "../archive/batch.js";
+import { preflight } from "../archive/preflight.js";
+import { setOwedLocks } from "../archive/upload.js";
+import { NotFoundError, toProblem } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { catalogVersion } from "../catalog/migrate.js";
+import { finishRun, RUN_PULSE, startRun, touchRun } from "../catalog/runs.js";
+import { readThreads } from "../catalog/threads.js";
+import type { Layout } from "../checkpoints/layout.js";
+import { threadsWithRows } from "../checkpoints/scan.js";
+import { eraseLateWrites, threadsWrittenBack } from "../compliance/erase-late-writes.js";
+import { publishHolds, refreshHolds } from "../compliance/held-threads.js";
+import { cleanUp } from "../core/abandoned-uploads.js";
+import { type Scope, threadIdPages } from "../core/candidates.js";
+import { type Context, sweptSchemas } from "../core/context.js";
+import { locateIds } from "../core/describe-threads.js";
+import { claimStore, requireCatalog } from "../core/init.js";
+import { publishJournal } from "../core/journal.js";
+import { type Mode, type Rules, recordPolicy, requireProtection } from "../core/judge.js";
+import { addShortfall, type Skipped, skipped, type Watch } from "../core/outcomes.js";
+import { requireOwnStore, stakeClaim, storeIdentity } from "../core/ownership.js";
+import { requireKnownKeys, type Selection } from "../core/select.js";
+import { notify } from "../core/webhook.js";
+import type { Database } from "../db/database.js";
+import type { Choice } from "../policy/labels.js";
+import { healInto } from "../restore/heal.js";
+import type { Pace } from "../settings/settings.js";
+import { cleanWhere } from "../settings/where.js";
+import { noticeDeletedChats } from "./deleted-chats.js";
+import { addOutcome, emptyReport, measureTables, reclaim, type SweepReport, totalsOf, troubleWith } from "./report.js";
+import { type Place, Sweep } from "./run-batches.js";
+
+/** Plain JSON, so that it can wait in a queue. What is left out comes from the settings. */
+export interface ArchiveRequest extends Choice {
+  /** `archive` by default. */
+  mode?: Exclude<Mode, "forget">;
+  /** Narrows the choice to these threads. */
+  threadIds?: string[];
+  /** The most threads to take. */
+  limit?: number;
+  /** Milliseconds after which no further batch starts. */
+  stopAfter?: number;
+  /** `full` by default. */
+  pace?: Pace;
+  schemas?: string[];
+  rules?: Rules;
+  /** The scheduled time that this run stands for, in ISO 8601. */
+  slot?: string;
+}
+
+export interface ArchiveOptions extends Watch {
+  /** Where batches run: in this process, unless a worker hands them to the queue. */
+  runBatch?: (job: BatchJob) => Promise<Outcome[]>;
+  /** Awaited before each batch starts, and before each rest. */
+  onPlace?: (place: Place) => Promise<void>;
+  /** Carries on the same request from there, totals and limit included. */
+  resume?: Place | undefined;
+}
+
+/**
+ * One sweep: heal, then archive what the policy chooses. Throws if it cannot start, and nothing has changed then.
+ * Once it has started it always returns its report, with `error` set if it could not go on.
+ */
+export async function archive(
+  context: Context,
+  request: ArchiveRequest = {},
+  options: ArchiveOptions = {},
+): Promise<SweepReport> {
+  const { db, author } = context;
+  const started = performance.now();
+  const report = structuredClone(options.resume?.report) ?? emptyReport(request.mode ?? "archive");
+  const slot = request.slot ? new Date(request.slot) : null;
+  const begin = async (): Promise<Prepared & { runId: number }> => ({
+    ...(await prepareArchive(context, request)),
+    runId: await startRun(db, { mode: report.mode, actor: author.actor, slot }),
+  });
+  const { layouts, absent, rules, threadIds, where, runId } = await begin().catch(async (error: unknown) => {
+    await notify(context, {
+      event: "sweep",
+      trouble: request.threadIds ? "it could not start" : toProblem(error).message,
+      totals: null,
+    });
+    throw error;
+  });
+  const schema = layouts[0]?.schema ?? context.settings.schema;
+  if (!options.resume) for (const outcome of absent) addOutcome(report, schema, outcome);
+
+  const pulse = setInterval(() => touchRun(db, runId, totalsOf(report)).catch(() => {}), RUN_PULSE).unref();
+  try {
+    await recordPolicy(context, request);
+    await sweepAndTidy(context, { ...request, rules, threadIds, where }, options, layouts, report);
+  } catch (error) {
+    report.error ??= toProblem(error);
+  }
+  await publishJournal(context).catch((error: unknown) => {
+    report.error ??= toProblem(error);
+  });
+  clearInterval(pulse);
+  if (report.error) report.stopped = "error";
+  report.seconds = Math.round(performance.now() - started) / 1000;
+  const nightly = isNightly(request, report);
+  await finishRun(db, runId, totalsOf(report), troubleWith(report), nightly).catch(
+    warn(context, "The run was not recorded"),
+  );
+  await notify(context, { event: "sweep", trouble: troubleWith(report), totals: totalsOf(report), nightly });
+  return report;
+}
+
+/** A copy, a trim, or a run over a few threads by hand must not hide that the real sweeps have stopped. */
+function isNightly({ threadIds, where }: ArchiveRequest, { mode, stopped }: SweepReport): boolean {
+  return mode === "archive" && !threadIds && !where && stopped !== "signal";
+}
+
+interface Prepared extends Pick<ArchiveRequest, "threadIds" | "where"> {
+  layouts: Layout[];
+  absent: Skipped[];
+  /** With the protection that this process insists on. */
+  rules: Rules;
+}
+
+/** Everything that can refuse comes before `claimStore`, which is the first thing to write. */
+export async function prepareArchive(context: Context, request: ArchiveRequest): Promise<Prepared> {
+  const { db } = context;
+  const [layouts] = await Promise.all([
+    preflight(context, await sweptSchemas(context, request.schemas), request.mode ?? "archive"),
+    context.store(),
+  ]);
+  const hasCatalog = (await catalogVersion(db)) > 0;
+  if (hasCatalog) await requireCatalog(context);
+  const where = cleanWhere(request.where);
+  const threadIds = await checkChoice(context, layouts, { threadIds: request.threadIds, where }, hasCatalog);
+  const absent = await absentThreads(db, { layouts, threadIds });
+  const rules = await requireProtection(context, request.rules);
+  await claimStore(context, { sweeps: true });
+  return { layouts, absent, rules, threadIds, where };
+}
+
+async function sweepAndTidy(
+  context: Context,
+  request: ArchiveRequest & { rules: Rules },
+  options: ArchiveOptions,
+  layouts: Layout[],
+  report: SweepReport,
+): Promise<void> {
+  const { threadIds, olderThan, include, where, remove, rules } = request;
+  const { stop, release } = stopper(request.stopAfter, options.signal);
+  try {
+    await setOwedLocks(context).catch(warn(context, "Some earlier archives are still owed their lock"));
+    const before = await measureTables(context, layouts);
+    const schemas = layouts.map(({ schema }) => schema);
+    if (!options.resume && !threadIds && report.mode !== "copy") await eraseWrittenBack(context, schemas, report);
+    for (const layout of options.resume ? [] : layouts)
+      await noticeDeletedChats(context, layout, threadIds, report, stop.signal);
+    if (!options.resume) await healInto(context, { schemas, threadIds }, report, stop.signal);
+    if (!options.resume && !threadIds) await refreshHolds(context, layouts, report, stop.signal);
+    const sweep = new Sweep(
+      context,
+      {
+        ...{ mode: report.mode, layouts, threadIds, stop, resume: options.resume, onPlace: options.onPlace },
+        choice: { olderThan, include, where, remove },
+        rules,
+        limit: request.limit ?? Infinity,
+        pace: request.pace ?? "full",
+        runBatch: options.runBatch ?? ((job) => archiveBatch(context, job)),
+        onChange: await progressReporter(context, request, options, layouts, report),
+      },
+      report,
+    );
+    await sweep.run();
+    if (report.error) return;
+    await publishHolds(context);
+    // A copy of the database made during this sweep holds its intents. This claim keeps it from cleaning them up.
+    await stakeClaim(context, await requireOwnStore(context));
+    if (rules.retention.objectLock !== "off") await setOwedLocks(context);
+    if (stop.signal.reason === "signal") return;
+    report.leftovers = (await cleanUp(context).catch(warn(context, "Leftovers were not all removed"))) ?? 0;
+    if (report.archived > 0 && report.mode !== "copy") {
+      const reclaimed = reclaim(context, layouts, before);
+      report.disk = (await reclaimed.catch(warn(context, "The tables were not vacuumed or measured"))) ?? null;
+    }
+  } finally {
+    release();
+  }
+}
+
+/** What a run wrote back after an erasure must not wait for the next `expire`, nor be archived. */
+async function eraseWrittenBack(context: Context, schemas: string[], report: SweepReport): Promise<void> {
+  const erasing = { salt: (await storeIdentity(context)).salt, dryRun: false };
+  for (const thread of await threadsWrittenBack(context, schemas)) {
+    for (const { outcome, problem } of await eraseLateWrites(context, thread, erasing)) {
+      if (outcome === "failed" && problem)
+        addShortfall(report, thread.schema, { result: "failed", threadId: thread.threadId, problem });
+    }
+  }
+}
+
+function stopper(stopAfter: number | undefined, signal?: AbortSignal): { stop: AbortController; release(): void } {
+  const stop = new AbortController();
+  const onSignal = (): void => stop.abort("signal");
+  if (signal?.aborted) onSignal();
+  signal?.addEventListener("abort", onSignal);
+  const timer =
+    stopAfter === undefined ? undefined : setTimeout(() => stop.abort("time"), Math.min(stopAfter, 2 ** 31 - 1));
+  return {
+    stop,
+    release() {
+      clearTimeout(timer);
+      signal?.removeEventListener("abort", onSignal);
+    },
+  };
+}
+
+/** Counts the threads first, which costs one pass over the indexes, so only if someone is watching. */
+async function progressReporter(
+  { db }: Context,
+  { threadIds, limit }: ArchiveRequest,
+  { onProgress }: Watch,
+  layouts: Layout[],
+  report: SweepReport,
+): Promise<() => void> {
+  if (!onProgress) return () => {};
+  let total = limit ?? threadIds?.length ?? 0;
+  if (!limit && !threadIds) for await (const { ids } of threadIdPages(db, { layouts })) total += ids.length;
+  return () => {
+    const done = report.archived + report.skipped + report.failed + (limit ? 0 : report.kept);
+    onProgress({ done, total: Math.max(done, total), bytes: report.sourceBytes });
+  };
+}
+
+function warn({ log }: Context, message: string): (error: unknown) => undefined {
+  return (error) => void log.warn({ error: toProblem(error).message }, message);
+}
+
+/** The named threads that have no rows, each with the reason. Throws if not one of the names is known at all. */
+export async function absentThreads(db: Database, scope: Scope, withoutCatalog = false): Promise<Skipped[]> {
+  const { threadIds = [], layouts } = scope;
+  if (threadIds.length === 0) return [];
+  const unknown = "there is no such thread";
+  const reasons = new Map(threadIds.map((id) => [id, unknown]));
+  const named = reasons.size;
+  const hasCatalog = !withoutCatalog && (await catalogVersion(db)) > 0;
+  for await (const { layout, ids } of threadIdPages(db, scope)) {
+    const live = await db.transaction((tx) => threadsWithRows(tx, layout, ids));
+    const recordOf = hasCatalog ? await readThreads(db, layout.schema, ids) : undefined;
+    for (const id of ids) {
+      if (live.has(id)) reasons.delete(id);
+      else if (reasons.has(id) && recordOf?.(id).newestGeneration) reasons.set(id, "it is already archived");
+    }
+  }
+  if ([...reasons.values()].filter((reason) => reason === unknown).length === named) {
+    const what = named === 1 ? `There is no thread ${quoted(threadIds[0] ?? "")}` : `None of the ${named} threads is`;
+    throw new NotFoundError(`${what} in schema ${layouts.map(({ schema }) => quoted(schema)).join(" or ")}`, {
+      hint: "Check the id against the list of threads.",
+      cliHint: "Run `coldthread plan --all` to see the threads that there are.",
+    });
+  }
+  return [...reasons].map(([threadId, reason]) => skipped(threadId, reason));
+}
+
+/** Throws for a key that no thread has. Returns the ids as the tables spell them. */
+export async function checkChoice(
+  context: Context,
+  layouts: Layout[],
+  { threadIds, where = {} }: Pick<Selection, "threadIds" | "where">,
+  hasCatalog: boolean,
+): Promise<string[] | undefined> {
+  const sources = layouts.map((layout) => ({ schema: layout.schema, layout, hasCatalog }));
+  await requireKnownKeys(context, sources, Object.keys(where));
+  const located = threadIds && (await locateIds(context, sources, threadIds));
+  return (
+    located && [
+      ...new Set(
+        [...located].flatMap(([id, names]) => (names.length > 0 ? names.map(({ threadId }) => threadId) : id)),
+      ),
+    ]
+  );
+}
