@@ -43,5 +43,10 @@ test.each([
   [{ user: ["b"] }, ["tenant"], "no"],
   [{}, ["user", "tenant"], "unread"],
 ])("a filter against the labels %j, unread for %j, is %s", (labels, unread, expected) => {
-  expect(matchLabels({ labels, unread, owners: {} }, { user: "a", tenant: "t" })).toBe(expected);
+  const owners = Object.fromEntries(Object.entries(labels).map(([key, values]) => [key, values.slice(0, 1)]));
+  expect(matchLabels({ labels, unread, owners }, { user: "a", tenant: "t" })).toBe(expected);
+});
+
+test("a value from someone who only answered an approval does not say whose the thread is", () => {
+  expect(matchLabels({ labels: { user: ["b"] }, unread: [], owners: {} }, { user: "a" })).toBe("unlabelled");
 });
