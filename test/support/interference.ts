@@ -1,5 +1,5 @@
 import pg from "pg";
-import { vi } from "vitest";
+import { expect, vi } from "vitest";
 import type { Context } from "../../src/core/context.js";
 import { onCleanup } from "./cleanup.js";
 
@@ -13,13 +13,17 @@ export async function beforeReadBack(context: Context, act: (key: string) => Pro
       acted ??= act(object.key);
       await acted;
     }
-    return download(object);
+        return download(object);
   });
+  onCleanup(() => expect(acted, "No archive was read back, so the hook never fired").toBeDefined());
 }
 
 type Around = (run: () => Promise<pg.QueryResult>, client: pg.Client) => Promise<pg.QueryResult>;
 
-/** Lets `around` run the first of coldthread's statements that matches, on a connection that has run `after`. */
+/**
+ * Lets `around` run the first of coldthread's statements that matches, on a connection that has run `after`.
+ * The test fails if none does, since its race would not have happened.
+ */
 export function aroundStatement(pattern: RegExp, around: Around, after = /^/) {
   const query = pg.Client.prototype.query;
   const primed = new WeakSet<pg.Client>();
@@ -36,6 +40,7 @@ export function aroundStatement(pattern: RegExp, around: Around, after = /^/) {
   } as typeof query;
   onCleanup(() => {
     pg.Client.prototype.query = query;
+    expect(seen.fired, `No statement matched ${pattern}, so the hook never fired`).toBe(true);
   });
   return seen;
 }
