@@ -1,139 +1,156 @@
-import { execFileSync } from "node:child_process";
-import { setTimeout as sleep } from "node:timers/promises";
+import { randomBytes } from "node:crypto";
 import fc from "fast-check";
-import { describe, expect, test } from "vitest";
-import { perTable } from "../../src/checkpoints/layout.js";
-import { readArchive } from "../../src/format/read.js";
-import { writeArchive } from "../../src/format/write.js";
-import {
-  blobs,
-  CODECS,
-  collect,
-  copyFile,
-  forge,
-  headerFor,
-  MB,
-  noise,
-  read,
-  row,
-  runsOf,
-  SMALL,
-  sha256,
-  stream,
-  THREAD,
-  tarOf,
-  write,
-} from "./build.js";
+import pg from "pg";
+import { expect, test, vi } from "vitest";
+import { archiveBatch } from "../../src/archive/archive-batch.js";
+import { archive, restore } from "../../src/index.js";
+import { EVERYTHING, testContext } from "../support/coldthread.js";
+import { databaseWith } from "../support/conversations.js";
+import { connect } from "../support/interference.js";
+import { createDatabase, dumpRows } from "../support/postgres.js";
+import { startStoreProxy } from "../support/store-proxy.js";
+import { hasServer, s3Target } from "../support/stores.js";
 
-const run = (command: string, args: string[], input: Buffer) =>
-  execFileSync(command, args, { input, maxBuffer: 64 * MB });
-const LARGE = blobs([1.5, 1.5, 1.5, 5, 0.1].map((size, seed) => row(noise(Math.round(size * MB), seed), THREAD)));
-const SIZES = Object.entries({ small: SMALL, medium: blobs([row(noise(700_000), THREAD)]), large: LARGE });
+const text = fc.oneof(
+  fc.string({ unit: "binary", maxLength: 12 }).map((value) => value.replaceAll("\0", "")),
+  fc.constantFrom("", "'", "\\", "a", "A", "{a,b}", "NULL", "../..", "10", "2", "é", "e\u0301", "\n"),
+);
+const json = fc.oneof(
+  fc.json({ maxDepth: 2 }).filter((value) => !value.includes("\\u0000")),
+  fc.constantFrom("1.0", "1e400", '{"v":4,"ts":"never","channel_versions":7}', "[123456789012345678901234567890]"),
+);
+const VALUES = {
+  text,
+  uuid: fc.uuid(),
+  jsonb: json,
+  int: fc.integer(),
+  bytea: fc.uint8Array({ maxLength: 3000 }).map((bytes) => Buffer.from(bytes)),
+  timestamptz: fc.constantFrom("infinity", "2026-03-01 02:30:00.123456+05:30", "0044-03-15 BC"),
+  numeric: fc.constantFrom("NaN", "1.500", "-0.000000000000000000001"),
+  "text[]": fc.array(text, { maxLength: 3 }),
+};
 
-describe.each(CODECS)("%s", (name, codec) => {
-  test("any rows come back from any chunking, with the same digest", async () => {
-    const values = fc.array(fc.option(fc.uint8Array({ maxLength: 600 })), { maxLength: 6 });
-    const id = fc.string({ unit: "binary" }).filter((text) => !text.includes("\0"));
-    const size = fc.integer({ min: 1, max: 300 });
-    const property = fc.asyncProperty(fc.record(perTable(() => values)), id, size, async (tables, threadId, piece) => {
-      const rows = perTable((table) => tables[table].map((value) => row(value, threadId)));
-      const header = headerFor(rows, { threadId });
-      const runs = runsOf(rows, piece).flatMap(({ table, rows }) => rows.map((one) => ({ table, rows: [one] })));
-      const { stored, summary } = await write(rows, { header, runs, codec });
-      const files = perTable(() => copyFile([]));
-      const member = async (table: keyof typeof files, file: AsyncIterable<Buffer>) => {
-        files[table] = Buffer.from(await collect(file));
-      };
-      expect(await readArchive(stream(stored, piece), { member }, { codec })).toEqual({ header, summary });
-      expect(perTable((table) => sha256(files[table]))).toEqual(perTable((table) => sha256(copyFile(rows[table]))));
-      const sourceBytes = Buffer.concat(Object.values(rows).flat()).length;
-      expect(summary).toMatchObject({
-        storedBytes: stored.length,
-        sha256: sha256(stored),
-        sourceBytes,
-        rows: header.rows,
-      });
-      const again = await write(rows, { header: { ...header, generation: 2 }, codec });
-      expect(again.summary.contentDigest).toBe(summary.contentDigest);
-    });
-    await fc.assert(property, { seed: 2, numRuns: 60 });
-  });
+const layouts = fc.record({
+  shallow: fc.boolean(),
+  taskPath: fc.boolean(),
+  idType: fc.constantFrom("text", "text", "uuid"),
+  added: fc.subarray(["timestamptz", "numeric", "text[]", "bytea"]),
+  reversed: fc.boolean(),
+});
 
-  test.each(SIZES)("a %s archive passes to and from each codec and the zstd command", async (_, rows) => {
-    const { stored, summary } = await write(rows, { codec });
-    for (const [, reader] of CODECS) expect((await read(stored, reader)).summary).toEqual(summary);
-    const repacked = run("zstd", ["-c", "--long=23"], run("zstd", ["-dc", "--memory=8MB"], stored));
-    expect((await read(repacked, codec)).summary.contentDigest).toBe(summary.contentDigest);
-  });
+/** Each table's columns as [name, type, is part of the key]. */
+function tablesOf({ shallow, taskPath, idType, added, reversed }) {
+  const full = (...columns) => (shallow ? [] : columns);
+  const shared = [
+    ["thread_id", idType, true],
+    ["checkpoint_ns", "text", true],
+    ...added.map((type) => [`Added "${type}"`, type]),
+  ];
+  const own = {
+    checkpoints: [
+      ...full(["checkpoint_id", idType, true], ["parent_checkpoint_id", idType]),
+      ["type", "text"],
+      ["checkpoint", "jsonb"],
+      ["metadata", "jsonb"],
+    ],
+    checkpoint_blobs: [
+      ["channel", "text", true],
+      ...full(["version", "text", true]),
+      ["type", "text"],
+      ["blob", "bytea"],
+    ],
+    checkpoint_writes: [
+      ...[
+        ["checkpoint_id", idType, true],
+        ["task_id", idType, true],
+        ["idx", "int", true],
+      ],
+      ...[["channel", "text"], ["type", "text"], ["blob", "bytea"], ...(taskPath ? [["task_path", "text"]] : [])],
+    ],
+  };
+  return Object.entries(own).map(([name, columns]) => ({
+    name,
+    columns: reversed ? [...shared, ...columns].reverse() : [...shared, ...columns],
+  }));
+}
 
-  test("streams that are stalled hold up no other archive", async () => {
-    const rows = blobs([row(Buffer.alloc(7 * MB, "slow"), THREAD)]);
-    const { stored, summary } = await write(rows, { codec });
-    let open = () => {};
-    const gate = new Promise<void>((resolve) => (open = resolve));
-    const stalled = [1, 2, 3].flatMap(() => [
-      writeArchive(headerFor(rows), runsOf(rows), () => gate, 7 * MB, { codec }),
-      read(stored, codec, { member: () => gate }).then((result) => result.summary),
-    ]);
-    await Promise.all(
-      Array.from({ length: 50 }, async (_, at) => {
-        const made = await write(blobs([row(noise(at === 0 ? 3 * MB : at * 5000, at), THREAD)]), { codec });
-        expect((await read(made.stored, codec)).summary).toEqual(made.summary);
-      }),
+const databases = layouts.chain((layout) =>
+  fc.uniqueArray(VALUES[layout.idType], { minLength: 1, maxLength: 4 }).chain((ids) => {
+    const value = ([name, type, key]) =>
+      name === "thread_id" ? fc.constantFrom(...ids) : key ? VALUES[type] : fc.option(VALUES[type]);
+    const filled = tablesOf(layout).map((table) =>
+      fc.array(fc.tuple(...table.columns.map(value)), { maxLength: 8 }).map((rows) => ({ ...table, rows })),
     );
-    open();
-    for (const result of await Promise.all(stalled)) expect(result.contentDigest).toBe(summary.contentDigest);
+    return fc.tuple(...filled);
+  }),
+);
+
+test("any rows, of any layout, come back exactly: in place, and into new tables", async () => {
+  const db = await createDatabase();
+  const owner = await connect(db.ownerUrl);
+  const context = testContext(db, { limits: { batchThreads: 3 } });
+  let count = 0;
+  const property = fc.asyncProperty(databases, async (tables) => {
+    const schema = `s${count++}`;
+    await owner.query(`create schema ${schema}`);
+    for (const { name, columns, rows } of tables) {
+      const definitions = columns.map(([column, type]) => `${pg.escapeIdentifier(column)} ${type}`);
+      const key = columns.filter((column) => column[2]).map(([column]) => column);
+      await owner.query(`create table ${schema}.${name} (${definitions}, primary key (${key}))`);
+      const insert = `insert into ${schema}.${name} values (${columns.map((_, at) => `$${at + 1}`)}) on conflict do nothing`;
+      for (const row of rows) await owner.query(insert, row);
+    }
+    const before = await dumpRows(db, schema);
+    const report = await archive(context, { ...EVERYTHING, schemas: [schema] });
+    expect(report).toMatchObject({ failures: [], skips: [], error: null, rows: Object.values(before).flat().length });
+    expect(Object.values(await dumpRows(db, schema)).flat()).toEqual([]);
+    if (report.archived === 0) return;
+    for (const toSchema of [`${schema}_copy`, schema]) {
+      expect(await restore(context, { schema, all: true, toSchema })).toMatchObject({
+        restored: report.archived,
+        failures: [],
+      });
+      expect(await dumpRows(db, toSchema)).toEqual(before);
+    }
   });
+  await fc.assert(property, { seed: 20261225, numRuns: Number(process.env.ROUND_TRIPS ?? 25), endOnFailure: true });
+}, 600_000);
 
-  test("versions that nearly repeat one another take little more than the last", async () => {
-    const text = noise(700_000);
-    const versions = Array.from({ length: 20 }, (_, at) => row(text.subarray(0, 500_000 + at * 10_000), THREAD));
-    // With its 1 MiB window, zstd-codec loses sight of part of the version before.
-    const copies = name === "zstd-codec" ? 3 : 1.1;
-    expect((await write(blobs(versions), { codec })).stored.length).toBeLessThan(copies * text.length);
+const DIGESTS = "select thread_id, channel, version, md5(blob) from checkpoint_blobs order by 1, 2, 3";
+
+test.skipIf(!hasServer("seaweedfs"))("a large thread goes alone, as a multipart upload of equal parts", async () => {
+  const { db } = await databaseWith("a", "large", "z");
+  const insert = "insert into checkpoint_blobs values ('large', '', 'file', $1, 'bytes', $2)";
+  for (let version = 0; version < 5; version++)
+    await db.query(insert, [version, randomBytes(version === 2 ? 9e6 : 3e6)]);
+  const before = await db.query(DIGESTS);
+  const target = s3Target();
+  const parts: number[] = [];
+  const proxy = await startStoreProxy(target.env.AWS_ENDPOINT_URL, (request) => {
+    if (request.operation === "UploadPart") parts.push(Number(request.headers["content-length"]));
   });
+  const context = testContext(db, { store: target.url }, { ...target.env, AWS_ENDPOINT_URL: proxy.url });
+  const runBatch = vi.fn((job) => archiveBatch(context, job));
+
+  expect(await archive(context, EVERYTHING, { runBatch })).toMatchObject({ archived: 3 });
+  expect(runBatch.mock.calls.map(([job]) => job.threadIds)).toEqual([["a"], ["large"], ["z"]]);
+  parts.sort((a, b) => b - a);
+  expect(parts.length).toBeGreaterThan(2);
+  expect(new Set(parts.slice(0, -1)).size).toBe(1);
+  await restore(context, { all: true });
+  expect(await db.query(DIGESTS)).toEqual(before);
+  await proxy.close();
 });
 
-test("the writer makes what the format describes", async () => {
-  expect(sha256(run("zstd", ["-dc"], (await write(SMALL)).stored))).toBe(sha256(tarOf(forge())));
-});
-
-test("tar reads the members, which are bounded unless one row is larger", async () => {
-  const tar = run("zstd", ["-dc"], (await write(LARGE)).stored);
-  const names = [1, 2, 3, 4].map((number) => `checkpoint_blobs/00000${number}.copy`);
-  expect(run("tar", ["-tf", "-"], tar).toString()).toBe(["header.json", ...names, "manifest.json\n"].join("\n"));
-  const third = run("tar", ["-xOf", "-", "checkpoint_blobs/000003.copy"], tar);
-  expect(sha256(third)).toBe(sha256(copyFile(LARGE.checkpoint_blobs.slice(3, 4))));
-});
-
-test("a uuid id is matched as 16 bytes", async () => {
-  const threadId = "0b9f4a52-6c1e-4d0a-9f3b-7a1c2d3e4f50";
-  const rows = blobs([row("x", Buffer.from(threadId.replaceAll("-", ""), "hex"))]);
-  const { stored, summary } = await write(rows, { header: headerFor(rows, { threadId }, "uuid") });
-  expect((await read(stored)).summary).toEqual(summary);
-  await expect(write(rows, { header: headerFor(rows, {}, "uuid") })).rejects.toThrow("another thread");
-});
-
-test("the writer takes rows no faster than the sink takes bytes", async () => {
-  const bytes = row(noise(MB), THREAD);
-  let taken = 0;
-  function* runs() {
-    for (; taken < 40; taken++) yield* runsOf(blobs([bytes]));
-  }
-  const full = new Error("full");
-  const header = headerFor(blobs(Array(40).fill(bytes)));
-  const sink = () => sleep(100).then(() => Promise.reject(full));
-  await expect(writeArchive(header, runs(), sink, 40 * MB)).rejects.toBe(full);
-  expect(taken).toBeLessThan(12);
-});
-
-test.each([
-  ["fewer rows", { header: headerFor(SMALL, { rows: perTable(() => 3) }) }],
-  ["more rows", { header: headerFor(SMALL, { rows: perTable(() => 1) }) }],
-  ["out of order", { runs: runsOf(SMALL).reverse() }],
-  ["another thread", { header: headerFor(SMALL, { threadId: "other" }) }],
-  ["no valid schema", { header: headerFor(SMALL, { schema: "" }) }],
-  ["header.json is over", { header: headerFor(SMALL, { metadata: { big: "x".repeat(4 * MB) } }) }],
-])("the writer refuses: %s", async (why, options) => {
-  await expect(write(SMALL, options)).rejects.toThrow(why);
+test("a batch that is far larger than its estimate is streamed a thread at a time", async () => {
+  const { db } = await databaseWith("a", "b");
+  await db.query("update checkpoints set metadata = metadata || jsonb_build_object('padding', repeat('x', 500000))");
+  const before = await dumpRows(db);
+  const context = testContext(db, { limits: { batchBytes: "200KB" } });
+  const snapshots = vi.spyOn(context.db, "query");
+  expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 2, failures: [] });
+  const intents = snapshots.mock.calls.filter(([sql]) => sql.includes("insert into coldthread.intents"));
+  expect(intents.map(([, [keys]]) => keys.length)).toEqual([2, 1, 1]);
+  await restore(context, { all: true });
+  expect(await dumpRows(db)).toEqual(before);
 });

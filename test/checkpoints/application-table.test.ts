@@ -1,5 +1,5 @@
 import { beforeAll, expect, test } from "vitest";
-import { UsageError } from "../../src/base/errors.js";
+import { UsageError } from "../../src/index.js";
 import { emptyTables, LATER, NOON, rowWriter } from "./surveying.js";
 
 const UUID = "919108f7-52d1-4320-9bac-f847db4148a8";

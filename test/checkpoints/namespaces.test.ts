@@ -1,13 +1,9 @@
 import { Annotation, DeltaChannel, interrupt, START, StateGraph } from "@langchain/langgraph";
 import { expect, test } from "vitest";
-import { show } from "../../src/core/browse.js";
-import { init } from "../../src/core/init.js";
-import { rebuild } from "../../src/rebuild/rebuild.js";
+import { archive, init, rebuild, restore, show } from "../../src/index.js";
 import { narrate } from "../../src/replay/narration.js";
 import { openRecording } from "../../src/replay/replay.js";
 import { heal } from "../../src/restore/heal.js";
-import { restore } from "../../src/restore/restore.js";
-import { archive } from "../../src/sweep/sweep.js";
 import { take, wrap } from "../langgraph/support.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";

@@ -1,7 +1,6 @@
 import { describe, expect, test } from "vitest";
-import { show } from "../../src/core/browse.js";
+import { archive, show } from "../../src/index.js";
 import { freePort } from "../../src/sandbox/ports.js";
-import { archive } from "../../src/sweep/sweep.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

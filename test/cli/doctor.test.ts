@@ -5,21 +5,25 @@ import { join } from "node:path";
 import pg from "pg";
 import { expect, test } from "vitest";
 import { callForSaver } from "../../src/catalog/savers.js";
-import { expire } from "../../src/compliance/expire.js";
-import { extend } from "../../src/compliance/extend.js";
-import { forget } from "../../src/compliance/forget.js";
-import { verifyJournal } from "../../src/compliance/verify-journal.js";
-import { init } from "../../src/core/init.js";
-import { pause, resume } from "../../src/core/pause.js";
-import { doctor } from "../../src/doctor/doctor.js";
 import { printSql } from "../../src/doctor/print-sql.js";
+import {
+  addToken,
+  archive,
+  archiveOnQueue,
+  doctor,
+  expire,
+  extend,
+  forget,
+  init,
+  pause,
+  restore,
+  restoreOnQueue,
+  resume,
+  verify,
+  verifyJournal,
+} from "../../src/index.js";
 import { measure } from "../../src/maintenance/stats.js";
-import { addToken } from "../../src/maintenance/tokens.js";
-import { verify } from "../../src/maintenance/verify.js";
-import { restore } from "../../src/restore/restore.js";
 import { freePort } from "../../src/sandbox/ports.js";
-import { archive } from "../../src/sweep/sweep.js";
-import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli, startCli } from "../support/cli.js";
 import { withClient } from "../support/cluster.js";

@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import { archive } from "../../src/sweep/sweep.js";
+import { archive } from "../../src/index.js";
 import { runCli, startCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

@@ -1,7 +1,7 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { archive } from "../../src/sweep/sweep.js";
+import { archive } from "../../src/index.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";

@@ -3,9 +3,9 @@ import { runs } from "../../src/maintenance/stats.js";
 import { serve } from "../../src/server/serve.js";
 import { formatSize } from "../../src/settings/size.js";
 import { plan } from "../../src/sweep/plan.js";
-import { site } from "../people/support.js";
 import { launchBrowser, watchedPage } from "../support/browser.js";
 import { onCleanup } from "../support/cleanup.js";
+import { site } from "../support/people.js";
 import { hasServer } from "../support/servers.js";
 import { userOf } from "./support.js";
 

@@ -1,6 +1,6 @@
 import { fileURLToPath } from "node:url";
 import { expect, test, vi } from "vitest";
-import { archive } from "../../src/sweep/sweep.js";
+import { archive } from "../../src/index.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf } from "../support/coldthread.js";
 import { applicationWith, wrap } from "./support.js";

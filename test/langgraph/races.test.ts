@@ -3,9 +3,7 @@ import { Annotation, Command, interrupt, START, StateGraph } from "@langchain/la
 import type { BaseCheckpointSaver } from "@langchain/langgraph-checkpoint";
 import fc from "fast-check";
 import { beforeAll, describe, expect, test } from "vitest";
-import { init } from "../../src/core/init.js";
-import { setGuard } from "../../src/maintenance/guard.js";
-import { restore } from "../../src/restore/restore.js";
+import { init, restore, setGuard } from "../../src/index.js";
 import { openSaver } from "../support/conversations.js";
 import { applicationWith, take, wrap } from "./support.js";
 

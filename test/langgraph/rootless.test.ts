@@ -1,8 +1,7 @@
 import { MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import { expect, test, vi } from "vitest";
-import { init } from "../../src/core/init.js";
+import { init, restore } from "../../src/index.js";
 import { heal } from "../../src/restore/heal.js";
-import { restore } from "../../src/restore/restore.js";
 import { dumpRows } from "../support/postgres.js";
 import { standings } from "../support/recovery.js";
 import { applicationWith, take } from "./support.js";

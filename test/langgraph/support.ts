@@ -1,7 +1,7 @@
 import type { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import { archiveBatch } from "../../src/archive/archive-batch.js";
-import type { Context } from "../../src/core/context.js";
 import { rulesOf } from "../../src/core/judge.js";
+import type { Context } from "../../src/index.js";
 import { rehydrating } from "../../src/langgraph/index.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";

@@ -1,6 +1,6 @@
 import { deltaChannelHistoryTests, validate } from "@langchain/langgraph-checkpoint-validation";
 import * as vitest from "vitest";
-import { init } from "../../src/core/init.js";
+import { init } from "../../src/index.js";
 import { applicationWith } from "./support.js";
 
 // LangGraph's suite expects the test functions to be globals.

@@ -1,7 +1,8 @@
 import { streamThread } from "../../src/checkpoints/copy-out.js";
 import { readLayout } from "../../src/checkpoints/layout.js";
 import { Database } from "../../src/db/database.js";
-import type { Generation, Replay } from "../../src/replay/model.js";
+import type { Replay } from "../../src/index.js";
+import type { Generation } from "../../src/replay/model.js";
 import { ThreadRows } from "../../src/replay/thread-rows.js";
 
 export function connect(url: string) {

@@ -1,6 +1,6 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { DamagedError, RefusedError } from "../../src/base/errors.js";
+import { DamagedError, RefusedError } from "../../src/index.js";
 import { buildReplay } from "../../src/replay/build.js";
 import { changesBetween } from "../../src/replay/changes.js";
 import { searchRows } from "../../src/replay/find-text.js";

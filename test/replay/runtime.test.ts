@@ -2,7 +2,7 @@ import { AIMessage, HumanMessage, RemoveMessage } from "@langchain/core/messages
 import { Annotation, Command, interrupt, MessagesAnnotation, Send, START, StateGraph } from "@langchain/langgraph";
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import { afterAll, beforeAll, expect, test } from "vitest";
-import { NotFoundError, UsageError } from "../../src/base/errors.js";
+import { NotFoundError, UsageError } from "../../src/index.js";
 import { buildReplay } from "../../src/replay/build.js";
 import { searchRows } from "../../src/replay/find-text.js";
 import { renderHtml } from "../../src/replay/html.js";

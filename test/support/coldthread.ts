@@ -1,5 +1,4 @@
-import { createContext } from "../../src/core/create-context.js";
-import { loadSettings, type SettingsInput } from "../../src/settings/load.js";
+import { createContext, loadSettings, type SettingsInput } from "../../src/index.js";
 import { onCleanup } from "./cleanup.js";
 import type { TestDatabase } from "./postgres.js";
 import { folderTarget, temporaryFolder } from "./stores.js";

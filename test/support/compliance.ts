@@ -1,10 +1,6 @@
 import { execFileSync } from "node:child_process";
-import { type EraseRequest, erase } from "../../src/compliance/erase.js";
-import { placeHold, releaseHold } from "../../src/compliance/hold.js";
-import type { Context } from "../../src/core/context.js";
-import { rebuild } from "../../src/rebuild/rebuild.js";
-import type { SettingsInput } from "../../src/settings/load.js";
-import { archive } from "../../src/sweep/sweep.js";
+import type { Context, SettingsInput } from "../../src/index.js";
+import { archive, type EraseRequest, erase, placeHold, rebuild, releaseHold } from "../../src/index.js";
 import { collect, EVERYTHING, testContext } from "./coldthread.js";
 import { createDatabase, type TestDatabase } from "./postgres.js";
 import { postgresTool } from "./postgres-tools.js";

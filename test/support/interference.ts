@@ -1,6 +1,6 @@
 import pg from "pg";
 import { expect, vi } from "vitest";
-import type { Context } from "../../src/core/context.js";
+import type { Context } from "../../src/index.js";
 import { onCleanup } from "./cleanup.js";
 
 /** Runs `act` once, when the first archive is about to be read back: after the snapshot, before the commit. */
@@ -13,7 +13,7 @@ export async function beforeReadBack(context: Context, act: (key: string) => Pro
       acted ??= act(object.key);
       await acted;
     }
-        return download(object);
+    return download(object);
   });
   onCleanup(() => expect(acted, "No archive was read back, so the hook never fired").toBeDefined());
 }

@@ -1,7 +1,7 @@
 import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { appendJournal } from "../../src/catalog/journal.js";
-import type { Context } from "../../src/core/context.js";
+import type { Context } from "../../src/index.js";
 import { pathOf } from "./objects.js";
 import type { TestDatabase } from "./postgres.js";
 

@@ -1,7 +1,7 @@
 import { readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
-import type { Context } from "../../src/core/context.js";
+import type { Context } from "../../src/index.js";
 import { collect } from "./coldthread.js";
 
 export async function archiveKeys(context: Context) {

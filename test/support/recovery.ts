@@ -1,9 +1,7 @@
 import { cpSync } from "node:fs";
 import { expect, vi } from "vitest";
-import { list } from "../../src/core/browse.js";
-import type { Context } from "../../src/core/context.js";
-import type { SettingsInput } from "../../src/settings/load.js";
-import { archive } from "../../src/sweep/sweep.js";
+import type { Context, SettingsInput } from "../../src/index.js";
+import { archive, list } from "../../src/index.js";
 import { withClient } from "./cluster.js";
 import { collect, EVERYTHING, testContext } from "./coldthread.js";
 import { beforeStatement } from "./interference.js";

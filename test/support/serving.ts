@@ -1,5 +1,5 @@
-import type { Context } from "../../src/core/context.js";
-import { type RunningServer, type ServeOptions, serve } from "../../src/server/serve.js";
+import type { Context } from "../../src/index.js";
+import { type RunningServer, type ServeOptions, serve } from "../../src/index.js";
 import { onCleanup } from "./cleanup.js";
 
 export const API_TOKEN = "an-admin-token-of-more-than-32-characters";

@@ -1,8 +1,6 @@
 import { describe, expect, it } from "vitest";
-import { init } from "../../src/core/init.js";
+import { archive, archiveOnQueue, init, restoreOnQueue } from "../../src/index.js";
 import { eraseFromQueue } from "../../src/queue/erase.js";
-import { archive } from "../../src/sweep/sweep.js";
-import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { dumpRows } from "../support/postgres.js";
 import { archivedIds, BACKENDS, deployment, gate, onDownload, queuesOf, startWorker, until } from "./support.js";

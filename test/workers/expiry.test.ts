@@ -1,5 +1,5 @@
 import { expect, it } from "vitest";
-import { restoreOnQueue } from "../../workers/requests.js";
+import { restoreOnQueue } from "../../src/index.js";
 import { archiveOnly, eraseNow, wholeDump } from "../support/compliance.js";
 import { archivedIds, deployment, queuesOf, startWorker, until } from "./support.js";
 

@@ -1,8 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { UnavailableError } from "../../src/base/errors.js";
-import { show } from "../../src/core/browse.js";
-import { archive } from "../../src/sweep/sweep.js";
-import { restoreOnQueue } from "../../workers/requests.js";
+import { archive, restoreOnQueue, show, UnavailableError } from "../../src/index.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { pathOf, RUINS } from "../support/objects.js";

@@ -1,10 +1,6 @@
 import { describe, expect, it } from "vitest";
 import { toProblem } from "../../src/base/errors.js";
-import { show } from "../../src/core/browse.js";
-import { pause } from "../../src/core/pause.js";
-import { restore } from "../../src/restore/restore.js";
-import { archive } from "../../src/sweep/sweep.js";
-import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
+import { archive, archiveOnQueue, pause, restore, restoreOnQueue, show } from "../../src/index.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { pathOf, RUINS } from "../support/objects.js";

@@ -1,9 +1,8 @@
 import { fileURLToPath } from "node:url";
 import { describe, expect, it } from "vitest";
 import { readRuns } from "../../src/catalog/runs.js";
-import { show } from "../../src/core/browse.js";
+import { archive, show } from "../../src/index.js";
 import { DAY, HOUR, MINUTE } from "../../src/settings/duration.js";
-import { archive } from "../../src/sweep/sweep.js";
 import { cronSlots } from "../../workers/slots.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { pathOf, RUINS } from "../support/objects.js";

@@ -1,11 +1,8 @@
 import { vi } from "vitest";
-import type { Context } from "../../src/core/context.js";
-import { createContext } from "../../src/core/create-context.js";
-import { init } from "../../src/core/init.js";
-import type { SettingsInput } from "../../src/settings/load.js";
+import type { Context, SettingsInput } from "../../src/index.js";
+import { createContext, init, runWorker } from "../../src/index.js";
 import { openQueues } from "../../workers/queues.js";
 import type { Timing } from "../../workers/station.js";
-import { runWorker } from "../../workers/worker.js";
 import { onCleanup } from "../support/cleanup.js";
 import { type CliEnvironment, startCli } from "../support/cli.js";
 import { envOf, testContext } from "../support/coldthread.js";

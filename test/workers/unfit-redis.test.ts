@@ -1,5 +1,5 @@
 import { describe, expect, test } from "vitest";
-import { doctor } from "../../src/doctor/doctor.js";
+import { doctor } from "../../src/index.js";
 import { checkQueue } from "../../src/queue/open.js";
 import { freePort, LOOPBACK } from "../../src/sandbox/ports.js";
 import { onCleanup } from "../support/cleanup.js";

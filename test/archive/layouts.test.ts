@@ -1,0 +1,152 @@
+import { expect, test } from "vitest";
+import { readLayout } from "../../src/checkpoints/layout.js";
+import { refuseSharedIds } from "../../src/checkpoints/shared-ids.js";
+import { archive, restore } from "../../src/index.js";
+import { heal } from "../../src/restore/heal.js";
+import { runCli } from "../support/cli.js";
+import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
+import { databaseWith } from "../support/conversations.js";
+import { loadInput } from "../support/corpus.js";
+import { beforeReadBack } from "../support/interference.js";
+import { dumpRows, type TestDatabase } from "../support/postgres.js";
+
+const ALL = ["--older-than", "0s", "--include", "all"];
+const KEY = "thread_id, checkpoint_ns, checkpoint_id";
+
+/** Every command that judges or removes the thread must fail with that message, and change nothing. */
+async function expectRefusals(db: TestDatabase, id: string, message: RegExp, exitCode: number) {
+  const [context, before] = [testContext(db), await dumpRows(db)];
+  const erase = ["erase", id, "--reason", "asked", "--override-retention", "--yes"];
+  for (const command of [["doctor"], ["plan"], ["archive", ...ALL], ["trim", ...ALL], erase, ["forget", id]]) {
+    const { stdout, stderr, code } = await runCli(command, envOf(context));
+    expect([command[0], code, stdout + stderr]).toEqual([
+      command[0],
+      command[0] === "doctor" ? 1 : exitCode,
+      expect.stringMatching(message),
+    ]);
+  }
+  expect(await dumpRows(db)).toEqual(before);
+  return context;
+}
+
+test("a tenant in the tables' keys is refused by name", async () => {
+  const context = await expectRefusals(await loadInput("tenant-in-key"), "1", /has "org" in its unique index/, 4);
+  const traces = ["archives", "threads", "tombstones", "erasure_requests"].map(
+    (table) => `select from coldthread.${table}`,
+  );
+  expect(await context.db.query(traces.join(" union all "))).toEqual([]);
+});
+
+test("views in place of the tables are refused by name", async () => {
+  const { db } = await databaseWith("a");
+  for (const table of ["checkpoints", "checkpoint_blobs", "checkpoint_writes"]) {
+    await db.query(`alter table ${table} rename to real_${table}; create view ${table} as table real_${table}`);
+  }
+  await expectRefusals(db, "a", /is a view/, 2);
+});
+
+test("only a key that lets conversations share an id is refused", async () => {
+  const { db } = await databaseWith();
+  const context = testContext(db);
+  await db.query("alter table checkpoints rename to stock");
+  const index = (columns: string) => `); create unique index on checkpoints (${columns})`;
+  const cases: [string | null, string][] = [
+    ["org", `, org text, primary key (org, ${KEY}))`],
+    ["org", `, org uuid default current_setting('app.org')::uuid, at date, primary key (${KEY}, org, at))`],
+    ["org", `, org text${index(`${KEY}, coalesce(org, '')`)}`],
+    ["org", `, org text${index(`${KEY}, org`)}; create unique index on checkpoints (${KEY}) where org is null`],
+    ["org", ", org int) partition by range (org)"],
+    ["metadata", index(`${KEY}, (metadata->>'org')`)],
+    ["metadata", `, org text generated always as (metadata->>'org') stored, primary key (${KEY}, org))`],
+    [null, `, id serial primary key, org text, unique (${KEY}))`],
+    [null, ", id text primary key)"],
+    [null, `, id int generated always as identity, primary key (${KEY}, id))`],
+    [null, ", id text, primary key (id, thread_id)) partition by hash (thread_id)"],
+    [null, `, org text, primary key (${KEY}), unique (org, ${KEY}))`],
+    [null, `, org text, primary key (${KEY}) include (org))`],
+    [null, index("thread_id, md5(checkpoint_ns), checkpoint_id")],
+    [null, `, at timestamptz, primary key (${KEY}, at)) partition by range (at)`],
+    [null, `, at bigint default extract(epoch from now()), primary key (${KEY}, at)) partition by range (at)`],
+  ];
+  for (const [column, rest] of cases) {
+    await db.query(`drop table if exists checkpoints; create table checkpoints (like stock ${rest}`);
+    const said = await refuseSharedIds(context.db, await readLayout(context.db, "public")).catch(String);
+    expect([rest, said]).toEqual([rest, column ? expect.stringContaining(`has "${column}" in`) : undefined]);
+  }
+});
+
+test("what was archived before a tenant joined the key still comes back", async () => {
+  const { db, agent } = await databaseWith("a");
+  const context = testContext(db);
+  await archive(context, EVERYTHING);
+  await db.query(`alter table checkpoints add org text default 'north', drop constraint checkpoints_pkey,
+    add primary key (${KEY}, org)`);
+  expect(await restore(context, { threadIds: ["a"] })).toMatchObject({ restored: 1 });
+  expect(await agent.transcript("a")).toHaveLength(2);
+});
+
+/** The thread's first `early` checkpoints lie in the partition `early`, and the rest in `late`. */
+async function partitioned(early: number) {
+  const { db, agent } = await databaseWith("a");
+  await db.query(`alter table checkpoints rename to stock;
+    create table checkpoints (like stock, at date not null, primary key (${KEY}, at)) partition by range (at);
+    create table early partition of checkpoints for values from ('2020-01-01') to ('2021-01-01');
+    create table late partition of checkpoints for values from ('2021-01-01') to (maxvalue);
+    insert into checkpoints select *,
+      case when row_number() over (order by checkpoint_id) <= ${early} then date '2020-06-01' else current_date end
+    from stock`);
+  const attach = "alter table checkpoints attach partition early for values from ('2020-01-01') to ('2021-01-01')";
+  return { db, agent, context: testContext(db), before: await dumpRows(db), attach };
+}
+
+test("a restore into a partition that has gone says so, and works once it is back", async () => {
+  const { db, context, before, attach } = await partitioned(2);
+  await archive(context, EVERYTHING);
+  await db.query("alter table checkpoints detach partition early");
+  const refused = {
+    failures: [{ exitCode: 4, message: expect.stringMatching(/"checkpoints" has no partition.*attach/s) }],
+  };
+  expect(await restore(context, { threadIds: ["a"] })).toMatchObject(refused);
+  expect(Object.values(await dumpRows(db)).flat()).toEqual([]);
+  expect(await restore(context, { threadIds: ["a"], toSchema: "copy" })).toMatchObject({ restored: 1 });
+  await db.query(attach);
+  await restore(context, { threadIds: ["a"] });
+  expect(await dumpRows(db)).toEqual(before);
+});
+
+test.each([2, 99])(
+  "a thread archived while %i checkpoints were detached is whole once they are back",
+  async (early) => {
+    const { db, context, before, attach } = await partitioned(early);
+    await db.query("alter table checkpoints detach partition early");
+    expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 1 });
+    await db.query(attach);
+    expect(await heal(context)).toMatchObject({ healed: 1, unhealed: 0 });
+    expect(await dumpRows(db)).toEqual(before);
+  },
+);
+
+test("a partition that is dropped in mid-archive leaves the thread's other rows alone", async () => {
+  const { db, context } = await partitioned(2);
+  let left: unknown;
+  await beforeReadBack(context, async () => {
+    await db.query("drop table early");
+    left = await dumpRows(db);
+  });
+  expect(await archive(context, EVERYTHING)).toMatchObject({
+    archived: 0,
+    skips: [{ reason: expect.stringContaining("changed") }],
+  });
+  expect(await dumpRows(db)).toEqual(left);
+});
+
+test.each(["9999-12-31T23:59:59.999-05:00", "0000-01-01T00:00:00Z"])("a ts of %s is no time", async (ts) => {
+  const { db } = await databaseWith("a");
+  await db.query("update checkpoints set checkpoint = jsonb_set(checkpoint, '{ts}', to_jsonb($1::text))", [ts]);
+  const context = testContext(db);
+  expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 1, failures: [] });
+  expect(
+    await context.db.query(`select state, first_activity > now() - interval '1h' and last_activity <= now() as by_ids,
+      retain_until < now() + interval '100 years' as finite from coldthread.archives`),
+  ).toEqual([{ state: "unknown", by_ids: true, finite: true }]);
+});

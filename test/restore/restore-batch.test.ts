@@ -1,0 +1,65 @@
+import { expect, test, vi } from "vitest";
+import { Transaction } from "../../src/db/database.js";
+import { archive, forget, restore, show } from "../../src/index.js";
+import { EVERYTHING, testContext } from "../support/coldthread.js";
+import { archiveOnly, eraseNow } from "../support/compliance.js";
+import { databaseWith } from "../support/conversations.js";
+import { beforeStatement } from "../support/interference.js";
+import { pathOf, RUINS } from "../support/objects.js";
+import { dumpRows } from "../support/postgres.js";
+import { standings } from "../support/recovery.js";
+
+const TAKING_LOCKS = /^select id from .*pg_try_advisory_xact_lock/;
+
+async function archived(...threadIds: string[]) {
+  const { db, agent } = await databaseWith(...threadIds);
+  const context = testContext(db);
+  const rowsOf = Object.fromEntries(
+    await Promise.all(threadIds.map(async (id) => [id, await dumpRows(db, "public", id)])),
+  );
+  await archive(context, EVERYTHING);
+  return { db, agent, context, rowsOf };
+}
+
+test("many threads share one COPY for each table, and a damaged one stays out", async () => {
+  const { db, context, rowsOf } = await archived("a", "b", "c", "damaged");
+  RUINS["a flipped byte"](pathOf(context, (await show(context, "damaged")).key));
+  const copies = vi.spyOn(Transaction.prototype, "copyIn");
+  expect(await restore(context, { all: true })).toMatchObject({
+    restored: 3,
+    failures: [{ threadId: "damaged", exitCode: 5 }],
+  });
+  // Three for the batch, and at most three more before the damage shows.
+  expect(copies.mock.calls.length).toBeLessThanOrEqual(6);
+  copies.mockRestore();
+  for (const id of "abc") expect(await dumpRows(db, "public", id)).toEqual(rowsOf[id]);
+  expect(await standings(context)).toEqual({ a: "live@1", b: "live@1", c: "live@1", damaged: "archived@1" });
+  expect(await db.admin("select from coldthread.journal where action = 'restore'")).toHaveLength(3);
+});
+
+test("what happens to a thread after its archive was read wins", async () => {
+  const { db, agent, context } = await archived("plain", "forgotten", "erased", "replaced");
+  beforeStatement(TAKING_LOCKS, async () => {
+    await forget(context, "forgotten");
+    await eraseNow(context, "erased");
+    await agent.say("erased", "a new chat");
+    await archiveOnly(context, "erased");
+    await agent.say("replaced", "someone else");
+  });
+  expect(await restore(context, { all: true })).toMatchObject({
+    restored: 2,
+    skips: [{ threadId: "forgotten" }],
+    failures: [{ threadId: "replaced", exitCode: 4 }],
+  });
+  expect((await dumpRows(db, "public", "forgotten")).checkpoints).toEqual([]);
+  expect((await agent.transcript("erased"))[0]).toBe("a new chat");
+});
+
+test("a conversation that starts during the COPY is not mixed with the archived one", async () => {
+  const { agent, context } = await archived("a", "b");
+  beforeStatement(/^set local coldthread.restoring/, () => agent.say("b", "someone else"));
+  expect(await restore(context, { all: true })).toMatchObject({
+    restored: 1,
+    failures: [{ threadId: "b", exitCode: 4 }],
+  });
+});

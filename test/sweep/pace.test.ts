@@ -1,0 +1,352 @@
+import { renameSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+import { pathToFileURL } from "node:url";
+import { describe, expect, test, vi } from "vitest";
+import { archiveBatch } from "../../src/archive/archive-batch.js";
+import { Throttle } from "../../src/archive/batch.js";
+import { readReplicas } from "../../src/checkpoints/probe.js";
+import { archive, doctor, init } from "../../src/index.js";
+import { startPostgres } from "../../src/sandbox/postgres.js";
+import { ReplicaLag } from "../../src/sweep/pace.js";
+import { onCleanup } from "../support/cleanup.js";
+import { withClient } from "../support/cluster.js";
+import { EVERYTHING, testContext } from "../support/coldthread.js";
+import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
+import { on, startCopy } from "../support/copies.js";
+import { beforeReadBack, beforeStatement, connect, untilBlocked } from "../support/interference.js";
+import { pad } from "../support/padding.js";
+import { createDatabase, dumpRows } from "../support/postgres.js";
+import { temporaryFolder } from "../support/stores.js";
+
+vi.mock("node:timers/promises", { spy: true });
+
+const ONE_BY_ONE = { concurrency: 1, batchThreads: 1, maxLiveRead: "1min" };
+const PROBE = /with head as materialized/;
+
+const until = (holds) => vi.waitUntil(holds, { timeout: 40_000, interval: 10 });
+
+const liveThreads = async (db) =>
+  (await db.admin("select distinct thread_id from checkpoints order by 1")).map((row) => row.thread_id);
+
+/** Calls `around` in place of each batch. */
+const eachBatch = (context, around) => ({ runBatch: (job) => around(() => archiveBatch(context, job), job) });
+
+function warningsOf(context) {
+  const warnings: string[] = [];
+  context.log = { ...context.log, warn: (_fields, message) => warnings.push(message) };
+  return warnings;
+}
+
+/** Stops the clock, and lets each sleep move it on at once. Returns the time that has been slept. */
+function virtualTime() {
+  let now = 0;
+  const clock = vi.spyOn(performance, "now").mockImplementation(() => now);
+  vi.mocked(sleep).mockImplementation(async (milliseconds = 0) => {
+    now += milliseconds;
+  });
+  onCleanup(() => {
+    clock.mockRestore();
+    vi.mocked(sleep).mockReset();
+  });
+  return () => now;
+}
+
+describe("limits", () => {
+  test("no more batches run at once than limits.concurrency", async () => {
+    const { db } = await databaseWith("a", "b", "c", "d", "e");
+    const context = testContext(db, { limits: { ...ONE_BY_ONE, concurrency: 2 } });
+    let [running, most] = [0, 0];
+    const counting = eachBatch(context, async (run) => {
+      most = Math.max(most, ++running);
+      await until(() => most >= 2);
+      return run().finally(() => running--);
+    });
+    expect(await archive(context, EVERYTHING, counting)).toMatchObject({ archived: 5 });
+    expect(most).toBe(2);
+  });
+
+  test("batches keep to bytesPerSecond, and none holds more than a second's worth", async () => {
+    const ids = ["a", "b", "c", "d", "e", "f"];
+    const { db } = await databaseWith(...ids);
+    for (const id of ids) await pad(db, id, 1, 40_000);
+    const context = testContext(db, { limits: { bytesPerSecond: "100kB", maxLiveRead: "1min" } });
+    const now = virtualTime();
+    const starts: { at: number; bytes: number }[] = [];
+    const timing = eachBatch(context, (run, { bytes }) => starts.push({ at: now(), bytes }) && run());
+    expect(await archive(context, EVERYTHING, timing)).toMatchObject({ archived: 6 });
+    expect(starts).toHaveLength(3);
+    let read = 0;
+    for (const { at, bytes } of starts) {
+      expect(at).toBeCloseTo(read / 100, 3);
+      read += bytes;
+    }
+  });
+
+  test.each([
+    ["gentle", [0, 1000, 2000, 36_000]],
+    ["full", [0, 100, 200, 4200]],
+  ])("at a %s pace, batches start at %j", async (pace, expected) => {
+    const { db } = await databaseWith("a", "b", "c", "d");
+    const context = testContext(db, { limits: { ...ONE_BY_ONE, concurrency: pace === "gentle" ? 4 : 1 } });
+    const now = virtualTime();
+    const [starts, lengths] = [[], [100, 100, 4000, 100]];
+    const timing = eachBatch(context, async (run) => {
+      starts.push(now());
+      const outcomes = await run();
+      await sleep(lengths.shift());
+      return outcomes;
+    });
+    expect(await archive(context, { ...EVERYTHING, pace }, timing)).toMatchObject({ archived: 4 });
+    expect(starts).toEqual(expected);
+  });
+
+  test("a long sweep heals a run that was in flight during one of its own batches", async () => {
+    const { db, agent, saver } = await databaseWith("a", "b", "c");
+    const context = testContext(db, { limits: ONE_BY_ONE });
+    virtualTime();
+    const slow = eachBatch(context, async (run, { threadIds }) => {
+      await sleep(61_000);
+      if (threadIds[0] !== "a") return run();
+      const getTuple = saver.getTuple.bind(saver);
+      let outcomes: unknown;
+      vi.spyOn(saver, "getTuple").mockImplementationOnce(async (config) => {
+        const tuple = await getTuple(config);
+        outcomes = await run();
+        return tuple;
+      });
+      await agent.say("a", "second");
+      return outcomes;
+    });
+    expect(await archive(context, EVERYTHING, slow)).toMatchObject({ archived: 3, healed: 1, damaged: 0 });
+    expect((await agent.state("a")).notes).toEqual({ first: "hello from a" });
+  });
+
+  test("one large thread is streamed at bytesPerSecond", async () => {
+    const { db } = await databaseWith("large");
+    await pad(db, "large", 100, 64_000);
+    const now = virtualTime();
+    const report = await archive(
+      testContext(db, { limits: { bytesPerSecond: "100kB", maxLiveRead: "1min" } }),
+      EVERYTHING,
+    );
+    expect(report).toMatchObject({ archived: 1 });
+    expect(now()).toBeGreaterThan((0.95 * report.sourceBytes) / 100);
+    expect(now()).toBeLessThanOrEqual(report.sourceBytes / 100);
+  });
+
+  test("a stop cuts a wait short", async () => {
+    const throttle = new Throttle(1);
+    await throttle.take(1e9);
+    await expect(throttle.take(1, AbortSignal.timeout(1))).resolves.toBeUndefined();
+  });
+
+  test.each([
+    ["lockTimeout", /lock timeout.*limits.lockTimeout/],
+    ["statementTimeout", /statement timeout.*limits.statementTimeout/],
+  ])("a commit gives up at %s, and deletes nothing", async (limit, message) => {
+    const { db } = await databaseWith("a");
+    const before = await dumpRows(db);
+    const context = testContext(db, { limits: { lockTimeout: "1h", statementTimeout: "1h" } });
+    const migration = await connect(db.ownerUrl);
+    await beforeReadBack(context, () => {
+      // Only now, so that a slow machine cannot trip it earlier.
+      Reflect.get(context.db, "limits")[limit] = 300;
+      return migration.query("begin; lock table checkpoint_writes in share mode");
+    });
+    const report = await archive(context, EVERYTHING);
+    expect(report).toMatchObject({
+      archived: 0,
+      failures: [{ retryable: true, message: expect.stringMatching(message) }],
+    });
+    expect(await dumpRows(db)).toEqual(before);
+  });
+});
+
+describe("backing off", () => {
+  test.each([
+    [/a live read took \d+ ms/, { maxLiveRead: "50ms", lockTimeout: "1min" }],
+    [/a live read timed out/, { maxLiveRead: "1min", lockTimeout: "50ms" }],
+  ])("no batch starts while %s", async (warning, limits) => {
+    const { db } = await databaseWith("a");
+    const context = testContext(db, { limits });
+    const warnings = warningsOf(context);
+    const other = await connect(db.ownerUrl);
+    beforeStatement(PROBE, async () => {
+      await other.query("begin; lock table checkpoints");
+      const held = limits.lockTimeout === "1min" ? untilBlocked(db).then(() => sleep(60)) : until(() => warnings[0]);
+      void held.finally(() => other.query("commit"));
+    });
+    const calm = eachBatch(context, (run) => {
+      expect(warnings[0]).toMatch(warning);
+      return run();
+    });
+    const report = await archive(context, EVERYTHING, calm);
+    expect(report).toMatchObject({ archived: 1, failed: 0 });
+    expect(report.backedOffSeconds).toBeGreaterThan(0);
+  });
+
+  /** Returns the function that takes one look, in seconds, and gives the lag for which the sweep must wait. */
+  function watchingReplica() {
+    const lag = new ReplicaLag(30_000, () => {});
+    return (now: number, reached: number, written: number, reported = 0) => {
+      const replica = { id: "1", name: "r", lag: 1000 * reported, reached: BigInt(reached), written: BigInt(written) };
+      return (lag.tooSlow([replica], 1000 * now)?.lag ?? 0) / 1000;
+    };
+  }
+
+  test("lag grows while a replica is silent, and ends once it has caught up", () => {
+    const at = watchingReplica();
+    expect([at(0, 10, 20), at(1, 10, 30), at(35, 10, 30, 4), at(36, 20, 30)]).toEqual([0, 0, 35, 35]);
+    expect([at(37, 30, 30, 90), at(38, 30, 40), at(39, 30, 40, 70)]).toEqual([0, 0, 70]);
+  });
+
+  test("a slow replica holds the sweep for as long as it keeps moving", () => {
+    const at = watchingReplica();
+    expect([at(0, 1, 99), at(40, 2, 99), at(80, 3, 99), at(120, 4, 99), at(160, 99, 99)]).toEqual([0, 40, 80, 120, 0]);
+  });
+
+  test("a delayed replica holds the sweep only for what is added to its delay", () => {
+    const at = watchingReplica();
+    expect([at(0, 1, 99, 600), at(20, 2, 99, 601), at(60, 3, 99, 635), at(70, 9, 99, 600)]).toEqual([0, 0, 635, 0]);
+    // Once it has caught up, it has no lag of its own left.
+    expect([at(80, 99, 99), at(81, 99, 200), at(120, 100, 200)]).toEqual([0, 0, 39]);
+  });
+
+  test("a delayed replica that had nothing to replay holds the sweep only until it shows a standstill", () => {
+    const at = watchingReplica();
+    expect([at(0, 1, 1), at(100, 1, 9), at(140, 1, 20), at(150, 1, 20), at(700, 1, 90)]).toEqual([0, 0, 40, 0, 0]);
+    expect(at(710, 5, 99)).toBe(0);
+  });
+
+  async function withStandby(...settings: string[]) {
+    const primary = await startPostgres();
+    onCleanup(() => primary.destroy());
+    const db = await createDatabase({ clusterUrl: primary.url });
+    const agent = supportAgent(await openSaver(db));
+    for (const id of ["a", "b", "c", "d", "e"]) await agent.say(id, "hello");
+    await db.admin("grant pg_read_all_stats to archiver");
+    const standby = await startCopy(primary.url, { standby: true, settings });
+    const onStandby = (url: string) => on(standby, url);
+    await until(async () => (await db.admin("select from pg_stat_replication where replay_lsn is not null"))[0]);
+    const context = testContext(db, { limits: { ...ONE_BY_ONE, maxReplicaLag: "2s" } });
+    return { primary, db, onStandby, context, warnings: warningsOf(context) };
+  }
+
+  test("a real standby that is delayed by an hour does not hold the sweep", async () => {
+    const { db, context, warnings } = await withStandby("recovery_min_apply_delay=1h");
+    // Each statement commits, as an application's would.
+    const lagging = "create temp table t (); select from pg_stat_replication where replay_lag > '3s'";
+    await until(async () => (await db.admin(lagging))[0]);
+    const unhurried = eachBatch(context, (run) => sleep(700).then(run));
+    expect(await archive(context, EVERYTHING, unhurried)).toMatchObject({ archived: 5 });
+    expect(warnings).toContainEqual(expect.stringMatching(/"walreceiver" is \d+ ms behind of its own accord/));
+  });
+
+  test("of a replica called walproposer, as on Neon, only receiving counts", async () => {
+    const { context } = await withStandby("cluster_name=walproposer");
+    expect(await readReplicas(context.db)).toMatchObject([{ id: expect.stringMatching(/receive/) }]);
+  });
+
+  test("a real standby that falls behind during a sweep holds it, and a primary that stops ends it", async () => {
+    const { primary, db, onStandby, context, warnings } = await withStandby();
+    const replay = (verb) =>
+      withClient(onStandby(primary.url), (client) => client.query(`select pg_wal_replay_${verb}()`));
+
+    const { checks } = await doctor({ ...context.settings, databaseUrl: onStandby(db.url) });
+    expect(checks).toContainEqual(expect.objectContaining({ status: "failure", message: "This server is a standby" }));
+
+    await init(context);
+    const caughtUp = "select from pg_stat_replication where replay_lsn = pg_current_wal_flush_lsn()";
+    await until(async () => (await db.admin(caughtUp))[0]);
+    let batches = 0;
+    const fallingBehind = eachBatch(context, async (run) => {
+      if (batches++ === 0) await replay("pause");
+      return run().finally(() => sleep(1100));
+    });
+    const sweeping = archive(context, EVERYTHING, fallingBehind);
+    await until(() => warnings.filter((text) => /the replica "walreceiver" is \d+ ms behind/.test(text)).length >= 3);
+    expect(await liveThreads(db)).not.toEqual([]);
+    await replay("resume");
+    expect(await sweeping).toMatchObject({ archived: 5 });
+
+    await supportAgent(await openSaver(db)).say("f", "hello");
+    context.settings.limits.maxReplicaLag = 60_000;
+    await beforeReadBack(context, () => primary.kill());
+    const report = await archive(context, EVERYTHING);
+    expect(report).toMatchObject({ archived: 0, failed: 1, stopped: "error", error: { code: "unavailable" } });
+  });
+});
+
+describe("stopping early", () => {
+  test("with --limit and --keep-rows, each run carries on, over several schemas and round again", async () => {
+    const { db, agent } = await databaseWith("a", "b");
+    await agent.say("c", "hello");
+    const other = supportAgent(await openSaver(db, "other"));
+    for (const id of ["a", "b"]) await other.say(id, "hello");
+    const context = testContext(db, { schemas: ["public", "other"] });
+    const taken: string[][] = [];
+    const noting = eachBatch(
+      context,
+      (run, job) => taken.at(-1)?.push(...job.threadIds.map((id) => `${job.schema}.${id}`)) && run(),
+    );
+    for (let run = 0; run < 4; run++) {
+      taken.push([]);
+      expect(await archive(context, { ...EVERYTHING, mode: "copy", limit: 2 }, noting)).toMatchObject({
+        archived: 2,
+        stopped: "limit",
+      });
+    }
+    expect(taken.map((run) => run.join(" "))).toEqual([
+      "public.a public.b",
+      "public.c other.a",
+      "other.b public.a",
+      "public.b public.c",
+    ]);
+  });
+
+  test("threads that always fail do not use up every run's limit", async () => {
+    const { db } = await databaseWith("a", "b", "c", "d");
+    await db.query(`create table feedback as select thread_id, checkpoint_ns, checkpoint_id from checkpoints where thread_id < 'c';
+      alter table feedback add foreign key (thread_id, checkpoint_ns, checkpoint_id) references checkpoints`);
+    const context = testContext(db);
+    expect(await archive(context, { ...EVERYTHING, limit: 2 })).toMatchObject({ archived: 0, failed: 2 });
+    expect(await archive(context, { ...EVERYTHING, limit: 2 })).toMatchObject({ archived: 2, failed: 0 });
+    expect(await liveThreads(db)).toEqual(["a", "b"]);
+  });
+
+  test.each(["time", "signal"])(
+    "at a stop by %s the batch in hand finishes, and the next run carries on",
+    async (stopped) => {
+      const { db } = await databaseWith("a", "b", "c");
+      const context = testContext(db, { limits: ONE_BY_ONE });
+      const timers = vi.spyOn(globalThis, "setTimeout");
+      onCleanup(() => timers.mockRestore());
+      const stopAfter = 3 * 3_600_000;
+      const interrupt = new AbortController();
+      const timeIsUp = () => timers.mock.calls.find(([, delay]) => delay === stopAfter)?.[0]();
+      await beforeReadBack(context, async () => (stopped === "time" ? timeIsUp() : interrupt.abort()));
+      const copy = { ...EVERYTHING, mode: "copy" } as const;
+      expect(await archive(context, { ...copy, stopAfter }, { signal: interrupt.signal })).toMatchObject({
+        archived: 1,
+        stopped,
+      });
+      expect(await archive(context, { ...copy, limit: 2 })).toMatchObject({ archived: 2, reused: 0 });
+    },
+  );
+
+  test("a store that goes down stops the sweep at the first batch that fails", async () => {
+    const { db } = await databaseWith("a", "b", "c", "d");
+    const folder = join(temporaryFolder(), "store");
+    const context = testContext(db, { store: pathToFileURL(folder).href, limits: ONE_BY_ONE });
+    const unmounting = eachBatch(context, (run, { threadIds }) => {
+      if (threadIds[0] === "b") {
+        renameSync(folder, `${folder}.away`);
+        writeFileSync(folder, "");
+      }
+      return run();
+    });
+    expect(await archive(context, EVERYTHING, unmounting)).toMatchObject({ archived: 1, failed: 1, stopped: "error" });
+    expect(await liveThreads(db)).toEqual(["b", "c", "d"]);
+  });
+});
