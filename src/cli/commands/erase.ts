@@ -56,7 +56,8 @@ export function addErase(program: Command): void {
     .action(async (ids: string[], flags: EraseFlags, command: Command) => {
       const selection = await selectionOf(flags, ids);
       checkFlags(flags, selection);
-      const { erase, erasePending, cancelErasure, cancelErasures } = await import("../../compliance/erase.js");
+      const { erase } = await import("../../compliance/erase.js");
+      const { erasePending, cancelErasure, cancelErasures } = await import("../../compliance/erase-pending.js");
       const { reason = "", overrideRetention, dryRun, preview, unrelatedTo } = flags;
       await withContext(command, async (context: Context) => {
         if (flags.cancel && selection.where) {
