@@ -14,15 +14,8 @@ export {
 export type { Hold } from "./catalog/holds.js";
 export type { BundleSink } from "./compliance/bundle.js";
 export { openFolderSink } from "./compliance/bundle.js";
-export {
-  cancelErasure,
-  cancelErasures,
-  type EraseRequest,
-  erase,
-  eraseAll,
-  erasePending,
-  pendingErasures,
-} from "./compliance/erase.js";
+export { type EraseRequest, erase, eraseAll } from "./compliance/erase.js";
+export { cancelErasure, cancelErasures, erasePending, pendingErasures } from "./compliance/erase-pending.js";
 export { type ExpireReport, expire } from "./compliance/expire.js";
 export { type ExportReport, type ExportRequest, exportBundle } from "./compliance/export.js";
 export { type ExtendReport, type ExtendRequest, extend } from "./compliance/extend.js";
@@ -36,7 +29,7 @@ export {
   releaseHold,
 } from "./compliance/hold.js";
 export { type JournalFilter, type ListedEntry, listJournal } from "./compliance/list-journal.js";
-export type { ErasureReceipt, Receipt } from "./compliance/receipt.js";
+export type { ErasureReceipt, Receipt } from "./compliance/receipts.js";
 export { erasureReceipt, erasureReceipts } from "./compliance/receipts.js";
 export type { Report, ReportLine } from "./compliance/report.js";
 export { report } from "./compliance/report.js";

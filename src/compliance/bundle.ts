@@ -7,24 +7,24 @@ import type { ThreadName } from "../catalog/journal.js";
 import type { Head } from "../catalog/journal-chain.js";
 import { describeSelection, describeUnlabelled, type Selection } from "../core/select.js";
 
-export const SUMS = "SHA256SUMS";
-export const SIGNATURE = "SHA256SUMS.sig";
-export const SIGNER = "signer.pem";
-export const MANIFEST = "manifest.json";
-export const README = "README.txt";
-export const THREADS = "threads";
+export const SUMS_FILE = "SHA256SUMS";
+export const SIGNATURE_FILE = "SHA256SUMS.sig";
+export const SIGNER_FILE = "signer.pem";
+export const MANIFEST_FILE = "manifest.json";
+export const README_FILE = "README.txt";
+export const THREADS_FOLDER = "threads";
 /** In a folder that an export is writing, or was killed in. */
-export const UNFINISHED = "UNFINISHED.coldthread";
+export const UNFINISHED_FILE = "UNFINISHED.coldthread";
 
-const MAX_SLUG = 40;
+const MAX_SLUG_LENGTH = 40;
 
 /** The number keeps ids apart that differ only in case or punctuation, and keeps out names that Windows reserves. */
 export function threadFolder(number: number, threadId: string): string {
   const slug = threadId
-    .slice(0, MAX_SLUG)
+    .slice(0, MAX_SLUG_LENGTH)
     .replace(/[^A-Za-z0-9_]+/g, "-")
     .replace(/^-|-$/g, "");
-  return `${THREADS}/${String(number).padStart(4, "0")}${slug && `-${slug}`}`;
+  return `${THREADS_FOLDER}/${String(number).padStart(4, "0")}${slug && `-${slug}`}`;
 }
 
 /** `manifest.json`. */
@@ -89,10 +89,11 @@ export class BundleWriter {
   /** Returns the SHA-256 of the checksums, which stands for the whole bundle. */
   async close(signingKey: KeyObject | undefined): Promise<string> {
     // Listed like any file, so that the signature cannot go missing unnoticed.
-    if (signingKey) await this.addWhole(SIGNER, createPublicKey(signingKey).export({ type: "spki", format: "pem" }));
+    if (signingKey)
+      await this.addWhole(SIGNER_FILE, createPublicKey(signingKey).export({ type: "spki", format: "pem" }));
     const sums = Buffer.from(this.sums.join(""));
-    if (signingKey) await this.addWhole(SIGNATURE, sign(null, sums, signingKey));
-    return this.addWhole(SUMS, sums);
+    if (signingKey) await this.addWhole(SIGNATURE_FILE, sign(null, sums, signingKey));
+    return this.addWhole(SUMS_FILE, sums);
   }
 }
 
@@ -109,15 +110,16 @@ export interface BundleSink {
 }
 
 /** A bundle holds conversations, so only its owner may read it. */
-const FOLDER = { recursive: true, mode: 0o700 } as const;
-const FILE = { flag: "wx", mode: 0o600 } as const;
-const CONTENTS = [SUMS, SIGNATURE, SIGNER, MANIFEST, README, THREADS];
+const PRIVATE_FOLDER = { recursive: true, mode: 0o700 } as const;
+const NEW_PRIVATE_FILE = { flag: "wx", mode: 0o600 } as const;
+const TOP_LEVEL_NAMES = [SUMS_FILE, SIGNATURE_FILE, SIGNER_FILE, MANIFEST_FILE, README_FILE, THREADS_FOLDER];
 
 /** `folder` must be new, empty, or what a killed export left. */
 export async function openFolderSink(folder: string): Promise<BundleSink> {
   if (folder === "") throw new UsageError("--out is empty", { hint: "Name a new or empty folder." });
   const clear = async (): Promise<void> => {
-    for (const name of [...CONTENTS, UNFINISHED]) await rm(join(folder, name), { recursive: true, force: true });
+    for (const name of [...TOP_LEVEL_NAMES, UNFINISHED_FILE])
+      await rm(join(folder, name), { recursive: true, force: true });
   };
   const explained = <T>(work: () => Promise<T>): Promise<T> =>
     work().catch((cause: unknown) => {
@@ -127,22 +129,23 @@ export async function openFolderSink(folder: string): Promise<BundleSink> {
     });
 
   const created = await explained(async () => {
-    const made = await mkdir(folder, FOLDER);
+    const made = await mkdir(folder, PRIVATE_FOLDER);
     const names = await readdir(folder);
-    const leftOver = names.includes(UNFINISHED) && names.every((name) => [...CONTENTS, UNFINISHED].includes(name));
+    const leftOver =
+      names.includes(UNFINISHED_FILE) && names.every((name) => [...TOP_LEVEL_NAMES, UNFINISHED_FILE].includes(name));
     if (leftOver) await clear();
     else if (names.length > 0)
       throw new UsageError(`${quoted(folder)} is not empty`, { hint: "Give --out a new folder." });
-    await writeFile(join(folder, UNFINISHED), "This export has not finished. Run it again.\n", FILE);
+    await writeFile(join(folder, UNFINISHED_FILE), "This export has not finished. Run it again.\n", NEW_PRIVATE_FILE);
     return made !== undefined;
   });
   return {
     add: (name, _bytes, body) =>
       explained(async () => {
-        await mkdir(dirname(join(folder, name)), FOLDER);
-        await writeFile(join(folder, name), body, FILE);
+        await mkdir(dirname(join(folder, name)), PRIVATE_FOLDER);
+        await writeFile(join(folder, name), body, NEW_PRIVATE_FILE);
       }),
-    finish: () => explained(() => rm(join(folder, UNFINISHED))),
+    finish: () => explained(() => rm(join(folder, UNFINISHED_FILE))),
     async abort() {
       await clear().catch(() => {});
       if (created) await rmdir(folder).catch(() => {});
@@ -151,7 +154,7 @@ export async function openFolderSink(folder: string): Promise<BundleSink> {
 }
 
 /** For whoever is handed the bundle, and has never heard of coldthread. */
-export function readmeOf({
+export function renderReadme({
   bundle,
   createdAt,
   actor,

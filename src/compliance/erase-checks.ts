@@ -20,7 +20,7 @@ import type { Settings } from "../settings/settings.js";
 import { openErasureTables, refuseSharedRows } from "./erase-tables.js";
 
 /** What there is of a thread, and what protects it. */
-export interface Assessment {
+export interface ErasureCheck {
   layout: Layout | null;
   /** Those of `erasure.tables`. */
   tables: OpenTable[];
@@ -31,25 +31,25 @@ export interface Assessment {
   /** Set if a run seems to be in flight: when to stop waiting for its writes. */
   watchUntil: Date | null;
   now: Date;
-  obstacle: Obstacle | null;
+  blocker: ErasureBlocker | null;
 }
 
 /** Why a thread cannot be erased now. */
-export interface Obstacle {
+export interface ErasureBlocker {
   error: RefusedError;
   /** The end of a hold will be enough. */
-  waits: boolean;
+  waitsForRelease: boolean;
 }
 
 /** A run that has written nothing for this long is taken to have ended. What it writes later is still destroyed. */
-const LONGEST_STEP = 15 * MINUTE;
+const LONGEST_GRAPH_STEP = 15 * MINUTE;
 
-export async function assess(
+export async function checkErasure(
   sql: Sql,
   settings: Settings,
   request: ErasureRequest,
-  erasing: Erasing,
-): Promise<Assessment> {
+  erasing: ErasureOptions,
+): Promise<ErasureCheck> {
   const { schema, threadId } = request;
   const threadIds = [threadId];
   const now = await databaseTime(sql);
@@ -94,24 +94,27 @@ export async function assess(
   ];
   const until = latest(dates) ?? now;
   const retained = until > now && !request.overrideRetention ? until : undefined;
-  const undecided = erasing.late ? [] : cover.undecided.filter((hold) => !request.unrelatedTo?.includes(hold.case));
+  const undecided = erasing.lateWrites
+    ? []
+    : cover.undecided.filter((hold) => !request.unrelatedTo?.includes(hold.case));
   return {
     ...{ layout, tables, archives, now },
     rows: layout ? await countRows(sql, layout, threadIds) : 0,
     tableRows: await countRowsIn(sql, tables, threadId),
     lastActivity: latest([...archives, ...live].flatMap((part) => part.lastActivity ?? [])),
-    watchUntil: live[0] ? watchUntil(live[0], now) : null,
-    obstacle: obstacleOf(threadId, casesOf(cover.holds), retained) ?? doubtAbout(threadId, undecided),
+    watchUntil: live[0] ? expectWritesUntil(live[0], now) : null,
+    blocker:
+      retentionOrHoldBlocker(threadId, casesOf(cover.holds), retained) ?? possibleHoldBlocker(threadId, undecided),
   };
 }
 
-function watchUntil({ state, headCheckpointId, lastActivity }: ThreadFacts, now: Date): Date | null {
+function expectWritesUntil({ state, headCheckpointId, lastActivity }: ThreadFacts, now: Date): Date | null {
   if (!lastActivity || (state !== "stopped" && headCheckpointId !== null)) return null;
-  const until = new Date(Math.min(lastActivity.getTime(), now.getTime()) + LONGEST_STEP);
+  const until = new Date(Math.min(lastActivity.getTime(), now.getTime()) + LONGEST_GRAPH_STEP);
   return until > now ? until : null;
 }
 
-function obstacleOf(threadId: string, cases: string[], retained: Date | undefined): Obstacle | null {
+function retentionOrHoldBlocker(threadId: string, cases: string[], retained: Date | undefined): ErasureBlocker | null {
   const thread = `Thread ${quoted(threadId)}`;
   const held = cases.length > 0;
   if (retained) {
@@ -122,16 +125,16 @@ function obstacleOf(threadId: string, cases: string[], retained: Date | undefine
     const cliHint = held
       ? "With --override-retention its erasure waits for the hold to be released."
       : "Add --override-retention to erase it all the same.";
-    return { error: new RefusedError(message, { hint, cliHint }), waits: false };
+    return { error: new RefusedError(message, { hint, cliHint }), waitsForRelease: false };
   }
   if (!held) return null;
   const hint = "Once the hold is released, the next run of the pending erasures erases it.";
   const cliHint = "Once the hold is released, `coldthread erase --pending --yes` or `expire` erases it.";
-  return { error: new RefusedError(`${thread} is ${underHold(cases)}`, { hint, cliHint }), waits: true };
+  return { error: new RefusedError(`${thread} is ${underHold(cases)}`, { hint, cliHint }), waitsForRelease: true };
 }
 
 /** The erasure of an unlabelled thread while a filter hold is in force. */
-export class MayBeHeld extends RefusedError {
+export class MayBeHeldError extends RefusedError {
   constructor(
     threadId: string,
     readonly cases: string[],
@@ -147,25 +150,28 @@ export class MayBeHeld extends RefusedError {
   }
 }
 
-function doubtAbout(threadId: string, undecided: FilterHold[]): Obstacle | null {
+function possibleHoldBlocker(threadId: string, undecided: FilterHold[]): ErasureBlocker | null {
   if (undecided.length === 0) return null;
-  return { error: new MayBeHeld(threadId, casesOf(undecided), [...new Set(keysOfFilters(undecided))]), waits: false };
+  return {
+    error: new MayBeHeldError(threadId, casesOf(undecided), [...new Set(keysOfFilters(undecided))]),
+    waitsForRelease: false,
+  };
 }
 
-export interface Erasing {
+export interface ErasureOptions {
   salt: string;
   dryRun: boolean;
   /** Whether the request is already on record. */
   waiting?: boolean;
   /** For rows that a run wrote after the thread was erased. They go only while they are just that. */
-  late?: boolean;
+  lateWrites?: boolean;
   /** The digests of the threads that this one is a restored copy of, the original first. */
   copyOf?: string[];
 }
 
 /** Since it was listed, the request has been cancelled, or carried out by another process. */
-export class NoLongerWaiting extends Error {}
+export class NoLongerWantedError extends Error {}
 
-export async function requireStillWanted(tx: Sql, request: ErasureRequest, { waiting }: Erasing): Promise<void> {
-  if (waiting && !(await lockErasureRequest(tx, request))) throw new NoLongerWaiting();
+export async function requireStillWanted(tx: Sql, request: ErasureRequest, { waiting }: ErasureOptions): Promise<void> {
+  if (waiting && !(await lockErasureRequest(tx, request))) throw new NoLongerWantedError();
 }

@@ -8,22 +8,22 @@ import { findLateWrites } from "../checkpoints/lineage.js";
 import { threadIdPages } from "../core/candidates.js";
 import type { Context } from "../core/context.js";
 import { threadDigest } from "../store/object-names.js";
-import type { Erasing } from "./erase-checks.js";
+import type { ErasureOptions } from "./erase-checks.js";
 import { eraseThread } from "./erase-thread.js";
-import type { Receipt } from "./receipt.js";
-import { blankReceipt } from "./receipt.js";
+import type { Receipt } from "./receipts.js";
+import { newReceipt } from "./receipts.js";
 
-export interface WrittenBack extends ThreadName {
+interface LateWrittenThread extends ThreadName {
   lateness: Lateness;
 }
 
 /** The erased threads that a run in flight has written back. One pass over the live ids finds them. */
-export async function threadsWrittenBack(
+export async function findLateWrittenThreads(
   { db }: Context,
   schemas: string[],
   threadIds?: string[],
-): Promise<WrittenBack[]> {
-  const threads: WrittenBack[] = [];
+): Promise<LateWrittenThread[]> {
+  const threads: LateWrittenThread[] = [];
   for (const schema of (await hasTombstones(db)) ? schemas : []) {
     const layout = await findLayout(db, schema);
     if (!layout) continue;
@@ -40,8 +40,8 @@ export async function threadsWrittenBack(
 
 export async function eraseLateWrites(
   context: Context,
-  { schema, threadId, lateness }: WrittenBack,
-  erasing: Erasing,
+  { schema, threadId, lateness }: LateWrittenThread,
+  erasing: ErasureOptions,
 ): Promise<Receipt[]> {
   if (lateness === "mixed") {
     const error = new RefusedError(
@@ -50,7 +50,7 @@ export async function eraseLateWrites(
         hint: "Erase it by its id, which destroys both.",
       },
     );
-    const receipt = blankReceipt(context, threadDigest(erasing.salt, schema, threadId), erasing);
+    const receipt = newReceipt(context, threadDigest(erasing.salt, schema, threadId), erasing);
     return [{ ...receipt, schema, threadId, outcome: "failed", problem: toProblem(error) }];
   }
   const grounds = {
@@ -62,6 +62,6 @@ export async function eraseLateWrites(
   return eraseThread(
     context,
     { schema, threadId, ...grounds, requestedAt: new Date() },
-    { ...erasing, waiting: false, late: true },
+    { ...erasing, waiting: false, lateWrites: true },
   );
 }

@@ -17,9 +17,9 @@ import { ERASURES_PREFIX, generationStem, threadPrefix } from "../store/object-n
 import type { Destroyed, Remaining, Store } from "../store/store.js";
 import { holdsPrefix } from "./held-threads.js";
 
-interface Remains extends Destroyed {
+interface DestroyResult extends Destroyed {
   /** Why something is left. A refusal will pass by itself. */
-  obstacle: ColdthreadError | null;
+  error: ColdthreadError | null;
 }
 
 const PREFIXES_AT_ONCE = 8;
@@ -28,45 +28,45 @@ const PREFIXES_AT_ONCE = 8;
  * Puts the tombstone in the store, then destroys every version of what it covers. It goes by generation, so that
  * a new conversation under the same id keeps its archives.
  */
-export async function destroyRemains(context: Context, tombstone: Tombstone): Promise<Remains> {
+export async function destroyStoredObjects(context: Context, tombstone: Tombstone): Promise<DestroyResult> {
   const { db, settings, author } = context;
   const { digest, throughGeneration } = tombstone;
   const store = await context.store();
-  await storeTombstone(context, tombstone);
+  await writeTombstoneObject(context, tombstone);
   return db.transaction(async (tx) => {
     await shareGlobalLock(tx);
     await lockRemains(tx, [digest]);
-    const refusal = await refusalOf(tx, digest);
-    if (refusal) return { removed: 0, remaining: [], obstacle: refusal };
-    const stray = await uploadsStillToLand(tx, store, tombstone);
+    const refusal = await pauseOrHoldError(tx, digest);
+    if (refusal) return { removed: 0, remaining: [], error: refusal };
+    const stray = await cancelledUploadDeadlines(tx, store, tombstone);
     const stems = Array.from({ length: throughGeneration }, (_, index) => generationStem(digest, index + 1));
     const prefixes = [...stems, holdsPrefix(digest), requestsPrefix(digest)];
     const results = await pLimit(PREFIXES_AT_ONCE).map(prefixes, (prefix) => store.destroy(prefix));
     const removed = results.reduce((sum, result) => sum + result.removed, 0);
     const remaining = results.flatMap((result) => result.remaining);
-    for (const key of await stillListed(store, tombstone)) {
+    for (const key of await keysStillListed(store, tombstone)) {
       if (!remaining.some((object) => object.key === key))
         remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
     }
-    const lockedUntil = lastUnlock(remaining);
-    const obstacle =
+    const lockedUntil = latestLockEnd(remaining);
+    const error =
       remaining.length > 0
-        ? obstacleOf(remaining, lockedUntil)
-        : awaitedWrite(tombstone, stray, await databaseTime(tx));
-    await settleTombstone(tx, tombstone, { finished: obstacle === null, lockedUntil });
+        ? remainingObjectsError(remaining, lockedUntil)
+        : expectedWriteError(tombstone, stray, await databaseTime(tx));
+    await settleTombstone(tx, tombstone, { finished: error === null, lockedUntil });
     if (
       removed > 0 ||
-      (tombstone.finishedAt === null && (obstacle === null || (remaining.length > 0 && !tombstone.lockedUntil)))
+      (tombstone.finishedAt === null && (error === null || (remaining.length > 0 && !tombstone.lockedUntil)))
     ) {
       const details = { removed, remaining: remaining.length, lockedUntil };
       await appendJournal(tx, author, [{ action: "erase-objects", thread: { digest }, details }]);
     }
-    return { removed, remaining, obstacle };
+    return { removed, remaining, error };
   }, waitingOnStore(settings));
 }
 
 /** When each upload that was called off can no longer land. One that is in the store has landed, and goes now. */
-async function uploadsStillToLand(sql: Sql, store: Store, { digest }: Tombstone): Promise<Date[]> {
+async function cancelledUploadDeadlines(sql: Sql, store: Store, { digest }: Tombstone): Promise<Date[]> {
   const stray = await strayUploads(sql, threadPrefix(digest));
   if (stray.length === 0) return [];
   const landed: string[] = [];
@@ -76,7 +76,7 @@ async function uploadsStillToLand(sql: Sql, store: Store, { digest }: Tombstone)
 }
 
 /** Some gateways answer a listing of versions with nothing, so a plain listing must agree that all is gone. */
-async function stillListed(store: Store, { digest, throughGeneration }: Tombstone): Promise<string[]> {
+async function keysStillListed(store: Store, { digest, throughGeneration }: Tombstone): Promise<string[]> {
   const keys: string[] = [];
   const prefix = threadPrefix(digest);
   for await (const { key } of store.list(prefix))
@@ -84,14 +84,14 @@ async function stillListed(store: Store, { digest, throughGeneration }: Tombston
   return keys;
 }
 
-function thenFinish(step: string): ErrorDetails {
+function hintToFinish(step: string): ErrorDetails {
   return {
     hint: `${step}; the next run of the pending erasures then finishes the erasure.`,
     cliHint: `${step}; \`coldthread erase --pending --yes\` or \`expire\` then finishes the erasure.`,
   };
 }
 
-function awaitedWrite({ watchUntil }: Tombstone, stray: Date[], now: Date): RefusedError | null {
+function expectedWriteError({ watchUntil }: Tombstone, stray: Date[], now: Date): RefusedError | null {
   const running = watchUntil && watchUntil > now ? [watchUntil] : [];
   const until = latest([...running, ...stray]);
   if (!until) return null;
@@ -99,39 +99,39 @@ function awaitedWrite({ watchUntil }: Tombstone, stray: Date[], now: Date): Refu
     running.length > 0 ? "a run that was in flight may write it back" : "a sweep's upload of it may still land";
   return new RefusedError(
     `Its content is gone, but ${what}`,
-    thenFinish(`Wait until that has ended, at the latest until ${until.toISOString()}`),
+    hintToFinish(`Wait until that has ended, at the latest until ${until.toISOString()}`),
   );
 }
 
-async function refusalOf(sql: Sql, digest: string): Promise<RefusedError | null> {
+async function pauseOrHoldError(sql: Sql, digest: string): Promise<RefusedError | null> {
   if (await readPause(sql)) {
     return new RefusedError(
       "Deletion is paused, so the store keeps what is left of it",
-      thenFinish("Run `coldthread resume`"),
+      hintToFinish("Run `coldthread resume`"),
     );
   }
   const cases = await casesHoldingDigest(sql, digest);
   if (cases.length === 0) return null;
-  return new RefusedError(`What is left of it is ${underHold(cases)}`, thenFinish("Release the hold"));
+  return new RefusedError(`What is left of it is ${underHold(cases)}`, hintToFinish("Release the hold"));
 }
 
-function lastUnlock(remaining: Remaining[]): Date | null {
+function latestLockEnd(remaining: Remaining[]): Date | null {
   const times = remaining.flatMap(({ lockedUntil }) => lockedUntil?.getTime() ?? []);
   return times.length > 0 ? new Date(Math.max(...times)) : null;
 }
 
-function obstacleOf(remaining: Remaining[], lockedUntil: Date | null): ColdthreadError {
+function remainingObjectsError(remaining: Remaining[], lockedUntil: Date | null): ColdthreadError {
   const versions = `The store still has ${counted(remaining.length, "object version")} of it`;
   if (remaining.some(({ legalHold }) => legalHold)) {
-    return new RefusedError(`${versions}, under the store's own legal hold`, thenFinish("Lift that hold"));
+    return new RefusedError(`${versions}, under the store's own legal hold`, hintToFinish("Lift that hold"));
   }
   if (!lockedUntil) return new UnavailableError(versions, { hint: "Run it again." });
-  return new RefusedError(`${versions}, locked until ${lockedUntil.toISOString()}`, thenFinish("Wait until then"));
+  return new RefusedError(`${versions}, locked until ${lockedUntil.toISOString()}`, hintToFinish("Wait until then"));
 }
 
 export type StoredTombstone = Omit<Tombstone, "finishedAt" | "lockedUntil" | "watchUntil">;
 
-const storedTombstone = z.object({
+const tombstoneSchema = z.object({
   digest: z.string().regex(/^[0-9a-f]{64}$/),
   throughGeneration: z.int32().positive(),
   erasedAt: z.coerce.date(),
@@ -139,7 +139,7 @@ const storedTombstone = z.object({
   unreachedCopies: z.array(z.object({ server: z.string().nullable(), schema: z.string(), as: z.string().nullable() })),
 });
 
-const storedRequest = z.object({
+const requestSchema = z.object({
   schema: z.string(),
   threadId: z.string(),
   reason: z.string(),
@@ -164,19 +164,19 @@ export function requestKey(digest: string, request: ErasureRequest): string {
   return `${requestsPrefix(digest)}${request.overrideRetention ? "-override" : ""}.json`;
 }
 
-export function storeTombstone(context: Context, tombstone: Tombstone): Promise<void> {
-  return writeRecord(context, tombstoneKey(tombstone), storedTombstone, tombstone);
+export function writeTombstoneObject(context: Context, tombstone: Tombstone): Promise<void> {
+  return writeRecord(context, tombstoneKey(tombstone), tombstoneSchema, tombstone);
 }
 
-export function storeRequest(context: Context, digest: string, request: ErasureRequest): Promise<void> {
-  return writeRecord(context, requestKey(digest, request), storedRequest, request);
+export function writeRequestObject(context: Context, digest: string, request: ErasureRequest): Promise<void> {
+  return writeRecord(context, requestKey(digest, request), requestSchema, request);
 }
 
 /** What the object under `erasures/` with this key says. */
-export async function readStoredErasure(
+export async function readErasureObject(
   context: Context,
   key: string,
 ): Promise<{ tombstone?: StoredTombstone | null; request?: ErasureRequest | null }> {
-  if (key.endsWith(".tombstone")) return { tombstone: await readRecord(context, key, storedTombstone) };
-  return key.endsWith(".json") ? { request: await readRecord(context, key, storedRequest) } : {};
+  if (key.endsWith(".tombstone")) return { tombstone: await readRecord(context, key, tombstoneSchema) };
+  return key.endsWith(".json") ? { request: await readRecord(context, key, requestSchema) } : {};
 }

@@ -22,7 +22,7 @@ import type { Where } from "../settings/where.js";
 
 // The application's tables, as an erasure meets them.
 
-const PAGE = 1000;
+const THREADS_PER_LABEL_READ = 1000;
 
 export async function openErasureTables(
   sql: Sql,
@@ -38,7 +38,7 @@ export async function openErasureTables(
 }
 
 /** The tables that a receipt must name, since the erasure leaves them as they are. */
-export async function otherTables(
+export async function tablesNotErased(
   { db, settings }: Pick<Context, "settings"> & { db: Sql },
   source: Pick<Source, "schema" | "layout">,
 ): Promise<string[]> {
@@ -72,7 +72,7 @@ export async function refuseSharedRows(sql: Sql, tables: OpenTable[], { schema, 
  * The person's threads that have neither rows nor an archive, but still have a noted label or a row in `erasure.tables`.
  * A shared table is searched only `withShared`, so that one schema alone answers for its rows.
  */
-export function tracesOf(
+export function findLeftoverThreads(
   { db, settings }: Context,
   source: Source,
   where: Where,
@@ -86,7 +86,10 @@ export function tracesOf(
         if (withShared || !table.shared) for (const id of await idsWithoutThread(tx, table, source)) inTables.add(id);
       }
       const traces = { threads: [] as ThreadName[], unlabelled: 0 };
-      for (const ids of chunksOf([...new Set([...(await threadsNotedWith(tx, schema, where)), ...inTables])], PAGE)) {
+      for (const ids of chunksOf(
+        [...new Set([...(await threadsNotedWith(tx, schema, where)), ...inTables])],
+        THREADS_PER_LABEL_READ,
+      )) {
         const labelsOf = await readLabels(tx, source, ids, { keys: Object.keys(where), sources: settings.labels });
         for (const threadId of ids) {
           const labels = labelsOf(threadId);

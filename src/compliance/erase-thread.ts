@@ -29,23 +29,27 @@ import type { Sql } from "../db/sql.js";
 import { eraseFromQueue } from "../queue/erase.js";
 import { parseThreadKey, threadDigest, threadPrefix } from "../store/object-names.js";
 import {
-  type Assessment,
-  assess,
-  type Erasing,
-  MayBeHeld,
-  NoLongerWaiting,
-  type Obstacle,
+  checkErasure,
+  type ErasureBlocker,
+  type ErasureCheck,
+  type ErasureOptions,
+  MayBeHeldError,
+  NoLongerWantedError,
   requireStillWanted,
 } from "./erase-checks.js";
-import { destroyRemains, storeRequest } from "./erase-objects.js";
-import { blankReceipt, fillFromJournal, NOTHING_DESTROYED, type Receipt } from "./receipt.js";
+import { destroyStoredObjects, writeRequestObject } from "./erase-objects.js";
+import { fillFromJournal, NOTHING_DESTROYED, newReceipt, type Receipt } from "./receipts.js";
 
 /** Never throws. The first receipt is the thread's, and any others are its restored copies'. None if it is no longer wanted. */
-export async function eraseThread(context: Context, request: ErasureRequest, erasing: Erasing): Promise<Receipt[]> {
+export async function eraseThread(
+  context: Context,
+  request: ErasureRequest,
+  erasing: ErasureOptions,
+): Promise<Receipt[]> {
   const { schema, threadId } = request;
   const digest = threadDigest(erasing.salt, schema, threadId);
   if (erasing.copyOf?.includes(digest)) return [];
-  const receipt = { ...blankReceipt(context, digest, erasing), schema, threadId, case: request.case };
+  const receipt = { ...newReceipt(context, digest, erasing), schema, threadId, case: request.case };
   const copies: ErasureRequest[] = [];
   if (!(await filling(receipt, () => eraseInto(context, request, erasing, receipt, copies)))) return [];
   const receipts: Receipt[] = [receipt];
@@ -55,8 +59,8 @@ export async function eraseThread(context: Context, request: ErasureRequest, era
 }
 
 /** Carries on with an erasure that has passed its point of no return. Never throws. */
-export async function finishErasure(context: Context, tombstone: Tombstone, erasing: Erasing): Promise<Receipt> {
-  const receipt = blankReceipt(context, tombstone.digest, erasing);
+export async function finishErasure(context: Context, tombstone: Tombstone, erasing: ErasureOptions): Promise<Receipt> {
+  const receipt = newReceipt(context, tombstone.digest, erasing);
   await filling(receipt, () => finishInto(context, [tombstone], receipt));
   return receipt;
 }
@@ -64,7 +68,7 @@ export async function finishErasure(context: Context, tombstone: Tombstone, eras
 async function eraseInto(
   context: Context,
   request: ErasureRequest,
-  erasing: Erasing,
+  erasing: ErasureOptions,
   receipt: Receipt,
   copies: ErasureRequest[],
 ): Promise<void> {
@@ -73,40 +77,40 @@ async function eraseInto(
   const { digest } = receipt;
   const { dryRun, waiting } = erasing;
   if (threadId.includes("\0")) throw noSuchThread(schema, threadId);
-  const stop = async ({ error, waits }: Obstacle): Promise<void> => {
-    if (erasing.late && !dryRun) await reopenTombstones(db, [digest]);
-    else if ((waits || waiting) && !dryRun) await keepPending(context, request, digest, erasing);
-    if (error instanceof MayBeHeld) receipt.mayBelongTo = error.cases;
+  const stop = async ({ error, waitsForRelease: waits }: ErasureBlocker): Promise<void> => {
+    if (erasing.lateWrites && !dryRun) await reopenTombstones(db, [digest]);
+    else if ((waits || waiting) && !dryRun) await recordWaitingErasure(context, request, digest, erasing);
+    if (error instanceof MayBeHeldError) receipt.mayBelongTo = error.cases;
     Object.assign(receipt, { outcome: waits || waiting ? "pending" : "refused", problem: toProblem(error) });
   };
-  const found = await db.transaction((tx) => assess(tx, settings, request, erasing), { snapshot: true });
+  const found = await db.transaction((tx) => checkErasure(tx, settings, request, erasing), { snapshot: true });
   const earlier = (await readTombstones(db, [digest])).get(digest);
   const exists =
     found.rows + found.tableRows > 0 ||
     (await isMentioned(db, schema, threadId)) ||
-    (await newestLeftover(db, digest)) > (earlier?.throughGeneration ?? 0);
+    (await newestUncataloguedGeneration(db, digest)) > (earlier?.throughGeneration ?? 0);
   if (!exists && !earlier) throw noSuchThread(schema, threadId);
-  if (exists && found.obstacle) return stop(found.obstacle);
+  if (exists && found.blocker) return stop(found.blocker);
   await refuseIfPaused(db);
   for (const left of await readCopyRequests(db, digest)) {
     copies.push({ ...left, overrideRetention: left.overrideRetention || request.overrideRetention });
   }
-  if (exists && dryRun) return void copies.push(...(await foresee(context, request, found, receipt)));
+  if (exists && dryRun) return void copies.push(...(await previewErasure(context, request, found, receipt)));
 
   // Before the purge, so that a queue that is out of reach stops the erasure while the thread can still be found.
   const inHand = !dryRun && (await eraseFromQueue(context, request)).busy > 0;
   let digests = [digest];
   if (exists) {
     const purged = await purge(context, request, digest, erasing);
-    if (purged.obstacle) return stop(purged.obstacle);
+    if (purged.blocker) return stop(purged.blocker);
     copies.push(...purged.copies);
     digests = purged.digests;
   }
   await finishInto(context, [...(await readTombstones(db, digests)).values()], receipt);
-  if (inHand) await outwaitJobs(context, request);
+  if (inHand) await waitForRunningJobs(context, request);
 }
 
-async function outwaitJobs(context: Context, request: ErasureRequest): Promise<void> {
+async function waitForRunningJobs(context: Context, request: ErasureRequest): Promise<void> {
   for (let wait = 250; (await eraseFromQueue(context, request)).busy > 0; wait *= 2) {
     if (wait > 4000) {
       throw new UnavailableError("Its content is gone, but a job that a worker has in hand still has its id", {
@@ -118,13 +122,13 @@ async function outwaitJobs(context: Context, request: ErasureRequest): Promise<v
 }
 
 /** Returns the copies that would go too. */
-async function foresee(
+async function previewErasure(
   { db }: Context,
   request: ErasureRequest,
-  found: Assessment,
+  found: ErasureCheck,
   receipt: Receipt,
 ): Promise<ErasureRequest[]> {
-  const { copies, unreachedCopies } = await db.transaction((tx) => sortCopies(tx, request, found.archives));
+  const { copies, unreachedCopies } = await db.transaction((tx) => findRestoredCopies(tx, request, found.archives));
   Object.assign(receipt.destroyed, { rows: found.rows, archives: found.archives.length, tableRows: found.tableRows });
   receipt.remains.copies = unreachedCopies;
   receipt.remains.exportedBundles = await countEntries(db, receipt.digest, "export");
@@ -134,7 +138,7 @@ async function foresee(
 async function finishInto(context: Context, tombstones: Tombstone[], receipt: Receipt): Promise<void> {
   try {
     for (const tombstone of receipt.dryRun ? [] : tombstones) {
-      const { remaining, obstacle } = await destroyRemains(context, tombstone);
+      const { remaining, error: obstacle } = await destroyStoredObjects(context, tombstone);
       receipt.remains.objectVersions.push(...remaining);
       if (obstacle)
         Object.assign(receipt, {
@@ -149,11 +153,11 @@ async function finishInto(context: Context, tombstones: Tombstone[], receipt: Re
   }
 }
 
-export async function keepPending(
+export async function recordWaitingErasure(
   context: Context,
   request: ErasureRequest,
   digest: string,
-  erasing: Erasing,
+  erasing: ErasureOptions,
 ): Promise<void> {
   await context.db.transaction(async (tx) => {
     await requireStillWanted(tx, request, erasing);
@@ -163,7 +167,7 @@ export async function keepPending(
       { action: "erase-pending", thread: { digest }, details, note: request.reason },
     ]);
   });
-  await storeRequest(context, digest, request);
+  await writeRequestObject(context, digest, request);
 }
 
 /** Returns whether there is anything to give a receipt for. */
@@ -171,7 +175,7 @@ async function filling(receipt: Receipt, work: () => Promise<void>): Promise<boo
   try {
     await work();
   } catch (error) {
-    if (error instanceof NoLongerWaiting) return false;
+    if (error instanceof NoLongerWantedError) return false;
     Object.assign(receipt, {
       outcome: error instanceof RefusedError ? "refused" : "failed",
       problem: toProblem(error),
@@ -180,7 +184,7 @@ async function filling(receipt: Receipt, work: () => Promise<void>): Promise<boo
   return true;
 }
 
-interface Purge extends Assessment {
+interface Purge extends ErasureCheck {
   /** Of its tombstones. */
   digests: string[];
 
@@ -192,7 +196,7 @@ interface Purge extends Assessment {
  * The point of no return, in one transaction: deletes the thread's rows and all that the catalog has of it, and leaves
  * a tombstone. It does none of that if the assessment that it returns has an obstacle.
  */
-function purge(context: Context, request: ErasureRequest, digest: string, erasing: Erasing): Promise<Purge> {
+function purge(context: Context, request: ErasureRequest, digest: string, erasing: ErasureOptions): Promise<Purge> {
   const { db, settings, author } = context;
   const { schema, threadId, overrideRetention } = request;
   return db.transaction(
@@ -201,11 +205,11 @@ function purge(context: Context, request: ErasureRequest, digest: string, erasin
       await lockThread(tx, schema, threadId);
       await requireStillWanted(tx, request, erasing);
       await refuseIfPaused(tx);
-      const found = await assess(tx, settings, request, erasing);
-      if (erasing.late && !(await isStillLate(tx, found.layout, threadId))) throw new NoLongerWaiting();
-      if (found.obstacle) return { ...found, digests: [], copies: [] };
+      const found = await checkErasure(tx, settings, request, erasing);
+      if (erasing.lateWrites && !(await hasOnlyLateWrites(tx, found.layout, threadId))) throw new NoLongerWantedError();
+      if (found.blocker) return { ...found, digests: [], copies: [] };
       const { archives, lastActivity, now, watchUntil } = found;
-      const { copies, unreachedCopies } = await sortCopies(tx, request, archives);
+      const { copies, unreachedCopies } = await findRestoredCopies(tx, request, archives);
       const { rows, tableRows } = await deleteRows(tx, found, threadId, settings.allowTriggers);
       await dropThread(tx, schema, threadId);
       for (const copy of copies) await recordErasureRequest(tx, copy, erasing.copyOf?.[0] ?? digest);
@@ -220,18 +224,18 @@ function purge(context: Context, request: ErasureRequest, digest: string, erasin
         const next = Math.max(before?.throughGeneration ?? 0, archives.at(-1)?.generation ?? 0) + 1;
         await recordTombstone(tx, {
           ...{ digest: each, erasedAt: now, lastActivity, watchUntil, finishedAt: null },
-          throughGeneration: Math.max(next, await newestLeftover(tx, each)),
+          throughGeneration: Math.max(next, await newestUncataloguedGeneration(tx, each)),
           unreachedCopies: [...(before?.unreachedCopies ?? []), ...(each === digest ? unreachedCopies : [])],
         });
         uploads += await doomIntentsUnder(tx, threadPrefix(each));
-        if (!erasing.late) await eraseNotes(tx, each);
+        if (!erasing.lateWrites) await eraseNotes(tx, each);
       }
       const counts = Object.fromEntries(Object.entries({ uploads, tableRows }).filter(([, count]) => count > 0));
       const details = {
         ...{ rows, archives: archives.length, ...counts, overrideRetention, requestedBy: request.requestedBy },
-        ...{ late: erasing.late, unrelatedTo: request.unrelatedTo ?? undefined },
+        ...{ late: erasing.lateWrites, unrelatedTo: request.unrelatedTo ?? undefined },
       };
-      const entry = { action: "erase", thread: { digest }, details, note: withoutId(request.reason, threadId) };
+      const entry = { action: "erase", thread: { digest }, details, note: redactThreadId(request.reason, threadId) };
       await appendJournal(tx, { ...author, case: request.case ?? undefined }, [entry]);
       return { ...found, digests, copies };
     },
@@ -240,19 +244,19 @@ function purge(context: Context, request: ErasureRequest, digest: string, erasin
 }
 
 /** The newest generation that may be in the store without being an archive: never committed, or expired. 0 for none. */
-async function newestLeftover(sql: Sql, digest: string): Promise<number> {
+async function newestUncataloguedGeneration(sql: Sql, digest: string): Promise<number> {
   const keys = [...(await intentsUnder(sql, threadPrefix(digest)))];
   return Math.max(0, ...keys.map((key) => parseThreadKey(key)?.generation ?? 0));
 }
 
-async function isStillLate(sql: Sql, layout: Layout | null, threadId: string): Promise<boolean> {
+async function hasOnlyLateWrites(sql: Sql, layout: Layout | null, threadId: string): Promise<boolean> {
   const late = layout && (await findLateWrites(sql, layout, await readErasedThreads(sql, layout.schema, [threadId])));
   return late?.get(threadId) === "late";
 }
 
 async function deleteRows(
   sql: Sql,
-  { layout, tables }: Assessment,
+  { layout, tables }: ErasureCheck,
   threadId: string,
   allowTriggers: string[],
 ): Promise<{ rows: number; tableRows: number }> {
@@ -286,29 +290,29 @@ async function deleteRows(
 }
 
 /** Only a place that still holds the same conversation is erased: its id may have been used again since. */
-async function sortCopies(
+async function findRestoredCopies(
   sql: Sql,
   request: ErasureRequest,
   archives: ArchiveRecord[],
 ): Promise<{ copies: ErasureRequest[]; unreachedCopies: UnreachedCopy[] }> {
   const copies: ErasureRequest[] = [];
-  const reason = withoutId(request.reason, request.threadId);
+  const reason = redactThreadId(request.reason, request.threadId);
   const unreachedCopies: UnreachedCopy[] = [];
   for (const copy of await readCopies(sql, request.schema, request.threadId)) {
     const { server, schema, threadId } = copy;
-    const found = server === null ? await whatIsAt(sql, copy, archives) : "unknown";
+    const found = server === null ? await classifyRestoreTarget(sql, copy, archives) : "unknown";
     if (found === "copy") copies.push({ ...request, schema, threadId, reason, owner: null, whileForgotten: null });
     if (found === "unknown")
       unreachedCopies.push({
         server,
         schema,
-        as: threadId === request.threadId ? null : withoutId(threadId, request.threadId),
+        as: threadId === request.threadId ? null : redactThreadId(threadId, request.threadId),
       });
   }
   return { copies, unreachedCopies };
 }
 
-async function whatIsAt(
+async function classifyRestoreTarget(
   sql: Sql,
   place: RestoredCopy,
   originals: ArchiveRecord[],
@@ -328,7 +332,7 @@ async function whatIsAt(
 }
 
 /** For text that outlives an erased thread, such as the reason: people put the id in it. */
-export function withoutId(text: string, threadId: string): string {
+export function redactThreadId(text: string, threadId: string): string {
   const id = escapeRegExp(threadId);
   // A short id, such as 7, is also part of many innocent words.
   const pattern = threadId.length < 8 ? `(?<![\\p{L}\\p{N}])${id}(?![\\p{L}\\p{N}])` : id;

@@ -1,51 +1,58 @@
+import { createHash } from "node:crypto";
+import { isDeepStrictEqual } from "node:util";
 import pLimit from "p-limit";
 import { chunksOf } from "../base/chunks.js";
-import { ColdthreadError, NotFoundError, RefusedError, toProblem, UnavailableError } from "../base/errors.js";
-import { quoted } from "../base/text.js";
-import {
-  dropErasureRequest,
-  type ErasureRequest,
-  isWaiting,
-  pendingReceiptIds,
-  readErasureRequests,
-  readTombstones,
-  type Tombstone,
-  unfinishedTombstones,
-} from "../catalog/erasures.js";
+import { RefusedError, toProblem, UnavailableError } from "../base/errors.js";
+import { isWaiting, readTombstones } from "../catalog/erasures.js";
 import type { ThreadName } from "../catalog/journal.js";
-import { appendJournal } from "../catalog/journal.js";
 import { withErasedNotes } from "../catalog/journal-chain.js";
-import { chooseThread } from "../core/choose.js";
+import { isMentioned, readCopies } from "../catalog/removal.js";
+import { countRowsIn } from "../checkpoints/application-tables.js";
+import { findLayout } from "../checkpoints/layout.js";
+import { threadsWithRows } from "../checkpoints/scan.js";
+import { chooseThreads } from "../core/choose.js";
 import type { Context } from "../core/context.js";
-import { schemasOf } from "../core/context.js";
-import { nameKey } from "../core/describe-threads.js";
+import { bySchema, describeThreads, nameKey } from "../core/describe-threads.js";
 import { claimStore, requireCatalog } from "../core/init.js";
 import { publishJournal, requireGrounds } from "../core/journal.js";
 import { storeIdentity } from "../core/ownership.js";
-import type { Selection } from "../core/select.js";
-import { checkSelection, requireSelection } from "../core/select.js";
-import { databaseTime } from "../db/sql.js";
-import type { Where } from "../settings/where.js";
-import { threadDigest } from "../store/object-names.js";
-import type { Erasing } from "./erase-checks.js";
-import { eraseLateWrites, threadsWrittenBack } from "./erase-late-writes.js";
-import type { StorePlan } from "./erase-memories.js";
-import { eraseStoreItems, planStoreErasure } from "./erase-memories.js";
-import { requestsPrefix } from "./erase-objects.js";
-import { planErasure } from "./erase-plan.js";
-import { eraseThread, finishErasure } from "./erase-thread.js";
-import type { ErasureReceipt, Receipt, StoreErasure } from "./receipt.js";
-import { blankReceipt } from "./receipt.js";
-import type { ErasureRecord } from "./receipts.js";
 import {
-  dropRecord,
-  findRecords,
-  isOpen,
-  openRecords,
-  receiptOf,
-  saveRecord,
-  summaryOf,
-  withRequest,
+  checkSelection,
+  isNarrowed,
+  type LabelCoverage,
+  openSelection,
+  openSources,
+  requireSelection,
+  type Selection,
+  schemaEntries,
+  selectThreads,
+} from "../core/select.js";
+import { openSource } from "../core/source.js";
+import { databaseTime, storable } from "../db/sql.js";
+import { isOwnedBy } from "../policy/labels.js";
+import { threadDigest } from "../store/object-names.js";
+import type { ErasureOptions } from "./erase-checks.js";
+import { eraseLateWrites, findLateWrittenThreads } from "./erase-late-writes.js";
+import {
+  countOrDeleteItems,
+  coversNothing,
+  eraseLongTermItems,
+  type LongTermStorePlan,
+  planLongTermErasure,
+} from "./erase-long-term-store.js";
+import { findLeftoverThreads, openErasureTables, tablesNotErased } from "./erase-tables.js";
+import { eraseThread, finishErasure } from "./erase-thread.js";
+import {
+  buildRequestReceipt,
+  dropErasureRecord,
+  type ErasureReceipt,
+  type ErasureRecord,
+  findErasureRecords,
+  isUnfinished,
+  type Receipt,
+  readCurrentReceipt,
+  saveErasureRecord,
+  withRequestFields,
 } from "./receipts.js";
 
 export interface EraseRequest extends Selection {
@@ -59,16 +66,7 @@ export interface EraseRequest extends Selection {
   preview?: string | undefined;
 }
 
-export interface PendingErasures {
-  /** Not begun: the thread is whole. */
-  waiting: ErasureRequest[];
-  /** Begun: only objects in the store are left. */
-  unfinished: Tombstone[];
-  /** People whose items in the long-term store have yet to go. */
-  storeItems: { where: Where; requestedBy: string; case: string | null; requestedAt: Date }[];
-}
-
-const PAGE = 50;
+const THREADS_PER_JOURNAL_COPY = 50;
 
 /**
  * Destroys threads everywhere that coldthread can reach; by label, those that the person owns, and their part of the
@@ -84,15 +82,15 @@ export async function* erase(
   requireGrounds({ reason });
   requireSelection(request);
   const selection = checkSelection(request);
-  const erasing = await prepare(context, dryRun);
-  const { record, threads, plan, isRetry } = await planErasure(context, selection, erasing.salt);
+  const erasing = await prepareErasure(context, dryRun);
+  const { record, threads, longTermPlan: plan, isRetry } = await planErasure(context, selection, erasing.salt);
   if (request.preview !== undefined && request.preview !== record.preview) {
     throw new RefusedError("The request would now take more than its preview showed, or something else", {
       hint: "Nothing was erased. Preview it again.",
     });
   }
   // On record first: after a crash the labels no longer lead to the threads that are half gone.
-  if (!dryRun) await saveRecord(context, record, { publish: false });
+  if (!dryRun) await saveErasureRecord(context, record, { publish: false });
 
   const grounds = {
     reason,
@@ -107,14 +105,15 @@ export async function* erase(
   const one = (thread: ErasureRecord["threads"][number]): Promise<Receipt[]> =>
     chosen.has(nameKey(thread)) && !thread.copy
       ? eraseThread(context, { ...grounds, schema: thread.schema, threadId: thread.threadId }, erasing)
-      : carryOn(context, record, thread, erasing);
+      : resumeThreadErasure(context, record, thread, erasing);
   const receipts = new Map<string, Receipt>();
-  for await (const each of inPages(context, erasing, record.threads, one, signal)) {
-    const receipt = withRequest(each, record);
+  for await (const each of eraseInPages(context, erasing, record.threads, one, signal)) {
+    const receipt = withRequestFields(each, record);
     if (!receipts.has(receipt.digest)) yield receipt;
     receipts.set(receipt.digest, receipt);
   }
-  if (signal?.aborted) return dryRun ? summaryOf(record, [...receipts.values()], true) : receiptOf(context, record);
+  if (signal?.aborted)
+    return dryRun ? buildRequestReceipt(record, [...receipts.values()], true) : readCurrentReceipt(context, record);
   return conclude(context, record, [...receipts.values()], { plan, dryRun, isRetry });
 }
 
@@ -127,167 +126,37 @@ export async function eraseAll(context: Context, request: EraseRequest): Promise
   }
 }
 
-/** Tries again every erasure that a hold, a lock, a run or a failure has left pending, and destroys what was written back. */
-export async function* erasePending(context: Context, dryRun = false, signal?: AbortSignal): AsyncGenerator<Receipt> {
-  const { db } = context;
-  const { waiting, unfinished } = await pendingErasures(context);
-  const receiptIds = await pendingReceiptIds(db);
-  const late = await threadsWrittenBack(context, await schemasOf(context));
-  if (waiting.length + unfinished.length + receiptIds.length + late.length === 0) return;
-  const erasing = { ...(await prepare(context, dryRun)), waiting: true };
-  const writtenBack = new Set(late.map(({ schema, threadId }) => threadDigest(erasing.salt, schema, threadId)));
-  const rest = unfinished.filter(({ digest }) => !writtenBack.has(digest));
-  const told = new Set<string>();
-  for (const receipts of [
-    inPages(context, erasing, late, (thread) => eraseLateWrites(context, thread, erasing), signal),
-    inPages(context, erasing, rest, (tombstone) => finishErasure(context, tombstone, erasing), signal),
-    inPages(context, erasing, waiting, (request) => eraseThread(context, request, erasing), signal),
-  ]) {
-    for await (const receipt of receipts) {
-      told.add(receipt.digest);
-      yield receipt;
-    }
-  }
-  for await (const record of openRecords(db)) {
-    if (signal?.aborted) return;
-    const { threads } = await receiptOf(context, record);
-    // Once the person's items have gone, any that they have are new.
-    const plan =
-      record.longTermStore.outcome === "erased"
-        ? null
-        : await planStoreErasure(context, record.selection, record.namespaces);
-    const { longTermStore } = await conclude(context, record, threads, { plan, dryRun, isRetry: true });
-    yield* threads.filter((thread) => wasInterrupted(thread) && !told.has(thread.digest));
-    const { outcome, notes, items } = longTermStore;
-    const line = { ...withRequest(blankReceipt(context, "", erasing), record), receiptId: record.id };
-    if ((outcome === "pending" || outcome === "failed") && threads.every(({ problem }) => !problem)) {
-      const problem = toProblem(new (outcome === "failed" ? ColdthreadError : RefusedError)(notes[0] ?? ""));
-      yield { ...line, outcome, problem };
-    } else if (plan && items > 0) yield line;
-  }
-}
-
-/** Only its request has the reason and the override, so it has to be asked for again. */
-function wasInterrupted({ outcome, problem }: Pick<Receipt, "outcome" | "problem">): boolean {
-  return outcome === "failed" && problem?.code !== "not-found";
-}
-
-export async function pendingErasures(context: Context): Promise<PendingErasures> {
-  const { db } = context;
-  await requireCatalog(context);
-  const storeItems: PendingErasures["storeItems"] = [];
-  for await (const { selection, longTermStore, actor, at, ...record } of openRecords(db)) {
-    if (selection.where && ["pending", "failed"].includes(longTermStore.outcome))
-      storeItems.push({ where: selection.where, requestedBy: actor, case: record.case, requestedAt: at });
-  }
-  return { waiting: await readErasureRequests(db), unfinished: await unfinishedTombstones(db), storeItems };
-}
-
-/** Withdraws a thread's erasure that is waiting. One that has begun cannot be undone. */
-export async function cancelErasure(
-  context: Context,
-  request: { schema?: string | undefined; threadId: string; reason: string },
-): Promise<{ schema: string; threadId: string; cancelled: true }> {
-  requireGrounds({ reason: request.reason });
-  const { salt } = await prepare(context, false);
-  const thread = await chooseThread(context, request.threadId, request.schema);
-  if ((await withdraw(context, salt, [thread], request.reason)) > 0) return { ...thread, cancelled: true };
-  throw new NotFoundError(`No erasure of thread ${quoted(thread.threadId)} is waiting`, {
-    hint: "Check the id against the pending erasures.",
-    cliHint: "Run `coldthread erase --pending --dry-run` to see those that are.",
-  });
-}
-
-/** Withdraws all that is still waiting of the requests for these labels. Returns how many threads that spares. */
-export async function cancelErasures(
-  context: Context,
-  { where, reason }: { where: Where; reason: string },
-): Promise<{ cancelled: number }> {
-  requireGrounds({ reason });
-  requireSelection({ where });
-  const { salt } = await prepare(context, false);
-  const pending = (await findRecords(context.db, salt, checkSelection({ where }))).records.filter(isOpen);
-  if (pending.length === 0)
-    throw new NotFoundError("No erasure by those labels is waiting", {
-      hint: "Look up the receipts for the same labels.",
-      cliHint: "Run `coldthread receipt` with the same --where.",
-    });
-  const cancelled = await withdraw(
-    context,
-    salt,
-    pending.flatMap(({ threads }) => threads),
-    reason,
-  );
-  await appendJournal(context.db, context.author, [
-    { action: "erase-cancelled", details: { requests: pending.length } },
-  ]);
-  for (const record of pending) {
-    const longTermStore: StoreErasure = isOpen(record.longTermStore)
-      ? { ...record.longTermStore, outcome: "refused", notes: ["The request was cancelled."] }
-      : record.longTermStore;
-    const { threads } = await receiptOf(context, record);
-    await saveRecord(
-      context,
-      { ...record, longTermStore, outcome: "refused", threads: outcomesOf(threads) },
-      { publish: true },
-    );
-  }
-  return { cancelled };
-}
-
-async function withdraw(context: Context, salt: string, threads: ThreadName[], reason: string): Promise<number> {
-  const interrupted = new Set<string>();
-  for await (const record of openRecords(context.db)) {
-    const { threads } = await receiptOf(context, { ...record, threads: record.threads.filter(wasInterrupted) });
-    for (const { digest, destroyed } of threads.filter(wasInterrupted))
-      if (Object.values(destroyed).every((count) => count === 0)) interrupted.add(digest);
-  }
-  let cancelled = 0;
-  for (const { schema, threadId } of threads) {
-    const digest = threadDigest(salt, schema, threadId);
-    await context.db.transaction(async (tx) => {
-      if (threadId.includes("\0") || !((await dropErasureRequest(tx, schema, threadId)) || interrupted.has(digest)))
-        return;
-      await appendJournal(tx, context.author, [{ action: "erase-cancelled", thread: { digest }, note: reason }]);
-      cancelled++;
-    });
-    await publishJournal(context);
-    await (await context.store()).destroy(requestsPrefix(digest));
-  }
-  return cancelled;
-}
-
 /** For a thread of an earlier try that is not chosen now. Its id may be someone else's by now, so only its remains go. */
-async function carryOn(
+async function resumeThreadErasure(
   context: Context,
   record: ErasureRecord,
   thread: ErasureRecord["threads"][number],
-  erasing: Erasing,
+  erasing: ErasureOptions,
 ): Promise<Receipt[]> {
   const { schema, threadId, copy } = thread;
-  const [late] = await threadsWrittenBack(context, [schema], [threadId]);
+  const [late] = await findLateWrittenThreads(context, [schema], [threadId]);
   if (late) return eraseLateWrites(context, late, erasing);
   const digest = threadDigest(erasing.salt, schema, threadId);
   const tombstone = (await readTombstones(context.db, [digest])).get(digest);
   if (!tombstone || (await isWaiting(context.db, thread))) {
-    return (await receiptOf(context, { ...record, threads: [thread] })).threads;
+    return (await readCurrentReceipt(context, { ...record, threads: [thread] })).threads;
   }
   return [{ ...(await finishErasure(context, tombstone, erasing)), schema, threadId, copy }];
 }
 
 /** Takes the person's part of the long-term store, last, since a run in flight may have added to it; and stores the receipt. */
-async function conclude(
+export async function conclude(
   context: Context,
   record: ErasureRecord,
   threads: Receipt[],
-  { plan, dryRun, isRetry }: { plan: StorePlan | null; dryRun: boolean; isRetry: boolean },
+  { plan, dryRun, isRetry }: { plan: LongTermStorePlan | null; dryRun: boolean; isRetry: boolean },
 ): Promise<ErasureReceipt> {
   const before = dryRun ? { items: 0, vectors: 0 } : record.longTermStore;
   const now = plan
-    ? await eraseStoreItems(context, record.selection, threads, { plan, dryRun, isRetry })
+    ? await eraseLongTermItems(context, record.selection, threads, { plan, dryRun, isRetry })
     : { ...record.longTermStore, items: 0, vectors: 0 };
   const longTermStore = { ...now, items: before.items + now.items, vectors: before.vectors + now.vectors };
-  const receipt = summaryOf({ ...record, longTermStore }, threads, dryRun);
+  const receipt = buildRequestReceipt({ ...record, longTermStore }, threads, dryRun);
   if (dryRun) return receipt;
   const didNothing =
     threads.every(({ outcome, problem }) => outcome === "refused" || problem?.code === "not-found") &&
@@ -295,56 +164,56 @@ async function conclude(
     longTermStore.outcome !== "failed" &&
     longTermStore.items === 0;
   if (didNothing && !isRetry) {
-    await dropRecord(context.db, record);
+    await dropErasureRecord(context.db, record);
     return { ...receipt, id: null };
   }
   // An id that names nothing will not come up again.
-  const open = summaryOf(
+  const open = buildRequestReceipt(
     { ...record, longTermStore },
     threads.filter(({ problem }) => problem?.code !== "not-found"),
     false,
   ).outcome;
   const settledAt = open === "erased" ? await databaseTime(context.db) : undefined;
-  await saveRecord(
+  await saveErasureRecord(
     context,
-    { ...record, longTermStore, outcome: open, settledAt, threads: outcomesOf(threads) },
+    { ...record, longTermStore, outcome: open, settledAt, threads: toRecordedThreads(threads) },
     { publish: open !== "failed" },
   );
   if (now.items + now.vectors > 0) await publishJournal(context);
   return receipt;
 }
 
-function outcomesOf(receipts: Receipt[]): ErasureRecord["threads"] {
+export function toRecordedThreads(receipts: Receipt[]): ErasureRecord["threads"] {
   return receipts.flatMap(({ schema, threadId, outcome, problem, copy }) =>
     schema === null || threadId === null ? [] : { schema, threadId, outcome, problem, copy },
   );
 }
 
-async function prepare(context: Context, dryRun: boolean): Promise<Erasing> {
+export async function prepareErasure(context: Context, dryRun: boolean): Promise<ErasureOptions> {
   await (dryRun ? requireCatalog(context) : claimStore(context));
   return { salt: (await storeIdentity(context)).salt, dryRun };
 }
 
-async function* inPages<T>(
+export async function* eraseInPages<T>(
   context: Context,
-  { dryRun }: Erasing,
+  { dryRun }: ErasureOptions,
   items: T[],
   work: (item: T) => Promise<Receipt | Receipt[]>,
   signal: AbortSignal | undefined,
 ): AsyncGenerator<Receipt> {
-  for (const page of chunksOf(items, PAGE)) {
+  for (const page of chunksOf(items, THREADS_PER_JOURNAL_COPY)) {
     if (signal?.aborted) return;
     const receipts = await pLimit(context.settings.limits.concurrency).map(page, work);
     // Without its receipts the caller would not know what has gone, so they come even if this fails.
     const published = dryRun ? Promise.resolve() : publishJournal(context);
     await published.catch(() => {});
-    yield* dryRun ? receipts.flat() : await mindingNotes(context, receipts.flat());
+    yield* dryRun ? receipts.flat() : await failIfNotesRemain(context, receipts.flat());
     await published;
   }
 }
 
 /** A reason may name the person. If the catalog cannot say that the store's copies have gone, they count as left. */
-async function mindingNotes({ db }: Context, receipts: Receipt[]): Promise<Receipt[]> {
+async function failIfNotesRemain({ db }: Context, receipts: Receipt[]): Promise<Receipt[]> {
   const digests = receipts.map(({ digest }) => digest);
   const left = await withErasedNotes(db, digests).catch(() => new Set(digests));
   const problem = toProblem(
@@ -355,4 +224,117 @@ async function mindingNotes({ db }: Context, receipts: Receipt[]): Promise<Recei
   return receipts.map((receipt) =>
     !receipt.problem && left.has(receipt.digest) ? { ...receipt, outcome: "failed", problem } : receipt,
   );
+}
+
+export interface ErasurePlan {
+  /** Has these threads, and those of the earlier try that it carries on. */
+  record: ErasureRecord;
+  threads: ThreadName[];
+  longTermPlan: LongTermStorePlan;
+  isRetry: boolean;
+}
+
+const THREADS_PER_DESCRIPTION = 500;
+const INTERRUPTED = toProblem(new UnavailableError("Its erasure was interrupted", { hint: "Ask for it again." }));
+
+/** Chooses what a request takes. It carries on the last one like it if that is unfinished, or if nothing is new since. */
+export async function planErasure(context: Context, asked: Selection, salt: string): Promise<ErasurePlan> {
+  const { db, author, settings } = context;
+  // Whoever finishes it may have other settings, so the record has the schemas and the namespaces.
+  const selection = { ...asked, schemas: schemaEntries(context, asked) };
+  const namespaces = settings.erasure.store;
+  const { records, nextId } = await findErasureRecords(db, salt, selection);
+  const { threads, participated, unlabelled } = await chooseOwnedThreads(context, selection, records.length > 0);
+  const plan = await planLongTermErasure(context, selection, namespaces);
+  const items = await db.transaction((tx) => countOrDeleteItems(tx, plan), { snapshot: true });
+
+  const last = records.findLast((record) => isDeepStrictEqual(asJson(record.selection), asJson(selection)));
+  const settled = last?.outcome === "erased" && items.items === 0 && !(await hasAnythingToErase(context, threads));
+  const earlier = last && (settled || isUnfinished(last)) ? last : undefined;
+  const known = new Set(earlier?.threads.map(nameKey));
+  const added = threads
+    .filter((thread) => !known.has(nameKey(thread)))
+    .map((thread) => ({ ...thread, outcome: "failed" as const, problem: INTERRUPTED, copy: false }));
+  // A retry of a confirmed request repeats its code, though the threads have gone since.
+  const preview = earlier && added.length === 0 ? earlier.preview : await previewCode(context, threads, [plan, items]);
+  const tables: ErasureRecord["tables"] = [];
+  for (const source of await openSources(context, selection))
+    tables.push([source.schema, await tablesNotErased(context, source)]);
+  const record: ErasureRecord = {
+    ...{ id: nextId, at: await databaseTime(db), actor: author.actor, case: author.case ?? null, selection },
+    longTermStore: { outcome: coversNothing(plan) ? "left" : "failed", items: 0, vectors: 0, notes: plan.notes },
+    ...earlier,
+    // What the request leaves may have changed since it was first made.
+    ...{ participated, unlabelled, tables, namespaces, erasesStore: !coversNothing(plan) },
+    ...{ preview, outcome: "failed", threads: [...(earlier?.threads ?? []), ...added] },
+  };
+  return { record, threads, longTermPlan: plan, isRetry: earlier !== undefined };
+}
+
+/** Changes with a new thread, turn, restored copy or store item. A sweep or a restore in between does not change it. */
+async function previewCode(context: Context, threads: ThreadName[], storeItems: unknown): Promise<string> {
+  const lines = threads.map(nameKey);
+  for (const [schema, threadIds] of bySchema(threads)) {
+    const source = await openSource(context, schema);
+    for (const some of chunksOf(storable(threadIds), THREADS_PER_DESCRIPTION)) {
+      for (const { summary } of await describeThreads(context, source, some)) {
+        const copies = await readCopies(context.db, schema, summary.threadId);
+        lines.push(...[summary.lastActivity, ...copies].map((part) => JSON.stringify([nameKey(summary), part])));
+      }
+    }
+  }
+  return createHash("sha256")
+    .update(JSON.stringify([lines.sort(), storeItems]))
+    .digest("hex")
+    .slice(0, 16);
+}
+
+function asJson(selection: Selection): unknown {
+  return JSON.parse(JSON.stringify(selection));
+}
+
+/** With labels, only the threads that the person owns. */
+async function chooseOwnedThreads(
+  context: Context,
+  selection: Selection,
+  erasedBefore: boolean,
+): Promise<LabelCoverage & { threads: ThreadName[]; participated: ThreadName[] }> {
+  const { where } = selection;
+  const name = ({ schema, threadId }: ThreadName): ThreadName => ({ schema, threadId });
+  if (!where) {
+    const { threads, unknown } = await chooseThreads(context, selection);
+    const order = new Map(selection.threadIds?.map((id, at) => [id, at]));
+    const all = [...threads, ...unknown]
+      .map(name)
+      .sort((a, b) => (order.get(a.threadId) ?? 0) - (order.get(b.threadId) ?? 0));
+    return { threads: all, participated: [], unlabelled: 0 };
+  }
+  // The erasure may have taken the last thread that had the key.
+  const parts = await openSelection(context, selection, { anyKey: erasedBefore });
+  const { threads, unlabelled } = await selectThreads(context, parts);
+  const owned = threads.filter((thread) => isOwnedBy(thread, where)).map(name);
+  const selected = new Set(threads.map(nameKey));
+  const participated = threads.filter((thread) => !isOwnedBy(thread, where)).map(name);
+  const chosen = { threads: owned, participated, unlabelled };
+  for (const [at, { source }] of (isNarrowed(selection) ? [] : parts).entries()) {
+    const traces = await findLeftoverThreads(context, source, where, at === 0);
+    for (const thread of traces.threads) if (!selected.has(nameKey(thread))) owned.push(thread);
+    chosen.unlabelled += traces.unlabelled;
+  }
+  return chosen;
+}
+
+async function hasAnythingToErase({ db, settings }: Context, threads: ThreadName[]): Promise<boolean> {
+  for (const [schema, ids] of bySchema(threads)) {
+    const [layout, threadIds] = [await findLayout(db, schema), storable(ids)];
+    const found = await db.transaction(async (tx) => {
+      if (layout && (await threadsWithRows(tx, layout, threadIds)).size > 0) return true;
+      const tables = await openErasureTables(tx, settings, { schema, layout });
+      for (const id of threadIds)
+        if ((await isMentioned(tx, schema, id)) || (await countRowsIn(tx, tables, id)) > 0) return true;
+      return false;
+    });
+    if (found) return true;
+  }
+  return false;
 }

@@ -25,9 +25,9 @@ import { ruleKeys } from "../policy/labels.js";
 import { type ExpiryVerdict, judgeExpiry, retainedByLabels } from "../policy/rules.js";
 import type { Settings } from "../settings/settings.js";
 import { forgottenKeyOf } from "../store/object-names.js";
-import { erasePending } from "./erase.js";
-import { markForgotten } from "./forget.js";
-import type { Receipt } from "./receipt.js";
+import { erasePending } from "./erase-pending.js";
+import { writeForgottenMark } from "./forget.js";
+import type { Receipt } from "./receipts.js";
 
 export interface ExpireReport extends Shortfall {
   dryRun: boolean;
@@ -84,11 +84,11 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
   for (const schema of await schemasOf(context)) {
     for await (const threadIds of threadsPastRetention(db, schema)) {
       if (signal?.aborted) return report;
-      if (destroying) await readForRules(context, schema, threadIds);
+      if (destroying) await indexLabelsForRules(context, schema, threadIds);
       const threads = destroying
-        ? await destroyDue(context, schema, threadIds, report)
-        : await db.transaction((tx) => judgeArchives(tx, settings, schema, threadIds), { snapshot: true });
-      report.newestStates += threads.filter(({ rowsGoToo }) => rowsGoToo).length;
+        ? await destroyDueArchives(context, schema, threadIds, report)
+        : await db.transaction((tx) => readThreadExpiries(tx, settings, schema, threadIds), { snapshot: true });
+      report.newestStates += threads.filter(({ newestStateExpires }) => newestStateExpires).length;
       for (const { archives } of threads.filter(({ unlabelled }) => unlabelled))
         report.unlabelled += archives.filter(({ verdict }) => verdict === "held").length;
       for (const archive of threads.flatMap(({ archives }) => archives)) {
@@ -106,7 +106,7 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
 }
 
 /** An archive may hold a label that earns a longer period, or a hold, and that its record does not have yet. */
-async function readForRules(context: Context, schema: string, threadIds: string[]): Promise<void> {
+async function indexLabelsForRules(context: Context, schema: string, threadIds: string[]): Promise<void> {
   const keys = [
     ...new Set([...ruleKeys(context.settings.policy), ...keysOfFilters(await readFilterHolds(context.db, schema))]),
   ];
@@ -115,12 +115,12 @@ async function readForRules(context: Context, schema: string, threadIds: string[
 }
 
 /** The catalog lets go first, so it never points at an object that is gone. */
-async function destroyDue(
+async function destroyDueArchives(
   context: Context,
   schema: string,
   threadIds: string[],
   report: ExpireReport,
-): Promise<JudgedThread[]> {
+): Promise<ThreadExpiry[]> {
   const { db, settings, author } = context;
   const { threads, keys, forgotten } = await db.transaction(async (tx) => {
     await shareGlobalLock(tx);
@@ -130,33 +130,35 @@ async function destroyDue(
     const layout = await findLayout(tx, schema);
     // Taken before the judgement, so that whatever is written from here on keeps its thread.
     const rows = layout ? await fingerprintThreads(tx, layout, [...locked]) : new Map<string, Fingerprint>();
-    const judged = await judgeArchives(tx, settings, schema, [...locked]);
+    const judged = await readThreadExpiries(tx, settings, schema, [...locked]);
     const remnants = new Map(
-      [...rows].filter(([id]) => judged.some(({ record, rowsGoToo }) => rowsGoToo && record.threadId === id)),
+      [...rows].filter(([id]) =>
+        judged.some(({ record, newestStateExpires }) => newestStateExpires && record.threadId === id),
+      ),
     );
-    const removed = layout && remnants.size > 0 ? await removeRemnants(tx, settings, layout, remnants) : [];
+    const removed = layout && remnants.size > 0 ? await deleteNewestStates(tx, settings, layout, remnants) : [];
     const stays = (id: string): boolean => remnants.has(id) && !removed.includes(id);
     for (const id of remnants.keys()) if (stays(id)) addShortfall(report, schema, skipped(id, "it is in use"));
     const threads = judged.filter(({ record }) => !stays(record.threadId));
     const retirements = threads.map(({ record, archives }) => ({
       record,
-      going: archives.filter(({ verdict }) => verdict === "due"),
-      staying: archives.filter(({ verdict }) => verdict !== "due"),
+      expiring: archives.filter(({ verdict }) => verdict === "due"),
+      kept: archives.filter(({ verdict }) => verdict !== "due"),
     }));
     const entries = retirements
-      .flatMap(({ going }) => going)
+      .flatMap(({ expiring }) => expiring)
       .map(({ threadId, generation, key, retainUntil }) => ({
         action: "expire",
         thread: { schema, threadId },
         details: { generation, key, retainUntil, ...(removed.includes(threadId) && { newestState: true }) },
       }));
     await appendJournal(tx, author, entries);
-    return { threads, ...(await retire(tx, schema, retirements)) };
+    return { threads, ...(await expireInCatalog(tx, schema, retirements)) };
   });
   if (keys.length === 0) return threads;
   // Before the objects go, so that an old backup of the catalog can learn why they have.
   await publishJournal(context);
-  for (const archive of forgotten) await markForgotten(context, archive);
+  for (const archive of forgotten) await writeForgottenMark(context, archive);
   const errors = await removeObjects(context, keys);
   for (const { threadId, key, verdict } of threads.flatMap(({ archives }) => archives)) {
     if (errors.has(key)) addShortfall(report, schema, failed(threadId, errors.get(key)));
@@ -165,7 +167,7 @@ async function destroyDue(
   return threads;
 }
 
-async function removeRemnants(
+async function deleteNewestStates(
   sql: Sql,
   settings: Settings,
   layout: Layout,
@@ -199,23 +201,23 @@ function countErasure(report: ExpireReport, { outcome, problem, ...receipt }: Re
   });
 }
 
-export interface JudgedThread {
+export interface ThreadExpiry {
   record: ThreadRecord;
   /** Oldest first. */
   archives: (ArchiveRecord & { verdict: ExpiryVerdict })[];
   /** It is kept only because its labels cannot show that no hold or rule covers it. */
   unlabelled: boolean;
   /** Its rows are only what a trim left, so they go with the archive. */
-  rowsGoToo: boolean;
+  newestStateExpires: boolean;
 }
 
 /** What retention says of every archive of these threads. The dry run and the real one both judge here. */
-export async function judgeArchives(
+export async function readThreadExpiries(
   sql: Sql,
   settings: Settings,
   schema: string,
   threadIds: string[],
-): Promise<JudgedThread[]> {
+): Promise<ThreadExpiry[]> {
   const now = await databaseTime(sql);
   const layout = await findLayout(sql, schema);
   const archives = await readArchives(sql, schema, threadIds);
@@ -223,7 +225,7 @@ export async function judgeArchives(
   const statusTimes = await readStatusTimes(sql, schema, threadIds);
   const coverOf = await readCover(sql, settings, { schema, layout, hasCatalog: true }, threadIds, archives);
   const current = archives.filter(({ threadId, generation }) => recordOf(threadId).generation === generation);
-  const continued = layout ? await continuedLive(sql, layout, current, recordOf) : new Set<string>();
+  const continued = layout ? await threadsContinuedLive(sql, layout, current, recordOf) : new Set<string>();
   const remnants = layout
     ? await untouchedSinceTrim(
         sql,
@@ -254,7 +256,7 @@ export async function judgeArchives(
     return {
       record,
       unlabelled,
-      rowsGoToo: remnants.has(threadId) && verdicts.get(record.generation ?? 0) === "due",
+      newestStateExpires: remnants.has(threadId) && verdicts.get(record.generation ?? 0) === "due",
       archives: own.map((archive) => ({ ...archive, verdict: verdicts.get(archive.generation) ?? "retained" })),
     };
   });
@@ -277,7 +279,7 @@ async function untouchedSinceTrim(
 }
 
 /** Live rows count as a continuation unless they are known to be another conversation. */
-async function continuedLive(
+async function threadsContinuedLive(
   sql: Sql,
   layout: Layout,
   current: ArchiveRecord[],
@@ -297,14 +299,14 @@ async function continuedLive(
   return live;
 }
 
-export interface Retirement {
+export interface ArchivesToExpire {
   record: ThreadRecord;
-  going: ArchiveRecord[];
+  expiring: ArchiveRecord[];
   /** Oldest first. */
-  staying: ArchiveRecord[];
+  kept: ArchiveRecord[];
 }
 
-export interface Retired {
+export interface ExpiredInCatalog {
   /** Of the objects to remove. */
   keys: string[];
   /** Archives that now end a forgotten thread, and need their mark in the store. */
@@ -314,21 +316,25 @@ export interface Retired {
 /**
  * Takes archives out of the catalog and leaves their objects to clean-up. The caller has each thread's lock.
  */
-export async function retire(sql: Sql, schema: string, threads: Retirement[]): Promise<Retired> {
-  const affected = threads.filter(({ going }) => going.length > 0);
-  const going = affected.flatMap((thread) => thread.going);
+export async function expireInCatalog(
+  sql: Sql,
+  schema: string,
+  threads: ArchivesToExpire[],
+): Promise<ExpiredInCatalog> {
+  const affected = threads.filter(({ expiring }) => expiring.length > 0);
+  const expiring = affected.flatMap((thread) => thread.expiring);
   const labelFiles = await labelFilesOf(
     sql,
-    going.map(({ key }) => key),
+    expiring.map(({ key }) => key),
   );
-  const keys = [...going.flatMap(({ key }) => [key, forgottenKeyOf(key)]), ...labelFiles];
-  await dropArchives(sql, going);
+  const keys = [...expiring.flatMap(({ key }) => [key, forgottenKeyOf(key)]), ...labelFiles];
+  await dropArchives(sql, expiring);
   await dropStatuses(
     sql,
     schema,
-    affected.filter(({ staying }) => staying.length === 0).map(({ record }) => record.threadId),
+    affected.filter(({ kept }) => kept.length === 0).map(({ record }) => record.threadId),
   );
-  const forgotten = affected.flatMap(outlasting);
+  const forgotten = affected.flatMap(archiveToMarkForgotten);
   await setStatuses(
     sql,
     schema,
@@ -339,6 +345,6 @@ export async function retire(sql: Sql, schema: string, threads: Retirement[]): P
 }
 
 /** An older generation that outlasts the current one is kept for auditors: a returning user must not be given it. */
-function outlasting({ record, going, staying }: Retirement): ArchiveRecord[] {
-  return going.some(({ generation }) => generation === record.generation) ? staying.slice(-1) : [];
+function archiveToMarkForgotten({ record, expiring, kept }: ArchivesToExpire): ArchiveRecord[] {
+  return expiring.some(({ generation }) => generation === record.generation) ? kept.slice(-1) : [];
 }

@@ -26,13 +26,21 @@ import { openSource, type Source } from "../core/source.js";
 import { databaseTime, type Sql } from "../db/sql.js";
 import { writeArchive } from "../format/write.js";
 import { buildReplay } from "../replay/build.js";
-import { renderHtml } from "../replay/html.js";
-import { gatherThread } from "../replay/read-thread.js";
-import { renderTranscript } from "../replay/transcript.js";
+import { readRowsAndArchives } from "../replay/read-thread.js";
+import { renderHtml } from "../replay/render-html.js";
+import { renderTranscript } from "../replay/render-text.js";
 import { threadDigest } from "../store/object-names.js";
-import { type BundleSink, BundleWriter, MANIFEST, type Manifest, README, readmeOf, threadFolder } from "./bundle.js";
+import {
+  type BundleSink,
+  BundleWriter,
+  MANIFEST_FILE,
+  type Manifest,
+  README_FILE,
+  renderReadme,
+  threadFolder,
+} from "./bundle.js";
 import { findEntries } from "./list-journal.js";
-import { fingerprintOf } from "./signing-keys.js";
+import { hashPublicKey } from "./signing-keys.js";
 
 export interface ExportRequest extends Selection {
   /** For the journal. */
@@ -83,7 +91,7 @@ async function writeBundle(
 ): Promise<ExportReport> {
   const { db, author, settings } = context;
   const selection = checkSelection(request);
-  const { threads: chosen, unlabelled } = await threadsToExport(context, selection);
+  const { threads: chosen, unlabelled } = await chooseThreadsToExport(context, selection);
   await recordReason(context, "export", request.reason, selection.threadIds && chosen);
   const { salt } = await storeIdentity(context);
   const sources = new Map((await openSources(context, selection)).map((source) => [source.schema, source]));
@@ -96,10 +104,10 @@ async function writeBundle(
     if (signal?.aborted) throw new ColdthreadError("The export was stopped, so there is no bundle");
     onProgress?.({ done, total: chosen.length, bytes: writer.bytes });
     const digest = threadDigest(salt, source.schema, threadId);
-    let evidence: Evidence;
+    let evidence: ThreadExport;
     try {
-      const erasure = await lastErasure(db, digest);
-      evidence = await gatherEvidence(context, source, salt, threadId);
+      const erasure = await erasedThroughGeneration(db, digest);
+      evidence = await readThreadExport(context, source, salt, threadId);
       await recordExport(inSchema(context, schema), evidence, { digest, erasure, bundle });
     } catch (error) {
       if (await stopsEveryThread(context, error)) throw error;
@@ -112,15 +120,15 @@ async function writeBundle(
   }
   if (omitted[0] && threads.length === 0) throw fromProblem(omitted[0]);
 
-  const signer = request.signingKey ? fingerprintOf(request.signingKey) : null;
+  const signer = request.signingKey ? hashPublicKey(request.signingKey) : null;
   const manifest: Manifest = {
     ...{ format: "coldthread-bundle", version: 1, bundle, createdAt: new Date().toISOString() },
     ...{ actor: author.actor, case: author.case ?? null, schema: threads[0]?.schema ?? settings.schema, signer },
     ...{ selection: { ...selection, schema: undefined, schemas: [...sources.keys()] }, unlabelled },
     ...{ journalHead: await readHead(db), threads, omitted: omitted.map(({ cliMessage: _, ...problem }) => problem) },
   };
-  await writer.addWhole(MANIFEST, `${JSON.stringify(manifest, null, 2)}\n`);
-  await writer.addWhole(README, readmeOf(manifest));
+  await writer.addWhole(MANIFEST_FILE, `${JSON.stringify(manifest, null, 2)}\n`);
+  await writer.addWhole(README_FILE, renderReadme(manifest));
   const sha256 = await writer.close(request.signingKey);
   const counts = { exported: threads.length, failed: omitted.length };
   await appendJournal(db, author, [{ action: "bundle", details: { bundle, sha256, signer, ...counts } }]);
@@ -144,7 +152,7 @@ async function writeBundle(
   };
 }
 
-async function threadsToExport(context: Context, selection: Selection): Promise<Chosen> {
+async function chooseThreadsToExport(context: Context, selection: Selection): Promise<Chosen> {
   const { db } = context;
   if (!selection.threadIds?.length && !selection.since && !selection.until)
     requireSelection({ where: selection.where });
@@ -176,7 +184,7 @@ async function threadsToExport(context: Context, selection: Selection): Promise<
 /** Before any of the thread is written out, and under its lock: an erasure either counts this export or prevents it. */
 async function recordExport(
   context: Context,
-  { threadId, archives, live }: Evidence,
+  { threadId, archives, live }: ThreadExport,
   { digest, erasure, bundle }: { digest: string; erasure: number; bundle: string },
 ): Promise<void> {
   const { db, author, settings } = context;
@@ -185,7 +193,7 @@ async function recordExport(
   await db.transaction(
     async (tx) => {
       await lockThread(tx, thread.schema, threadId);
-      if ((await lastErasure(tx, digest)) !== erasure) {
+      if ((await erasedThroughGeneration(tx, digest)) !== erasure) {
         throw new NotFoundError(`Thread ${quoted(threadId)} was erased during the export`);
       }
       await appendJournal(tx, author, [{ action: "export", thread, details: { bundle, generations } }]);
@@ -196,7 +204,7 @@ async function recordExport(
 }
 
 /** A number that each erasure of the thread raises. */
-async function lastErasure(sql: Sql, digest: string): Promise<number> {
+async function erasedThroughGeneration(sql: Sql, digest: string): Promise<number> {
   return (await readTombstones(sql, [digest])).get(digest)?.throughGeneration ?? 0;
 }
 
@@ -205,13 +213,13 @@ export async function addThread(
   context: Context,
   writer: BundleWriter,
   folder: string,
-  { archives, live, html, text }: Evidence,
+  { archives, live, html, text }: ThreadExport,
   digest: string,
 ): Promise<string[]> {
   const names: string[] = [];
   for (const archive of archives) {
     const name = `generation-${archive.generation}.tar.zst${archive.key.endsWith(".age") ? ".age" : ""}`;
-    await addStored(context, writer, `${folder}/${name}`, archive).catch(async (error: unknown) => {
+    await addStoredArchive(context, writer, `${folder}/${name}`, archive).catch(async (error: unknown) => {
       if (error instanceof DamagedError) await markIfDamaged(context, archive, error);
       throw error;
     });
@@ -233,7 +241,12 @@ export async function addThread(
 }
 
 /** Byte for byte, so that its SHA-256 is the one in the journal. */
-async function addStored(context: Context, writer: BundleWriter, name: string, archive: ArchiveRecord): Promise<void> {
+async function addStoredArchive(
+  context: Context,
+  writer: BundleWriter,
+  name: string,
+  archive: ArchiveRecord,
+): Promise<void> {
   const changed = new DamagedError(`${archive.key} changed or went away during the export`, {
     hint: "Run `coldthread verify`, then export again.",
   });
@@ -253,7 +266,7 @@ async function addStored(context: Context, writer: BundleWriter, name: string, a
 const SIZE_HINT = 8 << 20;
 
 /** A thread as it stood at one moment. Its archives have been read whole and checked. */
-export interface Evidence {
+export interface ThreadExport {
   threadId: string;
   readAt: Date;
   archives: ArchiveRecord[];
@@ -264,18 +277,18 @@ export interface Evidence {
   complete: boolean;
 }
 
-export async function gatherEvidence(
+export async function readThreadExport(
   context: Context,
   source: Source,
   salt: string,
   threadId: string,
-): Promise<Evidence> {
+): Promise<ThreadExport> {
   const { db, settings } = context;
   const { schema } = source;
   const readAt = await databaseTime(db);
   let live: Buffer | null = null;
-  const { rows, archives } = await gatherThread(context, source, threadId, async (tx, layout, runs) => {
-    live = await packLive(context, tx, layout, salt, threadId, runs);
+  const { rows, archives } = await readRowsAndArchives(context, source, threadId, async (tx, layout, runs) => {
+    live = await packLiveRows(context, tx, layout, salt, threadId, runs);
   }).catch(async (error: unknown) => {
     throw error instanceof NotReadyError ? await startThaw(context, await readArchives(db, schema, [threadId])) : error;
   });
@@ -287,7 +300,7 @@ export async function gatherEvidence(
 }
 
 /** The file that `archive --keep-rows` would store now, but never encrypted, and whatever the policy says. */
-async function packLive(
+async function packLiveRows(
   { settings }: Context,
   sql: Sql,
   layout: Layout,

@@ -26,7 +26,7 @@ import { databaseTime, type Sql } from "../db/sql.js";
 import type { Settings } from "../settings/settings.js";
 import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
 import { getBytes, putBytes } from "../store/small-objects.js";
-import { eraseThread, keepPending } from "./erase-thread.js";
+import { eraseThread, recordWaitingErasure } from "./erase-thread.js";
 import { copyLiveThreads, publishHolds } from "./held-threads.js";
 
 export interface Forgotten {
@@ -44,10 +44,10 @@ export interface ForgetOptions {
 }
 
 const ATTEMPTS = 5;
-const REASON = "The user deleted this chat.";
+const ERASURE_REASON = "The user deleted this chat.";
 
 /** The pools whose process has claimed the store. */
-const initialised = new WeakSet<Database>();
+const poolsThatClaimedStore = new WeakSet<Database>();
 
 /** The user deleted this chat: archives it now, whatever its age, and marks it so that nothing restores it unasked. */
 export async function forget(
@@ -63,14 +63,14 @@ export async function forget(
   if (threadId.includes("\0")) throw noSuchThread(schema, threadId);
   const layout = await readLayout(context.db, schema);
   const erases = context.settings.retention.onForget === "erase";
-  if (erases && !(hide && (await isProtected(context, layout, threadId)))) {
+  if (erases && !(hide && (await mayBeHeldOrPaused(context, layout, threadId)))) {
     await eraseForgotten(context, thread, { mayWait: false });
     return { ...thread, generation: null };
   }
 
-  const outcome = await removeAndMark(context, layout, threadId, hide);
+  const outcome = await archiveAndMark(context, layout, threadId, hide);
   const archive = newestOf(await readArchives(context.db, schema, [threadId]));
-  if (archive) await markForgotten(context, archive);
+  if (archive) await writeForgottenMark(context, archive);
   if (erases) await eraseForgotten(context, thread, { mayWait: true });
   if (hide && (await readThread(context.db, schema, threadId)).held) await publishHolds(context);
   await publishJournal(context);
@@ -84,7 +84,7 @@ export async function eraseForgotten(
   { mayWait }: { mayWait: boolean },
 ): Promise<void> {
   const { db } = context;
-  const request = await (mayWait ? askToErase(context, thread) : requestToErase(context, thread));
+  const request = await (mayWait ? requestErasureOfForgotten(context, thread) : newErasureRequest(context, thread));
   const erasing = { salt: (await storeIdentity(context)).salt, dryRun: false };
   const [receipt] = await eraseThread(context, request, { ...erasing, waiting: mayWait });
   await publishJournal(context);
@@ -94,19 +94,27 @@ export async function eraseForgotten(
 }
 
 /** Puts on record an erasure that stands only while the thread is forgotten. Safe to repeat. */
-export async function askToErase(context: Context, thread: ThreadName): Promise<ErasureRequest> {
-  const request = { ...(await requestToErase(context, thread)), whileForgotten: true };
+export async function requestErasureOfForgotten(context: Context, thread: ThreadName): Promise<ErasureRequest> {
+  const request = { ...(await newErasureRequest(context, thread)), whileForgotten: true };
   const { salt } = await storeIdentity(context);
-  await keepPending(context, request, threadDigest(salt, thread.schema, thread.threadId), { salt, dryRun: false });
+  await recordWaitingErasure(context, request, threadDigest(salt, thread.schema, thread.threadId), {
+    salt,
+    dryRun: false,
+  });
   return request;
 }
 
-async function requestToErase({ db, author }: Context, thread: ThreadName): Promise<ErasureRequest> {
-  const grounds = { reason: REASON, overrideRetention: true, requestedBy: author.actor, case: author.case ?? null };
+async function newErasureRequest({ db, author }: Context, thread: ThreadName): Promise<ErasureRequest> {
+  const grounds = {
+    reason: ERASURE_REASON,
+    overrideRetention: true,
+    requestedBy: author.actor,
+    case: author.case ?? null,
+  };
   return { ...thread, ...grounds, requestedAt: await databaseTime(db) };
 }
 
-function isProtected({ db, settings }: Context, layout: Layout, threadId: string): Promise<boolean> {
+function mayBeHeldOrPaused({ db, settings }: Context, layout: Layout, threadId: string): Promise<boolean> {
   return db.transaction(async (tx) => {
     const { holds, undecided } = (
       await readCover(tx, settings, { schema: layout.schema, layout, hasCatalog: true }, [threadId])
@@ -117,17 +125,22 @@ function isProtected({ db, settings }: Context, layout: Layout, threadId: string
 
 /** An application forgets threads all day. After its first claim, reading the store is enough. */
 export async function claimStoreOnce(context: Context): Promise<void> {
-  if (!initialised.has(context.db)) {
+  if (!poolsThatClaimedStore.has(context.db)) {
     await claimStore(context);
-    initialised.add(context.db);
+    poolsThatClaimedStore.add(context.db);
     return;
   }
   await requireOwnStore(context);
 }
 
-type Ending = Pick<Forgotten, "generation" | "hidden">;
+type ForgetResult = Pick<Forgotten, "generation" | "hidden">;
 
-async function removeAndMark(context: Context, layout: Layout, threadId: string, hide: boolean): Promise<Ending> {
+async function archiveAndMark(
+  context: Context,
+  layout: Layout,
+  threadId: string,
+  hide: boolean,
+): Promise<ForgetResult> {
   const { db, settings } = context;
   const { schema } = layout;
   for (let attempt = 1; ; attempt++) {
@@ -159,7 +172,7 @@ function markIfArchived(
   layout: Layout,
   threadId: string,
   hide: boolean,
-): Promise<Ending | null> {
+): Promise<ForgetResult | null> {
   const { schema } = layout;
   return db.transaction(async (tx) => {
     await shareGlobalLock(tx);
@@ -170,7 +183,7 @@ function markIfArchived(
     if (!rows && generation === 0) throw noSuchThread(schema, threadId);
     const copied = rows && fingerprintText(rows);
     const hidden = hide && copied === thread.copiedFingerprint && (await readPause(tx)) !== null;
-    const ending: Ending = { generation, ...(hidden && { hidden }) };
+    const ending: ForgetResult = { generation, ...(hidden && { hidden }) };
     if ((!rows || hidden) && thread.status === "forgotten") return ending;
     if (!hide) await refuseIfPaused(tx);
     if (!hide) await refuseIfHeld(tx, settings, layout, threadId);
@@ -190,7 +203,7 @@ async function refuseIfHeld(sql: Sql, settings: Settings, layout: Layout, thread
 }
 
 /** So that `rebuild` does not bring the thread back to its user. */
-export async function markForgotten(context: Context, archive: ArchiveRecord): Promise<void> {
+export async function writeForgottenMark(context: Context, archive: ArchiveRecord): Promise<void> {
   const store = await context.store();
   const key = forgottenKeyOf(archive.key);
   await putBytes(store, key, Buffer.alloc(0)).catch(async (error: unknown) => {
@@ -203,7 +216,7 @@ export async function markForgotten(context: Context, archive: ArchiveRecord): P
  * For a wrapper whose saver is about to remove some of a thread's rows: archives them all, and removes none.
  * Returns whether the saver may go on, which it may not under a hold or a pause.
  */
-export async function preserve(context: Context, threadId: string): Promise<boolean> {
+export async function archiveBeforeRewrite(context: Context, threadId: string): Promise<boolean> {
   const { db, settings } = context;
   const { schema } = settings;
   await claimStoreOnce(context);

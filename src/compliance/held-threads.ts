@@ -81,7 +81,7 @@ export async function holdThreads(
  * Gives each thread of the schema that one of the filters now matches a hold of its own, which outlasts its labels'
  * sources. One pass serves them all. Only for a single filter are the threads counted that it cannot judge.
  */
-export async function holdMatches(
+export async function holdFilterMatches(
   context: Context,
   filters: FilterHold[],
   schema: string,
@@ -141,7 +141,7 @@ export async function refreshHolds(
     if (filters.length > 0) {
       // The guard cannot read the application's table, so it needs those labels in the catalog.
       await recordListedForLive(context, { schema, layout, hasCatalog: true }, signal);
-      await holdMatches(context, filters, schema);
+      await holdFilterMatches(context, filters, schema);
     }
     for await (const holds of holdPages(context.db, { schemas: [layout.schema] })) {
       const threadIds = await changedSinceCopy(context, layout, [
@@ -176,7 +176,7 @@ function changedSinceCopy({ db }: Context, layout: Layout, threadIds: string[]):
   );
 }
 
-const ATTEMPTS = 4;
+const COPY_ATTEMPTS = 4;
 
 /** Stores a verified copy of each thread that has rows, since no hold can stop the application from deleting them. */
 export async function copyLiveThreads(
@@ -202,8 +202,8 @@ export async function copyLiveThreads(
       if (signal?.aborted) return outcomes;
       for (const outcome of await archiveBatch(context, { ...batch, ...order })) {
         if (outcome.result !== "skipped") outcomes.push(outcome);
-        else if (attempt < ATTEMPTS) busy.push(outcome.threadId);
-        else outcomes.push(failed(outcome.threadId, notCopied(outcome.threadId, outcome.reason)));
+        else if (attempt < COPY_ATTEMPTS) busy.push(outcome.threadId);
+        else outcomes.push(failed(outcome.threadId, notCopiedError(outcome.threadId, outcome.reason)));
       }
     }
     left = busy;
@@ -212,7 +212,7 @@ export async function copyLiveThreads(
   return outcomes;
 }
 
-function notCopied(threadId: string, reason: string): UnavailableError {
+function notCopiedError(threadId: string, reason: string): UnavailableError {
   return new UnavailableError(`Thread ${quoted(threadId)} is held, but could not be copied: ${reason}`, {
     hint: "Run it again; the next sweep also tries.",
   });
@@ -220,7 +220,7 @@ function notCopied(threadId: string, reason: string): UnavailableError {
 
 const OBJECTS_AT_ONCE = 16;
 
-const storedHold = z.object({
+const holdSchema = z.object({
   id: z.uuid(),
   schema: z.string(),
   threadId: z.string().nullable(),
@@ -240,7 +240,7 @@ export async function publishHolds(context: Context): Promise<void> {
   const limit = pLimit(OBJECTS_AT_ONCE);
   for (let holds = await unsyncedHolds(db); holds.length > 0; holds = await unsyncedHolds(db)) {
     const placed = holds.filter(({ released }) => !released);
-    await limit.map(placed, (hold) => storeHold(context, salt, hold));
+    await limit.map(placed, (hold) => writeHoldObject(context, salt, hold));
     await markStored(
       db,
       placed.map(({ id }) => id),
@@ -255,15 +255,15 @@ export async function publishHolds(context: Context): Promise<void> {
       released.map(({ id }) => id),
     );
   }
-  await mirrorHolds(context);
+  await syncStoreLegalHolds(context);
 }
 
-export function storeHold(context: Context, salt: string, hold: Hold): Promise<void> {
-  return writeRecord(context, holdKey(salt, hold), storedHold, hold);
+export function writeHoldObject(context: Context, salt: string, hold: Hold): Promise<void> {
+  return writeRecord(context, holdKey(salt, hold), holdSchema, hold);
 }
 
-export function readStoredHold(context: Context, key: string): Promise<Hold | null> {
-  return readRecord(context, key, storedHold);
+export function readHoldObject(context: Context, key: string): Promise<Hold | null> {
+  return readRecord(context, key, holdSchema);
 }
 
 /** Under the thread's digest, where its erasure will find it. */
@@ -276,7 +276,7 @@ export function holdKey(salt: string, { id, schema, threadId }: Hold): string {
 }
 
 /** With Object Lock, the archives of a held thread have the store's own legal hold. */
-async function mirrorHolds(context: Context): Promise<void> {
+async function syncStoreLegalHolds(context: Context): Promise<void> {
   const { db, settings } = context;
   const store = await context.store();
   const locking = settings.retention.objectLock !== "off";

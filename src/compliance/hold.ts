@@ -46,7 +46,7 @@ import { matchesPattern } from "../settings/patterns.js";
 import type { Where } from "../settings/where.js";
 import { cleanWhere } from "../settings/where.js";
 import { threadDigest } from "../store/object-names.js";
-import { copyLiveThreads, holdEntry, holdMatches, holdThreads, publishHolds } from "./held-threads.js";
+import { copyLiveThreads, holdEntry, holdFilterMatches, holdThreads, publishHolds } from "./held-threads.js";
 
 /** `where` alone names a filter, which also covers future threads. With any other condition, the threads that match now are held. */
 export interface HoldRequest extends Selection {
@@ -90,8 +90,8 @@ export async function placeHold(context: Context, request: HoldRequest): Promise
     ...noShortfall(),
   };
   const held = await (filter
-    ? holdFilter(context, selection, filter, grounds, report)
-    : holdNamed(context, selection, grounds, report));
+    ? placeFilterHold(context, selection, filter, grounds, report)
+    : placeThreadHolds(context, selection, grounds, report));
   report.held = held.length;
   await publishHolds(context);
 
@@ -116,7 +116,7 @@ export async function releaseHold(context: Context, request: HoldRequest): Promi
   const report: ReleaseReport = { case: request.case, released: 0, stillHeld: 0, erasuresFreed: 0, ...noShortfall() };
   // Also when there turns out to be nothing to release: a release that was killed is finished by running it again.
   try {
-    const holds = await holdsToRelease(context, selection, request.case, report);
+    const holds = await findHoldsToRelease(context, selection, request.case, report);
     const released = await db.transaction(async (tx) => {
       const all = await markReleased(
         tx,
@@ -169,7 +169,7 @@ export async function* listHolds(context: Context, filter: HoldFilter = {}): Asy
   }
 }
 
-type Reasons = Omit<Grounds, "schema">;
+type HoldFields = Omit<Grounds, "schema">;
 
 function checkRequest(request: HoldRequest): Selection {
   requireGrounds({ case: request.case, reason: request.reason });
@@ -182,11 +182,11 @@ function filterOf(selection: Selection): Where | null {
 }
 
 /** One hold for each entry of `schemas`, so that a pattern also covers schemas that do not exist yet. */
-async function holdFilter(
+async function placeFilterHold(
   context: Context,
   selection: Selection,
   filter: Where,
-  grounds: Reasons,
+  grounds: HoldFields,
   report: HoldReport,
 ): Promise<ThreadName[]> {
   const { db, author } = context;
@@ -228,7 +228,7 @@ async function holdFilter(
     );
     if (!hold) continue;
     await recordListedForLive(context, source);
-    const { threadIds, unlabelled } = await holdMatches(context, [hold], schema);
+    const { threadIds, unlabelled } = await holdFilterMatches(context, [hold], schema);
     for (const threadId of threadIds) held.push({ schema, threadId });
     report.unlabelled += unlabelled;
   }
@@ -236,10 +236,10 @@ async function holdFilter(
 }
 
 /** A misspelt id must not pass for a held thread. */
-async function holdNamed(
+async function placeThreadHolds(
   context: Context,
   selection: Selection,
-  grounds: Reasons,
+  grounds: HoldFields,
   report: HoldReport,
 ): Promise<ThreadName[]> {
   const { salt } = await storeIdentity(context);
@@ -269,7 +269,7 @@ async function holdNamed(
   return held;
 }
 
-async function holdsToRelease(
+async function findHoldsToRelease(
   context: Context,
   selection: Selection,
   name: string,

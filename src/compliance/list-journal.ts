@@ -7,8 +7,12 @@ import { chooseThreads } from "../core/choose.js";
 import { type Context, schemasOf } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
 import { sealJournal } from "../core/journal.js";
+import type { Rules } from "../core/judge.js";
 import { storeIdentity } from "../core/ownership.js";
 import type { Sql } from "../db/sql.js";
+import type { Choice } from "../policy/labels.js";
+import { formatDuration } from "../settings/duration.js";
+import { THREAD_STATES } from "../settings/settings.js";
 import { threadDigest } from "../store/object-names.js";
 
 export interface JournalFilter extends EntryFilter {
@@ -43,7 +47,7 @@ export async function* listJournal(
   }
   await requireCatalog(context);
   await sealForListing(context);
-  const ids = await namedDigests(context, filter);
+  const ids = await digestsOfSelectedThreads(context, filter);
   const given = filter.digests && (await completeDigests(context.db, filter.digests));
   const digests = ids ? [...ids.keys(), ...(given ?? [])] : given;
   for (let left = limit, from = after; left > 0; ) {
@@ -83,7 +87,7 @@ export async function sealForListing(context: Context): Promise<void> {
   });
 }
 
-async function namedDigests(
+async function digestsOfSelectedThreads(
   context: Context,
   { threadIds, where }: JournalFilter,
 ): Promise<Map<string, ThreadName> | undefined> {
@@ -99,7 +103,7 @@ async function namedDigests(
 }
 
 /** Pages of 1,000 live ids that one page of entries may cost. */
-const SCANNED_FOR_A_PAGE = 5;
+const MAX_ID_PAGES_SCANNED = 5;
 
 /** The thread of each entry, by `seq`, where it still exists. The cost does not grow with the database. */
 export async function nameEntries(context: Context, entries: SealedEntry[]): Promise<Map<number, ThreadName>> {
@@ -113,7 +117,7 @@ export async function nameEntries(context: Context, entries: SealedEntry[]): Pro
   const digests = [...new Set(wanted.map(({ thread }) => thread))];
   const known = await catalogNames(db, digests);
   const others = digests.filter((digest) => !known.has(digest));
-  const live = await nameLiveThreads(context, others, SCANNED_FOR_A_PAGE);
+  const live = await nameLiveThreads(context, others, MAX_ID_PAGES_SCANNED);
   return new Map(
     wanted.flatMap(({ seq, thread }) => {
       const name = known.get(thread) ?? live.get(thread);
@@ -135,18 +139,22 @@ export async function nameLiveThreads(
   const names = await savedNames(context.db, digests);
   const unsaved = new Set(digests.filter((digest) => !names.has(digest)));
   for (const schema of new Set([...names.values()].map((name) => name.schema))) {
-    await dropDeleted(context, schema, names).catch(unlessUnreadable);
+    await dropNamesOfDeletedThreads(context, schema, names).catch(ignoreUnreadableTables);
   }
-  if (unsaved.size > 0) await scanFor(context, unsaved, names, maxPages).catch(unlessUnreadable);
+  if (unsaved.size > 0) await findNamesByHashing(context, unsaved, names, maxPages).catch(ignoreUnreadableTables);
   return names;
 }
 
 /** The journal must be listed even for a role that may not see LangGraph's tables. */
-function unlessUnreadable(error: unknown): void {
+function ignoreUnreadableTables(error: unknown): void {
   if (!(error instanceof UsageError)) throw error;
 }
 
-async function dropDeleted({ db }: Context, schema: string, names: Map<string, ThreadName>): Promise<void> {
+async function dropNamesOfDeletedThreads(
+  { db }: Context,
+  schema: string,
+  names: Map<string, ThreadName>,
+): Promise<void> {
   const inSchema = [...names].filter(([, name]) => name.schema === schema);
   const ids = inSchema.map(([, { threadId }]) => threadId);
   const layout = await findLayout(db, schema);
@@ -154,7 +162,7 @@ async function dropDeleted({ db }: Context, schema: string, names: Map<string, T
   for (const [digest, { threadId }] of inSchema) if (!live?.has(threadId)) names.delete(digest);
 }
 
-async function scanFor(
+async function findNamesByHashing(
   context: Context,
   wanted: Set<string>,
   names: Map<string, ThreadName>,
@@ -221,4 +229,31 @@ export function findEntries(sql: Sql, filter: EntryFilter, paging: Paging): Prom
       order by journal.seq ${paging.newestFirst ? "desc" : "asc"} limit $${values.push(paging.limit)}`,
     values,
   );
+}
+
+export const MAX_DETAIL_LENGTH = 40;
+
+/** An entry's note and its short facts, as one line for people. Keys, hashes and tables are left to the JSON. */
+export function describeDetails({ action, details, note, noteHash }: Omit<SealedEntry, "prev" | "hash">): string {
+  const facts = Object.entries(action === "policy" ? policyDetails(details) : details).flatMap(([name, value]) => {
+    if (value === true) return [name];
+    const plain = Array.isArray(value) && value.every((item) => typeof item !== "object") ? value.join("+") : value;
+    const shown =
+      (typeof plain === "string" && plain !== "" && plain.length <= MAX_DETAIL_LENGTH) || typeof plain === "number";
+    return shown ? [`${name} ${plain}`] : [];
+  });
+  const said = note !== null ? [JSON.stringify(note)] : noteHash ? ["(note removed)"] : [];
+  return [...said, ...facts].join(", ");
+}
+
+export function policyDetails({ policy, retention, olderThan, include }: Partial<Rules> & Choice): object {
+  const age = (value: unknown): unknown => (typeof value === "number" ? formatDuration(value) : value);
+  return {
+    ...Object.fromEntries(THREAD_STATES.map((state) => [state, age(policy?.[state])])),
+    rules: policy?.rules?.length || undefined,
+    keep: age(retention?.keep),
+    thenDelete: retention?.thenDelete,
+    olderThan: age(olderThan),
+    include,
+  };
 }

@@ -41,7 +41,7 @@ export interface PersonSummary extends LabelCoverage {
   items: PersonThread[];
 }
 
-const MOST_LISTED = 500;
+const MAX_LISTED_THREADS = 500;
 
 /** The threads that have these labels, and the holds on them, in one pass. It reads no conversation. */
 export async function describePerson(context: Context, selection: Selection): Promise<PersonSummary> {
@@ -57,7 +57,8 @@ export async function describePerson(context: Context, selection: Selection): Pr
   for (const part of parts) {
     const { source } = part;
     // A hold on the person counts even while it covers nothing.
-    for (const hold of filters) if (matchesPattern(hold.schema, source.schema) && isOn(hold, where)) holds.of(hold);
+    for (const hold of filters)
+      if (matchesPattern(hold.schema, source.schema) && hasFilter(hold, where)) holds.groupOf(hold);
     for await (const page of selectedPages(context, [part], person)) {
       const threads = page.map((thread) => ({
         ...thread,
@@ -70,7 +71,7 @@ export async function describePerson(context: Context, selection: Selection): Pr
       person.threads += threads.length;
       person.owned += threads.filter(({ owned }) => owned).length;
       person.held += held.length;
-      person.items = [...person.items, ...threads].sort(newestFirst).slice(0, MOST_LISTED);
+      person.items = [...person.items, ...threads].sort(newestFirst).slice(0, MAX_LISTED_THREADS);
     }
   }
   return { ...person, holds: holds.all() };
@@ -85,14 +86,14 @@ class HoldGroups {
     private readonly filters: FilterHold[],
   ) {}
 
-  of(row: Hold): PersonHold {
+  groupOf(row: Hold): PersonHold {
     const hold = this.filters.find(({ id }) => id === row.filterId) ?? row;
     const { reason, placedBy, placedAt, filter } = hold;
-    const key = keyOf(hold);
+    const key = groupKey(hold);
     const group = this.groups.get(key) ?? {
-      ...{ case: hold.case, reason, placedBy, placedAt, filter, own: isOn(hold, this.where) },
+      ...{ case: hold.case, reason, placedBy, placedAt, filter, own: hasFilter(hold, this.where) },
       schemas: this.filters
-        .filter((each) => keyOf(each) === key)
+        .filter((each) => groupKey(each) === key)
         .map(({ schema }) => schema)
         .sort(),
       ...{ threads: 0, named: [] },
@@ -102,7 +103,7 @@ class HoldGroups {
   }
 
   count(thread: ThreadName, rows: Hold[]): void {
-    for (const group of new Set(rows.map((row) => this.of(row)))) {
+    for (const group of new Set(rows.map((row) => this.groupOf(row)))) {
       group.threads++;
       if (group.filter) continue;
       group.named.push(thread);
@@ -116,11 +117,11 @@ class HoldGroups {
 }
 
 /** A filter comes from `jsonb`, which puts its keys in one order. */
-function keyOf(hold: Hold): string {
+function groupKey(hold: Hold): string {
   return JSON.stringify([hold.case, hold.filter]);
 }
 
-function isOn({ filter }: Hold, where: Where): boolean {
+function hasFilter({ filter }: Hold, where: Where): boolean {
   return isDeepStrictEqual(filter, where);
 }
 

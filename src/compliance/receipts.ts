@@ -1,37 +1,162 @@
 import { createCipheriv, createDecipheriv, createHash, createHmac, randomBytes } from "node:crypto";
 import { z } from "zod";
-import { NotFoundError, RefusedError, toProblem } from "../base/errors.js";
+import { NotFoundError, type Problem, RefusedError, toProblem } from "../base/errors.js";
 import {
   dropStoredReceipt,
   isWaiting,
   pendingReceiptIds,
   readCopyRequests,
+  readErasureEntries,
   readStoredReceipt,
   readTombstones,
   type StoredReceipt,
+  type Tombstone,
+  type UnreachedCopy,
   wasCancelled,
   writeStoredReceipt,
 } from "../catalog/erasures.js";
-import type { ThreadName } from "../catalog/journal.js";
+import { countEntries, type ThreadName } from "../catalog/journal.js";
 import { canonicalJson } from "../catalog/journal-chain.js";
+import type { StoreItems } from "../checkpoints/long-term-store.js";
 import type { Context } from "../core/context.js";
 import { nameKey } from "../core/describe-threads.js";
 import { requireCatalog } from "../core/init.js";
 import { storeIdentity } from "../core/ownership.js";
-import { checkSelection, requireSelection, type Selection } from "../core/select.js";
+import { checkSelection, type LabelCoverage, requireSelection, type Selection } from "../core/select.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
 import type { Sql } from "../db/sql.js";
 import { ERASURES_PREFIX, threadDigest } from "../store/object-names.js";
-import {
-  blankReceipt,
-  type ErasureReceipt,
-  fillFromJournal,
-  type Receipt,
-  type StoreErasure,
-  untouched,
-} from "./receipt.js";
+import type { Remaining } from "../store/store.js";
+import type { ErasureOptions } from "./erase-checks.js";
 
-const COPY_WAITS = toProblem(
+/**
+ * `erased`: nothing that coldthread can reach is left. `pending`: a hold, a lock or a run is in the way, and it will come up
+ * again. `refused` and `failed`: see `problem`. `would-erase`: a dry run found nothing in the way.
+ */
+export type ErasureOutcome = "erased" | "pending" | "refused" | "failed" | "would-erase";
+
+/** What became of one thread. It holds nothing of the conversation. */
+export interface Receipt {
+  /** Both null where an earlier run had already removed the id. */
+  schema: string | null;
+  threadId: string | null;
+  /** How the journal and the store name the thread. Empty where `erasePending` reports on a request's long-term store. */
+  digest: string;
+  outcome: ErasureOutcome;
+  /** Null if it is `erased` or `would-erase`. */
+  problem: Problem | null;
+  dryRun: boolean;
+  /** Whether this is a restored copy of a thread that was asked for. */
+  copy: boolean;
+  at: Date;
+  actor: string;
+  case: string | null;
+  /** Of the whole request that it belongs to. Null in a dry run, and where only the thread's erasure is on record. */
+  receiptId: string | null;
+  /** Threads that the request's labels could not judge. */
+  unlabelled: number;
+  /** Cases whose filter hold may cover this unlabelled thread, if that is why it was refused. */
+  mayBelongTo: string[];
+  /** By the erasure so far; in a dry run, the rows and archives that would be. `tableRows` are of `erasure.tables`. */
+  destroyed: { rows: number; archives: number; objectVersions: number; uploads: number; tableRows: number };
+  remains: {
+    objectVersions: Remaining[];
+    copies: UnreachedCopy[];
+    exportedBundles: number;
+    /** Tables that may hold something of the thread, and that `erasure.tables` does not name. */
+    tables: string[];
+    /** Places that coldthread never touches. */
+    untouched: string[];
+  };
+}
+
+/** What became of the person's part of LangGraph's long-term store. */
+export interface LongTermStoreErasure extends StoreItems {
+  /** `left`: nothing there was asked for; see `notes`. */
+  outcome: ErasureOutcome | "left";
+  /** What was left, and why. */
+  notes: string[];
+}
+
+/** What became of one request to erase. */
+export interface ErasureReceipt extends LabelCoverage {
+  /** Fetches it again. Whoever has it can read the names in it. Null if nothing was recorded. */
+  id: string | null;
+  /** The worst among its parts. */
+  outcome: ErasureOutcome;
+  dryRun: boolean;
+  /** Stands for what was chosen. A request that repeats it is refused if it would choose anything else. */
+  preview: string;
+  at: Date;
+  actor: string;
+  case: string | null;
+  selection: Selection;
+  threads: Receipt[];
+  /** Threads in which the person only took part, or whose id others have used too. They stay, and can be erased by id. */
+  participated: ThreadName[];
+  longTermStore: LongTermStoreErasure;
+}
+
+export const NOTHING_DESTROYED: Readonly<Receipt["destroyed"]> = {
+  rows: 0,
+  archives: 0,
+  objectVersions: 0,
+  uploads: 0,
+  tableRows: 0,
+};
+
+const NEVER_TOUCHED = [
+  "backups, replicas' delayed copies and archived WAL",
+  "the deleted rows' bytes on disk, until Postgres reuses the space",
+  "copies of the store",
+];
+
+export function untouchedPlaces(erasesStore: boolean): string[] {
+  return [
+    erasesStore
+      ? "the namespaces of LangGraph's long-term store that erasure.store does not name"
+      : "LangGraph's long-term store",
+    ...NEVER_TOUCHED,
+  ];
+}
+
+export function newReceipt(
+  { author }: Context,
+  digest: string,
+  { dryRun, copyOf }: Pick<ErasureOptions, "dryRun" | "copyOf">,
+): Receipt {
+  return {
+    ...{ threadId: null, schema: null, digest, outcome: dryRun ? "would-erase" : "erased", problem: null, dryRun },
+    ...{ copy: copyOf !== undefined, at: new Date(), actor: author.actor, case: author.case ?? null },
+    ...{ receiptId: null, unlabelled: 0, mayBelongTo: [] },
+    destroyed: { ...NOTHING_DESTROYED },
+    remains: { objectVersions: [], copies: [], exportedBundles: 0, tables: [], untouched: untouchedPlaces(false) },
+  };
+}
+
+/** Fills in what the journal says was destroyed, and by whom, so that every retry tells the same. */
+export async function fillFromJournal(
+  sql: Sql,
+  receipt: Receipt,
+  tombstones: Tombstone[],
+  until?: Date,
+): Promise<void> {
+  const destroyed = { ...NOTHING_DESTROYED };
+  for (const { digest, unreachedCopies } of tombstones) {
+    const entries = await readErasureEntries(sql, digest, until);
+    for (const { details } of entries) {
+      for (const name of ["rows", "archives", "uploads", "tableRows"] as const) destroyed[name] += details[name] ?? 0;
+      destroyed.objectVersions += details.removed ?? 0;
+    }
+    const [first] = entries;
+    if (first?.action === "erase") Object.assign(receipt, { at: first.at, actor: first.actor, case: first.case });
+    receipt.remains.copies.push(...unreachedCopies);
+    receipt.remains.exportedBundles += await countEntries(sql, digest, "export");
+  }
+  receipt.destroyed = destroyed;
+}
+
+const RESTORED_COPY_WAITS = toProblem(
   new RefusedError("The erasure of this restored copy is waiting", {
     hint: "A dry run of the pending erasures says what for.",
     cliHint: "`coldthread erase --pending --dry-run` says what for.",
@@ -42,7 +167,7 @@ const COPY_WAITS = toProblem(
 export async function erasureReceipt(context: Context, id: string): Promise<ErasureReceipt> {
   await requireCatalog(context);
   const record = await readErasureRecord(context.db, id.trim().toLowerCase());
-  if (record) return receiptOf(context, record);
+  if (record) return readCurrentReceipt(context, record);
   throw new NotFoundError("There is no receipt with that id", {
     hint: "Check it, or ask by the labels or the thread ids that were erased.",
   });
@@ -55,13 +180,17 @@ export async function erasureReceipts(
 ): Promise<ErasureReceipt[]> {
   requireSelection(selection);
   await requireCatalog(context);
-  const { records } = await findRecords(context.db, (await storeIdentity(context)).salt, checkSelection(selection));
+  const { records } = await findErasureRecords(
+    context.db,
+    (await storeIdentity(context)).salt,
+    checkSelection(selection),
+  );
   const receipts: ErasureReceipt[] = [];
-  for (const record of records) receipts.push(await receiptOf(context, record));
+  for (const record of records) receipts.push(await readCurrentReceipt(context, record));
   return receipts;
 }
 
-export async function receiptOf(context: Context, record: ErasureRecord): Promise<ErasureReceipt> {
+export async function readCurrentReceipt(context: Context, record: ErasureRecord): Promise<ErasureReceipt> {
   const { db } = context;
   const { salt } = await storeIdentity(context);
   const threads: Receipt[] = [];
@@ -69,12 +198,12 @@ export async function receiptOf(context: Context, record: ErasureRecord): Promis
   for (const thread of named.values()) {
     const digest = threadDigest(salt, thread.schema, thread.threadId);
     const receipt = {
-      ...blankReceipt(context, digest, { dryRun: false }),
+      ...newReceipt(context, digest, { dryRun: false }),
       ...{ at: record.at, actor: record.actor, case: record.case },
       ...thread,
     };
     const tombstone = (await readTombstones(db, [digest])).get(digest);
-    const open = isOpen(thread);
+    const open = isUnfinished(thread);
     const waits = open && (await isWaiting(db, thread));
     // A tombstone may be that of an earlier conversation under the id.
     if (open && !waits && (await wasCancelled(db, digest, record.at))) {
@@ -85,26 +214,26 @@ export async function receiptOf(context: Context, record: ErasureRecord): Promis
         Object.assign(receipt, { outcome: "erased", problem: null });
     }
     // A thread that had to wait has come to its copies since the request was recorded.
-    for (const { schema, threadId } of isOpen(record) && tombstone ? await readCopyRequests(db, digest) : []) {
-      const copy = { schema, threadId, outcome: "pending" as const, problem: COPY_WAITS, copy: true };
+    for (const { schema, threadId } of isUnfinished(record) && tombstone ? await readCopyRequests(db, digest) : []) {
+      const copy = { schema, threadId, outcome: "pending" as const, problem: RESTORED_COPY_WAITS, copy: true };
       if (!named.has(nameKey(copy))) named.set(nameKey(copy), copy);
     }
-    threads.push(withRequest(receipt, record));
+    threads.push(withRequestFields(receipt, record));
   }
-  return summaryOf(record, threads, false);
+  return buildRequestReceipt(record, threads, false);
 }
 
 /** Adds to a thread's receipt what holds for the whole request. */
-export function withRequest(receipt: Receipt, { id, unlabelled, tables, erasesStore }: ErasureRecord): Receipt {
+export function withRequestFields(receipt: Receipt, { id, unlabelled, tables, erasesStore }: ErasureRecord): Receipt {
   const remains = {
     ...receipt.remains,
     tables: new Map(tables).get(receipt.schema ?? "") ?? [],
-    untouched: untouched(erasesStore),
+    untouched: untouchedPlaces(erasesStore),
   };
   return { ...receipt, receiptId: receipt.dryRun || receipt.outcome === "refused" ? null : id, unlabelled, remains };
 }
 
-export function summaryOf(record: ErasureRecord, threads: Receipt[], dryRun: boolean): ErasureReceipt {
+export function buildRequestReceipt(record: ErasureRecord, threads: Receipt[], dryRun: boolean): ErasureReceipt {
   const { id, preview, at, actor, selection, participated, unlabelled, longTermStore } = record;
   const outcomes = [...threads, longTermStore].map(({ outcome }) => outcome);
   const outcome =
@@ -143,27 +272,27 @@ export interface ErasureRecord extends Omit<ErasureReceipt, "id" | "threads" | "
 }
 
 const RECEIPTS_PREFIX = `${ERASURES_PREFIX}receipts/`;
-const ID = /^[0-9a-f]{32}$/;
-const TIMES = ["at", "settledAt", "since", "until"];
+const RECEIPT_ID = /^[0-9a-f]{32}$/;
+const DATE_FIELDS = ["at", "settledAt", "since", "until"];
 const [NONCE_BYTES, TAG_BYTES] = [12, 16];
 
-const storedReceipt = z.object({ idDigest: z.string(), content: z.string(), pendingId: z.string().nullable() });
+const receiptSchema = z.object({ idDigest: z.string(), content: z.string(), pendingId: z.string().nullable() });
 
 /** Whether something is left to do. */
-export function isOpen({ outcome }: Pick<StoreErasure, "outcome">): boolean {
+export function isUnfinished({ outcome }: Pick<LongTermStoreErasure, "outcome">): boolean {
   return outcome === "pending" || outcome === "failed";
 }
 
-export async function* openRecords(sql: Sql): AsyncGenerator<ErasureRecord> {
+export async function* unfinishedRecords(sql: Sql): AsyncGenerator<ErasureRecord> {
   for (const id of await pendingReceiptIds(sql)) {
     const record = await readErasureRecord(sql, id);
     // It may have been finished or cancelled since it was listed.
-    if (record && isOpen(record)) yield record;
+    if (record && isUnfinished(record)) yield record;
   }
 }
 
 /** The records of every request for these labels or, with none, these ids, oldest first; and the id of the next. */
-export async function findRecords(
+export async function findErasureRecords(
   sql: Sql,
   salt: string,
   { where, threadIds }: Selection,
@@ -179,7 +308,7 @@ export async function findRecords(
 }
 
 export async function readErasureRecord(sql: Sql, id: string): Promise<ErasureRecord | undefined> {
-  const stored = ID.test(id) ? await readStoredReceipt(sql, digestOf(id)) : undefined;
+  const stored = RECEIPT_ID.test(id) ? await readStoredReceipt(sql, hashReceiptId(id)) : undefined;
   if (!stored) return undefined;
   const bytes = Buffer.from(stored.content, "base64");
   const decipher = createDecipheriv("aes-128-gcm", Buffer.from(id, "hex"), bytes.subarray(0, NONCE_BYTES));
@@ -187,12 +316,12 @@ export async function readErasureRecord(sql: Sql, id: string): Promise<ErasureRe
   const text = Buffer.concat([decipher.update(bytes.subarray(NONCE_BYTES, -TAG_BYTES)), decipher.final()]).toString();
   const record = JSON.parse(text);
   for (const holder of [record, record.selection])
-    for (const name of TIMES) if (holder[name]) holder[name] = new Date(holder[name]);
+    for (const name of DATE_FIELDS) if (holder[name]) holder[name] = new Date(holder[name]);
   return record;
 }
 
 /** In the catalog, and with `publish` in the store too, where `rebuild` finds it. */
-export async function saveRecord(
+export async function saveErasureRecord(
   context: Context,
   record: ErasureRecord,
   { publish }: { publish: boolean },
@@ -201,9 +330,9 @@ export async function saveRecord(
   const nonce = randomBytes(NONCE_BYTES);
   const cipher = createCipheriv("aes-128-gcm", Buffer.from(id, "hex"), nonce);
   const content = Buffer.concat([nonce, cipher.update(JSON.stringify(record)), cipher.final(), cipher.getAuthTag()]);
-  const pending = isOpen(record);
-  const stored = { idDigest: digestOf(id), content: content.toString("base64"), pendingId: pending ? id : null };
-  if (publish) await storeReceipt(context, stored);
+  const pending = isUnfinished(record);
+  const stored = { idDigest: hashReceiptId(id), content: content.toString("base64"), pendingId: pending ? id : null };
+  if (publish) await writeReceiptObject(context, stored);
   await writeStoredReceipt(context.db, stored);
 }
 
@@ -211,20 +340,20 @@ export function receiptKey({ idDigest, pendingId }: StoredReceipt): string {
   return `${RECEIPTS_PREFIX}${idDigest}${pendingId ? ".pending" : ""}.receipt`;
 }
 
-export async function storeReceipt(context: Context, stored: StoredReceipt): Promise<void> {
-  await writeRecord(context, receiptKey(stored), storedReceipt, stored);
+export async function writeReceiptObject(context: Context, stored: StoredReceipt): Promise<void> {
+  await writeRecord(context, receiptKey(stored), receiptSchema, stored);
   if (!stored.pendingId) await (await context.store()).destroy(`${RECEIPTS_PREFIX}${stored.idDigest}.pending`);
 }
 
-export function dropRecord(sql: Sql, { id }: ErasureRecord): Promise<void> {
-  return dropStoredReceipt(sql, digestOf(id));
+export function dropErasureRecord(sql: Sql, { id }: ErasureRecord): Promise<void> {
+  return dropStoredReceipt(sql, hashReceiptId(id));
 }
 
 /** For `rebuild`. Null for an object that is no receipt. */
 export async function readReceiptObject(context: Context, key: string): Promise<StoredReceipt | null> {
-  return key.startsWith(RECEIPTS_PREFIX) ? readRecord(context, key, storedReceipt) : null;
+  return key.startsWith(RECEIPTS_PREFIX) ? readRecord(context, key, receiptSchema) : null;
 }
 
-function digestOf(id: string): string {
+function hashReceiptId(id: string): string {
   return createHash("sha256").update(id).digest("hex");
 }

@@ -1,9 +1,17 @@
 import { printable } from "../base/text.js";
-import { line as escaped, htmlHead, STYLE } from "../replay/html.js";
-import { describePeriod, type Report, type ReportLine, SECTIONS, type Section, showTime, totalsOf } from "./report.js";
+import { escapeLine as escaped, htmlHead, PAGE_STYLE } from "../replay/render-html.js";
+import {
+  describePeriod,
+  formatTotals,
+  type Report,
+  type ReportLine,
+  SECTIONS,
+  type Section,
+  showTime,
+} from "./report.js";
 import { describeUncopied } from "./verify-journal.js";
 
-const REPORT_STYLE = `${STYLE}
+const REPORT_STYLE = `${PAGE_STYLE}
 body { max-width: 72rem; }
 table { width: 100%; border-collapse: collapse; font-size: .87rem; }
 th, td { padding: .3rem .6rem .3rem 0; border-bottom: 1px solid #eceff2; text-align: left; vertical-align: top; }
@@ -34,19 +42,21 @@ const TITLES: Record<Section, [title: string, explanation: string]> = {
 
 /** One file that runs no script and loads nothing. `csv` goes inside it, as a download. */
 export function renderReport(report: Report, csv: string | null): string {
-  const totals = totalsOf(report).map(([label, count]) => `<tr><th scope="row">${label}</th><td>${count}</td></tr>`);
+  const totals = formatTotals(report).map(
+    ([label, count]) => `<tr><th scope="row">${label}</th><td>${count}</td></tr>`,
+  );
   return `${htmlHead("Records report", REPORT_STYLE)}
 <body>
 <header>
 <h1>Records report</h1>
 <p>${describePeriod(report)}</p>
-${verdict(report)}
+${renderJournalCheck(report)}
 <table class="totals">${totals.join("\n")}</table>
-<p>${offer(report, csv)}</p>
+<p>${renderCsvLink(report, csv)}</p>
 <nav>${SECTIONS.map((id) => `<a href="#${id}">${TITLES[id][0]}</a>`).join("")}</nav>
 </header>
 <main>
-${SECTIONS.map((id) => section(id, report.sections[id])).join("\n")}
+${SECTIONS.map((id) => renderSection(id, report.sections[id])).join("\n")}
 </main>
 <footer>Made by coldthread at ${showTime(report.madeAt.toISOString())} UTC, from its journal and catalog.</footer>
 </body>
@@ -54,7 +64,7 @@ ${SECTIONS.map((id) => section(id, report.sections[id])).join("\n")}
 `;
 }
 
-function offer({ since, until }: Report, csv: string | null): string {
+function renderCsvLink({ since, until }: Report, csv: string | null): string {
   if (csv !== null) {
     const address = `data:text/csv;charset=utf-8;base64,${Buffer.from(csv).toString("base64")}`;
     return `<a download="coldthread-report.csv" href="${address}">Download every line as CSV</a>`;
@@ -63,7 +73,7 @@ function offer({ since, until }: Report, csv: string | null): string {
   return `The CSV of every line is too large to come with this page. Download it from the console's Journal page, or run <code>coldthread report ${period} --csv FILE</code>.`;
 }
 
-function verdict({ journal }: Report): string {
+function renderJournalCheck({ journal }: Report): string {
   const { sound, faults, head, copiedThrough } = journal;
   if (sound) {
     return `<div class="verdict"><p><strong>The journal is sound.</strong> Its chain holds through entry ${head.seq}, and agrees with its copies in the store, which reach entry ${copiedThrough}.</p><p class="soft">Head: ${head.seq}:${escaped(head.hash)}</p></div>`;
@@ -75,15 +85,26 @@ function verdict({ journal }: Report): string {
   return `<div class="verdict damaged"><p><strong>The journal is damaged, so this report may be wrong.</strong></p><ul>${items}</ul></div>`;
 }
 
-function section(id: Section, { count, lines }: Report["sections"][Section]): string {
+function renderSection(id: Section, { count, lines }: Report["sections"][Section]): string {
   const [title, explanation] = TITLES[id];
   const head = `<thead><tr>${HEADINGS.map((heading) => `<th scope="col">${heading}</th>`).join("")}</tr></thead>`;
-  const table = count === 0 ? "<p>Nothing.</p>" : `<table class="lines">${head}\n${lines.map(row).join("\n")}</table>`;
+  const table =
+    count === 0 ? "<p>Nothing.</p>" : `<table class="lines">${head}\n${lines.map(renderRow).join("\n")}</table>`;
   const more = `<p>These are the first ${lines.length} of ${count.toLocaleString("en-US")} lines. The CSV has them all.</p>`;
   return `<section id="${id}"><h2>${title}</h2><p class="soft">${explanation}</p>\n${table}${count > lines.length ? more : ""}</section>`;
 }
 
-function row({ at, action, schema, threadId, digest, actor, details, entry, case: caseName }: ReportLine): string {
+function renderRow({
+  at,
+  action,
+  schema,
+  threadId,
+  digest,
+  actor,
+  details,
+  entry,
+  case: caseName,
+}: ReportLine): string {
   const text = (value: string | null): string => escaped(value ?? "");
   const place = schema && schema !== "public" ? `<span class="soft">${text(schema)}:</span> ` : "";
   const nameless = digest ? `<span class="soft">digest ${text(digest.slice(0, 12))}</span>` : "";

@@ -12,8 +12,8 @@ import { databaseTime, type Sql } from "../db/sql.js";
 import { formatDuration } from "../settings/duration.js";
 import { threadDigest } from "../store/object-names.js";
 import { expire } from "./expire.js";
-import { nameLiveThreads, sealForListing } from "./list-journal.js";
-import { describeDetails, describeUncopied, type JournalVerdict, verifyJournal } from "./verify-journal.js";
+import { describeDetails, nameLiveThreads, sealForListing } from "./list-journal.js";
+import { describeUncopied, type JournalVerdict, verifyJournal } from "./verify-journal.js";
 
 type Total = keyof typeof TOTALS;
 
@@ -66,9 +66,9 @@ export async function report(
   onVerdict(journal);
   const result: Report = {
     ...{ since: period.since ?? null, until: period.until ?? madeAt, madeAt },
-    ...each(Object.keys(TOTALS) as Total[], () => 0),
+    ...recordOf(Object.keys(TOTALS) as Total[], () => 0),
     journal,
-    sections: each(SECTIONS, () => ({ count: 0, lines: [] })),
+    sections: recordOf(SECTIONS, () => ({ count: 0, lines: [] })),
   };
   const add = async (line: ReportLine): Promise<void> => {
     const section = result.sections[line.section];
@@ -76,9 +76,9 @@ export async function report(
     await onLine(line);
   };
 
-  result.holdsInForce = await tellStanding(context, { salt, now: madeAt, journal }, add);
+  result.holdsInForce = await reportCurrentFacts(context, { salt, now: madeAt, journal }, add);
   result.overdue = result.sections.overdue.count;
-  const liveNames = await nameLiveThreads(context, await namelessDigests(db, period, MAX_LIVE_NAMES), Infinity);
+  const liveNames = await nameLiveThreads(context, await digestsWithoutName(db, period, MAX_LIVE_NAMES), Infinity);
   await db.transaction(async (tx) => {
     for await (const entry of streamPeriod(tx, period, journal.head.seq)) {
       const [section, total] = ACTIONS.get(entry.action) ?? ["other"];
@@ -86,7 +86,7 @@ export async function report(
       if (entry.action === "verify") result.verified += Number(entry.details.checked) || 0;
       // A thread that was already archived is forgotten without a new archive.
       if (entry.action === "forget" && "key" in entry.details) result.archived++;
-      await add(lineOf(section, { ...entry, ...liveNames.get(entry.thread ?? "") }));
+      await add(toReportLine(section, { ...entry, ...liveNames.get(entry.thread ?? "") }));
     }
   }, STREAMING);
   return result;
@@ -97,7 +97,7 @@ function isPartOfFilter({ details }: NamedEntry): boolean {
   return details.sameFilter === true || "filterHold" in details;
 }
 
-function lineOf(section: Section, entry: NamedEntry): ReportLine {
+function toReportLine(section: Section, entry: NamedEntry): ReportLine {
   const { at, action, schema, threadId, thread: digest, actor, seq, erased } = entry;
   return {
     section,
@@ -113,7 +113,7 @@ function lineOf(section: Section, entry: NamedEntry): ReportLine {
   };
 }
 
-function each<Key extends string, Value>(keys: readonly Key[], make: () => Value): Record<Key, Value> {
+function recordOf<Key extends string, Value>(keys: readonly Key[], make: () => Value): Record<Key, Value> {
   return Object.fromEntries(keys.map((key) => [key, make()])) as Record<Key, Value>;
 }
 
@@ -163,7 +163,7 @@ export interface Report extends Record<keyof typeof TOTALS, number> {
 
 export const LINES_KEPT = 500;
 
-export function totalsOf(report: Report): [label: string, count: string][] {
+export function formatTotals(report: Report): [label: string, count: string][] {
   return Object.entries(TOTALS).map(([name, label]) => [
     label,
     report[name as keyof typeof TOTALS].toLocaleString("en-US"),
@@ -178,20 +178,20 @@ export function showTime(iso: string): string {
   return iso.slice(0, 19).replace("T", " ");
 }
 
-type Fact = Pick<ReportLine, "section" | "action" | "details"> & Partial<Omit<ReportLine, "at">> & { at: Date };
+type CurrentLine = Pick<ReportLine, "section" | "action" | "details"> & Partial<Omit<ReportLine, "at">> & { at: Date };
 
 /** Tells of what is wrong with the journal, of the holds in force, and of what is overdue. Returns the number of holds. */
-export async function tellStanding(
+export async function reportCurrentFacts(
   context: Context,
   { salt, now, journal }: { salt: string; now: Date; journal: JournalVerdict },
   onLine: (line: ReportLine) => Promise<void>,
 ): Promise<number> {
   const { db, settings } = context;
-  const tell = ({ at, schema = null, threadId = null, ...fact }: Fact): Promise<void> => {
+  const tell = ({ at, schema = null, threadId = null, ...fact }: CurrentLine): Promise<void> => {
     const digest = schema !== null && threadId !== null ? threadDigest(salt, schema, threadId) : null;
     return onLine({ at: at.toISOString(), schema, threadId, digest, actor: null, case: null, entry: null, ...fact });
   };
-  const overdue = (action: string, fact: Omit<Fact, "section" | "action">): Promise<void> =>
+  const overdue = (action: string, fact: Omit<CurrentLine, "section" | "action">): Promise<void> =>
     tell({ section: "overdue", action, ...fact });
 
   for (const { entry, message } of journal.faults)
@@ -199,7 +199,7 @@ export async function tellStanding(
   if (journal.uncopied > 0) await overdue("journal not copied", { at: now, details: describeUncopied(journal) });
 
   let holds = 0;
-  for (const [first, ...others] of byFilter(await readFilterHolds(db))) {
+  for (const [first, ...others] of groupByFilter(await readFilterHolds(db))) {
     const { schema, filter, reason, placedBy: actor, placedAt: at, case: caseName } = first;
     const also = others.length > 0 ? `, also in ${others.map((hold) => hold.schema).join(", ")}` : "";
     const details = `${JSON.stringify(reason)}, on threads with ${JSON.stringify(filter)}${also}`;
@@ -247,7 +247,7 @@ export async function tellStanding(
 }
 
 /** A case's hold on one filter has a row for each schema. Oldest first. */
-function byFilter(holds: FilterHold[]): Iterable<[FilterHold, ...FilterHold[]]> {
+function groupByFilter(holds: FilterHold[]): Iterable<[FilterHold, ...FilterHold[]]> {
   const groups = new Map<string, [FilterHold, ...FilterHold[]]>();
   for (const hold of holds.sort((a, b) => +a.placedAt - +b.placedAt || (a.schema < b.schema ? -1 : 1))) {
     const key = JSON.stringify([hold.case, hold.filter]);
@@ -270,8 +270,8 @@ export interface NamedEntry extends SealedEntry {
   erased: boolean;
 }
 
-const WITHIN = `seq is not null and at >= coalesce($1::timestamptz, '-infinity') and at < coalesce($2::timestamptz, 'infinity')`;
-const NAMES = `(select schema_name, thread_id, ${threadDigestSql("schema_name", "thread_id")} collate "C" as digest
+const WITHIN_PERIOD = `seq is not null and at >= coalesce($1::timestamptz, '-infinity') and at < coalesce($2::timestamptz, 'infinity')`;
+const THREAD_NAMES = `(select schema_name, thread_id, ${threadDigestSql("schema_name", "thread_id")} collate "C" as digest
     from coldthread.control, (select schema_name, thread_id from coldthread.threads
       union select schema_name, thread_id from coldthread.holds where thread_id is not null
       union select schema_name, thread_id from coldthread.erasure_requests) known) names`;
@@ -280,17 +280,17 @@ const NAMES = `(select schema_name, thread_id, ${threadDigestSql("schema_name", 
 export function streamPeriod(tx: Transaction, { since, until }: Period, last: number): AsyncGenerator<NamedEntry> {
   return tx.stream(
     `select ${ENTRY_COLUMNS}, schema_name as schema, thread_id as "threadId", ${OF_ERASED_THREAD} as erased
-      from coldthread.journal left join ${NAMES} on digest = thread_digest
-      where ${WITHIN} and seq <= $3 order by journal.seq`,
+      from coldthread.journal left join ${THREAD_NAMES} on digest = thread_digest
+      where ${WITHIN_PERIOD} and seq <= $3 order by journal.seq`,
     [since, until, last],
   );
 }
 
 /** The period's threads that the catalog cannot name and has not erased: mostly live ones that were only read. */
-export async function namelessDigests(sql: Sql, { since, until }: Period, limit: number): Promise<string[]> {
+export async function digestsWithoutName(sql: Sql, { since, until }: Period, limit: number): Promise<string[]> {
   const rows = await sql.query<{ digest: string }>(
-    `select thread_digest as digest from coldthread.journal where ${WITHIN} and thread_digest is not null
-      and not ${OF_ERASED_THREAD} except select digest from ${NAMES} limit $3`,
+    `select thread_digest as digest from coldthread.journal where ${WITHIN_PERIOD} and thread_digest is not null
+      and not ${OF_ERASED_THREAD} except select digest from ${THREAD_NAMES} limit $3`,
     [since, until, limit],
   );
   return rows.map(({ digest }) => digest);

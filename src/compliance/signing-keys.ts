@@ -5,7 +5,7 @@ import { quoted } from "../base/text.js";
 import { decodeText, tooLarge, unreadable } from "../settings/text-file.js";
 
 const MAX_KEY_BYTES = 64 * 1024;
-const MAKE_ONE = "Make one with `openssl genpkey -algorithm ed25519 -out signing.pem`.";
+const MAKE_KEY_HINT = "Make one with `openssl genpkey -algorithm ed25519 -out signing.pem`.";
 /** How an Ed25519 key begins in DER, private and public. */
 const DER_START = /^30(2e020100|2a)300506032b6570/;
 
@@ -22,7 +22,7 @@ export async function readPublicKey(path: string): Promise<KeyObject> {
 }
 
 /** As `openssl pkey -pubin -outform DER | sha256sum` gives it. */
-export function fingerprintOf(key: KeyObject): string {
+export function hashPublicKey(key: KeyObject): string {
   const spki = (key.type === "private" ? createPublicKey(key) : key).export({ type: "spki", format: "der" });
   return createHash("sha256").update(spki).digest("hex");
 }
@@ -33,19 +33,20 @@ async function readKey(path: string): Promise<KeyObject> {
   const ders = DER_START.test(bytes.toString("hex", 0, 12)) ? [bytes] : pemBodies(decodeText(bytes, name), name);
   const keys = ders.map(parseDer);
   const key = keys.find((each) => each?.type === "private") ?? keys[0];
-  if (!key || keys.includes(null)) throw new UsageError(`${name} holds no whole key in PEM form`, { hint: MAKE_ONE });
-  if (keys.some((other) => other && fingerprintOf(other) !== fingerprintOf(key))) {
+  if (!key || keys.includes(null))
+    throw new UsageError(`${name} holds no whole key in PEM form`, { hint: MAKE_KEY_HINT });
+  if (keys.some((other) => other && hashPublicKey(other) !== hashPublicKey(key))) {
     throw new UsageError(`${name} holds several keys`, { hint: "Keep only the one that is meant." });
   }
   if (key.asymmetricKeyType === "ed25519") return key;
-  throw new UsageError(`${name} is a key of type ${key.asymmetricKeyType}, not Ed25519`, { hint: MAKE_ONE });
+  throw new UsageError(`${name} is a key of type ${key.asymmetricKeyType}, not Ed25519`, { hint: MAKE_KEY_HINT });
 }
 
 /** Whatever has become of the line breaks: indented, doubled, turned to spaces or written as `\n`. */
 function pemBodies(text: string, name: string): Buffer[] {
   const plain = text.replace(/\\[rn]|\s/g, " ");
   if (/OPENSSH PRIVATE KEY|ssh-ed25519 |AGE-SECRET-KEY/.test(plain)) {
-    throw new UsageError(`${name} is an SSH or age key, not a PEM one`, { hint: MAKE_ONE });
+    throw new UsageError(`${name} is an SSH or age key, not a PEM one`, { hint: MAKE_KEY_HINT });
   }
   if (plain.includes("ENCRYPTED")) {
     throw new UsageError(`${name} is protected by a passphrase`, {

@@ -6,8 +6,8 @@ import { UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { LISTED } from "../core/outcomes.js";
 import { unreadable } from "../settings/text-file.js";
-import { MANIFEST, SIGNATURE, SIGNER, SUMS } from "./bundle.js";
-import { fingerprintOf } from "./signing-keys.js";
+import { MANIFEST_FILE, SIGNATURE_FILE, SIGNER_FILE, SUMS_FILE } from "./bundle.js";
+import { hashPublicKey } from "./signing-keys.js";
 
 export interface BundleVerdict {
   /** Files that were read. */
@@ -23,7 +23,7 @@ export interface BundleVerdict {
   trusted: boolean;
 }
 
-type Complain = (file: string, what: string) => void;
+type ReportDamage = (file: string, what: string) => void;
 
 const MAX_WHOLE_BYTES = 256 << 20;
 const SUM_LINE = /^([0-9a-f]{64}) {2}([\w./-]+)\n$/;
@@ -31,27 +31,27 @@ const SUM_LINE = /^([0-9a-f]{64}) {2}([\w./-]+)\n$/;
 /** Needs no database or store. With `publicKey`, the bundle must be signed by it. */
 export async function verifyBundle(folder: string, publicKey?: KeyObject): Promise<BundleVerdict> {
   const verdict: BundleVerdict = { checked: 0, damaged: 0, damages: [], sha256: null, signer: null, trusted: false };
-  const complain: Complain = (file, what) => {
+  const complain: ReportDamage = (file, what) => {
     if (verdict.damaged++ < LISTED) verdict.damages.push({ file, message: `${quoted(file)} ${what}` });
   };
   try {
     if (!(await stat(folder)).isDirectory()) {
       throw new UsageError(`${quoted(folder)} is not a folder`, { hint: "Unpack the bundle, and name its folder." });
     }
-    const sums = await readWhole(folder, SUMS);
+    const sums = await readWhole(folder, SUMS_FILE);
     if (!sums) {
-      complain(SUMS, "is missing, so this is no bundle or not a whole one");
+      complain(SUMS_FILE, "is missing, so this is no bundle or not a whole one");
       return verdict;
     }
     verdict.sha256 = createHash("sha256").update(sums).digest("hex");
     const listed = parseSums(sums, complain);
     if (!listed) return verdict;
-    const signed = listed.has(SIGNER);
+    const signed = listed.has(SIGNER_FILE);
     // Only what the walk finds is opened, so no line of the list can lead out of the folder.
-    for await (const { name, isFile } of walk(folder, "")) {
+    for await (const { name, isFile } of walkFolder(folder, "")) {
       const expected = listed.get(name);
       listed.delete(name);
-      if (isFile && (name === SUMS || (name === SIGNATURE && signed))) verdict.checked++;
+      if (isFile && (name === SUMS_FILE || (name === SIGNATURE_FILE && signed))) verdict.checked++;
       else if (expected === undefined) complain(name, "was added: the bundle does not list it");
       else if (!isFile) complain(name, "is not a plain file");
       else {
@@ -61,7 +61,7 @@ export async function verifyBundle(folder: string, publicKey?: KeyObject): Promi
     }
     for (const name of listed.keys()) complain(name, "is missing");
     if (signed) verdict.signer = await checkSignature(folder, sums, publicKey, complain);
-    else if (publicKey) complain(SIGNATURE, "is missing: the bundle is not signed");
+    else if (publicKey) complain(SIGNATURE_FILE, "is missing: the bundle is not signed");
     return { ...verdict, trusted: publicKey !== undefined && verdict.signer !== null };
   } catch (error) {
     throw error instanceof Error && "syscall" in error
@@ -71,20 +71,23 @@ export async function verifyBundle(folder: string, publicKey?: KeyObject): Promi
 }
 
 /** Only the form that `export` writes is taken, so that no changed byte can mean the same. */
-function parseSums(sums: Buffer, complain: Complain): Map<string, string> | null {
+function parseSums(sums: Buffer, complain: ReportDamage): Map<string, string> | null {
   const listed = new Map<string, string>();
   for (const [at, line] of sums
     .toString("latin1")
     .split(/(?<=\n)/)
     .entries()) {
     const [, sha256, name] = SUM_LINE.exec(line) ?? [];
-    if (sha256 && name && !listed.has(name) && name !== SUMS && name !== SIGNATURE) listed.set(name, sha256);
+    if (sha256 && name && !listed.has(name) && name !== SUMS_FILE && name !== SIGNATURE_FILE) listed.set(name, sha256);
     else {
-      complain(SUMS, `has been changed at line ${at + 1}${line.endsWith("\r\n") ? ", which now ends in CRLF" : ""}`);
+      complain(
+        SUMS_FILE,
+        `has been changed at line ${at + 1}${line.endsWith("\r\n") ? ", which now ends in CRLF" : ""}`,
+      );
       return null;
     }
   }
-  if (!listed.has(MANIFEST)) complain(SUMS, `does not list ${MANIFEST}`);
+  if (!listed.has(MANIFEST_FILE)) complain(SUMS_FILE, `does not list ${MANIFEST_FILE}`);
   return listed;
 }
 
@@ -92,16 +95,16 @@ async function checkSignature(
   folder: string,
   sums: Buffer,
   publicKey: KeyObject | undefined,
-  complain: Complain,
+  complain: ReportDamage,
 ): Promise<string | null> {
-  const [signature, pem] = [await readWhole(folder, SIGNATURE), await readWhole(folder, SIGNER)];
+  const [signature, pem] = [await readWhole(folder, SIGNATURE_FILE), await readWhole(folder, SIGNER_FILE)];
   const enclosed = pem && parseKey(pem);
   const key = publicKey ?? enclosed;
-  if (!signature) complain(SIGNATURE, "is missing");
-  else if (!key) complain(SIGNER, "is no Ed25519 key");
-  else if (verify(null, sums, key, signature)) return fingerprintOf(key);
-  else if (enclosed && !enclosed.equals(key)) complain(SIGNATURE, "was not made with the key that was given");
-  else complain(SIGNATURE, `is not a signature of this ${SUMS}`);
+  if (!signature) complain(SIGNATURE_FILE, "is missing");
+  else if (!key) complain(SIGNER_FILE, "is no Ed25519 key");
+  else if (verify(null, sums, key, signature)) return hashPublicKey(key);
+  else if (enclosed && !enclosed.equals(key)) complain(SIGNATURE_FILE, "was not made with the key that was given");
+  else complain(SIGNATURE_FILE, `is not a signature of this ${SUMS_FILE}`);
   return null;
 }
 
@@ -115,12 +118,12 @@ function parseKey(pem: Buffer): KeyObject | null {
 }
 
 /** Follows no link. An empty folder is given as an entry of its own. */
-async function* walk(root: string, path: string): AsyncGenerator<{ name: string; isFile: boolean }> {
+async function* walkFolder(root: string, path: string): AsyncGenerator<{ name: string; isFile: boolean }> {
   const entries = await readdir(join(root, path), { withFileTypes: true });
   if (entries.length === 0) yield { name: path, isFile: false };
   for (const entry of entries) {
     const name = path ? `${path}/${entry.name}` : entry.name;
-    if (entry.isDirectory()) yield* walk(root, name);
+    if (entry.isDirectory()) yield* walkFolder(root, name);
     else yield { name, isFile: entry.isFile() };
   }
 }

@@ -21,16 +21,12 @@ import { requireCatalog } from "../core/init.js";
 import { COPY_DELAY, publishJournal } from "../core/journal.js";
 import { copyKey, listCopies } from "../core/journal-keys.js";
 import { type CopyContent, readCopies } from "../core/journal-objects.js";
-import type { Rules } from "../core/judge.js";
 import { LISTED } from "../core/outcomes.js";
 import { requireOwnMarker } from "../core/ownership.js";
 import type { Sql } from "../db/sql.js";
-import type { Choice } from "../policy/labels.js";
-import { formatDuration } from "../settings/duration.js";
-import { THREAD_STATES } from "../settings/settings.js";
 import { readMarker } from "../store/marker.js";
 
-const FAULTS = {
+const FAULT_MESSAGES = {
   edited: "was edited",
   removed: "is missing from the database",
   reordered: "does not follow the entry before it: one of the two was moved or replaced",
@@ -44,12 +40,12 @@ const FAULTS = {
   unexpected: "is missing, or has another hash than the one expected",
 } as const;
 /** Within this time, whoever appended an entry should have copied it. */
-const OTHERS_WAIT = 2 * COPY_DELAY;
+const WAIT_FOR_OTHER_COPIERS = 2 * COPY_DELAY;
 
 export interface JournalFault {
   /** Where it begins. A run of entries with the same fault is given once. */
   entry: number;
-  kind: keyof typeof FAULTS;
+  kind: keyof typeof FAULT_MESSAGES;
   message: string;
 }
 
@@ -80,14 +76,14 @@ export async function verifyJournal(context: Context, { expect }: { expect?: Hea
   const store = await context.store();
   await requireOwnMarker(context, store, await readMarker(store));
   const { unsealed, sealedThrough, problem } = await copyBacklog(context);
-  const [inChain, inCopies] = [new Faults(), new Faults()];
+  const [inChain, inCopies] = [new FaultList(), new FaultList()];
   const copied = await checkCopies(context, inCopies);
   const uncopied = unsealed + Math.max(0, sealedThrough - copied.copiedThrough);
   // Entries that came during the check are left to the next, so that none counts as checked without its copy.
   const chain = await checkChain(db, inChain, uncopied === 0 ? copied.copiedThrough : Infinity);
-  const others = (await unaccountedNotes(db, LISTED)).map((entry) => fault(entry, "note-removed"));
+  const others = (await unaccountedNotes(db, LISTED)).map((entry) => newFault(entry, "note-removed"));
   if (expect && (await readRange(db, { first: expect.seq, last: expect.seq }))[0]?.hash !== expect.hash) {
-    others.push(fault(expect.seq, "unexpected"));
+    others.push(newFault(expect.seq, "unexpected"));
   }
   // The chain's own account of an entry is the more exact.
   const told = new Set(inChain.list.map(({ entry }) => entry));
@@ -106,7 +102,7 @@ async function copyBacklog(context: Context): Promise<CopyProgress & { problem: 
   let progress = await readCopyProgress(db);
   const isBehind = (): boolean => progress.unsealed > 0 || progress.sealedThrough > progress.copiedThrough;
   const isWorthWaiting = async (): Promise<boolean> =>
-    Math.max(performance.now() - started, (await backlogAge(db)) ?? 0) < OTHERS_WAIT;
+    Math.max(performance.now() - started, (await backlogAge(db)) ?? 0) < WAIT_FOR_OTHER_COPIERS;
   for (let tries = 0; isBehind() && (tries === 0 || (await isWorthWaiting())); tries++) {
     if (tries > 0) await sleep(200);
     problem ??= await publishJournal(context).then(
@@ -118,7 +114,7 @@ async function copyBacklog(context: Context): Promise<CopyProgress & { problem: 
   return { ...progress, problem };
 }
 
-async function checkChain(sql: Sql, faults: Faults, through: number): Promise<{ entries: number; head: Head }> {
+async function checkChain(sql: Sql, faults: FaultList, through: number): Promise<{ entries: number; head: Head }> {
   let head = EMPTY_CHAIN;
   let entries = 0;
   for (let after = Number.MIN_SAFE_INTEGER; ; after = head.seq) {
@@ -141,7 +137,7 @@ function faultOf(entry: SealedEntry, before: Head): JournalFault["kind"] | null 
   return entry.note !== null && noteHashOf(entry.noteSalt ?? "", entry.note) !== entry.noteHash ? "note-edited" : null;
 }
 
-async function checkCopies(context: Context, faults: Faults): Promise<{ copies: number; copiedThrough: number }> {
+async function checkCopies(context: Context, faults: FaultList): Promise<{ copies: number; copiedThrough: number }> {
   const { db } = context;
   // Read before the listing, so that a copy made meanwhile cannot seem to be missing.
   const recorded = (await lastCopy(db, "stored"))?.last ?? 0;
@@ -150,7 +146,7 @@ async function checkCopies(context: Context, faults: Faults): Promise<{ copies: 
   for await (const { copy, ...content } of readCopies(context, listCopies(await context.store()))) {
     if (copy.first > through + 1) faults.add(through + 1, "copy-removed");
     if (copy.first <= through) faults.add(copy.first, "copy-forked", copy);
-    else await compare(db, copy, content, faults);
+    else await compareCopy(db, copy, content, faults);
     through = Math.max(through, copy.last);
     copies++;
   }
@@ -158,7 +154,12 @@ async function checkCopies(context: Context, faults: Faults): Promise<{ copies: 
   return { copies, copiedThrough: through };
 }
 
-async function compare(sql: Sql, copy: JournalCopy, { links, sound }: CopyContent, faults: Faults): Promise<void> {
+async function compareCopy(
+  sql: Sql,
+  copy: JournalCopy,
+  { links, sound }: CopyContent,
+  faults: FaultList,
+): Promise<void> {
   const entries = await readRange(sql, copy);
   if (!sound) {
     const differing = entries.find(({ seq, hash }) => links.get(seq)?.hash !== hash);
@@ -172,33 +173,19 @@ async function compare(sql: Sql, copy: JournalCopy, { links, sound }: CopyConten
 }
 
 /** Takes faults in order of entry. */
-class Faults {
+class FaultList {
   readonly list: JournalFault[] = [];
   private last: { entry: number; kind: string } | undefined;
 
   add(entry: number, kind: JournalFault["kind"], copy?: JournalCopy): void {
     const continues = !copy && this.last?.kind === kind && this.last.entry === entry - 1;
     this.last = { entry, kind };
-    if (!continues && this.list.length < LISTED) this.list.push(fault(entry, kind, copy));
+    if (!continues && this.list.length < LISTED) this.list.push(newFault(entry, kind, copy));
   }
 }
 
-function fault(entry: number, kind: JournalFault["kind"], copy?: JournalCopy): JournalFault {
-  return { entry, kind, message: `Journal entry ${entry} ${FAULTS[kind]}${copy ? ` (${copyKey(copy)})` : ""}` };
-}
-
-const SHORT = 40;
-
-/** An entry's note and its short facts, as one line for people. Keys, hashes and tables are left to the JSON. */
-export function describeDetails({ action, details, note, noteHash }: Omit<SealedEntry, "prev" | "hash">): string {
-  const facts = Object.entries(action === "policy" ? policyFacts(details) : details).flatMap(([name, value]) => {
-    if (value === true) return [name];
-    const plain = Array.isArray(value) && value.every((item) => typeof item !== "object") ? value.join("+") : value;
-    const shown = (typeof plain === "string" && plain !== "" && plain.length <= SHORT) || typeof plain === "number";
-    return shown ? [`${name} ${plain}`] : [];
-  });
-  const said = note !== null ? [JSON.stringify(note)] : noteHash ? ["(note removed)"] : [];
-  return [...said, ...facts].join(", ");
+function newFault(entry: number, kind: JournalFault["kind"], copy?: JournalCopy): JournalFault {
+  return { entry, kind, message: `Journal entry ${entry} ${FAULT_MESSAGES[kind]}${copy ? ` (${copyKey(copy)})` : ""}` };
 }
 
 /** Why a journal in which no fault was found is not sound either. */
@@ -206,16 +193,4 @@ export function describeUncopied({ uncopied, unsealed }: JournalVerdict): string
   const entries = uncopied === 1 ? "1 journal entry is" : `${uncopied.toLocaleString("en-US")} journal entries are`;
   const notSealed = unsealed > 0 ? ` (${unsealed.toLocaleString("en-US")} not even sealed)` : "";
   return `${entries} not yet copied to the store${notSealed}, so a change or a removal there would not show`;
-}
-
-function policyFacts({ policy, retention, olderThan, include }: Partial<Rules> & Choice): object {
-  const age = (value: unknown): unknown => (typeof value === "number" ? formatDuration(value) : value);
-  return {
-    ...Object.fromEntries(THREAD_STATES.map((state) => [state, age(policy?.[state])])),
-    rules: policy?.rules?.length || undefined,
-    keep: age(retention?.keep),
-    thenDelete: retention?.thenDelete,
-    olderThan: age(olderThan),
-    include,
-  };
 }

@@ -11,7 +11,7 @@ import { hasColumn, idType, isShallow, type Layout, readLayout, TABLE_NAMES, tab
 import { findLongTermStores } from "../checkpoints/long-term-store.js";
 import { scanThreadIds } from "../checkpoints/scan.js";
 import { refuseSharedIds } from "../checkpoints/shared-ids.js";
-import { openErasureTables, otherTables } from "../compliance/erase-tables.js";
+import { openErasureTables, tablesNotErased } from "../compliance/erase-tables.js";
 import type { Context } from "../core/context.js";
 import { readLabels } from "../core/labels.js";
 import { databaseTime, qualified, type Sql } from "../db/sql.js";
@@ -240,7 +240,7 @@ async function checkLabels(context: Context, layout: Layout): Promise<Finding[]>
 async function checkErasure(context: Context, layout: Layout): Promise<Finding[]> {
   const { db, settings } = context;
   const findings: Finding[] = [];
-  const others = await otherTables(context, { schema: layout.schema, layout });
+  const others = await tablesNotErased(context, { schema: layout.schema, layout });
   if (others.length > 0) {
     findings.push(
       warning(

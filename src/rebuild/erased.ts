@@ -22,7 +22,7 @@ import { findLayout, type Layout } from "../checkpoints/layout.js";
 import { surveyThreads } from "../checkpoints/survey.js";
 import type { StoredTombstone } from "../compliance/erase-objects.js";
 import { eraseThread, finishErasure } from "../compliance/erase-thread.js";
-import type { Receipt } from "../compliance/receipt.js";
+import type { Receipt } from "../compliance/receipts.js";
 import { threadIdPages } from "../core/candidates.js";
 import type { Context } from "../core/context.js";
 import { schemasOf } from "../core/context.js";

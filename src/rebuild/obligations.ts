@@ -18,9 +18,9 @@ import {
   releaseAsJournalled,
 } from "../catalog/repair.js";
 import { readThreads } from "../catalog/threads.js";
-import { readStoredErasure } from "../compliance/erase-objects.js";
-import { retire } from "../compliance/expire.js";
-import { readStoredHold } from "../compliance/held-threads.js";
+import { readErasureObject } from "../compliance/erase-objects.js";
+import { expireInCatalog } from "../compliance/expire.js";
+import { readHoldObject } from "../compliance/held-threads.js";
 import { readReceiptObject } from "../compliance/receipts.js";
 import { nameKey } from "../core/describe-threads.js";
 import type { Database } from "../db/database.js";
@@ -37,7 +37,7 @@ export async function adoptObligations(rebuild: Rebuild): Promise<void> {
   const { db } = context;
   const failedBefore = report.failed;
   await eachObject(rebuild, HOLDS_PREFIX, async (key) => {
-    const hold = await readStoredHold(context, key);
+    const hold = await readHoldObject(context, key);
     if (!hold) return;
     await adoptHolds(db, [hold]);
     report.holds++;
@@ -54,7 +54,7 @@ async function adoptErasures(rebuild: Rebuild): Promise<void> {
   const { db } = context;
   const requests = new Map<string, ErasureRequest>();
   await eachObject(rebuild, ERASURES_PREFIX, async (key) => {
-    const { tombstone, request } = await readStoredErasure(context, key);
+    const { tombstone, request } = await readErasureObject(context, key);
     if (tombstone) await adoptTombstone(db, tombstone);
     if (request) await recordErasureRequest(db, request);
     if (request) requests.set(key, request);
@@ -74,7 +74,7 @@ async function setAsideErasures(rebuild: Rebuild, fork: string): Promise<void> {
   const { db } = context;
   const waiting = await waitingRequests(db);
   const isKnown = async (key: string): Promise<boolean> => {
-    const { tombstone, request } = await readStoredErasure(context, key);
+    const { tombstone, request } = await readErasureObject(context, key);
     if (tombstone) {
       const own = (await readTombstones(db, [tombstone.digest])).get(tombstone.digest);
       if (own && own.throughGeneration >= tombstone.throughGeneration) return true;
@@ -135,10 +135,10 @@ async function dropExpired(db: Database): Promise<void> {
       const archives = await readArchives(tx, schema, threadIds);
       const retirements = threadIds.map((threadId) => {
         const own = archives.filter((archive) => archive.threadId === threadId);
-        const going = own.filter(({ key }) => keys.has(key));
-        return { record: recordOf(threadId), going, staying: own.filter((archive) => !going.includes(archive)) };
+        const expiring = own.filter(({ key }) => keys.has(key));
+        return { record: recordOf(threadId), expiring, kept: own.filter((archive) => !expiring.includes(archive)) };
       });
-      await retire(tx, schema, retirements);
+      await expireInCatalog(tx, schema, retirements);
     });
   }
 }

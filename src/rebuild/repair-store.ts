@@ -8,10 +8,10 @@ import { archivePages } from "../catalog/listing.js";
 import { lockThread } from "../catalog/locks.js";
 import { earlierDeletedChats } from "../catalog/repair.js";
 import { readThread } from "../catalog/threads.js";
-import { requestKey, storeRequest, storeTombstone, tombstoneKey } from "../compliance/erase-objects.js";
-import { markForgotten } from "../compliance/forget.js";
-import { holdKey, storeHold } from "../compliance/held-threads.js";
-import { receiptKey, storeReceipt } from "../compliance/receipts.js";
+import { requestKey, tombstoneKey, writeRequestObject, writeTombstoneObject } from "../compliance/erase-objects.js";
+import { writeForgottenMark } from "../compliance/forget.js";
+import { holdKey, writeHoldObject } from "../compliance/held-threads.js";
+import { receiptKey, writeReceiptObject } from "../compliance/receipts.js";
 import { waitingOnStore } from "../core/context.js";
 import { noteKey } from "../core/journal-keys.js";
 import { newestOf } from "../core/read-archive.js";
@@ -35,17 +35,17 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
     for await (const page of pages) if (!watch.signal?.aborted) await pLimit(AT_ONCE).map(page, repair);
   };
   await each(holdPages(db, {}), (hold) =>
-    ifMissing(rebuild, holdKey(identity.salt, hold), () => storeHold(context, identity.salt, hold)),
+    ifMissing(rebuild, holdKey(identity.salt, hold), () => writeHoldObject(context, identity.salt, hold)),
   );
   await each(tombstonePages(db), (tombstone) =>
-    ifMissing(rebuild, tombstoneKey(tombstone), () => storeTombstone(context, tombstone)),
+    ifMissing(rebuild, tombstoneKey(tombstone), () => writeTombstoneObject(context, tombstone)),
   );
   await each([await readErasureRequests(db)], (request) => {
     const digest = threadDigest(identity.salt, request.schema, request.threadId);
-    return ifMissing(rebuild, requestKey(digest, request), () => storeRequest(context, digest, request));
+    return ifMissing(rebuild, requestKey(digest, request), () => writeRequestObject(context, digest, request));
   });
   await each(receiptPages(db), (receipt) =>
-    ifMissing(rebuild, receiptKey(receipt), () => storeReceipt(context, receipt)),
+    ifMissing(rebuild, receiptKey(receipt), () => writeReceiptObject(context, receipt)),
   );
   await each(archivePages(db, { current: true, statuses: ["forgotten"] }), async (current) => {
     // Without its newest archive, the one before would pass for a chat that was never deleted.
@@ -54,7 +54,7 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
       await ifMissing(rebuild, forgottenKeyOf(archive.key), () =>
         underLock(rebuild, archive, async (tx) => {
           const { status } = await readThread(tx, archive.schema, archive.threadId);
-          if (status === "forgotten") await markForgotten(context, archive);
+          if (status === "forgotten") await writeForgottenMark(context, archive);
         }),
       );
     }
@@ -62,7 +62,7 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
   await each([await earlierDeletedChats(db)], (archive) =>
     ifMissing(rebuild, forgottenKeyOf(archive.key), () =>
       underLock(rebuild, archive, async (tx) => {
-        if ((await readPins(tx, [archive.key])).size > 0) await markForgotten(context, archive);
+        if ((await readPins(tx, [archive.key])).size > 0) await writeForgottenMark(context, archive);
       }),
     ),
   );

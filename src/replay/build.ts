@@ -1,23 +1,33 @@
-import { entriesOf, field, sameValue, tagged, textField, type Value } from "../encodings/value.js";
+import { NotFoundError } from "../base/errors.js";
+import { MAX_DEPTH, MAX_ENCODED_BYTES } from "../encodings/reader.js";
+import {
+  entriesOf,
+  field,
+  isFields,
+  type Message,
+  sameValue,
+  tagged,
+  textField,
+  type UnreadableReason,
+  type Value,
+} from "../encodings/value.js";
 import { changesBetween } from "./changes.js";
 import { compareText, INTERRUPT, isStateChannel, SENDS, START, triggeredNode } from "./channels.js";
 import {
   type Conversation,
   depthOf,
   findCheckpoint,
-  type Link,
+  type History,
+  type LinkedCheckpoint,
   readHistory,
-  stepCountOf,
+  runtimeStepOf,
   timeOf,
   versionsAt,
 } from "./history.js";
-import type { Change, DecodeOptions, Replay, State, Step, Task } from "./model.js";
-import { OutputLimit } from "./output-limit.js";
-import { Reasons } from "./reasons.js";
-import { withoutRepeats } from "./repeats.js";
-import { blobAt, channelsAt, messagesOf, stateAt } from "./state.js";
-import { firstChild, listOf, type Outcomes, outcomesOf, sourceOf, tasksOf } from "./tasks.js";
-import { keyOf, type ThreadRows } from "./thread-rows.js";
+import type { Change, CheckpointDiff, DecodeOptions, Reason, ReasonCode, Replay, State, Step, Task } from "./model.js";
+import { blobAt, channelsAt, messagesOf, stateAt, withoutRepeats } from "./state.js";
+import { asList, buildTasks, firstChild, groupTasksByOutcome, sourceOf, type TasksByOutcome } from "./tasks.js";
+import { rowKey, type ThreadRows, tooLargeToReplay } from "./thread-rows.js";
 
 interface ReplayOptions extends DecodeOptions {
   threadId: string;
@@ -34,12 +44,12 @@ const ROOTS_NOTE =
 export function buildReplay(rows: ThreadRows, options: ReplayOptions): Replay {
   const history = readHistory(rows, options);
   const shown = options.at === undefined ? history.head : findCheckpoint(history, options.at);
-  const reasons = new Reasons();
+  const reasons = new IncompleteReasons();
   const limit = new OutputLimit();
   if (!shown) reasons.add("no-checkpoint", true);
 
-  const steps = history.conversations.flatMap((conversation) => stepsOf(conversation, shown, reasons, limit));
-  const strayTasks = history.conversations.flatMap((conversation) => strayTasksOf(conversation, reasons));
+  const steps = history.conversations.flatMap((conversation) => buildSteps(conversation, shown, reasons, limit));
+  const strayTasks = history.conversations.flatMap((conversation) => buildStrayTasks(conversation, reasons));
   const state = stateAt(shown);
   const found = reasons.list();
   return {
@@ -62,23 +72,28 @@ export function buildReplay(rows: ThreadRows, options: ReplayOptions): Replay {
   };
 }
 
-function stepsOf(conversation: Conversation, shown: Link | undefined, reasons: Reasons, limit: OutputLimit): Step[] {
-  const known = new Map<Link, Outcomes>();
-  const outcomes = (link: Link): Outcomes => {
-    const found = known.get(link) ?? outcomesOf(link);
+function buildSteps(
+  conversation: Conversation,
+  shown: LinkedCheckpoint | undefined,
+  reasons: IncompleteReasons,
+  limit: OutputLimit,
+): Step[] {
+  const known = new Map<LinkedCheckpoint, TasksByOutcome>();
+  const outcomes = (link: LinkedCheckpoint): TasksByOutcome => {
+    const found = known.get(link) ?? groupTasksByOutcome(link);
     known.set(link, found);
     return found;
   };
-  const notesOn = stepNoter();
-  const placed = [...placesIn(conversation)].sort(([a], [b]) => a.number - b.number);
+  const notesOn = createStepNotes();
+  const placed = [...branchPositions(conversation)].sort(([a], [b]) => a.number - b.number);
   return placed.map(([link, place]) => {
-    const step = toStep(link, place, outcomes);
+    const step = buildStep(link, place, outcomes);
     const whole = reasons.checkState(link, link === shown);
     // LangGraph merges these whenever it is asked for the latest state.
     const isLatest = link.children.length === 0 && (link === shown || (place.depth === 0 && !place.superseded));
     const unmerged = isLatest ? channelsWritten(step.pending) : [];
     for (const channel of unmerged) reasons.add("pending-writes", link === shown, channel);
-    if (isPruned(link)) reasons.add("pruned-history", false);
+    if (hasDeletedParent(link)) reasons.add("pruned-history", false);
     if (link.cyclic) reasons.add("damaged-checkpoint", false);
     reasons.checkValue(link.metadata, false);
     if (step.input !== undefined) reasons.checkValue(step.input, false);
@@ -90,9 +105,9 @@ function channelsWritten(tasks: Task[]): string[] {
   return tasks.flatMap((task) => task.writes.map(({ channel }) => channel)).filter(isStateChannel);
 }
 
-function strayTasksOf(conversation: Conversation, reasons: Reasons): Replay["strayTasks"] {
+function buildStrayTasks(conversation: Conversation, reasons: IncompleteReasons): Replay["strayTasks"] {
   for (const { channel, stored } of conversation.writes.values()) {
-    reasons.checkValue(conversation.open(stored), false, isStateChannel(channel) ? channel : undefined);
+    reasons.checkValue(conversation.decode(stored), false, isStateChannel(channel) ? channel : undefined);
   }
   const shallow = [...conversation.links.values()].some((link) => link.shallowVersion);
   const stray = [...conversation.writesAt.keys()].filter((key) => !conversation.links.has(key)).sort();
@@ -101,7 +116,7 @@ function strayTasksOf(conversation: Conversation, reasons: Reasons): Replay["str
   return stray.map((key) => {
     const writes = conversation.writesAt.get(key) ?? [];
     const { checkpointId = "", namespace = "" } = writes[0] ?? {};
-    return { checkpointId, namespace, conversation: conversation.number, tasks: tasksOf(conversation, writes) };
+    return { checkpointId, namespace, conversation: conversation.number, tasks: buildTasks(conversation, writes) };
   });
 }
 
@@ -115,7 +130,11 @@ const RUNTIME_METADATA = new Set([
 ]);
 const NOT_NODES = new Set(["__input__", INTERRUPT, "__snapshot_bumps__"]);
 
-function toStep(link: Link, place: Place, outcomes: (link: Link) => Outcomes): Omit<Step, "notes" | "complete"> {
+function buildStep(
+  link: LinkedCheckpoint,
+  place: BranchPosition,
+  outcomes: (link: LinkedCheckpoint) => TasksByOutcome,
+): Omit<Step, "notes" | "complete"> {
   const { parent, caller } = link;
   const channels = channelsAt(link);
   const input = sourceOf(link) === "input" ? channels.get(START) : undefined;
@@ -133,36 +152,36 @@ function toStep(link: Link, place: Place, outcomes: (link: Link) => Outcomes): O
     previous: parent?.number ?? null,
     calledFrom: caller?.number ?? null,
     ...place,
-    nodes: nodesOf(link, tasks),
+    nodes: nodesThatRan(link, tasks),
     ...(input !== undefined && { input: withoutRepeats(input, [parent, caller]) }),
     tasks,
-    changes: changesBetween(stateAt(parent), stateAt(link)).map((change) => withoutHandedOver(change, caller)),
+    changes: changesBetween(stateAt(parent), stateAt(link)).map((change) => withoutCallerState(change, caller)),
     pending,
-    next: link.children.length === 0 ? dueNodes(link, channels, pending) : [],
+    next: link.children.length === 0 ? nodesStillToRun(link, channels, pending) : [],
     metadata: applicationMetadata(link),
   };
 }
 
-export function applicationMetadata(link: Link): State {
+export function applicationMetadata(link: LinkedCheckpoint): State {
   return Object.fromEntries(entriesOf(link.metadata).filter(([key]) => !RUNTIME_METADATA.has(key)));
 }
 
-function tasksLeadingTo(link: Link, parent: Link, outcomes: Outcomes): Task[] {
+function tasksLeadingTo(link: LinkedCheckpoint, parent: LinkedCheckpoint, outcomes: TasksByOutcome): Task[] {
   if (link === firstChild(parent, "loop")) return outcomes.run;
   return link === firstChild(parent, "update") ? outcomes.update : [];
 }
 
 /** A subgraph's state begins as a copy of its caller's. */
-function withoutHandedOver(change: Change, caller: Link | undefined): Change {
+function withoutCallerState(change: Change, caller: LinkedCheckpoint | undefined): Change {
   return change.op === "set" && caller ? { ...change, after: withoutRepeats(change.after, [caller]) } : change;
 }
 
 /** A node that ran has seen newer versions of its triggers; one that a `Send` started is known by its task. */
-function nodesOf(link: Link, tasks: Task[]): string[] {
+function nodesThatRan(link: LinkedCheckpoint, tasks: Task[]): string[] {
   const nodes = new Set(tasks.flatMap((task) => task.node ?? []));
   if (link.parent && sourceOf(link) === "loop") {
-    const before = new Map(entriesOf(field(link.parent.checkpoint, "versions_seen")));
-    for (const [node, seen] of entriesOf(field(link.checkpoint, "versions_seen"))) {
+    const before = new Map(entriesOf(field(link.parent.body, "versions_seen")));
+    for (const [node, seen] of entriesOf(field(link.body, "versions_seen"))) {
       if (!NOT_NODES.has(node) && !sameValue(before.get(node), seen)) nodes.add(node);
     }
   }
@@ -171,23 +190,23 @@ function nodesOf(link: Link, tasks: Task[]): string[] {
   return [...nodes].sort(compareText);
 }
 
-function dueNodes(link: Link, channels: Map<string, Value | undefined>, pending: Task[]): string[] {
+function nodesStillToRun(link: LinkedCheckpoint, channels: Map<string, Value | undefined>, pending: Task[]): string[] {
   const done = new Set(pending.filter((task) => task.status === "finished").map((task) => task.node));
   const due = new Set(pending.flatMap((task) => (task.status === "finished" ? [] : (task.node ?? []))));
   for (const [channel, value] of channels) {
     const node = triggeredNode(channel);
     if (node === undefined || value === undefined || tagged(value, "unreadable") || done.has(node)) continue;
-    if (!channel.startsWith("join:") || hasHeardFromAll(channel, value)) due.add(node);
+    if (!channel.startsWith("join:") || isJoinComplete(channel, value)) due.add(node);
   }
   if (link.writes.length === 0) {
-    for (const send of listOf(channels.get(SENDS))) due.add(textField(send, "node") ?? START);
+    for (const send of asList(channels.get(SENDS))) due.add(textField(send, "node") ?? START);
   }
   due.delete(START);
   return [...due].sort(compareText);
 }
 
 /** A join is named `join:a+b:c`, and holds the sources that have finished. */
-function hasHeardFromAll(channel: string, value: Value): boolean {
+function isJoinComplete(channel: string, value: Value): boolean {
   const heard = tagged(value, "set")?.items ?? value;
   return (
     Array.isArray(heard) &&
@@ -196,26 +215,26 @@ function hasHeardFromAll(channel: string, value: Value): boolean {
   );
 }
 
-type Place = Pick<Step, "depth" | "branch" | "forkedFrom" | "superseded">;
+type BranchPosition = Pick<Step, "depth" | "branch" | "forkedFrom" | "superseded">;
 
 /** A checkpoint's first child continues its branch, and every other child begins a new one. */
-function placesIn(conversation: Conversation): Map<Link, Place> {
+function branchPositions(conversation: Conversation): Map<LinkedCheckpoint, BranchPosition> {
   const links = [...conversation.links.values()];
-  const current = new Set<Link>();
+  const current = new Set<LinkedCheckpoint>();
   const newest = new Map(links.map((link) => [link.namespace, link]));
   for (const tip of newest.values()) {
-    for (let link: Link | undefined = tip; link; link = link.parent) current.add(link);
+    for (let link: LinkedCheckpoint | undefined = tip; link; link = link.parent) current.add(link);
   }
   const forked = links.some((link) => link.children.length > 1);
 
   // A caller's namespace is shorter, so it has its place before its subgraph needs it.
   const starts = links.filter((link) => link.parent?.children[0] !== link);
   starts.sort((a, b) => a.namespace.length - b.namespace.length || a.number - b.number);
-  const places = new Map<Link, Place>();
+  const places = new Map<LinkedCheckpoint, BranchPosition>();
   let branches = 1;
   for (const start of starts) {
     const ownBranch = start.parent ? ++branches : undefined;
-    for (let link: Link | undefined = start; link; link = link.children[0]) {
+    for (let link: LinkedCheckpoint | undefined = start; link; link = link.children[0]) {
       // A subgraph belongs with the step into which its result went.
       const outcome = link.caller && (link.caller.children[0] ?? link.caller);
       const outer = outcome && places.get(outcome);
@@ -231,16 +250,16 @@ function placesIn(conversation: Conversation): Map<Link, Place> {
 }
 
 /** Returns a function that says what a reader could not tell from a step alone. Call it for each step in order. */
-function stepNoter(): (link: Link) => string[] {
+function createStepNotes(): (link: LinkedCheckpoint) => string[] {
   const versionsMade = new Set<string>();
   return (link) => {
     const notes: string[] = [];
     const { parent } = link;
     if (link.shallowVersion) return notes;
 
-    if (isPruned(link)) {
+    if (hasDeletedParent(link)) {
       notes.push("The checkpoint before this one was deleted, so its changes are shown from an empty state.");
-    } else if (sourceOf(link) === "loop" && stepCountOf(link) > (parent ? stepCountOf(parent) : -2) + 1) {
+    } else if (sourceOf(link) === "loop" && runtimeStepOf(link) > (parent ? runtimeStepOf(parent) : -2) + 1) {
       notes.push("The application did not save the steps just before this one. Their changes are shown together.");
     }
     if (parent && sourceOf(link) === "loop" && link !== firstChild(parent, "loop")) {
@@ -251,8 +270,8 @@ function stepNoter(): (link: Link) => string[] {
     for (const [channel, version] of parent ? versionsAt(link) : []) {
       if (!isStateChannel(channel) || before.get(channel) === version || !blobAt(link, channel, version)?.stored)
         continue;
-      if (field(field(link.checkpoint, "channel_values"), channel) !== undefined) continue;
-      const key = keyOf(link.conversation.number, link.namespace, channel, version);
+      if (field(field(link.body, "channel_values"), channel) !== undefined) continue;
+      const key = rowKey(link.conversation.number, link.namespace, channel, version);
       if (versionsMade.has(key)) {
         notes.push(`The saver kept an earlier branch's value of ${channel} in place of the one written here.`);
       }
@@ -262,6 +281,142 @@ function stepNoter(): (link: Link) => string[] {
   };
 }
 
-function isPruned(link: Link): boolean {
+function hasDeletedParent(link: LinkedCheckpoint): boolean {
   return link.parentId !== null && !link.parent && !link.cyclic;
+}
+
+export interface StateAtStep {
+  state: State;
+  messages: Message[];
+  changes: Change[];
+}
+
+/** The state at one step, and what turns that of step `from`, or the empty state, into it. */
+export function stateAtStep(history: History, number: number, from: number | null): StateAtStep {
+  const state = stateAt(checkpointOfStep(history, number));
+  const before = stateAt(from === null ? undefined : checkpointOfStep(history, from));
+  return new OutputLimit().count({
+    state: Object.fromEntries(state),
+    messages: messagesOf(state),
+    changes: changesBetween(before, state),
+  });
+}
+
+export function noSuchStep(number: number): NotFoundError {
+  return new NotFoundError(`This thread has no step ${number}`, { hint: "Replay the whole thread to see its steps." });
+}
+
+function checkpointOfStep({ links }: History, number: number): LinkedCheckpoint {
+  const link = links.find((candidate) => candidate.number === number);
+  if (!link) throw noSuchStep(number);
+  return link;
+}
+
+/** What turns the state stored at checkpoint `a` into that at `b`. They need not be on one branch, or in order. */
+export function diffCheckpoints(rows: ThreadRows, a: string, b: string, options: DecodeOptions = {}): CheckpointDiff {
+  const history = readHistory(rows, options);
+  const [from, to] = [findCheckpoint(history, a), findCheckpoint(history, b)];
+  const reasons = new IncompleteReasons();
+  const whole = [from, to].map((link) => reasons.checkState(link, true));
+  return {
+    from: describeCheckpoint(from),
+    to: describeCheckpoint(to),
+    changes: new OutputLimit().count(changesBetween(stateAt(from), stateAt(to))),
+    complete: !whole.includes(false),
+    reasons: reasons.list(),
+  };
+}
+
+function describeCheckpoint(link: LinkedCheckpoint): CheckpointDiff["from"] {
+  return { number: link.number, checkpointId: link.id, namespace: link.namespace, time: timeOf(link) };
+}
+
+const MAX_OUTPUT_MIB = 128;
+
+/** Values are shared in memory and spelled out in the output, so a thread that fits may still be too much to print. */
+class OutputLimit {
+  #left = MAX_OUTPUT_MIB * 1024 * 1024;
+
+  /** Counts roughly the characters of the part's JSON, and returns the part. */
+  count<T>(part: T): T {
+    this.#left -= typeof part === "string" ? part.length + 3 : 4;
+    if (this.#left < 0) throw tooLargeToReplay(`would print more than ${MAX_OUTPUT_MIB} MiB`);
+    if (Array.isArray(part)) for (const item of part) this.count(item);
+    else if (typeof part === "object" && part !== null) for (const entry of Object.entries(part)) this.count(entry);
+    return part;
+  }
+}
+
+const EXPLANATIONS: Record<ReasonCode, string> = {
+  "no-checkpoint": "The thread has no checkpoint of its own, so its state is not known.",
+  "pruned-history": "Some checkpoints were deleted, so part of the history is missing.",
+  "damaged-checkpoint": "A checkpoint is not in the form that LangGraph writes.",
+  "pending-writes":
+    "Some tasks finished after the last checkpoint. Their writes are shown, but only the application can merge them into the state.",
+  "missing-blob": "A checkpoint refers to a value that is not stored.",
+  "delta-channel":
+    "A DeltaChannel stores its writes, not its value. The writes are shown, but only the application can merge them.",
+  encrypted: "The application encrypted some values, and its key was not given (COLDTHREAD_LANGGRAPH_AES_KEY).",
+  "wrong-key":
+    "COLDTHREAD_LANGGRAPH_AES_KEY is not the key that some values were encrypted with, or they have been altered.",
+  pickle: "Some values are Python pickles, which are never loaded, because loading one runs code.",
+  malformed: "Some values are not valid in the encoding that they claim.",
+  "unknown-encoding": "Some values are in an encoding that coldthread does not know.",
+  "too-deep": `Some values are nested more than ${MAX_DEPTH} levels deep.`,
+  "too-large": `Some values are too large to decode: over ${MAX_ENCODED_BYTES / 2 ** 20} MiB, or of too many parts.`,
+};
+
+const ALL_READABLE: UnreadableReason[] = [];
+
+/** Gathers why a replay is incomplete, one entry for each kind of reason. */
+class IncompleteReasons {
+  readonly #found = new Map<ReasonCode, { channels: Set<string>; affectsState: boolean }>();
+  readonly #inside = new WeakMap<object, UnreadableReason[]>();
+
+  add(code: ReasonCode, affectsState: boolean, channel?: string): void {
+    const entry = this.#found.get(code) ?? { channels: new Set(), affectsState };
+    entry.affectsState ||= affectsState;
+    if (channel !== undefined) entry.channels.add(channel);
+    this.#found.set(code, entry);
+  }
+
+  /** Returns whether the value is whole. */
+  checkValue(value: Value, affectsState: boolean, channel?: string): boolean {
+    const codes = this.#unreadableIn(value);
+    for (const code of codes) this.add(code, affectsState, channel);
+    return codes.length === 0;
+  }
+
+  /** Returns whether the state at this checkpoint is known in full. */
+  checkState(link: LinkedCheckpoint, affectsState: boolean): boolean {
+    const listed = field(link.body, "channel_versions");
+    const sound = isFields(listed) || tagged(listed, "map") !== undefined;
+    if (!sound) this.add("damaged-checkpoint", affectsState);
+    const whole = [...stateAt(link)].map(([channel, value]) => this.checkValue(value, affectsState, channel));
+    return sound && !whole.includes(false);
+  }
+
+  list(): Reason[] {
+    return (Object.keys(EXPLANATIONS) as ReasonCode[]).flatMap((code) => {
+      const entry = this.#found.get(code);
+      if (!entry) return [];
+      const channels = [...entry.channels].sort(compareText);
+      return { code, message: EXPLANATIONS[code], channels, affectsState: entry.affectsState };
+    });
+  }
+
+  #unreadableIn(value: Value): readonly UnreadableReason[] {
+    if (typeof value !== "object" || value === null) return ALL_READABLE;
+    const own = tagged(value, "unreadable");
+    if (own) return [own.reason];
+    let codes = this.#inside.get(value);
+    if (codes) return codes;
+    codes = ALL_READABLE;
+    for (const part of Array.isArray(value) ? value : Object.values(value)) {
+      const found = this.#unreadableIn(part);
+      if (found.length > 0) codes = [...new Set([...codes, ...found])];
+    }
+    this.#inside.set(value, codes);
+    return codes;
+  }
 }

@@ -3,7 +3,7 @@ import type { Change } from "./model.js";
 import type { Channels } from "./state.js";
 
 /** A shorter text reads better whole. */
-const MIN_APPENDED_TO = 200;
+const MIN_LENGTH_FOR_APPEND = 200;
 
 /** What turns one state into the other, in proportion to what differs. */
 export function changesBetween(before: Channels, after: Channels): Change[] {
@@ -16,14 +16,14 @@ function compareEntries(before: Channels, after: Channels, path: string[], chang
   for (const [key, value] of after) {
     const old = before.get(key);
     if (old === undefined) changes.push({ op: "set", path: [...path, key], after: value });
-    else if (old !== value) compare(old, value, [...path, key], changes);
+    else if (old !== value) compareValues(old, value, [...path, key], changes);
   }
   for (const [key, old] of before) {
     if (!after.has(key)) changes.push({ op: "remove", path: [...path, key], before: old });
   }
 }
 
-function compare(before: Value, after: Value, path: string[], changes: Change[]): void {
+function compareValues(before: Value, after: Value, path: string[], changes: Change[]): void {
   if (Array.isArray(before) && Array.isArray(after)) {
     compareLists(before, after, path, changes);
   } else if (isFields(before) && isFields(after)) {
@@ -37,7 +37,7 @@ function compare(before: Value, after: Value, path: string[], changes: Change[])
 
 function isExtended(before: Value, after: Value): boolean {
   if (typeof before !== "string" || typeof after !== "string") return false;
-  return before.length >= MIN_APPENDED_TO && after.startsWith(before);
+  return before.length >= MIN_LENGTH_FOR_APPEND && after.startsWith(before);
 }
 
 /**

@@ -7,7 +7,7 @@ export const RETURN = "__return__";
 export const CALLER_TASK_ID = "00000000-0000-0000-0000-000000000000";
 
 const SIGNALS = new Set([INTERRUPT, RESUME, ERROR, "__error_source_node__", "__scheduled__"]);
-const PLUMBING = /^(__start__$|__start__:|start:|branch:|join:|__pregel_|__no_writes__$|__return__$)/;
+const RUNTIME_CHANNEL = /^(__start__$|__start__:|start:|branch:|join:|__pregel_|__no_writes__$|__return__$)/;
 
 /** A task that wrote nothing else has not finished. */
 export function isSignal(channel: string): boolean {
@@ -16,7 +16,7 @@ export function isSignal(channel: string): boolean {
 
 /** The application's own, as opposed to the runtime's bookkeeping. */
 export function isStateChannel(channel: string): boolean {
-  return !SIGNALS.has(channel) && !PLUMBING.test(channel);
+  return !SIGNALS.has(channel) && !RUNTIME_CHANNEL.test(channel);
 }
 
 /** The node that a value in this channel sets off. */

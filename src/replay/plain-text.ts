@@ -15,44 +15,44 @@ const UNREADABLE: Record<UnreadableReason, string> = {
 };
 
 /** A user's text as lines that cannot redraw or reorder what is around them. */
-export function harmlessLines(text: string): string[] {
+export function printableLines(text: string): string[] {
   return text.split(/\r?\n/).map((line) => line.split("\t").map(printable).join("\t"));
 }
 
 /** A value for a person to read: text as it is, and the rest much like JSON. Not yet harmless. */
 export function showValue(value: Value): string {
-  return typeof value === "string" && value !== "" ? value : show(value, "");
+  return typeof value === "string" && value !== "" ? value : showIndented(value, "");
 }
 
 /** An object as a form, one field to a line. */
-export function showForm(value: Value): string {
+export function showFields(value: Value): string {
   const fields = isFields(value) && !Object.hasOwn(value, "$class") ? Object.entries(value) : [];
   const lines = fields.map(([key, part]) => `${showKey(key)}: ${showValue(part).replaceAll("\n", "\n  ")}`);
   return lines.join("\n") || showValue(value);
 }
 
-function show(value: Value, indent: string): string {
+function showIndented(value: Value, indent: string): string {
   if (typeof value !== "object" || value === null) return JSON.stringify(value);
   const inner = indent.length < 20 ? `${indent}  ` : indent;
   if (Array.isArray(value))
     return enclose(
       "[",
-      value.map((item) => show(item, inner)),
+      value.map((item) => showIndented(item, inner)),
       "]",
       indent,
     );
   if (isTagged(value)) return showTagged(value, indent, inner);
   const { $class, ...fields } = value;
-  const parts = Object.entries(fields).map(([key, part]) => `${showKey(key)}: ${show(part, inner)}`);
+  const parts = Object.entries(fields).map(([key, part]) => `${showKey(key)}: ${showIndented(part, inner)}`);
   return enclose(typeof $class === "string" ? `${$class} {` : "{", parts, "}", indent);
 }
 
 function showTagged(value: Tagged, indent: string, inner: string): string {
-  const each = (items: Value[]): string[] => items.map((item) => show(item, inner));
+  const each = (items: Value[]): string[] => items.map((item) => showIndented(item, inner));
   switch (value.$type) {
     case "message": {
       const { $type, type, id, ...fields } = value;
-      return `${type} message ${show(fields, indent)}`;
+      return `${type} message ${showIndented(fields, indent)}`;
     }
     case "undefined":
       return "undefined";
@@ -73,7 +73,7 @@ function showTagged(value: Tagged, indent: string, inner: string): string {
     case "instance":
       return enclose(`${value.class}(`, each(value.args), ")", indent);
     case "ndarray":
-      return `‹numpy array of type ${value.dtype} and shape ${show(value.shape, indent)}›`;
+      return `‹numpy array of type ${value.dtype} and shape ${showIndented(value.shape, indent)}›`;
     case "repeat":
       return `‹${showRepeat(value)}›`;
     case "unreadable":

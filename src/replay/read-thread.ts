@@ -17,12 +17,12 @@ import { ThreadRows } from "./thread-rows.js";
 const ATTEMPTS = 5;
 
 /** Every generation of a thread, then its live rows, as they stood at one moment. */
-export async function gatherRows(context: Context, source: Source, threadId: string): Promise<ThreadRows> {
-  return (await gatherThread(context, source, threadId)).rows;
+export async function readThreadRows(context: Context, source: Source, threadId: string): Promise<ThreadRows> {
+  return (await readRowsAndArchives(context, source, threadId)).rows;
 }
 
 /** Also says which archives were read. `witness` may take the live rows as they pass, in their snapshot. */
-export async function gatherThread(
+export async function readRowsAndArchives(
   context: Context,
   source: Source,
   threadId: string,
@@ -35,13 +35,13 @@ export async function gatherThread(
   if (hasCatalog) await refuseIfErasedSince(context, { schema, threadId });
   for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
     const archives = hasCatalog ? await readArchives(db, schema, [threadId]) : [];
-    const rows = await gatherArchives(context, archives);
+    const rows = await readArchivedRows(context, archives);
     if (!layout) return { rows, archives };
     const whole = await db.transaction(
       async (tx) => {
         // Rows that were archived since the catalog was read would be in neither place.
         if ((await newestGeneration(tx)) !== (archives.at(-1)?.generation ?? 0)) return false;
-        const runs = addingLive(rows, layout, streamThread(tx, layout, threadId));
+        const runs = collectLiveRows(rows, layout, streamThread(tx, layout, threadId));
         await witness?.(tx, layout, runs);
         for await (const _ of runs);
         return true;
@@ -55,7 +55,7 @@ export async function gatherThread(
   });
 }
 
-async function* addingLive(
+async function* collectLiveRows(
   rows: ThreadRows,
   layout: Layout,
   runs: AsyncIterable<TableRows>,
@@ -67,10 +67,10 @@ async function* addingLive(
 }
 
 /** `archives` are oldest first. */
-export async function gatherArchives(context: Context, archives: ArchiveRecord[]): Promise<ThreadRows> {
+export async function readArchivedRows(context: Context, archives: ArchiveRecord[]): Promise<ThreadRows> {
   const rows = new ThreadRows();
   for (const archive of archives) {
-    await readPinned(context, archive, collector(rows)).catch(async (error: unknown) => {
+    await readPinned(context, archive, rowCollector(rows)).catch(async (error: unknown) => {
       // A damaged row can upset the collector before the digest that would expose it has arrived.
       if (!(error instanceof DamagedError || error instanceof NotReadyError)) await readPinned(context, archive);
       throw error;
@@ -79,7 +79,7 @@ export async function gatherArchives(context: Context, archives: ArchiveRecord[]
   return rows;
 }
 
-export function collector(rows: ThreadRows): ArchiveVisitor {
+export function rowCollector(rows: ThreadRows): ArchiveVisitor {
   let current: ArchiveHeader | undefined;
   return {
     header(header) {

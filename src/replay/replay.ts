@@ -11,36 +11,36 @@ import { openSource } from "../core/source.js";
 import { type KeySettings, openerOf } from "../format/age-keys.js";
 import { readArchive } from "../format/read.js";
 import type { Settings } from "../settings/settings.js";
-import { buildReplay } from "./build.js";
+import { buildReplay, diffCheckpoints, type StateAtStep, stateAtStep } from "./build.js";
 import { type History, readHistory } from "./history.js";
 import type { CheckpointDiff, Replay } from "./model.js";
-import { collector, gatherArchives, gatherRows } from "./read-thread.js";
-import { diffCheckpoints, type Moment, momentOf } from "./state-at-step.js";
+import { readArchivedRows, readThreadRows, rowCollector } from "./read-thread.js";
 import { ThreadRows } from "./thread-rows.js";
 
 /** A thread that has been read. Asking it things reads nothing more. */
-export interface Recording {
+export interface LoadedThread {
   threadId: string;
   /** With the state at the head, or at the checkpoint given. */
   replay(at?: string): Replay;
   diff(from: string, to: string): CheckpointDiff;
   /** By step numbers. After the first call, it costs only what that step's state does. */
-  moment(number: number, from: number | null): Moment;
+  stateAtStep(number: number, from: number | null): StateAtStep;
 }
 
 /** Reads a thread's archives and live rows, and journals the reading. Executes nothing and changes no checkpoint. */
-export async function openRecording(
+export async function loadThread(
   context: Context,
   id: string,
   { generation }: { generation?: number | undefined } = {},
-): Promise<Recording> {
+): Promise<LoadedThread> {
   const { db, settings } = context;
   const { schema, threadId } = await chooseThread(context, id);
   const source = await openSource(context, schema);
   const all = source.hasCatalog ? await readArchives(db, schema, [threadId]) : [];
   const archives = generation === undefined ? all : chainOf({ schema, threadId }, all, generation).reverse();
   if (generation !== undefined) await refuseIfErasedSince(context, { schema, threadId });
-  const reading = generation === undefined ? gatherRows(context, source, threadId) : gatherArchives(context, archives);
+  const reading =
+    generation === undefined ? readThreadRows(context, source, threadId) : readArchivedRows(context, archives);
   const rows = await reading.catch(async (error: unknown) => {
     throw error instanceof NotReadyError ? await startThaw(context, archives) : error;
   });
@@ -53,18 +53,18 @@ export async function openRecording(
     const details = { generations: [...rows.generations.keys()] };
     await appendJournal(db, context.author, [{ action: "replay", thread: { schema, threadId }, details }]);
   }
-  return recordingOf(rows, schema, threadId, settings.langgraphAesKey);
+  return toLoadedThread(rows, schema, threadId, settings.langgraphAesKey);
 }
 
 /** Needs no database or store. The file is checked against its own manifest. */
-export async function openRecordingFile(
+export async function loadThreadFromFile(
   path: string,
   keys: KeySettings & Pick<Settings, "langgraphAesKey"> = {},
-): Promise<Recording> {
+): Promise<LoadedThread> {
   const rows = new ThreadRows();
   try {
-    const { header } = await readArchive(createReadStream(path), collector(rows), { openHeader: openerOf(keys) });
-    return recordingOf(rows, header.schema, header.threadId, keys.langgraphAesKey);
+    const { header } = await readArchive(createReadStream(path), rowCollector(rows), { openHeader: openerOf(keys) });
+    return toLoadedThread(rows, header.schema, header.threadId, keys.langgraphAesKey);
   } catch (cause) {
     if (cause instanceof KeyError)
       throw new KeyError(`Cannot open ${quoted(path)}: ${cause.message}`, { hint: cause.hint });
@@ -86,16 +86,16 @@ export async function replay(
   threadId: string,
   options: { at?: string; generation?: number } = {},
 ): Promise<Replay> {
-  return (await openRecording(context, threadId, options)).replay(options.at);
+  return (await loadThread(context, threadId, options)).replay(options.at);
 }
 
-function recordingOf(rows: ThreadRows, schema: string, threadId: string, aesKey: string | undefined): Recording {
+function toLoadedThread(rows: ThreadRows, schema: string, threadId: string, aesKey: string | undefined): LoadedThread {
   let history: History | undefined;
   return {
     threadId,
-    moment(number, from) {
+    stateAtStep(number, from) {
       history ??= readHistory(rows, { aesKey });
-      return momentOf(history, number, from);
+      return stateAtStep(history, number, from);
     },
     replay: (at) => buildReplay(rows, { schema, threadId, aesKey, at }),
     diff: (from, to) => diffCheckpoints(rows, from, to, { aesKey }),

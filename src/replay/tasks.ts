@@ -11,14 +11,13 @@ import {
   SENDS,
   triggeredNode,
 } from "./channels.js";
-import { append, type Conversation, type Link } from "./history.js";
+import { addToGroup, type Conversation, type LinkedCheckpoint } from "./history.js";
 import type { Interrupt, Task } from "./model.js";
-import { withoutRepeats } from "./repeats.js";
-import { channelsAt, isNodeMarker } from "./state.js";
+import { channelsAt, isNodeMarker, withoutRepeats } from "./state.js";
 import type { WriteRow } from "./thread-rows.js";
 
 /** Writes are stored with the checkpoint that they started from. These are sorted by where they led. */
-export interface Outcomes {
+export interface TasksByOutcome {
   /** To the first child that the graph itself made. */
   run: Task[];
   /** To the first child that `updateState` made. */
@@ -26,46 +25,51 @@ export interface Outcomes {
   pending: Task[];
 }
 
-export function sourceOf(link: Link): string | null {
+export function sourceOf(link: LinkedCheckpoint): string | null {
   return textField(link.metadata, "source") ?? null;
 }
 
-export function firstChild(link: Link, source: "loop" | "update"): Link | undefined {
+export function firstChild(link: LinkedCheckpoint, source: "loop" | "update"): LinkedCheckpoint | undefined {
   return link.children.find((child) => !child.shallowVersion && sourceOf(child) === source);
 }
 
-export function outcomesOf(link: Link): Outcomes {
+export function groupTasksByOutcome(link: LinkedCheckpoint): TasksByOutcome {
   const [ran, updated] = [firstChild(link, "loop"), firstChild(link, "update")];
-  const nameOf = taskNamer(link);
+  const nameOf = createTaskNamer(link);
   // JS gives an edit a path of its own. Elsewhere it has none, and if the graph ran too, no node accounts for it.
   const isEdit = ({ taskId, path, channel }: WriteRow): boolean => {
     if (!updated || taskId === CALLER_TASK_ID || isSignal(channel)) return false;
     if (path) return path.startsWith(`~${INTERRUPT}`);
     return !ran || nameOf(taskId, path).node === null;
   };
-  const others = tasksOf(
+  const others = buildTasks(
     link.conversation,
     link.writes.filter((write) => !isEdit(write)),
     link,
     ran !== undefined,
   );
-  const update = tasksOf(link.conversation, link.writes.filter(isEdit), link, true);
+  const update = buildTasks(link.conversation, link.writes.filter(isEdit), link, true);
   return ran ? { run: others, update, pending: [] } : { run: [], update, pending: others };
 }
 
 /** `wentOn`: a later checkpoint shows that the run got past these tasks, whatever they stored. */
-export function tasksOf(conversation: Conversation, writes: WriteRow[], from?: Link, wentOn = false): Task[] {
+export function buildTasks(
+  conversation: Conversation,
+  writes: WriteRow[],
+  from?: LinkedCheckpoint,
+  wentOn = false,
+): Task[] {
   if (writes.length === 0) return [];
   const byTask = new Map<string, WriteRow[]>();
-  for (const write of writes) append(byTask, write.taskId, write);
-  const nameOf = taskNamer(from);
+  for (const write of writes) addToGroup(byTask, write.taskId, write);
+  const nameOf = createTaskNamer(from);
   const tasks = [...byTask].map(([id, own]) => {
     const name = nameOf(id, own.find((write) => write.path)?.path ?? null);
-    return toTask(conversation, id, name, own, from, wentOn);
+    return buildTask(conversation, id, name, own, from, wentOn);
   });
 
-  const [callers, nodes] = [tasks.filter(({ id }) => isCaller(id)), tasks.filter(({ id }) => !isCaller(id))];
-  for (const caller of callers) caller.interrupts = withoutCopies(caller.interrupts, nodes);
+  const [callers, nodes] = [tasks.filter(({ id }) => isCallerTask(id)), tasks.filter(({ id }) => !isCallerTask(id))];
+  for (const caller of callers) caller.interrupts = withoutDuplicateAnswers(caller.interrupts, nodes);
   const telling = callers.filter(({ writes, goto, interrupts, error }) => {
     return writes.length + goto.length + interrupts.length > 0 || error !== undefined;
   });
@@ -73,16 +77,16 @@ export function tasksOf(conversation: Conversation, writes: WriteRow[], from?: L
 }
 
 /** JS files an answer to one particular interrupt under that interrupt's id. */
-function isCaller(taskId: string): boolean {
+function isCallerTask(taskId: string): boolean {
   return taskId === CALLER_TASK_ID || /^[0-9a-f]{32}$/.test(taskId);
 }
 
-function toTask(
+function buildTask(
   conversation: Conversation,
   id: string,
   { node, input }: TaskName,
   rows: WriteRow[],
-  from: Link | undefined,
+  from: LinkedCheckpoint | undefined,
   wentOn: boolean,
 ): Task {
   const brief = (value: Value): Value => withoutRepeats(value, [from, from?.caller]);
@@ -90,7 +94,7 @@ function toTask(
   const writes: Task["writes"] = [];
   const goto: string[] = [];
   for (const { channel, stored } of rows) {
-    const value = conversation.open(stored);
+    const value = conversation.decode(stored);
     const target = channel === SENDS ? textField(value, "node") : triggeredNode(channel);
     if (isSignal(channel)) signals.set(channel, value);
     else if (target !== undefined) goto.push(target);
@@ -99,10 +103,10 @@ function toTask(
   }
 
   const [asked, resumed, error] = [signals.get(INTERRUPT), signals.get(RESUME), signals.get(ERROR)];
-  const finished = wentOn || isCaller(id) || rows.some(({ channel }) => !isSignal(channel));
+  const finished = wentOn || isCallerTask(id) || rows.some(({ channel }) => !isSignal(channel));
   const failedAfterAnswer = error !== undefined && resumed !== undefined;
-  const interrupts = isCaller(id)
-    ? listOf(id === CALLER_TASK_ID && resumed !== undefined ? [resumed] : resumed).map(answered)
+  const interrupts = isCallerTask(id)
+    ? asList(id === CALLER_TASK_ID && resumed !== undefined ? [resumed] : resumed).map(toAnsweredInterrupt)
     : pairAnswers(asked, resumed, finished || failedAfterAnswer, subgraphQuestions(conversation, id));
   const waits = error === undefined || interrupts.some(({ status }) => status === "unanswered");
   return {
@@ -125,7 +129,7 @@ interface TaskName {
 const [PULL, PUSH] = ["__pregel_pull", "__pregel_push"];
 
 /** Returns a function that tells which node a task that ran from this checkpoint was. */
-function taskNamer(link: Link | undefined): (taskId: string, path: string | null) => TaskName {
+function createTaskNamer(link: LinkedCheckpoint | undefined): (taskId: string, path: string | null) => TaskName {
   const channels = link ? channelsAt(link) : new Map<string, Value | undefined>();
   const sends = link ? sendsAt(link, channels.get(SENDS)) : [];
   let byId: Map<string, TaskName> | undefined;
@@ -139,16 +143,20 @@ function taskNamer(link: Link | undefined): (taskId: string, path: string | null
 }
 
 /** Before format 4 they are found only in the parent's writes. */
-function sendsAt({ parent, conversation }: Link, stored: Value | undefined): TaskName[] {
+function sendsAt({ parent, conversation }: LinkedCheckpoint, stored: Value | undefined): TaskName[] {
   const written = parent?.writes.filter((write) => write.channel === SENDS) ?? [];
   // A Topic channel of JS may be stored as a pair: the values seen, and the current ones.
   const listed = Array.isArray(stored) && Array.isArray(stored[1]) ? stored[1] : stored;
-  const sends = Array.isArray(listed) ? listed : written.map((write) => conversation.open(write.stored));
+  const sends = Array.isArray(listed) ? listed : written.map((write) => conversation.decode(write.stored));
   return sends.map((send) => ({ node: textField(send, "node") ?? null, input: field(send, "args") }));
 }
 
 /** Older JS savers store no task path, but a task's id is a hash of its node's name: work out the ids that could be. */
-function possibleTasks(link: Link, channels: Map<string, Value | undefined>, sends: TaskName[]): Map<string, TaskName> {
+function possibleTasks(
+  link: LinkedCheckpoint,
+  channels: Map<string, Value | undefined>,
+  sends: TaskName[],
+): Map<string, TaskName> {
   const tasks = new Map<string, TaskName>();
   const step = field(link.metadata, "step");
   if (typeof step !== "number") return tasks;
@@ -157,7 +165,7 @@ function possibleTasks(link: Link, channels: Map<string, Value | undefined>, sen
     return uuid5(link.id, JSON.stringify([namespace, String(step + 1), node, ...rest]));
   };
 
-  const ranNext = entriesOf(field(link.children[0]?.checkpoint, "versions_seen"));
+  const ranNext = entriesOf(field(link.children[0]?.body, "versions_seen"));
   const triggers = ranNext.flatMap(([node, seen]) => entriesOf(seen).map(([channel]) => ({ node, channel })));
   for (const channel of channels.keys()) triggers.push({ node: triggeredNode(channel) ?? "", channel });
   for (const { node, channel } of triggers) {
@@ -193,13 +201,13 @@ function pairAnswers(
     const relayed = inSubgraph.some((inner) => sameValue(inner, question));
     return { status: gotPast ? "passed" : "unanswered", question, answeredBy: null, ...(relayed && { relayed }) };
   });
-  const answers = listOf(resumed).map(answered);
+  const answers = asList(resumed).map(toAnsweredInterrupt);
   const last = gotPast && questions.length === 1 && !questions[0]?.relayed ? answers.pop() : undefined;
   return answers.concat(questions.map((question) => ({ ...question, ...last })));
 }
 
 export function questionsIn(asked: Value | undefined): Value[] {
-  return listOf(asked).map((entry) => {
+  return asList(asked).map((entry) => {
     const question = field(entry, "value");
     return question === undefined ? entry : question;
   });
@@ -209,17 +217,17 @@ export function questionsIn(asked: Value | undefined): Value[] {
 function subgraphQuestions(conversation: Conversation, taskId: string): Value[] {
   return (conversation.subgraphs.get(taskId) ?? [])
     .flatMap((link) => link.writes.filter(({ channel }) => channel === INTERRUPT))
-    .flatMap(({ stored }) => questionsIn(conversation.open(stored)));
+    .flatMap(({ stored }) => questionsIn(conversation.decode(stored)));
 }
 
 /** The caller's answers are stored twice, unless the task that took them did not get to store its copy. */
-function withoutCopies(given: Interrupt[], tasks: Task[]): Interrupt[] {
+function withoutDuplicateAnswers(given: Interrupt[], tasks: Task[]): Interrupt[] {
   const taken = tasks.flatMap((task) => task.interrupts);
   if (taken.some(({ relayed }) => relayed)) return [];
   return given.filter(({ answer }) => !taken.some((interrupt) => sameValue(interrupt.answer, answer)));
 }
 
-function answered(answer: Value): Interrupt {
+function toAnsweredInterrupt(answer: Value): Interrupt {
   return {
     status: "answered",
     answer,
@@ -227,7 +235,7 @@ function answered(answer: Value): Interrupt {
   };
 }
 
-export function listOf(value: Value | undefined): Value[] {
+export function asList(value: Value | undefined): Value[] {
   if (value === undefined) return [];
   return Array.isArray(value) ? value : [value];
 }

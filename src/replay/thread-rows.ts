@@ -9,18 +9,18 @@ import type { Generation } from "./model.js";
 
 const MIB = 1024 * 1024;
 const MAX_THREAD_BYTES = 256 * MIB;
-const ROW_COST = 400;
+const ROW_OVERHEAD_BYTES = 400;
 const NO_BYTES = Buffer.alloc(0);
 
 /** Decoded on arrival, unless that takes a key. */
-export type Stored = { value: Value } | { type: string; sealed: Buffer };
+export type StoredValue = { value: Value } | { type: string; sealed: Buffer };
 
 export interface CheckpointRow {
   namespace: string;
   id: string;
   parentId: string | null;
   generation: Generation;
-  checkpoint: Value;
+  body: Value;
   metadata: Value;
   /** In the shallow layout blobs have no version, so each generation's are filed under this one. */
   shallowVersion: string | null;
@@ -30,7 +30,7 @@ export interface BlobRow {
   namespace: string;
   channel: string;
   /** Null where the channel was empty. */
-  stored: Stored | null;
+  stored: StoredValue | null;
 }
 
 export interface WriteRow {
@@ -41,23 +41,23 @@ export interface WriteRow {
   /** Null where the table has no `task_path`. */
   path: string | null;
   channel: string;
-  stored: Stored;
+  stored: StoredValue;
 }
 
 /** Rows by their `keyOf`. */
-export interface Tables {
+export interface RowsByTable {
   checkpoints: Map<string, CheckpointRow>;
   blobs: Map<string, BlobRow>;
   writes: Map<string, WriteRow>;
 }
 
-export interface GenerationRows extends Tables {
+export interface GenerationRows extends RowsByTable {
   /** Undefined where nobody said. */
   parent?: number | null;
 }
 
 /** Postgres text holds no NUL. */
-export function keyOf(...parts: (string | number)[]): string {
+export function rowKey(...parts: (string | number)[]): string {
   return parts.join("\0");
 }
 
@@ -92,12 +92,12 @@ export class ThreadRows {
       const checkpoint = this.#json(fields.bytes("checkpoint"));
       const shallow = !hasColumn(shape, "checkpoint_id");
       const id = shallow ? (textField(checkpoint, "id") ?? "") : text("checkpoint_id");
-      rows.checkpoints.set(keyOf(namespace, id), {
+      rows.checkpoints.set(rowKey(namespace, id), {
         namespace,
         id,
         parentId: text("parent_checkpoint_id") || null,
         generation,
-        checkpoint,
+        body: checkpoint,
         metadata: this.#json(fields.bytes("metadata")),
         shallowVersion: shallow ? shallowVersion : null,
       });
@@ -105,10 +105,10 @@ export class ThreadRows {
       const channel = text("channel");
       const version = hasColumn(shape, "version") ? text("version") : shallowVersion;
       const stored = fields.text("type") === "empty" ? null : this.#stored(fields);
-      rows.blobs.set(keyOf(namespace, channel, version), { namespace, channel, stored });
+      rows.blobs.set(rowKey(namespace, channel, version), { namespace, channel, stored });
     } else {
       const [checkpointId, taskId, index] = [text("checkpoint_id"), text("task_id"), Number(text("idx"))];
-      rows.writes.set(keyOf(namespace, checkpointId, taskId, index), {
+      rows.writes.set(rowKey(namespace, checkpointId, taskId, index), {
         namespace,
         checkpointId,
         taskId,
@@ -118,14 +118,14 @@ export class ThreadRows {
         stored: this.#stored(fields),
       });
     }
-    this.#rowBytes += ROW_COST;
+    this.#rowBytes += ROW_OVERHEAD_BYTES;
     this.#checkSize(this.#rowBytes + this.#decoder.weight);
   }
 
   /** Returns a function that gives stored values, decrypting each at most once. */
-  opener(aesKey: string | undefined): (stored: Stored) => Value {
+  valueDecoder(aesKey: string | undefined): (stored: StoredValue) => Value {
     const decoder = new Decoder();
-    const opened = new Map<Stored, Value>();
+    const opened = new Map<StoredValue, Value>();
     return (stored) => {
       if ("value" in stored) return stored.value;
       if (!opened.has(stored)) opened.set(stored, decoder.decode(stored.type, stored.sealed, aesKey));
@@ -144,7 +144,7 @@ export class ThreadRows {
     return bytes && this.#decoder.decode("json", bytes);
   }
 
-  #stored(fields: RowFields): Stored {
+  #stored(fields: RowFields): StoredValue {
     const [type, bytes] = [fields.text("type") ?? "", fields.bytes("blob") ?? NO_BYTES];
     if (!isEncrypted(type) || bytes.length > MAX_ENCODED_BYTES) return { value: this.#decoder.decode(type, bytes) };
     this.#rowBytes += bytes.length;
@@ -159,11 +159,11 @@ export class ThreadRows {
 
   #checkSize(bytes: number): void {
     if (bytes > this.#maxBytes)
-      throw tooLarge(`holds more than ${Math.ceil(this.#maxBytes / MIB)} MiB of distinct content`);
+      throw tooLargeToReplay(`holds more than ${Math.ceil(this.#maxBytes / MIB)} MiB of distinct content`);
   }
 }
 
-export function tooLarge(why: string): RefusedError {
+export function tooLargeToReplay(why: string): RefusedError {
   return new RefusedError(`This thread is too large to replay: it ${why}`, {
     hint: "An operator can restore it into another schema, and read it with SQL or with LangGraph.",
     cliHint: "Restore it with `coldthread restore --to-schema`, and read it with SQL or with LangGraph.",

@@ -6,7 +6,7 @@ import { readSizeHistory } from "../catalog/figures.js";
 import { countHolds } from "../catalog/holds.js";
 import { countDamaged } from "../catalog/listing.js";
 import { lastSettledSweep, type Run, readRuns } from "../catalog/runs.js";
-import { pendingErasures } from "../compliance/erase.js";
+import { pendingErasures } from "../compliance/erase-pending.js";
 import type { Context } from "../core/context.js";
 import { databaseTime } from "../db/sql.js";
 import { HOUR } from "../settings/duration.js";

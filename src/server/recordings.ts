@@ -2,15 +2,15 @@ import { readTombstones } from "../catalog/erasures.js";
 import { readThread } from "../catalog/threads.js";
 import type { Context } from "../core/context.js";
 import { storeIdentity } from "../core/ownership.js";
+import { noSuchStep } from "../replay/build.js";
 import type { Replay } from "../replay/model.js";
-import { openRecording, type Recording } from "../replay/replay.js";
-import { noSuchStep } from "../replay/state-at-step.js";
+import { type LoadedThread, loadThread } from "../replay/replay.js";
 import { MINUTE } from "../settings/duration.js";
 import { threadDigest } from "../store/object-names.js";
 import type { ReplayStep } from "./api/threads.js";
 
 interface Reading {
-  recording: Recording;
+  recording: LoadedThread;
   replay: Replay;
 }
 
@@ -40,7 +40,7 @@ export class Recordings {
     const { recording, replay } = await this.reading(context, threadId, generation, false);
     const step = replay.steps[number - 1];
     if (!step) throw noSuchStep(number);
-    return { step, ...recording.moment(number, from ?? step.previous) };
+    return { step, ...recording.stateAtStep(number, from ?? step.previous) };
   }
 
   private async reading(
@@ -54,7 +54,7 @@ export class Recordings {
     const kept = this.kept.get(key);
     if (!afresh && kept?.standing === standing) return kept.reading;
     this.drop(key);
-    const reading = openRecording(context, threadId, { generation }).then((recording) => ({
+    const reading = loadThread(context, threadId, { generation }).then((recording) => ({
       recording,
       replay: recording.replay(),
     }));

@@ -8,7 +8,7 @@ import { hiddenThreadIds, setStatuses, watchedThreads } from "../catalog/threads
 import type { Layout } from "../checkpoints/layout.js";
 import { isShallow } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
-import { askToErase, eraseForgotten, forget, markForgotten } from "../compliance/forget.js";
+import { eraseForgotten, forget, requestErasureOfForgotten, writeForgottenMark } from "../compliance/forget.js";
 import type { Context } from "../core/context.js";
 import { waitingOnStore } from "../core/context.js";
 import { deletedByApplication, reloadedThreads, stillForgotten } from "../core/judge.js";
@@ -94,8 +94,8 @@ function mark(context: Context, layout: Layout, threadIds: string[], erases: boo
     const deleted = await deletedByApplication(tx, layout, [...(await tryLockThreads(tx, schema, threadIds))]);
     const all = groupBy(await readArchives(tx, schema, [...deleted]), ({ threadId }) => threadId);
     const newest = [...all.values()].flatMap((archives) => newestOf(archives) ?? []);
-    await pLimit(16).map(newest, (archive) => markForgotten(context, archive));
-    for (const { threadId } of erases ? newest : []) await askToErase(context, { schema, threadId });
+    await pLimit(16).map(newest, (archive) => writeForgottenMark(context, archive));
+    for (const { threadId } of erases ? newest : []) await requestErasureOfForgotten(context, { schema, threadId });
     await setStatuses(
       tx,
       schema,

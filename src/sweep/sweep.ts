@@ -9,7 +9,7 @@ import { finishRun, RUN_PULSE, startRun, touchRun } from "../catalog/runs.js";
 import { readThreads } from "../catalog/threads.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
-import { eraseLateWrites, threadsWrittenBack } from "../compliance/erase-late-writes.js";
+import { eraseLateWrites, findLateWrittenThreads } from "../compliance/erase-late-writes.js";
 import { publishHolds, refreshHolds } from "../compliance/held-threads.js";
 import { cleanUp } from "../core/abandoned-uploads.js";
 import { type Scope, threadIdPages } from "../core/candidates.js";
@@ -187,7 +187,7 @@ async function sweepAndTidy(
 /** What a run wrote back after an erasure must not wait for the next `expire`, nor be archived. */
 async function eraseWrittenBack(context: Context, schemas: string[], report: SweepReport): Promise<void> {
   const erasing = { salt: (await storeIdentity(context)).salt, dryRun: false };
-  for (const thread of await threadsWrittenBack(context, schemas)) {
+  for (const thread of await findLateWrittenThreads(context, schemas)) {
     for (const { outcome, problem } of await eraseLateWrites(context, thread, erasing)) {
       if (outcome === "failed" && problem)
         addShortfall(report, thread.schema, { result: "failed", threadId: thread.threadId, problem });

@@ -1,8 +1,8 @@
 import { Annotation, DeltaChannel, interrupt, START, StateGraph } from "@langchain/langgraph";
 import { expect, test } from "vitest";
 import { archive, init, rebuild, restore, show } from "../../src/index.js";
-import { narrate } from "../../src/replay/narration.js";
-import { openRecording } from "../../src/replay/replay.js";
+import { describeSteps } from "../../src/replay/describe-steps.js";
+import { loadThread } from "../../src/replay/replay.js";
 import { heal } from "../../src/restore/heal.js";
 import { take, wrap } from "../langgraph/support.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
@@ -38,7 +38,7 @@ test("a thread under a namespace of the application's own is judged by it, and i
     },
   ]);
   const context = testContext(db);
-  const replay = (await openRecording(context, "named")).replay();
+  const replay = (await loadThread(context, "named")).replay();
   expect(replay).toMatchObject({ complete: true, messages: [{ content: "Please refund order 7" }] });
   expect(replay.steps.map(({ depth }) => depth)).toEqual([0, 0]);
 });
@@ -147,8 +147,8 @@ test("a replay names each root, indents only subgraphs, and says that the state 
   const { saver, billing, context } = await twoAgents();
   await nested(underNamespace(saver, "x"), () => ({ log: ["done"] })).invoke({ log: ["hello"] }, config);
   await billing.say("a", "hello");
-  const replay = (await openRecording(context, "a")).replay();
-  const titles = narrate(replay).map(({ step, title }) => `${step.depth} ${title}`);
+  const replay = (await loadThread(context, "a")).replay();
+  const titles = describeSteps(replay).map(({ step, title }) => `${step.depth} ${title}`);
   expect(titles).toEqual(expect.arrayContaining(["0 x › Input", "1 x › inner › work", "0 team:billing › approve"]));
   expect(replay).toMatchObject({ messages: { length: 2 }, notes: [expect.stringContaining("Several graphs")] });
 });

@@ -2,7 +2,7 @@ import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { dirname } from "node:path";
 import { GetObjectCommand, ListObjectVersionsCommand } from "@aws-sdk/client-s3";
 import { describe, expect, test, vi } from "vitest";
-import { withoutId } from "../../src/compliance/erase-thread.js";
+import { redactThreadId } from "../../src/compliance/erase-thread.js";
 import {
   archive,
   cancelErasure,
@@ -268,5 +268,5 @@ test.each([
   ["7", "ticket 77 is about 7.", "ticket 77 is about [thread]."],
   ["a+b@mail.example", "from:A+B@mail.examples", "from:[thread]s"],
 ])("the id %s is taken out of a reason", (id, reason, expected) => {
-  expect(withoutId(reason, id)).toBe(expected);
+  expect(redactThreadId(reason, id)).toBe(expected);
 });

@@ -5,7 +5,7 @@ import { basename, join, relative } from "node:path";
 import { beforeAll, describe, expect, test } from "vitest";
 import { hashOf } from "../../src/catalog/journal-chain.js";
 import { threadFolder } from "../../src/compliance/bundle.js";
-import { fingerprintOf, readPublicKey, readSigningKey } from "../../src/compliance/signing-keys.js";
+import { hashPublicKey, readPublicKey, readSigningKey } from "../../src/compliance/signing-keys.js";
 import {
   archive,
   erase,
@@ -16,7 +16,7 @@ import {
   show,
   verifyBundle,
 } from "../../src/index.js";
-import { openRecordingFile } from "../../src/replay/replay.js";
+import { loadThreadFromFile } from "../../src/replay/replay.js";
 import { fileHolding, newKey } from "../support/age.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
@@ -76,7 +76,7 @@ describe("a bundle of an archived, a trimmed and a live thread", () => {
     expect(entries.map(hashOf)).toEqual(entries.map(({ hash }) => hash));
     expect(read("threads/0002-trimmed/transcript.txt")).toMatch(/hello from trimmed[\s\S]*and later/);
     expect(read("threads/0003-live/transcript.html")).toContain("&#60;script&#62;still here");
-    const fromFile = await openRecordingFile(join(out, "threads/0003-live/live.tar.zst"));
+    const fromFile = await loadThreadFromFile(join(out, "threads/0003-live/live.tar.zst"));
     expect(fromFile.replay().messages[0].content).toBe("<script>still here");
     const [bundle] = await collect(listJournal(context, { actions: ["bundle"] }));
     expect(bundle.details).toMatchObject({ sha256: sha256(join(out, "SHA256SUMS")), exported: 3 });
@@ -139,7 +139,7 @@ describe("a bundle of an archived, a trimmed and a live thread", () => {
   });
 
   test("a given key must be the signer's", async () => {
-    expect(await verifyBundle(signed.out)).toMatchObject({ signer: fingerprintOf(publicKey), trusted: false });
+    expect(await verifyBundle(signed.out)).toMatchObject({ signer: hashPublicKey(publicKey), trusted: false });
     expect(await verifyBundle(signed.out, publicKey)).toMatchObject({ damaged: 0, trusted: true });
     expect(await verifyBundle(signed.out, generateKeyPairSync("ed25519").publicKey)).toMatchObject({ damaged: 1 });
     expect(await verifyBundle(unsigned.out, publicKey)).toMatchObject({ damaged: 1, trusted: false });
@@ -148,7 +148,7 @@ describe("a bundle of an archived, a trimmed and a live thread", () => {
   test("the commands export, and verify with no database or store", async () => {
     const out = join(temporaryFolder(), "a/b");
     const made = await runCli(["export", "live", "--out", out, "--sign", fileHolding(PEM), "--json"], envOf(context));
-    expect(made.json()).toMatchObject({ exported: 1, signer: fingerprintOf(publicKey) });
+    expect(made.json()).toMatchObject({ exported: 1, signer: hashPublicKey(publicKey) });
     expect(await runCli(["verify", "--bundle", out])).toMatchObject({ code: 0, stderr: "" });
     fs.appendFileSync(join(out, "manifest.json"), " ");
     expect(await runCli(["verify", "--bundle", out])).toMatchObject({

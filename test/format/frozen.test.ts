@@ -3,7 +3,7 @@ import { cpSync, readdirSync, readFileSync } from "node:fs";
 import { gunzipSync } from "node:zlib";
 import { describe, expect, test } from "vitest";
 import { MIGRATIONS } from "../../src/catalog/migrations/index.js";
-import { pendingErasures } from "../../src/compliance/erase.js";
+import { pendingErasures } from "../../src/compliance/erase-pending.js";
 import { listHolds } from "../../src/compliance/hold.js";
 import { verifyJournal } from "../../src/compliance/verify-journal.js";
 import { show } from "../../src/core/browse.js";

@@ -1,8 +1,8 @@
 import { beforeAll, describe, expect, test } from "vitest";
 import { buildReplay } from "../../src/replay/build.js";
-import { searchRows } from "../../src/replay/find-text.js";
-import { renderHtml } from "../../src/replay/html.js";
-import { renderTranscript } from "../../src/replay/transcript.js";
+import { renderHtml } from "../../src/replay/render-html.js";
+import { renderTranscript } from "../../src/replay/render-text.js";
+import { searchRows } from "../../src/replay/search.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
 import { connect, readRows, statesFromChanges } from "./reading.js";
 

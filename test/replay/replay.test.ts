@@ -2,7 +2,7 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
 import { archive, replay, search, show } from "../../src/index.js";
-import { openRecordingFile } from "../../src/replay/replay.js";
+import { loadThreadFromFile } from "../../src/replay/replay.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
@@ -48,7 +48,7 @@ test("generations and live rows are told in order, no checkpoint is touched, and
   expect(await db.admin("select actor from coldthread.journal where action = 'replay'")).toHaveLength(2);
 
   await archive(context, EVERYTHING);
-  const tail = await openRecordingFile(pathOf(context, (await show(context, "a")).key));
+  const tail = await loadThreadFromFile(pathOf(context, (await show(context, "a")).key));
   expect(tail.replay()).toMatchObject({ complete: false, reasons: [{ code: "pruned-history" }] });
   await expect(replay(context, "b")).rejects.toMatchObject({ exitCode: 3 });
 });

@@ -1,13 +1,12 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
 import { DamagedError, RefusedError } from "../../src/index.js";
-import { buildReplay } from "../../src/replay/build.js";
+import { buildReplay, diffCheckpoints } from "../../src/replay/build.js";
 import { changesBetween } from "../../src/replay/changes.js";
-import { searchRows } from "../../src/replay/find-text.js";
-import { renderHtml } from "../../src/replay/html.js";
-import { diffCheckpoints } from "../../src/replay/state-at-step.js";
+import { renderHtml } from "../../src/replay/render-html.js";
+import { renderDiff, renderTranscript } from "../../src/replay/render-text.js";
+import { searchRows } from "../../src/replay/search.js";
 import { ThreadRows } from "../../src/replay/thread-rows.js";
-import { renderDiff, renderTranscript } from "../../src/replay/transcript.js";
 import { applyChanges } from "./reading.js";
 
 // Rows that no runtime here writes, put together as binary COPY.

@@ -3,11 +3,10 @@ import { Annotation, Command, interrupt, MessagesAnnotation, Send, START, StateG
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import { afterAll, beforeAll, expect, test } from "vitest";
 import { NotFoundError, UsageError } from "../../src/index.js";
-import { buildReplay } from "../../src/replay/build.js";
-import { searchRows } from "../../src/replay/find-text.js";
-import { renderHtml } from "../../src/replay/html.js";
-import { diffCheckpoints } from "../../src/replay/state-at-step.js";
-import { renderDiff, renderTranscript } from "../../src/replay/transcript.js";
+import { buildReplay, diffCheckpoints } from "../../src/replay/build.js";
+import { renderHtml } from "../../src/replay/render-html.js";
+import { renderDiff, renderTranscript } from "../../src/replay/render-text.js";
+import { searchRows } from "../../src/replay/search.js";
 import { createDatabase, type TestDatabase } from "../support/postgres.js";
 import { connect, readRows, statesFromChanges } from "./reading.js";
 

@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { describe, expect, it, vi } from "vitest";
 import { Throttle } from "../../src/archive/batch.js";
 import { archive, archiveOnQueue, RefusedError, restoreOnQueue, UnavailableError } from "../../src/index.js";
-import { openRecordingFile } from "../../src/replay/replay.js";
+import { loadThreadFromFile } from "../../src/replay/replay.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { connect } from "../support/interference.js";
@@ -76,7 +76,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     const { context } = await deployment(backend, ["fine", "flaky", "down", "refused"]);
     const tries: Record<string, number[]> = { fine: [], flaky: [], down: [], refused: [] };
     await onDownload(context, async (key) => {
-      const { threadId: id } = await openRecordingFile(pathOf(context, key));
+      const { threadId: id } = await loadThreadFromFile(pathOf(context, key));
       const count = tries[id].push(Date.now());
       if (id === "refused") throw new RefusedError("No");
       if (id === "down" || (id === "flaky" && count === 1)) throw new UnavailableError("Down");

@@ -1,8 +1,8 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import { printable } from "../../src/base/text.js";
+import { showReason, strayEntries } from "../../src/replay/describe-steps.js";
 import type { Replay } from "../../src/replay/model.js";
-import { showReason, strayEntries } from "../../src/replay/narration.js";
 import type { ThreadDetail } from "../../src/server/api/index.js";
 import { ActionButton } from "../actions/dialog.js";
 import { eraseThread } from "../actions/erase.js";

@@ -1,17 +1,17 @@
 import type { JSX } from "preact";
-import type { Entry } from "../../src/replay/entries.js";
+import type { TranscriptEntry } from "../../src/replay/describe-steps.js";
 import { Icon, type IconName } from "../ui/icon.js";
 import { Name, Prose } from "../ui/text.js";
 
-const ICONS: Partial<Record<Entry["tone"], IconName>> = {
+const ICONS: Partial<Record<TranscriptEntry["tone"], IconName>> = {
   tool: "tool",
   question: "question",
   error: "warning",
 };
 
 /** Entries as a chat. A question and what became of it share one card. */
-export function Entries({ entries }: { entries: Entry[] }): JSX.Element {
-  const groups: Entry[][] = [];
+export function Entries({ entries }: { entries: TranscriptEntry[] }): JSX.Element {
+  const groups: TranscriptEntry[][] = [];
   for (const entry of entries) {
     const last = groups.at(-1);
     if (last?.[0]?.tone === "question" && isOutcome(entry)) last.push(entry);
@@ -30,11 +30,11 @@ export function Entries({ entries }: { entries: Entry[] }): JSX.Element {
   );
 }
 
-function isOutcome({ tone, label }: Entry): boolean {
+function isOutcome({ tone, label }: TranscriptEntry): boolean {
   return tone === "answer" || (tone === "note" && label.startsWith("Answer"));
 }
 
-export function Line({ entry: { tone, label, text } }: { entry: Entry }): JSX.Element {
+export function Line({ entry: { tone, label, text } }: { entry: TranscriptEntry }): JSX.Element {
   const icon = ICONS[tone];
   return (
     <div class={`line ${tone}`}>

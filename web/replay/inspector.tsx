@@ -3,7 +3,7 @@ import { useMemo, useState } from "preact/hooks";
 import { counted } from "../../src/base/text.js";
 import type { Value } from "../../src/encodings/value.js";
 import { changesBetween } from "../../src/replay/changes.js";
-import { type Entry, valueEntries } from "../../src/replay/entries.js";
+import { type TranscriptEntry, valueEntries } from "../../src/replay/describe-steps.js";
 import type { Change, State } from "../../src/replay/model.js";
 import { showValue } from "../../src/replay/plain-text.js";
 import { Icon } from "../ui/icon.js";
@@ -125,7 +125,7 @@ function RowView({ row }: { row: Row }): JSX.Element {
       </h3>
     );
   }
-  const show = (entry: Entry, index: number): JSX.Element => (
+  const show = (entry: TranscriptEntry, index: number): JSX.Element => (
     <div key={index}>{entry.tone === "data" ? <Prose text={entry.text} code /> : <Line entry={entry} />}</div>
   );
   return (

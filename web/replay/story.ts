@@ -1,12 +1,12 @@
-import type { Entry } from "../../src/replay/entries.js";
+import type { TranscriptEntry } from "../../src/replay/describe-steps.js";
+import { describeSteps, type StepText } from "../../src/replay/describe-steps.js";
 import type { Replay, Step } from "../../src/replay/model.js";
-import { narrate, type Passage } from "../../src/replay/narration.js";
 
 export type Mark = "error" | "question" | "branch" | "human" | "ai" | "tool" | "quiet";
 
-export interface Scene extends Passage {
+export interface Scene extends StepText {
   /** What belongs in a chat: the entries without changes of data, and without what a subgraph has already told. */
-  said: Entry[];
+  said: TranscriptEntry[];
   /** The most notable thing in the step. */
   mark: Mark;
 }
@@ -17,7 +17,7 @@ const ABOUT_A_MESSAGE = /^(User|Assistant|Tool|System|Message|Remove message)\b/
 export function storyOf(replay: Replay): Scene[] {
   // By the step that started the subgraph.
   const toldBelow = new Map<number | null, Set<string>>();
-  return narrate(replay).map((passage) => {
+  return describeSteps(replay).map((passage) => {
     const { step, entries } = passage;
     const spoken = entries.filter(isSpoken);
     const told = step.previous === null ? undefined : toldBelow.get(step.previous);
@@ -31,19 +31,19 @@ export function storyOf(replay: Replay): Scene[] {
   });
 }
 
-function isSpoken({ tone, label }: Entry): boolean {
+function isSpoken({ tone, label }: TranscriptEntry): boolean {
   return tone === "removed" ? ABOUT_A_MESSAGE.test(label) : tone !== "data";
 }
 
-function isMessage({ tone }: Entry): boolean {
+function isMessage({ tone }: TranscriptEntry): boolean {
   return tone === "human" || tone === "ai" || tone === "tool" || tone === "system";
 }
 
-function keyOf({ label, text }: Entry): string {
+function keyOf({ label, text }: TranscriptEntry): string {
   return `${label}\n${text}`;
 }
 
-function markOf(step: Step, said: Entry[]): Mark {
+function markOf(step: Step, said: TranscriptEntry[]): Mark {
   const mark = MARKS.find((tone) => said.some((entry) => entry.tone === tone)) ?? "quiet";
   return step.forkedFrom !== null && mark !== "error" && mark !== "question" ? "branch" : mark;
 }

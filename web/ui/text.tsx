@@ -1,7 +1,7 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import { printable } from "../../src/base/text.js";
-import { harmlessLines } from "../../src/replay/plain-text.js";
+import { printableLines } from "../../src/replay/plain-text.js";
 import { count, moment, relative, sentence } from "../format.js";
 
 const FOLDS = { prose: { characters: 1500, lines: 20 }, code: { characters: 240, lines: 8 } };
@@ -24,7 +24,7 @@ export function Prose({ text, code = false }: { text: string; code?: boolean }):
   return (
     <>
       <div class={code ? "prose code" : "prose"} dir={code ? "ltr" : "auto"}>
-        {harmlessLines(long && !whole ? `${start}…` : text).join("\n")}
+        {printableLines(long && !whole ? `${start}…` : text).join("\n")}
       </div>
       {long && (
         <button type="button" class="link" aria-expanded={whole} onClick={() => setWhole(!whole)}>

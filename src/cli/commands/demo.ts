@@ -2,7 +2,7 @@ import type { Command } from "commander";
 import { counted, quoted } from "../../base/text.js";
 import type { Context } from "../../core/context.js";
 import type { Census, Scene } from "../../demo/tour.js";
-import { renderTranscript } from "../../replay/transcript.js";
+import { renderTranscript } from "../../replay/render-text.js";
 import { formatSize } from "../../settings/size.js";
 import { examples } from "../options.js";
 import { print, row } from "../output.js";

@@ -10,7 +10,7 @@ import {
   UsageError,
 } from "../../base/errors.js";
 import { counted, printable, quoted } from "../../base/text.js";
-import type { ErasureOutcome, ErasureReceipt, Receipt } from "../../compliance/receipt.js";
+import type { ErasureOutcome, ErasureReceipt, Receipt } from "../../compliance/receipts.js";
 import type { Context } from "../../core/context.js";
 import type { Selection } from "../../core/select.js";
 import {

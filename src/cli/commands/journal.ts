@@ -3,8 +3,9 @@ import { DamagedError, toProblem, UnavailableError, UsageError } from "../../bas
 import { quoted } from "../../base/text.js";
 import type { Head } from "../../catalog/journal-chain.js";
 import type { ListedEntry } from "../../compliance/list-journal.js";
+import { describeDetails } from "../../compliance/list-journal.js";
 import type { JournalVerdict } from "../../compliance/verify-journal.js";
-import { describeDetails, describeUncopied } from "../../compliance/verify-journal.js";
+import { describeUncopied } from "../../compliance/verify-journal.js";
 import {
   examples,
   namedThreads,

@@ -2,7 +2,7 @@ import { writeFile } from "node:fs/promises";
 import { type Command, Option } from "commander";
 import { NotFoundError, UsageError } from "../../base/errors.js";
 import { quoted } from "../../base/text.js";
-import type { Recording } from "../../replay/replay.js";
+import type { LoadedThread } from "../../replay/replay.js";
 import { examples, positiveInteger } from "../options.js";
 import { print } from "../output.js";
 import { settingsOf, wantsJson, withContext } from "../session.js";
@@ -45,7 +45,7 @@ export function addReplay(program: Command): void {
         throw new UsageError("--diff takes two checkpoints", { hint: "Write it as --diff A B." });
       }
       const recording = await open(command, threadId, flags);
-      const { renderDiff, renderTranscript } = await import("../../replay/transcript.js");
+      const { renderDiff, renderTranscript } = await import("../../replay/render-text.js");
       const style = { color: process.stdout.isTTY && process.stdout.hasColors() };
       if (from !== undefined && to !== undefined) {
         return printVerbatim(command, recording.diff(from, to), (diff) => renderDiff(diff, style).trimEnd());
@@ -53,18 +53,18 @@ export function addReplay(program: Command): void {
       const replay = recording.replay(flags.at);
       const { html } = flags;
       if (html === undefined) return printVerbatim(command, replay, () => renderTranscript(replay, style).trimEnd());
-      await save(html, (await import("../../replay/html.js")).renderHtml(replay));
+      await save(html, (await import("../../replay/render-html.js")).renderHtml(replay));
       return printVerbatim(command, replay, () => `Wrote ${quoted(html)}.`);
     });
 }
 
-async function open(command: Command, threadId: string | undefined, flags: ReplayFlags): Promise<Recording> {
-  const { openRecording, openRecordingFile } = await import("../../replay/replay.js");
+async function open(command: Command, threadId: string | undefined, flags: ReplayFlags): Promise<LoadedThread> {
+  const { loadThread, loadThreadFromFile } = await import("../../replay/replay.js");
   if (flags.file === undefined) {
     if (threadId === undefined) throw new UsageError("No thread was named", { hint: "Give a thread id, or --file." });
-    return withContext(command, (context) => openRecording(context, threadId, flags));
+    return withContext(command, (context) => loadThread(context, threadId, flags));
   }
-  const recording = await openRecordingFile(flags.file, await settingsOf(command));
+  const recording = await loadThreadFromFile(flags.file, await settingsOf(command));
   if (threadId === undefined || threadId === recording.threadId) return recording;
   throw new NotFoundError(`That file holds thread ${quoted(recording.threadId)}, not ${quoted(threadId)}`, {
     hint: "Leave the id out to replay it.",

@@ -2,7 +2,7 @@ import { resolve } from "node:path";
 import type { Command } from "commander";
 import { UsageError } from "../../base/errors.js";
 import { quoted } from "../../base/text.js";
-import { describePeriod, type Report, totalsOf } from "../../compliance/report.js";
+import { describePeriod, formatTotals, type Report } from "../../compliance/report.js";
 import { writingTo } from "../files.js";
 import { examples, type PeriodFlags, periodOf, withPeriodOptions } from "../options.js";
 import { row } from "../output.js";
@@ -54,7 +54,7 @@ function describe(report: Report, { html, csv }: ReportFlags): string[] {
   return [
     describePeriod(report),
     describeJournal(report),
-    ...totalsOf(report).map(([label, count]) => row([count, label], [-9])),
+    ...formatTotals(report).map(([label, count]) => row([count, label], [-9])),
     files.length > 0
       ? `Wrote ${files.join(" and ")}.`
       : "Add --html FILE or --csv FILE for the lines behind the figures.",

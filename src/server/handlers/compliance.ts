@@ -1,11 +1,12 @@
 import { z } from "zod";
 import { fromProblem, UsageError } from "../../base/errors.js";
 import { type Hold, holdPages } from "../../catalog/holds.js";
-import { cancelErasure, cancelErasures, eraseAll, erasePending, pendingErasures } from "../../compliance/erase.js";
+import { eraseAll } from "../../compliance/erase.js";
+import { cancelErasure, cancelErasures, erasePending, pendingErasures } from "../../compliance/erase-pending.js";
 import { exportBundle } from "../../compliance/export.js";
 import { placeHold, releaseHold } from "../../compliance/hold.js";
 import { describePerson } from "../../compliance/person.js";
-import type { ErasureReceipt, Receipt } from "../../compliance/receipt.js";
+import type { ErasureReceipt, Receipt } from "../../compliance/receipts.js";
 import { erasureReceipt, erasureReceipts } from "../../compliance/receipts.js";
 import type { Shortfall } from "../../core/outcomes.js";
 import { parseWhere } from "../../settings/where.js";

@@ -1,9 +1,9 @@
 import { z } from "zod";
-import { journalPage } from "../../compliance/list-journal.js";
+import { describeDetails, journalPage } from "../../compliance/list-journal.js";
 import type { ReportLine } from "../../compliance/report.js";
 import { report } from "../../compliance/report.js";
 import { AttachedCsv, CSV_HEADER, csvRow, renderReport } from "../../compliance/report-files.js";
-import { describeDetails, verifyJournal } from "../../compliance/verify-journal.js";
+import { verifyJournal } from "../../compliance/verify-journal.js";
 import { download, fileName } from "../download.js";
 import { fromCursor, toCursor } from "../input.js";
 import type { Handlers } from "./call.js";

@@ -1,5 +1,5 @@
 import { z } from "zod";
-import { forget, preserve } from "../../compliance/forget.js";
+import { archiveBeforeRewrite, forget } from "../../compliance/forget.js";
 import { browse, type ThreadPage, threadDossier } from "../../core/browse.js";
 import { bySchema, nameKey } from "../../core/describe-threads.js";
 import { noShortfall } from "../../core/outcomes.js";
@@ -68,7 +68,7 @@ export const threadHandlers = {
 
   async preserve({ context, id, body }) {
     await requireSaversDatabase(context, body.database);
-    return { removable: await preserve(context, id) };
+    return { removable: await archiveBeforeRewrite(context, id) };
   },
 
   async restore({ context, board, caller, id, query, body, request }) {

@@ -1,17 +1,19 @@
 import { printable } from "../base/text.js";
-import { changeEntries, type Entry, messageEntries } from "./entries.js";
-import type { CheckpointDiff, Reason, Replay } from "./model.js";
 import {
-  narrate,
+  changeEntries,
+  describeSteps,
+  messageEntries,
   shortId,
   showReason,
   showTime,
   stateEntries,
   stateTitle,
   strayEntries,
-  summaryOf,
-} from "./narration.js";
-import { harmlessLines } from "./plain-text.js";
+  summaryRows,
+  type TranscriptEntry,
+} from "./describe-steps.js";
+import type { CheckpointDiff, Reason, Replay } from "./model.js";
+import { printableLines } from "./plain-text.js";
 
 export interface TerminalOptions {
   color?: boolean;
@@ -19,7 +21,7 @@ export interface TerminalOptions {
 
 const LABEL_WIDTH = 14;
 const MAX_INDENTS = 8;
-const STYLES = {
+const ANSI_CODES = {
   heading: 1,
   note: 2,
   removed: 2,
@@ -34,12 +36,12 @@ const STYLES = {
 };
 
 export function renderTranscript(replay: Replay, options: TerminalOptions = {}): string {
-  const page = new Page(options);
-  page.entries(summaryOf(replay).map(([label, text]) => ({ tone: "note", label, text: printable(text) })));
+  const page = new TerminalText(options);
+  page.entries(summaryRows(replay).map(([label, text]) => ({ tone: "note", label, text: printable(text) })));
   page.completeness(replay.reasons);
   page.entries(replay.notes.map((text) => ({ tone: "note", label: "Note", text })));
 
-  for (const { step, dividers, title, entries } of narrate(replay)) {
+  for (const { step, dividers, title, entries } of describeSteps(replay)) {
     const indent = "    ".repeat(Math.min(step.depth, MAX_INDENTS));
     for (const divider of dividers) page.heading(`── ${divider} ──`);
     page.heading(`${indent}${step.number}. ${title}`, `${showTime(step.time)}  ${shortId(step.checkpointId)}`);
@@ -53,7 +55,7 @@ export function renderTranscript(replay: Replay, options: TerminalOptions = {}):
 }
 
 export function renderDiff(diff: CheckpointDiff, options: TerminalOptions = {}): string {
-  const page = new Page(options);
+  const page = new TerminalText(options);
   for (const [label, { number, checkpointId, time }] of [
     ["From", diff.from],
     ["To", diff.to],
@@ -67,7 +69,7 @@ export function renderDiff(diff: CheckpointDiff, options: TerminalOptions = {}):
 }
 
 /** The only way onto the terminal, so that no text gets there before it is made harmless. */
-class Page {
+class TerminalText {
   readonly #lines: string[] = [];
 
   constructor(private readonly options: TerminalOptions) {}
@@ -78,7 +80,7 @@ class Page {
   }
 
   /** Each line of a text stands behind a rule, so that none can pass for a line of the transcript's own. */
-  entries(entries: Entry[], indent = ""): void {
+  entries(entries: TranscriptEntry[], indent = ""): void {
     const width = Math.min(
       entries.reduce((most, { label }) => Math.max(most, label.length), LABEL_WIDTH),
       2 * LABEL_WIDTH,
@@ -86,14 +88,14 @@ class Page {
     const rule = this.#paint("note", "│");
     for (const { tone, label, text } of entries) {
       let margin = this.#paint(tone, printable(label).padEnd(width));
-      for (const line of harmlessLines(text)) {
+      for (const line of printableLines(text)) {
         this.#lines.push(`${indent}  ${margin} ${rule} ${line}`);
         margin = " ".repeat(width);
       }
     }
   }
 
-  section(title: string, entries: Entry[]): void {
+  section(title: string, entries: TranscriptEntry[]): void {
     if (entries.length > 0) this.heading(title);
     this.entries(entries);
   }
@@ -107,7 +109,7 @@ class Page {
     return `${this.#lines.join("\n")}\n`;
   }
 
-  #paint(style: keyof typeof STYLES, text: string): string {
-    return this.options.color ? `\x1b[${STYLES[style]}m${text}\x1b[0m` : text;
+  #paint(style: keyof typeof ANSI_CODES, text: string): string {
+    return this.options.color ? `\x1b[${ANSI_CODES[style]}m${text}\x1b[0m` : text;
   }
 }

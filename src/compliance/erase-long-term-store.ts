@@ -20,10 +20,10 @@ import { databaseTime } from "../db/sql.js";
 import { hasLabels } from "../policy/labels.js";
 import { keyOf } from "../settings/patterns.js";
 import type { Where } from "../settings/where.js";
-import type { ErasureOutcome, Receipt, StoreErasure } from "./receipt.js";
+import type { ErasureOutcome, LongTermStoreErasure, Receipt } from "./receipts.js";
 
 /** The part of LangGraph's long-term store that a request covers. */
-export interface StorePlan {
+export interface LongTermStorePlan {
   stores: LongTermStore[];
   /** Those of `erasure.store` that are divided by each of the request's keys, and the person's part of each. */
   templates: string[][];
@@ -32,14 +32,18 @@ export interface StorePlan {
 }
 
 /** Only a request for all that a person has covers their namespaces, and only those that are no one else's. */
-export async function planStoreErasure(context: Context, selection: Selection, named: string[][]): Promise<StorePlan> {
+export async function planLongTermErasure(
+  context: Context,
+  selection: Selection,
+  named: string[][],
+): Promise<LongTermStorePlan> {
   const { db } = context;
   const { where = {} } = selection;
   const schemas = (await openSources(context, selection)).map(({ schema }) => schema);
   const all = (await findLongTermStores(db)).filter(
     ({ schema, besideThreads }) => schemas.includes(schema) || !besideThreads,
   );
-  const nothing = (why: string): StorePlan => ({
+  const nothing = (why: string): LongTermStorePlan => ({
     stores: [],
     templates: [],
     namespaces: [],
@@ -72,37 +76,37 @@ export async function planStoreErasure(context: Context, selection: Selection, n
       );
     return absent === undefined;
   });
-  return { stores, templates, namespaces: namespacesOf(templates, where), notes };
+  return { stores, templates, namespaces: fillTemplates(templates, where), notes };
 }
 
 function isDividedBy(template: string[], key: string): boolean {
   return template.some((part) => keyOf(part) === key);
 }
 
-function namespacesOf(templates: string[][], where: Where): Namespace[] {
+function fillTemplates(templates: string[][], where: Where): Namespace[] {
   const fill = (part: string): string | null => {
     const key = keyOf(part);
-    return key === undefined ? part : (valuesOf(listsOf(where), key)[0] ?? null);
+    return key === undefined ? part : (valuesOf(asLabels(where), key)[0] ?? null);
   };
   return templates.map((parts) => parts.map(fill));
 }
 
 /** Whether the filter names the person, or a part of their namespaces that has items. */
-async function holdsItems(sql: Sql, plan: StorePlan, where: Where, filter: Where): Promise<boolean> {
+async function filterCoversItems(sql: Sql, plan: LongTermStorePlan, where: Where, filter: Where): Promise<boolean> {
   const both = { ...where, ...filter };
-  if (!hasLabels(listsOf(both), where)) return false;
+  if (!hasLabels(asLabels(both), where)) return false;
   if (Object.keys(filter).some((key) => Object.hasOwn(where, key))) return true;
   const templates = plan.templates.filter((parts) => Object.keys(filter).some((key) => isDividedBy(parts, key)));
-  return (await countStoreItems(sql, { ...plan, namespaces: namespacesOf(templates, both) })).items > 0;
+  return (await countOrDeleteItems(sql, { ...plan, namespaces: fillTemplates(templates, both) })).items > 0;
 }
 
-export function isEmpty({ stores, namespaces }: StorePlan): boolean {
+export function coversNothing({ stores, namespaces }: LongTermStorePlan): boolean {
   return stores.length === 0 || namespaces.length === 0;
 }
 
-export async function countStoreItems(
+export async function countOrDeleteItems(
   sql: Sql,
-  plan: StorePlan,
+  plan: LongTermStorePlan,
   verb: "select" | "delete" = "select",
 ): Promise<StoreItems> {
   const total = { items: 0, vectors: 0 };
@@ -115,15 +119,15 @@ export async function countStoreItems(
 }
 
 /** Takes the person's items, unless one of their threads is still whole. */
-export async function eraseStoreItems(
+export async function eraseLongTermItems(
   context: Context,
   selection: Selection,
   threads: Receipt[],
-  { plan, dryRun, isRetry }: { plan: StorePlan; dryRun: boolean; isRetry: boolean },
-): Promise<StoreErasure> {
+  { plan, dryRun, isRetry }: { plan: LongTermStorePlan; dryRun: boolean; isRetry: boolean },
+): Promise<LongTermStoreErasure> {
   const { db } = context;
-  if (isEmpty(plan)) return { outcome: "left", items: 0, vectors: 0, notes: plan.notes };
-  const unmet = (outcome: ErasureOutcome, note: string): StoreErasure => ({
+  if (coversNothing(plan)) return { outcome: "left", items: 0, vectors: 0, notes: plan.notes };
+  const unmet = (outcome: ErasureOutcome, note: string): LongTermStoreErasure => ({
     outcome,
     items: 0,
     vectors: 0,
@@ -144,7 +148,7 @@ export async function eraseStoreItems(
     (pending.length > begun.length ? "pending" : undefined);
   if (worst)
     return unmet(worst, "The person's items in the long-term store stay for as long as one of their threads does.");
-  const taken = await takeUnlessHeld(context, selection, plan, dryRun).catch((error: unknown) => {
+  const taken = await deleteItemsUnlessHeld(context, selection, plan, dryRun).catch((error: unknown) => {
     const paused = isRetry || threads.length > 0 ? "pending" : "refused";
     return unmet(error instanceof RefusedError ? paused : "failed", toProblem(error).message);
   });
@@ -156,12 +160,12 @@ export async function eraseStoreItems(
 }
 
 /** A hold covers the items if it is on the person, on a part of their namespaces, or on any thread that has their labels. */
-async function takeUnlessHeld(
+async function deleteItemsUnlessHeld(
   context: Context,
   selection: Selection,
-  plan: StorePlan,
+  plan: LongTermStorePlan,
   dryRun: boolean,
-): Promise<StoreErasure> {
+): Promise<LongTermStoreErasure> {
   const { db, settings, author } = context;
   const { where = {} } = selection;
   const parts = await openSelection(context, selection, { anyKey: true });
@@ -174,7 +178,7 @@ async function takeUnlessHeld(
       for (const { source } of parts) {
         const threadIds = threads.get(source.schema) ?? [];
         for (const hold of await readFilterHolds(tx, source.schema))
-          if (await holdsItems(tx, plan, where, hold.filter)) holds.push(hold);
+          if (await filterCoversItems(tx, plan, where, hold.filter)) holds.push(hold);
         const coverOf = await readCover(tx, settings, source, threadIds);
         holds.push(...threadIds.flatMap((id) => coverOf(id).holds));
       }
@@ -182,7 +186,7 @@ async function takeUnlessHeld(
         const waits = `The person's items in the long-term store are ${underHold(casesOf(holds))}, and go when that is released.`;
         return { outcome: "pending", items: 0, vectors: 0, notes: [waits, ...plan.notes] };
       }
-      const taken = await countStoreItems(tx, plan, dryRun ? "select" : "delete");
+      const taken = await countOrDeleteItems(tx, plan, dryRun ? "select" : "delete");
       if (!dryRun && taken.items + taken.vectors > 0)
         await appendJournal(tx, author, [{ action: "erase-store", details: { ...taken } }]);
       return { outcome: dryRun ? "would-erase" : "erased", ...taken, notes: plan.notes };
@@ -191,6 +195,6 @@ async function takeUnlessHeld(
   );
 }
 
-function listsOf(where: Where): Labels {
+function asLabels(where: Where): Labels {
   return Object.fromEntries(Object.entries(where).map(([key, value]) => [key, [value]]));
 }

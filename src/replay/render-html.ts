@@ -1,18 +1,20 @@
 import { createHash } from "node:crypto";
 import { printable } from "../base/text.js";
-import { type Entry, interruptEntries, messageEntries } from "./entries.js";
-import type { Replay } from "./model.js";
 import {
-  narrate,
-  type Passage,
+  describeSteps,
+  interruptEntries,
+  messageEntries,
+  type StepText,
   showReason,
   showTime,
   stateEntries,
   stateTitle,
   strayEntries,
-  summaryOf,
-} from "./narration.js";
-import { harmlessLines } from "./plain-text.js";
+  summaryRows,
+  type TranscriptEntry,
+} from "./describe-steps.js";
+import type { Replay } from "./model.js";
+import { printableLines } from "./plain-text.js";
 
 const MAX_INDENTS = 3;
 
@@ -20,20 +22,20 @@ const MAX_INDENTS = 3;
 export function renderHtml(replay: Replay): string {
   const at = stateTitle(replay).startsWith("Final") ? "" : ` at step ${replay.stateStep}`;
   const sections = [
-    { id: "conversation", title: `Conversation${at}`, body: list(replay.messages.flatMap(messageEntries)) },
-    { id: "approvals", title: "Questions and approvals", body: approvals(replay) },
-    { id: "steps", title: "Step by step", body: narrate(replay).map(passage).join("\n") },
-    { id: "stray", title: "Writes whose checkpoint is gone", body: list(strayEntries(replay)) },
-    { id: "state", title: stateTitle(replay), body: list(stateEntries(replay)) },
+    { id: "conversation", title: `Conversation${at}`, body: renderEntries(replay.messages.flatMap(messageEntries)) },
+    { id: "approvals", title: "Questions and approvals", body: renderApprovals(replay) },
+    { id: "steps", title: "Step by step", body: describeSteps(replay).map(renderStep).join("\n") },
+    { id: "stray", title: "Writes whose checkpoint is gone", body: renderEntries(strayEntries(replay)) },
+    { id: "state", title: stateTitle(replay), body: renderEntries(stateEntries(replay)) },
   ].filter(({ body }) => body !== "");
-  const facts = summaryOf(replay).map(([label, text]) => `<div><dt>${label}</dt><dd>${line(text)}</dd></div>`);
+  const facts = summaryRows(replay).map(([label, text]) => `<div><dt>${label}</dt><dd>${escapeLine(text)}</dd></div>`);
 
-  return `${htmlHead(`Replay of ${line(replay.threadId)}`, STYLE)}
+  return `${htmlHead(`Replay of ${escapeLine(replay.threadId)}`, PAGE_STYLE)}
 <body>
 <header>
 <h1>Thread replay</h1>
 <dl class="facts">${facts.join("")}</dl>
-${verdict(replay)}
+${renderCompleteness(replay)}
 <nav>${sections.map(({ id, title }) => `<a href="#${id}">${title}</a>`).join("")}</nav>
 </header>
 <main>
@@ -45,44 +47,44 @@ ${sections.map(({ id, title, body }) => `<section id="${id}">\n<h2>${title}</h2>
 `;
 }
 
-function verdict({ complete, reasons, notes }: Replay): string {
-  const remarks = notes.map((note) => `<p>${line(note)}</p>`).join("");
+function renderCompleteness({ complete, reasons, notes }: Replay): string {
+  const remarks = notes.map((note) => `<p>${escapeLine(note)}</p>`).join("");
   if (complete)
     return `<div class="verdict"><p><strong>Complete.</strong> Every stored step could be read in full.</p>${remarks}</div>`;
-  const items = reasons.map((reason) => `<li>${line(showReason(reason))}</li>`).join("");
+  const items = reasons.map((reason) => `<li>${escapeLine(showReason(reason))}</li>`).join("");
   return `<div class="verdict incomplete"><p><strong>Not complete.</strong></p><ul>${items}</ul>${remarks}</div>`;
 }
 
-function approvals({ steps }: Replay): string {
+function renderApprovals({ steps }: Replay): string {
   const asked = steps.flatMap((step) =>
     [...step.tasks, ...step.pending]
       .filter((task) => task.interrupts.some(({ relayed }) => !relayed))
       .map((task) => {
         const title = `${task.node ?? "Resumed"}${step.superseded ? " (superseded)" : ""}`;
         const link = `<a href="#step-${step.number}">step ${step.number}</a> · ${showTime(step.time)}`;
-        return `<article><h3><bdi>${line(title)}</bdi><small>${link}</small></h3>${list(interruptEntries(task))}</article>`;
+        return `<article><h3><bdi>${escapeLine(title)}</bdi><small>${link}</small></h3>${renderEntries(interruptEntries(task))}</article>`;
       }),
   );
   return asked.join("\n");
 }
 
-function passage({ step, dividers, title, entries }: Passage): string {
+function renderStep({ step, dividers, title, entries }: StepText): string {
   const classes = `depth-${Math.min(step.depth, MAX_INDENTS)}${step.superseded ? " superseded" : ""}`;
-  const aside = `<small>${showTime(step.time)} · ${line(step.checkpointId)}</small>`;
-  const heading = `<h3><span class="number">${step.number}</span><bdi>${line(title)}</bdi>${aside}</h3>`;
-  const before = dividers.map((divider) => `<p class="divider">${line(divider)}</p>`).join("");
-  return `${before}<article id="step-${step.number}" class="${classes}">${heading}${list(entries)}</article>`;
+  const aside = `<small>${showTime(step.time)} · ${escapeLine(step.checkpointId)}</small>`;
+  const heading = `<h3><span class="number">${step.number}</span><bdi>${escapeLine(title)}</bdi>${aside}</h3>`;
+  const before = dividers.map((divider) => `<p class="divider">${escapeLine(divider)}</p>`).join("");
+  return `${before}<article id="step-${step.number}" class="${classes}">${heading}${renderEntries(entries)}</article>`;
 }
 
-function list(entries: Entry[]): string {
+function renderEntries(entries: TranscriptEntry[]): string {
   const rows = entries.map(({ tone, label, text }) => {
-    return `<div class="${tone}"><dt>${line(label)}</dt><dd>${escapeHtml(harmlessLines(text).join("\n"))}</dd></div>`;
+    return `<div class="${tone}"><dt>${escapeLine(label)}</dt><dd>${escapeHtml(printableLines(text).join("\n"))}</dd></div>`;
   });
   return rows.length > 0 ? `<dl>${rows.join("\n")}</dl>` : "";
 }
 
 /** A user's text as one line of harmless HTML. */
-export function line(text: string): string {
+export function escapeLine(text: string): string {
   return escapeHtml(printable(text));
 }
 
@@ -104,7 +106,7 @@ export function htmlHead(title: string, style: string): string {
 </head>`;
 }
 
-export const STYLE = `
+export const PAGE_STYLE = `
 :root { color-scheme: light; --ink: #1d2329; --soft: #59636e; --line: #d8dee4; }
 * { box-sizing: border-box; }
 body { margin: 0 auto; max-width: 58rem; padding: 2.5rem 1.5rem 4rem; background: #fff; color: var(--ink);
