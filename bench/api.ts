@@ -8,7 +8,7 @@ import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import { countEntries } from "../src/catalog/journal.js";
 import { createContext } from "../src/core/create-context.js";
 import { storeIdentity } from "../src/core/ownership.js";
-import { measure } from "../src/maintenance/stats.js";
+import { measureOverview } from "../src/maintenance/stats.js";
 import { newSecret } from "../src/maintenance/tokens.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
 import { type RunningServer, serve } from "../src/server/serve.js";
@@ -115,7 +115,7 @@ async function timeRestores(): Promise<void> {
 try {
   await fill();
   const start = performance.now();
-  await measure(context);
+  await measureOverview(context);
   console.log(`${ARCHIVES.toLocaleString("en-US")} archives, ${LIVE.toLocaleString("en-US")} live threads, 50 a page.`);
   console.log(`The overview's figures take ${(performance.now() - start).toFixed(0)} ms, in the background.`);
   server = await serve(context, { apiToken });

@@ -1,6 +1,6 @@
 import { Command, Option } from "commander";
 import { toProblem } from "../src/base/errors.js";
-import { positiveInteger } from "../src/cli/options.js";
+import { positiveInteger } from "../src/cli/shared/flags.js";
 import { withCleanup } from "../test/support/cleanup.js";
 import { BREAKAGES, type Breakage } from "./breakage.js";
 import { Crew } from "./crew.js";

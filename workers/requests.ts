@@ -6,17 +6,17 @@ import { requireCatalog } from "../src/core/init.js";
 import { rulesOf } from "../src/core/judge.js";
 import type { Watch } from "../src/core/outcomes.js";
 import { schemaEntries } from "../src/core/select.js";
-import { ask } from "../src/queue/ask.js";
-import type { Lane } from "../src/queue/job-queue.js";
+import type { JobQueue } from "../src/queue/job-queue.js";
+import { submitAndWait } from "../src/queue/submit.js";
 import { checkRestoreRequest, type RestoreReport, type RestoreRequest } from "../src/restore/restore.js";
 import { coversSeveral } from "../src/settings/patterns.js";
 import type { SweepReport } from "../src/sweep/report.js";
 import { type ArchiveRequest, prepareArchive } from "../src/sweep/sweep.js";
-import type { Rehydrating, Sweeping } from "./jobs.js";
+import type { RestoreJobType, SweepJobType } from "./queues.js";
 import { openQueues, type Queues } from "./queues.js";
 
 /** A job is written again whenever it makes progress, names and all. */
-const MOST_NAMED = 10_000;
+const MOST_THREAD_IDS = 10_000;
 
 /** `archive`, done by the workers under the caller's schemas and rules. */
 export async function archiveOnQueue(
@@ -30,7 +30,9 @@ export async function archiveOnQueue(
   await prepareArchive(context, whole);
   // A sweep that is added again cannot know how much of its limit is spent.
   const failIfLost = request.limit !== undefined;
-  const report = await withQueues(context, ({ sweeps }) => send(context, sweeps, whole, { ...watch, failIfLost }));
+  const report = await withQueues(context, ({ sweeps }) =>
+    submitRequest(context, sweeps, whole, { ...watch, failIfLost }),
+  );
   if (!report) throw new ColdthreadError("The workers did not run the sweep", { hint: "See their logs." });
   return report;
 }
@@ -58,29 +60,31 @@ export async function restoreOnQueue(
   const whole = { ...request, schemas, schema: coversSeveral({ schemas }) ? undefined : schemas[0] };
   const carriesOn = ({ failures }: RestoreReport): boolean =>
     failures.some(({ code }) => code === "not-ready") && !watch.signal?.aborted;
-  const report = await withQueues(context, ({ restores }) => send(context, restores, whole, { ...watch, carriesOn }));
+  const report = await withQueues(context, ({ restores }) =>
+    submitRequest(context, restores, whole, { ...watch, carriesOn }),
+  );
   if (carriesOn(report))
     context.log.warn({}, "The job stays on the queue, and restores the rest once the thaw is over.");
   return report;
 }
 
-interface SendOptions<Result> extends Watch {
+interface SubmitOptions<Result> extends Watch {
   failIfLost?: boolean;
   /** Whether the job has more to do after this answer. */
   carriesOn?: (result: Result) => boolean;
 }
 
 /** Waits for the job's answer, and then removes the job, since it names threads. */
-async function send<T extends Sweeping | Rehydrating>(
+async function submitRequest<T extends SweepJobType | RestoreJobType>(
   { author, log }: Context,
-  lane: Lane<T>,
+  lane: JobQueue<T>,
   request: T["order"]["request"],
-  { onProgress, signal, failIfLost, carriesOn }: SendOptions<T["result"]>,
+  { onProgress, signal, failIfLost, carriesOn }: SubmitOptions<T["result"]>,
 ): Promise<T["result"]> {
   const id = randomUUID();
   let keep: boolean | undefined;
   try {
-    const result = await ask(
+    const result = await submitAndWait(
       lane,
       id,
       { author, request, watched: onProgress !== undefined },
@@ -108,8 +112,8 @@ async function withQueues<R>(context: Context, work: (queues: Queues) => Promise
 }
 
 function refuseLongList(threadIds: string[] = []): void {
-  if (threadIds.length <= MOST_NAMED) return;
-  throw new UsageError(`--queue takes at most ${MOST_NAMED.toLocaleString("en-US")} thread ids`, {
+  if (threadIds.length <= MOST_THREAD_IDS) return;
+  throw new UsageError(`--queue takes at most ${MOST_THREAD_IDS.toLocaleString("en-US")} thread ids`, {
     hint: "Split the list, or leave out --queue.",
   });
 }

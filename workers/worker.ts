@@ -6,16 +6,14 @@ import { claimStore } from "../src/core/init.js";
 import { requireProtection } from "../src/core/judge.js";
 import { Database } from "../src/db/database.js";
 import { type ConsumeOptions, consume } from "../src/queue/consume.js";
-import { queueName } from "../src/queue/job-queue.js";
-import { checkQueue } from "../src/queue/open.js";
+import { checkQueue, readQueuePrefix } from "../src/queue/job-queue.js";
 import { DAY, SECOND } from "../src/settings/duration.js";
-import { batchProcessor } from "./batch.js";
-import { runChore } from "./chores.js";
+import { runMaintenanceJob } from "./maintenance-job.js";
 import { openQueues, type Queues } from "./queues.js";
-import { runRehydrate } from "./rehydrate.js";
-import { Timetable } from "./schedule.js";
-import { type Station, TIMING, type Timing } from "./station.js";
-import { runSweep } from "./sweep.js";
+import { runRestoreJob } from "./restore-job.js";
+import { Scheduler } from "./schedule.js";
+import { batchProcessor, runSweepJob } from "./sweep-job.js";
+import { DEFAULT_TIMING, type Timing, type WorkerContext } from "./worker-context.js";
 
 export interface WorkerOptions {
   /** Stops it once the jobs in hand are done. A sweep goes back on the queue. */
@@ -27,16 +25,16 @@ export interface WorkerOptions {
 /** Runs jobs and keeps the schedule until `signal` aborts. Waits for what is down, and throws for wrong settings. */
 export async function runWorker(context: Context, options: WorkerOptions): Promise<void> {
   const { settings, log } = context;
-  const timing = { ...TIMING, ...options.timing };
-  await patiently(context, timing, options.signal, () => requireProtection(context));
-  const queues = await patiently(context, timing, options.signal, () => connect(context));
+  const timing = { ...DEFAULT_TIMING, ...options.timing };
+  await retryUntilUp(context, timing, options.signal, () => requireProtection(context));
+  const queues = await retryUntilUp(context, timing, options.signal, () => connect(context));
   if (!queues) return;
   const closing = new AbortController();
   setMaxListeners(0, closing.signal);
-  const station: Station = { context, queues, timing, closing: closing.signal };
+  const station: WorkerContext = { context, queues, timing, closing: closing.signal };
   // Restores have connections of their own, so that they never wait for a sweep's.
   const db = new Database(settings, settings.limits, 2 * settings.limits.concurrency);
-  const restoring: Station = { ...station, context: { ...context, db } };
+  const restoring: WorkerContext = { ...station, context: { ...context, db } };
   const onError = errorLogger(context);
   const limits = (concurrency: number, mostCrashes: number): ConsumeOptions => ({
     concurrency,
@@ -44,22 +42,22 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
     lockDuration: timing.lock,
     onError,
   });
-  const timetable = new Timetable(station);
-  await patiently(context, timing, options.signal, () => timetable.adopt());
+  const timetable = new Scheduler(station);
+  await retryUntilUp(context, timing, options.signal, () => timetable.registerSchedules());
 
   const batches = consume(queues.batches, batchProcessor(station), limits(settings.limits.concurrency, 20));
   const others = [
-    consume(queues.sweeps, (task) => runSweep(station, task), limits(4, 1000)),
-    consume(queues.restores, (task) => runRehydrate(restoring, task), limits(8, 20)),
-    consume(queues.chores, (task) => runChore(station, task), limits(2, 20)),
+    consume(queues.sweeps, (task) => runSweepJob(station, task), limits(4, 1000)),
+    consume(queues.restores, (task) => runRestoreJob(restoring, task), limits(8, 20)),
+    consume(queues.chores, (task) => runMaintenanceJob(station, task), limits(2, 20)),
   ];
   const stopWatching = context.copier.watch();
   try {
     await Promise.all([batches, ...others].map(({ ready }) => ready.catch(onError)));
-    log.info({ queue: queues.backend.kind, server: queues.backend.server, name: queues.name }, "Worker ready");
+    log.info({ queue: queues.backend.kind, server: queues.backend.server, name: queues.prefix }, "Worker ready");
     options.onReady?.();
     await Promise.race([
-      keepTime(station, timetable, onError),
+      runScheduler(station, timetable, onError),
       options.signal.aborted || once(options.signal, "abort"),
     ]);
   } finally {
@@ -81,7 +79,7 @@ async function connect(context: Context): Promise<Queues> {
 }
 
 /** Undefined if `signal` aborts first. */
-async function patiently<T>(
+async function retryUntilUp<T>(
   { log }: Context,
   timing: Timing,
   signal: AbortSignal,
@@ -100,15 +98,19 @@ async function patiently<T>(
   return undefined;
 }
 
-async function keepTime(station: Station, timetable: Timetable, onError: (error: unknown) => void): Promise<void> {
+async function runScheduler(
+  station: WorkerContext,
+  timetable: Scheduler,
+  onError: (error: unknown) => void,
+): Promise<void> {
   const { context, queues, timing, closing } = station;
   while (!closing.aborted) {
     let wait = timing.tick;
     try {
-      if ((await queueName(context.db)) !== queues.name) {
+      if ((await readQueuePrefix(context.db)) !== queues.prefix) {
         throw new RefusedError("The catalog was bound anew while this worker ran", { hint: "Start the worker again." });
       }
-      wait = Math.min(wait, await timetable.tick());
+      wait = Math.min(wait, await timetable.addDueJobs());
       // Finished jobs name threads. A batch's outcomes may have to wait for its sweep's next worker.
       await queues.sweeps.removeFinished(timing.collect);
       await queues.restores.removeFinished(timing.collect);

@@ -1,34 +1,19 @@
 import { createRequire } from "node:module";
 import { Command } from "commander";
-import { addArchive, addTrim } from "./commands/archive.js";
+import { addArchive, addForget, addPause, addResume, addRuns, addTrim } from "./commands/archive.js";
+import { addExport, addJournal, addReport } from "./commands/audit.js";
+import { addList, addReplay, addSearch, addShow, addThreads } from "./commands/browse.js";
 import { addDemo } from "./commands/demo.js";
-import { addDoctor } from "./commands/doctor.js";
-import { addDrill } from "./commands/drill.js";
 import { addErase, addReceipt } from "./commands/erase.js";
-import { addExpire, addExtend } from "./commands/expire.js";
-import { addExport } from "./commands/export.js";
-import { addForget } from "./commands/forget.js";
-import { addGuard } from "./commands/guard.js";
-import { addHold } from "./commands/hold.js";
-import { addInit } from "./commands/init.js";
-import { addJournal } from "./commands/journal.js";
-import { addList, addShow } from "./commands/list.js";
-import { addPause, addResume } from "./commands/pause.js";
 import { addPlan } from "./commands/plan.js";
-import { addRebuild, addReindex } from "./commands/rebuild.js";
-import { addReplay } from "./commands/replay.js";
-import { addReport } from "./commands/report.js";
-import { addRestore } from "./commands/restore.js";
-import { addRuns } from "./commands/runs.js";
-import { addSearch } from "./commands/search.js";
-import { addServe } from "./commands/serve.js";
+import { addRebuild, addReindex, addRestore } from "./commands/recovery.js";
+import { addExpire, addExtend, addHold } from "./commands/retention.js";
+import { addServe, addTokenCommands, addWorker } from "./commands/services.js";
+import { addDoctor, addGuard, addInit } from "./commands/setup.js";
 import { addStats } from "./commands/stats.js";
-import { addThreads } from "./commands/threads.js";
-import { addToken } from "./commands/token.js";
-import { addVerify } from "./commands/verify.js";
-import { addWorker } from "./commands/worker.js";
-import { examples } from "./options.js";
-import { complain } from "./output.js";
+import { addDrill, addVerify } from "./commands/verify.js";
+import { examples } from "./shared/flags.js";
+import { printNotice } from "./shared/output.js";
 
 // In the order of the help. Each loads its operation only when it runs, so that every command starts quickly.
 const COMMANDS: ((program: Command) => void)[] = [
@@ -69,7 +54,7 @@ const COMMANDS: ((program: Command) => void)[] = [
 
   addWorker,
   addServe,
-  addToken,
+  addTokenCommands,
   addGuard,
 ];
 
@@ -92,7 +77,7 @@ export function createProgram(): Command {
     .option("--case <name>", "the case or ticket, for the journal")
     .option("--json", "print JSON: one object, or one a line for lists")
     .configureHelp({ showGlobalOptions: true })
-    .configureOutput({ outputError: (text) => complain(usageLine(text)) })
+    .configureOutput({ outputError: (text) => printNotice(usageLine(text)) })
     .exitOverride()
     .addHelpText("after", `${examples("plan", "archive --limit 100", "restore 1f0c2a")}\n${EXIT_CODES}`);
   for (const add of COMMANDS) add(program);

@@ -10,7 +10,7 @@ import { erase } from "../compliance/erase.js";
 import { forget } from "../compliance/forget.js";
 import { placeHold } from "../compliance/hold.js";
 import type { Context } from "../core/context.js";
-import { measure } from "../maintenance/stats.js";
+import { measureOverview } from "../maintenance/stats.js";
 import { DAY } from "../settings/duration.js";
 import { DISPUTE } from "./conversations.js";
 
@@ -31,7 +31,7 @@ export async function furnish(context: Context): Promise<void> {
   for await (const _receipt of erase(context, request));
   await forget(context, rest.at(-1) ?? "");
   await failToRestore(context, unrestored);
-  await measure(context);
+  await measureOverview(context);
 }
 
 /** Each week has its chats, its sweep and its measurement. Returns the chats' ids, oldest first. */
@@ -50,7 +50,7 @@ async function liveThroughWeeks(context: Context): Promise<string[]> {
       if (weeksAgo + DUE_WEEKS <= WEEKS) await archiveOnQueue(context, { olderThan: 7 * (weeksAgo + DUE_WEEKS) * DAY });
       // In a real week autovacuum would have freed the space for new rows.
       await context.db.query(`vacuum ${TABLE_NAMES.join(", ")}`);
-      await measure(context);
+      await measureOverview(context);
       await context.db.query(
         "update coldthread.measurements set hour = hour - $1::interval, at = at - $1::interval where at > now() - interval '1 day'",
         [`${weeksAgo} weeks`],

@@ -8,29 +8,29 @@ import { type Context, sweptSchemas } from "../core/context.js";
 import { createContext } from "../core/create-context.js";
 import { connectionKind } from "../db/connector.js";
 import type { Sql } from "../db/sql.js";
-import { checkQueue } from "../queue/open.js";
+import { checkQueue } from "../queue/job-queue.js";
 import type { Settings } from "../settings/settings.js";
 import { openStore } from "../store/open.js";
 import type { Store } from "../store/store.js";
 import {
+  ANSWER_TIMEOUT,
   ASK_FOR_GRANTS,
   type Check,
-  check,
-  type Finding,
+  type CheckResult,
   failure,
   failureFrom,
   ok,
-  orElse,
-  PATIENCE,
   passed,
+  problemsOrOk,
+  runCheck,
   warning,
-} from "./finding.js";
+} from "./check.js";
 import {
   checkEncryptedArchives,
   checkKeys,
   checkObjectLock,
-  checkOwedLocks,
   checkOwnership,
+  checkPendingLocks,
   probeStore,
 } from "./store.js";
 import { checkSchema } from "./tables.js";
@@ -52,26 +52,27 @@ export async function doctor(settings: Settings, env: NodeJS.ProcessEnv = proces
   const opened: { context?: Context; store?: Store } = {};
   try {
     const [general, database, store] = await Promise.all([
-      check("settings", () => ok("Valid")),
-      checkDatabase(() => (opened.context = createContext(settings, { connectTimeout: PATIENCE }))),
-      check("store", async () => {
+      runCheck("settings", () => ok("Valid")),
+      checkDatabase(() => (opened.context = createContext(settings, { connectTimeout: ANSWER_TIMEOUT }))),
+      runCheck("store", async () => {
         if (!settings.store)
           return failure(
             "No store is set",
             "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.",
           );
-        const requestTimeout = Math.min(settings.s3.requestTimeout, PATIENCE);
+        const requestTimeout = Math.min(settings.s3.requestTimeout, ANSWER_TIMEOUT);
         opened.store = await openStore(settings.store, { ...settings.s3, requestTimeout, attempts: 2 }, env);
         return probeStore(opened.store);
       }),
     ]);
-    const queue = settings.queueUrl || database.connected ? await check("queue", () => checkWorkQueue(settings)) : [];
+    const queue =
+      settings.queueUrl || database.connected ? await runCheck("queue", () => checkWorkQueue(settings)) : [];
     const checks = [...general, ...database.checks, ...queue, ...store];
     if (opened.context && opened.store && database.catalogReadable && passed(store)) {
       const { context, store } = opened;
-      checks.push(...(await check("ownership", () => checkOwnership(context, store))));
+      checks.push(...(await runCheck("ownership", () => checkOwnership(context, store))));
     }
-    checks.push(...(await checkProtection(settings, opened, passed(store), database.catalogCurrent)));
+    checks.push(...(await checkEncryptionAndLocks(settings, opened, passed(store), database.catalogCurrent)));
     const count = (status: Check["status"]): number => checks.filter((found) => found.status === status).length;
     return { ok: passed(checks), warnings: count("warning"), failures: count("failure"), checks };
   } finally {
@@ -80,19 +81,21 @@ export async function doctor(settings: Settings, env: NodeJS.ProcessEnv = proces
   }
 }
 
-async function checkProtection(
+async function checkEncryptionAndLocks(
   settings: Settings,
   { context, store }: { context?: Context; store?: Store },
   storeWorks: boolean,
   catalogCurrent = false,
 ): Promise<Check[]> {
-  const checks = await check("encryption", () => checkKeys(settings));
+  const checks = await runCheck("encryption", () => checkKeys(settings));
   if (!store || !storeWorks) return checks;
   if (context && catalogCurrent && passed(checks)) {
-    checks.push(...(await check("encryption", () => checkEncryptedArchives({ ...context, store: async () => store }))));
+    checks.push(
+      ...(await runCheck("encryption", () => checkEncryptedArchives({ ...context, store: async () => store }))),
+    );
   }
-  checks.push(...(await check("object lock", () => checkObjectLock(settings, store))));
-  if (context && catalogCurrent) checks.push(...(await check("object lock", () => checkOwedLocks(context))));
+  checks.push(...(await runCheck("object lock", () => checkObjectLock(settings, store))));
+  if (context && catalogCurrent) checks.push(...(await runCheck("object lock", () => checkPendingLocks(context))));
   return checks;
 }
 
@@ -105,38 +108,38 @@ interface DatabaseChecks {
 
 async function checkDatabase(open: () => Context): Promise<DatabaseChecks> {
   let context: Context;
-  let server: Server;
+  let server: ServerFacts;
   try {
     context = open();
-    server = await context.db.transaction(readServer);
+    server = await context.db.transaction(readServerFacts);
   } catch (error) {
-    return { checks: await check("database", () => failureFrom(error)), connected: false, catalogReadable: false };
+    return { checks: await runCheck("database", () => failureFrom(error)), connected: false, catalogReadable: false };
   }
   const { db } = context;
   const checks = [
-    ...(await check("database", () => ok(`Connected to ${db.server} as ${quoted(server.role)}`))),
-    ...(await check("version", () => checkVersion(server))),
-    ...(await check("primary", () => checkPrimary(server))),
-    ...(await check("pooler", () => checkRoute(context))),
-    ...(await check("role", () => checkRole(server))),
+    ...(await runCheck("database", () => ok(`Connected to ${db.server} as ${quoted(server.role)}`))),
+    ...(await runCheck("version", () => checkVersion(server))),
+    ...(await runCheck("primary", () => checkPrimary(server))),
+    ...(await runCheck("pooler", () => checkRoute(context))),
+    ...(await runCheck("role", () => checkRole(server))),
   ];
   const schemas: string[] = [];
   try {
     schemas.push(...(await sweptSchemas(context)));
   } catch (error) {
-    checks.push(...(await check("layout", () => failureFrom(error))));
+    checks.push(...(await runCheck("layout", () => failureFrom(error))));
   }
   for (const schema of schemas) checks.push(...(await checkSchema(context, schema)));
-  checks.push(...(await check("catalog", () => db.transaction((tx) => checkCatalog(tx, server)))));
+  checks.push(...(await runCheck("catalog", () => db.transaction((tx) => checkCatalog(tx, server)))));
   const version = await db.transaction(catalogVersion).catch(() => null);
   if (version === CATALOG_VERSION) {
-    checks.push(...(await check("pause", () => db.transaction(checkPause))));
-    checks.push(...(await check("archives", () => db.transaction(checkDamage))));
+    checks.push(...(await runCheck("pause", () => db.transaction(checkPause))));
+    checks.push(...(await runCheck("archives", () => db.transaction(checkDamage))));
   }
   return { checks, connected: true, catalogReadable: version !== null, catalogCurrent: version === CATALOG_VERSION };
 }
 
-export async function checkCatalog(sql: Sql, { role, mayCreate }: Server): Promise<Finding> {
+export async function checkCatalog(sql: Sql, { role, mayCreate }: ServerFacts): Promise<CheckResult> {
   const access = await readCatalogAccess(sql);
   if (access && access.denied.length > 0) {
     const what = access.usable ? `coldthread.${access.denied.join(", coldthread.")}` : "the schema coldthread";
@@ -150,7 +153,7 @@ export async function checkCatalog(sql: Sql, { role, mayCreate }: Server): Promi
     : failure(`${state}, and ${quoted(role)} may not ${verb} it`, ASK_FOR_GRANTS);
 }
 
-export async function checkPause(sql: Sql): Promise<Finding> {
+export async function checkPause(sql: Sql): Promise<CheckResult> {
   try {
     await refuseIfPaused(sql);
     return ok("Deletion is not paused");
@@ -160,7 +163,7 @@ export async function checkPause(sql: Sql): Promise<Finding> {
   }
 }
 
-export async function checkDamage(sql: Sql): Promise<Finding> {
+export async function checkDamage(sql: Sql): Promise<CheckResult> {
   const damaged = await countDamaged(sql);
   if (damaged === 0) return ok("None was damaged when it was last read");
   return failure(
@@ -173,7 +176,7 @@ export async function checkDamage(sql: Sql): Promise<Finding> {
 const OLDEST_MAJOR = 13;
 const NEWEST_MAJOR = 18;
 
-export interface Server {
+export interface ServerFacts {
   /** Such as `15.4`. */
   version: string;
   role: string;
@@ -184,8 +187,8 @@ export interface Server {
   seesReplicas: boolean;
 }
 
-export async function readServer(sql: Sql): Promise<Server> {
-  const [server] = await sql.query<Server>(
+export async function readServerFacts(sql: Sql): Promise<ServerFacts> {
+  const [server] = await sql.query<ServerFacts>(
     `select split_part(current_setting('server_version'), ' ', 1) as version, current_user as role,
       pg_is_in_recovery() as standby, current_setting('transaction_read_only')::boolean as "readOnly",
       has_database_privilege(current_database(), 'create') as "mayCreate",
@@ -196,7 +199,7 @@ export async function readServer(sql: Sql): Promise<Server> {
   return server;
 }
 
-export function checkVersion({ version }: Pick<Server, "version">): Finding {
+export function checkVersion({ version }: Pick<ServerFacts, "version">): CheckResult {
   const major = Number.parseInt(version, 10);
   const supported = `coldthread supports ${OLDEST_MAJOR} to ${NEWEST_MAJOR}`;
   if (major < OLDEST_MAJOR) return failure(`Postgres ${version} is too old: ${supported}`, "Upgrade Postgres.");
@@ -207,14 +210,14 @@ export function checkVersion({ version }: Pick<Server, "version">): Finding {
   );
 }
 
-export function checkPrimary({ standby, readOnly, role }: Server): Finding {
+export function checkPrimary({ standby, readOnly, role }: ServerFacts): CheckResult {
   if (standby) return failure("This server is a standby", "Point COLDTHREAD_DATABASE_URL at the primary.");
   if (!readOnly) return ok("This server accepts writes");
   return failure(`Transactions of ${quoted(role)} are read-only`, "Turn default_transaction_read_only off for it.");
 }
 
-export function checkRole({ role, mayUseTemp, seesReplicas }: Server): Finding[] {
-  const findings: Finding[] = [];
+export function checkRole({ role, mayUseTemp, seesReplicas }: ServerFacts): CheckResult[] {
+  const findings: CheckResult[] = [];
   if (!mayUseTemp) {
     const message = `${quoted(role)} lacks TEMPORARY on the database, so it cannot restore into a thread that has live rows`;
     findings.push(failure(message, ASK_FOR_GRANTS));
@@ -223,11 +226,11 @@ export function checkRole({ role, mayUseTemp, seesReplicas }: Server): Finding[]
     const message = `${quoted(role)} cannot see replica lag, so a sweep will not back off for it`;
     findings.push(warning(message, "If there are replicas, grant it pg_read_all_stats or pg_monitor."));
   }
-  return orElse(findings, `${quoted(role)} may use temporary tables and can see replica lag`);
+  return problemsOrOk(findings, `${quoted(role)} may use temporary tables and can see replica lag`);
 }
 
-export async function checkRoute({ settings }: Context): Promise<Finding> {
-  const { tls, pooler } = await connectionKind(settings, PATIENCE);
+export async function checkRoute({ settings }: Context): Promise<CheckResult> {
+  const { tls, pooler } = await connectionKind(settings, ANSWER_TIMEOUT);
   const wire = { off: "without TLS", unverified: "with TLS, certificate not verified", verified: "with verified TLS" };
   const route = {
     none: "A direct connection",
@@ -238,11 +241,14 @@ export async function checkRoute({ settings }: Context): Promise<Finding> {
 }
 
 /** Only workers use the queue, so a broken one is a failure only where the settings ask for a queue or a schedule. */
-export async function checkWorkQueue(settings: Settings): Promise<Finding[]> {
+export async function checkWorkQueue(settings: Settings): Promise<CheckResult[]> {
   try {
     const { kind, server, warnings } = await checkQueue(settings);
     const findings = warnings.map((message) => warning(message, "Change it before you start a worker."));
-    return orElse(findings, `Workers can keep their jobs in ${kind === "redis" ? "Redis" : "Postgres"} at ${server}`);
+    return problemsOrOk(
+      findings,
+      `Workers can keep their jobs in ${kind === "redis" ? "Redis" : "Postgres"} at ${server}`,
+    );
   } catch (error) {
     const found = failureFrom(error);
     if (settings.queueUrl || settings.schedule) return [found];

@@ -15,16 +15,16 @@ import { requireObjectLock } from "../store/lock-probe.js";
 import { readMarker } from "../store/marker.js";
 import { getBytes, putBytes } from "../store/small-objects.js";
 import type { Store } from "../store/store.js";
-import { type Finding, failure, failureFrom, ok, warning } from "./finding.js";
+import { type CheckResult, failure, failureFrom, ok, warning } from "./check.js";
 
 const PROBE_BYTES = 1024;
 
 /** Writes, reads, lists and deletes one object. */
-export async function probeStore(store: Store): Promise<Finding[]> {
+export async function probeStore(store: Store): Promise<CheckResult[]> {
   const key = `doctor-probe-${randomBytes(8).toString("hex")}`;
   const bytes = randomBytes(PROBE_BYTES);
   const object = await putBytes(store, key, bytes);
-  const readBack = async (): Promise<Finding | undefined> => {
+  const readBack = async (): Promise<CheckResult | undefined> => {
     const hint = "Check the endpoint, and any proxy or cache in front of the store.";
     if (!(await getBytes(store, object, PROBE_BYTES))?.equals(bytes)) {
       return failure(`${store.url} did not give back the bytes that were written to it`, hint);
@@ -32,11 +32,11 @@ export async function probeStore(store: Store): Promise<Finding[]> {
     for await (const listed of store.list(key)) if (listed.key === key) return undefined;
     return failure(`${store.url} does not list an object that was written to it`, hint);
   };
-  const findings = [await readBack().catch(failureFrom), await remove(store, key)].filter((found) => !!found);
+  const findings = [await readBack().catch(failureFrom), await removeProbe(store, key)].filter((found) => !!found);
   return findings.length > 0 ? findings : [ok(`Wrote, read, listed and deleted an object in ${store.url}`)];
 }
 
-async function remove(store: Store, key: string): Promise<Finding | undefined> {
+async function removeProbe(store: Store, key: string): Promise<CheckResult | undefined> {
   try {
     await store.remove(key);
     if (!(await getBytes(store, { key }, PROBE_BYTES))) return undefined;
@@ -49,7 +49,7 @@ async function remove(store: Store, key: string): Promise<Finding | undefined> {
 }
 
 /** Refuses what `init` would refuse, without marking or claiming anything. */
-export async function checkOwnership(context: Context, store: Store): Promise<Finding> {
+export async function checkOwnership(context: Context, store: Store): Promise<CheckResult> {
   const { db } = context;
   const marker = await readMarker(store);
   if (marker) {
@@ -71,7 +71,7 @@ export async function checkOwnership(context: Context, store: Store): Promise<Fi
   return ok("The store is unused; `coldthread init` or the first sweep will mark it");
 }
 
-export async function checkKeys(settings: Settings): Promise<Finding[]> {
+export async function checkKeys(settings: Settings): Promise<CheckResult[]> {
   const { recipients } = await keyringOf(settings);
   if (recipients.length === 0) return [];
   if (recipients.length > 1) return [ok(`New archives are encrypted to ${recipients.length} keys`)];
@@ -80,13 +80,13 @@ export async function checkKeys(settings: Settings): Promise<Finding[]> {
 }
 
 /** Tries the oldest and the newest encrypted archive, since a lost key most likely belongs to one of them. */
-export async function checkEncryptedArchives(context: Context): Promise<Finding[]> {
+export async function checkEncryptedArchives(context: Context): Promise<CheckResult[]> {
   const { db, settings } = context;
   const first = (order: string): string =>
     `(select ${ARCHIVE_FIELDS} from coldthread.archives a where ${ENCRYPTED} order by archived_at ${order} limit 1)`;
   const ends = await db.query<ArchiveRecord>(`${first("asc")} union ${first("desc")}`);
-  const findings: Finding[] = [];
-  for (const archive of ends) findings.push(...(await keyTrouble(context, archive)));
+  const findings: CheckResult[] = [];
+  for (const archive of ends) findings.push(...(await checkKeyOpens(context, archive)));
   if (ends.length > 0 && !settings.ageIdentityFile && findings.length === 0) {
     const hint = "Set COLDTHREAD_AGE_IDENTITY_FILE, unless that is intended.";
     findings.push(warning("Earlier archives are encrypted, but new ones will not be", hint));
@@ -103,19 +103,19 @@ export async function checkEncryptedArchives(context: Context): Promise<Finding[
 }
 
 /** Reads no further than the archive's header. Damage and cold storage are for other checks. */
-async function keyTrouble(context: Context, archive: ArchiveRecord): Promise<Finding[]> {
+async function checkKeyOpens(context: Context, archive: ArchiveRecord): Promise<CheckResult[]> {
   const stop = (): Promise<void> => Promise.reject(new Error("It opened"));
   const error = await readWithoutMarking(context, archive, { header: stop }).catch((cause: unknown) => cause);
   return error instanceof KeyError ? [failureFrom(error)] : [];
 }
 
-export async function checkObjectLock({ retention }: Settings, store: Store): Promise<Finding[]> {
+export async function checkObjectLock({ retention }: Settings, store: Store): Promise<CheckResult[]> {
   if (retention.objectLock === "off") return [];
   await requireObjectLock(store, retention.objectLock);
   return [ok(`The store refused to delete an object that was locked in ${retention.objectLock} mode`)];
 }
 
-export async function checkOwedLocks({ db }: Context): Promise<Finding[]> {
+export async function checkPendingLocks({ db }: Context): Promise<CheckResult[]> {
   const owed = await countOwedLocks(db);
   if (owed === 0) return [];
   const message = `The lock on ${counted(owed, "archive")} has not yet been set for the whole retention`;

@@ -20,17 +20,17 @@ import type { ApplicationTable, Settings } from "../settings/settings.js";
 import {
   ASK_FOR_GRANTS,
   type Check,
-  check,
-  type Finding,
+  type CheckResult,
   failure,
   failureFrom,
   ok,
-  orElse,
   passed,
+  problemsOrOk,
+  runCheck,
   warning,
-} from "./finding.js";
+} from "./check.js";
 
-const SNAGS: Record<Snag["kind"], (snag: Snag) => Finding> = {
+const TABLE_WARNINGS: Record<TableWarning["kind"], (snag: TableWarning) => CheckResult> = {
   "inbound key": ({ name, table }) =>
     warning(
       `A thread that ${table} points at, through its foreign key ${name}, will fail to archive and stay`,
@@ -57,16 +57,16 @@ export async function checkSchema(context: Context, schema: string): Promise<Che
     layout = await db.transaction((tx) => readLayout(tx, schema));
     tables = await db.transaction((tx) => inspectTables(tx, layout));
   } catch (error) {
-    return check("layout", () => failureFrom(error), schema);
+    return runCheck("layout", () => failureFrom(error), schema);
   }
   const { table } = settings.policy;
-  const looks: Record<string, (sql: Sql) => Promise<Finding | Finding[]> | Finding | Finding[]> = {
-    layout: (sql) => refuseSharedIds(sql, layout).then(() => ok(nameLayout(layout, tables))),
+  const looks: Record<string, (sql: Sql) => Promise<CheckResult | CheckResult[]> | CheckResult | CheckResult[]> = {
+    layout: (sql) => refuseSharedIds(sql, layout).then(() => ok(describeLayout(layout, tables))),
     privileges: () => checkPrivileges(tables),
     indexes: () => checkIndexes(tables),
     "row security": () => checkRowSecurity(tables),
     ...(tables.every(({ reachable }) => reachable) && {
-      hazards: (sql) => checkHazards(sql, layout, settings.allowTriggers),
+      hazards: (sql) => checkKeysAndTriggers(sql, layout, settings.allowTriggers),
     }),
     ...(table && { "policy.table": (sql) => checkApplicationTable(sql, table, schema) }),
     "returning users": (sql) => checkReturningUsers(sql, layout, settings),
@@ -74,15 +74,15 @@ export async function checkSchema(context: Context, schema: string): Promise<Che
   };
   const checks: Check[] = [];
   for (const [name, look] of Object.entries(looks)) {
-    checks.push(...(await check(name, () => db.transaction(async (tx) => look(tx), { snapshot: true }), schema)));
+    checks.push(...(await runCheck(name, () => db.transaction(async (tx) => look(tx), { snapshot: true }), schema)));
   }
   if (!passed(checks)) return checks;
-  checks.push(...(await check("labels", () => checkLabels(context, layout), schema)));
-  checks.push(...(await check("erasure", () => checkErasure(context, layout), schema)));
+  checks.push(...(await runCheck("labels", () => checkLabels(context, layout), schema)));
+  checks.push(...(await runCheck("erasure", () => checkErasure(context, layout), schema)));
   return checks;
 }
 
-function nameLayout({ tables }: Layout, inspections: TableInspection[]): string {
+function describeLayout({ tables }: Layout, inspections: TableInspection[]): string {
   const full = hasColumn(tables.checkpoint_writes, "task_path") ? "Python or current JS saver" : "JS saver up to 1.0.5";
   return [
     isShallow(tables) ? "Python shallow saver" : full,
@@ -91,8 +91,8 @@ function nameLayout({ tables }: Layout, inspections: TableInspection[]): string 
   ].join(", ");
 }
 
-function checkPrivileges(tables: TableInspection[]): Finding[] {
-  const findings: Finding[] = [];
+function checkPrivileges(tables: TableInspection[]): CheckResult[] {
+  const findings: CheckResult[] = [];
   if (tables.some(({ reachable }) => !reachable)) findings.push(failure("No USAGE on the schema", ASK_FOR_GRANTS));
   const lacking = ({ denied }: TableInspection): string =>
     denied
@@ -108,10 +108,10 @@ function checkPrivileges(tables: TableInspection[]): Finding[] {
     const message = `No UPDATE on ${unlockable}, which Postgres asks for to lock rows: one busy thread can fail its batch`;
     findings.push(warning(message, ASK_FOR_GRANTS));
   }
-  return orElse(findings, "SELECT, INSERT, UPDATE and DELETE on the three tables");
+  return problemsOrOk(findings, "SELECT, INSERT, UPDATE and DELETE on the three tables");
 }
 
-function checkIndexes(tables: TableInspection[]): Finding[] {
+function checkIndexes(tables: TableInspection[]): CheckResult[] {
   const findings = tables
     .filter(({ indexed }) => !indexed)
     .map(({ name, partitioned }) =>
@@ -120,22 +120,22 @@ function checkIndexes(tables: TableInspection[]): Finding[] {
         `Run: CREATE INDEX ${partitioned ? "" : "CONCURRENTLY "}ON ${name} (thread_id)`,
       ),
     );
-  return orElse(findings, "Each table has an index that starts with thread_id");
+  return problemsOrOk(findings, "Each table has an index that starts with thread_id");
 }
 
-function checkRowSecurity(tables: TableInspection[]): Finding {
+function checkRowSecurity(tables: TableInspection[]): CheckResult {
   const hidden = namesOf(tables, ({ rowsHidden }) => rowsHidden);
   if (!hidden) return ok("No row is hidden from this role");
   return failure(`Row-level security could hide rows of ${hidden}`, "Connect as a role with BYPASSRLS.");
 }
 
-async function checkHazards(sql: Sql, layout: Layout, allowTriggers: string[]): Promise<Finding[]> {
+async function checkKeysAndTriggers(sql: Sql, layout: Layout, allowTriggers: string[]): Promise<CheckResult[]> {
   const hazards = (await findHazards(sql, layout, allowTriggers)).map(({ message, hint }) => failure(message, hint));
-  const snags = (await findSnags(sql, layout)).map((snag) => SNAGS[snag.kind](snag));
-  return orElse([...hazards, ...snags], "No foreign key, trigger or rule is in the way");
+  const snags = (await findTableWarnings(sql, layout)).map((snag) => TABLE_WARNINGS[snag.kind](snag));
+  return problemsOrOk([...hazards, ...snags], "No foreign key, trigger or rule is in the way");
 }
 
-async function checkApplicationTable(sql: Sql, table: ApplicationTable, schema: string): Promise<Finding> {
+async function checkApplicationTable(sql: Sql, table: ApplicationTable, schema: string): Promise<CheckResult> {
   await readListings(sql, table, schema, []);
   return ok(`${qualified(table.schema ?? schema, table.name)} can be read, and has the columns named`);
 }
@@ -151,7 +151,7 @@ function namesOf(tables: TableInspection[], test: (table: TableInspection) => bo
 const AEGRA_COLUMNS = ["thread.user_id", "thread.metadata_json", "runs.assistant_id", "assistant.graph_id"];
 
 /** Whether the settings fit the agent server whose tables lie beside the checkpoints, if there is one. */
-async function checkAgentServer(sql: Sql, schema: string, { labels, erasure }: Settings): Promise<Finding[]> {
+async function checkAgentServer(sql: Sql, schema: string, { labels, erasure }: Settings): Promise<CheckResult[]> {
   const columns = await sql.query(
     `select from pg_attribute join pg_class c on c.oid = attrelid join pg_namespace n on n.oid = relnamespace
      where nspname = $1::text and relname || '.' || attname = any($2)`,
@@ -174,10 +174,14 @@ async function checkAgentServer(sql: Sql, schema: string, { labels, erasure }: S
 }
 
 /** A saver that has been silent for longer has probably been taken out of the application. */
-const SAVER_SILENCE = 7 * 24 * 3_600_000;
+const WRAPPER_GONE_AFTER = 7 * 24 * 3_600_000;
 
 /** What becomes of a user who comes back to an archived thread. */
-async function checkReturningUsers(sql: Sql, layout: Layout, { policy }: Settings): Promise<Finding | Finding[]> {
+async function checkReturningUsers(
+  sql: Sql,
+  layout: Layout,
+  { policy }: Settings,
+): Promise<CheckResult | CheckResult[]> {
   const guard = await readGuard(sql, layout);
   const guarded = guard.every(({ active }) => active);
   if (!guarded && guard.some(({ present }) => present)) {
@@ -190,7 +194,7 @@ async function checkReturningUsers(sql: Sql, layout: Layout, { policy }: Setting
   if ((await readCatalogAccess(sql))?.denied.includes("live_threads")) return [];
   const seen = (await catalogVersion(sql)) === CATALOG_VERSION ? await lastWrapperWrite(sql, layout.schema) : null;
   const when = seen?.toISOString().slice(0, 10);
-  if (seen && (await databaseTime(sql)).getTime() - seen.getTime() < SAVER_SILENCE) {
+  if (seen && (await databaseTime(sql)).getTime() - seen.getTime() < WRAPPER_GONE_AFTER) {
     return ok(`A wrapped saver restores threads on demand; it last wrote on ${when}`);
   }
   if (policy.remove !== "whole")
@@ -203,24 +207,24 @@ async function checkReturningUsers(sql: Sql, layout: Layout, { policy }: Setting
 }
 
 /** So many live threads of each schema are looked at. */
-const SAMPLE = 5000;
+const LABEL_SAMPLE = 5000;
 
 const HOW_TO_LABEL =
   "Wrap the saver, which records labels from `configurable`, `metadata` and `context`. For threads that are already " +
   "there, set labels.table or labels.idPattern, then run `coldthread reindex`.";
 
 /** Whether a person's threads can be found. */
-async function checkLabels(context: Context, layout: Layout): Promise<Finding[]> {
+async function checkLabels(context: Context, layout: Layout): Promise<CheckResult[]> {
   const { db, settings } = context;
   const keys = labelKeys(settings);
   const source = { schema: layout.schema, layout, hasCatalog: (await catalogAccess(db)) === "readable" };
   const lists = [await openLabelLists(db, settings.labels, source)];
-  const ids: string[] = (await scanThreadIds(db, layout, { pageSize: SAMPLE }).next()).value ?? [];
+  const ids: string[] = (await scanThreadIds(db, layout, { pageSize: LABEL_SAMPLE }).next()).value ?? [];
   const labelsOf = await db.transaction((tx) => readLabels(tx, source, ids, { keys, sources: settings.labels }), {
     snapshot: true,
   });
   const archived = { schemas: [layout.schema], statuses: ["archived" as const, "forgotten" as const], lists };
-  const findings: Finding[] = [];
+  const findings: CheckResult[] = [];
   for (const key of keys) {
     const live = ids.filter((id) => valuesOf(labelsOf(id).labels, key).length === 0).length;
     const cold = source.hasCatalog ? await countUnlabelled(db, { ...archived, where: { [key]: "" } }) : 0;
@@ -228,18 +232,18 @@ async function checkLabels(context: Context, layout: Layout): Promise<Finding[]>
     if (unread)
       findings.push(warning(`Some archives have not been read for ${quoted(key)}`, "Run `coldthread reindex`."));
     if (live + (unread ? 0 : cold) === 0) continue;
-    const counts = `${live} of ${ids.length === SAMPLE ? "the first " : ""}${counted(ids.length, "live thread")}${cold > 0 ? `, and ${cold} archived` : ""}`;
+    const counts = `${live} of ${ids.length === LABEL_SAMPLE ? "the first " : ""}${counted(ids.length, "live thread")}${cold > 0 ? `, and ${cold} archived` : ""}`;
     findings.push(
       warning(`No hold, export or erasure by ${quoted(key)} can find ${counts}, for want of that label`, HOW_TO_LABEL),
     );
   }
-  return keys.length === 0 ? [] : orElse(findings, `Every thread has ${keys.map(quoted).join(" and ")}`);
+  return keys.length === 0 ? [] : problemsOrOk(findings, `Every thread has ${keys.map(quoted).join(" and ")}`);
 }
 
 /** Whether an erasure reaches all that the database has of a person. */
-async function checkErasure(context: Context, layout: Layout): Promise<Finding[]> {
+async function checkErasure(context: Context, layout: Layout): Promise<CheckResult[]> {
   const { db, settings } = context;
-  const findings: Finding[] = [];
+  const findings: CheckResult[] = [];
   const others = await tablesNotErased(context, { schema: layout.schema, layout });
   if (others.length > 0) {
     findings.push(
@@ -291,7 +295,7 @@ interface TableInspection {
 }
 
 /** Something that destroys nothing, but can keep a thread from leaving or from coming back as it was. */
-interface Snag {
+interface TableWarning {
   kind: "inbound key" | "outbound key" | "insert trigger";
   name: string;
   /** The table that has the trigger, or the one at the key's other end. */
@@ -320,8 +324,8 @@ function inspectTables(sql: Sql, layout: Layout): Promise<TableInspection[]> {
 }
 
 /** The copies that partitions hold of a key or trigger are left out, and so is coldthread's own guard. */
-function findSnags(sql: Sql, layout: Layout): Promise<Snag[]> {
-  return sql.query<Snag>(
+function findTableWarnings(sql: Sql, layout: Layout): Promise<TableWarning[]> {
+  return sql.query<TableWarning>(
     `with family as (select root::oid from unnest($1::regclass[]) root
         union select relid from unnest($1::regclass[]) root, pg_partition_tree(root)),
       keys as (select * from pg_constraint where contype = 'f' and conparentid = 0)

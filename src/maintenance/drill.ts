@@ -29,7 +29,7 @@ import type { Transaction } from "../db/database.js";
 import { identifier, literal, type Sql } from "../db/sql.js";
 import { loadChain } from "../restore/load.js";
 import { resolveChain } from "../restore/restore-thread.js";
-import { sampled } from "./verify.js";
+import { samplePages } from "./verify.js";
 
 export interface DrillRequest {
   threadIds?: string[];
@@ -38,7 +38,7 @@ export interface DrillRequest {
   sample?: { share: number } | { count: number };
 }
 
-export interface DrillReport extends Record<Verdict, number>, Pick<Shortfall, "failed" | "failures"> {
+export interface DrillReport extends Record<DrillVerdict, number>, Pick<Shortfall, "failed" | "failures"> {
   /** How many threads the sample was drawn from, how many were drawn, and how many reached a verdict. */
   population: number;
   sampled: number;
@@ -46,7 +46,7 @@ export interface DrillReport extends Record<Verdict, number>, Pick<Shortfall, "f
   matchedRows: number;
   /** Every thread drawn reached a verdict, and none is different or damaged. */
   passed: boolean;
-  threads: (ArchiveId & Finding)[];
+  threads: (ArchiveId & DrillResult)[];
 }
 
 const DEFAULT_SAMPLE = 100;
@@ -55,14 +55,16 @@ const DEFAULT_SAMPLE = 100;
 export async function drill(context: Context, request: DrillRequest = {}, watch: Watch = {}): Promise<DrillReport> {
   const { db, author } = context;
   const { filter, population } = await choosePopulation(context, request);
-  await Promise.all([requireCreate(context), context.store()]);
+  await Promise.all([requireCreatePrivilege(context), context.store()]);
   const { sample = { count: request.threadIds ? population : DEFAULT_SAMPLE } } = request;
   const total = Math.min(population, "count" in sample ? sample.count : Math.ceil(population * sample.share - 1e-9));
   const counts = { identical: 0, movedOn: 0, countsOnly: 0, different: 0, damaged: 0, matchedRows: 0 };
   const shortfall = noShortfall();
   const threads: DrillReport["threads"] = [];
 
-  for await (const { schema, threadId, generation } of flatten(sampled(archivePages(db, filter), population, total))) {
+  for await (const { schema, threadId, generation } of flatten(
+    samplePages(archivePages(db, filter), population, total),
+  )) {
     if (watch.signal?.aborted) break;
     try {
       const finding = await drillThread(context, { schema, threadId, generation });
@@ -107,7 +109,7 @@ async function choosePopulation(
   throw nothing;
 }
 
-async function requireCreate({ db }: Context): Promise<void> {
+async function requireCreatePrivilege({ db }: Context): Promise<void> {
   const [denied] = await db.query<{ role: string; grant: string }>(
     `select current_user as role, format('GRANT CREATE ON DATABASE %I TO %I', current_database(), current_user) as grant
       where not has_database_privilege(current_database(), 'create')`,
@@ -124,7 +126,7 @@ async function* flatten<T>(pages: AsyncIterable<T[]>): AsyncGenerator<T> {
 
 /** Carries a result out of a transaction that must not commit. */
 class RolledBack extends Error {
-  constructor(readonly finding: Finding) {
+  constructor(readonly finding: DrillResult) {
     super("A drill is always rolled back");
   }
 }
@@ -133,7 +135,7 @@ class RolledBack extends Error {
  * Restores one archive into a schema of its own and compares it with the live rows. The transaction never commits, so
  * no other session sees the schema and no kill can leave it behind. It takes no lock that the application waits for.
  */
-export async function drillThread(context: Context, archive: ArchiveId): Promise<Finding> {
+export async function drillThread(context: Context, archive: ArchiveId): Promise<DrillResult> {
   const chain: ArchiveRecord[] = [];
   const ending = await context.db
     .transaction(async (tx) => {
@@ -152,7 +154,7 @@ async function restoreAndCompare(
   tx: Transaction,
   id: ArchiveId,
   chain: ArchiveRecord[],
-): Promise<Finding> {
+): Promise<DrillResult> {
   const { schema, threadId } = id;
   const before = await readThread(tx, schema, threadId);
   const { rows, headCheckpointId } = await resolveChain(tx, id, before, chain);
@@ -167,25 +169,25 @@ async function restoreAndCompare(
     return { verdict: "different", detail: `${count} rows restored, where the catalog has ${least}`, matchedRows: 0 };
   }
   const live = await findLayout(tx, schema);
-  if (!live) return withoutLiveRows(count);
+  if (!live) return countsOnlyResult(count);
   const comparison = await compareThread(tx, { restored, live, threadId, headCheckpointId });
   // A trim or a restore may have committed meanwhile.
   const after = await readThread(tx, schema, threadId);
   const deleted = before.status !== "live" || after.status !== "live";
-  return weigh(comparison, { shallow: isShallow(live.tables), deleted });
+  return classifyComparison(comparison, { shallow: isShallow(live.tables), deleted });
 }
 
 /** `movedOn` and `countsOnly` are not failures. `different` and `damaged` are. */
-export type Verdict = "identical" | "movedOn" | "countsOnly" | "different" | "damaged";
+export type DrillVerdict = "identical" | "movedOn" | "countsOnly" | "different" | "damaged";
 
-export interface Finding {
-  verdict: Verdict;
+export interface DrillResult {
+  verdict: DrillVerdict;
   detail: string;
   /** How many restored rows equalled a live row in every column. */
   matchedRows: number;
 }
 
-export interface Circumstances {
+export interface DrillContext {
   shallow: boolean;
   /** The catalog says that coldthread has deleted rows of the thread. */
   deleted: boolean;
@@ -194,16 +196,20 @@ export interface Circumstances {
 type Count = Exclude<keyof TableComparison, "changedColumns">;
 
 /** A difference is let pass only where the runtime or coldthread itself would have made it. */
-export function weigh(comparison: Comparison, circumstances: Circumstances): Finding {
+export function classifyComparison(comparison: Comparison, circumstances: DrillContext): DrillResult {
   const { tables, advanced, unmatchedColumns } = comparison;
   const sum = (count: Count): number => totalOf(perTable((table) => tables[table][count]));
-  const finding = (verdict: Verdict, detail: string): Finding => ({ verdict, detail, matchedRows: sum("same") });
-  if (sum("live") === 0) return withoutLiveRows(sum("restored"));
+  const finding = (verdict: DrillVerdict, detail: string): DrillResult => ({
+    verdict,
+    detail,
+    matchedRows: sum("same"),
+  });
+  if (sum("live") === 0) return countsOnlyResult(sum("restored"));
   const sharesCheckpoint = tables.checkpoints.same + tables.checkpoints.changed > 0;
   if (advanced && (circumstances.shallow || !sharesCheckpoint)) {
     return finding("movedOn", `newer checkpoints have replaced the archived ones; ${sum("same")} rows still match`);
   }
-  const faults = TABLE_NAMES.flatMap((table) => unexplained(table, comparison, circumstances.deleted));
+  const faults = TABLE_NAMES.flatMap((table) => unexplainedDifferences(table, comparison, circumstances.deleted));
   if (faults.length > 0) return finding("different", faults.join("; "));
 
   const since = Object.entries({ added: sum("onlyLive"), overwritten: sum("changed"), removed: sum("onlyRestored") })
@@ -215,11 +221,11 @@ export function weigh(comparison: Comparison, circumstances: Circumstances): Fin
     : finding("movedOn", `${sum("same")} rows match; since the copy: ${since.join(", ")}`);
 }
 
-export function withoutLiveRows(restored: number): Finding {
+export function countsOnlyResult(restored: number): DrillResult {
   return { verdict: "countsOnly", detail: `${counted(restored, "row")} restored, as the archive says`, matchedRows: 0 };
 }
 
-function unexplained(table: TableName, { tables, advanced }: Comparison, deleted: boolean): string[] {
+function unexplainedDifferences(table: TableName, { tables, advanced }: Comparison, deleted: boolean): string[] {
   const { changed, overwritten, changedColumns, onlyLive, onlyLiveEarlier, onlyRestored } = tables[table];
   // A run adds writes to the head, or to the checkpoint that it forks from, and all else with a newer checkpoint.
   const lacking =
@@ -256,7 +262,7 @@ export interface Comparison {
   unmatchedColumns: string[];
 }
 
-interface Sides {
+interface ComparedThread {
   restored: Layout;
   live: Layout;
   threadId: string;
@@ -264,8 +270,10 @@ interface Sides {
 }
 
 /** Compares the values themselves, with none of the archive's digests. One statement, so one view of the live rows. */
-export async function compareThread(sql: Sql, sides: Sides): Promise<Comparison> {
-  const tables = TABLE_NAMES.map((table) => `'${table}', (select to_json(t) from (${compareTable(sides, table)}) t)`);
+export async function compareThread(sql: Sql, sides: ComparedThread): Promise<Comparison> {
+  const tables = TABLE_NAMES.map(
+    (table) => `'${table}', (select to_json(t) from (${compareTableSql(sides, table)}) t)`,
+  );
   const newest = (layout: Layout): string => {
     const id = isShallow(layout.tables) ? "(checkpoint::jsonb->>'id')" : "checkpoint_id::text";
     return `(select coalesce(max(${id} collate "C"), '') ${rowsOf(layout, "checkpoints", [sides.threadId])})`;
@@ -278,7 +286,7 @@ export async function compareThread(sql: Sql, sides: Sides): Promise<Comparison>
   return { ...found, unmatchedColumns };
 }
 
-function compareTable({ restored, live, threadId, headCheckpointId }: Sides, table: TableName): string {
+function compareTableSql({ restored, live, threadId, headCheckpointId }: ComparedThread, table: TableName): string {
   const shared = restored.tables[table].columns.filter(({ name }) => hasColumn(live.tables[table], name));
   const value = (side: string, name: string): string => `${side}.${identifier(name)}::text collate "C"`;
   const key = keyColumns(table, live.tables[table]).filter((name) => hasColumn(restored.tables[table], name));

@@ -46,14 +46,14 @@ export async function setGuard(
   const { db } = context;
   const layout = await readLayout(db, schema);
   const pending = (await readGuard(db, layout)).filter((table) => needsChange(table, wanted));
-  for (const table of pending) requireRight(layout, table, wanted);
+  for (const table of pending) requireTriggerPrivilege(layout, table, wanted);
   if (wanted === "on" && pending[0] && !force) await requireReadCommitted(context, pending[0].owner);
   const catalogued = (await catalogVersion(db)) > 0;
   if (catalogued) await requireCatalog(context);
   // An empty catalog in the place of a lost one would guard nothing, and `init` tells the two apart.
   if (wanted === "on" && !(catalogued && (await readBinding(db)))) await claimStore(context);
   for (const table of pending) await switchTable(context, layout, table, wanted);
-  if (catalogued || wanted === "on") await record(context, layout);
+  if (catalogued || wanted === "on") await journalGuardChange(context, layout);
   return { ...(await guardStatus(context, schema)), changed: pending.length > 0 };
 }
 
@@ -82,7 +82,7 @@ function needsChange({ active, present }: GuardedTable, wanted: GuardSwitch): bo
   return wanted === "on" ? !active : present;
 }
 
-function requireRight(layout: Layout, found: GuardedTable, wanted: GuardSwitch): void {
+function requireTriggerPrivilege(layout: Layout, found: GuardedTable, wanted: GuardSwitch): void {
   const name = tableOf(layout, found.table);
   const owner = quoted(found.owner);
   const printSql = `\`coldthread guard ${wanted} --print-sql\``;
@@ -126,7 +126,7 @@ async function switchTable({ db }: Context, layout: Layout, { table }: GuardedTa
 }
 
 /** Also records a change that a DBA made, or a run that was killed. */
-function record({ db, author }: Context, layout: Layout): Promise<void> {
+function journalGuardChange({ db, author }: Context, layout: Layout): Promise<void> {
   const { schema } = layout;
   return db.transaction(async (tx) => {
     await takeSetupLock(tx);

@@ -27,7 +27,7 @@ import { type Settings, THREAD_STATES, type ThreadState } from "../settings/sett
 import { beginReading, type Reading } from "../sweep/plan.js";
 import { measureTables } from "../sweep/report.js";
 
-export interface Stats extends Omit<Census, "begunLast30Days" | "withoutCheckpoint"> {
+export interface Stats extends Omit<ThreadCounts, "begunLast30Days" | "withoutCheckpoint"> {
   at: Date;
   catalog: CatalogReadability;
   tables: TableStats[];
@@ -62,9 +62,9 @@ export interface MonthlyCost {
   coldInPostgres: number | null;
 }
 
-type Stored = Pick<ArchiveTotals, "storedBytes" | "coldSourceBytes">;
+type ArchivedBytes = Pick<ArchiveTotals, "storedBytes" | "coldSourceBytes">;
 
-const NOTHING_ARCHIVED: Stored = { storedBytes: 0, coldSourceBytes: 0 };
+const NOTHING_ARCHIVED: ArchivedBytes = { storedBytes: 0, coldSourceBytes: 0 };
 const RECORDED_SIZES = 30;
 
 /** Sizes, threads, savings and cost, from one pass over the threads. Writes nothing. */
@@ -73,7 +73,7 @@ export async function stats(context: Context, onCount?: (threads: number) => voi
   const reading = await beginReading(context, {});
   const { layouts, catalog, judging } = reading;
   const sizes = await measureTables(context, layouts);
-  const { census, orphans, leftByTrims } = await takeCensus(context, reading, onCount);
+  const { census, orphans, leftByTrims } = await countLiveThreads(context, reading, onCount);
   const { begunLast30Days, withoutCheckpoint, ...threads } = census;
   const readable = catalog === "readable";
   const archived = readable ? await readArchiveTotals(db, await schemasOf(context)) : null;
@@ -97,12 +97,12 @@ export async function stats(context: Context, onCount?: (threads: number) => voi
   };
 }
 
-async function takeCensus(
+async function countLiveThreads(
   { db }: Context,
   { layouts, judging }: Reading,
   onCount?: (threads: number) => void,
-): Promise<{ census: Census; orphans: Orphans; leftByTrims: number }> {
-  const census = emptyCensus();
+): Promise<{ census: ThreadCounts; orphans: Orphans; leftByTrims: number }> {
+  const census = emptyThreadCounts();
   const orphans = { blobs: 0, writes: 0 };
   let leftByTrims = 0;
   for (const layout of layouts) {
@@ -137,7 +137,7 @@ function dailyGrowth(first: RecordedSize | undefined, last: RecordedSize): numbe
   return days < 1 ? null : Math.round((last.bytes - first.bytes) / days);
 }
 
-function monthlyCost(prices: Settings["prices"], tableBytes: number, archived: Stored | null): MonthlyCost {
+function monthlyCost(prices: Settings["prices"], tableBytes: number, archived: ArchivedBytes | null): MonthlyCost {
   const cost = (bytes: number, price: number): number => (bytes / 1e9) * price;
   return {
     prices,
@@ -154,7 +154,7 @@ export interface Tally {
   bytes: number;
 }
 
-export interface NotableThread extends Pick<ThreadFacts, "threadId" | "state" | "lastActivity"> {
+export interface ListedThread extends Pick<ThreadFacts, "threadId" | "state" | "lastActivity"> {
   schema: string;
   rows: number;
   bytes: number;
@@ -173,36 +173,41 @@ const AGE_BANDS = [
 type AgeBand = (typeof AGE_BANDS)[number][0] | "no time";
 
 const MONTH: number = 30 * DAY;
-const NOTABLE = 10;
+const LISTED_THREADS = 10;
 
 /** Of a fixed size, however many threads are counted. */
-export interface Census {
+export interface ThreadCounts {
   total: Tally;
   byState: Record<ThreadState, Tally>;
   byAge: Record<AgeBand, Tally>;
   /** What the policy would archive now. */
   due: Tally;
-  largest: NotableThread[];
+  largest: ListedThread[];
   /** Not finished, and idle for over 30 days. */
-  staleOpen: Tally & { oldest: NotableThread[] };
+  staleOpen: Tally & { oldest: ListedThread[] };
   begunLast30Days: Tally;
   withoutCheckpoint: Tally;
 }
 
-export function emptyCensus(): Census {
+export function emptyThreadCounts(): ThreadCounts {
   return {
-    total: noTally(),
-    byState: tallies(THREAD_STATES),
-    byAge: tallies([...AGE_BANDS.map(([name]) => name), "no time"]),
-    due: noTally(),
+    total: emptyTally(),
+    byState: emptyTallies(THREAD_STATES),
+    byAge: emptyTallies([...AGE_BANDS.map(([name]) => name), "no time"]),
+    due: emptyTally(),
     largest: [],
-    staleOpen: { ...noTally(), oldest: [] },
-    begunLast30Days: noTally(),
-    withoutCheckpoint: noTally(),
+    staleOpen: { ...emptyTally(), oldest: [] },
+    begunLast30Days: emptyTally(),
+    withoutCheckpoint: emptyTally(),
   };
 }
 
-export function countThread(census: Census, { schema, facts, decision }: Candidate, size: ThreadSize, now: Date): void {
+export function countThread(
+  census: ThreadCounts,
+  { schema, facts, decision }: Candidate,
+  size: ThreadSize,
+  now: Date,
+): void {
   const { threadId, state, firstActivity, lastActivity } = facts;
   const thread = { schema, threadId, state, lastActivity, rows: totalOf(size.rows), bytes: size.diskBytes };
   const add = (tally: Tally): void => {
@@ -224,22 +229,22 @@ export function countThread(census: Census, { schema, facts, decision }: Candida
   }
 }
 
-function keepTop(top: NotableThread[], thread: NotableThread, rank: (thread: NotableThread) => number): void {
+function keepTop(top: ListedThread[], thread: ListedThread, rank: (thread: ListedThread) => number): void {
   const place = top.findLastIndex((other) => rank(other) >= rank(thread)) + 1;
   top.splice(place, 0, thread);
-  top.splice(NOTABLE);
+  top.splice(LISTED_THREADS);
 }
 
-function noTally(): Tally {
+function emptyTally(): Tally {
   return { threads: 0, rows: 0, bytes: 0 };
 }
 
-function tallies<Name extends string>(names: readonly Name[]): Record<Name, Tally> {
-  return Object.fromEntries(names.map((name) => [name, noTally()])) as Record<Name, Tally>;
+function emptyTallies<Name extends string>(names: readonly Name[]): Record<Name, Tally> {
+  return Object.fromEntries(names.map((name) => [name, emptyTally()])) as Record<Name, Tally>;
 }
 
 /** Takes the overview's costly figures, in one pass over the live threads and two over the catalog, and records them. */
-export async function measure(context: Context, signal?: AbortSignal): Promise<void> {
+export async function measureOverview(context: Context, signal?: AbortSignal): Promise<void> {
   const { db, settings } = context;
   const { prices, scrub } = settings;
   const schemas = await schemasOf(context);

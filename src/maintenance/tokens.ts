@@ -16,7 +16,7 @@ export interface TokenRequest {
 }
 
 /** A colon is kept for the names of callers who have no named token. */
-const NAME = /^[\p{L}\p{N}]([\p{L}\p{M}\p{N} ._@+-]{0,78}[\p{L}\p{M}\p{N}])?$/u;
+const TOKEN_NAME = /^[\p{L}\p{N}]([\p{L}\p{M}\p{N} ._@+-]{0,78}[\p{L}\p{M}\p{N}])?$/u;
 
 export function newSecret(): string {
   return randomBytes(32).toString("base64url");
@@ -30,7 +30,7 @@ export function hashOfSecret(secret: string): Buffer {
 export async function addToken(context: Context, request: TokenRequest): Promise<Token & { token: string }> {
   const { db, author } = context;
   const { name, lifetime } = request;
-  if (!NAME.test(name)) {
+  if (!TOKEN_NAME.test(name)) {
     throw new UsageError(`${quoted(name)} cannot be a token's name`, {
       hint: "Use up to 80 letters and digits, with spaces or . _ @ + - between them.",
     });
@@ -60,7 +60,7 @@ export async function listTokens(context: Context): Promise<Token[]> {
 export async function revokeToken(context: Context, name: string): Promise<Token> {
   await requireCatalog(context);
   return context.db.transaction(async (tx) => {
-    const token = NAME.test(name) ? await markRevoked(tx, name) : undefined;
+    const token = TOKEN_NAME.test(name) ? await markRevoked(tx, name) : undefined;
     if (!token) {
       throw new NotFoundError(`No token named ${quoted(name)} is in force`, { hint: "Run `coldthread token list`." });
     }
@@ -90,7 +90,7 @@ export interface Token {
   revokedAt: Date | null;
 }
 
-const FIELDS = `id, name, roles, created_by as "createdBy", created_at as "createdAt", expires_at as "expiresAt",
+const TOKEN_FIELDS = `id, name, roles, created_by as "createdBy", created_at as "createdAt", expires_at as "expiresAt",
   last_used_at as "lastUsedAt", revoked_at as "revokedAt"`;
 export const TOKEN_IS_VALID = "revoked_at is null and coalesce(tokens.expires_at > now(), true)";
 
@@ -101,20 +101,20 @@ export async function insertToken(
 ): Promise<Token | undefined> {
   const [added] = await sql.query<Token>(
     `insert into coldthread.tokens (name, hash, roles, created_by, expires_at)
-      values ($1, $2, $3, $4, now() + $5 * interval '1 ms') on conflict do nothing returning ${FIELDS}`,
+      values ($1, $2, $3, $4, now() + $5 * interval '1 ms') on conflict do nothing returning ${TOKEN_FIELDS}`,
     [token.name, token.hash, token.roles, token.createdBy, token.lifetime],
   );
   return added;
 }
 
 export function readTokens(sql: Sql): Promise<Token[]> {
-  return sql.query<Token>(`select ${FIELDS} from coldthread.tokens order by name, created_at`);
+  return sql.query<Token>(`select ${TOKEN_FIELDS} from coldthread.tokens order by name, created_at`);
 }
 
 /** The valid token with that hash, whose use is noted. */
 export async function useToken(sql: Sql, hash: Buffer): Promise<Token | undefined> {
   const [token] = await sql.query<Token & { noted: boolean | null }>(
-    `select ${FIELDS}, last_used_at > now() - interval '1 min' as noted from coldthread.tokens
+    `select ${TOKEN_FIELDS}, last_used_at > now() - interval '1 min' as noted from coldthread.tokens
       where hash = $1 and ${TOKEN_IS_VALID}`,
     [hash],
   );
@@ -132,7 +132,7 @@ export async function hasValidToken(sql: Sql): Promise<boolean> {
 export async function markRevoked(sql: Sql, name: string): Promise<Token | undefined> {
   const [token] = await sql.query<Token>(
     `update coldthread.tokens set revoked_at = now() where lower(name) = lower($1) and revoked_at is null
-      returning ${FIELDS}`,
+      returning ${TOKEN_FIELDS}`,
     [name],
   );
   return token;

@@ -46,7 +46,7 @@ export interface VerifyReport extends Pick<Shortfall, "failed" | "failures"> {
   damages: (ArchiveId & { key: string; message: string })[];
 }
 
-const AT_ONCE = 16;
+const READS_AT_ONCE = 16;
 
 /** Reads archives back whole, checks them against the catalog, and records the verdicts. */
 export async function verify(context: Context, request: VerifyRequest = {}, watch: Watch = {}): Promise<VerifyReport> {
@@ -55,11 +55,11 @@ export async function verify(context: Context, request: VerifyRequest = {}, watc
   const filter = await namedArchives(context, { threadIds, where });
   const population = await countArchives(db, filter);
   const total = Math.ceil(population * sample - 1e-9);
-  const pages = sample < 1 ? sampled(archivePages(db, filter), population, total) : archivePages(db, filter);
-  return checkArchives(context, () => pages, total, watch);
+  const pages = sample < 1 ? samplePages(archivePages(db, filter), population, total) : archivePages(db, filter);
+  return verifyArchives(context, () => pages, total, watch);
 }
 
-export async function checkArchives<Archive extends ArchiveRecord>(
+export async function verifyArchives<Archive extends ArchiveRecord>(
   context: Context,
   pages: () => AsyncIterable<Archive[]>,
   total: number | null,
@@ -80,10 +80,10 @@ export async function checkArchives<Archive extends ArchiveRecord>(
   let fatal = false;
   for await (const page of pages()) {
     const checks: Check[] = [];
-    await pLimit(AT_ONCE).map(page, async (archive) => {
+    await pLimit(READS_AT_ONCE).map(page, async (archive) => {
       if (fatal || signal?.aborted) return;
       try {
-        checks.push({ ...archive, damage: await check(read(context, archive), archive, report) });
+        checks.push({ ...archive, damage: await countResult(read(context, archive), archive, report) });
       } catch (error) {
         if (error instanceof NotReadyError) report.cold++;
         else {
@@ -94,14 +94,18 @@ export async function checkArchives<Archive extends ArchiveRecord>(
       }
       onProgress?.({ done: report.checked + report.cold + report.failed, total, bytes: report.storedBytes });
     });
-    await record(context, checks);
+    await recordResults(context, checks);
     if (fatal || signal?.aborted) break;
   }
   return report;
 }
 
 /** Returns the damage, if any. */
-async function check(reading: Promise<void>, archive: ArchiveRecord, report: VerifyReport): Promise<string | null> {
+async function countResult(
+  reading: Promise<void>,
+  archive: ArchiveRecord,
+  report: VerifyReport,
+): Promise<string | null> {
   const { schema, threadId, generation, key } = archive;
   const error = await reading.catch((cause: unknown) => {
     if (cause instanceof DamagedError) return cause;
@@ -116,7 +120,7 @@ async function check(reading: Promise<void>, archive: ArchiveRecord, report: Ver
 }
 
 /** Sound archives share one journal entry, or a monthly scrub would outgrow the catalog. */
-async function record({ db, author }: Context, checks: Check[]): Promise<void> {
+async function recordResults({ db, author }: Context, checks: Check[]): Promise<void> {
   if (checks.length === 0) return;
   const damaged = checks.filter(({ damage }) => damage !== null);
   await db.transaction(async (tx) => {
@@ -133,7 +137,11 @@ async function record({ db, author }: Context, checks: Check[]): Promise<void> {
 }
 
 /** Exactly `wanted` of the `population`, each as likely as any other, in one pass. */
-export async function* sampled<T>(pages: AsyncIterable<T[]>, population: number, wanted: number): AsyncGenerator<T[]> {
+export async function* samplePages<T>(
+  pages: AsyncIterable<T[]>,
+  population: number,
+  wanted: number,
+): AsyncGenerator<T[]> {
   let [left, needed] = [population, wanted];
   for await (const page of pages) yield page.filter(() => Math.random() * Math.max(left--, 1) < needed && needed-- > 0);
 }
@@ -147,7 +155,7 @@ export async function scrub(context: Context, watch: Watch = {}): Promise<Verify
   const { every } = settings.scrub;
   await requireCatalog(context);
   const due = new Date(every === "never" ? 0 : (await databaseTime(db)).getTime() - DUE_AT * every);
-  const report = await checkArchives(context, () => duePages(db, due), null, watch, readUnlessCold);
+  const report = await verifyArchives(context, () => duePages(db, due), null, watch, readUnlessCold);
   const { damages, failures, ...totals } = report;
   for (const { key, message } of damages) log.error({ key }, message);
   for (const { message } of failures) log.error({}, message);
@@ -162,7 +170,7 @@ export async function scrub(context: Context, watch: Watch = {}): Promise<Verify
 }
 
 /** Intelligent-Tiering moves nothing smaller, nor by default does a lifecycle rule. Those are spared the extra request. */
-const SMALLEST_MOVED = 128_000;
+const SMALLEST_COLD_OBJECT = 128_000;
 
 /** Reads an archive back. Of one that would have to thaw, checks the size instead, and throws `NotReadyError`. */
 export async function readOrInspect(context: Context, archive: ArchiveRecord): Promise<void> {
@@ -171,7 +179,7 @@ export async function readOrInspect(context: Context, archive: ArchiveRecord): P
   } catch (error) {
     if (!(error instanceof NotReadyError)) throw error;
     const facts = await (await context.store()).inspect(archive);
-    if (facts && facts.bytes !== archive.storedBytes) throw otherSize(archive);
+    if (facts && facts.bytes !== archive.storedBytes) throw wrongSizeError(archive);
     if (facts) await recordSeenCold(context.db, archive);
     throw error;
   }
@@ -179,7 +187,7 @@ export async function readOrInspect(context: Context, archive: ArchiveRecord): P
 
 /** As `readOrInspect`, but also leaves unread what could be read only at a cost, unless it may have changed. */
 export async function readUnlessCold(context: Context, archive: DueArchive): Promise<void> {
-  const mayBeCold = archive.wasCold || archive.storedBytes >= SMALLEST_MOVED;
+  const mayBeCold = archive.wasCold || archive.storedBytes >= SMALLEST_COLD_OBJECT;
   const facts = mayBeCold && !archive.damaged ? await (await context.store()).inspect(archive) : null;
   if (!facts?.cold || facts.bytes !== archive.storedBytes || facts.modifiedAt > archive.lookedAt) {
     return readOrInspect(context, archive);
@@ -188,7 +196,7 @@ export async function readUnlessCold(context: Context, archive: DueArchive): Pro
   throw new NotReadyError(`${archive.key} is in a cold storage class`);
 }
 
-function otherSize({ generation, threadId, key }: ArchiveRecord): DamagedError {
+function wrongSizeError({ generation, threadId, key }: ArchiveRecord): DamagedError {
   const cause = new DamagedError("the object in cold storage is not of the size that was written");
   return new DamagedError(`Generation ${generation} of thread ${quoted(threadId)} is damaged: ${cause.message}`, {
     hint: `Put ${key} back from a copy of the store, then run \`coldthread verify\`.`,

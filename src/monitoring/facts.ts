@@ -1,4 +1,4 @@
-import { cronSlots } from "../../workers/slots.js";
+import { cronTimes } from "../../workers/schedule.js";
 import { type Inventory, lastNightlyRun, readVitals } from "../catalog/figures.js";
 import { readRuns } from "../catalog/runs.js";
 import { findLayout, TABLE_NAMES } from "../checkpoints/layout.js";
@@ -58,7 +58,7 @@ export async function catalogFacts(sql: Sql, settings: Settings): Promise<Fact[]
 
 /** With no schedule, something else is taken to run a sweep each day. */
 function nextSweep({ schedule }: Settings, after: number): number {
-  return schedule ? cronSlots(schedule.cron, schedule.timezone).next(Math.floor(after)) : after + DAY;
+  return schedule ? cronTimes(schedule.cron, schedule.timezone).next(Math.floor(after)) : after + DAY;
 }
 
 async function lastSweepFacts(sql: Sql): Promise<Fact[]> {

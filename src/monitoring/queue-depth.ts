@@ -1,8 +1,7 @@
 import type { Context } from "../core/context.js";
 import type { Backend } from "../queue/backend.js";
 import type { JobType } from "../queue/job-queue.js";
-import { closeLanes, Lane, laneNames, queueName } from "../queue/job-queue.js";
-import { backendFor } from "../queue/open.js";
+import { closeQueues, JobQueue, openBackend, queueNames, readQueuePrefix } from "../queue/job-queue.js";
 
 export interface Depth {
   queue: string;
@@ -13,7 +12,7 @@ export interface Depth {
 interface Opened {
   name: string;
   backend: Backend;
-  lanes: Map<string, Lane<JobType>>;
+  lanes: Map<string, JobQueue<JobType>>;
 }
 
 /** Counts unfinished jobs over connections of its own, and creates nothing. */
@@ -24,7 +23,9 @@ export class QueueDepth {
 
   async read(): Promise<Depth[]> {
     // A rebuild renames the queues. With the database down, the last known name will do.
-    const name = await queueName(this.context.db).catch((error: unknown) => this.opened?.name ?? Promise.reject(error));
+    const name = await readQueuePrefix(this.context.db).catch(
+      (error: unknown) => this.opened?.name ?? Promise.reject(error),
+    );
     try {
       const { lanes } = this.opened?.name === name ? this.opened : await this.open(name);
       const depths: Depth[] = [];
@@ -41,16 +42,16 @@ export class QueueDepth {
   async close(): Promise<void> {
     const { opened } = this;
     this.opened = undefined;
-    if (opened) await closeLanes(opened.backend, [...opened.lanes.values()]);
+    if (opened) await closeQueues(opened.backend, [...opened.lanes.values()]);
   }
 
   private async open(name: string): Promise<Opened> {
     await this.close();
-    const backend = await backendFor(this.context.settings);
+    const backend = await openBackend(this.context.settings);
     const opened: Opened = { name, backend, lanes: new Map() };
     this.opened = opened;
     await backend.check().catch((error: unknown) => Promise.reject(backend.explain(error)));
-    for (const [queue, lane] of Object.entries(laneNames(name))) opened.lanes.set(queue, new Lane(backend, lane));
+    for (const [queue, lane] of Object.entries(queueNames(name))) opened.lanes.set(queue, new JobQueue(backend, lane));
     return opened;
   }
 }

@@ -28,7 +28,7 @@ export interface Backend {
 export const CONNECT_TIMEOUT = 5000;
 
 /** A call to the queue, with a deadline: Redis's client would hold it for as long as the server is away. */
-export async function answered<T>(backend: Backend, call: Promise<T>, within = 15_000): Promise<T> {
+export async function withTimeout<T>(backend: Backend, call: Promise<T>, within = 15_000): Promise<T> {
   let timer: NodeJS.Timeout | undefined;
   const silence = new Promise<never>((_, reject) => {
     const hint = "Check that it is running, and check COLDTHREAD_QUEUE_URL.";

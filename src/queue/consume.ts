@@ -4,18 +4,18 @@ import pLimit from "p-limit";
 import { ColdthreadError, toProblem, UnavailableError } from "../base/errors.js";
 import { bullmq } from "./backend.js";
 import {
-  type Envelope,
+  decodePayload,
+  type EncodedPayload,
+  encodePayload,
+  type JobPayload,
+  type JobQueue,
   type JobType,
-  type Lane,
-  type Sealed,
-  type SealedJob,
   STOP,
-  seal,
-  unseal,
+  type StoredJob,
 } from "./job-queue.js";
 
 /** Done, or to be taken up again after `later` milliseconds; a result beside that is an early answer. */
-export type Verdict<T extends JobType> =
+export type AttemptResult<T extends JobType> =
   { result: T["result"] } | { later: number; state?: T["state"]; result?: T["result"] };
 
 export interface ConsumeOptions {
@@ -48,8 +48,8 @@ function asLostJob(error: Error): UnavailableError | undefined {
 }
 
 /** BullMQ asks again at once after most errors, which would hammer a Postgres that is starting up. */
-class PatientWorker extends bullmq.Worker<Sealed, void, string, IQueueBackend, JobProgress, object> {
-  protected override async moveToActive(token: string, name?: string): Promise<SealedJob> {
+class SlowRetryWorker extends bullmq.Worker<EncodedPayload, void, string, IQueueBackend, JobProgress, object> {
+  protected override async moveToActive(token: string, name?: string): Promise<StoredJob> {
     try {
       return await super.moveToActive(token, name);
     } catch (error) {
@@ -61,17 +61,17 @@ class PatientWorker extends bullmq.Worker<Sealed, void, string, IQueueBackend, J
 
 /** Runs the lane's jobs. What `handle` throws is the job's answer. */
 export function consume<T extends JobType>(
-  lane: Lane<T>,
-  handle: (task: Task<T>) => Promise<Verdict<T>>,
+  lane: JobQueue<T>,
+  handle: (task: ActiveJob<T>) => Promise<AttemptResult<T>>,
   options: ConsumeOptions,
 ): Consumer {
   const { concurrency, lockDuration, mostCrashes, onError } = options;
   const { connection, factory } = lane.backend;
   const inHand = new Set<Promise<void>>();
 
-  async function run(job: SealedJob): Promise<void> {
-    const task = new Task(lane, job, lockDuration);
-    if (task.answered) return;
+  async function run(job: StoredJob): Promise<void> {
+    const task = new ActiveJob(lane, job, lockDuration);
+    if (task.hasFinalAnswer) return;
     const refresh = setInterval(() => task.refresh().catch(() => {}), REFRESH_EVERY);
     const verdict = await handle(task)
       .catch((error: unknown) => {
@@ -86,7 +86,7 @@ export function consume<T extends JobType>(
     throw new bullmq.DelayedError();
   }
 
-  const worker = new PatientWorker(
+  const worker = new SlowRetryWorker(
     lane.name,
     (job) => {
       const running = run(job).finally(() => inHand.delete(running));
@@ -119,7 +119,7 @@ export function consume<T extends JobType>(
 }
 
 /** A job in the hands of this process. */
-export class Task<T extends JobType> {
+export class ActiveJob<T extends JobType> {
   readonly id: string;
   readonly order: T["order"];
   /** Aborts when whoever waits for the job asks it to stop. */
@@ -128,17 +128,17 @@ export class Task<T extends JobType> {
   readonly lost: AbortSignal;
   private readonly stop = new AbortController();
   private readonly lose = new AbortController();
-  private readonly inTurn = pLimit(1);
-  private envelope: Envelope<T>;
+  private readonly oneAtATime = pLimit(1);
+  private payload: JobPayload<T>;
 
   constructor(
-    private readonly lane: Lane<T>,
-    private readonly job: SealedJob,
+    private readonly lane: JobQueue<T>,
+    private readonly job: StoredJob,
     private readonly lockDuration: number,
   ) {
     this.id = job.id ?? "";
-    this.envelope = unseal(job);
-    this.order = this.envelope.order;
+    this.payload = decodePayload(job);
+    this.order = this.payload.order;
     this.stopped = this.stop.signal;
     this.lost = this.lose.signal;
     if (job.progress === STOP) this.stop.abort();
@@ -146,11 +146,11 @@ export class Task<T extends JobType> {
 
   /** As last saved, by this attempt or an earlier one. */
   get state(): T["state"] | undefined {
-    return this.envelope.state;
+    return this.payload.state;
   }
 
-  get answered(): boolean {
-    return this.envelope.answer !== undefined && !this.envelope.early;
+  get hasFinalAnswer(): boolean {
+    return this.payload.answer !== undefined && !this.payload.early;
   }
 
   /** Throws if the job is no longer this worker's. */
@@ -158,11 +158,11 @@ export class Task<T extends JobType> {
     return this.write({ state });
   }
 
-  write(change: Partial<Envelope<T>>): Promise<void> {
-    this.envelope = { ...this.envelope, ...change };
-    const sealed = seal(this.envelope);
-    return this.inTurn(async () => {
-      await this.keepLock();
+  write(change: Partial<JobPayload<T>>): Promise<void> {
+    this.payload = { ...this.payload, ...change };
+    const sealed = encodePayload(this.payload);
+    return this.oneAtATime(async () => {
+      await this.extendLock();
       await this.lane.call(this.job.updateData(sealed));
     });
   }
@@ -170,10 +170,10 @@ export class Task<T extends JobType> {
   /** Learns whether the job was asked to stop, or was lost. */
   async refresh(): Promise<void> {
     if ((await this.lane.find(this.id))?.progress === STOP) this.stop.abort();
-    await this.keepLock();
+    await this.extendLock();
   }
 
-  private async keepLock(): Promise<void> {
+  private async extendLock(): Promise<void> {
     if (!(await this.lane.call(this.job.extendLock(this.job.token ?? "", this.lockDuration)))) {
       this.lose.abort(new ColdthreadError("The job is no longer this worker's"));
     }

@@ -2,21 +2,21 @@ import { quoted } from "../base/text.js";
 import type { Sql } from "../db/sql.js";
 import type { QueueSettings } from "./backend.js";
 import {
-  closeLanes,
-  type Envelope,
+  closeQueues,
+  decodePayload,
+  type EncodedPayload,
+  encodePayload,
+  type JobPayload,
+  JobQueue,
   type JobType,
-  Lane,
-  laneNames,
-  queueName,
-  type Sealed,
-  type SealedJob,
-  seal,
-  unseal,
+  openBackend,
+  queueNames,
+  readQueuePrefix,
+  type StoredJob,
 } from "./job-queue.js";
-import { backendFor } from "./open.js";
 import { QUEUE_SCHEMA } from "./postgres.js";
 
-export interface QueueErasure {
+interface QueueErasure {
   /** Jobs that named the thread and were rewritten. */
   rewritten: number;
   /** Jobs that still name it, because a worker has them in hand. Call again once they are done. */
@@ -44,23 +44,23 @@ export async function eraseFromQueue(
     const used = await db.query("select from pg_tables where schemaname = $1", [QUEUE_SCHEMA]);
     if (used.length === 0) return { rewritten: 0, busy: 0 };
   }
-  const names = laneNames(await queueName(db));
-  const backend = await backendFor(settings);
-  const lanes = Object.values(names).map((name) => new Lane(backend, name));
+  const names = queueNames(await readQueuePrefix(db));
+  const backend = await openBackend(settings);
+  const lanes = Object.values(names).map((name) => new JobQueue(backend, name));
   const busy = new Set<string | undefined>();
   let rewritten = 0;
   try {
     await backend.prepare();
     for (const lane of lanes) {
       for (const found of await lane.all()) {
-        if (!without(found, thread)) continue;
+        if (!withoutThread(found, thread)) continue;
         if (await lane.call(found.isActive())) {
           busy.add(found.id);
           continue;
         }
         // Read again at the last moment, so as not to undo what a worker has saved since.
         const job = await lane.find(found.id ?? "");
-        const clean = job && without(job, thread);
+        const clean = job && withoutThread(job, thread);
         if (!clean) continue;
         await lane.call(job.updateData(clean)).catch(async (error: unknown) => {
           if (await lane.find(job.id ?? "")) throw error;
@@ -69,20 +69,22 @@ export async function eraseFromQueue(
       }
     }
     // A second look finds a job that changed state during the first, or that a worker took and wrote again.
-    for (const lane of lanes) for (const job of await lane.all()) if (without(job, thread)) busy.add(job.id);
+    for (const lane of lanes) for (const job of await lane.all()) if (withoutThread(job, thread)) busy.add(job.id);
     return { rewritten, busy: busy.size };
   } finally {
-    await closeLanes(backend, lanes);
+    await closeQueues(backend, lanes);
   }
 }
 
 /** Undefined if the job does not name the thread. */
-function without(job: SealedJob, { schema, threadId }: Thread): Sealed | undefined {
-  const envelope = unseal(job);
+function withoutThread(job: StoredJob, { schema, threadId }: Thread): EncodedPayload | undefined {
+  const envelope = decodePayload(job);
   const { request, batch } = envelope.order as { request?: Fields; batch?: Fields };
   const scope = request ?? batch ?? {};
   if (![scope.schema, scope.toSchema, scope.schemas].flat().includes(schema)) return undefined;
-  const clean = seal(JSON.parse(job.data.json, (key, value) => redact(key, value, threadId)) as Envelope<JobType>);
+  const clean = encodePayload(
+    JSON.parse(job.data.json, (key, value) => redact(key, value, threadId)) as JobPayload<JobType>,
+  );
   return clean.json === job.data.json ? undefined : clean;
 }
 

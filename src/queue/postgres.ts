@@ -6,13 +6,13 @@ import { ColdthreadError, UsageError } from "../base/errors.js";
 import { Connector, type DatabaseSettings } from "../db/connector.js";
 import { explain } from "../db/postgres-errors.js";
 import { identifier } from "../db/sql.js";
-import { answered, type Backend, bullmq, CONNECT_TIMEOUT } from "./backend.js";
+import { type Backend, bullmq, CONNECT_TIMEOUT, withTimeout } from "./backend.js";
 
 /** Each of a worker's four queues listens on one, and they share the rest. */
 const CONNECTIONS = 8;
 const NOTIFY_WITHIN = 2000;
 /** `inspect` checks the version. On Postgres 13, BullMQ's check prints plain text among the JSON logs. */
-const QUIETLY = { skipVersionCheck: true };
+const SKIP_VERSION_CHECK = { skipVersionCheck: true };
 
 /** BullMQ's own start-up check looks in its default schema, and would remember an outage for good. */
 class PreparedConnection extends bullmq.PostgresConnection {
@@ -51,12 +51,12 @@ export function postgresBackend(settings: DatabaseSettings, variable: string): B
         listenerName,
       );
     },
-    check: () => withClient(checker, (client) => inspect(client, checker)).then(() => []),
+    check: () => withClient(checker, (client) => checkPostgres(client, checker)).then(() => []),
     prepare: () =>
-      answered(
+      withTimeout(
         backend,
         withClient(checker, async (client) => {
-          if (!(await inspect(client, checker))) await migrate(client);
+          if (!(await checkPostgres(client, checker))) await migrate(client);
         }),
         60_000,
       ),
@@ -80,7 +80,7 @@ async function withClient<T>(connector: Connector, work: (client: pg.Client) => 
 }
 
 /** Throws if the queue cannot live here. Returns whether its tables are up to date. */
-async function inspect(client: pg.Client, connector: Connector): Promise<boolean> {
+async function checkPostgres(client: pg.Client, connector: Connector): Promise<boolean> {
   const { server } = connector;
   const { rows } = await client.query(
     `select pg_backend_pid() as pid, current_user as role,
@@ -103,7 +103,7 @@ async function inspect(client: pg.Client, connector: Connector): Promise<boolean
     );
   }
   // A pooler tells its clients a process id of its own making.
-  if (pid !== Reflect.get(client, "processID") && !(await hearsNotifications(client, connector))) {
+  if (pid !== Reflect.get(client, "processID") && !(await receivesNotifications(client, connector))) {
     throw new UsageError(
       `The queue needs LISTEN, which does not work at ${server}: it is a pooler in transaction mode`,
       {
@@ -116,7 +116,9 @@ async function inspect(client: pg.Client, connector: Connector): Promise<boolean
       hint: "Set COLDTHREAD_QUEUE_URL to a URL with that role, so that one role uses the queue.",
     });
   }
-  const version = started ? await bullmq.assertSchemaCompatibility(client as PgQueryable, QUEUE_SCHEMA, QUIETLY) : 0;
+  const version = started
+    ? await bullmq.assertSchemaCompatibility(client as PgQueryable, QUEUE_SCHEMA, SKIP_VERSION_CHECK)
+    : 0;
   if (version >= bullmq.LATEST_SCHEMA_VERSION) return true;
   if (mayCreate) return false;
   throw new UsageError(`The role ${role} may not create the queue's tables at ${server}`, {
@@ -124,7 +126,7 @@ async function inspect(client: pg.Client, connector: Connector): Promise<boolean
   });
 }
 
-async function hearsNotifications(listener: pg.Client, connector: Connector): Promise<boolean> {
+async function receivesNotifications(listener: pg.Client, connector: Connector): Promise<boolean> {
   const channel = `coldthread_probe_${randomBytes(8).toString("hex")}`;
   return withClient(connector, async (sender) => {
     await listener.query(`listen ${channel}`);
@@ -144,7 +146,7 @@ async function migrate(client: pg.Client): Promise<void> {
   // IF NOT EXISTS would still ask for CREATE on the database, which a DBA may have kept back.
   const query = (text: string, values?: unknown[]): Promise<unknown> =>
     client.query(hasSchema && text.startsWith("CREATE SCHEMA") ? "select" : text, values);
-  await bullmq.runMigrations({ query } as PgQueryable, QUEUE_SCHEMA, QUIETLY);
+  await bullmq.runMigrations({ query } as PgQueryable, QUEUE_SCHEMA, SKIP_VERSION_CHECK);
 }
 
 /** Where BullMQ keeps its tables when the queue is in Postgres. It makes them itself, so the role must be able to create in it. */

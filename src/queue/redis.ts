@@ -1,7 +1,7 @@
 import { createRequire } from "node:module";
 import type * as IORedis from "ioredis";
 import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
-import { answered, type Backend, bullmq, CONNECT_TIMEOUT } from "./backend.js";
+import { type Backend, bullmq, CONNECT_TIMEOUT, withTimeout } from "./backend.js";
 
 const { Redis }: typeof IORedis = createRequire(import.meta.url)("ioredis");
 const CHECK_URL = "Check COLDTHREAD_QUEUE_URL.";
@@ -24,8 +24,8 @@ export function redisBackend(given: string): Backend {
     connection: client,
     factory: bullmq.createRedisBackend as Backend["factory"],
     check: () =>
-      inspect(new Redis(url, { ...options, retryStrategy: () => null, commandTimeout: CONNECT_TIMEOUT }), server),
-    prepare: async () => void (await answered(backend, backend.check())),
+      checkRedis(new Redis(url, { ...options, retryStrategy: () => null, commandTimeout: CONNECT_TIMEOUT }), server),
+    prepare: async () => void (await withTimeout(backend, backend.check())),
     explain(cause) {
       if (cause instanceof ColdthreadError || !(cause instanceof Error)) return cause;
       if (/^(NOAUTH|WRONGPASS|NOPERM|ERR (AUTH|DB index|invalid password))|certificate/i.test(cause.message)) {
@@ -42,7 +42,7 @@ export function redisBackend(given: string): Backend {
   return backend;
 }
 
-async function inspect(probe: IORedis.Redis, server: string): Promise<string[]> {
+async function checkRedis(probe: IORedis.Redis, server: string): Promise<string[]> {
   // The client reports the cause as an event, and after a failed SELECT it even carries on in database 0.
   let cause: Error | undefined;
   probe.on("error", (error) => {
@@ -51,7 +51,7 @@ async function inspect(probe: IORedis.Redis, server: string): Promise<string[]> 
   try {
     await probe.connect();
     const info = await probe.info();
-    await refuseUnfit(probe, info, server);
+    await requireStandalonePrimary(probe, info, server);
     const policy = /maxmemory_policy:(\S+)/.exec(info)?.[1] ?? "noeviction";
     if (cause) throw cause;
     return policy === "noeviction"
@@ -65,7 +65,7 @@ async function inspect(probe: IORedis.Redis, server: string): Promise<string[]> 
 }
 
 /** Each of these answers a ping, and then fails every job. */
-async function refuseUnfit(probe: IORedis.Redis, info: string, server: string): Promise<void> {
+async function requireStandalonePrimary(probe: IORedis.Redis, info: string, server: string): Promise<void> {
   const hint = "Set COLDTHREAD_QUEUE_URL to a primary with cluster mode off, or unset it to keep jobs in Postgres.";
   if (/_mode:sentinel/.test(info))
     throw new UsageError(`Redis at ${server} is a sentinel, which holds no data`, { hint });

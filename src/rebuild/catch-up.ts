@@ -15,16 +15,16 @@ import { restoreThread } from "../restore/restore-thread.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
 /** A thread that counts as archived or forgotten, and has rows. */
-type Overlap = ListedArchive & { shallow: boolean };
+type ThreadWithRows = ListedArchive & { shallow: boolean };
 
 /** Gives each thread that a backup brought back the rows that were archived after it. A live row always stays. */
 export async function catchUp(rebuild: Rebuild): Promise<void> {
   const { context, report, watch } = rebuild;
   let done = 0;
   for await (const page of archivePages(context.db, { current: true, statuses: ["archived", "forgotten"] })) {
-    const overlaps = await context.db.transaction((tx) => withRows(tx, page));
+    const overlaps = await context.db.transaction((tx) => findThreadsWithRows(tx, page));
     const limit = pLimit(2 * context.settings.limits.concurrency);
-    const catchUpOne = async (thread: Overlap): Promise<void> => {
+    const catchUpOne = async (thread: ThreadWithRows): Promise<void> => {
       if (watch.signal?.aborted) return;
       await catchUpThread(rebuild, thread).catch(async (error: unknown) => {
         if (await stopsEveryThread(context, error)) throw error;
@@ -38,8 +38,8 @@ export async function catchUp(rebuild: Rebuild): Promise<void> {
   }
 }
 
-async function withRows(sql: Sql, page: ListedArchive[]): Promise<Overlap[]> {
-  const overlaps: Overlap[] = [];
+async function findThreadsWithRows(sql: Sql, page: ListedArchive[]): Promise<ThreadWithRows[]> {
+  const overlaps: ThreadWithRows[] = [];
   for (const schema of new Set(page.map((archive) => archive.schema))) {
     const layout = await findLayout(sql, schema);
     if (!layout) continue;
@@ -52,7 +52,7 @@ async function withRows(sql: Sql, page: ListedArchive[]): Promise<Overlap[]> {
   return overlaps;
 }
 
-async function catchUpThread(rebuild: Rebuild, thread: Overlap): Promise<void> {
+async function catchUpThread(rebuild: Rebuild, thread: ThreadWithRows): Promise<void> {
   const { context, report } = rebuild;
   const { schema, threadId, shallow } = thread;
   const name = `${quoted(threadId)} in schema ${quoted(schema)}`;
@@ -81,7 +81,7 @@ async function catchUpThread(rebuild: Rebuild, thread: Overlap): Promise<void> {
   });
 }
 
-interface Merge {
+interface MergeResult {
   /** The last generation that went in. */
   reached?: number;
   rows: number;
@@ -89,9 +89,9 @@ interface Merge {
 }
 
 /** After trims, the newest archive may share no checkpoint with the rows. The generations between lead up to it. */
-async function mergeNewest({ context, archivesSetAside }: Rebuild, thread: Overlap): Promise<Merge> {
+async function mergeNewest({ context, archivesSetAside }: Rebuild, thread: ThreadWithRows): Promise<MergeResult> {
   const { schema, threadId } = thread;
-  const merged: Merge = { rows: 0, forked: false };
+  const merged: MergeResult = { rows: 0, forked: false };
   const merge = async (archive: ArchiveRecord): Promise<boolean> => {
     const { generation } = archive;
     try {
@@ -113,7 +113,11 @@ async function mergeNewest({ context, archivesSetAside }: Rebuild, thread: Overl
 }
 
 /** Left as archived, the thread could be neither restored nor written to. */
-function keepLive({ context }: Rebuild, { schema, threadId }: Overlap, generation: number | null): Promise<void> {
+function keepLive(
+  { context }: Rebuild,
+  { schema, threadId }: ThreadWithRows,
+  generation: number | null,
+): Promise<void> {
   return context.db.transaction(async (tx) => {
     await lockThread(tx, schema, threadId);
     const layout = await findLayout(tx, schema);

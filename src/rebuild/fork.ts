@@ -20,8 +20,8 @@ import {
 } from "../store/object-names.js";
 import { getBytes, putBytes } from "../store/small-objects.js";
 import type { Store } from "../store/store.js";
-import { repeatErasures } from "./journal.js";
-import type { Findings } from "./record.js";
+import type { FoundArchives } from "./record-archives.js";
+import { eraseNotesAgain } from "./recover-journal.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
 // Where another database has used the store, what it erased, released, forgot and archived is set aside. That is written
@@ -32,7 +32,7 @@ import { addNotice, addProblem, type Rebuild } from "./report.js";
 const MAX_BYTES = 65 << 20;
 
 export async function setAside({ store }: Rebuild, key: string, fork: string): Promise<void> {
-  await move(store, key, setAsideKey(key, fork));
+  await moveObject(store, key, setAsideKey(key, fork));
 }
 
 /**
@@ -41,7 +41,7 @@ export async function setAside({ store }: Rebuild, key: string, fork: string): P
  */
 export async function setAsideThreads(
   rebuild: Rebuild,
-  { schema, threads, marks }: Findings,
+  { schema, threads, marks }: FoundArchives,
   strange: Set<string>,
 ): Promise<void> {
   const { context, store, report } = rebuild;
@@ -63,7 +63,7 @@ export async function setAsideThreads(
     const own = pinned.filter((archive) => archive.threadId === threadId);
     const theirs = found.filter(({ key }) => strange.has(key));
     for (const { key } of theirs) {
-      await putOnce(store, setAsideKey(key, fork), Buffer.alloc(0));
+      await putIfAbsent(store, setAsideKey(key, fork), Buffer.alloc(0));
       rebuild.archivesSetAside.add(key);
       report.fork.archives++;
     }
@@ -106,7 +106,7 @@ export async function acceptFork(rebuild: Rebuild): Promise<void> {
   await context.db.transaction(async (tx) => {
     if (!fork.accepted)
       await appendJournal(tx, context.author, [{ action: "fork-accepted", details: { fork: fork.id } }]);
-    await repeatErasures(tx);
+    await eraseNotesAgain(tx);
     if (state.fork) await writeRebuildState(tx, { strangeClaims: false, fork: null });
   });
   [state.fork, report.fork] = [null, null];
@@ -117,7 +117,7 @@ export async function acceptFork(rebuild: Rebuild): Promise<void> {
       if (parseThreadKey(aside.key)?.isMark === false) {
         await makeCurrent(rebuild, aside.key);
         await store.remove(key);
-      } else if (!(await isOvertaken(rebuild, aside.key, fork))) await move(store, key, aside.key);
+      } else if (!(await refuseIfArchivedSince(rebuild, aside.key, fork))) await moveObject(store, key, aside.key);
     }
   }
 }
@@ -136,7 +136,7 @@ async function makeCurrent({ context }: Rebuild, key: string): Promise<void> {
 }
 
 /** A tombstone goes by generation, so it would take a part of what this database has archived since, and leave the rest. */
-async function isOvertaken({ context, report }: Rebuild, key: string, fork: Fork): Promise<boolean> {
+async function refuseIfArchivedSince({ context, report }: Rebuild, key: string, fork: Fork): Promise<boolean> {
   const digest = /([0-9a-f]{64})\/\d+\.tombstone$/.exec(key)?.[1];
   const archives: ArchiveRecord[] = digest ? await pinsUnder(context.db, threadPrefix(digest)) : [];
   const since = archives.find(({ archivedAt }) => archivedAt > fork.foundAt);
@@ -150,13 +150,13 @@ async function isOvertaken({ context, report }: Rebuild, key: string, fork: Fork
   return true;
 }
 
-async function move(store: Store, from: string, to: string): Promise<void> {
+async function moveObject(store: Store, from: string, to: string): Promise<void> {
   const bytes = await getBytes(store, { key: from }, MAX_BYTES);
   if (!bytes) return;
-  await putOnce(store, to, bytes);
+  await putIfAbsent(store, to, bytes);
   await store.remove(from);
 }
 
-async function putOnce(store: Store, key: string, bytes: Buffer): Promise<void> {
+async function putIfAbsent(store: Store, key: string, bytes: Buffer): Promise<void> {
   if (!(await store.inspect({ key }))) await putBytes(store, key, bytes);
 }

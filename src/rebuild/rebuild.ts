@@ -29,13 +29,12 @@ import { labelKeys } from "../policy/labels.js";
 import { hasOneSalt, readMarker, replacementIdentity, type StoreIdentity, writeMarker } from "../store/marker.js";
 import { CLAIMS_PREFIX, newForkId } from "../store/object-names.js";
 import type { Store } from "../store/store.js";
-import { adoptArchives } from "./adopt.js";
+import { adoptArchives, storePages } from "./adopt-archives.js";
+import { adoptHoldsAndErasures, applyJournalledRetention } from "./adopt-holds-and-erasures.js";
 import { catchUp } from "./catch-up.js";
-import { eraseAgain } from "./erased.js";
+import { eraseAgain } from "./erase-again.js";
 import { acceptFork, reportFork } from "./fork.js";
-import { bringJournalBack } from "./journal.js";
-import { storePages } from "./listing.js";
-import { adoptObligations, followJournal } from "./obligations.js";
+import { recoverJournal } from "./recover-journal.js";
 import { repairStore } from "./repair-store.js";
 import { addProblem, newReport, type Rebuild, type RebuildReport, type RebuildRequest } from "./report.js";
 
@@ -44,9 +43,9 @@ export type { RebuildRequest };
 /** Each can be run again, and finds what is left to do from the store and the catalog alone. */
 const STEPS: ((rebuild: Rebuild) => Promise<void>)[] = [
   acceptFork,
-  adoptObligations,
+  adoptHoldsAndErasures,
   adoptArchives,
-  followJournal,
+  applyJournalledRetention,
   checkKey,
   eraseAgain,
   catchUp,
@@ -73,7 +72,7 @@ export async function rebuild(
     ...{ context, store, identity, report, watch, request, state },
     ...{ mayWrite: false, knowsHolds: false, archivesSetAside: new Set(), erasedElsewhere: new Set() },
   };
-  if (!watch.signal?.aborted) await bringJournalBack(rebuild);
+  if (!watch.signal?.aborted) await recoverJournal(rebuild);
   if (state.fork) report.fork = { erasures: 0, releases: 0, deletions: 0, archives: 0 };
   // Without the journal, nothing says whose erasures and turns the store has.
   const undecided = state.strangeClaims && !state.fork && !report.journal;
@@ -126,7 +125,7 @@ async function finish({ context, report, request, state, mayWrite }: Rebuild): P
   }
 }
 
-export interface TakeOver {
+export interface TakeOverResult {
   identity: StoreIdentity;
   tookOver: boolean;
   saltLost: boolean;
@@ -134,13 +133,13 @@ export interface TakeOver {
 }
 
 /** Binds the catalog to the store, and stakes a claim that any former owner will find strange. */
-export async function takeOver(context: Context, store: Store): Promise<TakeOver> {
+export async function takeOver(context: Context, store: Store): Promise<TakeOverResult> {
   const { db, author } = context;
   const marker = await readMarker(store);
   const claims = await listClaims(store);
-  const known = marker ?? (await spareMarker(store, claims));
+  const known = marker ?? (await readMarkerFromClaims(store, claims));
   if (!known) await requireArchives(store);
-  const related = await requireRelated(db, store, known);
+  const related = await requireCatalogFitsStore(db, store, known);
   await requireWritable(store);
   await migrate(db);
   const { catalogBehind, storeBehind } = await compareWithStore(db, store);
@@ -179,7 +178,7 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
   return { identity, tookOver, state, saltLost: !known && !related };
 }
 
-async function spareMarker(store: Store, claims: string[]): Promise<StoreIdentity | null> {
+async function readMarkerFromClaims(store: Store, claims: string[]): Promise<StoreIdentity | null> {
   for (const token of claims) {
     const identity = await readMarker(store, CLAIMS_PREFIX + token).catch((error: unknown) => {
       if (!(error instanceof DamagedError)) throw error;
@@ -197,10 +196,11 @@ async function requireArchives(store: Store): Promise<void> {
 }
 
 /** Throws if the catalog's archives are in some other store. Returns whether it has any in this one. */
-async function requireRelated(sql: Sql, store: Store, known: StoreIdentity | null): Promise<boolean> {
+async function requireCatalogFitsStore(sql: Sql, store: Store, known: StoreIdentity | null): Promise<boolean> {
   if ((await catalogVersion(sql)) === 0 || !(await hasPins(sql))) return false;
   if (known && known.id === (await readBinding(sql))?.id) return true;
-  for await (const { stretch } of storePages(store)) if ((await readPins(sql, stretch.keys)).size > 0) return true;
+  for await (const { range: stretch } of storePages(store))
+    if ((await readPins(sql, stretch.keys)).size > 0) return true;
   throw new RefusedError(`This catalog has archives, and none of them is in ${store.url}`, {
     hint: "Check COLDTHREAD_STORE. To read that store's threads, rebuild its catalog in another database.",
   });

@@ -21,7 +21,7 @@ import { labellingSchema } from "../format/header.js";
 import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
 import { addProblem, type Rebuild } from "./report.js";
 
-const AT_ONCE = 16;
+const REPAIRS_AT_ONCE = 16;
 
 /**
  * Writes again all that the catalog knows and the store has lost, so that the next loss of the database loses none of it.
@@ -32,27 +32,27 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
   const { db } = context;
   if (!rebuild.mayWrite) return;
   const each = async <T>(pages: AsyncIterable<T[]> | T[][], repair: (item: T) => Promise<void>): Promise<void> => {
-    for await (const page of pages) if (!watch.signal?.aborted) await pLimit(AT_ONCE).map(page, repair);
+    for await (const page of pages) if (!watch.signal?.aborted) await pLimit(REPAIRS_AT_ONCE).map(page, repair);
   };
   await each(holdPages(db, {}), (hold) =>
-    ifMissing(rebuild, holdKey(identity.salt, hold), () => writeHoldObject(context, identity.salt, hold)),
+    writeIfMissing(rebuild, holdKey(identity.salt, hold), () => writeHoldObject(context, identity.salt, hold)),
   );
   await each(tombstonePages(db), (tombstone) =>
-    ifMissing(rebuild, tombstoneKey(tombstone), () => writeTombstoneObject(context, tombstone)),
+    writeIfMissing(rebuild, tombstoneKey(tombstone), () => writeTombstoneObject(context, tombstone)),
   );
   await each([await readErasureRequests(db)], (request) => {
     const digest = threadDigest(identity.salt, request.schema, request.threadId);
-    return ifMissing(rebuild, requestKey(digest, request), () => writeRequestObject(context, digest, request));
+    return writeIfMissing(rebuild, requestKey(digest, request), () => writeRequestObject(context, digest, request));
   });
   await each(receiptPages(db), (receipt) =>
-    ifMissing(rebuild, receiptKey(receipt), () => writeReceiptObject(context, receipt)),
+    writeIfMissing(rebuild, receiptKey(receipt), () => writeReceiptObject(context, receipt)),
   );
   await each(archivePages(db, { current: true, statuses: ["forgotten"] }), async (current) => {
     // Without its newest archive, the one before would pass for a chat that was never deleted.
-    const standIn = current.damage === null ? undefined : await newestSound(db, current);
+    const standIn = current.damage === null ? undefined : await newestIntact(db, current);
     for (const archive of standIn ? [current, standIn] : [current]) {
-      await ifMissing(rebuild, forgottenKeyOf(archive.key), () =>
-        underLock(rebuild, archive, async (tx) => {
+      await writeIfMissing(rebuild, forgottenKeyOf(archive.key), () =>
+        withThreadLock(rebuild, archive, async (tx) => {
           const { status } = await readThread(tx, archive.schema, archive.threadId);
           if (status === "forgotten") await writeForgottenMark(context, archive);
         }),
@@ -60,15 +60,15 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
     }
   });
   await each([await earlierDeletedChats(db)], (archive) =>
-    ifMissing(rebuild, forgottenKeyOf(archive.key), () =>
-      underLock(rebuild, archive, async (tx) => {
+    writeIfMissing(rebuild, forgottenKeyOf(archive.key), () =>
+      withThreadLock(rebuild, archive, async (tx) => {
         if ((await readPins(tx, [archive.key])).size > 0) await writeForgottenMark(context, archive);
       }),
     ),
   );
   await each(labelFilePages(db), ({ file, ...archive }) =>
-    ifMissing(rebuild, file, () =>
-      underLock(rebuild, archive, async (tx) => {
+    writeIfMissing(rebuild, file, () =>
+      withThreadLock(rebuild, archive, async (tx) => {
         const pin = (await readPins(tx, [archive.key])).get(archive.key);
         if (pin) await writeRecord(context, file, labellingSchema, pin);
       }),
@@ -81,7 +81,7 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
 }
 
 /** A failure keeps the catalog out of service, since nothing else would try again. */
-async function ifMissing({ store, report }: Rebuild, key: string, write: () => Promise<void>): Promise<void> {
+async function writeIfMissing({ store, report }: Rebuild, key: string, write: () => Promise<void>): Promise<void> {
   if (await store.inspect({ key })) return;
   try {
     await write();
@@ -93,7 +93,7 @@ async function ifMissing({ store, report }: Rebuild, key: string, write: () => P
 }
 
 /** Otherwise the object could land after an erasure has cleared the thread's folder. */
-function underLock(
+function withThreadLock(
   { context }: Rebuild,
   { schema, threadId }: Pick<ArchiveRecord, "schema" | "threadId">,
   work: (tx: Sql) => Promise<void>,
@@ -104,7 +104,7 @@ function underLock(
   }, waitingOnStore(context.settings));
 }
 
-async function newestSound(sql: Sql, { schema, threadId }: ArchiveRecord): Promise<ArchiveRecord | undefined> {
+async function newestIntact(sql: Sql, { schema, threadId }: ArchiveRecord): Promise<ArchiveRecord | undefined> {
   const keys = (await readArchives(sql, schema, [threadId])).map(({ key }) => key);
   return newestOf([...(await readPins(sql, keys)).values()].filter(({ damage }) => damage === null));
 }

@@ -1,5 +1,5 @@
-import type { JobBoard } from "../../workers/board.js";
-import { cronSlots } from "../../workers/slots.js";
+import type { JobTracker } from "../../workers/job-tracker.js";
+import { cronTimes } from "../../workers/schedule.js";
 import { counted } from "../base/text.js";
 import { type Pause, readPause } from "../catalog/control.js";
 import { readSizeHistory } from "../catalog/figures.js";
@@ -16,7 +16,7 @@ import { nextSweep } from "./plans.js";
 import type { Upkeep } from "./upkeep.js";
 
 /** Apart from the figures, which `Upkeep` records, all of it comes from small tables and partial indexes. */
-export async function overview(context: Context, upkeep: Upkeep, board: JobBoard): Promise<Answer<"overview">> {
+export async function overview(context: Context, upkeep: Upkeep, board: JobTracker): Promise<Answer<"overview">> {
   const { db, settings } = context;
   const measured = await upkeep.figures();
   const [lastSweep = null] = await readRuns(db, 1, { mode: "archive" });
@@ -34,7 +34,7 @@ export async function overview(context: Context, upkeep: Upkeep, board: JobBoard
 
 async function needingAttention(
   context: Context,
-  board: JobBoard,
+  board: JobTracker,
   lastSweep: Run | null,
   pause: Pause | null,
 ): Promise<Attention[]> {
@@ -62,6 +62,6 @@ async function needingAttention(
 async function isSweepOverdue({ db, settings: { schedule } }: Context): Promise<boolean> {
   const settled = schedule && (await lastSettledSweep(db));
   if (!schedule || !settled) return false;
-  const due = cronSlots(schedule.cron, schedule.timezone).next(settled.getTime());
+  const due = cronTimes(schedule.cron, schedule.timezone).next(settled.getTime());
   return (await databaseTime(db)).getTime() - due > HOUR;
 }

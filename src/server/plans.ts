@@ -1,4 +1,4 @@
-import { cronSlots } from "../../workers/slots.js";
+import { cronTimes } from "../../workers/schedule.js";
 import type { Context } from "../core/context.js";
 import { databaseTime } from "../db/sql.js";
 import { MINUTE } from "../settings/duration.js";
@@ -18,7 +18,7 @@ const REST = 10;
 
 export async function nextSweep({ db, settings: { schedule } }: Context): Promise<Date | null> {
   if (!schedule) return null;
-  return new Date(cronSlots(schedule.cron, schedule.timezone).next((await databaseTime(db)).getTime()));
+  return new Date(cronTimes(schedule.cron, schedule.timezone).next((await databaseTime(db)).getTime()));
 }
 
 /** The next sweep's plan. It takes a pass over every live thread, so callers share one. */

@@ -4,10 +4,10 @@ import { createServer, type Server } from "node:http";
 import type { AddressInfo } from "node:net";
 import { getRequestListener } from "@hono/node-server";
 import pLimit from "p-limit";
-import { JobBoard } from "../../workers/board.js";
+import { JobTracker } from "../../workers/job-tracker.js";
 import { openQueues } from "../../workers/queues.js";
-import type { Timing } from "../../workers/station.js";
 import { runWorker } from "../../workers/worker.js";
+import type { Timing } from "../../workers/worker-context.js";
 import { toProblem, UsageError } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
@@ -109,7 +109,7 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
     site,
     gate: new Gate(gateDb, site, settings.server, apiToken),
     oidc: settings.server.oidc && new Oidc(settings.server.oidc, site, options.oidcClientSecret),
-    board: new JobBoard(queues, closing.signal),
+    board: new JobTracker(queues, closing.signal),
     recaller: new Recaller(),
     recordings: new Recordings(),
     plans: new Plans(own, closing.signal),

@@ -1,7 +1,7 @@
 import { sleep } from "../base/retry.js";
 import { lastMeasurement, type Measured } from "../catalog/figures.js";
 import type { Context } from "../core/context.js";
-import { measure } from "../maintenance/stats.js";
+import { measureOverview } from "../maintenance/stats.js";
 import { HOUR, SECOND } from "../settings/duration.js";
 import { forLog } from "./problems.js";
 
@@ -47,7 +47,7 @@ export class Upkeep {
   }
 
   private measure(): Promise<void> {
-    this.measuring ??= measure(this.context, this.closing)
+    this.measuring ??= measureOverview(this.context, this.closing)
       .then(
         () => false,
         (error: unknown) => {

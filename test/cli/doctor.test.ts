@@ -5,7 +5,7 @@ import { join } from "node:path";
 import pg from "pg";
 import { expect, test } from "vitest";
 import { callForSaver } from "../../src/catalog/savers.js";
-import { printSql } from "../../src/doctor/print-sql.js";
+import { buildSetupScript } from "../../src/doctor/setup-script.js";
 import {
   addToken,
   archive,
@@ -22,7 +22,7 @@ import {
   verify,
   verifyJournal,
 } from "../../src/index.js";
-import { measure } from "../../src/maintenance/stats.js";
+import { measureOverview } from "../../src/maintenance/stats.js";
 import { freePort } from "../../src/sandbox/ports.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli, startCli } from "../support/cli.js";
@@ -88,7 +88,7 @@ test("after an administrator has run --print-sql, a role with no other right doe
 
   const url = Object.assign(new URL(db.url), { username: encodeURIComponent(role), password: "secret" }).href;
   const context = testContext({ url }, { schema, policy: { table: { name: "thread_meta" } } });
-  const again = await printSql(context.settings);
+  const again = await buildSetupScript(context.settings);
   expect(again).toMatchObject({ role, caveat: null, sql: expect.not.stringContaining("create table") });
 
   const { checks } = await doctor(context.settings);
@@ -107,7 +107,7 @@ test("after an administrator has run --print-sql, a role with no other right doe
   }
   const server = await startServer(context, { workers: false });
   const session = await signIn(server, (await addToken(context, { name: "v", roles: ["viewer"] })).token);
-  await measure(context);
+  await measureOverview(context);
   expect((await session.get("/api/v1/overview")).body.measured).toMatchObject({ threadsByStatus: { live: 2 } });
   await server.close();
   const worker = await startWorker(context);
@@ -150,11 +150,15 @@ test("after an administrator has run --print-sql, a role with no other right doe
 
 test("--print-sql needs a role or a connection, and grants nothing to everyone", async () => {
   const { settings } = testContext({ url: `postgres://me@127.0.0.1:${await freePort()}/none` });
-  await expect(printSql(settings)).rejects.toThrow(/Cannot reach/);
-  expect(await printSql(settings, "me")).toMatchObject({ caveat: expect.stringMatching(/Cannot reach.*assumes/) });
-  expect((await printSql({ ...settings, queueUrl: "redis://127.0.0.1" }, "me")).sql).not.toContain("coldthread_queue");
+  await expect(buildSetupScript(settings)).rejects.toThrow(/Cannot reach/);
+  expect(await buildSetupScript(settings, "me")).toMatchObject({
+    caveat: expect.stringMatching(/Cannot reach.*assumes/),
+  });
+  expect((await buildSetupScript({ ...settings, queueUrl: "redis://127.0.0.1" }, "me")).sql).not.toContain(
+    "coldthread_queue",
+  );
   for (const role of ["public", "", "é".repeat(32)])
-    await expect(printSql(settings, role)).rejects.toThrow(/--role cannot/);
+    await expect(buildSetupScript(settings, role)).rejects.toThrow(/--role cannot/);
 });
 
 test("at SIGINT a sweep finishes the batch in hand and reports it", async () => {

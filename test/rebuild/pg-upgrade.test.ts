@@ -2,7 +2,7 @@ import { cpSync, readFileSync } from "node:fs";
 import { gunzipSync } from "node:zlib";
 import { expect, test } from "vitest";
 import { archive, forget, init, rebuild } from "../../src/index.js";
-import { queueName } from "../../src/queue/job-queue.js";
+import { readQueuePrefix } from "../../src/queue/job-queue.js";
 import { wrap } from "../langgraph/support.js";
 import { fileHolding } from "../support/age.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
@@ -41,7 +41,7 @@ test("after pg_upgrade everything carries on, with a catalog of the first releas
   await archiveOnly(context, "archived");
   const openOld = await released(old);
   const identifier = () => db.admin(`select ${CLUSTER}`);
-  const [before, queue] = [await identifier(), await queueName(context.db)];
+  const [before, queue] = [await identifier(), await readQueuePrefix(context.db)];
 
   await upgrade(server);
   expect(await identifier()).not.toEqual(before);
@@ -49,7 +49,7 @@ test("after pg_upgrade everything carries on, with a catalog of the first releas
   expect(await hold(context, "held")).toMatchObject({ held: 1, copied: 1 });
   await forget(context, "deleted");
   await (await startWorker(context)).stop();
-  expect(await queueName(context.db)).toBe(queue);
+  expect(await readQueuePrefix(context.db)).toBe(queue);
   const wrapped = wrap(saver, context);
   expect(await supportAgent(wrapped).transcript("archived")).toContain("hello");
   await wrapped.close();

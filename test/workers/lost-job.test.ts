@@ -1,8 +1,7 @@
 import { expect, test } from "vitest";
 import { toProblem } from "../../src/base/errors.js";
 import { consume } from "../../src/queue/consume.js";
-import { Lane } from "../../src/queue/job-queue.js";
-import { backendFor } from "../../src/queue/open.js";
+import { JobQueue, openBackend } from "../../src/queue/job-queue.js";
 import { onCleanup } from "../support/cleanup.js";
 import { withRedis } from "../support/launch/redis.js";
 import { redisTarget } from "../support/redis.js";
@@ -11,9 +10,9 @@ import { until } from "./support.js";
 
 test.skipIf(!hasServer("redis"))("a worker that has lost a job says so, and does not blame Redis", async () => {
   const { url } = await redisTarget();
-  const backend = await backendFor({ queueUrl: url, databaseUrl: undefined });
+  const backend = await openBackend({ queueUrl: url, databaseUrl: undefined });
   onCleanup(() => backend.close());
-  const lane = new Lane(backend, "lost");
+  const lane = new JobQueue(backend, "lost");
   onCleanup(() => lane.close());
   const messages: string[] = [];
   const consumer = consume(

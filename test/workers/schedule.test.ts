@@ -3,7 +3,7 @@ import { describe, expect, it } from "vitest";
 import { readRuns } from "../../src/catalog/runs.js";
 import { archive, show } from "../../src/index.js";
 import { DAY, HOUR, MINUTE } from "../../src/settings/duration.js";
-import { cronSlots } from "../../workers/slots.js";
+import { cronTimes } from "../../workers/schedule.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { createDatabase } from "../support/postgres.js";
@@ -28,7 +28,7 @@ it.each([
   ["a skipped half hour", "15 2 * * *", "Australia/Lord_Howe", "2026-10-02", ["02T15:45", "03T15:30", "04T15:15"]],
   ["no change", "30 2 * * *", "Asia/Kolkata", "2026-03-07", ["07T21:00", "08T21:00", "09T21:00"]],
 ])("a nightly slot comes once across %s", (_name, cron, zone, day, expected) => {
-  const slots = cronSlots(cron, zone);
+  const slots = cronTimes(cron, zone);
   const start = Date.parse(day);
   const times = Array.from({ length: (3 * DAY) / (30 * MINUTE) }, (_, step) => start + step * 30 * MINUTE);
   const inRange = (found: number[]) =>

@@ -2,7 +2,7 @@ import { vi } from "vitest";
 import type { Context, SettingsInput } from "../../src/index.js";
 import { createContext, init, runWorker } from "../../src/index.js";
 import { openQueues } from "../../workers/queues.js";
-import type { Timing } from "../../workers/station.js";
+import type { Timing } from "../../workers/worker-context.js";
 import { onCleanup } from "../support/cleanup.js";
 import { type CliEnvironment, startCli } from "../support/cli.js";
 import { envOf, testContext } from "../support/coldthread.js";

@@ -1,6 +1,6 @@
 import { describe, expect, test } from "vitest";
 import { doctor } from "../../src/index.js";
-import { checkQueue } from "../../src/queue/open.js";
+import { checkQueue } from "../../src/queue/job-queue.js";
 import { freePort, LOOPBACK } from "../../src/sandbox/ports.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";

@@ -1,14 +1,22 @@
 import { type Command, Option } from "commander";
 import { UsageError } from "../../base/errors.js";
 import { counted, FREES_THE_REST, quoted } from "../../base/text.js";
-import { parseDuration } from "../../settings/duration.js";
+import type { Run } from "../../catalog/runs.js";
+import { formatDuration, parseDuration } from "../../settings/duration.js";
 import { PACES } from "../../settings/settings.js";
 import { formatSize } from "../../settings/size.js";
 import type { DiskReport, SweepReport } from "../../sweep/report.js";
 import type { ArchiveRequest } from "../../sweep/sweep.js";
-import { type ChoiceFlags, choiceOf, examples, positiveInteger, removeOption, withChoiceOptions } from "../options.js";
-import { complain, describeSkips, reportProblems } from "../output.js";
-import { printResult, watched, withContext } from "../session.js";
+import {
+  type ChoiceFlags,
+  examples,
+  parseChoice,
+  positiveInteger,
+  removeOption,
+  withChoiceOptions,
+} from "../shared/flags.js";
+import { describeSkips, formatRow, formatTime, print, printNotice, reportProblems } from "../shared/output.js";
+import { printResult, wantsJson, withContext, withProgress } from "../shared/run-command.js";
 
 interface SweepFlags extends ChoiceFlags {
   limit?: number;
@@ -27,14 +35,14 @@ export function addArchive(program: Command): void {
       "after",
       examples("archive", "archive --keep-rows --limit 100", "archive --older-than 30d --where tenant=acme"),
     )
-    .action((flags: SweepFlags, command: Command) => sweep(flags.keepRows ? "copy" : "archive", flags, command));
+    .action((flags: SweepFlags, command: Command) => runSweep(flags.keepRows ? "copy" : "archive", flags, command));
 }
 
 export function addTrim(program: Command): void {
   sweepCommand(program, "trim")
     .description("archive each chosen thread, and leave only its newest state live")
     .addHelpText("after", examples("trim --older-than 1d", "trim --older-than 0s --include all --thread 1f0c2a"))
-    .action((flags: SweepFlags, command: Command) => sweep("trim", flags, command));
+    .action((flags: SweepFlags, command: Command) => runSweep("trim", flags, command));
 }
 
 function sweepCommand(program: Command, name: string): Command {
@@ -55,14 +63,20 @@ function sweepCommand(program: Command, name: string): Command {
     });
 }
 
-async function sweep(mode: ArchiveRequest["mode"], flags: SweepFlags, command: Command): Promise<void> {
+async function runSweep(mode: ArchiveRequest["mode"], flags: SweepFlags, command: Command): Promise<void> {
   const stopAfter = flags.stopAfter === undefined ? undefined : parseDuration(flags.stopAfter, "--stop-after");
-  const request: ArchiveRequest = { mode, ...(await choiceOf(flags)), limit: flags.limit, stopAfter, pace: flags.pace };
+  const request: ArchiveRequest = {
+    mode,
+    ...(await parseChoice(flags)),
+    limit: flags.limit,
+    stopAfter,
+    pace: flags.pace,
+  };
   const archive = flags.queue
     ? (await import("../../../workers/requests.js")).archiveOnQueue
     : (await import("../../sweep/sweep.js")).archive;
   const report = await withContext(command, (context) =>
-    watched("Archiving", (watch) => archive(context, request, watch)),
+    withProgress("Archiving", (watch) => archive(context, request, watch)),
   );
   await printResult(command, report, describeSweep);
   reportSweepProblems(report);
@@ -112,8 +126,87 @@ function describeDisk({ returnedBytes, reusableBytes, vacuum, repackWorthwhile }
 function reportSweepProblems({ error, failures, healProblems }: SweepReport): void {
   for (const { threadId, ...problem } of healProblems.slice(0, 10)) {
     const message = problem.cliMessage ?? problem.message;
-    complain(message.includes(quoted(threadId)) ? message : `Thread ${quoted(threadId)}: ${message}`);
+    printNotice(message.includes(quoted(threadId)) ? message : `Thread ${quoted(threadId)}: ${message}`);
   }
   // What stopped the sweep is also why its last threads failed.
   reportProblems(error ? [error] : failures);
+}
+
+export function addForget(program: Command): void {
+  program
+    .command("forget")
+    .argument("<id>", "the thread id")
+    .description("the user deleted this chat: archive it now, and never restore it unasked")
+    .addHelpText("after", examples("forget 1f0c2a", "forget --case TICKET-88 -- -odd-id"))
+    .action(async (id: string, _flags: object, command: Command) => {
+      const { forget } = await import("../../compliance/forget.js");
+      await printResult(command, await withContext(command, (context) => forget(context, id)), ({ generation }) =>
+        generation === null
+          ? `Thread ${quoted(id)} is erased, since retention.onForget is erase.`
+          : [
+              `Thread ${quoted(id)} is forgotten, and kept in the store as generation ${generation}.`,
+              "It can still be replayed. Only `coldthread restore --even-if-forgotten` brings it back.",
+            ],
+      );
+    });
+}
+
+const RUN_HEADINGS = ["RUN", "STARTED", "TOOK", "MODE", "OUTCOME", "ARCHIVED", "SKIPPED", "FAILED", "SIZE", "BY"];
+const RUN_WIDTHS = [-4, 16, -9, 7, 7, -8, -7, -6, -8];
+
+export function addRuns(program: Command): void {
+  program
+    .command("runs")
+    .description("list past sweeps, newest first")
+    .option("--limit <count>", "at most this many (default: 20)", positiveInteger("--limit"))
+    .addHelpText("after", examples("runs", "runs --limit 1 --json"))
+    .action(async (flags: { limit?: number }, command: Command) => {
+      const { runs } = await import("../../maintenance/stats.js");
+      const history = await withContext(command, (context) => runs(context, flags.limit));
+      if (wantsJson(command)) for (const run of history) await print(JSON.stringify(run));
+      else if (history.length === 0) await print("No sweep has run yet.");
+      else
+        await print([RUN_HEADINGS, ...history.map(runCells)].map((cells) => formatRow(cells, RUN_WIDTHS)).join("\n"));
+    });
+}
+
+function runCells({ id, startedAt, finishedAt, mode, outcome, totals, actor, slot, error }: Run): string[] {
+  const total = (name: string, format: (value: number) => string): string =>
+    typeof totals?.[name] === "number" ? format(totals[name]) : "-";
+  const note = error ?? (totals?.stopped ? `stopped early (${totals.stopped})` : null);
+  return [
+    String(id),
+    formatTime(startedAt),
+    finishedAt ? formatDuration(finishedAt.getTime() - startedAt.getTime()) : "-",
+    mode,
+    outcome,
+    ...["archived", "skipped", "failed"].map((name) => total(name, (count) => count.toLocaleString("en-US"))),
+    total("sourceBytes", formatSize),
+    `${actor}${slot ? ", on schedule" : ""}${note ? `: ${note}` : ""}`,
+  ];
+}
+
+export function addPause(program: Command): void {
+  program
+    .command("pause")
+    .description("stop every deletion, on all workers, until resume")
+    .requiredOption("--reason <text>", "why, for the journal and for whoever is refused")
+    .addHelpText("after", examples('pause --reason "incident 4711"'))
+    .action(async ({ reason }: { reason: string }, command: Command) => {
+      const { pause } = await import("../../core/pause.js");
+      const result = await withContext(command, (context) => pause(context, reason));
+      await printResult(command, result, () => "Paused. No process deletes a row until `coldthread resume`.");
+    });
+}
+
+export function addResume(program: Command): void {
+  program
+    .command("resume")
+    .description("allow deletion again after pause")
+    .addHelpText("after", examples("resume"))
+    .action(async (_flags: object, command: Command) => {
+      const { resume } = await import("../../core/pause.js");
+      const result = await withContext(command, resume);
+      await printResult(command, result, ({ wasPaused }) => (wasPaused ? "Resumed." : "It was not paused."));
+    });
 }

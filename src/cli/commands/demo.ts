@@ -4,9 +4,9 @@ import type { Context } from "../../core/context.js";
 import type { Census, Scene } from "../../demo/tour.js";
 import { renderTranscript } from "../../replay/render-text.js";
 import { formatSize } from "../../settings/size.js";
-import { examples } from "../options.js";
-import { print, row } from "../output.js";
-import { wantsJson } from "../session.js";
+import { examples } from "../shared/flags.js";
+import { formatRow, print } from "../shared/output.js";
+import { wantsJson } from "../shared/run-command.js";
 
 export function addDemo(program: Command): void {
   program
@@ -66,12 +66,12 @@ export function describeScene(scene: Scene, color: boolean): string[] {
     case "archived": {
       const line = (label: string, { threads, rows, bytes }: Census): string => {
         const cells = [label, `${threads}`, rows.toLocaleString("en-US"), formatSize(bytes)];
-        return `  ${row(cells, COLUMNS)}  ${paint(32, bar(bytes / scene.before.bytes))}`;
+        return `  ${formatRow(cells, COLUMNS)}  ${paint(32, bar(bytes / scene.before.bytes))}`;
       };
       return [
         heading("A worker archives them, reads each archive back, and only then deletes"),
         command("archive --queue --older-than 0s"),
-        paint(2, `  ${row(["", "threads", "rows", "size"], COLUMNS)}`),
+        paint(2, `  ${formatRow(["", "threads", "rows", "size"], COLUMNS)}`),
         line("Postgres before", scene.before),
         line("Postgres after", scene.after),
         line("Archive folder", scene.stored),

@@ -15,16 +15,16 @@ import type { Context } from "../../core/context.js";
 import type { Selection } from "../../core/select.js";
 import {
   examples,
-  namedThreads,
+  parseSelection,
+  readNamedThreads,
   repeatable,
   type SelectionFlags,
-  selectionOf,
   type ThreadFlags,
   withSelectionOptions,
   withThreadOptions,
-} from "../options.js";
-import { complain, formatTime, print, reportProblems, unlabelledLines } from "../output.js";
-import { printResult, wantsJson, watched, withContext } from "../session.js";
+} from "../shared/flags.js";
+import { formatTime, print, printNotice, reportProblems, unlabelledLines } from "../shared/output.js";
+import { printResult, wantsJson, withContext, withProgress } from "../shared/run-command.js";
 
 type EraseFlags = SelectionFlags & { reason?: string; preview?: string; unrelatedTo?: string[] } & Partial<
     Record<"yes" | "overrideRetention" | "dryRun" | "pending" | "cancel", boolean>
@@ -54,8 +54,8 @@ export function addErase(program: Command): void {
       ),
     )
     .action(async (ids: string[], flags: EraseFlags, command: Command) => {
-      const selection = await selectionOf(flags, ids);
-      checkFlags(flags, selection);
+      const selection = await parseSelection(flags, ids);
+      checkEraseFlags(flags, selection);
       const { erase } = await import("../../compliance/erase.js");
       const { erasePending, cancelErasure, cancelErasures } = await import("../../compliance/erase-pending.js");
       const { reason = "", overrideRetention, dryRun, preview, unrelatedTo } = flags;
@@ -73,7 +73,7 @@ export function addErase(program: Command): void {
           return printResult(command, cancelled, ({ threadId }) => `Thread ${quoted(threadId)} will not be erased.`);
         }
         const request = { ...selection, reason, overrideRetention, dryRun, preview, unrelatedTo };
-        await watched("Erasing", async ({ signal }) => {
+        await withProgress("Erasing", async ({ signal }) => {
           const receipts: AsyncGenerator<Receipt, ErasureReceipt | undefined> = flags.pending
             ? erasePending(context, dryRun, signal)
             : erase(context, request, signal);
@@ -92,7 +92,7 @@ export function addReceipt(program: Command): void {
     .description("show an erasure's receipt again: by its id, or by the labels or thread ids that were erased")
     .addHelpText("after", examples("receipt --where user_id=u42", "receipt 5f1c9a0b7d3e4c2a8b6f0e1d2c3b4a59 --json"))
     .action(async (id: string | undefined, flags: ThreadFlags, command: Command) => {
-      const selection = await namedThreads(flags);
+      const selection = await readNamedThreads(flags);
       const { erasureReceipt, erasureReceipts } = await import("../../compliance/receipts.js");
       const receipts = await withContext(command, async (context) =>
         id === undefined ? erasureReceipts(context, selection) : [await erasureReceipt(context, id)],
@@ -111,7 +111,7 @@ export function addReceipt(program: Command): void {
     });
 }
 
-function checkFlags({ pending, cancel, yes, dryRun }: EraseFlags, { threadIds, where }: Selection): void {
+function checkEraseFlags({ pending, cancel, yes, dryRun }: EraseFlags, { threadIds, where }: Selection): void {
   if (pending && (threadIds || where || cancel)) {
     throw new UsageError("--pending takes up every pending erasure", { hint: "Leave out the threads, or --pending." });
   }
@@ -145,7 +145,7 @@ async function printReceipts(
   });
   const lines = [...(last || json ? [] : [ifNone]), ...(whole ? describeRequest(whole) : [])];
   // In JSON each line of stdout is a thread's receipt, which has all that a request by id has to say.
-  if (json && whole?.selection.where) for (const line of lines.filter(Boolean)) complain(line);
+  if (json && whole?.selection.where) for (const line of lines.filter(Boolean)) printNotice(line);
   if (!json) await print([...lines, ...(destroys ? describeUntouched(last) : [])].join("\n"));
   const store = whole?.longTermStore;
   if (store && problems.length === 0 && ["pending", "refused", "failed"].includes(store.outcome)) {

@@ -1,12 +1,20 @@
 import type { Command } from "commander";
+import { counted, FREES_THE_REST, quoted } from "../../base/text.js";
+import { formatDuration } from "../../settings/duration.js";
 import { coversSeveral } from "../../settings/patterns.js";
+import { formatSize } from "../../settings/size.js";
 import { parseTime } from "../../settings/time.js";
-import type { PlannedThread } from "../../sweep/plan.js";
-import { type ChoiceFlags, choiceOf, examples, positiveInteger, removeOption, withChoiceOptions } from "../options.js";
-import { complain, print } from "../output.js";
-import { describePlan, PLAN_HEADINGS, planRow, planWarnings } from "../plan-output.js";
-import { progressBar } from "../progress.js";
-import { printResult, wantsJson, withContext } from "../session.js";
+import type { PlanCause, PlannedThread, PlanSummary } from "../../sweep/plan.js";
+import {
+  type ChoiceFlags,
+  examples,
+  parseChoice,
+  positiveInteger,
+  removeOption,
+  withChoiceOptions,
+} from "../shared/flags.js";
+import { formatRow, formatTime, print, printNotice, progressBar } from "../shared/output.js";
+import { printResult, wantsJson, withContext } from "../shared/run-command.js";
 
 interface PlanFlags extends ChoiceFlags {
   all?: boolean;
@@ -24,12 +32,12 @@ export function addPlan(program: Command): void {
     .option("--all", "list the threads that stay, too")
     .option("--summary", "print only the totals")
     .addHelpText("after", examples("plan", "plan --all --json", "plan --summary --as-of 2027-03-31 --older-than 30d"))
-    .action(run);
+    .action(runPlan);
 }
 
-async function run(flags: PlanFlags, command: Command): Promise<void> {
+async function runPlan(flags: PlanFlags, command: Command): Promise<void> {
   const asOf = flags.asOf === undefined ? undefined : parseTime(flags.asOf, "--as-of");
-  const request = { ...(await choiceOf(flags)), limit: flags.limit, asOf };
+  const request = { ...(await parseChoice(flags)), limit: flags.limit, asOf };
   const { plan } = await import("../../sweep/plan.js");
   const json = wantsJson(command);
   const bar = process.stderr.isTTY ? progressBar("Planning") : undefined;
@@ -51,5 +59,142 @@ async function run(flags: PlanFlags, command: Command): Promise<void> {
 
   if (json && !flags.summary) process.stderr.write(`${describePlan(summary).join("\n")}\n`);
   else await printResult(command, summary, () => [...(listed > 0 ? [""] : []), ...describePlan(summary)]);
-  for (const warning of planWarnings(summary)) complain(warning);
+  for (const warning of planWarnings(summary)) printNotice(warning);
+}
+
+const PLAN_WIDTHS = [7, 16, -8, 36];
+const SHOWN = 10;
+
+const PLAN_HEADINGS: string = formatRow(["ACTION", "LAST ACTIVITY", "SIZE", "THREAD", "REASON"], PLAN_WIDTHS);
+
+export const CATALOG_DENIED: string =
+  "This role may not read the coldthread schema, so legal holds, rests after a restore and a pause are unknown, " +
+  "and a sweep may keep threads that are counted here as due. Grant it USAGE on that schema and SELECT on its tables.";
+
+const WHY_KEPT: Record<Exclude<PlanCause, "due">, string> = {
+  "too-recent": "not idle long enough",
+  state: "in a state that is never archived",
+  table: "held back by the application's table",
+  "no-time": "with no time, until a sweep has seen them",
+  resting: "resting after a restore",
+  held: "under a legal hold",
+  trimmed: "already trimmed to their newest state",
+  untrimmable: "due, with no history that can go safely",
+  filtered: "not matching --where",
+  limit: "due, but beyond --limit",
+};
+
+function planRow(thread: PlannedThread, withSchema: boolean): string {
+  const { action, lastActivity, bytes, schema, threadId, reason } = thread;
+  const name = withSchema ? `${schema}: ${threadId}` : threadId;
+  return formatRow(
+    [
+      thread.remove === "history" ? "trim" : action,
+      formatTime(lastActivity),
+      bytes === null ? "-" : formatSize(bytes),
+      name,
+      reason,
+    ],
+    PLAN_WIDTHS,
+  );
+}
+
+function describePlan(summary: PlanSummary): string[] {
+  const { asOf, threads, archive, causes, states, rules, trimmed, diskBytes, freedDiskBytes } = summary;
+  const going = Object.entries(states).map(([state, counts]) => [counts.archive, state] as const);
+  const kept = Object.entries(WHY_KEPT).map(([cause, words]) => [causes[cause as PlanCause], words] as const);
+  const { keep: waiting } = states.waiting;
+  return [
+    `At ${formatTime(asOf)} UTC a sweep would archive ${archive.toLocaleString("en-US")} of ${counted(threads, "thread")}. Nothing was changed.`,
+    ...labelled("Archives", archive > 0 ? [nonZero(going).join(", ")] : []),
+    ...labelled(
+      "Removes",
+      archive > 0
+        ? [
+            `${counted(archive - trimmed, "thread")} whole and the history of ${trimmed.toLocaleString("en-US")}: ${formatSize(freedDiskBytes)} of their ${formatSize(diskBytes)} in Postgres`,
+          ]
+        : [],
+    ),
+    ...labelled("Keeps", [
+      ...nonZero(kept),
+      ...(waiting > 0 ? [`of all these, ${counted(waiting, "thread")} waiting for a person`] : []),
+    ]),
+    ...labelled(
+      "Rules",
+      rules.map(({ name, threads }) => `rule ${name} applies to ${counted(threads, "thread")}`),
+    ),
+    ...(archive > 0 ? describeEffects(summary) : []),
+    ...(trimmed + causes.trimmed + causes.untrimmable > 0 && summary.remove === "auto" ? [FREES_THE_REST] : []),
+  ];
+}
+
+function nonZero(counts: (readonly [number, string])[]): string[] {
+  return counts.filter(([count]) => count > 0).map(([count, words]) => `${count.toLocaleString("en-US")} ${words}`);
+}
+
+function describeEffects({ rows, bytes, objects, wal, disk, retention }: PlanSummary): string[] {
+  const [together, scattered] = [formatSize(wal.bytes), formatSize(wal.bytesIfScattered)];
+  const worst = wal.bytesIfScattered > 1.5 * wal.bytes ? `, or up to ${scattered} if the rows are scattered` : "";
+  return [
+    ...labelled("Moves", [`${counted(rows, "row")}, about ${formatSize(bytes)}, into ${counted(objects, "object")}`]),
+    ...labelled("WAL", [`about ${together}${worst}; the vacuum afterwards writes more`]),
+    ...labelled("Disk", [
+      `about ${formatSize(disk.reusableBytes)} becomes free for new rows, once vacuumed`,
+      `the files (${formatSize(disk.tableBytes)} with indexes) will not shrink, but for empty pages at a table's end`,
+      ...(disk.repackWorthwhile ? ["over half of them would be empty: pg_repack would give that back"] : []),
+    ]),
+    ...labelled("Retention", describeRetention(retention)),
+  ];
+}
+
+function describeRetention(retention: PlanSummary["retention"]): string[] {
+  const { keep, grace, graceUntil, firstDestruction, objectLock, earliest, latest, alreadyPast } = retention;
+  const dates = [...new Set([earliest, latest].map(dateOf))];
+  return [
+    `ends ${dates.length > 1 ? "between" : "on"} ${dates.join(" and ")}: ${formatDuration(keep)} from last activity, unless a rule sets another`,
+    ...(objectLock === "off" ? [] : [`until then, the store locks each object in ${objectLock} mode`]),
+    ...(alreadyPast > 0 ? [`is already over for ${counted(alreadyPast, "thread")}`] : []),
+    ...(firstDestruction
+      ? [
+          `after that, \`expire\` destroys an archive for good (thenDelete is on), the first from ${dateOf(firstDestruction)}`,
+          `the grace period (${formatDuration(grace)}) protects them all until ${formatTime(graceUntil)} UTC`,
+        ]
+      : ["after that, an archive stays: nothing is destroyed (thenDelete is off)"]),
+  ];
+}
+
+function planWarnings(summary: PlanSummary): string[] {
+  const { catalog, refusals, absent, absences, unseenKeys, states, retention } = summary;
+  const doomed = retention.thenDelete ? retention.alreadyPast : 0;
+  const approvals = states.waiting.archive;
+  return [
+    ...absences.slice(0, SHOWN).map(({ threadId, reason }) => `Not planned: ${quoted(threadId)}: ${reason}.`),
+    ...(absent > SHOWN ? [`Not planned: ${absent - SHOWN} more of the named threads.`] : []),
+    ...(catalog === "denied" ? [CATALOG_DENIED] : []),
+    ...(catalog === "outdated"
+      ? ["The catalog needs `coldthread init` to upgrade it, so this plan knows nothing of holds or a pause."]
+      : []),
+    ...(unseenKeys.length > 0
+      ? [
+          `None of these threads has ${unseenKeys.map(quoted).join(" or ")} as a label, so a rule that asks for it matches nothing. ` +
+            "Check the spelling. `coldthread doctor` says how to label threads.",
+        ]
+      : []),
+    ...(approvals > 0 ? [`${counted(approvals, "thread")} waiting for a person would be archived.`] : []),
+    ...(doomed > 0
+      ? [
+          `${counted(doomed, "thread")} would be archived already past retention, and \`expire\` would destroy the archives for good ` +
+            `once the grace period ends, at ${formatTime(retention.graceUntil)} UTC. To keep them, raise retention.keep before archiving.`,
+        ]
+      : []),
+    ...refusals.map((refusal) => `A sweep would refuse to start. ${refusal}`),
+  ];
+}
+
+function dateOf(time: Date | null): string {
+  return formatTime(time).slice(0, 10);
+}
+
+function labelled(label: string, lines: string[]): string[] {
+  return lines.map((line, at) => formatRow([at === 0 ? `  ${label}` : "", line], [11]));
 }

@@ -1,12 +1,11 @@
 import type { Command } from "commander";
 import { counted } from "../../base/text.js";
-import type { NotableThread, Stats, Tally } from "../../maintenance/stats.js";
+import type { ListedThread, Stats, Tally } from "../../maintenance/stats.js";
 import { formatSize } from "../../settings/size.js";
-import { examples } from "../options.js";
-import { complain, formatTime, row } from "../output.js";
-import { CATALOG_DENIED } from "../plan-output.js";
-import { progressBar } from "../progress.js";
-import { printResult, withContext } from "../session.js";
+import { examples } from "../shared/flags.js";
+import { formatRow, formatTime, printNotice, progressBar } from "../shared/output.js";
+import { printResult, withContext } from "../shared/run-command.js";
+import { CATALOG_DENIED } from "./plan.js";
 
 export function addStats(program: Command): void {
   program
@@ -20,7 +19,7 @@ export function addStats(program: Command): void {
         stats(context, (done) => bar?.update({ done, total: null, bytes: 0 })),
       ).finally(bar?.clear);
       await printResult(command, result, () => describeStats(result));
-      if (result.catalog === "denied") complain(CATALOG_DENIED);
+      if (result.catalog === "denied") printNotice(CATALOG_DENIED);
     });
 }
 
@@ -34,7 +33,7 @@ function describeStats(stats: Stats): string[] {
     describeTallies("IDLE FOR", stats.byAge),
     describeThreads("LARGEST", stats.largest, withSchema),
     describeThreads("OLDEST OPEN", stats.staleOpen.oldest, withSchema),
-    describeFindings(stats),
+    describeSummary(stats),
   ];
   return sections.filter((lines) => lines.length > 0).flatMap((lines, at) => (at > 0 ? ["", ...lines] : lines));
 }
@@ -43,11 +42,13 @@ function describeTables({ tables }: Stats, withSchema: boolean): string[] {
   const rows = tables.map((size) => [
     withSchema ? `${size.schema}.${size.table}` : size.table,
     ...[size.tableBytes, size.indexBytes].map(formatSize),
-    ...[size.liveRows, size.deadRows].map(digits),
+    ...[size.liveRows, size.deadRows].map(formatCount),
     formatSize(size.deadBytes),
   ]);
   const widths = [Math.max(...rows.map(([name = ""]) => name.length)), -8, -8, -11, -11, -10];
-  return [["TABLE", "DATA", "INDEXES", "~LIVE ROWS", "~DEAD ROWS", "~DEAD SIZE"], ...rows].map((r) => row(r, widths));
+  return [["TABLE", "DATA", "INDEXES", "~LIVE ROWS", "~DEAD ROWS", "~DEAD SIZE"], ...rows].map((r) =>
+    formatRow(r, widths),
+  );
 }
 
 function describeTallies(heading: string, tallies: Record<string, Tally>): string[] {
@@ -55,45 +56,47 @@ function describeTallies(heading: string, tallies: Record<string, Tally>): strin
   const most = Math.max(1, ...Object.values(tallies).map(({ threads }) => threads));
   const lines = Object.entries(tallies).map(([name, { threads, bytes }]) => {
     const bar = "█".repeat(Math.ceil((BAR_WIDTH * threads) / most));
-    return row([name, digits(threads), formatSize(bytes), bar], widths);
+    return formatRow([name, formatCount(threads), formatSize(bytes), bar], widths);
   });
-  return [row([heading, "THREADS", "SIZE"], widths), ...lines];
+  return [formatRow([heading, "THREADS", "SIZE"], widths), ...lines];
 }
 
-function describeThreads(heading: string, threads: NotableThread[], withSchema: boolean): string[] {
+function describeThreads(heading: string, threads: ListedThread[], withSchema: boolean): string[] {
   if (threads.length === 0) return [];
   const widths = [11, -9, -8, 16];
   const lines = threads.map(({ schema, threadId, state, lastActivity, rows, bytes }) => {
     const name = withSchema ? `${schema}: ${threadId}` : threadId;
-    return row([state, digits(rows), formatSize(bytes), formatTime(lastActivity), name], widths);
+    return formatRow([state, formatCount(rows), formatSize(bytes), formatTime(lastActivity), name], widths);
   });
-  return [row([heading, "ROWS", "SIZE", "LAST ACTIVITY", "THREAD"], widths), ...lines];
+  return [formatRow([heading, "ROWS", "SIZE", "LAST ACTIVITY", "THREAD"], widths), ...lines];
 }
 
-function describeFindings(stats: Stats): string[] {
+function describeSummary(stats: Stats): string[] {
   const { total, due, staleOpen, orphans } = stats;
   const headless = orphans.withoutCheckpoint.threads;
   const findings = {
-    Live: [`${sized(total)} in ${counted(total.rows, "row")}; the files take ${formatSize(stats.bytesOnDisk)}`],
-    "Due now": [`${sized(due)}${due.threads > 0 ? ": see `coldthread plan`" : ""}`],
-    Open: [`${sized(staleOpen)} unfinished and idle for over 30d`],
+    Live: [
+      `${threadsAndSize(total)} in ${counted(total.rows, "row")}; the files take ${formatSize(stats.bytesOnDisk)}`,
+    ],
+    "Due now": [`${threadsAndSize(due)}${due.threads > 0 ? ": see `coldthread plan`" : ""}`],
+    Open: [`${threadsAndSize(staleOpen)} unfinished and idle for over 30d`],
     Orphans: [
       `${counted(orphans.blobs, "blob")} and ${counted(orphans.writes, "write")} that no checkpoint leads to`,
-      ...(headless > 0 ? [`${sized(orphans.withoutCheckpoint)} with no checkpoint at all`] : []),
+      ...(headless > 0 ? [`${threadsAndSize(orphans.withoutCheckpoint)} with no checkpoint at all`] : []),
     ],
     Growth: describeGrowth(stats),
     Archived: describeArchived(stats),
     "Per month": describeCost(stats),
   };
   return Object.entries(findings).flatMap(([label, lines]) =>
-    lines.map((line, at) => row([at ? "" : label, line], [9])),
+    lines.map((line, at) => formatRow([at ? "" : label, line], [9])),
   );
 }
 
 function describeGrowth({ growth: { begunLast30Days, recorded, bytesPerDay } }: Stats): string[] {
   const [first] = recorded;
   return [
-    `${sized(begunLast30Days)} begun in the last 30d and still live; what older ones gained is not known`,
+    `${threadsAndSize(begunLast30Days)} begun in the last 30d and still live; what older ones gained is not known`,
     first && bytesPerDay !== null
       ? `the files: ${formatSize(bytesPerDay)} a day, from ${formatSize(first.bytes)} at ${formatTime(first.at)} UTC`
       : "the files: not known until a day after a sweep has recorded their size",
@@ -108,7 +111,7 @@ function describeArchived({ archived, catalog }: Stats): string[] {
   const sizes = `${formatSize(sourceBytes)} stored as ${formatSize(storedBytes)} (${ratio.toFixed(1)}×)`;
   return [
     `${counted(threads, "thread")} in ${counted(archives, "archive")}: ${sizes}`,
-    `rows of ${digits(coldThreads)} of them have left Postgres`,
+    `rows of ${formatCount(coldThreads)} of them have left Postgres`,
     ...(damaged > 0 ? [`${counted(damaged, "archive")} DAMAGED: see \`coldthread list\``] : []),
   ];
 }
@@ -123,10 +126,10 @@ function describeCost({ monthlyCost: { prices, postgres, store, coldInPostgres }
   ];
 }
 
-function sized({ threads, bytes }: Tally): string {
+function threadsAndSize({ threads, bytes }: Tally): string {
   return `${counted(threads, "thread")} (${formatSize(bytes)})`;
 }
 
-function digits(count: number): string {
+function formatCount(count: number): string {
   return count.toLocaleString("en-US");
 }

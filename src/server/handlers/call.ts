@@ -1,7 +1,7 @@
 import type { KeyObject } from "node:crypto";
 import type { IncomingMessage, ServerResponse } from "node:http";
 import type { z } from "zod";
-import type { JobBoard } from "../../../workers/board.js";
+import type { JobTracker } from "../../../workers/job-tracker.js";
 import type { Context } from "../../core/context.js";
 import type { Monitor } from "../../monitoring/monitor.js";
 import type { Caller, Gate } from "../access/gate.js";
@@ -20,7 +20,7 @@ export interface Services {
   site: Site;
   gate: Gate;
   oidc: Oidc | undefined;
-  board: JobBoard;
+  board: JobTracker;
   recaller: Recaller;
   recordings: Recordings;
   plans: Plans;

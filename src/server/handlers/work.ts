@@ -1,6 +1,6 @@
 import type { IncomingMessage } from "node:http";
 import { z } from "zod";
-import type { JobView } from "../../../workers/job-views.js";
+import type { JobView } from "../../../workers/job-tracker.js";
 import { readRuns } from "../../catalog/runs.js";
 import { recordReason } from "../../core/journal.js";
 import { pause, resume } from "../../core/pause.js";

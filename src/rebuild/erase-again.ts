@@ -1,0 +1,135 @@
+import { RefusedError, toProblem } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { readPause } from "../catalog/control.js";
+import {
+  hasTombstones,
+  readTombstones,
+  recordErasureRequest,
+  type Tombstone,
+  unfinishedTombstones,
+} from "../catalog/erasures.js";
+import { appendJournal } from "../catalog/journal.js";
+import { lockThread, shareGlobalLock } from "../catalog/locks.js";
+import { knownSchemas, readThread } from "../catalog/threads.js";
+import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
+import { deleteThreads, lockDefinitions, refuseHazards, removeUnchanged } from "../checkpoints/delete.js";
+import { passGuard } from "../checkpoints/guard.js";
+import { findLayout, type Layout } from "../checkpoints/layout.js";
+import { surveyThreads } from "../checkpoints/survey.js";
+import { eraseThread, finishErasure } from "../compliance/erase-thread.js";
+import type { Receipt } from "../compliance/receipts.js";
+import { threadIdPages } from "../core/candidates.js";
+import { type Context, schemasOf } from "../core/context.js";
+import { readCover } from "../core/hold-coverage.js";
+import { databaseTime } from "../db/sql.js";
+import { threadDigest } from "../store/object-names.js";
+import { addNotice, addProblem, type Rebuild } from "./report.js";
+
+const BROUGHT_BACK = "A backup or a replica brought it back.";
+
+/** Carries out again the erasures that a backup, a replica or an older copy of the store has undone. */
+export async function eraseAgain(rebuild: Rebuild): Promise<void> {
+  const { context, identity, report, erasedElsewhere } = rebuild;
+  const { db } = context;
+  if (!(await hasTombstones(db)) && erasedElsewhere.size === 0) return;
+  for (const schema of new Set([...(await schemasOf(context)), ...(await knownSchemas(db))])) {
+    const layout = await findLayout(db, schema);
+    if (!layout) continue;
+    const digestOf = (threadId: string): string => threadDigest(identity.salt, schema, threadId);
+    for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
+      if (rebuild.watch.signal?.aborted) return;
+      const tombstones = await readTombstones(db, ids.map(digestOf));
+      for (const threadId of ids) {
+        const tombstone = tombstones.get(digestOf(threadId));
+        if (tombstone) await eraseRowsAgain(rebuild, layout, threadId, tombstone);
+        if (erasedElsewhere.has(digestOf(threadId)))
+          addNotice(
+            report,
+            `The other database erased thread ${nameOf(schema, threadId)}, or meant to. Its rows stay.`,
+          );
+      }
+    }
+  }
+  for (const tombstone of mayErase(rebuild) && report.erased > 0 ? await unfinishedTombstones(db) : []) {
+    reportReceipt(rebuild, await finishErasure(context, tombstone, { salt: identity.salt, dryRun: false }));
+  }
+}
+
+function mayErase({ mayWrite, knowsHolds }: Rebuild): boolean {
+  return mayWrite && knowsHolds;
+}
+
+/** The id may have started a new conversation since, so only rows that the erasure would have taken go. */
+async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string, tombstone: Tombstone): Promise<void> {
+  const { context, identity, report } = rebuild;
+  const { db, author } = context;
+  const { schema } = layout;
+  const erased = `Thread ${nameOf(schema, threadId)} was erased`;
+  const refuse = (message: string, hint: string): void =>
+    addProblem(report, { ...toProblem(new RefusedError(message, { hint })), schema, threadId });
+  const { facts, record, fingerprints } = await db.transaction(
+    async (tx) => ({
+      facts: (await surveyThreads(tx, layout, [threadId]))[0],
+      record: await readThread(tx, schema, threadId),
+      fingerprints: await fingerprintThreads(tx, layout, [threadId]),
+    }),
+    { snapshot: true },
+  );
+  // Another thread that was restored under this id has times of its own.
+  if (!facts || (record.restoredAt && record.restoredAt > tombstone.erasedAt)) return;
+  const [first, last, end] = [facts.firstActivity, facts.lastActivity, tombstone.lastActivity];
+  if (!first || !last || !end)
+    return addNotice(report, `${erased}, and has rows with no time. If they are the old ones, erase it again.`);
+  if (first > end) return;
+  if (last > end) return refuse(`${erased}, but its rows came back and have been used since`, "Erase it by its id.");
+
+  if (record.newestGeneration > 0) {
+    if (mayErase(rebuild) && (await deleteOnlyRows(context, layout, threadId, fingerprints))) report.erasedAgain++;
+    else refuse(`${erased}, and its old rows could not be removed`, "End any pause or hold, and run this again.");
+    return;
+  }
+  const request = {
+    ...{ schema, threadId, reason: BROUGHT_BACK, overrideRetention: true, requestedBy: author.actor },
+    ...{ case: author.case ?? null, requestedAt: await databaseTime(db) },
+  };
+  await recordErasureRequest(db, request);
+  if (!mayErase(rebuild))
+    return refuse(`${erased}, and its rows have come back`, "Run this again once all can be read.");
+  const receipts = await eraseThread(context, request, { salt: identity.salt, dryRun: false, waiting: true });
+  for (const receipt of receipts) reportReceipt(rebuild, receipt);
+  if (receipts[0]?.destroyed.rows) report.erasedAgain++;
+}
+
+/** For a thread whose archives are a later conversation's, which an erasure would take too. Returns whether the rows went. */
+function deleteOnlyRows(
+  { db, settings, author }: Context,
+  layout: Layout,
+  threadId: string,
+  expected: Map<string, Fingerprint>,
+): Promise<boolean> {
+  const { schema } = layout;
+  return db.transaction(async (tx) => {
+    await shareGlobalLock(tx);
+    await lockThread(tx, schema, threadId);
+    const cover = (await readCover(tx, settings, { schema, layout, hasCatalog: true }, [threadId]))(threadId);
+    if (cover.holds.length + cover.undecided.length > 0 || (await readPause(tx))) return false;
+    await lockDefinitions(tx, layout);
+    await refuseHazards(tx, layout, settings.allowTriggers);
+    await passGuard(tx);
+    if ((await removeUnchanged(tx, layout, expected, deleteThreads)).length === 0) return false;
+    await appendJournal(tx, author, [{ action: "erase-rows", thread: { schema, threadId }, note: BROUGHT_BACK }]);
+    return true;
+  });
+}
+
+/** Objects that wait for a lock to end are no problem of this rebuild's. */
+function reportReceipt({ report }: Rebuild, { outcome, problem, schema, threadId, destroyed }: Receipt): void {
+  if (!problem) return;
+  if (outcome === "pending" && (threadId === null || destroyed.rows > 0))
+    addNotice(report, `An erasure is not finished. ${problem.cliMessage ?? problem.message}`);
+  else addProblem(report, { ...problem, ...(schema !== null && threadId !== null && { schema, threadId }) });
+}
+
+function nameOf(schema: string, threadId: string): string {
+  return `${quoted(threadId)} in schema ${quoted(schema)}`;
+}

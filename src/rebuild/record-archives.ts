@@ -1,0 +1,248 @@
+import { createHash } from "node:crypto";
+import pLimit from "p-limit";
+import { quoted } from "../base/text.js";
+import {
+  type ArchiveRecord,
+  dropUnread,
+  insertArchives,
+  isUnread,
+  readArchives,
+  recordChecks,
+} from "../catalog/archives.js";
+import { readTombstones } from "../catalog/erasures.js";
+import { recordLeftovers, recordOwedLocks } from "../catalog/intents.js";
+import { lockThreads } from "../catalog/locks.js";
+import { readThreads, type StatusChange, setStatuses, type ThreadRecord } from "../catalog/threads.js";
+import { findLayout } from "../checkpoints/layout.js";
+import { rootSpans, type Span } from "../checkpoints/lineage.js";
+import type { Context } from "../core/context.js";
+import { claimedGeneration, inOrderOfWriting, newestOf, readPinned } from "../core/read-archive.js";
+import { splitRows } from "../db/copy.js";
+import type { Sql } from "../db/sql.js";
+import { forgottenKeyOf, parseThreadKey } from "../store/object-names.js";
+import { addNotice, type Rebuild, type RebuildReport } from "./report.js";
+
+/** What a page of the store has for one schema. */
+export interface FoundArchives {
+  schema: string;
+  /** By thread, the records that the catalog lacks. A thread that only has a forgotten mark has none. */
+  threads: Map<string, ArchiveRecord[]>;
+  marks: Set<string>;
+}
+
+const COMPARISONS_AT_ONCE = 4;
+
+/** Writes the archives and their threads' statuses in one transaction, so that neither is ever without the other. */
+export async function recordArchives(
+  { context, report, archivesSetAside }: Rebuild,
+  findings: FoundArchives,
+): Promise<void> {
+  const { db, settings } = context;
+  const { schema, threads } = findings;
+  const pinnedOf = await archivesOf(db, schema, [...threads.keys()]);
+  const spares = await pLimit(COMPARISONS_AT_ONCE).map(threads, ([threadId, found]) =>
+    findRedundant(context, pinnedOf(threadId), found.filter(isRead)),
+  );
+  const leftovers = new Set(spares.flat().map(({ key }) => key));
+  const mode = settings.retention.objectLock;
+  const added = await db.transaction(
+    async (tx) => {
+      const records = await writeArchivesAndStatuses(tx, findings, leftovers, archivesSetAside);
+      // Copying a store drops its locks, and an upload that was never committed has only its first day's.
+      if (mode !== "off")
+        await recordOwedLocks(
+          tx,
+          records
+            .filter(isRead)
+            .map(({ key, versionId, retainUntil }) => ({ key, versionId, mode, until: retainUntil })),
+        );
+      return records;
+    },
+    { lockTimeout: settings.limits.statementTimeout },
+  );
+  report.leftovers += leftovers.size;
+  for (const archive of added.filter(isRead)) reportAdopted(report, archive);
+}
+
+async function writeArchivesAndStatuses(
+  sql: Sql,
+  { schema, threads, marks }: FoundArchives,
+  leftovers: Set<string>,
+  setAside: Set<string>,
+): Promise<ArchiveRecord[]> {
+  const threadIds = [...threads.keys()];
+  await lockThreads(sql, schema, threadIds);
+  await dropUnread(
+    sql,
+    [...threads.values()].flatMap((found) => found.filter(isRead).map(({ key }) => key)),
+  );
+  const pinnedOf = await archivesOf(sql, schema, threadIds);
+  const recordOf = await readThreads(sql, schema, threadIds);
+  const layout = await findLayout(sql, schema);
+  const spans = layout && (await rootSpans(sql, layout, threadIds));
+  const erased = await erasedMeanwhile(sql, [...threads.values()].flat());
+  const records: ArchiveRecord[] = [];
+  const changes: StatusChange[] = [];
+  for (const [threadId, found] of threads) {
+    const [pinned, record] = [pinnedOf(threadId), recordOf(threadId)];
+    const fresh = found.filter(
+      ({ key }) => !leftovers.has(key) && !erased.has(key) && !pinned.some((other) => other.key === key),
+    );
+    const added = withPlaceholders(pinned, assignGenerations(pinned, fresh.filter(isRead)), fresh.filter(isUnread));
+    const standing = statusAfterRebuild({
+      record,
+      archives: [...pinned, ...added],
+      added,
+      marks,
+      setAside,
+      span: spans?.get(threadId),
+    });
+    records.push(...added);
+    // Any addition raises the epoch, which stops a batch that has chosen the same number.
+    if (added.length > 0 || standing.status !== record.status) changes.push(standing);
+  }
+  await insertArchives(sql, records);
+  await recordChecks(
+    sql,
+    records.filter(isUnread).map((record) => ({ ...record, damage: "it could not be read during a rebuild" })),
+  );
+  await setStatuses(sql, schema, changes);
+  await recordLeftovers(sql, [...leftovers]);
+  return records;
+}
+
+/** The keys of those whose thread was erased while they were being read. */
+async function erasedMeanwhile(sql: Sql, found: ArchiveRecord[]): Promise<Set<string>> {
+  const digestOf = ({ key }: ArchiveRecord): string => parseThreadKey(key)?.digest ?? "";
+  const tombstones = await readTombstones(sql, found.map(digestOf));
+  const dead = found.filter(
+    (each) => claimedGeneration(each) <= (tombstones.get(digestOf(each))?.throughGeneration ?? 0),
+  );
+  return new Set(dead.map(({ key }) => key));
+}
+
+/** A stand-in only keeps a place that nothing else has. */
+function withPlaceholders(pinned: ArchiveRecord[], added: ArchiveRecord[], standIns: ArchiveRecord[]): ArchiveRecord[] {
+  const taken = new Set([...pinned, ...added].map(({ generation }) => generation));
+  return [...added, ...standIns.filter(({ generation }) => !taken.has(generation) && taken.add(generation))];
+}
+
+function reportAdopted(report: RebuildReport, archive: ArchiveRecord): void {
+  report.adopted++;
+  report.storedBytes += archive.storedBytes;
+  if (archive.generation === claimedGeneration(archive)) return;
+  addNotice(
+    report,
+    `Two different archives claim generation ${claimedGeneration(archive)} of thread ${quoted(archive.threadId)} in ` +
+      `schema ${quoted(archive.schema)}. Both are kept: ${archive.key} is now generation ${archive.generation}.`,
+  );
+}
+
+function isRead(archive: ArchiveRecord): boolean {
+  return !isUnread(archive);
+}
+
+async function archivesOf(sql: Sql, schema: string, threadIds: string[]): Promise<(id: string) => ArchiveRecord[]> {
+  const archives = await readArchives(sql, schema, threadIds);
+  return (threadId) => archives.filter((archive) => archive.threadId === threadId);
+}
+
+// Two objects claim one generation when a process died between its upload and its commit, or when two databases
+// used one store. Nothing in the store says which was committed, so only the rows can decide.
+
+/** Those of a thread's `found` archives whose every row is in another of the same generation, which is kept. */
+async function findRedundant(
+  context: Context,
+  pinned: ArchiveRecord[],
+  found: ArchiveRecord[],
+): Promise<ArchiveRecord[]> {
+  const kept = pinned.filter((archive) => !isUnread(archive));
+  const spare: ArchiveRecord[] = [];
+  for (const archive of inOrderOfWriting(found).reverse()) {
+    const keeper = kept.find((other) => claimedGeneration(other) === archive.generation);
+    const contained = keeper && (await containsEveryRow(context, keeper, archive).catch(() => false));
+    (contained ? spare : kept).push(archive);
+  }
+  return spare;
+}
+
+/** The latest claimant has the generation, unless it is taken. Each other one gets the next number that is free. */
+function assignGenerations(pinned: ArchiveRecord[], found: ArchiveRecord[]): ArchiveRecord[] {
+  const taken = new Set(pinned.map(({ generation }) => generation));
+  const take = (archive: ArchiveRecord): ArchiveRecord => {
+    let { generation } = archive;
+    while (taken.has(generation)) generation++;
+    taken.add(generation);
+    return { ...archive, generation };
+  };
+  const first: ArchiveRecord[] = [];
+  const others: ArchiveRecord[] = [];
+  for (const archive of inOrderOfWriting(found).reverse()) {
+    if (taken.has(archive.generation)) others.push(archive);
+    else first.push(take(archive));
+  }
+  return [...first, ...others.reverse().map(take)];
+}
+
+async function containsEveryRow(context: Context, keeper: ArchiveRecord, other: ArchiveRecord): Promise<boolean> {
+  const lacking = new Set<string>();
+  await forEachRowHash(context, other, (digest) => lacking.add(digest));
+  await forEachRowHash(context, keeper, (digest) => lacking.delete(digest));
+  return lacking.size === 0;
+}
+
+function forEachRowHash(context: Context, archive: ArchiveRecord, visit: (digest: string) => void): Promise<void> {
+  return readPinned(context, archive, {
+    async member(table, file) {
+      for await (const rows of splitRows(file)) {
+        for (const { pieces } of rows) {
+          visit(
+            pieces.reduce((hash, piece) => hash.update(piece), createHash("sha256").update(table)).digest("base64"),
+          );
+        }
+      }
+    },
+  });
+}
+
+interface StoredThreadRecords {
+  /** As the catalog had it. */
+  record: ThreadRecord;
+  archives: ArchiveRecord[];
+  /** Those of `archives` that the catalog has only now learnt of. */
+  added: ArchiveRecord[];
+  marks: Set<string>;
+  /** The keys of archives that another database wrote. */
+  setAside: Set<string>;
+  /** Of the rows in Postgres. */
+  span: Span | undefined;
+}
+
+/**
+ * A thread keeps its status unless the store knows of something later. Otherwise it is `archived`, even if it has
+ * rows: only a merge can show that they are all of it, and until then nothing should take them for that.
+ */
+function statusAfterRebuild({ record, archives, added, marks, setAside, span }: StoredThreadRecords): StatusChange {
+  const { threadId } = record;
+  // `forget` marks a thread's newest archive, whoever wrote it.
+  const counts = ({ key }: ArchiveRecord): boolean =>
+    !setAside.has(key) || (record.epoch === 0 && marks.has(forgottenKeyOf(key)));
+  const newest = newestOf(archives.filter(counts));
+  if (!newest) return record;
+  const { generation, headCheckpointId: head } = newest;
+  const usedSince = span !== undefined && head !== null && span.first <= head && span.last > head;
+  if (isMarkedForgotten(newest, archives, marks) && !usedSince) return { threadId, status: "forgotten", generation };
+  // A live thread has no generation if its rows continue none of its archives.
+  const settled =
+    record.generation === null ? record.epoch > 0 : archives.some((each) => each.generation === record.generation);
+  if (!added.includes(newest) && settled) return record;
+  const trimmed = newest.kind === "trim" && head !== null && span?.keptByTrim.includes(head);
+  return { threadId, status: trimmed ? "trimmed" : "archived", generation };
+}
+
+/** What a run in flight added to a forgotten conversation has no mark of its own. */
+function isMarkedForgotten(archive: ArchiveRecord, archives: ArchiveRecord[], marks: Set<string>): boolean {
+  if (marks.has(forgottenKeyOf(archive.key))) return true;
+  const parent = archive.needsParent && archives.find(({ generation }) => generation === archive.parent);
+  return parent ? isMarkedForgotten(parent, archives, marks) : false;
+}
