@@ -1,5 +1,5 @@
 // docs/commands.md, from the definitions that also give `--help`.
-import type { Command } from "commander";
+import type { Command, Option } from "commander";
 import { createProgram } from "../src/cli/program.js";
 
 const PAGE = new URL("../docs/commands.md", import.meta.url);
@@ -11,23 +11,25 @@ const INTRODUCTION = `# Commands
 Results go to stdout, logs and progress to stderr. A thread id may be any string: put one that starts with a dash
 after \`--\`, or write \`--thread=ID\`. Flags beat the environment, which beats the [settings file](settings.md).`;
 
+/** An option that this many commands have, with the same meaning, is described once. */
+const SHARED_FROM = 3;
+
 /** The page, with the text that it should have. */
 export function commandReference(): [file: URL, text: string] {
   const program = createProgram();
-  const commands = descendants(program);
-  const link = (command: Command): string => `[\`${pathOf(command)}\`](#${pathOf(command).replaceAll(" ", "-")})`;
+  const commands = descendants(program).filter((command) => command.commands.length === 0);
+  const shared = sharedOptions(commands);
   const blocks = [
     INTRODUCTION,
-    table(
-      ["command", "does"],
-      commands
-        .filter((command) => command.commands.length === 0)
-        .map((each) => [link(each), prose(each.description())]),
-    ),
-    "## Options of every command",
-    optionTable(program),
+    commands.map((each) => `[\`${pathOf(each)}\`](#${pathOf(each).replaceAll(" ", "-")})`).join(", "),
     `\`\`\`text\n${epilogueOf(program)}\n\`\`\``,
-    ...commands.flatMap(section),
+    "## Options of every command",
+    optionsOf(program)
+      .map((option) => optionLine(program, option))
+      .join("\n"),
+    "## Shared options",
+    [...shared.values()].join("\n"),
+    ...commands.flatMap((command) => section(command, shared)),
   ];
   return [PAGE, `${blocks.filter(Boolean).join("\n\n")}\n`];
 }
@@ -60,38 +62,45 @@ function helpOf(command: Command): string {
   return help;
 }
 
-function section(command: Command): string[] {
+const optionsOf = (command: Command): Option[] => command.options.filter(({ hidden }) => !hidden);
+
+function optionLine(command: Command, option: Option): string {
+  const meaning = prose(command.createHelp().optionDescription(option));
+  return `- \`${option.flags}\`: ${meaning}${option.mandatory ? " (required)" : ""}`;
+}
+
+/** By name. Where a name has several meanings, the most common one is the shared one. */
+function sharedOptions(commands: Command[]): Map<string, string> {
+  const uses = commands.flatMap((command) =>
+    optionsOf(command).map((option) => ({ name: option.name(), line: optionLine(command, option) })),
+  );
+  const count = (line: string | undefined): number => uses.filter((use) => use.line === line).length;
+  const shared = new Map<string, string>();
+  for (const { name, line } of uses) {
+    if (count(line) >= SHARED_FROM && count(line) > count(shared.get(name))) shared.set(name, line);
+  }
+  return shared;
+}
+
+function section(command: Command, shared: Map<string, string>): string[] {
   const help = command.createHelp();
   const description = prose(command.description());
-  const epilogue = epilogueOf(command);
+  const isShared = (option: Option): boolean => shared.get(option.name()) === optionLine(command, option);
+  const options = optionsOf(command);
+  const sharedNames = options.filter(isShared).map(({ long }) => `\`${long}\``);
+  const lines = [
+    ...help.visibleArguments(command).map((each) => `- \`${each.name()}\`: ${prose(help.argumentDescription(each))}`),
+    ...options.filter((option) => !isShared(option)).map((option) => optionLine(command, option)),
+    ...(sharedNames.length > 0 ? [`- [Shared](#shared-options): ${sharedNames.join(", ")}`] : []),
+  ];
   return [
-    `${command.parent?.parent ? "###" : "##"} ${pathOf(command)}`,
+    `## ${pathOf(command)}`,
     `\`${help.commandUsage(command)}\``,
     `${description.charAt(0).toUpperCase()}${description.slice(1)}.`,
-    optionTable(command),
-    epilogue && `\`\`\`text\n${epilogue}\n\`\`\``,
+    prose(epilogueOf(command)),
+    lines.join("\n"),
     `\`\`\`sh\n${examplesOf(command).join("\n")}\n\`\`\``,
   ];
-}
-
-function optionTable(command: Command): string {
-  const help = command.createHelp();
-  const operands = help
-    .visibleArguments(command)
-    .map((each) => [`\`${each.name()}\``, prose(help.argumentDescription(each))]);
-  const options = command.options
-    .filter(({ hidden }) => !hidden)
-    .map((each) => [
-      `\`${each.flags}\``,
-      `${prose(help.optionDescription(each))}${each.mandatory ? " (required)" : ""}`,
-    ]);
-  return table(["takes", "meaning"], [...operands, ...options]);
-}
-
-function table(head: string[], rows: string[][]): string {
-  if (rows.length === 0) return "";
-  const line = (cells: string[]): string => `| ${cells.map((cell) => cell.replaceAll("|", "\\|")).join(" | ")} |`;
-  return [head, head.map(() => "---"), ...rows].map(line).join("\n");
 }
 
 /** Help text as Markdown. */

@@ -39,12 +39,12 @@ test.each(pages)("every relative link in %s resolves", (page) => {
 
 test("a missing page or heading would be noticed", () => {
   const text = "[a](gone.md) [b](format.md#gone) [c](#gone) [d](format.md#limits) [e](https://example.com/gone)";
-  expect(brokenLinks("docs/safety.md", text)).toEqual(["gone.md", "format.md#gone", "#gone"]);
+  expect(brokenLinks("docs/design.md", text)).toEqual(["gone.md", "format.md#gone", "#gone"]);
 });
 
-test("the files that the architecture page names exist", () => {
-  const paths = proseOf("docs/architecture.md").match(/(?<=`)(?:[\w/.-]+\.(?:ts|py)|(?:src|test|web)\/[\w/]*)(?=`)/g);
-  expect(paths?.length).toBeGreaterThan(50);
-  const exists = (path: string) => [".", "src", "src/operations"].some((folder) => existsSync(join(folder, path)));
-  expect(paths?.filter((path) => !exists(path))).toEqual([]);
+test("the files that the design page and the contributors' guide name exist", () => {
+  const text = proseOf("docs/design.md") + proseOf("CONTRIBUTING.md");
+  const paths = text.match(/(?<=`)(?:[\w/.-]+\.(?:tsx?|py)|(?:src|test|web|workers)\/[\w/]*)(?=`)/g);
+  expect(paths?.length).toBeGreaterThan(25);
+  expect(paths?.filter((path) => !existsSync(path))).toEqual([]);
 });

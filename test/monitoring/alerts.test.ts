@@ -41,7 +41,7 @@ test("the threshold for live reads is the edge of a bucket", () => {
 });
 
 test("every alert has a case, and every alert and metric is in the manual", () => {
-  const manual = readFileSync("docs/monitoring.md", "utf8");
+  const manual = readFileSync("docs/running.md", "utf8");
   const metrics = [...scraped.matchAll(/^# TYPE coldthread_(\w+)/gm)].map(([, name]) => name);
   const alerts = rules.map(({ alert }) => alert);
   expect(alerts.filter((alert) => !readFileSync(CASES, "utf8").includes(`"${alert}"`))).toEqual([]);

@@ -42,7 +42,7 @@ afterAll(() => cleanUp());
 test("it ships what runs, and no tests, fixtures or benchmarks", () => {
   const files = filesOf(packed);
   const expected =
-    /^(dist\/(src|workers|web)\/|config\/|docs\/|python\/(pyproject\.toml|coldthread\/(\w+\.py|py\.typed))$|(package\.json|LICENSE|README\.md)$)/;
+    /^(dist\/(src|workers|web)\/|config\/|docs\/|python\/(pyproject\.toml|coldthread\/(\w+\.py|py\.typed))$|(package\.json|LICENSE|(README|CHANGELOG)\.md)$)/;
   expect(files.filter((file) => !expected.test(file))).toEqual([]);
   expect(files.filter((file) => /(^|\/)(tests?|fixtures|bench|chaos)\/|\.test\./.test(file))).toEqual([]);
   expect(files).toEqual(

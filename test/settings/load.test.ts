@@ -251,9 +251,9 @@ describe("what ships", () => {
   });
 
   it("has a manual whose YAML loads", () => {
-    const page = readFileSync(new URL("../../docs/policy.md", import.meta.url), "utf8");
+    const page = readFileSync(new URL("../../docs/choosing-threads.md", import.meta.url), "utf8");
     const policies = [...page.matchAll(/```yaml\n(.*?)```/gs)].map(([, yaml = ""]) => load(yaml).policy);
-    expect(policies).toHaveLength(3);
+    expect(policies).toHaveLength(4);
     expect(policies[0]).toEqual(load("").policy);
   });
 });
