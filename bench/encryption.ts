@@ -4,8 +4,8 @@ import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { Decrypter, Encrypter, generateIdentity, identityToRecipient } from "age-encryption";
-import { open, seal } from "../src/format/age.js";
-import { type Keyring, keyringOf } from "../src/format/age-keys.js";
+import { decryptBytes, encryptBytes, keyringOf } from "../src/format/age.js";
+import type { Keyring } from "../src/format/age-keys.js";
 
 const CASES = [
   { name: "a 10 KB archive", bytes: 10_000, runs: 300, units: 1 },
@@ -36,12 +36,12 @@ decrypter.addIdentity(identity);
 const rows: Record<string, Record<string, number>> = {};
 for (const { name, bytes, runs, units } of CASES) {
   const plain = randomBytes(bytes);
-  const sealed = await seal(plain, keyring);
+  const sealed = await encryptBytes(plain, keyring);
   const cost = async (work: () => Promise<unknown>): Promise<number> =>
     Number(((await cpuMilliseconds(runs, work)) / units).toFixed(2));
   rows[name] = {
-    encrypt: await cost(() => seal(plain, keyring)),
-    decrypt: await cost(() => open(sealed, keyring.openHeader)),
+    encrypt: await cost(() => encryptBytes(plain, keyring)),
+    decrypt: await cost(() => decryptBytes(sealed, keyring.openHeader)),
     "library alone: encrypt": await cost(() => encrypter.encrypt(plain)),
     "library alone: decrypt": await cost(() => decrypter.decrypt(sealed)),
   };

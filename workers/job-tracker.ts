@@ -9,8 +9,7 @@ import {
   toProblem,
 } from "../src/base/errors.js";
 import { quoted } from "../src/base/text.js";
-import { type FailedRestore, readFailedRestores } from "../src/catalog/failed-restores.js";
-import { type Run, readUnmendedRuns } from "../src/catalog/runs.js";
+import { type Run, readFailuresSinceLastSuccess } from "../src/catalog/runs.js";
 import { readThread } from "../src/catalog/threads.js";
 import { findLayout } from "../src/checkpoints/layout.js";
 import { threadsWithRows } from "../src/checkpoints/scan.js";
@@ -21,6 +20,7 @@ import type { Progress, Shortfall } from "../src/core/outcomes.js";
 import { noSuchThread } from "../src/core/read-archive.js";
 import { decodePayload, type JobQueue, type JobType, type StoredJob, shortHash } from "../src/queue/job-queue.js";
 import { submitAndWait } from "../src/queue/submit.js";
+import { type FailedRestore, readFailedRestores } from "../src/restore/failed-restores.js";
 import { isForgotten } from "../src/restore/restore-thread.js";
 import { prepareArchive } from "../src/sweep/sweep.js";
 import type { Queues, RestoreJobType, SweepJobType } from "./queues.js";
@@ -130,7 +130,7 @@ export class JobTracker {
   /** From the catalog alone. */
   async failures({ db, settings }: Context): Promise<JobView[]> {
     return [
-      ...(await readUnmendedRuns(db)).map(describeFailedRun),
+      ...(await readFailuresSinceLastSuccess(db)).map(describeFailedRun),
       ...(await readFailedRestores(db, await schemasOf({ db, settings }))).map(describeFailedRestore),
     ];
   }

@@ -1,5 +1,5 @@
 import { toProblem } from "../src/base/errors.js";
-import { isOwed, settleSlot } from "../src/catalog/runs.js";
+import { isScheduledRunDue, markScheduledRunDone } from "../src/catalog/runs.js";
 import { expire } from "../src/compliance/expire.js";
 import type { Context } from "../src/core/context.js";
 import { publishJournal } from "../src/core/journal.js";
@@ -42,7 +42,7 @@ export async function runMaintenanceJob(
   const context = contextOfAuthor(station, order);
   const turn = order.kind === "heal" ? undefined : order.turn;
   try {
-    if (turn && !(await isOwed(context.db, turn.schedule, turn.slot))) return { result: null };
+    if (turn && !(await isScheduledRunDue(context.db, turn.schedule, turn.slot))) return { result: null };
     await withAnySignal([station.closing, task.lost], (signal) =>
       order.kind === "heal" ? healSchemas(context, order.schemas, signal) : RECURRING[order.kind](context, signal),
     );
@@ -54,7 +54,7 @@ export async function runMaintenanceJob(
     if (retryable && failures <= RETRIES) return { later: retryDelay(station, failures), state: { failures } };
     context.log.error({ job: task.id, error: message }, `The ${order.kind} failed`);
   }
-  if (turn) await settleSlot(context.db, turn.schedule, turn.slot);
+  if (turn) await markScheduledRunDone(context.db, turn.schedule, turn.slot);
   return { result: null };
 }
 

@@ -1,6 +1,6 @@
 import { randomUUID } from "node:crypto";
 import { ColdthreadError, RefusedError, UsageError } from "../src/base/errors.js";
-import { readServer } from "../src/catalog/ownership.js";
+import { recogniseServer } from "../src/catalog/control.js";
 import type { Context } from "../src/core/context.js";
 import { requireCatalog } from "../src/core/init.js";
 import { rulesOf } from "../src/core/judge.js";
@@ -51,7 +51,7 @@ export async function restoreOnQueue(
     });
   }
   await requireCatalog(context);
-  if (!(await readServer(context.db, context.db.route)).recognised) {
+  if (!(await recogniseServer(context.db, context.db.route)).recognised) {
     throw new RefusedError("This database is a copy of another, and has no workers of its own", {
       hint: "Leave out --queue.",
     });

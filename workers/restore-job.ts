@@ -1,7 +1,7 @@
 import { toProblem } from "../src/base/errors.js";
-import { recordFailedRestores } from "../src/catalog/failed-restores.js";
 import { LISTED, type Progress } from "../src/core/outcomes.js";
 import type { ActiveJob, AttemptResult } from "../src/queue/consume.js";
+import { recordFailedRestores } from "../src/restore/failed-restores.js";
 import { type RestoreReport, type RestoreRequest, restore } from "../src/restore/restore.js";
 import { DAY } from "../src/settings/duration.js";
 import type { RestoreJobType } from "./queues.js";

@@ -1,7 +1,7 @@
 import { CronExpressionParser } from "cron-parser";
-import { keepOnlySchedules, settledThrough } from "../src/catalog/runs.js";
+import { keepOnlySchedules, scheduleDoneThrough } from "../src/catalog/runs.js";
 import { rulesOf } from "../src/core/judge.js";
-import { databaseTime } from "../src/db/sql.js";
+import { databaseTime } from "../src/db/database.js";
 import { DAY, SECOND } from "../src/settings/duration.js";
 import type { Occurrence } from "./queues.js";
 import type { WorkerContext } from "./worker-context.js";
@@ -34,7 +34,7 @@ export class Scheduler {
       this.schedules.map(({ name }) => name),
     );
     for (const schedule of stale) log.info({ schedule }, "Removed a schedule that the settings no longer have");
-    for (const { name } of this.schedules) await settledThrough(db, name);
+    for (const { name } of this.schedules) await scheduleDoneThrough(db, name);
     if (!settings.schedule) return log.info({}, "No schedule is set: sweeps run only when asked for");
     const { cron, timezone } = settings.schedule;
     const next = new Date(cronTimes(cron, timezone).next((await databaseTime(db)).getTime()));
@@ -47,7 +47,7 @@ export class Scheduler {
     const now = (await databaseTime(db)).getTime();
     for (const { name, times: slots, add } of this.schedules) {
       const slot = new Date(slots.latest(now));
-      if (slot > (await settledThrough(db, name))) await add({ schedule: name, slot: slot.toISOString() });
+      if (slot > (await scheduleDoneThrough(db, name))) await add({ schedule: name, slot: slot.toISOString() });
     }
     return Math.min(...this.schedules.map(({ times: slots }) => slots.next(now) - now));
   }

@@ -2,7 +2,7 @@ import { randomUUID } from "node:crypto";
 import { archiveBatch } from "../src/archive/archive-batch.js";
 import type { Batch, Outcome } from "../src/archive/batch.js";
 import { fromProblem, toProblem } from "../src/base/errors.js";
-import { isOwed, settleSlot } from "../src/catalog/runs.js";
+import { isScheduledRunDue, markScheduledRunDone } from "../src/catalog/runs.js";
 import type { Context } from "../src/core/context.js";
 import { failed } from "../src/core/outcomes.js";
 import { requireOwnStore } from "../src/core/ownership.js";
@@ -35,7 +35,7 @@ export async function runSweepJob(
   const batches = new BatchJobs(station, state().name, state().place);
   let report: SweepReport | undefined;
   try {
-    if (turn && !(await isOwed(db, turn.schedule, turn.slot))) return { result: null };
+    if (turn && !(await isScheduledRunDue(db, turn.schedule, turn.slot))) return { result: null };
     log.info({ job: task.id, slot: turn?.slot }, task.state ? "Carrying on a sweep" : "Sweep started");
     await task.save(state());
     await station.queues.batches.limitConcurrency(settings.limits.concurrency);
@@ -52,7 +52,7 @@ export async function runSweepJob(
       await batches.removeWhollyFailed();
       return { later: retryDelay(station, failures), state: { ...state(), failures } };
     }
-    if (turn) await settleSlot(db, turn.schedule, turn.slot);
+    if (turn) await markScheduledRunDone(db, turn.schedule, turn.slot);
     throw error;
   }
   if (report.stopped === "signal" && !task.stopped.aborted) {
@@ -60,7 +60,7 @@ export async function runSweepJob(
     return { later: 0 };
   }
   report.seconds = (Date.now() - state().startedAt) / 1000;
-  if (turn) await settleSlot(db, turn.schedule, turn.slot);
+  if (turn) await markScheduledRunDone(db, turn.schedule, turn.slot);
   // The answer is made safe before the outcomes that it was summed from are removed.
   await task.write({ answer: { result: report } });
   await batches.keepOnly([]);

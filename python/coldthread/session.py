@@ -40,7 +40,7 @@ NOT_SET_UP = ("3F000", "42883", "42501")
 
 
 class Call(TypedDict, total=False):
-    """What the wrapper does with a thread: `SaverCall` in src/catalog/savers.ts."""
+    """What the wrapper does with a thread: `SaverCall` in src/langgraph/saver-call.ts."""
 
     namespace: str
     needs: str | None

@@ -1,7 +1,7 @@
 import pLimit from "p-limit";
 import { RefusedError, toProblem } from "../base/errors.js";
 import { refuseIfPaused } from "../catalog/control.js";
-import { endUploads, recordIntents, settleIntents } from "../catalog/intents.js";
+import { markUploadsEnded, recordIntents, resolveIntents } from "../catalog/intents.js";
 import { bufferThreads, streamThread, type TableRows } from "../checkpoints/copy-out.js";
 import { type Layout, readLayout, totalOf } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
@@ -108,9 +108,9 @@ async function settle(context: Context, intents: string[], unanswered: string[])
   if (intents.length === 0) return new Set();
   let committed = new Set<string>();
   try {
-    const settlement = await settleIntents(context.db, intents);
+    const settlement = await resolveIntents(context.db, intents);
     committed = settlement.committed;
-    await endUploads(
+    await markUploadsEnded(
       context.db,
       [...settlement.doomed].filter((key) => !unanswered.includes(key)),
     );

@@ -2,7 +2,7 @@ import { sleep } from "../base/retry.js";
 import type { Candidate } from "../core/candidates.js";
 import type { Mode, Rules } from "../core/judge.js";
 import type { Failed, Skipped } from "../core/outcomes.js";
-import type { Choice } from "../policy/labels.js";
+import type { PolicyOverrides } from "../policy/decide.js";
 import type { Limits } from "../settings/settings.js";
 
 /** Plain JSON, so that it can wait in a queue. */
@@ -12,7 +12,7 @@ export interface BatchJob {
   threadIds: string[];
   /** An estimate of the rows' size. */
   bytes: number;
-  choice: Choice;
+  choice: PolicyOverrides;
   rules: Rules;
   /** For a user's own deletion, which moves a held thread to the store. */
   evenIfHeld?: boolean;

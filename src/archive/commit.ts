@@ -1,23 +1,22 @@
 import { isDeepStrictEqual } from "node:util";
-import { groupBy } from "../base/chunks.js";
-import { insertArchives, recordChecks } from "../catalog/archives.js";
+import { groupBy } from "../base/collections.js";
+import { insertArchives, recordVerifyResults } from "../catalog/archives.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import { readTombstones } from "../catalog/erasures.js";
 import { readFilterHolds } from "../catalog/holds.js";
-import { commitIntents, lockOpenIntents, recordOwedLocks } from "../catalog/intents.js";
+import { commitIntents, lockOpenIntents, recordPendingObjectLocks } from "../catalog/intents.js";
 import { appendJournal, type JournalEntry } from "../catalog/journal.js";
-import { shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
+import { bypassGuard, shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
 import { readThreads, type StatusChange, setStatuses } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintText, fingerprintThreads } from "../checkpoints/copy-out.js";
-import { deleteThreads, lockDefinitions, refuseHazards, removeUnchanged } from "../checkpoints/delete.js";
-import { passGuard } from "../checkpoints/guard.js";
+import { deleteThreads, lockTableDefinitions, refuseUnsafeDeletes, removeUnchanged } from "../checkpoints/delete.js";
 import { type Layout, readLayout, TABLE_NAMES } from "../checkpoints/layout.js";
 import { trimThreads } from "../checkpoints/trim.js";
 import type { Context } from "../core/context.js";
 import type { Mode } from "../core/judge.js";
 import { type Skipped, skipped } from "../core/outcomes.js";
-import type { Sql } from "../db/sql.js";
-import { isFrozenByHold } from "../policy/rules.js";
+import type { Sql } from "../db/database.js";
+import { isForbiddenByHold } from "../policy/decide.js";
 import type { BatchJob } from "./batch.js";
 import type { Verified } from "./upload.js";
 import { locksOwedFor } from "./upload.js";
@@ -58,7 +57,7 @@ async function obstacles(
     sql,
     verified.map(({ subject }) => subject.digest),
   );
-  const frozen = !evenIfHeld && isFrozenByHold(mode, rules.retention);
+  const frozen = !evenIfHeld && isForbiddenByHold(mode, rules.retention);
   const reasons = new Map<string, string>();
   for (const { threadId, digest, key, record, header, filtersSeen } of verified.map(({ subject }) => subject)) {
     if (!locked.has(threadId)) reasons.set(threadId, "it is in use");
@@ -84,9 +83,9 @@ async function removeRows(
 ): Promise<Map<string, string>> {
   const keptFor = (reason: string): Map<string, string> =>
     new Map(verified.map(({ subject }) => [subject.threadId, reason]));
-  await lockDefinitions(sql, layout);
-  await passGuard(sql);
-  await refuseHazards(sql, layout, settings.allowTriggers);
+  await lockTableDefinitions(sql, layout);
+  await bypassGuard(sql);
+  await refuseUnsafeDeletes(sql, layout, settings.allowTriggers);
   // A column added with a default changes every row and no xmin.
   const { tables } = await readLayout(sql, layout.schema);
   if (TABLE_NAMES.some((table) => !isDeepStrictEqual(tables[table].columns, layout.tables[table].columns))) {
@@ -112,11 +111,11 @@ async function record(context: Context, sql: Sql, mode: Mode, layout: Layout, do
   );
   const entries = done.map((thread) => journalEntry(actionOf(mode, thread), thread));
   await insertArchives(sql, fresh);
-  await recordChecks(sql, rechecked);
+  await recordVerifyResults(sql, rechecked);
   await setStatuses(sql, layout.schema, statuses);
   await appendJournal(sql, context.author, entries);
   await commitIntents(sql, keysOf(done));
-  await recordOwedLocks(sql, locksOwedFor(done));
+  await recordPendingObjectLocks(sql, locksOwedFor(done));
 }
 
 function actionOf(mode: Mode, { subject }: Verified): Mode {

@@ -1,13 +1,12 @@
 import { UsageError } from "../base/errors.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import { catalogVersion } from "../catalog/migrate.js";
-import { refuseHazards } from "../checkpoints/delete.js";
-import { type Layout, readLayout, TABLE_NAMES, tableOf } from "../checkpoints/layout.js";
+import { refuseUnsafeDeletes } from "../checkpoints/delete.js";
+import { type Layout, readLayout, refuseSharedIds, TABLE_NAMES, tableOf } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
-import { refuseSharedIds } from "../checkpoints/shared-ids.js";
 import type { Context } from "../core/context.js";
 import type { Mode } from "../core/judge.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 
 /** Finds, before anything is uploaded, what would stop every batch. The commit checks again under its locks. */
 export function preflight({ db, settings }: Context, schemas: string[], mode: Mode): Promise<Layout[]> {
@@ -20,7 +19,7 @@ export function preflight({ db, settings }: Context, schemas: string[], mode: Mo
       await threadsWithRows(tx, layout, []);
       if (mode !== "copy") {
         await requireDelete(tx, layout);
-        await refuseHazards(tx, layout, settings.allowTriggers);
+        await refuseUnsafeDeletes(tx, layout, settings.allowTriggers);
       }
       layouts.push(layout);
     }

@@ -4,15 +4,15 @@ import { startedAnew, type ThreadRecord } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
 import { valuesOf } from "../checkpoints/labels.js";
 import { isShallow, type Layout, readSaverMigrations } from "../checkpoints/layout.js";
-import { continuingThreads, findLateWrites } from "../checkpoints/lineage.js";
+import { findLateWrites, threadsContinuingArchive } from "../checkpoints/lineage.js";
 import { type Judged, judgeThreads, judgeTrims, keysOfFilters } from "../core/judge.js";
 import { type Skipped, skipped } from "../core/outcomes.js";
 import { indexedMetadata } from "../core/reindex.js";
-import type { Sql } from "../db/sql.js";
-import { databaseTime } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
+import { databaseTime } from "../db/database.js";
 import { type ArchiveHeader, type ArchiveKind, FORMAT_VERSION } from "../format/header.js";
 import type { Removal } from "../policy/decide.js";
-import { retainUntil } from "../policy/rules.js";
+import { retainUntil } from "../policy/decide.js";
 import { isEncryptedKey, newArchiveKey, threadDigest } from "../store/object-names.js";
 import type { Lock } from "../store/store.js";
 import type { BatchJob } from "./batch.js";
@@ -58,7 +58,7 @@ export async function chooseSubjects(
   const fingerprints = await fingerprintThreads(sql, layout, idsOf(chosen));
   const migrations = await readSaverMigrations(sql, schema);
   const previous = await readCurrentArchives(sql, schema, idsOf(chosen.filter(({ record }) => record.generation)));
-  const continuing = await continuingThreads(sql, layout, [...previous.values()]);
+  const continuing = await threadsContinuingArchive(sql, layout, [...previous.values()]);
   // A new chat's first writes may have been archived as late ones of the forgotten chat. They must not drag it along.
   for (const { threadId, status } of chosen.map(({ record }) => record)) {
     if (status === "forgotten" && (await startedAnew(sql, schema, threadId))) continuing.delete(threadId);

@@ -2,12 +2,17 @@ import pLimit from "p-limit";
 import { DamagedError, NotFoundError, UnavailableError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, recordOf } from "../catalog/archives.js";
-import { clearOwedLocks, INTENT_HOURS, type OwedLock, readOwedLocks } from "../catalog/intents.js";
+import {
+  clearPendingObjectLocks,
+  INTENT_HOURS,
+  type PendingObjectLock,
+  readPendingObjectLocks,
+} from "../catalog/intents.js";
 import type { TableRows } from "../checkpoints/copy-out.js";
 import type { Context } from "../core/context.js";
 import { damageOf, readPinned } from "../core/read-archive.js";
-import { keyringOf } from "../format/age-keys.js";
-import { writeArchive } from "../format/write.js";
+import { keyringOf } from "../format/age.js";
+import { writeArchive } from "../format/archive.js";
 import type { Lock, Upload } from "../store/store.js";
 import type { Subject } from "./prepare.js";
 
@@ -85,7 +90,7 @@ function lockAtUpload({ lock, header }: Subject): Lock | undefined {
   return lock && { mode: lock.mode, until: new Date(Math.min(lock.until.getTime(), intentEnds)) };
 }
 
-export function locksOwedFor(committed: Verified[]): OwedLock[] {
+export function locksOwedFor(committed: Verified[]): PendingObjectLock[] {
   return committed.flatMap(({ subject: { lock }, archive: { key, versionId }, reused }) =>
     lock && !reused ? { key, versionId, ...lock } : [],
   );
@@ -105,7 +110,7 @@ async function lockEarlier(context: Context, { lock }: Subject, archive: Archive
 export async function setOwedLocks(context: Context, keys?: string[]): Promise<void> {
   let failure: { error: unknown } | undefined;
   for (let after = ""; ; ) {
-    const owed = await readOwedLocks(context.db, { keys, after, limit: PAGE });
+    const owed = await readPendingObjectLocks(context.db, { keys, after, limit: PAGE });
     if (owed.length === 0) break;
     const store = await context.store();
     const settled: string[] = [];
@@ -119,7 +124,7 @@ export async function setOwedLocks(context: Context, keys?: string[]): Promise<v
         else failure = { error };
       }
     });
-    await clearOwedLocks(context.db, settled);
+    await clearPendingObjectLocks(context.db, settled);
     if (settled.length === 0 || owed.length < PAGE) break;
     after = owed.at(-1)?.key ?? "";
   }

@@ -108,10 +108,18 @@ export function jsonFor(reader: "api" | "cli", result: unknown): string {
   });
 }
 
-const KINDS = [UnavailableError, UsageError, KeyError, NotFoundError, RefusedError, DamagedError, NotReadyError];
+const ERROR_CLASSES = [
+  UnavailableError,
+  UsageError,
+  KeyError,
+  NotFoundError,
+  RefusedError,
+  DamagedError,
+  NotReadyError,
+];
 
 /** The error again, on the other side of a report or a queue. */
 export function fromProblem({ code, message, cliMessage }: Problem): ColdthreadError {
-  const errors = KINDS.map((Kind) => new Kind(message, { cliMessage }));
+  const errors = ERROR_CLASSES.map((Kind) => new Kind(message, { cliMessage }));
   return errors.find((error) => error.code === code) ?? new ColdthreadError(message, { cliMessage });
 }

@@ -18,7 +18,7 @@ export function proxyFor(target: URL, env: NodeJS.ProcessEnv): URL | undefined {
   const exceptions = read("NO_PROXY")
     .toLowerCase()
     .split(/[\s,]+/);
-  if (!given || exceptions.some((exception) => excepts(exception, target))) return undefined;
+  if (!given || exceptions.some((exception) => matchesNoProxyEntry(exception, target))) return undefined;
   const url = given.includes("://") ? given : `http://${given}`;
   if (/^https?:/i.test(url) && URL.canParse(url)) return new URL(url);
   throw new UsageError(`${variable} is not an http:// or https:// address`, {
@@ -27,7 +27,7 @@ export function proxyFor(target: URL, env: NodeJS.ProcessEnv): URL | undefined {
 }
 
 /** An exception is `*`, a domain with all below it, an address or a range of them. A domain or address may have a port. */
-function excepts(exception: string, target: URL): boolean {
+function matchesNoProxyEntry(exception: string, target: URL): boolean {
   if (exception === "*") return true;
   const host = target.hostname.replace(/^\[|\]$|\.$/g, "");
   const [, name = exception, port] = /^\[(.+)\](?::(\d+))?$/.exec(exception) ?? /^([^:]+):(\d+)$/.exec(exception) ?? [];

@@ -24,6 +24,6 @@ export function escapeRegExp(text: string): string {
 }
 
 /** For wherever `remove: auto` has left threads' newest states in Postgres. */
-export const FREES_THE_REST: string =
+export const HOW_TO_FREE_NEWEST_STATE: string =
   "A thread's newest state stays unless a wrapped saver wrote it last. To free that too, wrap the saver: " +
   "rehydrating(saver) in JavaScript, RehydratingSaver(saver) in Python. Then `--remove whole` frees the older threads.";

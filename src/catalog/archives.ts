@@ -1,5 +1,5 @@
-import type { Labelling } from "../checkpoints/labels.js";
-import { type Sql, storable } from "../db/sql.js";
+import type { LabelsAndOwners } from "../checkpoints/labels.js";
+import { type Sql, storableIds } from "../db/database.js";
 import type { ArchiveHeader, ArchiveKind, ArchiveSummary } from "../format/header.js";
 import type { ThreadState } from "../settings/settings.js";
 import type { ObjectRef } from "../store/store.js";
@@ -13,7 +13,7 @@ export interface ArchiveId {
 }
 
 /** Pins one object, and repeats what its header says. */
-export interface ArchiveRecord extends ArchiveId, ArchiveSummary, Labelling {
+export interface ArchiveRecord extends ArchiveId, ArchiveSummary, LabelsAndOwners {
   parent: number | null;
   needsParent: boolean;
   kind: ArchiveKind;
@@ -83,7 +83,7 @@ export function recordOf(header: ArchiveHeader, summary: ArchiveSummary, object:
 }
 
 /** Whether the record only keeps the place of an object that a rebuild could not read. */
-export function isUnread({ sha256 }: ArchiveRecord): boolean {
+export function isPlaceholder({ sha256 }: ArchiveRecord): boolean {
   return sha256 === "";
 }
 
@@ -101,7 +101,7 @@ export function readArchives(sql: Sql, schema: string, threadIds: string[]): Pro
   return sql.query<ArchiveRecord>(
     `select ${ARCHIVE_FIELDS} from coldthread.archives a where schema_name = $1 and thread_id = any($2)
       order by thread_id, generation`,
-    [schema, storable(threadIds)],
+    [schema, storableIds(threadIds)],
   );
 }
 
@@ -116,32 +116,32 @@ export async function readCurrentArchives(
   const records = await sql.query<ArchiveRecord>(
     `select ${ARCHIVE_FIELDS} from coldthread.threads t join coldthread.archives a using (schema_name, thread_id, generation)
       where t.schema_name = $1 and t.thread_id = any($2) and a.thread_id = any($2) and t.status = coalesce($3, t.status)`,
-    [schema, storable(threadIds), status],
+    [schema, storableIds(threadIds), status],
   );
   return new Map(records.map((record) => [record.threadId, record]));
 }
 
-export interface Check extends ArchiveId {
+export interface VerifyResult extends ArchiveId {
   /** Null for a sound archive. */
   damage: string | null;
 }
 
 /** The condition on a row of `archives`. */
-export const ENCRYPTED = "key like '%.age'";
+export const IS_ENCRYPTED = "key like '%.age'";
 
 export async function hasEncryptedArchives(sql: Sql): Promise<boolean> {
   return (
-    (await sql.query(`select from coldthread.archives where ${ENCRYPTED} order by archived_at limit 1`)).length > 0
+    (await sql.query(`select from coldthread.archives where ${IS_ENCRYPTED} order by archived_at limit 1`)).length > 0
   );
 }
 
 /** The newest few and the oldest: whichever keys have been in use, one of them is likely to open with each. */
 export function sampleEncryptedArchives(sql: Sql): Promise<ObjectRef[]> {
-  const sound = `select key, version_id as "versionId" from coldthread.archives where ${ENCRYPTED} and damage is null`;
+  const sound = `select key, version_id as "versionId" from coldthread.archives where ${IS_ENCRYPTED} and damage is null`;
   return sql.query(`(${sound} order by archived_at desc limit 3) union all (${sound} order by archived_at limit 1)`);
 }
 
-export async function recordChecks(sql: Sql, checks: Check[]): Promise<void> {
+export async function recordVerifyResults(sql: Sql, checks: VerifyResult[]): Promise<void> {
   if (checks.length === 0) return;
   await sql.query(
     `update coldthread.archives a set checked_at = now(), damage = c.damage
@@ -155,65 +155,6 @@ export async function recordChecks(sql: Sql, checks: Check[]): Promise<void> {
   );
 }
 
-// The archives as the store sees them: by key.
-
-export interface Pin extends ArchiveRecord {
-  damage: string | null;
-}
-
-export async function readPins(sql: Sql, keys: string[]): Promise<Map<string, Pin>> {
-  const pins = await sql.query<Pin>(
-    `select ${ARCHIVE_FIELDS}, a.damage from coldthread.archives a where key = any($1)`,
-    [keys],
-  );
-  return new Map(pins.map((pin) => [pin.key, pin]));
-}
-
-export async function hasPins(sql: Sql): Promise<boolean> {
-  return (await sql.query("select from coldthread.archives limit 1")).length > 0;
-}
-
-/** A stretch of the store's listing. */
-export interface Stretch {
-  after: string;
-  /** Null for the last. */
-  through: string | null;
-  keys: string[];
-}
-
-const PAGE = 500;
-
-/** The archives that belong in the stretch, and are not in it. */
-export async function* unlistedPins(sql: Sql, { after, through, keys }: Stretch): AsyncGenerator<ArchiveRecord[]> {
-  for (let from: string | undefined = after; from !== undefined; ) {
-    const page: ArchiveRecord[] = await sql.query<ArchiveRecord>(
-      `select ${ARCHIVE_FIELDS} from coldthread.archives a
-        where key > $1 and ($2::text is null or key <= $2) and key <> all($3) order by key limit ${PAGE}`,
-      [from, through, keys],
-    );
-    if (page.length > 0) yield page;
-    from = page.at(PAGE - 1)?.key;
-  }
-}
-
-/** For an object that has just been read whole and found to be the one that its record describes. A copy has no legal hold. */
-export async function repin(sql: Sql, { key, versionId }: ObjectRef): Promise<void> {
-  await sql.query(
-    `update coldthread.archives set version_id = $2, checked_at = now(), damage = null,
-      legal_hold = legal_hold and version_id is not distinct from $2 where key = $1`,
-    [key, versionId],
-  );
-}
-
-/** Makes way for the real records of objects that can now be read. */
-export async function dropUnread(sql: Sql, keys: string[]): Promise<void> {
-  await sql.query("delete from coldthread.archives where key = any($1) and sha256 = ''", [keys]);
-}
-
-export function pinsUnder(sql: Sql, prefix: string): Promise<ArchiveRecord[]> {
-  return sql.query(`select ${ARCHIVE_FIELDS} from coldthread.archives a where key > $1 and key < $1 || '~'`, [prefix]);
-}
-
 /** Those that are neither an archive nor an upload of this catalog. */
 export async function unknownKeys(sql: Sql, keys: string[]): Promise<string[]> {
   if (keys.length === 0) return [];
@@ -225,21 +166,7 @@ export async function unknownKeys(sql: Sql, keys: string[]): Promise<string[]> {
   return rows.map(({ key }) => key);
 }
 
-type LabelFile = Pick<ArchiveRecord, "schema" | "threadId" | "key"> & { file: string };
-
-export async function* labelFilePages(sql: Sql): AsyncGenerator<LabelFile[]> {
-  for (let after: string | undefined = ""; after !== undefined; ) {
-    const page: LabelFile[] = await sql.query<LabelFile>(
-      `select schema_name as schema, thread_id as "threadId", key, unnest(label_files) as file from (
-        select * from coldthread.archives where key > $1 and label_files is not null order by key limit ${PAGE}) a order by key`,
-      [after],
-    );
-    yield page;
-    after = page.at(-1)?.key;
-  }
-}
-
-export interface DueArchive extends ArchiveRecord {
+export interface ArchiveToVerify extends ArchiveRecord {
   /** When it was last read back, or found in a cold storage class. */
   lookedAt: Date;
   wasCold: boolean;
@@ -247,10 +174,10 @@ export interface DueArchive extends ArchiveRecord {
 }
 
 /** The archives of every schema that nothing has looked at since `time`, longest ago first. Each comes once. */
-export async function* duePages(sql: Sql, time: Date, size = 500): AsyncGenerator<DueArchive[]> {
+export async function* pagesToVerify(sql: Sql, time: Date, size = 500): AsyncGenerator<ArchiveToVerify[]> {
   for (let after = ["-infinity", ""]; ; ) {
     // The position travels as JSON, since a `Date` would lose the microseconds.
-    const page = await sql.query<DueArchive & { position: string }>(
+    const page = await sql.query<ArchiveToVerify & { position: string }>(
       `select ${ARCHIVE_FIELDS}, ${LAST_LOOK} as "lookedAt", to_json(${LAST_LOOK}) as position,
           seen_cold_at is not null as "wasCold", damage is not null as damaged
         from coldthread.archives a
@@ -303,5 +230,13 @@ export async function extendRetention(sql: Sql, schema: string, threadId: string
   await sql.query(
     "update coldthread.archives set retain_until = $3 where schema_name = $1 and thread_id = $2 and retain_until < $3",
     [schema, threadId, until],
+  );
+}
+
+export async function dropArchives(sql: Sql, archives: ArchiveId[]): Promise<void> {
+  await sql.query(
+    `delete from coldthread.archives a using json_to_recordset($1) gone(schema text, "threadId" text, generation int)
+      where (a.schema_name, a.thread_id, a.generation) = (gone.schema, gone."threadId", gone.generation)`,
+    [JSON.stringify(archives.map(({ schema, threadId, generation }) => ({ schema, threadId, generation })))],
   );
 }

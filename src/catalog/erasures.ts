@@ -1,4 +1,4 @@
-import { type Sql, storable } from "../db/sql.js";
+import { type Sql, storableIds } from "../db/database.js";
 import type { Where } from "../settings/where.js";
 import { threadDigestSql } from "./journal.js";
 
@@ -39,10 +39,10 @@ export interface Tombstone {
   unreachedCopies: UnreachedCopy[];
 }
 
-const REQUEST = `schema_name as schema, thread_id as "threadId", reason, override_retention as "overrideRetention",
+const REQUEST_FIELDS = `schema_name as schema, thread_id as "threadId", reason, override_retention as "overrideRetention",
   requested_by as "requestedBy", case_name as case, requested_at as "requestedAt", unrelated_to as "unrelatedTo", owner,
   while_forgotten as "whileForgotten"`;
-const TOMBSTONE = `thread_digest as digest, through_generation as "throughGeneration", erased_at as "erasedAt",
+const TOMBSTONE_FIELDS = `thread_digest as digest, through_generation as "throughGeneration", erased_at as "erasedAt",
   last_activity as "lastActivity", finished_at as "finishedAt", locked_until as "lockedUntil", watch_until as "watchUntil", unreached_copies as "unreachedCopies"`;
 
 /** Returns whether it is new. The first request stands, but a later one can add the override. */
@@ -72,25 +72,27 @@ export async function recordErasureRequest(sql: Sql, request: ErasureRequest, co
 /** Oldest first. */
 export function readErasureRequests(sql: Sql): Promise<ErasureRequest[]> {
   return sql.query<ErasureRequest>(
-    `select ${REQUEST} from coldthread.erasure_requests order by requested_at, thread_id`,
+    `select ${REQUEST_FIELDS} from coldthread.erasure_requests order by requested_at, thread_id`,
   );
 }
 
 /** Whether the thread is whole, with its erasure on record. */
-export async function isWaiting(
+export async function hasErasureRequest(
   sql: Sql,
   { schema, threadId }: Pick<ErasureRequest, "schema" | "threadId">,
 ): Promise<boolean> {
   const found = await sql.query(
     "select from coldthread.erasure_requests where schema_name = $1 and thread_id = any($2)",
-    [schema, storable([threadId])],
+    [schema, storableIds([threadId])],
   );
   return found.length > 0;
 }
 
 /** Those for the restored copies of an erased thread. */
 export function readCopyRequests(sql: Sql, digest: string): Promise<ErasureRequest[]> {
-  return sql.query<ErasureRequest>(`select ${REQUEST} from coldthread.erasure_requests where copy_of = $1`, [digest]);
+  return sql.query<ErasureRequest>(`select ${REQUEST_FIELDS} from coldthread.erasure_requests where copy_of = $1`, [
+    digest,
+  ]);
 }
 
 /** Returns whether it is still waiting. If so, it cannot be cancelled until the transaction ends. */
@@ -113,7 +115,7 @@ export async function dropErasureRequest(sql: Sql, schema: string, threadId: str
 
 export async function readTombstones(sql: Sql, digests: string[]): Promise<Map<string, Tombstone>> {
   const rows = await sql.query<Tombstone>(
-    `select ${TOMBSTONE} from coldthread.tombstones where thread_digest = any($1)`,
+    `select ${TOMBSTONE_FIELDS} from coldthread.tombstones where thread_digest = any($1)`,
     [digests],
   );
   return new Map(rows.map((row) => [row.digest, row]));
@@ -122,14 +124,14 @@ export async function readTombstones(sql: Sql, digests: string[]): Promise<Map<s
 /** Erasures of which the store may still hold something, oldest first. */
 export function unfinishedTombstones(sql: Sql): Promise<Tombstone[]> {
   return sql.query<Tombstone>(
-    `select ${TOMBSTONE} from coldthread.tombstones where finished_at is null order by erased_at`,
+    `select ${TOMBSTONE_FIELDS} from coldthread.tombstones where finished_at is null order by erased_at`,
   );
 }
 
 export async function* tombstonePages(sql: Sql): AsyncGenerator<Tombstone[]> {
   for (let after: string | undefined = ""; after !== undefined; ) {
     const page: Tombstone[] = await sql.query<Tombstone>(
-      `select ${TOMBSTONE} from coldthread.tombstones where thread_digest > $1 order by thread_digest limit 1000`,
+      `select ${TOMBSTONE_FIELDS} from coldthread.tombstones where thread_digest > $1 order by thread_digest limit 1000`,
       [after],
     );
     yield page;
@@ -155,7 +157,7 @@ export async function reopenTombstones(sql: Sql, digests: string[]): Promise<voi
 }
 
 /** Records what a visit to the store found. A later erasure of the same thread is left unfinished. */
-export async function settleTombstone(
+export async function recordTombstoneProgress(
   sql: Sql,
   { digest, throughGeneration }: Tombstone,
   outcome: { finished: boolean; lockedUntil: Date | null },
@@ -191,7 +193,7 @@ interface ErasureEntry {
 }
 
 /** Whether the thread's erasure has been withdrawn since that time, and not carried out after that. */
-export async function wasCancelled(sql: Sql, digest: string, since: Date): Promise<boolean> {
+export async function wasErasureCancelled(sql: Sql, digest: string, since: Date): Promise<boolean> {
   const [last] = await sql.query<{ action: string }>(
     `select action from coldthread.journal where thread_digest = $1 and action in ('erase', 'erase-cancelled') and at >= $2
      order by at desc, id desc limit 1`,
@@ -223,18 +225,18 @@ export interface StoredReceipt {
   pendingId: string | null;
 }
 
-const FIELDS = `id_digest as "idDigest", encode(content, 'base64') as content, pending_id as "pendingId"`;
+const RECEIPT_FIELDS = `id_digest as "idDigest", encode(content, 'base64') as content, pending_id as "pendingId"`;
 
 export async function readStoredReceipt(sql: Sql, idDigest: string): Promise<StoredReceipt | undefined> {
   return (
-    await sql.query<StoredReceipt>(`select ${FIELDS} from coldthread.receipts where id_digest = $1`, [idDigest])
+    await sql.query<StoredReceipt>(`select ${RECEIPT_FIELDS} from coldthread.receipts where id_digest = $1`, [idDigest])
   )[0];
 }
 
 export async function* receiptPages(sql: Sql): AsyncGenerator<StoredReceipt[]> {
   for (let after: string | undefined = ""; after !== undefined; ) {
     const page: StoredReceipt[] = await sql.query<StoredReceipt>(
-      `select ${FIELDS} from coldthread.receipts where id_digest > $1 order by id_digest limit 16`,
+      `select ${RECEIPT_FIELDS} from coldthread.receipts where id_digest > $1 order by id_digest limit 16`,
       [after],
     );
     yield page;

@@ -1,4 +1,4 @@
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { matchesPattern } from "../settings/patterns.js";
 
 export interface Hold {
@@ -15,10 +15,10 @@ export interface Hold {
   placedAt: Date;
 }
 
-export type HoldPlace = Pick<Hold, "schema" | "threadId" | "id">;
+type HoldCursor = Pick<Hold, "schema" | "threadId" | "id">;
 export type FilterHold = Hold & { filter: Record<string, string> };
 export type ThreadHold = Hold & { threadId: string };
-export type Grounds = Pick<Hold, "schema" | "case" | "reason" | "placedBy" | "filterId">;
+export type NewHold = Pick<Hold, "schema" | "case" | "reason" | "placedBy" | "filterId">;
 
 export interface HoldFilter {
   schemas?: string[] | undefined;
@@ -62,7 +62,7 @@ export async function casesHoldingDigest(sql: Sql, digest: string): Promise<stri
 }
 
 /** Holds in force, in order of schema and thread, with filters first. */
-export async function* holdPages(sql: Sql, filter: HoldFilter, after?: HoldPlace): AsyncGenerator<Hold[]> {
+export async function* holdPages(sql: Sql, filter: HoldFilter, after?: HoldCursor): AsyncGenerator<Hold[]> {
   const order = "schema_name, coalesce(thread_id, ''), id";
   for (let last = after; ; ) {
     const page = await sql.query<Hold>(
@@ -79,7 +79,7 @@ export async function* holdPages(sql: Sql, filter: HoldFilter, after?: HoldPlace
 }
 
 /** Returns the holds that are new. The caller has each thread's lock. */
-export function insertThreadHolds(sql: Sql, grounds: Grounds, threadIds: string[]): Promise<ThreadHold[]> {
+export function insertThreadHolds(sql: Sql, grounds: NewHold, threadIds: string[]): Promise<ThreadHold[]> {
   return sql.query<ThreadHold>(
     `insert into coldthread.holds (schema_name, thread_id, filter_id, case_name, reason, placed_by, thread_digest)
       select $1, wanted, $3, $4, $5, $6, coldthread.thread_digest($1, wanted) from unnest($2::text[]) wanted
@@ -92,7 +92,7 @@ export function insertThreadHolds(sql: Sql, grounds: Grounds, threadIds: string[
 }
 
 /** Returns nothing if the case already holds that filter. */
-export function insertFilterHold(sql: Sql, grounds: Grounds, filter: Record<string, string>): Promise<FilterHold[]> {
+export function insertFilterHold(sql: Sql, grounds: NewHold, filter: Record<string, string>): Promise<FilterHold[]> {
   return sql.query<FilterHold>(
     `insert into coldthread.holds (schema_name, filter, case_name, reason, placed_by) select $1, $2, $3, $4, $5
       where not exists (select from coldthread.holds where released_at is null and schema_name = $1
@@ -116,7 +116,7 @@ export async function adoptHolds(sql: Sql, holds: Hold[]): Promise<void> {
 }
 
 /** Releases the holds, and those that they brought in as filters. Returns them all. */
-export async function markReleased(sql: Sql, ids: string[]): Promise<Hold[]> {
+export async function markHoldsReleased(sql: Sql, ids: string[]): Promise<Hold[]> {
   const release = (column: string): Promise<Hold[]> =>
     sql.query<Hold>(
       `update coldthread.holds set released_at = now() where ${column} = any($1) and released_at is null returning ${FIELDS}`,
@@ -127,29 +127,29 @@ export async function markReleased(sql: Sql, ids: string[]): Promise<Hold[]> {
 }
 
 /** Holds on which the store is behind the catalog. */
-export function unsyncedHolds(sql: Sql): Promise<(Hold & { released: boolean })[]> {
+export function readUnsyncedHolds(sql: Sql): Promise<(Hold & { released: boolean })[]> {
   return sql.query(
     `select ${FIELDS}, released_at is not null as released from coldthread.holds
       where not stored or released_at is not null order by released, id limit ${PAGE}`,
   );
 }
 
-export async function markStored(sql: Sql, ids: string[]): Promise<void> {
+export async function markHoldsStored(sql: Sql, ids: string[]): Promise<void> {
   await sql.query("update coldthread.holds set stored = true where id = any($1)", [ids]);
 }
 
-export async function dropHolds(sql: Sql, ids: string[]): Promise<void> {
+export async function dropReleasedHolds(sql: Sql, ids: string[]): Promise<void> {
   await sql.query("delete from coldthread.holds where id = any($1) and released_at is not null", [ids]);
 }
 
-export interface Unmirrored {
+interface ThreadToSync {
   schema: string;
   threadId: string;
 }
 
 /** Threads with an object whose legal hold in the store is on though nothing holds it or, if `raise`, the reverse. */
-export function unmirroredThreads(sql: Sql, raise: boolean): Promise<Unmirrored[]> {
-  return sql.query<Unmirrored>(
+export function threadsNeedingLegalHoldSync(sql: Sql, raise: boolean): Promise<ThreadToSync[]> {
+  return sql.query<ThreadToSync>(
     `with held as (select schema_name, thread_id from coldthread.holds where released_at is null and thread_id is not null)
       select schema_name as schema, thread_id as "threadId" from (
         select schema_name, thread_id from coldthread.archives join held using (schema_name, thread_id) where $1 and not legal_hold
@@ -159,9 +159,9 @@ export function unmirroredThreads(sql: Sql, raise: boolean): Promise<Unmirrored[
 }
 
 /** Records that a thread's objects are held, or are not, and returns those of which it was not yet so. */
-export function markMirrored(
+export function markLegalHoldSynced(
   sql: Sql,
-  { schema, threadId }: Unmirrored,
+  { schema, threadId }: ThreadToSync,
   on: boolean,
 ): Promise<{ key: string; versionId: string | null }[]> {
   return sql.query(

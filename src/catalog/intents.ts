@@ -1,4 +1,4 @@
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import type { Lock } from "../store/store.js";
 
 // An intent leaves `pending` once, for `committed` or for `doomed`. Its row lock decides between a commit and a
@@ -20,7 +20,7 @@ export async function recordIntents(sql: Sql, keys: string[]): Promise<void> {
 
 /** Locks and returns those that may still be committed. */
 export async function lockOpenIntents(sql: Sql, keys: string[]): Promise<Set<string>> {
-  return keysOf(
+  return queryKeys(
     sql,
     "select key from coldthread.intents where key = any($1) and state = 'pending' and expires_at > now() for update",
     [keys],
@@ -34,18 +34,18 @@ export async function commitIntents(sql: Sql, keys: string[]): Promise<void> {
 const UNDER_PREFIX = "key > $1 and key < $1 || '~'";
 
 export function intentsUnder(sql: Sql, prefix: string): Promise<Set<string>> {
-  return keysOf(sql, `select key from coldthread.intents where ${UNDER_PREFIX}`, [prefix]);
+  return queryKeys(sql, `select key from coldthread.intents where ${UNDER_PREFIX}`, [prefix]);
 }
 
 /** Keeps every upload under a prefix from being committed or locked for longer, and returns how many were under way. */
-export async function doomIntentsUnder(sql: Sql, prefix: string): Promise<number> {
+export async function cancelIntentsUnder(sql: Sql, prefix: string): Promise<number> {
   const doom = `update coldthread.intents set state = 'doomed', lock_mode = null where ${UNDER_PREFIX}`;
   await sql.query(`${doom} and lock_mode is not null`, [prefix]);
-  return (await keysOf(sql, `${doom} and state = 'pending' returning key`, [prefix])).size;
+  return (await queryKeys(sql, `${doom} and state = 'pending' returning key`, [prefix])).size;
 }
 
 /** Hands objects that are no longer archives to the next clean-up, should the caller not live to remove them. */
-export async function condemnObjects(sql: Sql, keys: string[]): Promise<void> {
+export async function markForCleanup(sql: Sql, keys: string[]): Promise<void> {
   await sql.query(
     `insert into coldthread.intents select distinct unnest($1::text[]), 'doomed', '-infinity'::timestamptz
       on conflict (key) do update set state = excluded.state, expires_at = excluded.expires_at`,
@@ -53,7 +53,7 @@ export async function condemnObjects(sql: Sql, keys: string[]): Promise<void> {
   );
 }
 
-export interface Settlement {
+export interface IntentOutcomes {
   committed: Set<string>;
   doomed: Set<string>;
 }
@@ -62,7 +62,7 @@ export interface Settlement {
  * Dooms those still pending, after waiting for any commit that holds them, and says how each ended. An object that
  * an archive row pins counts as committed, whatever its intent says.
  */
-export async function settleIntents(sql: Sql, keys: string[]): Promise<Settlement> {
+export async function resolveIntents(sql: Sql, keys: string[]): Promise<IntentOutcomes> {
   await sql.query("update coldthread.intents set state = 'doomed' where key = any($1) and state = 'pending'", [keys]);
   const ends = await sql.query<{ key: string; kept: boolean }>(
     `select key, state = 'committed' or exists (select from coldthread.archives a where a.key = i.key) as kept
@@ -79,11 +79,11 @@ export async function settleIntents(sql: Sql, keys: string[]): Promise<Settlemen
  */
 export async function withdrawIntents(sql: Sql, keys: string[]): Promise<Set<string>> {
   await sql.query("delete from coldthread.intents where key = any($1) and state = 'pending'", [keys]);
-  return keysOf(sql, "select key from coldthread.intents where key = any($1) and state = 'doomed'", [keys]);
+  return queryKeys(sql, "select key from coldthread.intents where key = any($1) and state = 'doomed'", [keys]);
 }
 
 /** Hands objects to a later clean-up. */
-export async function recordLeftovers(sql: Sql, keys: string[]): Promise<void> {
+export async function markForLaterCleanup(sql: Sql, keys: string[]): Promise<void> {
   await sql.query("insert into coldthread.intents select unnest($1::text[]), 'doomed', now() on conflict do nothing", [
     keys,
   ]);
@@ -91,7 +91,7 @@ export async function recordLeftovers(sql: Sql, keys: string[]): Promise<void> {
 
 /** Intents that no process can still be working on. */
 export function abandonedIntents(sql: Sql, after: string, limit: number): Promise<Set<string>> {
-  return keysOf(
+  return queryKeys(
     sql,
     `select key from coldthread.intents where key > $1 and expires_at < now() - interval '${GRACE_HOURS} hours' order by key limit $2`,
     [after, limit],
@@ -104,13 +104,13 @@ export async function dropIntents(sql: Sql, keys: string[]): Promise<void> {
     await sql.query("delete from coldthread.intents where key = any($1) and lock_mode is null", [keys]);
 }
 
-export interface OwedLock extends Lock {
+export interface PendingObjectLock extends Lock {
   key: string;
   versionId: string | null;
 }
 
 /** For committed archives only. */
-export async function recordOwedLocks(sql: Sql, locks: OwedLock[]): Promise<void> {
+export async function recordPendingObjectLocks(sql: Sql, locks: PendingObjectLock[]): Promise<void> {
   if (locks.length === 0) return;
   await sql.query(
     `insert into coldthread.intents (key, state, expires_at, lock_mode, lock_until, version_id)
@@ -122,32 +122,32 @@ export async function recordOwedLocks(sql: Sql, locks: OwedLock[]): Promise<void
   );
 }
 
-export function readOwedLocks(
+export function readPendingObjectLocks(
   sql: Sql,
   { keys, after, limit }: { keys?: string[] | undefined; after: string; limit: number },
-): Promise<OwedLock[]> {
-  return sql.query<OwedLock>(
+): Promise<PendingObjectLock[]> {
+  return sql.query<PendingObjectLock>(
     `select key, version_id as "versionId", lock_mode as mode, lock_until as until from coldthread.intents
       where lock_mode is not null and ($1::text[] is null or key = any($1)) and key > $2 order by key limit $3`,
     [keys ?? null, after, limit],
   );
 }
 
-export async function countOwedLocks(sql: Sql): Promise<number> {
+export async function countPendingObjectLocks(sql: Sql): Promise<number> {
   const [row] = await sql.query<{ owed: number }>("select count(lock_mode)::int as owed from coldthread.intents");
   return row?.owed ?? 0;
 }
 
-export async function clearOwedLocks(sql: Sql, keys: string[]): Promise<void> {
+export async function clearPendingObjectLocks(sql: Sql, keys: string[]): Promise<void> {
   if (keys.length > 0) await sql.query("delete from coldthread.intents where key = any($1)", [keys]);
 }
 
-async function keysOf(sql: Sql, text: string, values: unknown[]): Promise<Set<string>> {
+async function queryKeys(sql: Sql, text: string, values: unknown[]): Promise<Set<string>> {
   return new Set((await sql.query<{ key: string }>(text, values)).map((row) => row.key));
 }
 
 /** Uploads under a prefix that were called off, and may land all the same. */
-export async function strayUploads(sql: Sql, prefix: string): Promise<{ key: string; until: Date }[]> {
+export async function cancelledUploadsUnder(sql: Sql, prefix: string): Promise<{ key: string; until: Date }[]> {
   return sql.query(
     `select key, expires_at as until from coldthread.intents where ${UNDER_PREFIX} and state = 'doomed' and expires_at > now()`,
     [prefix],
@@ -155,7 +155,7 @@ export async function strayUploads(sql: Sql, prefix: string): Promise<{ key: str
 }
 
 /** For uploads that were called off and are known to be over: they have landed, or never will. */
-export async function endUploads(sql: Sql, keys: string[]): Promise<void> {
+export async function markUploadsEnded(sql: Sql, keys: string[]): Promise<void> {
   if (keys.length > 0)
     await sql.query(
       "update coldthread.intents set expires_at = least(expires_at, now()) where key = any($1) and state = 'doomed'",

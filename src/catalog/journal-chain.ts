@@ -1,10 +1,10 @@
 import { createHash } from "node:crypto";
-import type { Sql } from "../db/sql.js";
-import { dropSpareNames, NOTE_LOST } from "./journal.js";
+import type { Sql } from "../db/database.js";
+import { dropUnneededNames, NOTE_LOST } from "./journal.js";
 import { takeJournalLock } from "./locks.js";
 
 /** What an entry says, wherever it comes to stand in the chain. */
-export interface Deed {
+export interface EntryContent {
   /** UTC, to the microsecond. */
   at: string;
   actor: string;
@@ -17,28 +17,28 @@ export interface Deed {
 }
 
 /** The end of a chain. */
-export interface Head {
+export interface ChainHead {
   seq: number;
   hash: string;
 }
 
 /** An entry as the chain and the store's copies have it. */
-export interface Link extends Deed, Head {
+export interface ChainedEntry extends EntryContent, ChainHead {
   prev: string;
 }
 
-export interface SealedEntry extends Link {
+export interface SealedEntry extends ChainedEntry {
   note: string | null;
   noteSalt: string | null;
 }
 
-export const EMPTY_CHAIN: Head = { seq: 0, hash: "0".repeat(64) };
+export const EMPTY_CHAIN: ChainHead = { seq: 0, hash: "0".repeat(64) };
 export const JOURNAL_PAGE = 2000;
 
-export const DEED_COLUMNS: string = `to_char(at at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') as at, actor,
+export const CONTENT_COLUMNS: string = `to_char(at at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') as at, actor,
   case_name as "case", action, thread_digest as thread, details, encode(note_hash, 'hex') as "noteHash"`;
 /** Sort by `journal.seq`: the plain name would mean the converted column, which has no index. */
-export const ENTRY_COLUMNS: string = `seq::float8 as seq, ${DEED_COLUMNS}, encode(prev, 'hex') as prev,
+export const ENTRY_COLUMNS: string = `seq::float8 as seq, ${CONTENT_COLUMNS}, encode(prev, 'hex') as prev,
   encode(hash, 'hex') as hash, note, encode(note_salt, 'hex') as "noteSalt"`;
 
 /** RFC 8785, for values that came from JSON. */
@@ -49,17 +49,25 @@ export function canonicalJson(value: unknown): string {
   return `{${members.map(([name, member]) => `${JSON.stringify(name)}:${canonicalJson(member)}`).join(",")}}`;
 }
 
-export function deedOf({ at, actor, case: caseName, action, thread, details, noteHash }: Deed): Deed {
+export function entryContentOf({
+  at,
+  actor,
+  case: caseName,
+  action,
+  thread,
+  details,
+  noteHash,
+}: EntryContent): EntryContent {
   return { at, actor, case: caseName, action, thread, details, noteHash };
 }
 
-export function linkOf(entry: Link): Link {
-  return { seq: entry.seq, ...deedOf(entry), prev: entry.prev, hash: entry.hash };
+export function chainedEntryOf(entry: ChainedEntry): ChainedEntry {
+  return { seq: entry.seq, ...entryContentOf(entry), prev: entry.prev, hash: entry.hash };
 }
 
-export function hashOf(entry: Omit<Link, "hash">): string {
+export function entryHashOf(entry: Omit<ChainedEntry, "hash">): string {
   return createHash("sha256")
-    .update(canonicalJson({ ...deedOf(entry), seq: entry.seq, prev: entry.prev }))
+    .update(canonicalJson({ ...entryContentOf(entry), seq: entry.seq, prev: entry.prev }))
     .digest("hex");
 }
 
@@ -67,8 +75,8 @@ export function noteHashOf(salt: string, note: string): string {
   return createHash("sha256").update(Buffer.from(salt, "hex")).update(note).digest("hex");
 }
 
-export async function readHead(sql: Sql): Promise<Head> {
-  const [head] = await sql.query<Head>(
+export async function readChainHead(sql: Sql): Promise<ChainHead> {
+  const [head] = await sql.query<ChainHead>(
     `select seq::float8 as seq, coalesce(encode(hash, 'hex'), '') as hash from coldthread.journal
       where seq is not null order by journal.seq desc limit 1`,
   );
@@ -82,7 +90,7 @@ export function readEntries(sql: Sql, after: number, limit: number = JOURNAL_PAG
   ]);
 }
 
-export function readRange(sql: Sql, { first, last }: { first: number; last: number }): Promise<SealedEntry[]> {
+export function readEntryRange(sql: Sql, { first, last }: { first: number; last: number }): Promise<SealedEntry[]> {
   return sql.query(`select ${ENTRY_COLUMNS} from coldthread.journal where seq between $1 and $2 order by journal.seq`, [
     first,
     last,
@@ -99,22 +107,22 @@ export async function countUnsealed(sql: Sql): Promise<number> {
  * a later place than its id would suggest, which is why the chain has numbers of its own. It goes on from `floor` if
  * the table ends before that.
  */
-export async function sealPage(tx: Sql, floor: Head = EMPTY_CHAIN): Promise<number> {
+export async function sealPage(tx: Sql, floor: ChainHead = EMPTY_CHAIN): Promise<number> {
   await takeJournalLock(tx);
   // A locked entry is having its note erased, and whoever does that seals next.
-  const unsealed = await tx.query<Deed & { id: string }>(
-    `select id, ${DEED_COLUMNS} from coldthread.journal where seq is null order by id limit $1 for update skip locked`,
+  const unsealed = await tx.query<EntryContent & { id: string }>(
+    `select id, ${CONTENT_COLUMNS} from coldthread.journal where seq is null order by id limit $1 for update skip locked`,
     [JOURNAL_PAGE],
   );
-  let head = await readHead(tx);
+  let head = await readChainHead(tx);
   if (head.seq < floor.seq) head = floor;
   const places = unsealed.map((deed) => {
     const place = { seq: head.seq + 1, prev: head.hash };
-    head = { seq: place.seq, hash: hashOf({ ...deed, ...place }) };
+    head = { seq: place.seq, hash: entryHashOf({ ...deed, ...place }) };
     return { id: deed.id, prev: place.prev, ...head };
   });
-  await placeEntries(tx, places);
-  await dropSpareNames(
+  await writeChainPositions(tx, places);
+  await dropUnneededNames(
     tx,
     unsealed.flatMap(({ thread }) => thread ?? []),
   );
@@ -122,7 +130,10 @@ export async function sealPage(tx: Sql, floor: Head = EMPTY_CHAIN): Promise<numb
 }
 
 /** Gives unsealed entries their places, and makes their notes due for the store. */
-export async function placeEntries(tx: Sql, places: (Head & { id: string; prev: string })[]): Promise<void> {
+export async function writeChainPositions(
+  tx: Sql,
+  places: (ChainHead & { id: string; prev: string })[],
+): Promise<void> {
   if (places.length === 0) return;
   await tx.query(
     `with sealed as (
@@ -142,7 +153,7 @@ export interface JournalCopy {
 }
 
 /** A note that the store has yet to be given, or has yet to give up. */
-export interface UnsettledNote {
+export interface UnsyncedNote {
   id: string;
   action: string;
   thread: string | null;
@@ -154,16 +165,16 @@ export interface UnsettledNote {
 const COPY_ENTRIES = 5000;
 /** A copy ends with the entry that takes it past this. */
 const COPY_TEXT_BYTES = 4 << 20;
-const COLUMNS = `first_seq::float8 as first, last_seq::float8 as last, encode(last_hash, 'hex') as "lastHash"`;
+const JOURNAL_COPY_COLUMNS = `first_seq::float8 as first, last_seq::float8 as last, encode(last_hash, 'hex') as "lastHash"`;
 
 /** The oldest copy that is not known to be stored; else a new one, if any sealed entry is in none. */
-export async function nextCopy(tx: Sql): Promise<JournalCopy | undefined> {
+export async function nextJournalCopy(tx: Sql): Promise<JournalCopy | undefined> {
   await takeJournalLock(tx);
   const [due] = await tx.query<JournalCopy>(
-    `select ${COLUMNS} from coldthread.journal_copies where not stored order by first_seq limit 1`,
+    `select ${JOURNAL_COPY_COLUMNS} from coldthread.journal_copies where not stored order by first_seq limit 1`,
   );
   if (due) return due;
-  const first = ((await lastCopy(tx))?.last ?? 0) + 1;
+  const first = ((await lastJournalCopy(tx))?.last ?? 0) + 1;
   const [fresh] = await tx.query<JournalCopy>(
     `insert into coldthread.journal_copies (first_seq, last_seq, last_hash)
       select $1::bigint, seq, hash from (
@@ -171,13 +182,13 @@ export async function nextCopy(tx: Sql): Promise<JournalCopy | undefined> {
           over (order by seq rows between unbounded preceding and 1 preceding) as before
         from coldthread.journal where seq >= $1 and seq < $1 + ${COPY_ENTRIES}) entries
       where coalesce(before, 0) < ${COPY_TEXT_BYTES} order by seq desc limit 1
-      returning ${COLUMNS}`,
+      returning ${JOURNAL_COPY_COLUMNS}`,
     [first],
   );
   return fresh;
 }
 
-export async function recordStoredCopy(sql: Sql, { first, last, lastHash }: JournalCopy): Promise<void> {
+export async function recordStoredJournalCopy(sql: Sql, { first, last, lastHash }: JournalCopy): Promise<void> {
   await sql.query(
     `insert into coldthread.journal_copies values ($1, $2, decode($3, 'hex'), true)
       on conflict (first_seq) do update set last_seq = excluded.last_seq, last_hash = excluded.last_hash, stored = true`,
@@ -185,9 +196,9 @@ export async function recordStoredCopy(sql: Sql, { first, last, lastHash }: Jour
   );
 }
 
-export async function lastCopy(sql: Sql, among: "all" | "stored" = "all"): Promise<JournalCopy | undefined> {
+export async function lastJournalCopy(sql: Sql, among: "all" | "stored" = "all"): Promise<JournalCopy | undefined> {
   const [copy] = await sql.query<JournalCopy>(
-    `select ${COLUMNS} from coldthread.journal_copies where ${among === "all"} or stored order by first_seq desc limit 1`,
+    `select ${JOURNAL_COPY_COLUMNS} from coldthread.journal_copies where ${among === "all"} or stored order by first_seq desc limit 1`,
   );
   return copy;
 }
@@ -207,7 +218,7 @@ export async function backlogAge(sql: Sql): Promise<number | null> {
 }
 
 /** How far the entries up to one row's `id` have come. */
-export interface CopyProgress {
+export interface JournalCopyProgress {
   id: string;
   unsealed: number;
   /** The last place that any of them has in the chain. */
@@ -216,8 +227,8 @@ export interface CopyProgress {
 }
 
 /** Without `id`, of all entries so far. */
-export async function readCopyProgress(sql: Sql, id?: string): Promise<CopyProgress> {
-  const [progress] = await sql.query<CopyProgress>(
+export async function readJournalCopyProgress(sql: Sql, id?: string): Promise<JournalCopyProgress> {
+  const [progress] = await sql.query<JournalCopyProgress>(
     `select last as id, (select count(*)::int from coldthread.journal where seq is null and id <= last) as unsealed,
         coalesce((select seq from coldthread.journal where seq is not null and id + 0 <= last order by seq desc limit 1),
           0)::float8 as "sealedThrough",
@@ -225,11 +236,11 @@ export async function readCopyProgress(sql: Sql, id?: string): Promise<CopyProgr
       from coalesce($1::bigint, (select max(id) from coldthread.journal), 0) last`,
     [id],
   );
-  return progress as CopyProgress;
+  return progress as JournalCopyProgress;
 }
 
 /** Whether the catalog recorded this copy, and its journal goes as far, with no other entry at the copy's end. */
-export async function knowsCopy(sql: Sql, { first, last, lastHash }: JournalCopy): Promise<boolean> {
+export async function knowsJournalCopy(sql: Sql, { first, last, lastHash }: JournalCopy): Promise<boolean> {
   const known = await sql.query(
     `select from coldthread.journal_copies where first_seq = $1 and last_seq = $2 and last_hash = decode($3, 'hex')
       and (select seq > $2 or hash = last_hash from coldthread.journal where seq >= $2 order by seq limit 1)`,
@@ -239,12 +250,12 @@ export async function knowsCopy(sql: Sql, { first, last, lastHash }: JournalCopy
 }
 
 /** For a catalog that turns to another store. */
-export async function forgetCopies(sql: Sql): Promise<void> {
+export async function resetJournalCopies(sql: Sql): Promise<void> {
   await sql.query("delete from coldthread.journal_copies");
   await sql.query("update coldthread.journal_notes set state = 'due' where state = 'stored'");
 }
 
-export function unsettledNotes(sql: Sql, afterId: string): Promise<UnsettledNote[]> {
+export function readUnsyncedNotes(sql: Sql, afterId: string): Promise<UnsyncedNote[]> {
   return sql.query(
     `select id, action, thread_digest as thread, encode(note_hash, 'hex') as "noteHash", note,
         encode(note_salt, 'hex') as "noteSalt"
@@ -254,7 +265,7 @@ export function unsettledNotes(sql: Sql, afterId: string): Promise<UnsettledNote
   );
 }
 
-type NotedEntry = Pick<UnsettledNote, "id" | "action" | "thread" | "noteHash"> & { erased: boolean };
+type NotedEntry = Pick<UnsyncedNote, "id" | "action" | "thread" | "noteHash"> & { erased: boolean };
 
 /** The sealed entries that have a note, or had one until it was erased. */
 export async function* notePages(sql: Sql): AsyncGenerator<NotedEntry[]> {
@@ -272,7 +283,7 @@ export async function* notePages(sql: Sql): AsyncGenerator<NotedEntry[]> {
 }
 
 /** Has the entry's note written to the store again or, if it was erased, removed again. */
-export async function unsettleNote(sql: Sql, id: string): Promise<void> {
+export async function markNoteUnsynced(sql: Sql, id: string): Promise<void> {
   await sql.query(
     `insert into coldthread.journal_notes as n
       select id, case when note is null then 'erased' else 'due' end from coldthread.journal where id = $1
@@ -299,7 +310,7 @@ export async function hasNote(sql: Sql, id: string): Promise<boolean> {
 }
 
 /** Those of the threads, by digest, of which the store may still have a note that was erased. */
-export async function withErasedNotes(sql: Sql, digests: string[]): Promise<Set<string>> {
+export async function digestsWithErasedNotes(sql: Sql, digests: string[]): Promise<Set<string>> {
   const rows = await sql.query<{ digest: string }>(
     `select thread_digest as digest from coldthread.journal_notes join coldthread.journal on id = entry_id
       where state = 'erased' and thread_digest = any($1)`,

@@ -1,5 +1,5 @@
 import { randomBytes } from "node:crypto";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { threadPrefix } from "../store/object-names.js";
 
 export interface Author {
@@ -17,14 +17,16 @@ export interface JournalEntry {
 }
 
 /** Actions on a thread that has an archive, whose record names it. */
-const ON_ARCHIVES = new Set("archive trim copy forget restore heal drill damage extend expire".split(" "));
+const ACTIONS_ON_ARCHIVES = new Set("archive trim copy forget restore heal drill damage extend expire".split(" "));
 
 /** Appends in the caller's transaction, taking no lock that another batch could wait for. */
 export async function appendJournal(sql: Sql, author: Author, entries: JournalEntry[]): Promise<void> {
   if (entries.length === 0) return;
   await saveNames(
     sql,
-    entries.flatMap(({ action, thread }) => (thread && "threadId" in thread && !ON_ARCHIVES.has(action) ? thread : [])),
+    entries.flatMap(({ action, thread }) =>
+      thread && "threadId" in thread && !ACTIONS_ON_ARCHIVES.has(action) ? thread : [],
+    ),
   );
   await sql.query(
     `insert into coldthread.journal (actor, case_name, action, thread_digest, details, note, note_salt, note_hash)
@@ -47,16 +49,16 @@ export const NOTES_ERASED = "notes-erased";
 export const NOTE_LOST = "note-lost";
 
 /** True for an entry `e` whose note is gone, when no later entry says why. */
-export const NOTE_UNACCOUNTED: string = `e.note_hash is not null and e.note is null
+export const NOTE_IS_MISSING: string = `e.note_hash is not null and e.note is null
   and not exists (select from coldthread.journal x where x.thread_digest = e.thread_digest
     and x.action = '${NOTES_ERASED}' and (x.seq > e.seq or (x.seq is null and (e.seq is not null or x.id > e.id))))
   and not exists (select from coldthread.journal x
     where x.action = '${NOTE_LOST}' and x.details->>'noteHash' = encode(e.note_hash, 'hex'))`;
 
 /** The first `limit` such entries. */
-export async function unaccountedNotes(sql: Sql, limit: number): Promise<number[]> {
+export async function entriesWithMissingNotes(sql: Sql, limit: number): Promise<number[]> {
   const rows = await sql.query<{ seq: string }>(
-    `with found as materialized (select seq from coldthread.journal e where seq is not null and ${NOTE_UNACCOUNTED})
+    `with found as materialized (select seq from coldthread.journal e where seq is not null and ${NOTE_IS_MISSING})
       select seq from found order by seq limit $1`,
     [limit],
   );
@@ -145,7 +147,7 @@ async function saveNames(sql: Sql, threads: ThreadName[]): Promise<void> {
  * For the threads of entries that are being sealed. An archive names its thread, and takes the name along when it
  * expires. A reading can save a name just after an erasure has removed it, and the later of their two seals sees both.
  */
-export async function dropSpareNames(sql: Sql, digests: string[]): Promise<void> {
+export async function dropUnneededNames(sql: Sql, digests: string[]): Promise<void> {
   if (digests.length === 0) return;
   await sql.query(
     `delete from coldthread.journal_names where thread_digest = any(array(
@@ -201,4 +203,14 @@ function byDigest(rows: (ThreadName & { digest: string })[]): Map<string, Thread
 export function threadDigestSql(schema: string, threadId: string): string {
   return `encode(sha256(control.salt || convert_to(${schema}, 'UTF8') || decode('00', 'hex')
     || convert_to(${threadId}, 'UTF8')), 'hex')`;
+}
+
+/** Whether a forgotten mark of the thread is no news: the catalog has lost nothing, and has seen the thread forgotten. */
+export async function journalShowsForgotten(sql: Sql, digest: string): Promise<boolean> {
+  const known = await sql.query(
+    `select where coldthread.is_continuous() and exists (select from coldthread.journal
+      where thread_digest = $1 and (action = 'forget' or details->>'cause' = 'even if forgotten'))`,
+    [digest],
+  );
+  return known.length > 0;
 }

@@ -1,7 +1,5 @@
-import type { FoundLabel, Labelling } from "../checkpoints/labels.js";
-import { joinLabels } from "../checkpoints/labels.js";
-import type { Sql } from "../db/sql.js";
-import { storable } from "../db/sql.js";
+import { type FoundLabel, joinLabels, type LabelsAndOwners } from "../checkpoints/labels.js";
+import { type Sql, storableIds } from "../db/database.js";
 import type { Where } from "../settings/where.js";
 import type { ArchiveRecord } from "./archives.js";
 
@@ -14,7 +12,7 @@ export async function readNotedLabels(
   const rows = await sql.query<{ id: string; labels: FoundLabel[] }>(
     `select wanted.id, labels from unnest($2::text[]) wanted(id), lateral (
        select labels from coldthread.live_threads where schema_name = $1 and thread_id = wanted.id limit 1) noted`,
-    [schema, storable(threadIds)],
+    [schema, storableIds(threadIds)],
   );
   return new Map(rows.map(({ id, labels }) => [id, labels]));
 }
@@ -60,14 +58,14 @@ export async function archivesHaveKey(sql: Sql, schemas: string[], key: string):
   return found.length > 0;
 }
 
-export interface Relabelling extends Labelling, Pick<ArchiveRecord, "key" | "metadata"> {
+export interface AddedLabels extends LabelsAndOwners, Pick<ArchiveRecord, "key" | "metadata"> {
   /** The object that has these labels, if the archive itself does not. */
   file?: string | undefined;
 }
 
 /** Adds to what the catalog has of the archives. Returns the keys of those that are still there. */
-export async function addArchiveLabels(tx: Sql, additions: Relabelling[]): Promise<Set<string>> {
-  const rows = await tx.query<Labelling & { key: string }>(
+export async function addArchiveLabels(tx: Sql, additions: AddedLabels[]): Promise<Set<string>> {
+  const rows = await tx.query<LabelsAndOwners & { key: string }>(
     "select key, labels, owners from coldthread.archives where key = any($1) order by key for update",
     [additions.map(({ key }) => key)],
   );
@@ -91,4 +89,38 @@ export async function labelFilesOf(sql: Sql, archiveKeys: string[]): Promise<str
     [archiveKeys],
   );
   return rows.map(({ file }) => file);
+}
+
+/** When a wrapper last wrote to a thread of the schema. */
+export async function lastWrapperWrite(sql: Sql, schema: string): Promise<Date | null> {
+  const [row] = await sql.query<{ at: Date | null }>(
+    "select max(written_at) as at from coldthread.live_threads where schema_name = $1 and wrapped_checkpoint_id is not null",
+    [schema],
+  );
+  return row?.at ?? null;
+}
+
+const IS_IDLE = "written_at < now() - interval '1 day'";
+
+/** A page of the threads that a wrapper has noted, but not for a day, and that never had an archive. */
+export async function idleNotedThreadIds(
+  sql: Sql,
+  schema: string,
+  { after, limit }: { after: string | undefined; limit: number },
+): Promise<string[]> {
+  const rows = await sql.query<{ id: string }>(
+    `select thread_id as id from coldthread.live_threads l where schema_name = $1 and ($2::text is null or thread_id > $2)
+       and ${IS_IDLE} and not exists (select from coldthread.threads where schema_name = $1 and thread_id = l.thread_id)
+     order by 1 limit $3`,
+    [schema, after, limit],
+  );
+  return rows.map(({ id }) => id);
+}
+
+/** Spares a thread that a wrapper has written to since it was listed. */
+export async function dropNotedThreads(sql: Sql, schema: string, threadIds: string[]): Promise<void> {
+  await sql.query(`delete from coldthread.live_threads where schema_name = $1 and thread_id = any($2) and ${IS_IDLE}`, [
+    schema,
+    threadIds,
+  ]);
 }

@@ -1,6 +1,6 @@
-import type { LabelLists } from "../checkpoints/labels.js";
-import { listedLabelSql } from "../checkpoints/labels.js";
-import { likePrefix, type Sql, storable } from "../db/sql.js";
+import type { ExternalLabelSources } from "../checkpoints/labels.js";
+import { externalLabelSql } from "../checkpoints/labels.js";
+import { likePrefix, type Sql, storableIds } from "../db/database.js";
 import type { ThreadState } from "../settings/settings.js";
 import type { Where } from "../settings/where.js";
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
@@ -16,7 +16,7 @@ export interface ArchiveFilter {
   states?: ThreadState[];
   /** Threads that have these labels in any generation, or in one of `lists`. */
   where?: Where;
-  lists?: LabelLists[];
+  lists?: ExternalLabelSources[];
   /** Threads whose activity reaches into this period. */
   since?: Date;
   until?: Date;
@@ -52,7 +52,7 @@ function joinsThreads({ current, statuses }: ArchiveFilter): boolean {
   return current === true || statuses !== undefined;
 }
 
-function sourceOf(filter: ArchiveFilter): string {
+function fromClause(filter: ArchiveFilter): string {
   const join = joinsThreads(filter) ? "join coldthread.threads t using (schema_name, thread_id)" : "";
   return `from coldthread.archives a ${join}`;
 }
@@ -60,7 +60,7 @@ function sourceOf(filter: ArchiveFilter): string {
 /** In order of schema, thread and generation. No transaction spans the pages. */
 export async function* archivePages(sql: Sql, filter: ArchiveFilter): AsyncGenerator<ListedArchive[]> {
   for (let last: ListedArchive | undefined; ; ) {
-    const { terms, values, bind } = conditions(filter);
+    const { terms, values, bind } = filterConditions(filter);
     if (last) {
       // The planner judges a row comparison by its first column alone. Were that `schema_name > …`, it would expect
       // no row, and walk the primary key whatever the filter.
@@ -73,7 +73,7 @@ export async function* archivePages(sql: Sql, filter: ArchiveFilter): AsyncGener
     }
     const limit = last ? PAGE : FIRST_PAGE;
     const page = await sql.query<ListedArchive>(
-      `${SELECT} ${sourceOf(filter)} where ${terms.join(" and ")} order by a.schema_name, a.thread_id, a.generation limit ${limit}`,
+      `${SELECT} ${fromClause(filter)} where ${terms.join(" and ")} order by a.schema_name, a.thread_id, a.generation limit ${limit}`,
       values,
     );
     if (page.length > 0) yield page;
@@ -89,44 +89,44 @@ export async function archivedThreadIds(
   filter: ArchiveFilter,
   { after, limit }: { after?: string | undefined; limit: number },
 ): Promise<string[]> {
-  const { terms, values, bind } = conditions({ ...filter, schemas: [schema] });
+  const { terms, values, bind } = filterConditions({ ...filter, schemas: [schema] });
   if (after !== undefined) {
     for (const table of joinsThreads(filter) ? ["a", "t"] : ["a"]) terms.push(`${table}.thread_id > ${bind(after)}`);
   }
   const rows = await sql.query<{ id: string }>(
-    `select distinct a.thread_id as id ${sourceOf(filter)} where ${terms.join(" and ")} order by 1 limit ${bind(limit)}`,
+    `select distinct a.thread_id as id ${fromClause(filter)} where ${terms.join(" and ")} order by 1 limit ${bind(limit)}`,
     values,
   );
   return rows.map(({ id }) => id);
 }
 
 export async function countArchives(sql: Sql, filter: ArchiveFilter): Promise<number> {
-  const { terms, values } = conditions(filter);
+  const { terms, values } = filterConditions(filter);
   const [row] = await sql.query<{ count: number }>(
-    `select count(*)::int ${sourceOf(filter)} where ${terms.join(" and ")}`,
+    `select count(*)::int ${fromClause(filter)} where ${terms.join(" and ")}`,
     values,
   );
   return row?.count ?? 0;
 }
 
 export async function newestArchive(sql: Sql, filter: ArchiveFilter): Promise<ListedArchive | undefined> {
-  const { terms, values } = conditions(filter);
+  const { terms, values } = filterConditions(filter);
   const order = "order by a.archived_at desc limit 1";
   return (
-    await sql.query<ListedArchive>(`${SELECT} ${sourceOf(filter)} where ${terms.join(" and ")} ${order}`, values)
+    await sql.query<ListedArchive>(`${SELECT} ${fromClause(filter)} where ${terms.join(" and ")} ${order}`, values)
   )[0];
 }
 
 /** The keys that some archive in the filter's scope has not been read for. */
-export async function unreadKeys(sql: Sql, filter: ArchiveFilter, keys: string[]): Promise<string[]> {
+export async function unreadLabelKeys(sql: Sql, filter: ArchiveFilter, keys: string[]): Promise<string[]> {
   const keySets = keys.length > 0 ? await readKeySets(sql) : [];
   const unread: string[] = [];
   for (const key of keys) {
     const lacking = keySets.filter(({ sample }) => !Object.hasOwn(sample, key));
     if (lacking.length === 0) continue;
-    const { terms, values, bind } = conditions(filter);
+    const { terms, values, bind } = filterConditions(filter);
     terms.push(`${LABEL_KEYS} = any(${bind(lacking.map(({ id }) => id))})`);
-    if ((await sql.query(`select ${sourceOf(filter)} where ${terms.join(" and ")} limit 1`, values)).length > 0)
+    if ((await sql.query(`select ${fromClause(filter)} where ${terms.join(" and ")} limit 1`, values)).length > 0)
       unread.push(key);
   }
   return unread;
@@ -134,15 +134,15 @@ export async function unreadKeys(sql: Sql, filter: ArchiveFilter, keys: string[]
 
 /** The threads in the filter's scope whose archives neither match `where` nor rule a match out. */
 export async function countUnlabelled(sql: Sql, { where = {}, ...filter }: ArchiveFilter): Promise<number> {
-  const { terms, values, bind } = conditions(filter);
+  const { terms, values, bind } = filterConditions(filter);
   const pairs = Object.entries(where).map(([key, value]) => {
     const name = `${bind(key)}::text`;
-    const unread = anyGeneration(`not b.owners ? ${name}`);
+    const unread = anyGenerationSql(`not b.owners ? ${name}`);
     return {
       // Cheap, and false for most archives.
       suspect: `a.owners->>${name} is null`,
-      has: hasLabel(filter, [key, value], bind),
-      open: `(not ${hasLabel(filter, [key, null], bind)} or ${unread})`,
+      has: hasLabelSql(filter, [key, value], bind),
+      open: `(not ${hasLabelSql(filter, [key, null], bind)} or ${unread})`,
     };
   });
   if (pairs.length === 0) return 0;
@@ -152,18 +152,18 @@ export async function countUnlabelled(sql: Sql, { where = {}, ...filter }: Archi
     `not (${pairs.map(({ has }) => has).join(" and ")})`,
   );
   const [row] = await sql.query<{ count: number }>(
-    `select count(distinct (a.schema_name, a.thread_id))::int ${sourceOf(filter)} where ${terms.join(" and ")}`,
+    `select count(distinct (a.schema_name, a.thread_id))::int ${fromClause(filter)} where ${terms.join(" and ")}`,
     values,
   );
   return row?.count ?? 0;
 }
 
-function anyGeneration(condition: string): string {
+function anyGenerationSql(condition: string): string {
   return `exists (select from coldthread.archives b where (b.schema_name, b.thread_id) = (a.schema_name, a.thread_id) and ${condition})`;
 }
 
 /** With a value of null, whether the thread has an owner. */
-function hasLabel(
+function hasLabelSql(
   { lists = [] }: ArchiveFilter,
   [key, value]: [string, string | null],
   bind: Conditions["bind"],
@@ -173,11 +173,11 @@ function hasLabel(
       ? `b.owners->>${bind(key)}::text is not null`
       : `b.labels @> ${bind(JSON.stringify({ [key]: [value] }))}`;
   const listed = lists.flatMap((list) =>
-    listedLabelSql(list, "a.thread_id", [key, value], bind).map(
+    externalLabelSql(list, "a.thread_id", [key, value], bind).map(
       (term) => `(a.schema_name = ${bind(list.schema)} and ${term})`,
     ),
   );
-  return `(${[anyGeneration(archived), ...listed].join(" or ")})`;
+  return `(${[anyGenerationSql(archived), ...listed].join(" or ")})`;
 }
 
 interface KeySet {
@@ -210,16 +210,16 @@ interface Conditions {
   bind(value: unknown): string;
 }
 
-function conditions(filter: ArchiveFilter): Conditions {
+function filterConditions(filter: ArchiveFilter): Conditions {
   const values: unknown[] = [];
   const bind = (value: unknown): string => `$${values.push(value)}`;
   const terms = ["true"];
   if (filter.schemas?.length === 1) terms.push(`a.schema_name = ${bind(filter.schemas[0])}`);
   else if (filter.schemas) terms.push(`a.schema_name = any(${bind(filter.schemas)})`);
-  if (filter.threadIds) terms.push(`a.thread_id = any(${bind(storable(filter.threadIds))})`);
+  if (filter.threadIds) terms.push(`a.thread_id = any(${bind(storableIds(filter.threadIds))})`);
   if (filter.prefix) terms.push(`a.thread_id like ${bind(likePrefix(filter.prefix))}`);
   if (filter.states) terms.push(`a.state = any(${bind(filter.states)})`);
-  const labelled = (where: Where): string[] => Object.entries(where).map((pair) => hasLabel(filter, pair, bind));
+  const labelled = (where: Where): string[] => Object.entries(where).map((pair) => hasLabelSql(filter, pair, bind));
   terms.push(...labelled(filter.where ?? {}));
   if (filter.lacking) terms.push(`not a.owners ?& ${bind(filter.lacking)}`);
   if (filter.since) terms.push(`a.last_activity >= ${bind(filter.since)}`);

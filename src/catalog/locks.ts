@@ -1,5 +1,4 @@
-import type { Database } from "../db/database.js";
-import type { Sql } from "../db/sql.js";
+import type { Database, Sql } from "../db/database.js";
 
 // Advisory transaction locks. Take them in this order: global, threads, remains, setup. Check what one protects in a later
 // statement than the one that takes it: a statement's snapshot is older than any lock that it waits for.
@@ -21,7 +20,7 @@ export async function takeGlobalLock(sql: Sql): Promise<void> {
 }
 
 /** Waits, however long it takes, for the commits that began before this call. */
-export function outwaitCommits(db: Database): Promise<void> {
+export function waitForCommits(db: Database): Promise<void> {
   return db.transaction(takeGlobalLock, { lockTimeout: 0, statementTimeout: 0 });
 }
 
@@ -49,7 +48,7 @@ export async function lockThreads(sql: Sql, schema: string, threadIds: string[])
 }
 
 /** For what an erasure has still to destroy in the store, by which time the thread's id is gone. */
-export async function lockRemains(sql: Sql, digests: string[]): Promise<void> {
+export async function lockErasedObjects(sql: Sql, digests: string[]): Promise<void> {
   await sql.query(
     `select pg_advisory_xact_lock(${NAMESPACE + 1}, key)
       from (select hashtext(digest) as key from unnest($1::text[]) digest order by 1) keys`,
@@ -73,4 +72,9 @@ async function tryEach(sql: Sql, lock: string, schema: string, threadIds: string
     [schema, threadIds],
   );
   return rows.map((row) => row.id);
+}
+
+/** Lets this transaction write to archived threads, and delete held ones' rows. */
+export async function bypassGuard(tx: Sql): Promise<void> {
+  await tx.query("set local coldthread.restoring = on");
 }

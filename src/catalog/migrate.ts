@@ -1,8 +1,9 @@
 import { RefusedError } from "../base/errors.js";
-import type { Database } from "../db/database.js";
-import type { Sql } from "../db/sql.js";
+import type { Database, Sql } from "../db/database.js";
+import { sqlState } from "../db/postgres-errors.js";
 import { takeSetupLock } from "./locks.js";
 import { MIGRATIONS } from "./migrations/index.js";
+import { readThreads } from "./threads.js";
 
 export const CATALOG_VERSION: number = MIGRATIONS.length;
 
@@ -45,4 +46,54 @@ export function migrationsAfter(version: number): string[] {
   const ledger = "create table coldthread.migrations (version int primary key, applied_at timestamptz default now());";
   const steps = MIGRATIONS.map((sql, index) => `${sql}\ninsert into coldthread.migrations values (${index + 1});`);
   return version === 0 ? [ledger, ...steps] : steps.slice(version);
+}
+
+/** Grants `saver_call` to each role that may write checkpoints, and lacks it. Its owner must run this. */
+export const GRANT_TO_WRITERS = `do $$
+declare
+  writer regrole;
+begin
+  for writer in select r.oid from pg_roles r where not rolsuper and rolname !~ '^pg_'
+    and exists (select from pg_class c where relname = 'checkpoints' and relkind in ('r', 'p') and relpersistence <> 't'
+      and has_table_privilege(r.oid, c.oid, 'insert'))
+    and not (has_schema_privilege(r.oid, 'coldthread', 'usage')
+      and has_function_privilege(r.oid, 'coldthread.saver_call(text, text, jsonb)', 'execute'))
+  loop
+    execute format('grant usage on schema coldthread to %1$s; grant execute on function coldthread.saver_call to %1$s', writer);
+  end loop;
+end $$;`;
+
+/** Does nothing where an administrator owns the catalog: `init --print-sql` has the grant for them. */
+export async function grantToWriters(db: Database): Promise<void> {
+  const owned = await db.query(
+    "select from pg_proc where oid = 'coldthread.saver_call(text, text, jsonb)'::regprocedure and pg_has_role(proowner, 'usage')",
+  );
+  if (owned.length === 0) return;
+  await db.transaction(
+    async (tx) => {
+      // Two grants on one object at once would conflict.
+      await takeSetupLock(tx);
+      await tx.query(GRANT_TO_WRITERS);
+    },
+    { lockTimeout: 0 },
+  );
+}
+
+/** `absent`: `init` has not run. `denied`: this role may not read the catalog. `outdated`: it needs upgrading first. */
+export type CatalogReadability = "readable" | "absent" | "denied" | "outdated";
+
+/** For commands that must work with any role. Call it outside a transaction, which a refusal would abort. */
+export async function checkCatalogReadable(sql: Sql): Promise<CatalogReadability> {
+  const version = await unlessDenied(catalogVersion(sql));
+  if (version === 0) return "absent";
+  if (version !== undefined && version < CATALOG_VERSION) return "outdated";
+  return version !== undefined && (await unlessDenied(readThreads(sql, "", []))) ? "readable" : "denied";
+}
+
+/** Undefined where the role lacks a privilege. */
+export function unlessDenied<T>(reading: Promise<T>): Promise<T | undefined> {
+  return reading.catch((error: unknown) => {
+    if (sqlState(error) === "42501") return undefined;
+    throw error;
+  });
 }

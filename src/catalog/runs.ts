@@ -1,4 +1,4 @@
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 
 export interface Run {
   id: number;
@@ -14,7 +14,7 @@ export interface Run {
 }
 
 /** Milliseconds between a run's signs of life. */
-export const RUN_PULSE = 15_000;
+export const RUN_HEARTBEAT_INTERVAL = 15_000;
 
 export async function startRun(sql: Sql, run: Pick<Run, "mode" | "actor" | "slot">): Promise<number> {
   const [row] = await sql.query<{ id: number }>(
@@ -24,7 +24,7 @@ export async function startRun(sql: Sql, run: Pick<Run, "mode" | "actor" | "slot
   return row?.id ?? 0;
 }
 
-export async function touchRun(sql: Sql, id: number, totals: object): Promise<void> {
+export async function recordRunHeartbeat(sql: Sql, id: number, totals: object): Promise<void> {
   await sql.query("update coldthread.runs set seen_at = now(), totals = $2 where id = $1 and finished_at is null", [
     id,
     JSON.stringify(totals),
@@ -53,7 +53,7 @@ export function readRuns(
   return sql.query<Run>(
     `select id, mode, actor, slot, started_at as "startedAt", finished_at as "finishedAt",
         case when error is not null then 'failed' when finished_at is not null then 'done'
-          when seen_at > now() - interval '${4 * RUN_PULSE} ms' then 'running' else 'killed' end as outcome,
+          when seen_at > now() - interval '${4 * RUN_HEARTBEAT_INTERVAL} ms' then 'running' else 'killed' end as outcome,
         totals, error
       from coldthread.runs where ($2::int is null or id < $2) and ($3::text is null or mode = $3)
       order by id desc limit $1`,
@@ -62,14 +62,14 @@ export function readRuns(
 }
 
 /** The sweeps that failed or were killed since the last that went well. Newest first. */
-export async function readUnmendedRuns(sql: Sql): Promise<Run[]> {
+export async function readFailuresSinceLastSuccess(sql: Sql): Promise<Run[]> {
   const runs = await readRuns(sql, 20, { mode: "archive" });
   const sound = runs.findIndex(({ outcome }) => outcome === "done");
   return runs.slice(0, sound < 0 ? undefined : sound).filter(({ outcome }) => outcome !== "running");
 }
 
 /** Slots up to this time need no run. A schedule that is new starts from now. */
-export async function settledThrough(sql: Sql, name: string): Promise<Date> {
+export async function scheduleDoneThrough(sql: Sql, name: string): Promise<Date> {
   await sql.query("insert into coldthread.schedules (name) values ($1) on conflict do nothing", [name]);
   const [row] = await sql.query<{ time: Date }>(
     "select settled_through as time from coldthread.schedules where name = $1",
@@ -79,7 +79,7 @@ export async function settledThrough(sql: Sql, name: string): Promise<Date> {
 }
 
 /** False once the slot has had its run, or its schedule has been removed. */
-export async function isOwed(sql: Sql, name: string, slot: string): Promise<boolean> {
+export async function isScheduledRunDue(sql: Sql, name: string, slot: string): Promise<boolean> {
   const rows = await sql.query("select from coldthread.schedules where name = $1 and settled_through < $2", [
     name,
     slot,
@@ -87,7 +87,7 @@ export async function isOwed(sql: Sql, name: string, slot: string): Promise<bool
   return rows.length > 0;
 }
 
-export async function settleSlot(sql: Sql, name: string, slot: string): Promise<void> {
+export async function markScheduledRunDone(sql: Sql, name: string, slot: string): Promise<void> {
   await sql.query("update coldthread.schedules set settled_through = greatest(settled_through, $2) where name = $1", [
     name,
     slot,
@@ -104,7 +104,7 @@ export async function keepOnlySchedules(sql: Sql, names: string[]): Promise<stri
 }
 
 /** Undefined until a worker has taken up a schedule of sweeps. */
-export async function lastSettledSweep(sql: Sql): Promise<Date | undefined> {
+export async function lastScheduledSweep(sql: Sql): Promise<Date | undefined> {
   const [row] = await sql.query<{ time: Date }>(
     "select settled_through as time from coldthread.schedules where name like 'sweep %' order by 1 desc limit 1",
   );
@@ -112,14 +112,14 @@ export async function lastSettledSweep(sql: Sql): Promise<Date | undefined> {
 }
 
 /** The last thread that a sweep dealt with before it stopped early. */
-export interface Cursor {
+export interface SweepCursor {
   schema: string;
   threadId: string;
 }
 
 /** The newest among these schemas. */
-export async function readCursor(sql: Sql, mode: string, schemas: string[]): Promise<Cursor | undefined> {
-  const [cursor] = await sql.query<Cursor>(
+export async function readCursor(sql: Sql, mode: string, schemas: string[]): Promise<SweepCursor | undefined> {
+  const [cursor] = await sql.query<SweepCursor>(
     `select schema_name as schema, thread_id as "threadId" from coldthread.cursors
       where mode = $1 and schema_name = any($2) order by stopped_at desc limit 1`,
     [mode, schemas],
@@ -127,7 +127,7 @@ export async function readCursor(sql: Sql, mode: string, schemas: string[]): Pro
   return cursor;
 }
 
-export async function saveCursor(sql: Sql, mode: string, cursor: Cursor): Promise<void> {
+export async function saveCursor(sql: Sql, mode: string, cursor: SweepCursor): Promise<void> {
   await sql.query(
     `insert into coldthread.cursors values ($1, $2, $3)
       on conflict (schema_name, mode) do update set thread_id = excluded.thread_id, stopped_at = now()`,

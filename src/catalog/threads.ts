@@ -1,4 +1,5 @@
-import { type Sql, storable } from "../db/sql.js";
+import { type Sql, storableIds } from "../db/database.js";
+import { threadDigestSql } from "./journal.js";
 
 /**
  * How Postgres stands to the thread's archive. `live`: it had every row when coldthread last looked. `archived`: the
@@ -27,7 +28,7 @@ export interface ThreadRecord {
   noticed: boolean;
 }
 
-export function unrecorded(threadId: string): ThreadRecord {
+export function defaultThreadRecord(threadId: string): ThreadRecord {
   const never = {
     generation: null,
     restoredAt: null,
@@ -64,10 +65,10 @@ export async function readThreads(sql: Sql, schema: string, threadIds: string[])
       left join lateral (select * from coldthread.sightings where ${own} limit 1) s on true
       left join lateral (select * from coldthread.live_threads where ${own} limit 1) l on true
      where t.status is not null or h.held or s.first_seen_at is not null or l.labels is not null`,
-    [schema, storable(threadIds)],
+    [schema, storableIds(threadIds)],
   );
   const records = new Map(rows.map((row) => [row.threadId, row]));
-  return (threadId) => records.get(threadId) ?? unrecorded(threadId);
+  return (threadId) => records.get(threadId) ?? defaultThreadRecord(threadId);
 }
 
 export async function readThread(sql: Sql, schema: string, threadId: string): Promise<ThreadRecord> {
@@ -103,7 +104,7 @@ export async function setStatuses(sql: Sql, schema: string, changes: StatusChang
 }
 
 /** Whether any thread of the schema has rows that are only in the store. */
-export async function hasColdThreads(sql: Sql, schema: string): Promise<boolean> {
+export async function hasArchivedOrTrimmedThreads(sql: Sql, schema: string): Promise<boolean> {
   const found = await sql.query(
     "select from coldthread.threads where schema_name = $1 and status in ('archived', 'trimmed') limit 1",
     [schema],
@@ -111,14 +112,14 @@ export async function hasColdThreads(sql: Sql, schema: string): Promise<boolean>
   return found.length > 0;
 }
 
-export async function recordSightings(sql: Sql, schema: string, threadIds: string[]): Promise<void> {
+export async function recordFirstSeen(sql: Sql, schema: string, threadIds: string[]): Promise<void> {
   await sql.query("insert into coldthread.sightings select $1, unnest($2::text[]) on conflict do nothing", [
     schema,
     threadIds,
   ]);
 }
 
-export async function recordCopy(
+export async function recordRestoredCopy(
   sql: Sql,
   from: { schema: string; threadId: string },
   to: { server: string | null; schema: string; threadId: string },
@@ -148,7 +149,7 @@ export async function knownSchemas(sql: Sql): Promise<string[]> {
 }
 
 /** A page of the threads that have an archive and should have rows, and of those whose rows a sweep found gone. */
-export function watchedThreads(
+export function threadsToCheckForDeletion(
   sql: Sql,
   schema: string,
   { after, limit }: { after: string | undefined; limit: number },
@@ -161,10 +162,70 @@ export function watchedThreads(
 }
 
 /** Forgotten threads whose rows a pause kept in Postgres. */
-export async function hiddenThreadIds(sql: Sql, schema: string): Promise<string[]> {
+export async function forgottenThreadsWithRows(sql: Sql, schema: string): Promise<string[]> {
   const rows = await sql.query<{ id: string }>(
     "select thread_id as id from coldthread.threads where status = 'forgotten' and schema_name = $1 and copied_fingerprint is not null",
     [schema],
+  );
+  return rows.map(({ id }) => id);
+}
+
+export interface RestoredCopy {
+  /** Null for this database. */
+  server: string | null;
+  schema: string;
+  threadId: string;
+}
+
+export function readRestoredCopies(sql: Sql, schema: string, threadId: string): Promise<RestoredCopy[]> {
+  return sql.query<RestoredCopy>(
+    `select distinct to_server as server, to_schema as schema, to_thread_id as "threadId" from coldthread.copies
+      where schema_name = $1 and thread_id = $2`,
+    [schema, threadId],
+  );
+}
+
+/** Removes the threads' status. Where they were restored to is kept, for an erasure to find. */
+export async function dropStatuses(sql: Sql, schema: string, threadIds: string[]): Promise<void> {
+  await sql.query("delete from coldthread.threads where schema_name = $1 and thread_id = any($2)", [schema, threadIds]);
+}
+
+const OF_THREAD = "schema_name = $1 and thread_id = $2";
+
+/** Every row that names a thread, but for holds in force. */
+const ROWS_NAMING_THREAD = Object.entries({
+  archives: OF_THREAD,
+  threads: OF_THREAD,
+  live_threads: OF_THREAD,
+  sightings: OF_THREAD,
+  cursors: OF_THREAD,
+  erasure_requests: OF_THREAD,
+  journal_names: "thread_digest = coldthread.thread_digest($1, $2)",
+  holds: `${OF_THREAD} and released_at is not null`,
+  copies: `(${OF_THREAD}) or (to_server is null and to_schema = $1 and to_thread_id = $2)`,
+});
+
+export async function catalogNamesThread(sql: Sql, schema: string, threadId: string): Promise<boolean> {
+  const tests = ROWS_NAMING_THREAD.map(([table, rows]) => `exists (select from coldthread.${table} where ${rows})`);
+  return (await sql.query(`select where ${tests.join(" or ")}`, [schema, threadId])).length > 0;
+}
+
+/** The caller has the thread's lock. */
+export async function dropThreadFromCatalog(sql: Sql, schema: string, threadId: string): Promise<void> {
+  const deletes = ROWS_NAMING_THREAD.map(
+    ([table, rows]) => `${table} as (delete from coldthread.${table} where ${rows})`,
+  );
+  await sql.query(`with ${deletes.join(", ")} select`, [schema, threadId]);
+}
+
+/** Those of the threads that a hold, a request for erasure or a tombstone speaks of. */
+export async function threadsHeldOrErased(sql: Sql, schema: string, threadIds: string[]): Promise<string[]> {
+  const own = "schema_name = $1 and thread_id = wanted";
+  const rows = await sql.query<{ id: string }>(
+    `select wanted as id from unnest($2::text[]) wanted, coldthread.control
+     where exists (select from coldthread.holds where ${own}) or exists (select from coldthread.erasure_requests where ${own})
+       or exists (select from coldthread.tombstones where thread_digest = ${threadDigestSql("$1", "wanted")})`,
+    [schema, threadIds],
   );
   return rows.map(({ id }) => id);
 }

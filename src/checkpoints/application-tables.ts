@@ -1,8 +1,8 @@
 import { UsageError } from "../base/errors.js";
-import { asUuid, identifier, literal, qualified, type Sql, storable } from "../db/sql.js";
+import { asUuid, identifier, literal, qualified, type Sql, storableIds } from "../db/database.js";
 import type { ApplicationTable, ThreadTable } from "../settings/settings.js";
 import { type Layout, TABLE_NAMES } from "./layout.js";
-import { latest } from "./thread-sql.js";
+import { latest } from "./lineage.js";
 
 interface ColumnType {
   /** The setting that names the column, for messages. */
@@ -13,7 +13,7 @@ interface ColumnType {
 }
 
 /** One of the application's tables, as the database has it. */
-export interface OpenTable {
+export interface CheckedTable {
   /** Quoted, with its schema. */
   name: string;
   /** The column of thread ids, quoted. */
@@ -38,9 +38,9 @@ const COLUMN_TYPES = `
   from pg_class c join pg_namespace n on n.oid = c.relnamespace
   where n.nspname = $1::text and c.relname = $2::text and c.relkind in ('r', 'p', 'v', 'm', 'f')`;
 
-const TEXT = /^(text|character|character varying|(.*\.)?citext)$/;
+const TEXT_TYPE = /^(text|character|character varying|(.*\.)?citext)$/;
 const UUID = "[0-9a-f]{4}(-?[0-9a-f]{4}){7}";
-const INTEGER = /^(smallint|integer|bigint)$/;
+const INTEGER_TYPE = /^(smallint|integer|bigint)$/;
 
 /** The columns' types by name. Null if there is no such table or view. */
 async function readColumnTypes(sql: Sql, schema: string, name: string): Promise<Map<string, string> | null> {
@@ -52,7 +52,7 @@ async function readColumnTypes(sql: Sql, schema: string, name: string): Promise<
  * Whether the table is absent, and may be: from a schema that has lost LangGraph's tables too, as in a database rebuilt
  * from the store, or from one that has restored copies of another's threads.
  */
-export async function isExcused(
+export async function isAcceptablyMissing(
   sql: Sql,
   table: ThreadTable,
   { schema, layout }: { schema: string; layout: Layout | null },
@@ -69,12 +69,12 @@ export async function isExcused(
 }
 
 /** `section` is where the settings name the table. Throws if the table, or its column of ids, is not as they say. */
-export async function openTable(
+export async function checkTable(
   sql: Sql,
   section: string,
   table: ThreadTable,
   threadSchema: string,
-): Promise<OpenTable> {
+): Promise<CheckedTable> {
   const schema = table.schema ?? threadSchema;
   const name = qualified(schema, table.name);
   const types = await readColumnTypes(sql, schema, table.name);
@@ -105,8 +105,8 @@ export async function openTable(
   };
 }
 
-export function keysIn(table: OpenTable, threadIds: string[]): string[] {
-  return storable(threadIds).flatMap((threadId) => table.keyOf(threadId) ?? []);
+export function threadKeysFor(table: CheckedTable, threadIds: string[]): string[] {
+  return storableIds(threadIds).flatMap((threadId) => table.keyOf(threadId) ?? []);
 }
 
 function wrongType({ setting, column, type }: ColumnType, wanted: string): UsageError {
@@ -115,14 +115,14 @@ function wrongType({ setting, column, type }: ColumnType, wanted: string): Usage
   });
 }
 
-function idMatcher(id: ColumnType): Pick<OpenTable, "keyOf" | "keySql"> & { parameter: string } {
+function idMatcher(id: ColumnType): Pick<CheckedTable, "keyOf" | "keySql"> & { parameter: string } {
   const castIf = (pattern: string, type: string) => (text: string) =>
     `case when ${text} ~* '^(${pattern})$' then ${text}::${type} end`;
-  if (TEXT.test(id.type))
+  if (TEXT_TYPE.test(id.type))
     return { parameter: "$1", keyOf: (threadId) => threadId, keySql: (text) => `${text} collate "default"` };
   if (id.type === "uuid")
     return { parameter: "$1::uuid[]", keyOf: asUuid, keySql: castIf(`${UUID}|[{]${UUID}[}]`, "uuid") };
-  if (!INTEGER.test(id.type)) throw wrongType(id, "text, uuid or integer");
+  if (!INTEGER_TYPE.test(id.type)) throw wrongType(id, "text, uuid or integer");
   const isBigint = (text: string): boolean =>
     /^-?\d{1,19}$/.test(text) && `${BigInt.asIntN(64, BigInt(text))}` === text;
   return {
@@ -134,14 +134,14 @@ function idMatcher(id: ColumnType): Pick<OpenTable, "keyOf" | "keySql"> & { para
 }
 
 /** `FROM` and `WHERE` for one thread's rows. */
-export function rowsIn(table: OpenTable, threadId: string): string {
-  const keys = keysIn(table, [threadId]).map((key) => `"${key.replace(/["\\]/g, "\\$&")}"`);
+export function threadRowsSql(table: CheckedTable, threadId: string): string {
+  const keys = threadKeysFor(table, [threadId]).map((key) => `"${key.replace(/["\\]/g, "\\$&")}"`);
   return `from ${table.name} where ${table.ofThreads.replace(/\$1(?=(::\w+\[\])?\)$)/, () => literal(`{${keys.join()}}`))}`;
 }
 
-export async function countRowsIn(sql: Sql, tables: OpenTable[], threadId: string): Promise<number> {
+export async function countThreadRowsIn(sql: Sql, tables: CheckedTable[], threadId: string): Promise<number> {
   if (tables.length === 0) return 0;
-  const counts = tables.map((table) => `(select count(*) ${rowsIn(table, threadId)})`);
+  const counts = tables.map((table) => `(select count(*) ${threadRowsSql(table, threadId)})`);
   return (await sql.query<{ rows: number }>(`select (${counts.join(" + ")})::int as rows`))[0]?.rows ?? 0;
 }
 
@@ -150,7 +150,12 @@ export async function countRowsIn(sql: Sql, tables: OpenTable[], threadId: strin
  * with a column of thread ids, or a foreign key to or from one of those. Another schema that has LangGraph's tables has
  * threads of its own, so only a foreign key counts there.
  */
-export async function relatedTables(sql: Sql, schema: string, except: string[], named: string[]): Promise<string[]> {
+export async function findRelatedTables(
+  sql: Sql,
+  schema: string,
+  except: string[],
+  named: string[],
+): Promise<string[]> {
   const rows = await sql.query<{ schema: string; name: string }>(
     `with own as (select c.oid from pg_class c join pg_namespace n on n.oid = relnamespace
          where nspname = $1::text and relname = any($2::name[])),
@@ -169,40 +174,40 @@ export async function relatedTables(sql: Sql, schema: string, except: string[], 
   return rows.map((table) => `${table.schema}.${table.name}`);
 }
 
-const NUMBER = /^(smallint|integer|bigint|numeric|real|double precision)$/;
+const NUMBER_TYPE = /^(smallint|integer|bigint|numeric|real|double precision)$/;
 
 /** Seconds by which the last time zone, UTC-12, trails UTC. */
-const LAST_ZONE = 12 * 3600;
-const DAY = 24 * 3600;
+const LAST_TIME_ZONE_SECONDS = 12 * 3600;
+const DAY_SECONDS = 24 * 3600;
 /** The last millisecond of the year 9999. */
-const END_OF_TIME = 253_402_300_799_999;
+const LATEST_TIME = 253_402_300_799_999;
 
 /** Most cautious first. A status that maps to no state comes before them all, since it keeps the thread. */
-const CAUTION: (string | undefined)[] = ["waiting", "unknown", "stopped", "failed", "finished"];
+const MOST_CAUTIOUS_FIRST: (string | undefined)[] = ["waiting", "unknown", "stopped", "failed", "finished"];
 
 /** What the application's own table says of those threads that it lists. */
-export async function readListings(
+export async function readPolicyTable(
   sql: Sql,
   table: ApplicationTable,
   sweptSchema: string,
   threadIds: string[],
-): Promise<Map<string, Listing>> {
-  const open = await openTable(sql, "policy.table", table, sweptSchema);
+): Promise<Map<string, PolicyTableRow>> {
+  const open = await checkTable(sql, "policy.table", table, sweptSchema);
   const { typeOf } = open;
   const status = table.status === undefined ? "null" : identifier(typeOf("status", table.status).column);
   const seconds = table.updatedAt === undefined ? "null" : epochSeconds(typeOf("updatedAt", table.updatedAt));
   const rows = await sql.query<{ key: string; status: string | null; seconds: number | null }>(
     `select ${open.idText} as key, ${status}::text as status, (${seconds})::float8 as seconds
      from ${open.name} where ${open.ofThreads}`,
-    [keysIn(open, threadIds)],
+    [threadKeysFor(open, threadIds)],
   );
-  const byKey = new Map<string | null, Listing>();
+  const byKey = new Map<string | null, PolicyTableRow>();
   for (const row of rows) {
     const listing = { status: row.status, updatedAt: toDate(row.seconds) };
     const other = byKey.get(row.key);
     byKey.set(row.key, other ? moreCautious(table, listing, other) : listing);
   }
-  const listings = new Map<string, Listing>();
+  const listings = new Map<string, PolicyTableRow>();
   for (const threadId of threadIds) {
     const listing = byKey.get(open.keyOf(threadId));
     if (listing) listings.set(threadId, listing);
@@ -214,22 +219,23 @@ export async function readListings(
 function epochSeconds(updatedAt: ColumnType): string {
   const value = identifier(updatedAt.column);
   if (updatedAt.type === "timestamp with time zone") return `extract(epoch from ${value})`;
-  if (updatedAt.type === "timestamp without time zone") return `extract(epoch from ${value}) + ${LAST_ZONE}`;
-  if (updatedAt.type === "date") return `extract(epoch from ${value}) + ${DAY + LAST_ZONE}`;
-  if (!NUMBER.test(updatedAt.type)) throw wrongType(updatedAt, "timestamptz, timestamp, date or epoch number");
+  if (updatedAt.type === "timestamp without time zone")
+    return `extract(epoch from ${value}) + ${LAST_TIME_ZONE_SECONDS}`;
+  if (updatedAt.type === "date") return `extract(epoch from ${value}) + ${DAY_SECONDS + LAST_TIME_ZONE_SECONDS}`;
+  if (!NUMBER_TYPE.test(updatedAt.type)) throw wrongType(updatedAt, "timestamptz, timestamp, date or epoch number");
   return `${value} / case when ${value} < 1e11 then 1 when ${value} < 1e14 then 1e3 when ${value} < 1e17 then 1e6 else 1e9 end`;
 }
 
 /** `infinity` and NaN count as never old. */
 function toDate(seconds: number | null): Date | null {
   if (seconds === null) return null;
-  if (Number.isNaN(seconds)) return new Date(END_OF_TIME);
-  return new Date(Math.min(Math.max(0, Math.round(seconds * 1000)), END_OF_TIME));
+  if (Number.isNaN(seconds)) return new Date(LATEST_TIME);
+  return new Date(Math.min(Math.max(0, Math.round(seconds * 1000)), LATEST_TIME));
 }
 
-function moreCautious({ states }: ApplicationTable, one: Listing, other: Listing): Listing {
-  const rank = ({ status }: Listing): number =>
-    status === null ? -1 : CAUTION.indexOf(Object.hasOwn(states, status) ? states[status] : status);
+function moreCautious({ states }: ApplicationTable, one: PolicyTableRow, other: PolicyTableRow): PolicyTableRow {
+  const rank = ({ status }: PolicyTableRow): number =>
+    status === null ? -1 : MOST_CAUTIOUS_FIRST.indexOf(Object.hasOwn(states, status) ? states[status] : status);
   return {
     status: rank(one) <= rank(other) ? one.status : other.status,
     updatedAt: latest([one.updatedAt, other.updatedAt].filter((time) => time !== null)),
@@ -237,7 +243,7 @@ function moreCautious({ states }: ApplicationTable, one: Listing, other: Listing
 }
 
 /** What the application's own table says of a thread. */
-export interface Listing {
+export interface PolicyTableRow {
   status: string | null;
   updatedAt: Date | null;
 }

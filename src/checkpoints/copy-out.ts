@@ -2,7 +2,7 @@ import { createHash } from "node:crypto";
 import { ColdthreadError } from "../base/errors.js";
 import { CopyMessages, type CopyRow, fieldOf, splitRows } from "../db/copy.js";
 import type { Transaction } from "../db/database.js";
-import { identifier, identifiers, type Sql } from "../db/sql.js";
+import { identifier, identifiers, type Sql } from "../db/database.js";
 import {
   idType,
   keyColumns,
@@ -51,7 +51,7 @@ export async function bufferThreads(
     }
   }
   for (const table of TABLE_NAMES) {
-    const threadIdOf = idReader(layout.tables[table]);
+    const threadIdOf = threadIdReader(layout.tables[table]);
     for await (const rows of splitRows(limited(tx.copyOut(selectRows(layout, table, threadIds))))) {
       for (const row of rows) {
         const threadId = threadIdOf(row);
@@ -86,7 +86,7 @@ function archiveOrder(table: TableName, shape: TableShape): string {
   return terms.join(", ");
 }
 
-function idReader(shape: TableShape): (row: CopyRow) => string {
+function threadIdReader(shape: TableShape): (row: CopyRow) => string {
   const index = shape.columns.findIndex((column) => column.name === "thread_id");
   if (idType(shape) === "text") return (row) => fieldOf(row, index)?.toString() ?? "";
   return (row) => (fieldOf(row, index)?.toString("hex") ?? "").replace(/^(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-");
@@ -99,13 +99,13 @@ export interface Fingerprint {
 }
 
 /** The select list that `fingerprintsOf` reads. */
-export function marks(layout: Layout, table: TableName): string {
+export function fingerprintColumns(layout: Layout, table: TableName): string {
   const key = identifiers(keyColumns(table, layout.tables[table]));
   return `thread_id::text as thread_id, row(${key}, xmin)::text as mark`;
 }
 
 /** Runs `prefix` and sums up, for each thread, the `marks` in each table's relation. */
-export async function fingerprintsOf(
+export async function queryFingerprints(
   sql: Sql,
   relation: (table: TableName) => string,
   prefix = "",
@@ -135,7 +135,11 @@ export function fingerprintThreads(
   threadIds: string[],
   prefix?: string,
 ): Promise<Map<string, Fingerprint>> {
-  return fingerprintsOf(sql, (table) => `(select ${marks(layout, table)} ${rowsOf(layout, table, threadIds)})`, prefix);
+  return queryFingerprints(
+    sql,
+    (table) => `(select ${fingerprintColumns(layout, table)} ${rowsOf(layout, table, threadIds)})`,
+    prefix,
+  );
 }
 
 export function sameFingerprint(a: Fingerprint | undefined, b: Fingerprint | undefined): boolean {

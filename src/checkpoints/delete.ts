@@ -1,7 +1,7 @@
 import { RefusedError } from "../base/errors.js";
-import type { Sql } from "../db/sql.js";
-import { type OpenTable, rowsIn } from "./application-tables.js";
-import { type Fingerprint, fingerprintsOf, marks, sameFingerprint } from "./copy-out.js";
+import type { Sql } from "../db/database.js";
+import { type CheckedTable, threadRowsSql } from "./application-tables.js";
+import { type Fingerprint, fingerprintColumns, queryFingerprints, sameFingerprint } from "./copy-out.js";
 import { type Layout, rowsOf, TABLE_NAMES, tableOf, totalOf } from "./layout.js";
 import { threadsWithRows } from "./scan.js";
 
@@ -11,10 +11,10 @@ export type RemoveRows = (sql: Sql, layout: Layout, threadIds: string[]) => Prom
 /** Each round is a subtransaction, and Postgres slows down for everyone past 64 of those. */
 const MAX_ROUNDS = 8;
 /** Milliseconds. Far below `deadlock_timeout`, so that in a deadlock it is coldthread that gives way. */
-const ROW_WAIT = 20;
+const ROW_LOCK_TIMEOUT = 20;
 
 /** Holds off `ALTER TABLE`, new triggers and new foreign keys, but no reader or writer. */
-export async function lockDefinitions(sql: Sql, layout: Layout): Promise<void> {
+export async function lockTableDefinitions(sql: Sql, layout: Layout): Promise<void> {
   await sql.query(`lock table ${TABLE_NAMES.map((table) => tableOf(layout, table)).join(", ")} in row exclusive mode`);
 }
 
@@ -29,7 +29,7 @@ export async function removeUnchanged(
   remove: RemoveRows,
 ): Promise<string[]> {
   let threadIds = await lockRows(sql, layout, expected);
-  await sql.query(`set local lock_timeout = ${ROW_WAIT}; savepoint untouched`);
+  await sql.query(`set local lock_timeout = ${ROW_LOCK_TIMEOUT}; savepoint untouched`);
   for (let round = 0; round < MAX_ROUNDS && threadIds.length > 0; round++) {
     const found = await remove(sql, layout, threadIds);
     const unchanged = threadIds.filter((id) => sameFingerprint(found.get(id), expected.get(id)));
@@ -42,9 +42,10 @@ export async function removeUnchanged(
 
 export const deleteThreads: RemoveRows = async (sql, layout, threadIds) => {
   const deletes = TABLE_NAMES.map(
-    (table) => `deleted_${table} as (delete ${rowsOf(layout, table, threadIds)} returning ${marks(layout, table)})`,
+    (table) =>
+      `deleted_${table} as (delete ${rowsOf(layout, table, threadIds)} returning ${fingerprintColumns(layout, table)})`,
   );
-  const deleted = await fingerprintsOf(sql, (table) => `deleted_${table}`, `with ${deletes.join(", ")}`);
+  const deleted = await queryFingerprints(sql, (table) => `deleted_${table}`, `with ${deletes.join(", ")}`);
   // Rows committed while the delete ran are invisible to it, and would be left as half a thread.
   for (const id of await threadsWithRows(sql, layout, threadIds)) deleted.delete(id);
   return deleted;
@@ -54,14 +55,14 @@ export const deleteThreads: RemoveRows = async (sql, layout, threadIds) => {
  * Deletes whatever a thread has, in LangGraph's tables and in the application's, and returns how many rows that was.
  * Null if rows keep arriving. One statement deletes from all, so that no foreign key between them is in the way.
  */
-export async function purgeThread(
+export async function deleteThreadEverywhere(
   sql: Sql,
   layout: Layout | null,
-  tables: OpenTable[],
+  tables: CheckedTable[],
   threadId: string,
 ): Promise<{ rows: number; tableRows: number } | null> {
   const own = layout ? TABLE_NAMES.map((table) => rowsOf(layout, table, [threadId])) : [];
-  const all = [...own, ...tables.map((table) => rowsIn(table, threadId))];
+  const all = [...own, ...tables.map((table) => threadRowsSql(table, threadId))];
   const gone = { rows: 0, tableRows: 0 };
   for (let round = 0; round < MAX_ROUNDS && all.length > 0; round++) {
     const [counted] = await sql.query<{ counts: number[] }>(
@@ -75,7 +76,7 @@ export async function purgeThread(
 }
 
 /** How many rows this transaction has deleted from the tables, in whatever way, and from LangGraph's in any schema. */
-export async function countDeleted(sql: Sql, tables: OpenTable[]): Promise<number> {
+export async function countDeleted(sql: Sql, tables: CheckedTable[]): Promise<number> {
   const [row] = await sql.query<{ rows: number; counting: boolean }>(
     `select coalesce(sum(pg_stat_get_xact_tuples_deleted(part)), 0)::float8 as rows,
        current_setting('track_counts')::boolean as counting from (
@@ -119,18 +120,18 @@ async function mayLockRows(sql: Sql, layout: Layout): Promise<boolean> {
   return access?.granted === true;
 }
 
-type HazardKind = "foreign key" | "trigger" | "rule" | "child table";
+type UnsafeDeleteKind = "foreign key" | "trigger" | "rule" | "child table";
 
 /** Something that would make a delete destroy or change more than was archived. */
-interface Hazard {
-  kind: HazardKind;
+interface UnsafeDelete {
+  kind: UnsafeDeleteKind;
   message: string;
   hint: string;
 }
 
 const DELETE_TRIGGER_BIT = 8;
 
-const HAZARDS = `
+const UNSAFE_DELETES = `
   with recursive family(oid) as (
     select unnest($1::regclass[])::oid
     union select inhrelid from pg_inherits join family on inhparent = family.oid)
@@ -146,7 +147,7 @@ const HAZARDS = `
   union all select 'child table', relname, inhparent::regclass::text from pg_inherits join pg_class c on c.oid = inhrelid
     where inhparent in (table family) and not relispartition`;
 
-const EXPLANATIONS: Record<HazardKind, (name: string, owner: string) => Omit<Hazard, "kind">> = {
+const EXPLANATIONS: Record<UnsafeDeleteKind, (name: string, owner: string) => Omit<UnsafeDelete, "kind">> = {
   "foreign key": (name, owner) => ({
     message: `Deleting a thread would change rows of ${owner}, which are not archived, through its foreign key ${name}`,
     hint: "Drop that key, or make it ON DELETE NO ACTION so that the threads it points at stay.",
@@ -163,14 +164,14 @@ const EXPLANATIONS: Record<HazardKind, (name: string, owner: string) => Omit<Haz
 };
 
 /** A foreign key of a table in `deletedToo` is no hazard. */
-export async function findHazards(
+export async function findUnsafeDeletes(
   sql: Sql,
   layout: Layout,
   allowTriggers: string[],
   deletedToo: string[] = [],
-): Promise<Hazard[]> {
+): Promise<UnsafeDelete[]> {
   const tables = TABLE_NAMES.map((table) => tableOf(layout, table));
-  const found = await sql.query<{ kind: HazardKind; name: string; owner: string }>(HAZARDS, [
+  const found = await sql.query<{ kind: UnsafeDeleteKind; name: string; owner: string }>(UNSAFE_DELETES, [
     tables,
     allowTriggers,
     deletedToo,
@@ -178,12 +179,12 @@ export async function findHazards(
   return found.map(({ kind, name, owner }) => ({ kind, ...EXPLANATIONS[kind](name, owner) }));
 }
 
-export async function refuseHazards(
+export async function refuseUnsafeDeletes(
   sql: Sql,
   layout: Layout,
   allowTriggers: string[],
   deletedToo?: string[],
 ): Promise<void> {
-  const [hazard] = await findHazards(sql, layout, allowTriggers, deletedToo);
+  const [hazard] = await findUnsafeDeletes(sql, layout, allowTriggers, deletedToo);
   if (hazard) throw new RefusedError(hazard.message, { hint: hazard.hint });
 }

@@ -1,4 +1,4 @@
-import { literal, type Sql } from "../db/sql.js";
+import { literal, type Sql } from "../db/database.js";
 import { hasColumn, type Layout, TABLE_NAMES, type TableName, tableOf } from "./layout.js";
 
 /** The SQLSTATE with which the guard refuses a write to an archived thread. */
@@ -66,9 +66,4 @@ export async function defaultIsolation(sql: Sql, role: string): Promise<string> 
     [role],
   );
   return row?.level ?? "read committed";
-}
-
-/** Lets this transaction write to archived threads, and delete held ones' rows. */
-export async function passGuard(tx: Sql): Promise<void> {
-  await tx.query("set local coldthread.restoring = on");
 }

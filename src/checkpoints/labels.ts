@@ -1,15 +1,15 @@
-import { identifier, type Sql } from "../db/sql.js";
+import { identifier, type Sql } from "../db/database.js";
 import { idPatternKeys, idPatternReader, idPatternRegExp } from "../settings/patterns.js";
 import type { LabelSources } from "../settings/settings.js";
-import { isExcused, keysIn, type OpenTable, openTable } from "./application-tables.js";
-import { isShallow, type Layout } from "./layout.js";
-import { ASKED_THREADS, askedRows, askedValues, showsRoot } from "./thread-sql.js";
+import { type CheckedTable, checkTable, isAcceptablyMissing, threadKeysFor } from "./application-tables.js";
+import { ASKED_THREADS, askedRows, askedValues, isShallow, type Layout } from "./layout.js";
+import { showsRootSql } from "./lineage.js";
 
 /** Every value that each key has had, the owner first. An empty list: the key was looked for, and there is none. */
 export type Labels = Record<string, string[]>;
 
 /** What one conversation's archive says of whose it is. */
-export interface Labelling {
+export interface LabelsAndOwners {
   labels: Labels;
   /** Has every key that was looked for in all of the archive. Null: nobody is known to own it. */
   owners: Record<string, string | null>;
@@ -53,16 +53,16 @@ export async function readCheckpointLabels(
 ): Promise<Map<string, CheckpointLabels>> {
   const shallow = isShallow(layout.tables);
   const id = shallow ? "(r.checkpoint::jsonb->>'id')" : "r.checkpoint_id::text";
-  const checkpoints = `select ${id} as id, ${showsRoot("r")} as root, r.metadata::jsonb ${askedRows(layout, "checkpoints")}`;
+  const checkpoints = `select ${id} as id, ${showsRootSql("r")} as root, r.metadata::jsonb ${askedRows(layout, "checkpoints")}`;
   const firstAnswer = `(select min(r.checkpoint_id::text collate "C") ${askedRows(layout, "checkpoint_writes")}
     and r.channel = '__resume__')`;
   const start = `(select r.checkpoint_id::text ${askedRows(layout, "checkpoints")} and r.parent_checkpoint_id is null
     and r.checkpoint_id::text = (select min(r.checkpoint_id::text collate "C") ${askedRows(layout, "checkpoints")}) collate "default"
-    and ${showsRoot("r")} limit 1)`;
+    and ${showsRootSql("r")} limit 1)`;
   const rows = await sql.query<CheckpointLabels & { id: string }>(
     `select asked.as_text as id, (${labelsSql(checkpoints, "$3", firstAnswer)}) as found,
        ${shallow ? "null" : start} as start,
-       least(${firstAnswer}, ${firstInput(checkpoints)}) as "firstTurn" from ${ASKED_THREADS}`,
+       least(${firstAnswer}, ${firstInputSql(checkpoints)}) as "firstTurn" from ${ASKED_THREADS}`,
     [...askedValues(layout, threadIds), keys],
   );
   return new Map(rows.map(({ id, ...labels }) => [id, labels]));
@@ -81,7 +81,7 @@ export async function readArchivedLabels(
   checkpoints: ArchivedMetadata[],
   keys: string[],
 ): Promise<FoundLabel[]> {
-  const relation = `select id, ${showsRoot("r")} as root, metadata
+  const relation = `select id, ${showsRootSql("r")} as root, metadata
     from unnest($1::text[], $2::text[], $3::text[]::jsonb[]) r(id, checkpoint_ns, metadata)`;
   const [row] = await sql.query<{ found: FoundLabel[] }>(`select (${labelsSql(relation, "$4", "null")}) as found`, [
     checkpoints.map(({ id }) => id),
@@ -96,28 +96,28 @@ function labelsSql(checkpoints: string, keys: string, firstAnswer: string): stri
   return `select coalesce(json_agg(labels), '[]') from (
     select key, value, coalesce(min(id collate "C"), '') as first, max(id collate "C") filter (where root) as last,
       case when bool_or(root and metadata->>'source' = 'input') then 'input'
-        when min(id collate "C") > ${firstAnswer} or bool_or(root) and min(id collate "C") > ${firstInput(checkpoints)}
+        when min(id collate "C") > ${firstAnswer} or bool_or(root) and min(id collate "C") > ${firstInputSql(checkpoints)}
         then 'answer' else 'other' end as origin
     from (${checkpoints}) c, unnest(${keys}::text[]) key, lateral (select metadata->>key as value) v
     where value is not null group by key, value) labels`;
 }
 
-function firstInput(checkpoints: string): string {
+function firstInputSql(checkpoints: string): string {
   return `(select min(id collate "C") from (${checkpoints}) turn where root and metadata->>'source' = 'input')`;
 }
 
 /** Two accounts of one conversation, such as a generation and the next. The first one's owner stands. */
-export function joinLabels(first: Labelling | undefined, second: Labelling): Labelling {
+export function joinLabels(first: LabelsAndOwners | undefined, second: LabelsAndOwners): LabelsAndOwners {
   if (!first) return second;
   const owned = Object.entries(first.owners).filter(([, owner]) => owner !== null);
   const owners = { ...first.owners, ...second.owners, ...Object.fromEntries(owned) };
   const ownersFirst = Object.fromEntries(
     Object.entries(owners).map(([key, owner]) => [key, owner === null ? [] : [owner]]),
   );
-  return { labels: unionOf([ownersFirst, first.labels, second.labels]), owners };
+  return { labels: unionOfLabels([ownersFirst, first.labels, second.labels]), owners };
 }
 
-export function unionOf(all: Labels[]): Labels {
+export function unionOfLabels(all: Labels[]): Labels {
   const keys = new Set(all.flatMap((labels) => Object.keys(labels)));
   return Object.fromEntries(
     [...keys].map((key) => [key, [...new Set(all.flatMap((labels) => valuesOf(labels, key)))]]),
@@ -127,34 +127,34 @@ export function unionOf(all: Labels[]): Labels {
 // Labels that stand outside a thread's rows: in the application's table, and in its id.
 
 /** `labels` of the settings, for one schema. */
-export interface LabelLists {
+export interface ExternalLabelSources {
   schema: string;
-  table?: (OpenTable & { columns: Record<string, string> }) | undefined;
+  table?: (CheckedTable & { columns: Record<string, string> }) | undefined;
   idPattern?: string | undefined;
 }
 
 /** What JavaScript's `trim` removes, as a regular expression of Postgres. */
-const SPACE = String.raw`[\t-\r \u00a0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff]+`;
+const WHITESPACE = String.raw`[\t-\r \u00a0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff]+`;
 
-export async function openLabelLists(
+export async function checkExternalLabelSources(
   sql: Sql,
   { table, idPattern }: LabelSources,
   { schema, layout }: { schema: string; layout: Layout | null },
-): Promise<LabelLists> {
-  if (!table || (await isExcused(sql, table, { schema, layout }))) return { schema, idPattern };
-  const open = await openTable(sql, "labels.table", table, schema);
+): Promise<ExternalLabelSources> {
+  if (!table || (await isAcceptablyMissing(sql, table, { schema, layout }))) return { schema, idPattern };
+  const open = await checkTable(sql, "labels.table", table, schema);
   for (const [key, column] of Object.entries(table.columns)) open.typeOf(`columns.${key}`, column);
   return { schema, idPattern, table: { ...open, columns: table.columns } };
 }
 
-export function listedKeys({ table, idPattern }: LabelSources | LabelLists): string[] {
+export function externalLabelKeys({ table, idPattern }: LabelSources | ExternalLabelSources): string[] {
   return [...Object.keys(table?.columns ?? {}), ...(idPattern ? idPatternKeys(idPattern) : [])];
 }
 
 /** Of several values that the table has for one key, none is taken for the owner. */
-export async function readListedLabels(
+export async function readExternalLabels(
   sql: Sql,
-  { table, idPattern }: LabelLists,
+  { table, idPattern }: ExternalLabelSources,
   threadIds: string[],
 ): Promise<(threadId: string) => FoundLabel[]> {
   const byKey = new Map<string | null, FoundLabel[]>();
@@ -163,7 +163,7 @@ export async function readListedLabels(
     const rows = await sql.query<{ id: string; values: string[] }>(
       `select ${table.idText} as id, array_agg(distinct ${identifier(column)}::text) as values from ${table.name}
        where ${table.ofThreads} and ${identifier(column)} is not null group by 1`,
-      [keysIn(table, threadIds)],
+      [threadKeysFor(table, threadIds)],
     );
     for (const { id, values } of rows) {
       const origin = values.length === 1 ? "listed" : "answer";
@@ -184,14 +184,15 @@ export async function readListedLabels(
  * SQL conditions on the thread id `id`, of which one holds if the lists give it this value, or with null any value.
  * They may hold for other threads too.
  */
-export function listedLabelSql(
-  { table, idPattern }: LabelLists,
+export function externalLabelSql(
+  { table, idPattern }: ExternalLabelSources,
   id: string,
   [key, value]: [key: string, value: string | null],
   bind: (value: unknown) => string,
 ): string[] {
   const terms: string[] = [];
-  const trimmed = (text: string): string => `regexp_replace(${text}, ${bind(`^${SPACE}|${SPACE}$`)}, '', 'g')`;
+  const trimmed = (text: string): string =>
+    `regexp_replace(${text}, ${bind(`^${WHITESPACE}|${WHITESPACE}$`)}, '', 'g')`;
   if (table && Object.hasOwn(table.columns, key)) {
     const column = trimmed(`${identifier(table.columns[key] ?? "")}::text`);
     const test = value === null ? "<> ''" : `= ${bind(value)}`;

@@ -1,5 +1,6 @@
-import { UsageError } from "../base/errors.js";
-import { literal, qualified, type Sql } from "../db/sql.js";
+import { RefusedError, UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { literal, qualified, type Sql, storableIds } from "../db/database.js";
 
 /** LangGraph's tables as one schema has them now. */
 export interface Layout {
@@ -17,7 +18,7 @@ const INDEXED_COLUMNS = `(select json_agg(a.attname order by k.position)
   from unnest(i.indkey) with ordinality k(attnum, position)
   join pg_attribute a on a.attrelid = c.oid and a.attnum = k.attnum where k.position <= i.indnkeyatts)`;
 
-const SHAPES = `
+const SHAPES_QUERY = `
   select c.relname as name, c.relkind as kind,
     (select json_agg(json_build_object('name', a.attname, 'type', format_type(a.atttypid, a.atttypmod),
         'notNull', a.attnotnull, 'default', case when a.attidentity = '' then pg_get_expr(d.adbin, d.adrelid) else 'identity' end) order by a.attnum)
@@ -37,7 +38,7 @@ const NOT_TABLES: Record<string, string> = { v: "a view", m: "a materialized vie
 
 /** Those of the three tables that exist. */
 export async function readShapes(sql: Sql, schema: string): Promise<Partial<PerTable<TableShape>>> {
-  const rows = await sql.query<TableShape & { name: TableName; kind: string }>(SHAPES, [schema, TABLE_NAMES]);
+  const rows = await sql.query<TableShape & { name: TableName; kind: string }>(SHAPES_QUERY, [schema, TABLE_NAMES]);
   const shapes: Partial<PerTable<TableShape>> = {};
   for (const { name, kind, ...shape } of rows) {
     if (NOT_TABLES[kind]) {
@@ -173,4 +174,95 @@ const KEY_COLUMNS: PerTable<string[]> = {
 /** What tells a row from the others of its thread, whatever primary key the table was given. */
 export function keyColumns(table: TableName, shape: TableShape): string[] {
   return KEY_COLUMNS[table].filter((name) => hasColumn(shape, name));
+}
+
+/**
+ * One row for each thread, from `$1` and `$2`. Lateral subqueries over it probe an index for each id, where
+ * `thread_id = any(…)` reads the whole of a table that was never analysed.
+ */
+export const ASKED_THREADS = "unnest($1::text[], $2::uuid[]) as asked(as_text, as_uuid)";
+
+/** The values of `$1` and `$2`. */
+export function askedValues(layout: Layout, threadIds: string[]): [string[], (string | null)[]] {
+  const ids = storableIds([...new Set(threadIds)]);
+  const uuidTable = TABLE_NAMES.map((table) => layout.tables[table]).find((shape) => idType(shape) === "uuid");
+  return [ids, uuidTable ? ids.map((id) => (canHoldId(uuidTable, id) ? id : null)) : []];
+}
+
+/** `FROM` and `WHERE` for one asked thread's rows, named `r`. */
+export function askedRows(layout: Layout, table: TableName): string {
+  return `from ${tableOf(layout, table)} r where r.thread_id = asked.as_${idType(layout.tables[table])}`;
+}
+
+/** A unique index of one of the three tables, or what it or one of its partitions is partitioned by. */
+interface TableKey {
+  table: TableName;
+  /** Null for a partition key. */
+  index: string | null;
+  /** Whether it holds for every row of the table. */
+  whole: boolean;
+  /** The columns that it names, also through an expression or a generated column. */
+  columns: { name: string; isTime: boolean; default: string | null }[];
+}
+
+/** Columns that the savers fill, beside those of their own keys. They differ between rows, never between tenants. */
+const SAVER_COLUMNS = ["thread_id", "checkpoint_ns", "checkpoint_id", "parent_checkpoint_id", "task_path", "channel"];
+/** The default of a surrogate key, or of a time that is kept as a number or text. */
+const GENERATED_DEFAULT = /^identity$|nextval\(|uuid\w*\(|now\(\)|_timestamp\(\)|CURRENT_(DATE|TIME)|LOCALTIME/;
+
+const TABLE_KEYS_QUERY = `
+  with family as (
+    select relname as name, c.oid as root, coalesce(relid, c.oid) as member
+    from pg_class c join pg_namespace n on n.oid = relnamespace left join pg_partition_tree(c.oid) on true
+    where nspname = $1::text and relname = any($2::name[])),
+  keys as (
+    select name, member, indexrelid::regclass::text as index, member = root and indpred is null and indisvalid as whole,
+        (indkey::int2[])[:indnkeyatts - 1] as numbers, pg_get_expr(indexprs, member) as expressions
+      from family join pg_index on indrelid = member where indisunique
+    union all select name, member, null, false, partattrs::int2[], pg_get_expr(partexprs, member)
+      from family join pg_partitioned_table on partrelid = member)
+  select name as "table", index, whole, coalesce((
+      select json_agg(json_build_object('name', attname, 'isTime', typcategory = 'D',
+        'default', case when attidentity = '' then pg_get_expr(adbin, adrelid) else 'identity' end) order by attnum)
+      from pg_attribute join pg_type t on t.oid = atttypid left join pg_attrdef on (adrelid, adnum) = (attrelid, attnum)
+      where attrelid = member and attnum > 0 and attgenerated = ''
+        and (attnum = any(numbers) or quote_ident(attname) = any(words))), '[]') as columns
+    from keys, lateral (select array(
+      select (regexp_matches(concat_ws(' ', expressions, string_agg(pg_get_expr(adbin, adrelid), ' ')), '"[^"]*"|\\w+', 'g'))[1]
+      from pg_attribute join pg_attrdef on (adrelid, adnum) = (attrelid, attnum)
+      where attrelid = member and attnum = any(numbers) and attgenerated <> '') as words) read
+    order by 1, 2`;
+
+/**
+ * A thread is told from others by its id alone. Where a column such as a tenant's is part of a row's identity, two
+ * conversations can share an id, and would be judged, archived and erased as one.
+ */
+export async function refuseSharedIds(sql: Sql, layout: Layout): Promise<void> {
+  const keys = await sql.query<TableKey>(TABLE_KEYS_QUERY, [layout.schema, TABLE_NAMES]);
+  for (const table of TABLE_NAMES) {
+    const own = keyColumns(table, layout.tables[table]);
+    const added = ({ columns }: TableKey): TableKey["columns"] =>
+      columns.filter(({ name, isTime }) => !isTime && !own.includes(name) && !SAVER_COLUMNS.includes(name));
+    const tenants = (key: TableKey): TableKey["columns"] =>
+      added(key).filter((column) => !GENERATED_DEFAULT.test(column.default ?? ""));
+    const has = ({ columns }: TableKey, names: string[]): boolean => columns.some(({ name }) => names.includes(name));
+    const identities = keys.filter(
+      (key) => key.table === table && (key.index === null || (has(key, ["thread_id"]) && has(key, own))),
+    );
+    if (identities.some((key) => key.whole && added(key).length === 0)) continue;
+    const shared = identities.find((key) => tenants(key).length > 0);
+    if (!shared) continue;
+    const where = shared.index === null ? "partition key" : `unique index ${shared.index}`;
+    const names = tenants(shared)
+      .map(({ name }) => quoted(name))
+      .join(", ");
+    throw new RefusedError(
+      `${tableOf(layout, table)} has ${names} in its ${where}, so different conversations can share one thread id`,
+      {
+        hint:
+          "coldthread tells threads apart by their id alone. Give each tenant a schema of its own; or, if no id is " +
+          `shared, add a unique index on (${["thread_id", ...own].join(", ")}).`,
+      },
+    );
+  }
 }

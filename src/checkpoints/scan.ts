@@ -1,5 +1,5 @@
 import type { Database } from "../db/database.js";
-import { likePrefix, type Sql } from "../db/sql.js";
+import { likePrefix, type Sql } from "../db/database.js";
 import {
   canHoldId,
   idArray,
@@ -21,7 +21,7 @@ export interface ScanOptions {
 }
 
 /** Without statistics the planner expects few threads, and would read each whole table for each page. */
-const WALK_INDEXES = "set local enable_seqscan = off; set local enable_sort = off";
+const FORCE_INDEX_SCANS = "set local enable_seqscan = off; set local enable_sort = off";
 
 /** Every id that has a row in any table, once, in the database's order. No transaction is open between pages. */
 export async function* scanThreadIds(
@@ -30,7 +30,7 @@ export async function* scanThreadIds(
   options: ScanOptions = {},
 ): AsyncGenerator<string[]> {
   const { pageSize = 1000 } = options;
-  const indexed = await sortAlike(db, layout);
+  const indexed = await idColumnsSortAlike(db, layout);
   let { after } = options;
   for (;;) {
     const bounds = Object.entries({ ">": after, "<=": options.through }).filter(([, id]) => id !== undefined);
@@ -42,7 +42,7 @@ export async function* scanThreadIds(
     const values = [pageSize, ...bounds.map(([, id]) => id)];
     const page = await db.transaction(
       async (tx) => {
-        if (indexed) await tx.query(WALK_INDEXES);
+        if (indexed) await tx.query(FORCE_INDEX_SCANS);
         const ids: string[] = [];
         for await (const { id } of tx.stream<{ id: string }>(query, values)) ids.push(id);
         return ids;
@@ -58,8 +58,8 @@ export async function* scanThreadIds(
 }
 
 /** Whether a scan comes to `id` later than to `other`. Neither need exist. */
-export async function scansLater(sql: Sql, layout: Layout, id: string, other: string): Promise<boolean> {
-  const column = (await sortAlike(sql, layout)) ? "thread_id" : 'thread_id::text collate "C"';
+export async function comesLaterInScan(sql: Sql, layout: Layout, id: string, other: string): Promise<boolean> {
+  const column = (await idColumnsSortAlike(sql, layout)) ? "thread_id" : 'thread_id::text collate "C"';
   // The empty side of the union lends the id its column's type and collation.
   const [row] = await sql.query<{ later: boolean }>(
     `select id > $2 as later from (select ${column} as id from ${tableOf(layout, "checkpoints")} where false
@@ -70,7 +70,7 @@ export async function scansLater(sql: Sql, layout: Layout, id: string, other: st
 }
 
 /** Whether the three id columns share one order. A uuid column has collation 0. */
-async function sortAlike(sql: Sql, layout: Layout): Promise<boolean> {
+async function idColumnsSortAlike(sql: Sql, layout: Layout): Promise<boolean> {
   const collations = await sql.query(
     "select distinct attcollation from pg_attribute where attrelid = any($1::regclass[]) and attname = 'thread_id'",
     [TABLE_NAMES.map((table) => tableOf(layout, table))],
@@ -143,4 +143,13 @@ export async function countRows(sql: Sql, layout: Layout, threadIds: string[]): 
   const counts = TABLE_NAMES.map((table) => `(select count(*) ${rowsOf(layout, table, threadIds)})`);
   const [row] = await sql.query<{ rows: number }>(`select (${counts.join(" + ")})::int as rows`);
   return row?.rows ?? 0;
+}
+
+/** The next id in the index, or undefined after the last. */
+export async function threadAfter(sql: Sql, layout: Layout, after: string): Promise<string | undefined> {
+  const [row] = await sql.query<{ id: string }>(
+    `select thread_id::text as id from ${tableOf(layout, "checkpoints")} where thread_id > $1 order by thread_id limit 1`,
+    [after],
+  );
+  return row?.id;
 }

@@ -1,9 +1,9 @@
-import { literal, objectOrNull, type Sql } from "../db/sql.js";
+import { literal, objectOrNull, type Sql } from "../db/database.js";
 import { fingerprintThreads } from "./copy-out.js";
 import type { RemoveRows } from "./delete.js";
 import { isShallow, type Layout, type PerTable, rowsOf, TABLE_NAMES, tableOf } from "./layout.js";
-import { measureRows, type ThreadSize } from "./sizes.js";
-import { showsRoot } from "./thread-sql.js";
+import { showsRootSql } from "./lineage.js";
+import { measureRows, type ThreadSize } from "./measure.js";
 
 export const NOTHING_TO_TRIM = "it has no history that its newest state can do without";
 
@@ -71,7 +71,11 @@ function trimSql(
 }
 
 /** Those of the trimmed threads in which a row has since been written that points into the removed history. */
-export async function danglingThreads(sql: Sql, layout: Layout, threadIds: string[]): Promise<Set<string>> {
+export async function threadsNeedingTrimmedHistory(
+  sql: Sql,
+  layout: Layout,
+  threadIds: string[],
+): Promise<Set<string>> {
   if (threadIds.length === 0 || isShallow(layout.tables)) return new Set();
   const sibling = (condition: string): string =>
     `exists (select from ${tableOf(layout, "checkpoints")} h where ${SAME_NAMESPACE} and ${condition})`;
@@ -134,9 +138,9 @@ interface Channel {
   listed: boolean;
 }
 
-const COUNTERS = "r.metadata::jsonb->'counters_since_delta_snapshot'";
+const DELTA_COUNTERS = "r.metadata::jsonb->'counters_since_delta_snapshot'";
 /** The runtime's own channels, which are never rebuilt from writes. */
-const PLUMBING = "'^(__start__|__end__$|__pregel_|branch:|join:|start:)'";
+const RUNTIME_CHANNELS = "'^(__start__|__end__$|__pregel_|branch:|join:|start:)'";
 
 /** Threads with no checkpoint are left out. Not for the shallow layout. */
 async function planTrims(sql: Sql, layout: Layout, threadIds: string[]): Promise<Map<string, TrimPlan>> {
@@ -165,7 +169,7 @@ function needsHistory({ oldest, head, readable, channels, rootAt }: Namespace): 
 
 /** The newest checkpoint that needs none before it, and that no later one reaches past. Null if a parent is missing. */
 function oldestToKeep({ channels, rootAt }: Namespace, history: Checkpoint[]): string | null {
-  const dependent = new Set(channels.flatMap((channel) => [...rebuiltAt(channel, history)]));
+  const dependent = new Set(channels.flatMap((channel) => [...checkpointsNeedingHistory(channel, history)]));
   const needed = new Set(rootAt === null ? [] : [rootAt]);
   const kept = new Set<string>();
   for (const { id, parentId } of history.toReversed()) {
@@ -181,7 +185,7 @@ function oldestToKeep({ channels, rootAt }: Namespace, history: Checkpoint[]): s
  * The checkpoints at which this channel's value depends on earlier ones. Besides the metadata, which an edit by an early
  * runtime leaves out, the rows show it: a write that was applied and left no value. A cleared channel had a value first.
  */
-function rebuiltAt(name: string, history: Checkpoint[]): Set<string> {
+function checkpointsNeedingHistory(name: string, history: Checkpoint[]): Set<string> {
   const lastListed = history.findLastIndex(({ channels }) => channels[name]?.listed);
   const delta = lastListed >= 0;
   const isInline = ({ inline }: Channel): boolean => inline !== null && !(delta && inline === "null");
@@ -208,7 +212,7 @@ function rebuiltAt(name: string, history: Checkpoint[]): Set<string> {
 async function readNamespaces(sql: Sql, layout: Layout, threadIds: string[]): Promise<Namespace[]> {
   // No runtime that writes a format before 4 has a DeltaChannel. A checkpoint that a run did not write may not list it.
   const suspects = `select v.key from jsonb_each_text(h.body->'channel_versions') v
-    where v.key !~ ${PLUMBING} and not coalesce(h.body->'channel_values' ? v.key, false)
+    where v.key !~ ${RUNTIME_CHANNELS} and not coalesce(h.body->'channel_values' ? v.key, false)
       and (h.source is distinct from 'loop' or (select true from ${tableOf(layout, "checkpoint_blobs")} b
         where b.thread_id = n.thread_id and b.checkpoint_ns = n.checkpoint_ns and b.channel = v.key
           and b.version = v.value and b.type <> 'empty' limit 1) is null)`;
@@ -217,10 +221,10 @@ async function readNamespaces(sql: Sql, layout: Layout, threadIds: string[]): Pr
         case when readable and h.body->>'v' = '4' then array(${suspects} union select unnest(listed)) else '{}' end
           as channels
       from (select thread_id, checkpoint_ns, min(checkpoint_id::text) as oldest, max(checkpoint_id::text) as head,
-            max(checkpoint_id::text) filter (where ${showsRoot("r")}) as "rootAt",
+            max(checkpoint_id::text) filter (where ${showsRootSql("r")}) as "rootAt",
             array_agg(distinct delta.name) filter (where delta.name is not null) as listed
           from (select * ${rowsOf(layout, "checkpoints", threadIds)}) r
-            left join jsonb_object_keys(${objectOrNull(COUNTERS)}) delta(name) on true
+            left join jsonb_object_keys(${objectOrNull(DELTA_COUNTERS)}) delta(name) on true
           group by 1, 2) n,
         lateral (select checkpoint::jsonb #> '{}' as body, metadata::jsonb->>'source' as source
           from (select * from ${tableOf(layout, "checkpoints")}
@@ -255,7 +259,7 @@ async function readHistories(sql: Sql, layout: Layout, namespaces: Namespace[]):
   const checkpoints = await read<Checkpoint>(
     `checkpoint_id::text as id, parent_checkpoint_id::text as "parentId", body ? 'channel_values' as python,
         (select coalesce(json_object_agg(name, json_build_object('version', body->'channel_versions'->>name,
-            'inline', jsonb_typeof(body->'channel_values'->name), 'listed', coalesce(${COUNTERS} ? name, false))), '{}')
+            'inline', jsonb_typeof(body->'channel_values'->name), 'listed', coalesce(${DELTA_COUNTERS} ? name, false))), '{}')
           from jsonb_array_elements_text(wanted) name) as channels
       from ${of("checkpoints")}, lateral (select checkpoint::jsonb #> '{}' as body offset 0) opened
       where wanted is not null order by checkpoint_id`,

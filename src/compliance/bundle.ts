@@ -4,7 +4,7 @@ import { dirname, join } from "node:path";
 import { type Problem, UsageError } from "../base/errors.js";
 import { printable, quoted } from "../base/text.js";
 import type { ThreadName } from "../catalog/journal.js";
-import type { Head } from "../catalog/journal-chain.js";
+import type { ChainHead } from "../catalog/journal-chain.js";
 import { describeSelection, describeUnlabelled, type Selection } from "../core/select.js";
 
 export const SUMS_FILE = "SHA256SUMS";
@@ -43,7 +43,7 @@ export interface Manifest {
   unlabelled: number;
   /** The key's fingerprint. */
   signer: string | null;
-  journalHead: Head;
+  journalHead: ChainHead;
   threads: {
     schema: string;
     threadId: string;

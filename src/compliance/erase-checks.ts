@@ -4,17 +4,17 @@ import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { type ErasureRequest, lockErasureRequest } from "../catalog/erasures.js";
 import type { FilterHold } from "../catalog/holds.js";
 import { readThread } from "../catalog/threads.js";
-import { countRowsIn, type OpenTable } from "../checkpoints/application-tables.js";
+import { type CheckedTable, countThreadRowsIn } from "../checkpoints/application-tables.js";
 import { findLayout, type Layout } from "../checkpoints/layout.js";
+import { latest } from "../checkpoints/lineage.js";
 import { countRows } from "../checkpoints/scan.js";
-import { surveyThreads, type ThreadFacts } from "../checkpoints/survey.js";
-import { latest } from "../checkpoints/thread-sql.js";
+import { readThreadStates, type ThreadFacts } from "../checkpoints/state.js";
 import { casesOf, describeCases, readCover, underHold } from "../core/hold-coverage.js";
 import { keysOfFilters, stillForgotten } from "../core/judge.js";
 import { readLabels } from "../core/labels.js";
-import { databaseTime, type Sql } from "../db/sql.js";
+import { databaseTime, type Sql } from "../db/database.js";
+import { retainedByLabels, retainUntil } from "../policy/decide.js";
 import { isOwnedBy } from "../policy/labels.js";
-import { retainedByLabels, retainUntil } from "../policy/rules.js";
 import { MINUTE } from "../settings/duration.js";
 import type { Settings } from "../settings/settings.js";
 import { openErasureTables, refuseSharedRows } from "./erase-tables.js";
@@ -23,7 +23,7 @@ import { openErasureTables, refuseSharedRows } from "./erase-tables.js";
 export interface ErasureCheck {
   layout: Layout | null;
   /** Those of `erasure.tables`. */
-  tables: OpenTable[];
+  tables: CheckedTable[];
   rows: number;
   tableRows: number;
   archives: ArchiveRecord[];
@@ -56,7 +56,7 @@ export async function checkErasure(
   const layout = await findLayout(sql, schema);
   const tables = await openErasureTables(sql, settings, { schema, layout });
   const archives = await readArchives(sql, schema, threadIds);
-  const live = layout ? await surveyThreads(sql, layout, threadIds) : [];
+  const live = layout ? await readThreadStates(sql, layout, threadIds) : [];
   const source = { schema, layout, hasCatalog: true };
   const cover = (await readCover(sql, settings, source, threadIds, archives))(threadId);
   if (request.owner && live.length + archives.length > 0) {
@@ -100,7 +100,7 @@ export async function checkErasure(
   return {
     ...{ layout, tables, archives, now },
     rows: layout ? await countRows(sql, layout, threadIds) : 0,
-    tableRows: await countRowsIn(sql, tables, threadId),
+    tableRows: await countThreadRowsIn(sql, tables, threadId),
     lastActivity: latest([...archives, ...live].flatMap((part) => part.lastActivity ?? [])),
     watchUntil: live[0] ? expectWritesUntil(live[0], now) : null,
     blocker:

@@ -3,7 +3,7 @@ import { quoted } from "../base/text.js";
 import { hasTombstones, readErasedThreads } from "../catalog/erasures.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { findLayout } from "../checkpoints/layout.js";
-import type { Lateness } from "../checkpoints/lineage.js";
+import type { LateWriteKind } from "../checkpoints/lineage.js";
 import { findLateWrites } from "../checkpoints/lineage.js";
 import { threadIdPages } from "../core/candidates.js";
 import type { Context } from "../core/context.js";
@@ -14,7 +14,7 @@ import type { Receipt } from "./receipts.js";
 import { newReceipt } from "./receipts.js";
 
 interface LateWrittenThread extends ThreadName {
-  lateness: Lateness;
+  lateness: LateWriteKind;
 }
 
 /** The erased threads that a run in flight has written back. One pass over the live ids finds them. */

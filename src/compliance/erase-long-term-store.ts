@@ -7,19 +7,19 @@ import { appendJournal } from "../catalog/journal.js";
 import { shareGlobalLock } from "../catalog/locks.js";
 import type { Labels } from "../checkpoints/labels.js";
 import { valuesOf } from "../checkpoints/labels.js";
-import type { LongTermStore, Namespace, StoreItems } from "../checkpoints/long-term-store.js";
-import { findLongTermStores, refusesPart, takeItems } from "../checkpoints/long-term-store.js";
 import type { Context } from "../core/context.js";
 import { schemasWithCheckpoints } from "../core/context.js";
 import { bySchema } from "../core/describe-threads.js";
 import { casesOf, readCover, underHold } from "../core/hold-coverage.js";
 import type { Selection } from "../core/select.js";
 import { isNarrowed, openSelection, openSources, selectThreads } from "../core/select.js";
-import type { Sql } from "../db/sql.js";
-import { databaseTime } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
+import { databaseTime } from "../db/database.js";
 import { hasLabels } from "../policy/labels.js";
 import { keyOf } from "../settings/patterns.js";
 import type { Where } from "../settings/where.js";
+import type { LongTermStore, Namespace, StoreItems } from "./long-term-store.js";
+import { countOrDeleteNamespaces, findLongTermStores, isInvalidNamespacePart } from "./long-term-store.js";
 import type { ErasureOutcome, LongTermStoreErasure, Receipt } from "./receipts.js";
 
 /** The part of LangGraph's long-term store that a request covers. */
@@ -63,7 +63,7 @@ export async function planLongTermErasure(
       "This database has no long-term store, though erasure.store is set. One that is elsewhere was not reached.",
     );
   for (const [key, value] of Object.entries(where)) {
-    if (stores.some((store) => refusesPart(store, value)))
+    if (stores.some((store) => isInvalidNamespacePart(store, value)))
       notes.push(
         `LangGraph allows no namespace to be named as this ${key} is. What the application keeps under another spelling was not reached.`,
       );
@@ -111,7 +111,7 @@ export async function countOrDeleteItems(
 ): Promise<StoreItems> {
   const total = { items: 0, vectors: 0 };
   for (const store of plan.stores) {
-    const { items, vectors } = await takeItems(sql, store, plan.namespaces, verb);
+    const { items, vectors } = await countOrDeleteNamespaces(sql, store, plan.namespaces, verb);
     total.items += items;
     total.vectors += vectors;
   }

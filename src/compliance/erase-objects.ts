@@ -3,16 +3,16 @@ import { z } from "zod";
 import { type ColdthreadError, type ErrorDetails, RefusedError, UnavailableError } from "../base/errors.js";
 import { counted } from "../base/text.js";
 import { readPause } from "../catalog/control.js";
-import { type ErasureRequest, settleTombstone, type Tombstone } from "../catalog/erasures.js";
+import { type ErasureRequest, recordTombstoneProgress, type Tombstone } from "../catalog/erasures.js";
 import { casesHoldingDigest } from "../catalog/holds.js";
-import { endUploads, strayUploads } from "../catalog/intents.js";
+import { cancelledUploadsUnder, markUploadsEnded } from "../catalog/intents.js";
 import { appendJournal } from "../catalog/journal.js";
-import { lockRemains, shareGlobalLock } from "../catalog/locks.js";
-import { latest } from "../checkpoints/thread-sql.js";
+import { lockErasedObjects, shareGlobalLock } from "../catalog/locks.js";
+import { latest } from "../checkpoints/lineage.js";
 import { type Context, waitingOnStore } from "../core/context.js";
 import { underHold } from "../core/hold-coverage.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
-import { databaseTime, type Sql } from "../db/sql.js";
+import { databaseTime, type Sql } from "../db/database.js";
 import { ERASURES_PREFIX, generationStem, threadPrefix } from "../store/object-names.js";
 import type { Destroyed, Remaining, Store } from "../store/store.js";
 import { holdsPrefix } from "./held-threads.js";
@@ -35,7 +35,7 @@ export async function destroyStoredObjects(context: Context, tombstone: Tombston
   await writeTombstoneObject(context, tombstone);
   return db.transaction(async (tx) => {
     await shareGlobalLock(tx);
-    await lockRemains(tx, [digest]);
+    await lockErasedObjects(tx, [digest]);
     const refusal = await pauseOrHoldError(tx, digest);
     if (refusal) return { removed: 0, remaining: [], error: refusal };
     const stray = await cancelledUploadDeadlines(tx, store, tombstone);
@@ -53,7 +53,7 @@ export async function destroyStoredObjects(context: Context, tombstone: Tombston
       remaining.length > 0
         ? remainingObjectsError(remaining, lockedUntil)
         : expectedWriteError(tombstone, stray, await databaseTime(tx));
-    await settleTombstone(tx, tombstone, { finished: error === null, lockedUntil });
+    await recordTombstoneProgress(tx, tombstone, { finished: error === null, lockedUntil });
     if (
       removed > 0 ||
       (tombstone.finishedAt === null && (error === null || (remaining.length > 0 && !tombstone.lockedUntil)))
@@ -67,11 +67,11 @@ export async function destroyStoredObjects(context: Context, tombstone: Tombston
 
 /** When each upload that was called off can no longer land. One that is in the store has landed, and goes now. */
 async function cancelledUploadDeadlines(sql: Sql, store: Store, { digest }: Tombstone): Promise<Date[]> {
-  const stray = await strayUploads(sql, threadPrefix(digest));
+  const stray = await cancelledUploadsUnder(sql, threadPrefix(digest));
   if (stray.length === 0) return [];
   const landed: string[] = [];
   for await (const { key } of store.list(threadPrefix(digest))) landed.push(key);
-  await endUploads(sql, landed);
+  await markUploadsEnded(sql, landed);
   return stray.filter(({ key }) => !landed.includes(key)).map(({ until }) => until);
 }
 

@@ -1,12 +1,16 @@
-import { chunksOf } from "../base/chunks.js";
+import { chunksOf } from "../base/collections.js";
 import { RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { threadsNotedWith } from "../catalog/labels.js";
-import { readCopies } from "../catalog/removal.js";
-import { knownSchemas } from "../catalog/threads.js";
-import type { OpenTable } from "../checkpoints/application-tables.js";
-import { countRowsIn, isExcused, openTable, relatedTables } from "../checkpoints/application-tables.js";
+import { knownSchemas, readRestoredCopies } from "../catalog/threads.js";
+import type { CheckedTable } from "../checkpoints/application-tables.js";
+import {
+  checkTable,
+  countThreadRowsIn,
+  findRelatedTables,
+  isAcceptablyMissing,
+} from "../checkpoints/application-tables.js";
 import { findLayout } from "../checkpoints/layout.js";
 import type { Context } from "../core/context.js";
 import { schemasWithCheckpoints } from "../core/context.js";
@@ -14,8 +18,8 @@ import { hasContent } from "../core/describe-threads.js";
 import { readLabels } from "../core/labels.js";
 import type { LabelCoverage } from "../core/select.js";
 import type { Source } from "../core/source.js";
-import type { Sql } from "../db/sql.js";
-import { qualified } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
+import { qualified } from "../db/database.js";
 import { isOwnedBy, matchLabels } from "../policy/labels.js";
 import type { Settings } from "../settings/settings.js";
 import type { Where } from "../settings/where.js";
@@ -28,11 +32,11 @@ export async function openErasureTables(
   sql: Sql,
   { erasure }: Settings,
   source: Pick<Source, "schema" | "layout">,
-): Promise<OpenTable[]> {
-  const tables: OpenTable[] = [];
+): Promise<CheckedTable[]> {
+  const tables: CheckedTable[] = [];
   for (const [at, table] of erasure.tables.entries()) {
-    if (!(await isExcused(sql, table, source)))
-      tables.push(await openTable(sql, `erasure.tables[${at}]`, table, source.schema));
+    if (!(await isAcceptablyMissing(sql, table, source)))
+      tables.push(await checkTable(sql, `erasure.tables[${at}]`, table, source.schema));
   }
   return tables;
 }
@@ -46,14 +50,20 @@ export async function tablesNotErased(
   const named = [settings.labels.table, settings.policy.table].flatMap((table) =>
     table ? qualified(table.schema ?? source.schema, table.name) : [],
   );
-  return relatedTables(db, source.schema, erased, named);
+  return findRelatedTables(db, source.schema, erased, named);
 }
 
 /** A shared table's rows cannot be told from those of another schema's thread with the same id, which may be held. */
-export async function refuseSharedRows(sql: Sql, tables: OpenTable[], { schema, threadId }: ThreadName): Promise<void> {
+export async function refuseSharedRows(
+  sql: Sql,
+  tables: CheckedTable[],
+  { schema, threadId }: ThreadName,
+): Promise<void> {
   const shared = tables.filter((table) => table.shared);
-  if ((await countRowsIn(sql, shared, threadId)) === 0) return;
-  const copies = (await readCopies(sql, schema, threadId)).filter((copy) => !copy.server && copy.threadId === threadId);
+  if ((await countThreadRowsIn(sql, shared, threadId)) === 0) return;
+  const copies = (await readRestoredCopies(sql, schema, threadId)).filter(
+    (copy) => !copy.server && copy.threadId === threadId,
+  );
   const readable = await schemasWithCheckpoints(sql, { readable: true });
   for (const other of new Set([...readable, ...(await knownSchemas(sql))])) {
     if (other === schema || copies.some((copy) => copy.schema === other)) continue;
@@ -104,7 +114,7 @@ export function findLeftoverThreads(
   );
 }
 
-async function idsWithoutThread(sql: Sql, table: OpenTable, { schema, layout }: Source): Promise<string[]> {
+async function idsWithoutThread(sql: Sql, table: CheckedTable, { schema, layout }: Source): Promise<string[]> {
   const schemas = table.shared ? await schemasWithCheckpoints(sql, { readable: true }) : layout ? [schema] : [];
   const holders = [
     ...schemas.map((each) => qualified(each, "checkpoints")),

@@ -14,18 +14,27 @@ import {
   type Tombstone,
   type UnreachedCopy,
 } from "../catalog/erasures.js";
-import { doomIntentsUnder, intentsUnder } from "../catalog/intents.js";
+import { cancelIntentsUnder, intentsUnder } from "../catalog/intents.js";
 import { appendJournal, countEntries, eraseNotes } from "../catalog/journal.js";
-import { lockThread, shareGlobalLock } from "../catalog/locks.js";
-import { dropThread, isMentioned, type RestoredCopy, readCopies } from "../catalog/removal.js";
-import { countDeleted, lockDefinitions, purgeThread, refuseHazards } from "../checkpoints/delete.js";
-import { passGuard } from "../checkpoints/guard.js";
+import { bypassGuard, lockThread, shareGlobalLock } from "../catalog/locks.js";
+import {
+  catalogNamesThread,
+  dropThreadFromCatalog,
+  type RestoredCopy,
+  readRestoredCopies,
+} from "../catalog/threads.js";
+import {
+  countDeleted,
+  deleteThreadEverywhere,
+  lockTableDefinitions,
+  refuseUnsafeDeletes,
+} from "../checkpoints/delete.js";
 import { findLayout, type Layout } from "../checkpoints/layout.js";
 import { findLateWrites } from "../checkpoints/lineage.js";
-import { surveyThreads } from "../checkpoints/survey.js";
+import { readThreadStates } from "../checkpoints/state.js";
 import type { Context } from "../core/context.js";
 import { noSuchThread } from "../core/read-archive.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { eraseFromQueue } from "../queue/erase.js";
 import { parseThreadKey, threadDigest, threadPrefix } from "../store/object-names.js";
 import {
@@ -87,7 +96,7 @@ async function eraseInto(
   const earlier = (await readTombstones(db, [digest])).get(digest);
   const exists =
     found.rows + found.tableRows > 0 ||
-    (await isMentioned(db, schema, threadId)) ||
+    (await catalogNamesThread(db, schema, threadId)) ||
     (await newestUncataloguedGeneration(db, digest)) > (earlier?.throughGeneration ?? 0);
   if (!exists && !earlier) throw noSuchThread(schema, threadId);
   if (exists && found.blocker) return stop(found.blocker);
@@ -211,7 +220,7 @@ function purge(context: Context, request: ErasureRequest, digest: string, erasin
       const { archives, lastActivity, now, watchUntil } = found;
       const { copies, unreachedCopies } = await findRestoredCopies(tx, request, archives);
       const { rows, tableRows } = await deleteRows(tx, found, threadId, settings.allowTriggers);
-      await dropThread(tx, schema, threadId);
+      await dropThreadFromCatalog(tx, schema, threadId);
       for (const copy of copies) await recordErasureRequest(tx, copy, erasing.copyOf?.[0] ?? digest);
 
       // A store that once lost its salt has the thread's older objects under another digest.
@@ -227,7 +236,7 @@ function purge(context: Context, request: ErasureRequest, digest: string, erasin
           throughGeneration: Math.max(next, await newestUncataloguedGeneration(tx, each)),
           unreachedCopies: [...(before?.unreachedCopies ?? []), ...(each === digest ? unreachedCopies : [])],
         });
-        uploads += await doomIntentsUnder(tx, threadPrefix(each));
+        uploads += await cancelIntentsUnder(tx, threadPrefix(each));
         if (!erasing.lateWrites) await eraseNotes(tx, each);
       }
       const counts = Object.fromEntries(Object.entries({ uploads, tableRows }).filter(([, count]) => count > 0));
@@ -261,17 +270,17 @@ async function deleteRows(
   allowTriggers: string[],
 ): Promise<{ rows: number; tableRows: number }> {
   if (layout) {
-    await lockDefinitions(sql, layout);
-    await refuseHazards(
+    await lockTableDefinitions(sql, layout);
+    await refuseUnsafeDeletes(
       sql,
       layout,
       allowTriggers,
       tables.map(({ name }) => name),
     );
   }
-  await passGuard(sql);
+  await bypassGuard(sql);
   const before = tables.length > 0 ? await countDeleted(sql, tables) : 0;
-  const gone = await purgeThread(sql, layout, tables, threadId);
+  const gone = await deleteThreadEverywhere(sql, layout, tables, threadId);
   if (!gone) {
     throw new UnavailableError(`Thread ${quoted(threadId)} keeps being written to`, {
       hint: "Erase it again once its run has ended.",
@@ -298,7 +307,7 @@ async function findRestoredCopies(
   const copies: ErasureRequest[] = [];
   const reason = redactThreadId(request.reason, request.threadId);
   const unreachedCopies: UnreachedCopy[] = [];
-  for (const copy of await readCopies(sql, request.schema, request.threadId)) {
+  for (const copy of await readRestoredCopies(sql, request.schema, request.threadId)) {
     const { server, schema, threadId } = copy;
     const found = server === null ? await classifyRestoreTarget(sql, copy, archives) : "unknown";
     if (found === "copy") copies.push({ ...request, schema, threadId, reason, owner: null, whileForgotten: null });
@@ -319,7 +328,7 @@ async function classifyRestoreTarget(
 ): Promise<"nothing" | "copy" | "unknown"> {
   const { schema, threadId } = place;
   const layout = await findLayout(sql, schema);
-  const live = layout ? await surveyThreads(sql, layout, [threadId]) : [];
+  const live = layout ? await readThreadStates(sql, layout, [threadId]) : [];
   const parts = [...live, ...(await readArchives(sql, schema, [threadId]))];
   const isCopy = (part: (typeof parts)[number]): boolean =>
     originals.some(

@@ -1,13 +1,13 @@
 import { createHash } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import pLimit from "p-limit";
-import { chunksOf } from "../base/chunks.js";
+import { chunksOf } from "../base/collections.js";
 import { RefusedError, toProblem, UnavailableError } from "../base/errors.js";
-import { isWaiting, readTombstones } from "../catalog/erasures.js";
+import { hasErasureRequest, readTombstones } from "../catalog/erasures.js";
 import type { ThreadName } from "../catalog/journal.js";
-import { withErasedNotes } from "../catalog/journal-chain.js";
-import { isMentioned, readCopies } from "../catalog/removal.js";
-import { countRowsIn } from "../checkpoints/application-tables.js";
+import { digestsWithErasedNotes } from "../catalog/journal-chain.js";
+import { catalogNamesThread, readRestoredCopies } from "../catalog/threads.js";
+import { countThreadRowsIn } from "../checkpoints/application-tables.js";
 import { findLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { chooseThreads } from "../core/choose.js";
@@ -28,7 +28,7 @@ import {
   selectThreads,
 } from "../core/select.js";
 import { openSource } from "../core/source.js";
-import { databaseTime, storable } from "../db/sql.js";
+import { databaseTime, storableIds } from "../db/database.js";
 import { isOwnedBy } from "../policy/labels.js";
 import { threadDigest } from "../store/object-names.js";
 import type { ErasureOptions } from "./erase-checks.js";
@@ -138,7 +138,7 @@ async function resumeThreadErasure(
   if (late) return eraseLateWrites(context, late, erasing);
   const digest = threadDigest(erasing.salt, schema, threadId);
   const tombstone = (await readTombstones(context.db, [digest])).get(digest);
-  if (!tombstone || (await isWaiting(context.db, thread))) {
+  if (!tombstone || (await hasErasureRequest(context.db, thread))) {
     return (await readCurrentReceipt(context, { ...record, threads: [thread] })).threads;
   }
   return [{ ...(await finishErasure(context, tombstone, erasing)), schema, threadId, copy }];
@@ -215,7 +215,7 @@ export async function* eraseInPages<T>(
 /** A reason may name the person. If the catalog cannot say that the store's copies have gone, they count as left. */
 async function failIfNotesRemain({ db }: Context, receipts: Receipt[]): Promise<Receipt[]> {
   const digests = receipts.map(({ digest }) => digest);
-  const left = await withErasedNotes(db, digests).catch(() => new Set(digests));
+  const left = await digestsWithErasedNotes(db, digests).catch(() => new Set(digests));
   const problem = toProblem(
     new UnavailableError("Its content is gone, but the store may still have the reasons in its journal entries", {
       hint: "Erase it again; the next sweep also removes them.",
@@ -276,9 +276,9 @@ async function previewCode(context: Context, threads: ThreadName[], storeItems: 
   const lines = threads.map(nameKey);
   for (const [schema, threadIds] of bySchema(threads)) {
     const source = await openSource(context, schema);
-    for (const some of chunksOf(storable(threadIds), THREADS_PER_DESCRIPTION)) {
+    for (const some of chunksOf(storableIds(threadIds), THREADS_PER_DESCRIPTION)) {
       for (const { summary } of await describeThreads(context, source, some)) {
-        const copies = await readCopies(context.db, schema, summary.threadId);
+        const copies = await readRestoredCopies(context.db, schema, summary.threadId);
         lines.push(...[summary.lastActivity, ...copies].map((part) => JSON.stringify([nameKey(summary), part])));
       }
     }
@@ -326,12 +326,12 @@ async function chooseOwnedThreads(
 
 async function hasAnythingToErase({ db, settings }: Context, threads: ThreadName[]): Promise<boolean> {
   for (const [schema, ids] of bySchema(threads)) {
-    const [layout, threadIds] = [await findLayout(db, schema), storable(ids)];
+    const [layout, threadIds] = [await findLayout(db, schema), storableIds(ids)];
     const found = await db.transaction(async (tx) => {
       if (layout && (await threadsWithRows(tx, layout, threadIds)).size > 0) return true;
       const tables = await openErasureTables(tx, settings, { schema, layout });
       for (const id of threadIds)
-        if ((await isMentioned(tx, schema, id)) || (await countRowsIn(tx, tables, id)) > 0) return true;
+        if ((await catalogNamesThread(tx, schema, id)) || (await countThreadRowsIn(tx, tables, id)) > 0) return true;
       return false;
     });
     if (found) return true;

@@ -1,17 +1,22 @@
 import pLimit from "p-limit";
-import { type ArchiveRecord, readArchives, readStatusTimes, threadsPastRetention } from "../catalog/archives.js";
+import {
+  type ArchiveRecord,
+  dropArchives,
+  readArchives,
+  readStatusTimes,
+  threadsPastRetention,
+} from "../catalog/archives.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import { readFilterHolds } from "../catalog/holds.js";
-import { condemnObjects, dropIntents } from "../catalog/intents.js";
+import { dropIntents, markForCleanup } from "../catalog/intents.js";
 import { appendJournal } from "../catalog/journal.js";
 import { labelFilesOf } from "../catalog/labels.js";
 import { shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
-import { dropArchives, dropStatuses } from "../catalog/removal.js";
-import { readThreads, setStatuses, type ThreadRecord } from "../catalog/threads.js";
+import { dropStatuses, readThreads, setStatuses, type ThreadRecord } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
-import { deleteThreads, lockDefinitions, refuseHazards, removeUnchanged } from "../checkpoints/delete.js";
+import { deleteThreads, lockTableDefinitions, refuseUnsafeDeletes, removeUnchanged } from "../checkpoints/delete.js";
 import { findLayout, isShallow, type Layout } from "../checkpoints/layout.js";
-import { continuingThreads } from "../checkpoints/lineage.js";
+import { threadsContinuingArchive } from "../checkpoints/lineage.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { type Context, schemasOf } from "../core/context.js";
 import { readCover } from "../core/hold-coverage.js";
@@ -20,9 +25,9 @@ import { publishJournal } from "../core/journal.js";
 import { judgeThreads, keysOfFilters, recordPolicy, rulesOf } from "../core/judge.js";
 import { addShortfall, failed, noShortfall, type Shortfall, skipped } from "../core/outcomes.js";
 import { labelArchives } from "../core/reindex.js";
-import { databaseTime, type Sql } from "../db/sql.js";
+import { databaseTime, type Sql } from "../db/database.js";
+import { decideExpiry, type ExpiryDecision, retainedByLabels } from "../policy/decide.js";
 import { ruleKeys } from "../policy/labels.js";
-import { type ExpiryVerdict, judgeExpiry, retainedByLabels } from "../policy/rules.js";
 import type { Settings } from "../settings/settings.js";
 import { forgottenKeyOf } from "../store/object-names.js";
 import { erasePending } from "./erase-pending.js";
@@ -51,7 +56,7 @@ export interface ExpireOptions {
   dryRun?: boolean | undefined;
   signal?: AbortSignal | undefined;
   /** Hears of each archive that is past its date. */
-  onArchive?: (archive: ArchiveRecord & { verdict: ExpiryVerdict }) => Promise<void>;
+  onArchive?: (archive: ArchiveRecord & { verdict: ExpiryDecision }) => Promise<void>;
 }
 
 const OBJECTS_AT_ONCE = 16;
@@ -173,8 +178,8 @@ async function deleteNewestStates(
   layout: Layout,
   expected: Map<string, Fingerprint>,
 ): Promise<string[]> {
-  await lockDefinitions(sql, layout);
-  await refuseHazards(sql, layout, settings.allowTriggers);
+  await lockTableDefinitions(sql, layout);
+  await refuseUnsafeDeletes(sql, layout, settings.allowTriggers);
   return removeUnchanged(sql, layout, expected, deleteThreads);
 }
 
@@ -204,7 +209,7 @@ function countErasure(report: ExpireReport, { outcome, problem, ...receipt }: Re
 export interface ThreadExpiry {
   record: ThreadRecord;
   /** Oldest first. */
-  archives: (ArchiveRecord & { verdict: ExpiryVerdict })[];
+  archives: (ArchiveRecord & { verdict: ExpiryDecision })[];
   /** It is kept only because its labels cannot show that no hold or rule covers it. */
   unlabelled: boolean;
   /** Its rows are only what a trim left, so they go with the archive. */
@@ -252,7 +257,7 @@ export async function readThreadExpiries(
         record.generation === null ? null : { generation: record.generation, since: statusTimes.get(threadId) ?? now },
       continuedLive: continued.has(threadId) && !remnants.has(threadId),
     };
-    const verdicts = judgeExpiry(own, standing, settings.retention.grace, now);
+    const verdicts = decideExpiry(own, standing, settings.retention.grace, now);
     return {
       record,
       unlabelled,
@@ -294,7 +299,7 @@ async function threadsContinuedLive(
     ({ threadId }) => live.has(threadId) && ["archived", "forgotten"].includes(recordOf(threadId).status),
   );
   if (isShallow(layout.tables)) return live;
-  const continuing = await continuingThreads(sql, layout, gone);
+  const continuing = await threadsContinuingArchive(sql, layout, gone);
   for (const { threadId } of gone) if (!continuing.has(threadId)) live.delete(threadId);
   return live;
 }
@@ -340,7 +345,7 @@ export async function expireInCatalog(
     schema,
     forgotten.map(({ threadId, generation }) => ({ threadId, generation, status: "forgotten" })),
   );
-  await condemnObjects(sql, keys);
+  await markForCleanup(sql, keys);
   return { keys, forgotten };
 }
 

@@ -4,10 +4,10 @@ import { chooseSubjects } from "../archive/prepare.js";
 import { ColdthreadError, DamagedError, fromProblem, NotFoundError, NotReadyError, toProblem } from "../base/errors.js";
 import { counted, quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
-import { readBinding } from "../catalog/control.js";
+import { readStoreIdentity } from "../catalog/control.js";
 import { readTombstones } from "../catalog/erasures.js";
 import { appendJournal } from "../catalog/journal.js";
-import { canonicalJson, JOURNAL_PAGE, readHead, type SealedEntry } from "../catalog/journal-chain.js";
+import { canonicalJson, JOURNAL_PAGE, readChainHead, type SealedEntry } from "../catalog/journal-chain.js";
 import { lockThread } from "../catalog/locks.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import type { TableRows } from "../checkpoints/copy-out.js";
@@ -23,8 +23,8 @@ import { refuseIfRebuilding, storeIdentity } from "../core/ownership.js";
 import { markIfDamaged, startThaw } from "../core/read-archive.js";
 import { checkSelection, type LabelCoverage, openSources, requireSelection, type Selection } from "../core/select.js";
 import { openSource, type Source } from "../core/source.js";
-import { databaseTime, type Sql } from "../db/sql.js";
-import { writeArchive } from "../format/write.js";
+import { databaseTime, type Sql } from "../db/database.js";
+import { writeArchive } from "../format/archive.js";
 import { buildReplay } from "../replay/build.js";
 import { readRowsAndArchives } from "../replay/read-thread.js";
 import { renderHtml } from "../replay/render-html.js";
@@ -125,7 +125,11 @@ async function writeBundle(
     ...{ format: "coldthread-bundle", version: 1, bundle, createdAt: new Date().toISOString() },
     ...{ actor: author.actor, case: author.case ?? null, schema: threads[0]?.schema ?? settings.schema, signer },
     ...{ selection: { ...selection, schema: undefined, schemas: [...sources.keys()] }, unlabelled },
-    ...{ journalHead: await readHead(db), threads, omitted: omitted.map(({ cliMessage: _, ...problem }) => problem) },
+    ...{
+      journalHead: await readChainHead(db),
+      threads,
+      omitted: omitted.map(({ cliMessage: _, ...problem }) => problem),
+    },
   };
   await writer.addWhole(MANIFEST_FILE, `${JSON.stringify(manifest, null, 2)}\n`);
   await writer.addWhole(README_FILE, renderReadme(manifest));
@@ -157,7 +161,7 @@ async function chooseThreadsToExport(context: Context, selection: Selection): Pr
   if (!selection.threadIds?.length && !selection.since && !selection.until)
     requireSelection({ where: selection.where });
   // A reading that cannot be put on record is not made.
-  if ((await catalogVersion(db)) === 0 || !(await readBinding(db))) await claimStore(context);
+  if ((await catalogVersion(db)) === 0 || !(await readStoreIdentity(db))) await claimStore(context);
   await requireCatalog(context);
   await refuseIfRebuilding(db);
   const chosen = await chooseThreads(context, selection);

@@ -8,11 +8,10 @@ import { readPause, refuseIfPaused } from "../catalog/control.js";
 import type { ErasureRequest } from "../catalog/erasures.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { lockThread, shareGlobalLock } from "../catalog/locks.js";
-import { isMentioned } from "../catalog/removal.js";
-import { readThread, setStatuses } from "../catalog/threads.js";
+import { catalogNamesThread, readThread, setStatuses } from "../catalog/threads.js";
 import { fingerprintText, fingerprintThreads } from "../checkpoints/copy-out.js";
 import { type Layout, readLayout } from "../checkpoints/layout.js";
-import { measureThreads } from "../checkpoints/sizes.js";
+import { measureThreads } from "../checkpoints/measure.js";
 import { chooseThread } from "../core/choose.js";
 import type { Context } from "../core/context.js";
 import { readCover } from "../core/hold-coverage.js";
@@ -22,7 +21,7 @@ import { rulesOf } from "../core/judge.js";
 import { requireOwnStore, storeIdentity } from "../core/ownership.js";
 import { newestOf, noSuchThread } from "../core/read-archive.js";
 import type { Database } from "../db/database.js";
-import { databaseTime, type Sql } from "../db/sql.js";
+import { databaseTime, type Sql } from "../db/database.js";
 import type { Settings } from "../settings/settings.js";
 import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
 import { getBytes, putBytes } from "../store/small-objects.js";
@@ -89,7 +88,7 @@ export async function eraseForgotten(
   const [receipt] = await eraseThread(context, request, { ...erasing, waiting: mayWait });
   await publishJournal(context);
   if (!receipt?.problem || mayWait) return;
-  const stillThere = await db.transaction((tx) => isMentioned(tx, thread.schema, thread.threadId));
+  const stillThere = await db.transaction((tx) => catalogNamesThread(tx, thread.schema, thread.threadId));
   if (receipt.outcome !== "pending" || stillThere) throw fromProblem(receipt.problem);
 }
 

@@ -2,30 +2,30 @@ import pLimit from "p-limit";
 import { z } from "zod";
 import { archiveBatch } from "../archive/archive-batch.js";
 import { type Archived, type BatchJob, intoBatches } from "../archive/batch.js";
-import { chunksOf } from "../base/chunks.js";
+import { chunksOf } from "../base/collections.js";
 import { NotFoundError, UnavailableError } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import {
-  dropHolds,
+  dropReleasedHolds,
   type FilterHold,
-  type Grounds,
   type Hold,
   holdPages,
   insertThreadHolds,
-  markMirrored,
-  markStored,
+  markHoldsStored,
+  markLegalHoldSynced,
+  type NewHold,
   readFilterHolds,
   readThreadHolds,
-  unmirroredThreads,
-  unsyncedHolds,
+  readUnsyncedHolds,
+  threadsNeedingLegalHoldSync,
 } from "../catalog/holds.js";
 import { appendJournal, type JournalEntry } from "../catalog/journal.js";
 import { archivedThreadIds } from "../catalog/listing.js";
-import { lockRemains, lockThread, lockThreads } from "../catalog/locks.js";
+import { lockErasedObjects, lockThread, lockThreads } from "../catalog/locks.js";
 import { readThreads } from "../catalog/threads.js";
 import { fingerprintText, fingerprintThreads } from "../checkpoints/copy-out.js";
-import { openLabelLists } from "../checkpoints/labels.js";
+import { checkExternalLabelSources } from "../checkpoints/labels.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { type Candidate, candidatePages } from "../core/candidates.js";
 import { type Context, waitingOnStore } from "../core/context.js";
@@ -38,7 +38,7 @@ import { type LabelCoverage, selectedPages } from "../core/select.js";
 import { openSource } from "../core/source.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
 import type { Transaction } from "../db/database.js";
-import { databaseTime } from "../db/sql.js";
+import { databaseTime } from "../db/database.js";
 import { hasLabels } from "../policy/labels.js";
 import { HOLDS_PREFIX, threadDigest } from "../store/object-names.js";
 
@@ -51,7 +51,7 @@ const THREADS_AT_ONCE = 100;
  */
 export async function holdThreads(
   context: Context,
-  grounds: Grounds,
+  grounds: NewHold,
   threadIds: string[],
   choose: (tx: Transaction, threadIds: string[]) => Promise<string[]> = async (_tx, ids) => ids,
 ): Promise<number> {
@@ -62,7 +62,7 @@ export async function holdThreads(
     placed += await db.transaction(
       async (tx) => {
         await lockThreads(tx, grounds.schema, page);
-        await lockRemains(
+        await lockErasedObjects(
           tx,
           page.map((id) => threadDigest(salt, grounds.schema, id)),
         );
@@ -87,7 +87,7 @@ export async function holdFilterMatches(
   schema: string,
 ): Promise<LabelCoverage & { threadIds: string[] }> {
   const source = await openSource(context, schema);
-  const lists = [await openLabelLists(context.db, context.settings.labels, source)];
+  const lists = [await checkExternalLabelSources(context.db, context.settings.labels, source)];
   const conditions = filters.length === 1 ? { where: filters[0]?.filter } : { held: true };
   const archives = { ...conditions, schemas: [schema], lists, heldBy: filters.map(({ filter }) => filter) };
   const coverage = { unlabelled: 0 };
@@ -238,10 +238,10 @@ export async function publishHolds(context: Context): Promise<void> {
   const { salt } = await storeIdentity(context);
   const store = await context.store();
   const limit = pLimit(OBJECTS_AT_ONCE);
-  for (let holds = await unsyncedHolds(db); holds.length > 0; holds = await unsyncedHolds(db)) {
+  for (let holds = await readUnsyncedHolds(db); holds.length > 0; holds = await readUnsyncedHolds(db)) {
     const placed = holds.filter(({ released }) => !released);
     await limit.map(placed, (hold) => writeHoldObject(context, salt, hold));
-    await markStored(
+    await markHoldsStored(
       db,
       placed.map(({ id }) => id),
     );
@@ -250,7 +250,7 @@ export async function publishHolds(context: Context): Promise<void> {
     // First, so that a rebuild can tell a released hold from one that an old backup alone knows of.
     await publishJournal(context);
     await limit.map(released, (hold) => store.destroy(holdKey(salt, hold)));
-    await dropHolds(
+    await dropReleasedHolds(
       db,
       released.map(({ id }) => id),
     );
@@ -280,13 +280,13 @@ async function syncStoreLegalHolds(context: Context): Promise<void> {
   const { db, settings } = context;
   const store = await context.store();
   const locking = settings.retention.objectLock !== "off";
-  await pLimit(settings.limits.concurrency).map(await unmirroredThreads(db, locking), (thread) =>
+  await pLimit(settings.limits.concurrency).map(await threadsNeedingLegalHoldSync(db, locking), (thread) =>
     db.transaction(async (tx) => {
       // Otherwise a release could lift what a newer hold has just set.
       await lockThread(tx, thread.schema, thread.threadId);
       const held = (await readThreadHolds(tx, thread.schema, [thread.threadId])).length > 0;
       if (held && !locking) return;
-      for (const object of await markMirrored(tx, thread, held)) {
+      for (const object of await markLegalHoldSynced(tx, thread, held)) {
         await store.setLegalHold(object, held).catch((error: unknown) => {
           // That it is lost is for `verify` to say. It must not stop every later hold and sweep.
           if (!(error instanceof NotFoundError)) throw error;

@@ -4,19 +4,19 @@ import { quoted } from "../base/text.js";
 import { readErasureRequests, readTombstones } from "../catalog/erasures.js";
 import type { FilterHold, ThreadHold } from "../catalog/holds.js";
 import {
-  type Grounds,
   type Hold,
   type HoldFilter,
   holdPages,
   insertFilterHold,
-  markReleased,
+  markHoldsReleased,
+  type NewHold,
   readFilterHolds,
   readThreadHolds,
 } from "../catalog/holds.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { appendJournal } from "../catalog/journal.js";
 import { addLabelKeys } from "../catalog/labels.js";
-import { outwaitCommits } from "../catalog/locks.js";
+import { waitForCommits } from "../catalog/locks.js";
 import { knownSchemas, readThreads } from "../catalog/threads.js";
 import { findLayout, readLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
@@ -118,7 +118,7 @@ export async function releaseHold(context: Context, request: HoldRequest): Promi
   try {
     const holds = await findHoldsToRelease(context, selection, request.case, report);
     const released = await db.transaction(async (tx) => {
-      const all = await markReleased(
+      const all = await markHoldsReleased(
         tx,
         holds.map(({ id }) => id),
       );
@@ -169,7 +169,7 @@ export async function* listHolds(context: Context, filter: HoldFilter = {}): Asy
   }
 }
 
-type HoldFields = Omit<Grounds, "schema">;
+type HoldFields = Omit<NewHold, "schema">;
 
 function checkRequest(request: HoldRequest): Selection {
   requireGrounds({ case: request.case, reason: request.reason });
@@ -213,7 +213,7 @@ async function placeFilterHold(
     );
   });
   // Whatever destroys from now on sees the filter. This waits for what had already looked.
-  await outwaitCommits(db);
+  await waitForCommits(db);
   await publishHolds(context);
 
   // An archive that cannot be read now counts as held until it can.

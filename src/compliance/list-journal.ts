@@ -9,8 +9,8 @@ import { requireCatalog } from "../core/init.js";
 import { sealJournal } from "../core/journal.js";
 import type { Rules } from "../core/judge.js";
 import { storeIdentity } from "../core/ownership.js";
-import type { Sql } from "../db/sql.js";
-import type { Choice } from "../policy/labels.js";
+import type { Sql } from "../db/database.js";
+import type { PolicyOverrides } from "../policy/decide.js";
 import { formatDuration } from "../settings/duration.js";
 import { THREAD_STATES } from "../settings/settings.js";
 import { threadDigest } from "../store/object-names.js";
@@ -246,7 +246,7 @@ export function describeDetails({ action, details, note, noteHash }: Omit<Sealed
   return [...said, ...facts].join(", ");
 }
 
-export function policyDetails({ policy, retention, olderThan, include }: Partial<Rules> & Choice): object {
+export function policyDetails({ policy, retention, olderThan, include }: Partial<Rules> & PolicyOverrides): object {
   const age = (value: unknown): unknown => (typeof value === "number" ? formatDuration(value) : value);
   return {
     ...Object.fromEntries(THREAD_STATES.map((state) => [state, age(policy?.[state])])),

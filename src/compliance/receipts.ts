@@ -3,7 +3,7 @@ import { z } from "zod";
 import { NotFoundError, type Problem, RefusedError, toProblem } from "../base/errors.js";
 import {
   dropStoredReceipt,
-  isWaiting,
+  hasErasureRequest,
   pendingReceiptIds,
   readCopyRequests,
   readErasureEntries,
@@ -12,22 +12,22 @@ import {
   type StoredReceipt,
   type Tombstone,
   type UnreachedCopy,
-  wasCancelled,
+  wasErasureCancelled,
   writeStoredReceipt,
 } from "../catalog/erasures.js";
 import { countEntries, type ThreadName } from "../catalog/journal.js";
 import { canonicalJson } from "../catalog/journal-chain.js";
-import type { StoreItems } from "../checkpoints/long-term-store.js";
 import type { Context } from "../core/context.js";
 import { nameKey } from "../core/describe-threads.js";
 import { requireCatalog } from "../core/init.js";
 import { storeIdentity } from "../core/ownership.js";
 import { checkSelection, type LabelCoverage, requireSelection, type Selection } from "../core/select.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { ERASURES_PREFIX, threadDigest } from "../store/object-names.js";
 import type { Remaining } from "../store/store.js";
 import type { ErasureOptions } from "./erase-checks.js";
+import type { StoreItems } from "./long-term-store.js";
 
 /**
  * `erased`: nothing that coldthread can reach is left. `pending`: a hold, a lock or a run is in the way, and it will come up
@@ -204,9 +204,9 @@ export async function readCurrentReceipt(context: Context, record: ErasureRecord
     };
     const tombstone = (await readTombstones(db, [digest])).get(digest);
     const open = isUnfinished(thread);
-    const waits = open && (await isWaiting(db, thread));
+    const waits = open && (await hasErasureRequest(db, thread));
     // A tombstone may be that of an earlier conversation under the id.
-    if (open && !waits && (await wasCancelled(db, digest, record.at))) {
+    if (open && !waits && (await wasErasureCancelled(db, digest, record.at))) {
       Object.assign(receipt, { outcome: "refused", problem: toProblem(new RefusedError("Its erasure was cancelled")) });
     } else if (tombstone && thread.outcome !== "refused" && !waits) {
       await fillFromJournal(db, receipt, [tombstone], record.settledAt);

@@ -1,4 +1,4 @@
-import { duePages } from "../catalog/archives.js";
+import { pagesToVerify } from "../catalog/archives.js";
 import { readErasureRequests, unfinishedTombstones } from "../catalog/erasures.js";
 import { type FilterHold, holdPages, readFilterHolds } from "../catalog/holds.js";
 import { OF_ERASED_THREAD, threadDigestSql } from "../catalog/journal.js";
@@ -8,7 +8,7 @@ import type { Context } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
 import { storeIdentity } from "../core/ownership.js";
 import type { Transaction } from "../db/database.js";
-import { databaseTime, type Sql } from "../db/sql.js";
+import { databaseTime, type Sql } from "../db/database.js";
 import { formatDuration } from "../settings/duration.js";
 import { threadDigest } from "../store/object-names.js";
 import { expire } from "./expire.js";
@@ -237,7 +237,7 @@ export async function reportCurrentFacts(
   }
   const { every } = settings.scrub;
   if (every === "never") return holds;
-  for await (const page of duePages(db, new Date(now.getTime() - every))) {
+  for await (const page of pagesToVerify(db, new Date(now.getTime() - every))) {
     for (const { schema, threadId, generation, lookedAt: at } of page.filter(({ damaged }) => !damaged)) {
       const details = `generation ${generation}, not read for ${formatDuration(every)}`;
       await overdue("check due", { at, schema, threadId, details });

@@ -1,19 +1,19 @@
 import { toProblem } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
-import { unaccountedNotes } from "../catalog/journal.js";
+import { entriesWithMissingNotes } from "../catalog/journal.js";
 import {
   backlogAge,
-  type CopyProgress,
+  type ChainHead,
   EMPTY_CHAIN,
-  type Head,
-  hashOf,
+  entryHashOf,
   JOURNAL_PAGE,
   type JournalCopy,
-  lastCopy,
+  type JournalCopyProgress,
+  lastJournalCopy,
   noteHashOf,
-  readCopyProgress,
   readEntries,
-  readRange,
+  readEntryRange,
+  readJournalCopyProgress,
   type SealedEntry,
 } from "../catalog/journal-chain.js";
 import type { Context } from "../core/context.js";
@@ -23,7 +23,7 @@ import { copyKey, listCopies } from "../core/journal-keys.js";
 import { type CopyContent, readCopies } from "../core/journal-objects.js";
 import { LISTED } from "../core/outcomes.js";
 import { requireOwnMarker } from "../core/ownership.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { readMarker } from "../store/marker.js";
 
 const FAULT_MESSAGES = {
@@ -57,7 +57,7 @@ export interface JournalVerdict {
   faults: JournalFault[];
   /** Sealed entries. */
   entries: number;
-  head: Head;
+  head: ChainHead;
   copies: number;
   /** The last entry that the store vouches for. */
   copiedThrough: number;
@@ -70,7 +70,10 @@ export interface JournalVerdict {
 }
 
 /** Copies what the store lacks, then checks the chain, the notes and the copies. `expect` is a head noted earlier. */
-export async function verifyJournal(context: Context, { expect }: { expect?: Head } = {}): Promise<JournalVerdict> {
+export async function verifyJournal(
+  context: Context,
+  { expect }: { expect?: ChainHead } = {},
+): Promise<JournalVerdict> {
   const { db } = context;
   await requireCatalog(context);
   const store = await context.store();
@@ -81,8 +84,8 @@ export async function verifyJournal(context: Context, { expect }: { expect?: Hea
   const uncopied = unsealed + Math.max(0, sealedThrough - copied.copiedThrough);
   // Entries that came during the check are left to the next, so that none counts as checked without its copy.
   const chain = await checkChain(db, inChain, uncopied === 0 ? copied.copiedThrough : Infinity);
-  const others = (await unaccountedNotes(db, LISTED)).map((entry) => newFault(entry, "note-removed"));
-  if (expect && (await readRange(db, { first: expect.seq, last: expect.seq }))[0]?.hash !== expect.hash) {
+  const others = (await entriesWithMissingNotes(db, LISTED)).map((entry) => newFault(entry, "note-removed"));
+  if (expect && (await readEntryRange(db, { first: expect.seq, last: expect.seq }))[0]?.hash !== expect.hash) {
     others.push(newFault(expect.seq, "unexpected"));
   }
   // The chain's own account of an entry is the more exact.
@@ -95,11 +98,11 @@ export async function verifyJournal(context: Context, { expect }: { expect?: Hea
 }
 
 /** Gets the entries so far into the store. A process that may not do that gives the others a moment to. */
-async function copyBacklog(context: Context): Promise<CopyProgress & { problem: string | null }> {
+async function copyBacklog(context: Context): Promise<JournalCopyProgress & { problem: string | null }> {
   const { db } = context;
   const started = performance.now();
   let problem: string | null = null;
-  let progress = await readCopyProgress(db);
+  let progress = await readJournalCopyProgress(db);
   const isBehind = (): boolean => progress.unsealed > 0 || progress.sealedThrough > progress.copiedThrough;
   const isWorthWaiting = async (): Promise<boolean> =>
     Math.max(performance.now() - started, (await backlogAge(db)) ?? 0) < WAIT_FOR_OTHER_COPIERS;
@@ -109,12 +112,12 @@ async function copyBacklog(context: Context): Promise<CopyProgress & { problem: 
       () => null,
       (error: unknown) => toProblem(error).message,
     );
-    progress = await readCopyProgress(db, progress.id);
+    progress = await readJournalCopyProgress(db, progress.id);
   }
   return { ...progress, problem };
 }
 
-async function checkChain(sql: Sql, faults: FaultList, through: number): Promise<{ entries: number; head: Head }> {
+async function checkChain(sql: Sql, faults: FaultList, through: number): Promise<{ entries: number; head: ChainHead }> {
   let head = EMPTY_CHAIN;
   let entries = 0;
   for (let after = Number.MIN_SAFE_INTEGER; ; after = head.seq) {
@@ -130,17 +133,17 @@ async function checkChain(sql: Sql, faults: FaultList, through: number): Promise
   }
 }
 
-function faultOf(entry: SealedEntry, before: Head): JournalFault["kind"] | null {
+function faultOf(entry: SealedEntry, before: ChainHead): JournalFault["kind"] | null {
   const afterGap = entry.seq > before.seq + 1;
   if (entry.seq <= before.seq || (!afterGap && entry.prev !== before.hash)) return "reordered";
-  if (hashOf(entry) !== entry.hash) return "edited";
+  if (entryHashOf(entry) !== entry.hash) return "edited";
   return entry.note !== null && noteHashOf(entry.noteSalt ?? "", entry.note) !== entry.noteHash ? "note-edited" : null;
 }
 
 async function checkCopies(context: Context, faults: FaultList): Promise<{ copies: number; copiedThrough: number }> {
   const { db } = context;
   // Read before the listing, so that a copy made meanwhile cannot seem to be missing.
-  const recorded = (await lastCopy(db, "stored"))?.last ?? 0;
+  const recorded = (await lastJournalCopy(db, "stored"))?.last ?? 0;
   let copies = 0;
   let through = 0;
   for await (const { copy, ...content } of readCopies(context, listCopies(await context.store()))) {
@@ -160,7 +163,7 @@ async function compareCopy(
   { links, sound }: CopyContent,
   faults: FaultList,
 ): Promise<void> {
-  const entries = await readRange(sql, copy);
+  const entries = await readEntryRange(sql, copy);
   if (!sound) {
     const differing = entries.find(({ seq, hash }) => links.get(seq)?.hash !== hash);
     return faults.add(differing?.seq ?? copy.first, "copy-edited", copy);

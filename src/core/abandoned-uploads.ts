@@ -1,6 +1,6 @@
 import pLimit from "p-limit";
 import { RefusedError } from "../base/errors.js";
-import { abandonedIntents, dropIntents, type Settlement, settleIntents } from "../catalog/intents.js";
+import { abandonedIntents, dropIntents, type IntentOutcomes, resolveIntents } from "../catalog/intents.js";
 import type { Context } from "./context.js";
 import { requireOwnStore } from "./ownership.js";
 
@@ -15,7 +15,7 @@ export async function cleanUp(context: Context): Promise<number> {
   for (let after = ""; ; ) {
     const keys = [...(await abandonedIntents(context.db, after, PAGE))];
     if (keys.length === 0) return removed;
-    removed += await removeLeftovers(context, await settleIntents(context.db, keys), { final: true });
+    removed += await removeLeftovers(context, await resolveIntents(context.db, keys), { final: true });
     after = keys.at(-1) ?? "";
   }
 }
@@ -23,7 +23,7 @@ export async function cleanUp(context: Context): Promise<number> {
 /** Until it is `final`, an upload that timed out may yet land, so a doomed intent is kept for a second visit. */
 export async function removeLeftovers(
   context: Context,
-  { committed, doomed }: Settlement,
+  { committed, doomed }: IntentOutcomes,
   { final }: { final: boolean },
 ): Promise<number> {
   await dropIntents(context.db, [...committed]);

@@ -1,12 +1,11 @@
-import { chunksOf } from "../base/chunks.js";
+import { chunksOf } from "../base/collections.js";
 import { tryShareThreads } from "../catalog/locks.js";
-import type { Cursor } from "../catalog/runs.js";
+import type { SweepCursor } from "../catalog/runs.js";
 import { readThreads } from "../catalog/threads.js";
 import { canHoldId, type Layout } from "../checkpoints/layout.js";
-import { type ScanOptions, scansLater, scanThreadIds, threadsWithRows } from "../checkpoints/scan.js";
-import { measureThreads, type ThreadSize } from "../checkpoints/sizes.js";
-import type { Database } from "../db/database.js";
-import type { Sql } from "../db/sql.js";
+import { measureThreads, type ThreadSize } from "../checkpoints/measure.js";
+import { comesLaterInScan, type ScanOptions, scanThreadIds, threadsWithRows } from "../checkpoints/scan.js";
+import type { Database, Sql } from "../db/database.js";
 import { decision } from "../policy/decide.js";
 import { type Judged, type Judging, judgeThreads, judgeTrims } from "./judge.js";
 
@@ -16,9 +15,9 @@ export interface Scope {
   /** Only these, in any of the schemas. */
   threadIds?: string[] | undefined;
   /** Start after this thread, and come round to it. */
-  cursor?: Cursor | undefined;
+  cursor?: SweepCursor | undefined;
   /** Leave out the part of that round that ends with this thread. */
-  after?: Cursor | undefined;
+  after?: SweepCursor | undefined;
 }
 
 interface Stretch {
@@ -94,7 +93,7 @@ async function stretchesLeft(db: Database, scope: Scope): Promise<Stretch[]> {
   const all = stretches(scope);
   const [first, second] = all.filter(({ layout }) => layout.schema === after?.schema);
   if (!after || !first) return all;
-  const cameRound = second && !(await scansLater(db, first.layout, after.threadId, first.range?.after ?? ""));
+  const cameRound = second && !(await comesLaterInScan(db, first.layout, after.threadId, first.range?.after ?? ""));
   const current = cameRound ? second : first;
   return [{ ...current, range: { ...current.range, after: after.threadId } }, ...all.slice(all.indexOf(current) + 1)];
 }

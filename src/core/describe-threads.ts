@@ -1,17 +1,16 @@
-import { chunksOf, groupBy } from "../base/chunks.js";
+import { chunksOf, groupBy } from "../base/collections.js";
 import { readArchives } from "../catalog/archives.js";
 import { readFilterHolds } from "../catalog/holds.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { archivedThreadIds } from "../catalog/listing.js";
-import { threadsWithTrace } from "../catalog/removal.js";
-import { readThreads, type ThreadStatus, unrecorded } from "../catalog/threads.js";
+import { defaultThreadRecord, readThreads, type ThreadStatus, threadsHeldOrErased } from "../catalog/threads.js";
 import { idType, type Layout, TABLE_NAMES } from "../checkpoints/layout.js";
+import { earliest, latest } from "../checkpoints/lineage.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
-import { surveyThreads, type ThreadFacts } from "../checkpoints/survey.js";
-import { earliest, latest } from "../checkpoints/thread-sql.js";
-import { asUuid, type Sql, storable } from "../db/sql.js";
+import { readThreadStates, type ThreadFacts } from "../checkpoints/state.js";
+import { asUuid, type Sql, storableIds } from "../db/database.js";
+import { matchHoldFilters } from "../policy/decide.js";
 import { labelKeys, type ThreadLabels } from "../policy/labels.js";
-import { judgeFilters } from "../policy/rules.js";
 import type { Context } from "./context.js";
 import { keysOfFilters } from "./judge.js";
 import { readLabels } from "./labels.js";
@@ -52,7 +51,7 @@ export async function describeThreads(
   return db.transaction(
     async (tx) => {
       const filters = hasCatalog ? await readFilterHolds(tx, schema) : [];
-      const recordOf = hasCatalog ? await readThreads(tx, schema, threadIds) : unrecorded;
+      const recordOf = hasCatalog ? await readThreads(tx, schema, threadIds) : defaultThreadRecord;
       const archives = hasCatalog ? await readArchives(tx, schema, threadIds) : [];
       const damaged = new Set(
         archives.length > 0
@@ -60,7 +59,7 @@ export async function describeThreads(
           : [],
       );
       const live = new Map(
-        (layout ? await surveyThreads(tx, layout, threadIds) : []).map((facts) => [facts.threadId, facts]),
+        (layout ? await readThreadStates(tx, layout, threadIds) : []).map((facts) => [facts.threadId, facts]),
       );
       const keys = [...new Set([...labelKeys(settings), ...keysOfFilters(filters), ...moreKeys])];
       const labelsOf = await readLabels(tx, source, threadIds, {
@@ -96,7 +95,7 @@ export async function describeThreads(
           firstActivity: earliest(parts.flatMap((part) => part.firstActivity ?? [])),
           lastActivity: latest(parts.flatMap((part) => part.lastActivity ?? [])),
           ...{ labels, owners, unread, metadata: facts ? thread.newest : (current?.metadata ?? {}) },
-          held: record.held || judgeFilters(thread, filters).holding.length > 0,
+          held: record.held || matchHoldFilters(thread, filters).holding.length > 0,
           ...{ damaged: damaged.has(threadId), generation, sourceBytes, storedBytes, archivedAt, retainUntil },
         };
         return { summary, parts };
@@ -137,7 +136,7 @@ export async function locateIds(
           ...new Set([spellId(source.layout, tidy(id)), (!source.layout && asUuid(tidy(id))) || []].flat()),
         ];
         for (const ids of chunksOf(left, PAGE)) {
-          const found = await db.transaction((tx) => exists(tx, source, storable(ids.flatMap(spellings))));
+          const found = await db.transaction((tx) => exists(tx, source, storableIds(ids.flatMap(spellings))));
           for (const id of ids) {
             const threadId = spellings(id).find((each) => found.has(each));
             if (threadId !== undefined) located.get(id)?.push({ schema: source.schema, threadId });
@@ -158,12 +157,12 @@ export async function hasContent(
   threadIds: string[],
 ): Promise<Set<string>> {
   const live = layout ? await threadsWithRows(sql, layout, threadIds) : new Set<string>();
-  const recordOf = hasCatalog ? await readThreads(sql, schema, threadIds) : unrecorded;
+  const recordOf = hasCatalog ? await readThreads(sql, schema, threadIds) : defaultThreadRecord;
   return new Set(threadIds.filter((id) => live.has(id) || recordOf(id).newestGeneration > 0));
 }
 
 async function hasTrace(sql: Sql, { schema, hasCatalog }: Source, threadIds: string[]): Promise<Set<string>> {
-  return new Set(hasCatalog ? await threadsWithTrace(sql, schema, threadIds) : []);
+  return new Set(hasCatalog ? await threadsHeldOrErased(sql, schema, threadIds) : []);
 }
 
 export function nameKey({ schema, threadId }: ThreadName): string {

@@ -1,11 +1,11 @@
-import { groupBy } from "../base/chunks.js";
+import { groupBy } from "../base/collections.js";
 import { quoted } from "../base/text.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
 import type { FilterHold, Hold } from "../catalog/holds.js";
 import { readFilterHolds, readThreadHolds } from "../catalog/holds.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
+import { matchHoldFilters } from "../policy/decide.js";
 import { ruleKeys } from "../policy/labels.js";
-import { judgeFilters } from "../policy/rules.js";
 import type { Settings } from "../settings/settings.js";
 import { keysOfFilters } from "./judge.js";
 import type { LabelledThread } from "./labels.js";
@@ -36,7 +36,7 @@ export async function readCover(
   const labelsOf = await readLabels(sql, source, threadIds, { keys, sources: settings.labels, archives });
   return (threadId) => {
     const [labels, holds] = [labelsOf(threadId), own.get(threadId) ?? []];
-    const { holding, undecided } = judgeFilters(
+    const { holding, undecided } = matchHoldFilters(
       labels,
       filters.filter(({ id }) => !holds.some(({ filterId }) => filterId === id)),
     );

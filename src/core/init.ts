@@ -1,19 +1,20 @@
 import { randomBytes } from "node:crypto";
 import { UsageError } from "../base/errors.js";
-import { readBinding, usesStore, writeBinding } from "../catalog/control.js";
-import { forgetCopies } from "../catalog/journal-chain.js";
-import { addLabelKeys } from "../catalog/labels.js";
-import { takeSetupLock } from "../catalog/locks.js";
-import { CATALOG_VERSION, catalogVersion, migrate } from "../catalog/migrate.js";
 import {
   dropAddresses,
   dropClaims,
   dropUnusedAddresses,
   hasClaims,
-  readServer,
+  readStoreIdentity,
+  recogniseServer,
   recordServer,
-} from "../catalog/ownership.js";
-import { grantToWriters } from "../catalog/savers.js";
+  usesStore,
+  writeStoreIdentity,
+} from "../catalog/control.js";
+import { resetJournalCopies } from "../catalog/journal-chain.js";
+import { addLabelKeys } from "../catalog/labels.js";
+import { takeSetupLock } from "../catalog/locks.js";
+import { CATALOG_VERSION, catalogVersion, grantToWriters, migrate } from "../catalog/migrate.js";
 import { labelKeys } from "../policy/labels.js";
 import { newIdentity, readMarker, writeMarker } from "../store/marker.js";
 import { putBytes } from "../store/small-objects.js";
@@ -114,13 +115,13 @@ async function markStore(context: Context, store: Store, mayChangeStore: boolean
           hint: "Check COLDTHREAD_STORE, and that its disk is mounted. To change to this one, run `coldthread init`.",
         });
       }
-      const [binding, server] = [await readBinding(tx), await readServer(tx, route)];
+      const [binding, server] = [await readStoreIdentity(tx), await recogniseServer(tx, route)];
       if (binding && server.recognised && !claimed) return binding;
       if (claimed) await requireWritable(store);
       const fresh = newIdentity();
       await dropClaims(tx);
-      await forgetCopies(tx);
-      await writeBinding(tx, fresh);
+      await resetJournalCopies(tx);
+      await writeStoreIdentity(tx, fresh);
       await dropAddresses(tx);
       await recordServer(tx, route, server);
       return fresh;

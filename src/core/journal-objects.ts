@@ -3,15 +3,15 @@ import { DamagedError, KeyError, NotReadyError, RefusedError, UsageError } from 
 import { hasEncryptedArchives } from "../catalog/archives.js";
 import { lastPolicy } from "../catalog/journal.js";
 import {
+  type ChainedEntry,
   canonicalJson,
-  hashOf,
+  chainedEntryOf,
+  entryHashOf,
   JOURNAL_PAGE,
   type JournalCopy,
-  type Link,
-  lastCopy,
-  linkOf,
+  lastJournalCopy,
   noteHashOf,
-  type UnsettledNote,
+  type UnsyncedNote,
 } from "../catalog/journal-chain.js";
 import { THREADS_PREFIX } from "../store/object-names.js";
 import type { Lock } from "../store/store.js";
@@ -25,12 +25,12 @@ const DIGEST = /^[0-9a-f]{64}$/;
 
 export interface CopyContent {
   /** The lines that match their own hashes, by entry. */
-  links: Map<number, Link>;
+  links: Map<number, ChainedEntry>;
   /** Every byte is as the copy's name requires. */
   sound: boolean;
 }
 
-export function writeCopy(context: Context, copy: JournalCopy, links: Link[], lock?: Lock): Promise<void> {
+export function writeCopy(context: Context, copy: JournalCopy, links: ChainedEntry[], lock?: Lock): Promise<void> {
   return put(context, copyKey(copy), linesOf(links), lock);
 }
 
@@ -62,25 +62,28 @@ export async function* readCopies(
   yield* await readRun();
 }
 
-export function writeNote(context: Context, entry: UnsettledNote): Promise<void> {
+export function writeNote(context: Context, entry: UnsyncedNote): Promise<void> {
   return put(context, noteKey(entry), Buffer.from(`${JSON.stringify({ salt: entry.noteSalt, note: entry.note })}\n`));
 }
 
 /** Null unless the store has the very note that the entry commits to. */
-export async function readNote(context: Context, link: Link): Promise<{ note: string; noteSalt: string } | null> {
+export async function readNote(
+  context: Context,
+  link: ChainedEntry,
+): Promise<{ note: string; noteSalt: string } | null> {
   const { salt, note } = parse((await get(context, noteKey(link))).toString());
   if (typeof salt !== "string" || typeof note !== "string") return null;
   return /^[0-9a-f]{32}$/.test(salt) && noteHashOf(salt, note) === link.noteHash ? { note, noteSalt: salt } : null;
 }
 
-function linesOf(links: Link[]): Buffer {
-  return Buffer.from(links.map((link) => `${canonicalJson(linkOf(link))}\n`).join(""));
+function linesOf(links: ChainedEntry[]): Buffer {
+  return Buffer.from(links.map((link) => `${canonicalJson(chainedEntryOf(link))}\n`).join(""));
 }
 
-function parseLink(line: string): Link[] {
-  const link = parse(line) as unknown as Link;
+function parseLink(line: string): ChainedEntry[] {
+  const link = parse(line) as unknown as ChainedEntry;
   const shaped = Number.isSafeInteger(link.seq) && DIGEST.test(link.prev) && typeof link.details === "object";
-  return shaped && hashOf(link) === link.hash ? [linkOf(link)] : [];
+  return shaped && entryHashOf(link) === link.hash ? [chainedEntryOf(link)] : [];
 }
 
 function parse(text: string): Record<string, unknown> {
@@ -121,7 +124,7 @@ const lockRules = z.object({
 /** Throws if this process would add plain text to an encrypted store, or use a key that the others may not have. */
 export async function requireJournalKey(context: Context): Promise<void> {
   const { db, settings } = context;
-  const newest = await lastCopy(db, "stored");
+  const newest = await lastJournalCopy(db, "stored");
   const opened =
     newest &&
     (await getSealed(context, copyKey(newest), MAX_COPY_BYTES).catch((error: unknown) => {

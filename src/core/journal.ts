@@ -6,15 +6,15 @@ import {
   backlogAge,
   hasNote,
   JOURNAL_PAGE,
-  nextCopy,
-  readHead,
-  readRange,
+  nextJournalCopy,
+  readChainHead,
+  readEntryRange,
+  readUnsyncedNotes,
   recordRemovedNote,
-  recordStoredCopy,
+  recordStoredJournalCopy,
   recordStoredNote,
   sealPage,
-  type UnsettledNote,
-  unsettledNotes,
+  type UnsyncedNote,
 } from "../catalog/journal-chain.js";
 import { SECOND } from "../settings/duration.js";
 import { readMarker } from "../store/marker.js";
@@ -47,32 +47,32 @@ export async function publishJournal(context: Context, lockTimeout = 0): Promise
 export async function copyJournal(context: Context, lockTimeout = 0): Promise<void> {
   const { db } = context;
   await sealJournal(context, lockTimeout);
-  const head = await readHead(db);
+  const head = await readChainHead(db);
   let checked: Promise<void> | undefined;
   const requireKey = (): Promise<void> => (checked ??= requireJournalKey(context));
   // Notes go first, so that a copy never speaks of a note that is still on its way.
   await settleNotes(context, requireKey);
   for (;;) {
-    const copy = await db.transaction(nextCopy, { lockTimeout });
+    const copy = await db.transaction(nextJournalCopy, { lockTimeout });
     if (!copy) return;
     await requireKey();
-    const links = await readRange(db, copy);
+    const links = await readEntryRange(db, copy);
     await withCopyLock(context, (lock) => writeCopy(context, copy, links, lock));
-    await recordStoredCopy(db, copy);
+    await recordStoredJournalCopy(db, copy);
     if (copy.last >= head.seq) return;
   }
 }
 
 async function settleNotes(context: Context, requireKey: () => Promise<void>): Promise<void> {
   for (let after: string | undefined = "0"; after; ) {
-    const notes = await unsettledNotes(context.db, after);
+    const notes = await readUnsyncedNotes(context.db, after);
     if (notes.some(({ note }) => note !== null)) await requireKey();
     await pLimit(NOTES_AT_ONCE).map(notes, (note) => settleNote(context, note));
     after = notes.at(-1)?.id;
   }
 }
 
-async function settleNote(context: Context, entry: UnsettledNote): Promise<void> {
+async function settleNote(context: Context, entry: UnsyncedNote): Promise<void> {
   const { db, log } = context;
   const key = noteKey(entry);
   if (entry.note !== null) {

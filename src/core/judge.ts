@@ -5,26 +5,35 @@ import { type FilterHold, readFilterHolds } from "../catalog/holds.js";
 import { appendPolicyIfChanged } from "../catalog/journal.js";
 import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
 import {
+  defaultThreadRecord,
   readThreads,
   startedAnew,
   type ThreadRecord,
   type ThreadRecords,
   type ThreadStatus,
-  unrecorded,
 } from "../catalog/threads.js";
 import { fingerprintText, fingerprintThreads } from "../checkpoints/copy-out.js";
 import { readCheckpointLabels } from "../checkpoints/labels.js";
 import { isShallow, type Layout } from "../checkpoints/layout.js";
-import { continuingThreads } from "../checkpoints/lineage.js";
+import { threadsContinuingArchive } from "../checkpoints/lineage.js";
+import type { ThreadSize } from "../checkpoints/measure.js";
 import { threadsWithHead, threadsWithRows } from "../checkpoints/scan.js";
-import type { ThreadSize } from "../checkpoints/sizes.js";
-import { surveyThreads, type ThreadFacts } from "../checkpoints/survey.js";
+import { readThreadStates, type ThreadFacts } from "../checkpoints/state.js";
 import { NOTHING_TO_TRIM, previewTrims } from "../checkpoints/trim.js";
-import type { Sql } from "../db/sql.js";
-import { keyringOf } from "../format/age-keys.js";
-import { type Decision, decide, decision, isTrimDue, type Removal, removalOf } from "../policy/decide.js";
-import { type Choice, labelKeys, ruleKeys } from "../policy/labels.js";
-import { isFrozenByHold, judgeFilters } from "../policy/rules.js";
+import type { Sql } from "../db/database.js";
+import { keyringOf } from "../format/age.js";
+import {
+  type Decision,
+  decide,
+  decision,
+  isForbiddenByHold,
+  isTrimDue,
+  matchHoldFilters,
+  type PolicyOverrides,
+  type Removal,
+  removalOf,
+} from "../policy/decide.js";
+import { labelKeys, ruleKeys } from "../policy/labels.js";
 import type { LabelSources, Settings } from "../settings/settings.js";
 import { requireObjectLock } from "../store/lock-probe.js";
 import { forgottenKeyOf } from "../store/object-names.js";
@@ -39,7 +48,7 @@ export type Rules = Pick<Settings, "policy" | "retention" | "index"> & { labels?
 
 export interface Judging {
   rules: Rules;
-  choice: Choice;
+  choice: PolicyOverrides;
   now: Date;
   /** `archive` by default. */
   mode?: Mode | undefined;
@@ -73,8 +82,8 @@ export async function judgeThreads(sql: Sql, layout: Layout, threadIds: string[]
   const { rules, choice, now, mode = "archive" } = judging;
   const { schema } = layout;
   const filterHolds = judging.withoutCatalog ? [] : await readFilterHolds(sql, schema);
-  const threads = await surveyThreads(sql, layout, threadIds, { table: rules.policy.table });
-  const recordOf = judging.withoutCatalog ? unrecorded : await readThreads(sql, schema, threadIds);
+  const threads = await readThreadStates(sql, layout, threadIds, { table: rules.policy.table });
+  const recordOf = judging.withoutCatalog ? defaultThreadRecord : await readThreads(sql, schema, threadIds);
   const needed = [
     ...(judging.allLabels ? labelKeys(rules) : ruleKeys(rules.policy)),
     ...Object.keys(choice.where ?? {}),
@@ -94,8 +103,8 @@ export async function judgeThreads(sql: Sql, layout: Layout, threadIds: string[]
   const late = await stillForgotten(sql, layout, idsOf(marked));
   return threads.map((facts) => {
     const [record, labels] = [recordOf(facts.threadId), labelsOf(facts.threadId)];
-    const held = record.held || judgeFilters(labels, filterHolds).holding.length > 0;
-    const standing = { ...record, held: held && !judging.evenIfHeld && isFrozenByHold(mode, rules.retention) };
+    const held = record.held || matchHoldFilters(labels, filterHolds).holding.length > 0;
+    const standing = { ...record, held: held && !judging.evenIfHeld && isForbiddenByHold(mode, rules.retention) };
     const candidate = { schema, facts, labels: labels.labels, standing };
     const due = decide(candidate, choice, rules.policy, now);
     const early = mode === "archive" && !held && isTrimDue(candidate, due, rules.policy, now);
@@ -233,7 +242,7 @@ export async function stillForgotten(sql: Sql, layout: Layout, threadIds: string
   const archives = await archivesIn("forgotten", sql, layout, threadIds);
   const forgotten = new Set(threadIdsOf(archives));
   if (forgotten.size === 0) return forgotten;
-  const continuing = await continuingThreads(sql, layout, archives);
+  const continuing = await threadsContinuingArchive(sql, layout, archives);
   const reloaded = await reloadedThreads(sql, layout, [...forgotten]);
   for (const id of await threadsWithRows(sql, layout, [...forgotten], ["checkpoints"])) {
     const linked = isShallow(layout.tables) || continuing.has(id);
@@ -287,7 +296,7 @@ export async function requireProtection(context: Context, asked: Rules = rulesOf
 /** Records the rules that are about to be applied, and the flags that bend them, if the journal last saw others. */
 export function recordPolicy(
   { db, author, settings }: Context,
-  { rules = settings, olderThan, include, remove }: Choice & { rules?: Rules | undefined } = {},
+  { rules = settings, olderThan, include, remove }: PolicyOverrides & { rules?: Rules | undefined } = {},
 ): Promise<void> {
   return appendPolicyIfChanged(db, author, {
     policy: rules.policy,

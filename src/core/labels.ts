@@ -1,20 +1,20 @@
-import { groupBy } from "../base/chunks.js";
+import { groupBy } from "../base/collections.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
 import { readArchives } from "../catalog/archives.js";
 import { readNotedLabels } from "../catalog/labels.js";
-import { readThreads, unrecorded } from "../catalog/threads.js";
-import type { FoundLabel, Labelling } from "../checkpoints/labels.js";
+import { defaultThreadRecord, readThreads } from "../catalog/threads.js";
+import type { FoundLabel, LabelsAndOwners } from "../checkpoints/labels.js";
 import {
+  checkExternalLabelSources,
   joinLabels,
-  openLabelLists,
   readCheckpointLabels,
-  readListedLabels,
-  unionOf,
+  readExternalLabels,
+  unionOfLabels,
   valuesOf,
 } from "../checkpoints/labels.js";
 import { isShallow } from "../checkpoints/layout.js";
-import { timeOfCheckpointId } from "../checkpoints/thread-sql.js";
-import type { Sql } from "../db/sql.js";
+import { timeOfCheckpointId } from "../checkpoints/lineage.js";
+import type { Sql } from "../db/database.js";
 import type { ThreadLabels } from "../policy/labels.js";
 import { addLabels, NO_LABELS } from "../policy/labels.js";
 import type { LabelSources } from "../settings/settings.js";
@@ -22,7 +22,7 @@ import type { Source } from "./source.js";
 
 export interface LabelledThread extends ThreadLabels {
   /** Of the conversation that is in Postgres, with what its earlier generations had: what its next archive gets. */
-  live: Labelling;
+  live: LabelsAndOwners;
   /** Each key's value in the newest checkpoint that has one, or else the last that was noted. */
   newest: Record<string, string>;
   /** Whether the live rows are a conversation that began after its current archive ended. */
@@ -55,9 +55,13 @@ export async function readLabels(
   ];
   const keys = [...new Set([...request.keys, ...(request.withRecordedKeys ? recorded : [])])];
   const inRows = layout ? await readCheckpointLabels(sql, layout, threadIds, keys) : undefined;
-  const listed = await readListedLabels(sql, await openLabelLists(sql, request.sources ?? {}, source), threadIds);
+  const listed = await readExternalLabels(
+    sql,
+    await checkExternalLabelSources(sql, request.sources ?? {}, source),
+    threadIds,
+  );
   const archivesOf = groupBy(archives, ({ threadId }) => threadId);
-  const recordOf = archives.length > 0 ? await readThreads(sql, schema, [...archivesOf.keys()]) : unrecorded;
+  const recordOf = archives.length > 0 ? await readThreads(sql, schema, [...archivesOf.keys()]) : defaultThreadRecord;
 
   return (threadId) => {
     const own = archivesOf.get(threadId) ?? [];
@@ -82,7 +86,7 @@ export async function readLabels(
     const live = addLabels(continued, [...fromRuns, ...lists, ...found], keys);
     const parts = [...ends.values(), { ...live, first: continued?.first }];
     const owners = parts.map((each) => Object.fromEntries(keys.map((key) => [key, ownerOf(each, key)])));
-    const all = unionOf([...owners, ...parts.map(({ labels }) => labels)]);
+    const all = unionOfLabels([...owners, ...parts.map(({ labels }) => labels)]);
     // Rows that were archived before their conversation's first checkpoint had landed are no conversation.
     const conversations = [...groupBy(parts, ({ first }) => first)].filter(
       ([first]) => first?.headCheckpointId !== null,
@@ -118,7 +122,7 @@ export function newestValues(found: FoundLabel[]): Record<string, string> {
 const UNLABELLED: LabelledThread = { ...NO_LABELS, live: { labels: {}, owners: {} }, newest: {}, startedAnew: false };
 
 /** A conversation's labels up to one generation, and the archive with which it begins. */
-type Conversation = Labelling & { first: ArchiveRecord };
+type Conversation = LabelsAndOwners & { first: ArchiveRecord };
 
 function conversationsOf(archives: ArchiveRecord[]): Map<number, Conversation> {
   const ends = new Map<number, Conversation>();
@@ -135,7 +139,7 @@ function isBefore(checkpointId: string, time: Date | null | undefined): boolean 
   return Boolean(own && time && own < time);
 }
 
-function ownerOf({ owners }: Labelling, key: string): string[] {
+function ownerOf({ owners }: LabelsAndOwners, key: string): string[] {
   const owner = Object.hasOwn(owners, key) ? owners[key] : null;
   return owner ? [owner] : [];
 }

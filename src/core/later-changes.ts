@@ -2,12 +2,11 @@ import { NotFoundError, RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
 import { unknownKeys } from "../catalog/archives.js";
-import { isRebuilding, readBinding } from "../catalog/control.js";
+import { isRebuilding, readStoreIdentity, recogniseServer } from "../catalog/control.js";
 import { readTombstones } from "../catalog/erasures.js";
 import type { ThreadName } from "../catalog/journal.js";
-import { readServer } from "../catalog/ownership.js";
-import { knowsOfDeletion } from "../catalog/repair.js";
-import type { Sql } from "../db/sql.js";
+import { journalShowsForgotten } from "../catalog/journal.js";
+import type { Sql } from "../db/database.js";
 import { hasOneSalt, readMarker } from "../store/marker.js";
 import { ERASURES_PREFIX, forgottenKeyOf, parseThreadKey, threadDigest, threadPrefix } from "../store/object-names.js";
 import type { Store } from "../store/store.js";
@@ -49,7 +48,7 @@ export async function refuseIfChangedSince(
   );
   const marks = [...chain.map(({ key }) => key), ...laterArchives].map(forgottenKeyOf);
   // A process that may not write leaves the mark behind when it restores a forgotten thread.
-  if (!evenIfForgotten && marks.some((mark) => keys.includes(mark)) && !(await knowsOfDeletion(db, digest))) {
+  if (!evenIfForgotten && marks.some((mark) => keys.includes(mark)) && !(await journalShowsForgotten(db, digest))) {
     throw new RefusedError(`${thread} was deleted by its user, which this database does not know`, { hint: CATCH_UP });
   }
   for (const key of evenIfOlder ? [] : laterArchives) {
@@ -65,15 +64,15 @@ export async function refuseIfChangedSince(
 /** Whether the catalog lacks nothing that the store has, so that many threads can be restored without a look at each. */
 export async function catalogIsCurrent(context: Context): Promise<boolean> {
   const { db } = context;
-  if (!(await readServer(db, db.route)).continuous || (await isRebuilding(db))) return false;
+  if (!(await recogniseServer(db, db.route)).continuous || (await isRebuilding(db))) return false;
   return !(await compareWithStore(db, await context.store())).catalogBehind;
 }
 
 /** Before a thread is read. Live threads need no store on a server that has not changed since it last owned it. */
 export async function refuseIfErasedSince(context: Context, thread: ThreadName): Promise<void> {
   const { db, settings } = context;
-  if (!settings.store || ((await readServer(db, db.route)).unchanged && !(await isRebuilding(db)))) return;
-  const binding = await readBinding(db);
+  if (!settings.store || ((await recogniseServer(db, db.route)).unchanged && !(await isRebuilding(db)))) return;
+  const binding = await readStoreIdentity(db);
   if (!binding) return;
   const store = await context.store();
   const digest = threadDigest(binding.salt, thread.schema, thread.threadId);

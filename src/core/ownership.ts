@@ -1,24 +1,25 @@
 import { randomBytes } from "node:crypto";
 import { DamagedError, KeyError, NotReadyError, RefusedError, UsageError } from "../base/errors.js";
 import { hasEncryptedArchives, sampleEncryptedArchives } from "../catalog/archives.js";
-import { isRebuilding, readBinding } from "../catalog/control.js";
-import { knowsCopy, lastCopy } from "../catalog/journal-chain.js";
-import { catalogVersion } from "../catalog/migrate.js";
 import {
   type ClaimComparison,
   compareClaims,
+  isRebuilding,
   knownClaims,
-  readServer,
+  readStoreIdentity,
+  recogniseServer,
   recordClaim,
   recordRemovedClaims,
   recordServer,
   recordStoredClaim,
-  type Server,
-} from "../catalog/ownership.js";
+  type ServerRecognition,
+} from "../catalog/control.js";
+import { knowsJournalCopy, lastJournalCopy } from "../catalog/journal-chain.js";
+import { catalogVersion } from "../catalog/migrate.js";
 import { asBuffer } from "../db/copy.js";
-import type { Sql } from "../db/sql.js";
-import { decrypted } from "../format/age.js";
-import { type Keyring, keyringOf } from "../format/age-keys.js";
+import type { Sql } from "../db/database.js";
+import { decryptStream, keyringOf } from "../format/age.js";
+import type { Keyring } from "../format/age-keys.js";
 import { markerBytes, readMarker, type StoreIdentity } from "../store/marker.js";
 import { CLAIMS_PREFIX, THREADS_PREFIX } from "../store/object-names.js";
 import { putBytes } from "../store/small-objects.js";
@@ -43,7 +44,7 @@ export function unmarkedStore(store: Store): UsageError {
 /** Throws unless the store's marker is the one that this catalog made. */
 export async function requireOwnMarker({ db }: { db: Sql }, store: Store, marker: StoreIdentity | null): Promise<void> {
   if (!marker) throw unmarkedStore(store);
-  const binding = (await catalogVersion(db)) > 0 ? await readBinding(db) : null;
+  const binding = (await catalogVersion(db)) > 0 ? await readStoreIdentity(db) : null;
   if (binding?.id !== marker.id) throw new RefusedError(`${store.url} belongs to another catalog`, { hint: TAKE_OVER });
 }
 
@@ -63,7 +64,7 @@ export async function requireOwnership(context: Context, store: Store, { sweeps 
 }
 
 /** Throws as `requireOwnership` does, and changes nothing. */
-export async function examineOwnership(context: Context, store: Store): Promise<Server> {
+export async function examineOwnership(context: Context, store: Store): Promise<ServerRecognition> {
   const { db } = context;
   const server = await refuseIfCopy(context);
   const { strangeClaims, catalogBehind, storeBehind } = await compareWithStore(db, store);
@@ -90,8 +91,8 @@ export async function examineOwnership(context: Context, store: Store): Promise<
 }
 
 /** Needs no store. */
-export async function refuseIfCopy({ db }: Context): Promise<Server> {
-  const server = await readServer(db, db.route);
+export async function refuseIfCopy({ db }: Context): Promise<ServerRecognition> {
+  const server = await recogniseServer(db, db.route);
   if (server.recognised) return server;
   throw new RefusedError(`The database at ${db.server} is a copy of the one that owns the store, so it only reads`, {
     hint:
@@ -102,7 +103,7 @@ export async function refuseIfCopy({ db }: Context): Promise<Server> {
 
 /** For a service. After a restart or a failover it vouches for the new server, so that other routes to it work too. */
 export async function followServer(context: Context): Promise<void> {
-  const { recognised, unchanged, routeKnown } = await readServer(context.db, context.db.route);
+  const { recognised, unchanged, routeKnown } = await recogniseServer(context.db, context.db.route);
   if (recognised && !(unchanged && routeKnown)) await requireOwnStore(context);
 }
 
@@ -136,16 +137,16 @@ async function steadyClaims(sql: Sql, store: Store): Promise<ClaimComparison> {
 
 /** The journal's copies have no gaps, so it is enough to look where the catalog's last one begins, and just after it. */
 async function hasUnknownCopy(sql: Sql, store: Store): Promise<boolean> {
-  const last = await lastCopy(sql);
+  const last = await lastJournalCopy(sql);
   for (const first of last ? [last.first, last.last + 1] : [1]) {
     // The catalog is asked after the store, since another process may have made this copy a moment ago.
-    for await (const copy of listCopies(store, first)) if (!(await knowsCopy(sql, copy))) return true;
+    for await (const copy of listCopies(store, first)) if (!(await knowsJournalCopy(sql, copy))) return true;
   }
   return false;
 }
 
 async function lacksLastCopy(sql: Sql, store: Store): Promise<boolean> {
-  const last = await lastCopy(sql, "stored");
+  const last = await lastJournalCopy(sql, "stored");
   return last !== undefined && (await store.inspect({ key: copyKey(last) })) === null;
 }
 
@@ -190,7 +191,7 @@ export async function listClaims(store: Store): Promise<string[]> {
 
 /** As the catalog has it. */
 export async function storeIdentity({ db }: { db: Sql }): Promise<StoreIdentity> {
-  const binding = await readBinding(db);
+  const binding = await readStoreIdentity(db);
   if (!binding) throw new UsageError("The catalog has no store yet", { hint: "Run `coldthread init`." });
   return binding;
 }
@@ -220,7 +221,7 @@ export async function requireStoreKey({ db, settings }: Context, store: Store): 
   }
   const keyring = await keyringOf(settings);
   if (proven.has(keyring)) return;
-  const copy = await lastCopy(db, "stored");
+  const copy = await lastJournalCopy(db, "stored");
   const verdicts = new Map<Verdict, ObjectRef>();
   const opens = async (objects: ObjectRef[]): Promise<boolean> => {
     for (const object of objects)
@@ -252,7 +253,7 @@ async function tryKeys(store: Store, object: ObjectRef, keyring: Keyring): Promi
   let verdict: Verdict = "nothing";
   const stored = chunksOf(store, object);
   try {
-    await decrypted(stored, async (header) => {
+    await decryptStream(stored, async (header) => {
       const fileKey = await keyring.openHeader(header);
       verdict = "opens";
       return fileKey;

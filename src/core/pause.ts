@@ -1,6 +1,6 @@
 import { clearPause, setPause } from "../catalog/control.js";
 import { appendJournal } from "../catalog/journal.js";
-import { outwaitCommits } from "../catalog/locks.js";
+import { waitForCommits } from "../catalog/locks.js";
 import { migrate } from "../catalog/migrate.js";
 import type { Context } from "./context.js";
 import { requireCatalog } from "./init.js";
@@ -13,7 +13,7 @@ export async function pause({ db, author }: Context, reason: string): Promise<{ 
     await appendJournal(tx, author, [{ action: "pause", note: reason }]);
   });
   // Commits that start from now on see the flag. This waits for those that had already looked.
-  await outwaitCommits(db);
+  await waitForCommits(db);
   return { paused: true };
 }
 

@@ -1,10 +1,11 @@
 import { createHash } from "node:crypto";
 import { ColdthreadError, DamagedError, KeyError, NotFoundError, NotReadyError, RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { type ArchiveRecord, isUnread } from "../catalog/archives.js";
-import type { Sql } from "../db/sql.js";
-import { type OpenHeader, openerOf } from "../format/age-keys.js";
-import { readArchive } from "../format/read.js";
+import { type ArchiveRecord, isPlaceholder } from "../catalog/archives.js";
+import type { Sql } from "../db/database.js";
+import { headerOpenerOf } from "../format/age.js";
+import type { OpenHeader } from "../format/age-keys.js";
+import { readArchive } from "../format/archive.js";
 import { readMarker } from "../store/marker.js";
 import { parseThreadKey } from "../store/object-names.js";
 import type { Store } from "../store/store.js";
@@ -26,7 +27,7 @@ export async function readPinned(
   context: Reader,
   record: ArchiveRecord,
   visitor: Visitor = {},
-  openHeader: OpenHeader = openerOf(context.settings),
+  openHeader: OpenHeader = headerOpenerOf(context.settings),
 ): Promise<void> {
   try {
     await readWithoutMarking(context, record, visitor, openHeader);
@@ -48,7 +49,7 @@ export async function readWithoutMarking(
   context: Reader,
   record: ArchiveRecord,
   visitor: Visitor = {},
-  openHeader: OpenHeader = openerOf(context.settings),
+  openHeader: OpenHeader = headerOpenerOf(context.settings),
 ): Promise<void> {
   const store = await context.store();
   let headerSeen = false;
@@ -74,12 +75,13 @@ export async function readWithoutMarking(
       { openHeader },
     ).catch(async (error: unknown) => {
       // A changed age header looks like a wrong key. The pinned digest tells them apart.
-      if (error instanceof KeyError && !isUnread(record) && !(await isAsWritten(store, record)))
+      if (error instanceof KeyError && !isPlaceholder(record) && !(await isAsWritten(store, record)))
         throw new DamagedError(NOT_AS_WRITTEN);
       // The record says that this release can read the object, so one of another version has replaced it.
       throw error instanceof RefusedError && !headerSeen ? new DamagedError(error.message) : error;
     });
-    if (isUnread(record)) throw new DamagedError("the last `coldthread rebuild` could not read it, so run that again");
+    if (isPlaceholder(record))
+      throw new DamagedError("the last `coldthread rebuild` could not read it, so run that again");
     if (summary.sha256 !== record.sha256 || summary.contentDigest !== record.contentDigest) {
       throw new DamagedError(NOT_AS_WRITTEN);
     }

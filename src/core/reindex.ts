@@ -2,25 +2,25 @@ import { isDeepStrictEqual } from "node:util";
 import pLimit from "p-limit";
 import { NotReadyError, UsageError } from "../base/errors.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
-import { commitIntents, lockOpenIntents, recordIntents, settleIntents } from "../catalog/intents.js";
+import { commitIntents, lockOpenIntents, recordIntents, resolveIntents } from "../catalog/intents.js";
 import { appendJournal } from "../catalog/journal.js";
-import type { Relabelling } from "../catalog/labels.js";
+import type { AddedLabels } from "../catalog/labels.js";
 import { addArchiveLabels, addLabelKeys, noteLabels, readNotedLabels } from "../catalog/labels.js";
 import type { ArchiveFilter } from "../catalog/listing.js";
 import { archivePages, countArchives } from "../catalog/listing.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import type { ArchivedMetadata, FoundLabel } from "../checkpoints/labels.js";
 import {
-  listedKeys,
-  openLabelLists,
+  checkExternalLabelSources,
+  externalLabelKeys,
   readArchivedLabels,
   readCheckpointLabels,
-  readListedLabels,
+  readExternalLabels,
 } from "../checkpoints/labels.js";
 import type { PerTable, TableShape } from "../checkpoints/layout.js";
 import { RowFields } from "../checkpoints/row-fields.js";
 import { splitRows } from "../db/copy.js";
-import { labellingSchema } from "../format/header.js";
+import { labelsAndOwnersSchema } from "../format/header.js";
 import { addLabels, labelKeys } from "../policy/labels.js";
 import { newLabelFileKey } from "../store/object-names.js";
 import { removeLeftovers } from "./abandoned-uploads.js";
@@ -66,7 +66,7 @@ export async function reindex(
       hint: "Add it to `index` in the settings, as in `index: [user_id]`.",
     });
   }
-  const listing = listedKeys(settings.labels).some((key) => keys.includes(key));
+  const listing = externalLabelKeys(settings.labels).some((key) => keys.includes(key));
   await Promise.all([
     listing && (await catalogVersion(db)) === 0 ? claimStore(context) : requireCatalog(context),
     context.store(),
@@ -92,7 +92,7 @@ export async function labelArchives(
   const shortfall = noShortfall();
   let [indexed, storedBytes, fatal] = [0, 0, false];
   for await (const page of archivePages(context.db, filter)) {
-    const additions: Relabelling[] = [];
+    const additions: AddedLabels[] = [];
     await pLimit(AT_ONCE).map(page, async (archive) => {
       if (fatal || signal?.aborted || (skipDamaged && archive.damage !== null)) return;
       try {
@@ -165,12 +165,12 @@ async function recordListedForArchives(
   signal?: AbortSignal,
 ): Promise<number> {
   const { db, settings } = context;
-  const lists = await openLabelLists(db, settings.labels, source);
+  const lists = await checkExternalLabelSources(db, settings.labels, source);
   let count = 0;
   for await (const page of archivePages(db, { schemas: [source.schema], current: true })) {
     if (signal?.aborted) break;
     const listed = await db.transaction((tx) =>
-      readListedLabels(
+      readExternalLabels(
         tx,
         lists,
         page.map(({ threadId }) => threadId),
@@ -192,9 +192,9 @@ async function recordListedForArchives(
     // As with an archive, an intent lets an erasure or a clean-up find the object whatever becomes of this process.
     const files = changed.map(({ file }) => file);
     await recordIntents(db, files);
-    await pLimit(AT_ONCE).map(changed, (added) => writeRecord(context, added.file, labellingSchema, added));
+    await pLimit(AT_ONCE).map(changed, (added) => writeRecord(context, added.file, labelsAndOwnersSchema, added));
     await record(context, keys, changed);
-    await removeLeftovers(context, await settleIntents(db, files), { final: false });
+    await removeLeftovers(context, await resolveIntents(db, files), { final: false });
     count += changed.length;
   }
   return count;
@@ -207,13 +207,13 @@ export async function recordListedForLive(
   signal?: AbortSignal,
 ): Promise<number> {
   const { schema, layout } = source;
-  if (!layout || listedKeys(settings.labels).length === 0) return 0;
-  const lists = await openLabelLists(db, settings.labels, source);
+  if (!layout || externalLabelKeys(settings.labels).length === 0) return 0;
+  const lists = await checkExternalLabelSources(db, settings.labels, source);
   let count = 0;
   for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
     if (signal?.aborted) break;
     await unlessErased(db, layout, ids, async (tx, threadIds) => {
-      const listed = await readListedLabels(tx, lists, threadIds);
+      const listed = await readExternalLabels(tx, lists, threadIds);
       const noted = await readNotedLabels(tx, schema, threadIds);
       const starts = await readCheckpointLabels(tx, layout, threadIds, []);
       const threads = threadIds.map((threadId) => {
@@ -235,7 +235,7 @@ export async function recordListedForLive(
   return count;
 }
 
-async function record({ db, author }: Context, keys: string[], additions: Relabelling[]): Promise<void> {
+async function record({ db, author }: Context, keys: string[], additions: AddedLabels[]): Promise<void> {
   if (additions.length === 0) return;
   await db.transaction(async (tx) => {
     const present = await addArchiveLabels(tx, additions);

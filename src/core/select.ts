@@ -7,10 +7,10 @@ import {
   archivedThreadIds,
   countArchives,
   countUnlabelled,
-  unreadKeys,
+  unreadLabelKeys,
 } from "../catalog/listing.js";
 import type { ThreadStatus } from "../catalog/threads.js";
-import { type Labels, listedKeys, openLabelLists, valuesOf } from "../checkpoints/labels.js";
+import { checkExternalLabelSources, externalLabelKeys, type Labels, valuesOf } from "../checkpoints/labels.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { labelKeys, matchLabels } from "../policy/labels.js";
 import { matchesPattern } from "../settings/patterns.js";
@@ -128,7 +128,8 @@ export async function openSelection(
       conditions.held && source.hasCatalog
         ? (await readFilterHolds(db, schema)).map(({ filter }) => filter)
         : undefined;
-    const lists = conditions.where || heldBy ? [await openLabelLists(db, settings.labels, source)] : undefined;
+    const lists =
+      conditions.where || heldBy ? [await checkExternalLabelSources(db, settings.labels, source)] : undefined;
     const own = { ...conditions, threadIds };
     // The catalog has yet to learn of a chat that the application deleted since the last sweep.
     const statuses = own.statuses?.flatMap((status): ThreadStatus[] =>
@@ -249,7 +250,7 @@ async function readForKeys(context: Context, parts: SchemaSelection[], keys: str
   let allRead = true;
   for (const { source, conditions } of parts.filter(({ source }) => source.hasCatalog)) {
     const scope = { schemas: [source.schema], threadIds: conditions.threadIds, prefix: conditions.prefix };
-    const unread = await unreadKeys(db, scope, keys);
+    const unread = await unreadLabelKeys(db, scope, keys);
     if (unread.length === 0) continue;
     const recorded = [...labelKeys(settings), ...keysOfFilters(await readFilterHolds(db))];
     const unknown = unread.find((key) => !recorded.includes(key));
@@ -284,7 +285,7 @@ async function anyThreadHas({ db, settings }: Context, sources: Source[], key: s
   const catalogued = sources.filter(({ hasCatalog }) => hasCatalog).map(({ schema }) => schema);
   if (catalogued.length > 0 && (await archivesHaveKey(db, catalogued, key))) return true;
   for (const source of sources) {
-    const lists = await openLabelLists(db, settings.labels, source);
+    const lists = await checkExternalLabelSources(db, settings.labels, source);
     if (lists.table && Object.hasOwn(lists.table.columns, key)) return true;
     const pages = source.layout ? threadIdPages(db, { layouts: [source.layout] }) : [];
     for await (const { ids } of pages) {
@@ -294,7 +295,7 @@ async function anyThreadHas({ db, settings }: Context, sources: Source[], key: s
       );
       if (ids.some((id) => valuesOf(labelsOf(id).labels, key).length > 0)) return true;
     }
-    if (!source.hasCatalog || !listedKeys(lists).includes(key)) continue;
+    if (!source.hasCatalog || !externalLabelKeys(lists).includes(key)) continue;
     const all = { schemas: [source.schema], current: true };
     if ((await countUnlabelled(db, { ...all, lists: [lists], where: { [key]: "" } })) < (await countArchives(db, all)))
       return true;

@@ -1,8 +1,7 @@
 import type { z } from "zod";
 import { DamagedError, KeyError, UnavailableError } from "../base/errors.js";
 import { asBuffer } from "../db/copy.js";
-import { MAX_AGE_HEADER_BYTES, open, seal } from "../format/age.js";
-import { keyringOf, openerOf } from "../format/age-keys.js";
+import { decryptBytes, encryptBytes, headerOpenerOf, keyringOf, MAX_AGE_HEADER_BYTES } from "../format/age.js";
 import { getBytes, putBytes } from "../store/small-objects.js";
 import type { ObjectRef, Protection } from "../store/store.js";
 import type { Context } from "./context.js";
@@ -40,7 +39,12 @@ export async function putSealed(
   protection?: Protection,
 ): Promise<ObjectRef> {
   const store = await context.store();
-  const object = await putBytes(store, key, await seal(asBuffer(bytes), await keyringOf(context.settings)), protection);
+  const object = await putBytes(
+    store,
+    key,
+    await encryptBytes(asBuffer(bytes), await keyringOf(context.settings)),
+    protection,
+  );
   const readBack = await getSealed(context, object, bytes.length).catch((error: unknown) => {
     if (error instanceof DamagedError || error instanceof KeyError) return null;
     throw error;
@@ -62,7 +66,7 @@ export async function getSealed(context: Access, key: string | ObjectRef, maxByt
   if (!stored) return null;
   const name = `${object.key} in ${store.url}`;
   const hint = "Put back an intact copy, from an earlier version of the object or from a backup of the store.";
-  const content = await open(stored, openerOf(context.settings)).catch((error: unknown) => {
+  const content = await decryptBytes(stored, headerOpenerOf(context.settings)).catch((error: unknown) => {
     if (error instanceof KeyError) throw new KeyError(`Cannot open ${name}: ${error.message}`, { hint: error.hint });
     throw error instanceof DamagedError ? new DamagedError(`${name} fails to decrypt`, { hint, cause: error }) : error;
   });

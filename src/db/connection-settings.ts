@@ -1,9 +1,12 @@
+import { exec } from "node:child_process";
 import { existsSync, readFileSync } from "node:fs";
 import { isIP } from "node:net";
 import { homedir, hostname } from "node:os";
 import { join } from "node:path";
 import { type ConnectionOptions, checkServerIdentity, type SecureVersion } from "node:tls";
-import { UsageError } from "../base/errors.js";
+import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
+import { printable } from "../base/text.js";
+import type { DatabaseLogin, Settings } from "../settings/settings.js";
 
 /** Each libpq parameter that is honoured, and the variable that stands in for it. */
 const VARIABLES = {
@@ -38,10 +41,10 @@ const VARIABLES = {
   query_timeout: null,
 } as const;
 
-export type Parameters = Partial<Record<keyof typeof VARIABLES, string>>;
+export type ConnectionParameters = Partial<Record<keyof typeof VARIABLES, string>>;
 
 const TLS_VERSIONS = ["TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"];
-const CHOICES: Partial<Record<string, string[]>> = {
+const ALLOWED_VALUES: Partial<Record<string, string[]>> = {
   sslmode: ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"],
   sslnegotiation: ["postgres", "direct"],
   channel_binding: ["disable", "prefer", "require"],
@@ -49,10 +52,10 @@ const CHOICES: Partial<Record<string, string[]>> = {
   ssl_min_protocol_version: TLS_VERSIONS,
   ssl_max_protocol_version: TLS_VERSIONS,
 };
-const NUMBERS = /_timeout$|^keepalives/;
+const NUMERIC_PARAMETER = /_timeout$|^keepalives/;
 
 /** What coldthread cannot do, each with its variable and the values that ask for nothing. */
-const NOT_HONOURED: Record<string, [variable: string, ...harmless: string[]]> = {
+const UNSUPPORTED: Record<string, [variable: string, ...harmless: string[]]> = {
   gssencmode: ["PGGSSENCMODE", "disable", "prefer"],
   load_balance_hosts: ["PGLOADBALANCEHOSTS", "disable"],
   require_auth: ["PGREQUIREAUTH"],
@@ -64,7 +67,7 @@ const NOT_HONOURED: Record<string, [variable: string, ...harmless: string[]]> = 
 };
 
 /** Tuning that promises nothing. libpq too ignores most of it on a system that lacks it. */
-const WITHOUT_EFFECT = [
+const IGNORED = [
   ...["keepalives_interval", "keepalives_count", "tcp_user_timeout", "sslcompression", "krbsrvname", "gsslib"],
   ...["client_encoding", "fallback_application_name", "uselibpqcompat"],
 ];
@@ -78,13 +81,13 @@ const HOST_AND_PORT = /^(?:\[([^\]]+)\]|([^:[\]]*))(?::(\d*))?$/;
  * Reads a URL as psql does: what it leaves out comes from its service, then from the `PG*` variables. Refuses whatever
  * would not be honoured. No error repeats a value, which may be part of a password.
  */
-export function readParameters(url: string, env: NodeJS.ProcessEnv = process.env): Parameters {
+export function readParameters(url: string, env: NodeJS.ProcessEnv = process.env): ConnectionParameters {
   const own = parseUrl(url);
   const service = own.service ?? env.PGSERVICE;
   const given = { ...(service ? readService(service, env) : {}), ...own };
-  const parameters = { ...fromVariables(env), ...given };
+  const parameters = { ...readVariables(env), ...given };
   for (const [name, value] of Object.entries(parameters)) {
-    check(name, value, name in given ? undefined : variableOf(name));
+    checkParameter(name, value, name in given ? undefined : variableOf(name));
   }
   return parameters;
 }
@@ -92,7 +95,7 @@ export function readParameters(url: string, env: NodeJS.ProcessEnv = process.env
 function parseUrl(url: string): Record<string, string> {
   const [matched, userInfo = "", hostList = "", dbname = "", query = ""] = URL_PARTS.exec(url) ?? [];
   const hosts = hostList.split(",").map((each) => HOST_AND_PORT.exec(each) ?? []);
-  if (!matched || hosts.some((parts) => parts.length === 0)) throw malformed();
+  if (!matched || hosts.some((parts) => parts.length === 0)) throw malformedUrl();
   const [user = "", password = ""] = splitOnce(userInfo, ":");
   const pairs = query.split("&");
   const entries = [
@@ -103,13 +106,13 @@ function parseUrl(url: string): Record<string, string> {
     ["host", hosts.map(([, bracketed, plain]) => bracketed ?? plain).join()],
     ["port", hosts.some((parts) => parts[3]) ? hosts.map((parts) => parts[3]).join() : ""],
     ["dbname", dbname],
-    ...pairs.filter((pair) => !SSL_ON.test(pair)).map((pair) => standardPair(...splitOnce(pair, "="))),
+    ...pairs.filter((pair) => !SSL_ON.test(pair)).map((pair) => toLibpqParameter(...splitOnce(pair, "="))),
   ];
-  return Object.fromEntries(entries.filter(([, value]) => value).map((pair) => pair.map(decode)));
+  return Object.fromEntries(entries.filter(([, value]) => value).map((pair) => pair.map(percentDecode)));
 }
 
 /** Other drivers' spellings, for a URL that the application uses too. */
-function standardPair(name: string, value: string): [string, string] {
+function toLibpqParameter(name: string, value: string): [string, string] {
   if (name === "sslmode" && value === "no-verify") return [name, "require"];
   return [name, name === "options" ? value.replace(/(?<=-c)\+|\+(?=-)/g, " ") : value];
 }
@@ -119,7 +122,7 @@ function splitOnce(text: string, separator: string): [string, string] {
   return at < 0 ? [text, ""] : [text.slice(0, at), text.slice(at + 1)];
 }
 
-function decode(text: string): string {
+function percentDecode(text: string): string {
   return text.replace(/(%[0-9a-f]{2})+/gi, (run) => Buffer.from(run.replaceAll("%", ""), "hex").toString());
 }
 
@@ -137,44 +140,44 @@ function readService(service: string, env: NodeJS.ProcessEnv): Record<string, st
   });
 }
 
-function fromVariables(env: NodeJS.ProcessEnv): Record<string, string> {
-  const names = [...Object.keys(VARIABLES), ...Object.keys(NOT_HONOURED)];
+function readVariables(env: NodeJS.ProcessEnv): Record<string, string> {
+  const names = [...Object.keys(VARIABLES), ...Object.keys(UNSUPPORTED)];
   return Object.fromEntries(names.map((name) => [name, env[variableOf(name) ?? ""]]).filter(([, value]) => value));
 }
 
 function variableOf(name: string): string | undefined {
-  return VARIABLES[name as keyof Parameters] ?? NOT_HONOURED[name]?.[0];
+  return VARIABLES[name as keyof ConnectionParameters] ?? UNSUPPORTED[name]?.[0];
 }
 
 /** `variable` is where the value came from, if not from the URL or its service. */
-function check(name: string, value: string, variable: string | undefined): void {
-  if (WITHOUT_EFFECT.includes(name)) return;
-  if (!/^\w{1,40}$/.test(name)) throw malformed();
+function checkParameter(name: string, value: string, variable: string | undefined): void {
+  if (IGNORED.includes(name)) return;
+  if (!/^\w{1,40}$/.test(name)) throw malformedUrl();
   const subject = variable ?? `${name} in the database URL`;
   if (!Object.hasOwn(VARIABLES, name)) {
-    if (Object.hasOwn(NOT_HONOURED, name) && NOT_HONOURED[name]?.includes(value, 1)) return;
+    if (Object.hasOwn(UNSUPPORTED, name) && UNSUPPORTED[name]?.includes(value, 1)) return;
     throw new UsageError(`coldthread cannot honour ${subject}`, {
       hint: "Remove it, or check its spelling. docs/database.md lists the parameters.",
     });
   }
-  const choices = CHOICES[name];
+  const choices = ALLOWED_VALUES[name];
   if (choices && !choices.includes(value)) {
     throw new UsageError(`${subject} must be one of ${choices.join(", ")}`, { hint: "Write one of those." });
   }
   const isPort = (port: string): boolean => /^\d*$/.test(port) && Number(port) < 65_536;
-  if (name === "port" ? !value.split(",").every(isPort) : NUMBERS.test(name) && !/^\d{1,9}$/.test(value)) {
+  if (name === "port" ? !value.split(",").every(isPort) : NUMERIC_PARAMETER.test(name) && !/^\d{1,9}$/.test(value)) {
     throw new UsageError(`${subject} is not a number that fits`, { hint: "Write digits only." });
   }
 }
 
-function malformed(): UsageError {
+function malformedUrl(): UsageError {
   return new UsageError("The database URL cannot be used", {
     hint: "Write it as postgres://user:password@host:5432/database, with special characters percent-encoded.",
   });
 }
 
 /** Reads a file that the URL or a `PG*` variable names. */
-export function readNamedFile(path: string): string {
+function readNamedFile(path: string): string {
   try {
     return readFileSync(path, "utf8");
   } catch (cause) {
@@ -186,27 +189,27 @@ export function readNamedFile(path: string): string {
 }
 
 /** Whether each attempt at one host uses TLS, in the order that libpq makes them. */
-export function tlsAttempts(parameters: Parameters): boolean[] {
-  const mode = modeOf(parameters);
+export function tlsAttempts(parameters: ConnectionParameters): boolean[] {
+  const mode = sslModeOf(parameters);
   if (mode === "disable") return [false];
   if (mode === "allow") return [false, true];
   return mode === "prefer" ? [true, false] : [true];
 }
 
 /** Reads the files anew for each connection, so that a renewed certificate is used. */
-export function tlsOptions(parameters: Parameters, host: string): ConnectionOptions {
+export function tlsOptions(parameters: ConnectionParameters, host: string): ConnectionOptions {
   const { sslrootcert, sslcrl, sslcert, sslkey } = parameters;
-  const mode = modeOf(parameters);
-  const ca = sslrootcert === "system" ? undefined : read(sslrootcert, "root.crt");
-  const cert = read(sslcert, "postgresql.crt");
+  const mode = sslModeOf(parameters);
+  const ca = sslrootcert === "system" ? undefined : readTlsFile(sslrootcert, "root.crt");
+  const cert = readTlsFile(sslcert, "postgresql.crt");
   // A public authority signs for anyone, so it proves nothing unless the name is checked too.
   const checksName = mode === "verify-full" || (mode === "verify-ca" && ca === undefined);
   return {
     ca,
     cert,
-    key: cert && read(sslkey, "postgresql.key"),
+    key: cert && readTlsFile(sslkey, "postgresql.key"),
     passphrase: parameters.sslpassword,
-    crl: read(sslcrl, "root.crl"),
+    crl: readTlsFile(sslcrl, "root.crl"),
     minVersion: parameters.ssl_min_protocol_version as SecureVersion | undefined,
     maxVersion: parameters.ssl_max_protocol_version as SecureVersion | undefined,
     servername: isIP(host) ? undefined : host,
@@ -216,20 +219,20 @@ export function tlsOptions(parameters: Parameters, host: string): ConnectionOpti
 }
 
 /** libpq's default is `prefer`. Whoever names a certificate expects TLS, so then there is no falling back. */
-function modeOf({ sslmode, sslrootcert, sslcert, sslnegotiation }: Parameters): string {
+function sslModeOf({ sslmode, sslrootcert, sslcert, sslnegotiation }: ConnectionParameters): string {
   if (sslrootcert === "system") return "verify-full";
   const expectsTls = sslrootcert || sslcert || sslnegotiation === "direct";
   return sslmode ?? (expectsTls ? "require" : "prefer");
 }
 
 /** A file that is named must be there. libpq's default one need not. */
-function read(named: string | undefined, usual: string): string | undefined {
+function readTlsFile(named: string | undefined, usual: string): string | undefined {
   const path = named ?? join(homedir(), ".postgresql", usual);
   return named || existsSync(path) ? readNamedFile(path) : undefined;
 }
 
 /** Where a URL leads, as far as the client can tell. */
-export interface Target {
+export interface ConnectionTarget {
   hosts: { name: string; port: number }[];
   user: string;
   database: string;
@@ -254,31 +257,134 @@ export interface Route {
 }
 
 /** A socket, a name with no domain, loopback, and what Docker gives to containers on every host. */
-const LOCAL = /^(\/.*|[^.:]*|127\..*|0\.0\.0\.0|::1?|172\.17\..*|.*\.(localhost|localdomain|docker\.internal))$/;
+const LOCAL_HOST = /^(\/.*|[^.:]*|127\..*|0\.0\.0\.0|::1?|172\.17\..*|.*\.(localhost|localdomain|docker\.internal))$/;
 const SHORT_NAME = /^(?!localhost$)[a-z][\w-]*$/;
 
-export function routeTo({ hosts, user, database }: Target, machine: Machine = thisMachine()): Route {
+export function routeTo({ hosts, user, database }: ConnectionTarget, machine: Machine = thisMachine()): Route {
   const named = hosts.map(({ name, port }) => {
     const host = name.toLowerCase() || "localhost";
     return { host: machine.serviceDomain && SHORT_NAME.test(host) ? `${host}.${machine.serviceDomain}` : host, port };
   });
   const address = `${named.map(({ host, port }) => `${host}:${port}`).join()}/${database}`;
-  const isLocal = named.some(({ host }) => LOCAL.test(host));
+  const isLocal = named.some(({ host }) => LOCAL_HOST.test(host));
   return { address, user, machine: isLocal ? machine.name : "", boot: isLocal ? machine.boot : "" };
 }
 
 function thisMachine(): Machine {
   return {
     name: hostname(),
-    boot: systemFile("/proc/sys/kernel/random/boot_id").trim(),
-    serviceDomain: /^search\s+(\S+\.svc\.\S+)/m.exec(systemFile("/etc/resolv.conf"))?.[1],
+    boot: readSystemFile("/proc/sys/kernel/random/boot_id").trim(),
+    serviceDomain: /^search\s+(\S+\.svc\.\S+)/m.exec(readSystemFile("/etc/resolv.conf"))?.[1],
   };
 }
 
-function systemFile(path: string): string {
+function readSystemFile(path: string): string {
   try {
     return readFileSync(path, "utf8");
   } catch {
     return "";
   }
+}
+
+export type PasswordSettings = Pick<Settings, "databasePassword" | "databasePasswordCommand">;
+
+const PASSWORD_TIMEOUT = 30_000;
+/** A cloud's command takes a second, and a process opens dozens of connections. Tokens last 15 minutes or more. */
+const REUSE_PASSWORD_FOR = 60_000;
+
+/** What each command printed, for all the pools of this process. */
+const commandPasswords = new Map<string, { at: number; password: Promise<string> }>();
+
+/** The password for a new connection. `refused` is one that the server has just turned down, and is not reused. */
+export async function passwordFor(
+  settings: PasswordSettings,
+  parameters: ConnectionParameters,
+  login: DatabaseLogin,
+  refused?: string,
+): Promise<string | undefined> {
+  const { databasePassword, databasePasswordCommand } = settings;
+  if (parameters.password) return parameters.password;
+  if (databasePassword) return passwordFromFunction(databasePassword, login);
+  if (databasePasswordCommand) return passwordFromCommand(databasePasswordCommand, login, refused);
+  return process.env.PGPASSWORD || passwordFromPassfile(parameters.passfile, login);
+}
+
+async function passwordFromFunction(
+  get: NonNullable<Settings["databasePassword"]>,
+  login: DatabaseLogin,
+): Promise<string> {
+  let timer: NodeJS.Timeout | undefined;
+  const silence = new Promise<never>((_, reject) => {
+    timer = setTimeout(() => reject(new Error(`no answer in ${PASSWORD_TIMEOUT / 1000} s`)), PASSWORD_TIMEOUT);
+  });
+  try {
+    return await Promise.race([get(login), silence]);
+  } catch (cause) {
+    throw new UnavailableError(`databasePassword failed: ${lastLine(toProblem(cause).message)}`, {
+      hint: "Try again, or check that function.",
+      cause,
+    });
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
+async function passwordFromCommand(
+  command: string,
+  login: DatabaseLogin,
+  refused: string | undefined,
+): Promise<string> {
+  const key = JSON.stringify([command, login]);
+  const last = commandPasswords.get(key);
+  if (last && Date.now() - last.at < REUSE_PASSWORD_FOR && (await last.password) !== refused) return last.password;
+  // Of several connections that were refused together, the first runs the command for all.
+  const newest = commandPasswords.get(key);
+  if (newest && newest !== last) return newest.password;
+  const password = runPasswordCommand(command, login);
+  commandPasswords.set(key, { at: Date.now(), password });
+  password.catch(() => commandPasswords.delete(key));
+  return password;
+}
+
+/** Neither the command nor its output reaches a message. */
+function runPasswordCommand(command: string, { host, port, user, database }: DatabaseLogin): Promise<string> {
+  const env = { ...process.env, PGHOST: host, PGPORT: String(port), PGUSER: user, PGDATABASE: database };
+  return new Promise((resolve, reject) => {
+    const child = exec(command, { env, timeout: PASSWORD_TIMEOUT, killSignal: "SIGKILL" }, (error, stdout, stderr) => {
+      const password = stdout.replace(/[\r\n]+$/, "");
+      if (!error && password) return resolve(password);
+      const how = !error
+        ? "printed nothing"
+        : error.killed
+          ? "did not finish"
+          : `failed (${error.code ?? error.signal})`;
+      // The shell answers 126 or 127 for a program that it cannot run.
+      const Kind = error?.code === 126 || error?.code === 127 ? UsageError : UnavailableError;
+      const said = lastLine(stderr);
+      const hint = "Run databasePasswordCommand by hand, as the same user.";
+      reject(new Kind(`The database's password command ${how}${said && `: ${said}`}`, { hint }));
+    });
+    child.stdin?.end();
+  });
+}
+
+/** libpq's format. Unlike libpq, this reads a file that a group may read: a mounted secret is often one. */
+function passwordFromPassfile(
+  named: string | undefined,
+  { host, port, database, user }: DatabaseLogin,
+): string | undefined {
+  const path = named ?? join(homedir(), ".pgpass");
+  if (!existsSync(path)) return undefined;
+  const wanted = [host.startsWith("/") ? [host, "localhost"] : [host], [String(port)], [database], [user]];
+  const unescaped = (field: string): string => field.replace(/\\(.)/g, "$1");
+  for (const line of readNamedFile(path).split(/\r?\n/)) {
+    const fields = [...`${line}:`.matchAll(/((?:\\.|[^:\\])*):/gy)].map(([, field = ""]) => field);
+    const matches = wanted.every((names, at) => fields[at] === "*" || names.includes(unescaped(fields[at] ?? "")));
+    if (matches && fields[4]) return unescaped(fields[4]);
+  }
+  return undefined;
+}
+
+function lastLine(text: string): string {
+  return printable(text.trim().split("\n").at(-1) ?? "").slice(0, 200);
 }

@@ -4,9 +4,16 @@ import { TLSSocket } from "node:tls";
 import pg from "pg";
 import { type ColdthreadError, toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import type { DatabaseLogin, Settings } from "../settings/settings.js";
-import { type Parameters, readParameters, type Target, tlsAttempts, tlsOptions } from "./connection-settings.js";
-import { type PasswordSettings, passwordFor } from "./password.js";
-import { explain, isTlsFailure, isWrongPassword, sqlState } from "./postgres-errors.js";
+import {
+  type ConnectionParameters,
+  type ConnectionTarget,
+  type PasswordSettings,
+  passwordFor,
+  readParameters,
+  tlsAttempts,
+  tlsOptions,
+} from "./connection-settings.js";
+import { explainPostgresError, isTlsFailure, isWrongPassword, sqlState } from "./postgres-errors.js";
 
 export type DatabaseSettings = Pick<Settings, "databaseUrl"> & PasswordSettings;
 
@@ -29,14 +36,14 @@ interface Host {
 const SOCKET_FOLDERS = ["/var/run/postgresql", "/tmp"];
 
 /** The logins that have worked in this process. */
-const accepted = new Set<string>();
+const acceptedLogins = new Set<string>();
 
 /** Opens connections as libpq would: host by host, with TLS and without, and with the password of that moment. */
 export class Connector {
   /** Host, port and database name, for messages. */
   readonly server: string;
-  readonly target: Target;
-  private readonly parameters: Parameters;
+  readonly target: ConnectionTarget;
+  private readonly parameters: ConnectionParameters;
   private readonly hosts: Host[];
   private readonly user: string;
   private readonly database: string;
@@ -59,9 +66,9 @@ export class Connector {
     let failure: unknown;
     for (const host of this.hosts) {
       try {
-        return await this.requireWantedKind(await this.logIn(withDefaultName(host)));
+        return await this.requireSessionAttrs(await this.logIn(withDefaultName(host)));
       } catch (error) {
-        failure = explain(error, this.server);
+        failure = explainPostgresError(error, this.server);
         if (!toProblem(failure).retryable) break;
       }
     }
@@ -69,7 +76,7 @@ export class Connector {
   }
 
   pool(config: Pick<pg.PoolConfig, "max" | "allowExitOnIdle" | "connectionTimeoutMillis" | "onConnect">): pg.Pool {
-    const pool = new pg.Pool({ ...config, Client: clientClass(() => this.connect()) });
+    const pool = new pg.Pool({ ...config, Client: pooledClientClass(() => this.connect()) });
     // The pool drops an idle connection that breaks; unheard, the event would end the process.
     return pool.on("error", () => {});
   }
@@ -80,13 +87,13 @@ export class Connector {
     for (let refused: string | undefined; ; ) {
       const password = await passwordFor(this.settings, this.parameters, login, refused);
       try {
-        const client = await this.negotiate(host, password);
-        accepted.add(key);
+        const client = await this.negotiateTls(host, password);
+        acceptedLogins.add(key);
         return client;
       } catch (cause) {
         if (!isWrongPassword(cause) || !this.passwordMayChange()) throw cause;
         if (refused === undefined && password !== undefined) refused = password;
-        else if (!accepted.has(key)) throw cause;
+        else if (!acceptedLogins.has(key)) throw cause;
         else {
           // A mounted secret follows the server's password with some delay.
           const hint = "If it is being rotated, try again in a minute.";
@@ -101,23 +108,23 @@ export class Connector {
     return !this.parameters.password && Boolean(databasePassword || databasePasswordCommand || !process.env.PGPASSWORD);
   }
 
-  private async negotiate(host: Host, password: string | undefined): Promise<pg.Client> {
+  private async negotiateTls(host: Host, password: string | undefined): Promise<pg.Client> {
     const [first = false, second] = (host.address || host.name).startsWith("/") ? [] : tlsAttempts(this.parameters);
     try {
-      return await this.attempt(host, first, password);
+      return await this.connectOnce(host, first, password);
     } catch (error) {
       // libpq also tries the other way after a wrong password, which could send it in the clear.
       const wrongWay = isTlsFailure(error) || (sqlState(error) === "28000" && !isWrongPassword(error));
       if (second === undefined || !wrongWay) throw error;
       const offersNoTls = /does not support SSL/.test(String(error));
-      return this.attempt(host, second, password).catch((later: unknown) => {
+      return this.connectOnce(host, second, password).catch((later: unknown) => {
         const saysMore = offersNoTls || !(isTlsFailure(later) || /pg_hba/.test(String(later)));
         throw saysMore ? later : error;
       });
     }
   }
 
-  private async attempt(host: Host, withTls: boolean, password: string | undefined): Promise<pg.Client> {
+  private async connectOnce(host: Host, withTls: boolean, password: string | undefined): Promise<pg.Client> {
     const { parameters, options } = this;
     const binding = parameters.channel_binding ?? "prefer";
     const config = {
@@ -139,7 +146,7 @@ export class Connector {
       query_timeout: Number(parameters.query_timeout) || options.queryTimeout,
       // The driver calls this only once the server has said how it wants the password.
       password: (): string => {
-        if (binding === "require" && !watched.offered) throw this.unbound();
+        if (binding === "require" && !watched.offered) throw this.noChannelBinding();
         if (password) return password;
         throw new UsageError(`Postgres at ${this.server} wants a password`, {
           hint: "Put it in COLDTHREAD_DATABASE_URL or a passfile, or set databasePasswordCommand.",
@@ -151,7 +158,7 @@ export class Connector {
     const watched = watchChannelBinding(client);
     try {
       await client.connect();
-      if (binding === "require" && !watched.proved) throw this.unbound();
+      if (binding === "require" && !watched.proved) throw this.noChannelBinding();
       return client;
     } catch (error) {
       client.connection.stream.destroy();
@@ -159,13 +166,13 @@ export class Connector {
     }
   }
 
-  private unbound(): ColdthreadError {
+  private noChannelBinding(): ColdthreadError {
     return new UsageError(`channel_binding is require, and Postgres at ${this.server} does not offer it`, {
       hint: "It needs TLS and a SCRAM password. Set those up, or remove channel_binding.",
     });
   }
 
-  private async requireWantedKind(client: pg.Client): Promise<pg.Client> {
+  private async requireSessionAttrs(client: pg.Client): Promise<pg.Client> {
     const wanted = this.parameters.target_session_attrs ?? "any";
     if (wanted === "any") return client;
     try {
@@ -198,7 +205,7 @@ function watchChannelBinding({ connection }: pg.Client): { offered: boolean; pro
 }
 
 /** A pool makes a client and then connects it, but a `pg.Client` can try only once. This stands for the one that got in. */
-function clientClass(open: () => Promise<pg.Client>): new () => pg.Client {
+function pooledClientClass(open: () => Promise<pg.Client>): new () => pg.Client {
   function PooledClient(): pg.Client {
     let client = new pg.Client({ ssl: false, sslnegotiation: "postgres" } as pg.ClientConfig);
     const connect = (done: (error?: unknown) => void): void =>
@@ -214,7 +221,7 @@ function clientClass(open: () => Promise<pg.Client>): new () => pg.Client {
   return PooledClient as unknown as new () => pg.Client;
 }
 
-function hostsOf({ host = "", hostaddr = "", port = "" }: Parameters): Host[] {
+function hostsOf({ host = "", hostaddr = "", port = "" }: ConnectionParameters): Host[] {
   const [names, addresses, ports] = [host.split(","), hostaddr.split(","), port.split(",")];
   return Array.from({ length: Math.max(names.length, addresses.length) }, (_, at) => ({
     name: names[at] || addresses[at] || "",
@@ -242,21 +249,22 @@ interface ConnectionKind {
   pooler: "none" | "session" | "transaction";
 }
 
-const ROUNDS = 4;
+const POOLER_TEST_ROUNDS = 4;
 
 /** Finds out by trying, with two connections of its own. It leaves no state on a pooler's server connections. */
-export async function connectionKind(settings: DatabaseSettings, timeout: number): Promise<ConnectionKind> {
+export async function detectConnectionKind(settings: DatabaseSettings, timeout: number): Promise<ConnectionKind> {
   const connector = new Connector(settings, { name: "coldthread", timeout, queryTimeout: timeout });
   const opening = [connector.connect(), connector.connect()] as const;
   try {
     const [one, other] = await Promise.all(opening);
     const { stream } = one.connection;
     const tls = stream instanceof TLSSocket ? (stream.authorized ? "verified" : "unverified") : "off";
-    const first = await backendOf(one);
+    const first = await readBackendPid(one);
     // A pooler makes up the process id that it tells its clients.
     if (first === Reflect.get(one, "processID")) return { tls, pooler: "none" };
-    for (let round = 0; round < ROUNDS; round++) {
-      if ((await backendOf(other)) === first || (await backendOf(one)) !== first) return { tls, pooler: "transaction" };
+    for (let round = 0; round < POOLER_TEST_ROUNDS; round++) {
+      if ((await readBackendPid(other)) === first || (await readBackendPid(one)) !== first)
+        return { tls, pooler: "transaction" };
     }
     return { tls, pooler: "session" };
   } finally {
@@ -264,6 +272,6 @@ export async function connectionKind(settings: DatabaseSettings, timeout: number
   }
 }
 
-async function backendOf(client: pg.Client): Promise<number> {
+async function readBackendPid(client: pg.Client): Promise<number> {
   return (await client.query("select pg_backend_pid() as pid")).rows[0].pid;
 }

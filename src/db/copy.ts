@@ -5,7 +5,7 @@ export const COPY_HEADER: Buffer = Buffer.from("PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0
 export const COPY_TRAILER: Buffer = Buffer.from([0xff, 0xff]);
 
 /** What every row must have: this many fields, of which the one at `keyIndex` holds `key`. */
-export interface RowRule {
+export interface ExpectedRow {
   fields: number;
   keyIndex: number;
   /** Null where no row can be right. */
@@ -28,7 +28,7 @@ export class CopyScanner {
 
   constructor(
     private readonly fault: (why: string) => Error,
-    private readonly rule?: RowRule,
+    private readonly rule?: ExpectedRow,
   ) {}
 
   /** `onRow` is given the offset in `chunk` at which each row ends. */
@@ -37,7 +37,7 @@ export class CopyScanner {
     while (at < chunk.length) {
       if (this.ended) throw this.fault("goes on after its trailer");
       if (this.left > 0) {
-        at += this.pass(chunk, at);
+        at += this.scanContent(chunk, at);
       } else {
         const width = this.fields === 0 ? 2 : 4;
         for (; this.numberBytes < width && at < chunk.length; this.numberBytes++) {
@@ -74,7 +74,7 @@ export class CopyScanner {
     this.left = Math.max(length, 0);
   }
 
-  private pass(chunk: Buffer, at: number): number {
+  private scanContent(chunk: Buffer, at: number): number {
     const { expected } = this;
     const bytes = Math.min(this.left, chunk.length - at);
     if (expected) {
@@ -187,7 +187,7 @@ class RowCursor {
   }
 }
 
-const JOINED_CHUNK = 1 << 20;
+const JOINED_CHUNK_BYTES = 1 << 20;
 
 /** Whole `COPY` files, each given in chunks, as one file. */
 export function* joinCopyFiles(files: Buffer[][]): Generator<Buffer> {
@@ -197,7 +197,7 @@ export function* joinCopyFiles(files: Buffer[][]): Generator<Buffer> {
     const file = chunks.length === 1 && chunks[0] ? chunks[0] : Buffer.concat(chunks);
     pieces.push(file.subarray(COPY_HEADER.length, -COPY_TRAILER.length));
     bytes += file.length;
-    if (bytes < JOINED_CHUNK) continue;
+    if (bytes < JOINED_CHUNK_BYTES) continue;
     yield Buffer.concat(pieces);
     [pieces, bytes] = [[], 0];
   }
@@ -206,14 +206,14 @@ export function* joinCopyFiles(files: Buffer[][]): Generator<Buffer> {
 
 const COPY_DATA = "d".charCodeAt(0);
 /** A message begins with its type and its length, which counts the length's own four bytes. */
-const HEAD_BYTES = 5;
+const MESSAGE_HEADER_BYTES = 5;
 
 /**
  * Follows the messages in which Postgres sends a `COPY`. It sends one for each row, so a message's head tells where a
  * row will end before the row has arrived. The driver passes on only their content.
  */
 export class CopyMessages {
-  private readonly head = Buffer.alloc(HEAD_BYTES);
+  private readonly head = Buffer.alloc(MESSAGE_HEADER_BYTES);
   private headBytes = 0;
   private left = 0;
   /** Offsets in the `COPY` file. */
@@ -233,7 +233,7 @@ export class CopyMessages {
         continue;
       }
       this.head[this.headBytes++] = chunk[at++] as number;
-      if (this.headBytes < HEAD_BYTES) continue;
+      if (this.headBytes < MESSAGE_HEADER_BYTES) continue;
       this.headBytes = 0;
       this.left = this.head.readUInt32BE(1) - 4;
       if (this.head[0] !== COPY_DATA) continue;

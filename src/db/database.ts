@@ -1,14 +1,13 @@
 import type { Readable } from "node:stream";
 import { pipeline } from "node:stream/promises";
-import type pg from "pg";
+import pg from "pg";
 import copyStreams from "pg-copy-streams";
 import QueryStream from "pg-query-stream";
 import type { Limits } from "../settings/settings.js";
 import { type Route, routeTo } from "./connection-settings.js";
 import { Connector, type DatabaseSettings } from "./connector.js";
 import type { CopyMessages } from "./copy.js";
-import { explain } from "./postgres-errors.js";
-import type { Sql } from "./sql.js";
+import { explainPostgresError } from "./postgres-errors.js";
 
 export interface TransactionOptions {
   /** One read-only REPEATABLE READ view. Otherwise READ COMMITTED, whatever the server's default. */
@@ -53,14 +52,14 @@ export class Database implements Sql {
     try {
       return [await this.pool.query(text, values)].flat().at(-1)?.rows ?? [];
     } catch (error) {
-      throw explain(error, this.server);
+      throw explainPostgresError(error, this.server);
     }
   }
 
   /** Commits when `work` returns. If the connection drops during COMMIT, it throws though it may have committed. */
   async transaction<T>(work: (tx: Transaction) => Promise<T>, options: TransactionOptions = {}): Promise<T> {
     const client = await this.pool.connect().catch((error: unknown) => {
-      throw explain(error, this.server);
+      throw explainPostgresError(error, this.server);
     });
     const lost = new AbortController();
     const onError = (error: Error): void => lost.abort(error);
@@ -117,7 +116,7 @@ export class Transaction implements Sql {
     try {
       return (await this.client.query(text, values)).rows;
     } catch (error) {
-      throw explain(this.lost.reason ?? error, this.server);
+      throw explainPostgresError(this.lost.reason ?? error, this.server);
     }
   }
 
@@ -152,7 +151,7 @@ export class Transaction implements Sql {
     try {
       await pipeline(file, sink, { signal: this.lost });
     } catch (error) {
-      throw explain(this.lost.reason ?? error, this.server);
+      throw explainPostgresError(this.lost.reason ?? error, this.server);
     }
     this.reusable = true;
     return sink.rowCount;
@@ -169,9 +168,62 @@ export class Transaction implements Sql {
       yield* stream;
       this.reusable = true;
     } catch (error) {
-      throw explain(this.lost.reason ?? error, this.server);
+      throw explainPostgresError(this.lost.reason ?? error, this.server);
     } finally {
       this.lost.removeEventListener("abort", fail);
     }
   }
+}
+
+/** Runs one statement and returns its rows. */
+export interface Sql {
+  query<Row = Record<string, unknown>>(text: string, values?: unknown[]): Promise<Row[]>;
+  /** Told that a statement has added to the journal. */
+  onJournalled?: (() => void) | undefined;
+}
+
+export const identifier: (name: string) => string = pg.escapeIdentifier;
+
+/** For statements that take no parameters, such as `COPY`. */
+export const literal: (text: string) => string = pg.escapeLiteral;
+
+export function qualified(schema: string, name: string): string {
+  return `${identifier(schema)}.${identifier(name)}`;
+}
+
+export function identifiers(names: string[]): string {
+  return names.map((name) => identifier(name)).join(", ");
+}
+
+/** For jsonb's functions on objects, which fail on any other value. */
+export function objectOrNull(json: string): string {
+  return `case when jsonb_typeof(${json}) = 'object' then ${json} end`;
+}
+
+/** The LIKE pattern for texts that begin with exactly this. */
+export function likePrefix(prefix: string): string {
+  return `${prefix.replace(/[\\%_]/g, "\\$&")}%`;
+}
+
+/** No row has an id with a NUL, and asking Postgres for one would be an error. */
+export function storableIds(ids: string[]): string[] {
+  return ids.filter((id) => !id.includes("\0"));
+}
+
+const UUID_DIGITS = /^[0-9a-f]{4}(-?[0-9a-f]{4}){7}$/i;
+
+/** As Postgres prints it, for any spelling that a `uuid` column accepts. Null for any other text. */
+export function asUuid(text: string): string | null {
+  const digits = text.replace(/^\{(.*)\}$/, "$1");
+  if (!UUID_DIGITS.test(digits)) return null;
+  return digits
+    .toLowerCase()
+    .replaceAll("-", "")
+    .replace(/^(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-");
+}
+
+/** Every age is measured on the database's clock, so that workers cannot disagree. */
+export async function databaseTime(sql: Sql): Promise<Date> {
+  const [row] = await sql.query<{ now: Date }>("select statement_timestamp() as now");
+  return row?.now ?? new Date();
 }

@@ -32,8 +32,8 @@ export function isWrongPassword(error: unknown): boolean {
 }
 
 /** Turns the driver's error into one that names a next step. Postgres's `detail` can quote rows, so it is left out. */
-export function explain(error: unknown, server: string): unknown {
-  if (error instanceof pg.DatabaseError) return explainAnswer(error, server);
+export function explainPostgresError(error: unknown, server: string): unknown {
+  if (error instanceof pg.DatabaseError) return explainServerError(error, server);
   if (error instanceof ColdthreadError || !(error instanceof Error)) return error;
   const code = "code" in error ? String(error.code) : "";
   const details = { cause: error };
@@ -56,7 +56,7 @@ export function explain(error: unknown, server: string): unknown {
   return new UnavailableError(`Lost Postgres at ${server}: ${error.message}`, { hint: "Run it again.", ...details });
 }
 
-function explainAnswer(cause: pg.DatabaseError, server: string): ColdthreadError {
+function explainServerError(cause: pg.DatabaseError, server: string): ColdthreadError {
   const state = cause.code ?? "";
   // Class 22 messages quote the value that Postgres could not read.
   const said = state.startsWith("22") ? cause.message.replace(/: ".*/s, "") : cause.message;

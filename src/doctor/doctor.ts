@@ -3,11 +3,10 @@ import { counted, quoted } from "../base/text.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import { countDamaged } from "../catalog/listing.js";
 import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
-import { readCatalogAccess } from "../catalog/privileges.js";
 import { type Context, sweptSchemas } from "../core/context.js";
 import { createContext } from "../core/create-context.js";
-import { connectionKind } from "../db/connector.js";
-import type { Sql } from "../db/sql.js";
+import { detectConnectionKind } from "../db/connector.js";
+import type { Sql } from "../db/database.js";
 import { checkQueue } from "../queue/job-queue.js";
 import type { Settings } from "../settings/settings.js";
 import { openStore } from "../store/open.js";
@@ -25,6 +24,7 @@ import {
   runCheck,
   warning,
 } from "./check.js";
+import { readCatalogPrivileges } from "./privileges.js";
 import {
   checkEncryptedArchives,
   checkKeys,
@@ -140,7 +140,7 @@ async function checkDatabase(open: () => Context): Promise<DatabaseChecks> {
 }
 
 export async function checkCatalog(sql: Sql, { role, mayCreate }: ServerFacts): Promise<CheckResult> {
-  const access = await readCatalogAccess(sql);
+  const access = await readCatalogPrivileges(sql);
   if (access && access.denied.length > 0) {
     const what = access.usable ? `coldthread.${access.denied.join(", coldthread.")}` : "the schema coldthread";
     return failure(`${quoted(role)} lacks privileges on ${what}`, ASK_FOR_GRANTS);
@@ -230,7 +230,7 @@ export function checkRole({ role, mayUseTemp, seesReplicas }: ServerFacts): Chec
 }
 
 export async function checkRoute({ settings }: Context): Promise<CheckResult> {
-  const { tls, pooler } = await connectionKind(settings, ANSWER_TIMEOUT);
+  const { tls, pooler } = await detectConnectionKind(settings, ANSWER_TIMEOUT);
   const wire = { off: "without TLS", unverified: "with TLS, certificate not verified", verified: "with verified TLS" };
   const route = {
     none: "A direct connection",

@@ -1,9 +1,8 @@
 import { ColdthreadError, RefusedError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
-import { setupSql } from "../catalog/privileges.js";
-import type { LongTermStore } from "../checkpoints/long-term-store.js";
-import { findLongTermStores } from "../checkpoints/long-term-store.js";
+import type { LongTermStore } from "../compliance/long-term-store.js";
+import { findLongTermStores } from "../compliance/long-term-store.js";
 import { sweptSchemas } from "../core/context.js";
 import { Database } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
@@ -11,6 +10,7 @@ import { queueSchemaSql } from "../queue/postgres.js";
 import { isPattern } from "../settings/patterns.js";
 import type { Settings } from "../settings/settings.js";
 import { ANSWER_TIMEOUT } from "./check.js";
+import { setupSql } from "./privileges.js";
 
 export interface SetupScript {
   role: string;

@@ -1,15 +1,14 @@
 import { randomBytes } from "node:crypto";
 import { KeyError, RefusedError } from "../base/errors.js";
 import { counted } from "../base/text.js";
-import { ARCHIVE_FIELDS, type ArchiveRecord, ENCRYPTED } from "../catalog/archives.js";
-import { readBinding, usesStore } from "../catalog/control.js";
-import { countOwedLocks } from "../catalog/intents.js";
+import { ARCHIVE_FIELDS, type ArchiveRecord, IS_ENCRYPTED } from "../catalog/archives.js";
+import { hasClaims, readStoreIdentity, usesStore } from "../catalog/control.js";
+import { countPendingObjectLocks } from "../catalog/intents.js";
 import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
-import { hasClaims } from "../catalog/ownership.js";
 import type { Context } from "../core/context.js";
 import { examineOwnership, refuseStrayArchives, requireOwnMarker, unmarkedStore } from "../core/ownership.js";
 import { readWithoutMarking } from "../core/read-archive.js";
-import { keyringOf } from "../format/age-keys.js";
+import { keyringOf } from "../format/age.js";
 import type { Settings } from "../settings/settings.js";
 import { requireObjectLock } from "../store/lock-probe.js";
 import { readMarker } from "../store/marker.js";
@@ -62,7 +61,7 @@ export async function checkOwnership(context: Context, store: Store): Promise<Ch
   const hasCatalog = (await catalogVersion(db)) > 0;
   if (hasCatalog && (await usesStore(db))) throw unmarkedStore(store);
   await refuseStrayArchives(store);
-  if (hasCatalog && (await readBinding(db)) && (await hasClaims(db))) {
+  if (hasCatalog && (await readStoreIdentity(db)) && (await hasClaims(db))) {
     return warning(
       "The catalog was set up with another store, which holds none of its archives",
       "Check COLDTHREAD_STORE. If this store is the one you want, run `coldthread init`.",
@@ -83,7 +82,7 @@ export async function checkKeys(settings: Settings): Promise<CheckResult[]> {
 export async function checkEncryptedArchives(context: Context): Promise<CheckResult[]> {
   const { db, settings } = context;
   const first = (order: string): string =>
-    `(select ${ARCHIVE_FIELDS} from coldthread.archives a where ${ENCRYPTED} order by archived_at ${order} limit 1)`;
+    `(select ${ARCHIVE_FIELDS} from coldthread.archives a where ${IS_ENCRYPTED} order by archived_at ${order} limit 1)`;
   const ends = await db.query<ArchiveRecord>(`${first("asc")} union ${first("desc")}`);
   const findings: CheckResult[] = [];
   for (const archive of ends) findings.push(...(await checkKeyOpens(context, archive)));
@@ -93,7 +92,7 @@ export async function checkEncryptedArchives(context: Context): Promise<CheckRes
   }
   if (!settings.ageIdentityFile) return findings;
   const [row] = await db.query<{ plain: number }>(
-    `select count(*)::float8 as plain from coldthread.archives where not ${ENCRYPTED}`,
+    `select count(*)::float8 as plain from coldthread.archives where not ${IS_ENCRYPTED}`,
   );
   if (row?.plain) {
     const hint = "They stay so until they expire or are erased; see docs/encryption.md.";
@@ -116,7 +115,7 @@ export async function checkObjectLock({ retention }: Settings, store: Store): Pr
 }
 
 export async function checkPendingLocks({ db }: Context): Promise<CheckResult[]> {
-  const owed = await countOwedLocks(db);
+  const owed = await countPendingObjectLocks(db);
   if (owed === 0) return [];
   const message = `The lock on ${counted(owed, "archive")} has not yet been set for the whole retention`;
   return [warning(message, "Unless a sweep is running, run `coldthread archive`, which sets it.")];

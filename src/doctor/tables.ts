@@ -1,20 +1,27 @@
 import { counted, quoted } from "../base/text.js";
-import { countUnlabelled, unreadKeys } from "../catalog/listing.js";
-import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
-import { catalogAccess, readCatalogAccess } from "../catalog/privileges.js";
-import { lastWrapperWrite } from "../catalog/savers.js";
-import { readListings } from "../checkpoints/application-tables.js";
-import { findHazards } from "../checkpoints/delete.js";
+import { lastWrapperWrite } from "../catalog/labels.js";
+import { countUnlabelled, unreadLabelKeys } from "../catalog/listing.js";
+import { CATALOG_VERSION, catalogVersion, checkCatalogReadable } from "../catalog/migrate.js";
+import { readPolicyTable } from "../checkpoints/application-tables.js";
+import { findUnsafeDeletes } from "../checkpoints/delete.js";
 import { readGuard } from "../checkpoints/guard.js";
-import { openLabelLists, valuesOf } from "../checkpoints/labels.js";
-import { hasColumn, idType, isShallow, type Layout, readLayout, TABLE_NAMES, tableOf } from "../checkpoints/layout.js";
-import { findLongTermStores } from "../checkpoints/long-term-store.js";
+import { checkExternalLabelSources, valuesOf } from "../checkpoints/labels.js";
+import {
+  hasColumn,
+  idType,
+  isShallow,
+  type Layout,
+  readLayout,
+  refuseSharedIds,
+  TABLE_NAMES,
+  tableOf,
+} from "../checkpoints/layout.js";
 import { scanThreadIds } from "../checkpoints/scan.js";
-import { refuseSharedIds } from "../checkpoints/shared-ids.js";
 import { openErasureTables, tablesNotErased } from "../compliance/erase-tables.js";
+import { findLongTermStores } from "../compliance/long-term-store.js";
 import type { Context } from "../core/context.js";
 import { readLabels } from "../core/labels.js";
-import { databaseTime, qualified, type Sql } from "../db/sql.js";
+import { databaseTime, qualified, type Sql } from "../db/database.js";
 import { labelKeys } from "../policy/labels.js";
 import type { ApplicationTable, Settings } from "../settings/settings.js";
 import {
@@ -29,6 +36,7 @@ import {
   runCheck,
   warning,
 } from "./check.js";
+import { readCatalogPrivileges } from "./privileges.js";
 
 const TABLE_WARNINGS: Record<TableWarning["kind"], (snag: TableWarning) => CheckResult> = {
   "inbound key": ({ name, table }) =>
@@ -130,13 +138,15 @@ function checkRowSecurity(tables: TableInspection[]): CheckResult {
 }
 
 async function checkKeysAndTriggers(sql: Sql, layout: Layout, allowTriggers: string[]): Promise<CheckResult[]> {
-  const hazards = (await findHazards(sql, layout, allowTriggers)).map(({ message, hint }) => failure(message, hint));
+  const hazards = (await findUnsafeDeletes(sql, layout, allowTriggers)).map(({ message, hint }) =>
+    failure(message, hint),
+  );
   const snags = (await findTableWarnings(sql, layout)).map((snag) => TABLE_WARNINGS[snag.kind](snag));
   return problemsOrOk([...hazards, ...snags], "No foreign key, trigger or rule is in the way");
 }
 
 async function checkApplicationTable(sql: Sql, table: ApplicationTable, schema: string): Promise<CheckResult> {
-  await readListings(sql, table, schema, []);
+  await readPolicyTable(sql, table, schema, []);
   return ok(`${qualified(table.schema ?? schema, table.name)} can be read, and has the columns named`);
 }
 
@@ -191,7 +201,7 @@ async function checkReturningUsers(
     );
   }
   // The check of the catalog tells of a lack of privileges.
-  if ((await readCatalogAccess(sql))?.denied.includes("live_threads")) return [];
+  if ((await readCatalogPrivileges(sql))?.denied.includes("live_threads")) return [];
   const seen = (await catalogVersion(sql)) === CATALOG_VERSION ? await lastWrapperWrite(sql, layout.schema) : null;
   const when = seen?.toISOString().slice(0, 10);
   if (seen && (await databaseTime(sql)).getTime() - seen.getTime() < WRAPPER_GONE_AFTER) {
@@ -217,8 +227,8 @@ const HOW_TO_LABEL =
 async function checkLabels(context: Context, layout: Layout): Promise<CheckResult[]> {
   const { db, settings } = context;
   const keys = labelKeys(settings);
-  const source = { schema: layout.schema, layout, hasCatalog: (await catalogAccess(db)) === "readable" };
-  const lists = [await openLabelLists(db, settings.labels, source)];
+  const source = { schema: layout.schema, layout, hasCatalog: (await checkCatalogReadable(db)) === "readable" };
+  const lists = [await checkExternalLabelSources(db, settings.labels, source)];
   const ids: string[] = (await scanThreadIds(db, layout, { pageSize: LABEL_SAMPLE }).next()).value ?? [];
   const labelsOf = await db.transaction((tx) => readLabels(tx, source, ids, { keys, sources: settings.labels }), {
     snapshot: true,
@@ -228,7 +238,7 @@ async function checkLabels(context: Context, layout: Layout): Promise<CheckResul
   for (const key of keys) {
     const live = ids.filter((id) => valuesOf(labelsOf(id).labels, key).length === 0).length;
     const cold = source.hasCatalog ? await countUnlabelled(db, { ...archived, where: { [key]: "" } }) : 0;
-    const unread = source.hasCatalog && (await unreadKeys(db, { schemas: [layout.schema] }, [key])).length > 0;
+    const unread = source.hasCatalog && (await unreadLabelKeys(db, { schemas: [layout.schema] }, [key])).length > 0;
     if (unread)
       findings.push(warning(`Some archives have not been read for ${quoted(key)}`, "Run `coldthread reindex`."));
     if (live + (unread ? 0 : cold) === 0) continue;

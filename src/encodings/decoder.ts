@@ -1,24 +1,23 @@
+import { createCipheriv, timingSafeEqual } from "node:crypto";
 import { UsageError } from "../base/errors.js";
-import { openEax } from "./aes-eax.js";
 import { JsonReader } from "./json.js";
 import { MsgpackReader } from "./msgpack.js";
-import type { Reader } from "./reader.js";
-import { DecodeFailure, MAX_ENCODED_BYTES, Pool } from "./reader.js";
+import { DecodeFailure, MAX_ENCODED_BYTES, PartCache, type ValueReader } from "./reader.js";
 import { bytesValue, unreadable, type Value } from "./value.js";
 
-const AES = "+aes";
+const AES_SUFFIX = "+aes";
 const [NONCE_END, TAG_END] = [16, 32];
 
 export function isEncrypted(type: string): boolean {
-  return type.endsWith(AES);
+  return type.endsWith(AES_SUFFIX);
 }
 
 /** Decodes the values of one thread. What they have in common is decoded once and held once. */
 export class Decoder {
   /** Roughly how many bytes of memory the decoded values hold together. */
   weight = 0;
-  readonly #json = new Pool();
-  readonly #msgpack = new Pool();
+  readonly #json = new PartCache();
+  readonly #msgpack = new PartCache();
 
   /**
    * `type` and `bytes` are a row's `type` and `blob`. Nothing is executed, and nothing is thrown for the bytes' sake:
@@ -29,12 +28,12 @@ export class Decoder {
     if (!isEncrypted(type)) return this.#decodePlain(type, bytes);
     if (!aesKey) return unreadable("encrypted", bytes);
     if (bytes.length < TAG_END) return unreadable("malformed", bytes);
-    const plain = openEax(keyBytes(aesKey), {
+    const plain = decryptEax(keyBytes(aesKey), {
       nonce: bytes.subarray(0, NONCE_END),
       tag: bytes.subarray(NONCE_END, TAG_END),
       ciphertext: bytes.subarray(TAG_END),
     });
-    return plain ? this.#decodePlain(type.slice(0, -AES.length), plain) : unreadable("wrong-key", bytes);
+    return plain ? this.#decodePlain(type.slice(0, -AES_SUFFIX.length), plain) : unreadable("wrong-key", bytes);
   }
 
   #decodePlain(type: string, bytes: Buffer): Value {
@@ -58,7 +57,7 @@ export class Decoder {
     }
   }
 
-  #read(reader: Reader, bytes: Buffer): Value {
+  #read(reader: ValueReader, bytes: Buffer): Value {
     try {
       return reader.read();
     } catch (error) {
@@ -77,4 +76,58 @@ function keyBytes(aesKey: string): Buffer {
   throw new UsageError(`The LangGraph AES key is ${key.length} bytes long, not 16, 24 or 32`, {
     hint: "Set COLDTHREAD_LANGGRAPH_AES_KEY to the same text as the application's LANGGRAPH_AES_KEY.",
   });
+}
+
+const AES_BLOCK_BYTES = 16;
+const ZERO_BLOCK = Buffer.alloc(AES_BLOCK_BYTES);
+const MAC_CHUNK_BYTES = 64 * 1024;
+
+interface Ciphertext {
+  nonce: Buffer;
+  tag: Buffer;
+  ciphertext: Buffer;
+  header?: Buffer;
+}
+
+/** EAX (Bellare, Rogaway and Wagner), which OpenSSL lacks, from its CTR and CBC. Null if the tag does not match. */
+export function decryptEax(
+  key: Buffer,
+  { nonce, tag, ciphertext, header = Buffer.alloc(0) }: Ciphertext,
+): Buffer | null {
+  const counter = omac(key, 0, nonce);
+  const expected = xor(xor(counter, omac(key, 1, header)), omac(key, 2, ciphertext));
+  if (tag.length !== AES_BLOCK_BYTES || !timingSafeEqual(tag, expected)) return null;
+  return createCipheriv(`aes-${key.length * 8}-ctr`, key, counter).update(ciphertext);
+}
+
+/** The CMAC of one block that holds `domain`, followed by the data. */
+function omac(key: Buffer, domain: number, data: Buffer): Buffer {
+  const cbc = (): ReturnType<typeof createCipheriv> => createCipheriv(`aes-${key.length * 8}-cbc`, key, ZERO_BLOCK);
+  const wholeBlockMask = doubleBlock(cbc().update(ZERO_BLOCK));
+  const prefix = Buffer.alloc(AES_BLOCK_BYTES);
+  prefix[AES_BLOCK_BYTES - 1] = domain;
+  const mac = cbc();
+  if (data.length === 0) return mac.update(xor(prefix, wholeBlockMask));
+
+  const lastAt = Math.floor((data.length - 1) / AES_BLOCK_BYTES) * AES_BLOCK_BYTES;
+  mac.update(prefix);
+  for (let at = 0; at < lastAt; at += MAC_CHUNK_BYTES)
+    mac.update(data.subarray(at, Math.min(at + MAC_CHUNK_BYTES, lastAt)));
+  const last = Buffer.alloc(AES_BLOCK_BYTES);
+  const filled = data.copy(last, 0, lastAt);
+  if (filled === AES_BLOCK_BYTES) return mac.update(xor(last, wholeBlockMask));
+  last[filled] = 0x80;
+  return mac.update(xor(last, doubleBlock(wholeBlockMask)));
+}
+
+/** Multiplies by two in GF(2^128). */
+function doubleBlock(block: Buffer): Buffer {
+  const carry = (block.readUInt8(0) >> 7) * 0x87;
+  return Buffer.from(
+    block.map((byte, at) => (byte << 1) ^ (at < AES_BLOCK_BYTES - 1 ? block.readUInt8(at + 1) >> 7 : carry)),
+  );
+}
+
+function xor(a: Buffer, b: Buffer): Buffer {
+  return Buffer.from(a.map((byte, at) => byte ^ b.readUInt8(at)));
 }

@@ -9,10 +9,10 @@ export function fromKeywords(module: string, name: string, fields: Value): Value
 }
 
 export function fromArguments(module: string, name: string, args: Value[]): Value {
-  return wellKnown(module === "" ? name : `${module}.${name}`, args) ?? { $type: "instance", class: name, args };
+  return fromKnownClass(module === "" ? name : `${module}.${name}`, args) ?? { $type: "instance", class: name, args };
 }
 
-function wellKnown(name: string, args: Value[]): Value | undefined {
+function fromKnownClass(name: string, args: Value[]): Value | undefined {
   const only = args.length === 1 ? args[0] : undefined;
   switch (name) {
     case "Set":

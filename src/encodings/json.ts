@@ -1,5 +1,5 @@
 import { fromArguments, fromKeywords } from "./instances.js";
-import { DecodeFailure, Reader, type Siblings } from "./reader.js";
+import { DecodeFailure, type Siblings, ValueReader } from "./reader.js";
 import { entriesOf, type Fields, field, fromEntries, isFields, type Value } from "./value.js";
 
 const [QUOTE, BACKSLASH, COMMA, COLON] = [0x22, 0x5c, 0x2c, 0x3a];
@@ -15,7 +15,7 @@ const WORDS = new Map<string, Value>([
 /** LangChain wraps in this key any user data that would pass for one of its own records. */
 const ESCAPED = "__lc_escaped__";
 
-export class JsonReader extends Reader {
+export class JsonReader extends ValueReader {
   #escaped = false;
 
   protected parse(depth: number): Value {
@@ -29,7 +29,7 @@ export class JsonReader extends Reader {
     this.#peek();
   }
 
-  protected override endsItself(): boolean {
+  protected override isSelfDelimiting(): boolean {
     const last = this.bytes[this.at - 1];
     return last === QUOTE || last === CLOSE_LIST || last === CLOSE_OBJECT;
   }
@@ -39,7 +39,7 @@ export class JsonReader extends Reader {
     const siblings: Siblings = {};
     this.at++;
     if (this.#take(CLOSE_LIST)) return items;
-    do items.push(this.child(depth + 1, siblings));
+    do items.push(this.readValue(depth + 1, siblings));
     while (this.#take(COMMA));
     this.#expect(CLOSE_LIST);
     return items;
@@ -55,7 +55,7 @@ export class JsonReader extends Reader {
       const key = this.#string();
       this.#expect(COLON);
       const escapes = key === ESCAPED && !this.#escaped;
-      entries.push([key, escapes ? this.#plainData(depth + 1) : this.child(depth + 1, siblings)]);
+      entries.push([key, escapes ? this.#plainData(depth + 1) : this.readValue(depth + 1, siblings)]);
     } while (this.#take(COMMA));
     this.#expect(CLOSE_OBJECT);
 
@@ -67,7 +67,7 @@ export class JsonReader extends Reader {
   /** The same bytes mean something else here, so they stay out of the pool. */
   #plainData(depth: number): Value {
     [this.#escaped, this.sharing] = [true, false];
-    const value = this.child(depth, {});
+    const value = this.readValue(depth, {});
     [this.#escaped, this.sharing] = [false, true];
     return value;
   }
@@ -102,7 +102,7 @@ export class JsonReader extends Reader {
     if (!NUMBER.test(text)) throw new DecodeFailure("malformed");
     const number = Number(text);
     if (String(number) === text || holdsExactly(number, text)) return number || 0;
-    this.spend(text.length);
+    this.countMemory(text.length);
     return { $type: "number", text };
   }
 

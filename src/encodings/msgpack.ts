@@ -1,8 +1,8 @@
 import { fromArguments, fromKeywords } from "./instances.js";
-import { DecodeFailure, Reader, type Siblings } from "./reader.js";
+import { DecodeFailure, type Siblings, ValueReader } from "./reader.js";
 import { bytesValue, fromEntries, sha256, tagged, unreadable, type Value } from "./value.js";
 
-export class MsgpackReader extends Reader {
+export class MsgpackReader extends ValueReader {
   protected parse(depth: number): Value {
     const code = this.#unsigned(1);
     if (code < 0x80) return code;
@@ -31,7 +31,7 @@ export class MsgpackReader extends Reader {
   #list(length: number, depth: number): Value[] {
     const items: Value[] = [];
     const siblings: Siblings = {};
-    while (items.length < length) items.push(this.child(depth + 1, siblings));
+    while (items.length < length) items.push(this.readValue(depth + 1, siblings));
     return items;
   }
 
@@ -39,9 +39,9 @@ export class MsgpackReader extends Reader {
     const entries: [Value, Value][] = [];
     const siblings: Siblings = {};
     while (entries.length < length) {
-      const key = this.child(depth + 1, siblings);
-      if (typeof key !== "string") this.spend(64);
-      entries.push([key, this.child(depth + 1, siblings)]);
+      const key = this.readValue(depth + 1, siblings);
+      if (typeof key !== "string") this.countMemory(64);
+      entries.push([key, this.readValue(depth + 1, siblings)]);
     }
     return fromEntries(entries);
   }
@@ -52,7 +52,7 @@ export class MsgpackReader extends Reader {
 
   #binary(length: number): Value {
     const start = this.#skip(length);
-    this.spend(Math.ceil((length * 4) / 3));
+    this.countMemory(Math.ceil((length * 4) / 3));
     return bytesValue(this.bytes.subarray(start, this.at));
   }
 
@@ -62,11 +62,11 @@ export class MsgpackReader extends Reader {
     const start = this.#skip(length);
     const end = this.at;
     if (type > LAST_EXTENSION) {
-      this.spend(128);
+      this.countMemory(128);
       return unreadable("unknown-encoding", this.bytes.subarray(start, end));
     }
     this.at = start;
-    const payload = this.child(depth + 1, {});
+    const payload = this.readValue(depth + 1, {});
     if (this.at !== end) throw new DecodeFailure("malformed");
     const value = reviveExtension(type, payload);
     return value === undefined ? unreadable("malformed", this.bytes.subarray(start, end)) : value;

@@ -6,11 +6,11 @@ const MIN_SHARED_BYTES = 48;
 /** Every level that is shared hashes its bytes once more. */
 const MAX_SHARED_DEPTH = 12;
 /** Rough costs in memory, in bytes. */
-const COST = { slot: 8, text: 24, object: 56, part: 160 };
+const MEMORY_COST = { slot: 8, text: 24, object: 56, part: 160 };
 
 /** The place in a list or object: which shared part came last. */
 export interface Siblings {
-  last?: Part;
+  last?: SharedPart;
 }
 
 /**
@@ -18,7 +18,7 @@ export interface Siblings {
  * every step, so a reader guesses that the item which followed last time follows again, and if the bytes agree takes it
  * as it is. That is why these are not a library's parsers.
  */
-export abstract class Reader {
+export abstract class ValueReader {
   /** Roughly how much memory the value holds beyond the parts that were known already. */
   weight = 0;
   protected at = 0;
@@ -26,11 +26,11 @@ export abstract class Reader {
 
   constructor(
     protected readonly bytes: Buffer,
-    private readonly pool: Pool,
+    private readonly pool: PartCache,
   ) {}
 
   read(): Value {
-    const value = this.child(0, {});
+    const value = this.readValue(0, {});
     this.finish();
     if (this.at !== this.bytes.length) throw new DecodeFailure("malformed");
     return value;
@@ -40,9 +40,9 @@ export abstract class Reader {
 
   protected finish(): void {}
 
-  protected child(depth: number, siblings: Siblings): Value {
+  protected readValue(depth: number, siblings: Siblings): Value {
     if (depth > MAX_DEPTH) throw new DecodeFailure("too-deep");
-    this.spend(COST.slot);
+    this.countMemory(MEMORY_COST.slot);
     const guess = siblings.last?.next;
     if (guess?.bytes && depth <= guess.depth && this.#comesNext(guess.bytes)) {
       this.at += guess.bytes.length;
@@ -52,19 +52,19 @@ export abstract class Reader {
 
     const [start, weightBefore] = [this.at, this.weight];
     const value = this.parse(depth);
-    if (typeof value === "object" && value !== null) this.spend(COST.object);
+    if (typeof value === "object" && value !== null) this.countMemory(MEMORY_COST.object);
     if (this.at - start < MIN_SHARED_BYTES || depth > MAX_SHARED_DEPTH || !this.sharing) return value;
-    if (!this.endsItself()) return value;
+    if (!this.isSelfDelimiting()) return value;
 
     const part = this.pool.share(this.bytes.subarray(start, this.at), value, depth);
-    this.weight = part.sightings === 1 ? this.weight + COST.part : weightBefore;
+    this.weight = part.occurrences === 1 ? this.weight + MEMORY_COST.part : weightBefore;
     if (siblings.last) siblings.last.next = part;
     siblings.last = part;
     return part.value;
   }
 
   /** Whether the bytes just parsed could not also be the beginning of a longer value. */
-  protected endsItself(): boolean {
+  protected isSelfDelimiting(): boolean {
     return true;
   }
 
@@ -73,11 +73,11 @@ export abstract class Reader {
     if (text.includes("\ufffd") && !isUtf8(this.bytes.subarray(start, end))) throw new DecodeFailure("malformed");
     const known = end - start < MIN_SHARED_BYTES ? this.pool.knownText(text) : undefined;
     // A string with any character past Latin-1 takes two bytes for each.
-    if (known === undefined) this.spend(COST.text + text.length * (text.length === end - start ? 1 : 2));
+    if (known === undefined) this.countMemory(MEMORY_COST.text + text.length * (text.length === end - start ? 1 : 2));
     return known ?? text;
   }
 
-  protected spend(bytes: number): void {
+  protected countMemory(bytes: number): void {
     this.weight += bytes;
     if (this.weight > MAX_DECODED_BYTES) throw new DecodeFailure("too-large");
   }
@@ -89,35 +89,35 @@ export abstract class Reader {
 }
 
 /** A part of some stored value, decoded once however often its bytes recur. */
-interface Part {
+interface SharedPart {
   value: Value;
-  sightings: number;
+  occurrences: number;
   /** The deepest place at which it was seen to fit within the nesting limit. */
   depth: number;
   /** Kept once it has recurred, so that it can be recognised without being parsed. */
   bytes?: Buffer;
   /** What followed it last time. */
-  next?: Part;
+  next?: SharedPart;
 }
 
 /** A part that is stored twice is usually a write and its blob, and will not come again. */
-const SIGHTINGS_TO_KEEP_BYTES = 3;
+const OCCURRENCES_TO_KEEP_BYTES = 3;
 const MAX_KEPT_BYTES = 32 * 1024 * 1024;
 const MAX_SHORT_TEXTS = 100_000;
 
 /** The parts seen so far in one encoding. */
-export class Pool {
-  readonly #parts = new Map<string, Part>();
+export class PartCache {
+  readonly #parts = new Map<string, SharedPart>();
   readonly #shortTexts = new Map<string, string>();
   #keptBytes = 0;
 
   /** The part with these bytes; `value` is taken only if there is none yet. */
-  share(bytes: Buffer, value: Value, depth: number): Part {
+  share(bytes: Buffer, value: Value, depth: number): SharedPart {
     const digest = createHash("sha256").update(bytes).digest("binary");
-    const part = this.#parts.get(digest) ?? { value, sightings: 0, depth };
+    const part = this.#parts.get(digest) ?? { value, occurrences: 0, depth };
     this.#parts.set(digest, part);
     part.depth = Math.max(part.depth, depth);
-    if (++part.sightings === SIGHTINGS_TO_KEEP_BYTES && this.#keptBytes + bytes.length <= MAX_KEPT_BYTES) {
+    if (++part.occurrences === OCCURRENCES_TO_KEEP_BYTES && this.#keptBytes + bytes.length <= MAX_KEPT_BYTES) {
       part.bytes = Buffer.from(bytes);
       this.#keptBytes += bytes.length;
     }

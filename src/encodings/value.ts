@@ -50,7 +50,7 @@ export type UnreadableReason =
   | "delta-channel";
 
 /** The digest tells one unreadable value from another. */
-export type Unreadable = { $type: "unreadable"; reason: UnreadableReason; length?: number; sha256?: string };
+type Unreadable = { $type: "unreadable"; reason: UnreadableReason; length?: number; sha256?: string };
 
 /** Made by replay, never by a decoder: a channel's value at an earlier step, or in a list its first `count` items. */
 export type Repeat = { $type: "repeat"; step: number; channel: string; count: number | null };

@@ -44,12 +44,12 @@ export async function loadKeys(settings: KeySettings): Promise<Keyring> {
   return {
     recipients,
     newHeader: () => newHeader(wrappers),
-    openHeader: opener([...current, ...old], files),
-    openWithCurrent: opener(current, "the current identity file"),
+    openHeader: headerOpener([...current, ...old], files),
+    openWithCurrent: headerOpener(current, "the current identity file"),
   };
 }
 
-function opener(keys: KeyPair[], source: string): OpenHeader {
+function headerOpener(keys: KeyPair[], source: string): OpenHeader {
   const decrypter = new Decrypter();
   for (const { identity } of keys) decrypter.addIdentity(identityOf(identity));
   // Asked last, so only when no key fits.
@@ -105,42 +105,14 @@ export interface Keyring {
   openWithCurrent: OpenHeader;
 }
 
-async function noKey(): Promise<never> {
-  throw new KeyError("it is encrypted, and no key is set", {
-    hint: "Set COLDTHREAD_AGE_IDENTITY_FILE to the file that holds its age key.",
-  });
-}
-
-export const NO_KEYS: Keyring = { recipients: [], newHeader: noKey, openHeader: noKey, openWithCurrent: noKey };
-
-const loaded = new WeakMap<KeySettings, Promise<Keyring>>();
-
-/** Reads the identity files once for these settings, since they may be pipes. A failure is tried again. */
-export async function keyringOf(settings: KeySettings): Promise<Keyring> {
-  if (!settings.ageIdentityFile && !settings.ageOldIdentityFile && !settings.ageRecipients?.length) return NO_KEYS;
-  let keyring = loaded.get(settings);
-  if (!keyring) {
-    // The library is slow to load, so only those who use it pay for it.
-    keyring = import("./age-keys.js").then(({ loadKeys }) => loadKeys(settings));
-    loaded.set(settings, keyring);
-    keyring.catch(() => loaded.delete(settings));
-  }
-  return keyring;
-}
-
-/** Reads no key until it meets an age header, so that trouble with keys keeps nobody from a plain archive. */
-export function openerOf(settings: KeySettings): OpenHeader {
-  return async (header) => (await keyringOf(settings)).openHeader(header);
-}
-
 const MAX_FILE_BYTES = 100_000;
-const MAKE_ONE = "Name a file that `age-keygen -o FILE` has written.";
+const KEYGEN_HINT = "Name a file that `age-keygen -o FILE` has written.";
 
-const MISTAKES: [RegExp, why: string, hint: string][] = [
+const COMMON_MISTAKES: [RegExp, why: string, hint: string][] = [
   [/^age1/i, "is a public key", "Put it in ageRecipients. This file is for the keys that begin AGE-SECRET-KEY-."],
-  [/^AGE-PLUGIN-/i, "is a plugin's identity, which coldthread cannot use", MAKE_ONE],
+  [/^AGE-PLUGIN-/i, "is a plugin's identity, which coldthread cannot use", KEYGEN_HINT],
   [/^-----BEGIN AGE/, "begins a file that needs a passphrase", "Decrypt it with `age -d` first."],
-  [/^(-----BEGIN|ssh-)/, "is an SSH or PEM key, which coldthread cannot use", MAKE_ONE],
+  [/^(-----BEGIN|ssh-)/, "is an SSH or PEM key, which coldthread cannot use", KEYGEN_HINT],
   [/^AGE-SECRET-KEY-/i, "is a key that was mistyped or cut short", "Copy it again, alone on its line."],
 ];
 
@@ -152,29 +124,30 @@ export interface KeyPair {
 /** No message quotes the file, since any part of it may be a secret. */
 export async function readIdentityFile(path: string): Promise<KeyPair[]> {
   if (/AGE-SECRET-KEY-/i.test(path)) {
-    throw new KeyError("A secret key is set in place of the path of an identity file", { hint: MAKE_ONE });
+    throw new KeyError("A secret key is set in place of the path of an identity file", { hint: KEYGEN_HINT });
   }
   const name = spelledOut(path);
   const pairs: KeyPair[] = [];
-  for (const [index, written] of readText(path, name).split("\n").entries()) {
+  for (const [index, written] of readIdentityText(path, name).split("\n").entries()) {
     const line = written.trim();
     // age-keygen prints the second kind, and `2>&1` puts it in the file.
     if (line === "" || line.startsWith("#") || /^Public key: age1\w+$/.test(line)) continue;
     const identity = line.toUpperCase();
     const recipient = await identityToRecipient(identity).catch(() => {
-      const [, why = "is not an age key", hint = MAKE_ONE] = MISTAKES.find(([start]) => start.test(line)) ?? [];
+      const [, why = "is not an age key", hint = KEYGEN_HINT] =
+        COMMON_MISTAKES.find(([start]) => start.test(line)) ?? [];
       throw new KeyError(`${name}:${index + 1}: the line ${why}`, { hint });
     });
     pairs.push({ identity, recipient });
   }
-  if (pairs.length === 0) throw new KeyError(`${name} holds no age key`, { hint: MAKE_ONE });
+  if (pairs.length === 0) throw new KeyError(`${name} holds no age key`, { hint: KEYGEN_HINT });
   return pairs;
 }
 
-function readText(path: string, name: string): string {
+function readIdentityText(path: string, name: string): string {
   try {
     const bytes = readStart(path, `the age identity file ${name}`, MAX_FILE_BYTES + 1);
-    if (bytes.length > MAX_FILE_BYTES) throw tooLarge(name, MAX_FILE_BYTES, MAKE_ONE);
+    if (bytes.length > MAX_FILE_BYTES) throw tooLarge(name, MAX_FILE_BYTES, KEYGEN_HINT);
     if (bytes.toString("latin1", 0, 19) === "age-encryption.org/") {
       throw new UsageError(`${name} is itself encrypted`, { hint: "Decrypt it with `age -d` first." });
     }

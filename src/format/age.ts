@@ -1,5 +1,6 @@
 import { createCipheriv, createDecipheriv, hkdfSync, randomBytes } from "node:crypto";
-import type { Keyring, OpenHeader } from "./age-keys.js";
+import { KeyError } from "../base/errors.js";
+import type { Keyring, KeySettings, OpenHeader } from "./age-keys.js";
 import { ByteReader, damaged } from "./bytes.js";
 
 // The payload of https://age-encryption.org/v1, on the platform's cipher: the library's is written in JavaScript.
@@ -20,7 +21,7 @@ function chunkNonce(index: number, last: boolean): Buffer {
 }
 
 /** Writes one age file. Its calls must not overlap. */
-export class Encryption {
+export class AgeWriter {
   private readonly key: Buffer;
   private readonly plain = Buffer.allocUnsafe(CHUNK_BYTES);
   private filled = 0;
@@ -39,7 +40,7 @@ export class Encryption {
   async write(bytes: Uint8Array): Promise<void> {
     for (let at = 0; at < bytes.length; ) {
       // A full chunk waits for one more byte, since it may prove to be the last.
-      if (this.filled === CHUNK_BYTES) this.seal(false);
+      if (this.filled === CHUNK_BYTES) this.encryptChunk(false);
       const piece = bytes.subarray(at, at + CHUNK_BYTES - this.filled);
       this.plain.set(piece, this.filled);
       this.filled += piece.length;
@@ -49,11 +50,11 @@ export class Encryption {
   }
 
   end(): Promise<void> {
-    this.seal(true);
+    this.encryptChunk(true);
     return this.flush();
   }
 
-  private seal(last: boolean): void {
+  private encryptChunk(last: boolean): void {
     const cipher = createCipheriv(CIPHER, this.key, chunkNonce(this.index++, last), { authTagLength: TAG_BYTES });
     this.ready.push(cipher.update(this.plain.subarray(0, this.filled)), cipher.final(), cipher.getAuthTag());
     this.filled = 0;
@@ -91,7 +92,7 @@ const MAC_LINE_BYTES = MAC_START.length + 44;
 export const MAX_AGE_HEADER_BYTES = 64 * 1024;
 
 /** The content of an age file, or anything else as it is. Throws `KeyError` if no key opens it. */
-export async function* decrypted(
+export async function* decryptStream(
   stored: AsyncIterator<Buffer>,
   openHeader: OpenHeader,
 ): AsyncGenerator<Buffer, void, void> {
@@ -99,13 +100,13 @@ export async function* decrypted(
   const start = await file.upTo(MAGIC.length);
   file.putBack(start);
   if (start.equals(MAGIC)) {
-    yield* decryptPayload(file, await openHeader(await readHeader(file)));
+    yield* decryptPayload(file, await openHeader(await readAgeHeader(file)));
   } else {
     while (!(await file.atEnd())) yield await file.some(Number.POSITIVE_INFINITY);
   }
 }
 
-async function readHeader(file: ByteReader): Promise<Buffer> {
+async function readAgeHeader(file: ByteReader): Promise<Buffer> {
   const start = await file.upTo(MAX_AGE_HEADER_BYTES);
   const macAt = start.indexOf(MAC_START);
   const end = macAt + MAC_LINE_BYTES;
@@ -115,20 +116,53 @@ async function readHeader(file: ByteReader): Promise<Buffer> {
 }
 
 /** An age file, or the bytes as they are if there is no recipient. */
-export async function seal(bytes: Buffer, keyring: Keyring): Promise<Buffer> {
+export async function encryptBytes(bytes: Buffer, keyring: Keyring): Promise<Buffer> {
   if (keyring.recipients.length === 0) return bytes;
   const chunks: Uint8Array[] = [];
-  const encryption = new Encryption(await keyring.newHeader(), async (chunk) => void chunks.push(chunk));
+  const encryption = new AgeWriter(await keyring.newHeader(), async (chunk) => void chunks.push(chunk));
   await encryption.write(bytes);
   await encryption.end();
   return Buffer.concat(chunks);
 }
 
-export async function open(stored: Buffer, openHeader: OpenHeader): Promise<Buffer> {
+export async function decryptBytes(stored: Buffer, openHeader: OpenHeader): Promise<Buffer> {
   async function* whole(): AsyncGenerator<Buffer> {
     yield stored;
   }
   const chunks: Buffer[] = [];
-  for await (const chunk of decrypted(whole(), openHeader)) chunks.push(chunk);
+  for await (const chunk of decryptStream(whole(), openHeader)) chunks.push(chunk);
   return Buffer.concat(chunks);
+}
+
+async function failWithoutKey(): Promise<never> {
+  throw new KeyError("it is encrypted, and no key is set", {
+    hint: "Set COLDTHREAD_AGE_IDENTITY_FILE to the file that holds its age key.",
+  });
+}
+
+export const NO_KEYS: Keyring = {
+  recipients: [],
+  newHeader: failWithoutKey,
+  openHeader: failWithoutKey,
+  openWithCurrent: failWithoutKey,
+};
+
+const loadedKeyrings = new WeakMap<KeySettings, Promise<Keyring>>();
+
+/** Reads the identity files once for these settings, since they may be pipes. A failure is tried again. */
+export async function keyringOf(settings: KeySettings): Promise<Keyring> {
+  if (!settings.ageIdentityFile && !settings.ageOldIdentityFile && !settings.ageRecipients?.length) return NO_KEYS;
+  let keyring = loadedKeyrings.get(settings);
+  if (!keyring) {
+    // The library is slow to load, so only those who use it pay for it.
+    keyring = import("./age-keys.js").then(({ loadKeys }) => loadKeys(settings));
+    loadedKeyrings.set(settings, keyring);
+    keyring.catch(() => loadedKeyrings.delete(settings));
+  }
+  return keyring;
+}
+
+/** Reads no key until it meets an age header, so that trouble with keys keeps nobody from a plain archive. */
+export function headerOpenerOf(settings: KeySettings): OpenHeader {
+  return async (header) => (await keyringOf(settings)).openHeader(header);
 }

@@ -58,7 +58,7 @@ export class ByteReader {
 }
 
 /** Makes the error for a broken rule. `why` is a clause that quotes nothing from the archive. */
-export type Fault = (why: string) => Error;
+export type MakeError = (why: string) => Error;
 
 export function damaged(why: string): DamagedError {
   return new DamagedError(`The archive is damaged: ${why}`, {

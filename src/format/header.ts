@@ -1,10 +1,10 @@
 import { isUtf8 } from "node:buffer";
 import { z } from "zod";
 import { RefusedError } from "../base/errors.js";
-import type { Labelling } from "../checkpoints/labels.js";
+import type { LabelsAndOwners } from "../checkpoints/labels.js";
 import { type PerTable, perTable, type TableShape } from "../checkpoints/layout.js";
 import { THREAD_STATES, type ThreadState } from "../settings/settings.js";
-import type { Fault } from "./bytes.js";
+import type { MakeError } from "./bytes.js";
 
 export const FORMAT_VERSION = 1;
 export const HEADER_NAME = "header.json";
@@ -36,8 +36,8 @@ export interface ArchiveHeader {
   /** The newest value of each key of `index`. Null for one that the thread does not have. */
   metadata: Record<string, string | null>;
   /** Of this generation and those that it continues. Archives of the first release have neither. */
-  labels?: Labelling["labels"] | undefined;
-  owners?: Labelling["owners"] | undefined;
+  labels?: LabelsAndOwners["labels"] | undefined;
+  owners?: LabelsAndOwners["owners"] | undefined;
   /** How many rows follow. */
   rows: PerTable<number>;
   tables: PerTable<TableShape>;
@@ -53,30 +53,30 @@ function isText(value: unknown): value is string {
 }
 
 /** zod's own record drops a key named `__proto__`. */
-function record<Item>(isItem: (item: unknown) => boolean): z.ZodType<Record<string, Item>> {
+function recordSchema<Item>(isItem: (item: unknown) => boolean): z.ZodType<Record<string, Item>> {
   return z.custom<Record<string, Item>>((value) => {
     if (typeof value !== "object" || value === null || Array.isArray(value)) return false;
     return Object.entries(value).every(([key, item]) => isText(key) && isItem(item));
   });
 }
 
-const textRecord = record<string | null>((item) => item === null || isText(item));
+const textRecord = recordSchema<string | null>((item) => item === null || isText(item));
 
-export const labellingSchema: z.ZodObject<{
-  labels: z.ZodType<Labelling["labels"]>;
-  owners: z.ZodType<Labelling["owners"]>;
+export const labelsAndOwnersSchema: z.ZodObject<{
+  labels: z.ZodType<LabelsAndOwners["labels"]>;
+  owners: z.ZodType<LabelsAndOwners["owners"]>;
 }> = z.object({
-  labels: record<string[]>((item) => Array.isArray(item) && item.every(isText)),
+  labels: recordSchema<string[]>((item) => Array.isArray(item) && item.every(isText)),
   owners: textRecord,
 });
 
 /** Checks the length first, so that a huge list costs nothing. */
-function list<Item>(item: z.ZodType<Item>, most: number): z.ZodType<Item[]> {
+function listSchema<Item>(item: z.ZodType<Item>, most: number): z.ZodType<Item[]> {
   return z.custom<unknown>((value) => Array.isArray(value) && value.length <= most).pipe(z.array(item));
 }
 
 /** Most of a header is its tables, and those are the same in archive after archive. */
-function remembering<T>(schema: z.ZodType<T>): z.ZodType<T> {
+function skipIfUnchanged<T>(schema: z.ZodType<T>): z.ZodType<T> {
   let last: { text: string | undefined; output: T } | undefined;
   return z.unknown().transform((input, context) => {
     const text = jsonText(input);
@@ -88,7 +88,7 @@ function remembering<T>(schema: z.ZodType<T>): z.ZodType<T> {
   });
 }
 
-function areColumnsOfThreads(columns: TableShape["columns"]): boolean {
+function areValidColumns(columns: TableShape["columns"]): boolean {
   const names = new Set(columns.map((column) => column.name));
   return names.size === columns.length && names.has("thread_id");
 }
@@ -104,10 +104,10 @@ function headerSchema(): z.ZodType<ArchiveHeader> {
     default: z.string().refine(isOneExpression).nullable(),
   });
   const shape = z.object({
-    columns: list(column, MAX_COLUMNS).refine(areColumnsOfThreads),
+    columns: listSchema(column, MAX_COLUMNS).refine(areValidColumns),
     // Keys and indexes may name generated columns, which `columns` leaves out.
-    primaryKey: list(name, 32),
-    indexes: list(z.object({ name, columns: list(name, 32) }), 1000),
+    primaryKey: listSchema(name, 32),
+    indexes: listSchema(z.object({ name, columns: listSchema(name, 32) }), 1000),
   });
   return z
     .object({
@@ -126,18 +126,18 @@ function headerSchema(): z.ZodType<ArchiveHeader> {
       archivedAt: time,
       retainUntil: time,
       metadata: textRecord,
-      ...labellingSchema.partial().shape,
+      ...labelsAndOwnersSchema.partial().shape,
       rows: z.object(perTable(() => z.int().min(0))),
-      tables: remembering(z.object(perTable(() => shape))),
-      migrations: list(z.int32(), 10_000).nullable(),
+      tables: skipIfUnchanged(z.object(perTable(() => shape))),
+      migrations: listSchema(z.int32(), 10_000).nullable(),
     })
     .refine((header) => (header.parent ?? 0) < header.generation, { path: ["parent"] });
 }
 
-let schema: z.ZodType<ArchiveHeader> | undefined;
+let cachedHeaderSchema: z.ZodType<ArchiveHeader> | undefined;
 
 /** Fields that this version does not know are dropped. */
-export function parseHeader(bytes: Buffer, fault: Fault): ArchiveHeader {
+export function parseHeader(bytes: Buffer, fault: MakeError): ArchiveHeader {
   const json = parseJson(bytes);
   if (json === undefined) throw fault(`${HEADER_NAME} is not JSON`);
   const { format, version } = (json ?? {}) as Record<string, unknown>;
@@ -146,8 +146,8 @@ export function parseHeader(bytes: Buffer, fault: Fault): ArchiveHeader {
       hint: "Upgrade coldthread.",
     });
   }
-  schema ??= headerSchema();
-  const result = schema.safeParse(json);
+  cachedHeaderSchema ??= headerSchema();
+  const result = cachedHeaderSchema.safeParse(json);
   if (result.success) return result.data;
   // A path holds only the schema's own keys, and positions.
   throw fault(`${HEADER_NAME} has no valid ${result.error.issues[0]?.path.join(".") || "object"}`);

@@ -22,7 +22,7 @@ TEMPLATE.write("ustar\u000000", MAGIC);
 
 export const TAR_END: Buffer = ZEROS;
 
-export interface TarEntry {
+interface TarEntry {
   name: string;
   size: number;
 }

@@ -1,8 +1,15 @@
 import { ByteReader, damaged, unwritable } from "./bytes.js";
 import { MAX_WINDOW_LOG } from "./header.js";
-import { BATCH_BYTES, BLOCK_BYTES, type Codec, type CodecStream, INLINE_BYTES, MAX_BATCH_BYTES } from "./zstd-codec.js";
-import { nativeCodec } from "./zstd-native.js";
-import { wasmCodec } from "./zstd-wasm.js";
+import {
+  BATCH_BYTES,
+  BLOCK_BYTES,
+  type Codec,
+  type CodecStream,
+  INLINE_BYTES,
+  MAX_BATCH_BYTES,
+  nativeCodec,
+  wasmCodec,
+} from "./zstd-codecs.js";
 
 export const defaultCodec: Codec = nativeCodec ?? wasmCodec;
 
@@ -12,7 +19,7 @@ function levelFor(bytes: number): number {
 }
 
 /** Writes one zstd frame. One batch is compressed while the next is gathered. */
-export class Compression {
+export class ZstdWriter {
   private batch: Buffer[] = [];
   private bytes = 0;
   private scratch: Buffer | undefined;
@@ -31,7 +38,7 @@ export class Compression {
         const room = BATCH_BYTES - this.bytes;
         this.batch.push(piece.subarray(0, room));
         piece = piece.subarray(room);
-        await this.send(false);
+        await this.compressBatch(false);
       }
       this.batch.push(piece);
       this.bytes += piece.length;
@@ -43,7 +50,7 @@ export class Compression {
       const content = Buffer.concat(this.batch);
       return this.sink(await this.codec.compress(content, levelFor(content.length)));
     }
-    await this.send(true);
+    await this.compressBatch(true);
     await this.emit(await this.running);
   }
 
@@ -52,7 +59,7 @@ export class Compression {
   }
 
   /** V8 answers every 64 MB of new buffers with a full collection, so a stream has one. A thread can share it. */
-  private take(): Buffer {
+  private takeBatch(): Buffer {
     this.scratch ??= Buffer.from(new SharedArrayBuffer(BATCH_BYTES));
     let at = 0;
     for (const piece of this.batch) at += piece.copy(this.scratch, at);
@@ -61,10 +68,10 @@ export class Compression {
     return this.scratch.subarray(0, at);
   }
 
-  private async send(last: boolean): Promise<void> {
+  private async compressBatch(last: boolean): Promise<void> {
     const output = await this.running;
     this.stream ??= this.codec.compressor(this.sizeHint);
-    this.running = this.stream.push(this.take(), last);
+    this.running = this.stream.push(this.takeBatch(), last);
     // It is awaited later, or never if something else fails first.
     this.running.catch(() => {});
     await this.emit(output);
@@ -78,7 +85,7 @@ export class Compression {
 
 /** The content of the one zstd frame that `stored` must be. It ends without an error only if the frame was whole. */
 export async function* decompress(stored: AsyncIterator<Buffer>, codec: Codec): AsyncGenerator<Buffer, void, void> {
-  const frame = await Frame.open(new ByteReader(stored, "the zstd frame"));
+  const frame = await FrameReader.open(new ByteReader(stored, "the zstd frame"));
   const declared = frame.contentSize;
   let size = 0;
   function counted(output: Buffer[] | null): Buffer[] {
@@ -119,7 +126,7 @@ const NEVER_SET = 0x1b;
 const RLE_BLOCK = 1;
 
 /** Walks a zstd frame's blocks (RFC 8878) without decoding them, since neither decoder tells where a frame ends. */
-class Frame {
+class FrameReader {
   ended = false;
 
   private constructor(
@@ -130,7 +137,7 @@ class Frame {
     readonly contentSize: number | null,
   ) {}
 
-  static async open(input: ByteReader): Promise<Frame> {
+  static async open(input: ByteReader): Promise<FrameReader> {
     const start = await input.exactly(5);
     const flags = start.readUInt8(4);
     if (start.readUInt32LE(0) !== MAGIC || flags & NEVER_SET)
@@ -138,10 +145,10 @@ class Frame {
     const windowBytes = flags & SINGLE_SEGMENT ? 0 : 1;
     const sizeBytes = flags >> 6 === 0 ? 1 - windowBytes : 1 << (flags >> 6);
     const rest = await input.exactly(windowBytes + sizeBytes);
-    const contentSize = sizeIn(rest.subarray(windowBytes));
-    const window = windowBytes ? windowOf(rest.readUInt8(0)) : Number(contentSize);
+    const contentSize = contentSizeOf(rest.subarray(windowBytes));
+    const window = windowBytes ? windowSizeOf(rest.readUInt8(0)) : Number(contentSize);
     if (window > 2 ** MAX_WINDOW_LOG) throw damaged(`the zstd window is over 2^${MAX_WINDOW_LOG} bytes`);
-    return new Frame(input, [start, rest], (flags & HAS_CHECKSUM) !== 0, contentSize);
+    return new FrameReader(input, [start, rest], (flags & HAS_CHECKSUM) !== 0, contentSize);
   }
 
   /** The frame's next bytes, up to the end of so many blocks. */
@@ -168,12 +175,12 @@ class Frame {
   }
 }
 
-function sizeIn(field: Buffer): number | null {
+function contentSizeOf(field: Buffer): number | null {
   if (field.length === 0) return null;
   if (field.length === 8) return Number(field.readBigUInt64LE());
   return field.readUIntLE(0, field.length) + (field.length === 2 ? 256 : 0);
 }
 
-function windowOf(descriptor: number): number {
+function windowSizeOf(descriptor: number): number {
   return 2 ** (10 + (descriptor >> 3)) * (1 + (descriptor & 7) / 8);
 }

@@ -1,10 +1,10 @@
 import { UnavailableError, UsageError } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
-import type { RunStatements, SaverAnswer, SaverCall } from "../catalog/savers.js";
-import { callForSaver, saverCallSql } from "../catalog/savers.js";
 import { sqlState } from "../db/postgres-errors.js";
 import type { Settings } from "../settings/settings.js";
+import type { RunStatements, SaverAnswer, SaverCall } from "./saver-call.js";
+import { callForSaver, saverCallSql } from "./saver-call.js";
 
 const NO_CATALOG = { next: "ok", epoch: 0, bound: false, keys: [] } satisfies Partial<SaverAnswer>;
 /** No such schema or function, or no right to it. */

@@ -1,12 +1,12 @@
 import { RefusedError, UnavailableError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import type { SaverAnswer, SaverCall } from "../catalog/savers.js";
 import { THREAD_IS_ARCHIVED, THREAD_WAS_ERASED } from "../checkpoints/guard.js";
 import { type CatalogCaller, NOT_SET_UP } from "./catalog-caller.js";
 import { Recent } from "./recent.js";
 import type { Recovery } from "./recovery.js";
 import type { RunConfig } from "./run-labels.js";
 import { labelsOfRun } from "./run-labels.js";
+import type { SaverAnswer, SaverCall } from "./saver-call.js";
 import type { BeforeCommit } from "./wrapped.js";
 
 export interface Reading<T> extends Pick<SaverCall, "needs" | "own" | "history"> {

@@ -3,7 +3,7 @@ import { readCurrentArchives } from "../catalog/archives.js";
 import { isRebuilding } from "../catalog/control.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import { isShallow, readLayout } from "../checkpoints/layout.js";
-import { continuingThreads } from "../checkpoints/lineage.js";
+import { threadsContinuingArchive } from "../checkpoints/lineage.js";
 import { forget } from "../compliance/forget.js";
 import type { Context } from "../core/context.js";
 import { admitSavers, init, requireCatalog } from "../core/init.js";
@@ -67,7 +67,7 @@ export class Recovery {
             await readCurrentArchives(tx, settings.schema, [threadId]),
             await readLayout(tx, settings.schema),
           ];
-          return isShallow(layout.tables) ? archives : continuingThreads(tx, layout, [...archives.values()]);
+          return isShallow(layout.tables) ? archives : threadsContinuingArchive(tx, layout, [...archives.values()]);
         },
         { snapshot: true },
       );

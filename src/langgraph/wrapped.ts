@@ -2,8 +2,8 @@ import { randomBytes } from "node:crypto";
 import type { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import type pg from "pg";
 import { UsageError } from "../base/errors.js";
-import type { RunStatements, SaverAnswer } from "../catalog/savers.js";
 import type { Database } from "../db/database.js";
+import type { RunStatements, SaverAnswer } from "./saver-call.js";
 
 /** Where a `PostgresSaver` keeps its rows. It has no public way to ask. */
 export interface Whereabouts {

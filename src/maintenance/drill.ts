@@ -26,7 +26,7 @@ import { type Context, waitingOnStore } from "../core/context.js";
 import { addShortfall, failed, noShortfall, type Shortfall, stopsEveryThread, type Watch } from "../core/outcomes.js";
 import { explainFailure } from "../core/read-archive.js";
 import type { Transaction } from "../db/database.js";
-import { identifier, literal, type Sql } from "../db/sql.js";
+import { identifier, literal, type Sql } from "../db/database.js";
 import { loadChain } from "../restore/load.js";
 import { resolveChain } from "../restore/restore-thread.js";
 import { samplePages } from "./verify.js";

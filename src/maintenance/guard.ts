@@ -1,6 +1,6 @@
 import { RefusedError, UnavailableError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { readBinding } from "../catalog/control.js";
+import { readStoreIdentity } from "../catalog/control.js";
 import { appendJournal, guardOnRecord } from "../catalog/journal.js";
 import { takeSetupLock } from "../catalog/locks.js";
 import { catalogVersion } from "../catalog/migrate.js";
@@ -51,7 +51,7 @@ export async function setGuard(
   const catalogued = (await catalogVersion(db)) > 0;
   if (catalogued) await requireCatalog(context);
   // An empty catalog in the place of a lost one would guard nothing, and `init` tells the two apart.
-  if (wanted === "on" && !(catalogued && (await readBinding(db)))) await claimStore(context);
+  if (wanted === "on" && !(catalogued && (await readStoreIdentity(db)))) await claimStore(context);
   for (const table of pending) await switchTable(context, layout, table, wanted);
   if (catalogued || wanted === "on") await journalGuardChange(context, layout);
   return { ...(await guardStatus(context, schema)), changed: pending.length > 0 };

@@ -1,13 +1,4 @@
-import {
-  type ArchiveTotals,
-  countArchiveGroups,
-  type Figures,
-  type RecordedSize,
-  readArchiveTotals,
-  readRecordedSizes,
-  recordMeasurement,
-} from "../catalog/figures.js";
-import { type CatalogReadability, unlessDenied } from "../catalog/privileges.js";
+import { type CatalogReadability, unlessDenied } from "../catalog/migrate.js";
 import { type Run, readRuns } from "../catalog/runs.js";
 import { findLayout, totalOf } from "../checkpoints/layout.js";
 import {
@@ -17,8 +8,8 @@ import {
   type Orphans,
   type TableSize,
   type ThreadSize,
-} from "../checkpoints/sizes.js";
-import type { ThreadFacts } from "../checkpoints/survey.js";
+} from "../checkpoints/measure.js";
+import type { ThreadFacts } from "../checkpoints/state.js";
 import { type Candidate, candidatePages } from "../core/candidates.js";
 import { type Context, schemasOf } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
@@ -26,6 +17,15 @@ import { DAY } from "../settings/duration.js";
 import { type Settings, THREAD_STATES, type ThreadState } from "../settings/settings.js";
 import { beginReading, type Reading } from "../sweep/plan.js";
 import { measureTables } from "../sweep/report.js";
+import {
+  type ArchiveTotals,
+  countArchiveGroups,
+  type Figures,
+  type RecordedSize,
+  readArchiveTotals,
+  readRecordedSizes,
+  recordMeasurement,
+} from "./stats-queries.js";
 
 export interface Stats extends Omit<ThreadCounts, "begunLast30Days" | "withoutCheckpoint"> {
   at: Date;

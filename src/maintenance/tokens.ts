@@ -4,7 +4,7 @@ import { quoted } from "../base/text.js";
 import { appendJournal } from "../catalog/journal.js";
 import type { Context } from "../core/context.js";
 import { claimStore, requireCatalog } from "../core/init.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { ROLES, type Role } from "../settings/roles.js";
 
 export interface TokenRequest {

@@ -4,11 +4,11 @@ import { quoted } from "../base/text.js";
 import {
   type ArchiveId,
   type ArchiveRecord,
-  type Check,
-  type DueArchive,
-  duePages,
-  recordChecks,
+  type ArchiveToVerify,
+  pagesToVerify,
   recordSeenCold,
+  recordVerifyResults,
+  type VerifyResult,
 } from "../catalog/archives.js";
 import { appendJournal } from "../catalog/journal.js";
 import { archivePages, countArchives, countDamaged } from "../catalog/listing.js";
@@ -26,7 +26,7 @@ import {
 } from "../core/outcomes.js";
 import { damageOf, readWithoutMarking } from "../core/read-archive.js";
 import { notify } from "../core/webhook.js";
-import { databaseTime } from "../db/sql.js";
+import { databaseTime } from "../db/database.js";
 
 export interface VerifyRequest {
   /** Every generation of these threads. Without them, every archive of the settings' schemas. */
@@ -79,7 +79,7 @@ export async function verifyArchives<Archive extends ArchiveRecord>(
   };
   let fatal = false;
   for await (const page of pages()) {
-    const checks: Check[] = [];
+    const checks: VerifyResult[] = [];
     await pLimit(READS_AT_ONCE).map(page, async (archive) => {
       if (fatal || signal?.aborted) return;
       try {
@@ -120,11 +120,11 @@ async function countResult(
 }
 
 /** Sound archives share one journal entry, or a monthly scrub would outgrow the catalog. */
-async function recordResults({ db, author }: Context, checks: Check[]): Promise<void> {
+async function recordResults({ db, author }: Context, checks: VerifyResult[]): Promise<void> {
   if (checks.length === 0) return;
   const damaged = checks.filter(({ damage }) => damage !== null);
   await db.transaction(async (tx) => {
-    await recordChecks(tx, checks);
+    await recordVerifyResults(tx, checks);
     await appendJournal(tx, author, [
       { action: "verify", details: { checked: checks.length, damaged: damaged.length } },
       ...damaged.map(({ schema, threadId, generation }) => ({
@@ -155,7 +155,7 @@ export async function scrub(context: Context, watch: Watch = {}): Promise<Verify
   const { every } = settings.scrub;
   await requireCatalog(context);
   const due = new Date(every === "never" ? 0 : (await databaseTime(db)).getTime() - DUE_AT * every);
-  const report = await verifyArchives(context, () => duePages(db, due), null, watch, readUnlessCold);
+  const report = await verifyArchives(context, () => pagesToVerify(db, due), null, watch, readUnlessCold);
   const { damages, failures, ...totals } = report;
   for (const { key, message } of damages) log.error({ key }, message);
   for (const { message } of failures) log.error({}, message);
@@ -186,7 +186,7 @@ export async function readOrInspect(context: Context, archive: ArchiveRecord): P
 }
 
 /** As `readOrInspect`, but also leaves unread what could be read only at a cost, unless it may have changed. */
-export async function readUnlessCold(context: Context, archive: DueArchive): Promise<void> {
+export async function readUnlessCold(context: Context, archive: ArchiveToVerify): Promise<void> {
   const mayBeCold = archive.wasCold || archive.storedBytes >= SMALLEST_COLD_OBJECT;
   const facts = mayBeCold && !archive.damaged ? await (await context.store()).inspect(archive) : null;
   if (!facts?.cold || facts.bytes !== archive.storedBytes || facts.modifiedAt > archive.lookedAt) {

@@ -1,13 +1,13 @@
 import { cronTimes } from "../../workers/schedule.js";
-import { type Inventory, lastNightlyRun, readVitals } from "../catalog/figures.js";
 import { readRuns } from "../catalog/runs.js";
 import { findLayout, TABLE_NAMES } from "../checkpoints/layout.js";
-import { readTableSizes } from "../checkpoints/sizes.js";
+import { readTableSizes } from "../checkpoints/measure.js";
 import { sweptSchemas } from "../core/context.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { DAY, SECOND } from "../settings/duration.js";
 import type { Settings } from "../settings/settings.js";
 import type { SweepTotals } from "../sweep/report.js";
+import { type CatalogCounts, lastNightlyRun, readHealthFigures } from "./catalog-queries.js";
 import type { Depth } from "./queue-depth.js";
 
 /** One gauge of the deployment, named without `coldthread_`. One with no value is left out of the scrape. */
@@ -29,7 +29,7 @@ export function by(label: string, values: Record<string, number | boolean>): Fac
 }
 
 export async function catalogFacts(sql: Sql, settings: Settings): Promise<Fact[]> {
-  const vitals = await readVitals(sql);
+  const vitals = await readHealthFigures(sql);
   const success = await lastNightlyRun(sql, "successful");
   const running = (await readRuns(sql, RECENT_RUNS)).filter(({ outcome }) => outcome === "running");
   const due = nextSweep(settings, (success?.startedAt ?? vitals.createdAt) * SECOND) / SECOND;
@@ -79,7 +79,7 @@ async function lastSweepFacts(sql: Sql): Promise<Fact[]> {
   ];
 }
 
-export function inventoryFacts({ takenAt, archives, sourceBytes, storedBytes, holds, threads }: Inventory): Fact[] {
+export function inventoryFacts({ takenAt, archives, sourceBytes, storedBytes, holds, threads }: CatalogCounts): Fact[] {
   const bytes = { source: sourceBytes, stored: storedBytes };
   return [
     fact("archives", "Archives, of every generation.", archives),

@@ -1,10 +1,11 @@
 import { randomInt, randomUUID } from "node:crypto";
 import { findLayout, idType, type Layout } from "../checkpoints/layout.js";
-import { threadAfter, timeLiveRead } from "../checkpoints/probe.js";
+import { timeLiveRead } from "../checkpoints/measure.js";
+import { threadAfter } from "../checkpoints/scan.js";
 import type { Context } from "../core/context.js";
 import { sweptSchemas } from "../core/context.js";
+import type { Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
-import type { Sql } from "../db/sql.js";
 import { MINUTE, SECOND } from "../settings/duration.js";
 
 const EVERY = 3 * SECOND;

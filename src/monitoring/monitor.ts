@@ -1,13 +1,13 @@
 import { Gauge, Registry } from "prom-client";
 import { toProblem } from "../base/errors.js";
-import { takeInventory } from "../catalog/figures.js";
 import type { Context } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
 import { unmarkedStore } from "../core/ownership.js";
+import type { Sql } from "../db/database.js";
 import { Database } from "../db/database.js";
-import type { Sql } from "../db/sql.js";
 import { MINUTE, SECOND } from "../settings/duration.js";
 import { readMarker } from "../store/marker.js";
+import { countCatalog } from "./catalog-queries.js";
 import { by, catalogFacts, type Fact, fact, inventoryFacts, queueFacts, tableFacts } from "./facts.js";
 import { Instruments } from "./instruments.js";
 import { LiveReads } from "./live-reads.js";
@@ -79,7 +79,7 @@ export class Monitor {
       queue: source("the queue", briefly, async () => queueFacts(await this.queueDepth.read())),
     };
     this.extras = [
-      source("the inventory", byCost, async () => inventoryFacts(await query(takeInventory))),
+      source("the inventory", byCost, async () => inventoryFacts(await query(countCatalog))),
       source("the table sizes", byCost, () => query((sql) => tableFacts(sql, settings))),
     ];
   }

@@ -1,5 +1,6 @@
-import type { Labels } from "../checkpoints/labels.js";
-import type { ThreadFacts } from "../checkpoints/survey.js";
+import { UsageError } from "../base/errors.js";
+import { type Labels, valuesOf } from "../checkpoints/labels.js";
+import type { ThreadFacts } from "../checkpoints/state.js";
 import { DAY, formatDuration } from "../settings/duration.js";
 import {
   type Age,
@@ -7,26 +8,28 @@ import {
   type Policy,
   type PolicyRule,
   type Remove,
+  type Retention,
+  type Settings,
   THREAD_STATES,
   type ThreadState,
 } from "../settings/settings.js";
-import { quote } from "../settings/wording.js";
-import { type Choice, hasLabels } from "./labels.js";
-import { matchingRules } from "./rules.js";
+import type { Where } from "../settings/where.js";
+import { closest, quote } from "../settings/wording.js";
+import { hasLabels, type LabelMatch, matchLabels, ruleKeys, type ThreadLabels } from "./labels.js";
 
 /** What the catalog knows about a thread. */
-export interface Standing {
+export interface CatalogFacts {
   held: boolean;
   restoredAt: Date | null;
   /** When a sweep first saw a thread that has no time of its own. */
   firstSeenAt: Date | null;
 }
 
-interface Candidate {
+interface ThreadToDecide {
   schema: string;
   facts: ThreadFacts;
   labels: Labels;
-  standing: Standing;
+  standing: CatalogFacts;
 }
 
 /** `due` archives; the others keep. */
@@ -53,7 +56,7 @@ export interface Decision {
 }
 
 /** Whether a thread goes. Each check can only keep it; it goes when none does. */
-export function decide(thread: Candidate, choice: Choice, policy: Policy, now: Date): Decision {
+export function decide(thread: ThreadToDecide, choice: PolicyOverrides, policy: Policy, now: Date): Decision {
   const { schema, facts, labels, standing } = thread;
   if (!hasLabels(labels, choice.where)) return decision("filtered", "does not have the labels asked for");
   if (standing.held) return decision("held", "under a legal hold");
@@ -67,9 +70,9 @@ export function decide(thread: Candidate, choice: Choice, policy: Policy, now: D
 }
 
 function decideByRule(
-  { facts, standing }: Candidate,
+  { facts, standing }: ThreadToDecide,
   rule: PolicyRule | undefined,
-  choice: Choice,
+  choice: PolicyOverrides,
   policy: Policy,
   now: Date,
 ): Decision {
@@ -79,7 +82,7 @@ function decideByRule(
 
   const age = ageOf(facts.state, choice, policy, rule);
   if (age === "never") return because("state", "never archived");
-  const table = consultTable(policy.table, facts.listed);
+  const table = checkPolicyTable(policy.table, facts.listed);
   if (table.objection) return because("table", table.objection);
   const tableAge = table.state ? ageOf(table.state, choice, policy, rule) : 0;
   if (tableAge === "never") return because("table", `but ${table.state} in ${policy.table?.name}, never archived`);
@@ -104,13 +107,13 @@ function decideByRule(
   if (standing.restoredAt && !hasPassed(rest, since(standing.restoredAt))) {
     return because(
       "resting",
-      `restored ${roughly(Math.max(0, since(standing.restoredAt)))} ago, rests ${formatDuration(rest)}`,
+      `restored ${formatRoughDuration(Math.max(0, since(standing.restoredAt)))} ago, rests ${formatDuration(rest)}`,
     );
   }
   return because("due", describeIdle(idle, needed));
 }
 
-function ageOf(state: ThreadState, choice: Choice, policy: Policy, rule: PolicyRule | undefined): Age {
+function ageOf(state: ThreadState, choice: PolicyOverrides, policy: Policy, rule: PolicyRule | undefined): Age {
   const configured = (of: ThreadState): Age => rule?.ages[of] ?? policy[of];
   if (configured(state) !== "never") return choice.olderThan ?? configured(state);
   if (choice.include !== "all" && !choice.include?.includes(state)) return "never";
@@ -129,23 +132,23 @@ export function decision(cause: Cause, reason: string): Decision {
 
 function describeIdle(idle: number, age: number): string {
   if (Number.isNaN(idle)) return "its time cannot be read";
-  if (idle < 0) return `dated ${roughly(-idle)} in the future`;
-  return `idle ${roughly(idle)}, ${hasPassed(age, idle) ? "past" : "under"} ${formatDuration(age)}`;
+  if (idle < 0) return `dated ${formatRoughDuration(-idle)} in the future`;
+  return `idle ${formatRoughDuration(idle)}, ${hasPassed(age, idle) ? "past" : "under"} ${formatDuration(age)}`;
 }
 
-function roughly(ms: number): string {
+function formatRoughDuration(ms: number): string {
   return formatDuration(ms >= 2 * DAY ? ms - (ms % DAY) : ms);
 }
 
 /** What the application's table adds to a decision. Empty where it has nothing to say. */
-interface TableView {
+interface PolicyTableResult {
   /** Why it keeps the thread, whatever its age. */
   objection?: string;
   state?: ThreadState;
   updatedAt?: Date | null;
 }
 
-function consultTable(table: ApplicationTable | undefined, listed: ThreadFacts["listed"]): TableView {
+function checkPolicyTable(table: ApplicationTable | undefined, listed: ThreadFacts["listed"]): PolicyTableResult {
   if (!table) return {};
   if (listed === undefined) return { objection: `${table.name} was not read` };
   if (listed === null) return table.unlisted === "keep" ? { objection: `not listed in ${table.name}` } : {};
@@ -163,7 +166,7 @@ function consultTable(table: ApplicationTable | undefined, listed: ThreadFacts["
 /** What leaves Postgres: every row, or all but what the newest state needs. */
 export type Removal = "whole" | "history";
 
-interface Removable {
+interface RemovalInputs {
   facts: ThreadFacts;
   /** The newest checkpoint that a wrapper wrote. */
   wrappedCheckpointId: string | null;
@@ -174,7 +177,7 @@ interface Removable {
 }
 
 /** Only a wrapper brings a thread back, so under `auto` any other thread keeps the state that its user returns to. */
-export function removalOf(thread: Removable, remove: Remove, now: Date): Removal {
+export function removalOf(thread: RemovalInputs, remove: Remove, now: Date): Removal {
   const { facts, wrappedCheckpointId, forgotten, hasCheckpoints } = thread;
   if (remove === "whole" || forgotten) return "whole";
   const { headCheckpointId, lastActivity } = facts;
@@ -187,9 +190,153 @@ export function removalOf(thread: Removable, remove: Remove, now: Date): Removal
 }
 
 /** Whether `policy.trim` takes the history of a thread that is only too recent to be archived. */
-export function isTrimDue({ facts, standing }: Candidate, { cause }: Decision, policy: Policy, now: Date): boolean {
+export function isTrimDue(
+  { facts, standing }: ThreadToDecide,
+  { cause }: Decision,
+  policy: Policy,
+  now: Date,
+): boolean {
   const since = (time: Date | null): number => (time ? now.getTime() - time.getTime() : Number.NaN);
   if (cause !== "too-recent" || policy.trim === "never" || since(standing.restoredAt) < policy.restAfterRestore)
     return false;
   return since(facts.lastActivity) >= policy.trim;
+}
+
+/** What one command asks for on top of the policy. */
+export interface PolicyOverrides {
+  /** Replaces every age that is not `never`, and the rest after a restore. */
+  olderThan?: number;
+  /** States to archive although their age is `never`. */
+  include?: ThreadState[] | "all";
+  /** Replaces `policy.remove`. */
+  remove?: Remove | undefined;
+  /** Labels that a thread must have. */
+  where?: Record<string, string>;
+}
+
+const INCLUDE_WORDS = [...THREAD_STATES, "all"];
+
+/** The value of `--include`: states separated by commas, or `all`. */
+export function parseInclude(text: string, flag = "--include"): ThreadState[] | "all" {
+  const words = text
+    .toLowerCase()
+    .split(/[\s,]+/)
+    .filter(Boolean);
+  const wrong = words.length === 0 ? text : words.find((word) => !INCLUDE_WORDS.includes(word));
+  if (wrong !== undefined) {
+    const near = closest(wrong, INCLUDE_WORDS);
+    throw new UsageError(`${flag}: ${quote(wrong)} is not a state`, {
+      hint: near ? `Did you mean ${near}?` : `Give any of ${THREAD_STATES.join(", ")}, or all.`,
+    });
+  }
+  return words.includes("all") ? "all" : THREAD_STATES.filter((state) => words.includes(state));
+}
+
+/** What a rule can ask of a thread. */
+export interface RuleInputs {
+  schema: string;
+  threadId: string;
+  labels: Labels;
+}
+
+/**
+ * Each value that a thread has had earns the first rule that it matches, or else the defaults, given as undefined.
+ * A thread with one value for each key has exactly one.
+ */
+export function matchingRules({ schema, threadId, labels }: RuleInputs, policy: Policy): (PolicyRule | undefined)[] {
+  const rules = policy.rules.filter(
+    ({ match }) =>
+      (match.schema === undefined || match.schema === schema) &&
+      threadId.startsWith(match.prefix ?? "") &&
+      hasLabels(labels, match.metadata),
+  );
+  if (rules.length === 0) return [undefined];
+  let choices: Labels[] = [{}];
+  for (const key of ruleKeys({ ...policy, rules })) {
+    // Values that no rule names all earn the same, so one stands for them.
+    const isNamed = (value: string): boolean => rules.some(({ match }) => match.metadata?.[key] === value);
+    const values = new Set(valuesOf(labels, key).map((value) => (isNamed(value) ? value : "")));
+    choices = choices.flatMap((choice) => [...values].map((value) => ({ ...choice, [key]: [value] })));
+  }
+  return [...new Set(choices.map((choice) => rules.find(({ match }) => hasLabels(choice, match.metadata))))];
+}
+
+type RetentionSettings = Pick<Settings, "policy" | "retention">;
+
+/** The time until which an archive of this thread must be kept: the longest period that any of its labels earns. */
+export function retainUntil(thread: RuleInputs, lastActivity: Date, { policy, retention }: RetentionSettings): Date {
+  const keep = Math.max(...matchingRules(thread, policy).map((rule) => rule?.keep ?? retention.keep));
+  return new Date(lastActivity.getTime() + keep);
+}
+
+/** An archive's date, or a later one that a rule gives to a label which was learnt after it was written. */
+export function retainedByLabels(
+  archive: { retainUntil: Date; lastActivity: Date | null; archivedAt: Date },
+  thread: RuleInputs,
+  { policy }: RetentionSettings,
+): Date {
+  const from = (archive.lastActivity ?? archive.archivedAt).getTime();
+  const earned = matchingRules(thread, policy).flatMap((rule) =>
+    rule?.match.metadata && rule.keep !== undefined ? from + rule.keep : [],
+  );
+  return new Date(Math.max(archive.retainUntil.getTime(), ...earned));
+}
+
+interface Generation {
+  generation: number;
+  parent: number | null;
+  archivedAt: Date;
+  retainUntil: Date;
+}
+
+interface ExpiryStatus {
+  held: boolean;
+  /** The generation that the thread's status speaks of, and when it got that status. */
+  current: { generation: number; since: Date } | null;
+  /** Whether rows in Postgres carry on from the current generation, or may. */
+  continuedLive: boolean;
+}
+
+/** `due` destroys; the others keep. */
+export type ExpiryDecision = "due" | "retained" | "held" | "grace" | "continued";
+
+/** What becomes of each generation of one thread. */
+export function decideExpiry(
+  generations: Generation[],
+  { held, current, continuedLive }: ExpiryStatus,
+  grace: number,
+  now: Date,
+): Map<number, ExpiryDecision> {
+  const verdicts = new Map<number, ExpiryDecision>();
+  const needed = new Set<number | null>(continuedLive && current ? [current.generation] : []);
+  const verdictOn = ({ generation, archivedAt, retainUntil }: Generation): ExpiryDecision => {
+    if (!(retainUntil < now)) return "retained";
+    if (held) return "held";
+    if (needed.has(generation)) return "continued";
+    // An archive that was reused can be far older than the day on which its rows left Postgres.
+    const since = Math.max(archivedAt.getTime(), generation === current?.generation ? current.since.getTime() : 0);
+    return now.getTime() - since >= grace ? "due" : "grace";
+  };
+  // Newest first, since a generation that stays keeps its parent.
+  for (const archive of generations.toSorted((a, b) => b.generation - a.generation)) {
+    const verdict = verdictOn(archive);
+    verdicts.set(archive.generation, verdict);
+    if (verdict !== "due") needed.add(archive.parent);
+  }
+  return verdicts;
+}
+
+/** Whether a legal hold forbids this. A copy removes nothing, and is how a hold protects a live thread. */
+export function isForbiddenByHold(action: "archive" | "copy" | "trim" | "forget", { archiveHeld }: Retention): boolean {
+  return action !== "copy" && !(action === "archive" && archiveHeld);
+}
+
+/** The filters that hold a thread, and those that cannot tell. One that an unread archive may match holds it. */
+export function matchHoldFilters<Filter extends { filter: Where }>(
+  thread: ThreadLabels,
+  filters: Filter[],
+): { holding: Filter[]; undecided: Filter[] } {
+  const those = (...matches: LabelMatch[]): Filter[] =>
+    filters.filter(({ filter }) => matches.includes(matchLabels(thread, filter)));
+  return { holding: those("yes", "unread"), undecided: those("unlabelled") };
 }

@@ -1,22 +1,13 @@
-import { UsageError } from "../base/errors.js";
 import {
+  externalLabelKeys,
   type FoundLabel,
-  type Labelling,
   type LabelOrigin,
   type Labels,
-  listedKeys,
+  type LabelsAndOwners,
   valuesOf,
 } from "../checkpoints/labels.js";
-import {
-  type LabelSources,
-  type Policy,
-  type Remove,
-  type Settings,
-  THREAD_STATES,
-  type ThreadState,
-} from "../settings/settings.js";
+import type { LabelSources, Policy, Settings } from "../settings/settings.js";
 import type { Where } from "../settings/where.js";
-import { closest, quote } from "../settings/wording.js";
 
 /** Whose a thread is, over all of its generations and live rows. */
 export interface ThreadLabels {
@@ -32,15 +23,15 @@ export interface ThreadLabels {
 
 export const NO_LABELS: ThreadLabels = { labels: {}, owners: {}, unread: [] };
 
-const NOTHING: Labelling = { labels: {}, owners: {} };
+const NO_LABELS_OR_OWNERS: LabelsAndOwners = { labels: {}, owners: {} };
 
 /** A conversation's labels: those that it had before, and those found since. Nothing is ever lost, nor its owner changed. */
-export function addLabels(before: Labelling | undefined, found: FoundLabel[], keys: string[]): Labelling {
-  const earlier = before ?? NOTHING;
+export function addLabels(before: LabelsAndOwners | undefined, found: FoundLabel[], keys: string[]): LabelsAndOwners {
+  const earlier = before ?? NO_LABELS_OR_OWNERS;
   const inOrder = found
     .map((label) => ({ ...label, value: label.value.trim() }))
     .filter(({ value }) => value !== "")
-    .sort((a, b) => Number(placeOf(a) > placeOf(b)) - Number(placeOf(a) < placeOf(b)));
+    .sort((a, b) => Number(sortKeyOf(a) > sortKeyOf(b)) - Number(sortKeyOf(a) < sortKeyOf(b)));
   const entries = keys.map((key) => {
     const own = inOrder.filter((label) => label.key === key);
     const looked = Object.hasOwn(earlier.owners, key);
@@ -96,7 +87,7 @@ export function labelKeys({
   index,
   labels = {},
 }: Pick<Settings, "policy" | "index"> & { labels?: LabelSources | undefined }): string[] {
-  return [...new Set([...index, ...ruleKeys(policy), ...listedKeys(labels)])];
+  return [...new Set([...index, ...ruleKeys(policy), ...externalLabelKeys(labels)])];
 }
 
 export function ruleKeys({ rules }: Policy): string[] {
@@ -104,36 +95,6 @@ export function ruleKeys({ rules }: Policy): string[] {
 }
 
 /** The application's own word comes before any checkpoint's. */
-function placeOf({ origin, first }: FoundLabel): string {
+function sortKeyOf({ origin, first }: FoundLabel): string {
   return origin === "listed" ? "" : `at ${first}`;
-}
-
-/** What one command asks for on top of the policy. */
-export interface Choice {
-  /** Replaces every age that is not `never`, and the rest after a restore. */
-  olderThan?: number;
-  /** States to archive although their age is `never`. */
-  include?: ThreadState[] | "all";
-  /** Replaces `policy.remove`. */
-  remove?: Remove | undefined;
-  /** Labels that a thread must have. */
-  where?: Record<string, string>;
-}
-
-const WORDS = [...THREAD_STATES, "all"];
-
-/** The value of `--include`: states separated by commas, or `all`. */
-export function parseInclude(text: string, flag = "--include"): ThreadState[] | "all" {
-  const words = text
-    .toLowerCase()
-    .split(/[\s,]+/)
-    .filter(Boolean);
-  const wrong = words.length === 0 ? text : words.find((word) => !WORDS.includes(word));
-  if (wrong !== undefined) {
-    const near = closest(wrong, WORDS);
-    throw new UsageError(`${flag}: ${quote(wrong)} is not a state`, {
-      hint: near ? `Did you mean ${near}?` : `Give any of ${THREAD_STATES.join(", ")}, or all.`,
-    });
-  }
-  return words.includes("all") ? "all" : THREAD_STATES.filter((state) => words.includes(state));
 }

@@ -1,5 +1,5 @@
 import { quoted } from "../base/text.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import type { QueueSettings } from "./backend.js";
 import {
   closeQueues,

@@ -3,8 +3,8 @@ import { EventEmitter } from "node:events";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Job, Queue } from "bullmq";
 import { type Problem, UsageError } from "../base/errors.js";
-import { readDeployment } from "../catalog/control.js";
-import type { Sql } from "../db/sql.js";
+import { readDeploymentName } from "../catalog/control.js";
+import type { Sql } from "../db/database.js";
 import { type Backend, bullmq, CONNECT_TIMEOUT, type QueueSettings, withTimeout } from "./backend.js";
 
 interface AddOptions {
@@ -142,7 +142,7 @@ export function shortHash(value: unknown): string {
 
 /** After the store and the database both, so that neither another deployment nor a copy of this one shares its jobs. */
 export async function readQueuePrefix(sql: Sql): Promise<string> {
-  return `coldthread-${shortHash(await readDeployment(sql))}`;
+  return `coldthread-${shortHash(await readDeploymentName(sql))}`;
 }
 
 export function queueNames(name: string): Record<"sweeps" | "batches" | "restores" | "chores", string> {

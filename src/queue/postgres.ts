@@ -4,8 +4,8 @@ import type { PgPool, PgQueryable, PostgresConnectionOptions, QueueBaseOptions }
 import type pg from "pg";
 import { ColdthreadError, UsageError } from "../base/errors.js";
 import { Connector, type DatabaseSettings } from "../db/connector.js";
-import { explain } from "../db/postgres-errors.js";
-import { identifier } from "../db/sql.js";
+import { identifier } from "../db/database.js";
+import { explainPostgresError } from "../db/postgres-errors.js";
 import { type Backend, bullmq, CONNECT_TIMEOUT, withTimeout } from "./backend.js";
 
 /** Each of a worker's four queues listens on one, and they share the rest. */
@@ -61,7 +61,7 @@ export function postgresBackend(settings: DatabaseSettings, variable: string): B
         60_000,
       ),
     explain(error) {
-      const explained = explain(error, server);
+      const explained = explainPostgresError(error, server);
       if (!(explained instanceof ColdthreadError)) return error;
       return Object.assign(explained, { hint: explained.hint?.replace("COLDTHREAD_DATABASE_URL", variable) });
     },

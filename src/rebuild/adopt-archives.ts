@@ -1,31 +1,20 @@
 import pLimit from "p-limit";
-import { groupBy } from "../base/chunks.js";
+import { groupBy } from "../base/collections.js";
 import { DamagedError, NotReadyError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import {
-  type ArchiveRecord,
-  isUnread,
-  type Pin,
-  readPins,
-  recordOf,
-  repin,
-  type Stretch,
-  unknownKeys,
-  unlistedPins,
-} from "../catalog/archives.js";
+import { type ArchiveRecord, isPlaceholder, recordOf, unknownKeys } from "../catalog/archives.js";
 import { readTombstones, reopenTombstones } from "../catalog/erasures.js";
-import { recordOwedLocks, withdrawIntents } from "../catalog/intents.js";
+import { recordPendingObjectLocks, withdrawIntents } from "../catalog/intents.js";
 import { addArchiveLabels } from "../catalog/labels.js";
-import { restoredSinceForgotten } from "../catalog/repair.js";
 import { readThreads } from "../catalog/threads.js";
 import { perTable } from "../checkpoints/layout.js";
 import { isNoteKey } from "../core/journal-keys.js";
 import { stopsEveryThread } from "../core/outcomes.js";
 import { newestOf, thawsBegun } from "../core/read-archive.js";
 import { readRecord } from "../core/stored-records.js";
-import { openerOf } from "../format/age-keys.js";
-import { type ArchiveHeader, FORMAT_VERSION, labellingSchema } from "../format/header.js";
-import { readArchive } from "../format/read.js";
+import { headerOpenerOf } from "../format/age.js";
+import { readArchive } from "../format/archive.js";
+import { type ArchiveHeader, FORMAT_VERSION, labelsAndOwnersSchema } from "../format/header.js";
 import { verifyArchives } from "../maintenance/verify.js";
 import { hasOneSalt } from "../store/marker.js";
 import {
@@ -38,6 +27,14 @@ import {
   threadDigest,
 } from "../store/object-names.js";
 import type { ListedObject, Store } from "../store/store.js";
+import {
+  archivesMissingFromRange,
+  type KeyRange,
+  type RecordedObject,
+  readRecordedObjects,
+  restoredSinceForgotten,
+  updateVersionId,
+} from "./catalog-queries.js";
 import { setAsideThreads } from "./fork.js";
 import { type FoundArchives, recordArchives } from "./record-archives.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
@@ -64,7 +61,7 @@ export async function adoptArchives(rebuild: Rebuild): Promise<void> {
     page.archives = await withoutErased(rebuild, page.archives);
     const strange = new Set(rebuild.state.fork ? await unknownKeys(context.db, page.range.keys) : []);
     const doomed = await withdrawIntents(context.db, page.range.keys);
-    const pins = await readPins(context.db, page.range.keys);
+    const pins = await readRecordedObjects(context.db, page.range.keys);
     const { found, unreadable, suspects } = await classifyObjects(rebuild, page, pins, doomed);
     for (const object of unreadable) await reportUnreadable(rebuild, object);
     const known = [...pins.values(), ...found];
@@ -80,7 +77,7 @@ export async function adoptArchives(rebuild: Rebuild): Promise<void> {
     await adoptLabelFiles(rebuild, page.labelFiles);
     await verifySuspects(rebuild, async function* () {
       if (suspects.length > 0) yield suspects;
-      yield* unlistedPins(context.db, page.range);
+      yield* archivesMissingFromRange(context.db, page.range);
     });
   }
 }
@@ -88,7 +85,7 @@ export async function adoptArchives(rebuild: Rebuild): Promise<void> {
 async function classifyObjects(
   rebuild: Rebuild,
   page: StorePage,
-  pins: Map<string, Pin>,
+  pins: Map<string, RecordedObject>,
   doomed: Set<string>,
 ): Promise<ClassifiedObjects> {
   const { store, report, watch } = rebuild;
@@ -99,7 +96,7 @@ async function classifyObjects(
     if (!pin && doomed.has(object.key)) return void report.leftovers++;
     const read = await readObject(rebuild, object);
     if (!read) return;
-    const expected = pin && !isUnread(pin) ? pin : undefined;
+    const expected = pin && !isPlaceholder(pin) ? pin : undefined;
     if ("error" in read) {
       if (expected && read.error instanceof DamagedError) sorted.suspects.push(expected);
       else sorted.unreadable.push(read);
@@ -124,13 +121,13 @@ function recordNewVersion({ context }: Rebuild, archive: ArchiveRecord): Promise
   const { key, versionId, retainUntil } = archive;
   const mode = context.settings.retention.objectLock;
   return context.db.transaction(async (tx) => {
-    await repin(tx, archive);
-    if (mode !== "off") await recordOwedLocks(tx, [{ key, versionId, mode, until: retainUntil }]);
+    await updateVersionId(tx, archive);
+    if (mode !== "off") await recordPendingObjectLocks(tx, [{ key, versionId, mode, until: retainUntil }]);
   });
 }
 
 /** An older copy of the store, or a restore by a process that may not write, leaves the mark of a chat that is in use again. */
-async function ignoreStaleMarks({ context }: Rebuild, pins: Pin[], marks: Set<string>): Promise<void> {
+async function ignoreStaleMarks({ context }: Rebuild, pins: RecordedObject[], marks: Set<string>): Promise<void> {
   const marked = pins.map(({ key }) => key).filter((key) => marks.has(forgottenKeyOf(key)));
   if (marked.length === 0) return;
   for (const key of await restoredSinceForgotten(context.db, marked)) marks.delete(forgottenKeyOf(key));
@@ -155,7 +152,7 @@ async function removeStaleMarks({ context, store }: Rebuild, marked: ArchiveReco
 async function adoptLabelFiles({ context, report }: Rebuild, files: string[]): Promise<void> {
   for (const file of files) {
     try {
-      const labelling = await readRecord(context, file, labellingSchema);
+      const labelling = await readRecord(context, file, labelsAndOwnersSchema);
       const added = labelling && { ...labelling, key: archiveOfLabelFile(file) ?? "", metadata: {}, file };
       if (added) await context.db.transaction((tx) => addArchiveLabels(tx, [added]));
       await withdrawIntents(context.db, [file]);
@@ -228,7 +225,7 @@ async function readObject(rebuild: Rebuild, object: ThreadObject): Promise<Archi
           if (named) vouched = header;
         },
       },
-      { openHeader: openerOf(context.settings) },
+      { openHeader: headerOpenerOf(context.settings) },
     );
     return recordOf(header, summary, { key: object.key, versionId: download.versionId });
   } catch (error) {
@@ -238,7 +235,7 @@ async function readObject(rebuild: Rebuild, object: ThreadObject): Promise<Archi
 }
 
 /** Whether the record still leads to its object. It does not once the object has been copied to another bucket. */
-async function recordLeadsToObject(store: Store, pin: Pin, object: ThreadObject): Promise<boolean> {
+async function recordLeadsToObject(store: Store, pin: RecordedObject, object: ThreadObject): Promise<boolean> {
   if (pin.damage !== null || pin.storedBytes !== object.bytes) return false;
   if (pin.versionId === null) return true;
   try {
@@ -319,7 +316,7 @@ interface StorePage {
   /** The keys of the objects that an earlier rebuild has set aside. */
   setAside: string[];
   foreign: string[];
-  range: Stretch;
+  range: KeyRange;
 }
 
 /** A page's threads are locked together, and Postgres has room for a few thousand locks. */

@@ -1,6 +1,6 @@
 import pLimit from "p-limit";
 import { toProblem } from "../base/errors.js";
-import { pinsUnder, readArchives } from "../catalog/archives.js";
+import { dropArchives, readArchives } from "../catalog/archives.js";
 import {
   type ErasureRequest,
   readErasureRequests,
@@ -12,14 +12,7 @@ import {
 } from "../catalog/erasures.js";
 import { adoptHolds } from "../catalog/holds.js";
 import { lockThread, lockThreads } from "../catalog/locks.js";
-import { dropArchives, dropThread } from "../catalog/removal.js";
-import {
-  dropSettledRequests,
-  expiredAsJournalled,
-  extendAsJournalled,
-  releaseAsJournalled,
-} from "../catalog/repair.js";
-import { readThreads } from "../catalog/threads.js";
+import { dropThreadFromCatalog, readThreads } from "../catalog/threads.js";
 import { readErasureObject, type StoredTombstone } from "../compliance/erase-objects.js";
 import { expireInCatalog } from "../compliance/expire.js";
 import { readHoldObject } from "../compliance/held-threads.js";
@@ -34,6 +27,13 @@ import {
   threadDigest,
   threadPrefix,
 } from "../store/object-names.js";
+import {
+  archivesUnderPrefix,
+  dropFinishedErasureRequests,
+  expiredAsJournalled,
+  extendAsJournalled,
+  releaseAsJournalled,
+} from "./catalog-queries.js";
 import { setAside } from "./fork.js";
 import { addProblem, type Rebuild } from "./report.js";
 
@@ -71,7 +71,7 @@ async function adoptErasures(rebuild: Rebuild): Promise<void> {
     await writeStoredReceipt(db, receipt);
     if (receipt.pendingId && !(await readStoredReceipt(db, receipt.idDigest))?.pendingId) await store.destroy(key);
   });
-  await dropSettledRequests(db);
+  await dropFinishedErasureRequests(db);
   const waiting = await waitingRequests(db);
   for (const [key, request] of requests) if (!waiting.has(nameKey(request))) await store.destroy(key);
 }
@@ -155,13 +155,13 @@ async function dropExpired(db: Database): Promise<void> {
 async function adoptTombstone(db: Database, tombstone: StoredTombstone): Promise<void> {
   const { digest, throughGeneration } = tombstone;
   await recordTombstone(db, { ...tombstone, finishedAt: tombstone.erasedAt });
-  const pins = await pinsUnder(db, threadPrefix(digest));
+  const pins = await archivesUnderPrefix(db, threadPrefix(digest));
   const dead = pins.filter(({ key }) => (parseThreadKey(key)?.generation ?? Infinity) <= throughGeneration);
   if (!dead[0]) return;
   const { schema, threadId } = dead[0];
   await db.transaction(async (tx) => {
     await lockThread(tx, schema, threadId);
     await dropArchives(tx, dead);
-    if ((await readArchives(tx, schema, [threadId])).length === 0) await dropThread(tx, schema, threadId);
+    if ((await readArchives(tx, schema, [threadId])).length === 0) await dropThreadFromCatalog(tx, schema, threadId);
   });
 }

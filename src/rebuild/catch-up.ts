@@ -1,7 +1,7 @@
 import pLimit from "p-limit";
 import { DamagedError, RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { type ArchiveRecord, isUnread, readArchives } from "../catalog/archives.js";
+import { type ArchiveRecord, isPlaceholder, readArchives } from "../catalog/archives.js";
 import { archivePages, type ListedArchive } from "../catalog/listing.js";
 import { lockThread } from "../catalog/locks.js";
 import { readThread, setStatuses, startedAnew } from "../catalog/threads.js";
@@ -9,7 +9,7 @@ import { findLayout, isShallow } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { stopsEveryThread } from "../core/outcomes.js";
 import { inOrderOfWriting } from "../core/read-archive.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { DifferentConversation, Forked } from "../restore/load.js";
 import { restoreThread } from "../restore/restore-thread.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
@@ -74,7 +74,7 @@ async function catchUpThread(rebuild: Rebuild, thread: ThreadWithRows): Promise<
       { hint },
     );
   }
-  if (isUnread(thread))
+  if (isPlaceholder(thread))
     return addNotice(report, `Thread ${name} stays live, and may lack what its damaged archive holds.`);
   throw new RefusedError(`The rows of thread ${name} cannot be merged with its newest archive, so both are kept`, {
     hint,
@@ -101,7 +101,8 @@ async function mergeNewest({ context, archivesSetAside }: Rebuild, thread: Threa
       return true;
     } catch (error) {
       merged.forked ||= error instanceof Forked;
-      if (error instanceof DifferentConversation || (error instanceof DamagedError && isUnread(archive))) return false;
+      if (error instanceof DifferentConversation || (error instanceof DamagedError && isPlaceholder(archive)))
+        return false;
       throw error;
     }
   };

@@ -9,19 +9,18 @@ import {
   unfinishedTombstones,
 } from "../catalog/erasures.js";
 import { appendJournal } from "../catalog/journal.js";
-import { lockThread, shareGlobalLock } from "../catalog/locks.js";
+import { bypassGuard, lockThread, shareGlobalLock } from "../catalog/locks.js";
 import { knownSchemas, readThread } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
-import { deleteThreads, lockDefinitions, refuseHazards, removeUnchanged } from "../checkpoints/delete.js";
-import { passGuard } from "../checkpoints/guard.js";
+import { deleteThreads, lockTableDefinitions, refuseUnsafeDeletes, removeUnchanged } from "../checkpoints/delete.js";
 import { findLayout, type Layout } from "../checkpoints/layout.js";
-import { surveyThreads } from "../checkpoints/survey.js";
+import { readThreadStates } from "../checkpoints/state.js";
 import { eraseThread, finishErasure } from "../compliance/erase-thread.js";
 import type { Receipt } from "../compliance/receipts.js";
 import { threadIdPages } from "../core/candidates.js";
 import { type Context, schemasOf } from "../core/context.js";
 import { readCover } from "../core/hold-coverage.js";
-import { databaseTime } from "../db/sql.js";
+import { databaseTime } from "../db/database.js";
 import { threadDigest } from "../store/object-names.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
@@ -69,7 +68,7 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
     addProblem(report, { ...toProblem(new RefusedError(message, { hint })), schema, threadId });
   const { facts, record, fingerprints } = await db.transaction(
     async (tx) => ({
-      facts: (await surveyThreads(tx, layout, [threadId]))[0],
+      facts: (await readThreadStates(tx, layout, [threadId]))[0],
       record: await readThread(tx, schema, threadId),
       fingerprints: await fingerprintThreads(tx, layout, [threadId]),
     }),
@@ -113,9 +112,9 @@ function deleteOnlyRows(
     await lockThread(tx, schema, threadId);
     const cover = (await readCover(tx, settings, { schema, layout, hasCatalog: true }, [threadId]))(threadId);
     if (cover.holds.length + cover.undecided.length > 0 || (await readPause(tx))) return false;
-    await lockDefinitions(tx, layout);
-    await refuseHazards(tx, layout, settings.allowTriggers);
-    await passGuard(tx);
+    await lockTableDefinitions(tx, layout);
+    await refuseUnsafeDeletes(tx, layout, settings.allowTriggers);
+    await bypassGuard(tx);
     if ((await removeUnchanged(tx, layout, expected, deleteThreads)).length === 0) return false;
     await appendJournal(tx, author, [{ action: "erase-rows", thread: { schema, threadId }, note: BROUGHT_BACK }]);
     return true;

@@ -1,10 +1,9 @@
 import { RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { type ArchiveRecord, pinsUnder, readArchives, readPins } from "../catalog/archives.js";
+import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { writeRebuildState } from "../catalog/control.js";
 import { appendJournal } from "../catalog/journal.js";
 import { lockThread } from "../catalog/locks.js";
-import { type Fork, holdsReleasedElsewhere, newestFork } from "../catalog/repair.js";
 import { readThread, readThreads, setStatuses } from "../catalog/threads.js";
 import { findLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
@@ -20,6 +19,13 @@ import {
 } from "../store/object-names.js";
 import { getBytes, putBytes } from "../store/small-objects.js";
 import type { Store } from "../store/store.js";
+import {
+  archivesUnderPrefix,
+  type Fork,
+  holdsReleasedElsewhere,
+  newestFork,
+  readRecordedObjects,
+} from "./catalog-queries.js";
 import type { FoundArchives } from "./record-archives.js";
 import { eraseNotesAgain } from "./recover-journal.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
@@ -124,7 +130,7 @@ export async function acceptFork(rebuild: Rebuild): Promise<void> {
 
 /** If the thread has rows, the catch-up merges the archive into them or says why it cannot. */
 async function makeCurrent({ context }: Rebuild, key: string): Promise<void> {
-  const archive = (await readPins(context.db, [key])).get(key);
+  const archive = (await readRecordedObjects(context.db, [key])).get(key);
   if (!archive) return;
   const { schema, threadId, generation } = archive;
   await context.db.transaction(async (tx) => {
@@ -138,7 +144,7 @@ async function makeCurrent({ context }: Rebuild, key: string): Promise<void> {
 /** A tombstone goes by generation, so it would take a part of what this database has archived since, and leave the rest. */
 async function refuseIfArchivedSince({ context, report }: Rebuild, key: string, fork: Fork): Promise<boolean> {
   const digest = /([0-9a-f]{64})\/\d+\.tombstone$/.exec(key)?.[1];
-  const archives: ArchiveRecord[] = digest ? await pinsUnder(context.db, threadPrefix(digest)) : [];
+  const archives: ArchiveRecord[] = digest ? await archivesUnderPrefix(context.db, threadPrefix(digest)) : [];
   const since = archives.find(({ archivedAt }) => archivedAt > fork.foundAt);
   if (!since) return false;
   const { schema, threadId } = since;

@@ -1,20 +1,23 @@
 import { DamagedError, KeyError, NotReadyError, RefusedError, toProblem, UsageError } from "../base/errors.js";
-import { hasPins, readPins } from "../catalog/archives.js";
 import {
+  adoptClaims,
+  dropAddresses,
   isRebuilding,
+  knownClaims,
   type RebuildState,
-  readBinding,
   readRebuildState,
+  readStoreIdentity,
+  recogniseServer,
+  recordServer,
   setMayLackThreads,
-  writeBinding,
   writeRebuildState,
+  writeStoreIdentity,
 } from "../catalog/control.js";
 import { readFilterHolds } from "../catalog/holds.js";
 import { appendJournal } from "../catalog/journal.js";
 import { addLabelKeys } from "../catalog/labels.js";
 import { takeGlobalLock, takeSetupLock } from "../catalog/locks.js";
 import { catalogVersion, migrate } from "../catalog/migrate.js";
-import { adoptClaims, dropAddresses, knownClaims, readServer, recordServer } from "../catalog/ownership.js";
 import { publishHolds } from "../compliance/held-threads.js";
 import type { Context } from "../core/context.js";
 import { requireWritable } from "../core/init.js";
@@ -23,14 +26,15 @@ import { keysOfFilters } from "../core/judge.js";
 import type { Watch } from "../core/outcomes.js";
 import { compareWithStore, listClaims, requireStoreKey, stakeClaim } from "../core/ownership.js";
 import { labelArchives } from "../core/reindex.js";
-import type { Sql } from "../db/sql.js";
-import { keyringOf } from "../format/age-keys.js";
+import type { Sql } from "../db/database.js";
+import { keyringOf } from "../format/age.js";
 import { labelKeys } from "../policy/labels.js";
 import { hasOneSalt, readMarker, replacementIdentity, type StoreIdentity, writeMarker } from "../store/marker.js";
 import { CLAIMS_PREFIX, newForkId } from "../store/object-names.js";
 import type { Store } from "../store/store.js";
 import { adoptArchives, storePages } from "./adopt-archives.js";
 import { adoptHoldsAndErasures, applyJournalledRetention } from "./adopt-holds-and-erasures.js";
+import { hasArchives, readRecordedObjects } from "./catalog-queries.js";
 import { catchUp } from "./catch-up.js";
 import { eraseAgain } from "./erase-again.js";
 import { acceptFork, reportFork } from "./fork.js";
@@ -147,11 +151,11 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
     async (tx) => {
       await takeGlobalLock(tx);
       await takeSetupLock(tx);
-      const binding = await readBinding(tx);
+      const binding = await readStoreIdentity(tx);
       // A replacement that is already in the catalog is from a run that ended before it could write the marker.
       const identity = known ?? (binding && (related || !hasOneSalt(binding)) ? binding : replacementIdentity());
       const bound = binding?.id === identity.id;
-      const server = await readServer(tx, db.route);
+      const server = await recogniseServer(tx, db.route);
       const strangeClaims = bound && (await knownClaims(tx, claims)).size < claims.length;
       const unfinished = await readRebuildState(tx);
       const state: RebuildState = {
@@ -160,7 +164,7 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
         fork: unfinished?.fork ?? (strangeClaims && server.continuous ? newForkId() : null),
       };
       if (!bound || !server.recognised) {
-        await writeBinding(tx, identity);
+        await writeStoreIdentity(tx, identity);
         await dropAddresses(tx);
       }
       await recordServer(tx, db.route, server);
@@ -197,10 +201,10 @@ async function requireArchives(store: Store): Promise<void> {
 
 /** Throws if the catalog's archives are in some other store. Returns whether it has any in this one. */
 async function requireCatalogFitsStore(sql: Sql, store: Store, known: StoreIdentity | null): Promise<boolean> {
-  if ((await catalogVersion(sql)) === 0 || !(await hasPins(sql))) return false;
-  if (known && known.id === (await readBinding(sql))?.id) return true;
+  if ((await catalogVersion(sql)) === 0 || !(await hasArchives(sql))) return false;
+  if (known && known.id === (await readStoreIdentity(sql))?.id) return true;
   for await (const { range: stretch } of storePages(store))
-    if ((await readPins(sql, stretch.keys)).size > 0) return true;
+    if ((await readRecordedObjects(sql, stretch.keys)).size > 0) return true;
   throw new RefusedError(`This catalog has archives, and none of them is in ${store.url}`, {
     hint: "Check COLDTHREAD_STORE. To read that store's threads, rebuild its catalog in another database.",
   });

@@ -3,23 +3,23 @@ import pLimit from "p-limit";
 import { quoted } from "../base/text.js";
 import {
   type ArchiveRecord,
-  dropUnread,
   insertArchives,
-  isUnread,
+  isPlaceholder,
   readArchives,
-  recordChecks,
+  recordVerifyResults,
 } from "../catalog/archives.js";
 import { readTombstones } from "../catalog/erasures.js";
-import { recordLeftovers, recordOwedLocks } from "../catalog/intents.js";
+import { markForLaterCleanup, recordPendingObjectLocks } from "../catalog/intents.js";
 import { lockThreads } from "../catalog/locks.js";
 import { readThreads, type StatusChange, setStatuses, type ThreadRecord } from "../catalog/threads.js";
 import { findLayout } from "../checkpoints/layout.js";
-import { rootSpans, type Span } from "../checkpoints/lineage.js";
+import { type CheckpointRange, readRootRanges } from "../checkpoints/lineage.js";
 import type { Context } from "../core/context.js";
 import { claimedGeneration, inOrderOfWriting, newestOf, readPinned } from "../core/read-archive.js";
 import { splitRows } from "../db/copy.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { forgottenKeyOf, parseThreadKey } from "../store/object-names.js";
+import { dropPlaceholders } from "./catalog-queries.js";
 import { addNotice, type Rebuild, type RebuildReport } from "./report.js";
 
 /** What a page of the store has for one schema. */
@@ -50,7 +50,7 @@ export async function recordArchives(
       const records = await writeArchivesAndStatuses(tx, findings, leftovers, archivesSetAside);
       // Copying a store drops its locks, and an upload that was never committed has only its first day's.
       if (mode !== "off")
-        await recordOwedLocks(
+        await recordPendingObjectLocks(
           tx,
           records
             .filter(isRead)
@@ -72,14 +72,14 @@ async function writeArchivesAndStatuses(
 ): Promise<ArchiveRecord[]> {
   const threadIds = [...threads.keys()];
   await lockThreads(sql, schema, threadIds);
-  await dropUnread(
+  await dropPlaceholders(
     sql,
     [...threads.values()].flatMap((found) => found.filter(isRead).map(({ key }) => key)),
   );
   const pinnedOf = await archivesOf(sql, schema, threadIds);
   const recordOf = await readThreads(sql, schema, threadIds);
   const layout = await findLayout(sql, schema);
-  const spans = layout && (await rootSpans(sql, layout, threadIds));
+  const spans = layout && (await readRootRanges(sql, layout, threadIds));
   const erased = await erasedMeanwhile(sql, [...threads.values()].flat());
   const records: ArchiveRecord[] = [];
   const changes: StatusChange[] = [];
@@ -88,7 +88,11 @@ async function writeArchivesAndStatuses(
     const fresh = found.filter(
       ({ key }) => !leftovers.has(key) && !erased.has(key) && !pinned.some((other) => other.key === key),
     );
-    const added = withPlaceholders(pinned, assignGenerations(pinned, fresh.filter(isRead)), fresh.filter(isUnread));
+    const added = withPlaceholders(
+      pinned,
+      assignGenerations(pinned, fresh.filter(isRead)),
+      fresh.filter(isPlaceholder),
+    );
     const standing = statusAfterRebuild({
       record,
       archives: [...pinned, ...added],
@@ -102,12 +106,12 @@ async function writeArchivesAndStatuses(
     if (added.length > 0 || standing.status !== record.status) changes.push(standing);
   }
   await insertArchives(sql, records);
-  await recordChecks(
+  await recordVerifyResults(
     sql,
-    records.filter(isUnread).map((record) => ({ ...record, damage: "it could not be read during a rebuild" })),
+    records.filter(isPlaceholder).map((record) => ({ ...record, damage: "it could not be read during a rebuild" })),
   );
   await setStatuses(sql, schema, changes);
-  await recordLeftovers(sql, [...leftovers]);
+  await markForLaterCleanup(sql, [...leftovers]);
   return records;
 }
 
@@ -139,7 +143,7 @@ function reportAdopted(report: RebuildReport, archive: ArchiveRecord): void {
 }
 
 function isRead(archive: ArchiveRecord): boolean {
-  return !isUnread(archive);
+  return !isPlaceholder(archive);
 }
 
 async function archivesOf(sql: Sql, schema: string, threadIds: string[]): Promise<(id: string) => ArchiveRecord[]> {
@@ -156,7 +160,7 @@ async function findRedundant(
   pinned: ArchiveRecord[],
   found: ArchiveRecord[],
 ): Promise<ArchiveRecord[]> {
-  const kept = pinned.filter((archive) => !isUnread(archive));
+  const kept = pinned.filter((archive) => !isPlaceholder(archive));
   const spare: ArchiveRecord[] = [];
   for (const archive of inOrderOfWriting(found).reverse()) {
     const keeper = kept.find((other) => claimedGeneration(other) === archive.generation);
@@ -215,7 +219,7 @@ interface StoredThreadRecords {
   /** The keys of archives that another database wrote. */
   setAside: Set<string>;
   /** Of the rows in Postgres. */
-  span: Span | undefined;
+  span: CheckpointRange | undefined;
 }
 
 /**

@@ -1,31 +1,31 @@
 import pLimit from "p-limit";
 import { KeyError, NotReadyError, toProblem, UsageError } from "../base/errors.js";
 import { writeRebuildState } from "../catalog/control.js";
-import { type Author, appendJournal, NOTE_LOST, NOTE_UNACCOUNTED, NOTES_ERASED } from "../catalog/journal.js";
+import { type Author, appendJournal, NOTE_IS_MISSING, NOTE_LOST, NOTES_ERASED } from "../catalog/journal.js";
 import {
+  type ChainedEntry,
+  CONTENT_COLUMNS,
   canonicalJson,
-  DEED_COLUMNS,
-  type Deed,
-  deedOf,
   EMPTY_CHAIN,
-  hashOf,
+  type EntryContent,
+  entryContentOf,
+  entryHashOf,
   JOURNAL_PAGE,
   type JournalCopy,
-  type Link,
-  placeEntries,
+  readChainHead,
   readEntries,
-  readHead,
-  readRange,
-  recordStoredCopy,
+  readEntryRange,
+  recordStoredJournalCopy,
   sealPage,
+  writeChainPositions,
 } from "../catalog/journal-chain.js";
 import { takeJournalLock } from "../catalog/locks.js";
-import { isOwnEntry, newestFork } from "../catalog/repair.js";
 import type { Context } from "../core/context.js";
 import { copyKey, listCopies } from "../core/journal-keys.js";
 import { readCopies, readCopy, readNote } from "../core/journal-objects.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { newForkId } from "../store/object-names.js";
+import { isOwnEntry, newestFork } from "./catalog-queries.js";
 import { addNotice, addProblem, type JournalRecovery, type Rebuild } from "./report.js";
 
 /** A journal that is cold, or that no key opens, must not keep the archives that can be read from coming back. */
@@ -138,14 +138,14 @@ async function longestHistory(context: Context): Promise<{ copies: JournalCopy[]
 
 /** Unseals whatever stands where the store has another entry, or follows such an entry past the last copy. */
 async function unsealConflicts(context: Context, tx: Sql, copies: JournalCopy[]): Promise<number> {
-  const head = await readHead(tx);
+  const head = await readChainHead(tx);
   let unsealed = 0;
   const overlapping = copies.filter(({ first }) => first <= head.seq);
   for await (const { copy, links, sound } of readCopies(context, overlapping)) {
-    const entries = await readRange(tx, copy);
+    const entries = await readEntryRange(tx, copy);
     const differing = entries.filter((entry) => {
       const hash = links.get(entry.seq)?.hash;
-      return entry.hash !== hash || hashOf(entry) !== hash;
+      return entry.hash !== hash || entryHashOf(entry) !== hash;
     });
     const seqs = differing.map(({ seq }) => seq);
     // A damaged copy overrules nothing.
@@ -167,9 +167,9 @@ async function insertMissingEntries(
   context: Context,
   tx: Sql,
   copy: JournalCopy,
-  links: Map<number, Link>,
-): Promise<Link[]> {
-  for (const { seq } of await readRange(tx, copy)) links.delete(seq);
+  links: Map<number, ChainedEntry>,
+): Promise<ChainedEntry[]> {
+  for (const { seq } of await readEntryRange(tx, copy)) links.delete(seq);
   const absent = await sealOwnEntries(tx, [...links.values()]);
   const noted = await pLimit(NOTES_AT_ONCE).map(absent, async (link) =>
     link.noteHash ? { ...link, ...(await readNote(context, link)) } : link,
@@ -211,25 +211,25 @@ async function countRange(tx: Sql, { first, last }: { first: number; last: numbe
 }
 
 /** Seals, as the store has them, the entries that a backup caught unsealed. Returns the links that it has not got. */
-async function sealOwnEntries(tx: Sql, links: Link[]): Promise<Link[]> {
-  const rows = await tx.query<Deed & { id: string }>(
-    `select id, ${DEED_COLUMNS} from coldthread.journal where seq is null and at = any($1::timestamptz[])`,
+async function sealOwnEntries(tx: Sql, links: ChainedEntry[]): Promise<ChainedEntry[]> {
+  const rows = await tx.query<EntryContent & { id: string }>(
+    `select id, ${CONTENT_COLUMNS} from coldthread.journal where seq is null and at = any($1::timestamptz[])`,
     [links.map(({ at }) => at)],
   );
   if (rows.length === 0) return links;
-  const own = new Map(rows.map((row) => [canonicalJson(deedOf(row)), row.id]));
-  const places: Parameters<typeof placeEntries>[1] = [];
+  const own = new Map(rows.map((row) => [canonicalJson(entryContentOf(row)), row.id]));
+  const places: Parameters<typeof writeChainPositions>[1] = [];
   const others = links.filter((link) => {
-    const deed = canonicalJson(deedOf(link));
+    const deed = canonicalJson(entryContentOf(link));
     const id = own.get(deed);
     if (id) places.push({ id, seq: link.seq, prev: link.prev, hash: link.hash });
     return !own.delete(deed);
   });
-  await placeEntries(tx, places);
+  await writeChainPositions(tx, places);
   return others;
 }
 
-async function insertSealed(tx: Sql, entries: (Link & { note?: string; noteSalt?: string })[]): Promise<void> {
+async function insertSealed(tx: Sql, entries: (ChainedEntry & { note?: string; noteSalt?: string })[]): Promise<void> {
   await tx.query(
     `with added as (
         insert into coldthread.journal
@@ -262,7 +262,7 @@ async function recordLostNotes(tx: Sql, author: Author): Promise<number> {
     `with lost as (
         insert into coldthread.journal (actor, case_name, action, thread_digest, details)
         select $1, $2, '${NOTE_LOST}', thread_digest, jsonb_build_object('noteHash', encode(note_hash, 'hex'))
-        from coldthread.journal e where ${NOTE_UNACCOUNTED} returning 1)
+        from coldthread.journal e where ${NOTE_IS_MISSING} returning 1)
       select count(*)::int from lost`,
     [author.actor, author.case ?? null],
   );
@@ -272,7 +272,7 @@ async function recordLostNotes(tx: Sql, author: Author): Promise<number> {
 /** A copy that the store has lost stays on record, to be written again, if the journal still ends it the same way. */
 async function recordStoredCopies(tx: Sql, stored: JournalCopy[]): Promise<number> {
   await tx.query("update coldthread.journal_copies set stored = false");
-  for (const copy of stored) await recordStoredCopy(tx, copy);
+  for (const copy of stored) await recordStoredJournalCopy(tx, copy);
   await tx.query(
     `delete from coldthread.journal_copies lost where not stored
       and (not exists (select from coldthread.journal where seq = lost.last_seq and hash = lost.last_hash)

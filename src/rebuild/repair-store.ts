@@ -1,12 +1,11 @@
 import pLimit from "p-limit";
 import { toProblem } from "../base/errors.js";
-import { type ArchiveRecord, labelFilePages, readArchives, readPins } from "../catalog/archives.js";
+import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { readErasureRequests, receiptPages, tombstonePages } from "../catalog/erasures.js";
 import { holdPages } from "../catalog/holds.js";
-import { notePages, unsettleNote } from "../catalog/journal-chain.js";
+import { markNoteUnsynced, notePages } from "../catalog/journal-chain.js";
 import { archivePages } from "../catalog/listing.js";
 import { lockThread } from "../catalog/locks.js";
-import { earlierDeletedChats } from "../catalog/repair.js";
 import { readThread } from "../catalog/threads.js";
 import { requestKey, tombstoneKey, writeRequestObject, writeTombstoneObject } from "../compliance/erase-objects.js";
 import { writeForgottenMark } from "../compliance/forget.js";
@@ -16,9 +15,10 @@ import { waitingOnStore } from "../core/context.js";
 import { noteKey } from "../core/journal-keys.js";
 import { newestOf } from "../core/read-archive.js";
 import { writeRecord } from "../core/stored-records.js";
-import type { Sql } from "../db/sql.js";
-import { labellingSchema } from "../format/header.js";
+import type { Sql } from "../db/database.js";
+import { labelsAndOwnersSchema } from "../format/header.js";
 import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
+import { earlierForgottenArchives, labelFilePages, readRecordedObjects } from "./catalog-queries.js";
 import { addProblem, type Rebuild } from "./report.js";
 
 const REPAIRS_AT_ONCE = 16;
@@ -59,24 +59,24 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
       );
     }
   });
-  await each([await earlierDeletedChats(db)], (archive) =>
+  await each([await earlierForgottenArchives(db)], (archive) =>
     writeIfMissing(rebuild, forgottenKeyOf(archive.key), () =>
       withThreadLock(rebuild, archive, async (tx) => {
-        if ((await readPins(tx, [archive.key])).size > 0) await writeForgottenMark(context, archive);
+        if ((await readRecordedObjects(tx, [archive.key])).size > 0) await writeForgottenMark(context, archive);
       }),
     ),
   );
   await each(labelFilePages(db), ({ file, ...archive }) =>
     writeIfMissing(rebuild, file, () =>
       withThreadLock(rebuild, archive, async (tx) => {
-        const pin = (await readPins(tx, [archive.key])).get(archive.key);
-        if (pin) await writeRecord(context, file, labellingSchema, pin);
+        const pin = (await readRecordedObjects(tx, [archive.key])).get(archive.key);
+        if (pin) await writeRecord(context, file, labelsAndOwnersSchema, pin);
       }),
     ),
   );
   await each(notePages(db), async (entry) => {
     const stored = (await rebuild.store.inspect({ key: noteKey(entry) })) !== null;
-    if (stored === entry.erased) await unsettleNote(db, entry.id);
+    if (stored === entry.erased) await markNoteUnsynced(db, entry.id);
   });
 }
 
@@ -106,5 +106,5 @@ function withThreadLock(
 
 async function newestIntact(sql: Sql, { schema, threadId }: ArchiveRecord): Promise<ArchiveRecord | undefined> {
   const keys = (await readArchives(sql, schema, [threadId])).map(({ key }) => key);
-  return newestOf([...(await readPins(sql, keys)).values()].filter(({ damage }) => damage === null));
+  return newestOf([...(await readRecordedObjects(sql, keys)).values()].filter(({ damage }) => damage === null));
 }

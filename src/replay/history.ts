@@ -1,6 +1,6 @@
 import { NotFoundError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { timeOfTs } from "../checkpoints/thread-sql.js";
+import { timeOfTs } from "../checkpoints/lineage.js";
 import { entriesOf, field, isFields, tagged, textField, type Value } from "../encodings/value.js";
 import { compareText } from "./channels.js";
 import type { DecodeOptions, Generation } from "./model.js";
@@ -87,7 +87,7 @@ function headOf(conversation: Conversation): LinkedCheckpoint | undefined {
   return [...conversation.links.values()].findLast((link) => conversation.roots.has(link.namespace));
 }
 
-/** The rule of src/checkpoints/thread-sql.ts, on a decoded row. */
+/** The rule of src/checkpoints/lineage.ts, on a decoded row. */
 function isOfRootGraph({ namespace, metadata }: CheckpointRow): boolean {
   if (namespace === "") return true;
   const parents = field(metadata, "parents");

@@ -9,9 +9,9 @@ import { refuseIfErasedSince } from "../core/later-changes.js";
 import { readPinned } from "../core/read-archive.js";
 import type { Source } from "../core/source.js";
 import { splitRows } from "../db/copy.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
+import type { ArchiveVisitor } from "../format/archive.js";
 import type { ArchiveHeader } from "../format/header.js";
-import type { ArchiveVisitor } from "../format/read.js";
 import { ThreadRows } from "./thread-rows.js";
 
 const ATTEMPTS = 5;

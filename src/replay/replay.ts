@@ -8,8 +8,9 @@ import type { Context } from "../core/context.js";
 import { refuseIfErasedSince } from "../core/later-changes.js";
 import { chainOf, startThaw } from "../core/read-archive.js";
 import { openSource } from "../core/source.js";
-import { type KeySettings, openerOf } from "../format/age-keys.js";
-import { readArchive } from "../format/read.js";
+import { headerOpenerOf } from "../format/age.js";
+import type { KeySettings } from "../format/age-keys.js";
+import { readArchive } from "../format/archive.js";
 import type { Settings } from "../settings/settings.js";
 import { buildReplay, diffCheckpoints, type StateAtStep, stateAtStep } from "./build.js";
 import { type History, readHistory } from "./history.js";
@@ -63,7 +64,9 @@ export async function loadThreadFromFile(
 ): Promise<LoadedThread> {
   const rows = new ThreadRows();
   try {
-    const { header } = await readArchive(createReadStream(path), rowCollector(rows), { openHeader: openerOf(keys) });
+    const { header } = await readArchive(createReadStream(path), rowCollector(rows), {
+      openHeader: headerOpenerOf(keys),
+    });
     return toLoadedThread(rows, header.schema, header.threadId, keys.langgraphAesKey);
   } catch (cause) {
     if (cause instanceof KeyError)

@@ -1,5 +1,5 @@
 import pLimit from "p-limit";
-import { chunksOf } from "../base/chunks.js";
+import { chunksOf } from "../base/collections.js";
 import { UsageError } from "../base/errors.js";
 import { appendJournal } from "../catalog/journal.js";
 import type { Context } from "../core/context.js";

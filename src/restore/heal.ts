@@ -1,16 +1,16 @@
 import { toProblem } from "../base/errors.js";
 import { readCurrentArchives } from "../catalog/archives.js";
-import { hasColdThreads, readThreads, type ThreadStatus } from "../catalog/threads.js";
+import { hasArchivedOrTrimmedThreads, readThreads, type ThreadStatus } from "../catalog/threads.js";
 import { findLayout, type Layout } from "../checkpoints/layout.js";
-import { continuingThreads } from "../checkpoints/lineage.js";
+import { threadsContinuingArchive } from "../checkpoints/lineage.js";
 import { threadsWithHead, threadsWithRows } from "../checkpoints/scan.js";
-import { danglingThreads } from "../checkpoints/trim.js";
+import { threadsNeedingTrimmedHistory } from "../checkpoints/trim.js";
 import { threadIdPages } from "../core/candidates.js";
 import type { Context } from "../core/context.js";
 import { schemasOf } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
 import { LISTED } from "../core/outcomes.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 import { differentConversation } from "./load.js";
 import { restoreThread } from "./restore-thread.js";
 
@@ -48,7 +48,7 @@ export async function healInto(
 ): Promise<void> {
   const { db } = context;
   for (const schema of await schemasOf(context, request.schemas)) {
-    const layout = (await hasColdThreads(db, schema)) && (await findLayout(db, schema));
+    const layout = (await hasArchivedOrTrimmedThreads(db, schema)) && (await findLayout(db, schema));
     if (!layout) continue;
     for await (const { ids } of threadIdPages(db, { layouts: [layout], threadIds: request.threadIds })) {
       const { continued, replaced } = await db.transaction((tx) => findReturned(tx, layout, ids), { snapshot: true });
@@ -69,8 +69,8 @@ export async function findReturned(
   const inStatus = (status: ThreadStatus): string[] => ids.filter((id) => recordOf(id).status === status);
   const back = [...(await threadsWithRows(sql, layout, inStatus("archived")))];
   const archives = await readCurrentArchives(sql, layout.schema, back);
-  const continuing = await continuingThreads(sql, layout, [...archives.values()]);
-  const dangling = await danglingThreads(sql, layout, inStatus("trimmed"));
+  const continuing = await threadsContinuingArchive(sql, layout, [...archives.values()]);
+  const dangling = await threadsNeedingTrimmedHistory(sql, layout, inStatus("trimmed"));
   // Without its archive's head a thread has been pruned or deleted by the application, which healing must not undo.
   const trimmed = await readCurrentArchives(sql, layout.schema, [...dangling]);
   const forked = await threadsWithHead(sql, layout, [...trimmed.values()]);

@@ -1,8 +1,7 @@
 import { RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
-import { takeSetupLock } from "../catalog/locks.js";
-import { passGuard } from "../checkpoints/guard.js";
+import { bypassGuard, takeSetupLock } from "../catalog/locks.js";
 import {
   canHoldId,
   type Layout,
@@ -14,11 +13,11 @@ import {
   totalOf,
 } from "../checkpoints/layout.js";
 import { countRows, threadsWithRows } from "../checkpoints/scan.js";
-import { createMissingTables, directTargets, requireColumns, Staging } from "../checkpoints/staging.js";
 import { type Reader, readPinned } from "../core/read-archive.js";
 import type { Transaction } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
 import type { ArchiveHeader } from "../format/header.js";
+import { createMissingTables, directTargets, requireColumns, Staging } from "./staging.js";
 
 export interface Place {
   schema: string;
@@ -48,7 +47,7 @@ export async function loadChain(
   place: Place,
   options: LoadOptions,
 ): Promise<Loaded> {
-  await passGuard(tx);
+  await bypassGuard(tx);
   const total: Loaded = { rows: 0, merged: false, damagedTurn: false };
   let judging = true;
   for (const archive of chain) {
@@ -121,8 +120,8 @@ async function openSink(
   return {
     take: (table, file) => tx.copyIn(staging.target(table), file),
     async finish() {
-      await staging.requireFit();
-      const kinship = options.judging ? await staging.kinship() : "continues";
+      await staging.requireLosslessColumns();
+      const kinship = options.judging ? await staging.compareWithLiveRows() : "continues";
       if (kinship === "forked") throw forked(place);
       if (kinship === "different" || (kinship !== "continues" && options.onlyUnderContinuation)) {
         throw differentConversation(place);

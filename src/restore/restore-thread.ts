@@ -3,7 +3,7 @@ import { quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { appendJournal, type JournalEntry } from "../catalog/journal.js";
 import { lockThread } from "../catalog/locks.js";
-import { readThread, recordCopy, setStatuses, type ThreadRecord } from "../catalog/threads.js";
+import { readThread, recordRestoredCopy, setStatuses, type ThreadRecord } from "../catalog/threads.js";
 import { findLayout } from "../checkpoints/layout.js";
 import type { Context } from "../core/context.js";
 import { waitingOnStore } from "../core/context.js";
@@ -12,8 +12,7 @@ import { refuseIfChangedSince } from "../core/later-changes.js";
 import { type Skipped, skipped } from "../core/outcomes.js";
 import { requireOwnStore } from "../core/ownership.js";
 import { chainOf, explainFailure } from "../core/read-archive.js";
-import type { Database, Transaction } from "../db/database.js";
-import type { Sql } from "../db/sql.js";
+import type { Database, Sql, Transaction } from "../db/database.js";
 import { forgottenKeyOf } from "../store/object-names.js";
 import { Contested, differentConversation, type Loaded, type LoadOptions, loadChain, type Place } from "./load.js";
 
@@ -109,7 +108,11 @@ function restoreElsewhere(
       const load = (into: Transaction): Promise<Loaded> => loadChain({ ...context, db: tx }, into, chain, to, options);
       if (!remote) await requireVacant(tx, to);
       const loaded = await (remote ? remote.transaction(load, waitingOnStore(context.settings)) : load(tx));
-      await recordCopy(tx, request, { schema: to.schema, threadId: to.threadId, server: remote?.server ?? null });
+      await recordRestoredCopy(tx, request, {
+        schema: to.schema,
+        threadId: to.threadId,
+        server: remote?.server ?? null,
+      });
       await appendJournal(tx, context.author, [restoreEntry(request, archive.generation, loaded)]);
       if (loaded.rows === 0) return skipped(threadId, "it is already there");
       if (!remote) {

@@ -1,12 +1,11 @@
 import pLimit from "p-limit";
-import { chunksOf } from "../base/chunks.js";
+import { chunksOf } from "../base/collections.js";
 import { DamagedError, UnavailableError, UsageError } from "../base/errors.js";
 import { type ArchiveRecord, readCurrentArchives } from "../catalog/archives.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { archivePages, newestArchive } from "../catalog/listing.js";
-import { tryLockThreads } from "../catalog/locks.js";
+import { bypassGuard, tryLockThreads } from "../catalog/locks.js";
 import { readThreads, setStatuses } from "../catalog/threads.js";
-import { passGuard } from "../checkpoints/guard.js";
 import {
   canHoldId,
   findLayout,
@@ -18,7 +17,6 @@ import {
   totalOf,
 } from "../checkpoints/layout.js";
 import { countRows, threadsWithRows } from "../checkpoints/scan.js";
-import { directTargets } from "../checkpoints/staging.js";
 import { chooseThreads } from "../core/choose.js";
 import type { Context } from "../core/context.js";
 import { bySchema } from "../core/describe-threads.js";
@@ -46,11 +44,12 @@ import {
 } from "../core/select.js";
 import { joinCopyFiles } from "../db/copy.js";
 import { Database, type Transaction } from "../db/database.js";
+import { FRAMING_BYTES } from "../format/archive.js";
 import type { ArchiveHeader } from "../format/header.js";
-import { FRAMING_BYTES } from "../format/read.js";
 import type { Limits } from "../settings/settings.js";
 import { Contested } from "./load.js";
 import { type Restored, restoreEntry, restoreThread } from "./restore-thread.js";
+import { directTargets } from "./staging.js";
 
 /** Plain JSON, so that it can wait in a queue. */
 export interface RestoreRequest extends Selection {
@@ -305,7 +304,7 @@ async function load(context: Context, tx: Transaction, schema: string, unpacked:
     ({ archive: { threadId, key } }) => current.get(threadId)?.key === key && !present.has(threadId),
   );
 
-  await passGuard(tx);
+  await bypassGuard(tx);
   const loaded = await copyIn(tx, layout, ready);
   const threadIds = loaded.map(({ threadId }) => threadId);
   const rows = loaded.reduce((sum, thread) => sum + thread.rows, 0);

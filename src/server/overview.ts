@@ -2,13 +2,13 @@ import type { JobTracker } from "../../workers/job-tracker.js";
 import { cronTimes } from "../../workers/schedule.js";
 import { counted } from "../base/text.js";
 import { type Pause, readPause } from "../catalog/control.js";
-import { readSizeHistory } from "../catalog/figures.js";
 import { countHolds } from "../catalog/holds.js";
 import { countDamaged } from "../catalog/listing.js";
-import { lastSettledSweep, type Run, readRuns } from "../catalog/runs.js";
+import { lastScheduledSweep, type Run, readRuns } from "../catalog/runs.js";
 import { pendingErasures } from "../compliance/erase-pending.js";
 import type { Context } from "../core/context.js";
-import { databaseTime } from "../db/sql.js";
+import { databaseTime } from "../db/database.js";
+import { readSizeHistory } from "../maintenance/stats-queries.js";
 import { HOUR } from "../settings/duration.js";
 import type { Attention } from "./api/work.js";
 import type { Answer } from "./handlers/call.js";
@@ -60,7 +60,7 @@ async function needingAttention(
 }
 
 async function isSweepOverdue({ db, settings: { schedule } }: Context): Promise<boolean> {
-  const settled = schedule && (await lastSettledSweep(db));
+  const settled = schedule && (await lastScheduledSweep(db));
   if (!schedule || !settled) return false;
   const due = cronTimes(schedule.cron, schedule.timezone).next(settled.getTime());
   return (await databaseTime(db)).getTime() - due > HOUR;

@@ -1,6 +1,6 @@
 import { cronTimes } from "../../workers/schedule.js";
 import type { Context } from "../core/context.js";
-import { databaseTime } from "../db/sql.js";
+import { databaseTime } from "../db/database.js";
 import { MINUTE } from "../settings/duration.js";
 import type { PlannedThread } from "../sweep/plan.js";
 import { type PlanSummary, plan } from "../sweep/plan.js";

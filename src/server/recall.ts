@@ -1,10 +1,10 @@
 import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
-import { recordFailedRestores } from "../catalog/failed-restores.js";
-import { runningDatabase, type SaverCall } from "../catalog/savers.js";
 import type { Context } from "../core/context.js";
 import { CatalogCaller } from "../langgraph/catalog-caller.js";
 import { Recent } from "../langgraph/recent.js";
 import { Recovery } from "../langgraph/recovery.js";
+import { identifyRunningDatabase, type SaverCall } from "../langgraph/saver-call.js";
+import { recordFailedRestores } from "../restore/failed-restores.js";
 import type { Recall } from "./api/threads.js";
 
 /** The wrapper's slow paths, for a wrapper in another process. That one compares the epochs. */
@@ -62,7 +62,7 @@ export class Recaller {
 
 /** A clone has its original's ids and tokens, so a wrapper could otherwise have the other's thread forgotten. */
 export async function requireSaversDatabase({ db }: Context, database: string | undefined): Promise<void> {
-  if (database === undefined || database === (await runningDatabase(db))) return;
+  if (database === undefined || database === (await identifyRunningDatabase(db))) return;
   throw new UsageError("The saver does not use the database that this server is set to", {
     hint: "Give both the same database, and the saver no replica.",
   });

@@ -11,7 +11,7 @@ import type { Timing } from "../../workers/worker-context.js";
 import { toProblem, UsageError } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
-import { readBinding } from "../catalog/control.js";
+import { readStoreIdentity } from "../catalog/control.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import type { Context } from "../core/context.js";
 import { admitSavers, claimStore, requireCatalog } from "../core/init.js";
@@ -174,7 +174,7 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
  */
 async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
   const { db, log } = context;
-  const wasBound = (await catalogVersion(db)) > 0 && (await readBinding(db)) !== null;
+  const wasBound = (await catalogVersion(db)) > 0 && (await readStoreIdentity(db)) !== null;
   if (wasBound) {
     const answered = new AbortController();
     const outage = await Promise.race([

@@ -1,7 +1,7 @@
 import { sleep } from "../base/retry.js";
-import { lastMeasurement, type Measured } from "../catalog/figures.js";
 import type { Context } from "../core/context.js";
 import { measureOverview } from "../maintenance/stats.js";
+import { lastMeasurement, type RecordedMeasurement } from "../maintenance/stats-queries.js";
 import { HOUR, SECOND } from "../settings/duration.js";
 import { forLog } from "./problems.js";
 
@@ -33,7 +33,7 @@ export class Upkeep {
   }
 
   /** The last figures. If they are old for what they cost, new ones are taken. */
-  async figures(): Promise<Measured | undefined> {
+  async figures(): Promise<RecordedMeasurement | undefined> {
     const last = await this.last();
     if (last && last.age * DUTY < last.took) return last;
     const measuring = this.measure();
@@ -61,7 +61,7 @@ export class Upkeep {
     return this.measuring;
   }
 
-  private last(): Promise<Measured | undefined> {
+  private last(): Promise<RecordedMeasurement | undefined> {
     return lastMeasurement(this.context.db, this.context.settings.schemas);
   }
 

@@ -1,10 +1,10 @@
 import pLimit from "p-limit";
-import { chunksOf, groupBy } from "../base/chunks.js";
+import { chunksOf, groupBy } from "../base/collections.js";
 import { readArchives, readCurrentArchives } from "../catalog/archives.js";
 import { appendJournal } from "../catalog/journal.js";
+import { dropNotedThreads, idleNotedThreadIds } from "../catalog/labels.js";
 import { tryLockThreads } from "../catalog/locks.js";
-import { dropNotes, idleNotedThreadIds } from "../catalog/savers.js";
-import { hiddenThreadIds, setStatuses, watchedThreads } from "../catalog/threads.js";
+import { forgottenThreadsWithRows, setStatuses, threadsToCheckForDeletion } from "../catalog/threads.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { isShallow } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
@@ -79,7 +79,7 @@ async function find(
     );
   for (const ids of chunksOf(named ?? [], PAGE)) await look(ids);
   for (let after: string | undefined, more = !named; more && !signal.aborted; ) {
-    const page = await watchedThreads(db, layout.schema, { after, limit: PAGE });
+    const page = await threadsToCheckForDeletion(db, layout.schema, { after, limit: PAGE });
     [after, more] = [page.at(-1)?.id, page.length === PAGE];
     found.expected += page.filter(({ status }) => status !== "forgotten").length;
     await look(page.map(({ id }) => id));
@@ -144,7 +144,7 @@ function unmark(context: Context, layout: Layout, threadIds: string[]): Promise<
 async function removeHidden(context: Context, layout: Layout, report: SweepReport): Promise<void> {
   const { db } = context;
   const { schema } = layout;
-  for (const threadId of await hiddenThreadIds(db, schema)) {
+  for (const threadId of await forgottenThreadsWithRows(db, schema)) {
     const hidden = await db.transaction(async (tx) =>
       threadsWithRows(tx, layout, [...(await stillForgotten(tx, layout, [threadId]))]),
     );
@@ -162,7 +162,7 @@ async function dropNotesOfDeleted({ db }: Context, layout: Layout): Promise<void
     [after, more] = [ids.at(-1), ids.length === PAGE];
     await db.transaction(async (tx) => {
       const present = await threadsWithRows(tx, layout, ids);
-      await dropNotes(
+      await dropNotedThreads(
         tx,
         layout.schema,
         ids.filter((id) => !present.has(id)),

@@ -2,7 +2,7 @@ import { UnavailableError } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import type { Layout } from "../checkpoints/layout.js";
-import { type Progress, readReplicas, timeLiveRead } from "../checkpoints/probe.js";
+import { type ReplicaProgress, readReplicas, timeLiveRead } from "../checkpoints/measure.js";
 import type { Context } from "../core/context.js";
 import { sqlState } from "../db/postgres-errors.js";
 import type { Pace } from "../settings/settings.js";
@@ -121,7 +121,7 @@ export class ReplicaLag {
   ) {}
 
   /** The replica that is furthest past the limit, if any is, and its whole lag in milliseconds. */
-  tooSlow(replicas: Progress[], now: number): { name: string; lag: number } | undefined {
+  tooSlow(replicas: ReplicaProgress[], now: number): { name: string; lag: number } | undefined {
     const before = this.seen;
     this.seen = new Map();
     const judged = this.measured(replicas, now).map(({ id, name, reached, lag }) => {
@@ -143,7 +143,7 @@ export class ReplicaLag {
    * Postgres's own figure stands still between a replica's answers: too low while it is stuck, too high once it has
    * caught up. So this also times how long a replica takes to get to where the log was at each look.
    */
-  private measured(replicas: Progress[], now: number): Progress[] {
+  private measured(replicas: ReplicaProgress[], now: number): ReplicaProgress[] {
     const behind = replicas.filter(({ reached, written }) => reached < written);
     this.marks = this.marks.filter(({ position }) => behind.some(({ reached }) => reached < position));
     const written = behind[0]?.written;

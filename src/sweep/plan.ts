@@ -1,20 +1,28 @@
 import { RefusedError, toProblem } from "../base/errors.js";
 import { refuseIfPaused } from "../catalog/control.js";
-import { type CatalogReadability, catalogAccess, unlessDenied } from "../catalog/privileges.js";
+import { type CatalogReadability, checkCatalogReadable, unlessDenied } from "../catalog/migrate.js";
 import { readCursor } from "../catalog/runs.js";
-import { findHazards } from "../checkpoints/delete.js";
+import { findUnsafeDeletes } from "../checkpoints/delete.js";
 import { valuesOf } from "../checkpoints/labels.js";
 import { type Layout, readLayout, totalOf } from "../checkpoints/layout.js";
-import { bytesOnDisk } from "../checkpoints/sizes.js";
-import { earliest, latest } from "../checkpoints/thread-sql.js";
+import { earliest, latest } from "../checkpoints/lineage.js";
+import { bytesOnDisk } from "../checkpoints/measure.js";
 import { type Candidate, candidatePages } from "../core/candidates.js";
 import { type Context, sweptSchemas } from "../core/context.js";
 import { type Judging, rulesOf } from "../core/judge.js";
 import { LISTED } from "../core/outcomes.js";
-import { databaseTime, type Sql } from "../db/sql.js";
-import { CAUSES, type Cause, decide, type Removal } from "../policy/decide.js";
-import { type Choice, ruleKeys } from "../policy/labels.js";
-import { matchingRules, type Ruled, retainUntil } from "../policy/rules.js";
+import { databaseTime, type Sql } from "../db/database.js";
+import {
+  CAUSES,
+  type Cause,
+  decide,
+  matchingRules,
+  type PolicyOverrides,
+  type Removal,
+  type RuleInputs,
+  retainUntil,
+} from "../policy/decide.js";
+import { ruleKeys } from "../policy/labels.js";
 import { findReturned } from "../restore/heal.js";
 import {
   DEFAULT_LABEL_KEY,
@@ -29,7 +37,7 @@ import { cleanWhere } from "../settings/where.js";
 import { isRepackWorthwhile, measureTables } from "./report.js";
 import { absentThreads, checkChoice } from "./sweep.js";
 
-export interface PlanRequest extends Choice {
+export interface PlanRequest extends PolicyOverrides {
   threadIds?: string[];
   limit?: number;
   /** Judge today's rows by this clock. */
@@ -183,7 +191,7 @@ async function refusals({ db, settings }: Context, { layouts, catalog }: Reading
     });
   }
   for (const layout of layouts) {
-    const hazards = await findHazards(db, layout, settings.allowTriggers);
+    const hazards = await findUnsafeDeletes(db, layout, settings.allowTriggers);
     errors.push(...hazards.map(({ message, hint }) => new RefusedError(message, { hint })));
   }
   return errors.map((error) => toProblem(error).message);
@@ -212,7 +220,7 @@ export class Coverage {
     ]);
   }
 
-  add(thread: Ruled): void {
+  add(thread: RuleInputs): void {
     this.sawThread = true;
     for (const key of this.unseenKeys) if (valuesOf(thread.labels, key).length > 0) this.unseenKeys.delete(key);
     for (const rule of matchingRules(thread, this.policy))
@@ -237,10 +245,10 @@ export interface Reading {
 }
 
 /** What `plan` and `stats` start from. It needs no store, no catalog, and no privilege but SELECT. */
-export async function beginReading({ db, settings }: Context, choice: Choice, asOf?: Date): Promise<Reading> {
+export async function beginReading({ db, settings }: Context, choice: PolicyOverrides, asOf?: Date): Promise<Reading> {
   const layouts: Layout[] = [];
   for (const schema of await sweptSchemas({ db, settings })) layouts.push(await readLayout(db, schema));
-  const catalog = await catalogAccess(db);
+  const catalog = await checkCatalogReadable(db);
   const now = asOf ?? (await databaseTime(db));
   return {
     layouts,

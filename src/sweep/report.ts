@@ -1,11 +1,11 @@
 import type { Outcome } from "../archive/batch.js";
 import { type Problem, toProblem } from "../base/errors.js";
 import type { Layout } from "../checkpoints/layout.js";
-import { bytesOnDisk, estimateLiveBytes, readTableSizes, type TableSize } from "../checkpoints/sizes.js";
+import { bytesOnDisk, estimateLiveBytes, readTableSizes, type TableSize } from "../checkpoints/measure.js";
 import type { Context } from "../core/context.js";
 import type { Mode } from "../core/judge.js";
 import { addShortfall, noShortfall, type Shortfall } from "../core/outcomes.js";
-import { qualified } from "../db/sql.js";
+import { qualified } from "../db/database.js";
 import { type HealReport, noHealing } from "../restore/heal.js";
 
 export interface SweepReport extends Shortfall, HealReport {

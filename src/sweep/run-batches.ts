@@ -1,16 +1,16 @@
 import { type Batch, type BatchJob, intoBatches, type Outcome, Throttle } from "../archive/batch.js";
 import { preflight } from "../archive/preflight.js";
 import { toProblem } from "../base/errors.js";
-import { type Cursor, clearCursors, readCursor, saveCursor } from "../catalog/runs.js";
-import { recordSightings } from "../catalog/threads.js";
+import { clearCursors, readCursor, type SweepCursor, saveCursor } from "../catalog/runs.js";
+import { recordFirstSeen } from "../catalog/threads.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { type Candidate, candidatePages, notErased, type Scope, unlessErased } from "../core/candidates.js";
 import type { Context } from "../core/context.js";
 import type { Mode, Rules } from "../core/judge.js";
 import { failed, skipped } from "../core/outcomes.js";
 import { requireOwnStore, stakeClaim } from "../core/ownership.js";
-import { databaseTime, type Sql } from "../db/sql.js";
-import type { Choice } from "../policy/labels.js";
+import { databaseTime, type Sql } from "../db/database.js";
+import type { PolicyOverrides } from "../policy/decide.js";
 import { type HealReport, healInto } from "../restore/heal.js";
 import { MINUTE } from "../settings/duration.js";
 import type { Pace } from "../settings/settings.js";
@@ -21,7 +21,7 @@ interface SweepOrder {
   mode: Mode;
   layouts: Layout[];
   threadIds: string[] | undefined;
-  choice: Choice;
+  choice: PolicyOverrides;
   rules: Rules;
   limit: number;
   pace: Pace;
@@ -102,7 +102,7 @@ export class Sweep {
     return { ...batch, threadIds };
   }
 
-  private notePlace(cursor: Cursor): Promise<void> {
+  private notePlace(cursor: SweepCursor): Promise<void> {
     const save = (sql: Sql): Promise<void> => saveCursor(sql, this.order.mode, cursor);
     return unlessErased(this.context.db, this.layoutOf(cursor.schema), [cursor.threadId], save);
   }
@@ -142,7 +142,7 @@ export class Sweep {
     if (!unseen[0]) return;
     const { schema } = unseen[0];
     await unlessErased(this.context.db, this.layoutOf(schema), threadIds, (sql, ids) =>
-      recordSightings(sql, schema, ids),
+      recordFirstSeen(sql, schema, ids),
     );
   }
 
@@ -187,9 +187,9 @@ export class Sweep {
 /** How far a sweep has got, as plain JSON: enough for another process to carry it on. */
 export interface Place {
   /** Where its round began. */
-  cursor: Cursor | undefined;
+  cursor: SweepCursor | undefined;
   /** The last thread that it put in a batch, unless that has been erased since. */
-  after: Cursor | undefined;
+  after: SweepCursor | undefined;
   /** Threads put in batches, which is what a limit counts. */
   taken: number;
   /** Batches whose outcomes are not in `report` yet. */

@@ -5,7 +5,7 @@ import { setOwedLocks } from "../archive/upload.js";
 import { NotFoundError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { catalogVersion } from "../catalog/migrate.js";
-import { finishRun, RUN_PULSE, startRun, touchRun } from "../catalog/runs.js";
+import { finishRun, RUN_HEARTBEAT_INTERVAL, recordRunHeartbeat, startRun } from "../catalog/runs.js";
 import { readThreads } from "../catalog/threads.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
@@ -23,7 +23,7 @@ import { requireOwnStore, stakeClaim, storeIdentity } from "../core/ownership.js
 import { requireKnownKeys, type Selection } from "../core/select.js";
 import { notify } from "../core/webhook.js";
 import type { Database } from "../db/database.js";
-import type { Choice } from "../policy/labels.js";
+import type { PolicyOverrides } from "../policy/decide.js";
 import { healInto } from "../restore/heal.js";
 import type { Pace } from "../settings/settings.js";
 import { cleanWhere } from "../settings/where.js";
@@ -32,7 +32,7 @@ import { addOutcome, emptyReport, measureTables, reclaim, type SweepReport, tota
 import { type Place, Sweep } from "./run-batches.js";
 
 /** Plain JSON, so that it can wait in a queue. What is left out comes from the settings. */
-export interface ArchiveRequest extends Choice {
+export interface ArchiveRequest extends PolicyOverrides {
   /** `archive` by default. */
   mode?: Exclude<Mode, "forget">;
   /** Narrows the choice to these threads. */
@@ -86,7 +86,10 @@ export async function archive(
   const schema = layouts[0]?.schema ?? context.settings.schema;
   if (!options.resume) for (const outcome of absent) addOutcome(report, schema, outcome);
 
-  const pulse = setInterval(() => touchRun(db, runId, totalsOf(report)).catch(() => {}), RUN_PULSE).unref();
+  const pulse = setInterval(
+    () => recordRunHeartbeat(db, runId, totalsOf(report)).catch(() => {}),
+    RUN_HEARTBEAT_INTERVAL,
+  ).unref();
   try {
     await recordPolicy(context, request);
     await sweepAndTidy(context, { ...request, rules, threadIds, where }, options, layouts, report);

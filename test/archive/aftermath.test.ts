@@ -4,7 +4,7 @@ import { text } from "node:stream/consumers";
 import { describe, expect, test } from "vitest";
 import { readRuns } from "../../src/catalog/runs.js";
 import { readLayout } from "../../src/checkpoints/layout.js";
-import { estimateLiveBytes } from "../../src/checkpoints/sizes.js";
+import { estimateLiveBytes } from "../../src/checkpoints/measure.js";
 import { describeSweep } from "../../src/cli/commands/archive.js";
 import { archive, pause } from "../../src/index.js";
 import { isRepackWorthwhile } from "../../src/sweep/report.js";

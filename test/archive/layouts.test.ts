@@ -1,6 +1,5 @@
 import { expect, test } from "vitest";
-import { readLayout } from "../../src/checkpoints/layout.js";
-import { refuseSharedIds } from "../../src/checkpoints/shared-ids.js";
+import { readLayout, refuseSharedIds } from "../../src/checkpoints/layout.js";
 import { archive, restore } from "../../src/index.js";
 import { heal } from "../../src/restore/heal.js";
 import { runCli } from "../support/cli.js";

@@ -1,7 +1,7 @@
 import { ExtData, encode } from "@msgpack/msgpack";
 import fc from "fast-check";
 import { beforeAll, expect, test } from "vitest";
-import { timeOfCheckpointId } from "../../src/checkpoints/thread-sql.js";
+import { timeOfCheckpointId } from "../../src/checkpoints/lineage.js";
 import { newestValues } from "../../src/core/labels.js";
 import { addLabels } from "../../src/policy/labels.js";
 import { emptyTables, idAt, LATER, NOON, rowWriter } from "./surveying.js";

@@ -1,9 +1,9 @@
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import { readCheckpointLabels } from "../../src/checkpoints/labels.js";
 import { readLayout } from "../../src/checkpoints/layout.js";
+import { measureThreads } from "../../src/checkpoints/measure.js";
 import { type ScanOptions, scanThreadIds } from "../../src/checkpoints/scan.js";
-import { measureThreads } from "../../src/checkpoints/sizes.js";
-import { type SurveyOptions, surveyThreads } from "../../src/checkpoints/survey.js";
+import { type ReadStateOptions, readThreadStates } from "../../src/checkpoints/state.js";
 import { Database } from "../../src/db/database.js";
 import { onCleanup } from "../support/cleanup.js";
 import { createDatabase, type TestDatabase } from "../support/postgres.js";
@@ -18,9 +18,9 @@ export function readersOf(database: TestDatabase, schema = "public") {
     for await (const page of scanThreadIds(db, await layout(), options)) found.push(page);
     return found;
   };
-  const survey = async (ids: string[], options: Partial<SurveyOptions> = {}) => {
+  const survey = async (ids: string[], options: Partial<ReadStateOptions> = {}) => {
     const tables = await layout();
-    return db.transaction((tx) => surveyThreads(tx, tables, ids, options), { snapshot: true });
+    return db.transaction((tx) => readThreadStates(tx, tables, ids, options), { snapshot: true });
   };
   const labels = async (id: string, keys: string[]) =>
     (await readCheckpointLabels(db, await layout(), [id], keys)).get(id)?.found ?? [];

@@ -2,7 +2,12 @@ import { Annotation, Command, DeltaChannel, interrupt, Overwrite, START, StateGr
 import { EphemeralValue } from "@langchain/langgraph/channels";
 import fc from "fast-check";
 import { beforeAll, expect, test } from "vitest";
-import { danglingThreads, NOTHING_TO_TRIM, previewTrims, trimThreads } from "../../src/checkpoints/trim.js";
+import {
+  NOTHING_TO_TRIM,
+  previewTrims,
+  threadsNeedingTrimmedHistory,
+  trimThreads,
+} from "../../src/checkpoints/trim.js";
 import { collect } from "../support/coldthread.js";
 import { underNamespace } from "../support/namespaces.js";
 import { emptyTables, rowWriter } from "./surveying.js";
@@ -113,7 +118,7 @@ test("a trim changes no state that it keeps, and the thread goes on as its untri
         const after = await trimmed.history();
         expect(after.map(({ values }) => values)).toEqual(before.slice(0, after.length).map(({ values }) => values));
         expect(await reasonFor(id)).toBe(NOTHING_TO_TRIM);
-        expect(await danglingThreads(tables.db, await tables.layout(), [id])).toEqual(new Set());
+        expect(await threadsNeedingTrimmedHistory(tables.db, await tables.layout(), [id])).toEqual(new Set());
         if (after.length > 1 && after.length < before.length) shortened++;
       }
       expect(await trimmed.state()).toEqual(await twin.state());
@@ -166,7 +171,7 @@ test("a branch that was left behind keeps the checkpoint that it began at", asyn
   const before = await state();
   await trim("branches");
   expect(await state()).toEqual(before);
-  expect(await danglingThreads(tables.db, await tables.layout(), ["branches"])).toEqual(new Set());
+  expect(await threadsNeedingTrimmedHistory(tables.db, await tables.layout(), ["branches"])).toEqual(new Set());
 });
 
 test("a channel that was a DeltaChannel, or has become one, keeps its value", async () => {

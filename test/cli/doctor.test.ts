@@ -4,7 +4,6 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import pg from "pg";
 import { expect, test } from "vitest";
-import { callForSaver } from "../../src/catalog/savers.js";
 import { buildSetupScript } from "../../src/doctor/setup-script.js";
 import {
   addToken,
@@ -22,6 +21,7 @@ import {
   verify,
   verifyJournal,
 } from "../../src/index.js";
+import { callForSaver } from "../../src/langgraph/saver-call.js";
 import { measureOverview } from "../../src/maintenance/stats.js";
 import { freePort } from "../../src/sandbox/ports.js";
 import { onCleanup } from "../support/cleanup.js";

@@ -1,5 +1,4 @@
 import { describe, expect, test, vi } from "vitest";
-import { readVitals } from "../../src/catalog/figures.js";
 import {
   type Context,
   cancelErasures,
@@ -12,6 +11,7 @@ import {
   restore,
   setGuard,
 } from "../../src/index.js";
+import { readHealthFigures } from "../../src/monitoring/catalog-queries.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";
 import { collect, envOf, testContext } from "../support/coldthread.js";
@@ -81,7 +81,7 @@ describe("the long-term store", () => {
     await hold(context, { where: ALICE });
     const { id } = await eraseAll(context, HER);
     expect(await pendingErasures(context)).toMatchObject({ waiting: [], storeItems: [{ where: ALICE }] });
-    expect(await readVitals(context.db)).toMatchObject({ pendingErasures: 1 });
+    expect(await readHealthFigures(context.db)).toMatchObject({ pendingErasures: 1 });
     await release(context, { where: ALICE });
     expect(await collect(erasePending(context, true))).toMatchObject([{ outcome: "would-erase", receiptId: id }]);
     expect(await pending(context)).toMatchObject([{ outcome: "erased", receiptId: id }]);

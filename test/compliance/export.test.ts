@@ -3,7 +3,7 @@ import { createHash, generateKeyPairSync } from "node:crypto";
 import * as fs from "node:fs";
 import { basename, join, relative } from "node:path";
 import { beforeAll, describe, expect, test } from "vitest";
-import { hashOf } from "../../src/catalog/journal-chain.js";
+import { entryHashOf } from "../../src/catalog/journal-chain.js";
 import { threadFolder } from "../../src/compliance/bundle.js";
 import { hashPublicKey, readPublicKey, readSigningKey } from "../../src/compliance/signing-keys.js";
 import {
@@ -73,7 +73,7 @@ describe("a bundle of an archived, a trimmed and a live thread", () => {
       { action: "archive", details: { sha256: sha256(join(out, "threads/0001-Zo-CON/generation-1.tar.zst")) } },
       { action: "export", actor: "tester", details: { bundle: manifest.bundle } },
     ]);
-    expect(entries.map(hashOf)).toEqual(entries.map(({ hash }) => hash));
+    expect(entries.map(entryHashOf)).toEqual(entries.map(({ hash }) => hash));
     expect(read("threads/0002-trimmed/transcript.txt")).toMatch(/hello from trimmed[\s\S]*and later/);
     expect(read("threads/0003-live/transcript.html")).toContain("&#60;script&#62;still here");
     const fromFile = await loadThreadFromFile(join(out, "threads/0003-live/live.tar.zst"));

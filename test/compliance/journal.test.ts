@@ -2,7 +2,7 @@ import { createHash } from "node:crypto";
 import { readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { afterEach, beforeAll, describe, expect, test } from "vitest";
 import { appendJournal, eraseNotes } from "../../src/catalog/journal.js";
-import { EMPTY_CHAIN, hashOf, readEntries } from "../../src/catalog/journal-chain.js";
+import { EMPTY_CHAIN, entryHashOf, readEntries } from "../../src/catalog/journal-chain.js";
 import { journalPage } from "../../src/compliance/list-journal.js";
 import { sealJournal } from "../../src/core/journal.js";
 import { storeIdentity } from "../../src/core/ownership.js";
@@ -69,7 +69,7 @@ describe("tampering", () => {
     let prev = EMPTY_CHAIN.hash;
     const updates = (await readEntries(context.db, 0)).map((entry, at) => {
       const before = prev;
-      prev = hashOf({ ...entry, seq: at + 1, prev });
+      prev = entryHashOf({ ...entry, seq: at + 1, prev });
       return `update journal set seq = ${at + 1}, prev = '\\x${before}', hash = '\\x${prev}' where seq = ${entry.seq}`;
     });
     await tamper(db, updates.join(";"));

@@ -4,7 +4,7 @@ import { parse } from "csv-parse/sync";
 import { expect, test } from "vitest";
 import { appendJournal } from "../../src/catalog/journal.js";
 import { AttachedCsv, csvRow, MAX_ATTACHED_BYTES, renderReport } from "../../src/compliance/report-files.js";
-import { databaseTime } from "../../src/db/sql.js";
+import { databaseTime } from "../../src/db/database.js";
 import { archive, erase, placeHold, replay, report, verify } from "../../src/index.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";

@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import { openEax } from "../../src/encodings/aes-eax.js";
+import { decryptEax } from "../../src/encodings/decoder.js";
 
 // From the appendix of "The EAX Mode of Operation": message, key, nonce, header, ciphertext with its tag.
 const VECTORS = [
@@ -12,7 +12,7 @@ const VECTORS = [
 
 test.each(VECTORS.map((line, index) => [index, line]))("opens vector %i, and nothing with a changed bit", (_, line) => {
   const [message, key, nonce, header, sealed] = line.split(" ").map((hex) => Buffer.from(hex, "hex"));
-  const open = () => openEax(key, { nonce, header, ciphertext: sealed.subarray(0, -16), tag: sealed.subarray(-16) });
+  const open = () => decryptEax(key, { nonce, header, ciphertext: sealed.subarray(0, -16), tag: sealed.subarray(-16) });
   expect(open()).toEqual(message);
   for (const part of [key, nonce, header, sealed]) {
     for (let at = 0; at < part.length; at++) {
@@ -30,5 +30,5 @@ test.each([
   [200001, 32, "a3230dbea94978046332f394bcbea6e8", "4384472f747f1fe8"],
 ])("opens %i bytes with a key of %i", (length, keyLength, tag, ending) => {
   const sealed = { nonce: Buffer.alloc(16, "n"), tag: Buffer.from(tag, "hex"), ciphertext: Buffer.alloc(length, "c") };
-  expect(openEax(Buffer.alloc(keyLength, "k"), sealed)?.subarray(-8).toString("hex")).toBe(ending);
+  expect(decryptEax(Buffer.alloc(keyLength, "k"), sealed)?.subarray(-8).toString("hex")).toBe(ending);
 });

@@ -3,10 +3,9 @@ import { inspect } from "node:util";
 import { Decrypter, Encrypter, generateHybridIdentity } from "age-encryption";
 import { describe, expect, test } from "vitest";
 import { DamagedError, KeyError } from "../../src/base/errors.js";
-import { open, seal } from "../../src/format/age.js";
-import { type KeySettings, keyringOf } from "../../src/format/age-keys.js";
-import { readArchive } from "../../src/format/read.js";
-import { writeArchive } from "../../src/format/write.js";
+import { decryptBytes, encryptBytes, keyringOf } from "../../src/format/age.js";
+import type { KeySettings } from "../../src/format/age-keys.js";
+import { readArchive, writeArchive } from "../../src/format/archive.js";
 import { fileHolding, newKey } from "../support/age.js";
 import { blobs, headerFor, MB, noise, row, runsOf, SMALL, sha256, stream, THREAD } from "./build.js";
 
@@ -24,8 +23,8 @@ test.each([0, 1, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 300 * CHUNK + 5])(
     const { file, recipient, keyring } = await keys();
     const plain = noise(size);
     const run = (args: string[], input: Buffer) => execFileSync("age", args, { input, maxBuffer: 32 * MB });
-    expect(sha256(run(["-d", "-i", file], await seal(plain, keyring)))).toBe(sha256(plain));
-    expect(sha256(await open(run(["-r", recipient], plain), keyring.openHeader))).toBe(sha256(plain));
+    expect(sha256(run(["-d", "-i", file], await encryptBytes(plain, keyring)))).toBe(sha256(plain));
+    expect(sha256(await decryptBytes(run(["-r", recipient], plain), keyring.openHeader))).toBe(sha256(plain));
   },
 );
 
@@ -36,9 +35,11 @@ test("each file has a key of its own, which every recipient and no retired key g
     ageOldIdentityFile: old.file,
     ageRecipients: [escrow.recipient],
   });
-  const sealed = await seal(Buffer.from("hello"), keyring);
+  const sealed = await encryptBytes(Buffer.from("hello"), keyring);
   for (const { file } of [first, second, escrow]) expect(String(age(["-d", "-i", file], sealed))).toBe("hello");
-  await expect(open(sealed, (await keyringOf({ ageIdentityFile: old.file })).openHeader)).rejects.toThrow(KeyError);
+  await expect(decryptBytes(sealed, (await keyringOf({ ageIdentityFile: old.file })).openHeader)).rejects.toThrow(
+    KeyError,
+  );
   expect((await keyring.newHeader()).fileKey).not.toEqual((await keyring.newHeader()).fileKey);
 });
 
@@ -48,14 +49,14 @@ test("post-quantum keys pass to and from the library", async () => {
   const [encrypter, decrypter] = [new Encrypter(), new Decrypter()];
   encrypter.addRecipient(recipient);
   decrypter.addIdentity(identity);
-  expect(await decrypter.decrypt(await seal(Buffer.from("hello"), keyring), "text")).toBe("hello");
-  expect(String(await open(Buffer.from(await encrypter.encrypt("hello")), keyring.openHeader))).toBe("hello");
+  expect(await decrypter.decrypt(await encryptBytes(Buffer.from("hello"), keyring), "text")).toBe("hello");
+  expect(String(await decryptBytes(Buffer.from(await encrypter.encrypt("hello")), keyring.openHeader))).toBe("hello");
 });
 
 test("no changed, missing or extra byte passes", async () => {
   const { keyring } = await keys();
-  const sealed = await seal(Buffer.from("hello"), keyring);
-  const refusal = (bytes: Buffer) => open(bytes, keyring.openHeader).catch((error) => error.constructor);
+  const sealed = await encryptBytes(Buffer.from("hello"), keyring);
+  const refusal = (bytes: Buffer) => decryptBytes(bytes, keyring.openHeader).catch((error) => error.constructor);
   const stanzaEnd = sealed.indexOf("\n--- ");
   for (let at = sealed.indexOf("\n") + 1; at < sealed.length; at++) {
     const changed = Buffer.from(sealed);
@@ -64,7 +65,7 @@ test("no changed, missing or extra byte passes", async () => {
     expect(await refusal(sealed.subarray(0, at))).toBe(DamagedError);
   }
   expect(await refusal(Buffer.concat([sealed, Buffer.alloc(1)]))).toBe(DamagedError);
-  const long = await seal(noise(CHUNK + 1), keyring);
+  const long = await encryptBytes(noise(CHUNK + 1), keyring);
   expect(await refusal(long.subarray(0, -17))).toBe(DamagedError);
 });
 

@@ -1,14 +1,12 @@
 import { createHash } from "node:crypto";
 import { type PerTable, perTable, TABLE_NAMES } from "../../src/checkpoints/layout.js";
 import { COPY_HEADER, COPY_TRAILER } from "../../src/db/copy.js";
+import { type ArchiveVisitor, readArchive, writeArchive } from "../../src/format/archive.js";
 import type { ArchiveHeader } from "../../src/format/header.js";
-import { type ArchiveVisitor, readArchive } from "../../src/format/read.js";
 import { TAR_END, tarHeader, tarPadding } from "../../src/format/tar.js";
-import { writeArchive } from "../../src/format/write.js";
 import { defaultCodec } from "../../src/format/zstd.js";
-import type { Codec } from "../../src/format/zstd-codec.js";
-import { nativeCodec } from "../../src/format/zstd-native.js";
-import { wasmCodec } from "../../src/format/zstd-wasm.js";
+import type { Codec } from "../../src/format/zstd-codecs.js";
+import { nativeCodec, wasmCodec } from "../../src/format/zstd-codecs.js";
 
 export const CODECS = Object.entries({ "zstd-codec": wasmCodec, ...(nativeCodec && { "node:zlib": nativeCodec }) });
 export const THREAD = "secret-thread";

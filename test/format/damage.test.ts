@@ -3,8 +3,8 @@ import fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { DamagedError, RefusedError } from "../../src/base/errors.js";
 import { perTable } from "../../src/checkpoints/layout.js";
+import { ContentsChecker, readArchive } from "../../src/format/archive.js";
 import { damaged } from "../../src/format/bytes.js";
-import { Contents, readArchive } from "../../src/format/read.js";
 import { tarHeader } from "../../src/format/tar.js";
 import {
   blobs,
@@ -106,9 +106,9 @@ test("the forged archive is sound until it is changed, also filled up as tar fil
 });
 
 test("the members are limited in number", () => {
-  const contents = new Contents(headerFor(SMALL), Buffer.alloc(0), damaged);
-  for (let member = 0; member < 100_000; member++) contents.open("checkpoints", 100);
-  expect(() => contents.open("checkpoints", 100)).toThrow("more than 100000 members");
+  const contents = new ContentsChecker(headerFor(SMALL), Buffer.alloc(0), damaged);
+  for (let member = 0; member < 100_000; member++) contents.startMember("checkpoints", 100);
+  expect(() => contents.startMember("checkpoints", 100)).toThrow("more than 100000 members");
 });
 
 test("a later version is refused by name, not as damage", async () => {

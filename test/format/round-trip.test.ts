@@ -3,8 +3,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { perTable } from "../../src/checkpoints/layout.js";
-import { readArchive } from "../../src/format/read.js";
-import { writeArchive } from "../../src/format/write.js";
+import { readArchive, writeArchive } from "../../src/format/archive.js";
 import {
   blobs,
   CODECS,

@@ -1,7 +1,7 @@
 import { emptyCheckpoint, MemorySaver } from "@langchain/langgraph-checkpoint";
 import pg from "pg";
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { lastWrapperWrite } from "../../src/catalog/savers.js";
+import { lastWrapperWrite } from "../../src/catalog/labels.js";
 import { archive, init, restore, show } from "../../src/index.js";
 import { rehydrating } from "../../src/langgraph/index.js";
 import { onCleanup } from "../support/cleanup.js";

@@ -1,10 +1,10 @@
 import { randomBytes } from "node:crypto";
 import { DeleteObjectCommand, GetObjectCommand, PutObjectCommand, type StorageClass } from "@aws-sdk/client-s3";
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { duePages } from "../../src/catalog/archives.js";
-import { readVitals } from "../../src/catalog/figures.js";
+import { pagesToVerify } from "../../src/catalog/archives.js";
 import { archive, erase, list, report, restore, show, verify } from "../../src/index.js";
 import { scrub } from "../../src/maintenance/verify.js";
+import { readHealthFigures } from "../../src/monitoring/catalog-queries.js";
 import { proxied, versionedKeys, versionedTarget } from "../store/helpers.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
@@ -71,7 +71,7 @@ describe.skipIf(!findTool("moto"))("on moto", () => {
     expect(await scrub(context)).toMatchObject({ checked: 1, cold: 2, damaged: 0, failed: 0 });
     expect(await scrub(context)).toMatchObject({ checked: 0, cold: 0 });
     expect([await overdue(), (await show(context, "large")).checkedAt]).toEqual([[], checkedAt]);
-    expect((await readVitals(context.db)).oldestCheckAt).toBeGreaterThan(Date.now() / 1000 - 3600);
+    expect((await readHealthFigures(context.db)).oldestCheckAt).toBeGreaterThan(Date.now() / 1000 - 3600);
     expect(await scrubAll()).toMatchObject({ checked: 1, cold: 2, asked: ["GET", "HEAD", "HEAD"] });
 
     await passDays(40);
@@ -125,7 +125,7 @@ test("pages of due archives give each once, though none gets a verdict and many 
   await Promise.all(Array.from({ length: 7 }, (_, n) => agent.say(`t${n}`, "hello")));
   const context = testContext(db, { limits: { batchThreads: 3 } });
   await archive(context, EVERYTHING);
-  const pages = await collect(duePages(context.db, new Date(Date.now() + 60_000), 2));
+  const pages = await collect(pagesToVerify(context.db, new Date(Date.now() + 60_000), 2));
   expect(pages.map((page) => page.length)).toEqual([2, 2, 2, 1]);
   expect(new Set(pages.flat().map(({ threadId }) => threadId)).size).toBe(7);
 });

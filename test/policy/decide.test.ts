@@ -1,8 +1,7 @@
 import { describe, expect, it } from "vitest";
-import type { ThreadFacts } from "../../src/checkpoints/survey.js";
-import { decide, type Standing } from "../../src/policy/decide.js";
-import { type Choice, labelKeys, parseInclude } from "../../src/policy/labels.js";
-import { retainUntil } from "../../src/policy/rules.js";
+import type { ThreadFacts } from "../../src/checkpoints/state.js";
+import { type CatalogFacts, decide, type PolicyOverrides, parseInclude, retainUntil } from "../../src/policy/decide.js";
+import { labelKeys } from "../../src/policy/labels.js";
 import { DAY } from "../../src/settings/duration.js";
 import { type SettingsInput, settingsSchema } from "../../src/settings/schema.js";
 import { THREAD_STATES, type ThreadState } from "../../src/settings/settings.js";
@@ -13,7 +12,7 @@ const ago = (days: number) => new Date(now.getTime() - days * DAY);
 function thread(
   state: ThreadState,
   idleDays: number | null,
-  more: Partial<ThreadFacts & Standing & { labels: Record<string, string[]> }> = {},
+  more: Partial<ThreadFacts & CatalogFacts & { labels: Record<string, string[]> }> = {},
 ) {
   const lastActivity = idleDays === null ? null : ago(idleDays);
   const facts = {
@@ -34,12 +33,12 @@ function thread(
 
 function under(policy: SettingsInput["policy"]) {
   const parsed = settingsSchema.parse({ policy }).policy;
-  return (candidate: ReturnType<typeof thread>, choice: Choice = {}) => decide(candidate, choice, parsed, now);
+  return (candidate: ReturnType<typeof thread>, choice: PolicyOverrides = {}) => decide(candidate, choice, parsed, now);
 }
 
 describe("the default policy", () => {
   const judge = under({});
-  const going = (days: number, choice?: Choice) =>
+  const going = (days: number, choice?: PolicyOverrides) =>
     THREAD_STATES.filter((state) => judge(thread(state, days), choice).action === "archive");
 
   it("takes nothing at 13 days, finished threads at 15, and no waiting thread at 400", () => {
@@ -103,7 +102,7 @@ describe("the default policy", () => {
   });
 
   it("narrows by --where even when everything is asked for", () => {
-    const choice: Choice = { olderThan: 0, include: "all", where: { tenant: "a", plan: "b" } };
+    const choice: PolicyOverrides = { olderThan: 0, include: "all", where: { tenant: "a", plan: "b" } };
     expect(judge(thread("finished", 99, { labels: { tenant: ["a"] } }), choice).cause).toBe("filtered");
     expect(judge(thread("finished", 99, { labels: { tenant: ["z", "a"], plan: ["b"] } }), choice).cause).toBe("due");
   });

@@ -1,7 +1,7 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
+import { decideExpiry } from "../../src/policy/decide.js";
 import { matchLabels } from "../../src/policy/labels.js";
-import { judgeExpiry } from "../../src/policy/rules.js";
 
 const now = new Date(100);
 const time = fc.integer({ min: 0, max: 150 }).map((ms) => new Date(ms));
@@ -20,7 +20,7 @@ test("an archive is due exactly when nothing protects it", () => {
   fc.assert(
     fc.property(thread, standing, fc.nat(50), (generations, { held, continuedLive, since }, grace) => {
       const current = { generation: generations.length, since };
-      const verdicts = judgeExpiry(generations, { held, continuedLive, current }, grace, now);
+      const verdicts = decideExpiry(generations, { held, continuedLive, current }, grace, now);
       for (const { generation, archivedAt, retainUntil } of generations) {
         const isCurrent = generation === current.generation;
         const childStays = generations.some(

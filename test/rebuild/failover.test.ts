@@ -1,5 +1,5 @@
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { readServer } from "../../src/catalog/ownership.js";
+import { recogniseServer } from "../../src/catalog/control.js";
 import {
   archive,
   exportBundle,
@@ -81,7 +81,7 @@ describe("after the promotion of a replica that lagged", () => {
     idle.context.copier.delay = 20;
     await idle.context.copier.finish();
     const stop = idle.context.copier.watch();
-    await vi.waitUntil(async () => (await readServer(direct.db, direct.db.route)).recognised, 30_000);
+    await vi.waitUntil(async () => (await recogniseServer(direct.db, direct.db.route)).recognised, 30_000);
     stop();
     expect(await archive(direct, EVERYTHING)).toMatchObject({ archived: 1, error: null });
   });

@@ -5,7 +5,7 @@ import { pathToFileURL } from "node:url";
 import { describe, expect, test, vi } from "vitest";
 import { archiveBatch } from "../../src/archive/archive-batch.js";
 import { Throttle } from "../../src/archive/batch.js";
-import { readReplicas } from "../../src/checkpoints/probe.js";
+import { readReplicas } from "../../src/checkpoints/measure.js";
 import { archive, doctor, init } from "../../src/index.js";
 import { startPostgres } from "../../src/sandbox/postgres.js";
 import { ReplicaLag } from "../../src/sweep/pace.js";

@@ -1,5 +1,5 @@
 import type { JSX } from "preact";
-import { FREES_THE_REST } from "../../src/base/text.js";
+import { HOW_TO_FREE_NEWEST_STATE } from "../../src/base/text.js";
 import { formatSize } from "../../src/settings/size.js";
 import { count } from "../format.js";
 import { Notice } from "./parts.js";
@@ -16,7 +16,9 @@ export function freedOf(freed: number, all: number): string {
 export function FreesTheRest(): JSX.Element {
   return (
     <Notice tone="info" title="Some threads keep their newest state, so that their users can carry on">
-      <p>{FREES_THE_REST.split("`").map((part, at) => (at % 2 === 1 ? <code key={at}>{part}</code> : part))}</p>
+      <p>
+        {HOW_TO_FREE_NEWEST_STATE.split("`").map((part, at) => (at % 2 === 1 ? <code key={at}>{part}</code> : part))}
+      </p>
     </Notice>
   );
 }

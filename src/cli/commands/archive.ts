@@ -1,6 +1,6 @@
 import { type Command, Option } from "commander";
 import { UsageError } from "../../base/errors.js";
-import { counted, FREES_THE_REST, quoted } from "../../base/text.js";
+import { counted, HOW_TO_FREE_NEWEST_STATE, quoted } from "../../base/text.js";
 import type { Run } from "../../catalog/runs.js";
 import { formatDuration, parseDuration } from "../../settings/duration.js";
 import { PACES } from "../../settings/settings.js";
@@ -99,7 +99,7 @@ export function describeSweep(report: SweepReport): string[] {
     ...(mode === "archive" && trimmed > 0
       ? [
           `Removed ${counted(archived - trimmed, "thread")} whole and the history of ${trimmed.toLocaleString("en-US")}: ${formatSize(freedBytes)} of their ${formatSize(sourceBytes)}.`,
-          FREES_THE_REST,
+          HOW_TO_FREE_NEWEST_STATE,
         ]
       : []),
     ...(report.forgotten > 0 ? [`Forgot ${counted(report.forgotten, "chat")} that the application had deleted.`] : []),

@@ -3,7 +3,7 @@ import { resolve } from "node:path";
 import type { Command } from "commander";
 import { toProblem, UnavailableError, UsageError } from "../../base/errors.js";
 import { counted, quoted } from "../../base/text.js";
-import type { Head } from "../../catalog/journal-chain.js";
+import type { ChainHead } from "../../catalog/journal-chain.js";
 import type { ExportReport } from "../../compliance/export.js";
 import { describeDetails, type ListedEntry } from "../../compliance/list-journal.js";
 import { describePeriod, formatTotals, type Report } from "../../compliance/report.js";
@@ -63,7 +63,7 @@ export function addJournal(program: Command): void {
     .description("copy new entries to the store, check the hash chain, and compare it with its copies")
     .option("--expect <entry:hash>", "a head that an earlier check printed; the chain must still hold it", parseHead)
     .addHelpText("after", examples("journal verify"))
-    .action(async ({ expect }: { expect?: Head }, command: Command) => {
+    .action(async ({ expect }: { expect?: ChainHead }, command: Command) => {
       const { verifyJournal } = await import("../../compliance/verify-journal.js");
       const verdict = await withContext(command, (context) => verifyJournal(context, { expect }));
       await printResult(command, verdict, describeJournalCheck);
@@ -132,7 +132,7 @@ function parseDigest(text: string): string {
   });
 }
 
-function parseHead(text: string): Head {
+function parseHead(text: string): ChainHead {
   const [, seq, hash] = /^([1-9]\d{0,14}):([0-9a-f]{64})$/.exec(text.trim().toLowerCase()) ?? [];
   if (hash) return { seq: Number(seq), hash };
   throw new UsageError(`--expect cannot be ${quoted(text)}`, {

@@ -1,6 +1,6 @@
 import { writeFile } from "node:fs/promises";
 import { type Command, Option } from "commander";
-import { forEachItem } from "../../base/chunks.js";
+import { forEachItem } from "../../base/collections.js";
 import { NotFoundError, UsageError } from "../../base/errors.js";
 import { counted, printable, quoted } from "../../base/text.js";
 import type { ListedArchive } from "../../catalog/listing.js";

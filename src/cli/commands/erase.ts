@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { forEachItem } from "../../base/chunks.js";
+import { forEachItem } from "../../base/collections.js";
 import {
   ColdthreadError,
   jsonFor,

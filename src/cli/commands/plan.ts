@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { counted, FREES_THE_REST, quoted } from "../../base/text.js";
+import { counted, HOW_TO_FREE_NEWEST_STATE, quoted } from "../../base/text.js";
 import { formatDuration } from "../../settings/duration.js";
 import { coversSeveral } from "../../settings/patterns.js";
 import { formatSize } from "../../settings/size.js";
@@ -124,7 +124,9 @@ function describePlan(summary: PlanSummary): string[] {
       rules.map(({ name, threads }) => `rule ${name} applies to ${counted(threads, "thread")}`),
     ),
     ...(archive > 0 ? describeEffects(summary) : []),
-    ...(trimmed + causes.trimmed + causes.untrimmable > 0 && summary.remove === "auto" ? [FREES_THE_REST] : []),
+    ...(trimmed + causes.trimmed + causes.untrimmable > 0 && summary.remove === "auto"
+      ? [HOW_TO_FREE_NEWEST_STATE]
+      : []),
   ];
 }
 

@@ -2,7 +2,7 @@ import { type Command, Option } from "commander";
 import { UsageError } from "../../base/errors.js";
 import { quoted } from "../../base/text.js";
 import type { Selection } from "../../core/select.js";
-import { type Choice, parseInclude } from "../../policy/labels.js";
+import { type PolicyOverrides, parseInclude } from "../../policy/decide.js";
 import { parseLongDuration } from "../../settings/duration.js";
 import type { Remove } from "../../settings/settings.js";
 import { REMOVALS } from "../../settings/settings.js";
@@ -100,7 +100,7 @@ export async function readNamedThreads(flags: ThreadFlags, positional: string[] 
   return { threadIds: threadIds.length > 0 ? threadIds : undefined, where: flags.where && parseWhere(flags.where) };
 }
 
-export async function parseChoice(flags: ChoiceFlags): Promise<Choice & NamedThreads> {
+export async function parseChoice(flags: ChoiceFlags): Promise<PolicyOverrides & NamedThreads> {
   return {
     olderThan: flags.olderThan === undefined ? undefined : parseLongDuration(flags.olderThan, "--older-than"),
     include: flags.include && parseInclude(flags.include.join(",")),

@@ -1,5 +1,5 @@
 import { once } from "node:events";
-import { groupBy } from "../../base/chunks.js";
+import { groupBy } from "../../base/collections.js";
 import { DamagedError, type Problem, toProblem } from "../../base/errors.js";
 import { printable, quoted } from "../../base/text.js";
 import type { Progress, Shortfall } from "../../core/outcomes.js";

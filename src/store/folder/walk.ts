@@ -1,6 +1,6 @@
 import { readdir, stat } from "node:fs/promises";
 import { join } from "node:path";
-import { chunksOf } from "../../base/chunks.js";
+import { chunksOf } from "../../base/collections.js";
 import { isPortableKey } from "../keys.js";
 import type { ListedObject } from "../store.js";
 import { nullIfMissing } from "./file-errors.js";

@@ -1,5 +1,5 @@
 import type { Problem } from "../base/errors.js";
-import type { Sql } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
 
 export interface FailedRestore {
   id: number;

@@ -1,5 +1,6 @@
-import type { Sql } from "../db/sql.js";
-import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
+import { ARCHIVE_FIELDS, type ArchiveRecord } from "../catalog/archives.js";
+import type { Sql } from "../db/database.js";
+import type { ObjectRef } from "../store/store.js";
 
 // What a rebuild learns from the journal: neither an archive's header nor an old backup knows of it.
 
@@ -11,7 +12,7 @@ export async function releaseAsJournalled(sql: Sql): Promise<void> {
 }
 
 /** Drops the erasure requests that have since been carried out or cancelled. */
-export async function dropSettledRequests(sql: Sql): Promise<void> {
+export async function dropFinishedErasureRequests(sql: Sql): Promise<void> {
   await sql.query(
     `delete from coldthread.erasure_requests r where exists (select from coldthread.journal e
       where thread_digest = coldthread.thread_digest(r.schema_name, r.thread_id)
@@ -53,18 +54,8 @@ export async function restoredSinceForgotten(sql: Sql, keys: string[]): Promise<
   return new Set(rows.map(({ key }) => key));
 }
 
-/** Whether a forgotten mark of the thread is no news: the catalog has lost nothing, and has seen the thread forgotten. */
-export async function knowsOfDeletion(sql: Sql, digest: string): Promise<boolean> {
-  const known = await sql.query(
-    `select where coldthread.is_continuous() and exists (select from coldthread.journal
-      where thread_digest = $1 and (action = 'forget' or details->>'cause' = 'even if forgotten'))`,
-    [digest],
-  );
-  return known.length > 0;
-}
-
 /** The archives that end a chat which its user deleted, where the thread's id has had another chat since. */
-export function earlierDeletedChats(sql: Sql): Promise<ArchiveRecord[]> {
+export function earlierForgottenArchives(sql: Sql): Promise<ArchiveRecord[]> {
   const thread = "(b.schema_name, b.thread_id) = (a.schema_name, a.thread_id)";
   return sql.query<ArchiveRecord>(
     `select ${ARCHIVE_FIELDS} from coldthread.archives a join coldthread.threads t using (schema_name, thread_id)
@@ -117,4 +108,79 @@ export function holdsReleasedElsewhere(
       order by placed_at`,
     [fork],
   );
+}
+
+// The archives as the store sees them: by key.
+export interface RecordedObject extends ArchiveRecord {
+  damage: string | null;
+}
+
+export async function readRecordedObjects(sql: Sql, keys: string[]): Promise<Map<string, RecordedObject>> {
+  const pins = await sql.query<RecordedObject>(
+    `select ${ARCHIVE_FIELDS}, a.damage from coldthread.archives a where key = any($1)`,
+    [keys],
+  );
+  return new Map(pins.map((pin) => [pin.key, pin]));
+}
+
+export async function hasArchives(sql: Sql): Promise<boolean> {
+  return (await sql.query("select from coldthread.archives limit 1")).length > 0;
+}
+
+/** A stretch of the store's listing. */
+export interface KeyRange {
+  after: string;
+  /** Null for the last. */
+  through: string | null;
+  keys: string[];
+}
+
+export const PAGE = 500;
+
+/** The archives that belong in the stretch, and are not in it. */
+export async function* archivesMissingFromRange(
+  sql: Sql,
+  { after, through, keys }: KeyRange,
+): AsyncGenerator<ArchiveRecord[]> {
+  for (let from: string | undefined = after; from !== undefined; ) {
+    const page: ArchiveRecord[] = await sql.query<ArchiveRecord>(
+      `select ${ARCHIVE_FIELDS} from coldthread.archives a
+        where key > $1 and ($2::text is null or key <= $2) and key <> all($3) order by key limit ${PAGE}`,
+      [from, through, keys],
+    );
+    if (page.length > 0) yield page;
+    from = page.at(PAGE - 1)?.key;
+  }
+}
+
+/** For an object that has just been read whole and found to be the one that its record describes. A copy has no legal hold. */
+export async function updateVersionId(sql: Sql, { key, versionId }: ObjectRef): Promise<void> {
+  await sql.query(
+    `update coldthread.archives set version_id = $2, checked_at = now(), damage = null,
+      legal_hold = legal_hold and version_id is not distinct from $2 where key = $1`,
+    [key, versionId],
+  );
+}
+
+/** Makes way for the real records of objects that can now be read. */
+export async function dropPlaceholders(sql: Sql, keys: string[]): Promise<void> {
+  await sql.query("delete from coldthread.archives where key = any($1) and sha256 = ''", [keys]);
+}
+
+export function archivesUnderPrefix(sql: Sql, prefix: string): Promise<ArchiveRecord[]> {
+  return sql.query(`select ${ARCHIVE_FIELDS} from coldthread.archives a where key > $1 and key < $1 || '~'`, [prefix]);
+}
+
+export type LabelFile = Pick<ArchiveRecord, "schema" | "threadId" | "key"> & { file: string };
+
+export async function* labelFilePages(sql: Sql): AsyncGenerator<LabelFile[]> {
+  for (let after: string | undefined = ""; after !== undefined; ) {
+    const page: LabelFile[] = await sql.query<LabelFile>(
+      `select schema_name as schema, thread_id as "threadId", key, unnest(label_files) as file from (
+        select * from coldthread.archives where key > $1 and label_files is not null order by key limit ${PAGE}) a order by key`,
+      [after],
+    );
+    yield page;
+    after = page.at(-1)?.key;
+  }
 }

@@ -1,51 +1,42 @@
-import { groupBy } from "../base/chunks.js";
-import type { Sql } from "../db/sql.js";
+import { decode, ExtData } from "@msgpack/msgpack";
+import { groupBy } from "../base/collections.js";
+import type { Sql } from "../db/database.js";
 import type { ApplicationTable, ThreadState } from "../settings/settings.js";
-import { type Listing, readListings } from "./application-tables.js";
-import { hasColumn, idType, isShallow, type Layout, type TableShape } from "./layout.js";
-import { refuseSharedIds } from "./shared-ids.js";
+import { type PolicyTableRow, readPolicyTable } from "./application-tables.js";
 import {
   ASKED_THREADS,
   askedRows,
   askedValues,
-  earliest,
-  latest,
-  namedRoots,
-  timeOfTs,
-  timesOf,
-} from "./thread-sql.js";
-import {
-  isTriggerName,
-  LARGEST_EMPTY,
-  LARGEST_JOIN,
-  type Reading,
-  readTrigger,
-  SENDS,
-  TRIGGER_PREFIXES,
-  type Trigger,
-} from "./triggers.js";
+  hasColumn,
+  idType,
+  isShallow,
+  type Layout,
+  refuseSharedIds,
+  type TableShape,
+} from "./layout.js";
+import { earliest, latest, namedRootsSql, timeOfTs, timesOf } from "./lineage.js";
 
-export interface SurveyOptions {
+export interface ReadStateOptions {
   table?: ApplicationTable;
 }
 
 /** The facts of those threads that have any row, in the order given. Call it inside a snapshot. */
-export async function surveyThreads(
+export async function readThreadStates(
   sql: Sql,
   layout: Layout,
   threadIds: string[],
-  options: SurveyOptions = {},
+  options: ReadStateOptions = {},
 ): Promise<ThreadFacts[]> {
-  const evidence = await readEvidence(sql, layout, threadIds);
+  const evidence = await readStateInputs(sql, layout, threadIds);
   const roots = groupBy(evidence, ({ threadId }) => threadId);
   const found = new Map([...roots].map(([threadId, own]) => [threadId, toFacts(threadId, own)]));
   const facts = [...new Set(threadIds)].flatMap((id) => found.get(id) ?? []);
   if (!options.table) return facts;
-  const listings = await readListings(sql, options.table, layout.schema, [...found.keys()]);
+  const listings = await readPolicyTable(sql, options.table, layout.schema, [...found.keys()]);
   return facts.map((thread) => ({ ...thread, listed: listings.get(thread.threadId) ?? null }));
 }
 
-function toFacts(threadId: string, roots: Evidence[]): ThreadFacts {
+function toFacts(threadId: string, roots: StateInputs[]): ThreadFacts {
   const times = roots.flatMap(activityOf);
   const newest = roots.reduce((a, b) => ((b.headId ?? "") > (a.headId ?? "") ? b : a));
   return {
@@ -67,7 +58,7 @@ export interface ThreadFacts {
   /** The newest checkpoint of any root namespace. */
   headCheckpointId: string | null;
   /** The row in `policy.table`: null if it lists no such thread, absent if there is no such table. */
-  listed?: Listing | null;
+  listed?: PolicyTableRow | null;
 }
 
 /** Keys of `versions_seen` that are not nodes. */
@@ -76,55 +67,55 @@ const NOT_NODES = ["__input__", "__interrupt__"];
 const MOST_CAUTIOUS_FIRST: ThreadState[] = ["waiting", "unknown", "stopped", "failed", "finished"];
 
 /** The rules of docs/states.md, for all of a thread's roots. It is finished only when nothing says otherwise. */
-function classify(roots: Evidence[]): ThreadState {
+function classify(roots: StateInputs[]): ThreadState {
   const headed = roots.filter(({ headId }) => headId !== null);
   const states = headed.map(classifyRoot);
-  const endOf = (some: Evidence[]): number | undefined => latest(some.flatMap(activityOf))?.getTime();
+  const endOf = (some: StateInputs[]): number | undefined => latest(some.flatMap(activityOf))?.getTime();
   const state = MOST_CAUTIOUS_FIRST.find((each) => states.includes(each)) ?? "unknown";
   // Rows under no root that has a head may be a run that is only starting.
   return state === "finished" && endOf(roots) !== endOf(headed) ? "unknown" : state;
 }
 
 /** Among these times are the root's first and last. */
-function activityOf(evidence: Evidence): Date[] {
+function activityOf(evidence: StateInputs): Date[] {
   return timesOf(
     [evidence.firstId, evidence.lastId, evidence.firstWriteId, evidence.lastWriteId],
     [evidence.headTs, ...(evidence.otherTs ?? [])],
   );
 }
 
-function classifyRoot(evidence: Evidence): ThreadState {
+function classifyRoot(evidence: StateInputs): ThreadState {
   if (evidence.interrupted) return "waiting";
   if (evidence.format === null || timeOfTs(evidence.headTs ?? "") === null) return "unknown";
   if (evidence.errored) return "failed";
-  const readings = readChannels(evidence);
+  const readings = classifyChannels(evidence);
   if (evidence.midStep || evidence.parentSends || readings.includes("pending")) return "stopped";
   if (readings.includes("unclear")) return "unknown";
   const headTime = latest(timesOf([evidence.headId], [evidence.headTs]));
   return latest(activityOf(evidence))?.getTime() === headTime?.getTime() ? "finished" : "unknown";
 }
 
-function readChannels({ triggers, versionsSeen }: Evidence): Reading[] {
+function classifyChannels({ triggers, versionsSeen }: StateInputs): TriggerState[] {
   const held = triggers ?? [];
-  const readings = held.filter(({ channel }) => isTriggerName(channel)).map(readTrigger);
+  const readings = held.filter(({ channel }) => isTriggerName(channel)).map(classifyTrigger);
   if (!versionsSeen) return readings;
   const nodeChannels = held.filter(({ channel }) => !isTriggerName(channel));
-  return [...readings, ...readOtherWiring(nodeChannels, versionsSeen)];
+  return [...readings, ...classifyOlderRouting(nodeChannels, versionsSeen)];
 }
 
 /** For graphs that may not route through `branch:to:` channels: early runtimes, `Graph` and a bare `Pregel`. */
-function readOtherWiring(nodeChannels: Trigger[], versionsSeen: Record<string, unknown>): Reading[] {
+function classifyOlderRouting(nodeChannels: Trigger[], versionsSeen: Record<string, unknown>): TriggerState[] {
   const nodes = Object.keys(versionsSeen).filter((name) => !NOT_NODES.includes(name));
   if (nodes.length === 0 && "__input__" in versionsSeen) return ["pending"];
   const followed = nodes.flatMap((node) => Object.keys(versionsSeen[node] ?? {}));
-  const readings = nodeChannels.map((trigger) => readNodeChannel(trigger, followed));
+  const readings = nodeChannels.map((trigger) => classifyNodeChannel(trigger, followed));
   const wiredByHand = followed.some((channel) => !isTriggerName(channel) && !Object.hasOwn(versionsSeen, channel));
   return wiredByHand ? [...readings, "unclear"] : readings;
 }
 
 /** A node that has just run fills its own channel, whether or not an edge leads on from it. */
-function readNodeChannel(trigger: Trigger, followed: string[]): Reading {
-  const reading = readTrigger(trigger);
+function classifyNodeChannel(trigger: Trigger, followed: string[]): TriggerState {
+  const reading = classifyTrigger(trigger);
   if (reading !== "pending" || followed.includes(trigger.channel)) return reading;
   // A plain edge would have been followed in the same step as the node's conditional one.
   // `branch:to:` names where an edge leads, so it says nothing of a node called "to".
@@ -133,7 +124,7 @@ function readNodeChannel(trigger: Trigger, followed: string[]): Reading {
 }
 
 /** The little that must leave the database to tell the state and age of one root of a thread, with its subgraphs. */
-interface Evidence {
+interface StateInputs {
   threadId: string;
   /** Null where the root has no checkpoint, which only `''` can be without. */
   headId: string | null;
@@ -160,38 +151,38 @@ interface Evidence {
 }
 
 const ZERO_UUID = "'00000000-0000-0000-0000-000000000000'";
-const TIMED_ID = "'________-____-6___-____-____________'";
+const UUID_V6_PATTERN = "'________-____-6___-____-____________'";
 /** What a task writes without having finished. */
-const BOOKKEEPING = "('__interrupt__', '__error__', '__resume__', '__error_source_node__')";
+const UNFINISHED_TASK_CHANNELS = "('__interrupt__', '__error__', '__resume__', '__error_source_node__')";
 /** A subgraph's namespace begins with its root's and `|`. Whatever lies under no named root belongs to `''`. */
 const UNDER_ROOT = `(named.names = '{}' or root.ns = coalesce((select name from unnest(named.names) name
   where starts_with(r.checkpoint_ns || '|', name || '|') order by length(name) desc limit 1), ''))`;
 
 /** A row for each root, from one statement. It casts nothing that a row holds, so that no row can make it fail. */
-async function readEvidence(sql: Sql, layout: Layout, threadIds: string[]): Promise<Evidence[]> {
+async function readStateInputs(sql: Sql, layout: Layout, threadIds: string[]): Promise<StateInputs[]> {
   await refuseSharedIds(sql, layout);
   const query = `
     select asked.as_text as "threadId", head.id as "headId", head.body->>'ts' as "headTs", head.format,
       channels.triggers,
       case when head.format < 4 or channels.routed is not true then head.body->'versions_seen' end as "versionsSeen",
-      case when head.format < 4 then ${parentSends(layout)} else false end as "parentSends",
+      case when head.format < 4 then ${parentSendsSql(layout)} else false end as "parentSends",
       writes.*, history."firstId", history."lastId", history."otherTs"
     from ${ASKED_THREADS}
     cross join lateral (
-      select ${namedRoots(layout, `asked.as_${idType(layout.tables.checkpoints)}`)} as names offset 0) named
+      select ${namedRootsSql(layout, `asked.as_${idType(layout.tables.checkpoints)}`)} as names offset 0) named
     cross join lateral unnest(named.names || ''::text) root(ns)
-    left join lateral (${head(layout)}) head on true
-    cross join lateral (${history(layout)}) history
-    cross join lateral (${channels(layout)}) channels
-    cross join lateral (${writes(layout)}) writes
+    left join lateral (${headSql(layout)}) head on true
+    cross join lateral (${historySql(layout)}) history
+    cross join lateral (${channelsSql(layout)}) channels
+    cross join lateral (${writesSql(layout)}) writes
     where case when history.checkpoints > 0 then true else
       (select true ${askedRows(layout, "checkpoint_writes")} order by r.thread_id limit 1)
       or (select true ${askedRows(layout, "checkpoint_blobs")} order by r.thread_id limit 1) end`;
-  return sql.query<Evidence>(query, askedValues(layout, threadIds));
+  return sql.query<StateInputs>(query, askedValues(layout, threadIds));
 }
 
 /** `#> '{}'` decompresses the checkpoint once, and `offset 0` keeps the planner from repeating it at each use. */
-function head(layout: Layout): string {
+function headSql(layout: Layout): string {
   const hasParent = hasColumn(layout.tables.checkpoints, "parent_checkpoint_id");
   return `
     select *, case when jsonb_typeof(body->'channel_versions') = 'object'
@@ -200,35 +191,35 @@ function head(layout: Layout): string {
     from (
       select id, parent_id, checkpoint::jsonb #> '{}' as body
       from (
-        select ${checkpointId(layout)} collate "default" as id, r.checkpoint,
+        select ${checkpointIdSql(layout)} collate "default" as id, r.checkpoint,
           ${hasParent ? "r.parent_checkpoint_id" : "null"}::text collate "default" as parent_id
-        ${askedRows(layout, "checkpoints")} and r.checkpoint_ns = root.ns ${newestFirst(layout)} limit 1
+        ${askedRows(layout, "checkpoints")} and r.checkpoint_ns = root.ns ${newestFirstSql(layout)} limit 1
       ) newest offset 0
     ) opened offset 0`;
 }
 
-function history(layout: Layout): string {
+function historySql(layout: Layout): string {
   return `
     select count(*) as checkpoints,
       min(id) filter (where timed) as "firstId", max(id) filter (where timed) as "lastId",
       json_agg(checkpoint::jsonb->>'ts') filter (where timed is not true or head.id is null or id > head.id) as "otherTs"
     from (
-      select r.checkpoint, ${checkpointId(layout)} collate "C" as id,
-        ${checkpointId(layout)} collate "C" like ${TIMED_ID} as timed
+      select r.checkpoint, ${checkpointIdSql(layout)} collate "C" as id,
+        ${checkpointIdSql(layout)} collate "C" like ${UUID_V6_PATTERN} as timed
       ${askedRows(layout, "checkpoints")} and ${UNDER_ROOT}
     ) checkpoints`;
 }
 
 /** A channel named after a node is a trigger in early runtimes. */
-function channels(layout: Layout): string {
+function channelsSql(layout: Layout): string {
   const versioned = hasColumn(layout.tables.checkpoint_blobs, "version");
   return `
     select bool_or(starts_with(c.name, 'branch:to:')) as routed,
       json_agg(json_build_object(
         'channel', c.name, 'type', stored.type, 'size', octet_length(stored.blob),
         'hex', case when octet_length(stored.blob) <= case
-            when starts_with(c.name, 'join:') then ${LARGEST_JOIN}
-            when starts_with(c.name, 'branch:') or c.name = '${SENDS}' then ${LARGEST_EMPTY} end
+            when starts_with(c.name, 'join:') then ${MAX_JOIN_BYTES}
+            when starts_with(c.name, 'branch:') or c.name = '${SENDS_CHANNEL}' then ${MAX_EMPTY_TRIGGER_BYTES} end
           then encode(stored.blob, 'hex') end,
         'inline', head.body->'channel_values' ? c.name,
         'updated', head.body->'updated_channels' ? c.name
@@ -238,12 +229,12 @@ function channels(layout: Layout): string {
       select r.type, r.blob ${askedRows(layout, "checkpoint_blobs")}
         and r.checkpoint_ns = root.ns and r.channel = c.name ${versioned ? "and r.version::text = c.version" : ""} limit 1
     ) stored on true
-    where ${isTrigger("c.name")} or head.body->'versions_seen' ? c.name`;
+    where ${isTriggerSql("c.name")} or head.body->'versions_seen' ? c.name`;
 }
 
 /** The all-zero task is the caller's `Command`: an answer alone starts nothing, but a `goto` does. */
-function writes(layout: Layout): string {
-  const id = writeId(layout);
+function writesSql(layout: Layout): string {
+  const id = writeIdSql(layout);
   const headId = id.cast(`coalesce(head.id, ${ZERO_UUID})`);
   // The row comparison adds nothing but a place for the index scan to start.
   const pending = `
@@ -255,39 +246,39 @@ function writes(layout: Layout): string {
     select coalesce(bool_or(task <> ${ZERO_UUID} and interrupted and (errored or not produced)), false) as interrupted,
       coalesce(bool_or(root and errored), false) as errored,
       coalesce(bool_or(root and (task <> ${ZERO_UUID} or triggered)), false) as "midStep",
-      min(id) filter (where id like ${TIMED_ID}) as "firstWriteId",
-      max(id) filter (where id like ${TIMED_ID}) as "lastWriteId"
+      min(id) filter (where id like ${UUID_V6_PATTERN}) as "firstWriteId",
+      max(id) filter (where id like ${UUID_V6_PATTERN}) as "lastWriteId"
     from (
       select root, id, task, bool_or(channel = '__interrupt__') as interrupted,
-        bool_or(channel = '__error__') as errored, bool_or(channel not in ${BOOKKEEPING}) as produced,
-        bool_or(${isTrigger("channel")}) as triggered
+        bool_or(channel = '__error__') as errored, bool_or(channel not in ${UNFINISHED_TASK_CHANNELS}) as produced,
+        bool_or(${isTriggerSql("channel")}) as triggered
       from (${pending}) pending group by root, id, task
     ) tasks`;
 }
 
 /** The shallow saver records no parent, and keeps only the parent's writes besides the head's. */
-function parentSends(layout: Layout): string {
-  const id = writeId(layout);
+function parentSendsSql(layout: Layout): string {
+  const id = writeIdSql(layout);
   const ofParent = isShallow(layout.tables) ? "true" : `${id.column} = ${id.cast("head.parent_id")}`;
   return `coalesce(head.body->'pending_sends' not in ('[]', 'null'), false)
     or (select count(*) > 0 ${askedRows(layout, "checkpoint_writes")}
-      and r.checkpoint_ns = root.ns and ${ofParent} and r.channel = '${SENDS}')`;
+      and r.checkpoint_ns = root.ns and ${ofParent} and r.channel = '${SENDS_CHANNEL}')`;
 }
 
-function isTrigger(name: string): string {
+function isTriggerSql(name: string): string {
   return `(${TRIGGER_PREFIXES.map((prefix) => `starts_with(${name}, '${prefix}')`).join(" or ")})`;
 }
 
-function checkpointId(layout: Layout): string {
+function checkpointIdSql(layout: Layout): string {
   return isShallow(layout.tables) ? "(r.checkpoint::jsonb->>'id')" : "r.checkpoint_id::text";
 }
 
-function newestFirst(layout: Layout): string {
+function newestFirstSql(layout: Layout): string {
   return isShallow(layout.tables) ? "" : "order by r.checkpoint_id desc";
 }
 
 /** How to compare a write's checkpoint id with one of the head's: as uuids only where that cannot fail. */
-function writeId({ tables }: Layout): { column: string; cast: (text: string) => string } {
+function writeIdSql({ tables }: Layout): { column: string; cast: (text: string) => string } {
   const isUuid = (shape: TableShape, name: string): boolean =>
     shape.columns.some((column) => column.name === name && column.type === "uuid");
   const allUuids =
@@ -297,4 +288,103 @@ function writeId({ tables }: Layout): { column: string; cast: (text: string) => 
   return allUuids
     ? { column: "r.checkpoint_id", cast: (text) => `${text}::uuid` }
     : { column: "r.checkpoint_id::text", cast: (text) => text };
+}
+
+/** A channel of the head checkpoint that may start a node. */
+interface Trigger {
+  channel: string;
+  /** Of its blob. Null where there is no such row. */
+  type: string | null;
+  size: number | null;
+  /** The blob itself, where it is small and not the thread's input. */
+  hex: string | null;
+  /** Whether the checkpoint holds the value itself. Null where the saver never keeps values there. */
+  inline: boolean | null;
+  /** Whether the checkpoint lists it in `updated_channels`. */
+  updated: boolean | null;
+}
+
+type TriggerState = "pending" | "idle" | "unclear";
+
+const SENDS_CHANNEL = "__pregel_tasks";
+const TRIGGER_PREFIXES = ["branch:", "__start__", "start:", "join:", SENDS_CHANNEL];
+
+/** Bytes. An emptied trigger is smaller in every encoding. */
+const MAX_EMPTY_TRIGGER_BYTES = 128;
+const MAX_JOIN_BYTES = 4096;
+
+/** What the JS runtime leaves in a deferred node's trigger once the node has run. */
+const JS_UNDEFINED_HEX = Buffer.from('{"lc":2,"type":"undefined"}').toString("hex");
+
+/** Python's encrypted serializer adds a nonce and a tag, and keeps the length. */
+const AES_OVERHEAD = 32;
+/** `set()` in Python's msgpack. */
+const EMPTY_SET_BYTES = 18;
+
+function isTriggerName(channel: string): boolean {
+  return TRIGGER_PREFIXES.some((prefix) => channel.startsWith(prefix));
+}
+
+/** Whether a trigger that is not known to be empty will start a node. */
+function classifyTrigger(trigger: Trigger): TriggerState {
+  if (trigger.inline) return "pending";
+  const isJoin = trigger.channel.startsWith("join:");
+  if (trigger.type === null) {
+    // A saver that keeps values inline writes no row for an emptied channel. Joins and sends always have a value.
+    const emptied = trigger.inline === false && !trigger.updated && !isJoin && trigger.channel !== SENDS_CHANNEL;
+    return emptied ? "idle" : "unclear";
+  }
+  if (trigger.type === "json" && trigger.hex === JS_UNDEFINED_HEX) return "idle";
+  if (isJoin) return classifyJoin(trigger);
+  return trigger.channel === SENDS_CHANNEL ? classifySends(trigger) : "pending";
+}
+
+function classifySends(trigger: Trigger): TriggerState {
+  if (trigger.type === "msgpack+aes" && trigger.size === AES_OVERHEAD + 1) return "idle";
+  if ((trigger.size ?? 0) > MAX_EMPTY_TRIGGER_BYTES) return "pending";
+  const sends = itemsOf(trigger);
+  if (!sends) return "unclear";
+  return sends.length > 0 ? "pending" : "idle";
+}
+
+/** `join:a+b:c` starts c once it has heard from a and b. Names that hold `+` or `:` err towards pending. */
+function classifyJoin(trigger: Trigger): TriggerState {
+  const sources = trigger.channel.split(":")[1] ?? "";
+  if (trigger.type === "msgpack+aes") {
+    const leastWhenFull = AES_OVERHEAD + EMPTY_SET_BYTES + Buffer.byteLength(sources);
+    return trigger.size !== null && trigger.size < leastWhenFull ? "idle" : "unclear";
+  }
+  // A deferred node's join also holds a flag.
+  const names = itemsOf(trigger)?.filter((item) => typeof item !== "boolean");
+  if (!names?.every((name) => typeof name === "string")) return "unclear";
+  const heard = new Set(names.flatMap((name) => name.split(/[+:]/)));
+  return sources.split("+").every((source) => heard.has(source)) ? "pending" : "idle";
+}
+
+/** What a blob's nested lists and sets hold. Null where it cannot be read. */
+function itemsOf({ type, hex }: Trigger): unknown[] | null {
+  if (hex === null) return null;
+  const blob = Buffer.from(hex, "hex");
+  try {
+    if (type === "json") return flatten(JSON.parse(blob.toString()));
+    return type === "msgpack" ? flatten(decodeMsgpack(blob)) : null;
+  } catch {
+    return null;
+  }
+}
+
+function flatten(value: unknown): unknown[] {
+  if (Array.isArray(value)) return value.flatMap(flatten);
+  if (value instanceof ExtData && value.data instanceof Uint8Array) {
+    // A constructor call: module, class, arguments.
+    const call = decodeMsgpack(value.data);
+    return Array.isArray(call) && call[0] === "builtins" ? flatten(call[2]) : [value];
+  }
+  const isConstructor = typeof value === "object" && value !== null && "lc" in value && "args" in value;
+  return isConstructor ? flatten(value.args) : [value];
+}
+
+/** The decoder allocates whatever length an array claims. */
+function decodeMsgpack(bytes: Uint8Array): unknown {
+  return decode(bytes, { maxArrayLength: bytes.length });
 }

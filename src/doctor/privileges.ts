@@ -1,13 +1,10 @@
+import { GRANT_TO_WRITERS, migrationsAfter } from "../catalog/migrate.js";
 import { TABLE_NAMES } from "../checkpoints/layout.js";
-import type { LongTermStore } from "../checkpoints/long-term-store.js";
-import { sqlState } from "../db/postgres-errors.js";
-import { identifier, literal, qualified, type Sql } from "../db/sql.js";
+import type { LongTermStore } from "../compliance/long-term-store.js";
+import { identifier, literal, qualified, type Sql } from "../db/database.js";
 import type { Settings, ThreadTable } from "../settings/settings.js";
-import { CATALOG_VERSION, catalogVersion, migrationsAfter } from "./migrate.js";
-import { GRANT_TO_WRITERS } from "./savers.js";
-import { readThreads } from "./threads.js";
 
-interface Setup extends Pick<Settings, "schemas" | "policy" | "labels" | "erasure"> {
+interface SetupInputs extends Pick<Settings, "schemas" | "policy" | "labels" | "erasure"> {
   stores: LongTermStore[];
   role: string;
   /** The version that the catalog is at: 0 for none. */
@@ -16,7 +13,7 @@ interface Setup extends Pick<Settings, "schemas" | "policy" | "labels" | "erasur
   queue: string[];
 }
 
-interface CatalogAccess {
+interface CatalogPrivileges {
   usable: boolean;
   /** The tables on which the role lacks something that `setupSql` grants. */
   denied: string[];
@@ -25,7 +22,7 @@ interface CatalogAccess {
 }
 
 /** One transaction for an administrator, after which the role can work without owning any of these tables. */
-export function setupSql({ role, version, queue, schemas, policy, labels, erasure, stores }: Setup): string {
+export function setupSql({ role, version, queue, schemas, policy, labels, erasure, stores }: SetupInputs): string {
   const to = `to ${identifier(role)};`;
   const migrations = migrationsAfter(version).map((statements) => statements.trim());
   const grantOn = (setting: string, privileges: string, tables: (Omit<ThreadTable, "id"> | undefined)[]): string[] => {
@@ -88,8 +85,8 @@ function grantOnDatabase(privileges: string, role: string): string {
 }
 
 /** Null where the catalog's schema does not exist. Needs no privilege. */
-export async function readCatalogAccess(sql: Sql): Promise<CatalogAccess | null> {
-  const [access] = await sql.query<CatalogAccess>(
+export async function readCatalogPrivileges(sql: Sql): Promise<CatalogPrivileges | null> {
+  const [access] = await sql.query<CatalogPrivileges>(
     `select has_schema_privilege(n.oid, 'usage') as usable,
         array(select distinct relname::text from pg_class c, unnest('{select,insert,update,delete}'::text[]) p
           where relnamespace = n.oid and relkind = 'r' and (relname <> 'migrations' or p = 'select')
@@ -99,23 +96,4 @@ export async function readCatalogAccess(sql: Sql): Promise<CatalogAccess | null>
       from pg_namespace n where nspname = 'coldthread'`,
   );
   return access ?? null;
-}
-
-/** `absent`: `init` has not run. `denied`: this role may not read the catalog. `outdated`: it needs upgrading first. */
-export type CatalogReadability = "readable" | "absent" | "denied" | "outdated";
-
-/** For commands that must work with any role. Call it outside a transaction, which a refusal would abort. */
-export async function catalogAccess(sql: Sql): Promise<CatalogReadability> {
-  const version = await unlessDenied(catalogVersion(sql));
-  if (version === 0) return "absent";
-  if (version !== undefined && version < CATALOG_VERSION) return "outdated";
-  return version !== undefined && (await unlessDenied(readThreads(sql, "", []))) ? "readable" : "denied";
-}
-
-/** Undefined where the role lacks a privilege. */
-export function unlessDenied<T>(reading: Promise<T>): Promise<T | undefined> {
-  return reading.catch((error: unknown) => {
-    if (sqlState(error) === "42501") return undefined;
-    throw error;
-  });
 }

@@ -1,7 +1,11 @@
-import { identifier, type Sql } from "../db/sql.js";
+import { identifier, literal, type Sql } from "../db/database.js";
 import {
+  ASKED_THREADS,
+  askedRows,
+  askedValues,
   type Column,
   hasColumn,
+  idType,
   isShallow,
   type Layout,
   type PerTable,
@@ -11,7 +15,6 @@ import {
   tableOf,
   totalOf,
 } from "./layout.js";
-import { ASKED_THREADS, askedRows, askedValues } from "./thread-sql.js";
 
 export interface ThreadSize {
   rows: PerTable<number>;
@@ -21,9 +24,9 @@ export interface ThreadSize {
   diskBytes: number;
 }
 
-type Totals = [rows: number, bytes: number, diskBytes: number];
+type SizeTotals = [rows: number, bytes: number, diskBytes: number];
 
-const NO_ROWS: Totals = [0, 0, 0];
+const NO_ROWS: SizeTotals = [0, 0, 0];
 const COPY_ROW_HEADER = 2;
 const COPY_FIELD_HEADER = 4;
 /** The tuple's header and its line pointer. */
@@ -31,8 +34,8 @@ const DISK_ROW_HEADER = 28;
 
 /** A size for every id given, zero where it has no row. No value is decompressed or fetched from TOAST. */
 export async function measureThreads(sql: Sql, layout: Layout, threadIds: string[]): Promise<Map<string, ThreadSize>> {
-  const rows = await sql.query<{ id: string } & PerTable<Totals>>(
-    `select asked.as_text as id, ${TABLE_NAMES.map((table) => totals(layout, table)).join(", ")} from ${ASKED_THREADS}`,
+  const rows = await sql.query<{ id: string } & PerTable<SizeTotals>>(
+    `select asked.as_text as id, ${TABLE_NAMES.map((table) => threadTotalsSql(layout, table)).join(", ")} from ${ASKED_THREADS}`,
     askedValues(layout, threadIds),
   );
   const found = new Map(rows.map((row) => [row.id, row]));
@@ -48,16 +51,16 @@ export async function measureRows(
 ): Promise<(threadId: string) => ThreadSize> {
   const selects = TABLE_NAMES.map(
     (table) =>
-      `select '${table}' as "table", r.thread_id::text as id, ${sums(layout, table)} as totals from ${from(table)} group by r.thread_id`,
+      `select '${table}' as "table", r.thread_id::text as id, ${sumSizesSql(layout, table)} as totals from ${from(table)} group by r.thread_id`,
   );
-  const rows = await sql.query<{ table: TableName; id: string; totals: Totals }>(
+  const rows = await sql.query<{ table: TableName; id: string; totals: SizeTotals }>(
     `${prefix} ${selects.join(" union all ")}`,
   );
   const found = new Map(rows.map(({ table, id, totals }) => [`${table}/${id}`, totals]));
   return (threadId) => toSize(perTable((table) => found.get(`${table}/${threadId}`) ?? NO_ROWS));
 }
 
-function toSize(tables: PerTable<Totals>): ThreadSize {
+function toSize(tables: PerTable<SizeTotals>): ThreadSize {
   return {
     rows: perTable((table) => tables[table][0]),
     bytes: totalOf(perTable((table) => tables[table][1])),
@@ -65,25 +68,25 @@ function toSize(tables: PerTable<Totals>): ThreadSize {
   };
 }
 
-function totals(layout: Layout, table: TableName): string {
-  return `(select ${sums(layout, table)} ${askedRows(layout, table)}) as ${table}`;
+function threadTotalsSql(layout: Layout, table: TableName): string {
+  return `(select ${sumSizesSql(layout, table)} ${askedRows(layout, table)}) as ${table}`;
 }
 
-function sums(layout: Layout, table: TableName): string {
+function sumSizesSql(layout: Layout, table: TableName): string {
   const { columns } = layout.tables[table];
   const sum = (header: number, size: (column: Column) => string): string =>
     `coalesce(sum(${header} + ${columns.map((column) => `coalesce(${size(column)}, 0)`).join(" + ")}), 0)`;
-  const bytes = sum(COPY_ROW_HEADER + COPY_FIELD_HEADER * columns.length, sentSize);
-  const diskBytes = sum(DISK_ROW_HEADER, storedSize);
+  const bytes = sum(COPY_ROW_HEADER + COPY_FIELD_HEADER * columns.length, copySizeSql);
+  const diskBytes = sum(DISK_ROW_HEADER, storedSizeSql);
   return `to_json(array[count(*), ${bytes}, ${diskBytes}])`;
 }
 
-function sentSize(column: Column): string {
+function copySizeSql(column: Column): string {
   const knowsItsLength = /^(bytea|text|character varying(\(\d+\))?)$/.test(column.type);
-  return knowsItsLength ? `octet_length(r.${identifier(column.name)})` : storedSize(column);
+  return knowsItsLength ? `octet_length(r.${identifier(column.name)})` : storedSizeSql(column);
 }
 
-function storedSize(column: Column): string {
+function storedSizeSql(column: Column): string {
   return `pg_column_size(r.${identifier(column.name)})`;
 }
 
@@ -95,16 +98,16 @@ export interface Orphans {
 
 export async function countOrphans(sql: Sql, layout: Layout, threadIds: string[]): Promise<Orphans> {
   const [orphans] = await sql.query<Orphans>(
-    `select coalesce(sum((${blobs(layout)})), 0)::float8 as blobs, coalesce(sum((${writes(layout)})), 0)::float8 as writes
+    `select coalesce(sum((${orphanBlobsSql(layout)})), 0)::float8 as blobs, coalesce(sum((${orphanWritesSql(layout)})), 0)::float8 as writes
       from ${ASKED_THREADS}`,
     askedValues(layout, threadIds),
   );
   return orphans ?? { blobs: 0, writes: 0 };
 }
 
-function blobs(layout: Layout): string {
+function orphanBlobsSql(layout: Layout): string {
   const versioned = hasColumn(layout.tables.checkpoint_blobs, "version");
-  return unmatched(
+  return countUnreferencedSql(
     `select r.checkpoint_ns::text as ns, r.channel::text as name, ${versioned ? "r.version::text" : "''"} as version
       ${askedRows(layout, "checkpoint_blobs")}`,
     `select ns, key, ${versioned ? "value" : "''"}
@@ -115,14 +118,17 @@ function blobs(layout: Layout): string {
 }
 
 /** The shallow saver keeps the writes of a parent that it has overwritten, so there only the namespace must match. */
-function writes(layout: Layout): string {
+function orphanWritesSql(layout: Layout): string {
   const id = isShallow(layout.tables) ? "''" : "r.checkpoint_id::text";
   const key = `select r.checkpoint_ns::text as ns, ${id} as name, '' as version`;
-  return unmatched(`${key} ${askedRows(layout, "checkpoint_writes")}`, `${key} ${askedRows(layout, "checkpoints")}`);
+  return countUnreferencedSql(
+    `${key} ${askedRows(layout, "checkpoint_writes")}`,
+    `${key} ${askedRows(layout, "checkpoints")}`,
+  );
 }
 
 /** Grouping cannot turn quadratic on a long thread, as an anti-join planned for a short one would. */
-function unmatched(rows: string, references: string): string {
+function countUnreferencedSql(rows: string, references: string): string {
   return `select sum(held) from (
       select sum(own) as held from (select *, 1 as own from (${rows}) a union all select *, 0 from (${references}) b) keys
       group by ns collate "C", name collate "C", version collate "C" having min(own) = 1) groups`;
@@ -190,4 +196,47 @@ export async function estimateLiveBytes(sql: Sql, layout: Layout, samplePages = 
 
 export function bytesOnDisk(sizes: TableSize[]): number {
   return sizes.reduce((sum, size) => sum + size.tableBytes + size.indexBytes, 0);
+}
+
+/** Milliseconds, on the server's clock, to fetch a thread's newest checkpoint as a resuming agent does. */
+export async function timeLiveRead(sql: Sql, layout: Layout, near: string): Promise<number> {
+  const table = tableOf(layout, "checkpoints");
+  const thread = `select thread_id from ${table}
+    where thread_id >= ${literal(near)}::${idType(layout.tables.checkpoints)} order by thread_id limit 1`;
+  const newest = isShallow(layout.tables) ? "" : "order by checkpoint_id desc";
+  // With no parameters this is one message, so the statement's start includes any wait for a lock.
+  const [row] = await sql.query<{ elapsed: number }>(
+    `with head as materialized (select count(checkpoint->'v') from (
+        select checkpoint from ${table} where thread_id = (${thread}) and checkpoint_ns = '' ${newest} limit 1) c)
+      select 1000 * date_part('epoch', clock_timestamp() - statement_timestamp()) as elapsed from head`,
+  );
+  return row?.elapsed ?? 0;
+}
+
+/** How far a replica has got with one of its two jobs: receiving the write-ahead log, and replaying it. */
+export interface ReplicaProgress {
+  /** Tells it from the others for as long as the replica stays connected. */
+  id: string;
+  /** The replica's `application_name`. */
+  name: string;
+  /** Milliseconds, as Postgres last measured it. It is measured only when the replica answers. */
+  lag: number;
+  /** Positions in the log: the replica's, and the primary's. */
+  reached: bigint;
+  written: bigint;
+}
+
+/**
+ * Of those that replay the log, which `pg_receivewal` and backups do not. Postgres shows their positions only to members
+ * of `pg_read_all_stats`. Neon's `walproposer` reports as replayed what has been uploaded, which is minutes behind by design.
+ */
+export async function readReplicas(sql: Sql): Promise<ReplicaProgress[]> {
+  const rows = await sql.query<{ id: string; name: string; lag: number; reached: string; written: string }>(
+    `select concat(pid, ' ', job) as id, application_name as name, coalesce(1000 * date_part('epoch', lag), 0) as lag,
+        reached - '0/0' as reached, pg_current_wal_flush_lsn() - '0/0' as written
+      from pg_stat_replication,
+        lateral (values ('receive', flush_lsn, flush_lag), ('replay', replay_lsn, replay_lag)) jobs(job, reached, lag)
+      where replay_lsn is not null and reached is not null and (application_name, job) <> ('walproposer', 'replay')`,
+  );
+  return rows.map((row) => ({ ...row, reached: BigInt(row.reached), written: BigInt(row.written) }));
 }

@@ -1,7 +1,5 @@
 import { type ErrorDetails, RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { sqlState } from "../db/postgres-errors.js";
-import { identifier, identifiers, literal, qualified, type Sql } from "../db/sql.js";
 import {
   type Column,
   hasColumn,
@@ -16,11 +14,13 @@ import {
   type TableName,
   type TableShape,
   tableOf,
-} from "./layout.js";
-import { rootCaller, showsRoot } from "./thread-sql.js";
+} from "../checkpoints/layout.js";
+import { rootCallerSql, showsRootSql } from "../checkpoints/lineage.js";
+import { identifier, identifiers, literal, qualified, type Sql } from "../db/database.js";
+import { sqlState } from "../db/postgres-errors.js";
 
 /** The hint, followed by the way out that always works. */
-function orElsewhere(hint = ""): ErrorDetails {
+function hintWithNewSchema(hint = ""): ErrorDetails {
   const elsewhere = "into a new schema, which gets the tables as they were archived.";
   return {
     hint: `${hint} An operator can restore it ${elsewhere}`.trim(),
@@ -29,7 +29,7 @@ function orElsewhere(hint = ""): ErrorDetails {
 }
 
 /** How the rows that a thread has now stand to an archive of it. */
-type Kinship = "continues" | "no conversation" | "forked" | "different";
+type RowsRelation = "continues" | "no conversation" | "forked" | "different";
 
 /** An archive's rows in temporary tables, from where they can be compared with live rows, converted and merged. */
 export class Staging {
@@ -46,54 +46,56 @@ export class Staging {
       const { columns } = archived[table];
       await requireTypes(sql, columns);
       const definitions = columns.map((column) => `${identifier(column.name)} ${column.type}`);
-      await sql.query(`create temporary table ${staged(table)} (${definitions.join(", ")}) on commit drop`);
+      await sql.query(`create temporary table ${stagingTable(table)} (${definitions.join(", ")}) on commit drop`);
     }
     return new Staging(sql, archived, layout, threadId);
   }
 
   /** Where to `COPY` a member to. */
   target(table: TableName): string {
-    return staged(table);
+    return stagingTable(table);
   }
 
   /** Throws if the tables cannot take the rows without losing or inventing something. */
-  async requireFit(): Promise<void> {
+  async requireLosslessColumns(): Promise<void> {
     for (const table of TABLE_NAMES) {
       const name = tableOf(this.layout, table);
       for (const column of this.archived[table].columns) {
-        if (column.name === "thread_id" || !(await this.wouldLose(table, column))) continue;
+        if (column.name === "thread_id" || !(await this.wouldLoseData(table, column))) continue;
         throw new RefusedError(
           `${name} cannot hold the archive's data in the column ${quoted(column.name)}`,
-          orElsewhere(`Add the column as ${column.type}; for one of LangGraph's own, run a newer saver's setup().`),
+          hintWithNewSchema(
+            `Add the column as ${column.type}; for one of LangGraph's own, run a newer saver's setup().`,
+          ),
         );
       }
     }
   }
 
-  async kinship(): Promise<Kinship> {
-    const archivedIds = `(select checkpoint_id::text from ${staged("checkpoints")})`;
+  async compareWithLiveRows(): Promise<RowsRelation> {
+    const archivedIds = `(select checkpoint_id::text from ${stagingTable("checkpoints")})`;
     const has = (table: TableName, condition: string): Promise<boolean> =>
       this.exists(`from (select * ${rowsOf(this.layout, table, [this.threadId])}) r where ${condition}`);
     // The shallow layout keeps no links, so only rows that are the archive's own can be accepted.
     if (isShallow(this.archived) || isShallow(this.layout.tables)) {
-      for (const table of TABLE_NAMES) if (await this.hasStrangeRows(table)) return "different";
+      for (const table of TABLE_NAMES) if (await this.hasRowsNotInArchive(table)) return "different";
       return "continues";
     }
     if (await this.hasForked()) return "forked";
     if (await has("checkpoints", `checkpoint_id::text in ${archivedIds}`)) return "continues";
-    if (await this.isOnlyForerunners()) return "continues";
+    if (await this.precedesFirstCheckpoint()) return "continues";
     if (await this.followsLiveRows()) return "continues";
     const inRoot = `checkpoint_ns in (select checkpoint_ns ${rowsOf(this.layout, "checkpoints", [this.threadId])}
-      and ${showsRoot("checkpoints")})`;
+      and ${showsRootSql("checkpoints")})`;
     if (await has("checkpoints", `${inRoot} and parent_checkpoint_id is null`)) return "different";
     if (await has("checkpoints", `parent_checkpoint_id::text in ${archivedIds}`)) return "continues";
     // A subgraph's first checkpoint has no parent, and names the one that called it in its metadata.
-    if (await has("checkpoints", `${rootCaller("r")} collate "default" in ${archivedIds}`)) return "continues";
+    if (await has("checkpoints", `${rootCallerSql("r")} collate "default" in ${archivedIds}`)) return "continues";
     if (await has("checkpoint_writes", `checkpoint_id::text in ${archivedIds}`)) return "continues";
     if (await has("checkpoints", inRoot)) return "different";
     // A subgraph can write before the checkpoint that called it has landed.
     if (await has("checkpoints", "true")) return "no conversation";
-    return (await this.hasStrangeRows("checkpoint_blobs")) ? "different" : "no conversation";
+    return (await this.hasRowsNotInArchive("checkpoint_blobs")) ? "different" : "no conversation";
   }
 
   /**
@@ -102,12 +104,12 @@ export class Staging {
    */
   private hasForked(): Promise<boolean> {
     const links = (alias: string): string => `checkpoint_id::text collate "C" as id,
-      parent_checkpoint_id::text collate "C" as parent, ${showsRoot(alias)} as root`;
+      parent_checkpoint_id::text collate "C" as parent, ${showsRootSql(alias)} as root`;
     const goesOn = (side: string, other: string): string =>
       `exists (select from ${side} where parent in (table common) and id not in (select id from ${other}))`;
     return this.exists(
       `from (with live as (select ${links("checkpoints")} ${rowsOf(this.layout, "checkpoints", [this.threadId])}),
-          archived as (select ${links("s")} from ${staged("checkpoints")} s),
+          archived as (select ${links("s")} from ${stagingTable("checkpoints")} s),
           common as (select id from live intersect (select id from archived union select parent from archived))
         select where ${goesOn("live", "archived")} and ${goesOn("archived", "live")}
           and (select max(id) from live where root) not in (table common)
@@ -118,17 +120,17 @@ export class Staging {
   /** Whether the thread's beginning was out of sight when it was archived, as in a partition that was then detached. */
   private async followsLiveRows(): Promise<boolean> {
     const liveIds = `(select checkpoint_id::text ${rowsOf(this.layout, "checkpoints", [this.threadId])})`;
-    const checkpoints = `from ${staged("checkpoints")}`;
+    const checkpoints = `from ${stagingTable("checkpoints")}`;
     return (await this.exists(checkpoints))
       ? this.exists(`${checkpoints} where parent_checkpoint_id::text in ${liveIds}`)
-      : this.exists(`from ${staged("checkpoint_writes")} where checkpoint_id::text in ${liveIds}`);
+      : this.exists(`from ${stagingTable("checkpoint_writes")} where checkpoint_id::text in ${liveIds}`);
   }
 
   /** Writes and a subgraph's rows can land before their conversation's first checkpoint. Alone they are no earlier one. */
-  private async isOnlyForerunners(): Promise<boolean> {
-    const checkpoints = `from ${staged("checkpoints")} s`;
-    if (await this.exists(checkpoints)) return !(await this.exists(`${checkpoints} where ${showsRoot("s")}`));
-    return !(await this.exists(`from ${staged("checkpoint_blobs")}`));
+  private async precedesFirstCheckpoint(): Promise<boolean> {
+    const checkpoints = `from ${stagingTable("checkpoints")} s`;
+    if (await this.exists(checkpoints)) return !(await this.exists(`${checkpoints} where ${showsRootSql("s")}`));
+    return !(await this.exists(`from ${stagingTable("checkpoint_blobs")}`));
   }
 
   /**
@@ -139,7 +141,7 @@ export class Staging {
     if (isShallow(this.archived) || isShallow(this.layout.tables)) return false;
     const live = (table: TableName): string => rowsOf(this.layout, table, [this.threadId]);
     return this.exists(
-      `from (select * ${live("checkpoints")}) c join ${staged("checkpoint_blobs")} b on b.checkpoint_ns = c.checkpoint_ns
+      `from (select * ${live("checkpoints")}) c join ${stagingTable("checkpoint_blobs")} b on b.checkpoint_ns = c.checkpoint_ns
           and b.version = c.checkpoint->'channel_versions'->>b.channel and b.type <> 'empty'
         where not exists (select ${live("checkpoint_blobs")}
             and (checkpoint_ns, channel, version) = (b.checkpoint_ns, b.channel, b.version))
@@ -153,27 +155,29 @@ export class Staging {
   async merge(): Promise<number> {
     let inserted = 0;
     for (const table of TABLE_NAMES) {
-      const columns = this.common(table);
+      const columns = this.commonColumns(table);
       const [result] = await this.sql.query<{ count: number }>(
         `with inserted as (
             insert into ${tableOf(this.layout, table)} (${identifiers(columns.map((column) => column.name))})
             overriding system value select ${columns.map((column) => this.converted(table, column)).join(", ")}
-            from ${staged(table)} s where not exists (select ${this.liveTwin(table)})
+            from ${stagingTable(table)} s where not exists (select ${this.liveRowWithSameKey(table)})
             on conflict do nothing returning 1)
           select count(*)::int from inserted`,
       );
       inserted += result?.count ?? 0;
       // Another unique constraint, or a trigger, can swallow a row without an error.
-      if (await this.exists(`from ${staged(table)} s where not exists (select ${this.liveTwin(table)})`)) {
-        throw new RefusedError(`${tableOf(this.layout, table)} turned some of the rows away`, orElsewhere());
+      if (
+        await this.exists(`from ${stagingTable(table)} s where not exists (select ${this.liveRowWithSameKey(table)})`)
+      ) {
+        throw new RefusedError(`${tableOf(this.layout, table)} turned some of the rows away`, hintWithNewSchema());
       }
     }
-    await this.sql.query(`drop table ${TABLE_NAMES.map(staged).join(", ")}`);
+    await this.sql.query(`drop table ${TABLE_NAMES.map(stagingTable).join(", ")}`);
     return inserted;
   }
 
-  private async wouldLose(table: TableName, column: Column): Promise<boolean> {
-    const target = this.common(table).find(({ name }) => name === column.name);
+  private async wouldLoseData(table: TableName, column: Column): Promise<boolean> {
+    const target = this.commonColumns(table).find(({ name }) => name === column.name);
     const value = `s.${identifier(column.name)}`;
     if (target?.type === column.type) return false;
     // A column that only ever held its default, as `task_path` often does, holds no data.
@@ -181,36 +185,36 @@ export class Staging {
       ? `${this.converted(table, target)}::text::${column.type}`
       : (constantDefault(column) ?? "null");
     const differs = `${value}::text is distinct from (${kept})::${column.type}::text`;
-    return this.exists(`from ${staged(table)} s where ${differs}`).catch((error: unknown) => {
+    return this.exists(`from ${stagingTable(table)} s where ${differs}`).catch((error: unknown) => {
       if (sqlState(error)?.startsWith("22")) return true;
       throw error;
     });
   }
 
   /** Whether the thread has a row that the archive does not have exactly. */
-  private hasStrangeRows(table: TableName): Promise<boolean> {
-    const same = this.common(table).map((column) => {
+  private hasRowsNotInArchive(table: TableName): Promise<boolean> {
+    const same = this.commonColumns(table).map((column) => {
       const cast = column.type === "bytea" ? "" : "::text";
       return `r.${identifier(column.name)}${cast} is not distinct from ${this.converted(table, column)}${cast}`;
     });
     return this.exists(
       `from (select * ${rowsOf(this.layout, table, [this.threadId])}) r
-        where not exists (select from ${staged(table)} s where ${[this.sameKey(table), ...same].join(" and ")})`,
+        where not exists (select from ${stagingTable(table)} s where ${[this.sameKey(table), ...same].join(" and ")})`,
     );
   }
 
-  private liveTwin(table: TableName): string {
+  private liveRowWithSameKey(table: TableName): string {
     return `from (select * ${rowsOf(this.layout, table, [this.threadId])}) r where ${this.sameKey(table)}`;
   }
 
   private sameKey(table: TableName): string {
     const key = keyColumns(table, this.layout.tables[table]);
-    const columns = this.common(table).filter((column) => key.includes(column.name));
+    const columns = this.commonColumns(table).filter((column) => key.includes(column.name));
     return columns.map((column) => `r.${identifier(column.name)} = ${this.converted(table, column)}`).join(" and ");
   }
 
   /** The table's columns that the archive has too. */
-  private common(table: TableName): Column[] {
+  private commonColumns(table: TableName): Column[] {
     return this.layout.tables[table].columns.filter((column) => hasColumn(this.archived[table], column.name));
   }
 
@@ -233,7 +237,7 @@ export function requireColumns(archived: PerTable<TableShape>, layout: Layout, h
     );
     if (needed) {
       const message = `${tableOf(layout, table)} needs a value for ${quoted(needed.name)}, which the archive does not have`;
-      throw new RefusedError(message, orElsewhere("Give the column a default."));
+      throw new RefusedError(message, hintWithNewSchema("Give the column a default."));
     }
   }
 }
@@ -249,12 +253,13 @@ export function directTargets(archived: PerTable<TableShape>, layout: Layout): P
   return fits ? perTable((table) => `${tableOf(layout, table)} (${names(table)})`) : null;
 }
 
-function staged(table: TableName): string {
+function stagingTable(table: TableName): string {
   return qualified("pg_temp", `coldthread_${table}`);
 }
 
 const LITERAL = /^('([^'\\]|'')*'(::[a-z ]+(\[\])?)?|-?\d+(\.\d+)?|true|false)$/;
-const HARMLESS_CALL = /^(now\(\)|clock_timestamp\(\)|gen_random_uuid\(\)|CURRENT_(TIMESTAMP|DATE)|LOCALTIMESTAMP)$/;
+const KNOWN_DEFAULT_CALL =
+  /^(now\(\)|clock_timestamp\(\)|gen_random_uuid\(\)|CURRENT_(TIMESTAMP|DATE)|LOCALTIMESTAMP)$/;
 
 /** The default, if it is a constant. */
 function constantDefault(column: Column): string | null {
@@ -277,7 +282,7 @@ export async function createMissingTables(
     const name = qualified(schema, table);
     await requireTypes(sql, columns);
     const key = primaryKey.length > 0 ? [`primary key (${identifiers(primaryKey)})`] : [];
-    await sql.query(`create table ${name} (${[...columns.map(definition), ...key].join(", ")})`);
+    await sql.query(`create table ${name} (${[...columns.map(columnDefinition), ...key].join(", ")})`);
     for (const index of indexes) {
       await sql.query(
         `create index if not exists ${identifier(index.name)} on ${name} (${identifiers(index.columns)})`,
@@ -312,9 +317,9 @@ async function requireTypes(sql: Sql, columns: Column[]): Promise<void> {
 }
 
 /** An expression from an archive is never run unless it is known. Without its default, a column must allow NULL. */
-function definition(column: Column): string {
+function columnDefinition(column: Column): string {
   const known =
-    column.default !== null && HARMLESS_CALL.test(column.default) ? column.default : constantDefault(column);
+    column.default !== null && KNOWN_DEFAULT_CALL.test(column.default) ? column.default : constantDefault(column);
   const notNull = column.notNull && (column.default === null || known !== null);
   return `${identifier(column.name)} ${column.type}${notNull ? " not null" : ""}${known ? ` default ${known}` : ""}`;
 }

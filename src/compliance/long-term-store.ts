@@ -1,6 +1,6 @@
 import { escapeRegExp } from "../base/text.js";
-import type { Sql } from "../db/sql.js";
-import { qualified } from "../db/sql.js";
+import type { Sql } from "../db/database.js";
+import { qualified } from "../db/database.js";
 
 /** LangGraph's long-term store in one schema. The two runtimes name the namespace's column, and join its parts, differently. */
 export interface LongTermStore {
@@ -22,7 +22,7 @@ export type Namespace = (string | null)[];
 const SEPARATORS = { prefix: ".", namespace_path: ":" };
 
 /** Both runtimes refuse a part with a period, and each one with its own separator. */
-export function refusesPart({ column }: LongTermStore, part: string): boolean {
+export function isInvalidNamespacePart({ column }: LongTermStore, part: string): boolean {
   return part.includes(".") || part.includes(SEPARATORS[column]);
 }
 
@@ -38,7 +38,7 @@ export function findLongTermStores(sql: Sql): Promise<LongTermStore[]> {
 }
 
 /** Counts, or deletes, the items in these namespaces and in all below them. */
-export async function takeItems(
+export async function countOrDeleteNamespaces(
   sql: Sql,
   store: LongTermStore,
   namespaces: Namespace[],

@@ -1,10 +1,10 @@
 import { createHash } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import { type PerTable, perTable, TABLE_NAMES, type TableName, type TableShape } from "../checkpoints/layout.js";
-import { asBuffer, COPY_HEADER, COPY_TRAILER, CopyScanner, type RowRule } from "../db/copy.js";
-import { decrypted } from "./age.js";
-import { NO_KEYS, type OpenHeader } from "./age-keys.js";
-import { ByteReader, damaged, type Fault } from "./bytes.js";
+import { asBuffer, COPY_HEADER, COPY_TRAILER, type CopyRow, CopyScanner, type ExpectedRow } from "../db/copy.js";
+import { AgeWriter, decryptStream, NO_KEYS } from "./age.js";
+import type { Keyring, OpenHeader } from "./age-keys.js";
+import { ByteReader, damaged, type MakeError, unwritable } from "./bytes.js";
 import {
   type ArchiveHeader,
   type ArchiveSummary,
@@ -17,9 +17,118 @@ import {
   parseHeader,
   parseJson,
 } from "./header.js";
-import { readTarEnd, readTarHeader, readTarPadding } from "./tar.js";
-import { decompress, defaultCodec } from "./zstd.js";
-import type { Codec } from "./zstd-codec.js";
+import { readTarEnd, readTarHeader, readTarPadding, TAR_END, tarHeader, tarPadding } from "./tar.js";
+import { decompress, defaultCodec, ZstdWriter } from "./zstd.js";
+import type { Codec } from "./zstd-codecs.js";
+
+interface RowsToWrite {
+  table: TableName;
+  rows: CopyRow[];
+}
+
+interface WriteOptions {
+  /** The archive is encrypted if it has recipients. */
+  keyring?: Keyring;
+  codec?: Codec;
+}
+
+/**
+ * `runs` come in the order of `TABLE_NAMES`, and `sizeHint` is roughly their bytes. Only a row of more than
+ * `MAX_MEMBER_BYTES` may come in parts.
+ * `sink` is called once at a time and may keep its chunks. If this throws, what it was given is no archive.
+ */
+export async function writeArchive(
+  header: ArchiveHeader,
+  runs: AsyncIterable<RowsToWrite> | Iterable<RowsToWrite>,
+  sink: (chunk: Uint8Array) => Promise<void>,
+  sizeHint: number,
+  { keyring = NO_KEYS, codec = defaultCodec }: WriteOptions = {},
+): Promise<ArchiveSummary> {
+  const headerBytes = Buffer.from(JSON.stringify(header));
+  if (headerBytes.length > MAX_HEADER_BYTES) throw unwritable(`${HEADER_NAME} is over ${MAX_HEADER_BYTES} bytes`);
+  const contents = new ContentsChecker(parseHeader(headerBytes, unwritable), headerBytes, unwritable);
+  const stored = createHash("sha256");
+  let storedBytes = 0;
+  const measured = (chunk: Uint8Array): Promise<void> => {
+    stored.update(chunk);
+    storedBytes += chunk.length;
+    return sink(chunk);
+  };
+  const encryption = keyring.recipients.length > 0 ? new AgeWriter(await keyring.newHeader(), measured) : undefined;
+  const output = new ZstdWriter(codec, sizeHint, encryption ? (chunk) => encryption.write(chunk) : measured);
+  try {
+    await output.write(wholeMember(HEADER_NAME, headerBytes));
+    let check: MemberCheck | undefined;
+    let written = 0;
+    for await (const { table, pieces, size, ends } of groupIntoCopyFiles(runs)) {
+      if (!check) await output.write([tarHeader({ name: contents.nextName(table), size })]);
+      check ??= contents.startMember(table, size);
+      for (const piece of pieces) {
+        check.add(piece);
+        written += piece.length;
+      }
+      if (ends) {
+        if (written !== size) throw unwritable("a row is not of the size that was announced");
+        check.finish();
+        pieces.push(tarPadding(size));
+        [check, written] = [undefined, 0];
+      }
+      await output.write(pieces);
+    }
+    const manifest = contents.manifest();
+    await output.write([...wholeMember(MANIFEST_NAME, Buffer.from(JSON.stringify(manifest))), TAR_END]);
+    await output.end();
+    await encryption?.end();
+    const { sourceBytes, rows } = contents;
+    return { storedBytes, sha256: stored.digest("hex"), sourceBytes, rows, contentDigest: manifest.contentDigest };
+  } finally {
+    output.close();
+  }
+}
+
+/** A `COPY` file, or the next part of one. */
+interface CopyFile {
+  table: TableName;
+  pieces: Buffer[];
+  /** Of the whole file. */
+  size: number;
+  ends: boolean;
+}
+
+/**
+ * Each file takes as many rows as fit, so where it ends does not depend on the runs. A row that comes in parts is too
+ * large to share a file, and its parts are passed on at once.
+ */
+async function* groupIntoCopyFiles(runs: AsyncIterable<RowsToWrite> | Iterable<RowsToWrite>): AsyncGenerator<CopyFile> {
+  let file: CopyFile | undefined;
+  let midRow = false;
+  for await (const { table, rows } of runs) {
+    for (const { pieces, bytes, rest = 0 } of rows) {
+      const added = midRow ? 0 : bytes + rest;
+      if (file && !midRow && (file.table !== table || file.size + added > MAX_MEMBER_BYTES)) {
+        if (TABLE_NAMES.indexOf(table) < TABLE_NAMES.indexOf(file.table))
+          throw unwritable("its tables are out of order");
+        yield withTrailer(file);
+        file = undefined;
+      }
+      file ??= { table, pieces: [COPY_HEADER], size: FRAMING_BYTES, ends: false };
+      for (const piece of pieces) file.pieces.push(piece);
+      file.size += added;
+      midRow = rest > 0;
+      if (midRow) yield { ...file, pieces: file.pieces.splice(0) };
+    }
+  }
+  if (file) yield withTrailer(file);
+}
+
+function withTrailer(file: CopyFile): CopyFile {
+  file.pieces.push(COPY_TRAILER);
+  return { ...file, ends: true };
+}
+
+function wholeMember(name: string, content: Buffer): Buffer[] {
+  return [tarHeader({ name, size: content.length }), content, tarPadding(content.length)];
+}
 
 /** Sees the archive before it has been checked whole: commit nothing until `readArchive` resolves. */
 export interface ArchiveVisitor {
@@ -50,16 +159,16 @@ export async function readArchive(
     }
   }
   const source = measured();
-  const frame = decrypted(source, openHeader);
+  const frame = decryptStream(source, openHeader);
   const plain = decompress(frame, codec);
   try {
     const tar = new ByteReader(plain, "the tar file");
-    const headerBytes = await readWhole(tar, HEADER_NAME, MAX_HEADER_BYTES);
+    const headerBytes = await readWholeMember(tar, HEADER_NAME, MAX_HEADER_BYTES);
     const header = parseHeader(headerBytes, damaged);
-    const contents = new Contents(header, headerBytes, damaged);
+    const contents = new ContentsChecker(header, headerBytes, damaged);
     await visitor.header?.(header);
     for (const table of TABLE_NAMES) {
-      while (contents.awaits(table)) await readRows(tar, contents, table, visitor);
+      while (contents.expectsMoreRows(table)) await readRowsMember(tar, contents, table, visitor);
     }
     const manifest = contents.manifest();
     await checkManifest(tar, manifest);
@@ -74,7 +183,7 @@ export async function readArchive(
   }
 }
 
-async function readWhole(tar: ByteReader, name: string, most: number): Promise<Buffer> {
+async function readWholeMember(tar: ByteReader, name: string, most: number): Promise<Buffer> {
   const size = await readTarHeader(tar, name);
   if (size > most) throw damaged(`${name} is over ${most} bytes`);
   const content = await tar.exactly(size);
@@ -82,10 +191,15 @@ async function readWhole(tar: ByteReader, name: string, most: number): Promise<B
   return content;
 }
 
-async function readRows(tar: ByteReader, contents: Contents, table: TableName, visitor: ArchiveVisitor): Promise<void> {
+async function readRowsMember(
+  tar: ByteReader,
+  contents: ContentsChecker,
+  table: TableName,
+  visitor: ArchiveVisitor,
+): Promise<void> {
   const name = contents.nextName(table);
   const size = await readTarHeader(tar, name);
-  const check = contents.open(table, size);
+  const check = contents.startMember(table, size);
   let failure: { error: unknown } | undefined;
   async function* checked(): AsyncGenerator<Buffer> {
     try {
@@ -116,14 +230,14 @@ async function readRows(tar: ByteReader, contents: Contents, table: TableName, v
 
 async function checkManifest(tar: ByteReader, actual: Manifest): Promise<void> {
   const most = (actual.members.length + 1) * MAX_MANIFEST_BYTES_PER_MEMBER;
-  const claimed = parseJson(await readWhole(tar, MANIFEST_NAME, most)) as Partial<Manifest> | null | undefined;
+  const claimed = parseJson(await readWholeMember(tar, MANIFEST_NAME, most)) as Partial<Manifest> | null | undefined;
   if (isDeepStrictEqual(claimed, actual)) return;
   const listed = claimed?.members;
   const differing = listed && actual.members.find((member, index) => !isDeepStrictEqual(member, listed[index]));
   throw damaged(`${MANIFEST_NAME} does not match ${differing ? differing.name : "the members"}`);
 }
 
-export const MANIFEST_NAME = "manifest.json";
+const MANIFEST_NAME = "manifest.json";
 /** What a `COPY` file takes beside its rows. */
 export const FRAMING_BYTES: number = COPY_HEADER.length + COPY_TRAILER.length;
 
@@ -141,13 +255,13 @@ interface Manifest {
 }
 
 /** Takes one member's bytes, in order. */
-export interface MemberCheck {
+interface MemberCheck {
   add(chunk: Buffer): void;
   finish(): void;
 }
 
 /** Checks and tallies the members as they pass. The writer and the reader share it, so they refuse the same things. */
-export class Contents {
+export class ContentsChecker {
   readonly rows: PerTable<number> = perTable(() => 0);
   sourceBytes = 0;
   private readonly members: PerTable<Member[]> = perTable(() => []);
@@ -156,11 +270,11 @@ export class Contents {
   constructor(
     private readonly header: ArchiveHeader,
     private readonly headerBytes: Buffer,
-    private readonly fault: Fault,
+    private readonly fault: MakeError,
   ) {}
 
   /** Whether the header declares rows that have not come yet. */
-  awaits(table: TableName): boolean {
+  expectsMoreRows(table: TableName): boolean {
     return this.rows[table] < this.header.rows[table];
   }
 
@@ -168,12 +282,12 @@ export class Contents {
     return `${table}/${String(this.members[table].length + 1).padStart(6, "0")}.copy`;
   }
 
-  open(table: TableName, size: number): MemberCheck {
+  startMember(table: TableName, size: number): MemberCheck {
     const name = this.nextName(table);
-    const fault: Fault = (why) => this.fault(`${name} ${why}`);
+    const fault: MakeError = (why) => this.fault(`${name} ${why}`);
     if (++this.memberCount > MAX_MEMBERS) throw this.fault(`there are more than ${MAX_MEMBERS} members`);
     if (size > MAX_ROW_BYTES + FRAMING_BYTES) throw fault("is larger than any row can be");
-    const scanner = new CopyScanner(fault, ruleFor(this.header.tables[table], this.header.threadId));
+    const scanner = new CopyScanner(fault, expectedRowOf(this.header.tables[table], this.header.threadId));
     const hash = createHash("sha256");
     const declared = this.header.rows[table] - this.rows[table];
     return {
@@ -194,7 +308,7 @@ export class Contents {
   }
 
   manifest(): Manifest {
-    const short = TABLE_NAMES.find((table) => this.awaits(table));
+    const short = TABLE_NAMES.find((table) => this.expectsMoreRows(table));
     if (short) throw this.fault(`${short} has fewer rows than ${HEADER_NAME} declares`);
     const header = { name: HEADER_NAME, sha256: sha256(this.headerBytes) };
     return { members: [header, ...TABLE_NAMES.flatMap((table) => this.members[table])], contentDigest: this.digest() };
@@ -212,7 +326,7 @@ export class Contents {
   }
 }
 
-function ruleFor({ columns }: TableShape, threadId: string): RowRule {
+function expectedRowOf({ columns }: TableShape, threadId: string): ExpectedRow {
   const keyIndex = columns.findIndex((column) => column.name === "thread_id");
   const rule = { fields: columns.length, keyIndex };
   if (columns[keyIndex]?.type !== "uuid") return { ...rule, key: Buffer.from(threadId) };

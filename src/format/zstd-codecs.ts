@@ -1,36 +1,156 @@
 import { createRequire } from "node:module";
+import type { Transform } from "node:stream";
+import { promisify } from "node:util";
 import { Worker } from "node:worker_threads";
+import zlib from "node:zlib";
 import { asBuffer } from "../db/copy.js";
 import { unwritable } from "./bytes.js";
-import { type Codec, type CodecStream, INLINE_BYTES, MAX_BATCH_BYTES } from "./zstd-codec.js";
+import { MAX_WINDOW_LOG } from "./header.js";
+
+/** One zstd frame in the making or the reading. Calls must not overlap, but `close` may come at any time. */
+export interface CodecStream {
+  /** What `input` gave, or null if zstd refused it. The input must not change until then. */
+  push(input: Buffer, last: boolean): Promise<Buffer[] | null>;
+  close(): void;
+}
+
+/** Bare zstd. Its decoders do not notice a frame that is cut short: decompress.ts does. */
+export interface Codec {
+  /** For up to `BATCH_BYTES`. The frame declares its size. */
+  compress(content: Buffer, level: number): Promise<Buffer>;
+  /** For a whole frame that declares up to `BATCH_BYTES`. Null if zstd refused it. */
+  decompress(frame: Buffer, size: number): Promise<Buffer | null>;
+  compressor(sizeHint: number): CodecStream;
+  decompressor(): CodecStream;
+}
+
+/** The most that one block of a frame holds. */
+export const BLOCK_BYTES: number = 128 * 1024;
+/** The most content that goes through a codec in one call. An archive that fits is coded in one shot. */
+export const BATCH_BYTES: number = 16 * BLOCK_BYTES;
+/** The most that a batch takes in a frame, or that a decoder gives back with what it had held over. */
+export const MAX_BATCH_BYTES: number = BATCH_BYTES + 2 * BLOCK_BYTES;
+/** Up to here, handing work to another thread costs about as much as doing it. */
+export const INLINE_BYTES: number = 128 * 1024;
+
+interface NativeOptions {
+  params?: Record<number, number>;
+  chunkSize?: number;
+  pledgedSrcSize?: number;
+  maxOutputLength?: number;
+}
+
+type NativeCallback = (error: Error | null, output: Buffer) => void;
+
+/** What Node 22.15 added to `node:zlib`. */
+interface NativeZstd {
+  zstdCompressSync(input: Buffer, options: NativeOptions): Buffer;
+  zstdDecompressSync(input: Buffer, options: NativeOptions): Buffer;
+  zstdCompress(input: Buffer, options: NativeOptions, callback: NativeCallback): void;
+  zstdDecompress(input: Buffer, options: NativeOptions, callback: NativeCallback): void;
+  createZstdCompress(options: NativeOptions): Transform;
+  createZstdDecompress(options: NativeOptions): Transform;
+}
+
+/** zstd's own numbers for its parameters. */
+const LEVEL = 100;
+const WINDOW_LOG = 101;
+const LONG_DISTANCE = 160;
+const CHECKSUM = 201;
+
+const NATIVE_PARAMS = { [LEVEL]: 3, [CHECKSUM]: 1 };
+
+function nativeCodecOf(zstd: NativeZstd): Codec {
+  const compressInPool = promisify(zstd.zstdCompress);
+  const decompressInPool = promisify(zstd.zstdDecompress);
+  return {
+    async compress(content, level) {
+      const params = { ...NATIVE_PARAMS, [LEVEL]: level };
+      // The result is a view of its chunk, and keeps all of it alive.
+      const options = { params, pledgedSrcSize: content.length, chunkSize: 1024 + (content.length >> 2) };
+      return (content.length <= INLINE_BYTES ? zstd.zstdCompressSync : compressInPool)(content, options);
+    },
+    async decompress(frame, size) {
+      const options = { chunkSize: size + 64, maxOutputLength: size + 1 };
+      try {
+        return await (size <= INLINE_BYTES ? zstd.zstdDecompressSync : decompressInPool)(frame, options);
+      } catch (error) {
+        if (isBadInput(error)) return null;
+        throw error;
+      }
+    },
+    compressor(sizeHint) {
+      const params = {
+        ...NATIVE_PARAMS,
+        [WINDOW_LOG]: MAX_WINDOW_LOG,
+        [LONG_DISTANCE]: sizeHint > BATCH_BYTES ? 1 : 0,
+      };
+      return nativeStreamOf(zstd.createZstdCompress({ params, chunkSize: BATCH_BYTES / 4 }));
+    },
+    decompressor: () => nativeStreamOf(zstd.createZstdDecompress({ chunkSize: BATCH_BYTES })),
+  };
+}
+
+function nativeStreamOf(transform: Transform): CodecStream {
+  const output: Buffer[] = [];
+  let settle: (error?: Error | null) => void = () => {};
+  transform.on("data", (chunk: Buffer) => output.push(chunk));
+  transform.on("error", (error) => settle(error));
+  transform.on("close", () => settle());
+  return {
+    push: (input, last) =>
+      new Promise((resolve, reject) => {
+        settle = (error) => {
+          settle = () => {};
+          if (!error) resolve(output.splice(0));
+          else if (isBadInput(error)) resolve(null);
+          else reject(error);
+        };
+        if (transform.destroyed) settle(transform.errored);
+        else if (last) transform.end(input);
+        else transform.write(input, (error) => settle(error));
+      }),
+    close: () => void transform.destroy(),
+  };
+}
+
+/** Whether the input was at fault, rather than this machine. */
+function isBadInput(error: unknown): boolean {
+  const { code = "" } = error as NodeJS.ErrnoException;
+  return /^(ZSTD_error_(?!memory_allocation)|Z_BUF_ERROR|ERR_BUFFER_TOO_LARGE)/.test(code);
+}
+
+/** Undefined where `node:zlib` has no zstd. */
+export const nativeCodec: Codec | undefined =
+  "zstdCompress" in zlib ? nativeCodecOf(zlib as unknown as NativeZstd) : undefined;
 
 /** The package's own entry shares one instance, which a large stream would exhaust and an abort would end for good. */
 const BINDING = "zstd-codec/lib/zstd-codec-binding-wasm.js";
 const require = createRequire(import.meta.url);
 
-let inline: Engine | undefined;
-let thread: EngineThread | undefined;
-let lastStream = 0;
+let inlineEngine: Engine | undefined;
+let engineThread: EngineThread | undefined;
+let lastStreamId = 0;
 
-function liveThread(): EngineThread {
-  if (!thread || thread.failure) thread = new EngineThread(require.resolve(BINDING));
-  return thread;
+function runningThread(): EngineThread {
+  if (!engineThread || engineThread.failure) engineThread = new EngineThread(require.resolve(BINDING));
+  return engineThread;
 }
 
-async function once(job: Job, contentSize: number): Promise<Buffer | null> {
+async function runOneShot(job: EngineJob, contentSize: number): Promise<Buffer | null> {
   let output: Uint8Array[] | null;
   if (contentSize > INLINE_BYTES) {
-    output = await liveThread().run(job);
+    output = await runningThread().run(job);
   } else {
-    inline ??= createEngine(require(BINDING), MAX_BATCH_BYTES);
-    output = await inline(job);
+    inlineEngine ??= createEngine(require(BINDING), MAX_BATCH_BYTES);
+    output = await inlineEngine(job);
   }
   return output?.[0] ? asBuffer(output[0]) : null;
 }
 
-function openStream(compress: boolean): CodecStream {
-  const home = liveThread();
-  const stream = ++lastStream;
+function openWasmStream(compress: boolean): CodecStream {
+  const home = runningThread();
+  const stream = ++lastStreamId;
   return {
     push: async (input, last) =>
       (await home.run({ kind: "push", stream, compress, input, last }))?.map(asBuffer) ?? null,
@@ -41,17 +161,17 @@ function openStream(compress: boolean): CodecStream {
 /** zstd-codec, loaded at its first use. */
 export const wasmCodec: Codec = {
   async compress(input, level) {
-    const frame = await once({ kind: "compress", input, level }, input.length);
+    const frame = await runOneShot({ kind: "compress", input, level }, input.length);
     if (!frame) throw unwritable("zstd failed");
     return frame;
   },
-  decompress: (input, size) => once({ kind: "decompress", input }, size),
-  compressor: () => openStream(true),
-  decompressor: () => openStream(false),
+  decompress: (input, size) => runOneShot({ kind: "decompress", input }, size),
+  compressor: () => openWasmStream(true),
+  decompressor: () => openWasmStream(false),
 };
 
 /** Source text, since a file would be TypeScript in one place and JavaScript in another. */
-const PROGRAM = `
+const THREAD_SOURCE = `
   const { parentPort, workerData } = require("node:worker_threads");
   const __name = (named) => named; // tsx wraps each function in a call of this.
   const engine = (${createEngine})(require(workerData), ${MAX_BATCH_BYTES});
@@ -60,20 +180,20 @@ const PROGRAM = `
     parentPort.postMessage({ id, output }, output?.map((chunk) => chunk.buffer));
   });`;
 
-type Output = Awaited<ReturnType<Engine>>;
+type EngineOutput = Awaited<ReturnType<Engine>>;
 
 /** An engine on a worker thread, which keeps the process alive only while it has work. */
 class EngineThread {
   /** Why the thread ended. It is of no more use then. */
   failure: Error | undefined;
   private readonly worker: Worker;
-  private readonly waiting = new Map<number, { resolve(output: Output): void; reject(error: Error): void }>();
+  private readonly waiting = new Map<number, { resolve(output: EngineOutput): void; reject(error: Error): void }>();
   private lastId = 0;
 
   constructor(bindingPath: string) {
     // The application's flags could preload its own code, or have the program read as an ES module.
-    this.worker = new Worker(PROGRAM, { eval: true, workerData: bindingPath, execArgv: [], env: {} });
-    this.worker.on("message", ({ id, output }: { id: number; output: Output }) => {
+    this.worker = new Worker(THREAD_SOURCE, { eval: true, workerData: bindingPath, execArgv: [], env: {} });
+    this.worker.on("message", ({ id, output }: { id: number; output: EngineOutput }) => {
       this.waiting.get(id)?.resolve(output);
       this.waiting.delete(id);
       if (this.waiting.size === 0) this.worker.unref();
@@ -82,7 +202,7 @@ class EngineThread {
     this.worker.on("exit", () => this.fail(new Error("The zstd thread ended")));
   }
 
-  run(job: Job): Promise<Output> {
+  run(job: EngineJob): Promise<EngineOutput> {
     return new Promise((resolve, reject) => {
       if (this.failure) return reject(this.failure);
       const id = ++this.lastId;
@@ -99,14 +219,14 @@ class EngineThread {
   }
 }
 
-type Job =
+type EngineJob =
   | { kind: "compress"; input: Uint8Array; level: number }
   | { kind: "decompress"; input: Uint8Array }
   | { kind: "push"; stream: number; compress: boolean; input: Uint8Array; last: boolean }
   | { kind: "close"; stream: number };
 
 /** Gives null where zstd refused the input. Each output owns its memory. */
-type Engine = (job: Job) => Promise<Uint8Array[] | null>;
+type Engine = (job: EngineJob) => Promise<Uint8Array[] | null>;
 
 interface Vector {
   resize(size: number, fill: number): void;
@@ -160,7 +280,7 @@ function createEngine(instantiate: Instantiate, mostBytes: number): Engine {
     });
   }
 
-  async function loadOneShot(): Promise<(input: Uint8Array, job: Job) => Uint8Array[] | null> {
+  async function loadOneShot(): Promise<(input: Uint8Array, job: EngineJob) => Uint8Array[] | null> {
     const { binding } = await load();
     const codec = new binding.ZstdCodec();
     // Sized once, since growing them would fragment the heap.
@@ -175,7 +295,7 @@ function createEngine(instantiate: Instantiate, mostBytes: number): Engine {
     };
   }
 
-  async function once(input: Uint8Array, job: Job): Promise<Uint8Array[] | null> {
+  async function once(input: Uint8Array, job: EngineJob): Promise<Uint8Array[] | null> {
     oneShot ??= loadOneShot();
     const current = oneShot;
     const run = await current;
@@ -196,7 +316,7 @@ function createEngine(instantiate: Instantiate, mostBytes: number): Engine {
     return { binding, stream };
   }
 
-  async function push(job: Extract<Job, { kind: "push" }>, input: Uint8Array): Promise<Uint8Array[] | null> {
+  async function push(job: Extract<EngineJob, { kind: "push" }>, input: Uint8Array): Promise<Uint8Array[] | null> {
     const opening = streams.get(job.stream) ?? open(job.compress);
     streams.set(job.stream, opening);
     const { binding, stream } = await opening;

@@ -1,0 +1,75 @@
+import { LAST_LOOK } from "../catalog/migrations/007-cold-archives.js";
+import type { Sql } from "../db/database.js";
+
+// For monitoring. Times are seconds since the epoch, and every figure is of all schemas together.
+interface HealthFigures {
+  createdAt: number;
+  paused: boolean;
+  rebuilding: boolean;
+  damaged: number;
+  oldestCheckAt: number | null;
+  pendingErasures: number;
+  oldestErasureAt: number | null;
+  unsealedEntries: number;
+}
+
+/** Reads only indexes and small tables, however many archives there are. */
+export async function readHealthFigures(sql: Sql): Promise<HealthFigures> {
+  const [vitals] = await sql.query<HealthFigures>(
+    `select (select date_part('epoch', min(applied_at)) from coldthread.migrations) as "createdAt",
+        paused_at is not null as paused, rebuilding or rebuild is not null as rebuilding,
+        (select count(*)::int from coldthread.archives where damage is not null) as damaged,
+        (select date_part('epoch', min(${LAST_LOOK})) from coldthread.archives) as "oldestCheckAt",
+        (select count(*)::int from coldthread.journal where seq is null) as "unsealedEntries", erasures.*
+      from coldthread.control, (select -- A request may be waiting for the long-term store alone.
+          greatest(count(*), (select count(*) from coldthread.receipts where pending_id is not null))::int as "pendingErasures",
+          date_part('epoch', min(at)) as "oldestErasureAt"
+        from (select requested_at as at from coldthread.erasure_requests
+          union all select erased_at from coldthread.tombstones where finished_at is null) pending) erasures`,
+  );
+  if (!vitals) throw new Error("coldthread.control has no row");
+  return vitals;
+}
+
+interface NightlyRun<Totals> {
+  startedAt: number;
+  finishedAt: number;
+  failed: boolean;
+  totals: Totals;
+}
+
+export async function lastNightlyRun<Totals>(
+  sql: Sql,
+  which: "any" | "successful",
+): Promise<NightlyRun<Totals> | undefined> {
+  const [run] = await sql.query<NightlyRun<Totals>>(
+    `select date_part('epoch', started_at) as "startedAt", date_part('epoch', finished_at) as "finishedAt",
+        error is not null as failed, totals
+      from coldthread.runs where nightly ${which === "successful" ? "and error is null" : ""} order by id desc limit 1`,
+  );
+  return run;
+}
+
+export interface CatalogCounts {
+  takenAt: number;
+  archives: number;
+  sourceBytes: number;
+  storedBytes: number;
+  holds: number;
+  threads: Record<"archived" | "trimmed" | "forgotten", number>;
+}
+
+/** Reads every row of the catalog's two large tables. */
+export async function countCatalog(sql: Sql): Promise<CatalogCounts> {
+  const [inventory] = await sql.query<CatalogCounts>(
+    `select date_part('epoch', now()) as "takenAt", count(*)::int as archives,
+        coalesce(sum(source_bytes), 0)::float8 as "sourceBytes", coalesce(sum(stored_bytes), 0)::float8 as "storedBytes",
+        (select count(*)::int from coldthread.holds where released_at is null and filter_id is null) as holds,
+        (select json_build_object('archived', count(*) filter (where status = 'archived'),
+          'trimmed', count(*) filter (where status = 'trimmed'),
+          'forgotten', count(*) filter (where status = 'forgotten')) from coldthread.threads) as threads
+      from coldthread.archives`,
+  );
+  if (!inventory) throw new Error("An aggregate returned no row");
+  return inventory;
+}
