@@ -7,7 +7,7 @@ import { pathToFileURL } from "node:url";
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import { countEntries } from "../src/catalog/journal.js";
 import { createContext } from "../src/core/create-context.js";
-import { storeIdentity } from "../src/core/ownership.js";
+import { requireStoreIdentity } from "../src/core/ownership.js";
 import { measureOverview } from "../src/maintenance/stats.js";
 import { newSecret } from "../src/maintenance/tokens.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
@@ -105,7 +105,7 @@ async function timeRestores(): Promise<void> {
   const answers = await Promise.all(
     Array.from({ length: AT_ONCE }, () => call("/threads/returning/restore?wait=true", "POST")),
   );
-  const digest = threadDigest((await storeIdentity(context)).salt, "public", "returning");
+  const digest = threadDigest((await requireStoreIdentity(context)).salt, "public", "returning");
   const restores = await countEntries(context.db, digest, "restore");
   if (restores !== 1) process.exitCode = 1;
   const slowest = Math.max(...answers.map(({ ms }) => ms)).toFixed(0);

@@ -13,16 +13,17 @@ import { type Run, readFailuresSinceLastSuccess } from "../src/catalog/runs.js";
 import { readThread } from "../src/catalog/threads.js";
 import { findLayout } from "../src/checkpoints/layout.js";
 import { threadsWithRows } from "../src/checkpoints/scan.js";
-import { type Context, inSchema, schemasOf } from "../src/core/context.js";
+import { type Context, inSchema } from "../src/core/context.js";
+import { rulesOf } from "../src/core/decide-threads.js";
+import { resolveSchemas } from "../src/core/find-threads.js";
 import { recordReason } from "../src/core/journal.js";
-import { rulesOf } from "../src/core/judge.js";
-import type { Progress, Shortfall } from "../src/core/outcomes.js";
+import type { Progress, UnfinishedThreads } from "../src/core/outcomes.js";
 import { noSuchThread } from "../src/core/read-archive.js";
 import { decodePayload, type JobQueue, type JobType, type StoredJob, shortHash } from "../src/queue/job-queue.js";
 import { submitAndWait } from "../src/queue/submit.js";
 import { type FailedRestore, readFailedRestores } from "../src/restore/failed-restores.js";
-import { isForgotten } from "../src/restore/restore-thread.js";
-import { prepareArchive } from "../src/sweep/sweep.js";
+import { threadForgotten } from "../src/restore/restore-thread.js";
+import { prepareSweep } from "../src/sweep/sweep.js";
 import type { Queues, RestoreJobType, SweepJobType } from "./queues.js";
 
 interface JobRequest {
@@ -62,7 +63,7 @@ export class JobTracker {
       (status === "forgotten" || (status !== "archived" && !hasRows && (await findLayout(context.db, schema)))) &&
       !evenIfForgotten
     )
-      throw isForgotten(threadId);
+      throw threadForgotten(threadId);
     await recordReason(context, "restore", reason, [{ schema, threadId }]);
 
     const id = `restore-${shortHash([schema, threadId, epoch])}`;
@@ -83,7 +84,7 @@ export class JobTracker {
     const lane = this.queues.sweeps;
     const request = { schemas: settings.schemas, rules: rulesOf(settings) };
     const order = { author, request, watched: true };
-    await prepareArchive(context, request);
+    await prepareSweep(context, request);
     await recordReason(context, "sweep", reason);
     const job = await this.oneAtATime(async () => {
       const unfinished = (await lane.all()).find(({ id, finishedOn }) => id?.startsWith("sweep-") && !finishedOn);
@@ -131,7 +132,7 @@ export class JobTracker {
   async failures({ db, settings }: Context): Promise<JobView[]> {
     return [
       ...(await readFailuresSinceLastSuccess(db)).map(describeFailedRun),
-      ...(await readFailedRestores(db, await schemasOf({ db, settings }))).map(describeFailedRestore),
+      ...(await readFailedRestores(db, await resolveSchemas({ db, settings }))).map(describeFailedRestore),
     ];
   }
 
@@ -182,7 +183,7 @@ export interface JobView {
   createdAt: Date;
   finishedAt: Date | null;
   progress: Progress | null;
-  result: ({ threads: number } & Omit<Shortfall, "skips">) | null;
+  result: ({ threads: number } & Omit<UnfinishedThreads, "skips">) | null;
   problem: Problem | null;
 }
 

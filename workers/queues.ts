@@ -1,4 +1,4 @@
-import type { BatchJob, Outcome } from "../src/archive/batch.js";
+import type { ArchiveOutcome, BatchJob } from "../src/archive/batch.js";
 import type { Author } from "../src/catalog/journal.js";
 import type { Context } from "../src/core/context.js";
 import type { Progress } from "../src/core/outcomes.js";
@@ -6,7 +6,7 @@ import type { Backend } from "../src/queue/backend.js";
 import { closeQueues, JobQueue, openBackend, queueNames, readQueuePrefix } from "../src/queue/job-queue.js";
 import type { RestoreReport, RestoreRequest } from "../src/restore/restore.js";
 import type { SweepReport } from "../src/sweep/report.js";
-import type { Place } from "../src/sweep/run-batches.js";
+import type { ResumePoint } from "../src/sweep/run-batches.js";
 import type { ArchiveRequest } from "../src/sweep/sweep.js";
 
 // Jobs are stored in the queue as they are, so none of this may hold a credential.
@@ -29,15 +29,15 @@ interface RequestOrder<Request> {
 export interface SweepJobType {
   order: RequestOrder<ArchiveRequest> & { turn?: Occurrence };
   /** `name` tells this sweep's batches from those of another under the same job id. */
-  state: { name: string; startedAt: number; failures: number; place?: Place; progress?: Progress };
+  state: { name: string; startedAt: number; failures: number; place?: ResumePoint; progress?: Progress };
   /** Null for a turn that was no longer owed. */
   result: SweepReport | null;
 }
 
 export interface BatchJobType {
   order: { author: Author; batch: BatchJob };
-  state: { attempts: number; outcomes: Outcome[] };
-  result: Outcome[];
+  state: { attempts: number; outcomes: ArchiveOutcome[] };
+  result: ArchiveOutcome[];
 }
 
 export interface RestoreJobType {

@@ -2,8 +2,8 @@ import { randomUUID } from "node:crypto";
 import { ColdthreadError, RefusedError, UsageError } from "../src/base/errors.js";
 import { recogniseServer } from "../src/catalog/control.js";
 import type { Context } from "../src/core/context.js";
+import { rulesOf } from "../src/core/decide-threads.js";
 import { requireCatalog } from "../src/core/init.js";
-import { rulesOf } from "../src/core/judge.js";
 import type { Watch } from "../src/core/outcomes.js";
 import { schemaEntries } from "../src/core/select.js";
 import type { JobQueue } from "../src/queue/job-queue.js";
@@ -11,7 +11,7 @@ import { submitAndWait } from "../src/queue/submit.js";
 import { checkRestoreRequest, type RestoreReport, type RestoreRequest } from "../src/restore/restore.js";
 import { coversSeveral } from "../src/settings/patterns.js";
 import type { SweepReport } from "../src/sweep/report.js";
-import { type ArchiveRequest, prepareArchive } from "../src/sweep/sweep.js";
+import { type ArchiveRequest, prepareSweep } from "../src/sweep/sweep.js";
 import type { RestoreJobType, SweepJobType } from "./queues.js";
 import { openQueues, type Queues } from "./queues.js";
 
@@ -27,7 +27,7 @@ export async function archiveOnQueue(
   const { settings } = context;
   refuseLongList(request.threadIds);
   const whole = { ...request, schemas: request.schemas ?? settings.schemas, rules: request.rules ?? rulesOf(settings) };
-  await prepareArchive(context, whole);
+  await prepareSweep(context, whole);
   // A sweep that is added again cannot know how much of its limit is spent.
   const failIfLost = request.limit !== undefined;
   const report = await withQueues(context, ({ sweeps }) =>

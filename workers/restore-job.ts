@@ -1,5 +1,5 @@
 import { toProblem } from "../src/base/errors.js";
-import { LISTED, type Progress } from "../src/core/outcomes.js";
+import { MAX_LISTED, type Progress } from "../src/core/outcomes.js";
 import type { ActiveJob, AttemptResult } from "../src/queue/consume.js";
 import { recordFailedRestores } from "../src/restore/failed-restores.js";
 import { type RestoreReport, type RestoreRequest, restore } from "../src/restore/restore.js";
@@ -120,7 +120,7 @@ function addEarlierAttempts({ earlier, repeats = 0 }: State, report: RestoreRepo
     skips: [
       ...earlier.skips,
       ...report.skips.slice(report.skips.length - Math.min(skipped, report.skips.length)),
-    ].slice(0, LISTED),
+    ].slice(0, MAX_LISTED),
     failures: [...earlier.failures, ...report.failures],
     damaged: earlier.damaged + report.damaged,
     rows: earlier.rows + report.rows,

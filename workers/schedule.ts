@@ -1,6 +1,6 @@
 import { CronExpressionParser } from "cron-parser";
 import { keepOnlySchedules, scheduleDoneThrough } from "../src/catalog/runs.js";
-import { rulesOf } from "../src/core/judge.js";
+import { rulesOf } from "../src/core/decide-threads.js";
 import { databaseTime } from "../src/db/database.js";
 import { DAY, SECOND } from "../src/settings/duration.js";
 import type { Occurrence } from "./queues.js";

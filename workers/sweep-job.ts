@@ -1,6 +1,6 @@
 import { randomUUID } from "node:crypto";
 import { archiveBatch } from "../src/archive/archive-batch.js";
-import type { Batch, Outcome } from "../src/archive/batch.js";
+import type { ArchiveOutcome, Batch } from "../src/archive/batch.js";
 import { fromProblem, toProblem } from "../src/base/errors.js";
 import { isScheduledRunDue, markScheduledRunDone } from "../src/catalog/runs.js";
 import type { Context } from "../src/core/context.js";
@@ -9,8 +9,8 @@ import { requireOwnStore } from "../src/core/ownership.js";
 import type { ActiveJob, AttemptResult } from "../src/queue/consume.js";
 import { shortHash } from "../src/queue/job-queue.js";
 import { submitAndWait } from "../src/queue/submit.js";
-import { type SweepReport, totalsOf, troubleWith } from "../src/sweep/report.js";
-import type { Place } from "../src/sweep/run-batches.js";
+import { describeSweepError, type SweepReport, totalsOf } from "../src/sweep/report.js";
+import type { ResumePoint } from "../src/sweep/run-batches.js";
 import { archive } from "../src/sweep/sweep.js";
 import { scheduleHeals } from "./maintenance-job.js";
 import type { BatchJobType, SweepJobType } from "./queues.js";
@@ -64,7 +64,7 @@ export async function runSweepJob(
   // The answer is made safe before the outcomes that it was summed from are removed.
   await task.write({ answer: { result: report } });
   await batches.keepOnly([]);
-  const trouble = troubleWith(report);
+  const trouble = describeSweepError(report);
   log[trouble ? "error" : "info"]({ job: task.id, ...totalsOf(report), error: trouble ?? undefined }, "Sweep finished");
   return { result: report };
 }
@@ -103,12 +103,12 @@ class BatchJobs {
   constructor(
     private readonly station: WorkerContext,
     private readonly sweep: string,
-    place: Place | undefined,
+    place: ResumePoint | undefined,
   ) {
     this.kept = (place?.running ?? []).map((batch) => this.idOf(batch));
   }
 
-  async run(order: BatchJobType["order"], leave: AbortSignal): Promise<Outcome[]> {
+  async run(order: BatchJobType["order"], leave: AbortSignal): Promise<ArchiveOutcome[]> {
     const id = this.idOf(order.batch);
     const outcomes = await submitAndWait(this.station.queues.batches, id, order, { abandon: leave, pollAfter: 150 });
     if (outcomes.every(isRetryableFailure)) this.whollyFailed.push(id);
@@ -162,7 +162,7 @@ export function batchProcessor(
   };
 }
 
-function isRetryableFailure(outcome: Outcome): boolean {
+function isRetryableFailure(outcome: ArchiveOutcome): boolean {
   return outcome.result === "failed" && outcome.problem.retryable;
 }
 

@@ -1,20 +1,20 @@
 import pLimit from "p-limit";
-import { RefusedError, toProblem } from "../base/errors.js";
-import { refuseIfPaused } from "../catalog/control.js";
-import { markUploadsEnded, recordIntents, resolveIntents } from "../catalog/intents.js";
-import { bufferThreads, streamThread, type TableRows } from "../checkpoints/copy-out.js";
+import { DamagedError, RefusedError, toProblem, UnavailableError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { type ArchiveRecord, recordOf } from "../catalog/archives.js";
+import { markUploadsEnded, resolveIntents } from "../catalog/intents.js";
 import { type Layout, readLayout, totalOf } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
-import { removeLeftovers } from "../core/abandoned-uploads.js";
-import { type Context, streamingTimeouts } from "../core/context.js";
-import { requireProtection } from "../core/judge.js";
-import { failed, type Skipped, skipped } from "../core/outcomes.js";
-import { requireOwnStore, storeIdentity } from "../core/ownership.js";
-import { MAX_MEMBER_BYTES } from "../format/header.js";
-import { type Archived, type BatchJob, type Outcome, Throttle } from "./batch.js";
-import { commit } from "./commit.js";
-import { chooseSubjects, type Subject } from "./prepare.js";
-import { type Packed, pack, setOwedLocks, storeAndReadBack, type Verified } from "./upload.js";
+import type { Context } from "../core/context.js";
+import { requireProtection } from "../core/decide-threads.js";
+import { removeLeftovers, setPendingLocks } from "../core/finish-uploads.js";
+import { failed, skipped } from "../core/outcomes.js";
+import { requireOwnStore, requireStoreIdentity } from "../core/ownership.js";
+import { damageOf, readVerified } from "../core/read-archive.js";
+import { keyringOf } from "../format/age.js";
+import type { Archived, ArchiveOutcome, BatchJob } from "./batch.js";
+import { commit, type VerifiedThread } from "./commit.js";
+import { type PackedThread, type ThreadSnapshot, takeSnapshot } from "./snapshot.js";
 
 const UPLOADS_AT_ONCE = 16;
 
@@ -22,21 +22,21 @@ const UPLOADS_AT_ONCE = 16;
  * Snapshot, pack and upload, read back, commit. Never throws: each thread gets an outcome.
  * The caller has made sure that the context's store is this catalog's.
  */
-export function archiveBatch(context: Context, job: BatchJob): Promise<Outcome[]> {
+export function archiveBatch(context: Context, job: BatchJob): Promise<ArchiveOutcome[]> {
   return requireProtection(context, job.rules).then(
-    (rules) => context.batchSlots(() => together(context, { ...job, rules })),
+    (rules) => context.batchSlots(() => runBatch(context, { ...job, rules })),
     (error: unknown) => job.threadIds.map((id) => failed(id, error)),
   );
 }
 
-async function together(context: Context, job: BatchJob): Promise<Outcome[]> {
-  const outcomes = new Map<string, Outcome>();
+async function runBatch(context: Context, job: BatchJob): Promise<ArchiveOutcome[]> {
+  const outcomes = new Map<string, ArchiveOutcome>();
   const intents: string[] = [];
-  const verified: Verified[] = [];
+  const verified: VerifiedThread[] = [];
   const unanswered: string[] = [];
-  const note = (outcome: Outcome): void => void outcomes.set(outcome.threadId, outcome);
+  const note = (outcome: ArchiveOutcome): void => void outcomes.set(outcome.threadId, outcome);
   try {
-    const { salt } = await storeIdentity(context);
+    const { salt } = await requireStoreIdentity(context);
     const { layout, skips, threads } = await takeSnapshot(context, job, salt, intents);
     skips.forEach(note);
     await pLimit(UPLOADS_AT_ONCE).map(threads, async ({ subject, pack }) => {
@@ -51,17 +51,17 @@ async function together(context: Context, job: BatchJob): Promise<Outcome[]> {
   } catch (error) {
     await settle(context, intents, unanswered);
     if (!(await mayBeOneThread(context, job, error))) return job.threadIds.map((id) => undone(id, error));
-    for (const id of job.threadIds) (await together(context, { ...job, threadIds: [id] })).forEach(note);
+    for (const id of job.threadIds) (await runBatch(context, { ...job, threadIds: [id] })).forEach(note);
     return [...outcomes.values()];
   }
   // A COMMIT whose answer was lost may have happened. The intents know.
   const committed = await settle(context, intents, unanswered);
   if (job.rules.retention.objectLock !== "off") {
-    await setOwedLocks(context, intents).catch((error: unknown) => {
+    await setPendingLocks(context, intents).catch((error: unknown) => {
       context.log.warn({ error: toProblem(error).message }, "Some archives have only their first day's lock so far");
     });
   }
-  for (const thread of verified) if (committed.has(thread.subject.key)) note(archived(thread));
+  for (const thread of verified) if (committed.has(thread.snapshot.key)) note(archived(thread));
   return [...outcomes.values()];
 }
 
@@ -70,23 +70,28 @@ async function commitIfInOwnStore(
   context: Context,
   job: BatchJob,
   layout: Layout,
-  all: Verified[],
-): Promise<Outcome[]> {
+  all: VerifiedThread[],
+): Promise<ArchiveOutcome[]> {
   if (all.length === 0) return [];
   return requireOwnStore(context).then(
     () => commitOrIsolate(context, job, layout, all),
-    (error: unknown) => all.map(({ subject }) => failed(subject.threadId, error)),
+    (error: unknown) => all.map(({ snapshot: subject }) => failed(subject.threadId, error)),
   );
 }
 
-async function commitOrIsolate(context: Context, job: BatchJob, layout: Layout, all: Verified[]): Promise<Outcome[]> {
-  const threadIds = all.map(({ subject }) => subject.threadId);
+async function commitOrIsolate(
+  context: Context,
+  job: BatchJob,
+  layout: Layout,
+  all: VerifiedThread[],
+): Promise<ArchiveOutcome[]> {
+  const threadIds = all.map(({ snapshot: subject }) => subject.threadId);
   try {
     const skips = new Map((await commit(context, job, layout, all)).map((skip) => [skip.threadId, skip]));
-    return all.map((thread) => skips.get(thread.subject.threadId) ?? archived(thread));
+    return all.map((thread) => skips.get(thread.snapshot.threadId) ?? archived(thread));
   } catch (error) {
     if (!(await mayBeOneThread(context, { ...job, threadIds }, error))) return threadIds.map((id) => undone(id, error));
-    const outcomes: Outcome[] = [];
+    const outcomes: ArchiveOutcome[] = [];
     for (const thread of all) outcomes.push(...(await commitOrIsolate(context, job, layout, [thread])));
     return outcomes;
   }
@@ -121,11 +126,11 @@ async function settle(context: Context, intents: string[], unanswered: string[])
   return committed;
 }
 
-function undone(threadId: string, error: unknown): Outcome {
+function undone(threadId: string, error: unknown): ArchiveOutcome {
   return error instanceof RefusedError ? skipped(threadId, error.message) : failed(threadId, error);
 }
 
-function archived({ subject: { removal, trimmedBytes }, archive, reused }: Verified): Archived {
+function archived({ snapshot: { removal, trimmedBytes }, archive, reused }: VerifiedThread): Archived {
   const { threadId, generation, sourceBytes, storedBytes } = archive;
   const freed = {
     trimmed: removal === "history",
@@ -143,62 +148,45 @@ function archived({ subject: { removal, trimmedBytes }, archive, reused }: Verif
   };
 }
 
-interface Snapshot {
-  layout: Layout;
-  skips: Skipped[];
-  threads: { subject: Subject; pack(): Promise<Packed> }[];
-}
-
-/** Sizes are estimates: compressed jsonb grows when it is read. */
-const BUFFER_SLACK = 3;
-
-/**
- * Reads a batch in one REPEATABLE READ transaction. Several threads are held in memory, so that the transaction is
- * over before the store is touched. A thread on its own may be of any size, so it is packed as it streams.
- * `intents` is filled as they are written, since they need settling even when this throws.
- */
-function takeSnapshot(context: Context, job: BatchJob, salt: string, intents: string[]): Promise<Snapshot> {
-  const { db, settings } = context;
-  const streaming = job.threadIds.length === 1;
-  const options = { snapshot: true, byIndex: true, ...(streaming && streamingTimeouts(settings, job.bytes)) };
-  return db.transaction(async (tx) => {
-    if (job.mode !== "copy") await refuseIfPaused(tx);
-    const layout = await readLayout(tx, job.schema);
-    const { subjects, skips } = await chooseSubjects(tx, layout, job, salt);
-    const [first] = subjects;
-    if (!first) return { layout, skips, threads: [] };
-
-    // On another connection, while this one lives: a failover that loses these rows then loses the intents too.
-    intents.push(...subjects.map((subject) => subject.key));
-    await recordIntents(db, intents);
-
-    if (streaming) {
-      const rows = throttled(
-        streamThread(tx, layout, first.threadId, MAX_MEMBER_BYTES),
-        new Throttle(settings.limits.bytesPerSecond),
-      );
-      const packed = await pack(context, first, rows, job.bytes);
-      return { layout, skips, threads: [{ subject: first, pack: async () => packed }] };
-    }
-    const threadIds = subjects.map((subject) => subject.threadId);
-    const limit = BUFFER_SLACK * Math.max(job.bytes, settings.limits.batchBytes);
-    const buffered = await bufferThreads(tx, layout, threadIds, limit);
-    const packBuffered = (subject: Subject): Promise<Packed> => {
-      const runs = buffered.get(subject.threadId) ?? [];
-      buffered.delete(subject.threadId);
-      return pack(context, subject, runs, bytesOf(runs));
-    };
-    return { layout, skips, threads: subjects.map((subject) => ({ subject, pack: () => packBuffered(subject) })) };
-  }, options);
-}
-
-async function* throttled(runs: AsyncIterable<TableRows>, throttle: Throttle): AsyncGenerator<TableRows> {
-  for await (const run of runs) {
-    await throttle.take(bytesOf([run]));
-    yield run;
+async function storeAndReadBack(
+  context: Context,
+  { snapshot: subject, upload, summary }: PackedThread,
+): Promise<VerifiedThread> {
+  const { reusable } = subject;
+  if (reusable?.contentDigest === summary.contentDigest && (await canReuse(context, subject, reusable))) {
+    await upload.abort();
+    return { snapshot: subject, archive: reusable, reused: true };
+  }
+  try {
+    const archive = recordOf(subject.header, summary, await upload.finish());
+    await readVerified(context, archive);
+    return { snapshot: subject, archive, reused: false };
+  } catch (error) {
+    await upload.abort();
+    if (!(error instanceof DamagedError)) throw error;
+    // Not damage in the catalog's sense: nothing depends on the object, and another upload may well succeed.
+    throw new UnavailableError(`The upload of ${quoted(subject.threadId)} failed its read-back: ${damageOf(error)}`, {
+      hint: "No row was deleted. Run it again, and `coldthread doctor` if it repeats.",
+    });
   }
 }
 
-function bytesOf(runs: TableRows[]): number {
-  return runs.reduce((sum, { rows }) => rows.reduce((bytes, row) => bytes + row.bytes, sum), 0);
+/** An earlier archive that is damaged, frozen, out of reach or under a retired key is simply not reused. */
+async function canReuse(context: Context, subject: ThreadSnapshot, archive: ArchiveRecord): Promise<boolean> {
+  try {
+    await readVerified(context, archive, {}, (await keyringOf(context.settings)).openWithCurrent);
+    return await lockReusedArchive(context, subject, archive);
+  } catch {
+    return false;
+  }
+}
+
+/** An earlier archive is committed already, so it is locked in full at once. Says whether it is now safe to rely on. */
+async function lockReusedArchive(context: Context, { lock }: ThreadSnapshot, archive: ArchiveRecord): Promise<boolean> {
+  if (!lock || archive.retainUntil.getTime() <= Date.now()) return true;
+  const store = await context.store();
+  const running = (await store.protectionOf(archive)).lock;
+  if (running?.mode === "governance" && lock.mode === "compliance") return false;
+  await store.extendLock(archive, { mode: lock.mode, until: archive.retainUntil });
+  return true;
 }

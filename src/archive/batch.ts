@@ -1,19 +1,18 @@
 import { sleep } from "../base/retry.js";
-import type { Candidate } from "../core/candidates.js";
-import type { Mode, Rules } from "../core/judge.js";
+import type { ArchiveMode, ArchiveRules, Candidate } from "../core/decide-threads.js";
 import type { Failed, Skipped } from "../core/outcomes.js";
 import type { PolicyOverrides } from "../policy/decide.js";
 import type { Limits } from "../settings/settings.js";
 
 /** Plain JSON, so that it can wait in a queue. */
 export interface BatchJob {
-  mode: Mode;
+  mode: ArchiveMode;
   schema: string;
   threadIds: string[];
   /** An estimate of the rows' size. */
   bytes: number;
   choice: PolicyOverrides;
-  rules: Rules;
+  rules: ArchiveRules;
   /** For a user's own deletion, which moves a held thread to the store. */
   evenIfHeld?: boolean;
 }
@@ -33,7 +32,7 @@ export interface Archived {
   freedBytes: number;
 }
 
-export type Outcome = Archived | Skipped | Failed;
+export type ArchiveOutcome = Archived | Skipped | Failed;
 
 export type Batch = Pick<BatchJob, "schema" | "threadIds" | "bytes">;
 

@@ -1,65 +1,80 @@
 import { isDeepStrictEqual } from "node:util";
 import { groupBy } from "../base/collections.js";
-import { insertArchives, recordVerifyResults } from "../catalog/archives.js";
+import { UsageError } from "../base/errors.js";
+import { type ArchiveRecord, insertArchives, recordVerifyResults } from "../catalog/archives.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import { readTombstones } from "../catalog/erasures.js";
 import { readFilterHolds } from "../catalog/holds.js";
-import { commitIntents, lockOpenIntents, recordPendingObjectLocks } from "../catalog/intents.js";
+import {
+  commitIntents,
+  lockOpenIntents,
+  type PendingObjectLock,
+  recordPendingObjectLocks,
+} from "../catalog/intents.js";
 import { appendJournal, type JournalEntry } from "../catalog/journal.js";
 import { bypassGuard, shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
+import { catalogVersion } from "../catalog/migrate.js";
 import { readThreads, type StatusChange, setStatuses } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintText, fingerprintThreads } from "../checkpoints/copy-out.js";
 import { deleteThreads, lockTableDefinitions, refuseUnsafeDeletes, removeUnchanged } from "../checkpoints/delete.js";
-import { type Layout, readLayout, TABLE_NAMES } from "../checkpoints/layout.js";
+import { type Layout, readLayout, refuseSharedIds, TABLE_NAMES, tableOf } from "../checkpoints/layout.js";
+import { threadsWithRows } from "../checkpoints/scan.js";
 import { trimThreads } from "../checkpoints/trim.js";
 import type { Context } from "../core/context.js";
-import type { Mode } from "../core/judge.js";
+import type { ArchiveMode } from "../core/decide-threads.js";
 import { type Skipped, skipped } from "../core/outcomes.js";
 import type { Sql } from "../db/database.js";
 import { isForbiddenByHold } from "../policy/decide.js";
 import type { BatchJob } from "./batch.js";
-import type { Verified } from "./upload.js";
-import { locksOwedFor } from "./upload.js";
+import type { ThreadSnapshot } from "./snapshot.js";
 
 /**
  * The only place, but for an erasure, where rows are deleted: one short READ COMMITTED transaction that also writes the catalog and the
  * journal. Returns the threads that it left whole; all the others are committed.
  */
-export function commit(context: Context, job: BatchJob, layout: Layout, verified: Verified[]): Promise<Skipped[]> {
+export function commit(
+  context: Context,
+  job: BatchJob,
+  layout: Layout,
+  verified: VerifiedThread[],
+): Promise<Skipped[]> {
   const { mode } = job;
   const work = async (tx: Sql): Promise<Skipped[]> => {
     await shareGlobalLock(tx);
     if (mode !== "copy") await refuseIfPaused(tx);
-    const reasons = await obstacles(tx, job, verified);
-    const unobstructed = (): Verified[] => verified.filter(({ subject }) => !reasons.has(subject.threadId));
+    const reasons = await recheckUnderLocks(tx, job, verified);
+    const unobstructed = (): VerifiedThread[] =>
+      verified.filter(({ snapshot: subject }) => !reasons.has(subject.threadId));
     if (mode !== "copy") {
       for (const [threadId, reason] of await removeRows(context, tx, layout, unobstructed())) {
         reasons.set(threadId, reason);
       }
     }
-    await record(context, tx, mode, layout, unobstructed());
+    await recordInCatalog(context, tx, mode, layout, unobstructed());
     return [...reasons].map(([threadId, reason]) => skipped(threadId, reason));
   };
   return context.db.transaction(work, { byIndex: true });
 }
 
-async function obstacles(
+async function recheckUnderLocks(
   sql: Sql,
   { schema, mode, rules, evenIfHeld }: BatchJob,
-  verified: Verified[],
+  verified: VerifiedThread[],
 ): Promise<Map<string, string>> {
-  const threadIds = verified.map(({ subject }) => subject.threadId);
+  const threadIds = verified.map(({ snapshot: subject }) => subject.threadId);
   const locked = await tryLockThreads(sql, schema, threadIds);
   const recordOf = await readThreads(sql, schema, threadIds);
   const open = await lockOpenIntents(sql, keysOf(verified));
   const filters = await readFilterHolds(sql, schema);
   const tombstones = await readTombstones(
     sql,
-    verified.map(({ subject }) => subject.digest),
+    verified.map(({ snapshot: subject }) => subject.digest),
   );
   const frozen = !evenIfHeld && isForbiddenByHold(mode, rules.retention);
   const reasons = new Map<string, string>();
-  for (const { threadId, digest, key, record, header, filtersSeen } of verified.map(({ subject }) => subject)) {
+  for (const { threadId, digest, key, record, header, filterHoldIds: filtersSeen } of verified.map(
+    ({ snapshot: subject }) => subject,
+  )) {
     if (!locked.has(threadId)) reasons.set(threadId, "it is in use");
     else if (header.generation <= (tombstones.get(digest)?.throughGeneration ?? 0))
       reasons.set(threadId, "it was erased");
@@ -79,10 +94,10 @@ async function removeRows(
   { settings }: Context,
   sql: Sql,
   layout: Layout,
-  verified: Verified[],
+  verified: VerifiedThread[],
 ): Promise<Map<string, string>> {
   const keptFor = (reason: string): Map<string, string> =>
-    new Map(verified.map(({ subject }) => [subject.threadId, reason]));
+    new Map(verified.map(({ snapshot: subject }) => [subject.threadId, reason]));
   await lockTableDefinitions(sql, layout);
   await bypassGuard(sql);
   await refuseUnsafeDeletes(sql, layout, settings.allowTriggers);
@@ -92,22 +107,28 @@ async function removeRows(
     return keptFor("the tables' columns changed while it was being archived");
   }
   const reasons = keptFor("it changed while it was being archived");
-  for (const [removal, group] of groupBy(verified, ({ subject }) => subject.removal)) {
-    const own = new Map(group.map(({ subject }) => [subject.threadId, subject.fingerprint]));
+  for (const [removal, group] of groupBy(verified, ({ snapshot: subject }) => subject.removal)) {
+    const own = new Map(group.map(({ snapshot: subject }) => [subject.threadId, subject.fingerprint]));
     for (const threadId of await removeUnchanged(sql, layout, own, removal === "history" ? trimThreads : deleteThreads))
       reasons.delete(threadId);
   }
   return reasons;
 }
 
-async function record(context: Context, sql: Sql, mode: Mode, layout: Layout, done: Verified[]): Promise<void> {
+async function recordInCatalog(
+  context: Context,
+  sql: Sql,
+  mode: ArchiveMode,
+  layout: Layout,
+  done: VerifiedThread[],
+): Promise<void> {
   if (done.length === 0) return;
   const fresh = done.filter(({ reused }) => !reused).map(({ archive }) => archive);
   const rechecked = done.filter(({ reused }) => reused).map(({ archive }) => ({ ...archive, damage: null }));
-  const trimmed = done.flatMap(({ subject }) => (subject.removal === "history" ? subject.threadId : []));
+  const trimmed = done.flatMap(({ snapshot: subject }) => (subject.removal === "history" ? subject.threadId : []));
   const left = trimmed.length > 0 ? await fingerprintThreads(sql, layout, trimmed) : undefined;
   const statuses = done.map((thread) =>
-    statusAfter(actionOf(mode, thread), thread, left?.get(thread.subject.threadId)),
+    statusAfter(actionOf(mode, thread), thread, left?.get(thread.snapshot.threadId)),
   );
   const entries = done.map((thread) => journalEntry(actionOf(mode, thread), thread));
   await insertArchives(sql, fresh);
@@ -115,14 +136,18 @@ async function record(context: Context, sql: Sql, mode: Mode, layout: Layout, do
   await setStatuses(sql, layout.schema, statuses);
   await appendJournal(sql, context.author, entries);
   await commitIntents(sql, keysOf(done));
-  await recordPendingObjectLocks(sql, locksOwedFor(done));
+  await recordPendingObjectLocks(sql, pendingLocksFor(done));
 }
 
-function actionOf(mode: Mode, { subject }: Verified): Mode {
+function actionOf(mode: ArchiveMode, { snapshot: subject }: VerifiedThread): ArchiveMode {
   return subject.removal === "history" ? "trim" : mode;
 }
 
-function statusAfter(mode: Mode, { subject, archive }: Verified, left: Fingerprint | undefined): StatusChange {
+function statusAfter(
+  mode: ArchiveMode,
+  { snapshot: subject, archive }: VerifiedThread,
+  left: Fingerprint | undefined,
+): StatusChange {
   const copied = subject.header.needsParent ? subject.record.status : "live";
   // What a run in flight added to an archived thread is no whole newest state: the rest is still to be put back.
   const trimmed = copied === "archived" ? "archived" : "trimmed";
@@ -137,11 +162,61 @@ function statusAfter(mode: Mode, { subject, archive }: Verified, left: Fingerpri
   };
 }
 
-function journalEntry(mode: Mode, { archive, reused }: Verified): JournalEntry {
+function journalEntry(mode: ArchiveMode, { archive, reused }: VerifiedThread): JournalEntry {
   const { schema, threadId, generation, key, sha256, rows } = archive;
   return { action: mode, thread: { schema, threadId }, details: { generation, key, sha256, rows, reused } };
 }
 
-function keysOf(verified: Verified[]): string[] {
-  return verified.map(({ subject }) => subject.key);
+function keysOf(verified: VerifiedThread[]): string[] {
+  return verified.map(({ snapshot: subject }) => subject.key);
+}
+
+/** Finds, before anything is uploaded, what would stop every batch. The commit checks again under its locks. */
+export function checkBeforeArchiving(
+  { db, settings }: Context,
+  schemas: string[],
+  mode: ArchiveMode,
+): Promise<Layout[]> {
+  return db.transaction(async (tx) => {
+    const layouts: Layout[] = [];
+    for (const schema of schemas) {
+      const layout = await readLayout(tx, schema);
+      await refuseSharedIds(tx, layout);
+      // Fails aloud without SELECT, or under row-level security.
+      await threadsWithRows(tx, layout, []);
+      if (mode !== "copy") {
+        await requireDeletePrivilege(tx, layout);
+        await refuseUnsafeDeletes(tx, layout, settings.allowTriggers);
+      }
+      layouts.push(layout);
+    }
+    if (mode !== "copy" && (await catalogVersion(tx)) > 0) await refuseIfPaused(tx);
+    return layouts;
+  });
+}
+
+async function requireDeletePrivilege(sql: Sql, layout: Layout): Promise<void> {
+  const [denied] = await sql.query<{ name: string; role: string }>(
+    "select name, current_user as role from unnest($1::text[]) name where not has_table_privilege(name, 'delete')",
+    [TABLE_NAMES.map((table) => tableOf(layout, table))],
+  );
+  if (denied) {
+    throw new UsageError(`The role ${denied.role} may not delete from ${denied.name}`, {
+      hint: "Run `coldthread doctor`, which says how to get the grants that it needs.",
+      cliHint: "Run `coldthread init --print-sql` for the grants that it needs.",
+    });
+  }
+}
+
+/** A thread whose every row has been read back from the store. Only these are ever committed. */
+export interface VerifiedThread {
+  snapshot: ThreadSnapshot;
+  archive: ArchiveRecord;
+  reused: boolean;
+}
+
+function pendingLocksFor(committed: VerifiedThread[]): PendingObjectLock[] {
+  return committed.flatMap(({ snapshot: { lock }, archive: { key, versionId }, reused }) =>
+    lock && !reused ? { key, versionId, ...lock } : [],
+  );
 }

@@ -9,9 +9,9 @@ import { findLayout, type Layout } from "../checkpoints/layout.js";
 import { latest } from "../checkpoints/lineage.js";
 import { countRows } from "../checkpoints/scan.js";
 import { readThreadStates, type ThreadFacts } from "../checkpoints/state.js";
-import { casesOf, describeCases, readCover, underHold } from "../core/hold-coverage.js";
-import { keysOfFilters, stillForgotten } from "../core/judge.js";
-import { readLabels } from "../core/labels.js";
+import { stillForgotten } from "../core/deleted-threads.js";
+import { casesOf, describeCases, describeHold, readHoldCoverage } from "../core/hold-coverage.js";
+import { keysOfFilters, readLabels } from "../core/labels.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import { retainedByLabels, retainUntil } from "../policy/decide.js";
 import { isOwnedBy } from "../policy/labels.js";
@@ -58,7 +58,7 @@ export async function checkErasure(
   const archives = await readArchives(sql, schema, threadIds);
   const live = layout ? await readThreadStates(sql, layout, threadIds) : [];
   const source = { schema, layout, hasCatalog: true };
-  const cover = (await readCover(sql, settings, source, threadIds, archives))(threadId);
+  const cover = (await readHoldCoverage(sql, settings, source, threadIds, archives))(threadId);
   if (request.owner && live.length + archives.length > 0) {
     const labelsOf = await readLabels(sql, source, threadIds, {
       keys: Object.keys(request.owner),
@@ -118,7 +118,7 @@ function retentionOrHoldBlocker(threadId: string, cases: string[], retained: Dat
   const thread = `Thread ${quoted(threadId)}`;
   const held = cases.length > 0;
   if (retained) {
-    const message = `${thread} must be retained until ${retained.toISOString().slice(0, 10)}${held ? `, and is ${underHold(cases)}` : ""}`;
+    const message = `${thread} must be retained until ${retained.toISOString().slice(0, 10)}${held ? `, and is ${describeHold(cases)}` : ""}`;
     const hint = held
       ? "If retention is overridden, its erasure waits for the hold to be released."
       : "Override retention to erase it all the same.";
@@ -130,7 +130,7 @@ function retentionOrHoldBlocker(threadId: string, cases: string[], retained: Dat
   if (!held) return null;
   const hint = "Once the hold is released, the next run of the pending erasures erases it.";
   const cliHint = "Once the hold is released, `coldthread erase --pending --yes` or `expire` erases it.";
-  return { error: new RefusedError(`${thread} is ${underHold(cases)}`, { hint, cliHint }), waitsForRelease: true };
+  return { error: new RefusedError(`${thread} is ${describeHold(cases)}`, { hint, cliHint }), waitsForRelease: true };
 }
 
 /** The erasure of an unlabelled thread while a filter hold is in force. */

@@ -8,9 +8,8 @@ import { shareGlobalLock } from "../catalog/locks.js";
 import type { Labels } from "../checkpoints/labels.js";
 import { valuesOf } from "../checkpoints/labels.js";
 import type { Context } from "../core/context.js";
-import { schemasWithCheckpoints } from "../core/context.js";
-import { bySchema } from "../core/describe-threads.js";
-import { casesOf, readCover, underHold } from "../core/hold-coverage.js";
+import { idsBySchema, schemasWithCheckpoints } from "../core/find-threads.js";
+import { casesOf, describeHold, readHoldCoverage } from "../core/hold-coverage.js";
 import type { Selection } from "../core/select.js";
 import { isNarrowed, openSelection, openSources, selectThreads } from "../core/select.js";
 import type { Sql } from "../db/database.js";
@@ -169,7 +168,7 @@ async function deleteItemsUnlessHeld(
   const { db, settings, author } = context;
   const { where = {} } = selection;
   const parts = await openSelection(context, selection, { anyKey: true });
-  const threads = new Map(bySchema((await selectThreads(context, parts)).threads));
+  const threads = new Map(idsBySchema((await selectThreads(context, parts)).threads));
   return db.transaction(
     async (tx) => {
       if (!dryRun) await shareGlobalLock(tx);
@@ -179,11 +178,11 @@ async function deleteItemsUnlessHeld(
         const threadIds = threads.get(source.schema) ?? [];
         for (const hold of await readFilterHolds(tx, source.schema))
           if (await filterCoversItems(tx, plan, where, hold.filter)) holds.push(hold);
-        const coverOf = await readCover(tx, settings, source, threadIds);
+        const coverOf = await readHoldCoverage(tx, settings, source, threadIds);
         holds.push(...threadIds.flatMap((id) => coverOf(id).holds));
       }
       if (holds.length > 0) {
-        const waits = `The person's items in the long-term store are ${underHold(casesOf(holds))}, and go when that is released.`;
+        const waits = `The person's items in the long-term store are ${describeHold(casesOf(holds))}, and go when that is released.`;
         return { outcome: "pending", items: 0, vectors: 0, notes: [waits, ...plan.notes] };
       }
       const taken = await countOrDeleteItems(tx, plan, dryRun ? "select" : "delete");

@@ -9,8 +9,8 @@ import { cancelledUploadsUnder, markUploadsEnded } from "../catalog/intents.js";
 import { appendJournal } from "../catalog/journal.js";
 import { lockErasedObjects, shareGlobalLock } from "../catalog/locks.js";
 import { latest } from "../checkpoints/lineage.js";
-import { type Context, waitingOnStore } from "../core/context.js";
-import { underHold } from "../core/hold-coverage.js";
+import { type Context, storeWaitTimeouts } from "../core/context.js";
+import { describeHold } from "../core/hold-coverage.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import { ERASURES_PREFIX, generationStem, threadPrefix } from "../store/object-names.js";
@@ -62,7 +62,7 @@ export async function destroyStoredObjects(context: Context, tombstone: Tombston
       await appendJournal(tx, author, [{ action: "erase-objects", thread: { digest }, details }]);
     }
     return { removed, remaining, error };
-  }, waitingOnStore(settings));
+  }, storeWaitTimeouts(settings));
 }
 
 /** When each upload that was called off can no longer land. One that is in the store has landed, and goes now. */
@@ -112,7 +112,7 @@ async function pauseOrHoldError(sql: Sql, digest: string): Promise<RefusedError 
   }
   const cases = await casesHoldingDigest(sql, digest);
   if (cases.length === 0) return null;
-  return new RefusedError(`What is left of it is ${underHold(cases)}`, hintToFinish("Release the hold"));
+  return new RefusedError(`What is left of it is ${describeHold(cases)}`, hintToFinish("Release the hold"));
 }
 
 function latestLockEnd(remaining: Remaining[]): Date | null {

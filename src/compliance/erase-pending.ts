@@ -9,11 +9,11 @@ import {
   unfinishedTombstones,
 } from "../catalog/erasures.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
-import { chooseThread } from "../core/choose.js";
-import { type Context, schemasOf } from "../core/context.js";
+import type { Context } from "../core/context.js";
+import { resolveSchemas } from "../core/find-threads.js";
 import { requireCatalog } from "../core/init.js";
-import { publishJournal, requireGrounds } from "../core/journal.js";
-import { checkSelection, requireSelection } from "../core/select.js";
+import { publishJournal, requireReason } from "../core/journal.js";
+import { checkSelection, requireSelection, resolveThread } from "../core/select.js";
 import type { Where } from "../settings/where.js";
 import { threadDigest } from "../store/object-names.js";
 import { conclude, eraseInPages, prepareErasure, toRecordedThreads } from "./erase.js";
@@ -47,7 +47,7 @@ export async function* erasePending(context: Context, dryRun = false, signal?: A
   const { db } = context;
   const { waiting, unfinished } = await pendingErasures(context);
   const receiptIds = await pendingReceiptIds(db);
-  const late = await findLateWrittenThreads(context, await schemasOf(context));
+  const late = await findLateWrittenThreads(context, await resolveSchemas(context));
   if (waiting.length + unfinished.length + receiptIds.length + late.length === 0) return;
   const erasing = { ...(await prepareErasure(context, dryRun)), waiting: true };
   const writtenBack = new Set(late.map(({ schema, threadId }) => threadDigest(erasing.salt, schema, threadId)));
@@ -103,9 +103,9 @@ export async function cancelErasure(
   context: Context,
   request: { schema?: string | undefined; threadId: string; reason: string },
 ): Promise<{ schema: string; threadId: string; cancelled: true }> {
-  requireGrounds({ reason: request.reason });
+  requireReason({ reason: request.reason });
   const { salt } = await prepareErasure(context, false);
-  const thread = await chooseThread(context, request.threadId, request.schema);
+  const thread = await resolveThread(context, request.threadId, request.schema);
   if ((await cancelWaitingThreads(context, salt, [thread], request.reason)) > 0) return { ...thread, cancelled: true };
   throw new NotFoundError(`No erasure of thread ${quoted(thread.threadId)} is waiting`, {
     hint: "Check the id against the pending erasures.",
@@ -118,7 +118,7 @@ export async function cancelErasures(
   context: Context,
   { where, reason }: { where: Where; reason: string },
 ): Promise<{ cancelled: number }> {
-  requireGrounds({ reason });
+  requireReason({ reason });
   requireSelection({ where });
   const { salt } = await prepareErasure(context, false);
   const pending = (await findErasureRecords(context.db, salt, checkSelection({ where }))).records.filter(isUnfinished);

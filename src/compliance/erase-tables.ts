@@ -13,11 +13,10 @@ import {
 } from "../checkpoints/application-tables.js";
 import { findLayout } from "../checkpoints/layout.js";
 import type { Context } from "../core/context.js";
-import { schemasWithCheckpoints } from "../core/context.js";
-import { hasContent } from "../core/describe-threads.js";
+import type { ThreadSource } from "../core/find-threads.js";
+import { schemasWithCheckpoints, threadsWithContent } from "../core/find-threads.js";
 import { readLabels } from "../core/labels.js";
-import type { LabelCoverage } from "../core/select.js";
-import type { Source } from "../core/source.js";
+import type { UnlabelledCount } from "../core/select.js";
 import type { Sql } from "../db/database.js";
 import { qualified } from "../db/database.js";
 import { isOwnedBy, matchLabels } from "../policy/labels.js";
@@ -31,7 +30,7 @@ const THREADS_PER_LABEL_READ = 1000;
 export async function openErasureTables(
   sql: Sql,
   { erasure }: Settings,
-  source: Pick<Source, "schema" | "layout">,
+  source: Pick<ThreadSource, "schema" | "layout">,
 ): Promise<CheckedTable[]> {
   const tables: CheckedTable[] = [];
   for (const [at, table] of erasure.tables.entries()) {
@@ -44,7 +43,7 @@ export async function openErasureTables(
 /** The tables that a receipt must name, since the erasure leaves them as they are. */
 export async function tablesNotErased(
   { db, settings }: Pick<Context, "settings"> & { db: Sql },
-  source: Pick<Source, "schema" | "layout">,
+  source: Pick<ThreadSource, "schema" | "layout">,
 ): Promise<string[]> {
   const erased = (await openErasureTables(db, settings, source)).map(({ name }) => name);
   const named = [settings.labels.table, settings.policy.table].flatMap((table) =>
@@ -68,7 +67,7 @@ export async function refuseSharedRows(
   for (const other of new Set([...readable, ...(await knownSchemas(sql))])) {
     if (other === schema || copies.some((copy) => copy.schema === other)) continue;
     const source = { schema: other, layout: await findLayout(sql, other), hasCatalog: true };
-    if ((await hasContent(sql, source, [threadId])).size === 0) continue;
+    if ((await threadsWithContent(sql, source, [threadId])).size === 0) continue;
     throw new RefusedError(
       `The schema ${quoted(other)} also has a thread ${quoted(threadId)}, and both have their rows in ${shared.map(({ name }) => name).join(", ")}`,
       {
@@ -84,10 +83,10 @@ export async function refuseSharedRows(
  */
 export function findLeftoverThreads(
   { db, settings }: Context,
-  source: Source,
+  source: ThreadSource,
   where: Where,
   withShared: boolean,
-): Promise<LabelCoverage & { threads: ThreadName[] }> {
+): Promise<UnlabelledCount & { threads: ThreadName[] }> {
   const { schema } = source;
   return db.transaction(
     async (tx) => {
@@ -114,7 +113,7 @@ export function findLeftoverThreads(
   );
 }
 
-async function idsWithoutThread(sql: Sql, table: CheckedTable, { schema, layout }: Source): Promise<string[]> {
+async function idsWithoutThread(sql: Sql, table: CheckedTable, { schema, layout }: ThreadSource): Promise<string[]> {
   const schemas = table.shared ? await schemasWithCheckpoints(sql, { readable: true }) : layout ? [schema] : [];
   const holders = [
     ...schemas.map((each) => qualified(each, "checkpoints")),

@@ -10,24 +10,24 @@ import { catalogNamesThread, readRestoredCopies } from "../catalog/threads.js";
 import { countThreadRowsIn } from "../checkpoints/application-tables.js";
 import { findLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
-import { chooseThreads } from "../core/choose.js";
 import type { Context } from "../core/context.js";
-import { bySchema, describeThreads, nameKey } from "../core/describe-threads.js";
+import { describeThreads } from "../core/describe-threads.js";
+import { idsBySchema, openSource, threadNameKey } from "../core/find-threads.js";
 import { claimStore, requireCatalog } from "../core/init.js";
-import { publishJournal, requireGrounds } from "../core/journal.js";
-import { storeIdentity } from "../core/ownership.js";
+import { publishJournal, requireReason } from "../core/journal.js";
+import { requireStoreIdentity } from "../core/ownership.js";
 import {
   checkSelection,
   isNarrowed,
-  type LabelCoverage,
   openSelection,
   openSources,
   requireSelection,
+  resolveThreads,
   type Selection,
   schemaEntries,
   selectThreads,
+  type UnlabelledCount,
 } from "../core/select.js";
-import { openSource } from "../core/source.js";
 import { databaseTime, storableIds } from "../db/database.js";
 import { isOwnedBy } from "../policy/labels.js";
 import { threadDigest } from "../store/object-names.js";
@@ -79,7 +79,7 @@ export async function* erase(
 ): AsyncGenerator<Receipt, ErasureReceipt> {
   const { db, author } = context;
   const { reason, overrideRetention = false, dryRun = false, unrelatedTo } = request;
-  requireGrounds({ reason });
+  requireReason({ reason });
   requireSelection(request);
   const selection = checkSelection(request);
   const erasing = await prepareErasure(context, dryRun);
@@ -101,9 +101,9 @@ export async function* erase(
     case: author.case ?? null,
     requestedAt: await databaseTime(db),
   };
-  const chosen = new Set(threads.map(nameKey));
+  const chosen = new Set(threads.map(threadNameKey));
   const one = (thread: ErasureRecord["threads"][number]): Promise<Receipt[]> =>
-    chosen.has(nameKey(thread)) && !thread.copy
+    chosen.has(threadNameKey(thread)) && !thread.copy
       ? eraseThread(context, { ...grounds, schema: thread.schema, threadId: thread.threadId }, erasing)
       : resumeThreadErasure(context, record, thread, erasing);
   const receipts = new Map<string, Receipt>();
@@ -191,7 +191,7 @@ export function toRecordedThreads(receipts: Receipt[]): ErasureRecord["threads"]
 
 export async function prepareErasure(context: Context, dryRun: boolean): Promise<ErasureOptions> {
   await (dryRun ? requireCatalog(context) : claimStore(context));
-  return { salt: (await storeIdentity(context)).salt, dryRun };
+  return { salt: (await requireStoreIdentity(context)).salt, dryRun };
 }
 
 export async function* eraseInPages<T>(
@@ -251,9 +251,9 @@ export async function planErasure(context: Context, asked: Selection, salt: stri
   const last = records.findLast((record) => isDeepStrictEqual(asJson(record.selection), asJson(selection)));
   const settled = last?.outcome === "erased" && items.items === 0 && !(await hasAnythingToErase(context, threads));
   const earlier = last && (settled || isUnfinished(last)) ? last : undefined;
-  const known = new Set(earlier?.threads.map(nameKey));
+  const known = new Set(earlier?.threads.map(threadNameKey));
   const added = threads
-    .filter((thread) => !known.has(nameKey(thread)))
+    .filter((thread) => !known.has(threadNameKey(thread)))
     .map((thread) => ({ ...thread, outcome: "failed" as const, problem: INTERRUPTED, copy: false }));
   // A retry of a confirmed request repeats its code, though the threads have gone since.
   const preview = earlier && added.length === 0 ? earlier.preview : await previewCode(context, threads, [plan, items]);
@@ -273,13 +273,13 @@ export async function planErasure(context: Context, asked: Selection, salt: stri
 
 /** Changes with a new thread, turn, restored copy or store item. A sweep or a restore in between does not change it. */
 async function previewCode(context: Context, threads: ThreadName[], storeItems: unknown): Promise<string> {
-  const lines = threads.map(nameKey);
-  for (const [schema, threadIds] of bySchema(threads)) {
+  const lines = threads.map(threadNameKey);
+  for (const [schema, threadIds] of idsBySchema(threads)) {
     const source = await openSource(context, schema);
     for (const some of chunksOf(storableIds(threadIds), THREADS_PER_DESCRIPTION)) {
       for (const { summary } of await describeThreads(context, source, some)) {
         const copies = await readRestoredCopies(context.db, schema, summary.threadId);
-        lines.push(...[summary.lastActivity, ...copies].map((part) => JSON.stringify([nameKey(summary), part])));
+        lines.push(...[summary.lastActivity, ...copies].map((part) => JSON.stringify([threadNameKey(summary), part])));
       }
     }
   }
@@ -298,11 +298,11 @@ async function chooseOwnedThreads(
   context: Context,
   selection: Selection,
   erasedBefore: boolean,
-): Promise<LabelCoverage & { threads: ThreadName[]; participated: ThreadName[] }> {
+): Promise<UnlabelledCount & { threads: ThreadName[]; participated: ThreadName[] }> {
   const { where } = selection;
   const name = ({ schema, threadId }: ThreadName): ThreadName => ({ schema, threadId });
   if (!where) {
-    const { threads, unknown } = await chooseThreads(context, selection);
+    const { threads, unknown } = await resolveThreads(context, selection);
     const order = new Map(selection.threadIds?.map((id, at) => [id, at]));
     const all = [...threads, ...unknown]
       .map(name)
@@ -313,19 +313,19 @@ async function chooseOwnedThreads(
   const parts = await openSelection(context, selection, { anyKey: erasedBefore });
   const { threads, unlabelled } = await selectThreads(context, parts);
   const owned = threads.filter((thread) => isOwnedBy(thread, where)).map(name);
-  const selected = new Set(threads.map(nameKey));
+  const selected = new Set(threads.map(threadNameKey));
   const participated = threads.filter((thread) => !isOwnedBy(thread, where)).map(name);
   const chosen = { threads: owned, participated, unlabelled };
   for (const [at, { source }] of (isNarrowed(selection) ? [] : parts).entries()) {
     const traces = await findLeftoverThreads(context, source, where, at === 0);
-    for (const thread of traces.threads) if (!selected.has(nameKey(thread))) owned.push(thread);
+    for (const thread of traces.threads) if (!selected.has(threadNameKey(thread))) owned.push(thread);
     chosen.unlabelled += traces.unlabelled;
   }
   return chosen;
 }
 
 async function hasAnythingToErase({ db, settings }: Context, threads: ThreadName[]): Promise<boolean> {
-  for (const [schema, ids] of bySchema(threads)) {
+  for (const [schema, ids] of idsBySchema(threads)) {
     const [layout, threadIds] = [await findLayout(db, schema), storableIds(ids)];
     const found = await db.transaction(async (tx) => {
       if (layout && (await threadsWithRows(tx, layout, threadIds)).size > 0) return true;

@@ -18,12 +18,14 @@ import { deleteThreads, lockTableDefinitions, refuseUnsafeDeletes, removeUnchang
 import { findLayout, isShallow, type Layout } from "../checkpoints/layout.js";
 import { threadsContinuingArchive } from "../checkpoints/lineage.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
-import { type Context, schemasOf } from "../core/context.js";
-import { readCover } from "../core/hold-coverage.js";
+import type { Context } from "../core/context.js";
+import { decideThreads, recordPolicy, rulesOf } from "../core/decide-threads.js";
+import { resolveSchemas } from "../core/find-threads.js";
+import { readHoldCoverage } from "../core/hold-coverage.js";
 import { claimStore, requireCatalog } from "../core/init.js";
 import { publishJournal } from "../core/journal.js";
-import { judgeThreads, keysOfFilters, recordPolicy, rulesOf } from "../core/judge.js";
-import { addShortfall, failed, noShortfall, type Shortfall, skipped } from "../core/outcomes.js";
+import { keysOfFilters } from "../core/labels.js";
+import { addUnfinishedThread, failed, noUnfinishedThreads, skipped, type UnfinishedThreads } from "../core/outcomes.js";
 import { labelArchives } from "../core/reindex.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import { decideExpiry, type ExpiryDecision, retainedByLabels } from "../policy/decide.js";
@@ -34,7 +36,7 @@ import { erasePending } from "./erase-pending.js";
 import { writeForgottenMark } from "./forget.js";
 import type { Receipt } from "./receipts.js";
 
-export interface ExpireReport extends Shortfall {
+export interface ExpireReport extends UnfinishedThreads {
   dryRun: boolean;
   thenDelete: boolean;
   /** Archives that are past their date and that nothing protects. */
@@ -77,7 +79,7 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
       newestStates: 0,
       kept: { held: 0, grace: 0, continued: 0 },
     },
-    ...{ unlabelled: 0, erasures: { done: 0, pending: 0 }, ...noShortfall() },
+    ...{ unlabelled: 0, erasures: { done: 0, pending: 0 }, ...noUnfinishedThreads() },
   };
   await requireCatalog(context);
   if (destroying) {
@@ -86,7 +88,7 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
     await recordPolicy(context);
   }
   for await (const receipt of erasePending(context, dryRun, signal)) countErasure(report, receipt, settings.schema);
-  for (const schema of await schemasOf(context)) {
+  for (const schema of await resolveSchemas(context)) {
     for await (const threadIds of threadsPastRetention(db, schema)) {
       if (signal?.aborted) return report;
       if (destroying) await indexLabelsForRules(context, schema, threadIds);
@@ -131,7 +133,7 @@ async function destroyDueArchives(
     await shareGlobalLock(tx);
     await refuseIfPaused(tx);
     const locked = await tryLockThreads(tx, schema, threadIds);
-    for (const id of threadIds) if (!locked.has(id)) addShortfall(report, schema, skipped(id, "it is in use"));
+    for (const id of threadIds) if (!locked.has(id)) addUnfinishedThread(report, schema, skipped(id, "it is in use"));
     const layout = await findLayout(tx, schema);
     // Taken before the judgement, so that whatever is written from here on keeps its thread.
     const rows = layout ? await fingerprintThreads(tx, layout, [...locked]) : new Map<string, Fingerprint>();
@@ -143,7 +145,7 @@ async function destroyDueArchives(
     );
     const removed = layout && remnants.size > 0 ? await deleteNewestStates(tx, settings, layout, remnants) : [];
     const stays = (id: string): boolean => remnants.has(id) && !removed.includes(id);
-    for (const id of remnants.keys()) if (stays(id)) addShortfall(report, schema, skipped(id, "it is in use"));
+    for (const id of remnants.keys()) if (stays(id)) addUnfinishedThread(report, schema, skipped(id, "it is in use"));
     const threads = judged.filter(({ record }) => !stays(record.threadId));
     const retirements = threads.map(({ record, archives }) => ({
       record,
@@ -166,7 +168,7 @@ async function destroyDueArchives(
   for (const archive of forgotten) await writeForgottenMark(context, archive);
   const errors = await removeObjects(context, keys);
   for (const { threadId, key, verdict } of threads.flatMap(({ archives }) => archives)) {
-    if (errors.has(key)) addShortfall(report, schema, failed(threadId, errors.get(key)));
+    if (errors.has(key)) addUnfinishedThread(report, schema, failed(threadId, errors.get(key)));
     else report.expired += Number(verdict === "due");
   }
   return threads;
@@ -199,7 +201,7 @@ function countErasure(report: ExpireReport, { outcome, problem, ...receipt }: Re
   if (!problem) report.erasures.done++;
   else report.erasures.pending++;
   if (outcome !== "failed" || !problem) return;
-  addShortfall(report, receipt.schema ?? schema, {
+  addUnfinishedThread(report, receipt.schema ?? schema, {
     result: "failed",
     threadId: receipt.threadId ?? receipt.digest,
     problem,
@@ -228,7 +230,7 @@ export async function readThreadExpiries(
   const archives = await readArchives(sql, schema, threadIds);
   const recordOf = await readThreads(sql, schema, threadIds);
   const statusTimes = await readStatusTimes(sql, schema, threadIds);
-  const coverOf = await readCover(sql, settings, { schema, layout, hasCatalog: true }, threadIds, archives);
+  const coverOf = await readHoldCoverage(sql, settings, { schema, layout, hasCatalog: true }, threadIds, archives);
   const current = archives.filter(({ threadId, generation }) => recordOf(threadId).generation === generation);
   const continued = layout ? await threadsContinuedLive(sql, layout, current, recordOf) : new Set<string>();
   const remnants = layout
@@ -278,7 +280,7 @@ async function untouchedSinceTrim(
   if (archives.length === 0) return new Set();
   const threadIds = archives.map(({ threadId }) => threadId);
   const rules = rulesOf({ ...settings, policy: { ...settings.policy, trim: "never" } });
-  const judged = await judgeThreads(sql, layout, threadIds, { rules, choice: { remove: "whole" }, now });
+  const judged = await decideThreads(sql, layout, threadIds, { rules, choice: { remove: "whole" }, now });
   const untouched = judged.filter(({ unchanged, decision }) => unchanged && decision.action === "archive");
   return new Set(untouched.map(({ facts }) => facts.threadId));
 }

@@ -1,6 +1,6 @@
 import { type KeyObject, randomUUID } from "node:crypto";
 import type { BatchJob } from "../archive/batch.js";
-import { chooseSubjects } from "../archive/prepare.js";
+import { snapshotThreads } from "../archive/snapshot.js";
 import { ColdthreadError, DamagedError, fromProblem, NotFoundError, NotReadyError, toProblem } from "../base/errors.js";
 import { counted, quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
@@ -12,17 +12,23 @@ import { lockThread } from "../catalog/locks.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import type { TableRows } from "../checkpoints/copy-out.js";
 import type { Layout } from "../checkpoints/layout.js";
-import { type Chosen, chooseThreads } from "../core/choose.js";
 import { type Context, inSchema } from "../core/context.js";
-import { bySchema, hasContent } from "../core/describe-threads.js";
+import { rulesOf } from "../core/decide-threads.js";
+import { idsBySchema, openSource, type ThreadSource, threadsWithContent } from "../core/find-threads.js";
 import { claimStore, requireCatalog } from "../core/init.js";
 import { publishJournal, recordReason, sealJournal } from "../core/journal.js";
-import { rulesOf } from "../core/judge.js";
 import { stopsEveryThread, type Watch } from "../core/outcomes.js";
-import { refuseIfRebuilding, storeIdentity } from "../core/ownership.js";
+import { refuseIfRebuilding, requireStoreIdentity } from "../core/ownership.js";
 import { markIfDamaged, startThaw } from "../core/read-archive.js";
-import { checkSelection, type LabelCoverage, openSources, requireSelection, type Selection } from "../core/select.js";
-import { openSource, type Source } from "../core/source.js";
+import {
+  checkSelection,
+  openSources,
+  type ResolvedThreads,
+  requireSelection,
+  resolveThreads,
+  type Selection,
+  type UnlabelledCount,
+} from "../core/select.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import { writeArchive } from "../format/archive.js";
 import { buildReplay } from "../replay/build.js";
@@ -49,7 +55,7 @@ export interface ExportRequest extends Selection {
   signingKey?: KeyObject | undefined;
 }
 
-export interface ExportReport extends LabelCoverage {
+export interface ExportReport extends UnlabelledCount {
   bundle: string;
   exported: number;
   /** Of those, the ones whose transcript says that something could not be read. */
@@ -93,7 +99,7 @@ async function writeBundle(
   const selection = checkSelection(request);
   const { threads: chosen, unlabelled } = await chooseThreadsToExport(context, selection);
   await recordReason(context, "export", request.reason, selection.threadIds && chosen);
-  const { salt } = await storeIdentity(context);
+  const { salt } = await requireStoreIdentity(context);
   const sources = new Map((await openSources(context, selection)).map((source) => [source.schema, source]));
   const bundle = randomUUID();
   const threads: Manifest["threads"] = [];
@@ -156,7 +162,7 @@ async function writeBundle(
   };
 }
 
-async function chooseThreadsToExport(context: Context, selection: Selection): Promise<Chosen> {
+async function chooseThreadsToExport(context: Context, selection: Selection): Promise<ResolvedThreads> {
   const { db } = context;
   if (!selection.threadIds?.length && !selection.since && !selection.until)
     requireSelection({ where: selection.where });
@@ -164,12 +170,12 @@ async function chooseThreadsToExport(context: Context, selection: Selection): Pr
   if ((await catalogVersion(db)) === 0 || !(await readStoreIdentity(db))) await claimStore(context);
   await requireCatalog(context);
   await refuseIfRebuilding(db);
-  const chosen = await chooseThreads(context, selection);
+  const chosen = await resolveThreads(context, selection);
   const hint = "Nothing was exported. Run `coldthread threads` to find the threads.";
   const absent = [...chosen.unknown];
-  for (const [schema, threadIds] of selection.threadIds ? bySchema(chosen.threads) : []) {
+  for (const [schema, threadIds] of selection.threadIds ? idsBySchema(chosen.threads) : []) {
     const source = await openSource(context, schema);
-    const present = await db.transaction((tx) => hasContent(tx, source, threadIds));
+    const present = await db.transaction((tx) => threadsWithContent(tx, source, threadIds));
     absent.push(...threadIds.filter((id) => !present.has(id)).map((threadId) => ({ schema, threadId })));
   }
   if (absent[0]) {
@@ -283,7 +289,7 @@ export interface ThreadExport {
 
 export async function readThreadExport(
   context: Context,
-  source: Source,
+  source: ThreadSource,
   salt: string,
   threadId: string,
 ): Promise<ThreadExport> {
@@ -316,7 +322,7 @@ async function packLiveRows(
     ...{ mode: "copy", schema: layout.schema, threadIds: [threadId], bytes: SIZE_HINT },
     ...{ rules: rulesOf(settings), choice: { olderThan: 0, include: "all" } },
   };
-  const [subject] = (await chooseSubjects(sql, layout, job, salt)).subjects;
+  const [subject] = (await snapshotThreads(sql, layout, job, salt)).subjects;
   if (!subject) return null;
   const chunks: Uint8Array[] = [];
   await writeArchive(subject.header, runs, async (chunk) => void chunks.push(chunk), SIZE_HINT);

@@ -4,23 +4,22 @@ import { extendRetention, readArchives } from "../catalog/archives.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { appendJournal } from "../catalog/journal.js";
 import { lockThread } from "../catalog/locks.js";
-import { chooseThreads } from "../core/choose.js";
 import type { Context } from "../core/context.js";
-import { waitingOnStore } from "../core/context.js";
+import { storeWaitTimeouts } from "../core/context.js";
 import { claimStore, requireCatalog } from "../core/init.js";
-import { publishJournal, requireGrounds } from "../core/journal.js";
+import { publishJournal, requireReason } from "../core/journal.js";
 import {
-  addShortfall,
+  addUnfinishedThread,
   failed,
-  noShortfall,
-  type Shortfall,
+  noUnfinishedThreads,
   skipped,
   stopsEveryThread,
+  type UnfinishedThreads,
   type Watch,
 } from "../core/outcomes.js";
 import { noSuchArchive } from "../core/read-archive.js";
-import type { LabelCoverage, Selection } from "../core/select.js";
-import { openSelection, selectedPages } from "../core/select.js";
+import type { Selection, UnlabelledCount } from "../core/select.js";
+import { openSelection, resolveThreads, selectedPages } from "../core/select.js";
 
 export interface ExtendRequest extends Omit<Selection, "since" | "until"> {
   /** Every archived thread. */
@@ -29,7 +28,7 @@ export interface ExtendRequest extends Omit<Selection, "since" | "until"> {
   reason: string;
 }
 
-export interface ExtendReport extends Shortfall, LabelCoverage {
+export interface ExtendReport extends UnfinishedThreads, UnlabelledCount {
   extended: number;
   until: Date;
 }
@@ -38,7 +37,7 @@ export interface ExtendReport extends Shortfall, LabelCoverage {
 export async function extend(context: Context, request: ExtendRequest, watch: Watch = {}): Promise<ExtendReport> {
   const { settings } = context;
   const { threadIds, where, until } = request;
-  requireGrounds({ reason: request.reason });
+  requireReason({ reason: request.reason });
   if (request.all ? threadIds : !threadIds && !where) {
     throw new UsageError("Name threads or give --all", {
       hint: "Give thread ids, --threads-from, --where, or --all alone.",
@@ -48,16 +47,16 @@ export async function extend(context: Context, request: ExtendRequest, watch: Wa
     throw new UsageError("--until is not in the future", { hint: "Give a date such as 2035-12-31." });
   await requireCatalog(context);
   await claimStore(context);
-  const report: ExtendReport = { extended: 0, until, unlabelled: 0, ...noShortfall() };
+  const report: ExtendReport = { extended: 0, until, unlabelled: 0, ...noUnfinishedThreads() };
   let fatal = false;
   for await (const page of threadPages(context, { ...request, until: undefined }, report)) {
     await pLimit(settings.limits.concurrency).map(page, async ({ schema, threadId }) => {
       if (fatal || watch.signal?.aborted) return;
       try {
         if (await extendThread(context, schema, threadId, request)) report.extended++;
-        else addShortfall(report, schema, skipped(threadId, "it is already kept that long"));
+        else addUnfinishedThread(report, schema, skipped(threadId, "it is already kept that long"));
       } catch (error) {
-        addShortfall(report, schema, failed(threadId, error));
+        addUnfinishedThread(report, schema, failed(threadId, error));
         fatal ||= await stopsEveryThread(context, error);
       }
       watch.onProgress?.({ done: report.extended + report.skipped + report.failed, total: null, bytes: 0 });
@@ -71,10 +70,10 @@ export async function extend(context: Context, request: ExtendRequest, watch: Wa
 async function* threadPages(
   context: Context,
   selection: Selection,
-  coverage: LabelCoverage,
+  coverage: UnlabelledCount,
 ): AsyncGenerator<ThreadName[]> {
   if (selection.threadIds && !selection.where) {
-    const { threads, unknown } = await chooseThreads(context, selection, { everywhere: true });
+    const { threads, unknown } = await resolveThreads(context, selection, { everywhere: true });
     return yield [...threads, ...unknown];
   }
   for await (const page of selectedPages(context, await openSelection(context, selection), coverage))
@@ -104,5 +103,5 @@ async function extendThread(
     const details = { until, keys: shorter.map(({ key }) => key) };
     await appendJournal(tx, author, [{ action: "extend", thread: { schema, threadId }, details, note: reason }]);
     return true;
-  }, waitingOnStore(settings));
+  }, storeWaitTimeouts(settings));
 }

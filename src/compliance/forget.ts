@@ -1,5 +1,5 @@
 import { archiveBatch } from "../archive/archive-batch.js";
-import { preflight } from "../archive/preflight.js";
+import { checkBeforeArchiving } from "../archive/commit.js";
 import { fromProblem, RefusedError, UnavailableError } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
@@ -12,14 +12,14 @@ import { catalogNamesThread, readThread, setStatuses } from "../catalog/threads.
 import { fingerprintText, fingerprintThreads } from "../checkpoints/copy-out.js";
 import { type Layout, readLayout } from "../checkpoints/layout.js";
 import { measureThreads } from "../checkpoints/measure.js";
-import { chooseThread } from "../core/choose.js";
 import type { Context } from "../core/context.js";
-import { readCover } from "../core/hold-coverage.js";
+import { rulesOf } from "../core/decide-threads.js";
+import { readHoldCoverage } from "../core/hold-coverage.js";
 import { claimStore } from "../core/init.js";
 import { publishJournal } from "../core/journal.js";
-import { rulesOf } from "../core/judge.js";
-import { requireOwnStore, storeIdentity } from "../core/ownership.js";
+import { requireOwnStore, requireStoreIdentity } from "../core/ownership.js";
 import { newestOf, noSuchThread } from "../core/read-archive.js";
+import { resolveThread } from "../core/select.js";
 import type { Database } from "../db/database.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import type { Settings } from "../settings/settings.js";
@@ -57,7 +57,7 @@ export async function forget(
 ): Promise<Forgotten> {
   // Even to call a thread unknown: a catalog that is behind its store would let it come back later.
   await claimStoreOnce(context);
-  const thread = await chooseThread(context, id, inSchema);
+  const thread = await resolveThread(context, id, inSchema);
   const { schema, threadId } = thread;
   if (threadId.includes("\0")) throw noSuchThread(schema, threadId);
   const layout = await readLayout(context.db, schema);
@@ -84,7 +84,7 @@ export async function eraseForgotten(
 ): Promise<void> {
   const { db } = context;
   const request = await (mayWait ? requestErasureOfForgotten(context, thread) : newErasureRequest(context, thread));
-  const erasing = { salt: (await storeIdentity(context)).salt, dryRun: false };
+  const erasing = { salt: (await requireStoreIdentity(context)).salt, dryRun: false };
   const [receipt] = await eraseThread(context, request, { ...erasing, waiting: mayWait });
   await publishJournal(context);
   if (!receipt?.problem || mayWait) return;
@@ -95,7 +95,7 @@ export async function eraseForgotten(
 /** Puts on record an erasure that stands only while the thread is forgotten. Safe to repeat. */
 export async function requestErasureOfForgotten(context: Context, thread: ThreadName): Promise<ErasureRequest> {
   const request = { ...(await newErasureRequest(context, thread)), whileForgotten: true };
-  const { salt } = await storeIdentity(context);
+  const { salt } = await requireStoreIdentity(context);
   await recordWaitingErasure(context, request, threadDigest(salt, thread.schema, thread.threadId), {
     salt,
     dryRun: false,
@@ -116,7 +116,7 @@ async function newErasureRequest({ db, author }: Context, thread: ThreadName): P
 function mayBeHeldOrPaused({ db, settings }: Context, layout: Layout, threadId: string): Promise<boolean> {
   return db.transaction(async (tx) => {
     const { holds, undecided } = (
-      await readCover(tx, settings, { schema: layout.schema, layout, hasCatalog: true }, [threadId])
+      await readHoldCoverage(tx, settings, { schema: layout.schema, layout, hasCatalog: true }, [threadId])
     )(threadId);
     return holds.length + undecided.length > 0 || (await readPause(tx)) !== null;
   });
@@ -153,7 +153,7 @@ async function archiveAndMark(
     await sleep(100 * Math.max(0, attempt - 2) ** 2);
 
     const mode = hide && (await readPause(db)) ? "copy" : "forget";
-    await preflight(context, [schema], mode);
+    await checkBeforeArchiving(context, [schema], mode);
     const sizes = await db.transaction((tx) => measureThreads(tx, layout, [threadId]));
     const [outcome] = await archiveBatch(context, {
       ...{ mode, schema, threadIds: [threadId], bytes: sizes.get(threadId)?.bytes ?? 0, evenIfHeld: hide },
@@ -194,7 +194,9 @@ function markIfArchived(
 }
 
 async function refuseIfHeld(sql: Sql, settings: Settings, layout: Layout, threadId: string): Promise<void> {
-  const coverOf = await readCover(sql, settings, { schema: layout.schema, layout, hasCatalog: true }, [threadId]);
+  const coverOf = await readHoldCoverage(sql, settings, { schema: layout.schema, layout, hasCatalog: true }, [
+    threadId,
+  ]);
   if (coverOf(threadId).holds.length === 0) return;
   throw new RefusedError(`Thread ${quoted(threadId)} is under a legal hold`, {
     hint: "Hide it in the application until the hold is released.",
@@ -221,7 +223,7 @@ export async function archiveBeforeRewrite(context: Context, threadId: string): 
   await claimStoreOnce(context);
   const layout = await readLayout(db, schema);
   const mustStay = await db.transaction(async (tx) => {
-    const coverOf = await readCover(tx, settings, { schema, layout, hasCatalog: true }, [threadId]);
+    const coverOf = await readHoldCoverage(tx, settings, { schema, layout, hasCatalog: true }, [threadId]);
     return coverOf(threadId).holds.length > 0 || (await readPause(tx)) !== null;
   });
   if (mustStay) return false;

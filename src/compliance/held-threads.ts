@@ -27,15 +27,14 @@ import { readThreads } from "../catalog/threads.js";
 import { fingerprintText, fingerprintThreads } from "../checkpoints/copy-out.js";
 import { checkExternalLabelSources } from "../checkpoints/labels.js";
 import type { Layout } from "../checkpoints/layout.js";
-import { type Candidate, candidatePages } from "../core/candidates.js";
-import { type Context, waitingOnStore } from "../core/context.js";
+import { type Context, storeWaitTimeouts } from "../core/context.js";
+import { type Candidate, candidatePages, rulesOf } from "../core/decide-threads.js";
+import { openSource } from "../core/find-threads.js";
 import { publishJournal } from "../core/journal.js";
-import { rulesOf } from "../core/judge.js";
-import { addShortfall, type Failed, failed, type Shortfall } from "../core/outcomes.js";
-import { storeIdentity } from "../core/ownership.js";
+import { addUnfinishedThread, type Failed, failed, type UnfinishedThreads } from "../core/outcomes.js";
+import { requireStoreIdentity } from "../core/ownership.js";
 import { recordListedForLive } from "../core/reindex.js";
-import { type LabelCoverage, selectedPages } from "../core/select.js";
-import { openSource } from "../core/source.js";
+import { selectedPages, type UnlabelledCount } from "../core/select.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
 import type { Transaction } from "../db/database.js";
 import { databaseTime } from "../db/database.js";
@@ -56,7 +55,7 @@ export async function holdThreads(
   choose: (tx: Transaction, threadIds: string[]) => Promise<string[]> = async (_tx, ids) => ids,
 ): Promise<number> {
   const { db, author, settings } = context;
-  const { salt } = await storeIdentity(context);
+  const { salt } = await requireStoreIdentity(context);
   let placed = 0;
   for (const page of chunksOf(threadIds, THREADS_AT_ONCE)) {
     placed += await db.transaction(
@@ -85,7 +84,7 @@ export async function holdFilterMatches(
   context: Context,
   filters: FilterHold[],
   schema: string,
-): Promise<LabelCoverage & { threadIds: string[] }> {
+): Promise<UnlabelledCount & { threadIds: string[] }> {
   const source = await openSource(context, schema);
   const lists = [await checkExternalLabelSources(context.db, context.settings.labels, source)];
   const conditions = filters.length === 1 ? { where: filters[0]?.filter } : { held: true };
@@ -132,7 +131,7 @@ export function holdEntry(
 export async function refreshHolds(
   context: Context,
   layouts: Layout[],
-  report: Shortfall & { heldCopies: number },
+  report: UnfinishedThreads & { heldCopies: number },
   signal: AbortSignal,
 ): Promise<void> {
   for (const layout of layouts) {
@@ -148,7 +147,7 @@ export async function refreshHolds(
         ...new Set(holds.flatMap(({ threadId }) => threadId ?? [])),
       ]);
       for (const outcome of await copyLiveThreads(context, layout, threadIds, signal)) {
-        if (outcome.result === "failed") addShortfall(report, layout.schema, outcome);
+        if (outcome.result === "failed") addUnfinishedThread(report, layout.schema, outcome);
         else report.heldCopies += Number(!outcome.reused);
       }
     }
@@ -235,7 +234,7 @@ const holdSchema = z.object({
 /** Brings the store up to date with the catalog's holds. Any later call finishes what a killed one left. */
 export async function publishHolds(context: Context): Promise<void> {
   const { db } = context;
-  const { salt } = await storeIdentity(context);
+  const { salt } = await requireStoreIdentity(context);
   const store = await context.store();
   const limit = pLimit(OBJECTS_AT_ONCE);
   for (let holds = await readUnsyncedHolds(db); holds.length > 0; holds = await readUnsyncedHolds(db)) {
@@ -292,6 +291,6 @@ async function syncStoreLegalHolds(context: Context): Promise<void> {
           if (!(error instanceof NotFoundError)) throw error;
         });
       }
-    }, waitingOnStore(settings)),
+    }, storeWaitTimeouts(settings)),
   );
 }

@@ -20,28 +20,26 @@ import { waitForCommits } from "../catalog/locks.js";
 import { knownSchemas, readThreads } from "../catalog/threads.js";
 import { findLayout, readLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
-import { chooseThreads } from "../core/choose.js";
 import type { Context } from "../core/context.js";
-import { bySchema, nameKey } from "../core/describe-threads.js";
-import { readCover } from "../core/hold-coverage.js";
+import { idsBySchema, openSource, threadNameKey } from "../core/find-threads.js";
+import { readHoldCoverage } from "../core/hold-coverage.js";
 import { claimStore, requireCatalog } from "../core/init.js";
-import { publishJournal, requireGrounds } from "../core/journal.js";
-import { addShortfall, failed, noShortfall, type Shortfall } from "../core/outcomes.js";
-import { storeIdentity } from "../core/ownership.js";
+import { publishJournal, requireReason } from "../core/journal.js";
+import { findUnknownKey, requireKnownKeys } from "../core/labels.js";
+import { addUnfinishedThread, failed, noUnfinishedThreads, type UnfinishedThreads } from "../core/outcomes.js";
+import { requireStoreIdentity } from "../core/ownership.js";
 import { noSuchThread } from "../core/read-archive.js";
 import type { ReindexReport } from "../core/reindex.js";
 import { labelArchives, recordListedForLive } from "../core/reindex.js";
-import type { LabelCoverage, Selection } from "../core/select.js";
+import type { Selection, UnlabelledCount } from "../core/select.js";
 import {
   checkSelection,
   isNarrowed,
   openSources,
-  requireKnownKeys,
   requireSelection,
+  resolveThreads,
   schemaEntries,
-  unknownKey,
 } from "../core/select.js";
-import { openSource } from "../core/source.js";
 import { matchesPattern } from "../settings/patterns.js";
 import type { Where } from "../settings/where.js";
 import { cleanWhere } from "../settings/where.js";
@@ -54,7 +52,7 @@ export interface HoldRequest extends Selection {
   reason: string;
 }
 
-export interface HoldReport extends Shortfall, LabelCoverage {
+export interface HoldReport extends UnfinishedThreads, UnlabelledCount {
   case: string;
   /** Threads that this case holds through this request, whether or not it did before. */
   held: number;
@@ -65,7 +63,7 @@ export interface HoldReport extends Shortfall, LabelCoverage {
   filter: Record<string, string> | null;
 }
 
-export interface ReleaseReport extends Shortfall {
+export interface ReleaseReport extends UnfinishedThreads {
   case: string;
   released: number;
   /** Of those, the threads that another hold still covers. */
@@ -87,7 +85,7 @@ export async function placeHold(context: Context, request: HoldRequest): Promise
     partlyErased: 0,
     unlabelled: 0,
     filter,
-    ...noShortfall(),
+    ...noUnfinishedThreads(),
   };
   const held = await (filter
     ? placeFilterHold(context, selection, filter, grounds, report)
@@ -95,10 +93,10 @@ export async function placeHold(context: Context, request: HoldRequest): Promise
   report.held = held.length;
   await publishHolds(context);
 
-  for (const [schema, threadIds] of bySchema(held)) {
+  for (const [schema, threadIds] of idsBySchema(held)) {
     const layout = await findLayout(context.db, schema);
     for (const outcome of layout ? await copyLiveThreads(context, layout, threadIds) : []) {
-      if (outcome.result === "failed") addShortfall(report, schema, outcome);
+      if (outcome.result === "failed") addUnfinishedThread(report, schema, outcome);
       else report.copied++;
     }
   }
@@ -113,7 +111,13 @@ export async function releaseHold(context: Context, request: HoldRequest): Promi
   const selection = checkRequest(request);
   await requireCatalog(context);
   await claimStore(context);
-  const report: ReleaseReport = { case: request.case, released: 0, stillHeld: 0, erasuresFreed: 0, ...noShortfall() };
+  const report: ReleaseReport = {
+    case: request.case,
+    released: 0,
+    stillHeld: 0,
+    erasuresFreed: 0,
+    ...noUnfinishedThreads(),
+  };
   // Also when there turns out to be nothing to release: a release that was killed is finished by running it again.
   try {
     const holds = await findHoldsToRelease(context, selection, request.case, report);
@@ -129,16 +133,16 @@ export async function releaseHold(context: Context, request: HoldRequest): Promi
       await appendJournal(tx, { ...author, case: request.case }, entries);
       return all.flatMap(({ schema, threadId }) => (threadId === null ? [] : { schema, threadId }));
     });
-    const waiting = new Set((await readErasureRequests(db)).map(nameKey));
-    for (const [schema, ids] of bySchema(released)) {
+    const waiting = new Set((await readErasureRequests(db)).map(threadNameKey));
+    for (const [schema, ids] of idsBySchema(released)) {
       const [source, threadIds] = [await openSource(context, schema), [...new Set(ids)]];
-      const coverOf = await db.transaction((tx) => readCover(tx, context.settings, source, threadIds), {
+      const coverOf = await db.transaction((tx) => readHoldCoverage(tx, context.settings, source, threadIds), {
         snapshot: true,
       });
       const free = threadIds.filter((id) => coverOf(id).holds.length === 0);
       report.released += threadIds.length;
       report.stillHeld += threadIds.length - free.length;
-      report.erasuresFreed += free.filter((threadId) => waiting.has(nameKey({ schema, threadId }))).length;
+      report.erasuresFreed += free.filter((threadId) => waiting.has(threadNameKey({ schema, threadId }))).length;
     }
     return report;
   } finally {
@@ -150,14 +154,14 @@ export async function releaseHold(context: Context, request: HoldRequest): Promi
 export async function* listHolds(context: Context, filter: HoldFilter = {}): AsyncGenerator<Hold> {
   await requireCatalog(context);
   const { schemas, threadIds } = filter;
-  const named = threadIds ? (await chooseThreads(context, { schemas, threadIds }, { everywhere: true })).threads : [];
+  const named = threadIds ? (await resolveThreads(context, { schemas, threadIds }, { everywhere: true })).threads : [];
   const spelled = threadIds && [...threadIds, ...named.map(({ threadId }) => threadId)];
   for await (const page of holdPages(context.db, { ...filter, threadIds: spelled, where: cleanWhere(filter.where) }))
     yield* page;
   // A thread that has only now come to match a filter is held by it all the same.
-  for (const [schema, ids] of bySchema(named)) {
+  for (const [schema, ids] of idsBySchema(named)) {
     const source = await openSource(context, schema);
-    const coverOf = await context.db.transaction((tx) => readCover(tx, context.settings, source, ids), {
+    const coverOf = await context.db.transaction((tx) => readHoldCoverage(tx, context.settings, source, ids), {
       snapshot: true,
     });
     for (const threadId of ids) {
@@ -172,7 +176,7 @@ export async function* listHolds(context: Context, filter: HoldFilter = {}): Asy
 type HoldFields = Omit<NewHold, "schema">;
 
 function checkRequest(request: HoldRequest): Selection {
-  requireGrounds({ case: request.case, reason: request.reason });
+  requireReason({ case: request.case, reason: request.reason });
   requireSelection(request);
   return checkSelection(request);
 }
@@ -199,7 +203,7 @@ async function placeFilterHold(
   const readArchives = (): Promise<ReindexReport> =>
     labelArchives(context, { schemas: sources.map(({ schema }) => schema), lacking: keys }, keys);
   // Reading every archive can take hours, so the hold comes first unless only they can show that the key exists.
-  const read = (await unknownKey(context, sources, keys)) === undefined ? undefined : await readArchives();
+  const read = (await findUnknownKey(context, sources, keys)) === undefined ? undefined : await readArchives();
   if (read?.failed === 0) await requireKnownKeys(context, sources, keys);
   await db.transaction(async (tx) => {
     const holds: FilterHold[] = [];
@@ -218,7 +222,7 @@ async function placeFilterHold(
 
   // An archive that cannot be read now counts as held until it can.
   for (const { schema, threadId, ...problem } of (read ?? (await readArchives())).failures) {
-    addShortfall(report, schema, { result: "failed", threadId, problem });
+    addUnfinishedThread(report, schema, { result: "failed", threadId, problem });
   }
   const held: ThreadName[] = [];
   for (const source of sources) {
@@ -242,10 +246,10 @@ async function placeThreadHolds(
   grounds: HoldFields,
   report: HoldReport,
 ): Promise<ThreadName[]> {
-  const { salt } = await storeIdentity(context);
-  const { threads, unknown, unlabelled } = await chooseThreads(context, selection, { everywhere: true });
+  const { salt } = await requireStoreIdentity(context);
+  const { threads, unknown, unlabelled } = await resolveThreads(context, selection, { everywhere: true });
   const held: ThreadName[] = [];
-  for (const [schema, threadIds] of bySchema(threads)) {
+  for (const [schema, threadIds] of idsBySchema(threads)) {
     const layout = await findLayout(context.db, schema);
     await holdThreads(context, { ...grounds, schema }, threadIds, async (sql, ids) => {
       const live = layout ? await threadsWithRows(sql, layout, ids) : new Set();
@@ -264,7 +268,7 @@ async function placeThreadHolds(
     });
   }
   for (const { schema, threadId } of unknown)
-    addShortfall(report, schema, failed(threadId, noSuchThread(schema, threadId)));
+    addUnfinishedThread(report, schema, failed(threadId, noSuchThread(schema, threadId)));
   report.unlabelled = unlabelled;
   return held;
 }
@@ -273,7 +277,7 @@ async function findHoldsToRelease(
   context: Context,
   selection: Selection,
   name: string,
-  report: Shortfall,
+  report: UnfinishedThreads,
 ): Promise<Hold[]> {
   const ofCase = (hold: Hold): boolean => hold.case === name;
   const notHeld = (what: string): NotFoundError =>
@@ -291,22 +295,22 @@ async function findHoldsToRelease(
     return same;
   }
 
-  const { threads, unknown } = await chooseThreads(context, selection, { everywhere: true });
+  const { threads, unknown } = await resolveThreads(context, selection, { everywhere: true });
   const holds: ThreadHold[] = [];
-  for (const [schema, threadIds] of bySchema(threads))
+  for (const [schema, threadIds] of idsBySchema(threads))
     holds.push(...(await readThreadHolds(context.db, schema, threadIds)).filter(ofCase));
   const direct = holds.filter(({ filterId }) => !filterId);
-  const [covered, own] = [new Set(holds.map(nameKey)), new Set(direct.map(({ threadId }) => threadId))];
+  const [covered, own] = [new Set(holds.map(threadNameKey)), new Set(direct.map(({ threadId }) => threadId))];
   for (const thread of [...threads, ...unknown].filter(({ threadId }) => !own.has(threadId))) {
     const id = quoted(thread.threadId);
     const byFilter = new RefusedError(`Case ${quoted(name)} holds thread ${id} through a filter`, {
       hint: "Release the filter, by its labels alone; the list of holds shows it.",
       cliHint: "Release the filter, with --where alone; `coldthread hold list` shows it.",
     });
-    addShortfall(
+    addUnfinishedThread(
       report,
       thread.schema,
-      failed(thread.threadId, covered.has(nameKey(thread)) ? byFilter : notHeld(`thread ${id}`)),
+      failed(thread.threadId, covered.has(threadNameKey(thread)) ? byFilter : notHeld(`thread ${id}`)),
     );
   }
   return direct;

@@ -3,12 +3,13 @@ import { catalogNames, erasedEntries, savedNames, type ThreadName } from "../cat
 import { countUnsealed, ENTRY_COLUMNS, JOURNAL_PAGE, type SealedEntry } from "../catalog/journal-chain.js";
 import { findLayout } from "../checkpoints/layout.js";
 import { scanThreadIds, threadsWithRows } from "../checkpoints/scan.js";
-import { chooseThreads } from "../core/choose.js";
-import { type Context, schemasOf } from "../core/context.js";
+import type { Context } from "../core/context.js";
+import type { ArchiveRules } from "../core/decide-threads.js";
+import { resolveSchemas } from "../core/find-threads.js";
 import { requireCatalog } from "../core/init.js";
 import { sealJournal } from "../core/journal.js";
-import type { Rules } from "../core/judge.js";
-import { storeIdentity } from "../core/ownership.js";
+import { requireStoreIdentity } from "../core/ownership.js";
+import { resolveThreads } from "../core/select.js";
 import type { Sql } from "../db/database.js";
 import type { PolicyOverrides } from "../policy/decide.js";
 import { formatDuration } from "../settings/duration.js";
@@ -92,8 +93,8 @@ async function digestsOfSelectedThreads(
   { threadIds, where }: JournalFilter,
 ): Promise<Map<string, ThreadName> | undefined> {
   if (!threadIds && !where) return undefined;
-  const { threads, unknown } = await chooseThreads(context, { threadIds, where }, { everywhere: true });
-  const { salt } = await storeIdentity(context);
+  const { threads, unknown } = await resolveThreads(context, { threadIds, where }, { everywhere: true });
+  const { salt } = await requireStoreIdentity(context);
   return new Map(
     [...threads, ...unknown].map(({ schema, threadId }) => [
       threadDigest(salt, schema, threadId),
@@ -169,9 +170,9 @@ async function findNamesByHashing(
   maxPages: number,
 ): Promise<void> {
   const { db } = context;
-  const { salt } = await storeIdentity(context);
+  const { salt } = await requireStoreIdentity(context);
   let pages = 0;
-  for (const schema of await schemasOf(context)) {
+  for (const schema of await resolveSchemas(context)) {
     const layout = await findLayout(db, schema);
     for await (const ids of layout ? scanThreadIds(db, layout) : []) {
       for (const threadId of ids) {
@@ -246,7 +247,12 @@ export function describeDetails({ action, details, note, noteHash }: Omit<Sealed
   return [...said, ...facts].join(", ");
 }
 
-export function policyDetails({ policy, retention, olderThan, include }: Partial<Rules> & PolicyOverrides): object {
+export function policyDetails({
+  policy,
+  retention,
+  olderThan,
+  include,
+}: Partial<ArchiveRules> & PolicyOverrides): object {
   const age = (value: unknown): unknown => (typeof value === "number" ? formatDuration(value) : value);
   return {
     ...Object.fromEntries(THREAD_STATES.map((state) => [state, age(policy?.[state])])),

@@ -5,9 +5,9 @@ import { readFilterHolds } from "../catalog/holds.js";
 import type { ThreadName } from "../catalog/journal.js";
 import type { Context } from "../core/context.js";
 import type { ThreadSummary } from "../core/describe-threads.js";
-import { nameKey } from "../core/describe-threads.js";
-import { readCover } from "../core/hold-coverage.js";
-import type { LabelCoverage, Selection } from "../core/select.js";
+import { threadNameKey } from "../core/find-threads.js";
+import { readHoldCoverage } from "../core/hold-coverage.js";
+import type { Selection, UnlabelledCount } from "../core/select.js";
 import { openSelection, requireSelection, selectedPages } from "../core/select.js";
 import { isOwnedBy } from "../policy/labels.js";
 import { matchesPattern } from "../settings/patterns.js";
@@ -32,7 +32,7 @@ export interface PersonHold extends Pick<Hold, "case" | "reason" | "placedBy" | 
   named: ThreadName[];
 }
 
-export interface PersonSummary extends LabelCoverage {
+export interface PersonSummary extends UnlabelledCount {
   threads: number;
   owned: number;
   held: number;
@@ -49,7 +49,7 @@ export async function describePerson(context: Context, selection: Selection): Pr
   const where = cleanWhere(selection.where) ?? {};
   requireSelection({ where });
   const parts = await openSelection(context, selection);
-  const waiting = new Set((await readErasureRequests(db)).map(nameKey));
+  const waiting = new Set((await readErasureRequests(db)).map(threadNameKey));
   const filters = await readFilterHolds(db);
   const holds = new HoldGroups(where, filters);
   const person = { threads: 0, owned: 0, held: 0, unlabelled: 0, items: [] as PersonThread[] };
@@ -63,10 +63,10 @@ export async function describePerson(context: Context, selection: Selection): Pr
       const threads = page.map((thread) => ({
         ...thread,
         owned: isOwnedBy(thread, where),
-        erasureWaiting: waiting.has(nameKey(thread)),
+        erasureWaiting: waiting.has(threadNameKey(thread)),
       }));
       const held = page.filter((thread) => thread.held).map(({ threadId }) => threadId);
-      const coverOf = await db.transaction((tx) => readCover(tx, settings, source, held), { snapshot: true });
+      const coverOf = await db.transaction((tx) => readHoldCoverage(tx, settings, source, held), { snapshot: true });
       for (const threadId of held) holds.count({ schema: source.schema, threadId }, coverOf(threadId).holds);
       person.threads += threads.length;
       person.owned += threads.filter(({ owned }) => owned).length;

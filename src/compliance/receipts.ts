@@ -18,10 +18,10 @@ import {
 import { countEntries, type ThreadName } from "../catalog/journal.js";
 import { canonicalJson } from "../catalog/journal-chain.js";
 import type { Context } from "../core/context.js";
-import { nameKey } from "../core/describe-threads.js";
+import { threadNameKey } from "../core/find-threads.js";
 import { requireCatalog } from "../core/init.js";
-import { storeIdentity } from "../core/ownership.js";
-import { checkSelection, type LabelCoverage, requireSelection, type Selection } from "../core/select.js";
+import { requireStoreIdentity } from "../core/ownership.js";
+import { checkSelection, requireSelection, type Selection, type UnlabelledCount } from "../core/select.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
 import type { Sql } from "../db/database.js";
 import { ERASURES_PREFIX, threadDigest } from "../store/object-names.js";
@@ -79,7 +79,7 @@ export interface LongTermStoreErasure extends StoreItems {
 }
 
 /** What became of one request to erase. */
-export interface ErasureReceipt extends LabelCoverage {
+export interface ErasureReceipt extends UnlabelledCount {
   /** Fetches it again. Whoever has it can read the names in it. Null if nothing was recorded. */
   id: string | null;
   /** The worst among its parts. */
@@ -182,7 +182,7 @@ export async function erasureReceipts(
   await requireCatalog(context);
   const { records } = await findErasureRecords(
     context.db,
-    (await storeIdentity(context)).salt,
+    (await requireStoreIdentity(context)).salt,
     checkSelection(selection),
   );
   const receipts: ErasureReceipt[] = [];
@@ -192,9 +192,9 @@ export async function erasureReceipts(
 
 export async function readCurrentReceipt(context: Context, record: ErasureRecord): Promise<ErasureReceipt> {
   const { db } = context;
-  const { salt } = await storeIdentity(context);
+  const { salt } = await requireStoreIdentity(context);
   const threads: Receipt[] = [];
-  const named = new Map(record.threads.map((thread) => [nameKey(thread), thread]));
+  const named = new Map(record.threads.map((thread) => [threadNameKey(thread), thread]));
   for (const thread of named.values()) {
     const digest = threadDigest(salt, thread.schema, thread.threadId);
     const receipt = {
@@ -216,7 +216,7 @@ export async function readCurrentReceipt(context: Context, record: ErasureRecord
     // A thread that had to wait has come to its copies since the request was recorded.
     for (const { schema, threadId } of isUnfinished(record) && tombstone ? await readCopyRequests(db, digest) : []) {
       const copy = { schema, threadId, outcome: "pending" as const, problem: RESTORED_COPY_WAITS, copy: true };
-      if (!named.has(nameKey(copy))) named.set(nameKey(copy), copy);
+      if (!named.has(threadNameKey(copy))) named.set(threadNameKey(copy), copy);
     }
     threads.push(withRequestFields(receipt, record));
   }

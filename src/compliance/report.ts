@@ -6,7 +6,7 @@ import { ENTRY_COLUMNS, type SealedEntry } from "../catalog/journal-chain.js";
 import { archivePages } from "../catalog/listing.js";
 import type { Context } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
-import { storeIdentity } from "../core/ownership.js";
+import { requireStoreIdentity } from "../core/ownership.js";
 import type { Transaction } from "../db/database.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import { formatDuration } from "../settings/duration.js";
@@ -59,7 +59,7 @@ export async function report(
 ): Promise<Report> {
   const { db } = context;
   await requireCatalog(context);
-  const { salt } = await storeIdentity(context);
+  const { salt } = await requireStoreIdentity(context);
   const madeAt = await databaseTime(db);
   await sealForListing(context);
   const journal = await verifyJournal(context);

@@ -4,7 +4,7 @@ import { lstat, readdir, readFile, stat } from "node:fs/promises";
 import { join } from "node:path";
 import { UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { LISTED } from "../core/outcomes.js";
+import { MAX_LISTED } from "../core/outcomes.js";
 import { unreadable } from "../settings/text-file.js";
 import { MANIFEST_FILE, SIGNATURE_FILE, SIGNER_FILE, SUMS_FILE } from "./bundle.js";
 import { hashPublicKey } from "./signing-keys.js";
@@ -32,7 +32,7 @@ const SUM_LINE = /^([0-9a-f]{64}) {2}([\w./-]+)\n$/;
 export async function verifyBundle(folder: string, publicKey?: KeyObject): Promise<BundleVerdict> {
   const verdict: BundleVerdict = { checked: 0, damaged: 0, damages: [], sha256: null, signer: null, trusted: false };
   const complain: ReportDamage = (file, what) => {
-    if (verdict.damaged++ < LISTED) verdict.damages.push({ file, message: `${quoted(file)} ${what}` });
+    if (verdict.damaged++ < MAX_LISTED) verdict.damages.push({ file, message: `${quoted(file)} ${what}` });
   };
   try {
     if (!(await stat(folder)).isDirectory()) {

@@ -19,9 +19,13 @@ import {
 import type { Context } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
 import { COPY_DELAY, publishJournal } from "../core/journal.js";
-import { copyKey, listCopies } from "../core/journal-keys.js";
-import { type CopyContent, readCopies } from "../core/journal-objects.js";
-import { LISTED } from "../core/outcomes.js";
+import {
+  type JournalCopyContent,
+  journalCopyKey,
+  listJournalCopies,
+  readJournalCopies,
+} from "../core/journal-objects.js";
+import { MAX_LISTED } from "../core/outcomes.js";
 import { requireOwnMarker } from "../core/ownership.js";
 import type { Sql } from "../db/database.js";
 import { readMarker } from "../store/marker.js";
@@ -84,7 +88,7 @@ export async function verifyJournal(
   const uncopied = unsealed + Math.max(0, sealedThrough - copied.copiedThrough);
   // Entries that came during the check are left to the next, so that none counts as checked without its copy.
   const chain = await checkChain(db, inChain, uncopied === 0 ? copied.copiedThrough : Infinity);
-  const others = (await entriesWithMissingNotes(db, LISTED)).map((entry) => newFault(entry, "note-removed"));
+  const others = (await entriesWithMissingNotes(db, MAX_LISTED)).map((entry) => newFault(entry, "note-removed"));
   if (expect && (await readEntryRange(db, { first: expect.seq, last: expect.seq }))[0]?.hash !== expect.hash) {
     others.push(newFault(expect.seq, "unexpected"));
   }
@@ -92,7 +96,7 @@ export async function verifyJournal(
   const told = new Set(inChain.list.map(({ entry }) => entry));
   const faults = [...inChain.list, ...inCopies.list.filter(({ entry }) => !told.has(entry)), ...others]
     .sort((a, b) => a.entry - b.entry)
-    .slice(0, LISTED);
+    .slice(0, MAX_LISTED);
   const verdict = { sound: faults.length + uncopied === 0, firstBadEntry: faults[0]?.entry ?? null, faults };
   return { ...verdict, ...chain, ...copied, uncopied, unsealed, copyProblem: uncopied > 0 ? problem : null };
 }
@@ -146,7 +150,7 @@ async function checkCopies(context: Context, faults: FaultList): Promise<{ copie
   const recorded = (await lastJournalCopy(db, "stored"))?.last ?? 0;
   let copies = 0;
   let through = 0;
-  for await (const { copy, ...content } of readCopies(context, listCopies(await context.store()))) {
+  for await (const { copy, ...content } of readJournalCopies(context, listJournalCopies(await context.store()))) {
     if (copy.first > through + 1) faults.add(through + 1, "copy-removed");
     if (copy.first <= through) faults.add(copy.first, "copy-forked", copy);
     else await compareCopy(db, copy, content, faults);
@@ -160,7 +164,7 @@ async function checkCopies(context: Context, faults: FaultList): Promise<{ copie
 async function compareCopy(
   sql: Sql,
   copy: JournalCopy,
-  { links, sound }: CopyContent,
+  { entries: links, intact: sound }: JournalCopyContent,
   faults: FaultList,
 ): Promise<void> {
   const entries = await readEntryRange(sql, copy);
@@ -183,12 +187,16 @@ class FaultList {
   add(entry: number, kind: JournalFault["kind"], copy?: JournalCopy): void {
     const continues = !copy && this.last?.kind === kind && this.last.entry === entry - 1;
     this.last = { entry, kind };
-    if (!continues && this.list.length < LISTED) this.list.push(newFault(entry, kind, copy));
+    if (!continues && this.list.length < MAX_LISTED) this.list.push(newFault(entry, kind, copy));
   }
 }
 
 function newFault(entry: number, kind: JournalFault["kind"], copy?: JournalCopy): JournalFault {
-  return { entry, kind, message: `Journal entry ${entry} ${FAULT_MESSAGES[kind]}${copy ? ` (${copyKey(copy)})` : ""}` };
+  return {
+    entry,
+    kind,
+    message: `Journal entry ${entry} ${FAULT_MESSAGES[kind]}${copy ? ` (${journalCopyKey(copy)})` : ""}`,
+  };
 }
 
 /** Why a journal in which no fault was found is not sound either. */

@@ -9,26 +9,27 @@ import {
 } from "../catalog/listing.js";
 import { readThread, type ThreadStatus } from "../catalog/threads.js";
 import { scanThreadIds, threadIdsWithPrefix } from "../checkpoints/scan.js";
-import { archiveFilterOf, chooseThread } from "./choose.js";
 import type { Context } from "./context.js";
 import { describeThreads, type ThreadSummary } from "./describe-threads.js";
-import { readCover } from "./hold-coverage.js";
+import { openSource } from "./find-threads.js";
+import { readHoldCoverage } from "./hold-coverage.js";
 import { requireCatalog } from "./init.js";
 import { noSuchArchive, noSuchThread } from "./read-archive.js";
 import {
-  coverageOf,
+  archiveFilterOf,
+  countUnlabelledThreads,
   isNarrowed,
-  judge,
-  type LabelCoverage,
+  matchThreads,
   openSelection,
+  resolveThread,
   type SchemaSelection,
   type Selection,
   selectedPages,
+  type UnlabelledCount,
 } from "./select.js";
-import { openSource } from "./source.js";
 
 /** Schema by schema: first the threads that the catalog can find, then the rest. The two are in different orders. */
-export interface Bookmark {
+export interface PageCursor {
   schema?: string | undefined;
   among: "archived" | "live";
   after?: string | undefined;
@@ -37,12 +38,12 @@ export interface Bookmark {
 export interface ThreadPage {
   threads: ThreadSummary[];
   /** Null at the end. A page may be short before that. */
-  next: Bookmark | null;
+  next: PageCursor | null;
   /** Of the whole selection, and given with its first page only. */
   unlabelled: number | null;
 }
 
-export interface ThreadDossier extends ThreadSummary {
+export interface ThreadDetails extends ThreadSummary {
   restoredAt: Date | null;
   generations: ListedArchive[];
   holds: Hold[];
@@ -50,30 +51,30 @@ export interface ThreadDossier extends ThreadSummary {
 }
 
 /** No index knows a live thread's state or labels, so one page looks at only so many. */
-const LIVE_STRETCH = 100;
+const LIVE_IDS_PER_PAGE = 100;
 
 /** Every live and archived thread that is selected. Its result says how many could not be judged. */
 export async function* threads(
   context: Context,
   selection: Selection = {},
-): AsyncGenerator<ThreadSummary, LabelCoverage> {
+): AsyncGenerator<ThreadSummary, UnlabelledCount> {
   const coverage = { unlabelled: 0 };
   for await (const page of selectedPages(context, await openSelection(context, selection), coverage)) yield* page;
   return coverage;
 }
 
 /** One page of the same. */
-export async function browse(
+export async function readThreadPage(
   context: Context,
   selection: Selection,
   limit: number,
-  from?: Bookmark,
+  from?: PageCursor,
 ): Promise<ThreadPage> {
   const parts = await openSelection(context, selection, { anyKey: from !== undefined });
   const page: ThreadPage = {
     threads: [],
     next: null,
-    unlabelled: from ? null : (await coverageOf(context, parts)).unlabelled,
+    unlabelled: from ? null : (await countUnlabelledThreads(context, parts)).unlabelled,
   };
   const stretches = parts.flatMap((part) => (["archived", "live"] as const).map((among) => ({ part, among })));
   const first = stretches.findIndex(
@@ -82,7 +83,7 @@ export async function browse(
   for (const [at, { part, among }] of stretches.slice(Math.max(0, first)).entries()) {
     const room = limit - page.threads.length;
     const after = at === 0 ? from?.after : undefined;
-    const { found, last } = await (among === "live" ? liveStretch : archivedStretch)(context, part, room + 1, after);
+    const { found, last } = await (among === "live" ? scanLive : scanArchived)(context, part, room + 1, after);
     page.threads.push(...found.slice(0, room));
     if (found.length <= room && last === undefined) continue;
     return {
@@ -98,7 +99,7 @@ export async function browse(
 }
 
 /** Throws for a thread that has neither rows nor an archive. */
-export async function threadDossier(context: Context, threadId: string): Promise<ThreadDossier> {
+export async function readThreadDetails(context: Context, threadId: string): Promise<ThreadDetails> {
   const { db, settings } = context;
   const source = await openSource(context, settings.schema);
   const { schema } = source;
@@ -111,39 +112,40 @@ export async function threadDossier(context: Context, threadId: string): Promise
     ...summary,
     restoredAt: (await readThread(db, schema, threadId)).restoredAt,
     generations,
-    holds: (await db.transaction((tx) => readCover(tx, settings, source, [threadId]), { snapshot: true }))(threadId)
-      .holds,
+    holds: (await db.transaction((tx) => readHoldCoverage(tx, settings, source, [threadId]), { snapshot: true }))(
+      threadId,
+    ).holds,
     erasureWaiting: (await readErasureRequests(db)).some((it) => it.schema === schema && it.threadId === threadId),
   };
 }
 
-interface Stretch {
+interface ScanResult {
   found: ThreadSummary[];
   /** The last id that was looked at, unless there are no more. */
   last: string | undefined;
 }
 
-async function archivedStretch(
+async function scanArchived(
   context: Context,
   part: SchemaSelection,
   limit: number,
   after?: string,
-): Promise<Stretch> {
+): Promise<ScanResult> {
   const ids = await archivedThreadIds(context.db, part.source.schema, part.archives, { after, limit });
-  return { found: (await judge(context, part, ids)).selected, last: ids[limit - 1] };
+  return { found: (await matchThreads(context, part, ids)).selected, last: ids[limit - 1] };
 }
 
-async function liveStretch(context: Context, part: SchemaSelection, wanted: number, after?: string): Promise<Stretch> {
+async function scanLive(context: Context, part: SchemaSelection, wanted: number, after?: string): Promise<ScanResult> {
   const { db } = context;
   const { schema, layout } = part.source;
   const { prefix, ...others } = part.conditions;
   if (!layout) return { found: [], last: undefined };
-  const limit = Math.max(wanted, others.where || isNarrowed(others) ? LIVE_STRETCH : 0);
+  const limit = Math.max(wanted, others.where || isNarrowed(others) ? LIVE_IDS_PER_PAGE : 0);
   const ids = prefix
     ? await db.transaction((tx) => threadIdsWithPrefix(tx, layout, prefix, { after, limit }))
     : ((await scanThreadIds(db, layout, { after, pageSize: limit }).next()).value ?? []);
   const shown = new Set(await archivedThreadIds(db, schema, { ...part.archives, threadIds: ids }, { limit }));
-  const { selected } = await judge(
+  const { selected } = await matchThreads(
     context,
     part,
     ids.filter((id: string) => !shown.has(id)),
@@ -155,23 +157,23 @@ async function liveStretch(context: Context, part: SchemaSelection, wanted: numb
 export async function* list(
   context: Context,
   filter: ArchiveFilter = {},
-): AsyncGenerator<ListedArchive, LabelCoverage> {
+): AsyncGenerator<ListedArchive, UnlabelledCount> {
   const scoped = await archiveFilterOf(context, filter);
   for await (const page of archivePages(context.db, scoped)) yield* page;
   return { unlabelled: await countUnlabelled(context.db, scoped) };
 }
 
 /** The archive that `restore` would bring back, with the thread's standing and its other generations. */
-export interface ThreadDetails extends ListedArchive {
+export interface ArchiveDetails extends ListedArchive {
   status: ThreadStatus;
   held: boolean;
   restoredAt: Date | null;
   generations: ListedArchive[];
 }
 
-export async function show(context: Context, id: string): Promise<ThreadDetails> {
+export async function show(context: Context, id: string): Promise<ArchiveDetails> {
   await requireCatalog(context);
-  const { schema, threadId } = await chooseThread(context, id);
+  const { schema, threadId } = await resolveThread(context, id);
   const generations: ListedArchive[] = [];
   for await (const archive of list(context, { schemas: [schema], threadIds: [threadId] })) generations.push(archive);
   const { generation, restoredAt } = await readThread(context.db, schema, threadId);

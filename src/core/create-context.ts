@@ -7,8 +7,8 @@ import type { Settings } from "../settings/settings.js";
 import { openStore } from "../store/open.js";
 import type { Store } from "../store/store.js";
 import type { Context, Log } from "./context.js";
-import { DamageRecorder } from "./context.js";
 import { JournalCopier } from "./journal.js";
+import { DamageRecorder } from "./read-archive.js";
 
 export interface ContextOptions extends Partial<Author>, Pick<Settings, "databasePassword"> {
   log?: Log;

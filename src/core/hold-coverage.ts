@@ -7,13 +7,12 @@ import type { Sql } from "../db/database.js";
 import { matchHoldFilters } from "../policy/decide.js";
 import { ruleKeys } from "../policy/labels.js";
 import type { Settings } from "../settings/settings.js";
-import { keysOfFilters } from "./judge.js";
+import type { ThreadSource } from "./find-threads.js";
 import type { LabelledThread } from "./labels.js";
-import { readLabels } from "./labels.js";
-import type { Source } from "./source.js";
+import { keysOfFilters, readLabels } from "./labels.js";
 
 /** How the legal holds bear on one thread. */
-export interface Cover {
+export interface HoldCoverage {
   /** Its own, and the filters that match it, whether or not they have been seen to yet. */
   holds: Hold[];
   /** Filters with a key that the thread has no value for. It may be one of theirs. */
@@ -23,13 +22,13 @@ export interface Cover {
 }
 
 /** To rely on the answer, share the global lock and take the threads' locks first. */
-export async function readCover(
+export async function readHoldCoverage(
   sql: Sql,
   settings: Pick<Settings, "policy" | "labels">,
-  source: Source,
+  source: ThreadSource,
   threadIds: string[],
   archives?: ArchiveRecord[],
-): Promise<(threadId: string) => Cover> {
+): Promise<(threadId: string) => HoldCoverage> {
   const own = groupBy(await readThreadHolds(sql, source.schema, threadIds), ({ threadId }) => threadId);
   const filters = await readFilterHolds(sql, source.schema);
   const keys = [...new Set([...keysOfFilters(filters), ...ruleKeys(settings.policy)])];
@@ -52,6 +51,6 @@ export function describeCases(cases: string[]): string {
   return `${cases.length === 1 ? "case" : "cases"} ${cases.map(quoted).join(", ")}`;
 }
 
-export function underHold(cases: string[]): string {
+export function describeHold(cases: string[]): string {
   return `under a legal hold (${describeCases(cases)})`;
 }

@@ -24,9 +24,9 @@ import {
   refuseStrayArchives,
   requireOwnership,
   requireOwnMarker,
-  stakeClaim,
-  storeIdentity,
+  requireStoreIdentity,
   unmarkedStore,
+  writeClaim,
 } from "./ownership.js";
 
 export interface InitReport {
@@ -65,15 +65,15 @@ async function setUp(
   const migrationsApplied = await migrate(db);
   if (!marker) await markStore(context, store, mayChangeStore);
   await requireOwnership(context, store, { sweeps });
-  await stakeClaim(context, store);
+  await writeClaim(context, store);
   if (sweeps) await dropUnusedAddresses(db);
-  await admitSavers(context);
-  const { id } = await storeIdentity(context);
+  await setUpWrappers(context);
+  const { id } = await requireStoreIdentity(context);
   return { catalogVersion: CATALOG_VERSION, migrationsApplied, store: store.url, storeId: id };
 }
 
 /** Lets the application's roles call the catalog, and tells their wrappers which labels to record. Needs no store. */
-export async function admitSavers({ db, settings }: Context): Promise<void> {
+export async function setUpWrappers({ db, settings }: Context): Promise<void> {
   await grantToWriters(db);
   await addLabelKeys(db, labelKeys(settings));
 }

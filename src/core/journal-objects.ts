@@ -14,46 +14,81 @@ import {
   type UnsyncedNote,
 } from "../catalog/journal-chain.js";
 import { THREADS_PREFIX } from "../store/object-names.js";
-import type { Lock } from "../store/store.js";
+import type { Lock, Store } from "../store/store.js";
 import type { Context } from "./context.js";
-import { copyKey, noteKey } from "./journal-keys.js";
-import { getSealed, putSealed } from "./stored-records.js";
+import { getDecrypted, putEncrypted } from "./stored-records.js";
+
+const COPIES_PREFIX = "journal/chain/";
+const COPY_NAME = /^(\d{12})-(\d{12})-([0-9a-f]{64})\.jsonl$/;
+
+/** Two histories never share a key, so neither can overwrite the other. */
+export function journalCopyKey({ first, last, lastHash }: JournalCopy): string {
+  return `${COPIES_PREFIX}${padded(first)}-${padded(last)}-${lastHash}.jsonl`;
+}
+
+/** The store's copies in order: all of them, or those that begin with entry `first`. */
+export async function* listJournalCopies(store: Store, first?: number): AsyncGenerator<JournalCopy> {
+  for await (const { key } of store.list(COPIES_PREFIX + (first === undefined ? "" : padded(first)))) {
+    const [, from, to, lastHash] = COPY_NAME.exec(key.slice(COPIES_PREFIX.length)) ?? [];
+    if (lastHash) yield { first: Number(from), last: Number(to), lastHash };
+  }
+}
+
+/** Beside the thread's archives, so that it goes with them. The reason for an erasure outlives those. */
+export function noteKey(entry: { action: string; thread: string | null; noteHash: string | null }): string {
+  const { action, thread, noteHash } = entry;
+  if (!thread || action === "erase" || action === "expire") return `journal/notes/${noteHash}.json`;
+  return `${THREADS_PREFIX}${thread.slice(0, 2)}/${thread}/note-${noteHash}.json`;
+}
+
+export function isNoteKey(key: string): boolean {
+  return /\/note-[0-9a-f]{64}\.json$/.test(key);
+}
+
+function padded(seq: number): string {
+  return String(seq).padStart(12, "0");
+}
 
 const MAX_COPY_BYTES: number = 64 << 20;
 const COPIES_AT_ONCE = 16;
 const DIGEST = /^[0-9a-f]{64}$/;
 
-export interface CopyContent {
+export interface JournalCopyContent {
   /** The lines that match their own hashes, by entry. */
-  links: Map<number, ChainedEntry>;
+  entries: Map<number, ChainedEntry>;
   /** Every byte is as the copy's name requires. */
-  sound: boolean;
+  intact: boolean;
 }
 
-export function writeCopy(context: Context, copy: JournalCopy, links: ChainedEntry[], lock?: Lock): Promise<void> {
-  return put(context, copyKey(copy), linesOf(links), lock);
+export function writeJournalCopy(
+  context: Context,
+  copy: JournalCopy,
+  links: ChainedEntry[],
+  lock?: Lock,
+): Promise<void> {
+  return putUnlessPresent(context, journalCopyKey(copy), linesOf(links), lock);
 }
 
-export async function readCopy(context: Context, copy: JournalCopy): Promise<CopyContent> {
-  const bytes = await get(context, copyKey(copy));
-  const valid = bytes.toString().split("\n").flatMap(parseLink);
+export async function readJournalCopy(context: Context, copy: JournalCopy): Promise<JournalCopyContent> {
+  const bytes = await getOrEmpty(context, journalCopyKey(copy));
+  const valid = bytes.toString().split("\n").flatMap(parseEntry);
   const within = valid.filter(({ seq }) => seq >= copy.first && seq <= copy.last);
   const chained = within.every(
     ({ seq, prev }, at) => seq === copy.first + at && (at === 0 || prev === within[at - 1]?.hash),
   );
   const end = within.at(-1);
   const sound = chained && end?.seq === copy.last && end.hash === copy.lastHash && bytes.equals(linesOf(within));
-  return { links: new Map(within.map((link) => [link.seq, link])), sound };
+  return { entries: new Map(within.map((link) => [link.seq, link])), intact: sound };
 }
 
 /** In order. A busy server leaves many small copies, and those are fetched several at once. */
-export async function* readCopies(
+export async function* readJournalCopies(
   context: Context,
   copies: Iterable<JournalCopy> | AsyncIterable<JournalCopy>,
-): AsyncGenerator<CopyContent & { copy: JournalCopy }> {
+): AsyncGenerator<JournalCopyContent & { copy: JournalCopy }> {
   const run: JournalCopy[] = [];
-  const readRun = (): Promise<(CopyContent & { copy: JournalCopy })[]> =>
-    Promise.all(run.splice(0).map(async (copy) => ({ copy, ...(await readCopy(context, copy)) })));
+  const readRun = (): Promise<(JournalCopyContent & { copy: JournalCopy })[]> =>
+    Promise.all(run.splice(0).map(async (copy) => ({ copy, ...(await readJournalCopy(context, copy)) })));
   for await (const copy of copies) {
     run.push(copy);
     const entries = run.reduce((sum, { first, last }) => sum + last - first + 1, 0);
@@ -63,7 +98,11 @@ export async function* readCopies(
 }
 
 export function writeNote(context: Context, entry: UnsyncedNote): Promise<void> {
-  return put(context, noteKey(entry), Buffer.from(`${JSON.stringify({ salt: entry.noteSalt, note: entry.note })}\n`));
+  return putUnlessPresent(
+    context,
+    noteKey(entry),
+    Buffer.from(`${JSON.stringify({ salt: entry.noteSalt, note: entry.note })}\n`),
+  );
 }
 
 /** Null unless the store has the very note that the entry commits to. */
@@ -71,7 +110,7 @@ export async function readNote(
   context: Context,
   link: ChainedEntry,
 ): Promise<{ note: string; noteSalt: string } | null> {
-  const { salt, note } = parse((await get(context, noteKey(link))).toString());
+  const { salt, note } = parseObject((await getOrEmpty(context, noteKey(link))).toString());
   if (typeof salt !== "string" || typeof note !== "string") return null;
   return /^[0-9a-f]{32}$/.test(salt) && noteHashOf(salt, note) === link.noteHash ? { note, noteSalt: salt } : null;
 }
@@ -80,13 +119,13 @@ function linesOf(links: ChainedEntry[]): Buffer {
   return Buffer.from(links.map((link) => `${canonicalJson(chainedEntryOf(link))}\n`).join(""));
 }
 
-function parseLink(line: string): ChainedEntry[] {
-  const link = parse(line) as unknown as ChainedEntry;
+function parseEntry(line: string): ChainedEntry[] {
+  const link = parseObject(line) as unknown as ChainedEntry;
   const shaped = Number.isSafeInteger(link.seq) && DIGEST.test(link.prev) && typeof link.details === "object";
   return shaped && entryHashOf(link) === link.hash ? [chainedEntryOf(link)] : [];
 }
 
-function parse(text: string): Record<string, unknown> {
+function parseObject(text: string): Record<string, unknown> {
   try {
     return { ...JSON.parse(text) };
   } catch {
@@ -95,9 +134,9 @@ function parse(text: string): Record<string, unknown> {
 }
 
 /** Empty for an object that is missing or does not decrypt. A missing key is not damage, and throws. */
-async function get(context: Context, key: string): Promise<Buffer> {
+async function getOrEmpty(context: Context, key: string): Promise<Buffer> {
   try {
-    return (await getSealed(context, key, MAX_COPY_BYTES)) ?? Buffer.alloc(0);
+    return (await getDecrypted(context, key, MAX_COPY_BYTES)) ?? Buffer.alloc(0);
   } catch (error) {
     if (error instanceof DamagedError) return Buffer.alloc(0);
     if (error instanceof NotReadyError) await (await context.store()).thaw({ key });
@@ -106,11 +145,11 @@ async function get(context: Context, key: string): Promise<Buffer> {
 }
 
 /** Another process may be writing the same content to the same key, which a folder refuses. */
-async function put(context: Context, key: string, bytes: Buffer, lock?: Lock): Promise<void> {
+async function putUnlessPresent(context: Context, key: string, bytes: Buffer, lock?: Lock): Promise<void> {
   try {
-    await putSealed(context, key, bytes, lock && { lock });
+    await putEncrypted(context, key, bytes, lock && { lock });
   } catch (error) {
-    if (!(error instanceof RefusedError && bytes.equals(await get(context, key)))) throw error;
+    if (!(error instanceof RefusedError && bytes.equals(await getOrEmpty(context, key)))) throw error;
   }
 }
 
@@ -127,7 +166,7 @@ export async function requireJournalKey(context: Context): Promise<void> {
   const newest = await lastJournalCopy(db, "stored");
   const opened =
     newest &&
-    (await getSealed(context, copyKey(newest), MAX_COPY_BYTES).catch((error: unknown) => {
+    (await getDecrypted(context, journalCopyKey(newest), MAX_COPY_BYTES).catch((error: unknown) => {
       if (!(error instanceof DamagedError || error instanceof NotReadyError)) throw error;
     }));
   if (settings.ageIdentityFile || settings.ageOldIdentityFile) return;
@@ -144,9 +183,9 @@ async function storeHasEncryptedArchives(context: Context): Promise<boolean> {
 }
 
 /** Has `write` lock a copy as this process's settings ask, or else as the last sweep's did. */
-export async function withCopyLock(context: Context, write: (lock?: Lock) => Promise<void>): Promise<void> {
-  const own = lockFor(context.settings);
-  const lock = own ?? lockFor(await lastPolicy(context.db));
+export async function withJournalCopyLock(context: Context, write: (lock?: Lock) => Promise<void>): Promise<void> {
+  const own = journalCopyLock(context.settings);
+  const lock = own ?? journalCopyLock(await lastPolicy(context.db));
   await write(lock).catch((error: unknown) => {
     // The store may have moved since that sweep, or this process may lack the permission.
     if (own || !lock || !(error instanceof UsageError)) throw error;
@@ -156,7 +195,7 @@ export async function withCopyLock(context: Context, write: (lock?: Lock) => Pro
 }
 
 /** A copy stays as long as any archive that is made now must. */
-function lockFor(rules: unknown): Lock | undefined {
+function journalCopyLock(rules: unknown): Lock | undefined {
   const { data } = lockRules.safeParse(rules);
   if (!data) return undefined;
   const keep = Math.max(data.retention.keep, ...data.policy.rules.map((rule) => rule.keep ?? 0));

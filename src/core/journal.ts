@@ -20,9 +20,8 @@ import { SECOND } from "../settings/duration.js";
 import { readMarker } from "../store/marker.js";
 import type { Context, JournalCopying } from "./context.js";
 import { requireCatalog } from "./init.js";
-import { noteKey } from "./journal-keys.js";
-import { requireJournalKey, withCopyLock, writeCopy, writeNote } from "./journal-objects.js";
-import { followServer, requireOwnership, requireOwnMarker } from "./ownership.js";
+import { noteKey, requireJournalKey, withJournalCopyLock, writeJournalCopy, writeNote } from "./journal-objects.js";
+import { recordServerIfChanged, requireOwnership, requireOwnMarker } from "./ownership.js";
 
 const NOTES_AT_ONCE = 8;
 
@@ -51,28 +50,28 @@ export async function copyJournal(context: Context, lockTimeout = 0): Promise<vo
   let checked: Promise<void> | undefined;
   const requireKey = (): Promise<void> => (checked ??= requireJournalKey(context));
   // Notes go first, so that a copy never speaks of a note that is still on its way.
-  await settleNotes(context, requireKey);
+  await syncNotes(context, requireKey);
   for (;;) {
     const copy = await db.transaction(nextJournalCopy, { lockTimeout });
     if (!copy) return;
     await requireKey();
     const links = await readEntryRange(db, copy);
-    await withCopyLock(context, (lock) => writeCopy(context, copy, links, lock));
+    await withJournalCopyLock(context, (lock) => writeJournalCopy(context, copy, links, lock));
     await recordStoredJournalCopy(db, copy);
     if (copy.last >= head.seq) return;
   }
 }
 
-async function settleNotes(context: Context, requireKey: () => Promise<void>): Promise<void> {
+async function syncNotes(context: Context, requireKey: () => Promise<void>): Promise<void> {
   for (let after: string | undefined = "0"; after; ) {
     const notes = await readUnsyncedNotes(context.db, after);
     if (notes.some(({ note }) => note !== null)) await requireKey();
-    await pLimit(NOTES_AT_ONCE).map(notes, (note) => settleNote(context, note));
+    await pLimit(NOTES_AT_ONCE).map(notes, (note) => syncNote(context, note));
     after = notes.at(-1)?.id;
   }
 }
 
-async function settleNote(context: Context, entry: UnsyncedNote): Promise<void> {
+async function syncNote(context: Context, entry: UnsyncedNote): Promise<void> {
   const { db, log } = context;
   const key = noteKey(entry);
   if (entry.note !== null) {
@@ -97,15 +96,15 @@ async function settleNote(context: Context, entry: UnsyncedNote): Promise<void> 
 export const COPY_DELAY: number = 3 * SECOND;
 const LONGEST_RETRY = 15 * SECOND;
 /** How long a process that is ending waits for the store. */
-const LAST_WAIT = 5 * SECOND;
+const WAIT_AT_EXIT = 5 * SECOND;
 /** A rebuild may hold the journal's lock for hours. */
 const LOCK_TIMEOUT = 2 * SECOND;
 
-const withBacklog = new Set<JournalCopier>();
+const copiersWithBacklog = new Set<JournalCopier>();
 
 /** For a process that is about to exit without having closed its contexts. */
 export async function finishCopying(): Promise<void> {
-  await Promise.all([...withBacklog].map((copier) => copier.finish()));
+  await Promise.all([...copiersWithBacklog].map((copier) => copier.finish()));
 }
 
 /**
@@ -178,14 +177,14 @@ export class JournalCopier implements JournalCopying {
     const context = this.context();
     try {
       // Whatever keeps it from that is told by the next attempt to write.
-      if (this.watchers > 0) await followServer(context).catch(() => {});
+      if (this.watchers > 0) await recordServerIfChanged(context).catch(() => {});
       const age = await backlogAge(context.db);
       if (age !== null && age >= 0 && age < this.delay) {
         this.due = true;
         return this.delay - age;
       }
       if (age !== null) {
-        await seal(context);
+        await upgradeAndSeal(context);
         await publishJournal(context, LOCK_TIMEOUT);
       }
       [this.failures, this.warned] = [0, undefined];
@@ -200,26 +199,26 @@ export class JournalCopier implements JournalCopying {
   private async copyLast(): Promise<void> {
     const context = this.context();
     if ((await backlogAge(context.db)) === null) return;
-    await seal(context);
+    await upgradeAndSeal(context);
     const { url } = await context.store();
     const done = new AbortController();
     const copying = Promise.resolve(this.running).then(async () => {
       if (!done.signal.aborted) await publishJournal(context, LOCK_TIMEOUT);
       return true;
     });
-    if (await Promise.race([copying, sleep(LAST_WAIT, done.signal)]).finally(() => done.abort())) return;
+    if (await Promise.race([copying, sleep(WAIT_AT_EXIT, done.signal)]).finally(() => done.abort())) return;
     await this.dropStore();
-    throw new UnavailableError(`${url} did not take them within ${LAST_WAIT / SECOND} seconds`, {
+    throw new UnavailableError(`${url} did not take them within ${WAIT_AT_EXIT / SECOND} seconds`, {
       hint: "Run `coldthread journal verify` once it answers.",
     });
   }
 
   /** The timer keeps no process alive, so one that ends by itself copies on its way out. */
   private setBacklog(has: boolean): void {
-    if (has && withBacklog.size === 0) process.on("beforeExit", finishCopying);
-    if (has) withBacklog.add(this);
-    else withBacklog.delete(this);
-    if (withBacklog.size === 0) process.off("beforeExit", finishCopying);
+    if (has && copiersWithBacklog.size === 0) process.on("beforeExit", finishCopying);
+    if (has) copiersWithBacklog.add(this);
+    else copiersWithBacklog.delete(this);
+    if (copiersWithBacklog.size === 0) process.off("beforeExit", finishCopying);
   }
 
   private warn(cause: unknown): void {
@@ -231,15 +230,15 @@ export class JournalCopier implements JournalCopying {
 }
 
 /** Before the store is asked, since it needs none. */
-async function seal(context: Context): Promise<void> {
+async function upgradeAndSeal(context: Context): Promise<void> {
   await requireCatalog(context);
   await sealJournal(context, LOCK_TIMEOUT);
 }
 
-const MAX_LENGTH = 2000;
+const MAX_REASON_LENGTH = 2000;
 
 /** Checks the free text that justifies an action. The keys are the flags to blame. */
-export function requireGrounds(texts: Record<string, string | undefined>): void {
+export function requireReason(texts: Record<string, string | undefined>): void {
   for (const [name, text] of Object.entries(texts)) {
     if (!text?.trim()) {
       throw new UsageError(`A ${name} is needed`, {
@@ -247,8 +246,8 @@ export function requireGrounds(texts: Record<string, string | undefined>): void 
         hint: "It goes into the journal.",
       });
     }
-    if (text.length > MAX_LENGTH || /[\0\p{Cs}]/u.test(text)) {
-      const rule = `must be plain text of at most ${MAX_LENGTH} characters`;
+    if (text.length > MAX_REASON_LENGTH || /[\0\p{Cs}]/u.test(text)) {
+      const rule = `must be plain text of at most ${MAX_REASON_LENGTH} characters`;
       throw new UsageError(`The ${name} ${rule}`, {
         cliMessage: `--${name} ${rule}`,
         hint: "Refer to a ticket for the rest.",

@@ -1,12 +1,17 @@
 import { groupBy } from "../base/collections.js";
-import type { ArchiveRecord } from "../catalog/archives.js";
-import { readArchives } from "../catalog/archives.js";
-import { readNotedLabels } from "../catalog/labels.js";
+import { UsageError } from "../base/errors.js";
+import { quoted } from "../base/text.js";
+import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
+import type { FilterHold } from "../catalog/holds.js";
+import { archivesHaveKey, readNotedLabels } from "../catalog/labels.js";
+import { countArchives, countUnlabelled } from "../catalog/listing.js";
 import { defaultThreadRecord, readThreads } from "../catalog/threads.js";
-import type { FoundLabel, LabelsAndOwners } from "../checkpoints/labels.js";
 import {
   checkExternalLabelSources,
+  externalLabelKeys,
+  type FoundLabel,
   joinLabels,
+  type LabelsAndOwners,
   readCheckpointLabels,
   readExternalLabels,
   unionOfLabels,
@@ -15,10 +20,10 @@ import {
 import { isShallow } from "../checkpoints/layout.js";
 import { timeOfCheckpointId } from "../checkpoints/lineage.js";
 import type { Sql } from "../db/database.js";
-import type { ThreadLabels } from "../policy/labels.js";
-import { addLabels, NO_LABELS } from "../policy/labels.js";
+import { addLabels, NO_LABELS, type ThreadLabels } from "../policy/labels.js";
 import type { LabelSources } from "../settings/settings.js";
-import type { Source } from "./source.js";
+import type { Context } from "./context.js";
+import { type ThreadSource, threadIdPages } from "./find-threads.js";
 
 export interface LabelledThread extends ThreadLabels {
   /** Of the conversation that is in Postgres, with what its earlier generations had: what its next archive gets. */
@@ -29,7 +34,7 @@ export interface LabelledThread extends ThreadLabels {
   startedAnew: boolean;
 }
 
-export interface LabelRequest {
+interface LabelRequest {
   keys: string[];
   sources: LabelSources | undefined;
   /** Also the keys that a wrapper or an earlier generation has recorded. */
@@ -41,7 +46,7 @@ export interface LabelRequest {
 /** The labels of live and archived threads, from every source. Call it in a transaction. */
 export async function readLabels(
   sql: Sql,
-  source: Source,
+  source: ThreadSource,
   threadIds: string[],
   request: LabelRequest,
 ): Promise<(threadId: string) => LabelledThread> {
@@ -142,4 +147,53 @@ function isBefore(checkpointId: string, time: Date | null | undefined): boolean 
 function ownerOf({ owners }: LabelsAndOwners, key: string): string[] {
   const owner = Object.hasOwn(owners, key) ? owners[key] : null;
   return owner ? [owner] : [];
+}
+
+export function keysOfFilters(holds: FilterHold[]): string[] {
+  return holds.flatMap(({ filter }) => Object.keys(filter));
+}
+
+/** Null records that a key was looked for. */
+export function indexedMetadata(newest: Record<string, string>, keys: string[]): Record<string, string | null> {
+  return Object.fromEntries(keys.map((key) => [key, Object.hasOwn(newest, key) ? (newest[key] ?? null) : null]));
+}
+
+/** A key that no thread has is a mistake, or an application that stores no labels. Either way "none" would mislead. */
+export async function requireKnownKeys(context: Context, sources: ThreadSource[], keys: string[]): Promise<void> {
+  const key = await findUnknownKey(context, sources, keys);
+  if (key === undefined) return;
+  throw new UsageError(`No thread has the label ${quoted(key)}, so nothing can be chosen by it`, {
+    hint: "Check its spelling. `coldthread doctor` says how to label threads.",
+  });
+}
+
+export async function findUnknownKey(
+  context: Context,
+  sources: ThreadSource[],
+  keys: string[],
+): Promise<string | undefined> {
+  for (const key of keys) if (!(await anyThreadHasKey(context, sources, key))) return key;
+  return undefined;
+}
+
+async function anyThreadHasKey({ db, settings }: Context, sources: ThreadSource[], key: string): Promise<boolean> {
+  const catalogued = sources.filter(({ hasCatalog }) => hasCatalog).map(({ schema }) => schema);
+  if (catalogued.length > 0 && (await archivesHaveKey(db, catalogued, key))) return true;
+  for (const source of sources) {
+    const lists = await checkExternalLabelSources(db, settings.labels, source);
+    if (lists.table && Object.hasOwn(lists.table.columns, key)) return true;
+    const pages = source.layout ? threadIdPages(db, { layouts: [source.layout] }) : [];
+    for await (const { ids } of pages) {
+      const labelsOf = await db.transaction(
+        (tx) => readLabels(tx, source, ids, { keys: [key], sources: settings.labels }),
+        { snapshot: true },
+      );
+      if (ids.some((id) => valuesOf(labelsOf(id).labels, key).length > 0)) return true;
+    }
+    if (!source.hasCatalog || !externalLabelKeys(lists).includes(key)) continue;
+    const all = { schemas: [source.schema], current: true };
+    if ((await countUnlabelled(db, { ...all, lists: [lists], where: { [key]: "" } })) < (await countArchives(db, all)))
+      return true;
+  }
+  return false;
 }

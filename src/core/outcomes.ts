@@ -32,24 +32,24 @@ export function failed(threadId: string, error: unknown): Failed {
 }
 
 /** The threads that an operation left undone. The counts are whole; the lists stop at `LISTED`. */
-export interface Shortfall {
+export interface UnfinishedThreads {
   skipped: number;
   failed: number;
   skips: { schema: string; threadId: string; reason: string }[];
   failures: ({ schema: string; threadId: string } & Problem)[];
 }
 
-export const LISTED = 100;
+export const MAX_LISTED = 100;
 
-export function noShortfall(): Shortfall {
+export function noUnfinishedThreads(): UnfinishedThreads {
   return { skipped: 0, failed: 0, skips: [], failures: [] };
 }
 
-export function addShortfall(shortfall: Shortfall, schema: string, outcome: Skipped | Failed): void {
+export function addUnfinishedThread(shortfall: UnfinishedThreads, schema: string, outcome: Skipped | Failed): void {
   const { threadId } = outcome;
   if (outcome.result === "skipped") {
-    if (shortfall.skipped++ < LISTED) shortfall.skips.push({ schema, threadId, reason: outcome.reason });
-  } else if (shortfall.failed++ < LISTED || !shortfall.failures.some(({ code }) => code === outcome.problem.code)) {
+    if (shortfall.skipped++ < MAX_LISTED) shortfall.skips.push({ schema, threadId, reason: outcome.reason });
+  } else if (shortfall.failed++ < MAX_LISTED || !shortfall.failures.some(({ code }) => code === outcome.problem.code)) {
     shortfall.failures.push({ schema, threadId, ...outcome.problem });
   }
 }

@@ -25,15 +25,15 @@ import { CLAIMS_PREFIX, THREADS_PREFIX } from "../store/object-names.js";
 import { putBytes } from "../store/small-objects.js";
 import type { ObjectRef, Store } from "../store/store.js";
 import type { Context } from "./context.js";
-import { copyKey, listCopies } from "./journal-keys.js";
+import { journalCopyKey, listJournalCopies } from "./journal-objects.js";
 
 // A process may change the store only if its database is the owner and no copy of it, if neither the catalog nor the
 // store is behind the other, and if it has the store's key.
 
-const TAKE_OVER =
+const TAKE_OVER_HINT =
   "If this database is now the real one, run `coldthread rebuild`; otherwise give it a store of its own.";
 /** A listing is no snapshot: it can miss both a claim and the one that replaces it. */
-const LISTINGS = 3;
+const MAX_CLAIM_LISTINGS = 3;
 
 export function unmarkedStore(store: Store): UsageError {
   return new UsageError(`${store.url} is not the store that holds this catalog's archives: it has no coldthread.json`, {
@@ -45,7 +45,8 @@ export function unmarkedStore(store: Store): UsageError {
 export async function requireOwnMarker({ db }: { db: Sql }, store: Store, marker: StoreIdentity | null): Promise<void> {
   if (!marker) throw unmarkedStore(store);
   const binding = (await catalogVersion(db)) > 0 ? await readStoreIdentity(db) : null;
-  if (binding?.id !== marker.id) throw new RefusedError(`${store.url} belongs to another catalog`, { hint: TAKE_OVER });
+  if (binding?.id !== marker.id)
+    throw new RefusedError(`${store.url} belongs to another catalog`, { hint: TAKE_OVER_HINT });
 }
 
 /** Throws unless the context's store is this catalog's, and this process may change it. */
@@ -59,18 +60,18 @@ export async function requireOwnStore(context: Context): Promise<Store> {
 /** For a store whose marker has been checked. It records the server, and the route to it, as the owner's. */
 export async function requireOwnership(context: Context, store: Store, { sweeps = false } = {}): Promise<void> {
   const { db } = context;
-  const server = await examineOwnership(context, store);
+  const server = await refuseUnlessOwner(context, store);
   if (sweeps || !server.unchanged || !server.routeKnown) await recordServer(db, db.route, server, sweeps);
 }
 
 /** Throws as `requireOwnership` does, and changes nothing. */
-export async function examineOwnership(context: Context, store: Store): Promise<ServerRecognition> {
+export async function refuseUnlessOwner(context: Context, store: Store): Promise<ServerRecognition> {
   const { db } = context;
-  const server = await refuseIfCopy(context);
-  const { strangeClaims, catalogBehind, storeBehind } = await compareWithStore(db, store);
+  const server = await refuseIfClone(context);
+  const { unknownClaims: strangeClaims, catalogBehind, storeBehind } = await compareWithStore(db, store);
   if (strangeClaims) {
     const message = `Another database has used ${store.url} since this one did, or this one is an old backup or a replica that lagged`;
-    throw new RefusedError(message, { hint: TAKE_OVER });
+    throw new RefusedError(message, { hint: TAKE_OVER_HINT });
   }
   await refuseIfRebuilding(db);
   if (catalogBehind) {
@@ -91,7 +92,7 @@ export async function examineOwnership(context: Context, store: Store): Promise<
 }
 
 /** Needs no store. */
-export async function refuseIfCopy({ db }: Context): Promise<ServerRecognition> {
+export async function refuseIfClone({ db }: Context): Promise<ServerRecognition> {
   const server = await recogniseServer(db, db.route);
   if (server.recognised) return server;
   throw new RefusedError(`The database at ${db.server} is a copy of the one that owns the store, so it only reads`, {
@@ -102,36 +103,36 @@ export async function refuseIfCopy({ db }: Context): Promise<ServerRecognition> 
 }
 
 /** For a service. After a restart or a failover it vouches for the new server, so that other routes to it work too. */
-export async function followServer(context: Context): Promise<void> {
+export async function recordServerIfChanged(context: Context): Promise<void> {
   const { recognised, unchanged, routeKnown } = await recogniseServer(context.db, context.db.route);
   if (recognised && !(unchanged && routeKnown)) await requireOwnStore(context);
 }
 
-interface Comparison {
-  strangeClaims: boolean;
+interface StoreComparison {
+  unknownClaims: boolean;
   /** The store has claims or journal entries that the catalog lacks. */
   catalogBehind: boolean;
   /** The store lacks the last claim or journal entries that the catalog put there, or has older objects again. */
   storeBehind: boolean;
 }
 
-export async function compareWithStore(sql: Sql, store: Store): Promise<Comparison> {
+export async function compareWithStore(sql: Sql, store: Store): Promise<StoreComparison> {
   const [claims, ahead, lost] = await Promise.all([
-    steadyClaims(sql, store),
+    compareClaimsUntilStable(sql, store),
     hasUnknownCopy(sql, store),
     lacksLastCopy(sql, store),
   ]);
   return {
-    strangeClaims: claims.strange,
+    unknownClaims: claims.strange,
     catalogBehind: claims.strange || ahead,
     storeBehind: claims.outdated || lost,
   };
 }
 
-async function steadyClaims(sql: Sql, store: Store): Promise<ClaimComparison> {
+async function compareClaimsUntilStable(sql: Sql, store: Store): Promise<ClaimComparison> {
   for (let listing = 1; ; listing++) {
     const claims = await compareClaims(sql, () => listClaims(store));
-    if (claims.strange || !claims.outdated || listing === LISTINGS) return claims;
+    if (claims.strange || !claims.outdated || listing === MAX_CLAIM_LISTINGS) return claims;
   }
 }
 
@@ -140,14 +141,14 @@ async function hasUnknownCopy(sql: Sql, store: Store): Promise<boolean> {
   const last = await lastJournalCopy(sql);
   for (const first of last ? [last.first, last.last + 1] : [1]) {
     // The catalog is asked after the store, since another process may have made this copy a moment ago.
-    for await (const copy of listCopies(store, first)) if (!(await knowsJournalCopy(sql, copy))) return true;
+    for await (const copy of listJournalCopies(store, first)) if (!(await knowsJournalCopy(sql, copy))) return true;
   }
   return false;
 }
 
 async function lacksLastCopy(sql: Sql, store: Store): Promise<boolean> {
   const last = await lastJournalCopy(sql, "stored");
-  return last !== undefined && (await store.inspect({ key: copyKey(last) })) === null;
+  return last !== undefined && (await store.inspect({ key: journalCopyKey(last) })) === null;
 }
 
 export async function refuseIfRebuilding(sql: Sql): Promise<void> {
@@ -164,12 +165,12 @@ export function beingRebuilt(): RefusedError {
  * Leaves an object in the store that no earlier copy of this database knows, and that no earlier copy of the store has.
  * It is a spare copy of the marker too. The caller has just made sure that it owns the store.
  */
-export async function stakeClaim(context: Context, store: Store): Promise<void> {
+export async function writeClaim(context: Context, store: Store): Promise<void> {
   const { db } = context;
   const earlier = await knownClaims(db, await listClaims(store));
   const token = randomBytes(16).toString("hex");
   await recordClaim(db, token);
-  await putBytes(store, CLAIMS_PREFIX + token, markerBytes(await storeIdentity(context)));
+  await putBytes(store, CLAIMS_PREFIX + token, markerBytes(await requireStoreIdentity(context)));
   await recordStoredClaim(db, token);
   const removed: string[] = [];
   // Old claims are only clutter, and a locked bucket may refuse to let them go.
@@ -190,7 +191,7 @@ export async function listClaims(store: Store): Promise<string[]> {
 }
 
 /** As the catalog has it. */
-export async function storeIdentity({ db }: { db: Sql }): Promise<StoreIdentity> {
+export async function requireStoreIdentity({ db }: { db: Sql }): Promise<StoreIdentity> {
   const binding = await readStoreIdentity(db);
   if (!binding) throw new UsageError("The catalog has no store yet", { hint: "Run `coldthread init`." });
   return binding;
@@ -206,7 +207,7 @@ export async function refuseStrayArchives(store: Store): Promise<void> {
 }
 
 /** The keyrings that have opened something in their store. Each belongs to one set of settings. */
-const proven = new WeakSet<Keyring>();
+const provenKeyrings = new WeakSet<Keyring>();
 
 /**
  * Throws if this process would write plain text to an encrypted store, or encrypt to a key that may exist nowhere else:
@@ -220,16 +221,16 @@ export async function requireStoreKey({ db, settings }: Context, store: Store): 
     });
   }
   const keyring = await keyringOf(settings);
-  if (proven.has(keyring)) return;
+  if (provenKeyrings.has(keyring)) return;
   const copy = await lastJournalCopy(db, "stored");
-  const verdicts = new Map<Verdict, ObjectRef>();
+  const verdicts = new Map<KeyResult, ObjectRef>();
   const opens = async (objects: ObjectRef[]): Promise<boolean> => {
     for (const object of objects)
       if (verdicts.set(await tryKeys(store, object, keyring), object).has("opens")) return true;
     return false;
   };
-  if ((await opens(copy ? [{ key: copyKey(copy) }] : [])) || (await opens(await sampleEncryptedArchives(db)))) {
-    proven.add(keyring);
+  if ((await opens(copy ? [{ key: journalCopyKey(copy) }] : [])) || (await opens(await sampleEncryptedArchives(db)))) {
+    provenKeyrings.add(keyring);
     return;
   }
   if (verdicts.has("other key")) {
@@ -246,12 +247,12 @@ export async function requireStoreKey({ db, settings }: Context, store: Store): 
 }
 
 /** `nothing`: the object is plain, missing or damaged. */
-type Verdict = "opens" | "other key" | "cold" | "nothing";
+type KeyResult = "opens" | "other key" | "cold" | "nothing";
 
 /** Reads no further than the first chunk. */
-async function tryKeys(store: Store, object: ObjectRef, keyring: Keyring): Promise<Verdict> {
-  let verdict: Verdict = "nothing";
-  const stored = chunksOf(store, object);
+async function tryKeys(store: Store, object: ObjectRef, keyring: Keyring): Promise<KeyResult> {
+  let verdict: KeyResult = "nothing";
+  const stored = downloadChunks(store, object);
   try {
     await decryptStream(stored, async (header) => {
       const fileKey = await keyring.openHeader(header);
@@ -268,6 +269,6 @@ async function tryKeys(store: Store, object: ObjectRef, keyring: Keyring): Promi
   return verdict;
 }
 
-async function* chunksOf(store: Store, object: ObjectRef): AsyncGenerator<Buffer, void> {
+async function* downloadChunks(store: Store, object: ObjectRef): AsyncGenerator<Buffer, void> {
   for await (const chunk of (await store.download(object))?.body ?? []) yield asBuffer(chunk);
 }

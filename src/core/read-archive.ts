@@ -1,21 +1,32 @@
 import { createHash } from "node:crypto";
-import { ColdthreadError, DamagedError, KeyError, NotFoundError, NotReadyError, RefusedError } from "../base/errors.js";
+import {
+  ColdthreadError,
+  DamagedError,
+  KeyError,
+  NotFoundError,
+  NotReadyError,
+  RefusedError,
+  toProblem,
+} from "../base/errors.js";
+import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, isPlaceholder } from "../catalog/archives.js";
-import type { Sql } from "../db/database.js";
+import { type Author, appendJournal } from "../catalog/journal.js";
+import type { Database, Sql } from "../db/database.js";
 import { headerOpenerOf } from "../format/age.js";
 import type { OpenHeader } from "../format/age-keys.js";
 import { readArchive } from "../format/archive.js";
+import { MINUTE, SECOND } from "../settings/duration.js";
 import { readMarker } from "../store/marker.js";
 import { parseThreadKey } from "../store/object-names.js";
 import type { Store } from "../store/store.js";
-import type { Context } from "./context.js";
+import type { Context, Log } from "./context.js";
 import { requireOwnMarker } from "./ownership.js";
 
 type Visitor = NonNullable<Parameters<typeof readArchive>[1]>;
 
 /** Inside a transaction, `db` must be that one: waiting for a second connection could starve the pool for good. */
-export type Reader = Pick<Context, "settings" | "store" | "author" | "damage"> & { db: Sql };
+export type ReadContext = Pick<Context, "settings" | "store" | "author" | "damage"> & { db: Sql };
 
 const NOT_AS_WRITTEN = "the object is not the one that was written";
 
@@ -23,8 +34,8 @@ const NOT_AS_WRITTEN = "the object is not the one that was written";
  * Reads a whole archive and checks it against its record. Nothing that the visitor was given can be trusted until
  * this has returned. Damage that it meets is put on record, whatever becomes of the caller's transaction.
  */
-export async function readPinned(
-  context: Reader,
+export async function readVerified(
+  context: ReadContext,
   record: ArchiveRecord,
   visitor: Visitor = {},
   openHeader: OpenHeader = headerOpenerOf(context.settings),
@@ -38,7 +49,7 @@ export async function readPinned(
 }
 
 /** Reads the archive again: a download that was garbled on its way says nothing about the object. */
-export async function markIfDamaged(context: Reader, record: ArchiveRecord, seen: DamagedError): Promise<void> {
+export async function markIfDamaged(context: ReadContext, record: ArchiveRecord, seen: DamagedError): Promise<void> {
   const again = await readWithoutMarking(context, record).catch((error: unknown) => error);
   if (again === undefined) return;
   await context.damage.record(context.author, record, damageOf(again instanceof DamagedError ? again : seen));
@@ -46,7 +57,7 @@ export async function markIfDamaged(context: Reader, record: ArchiveRecord, seen
 
 /** For a caller that records its own verdict, or must change nothing. */
 export async function readWithoutMarking(
-  context: Reader,
+  context: ReadContext,
   record: ArchiveRecord,
   visitor: Visitor = {},
   openHeader: OpenHeader = headerOpenerOf(context.settings),
@@ -61,7 +72,7 @@ export async function readWithoutMarking(
       throw new DamagedError("the object is missing");
     }
     const { summary } = await readArchive(
-      atMost(record.storedBytes, download.body),
+      limitBytes(record.storedBytes, download.body),
       {
         ...visitor,
         header(header) {
@@ -107,11 +118,11 @@ async function isAsWritten(store: Store, record: ArchiveRecord): Promise<boolean
   const download = await store.download(record);
   if (!download) return false;
   const hash = createHash("sha256");
-  for await (const chunk of atMost(record.storedBytes, download.body)) hash.update(chunk);
+  for await (const chunk of limitBytes(record.storedBytes, download.body)) hash.update(chunk);
   return hash.digest("hex") === record.sha256;
 }
 
-async function* atMost(limit: number, body: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
+async function* limitBytes(limit: number, body: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
   let bytes = 0;
   for await (const chunk of body) {
     bytes += chunk.length;
@@ -126,7 +137,7 @@ interface Thread {
 }
 
 /** One generation among a thread's archives, then the parents that it needs. */
-export function chainOf(
+export function archiveWithParents(
   thread: Thread,
   archives: ArchiveRecord[],
   generation: number,
@@ -160,14 +171,14 @@ export function noSuchArchive({ schema, threadId }: Thread, generation?: number)
 }
 
 /** The generation that the archive was written as. A rebuild gives it another if two objects claim the same. */
-export function claimedGeneration({ key, generation }: ArchiveRecord): number {
+export function generationInKey({ key, generation }: ArchiveRecord): number {
   return parseThreadKey(key)?.generation ?? generation;
 }
 
 /** Oldest first. */
 export function inOrderOfWriting(archives: ArchiveRecord[]): ArchiveRecord[] {
   return [...archives].sort(
-    (a, b) => claimedGeneration(a) - claimedGeneration(b) || a.archivedAt.getTime() - b.archivedAt.getTime(),
+    (a, b) => generationInKey(a) - generationInKey(b) || a.archivedAt.getTime() - b.archivedAt.getTime(),
   );
 }
 
@@ -187,7 +198,7 @@ export async function startThaw(context: Context, archives: ArchiveRecord[]): Pr
   const store = await context.store();
   for (const archive of archives) {
     // Asking for one that is not cold would be an error.
-    const cause = await readPinned(context, archive).catch((failure: unknown) => failure);
+    const cause = await readVerified(context, archive).catch((failure: unknown) => failure);
     if (cause instanceof NotReadyError) await store.thaw(archive);
   }
   return new NotReadyError(`Thread ${quoted(archives[0]?.threadId ?? "")} is in cold storage, and its thaw has begun`, {
@@ -203,13 +214,62 @@ export function thawsBegun(command: string): NotReadyError {
   });
 }
 
-export async function explainFailure(context: Context, chain: ArchiveRecord[], error: unknown): Promise<unknown> {
+export async function explainReadFailure(context: Context, chain: ArchiveRecord[], error: unknown): Promise<unknown> {
   if (error instanceof NotReadyError) return startThaw(context, chain);
   if (error instanceof DamagedError || (error instanceof ColdthreadError && error.retryable)) return error;
   // Postgres can choke on a damaged row before the digest that would expose it has arrived.
   for (const archive of chain) {
-    const damage = await readPinned(context, archive).catch((cause: unknown) => cause);
+    const damage = await readVerified(context, archive).catch((cause: unknown) => cause);
     if (damage instanceof DamagedError) return damage;
   }
   return error;
+}
+
+/** A reader may hold the pool's last connection, or a lock that the mark needs, until it has failed. */
+const LONGEST_READER_WAIT = SECOND;
+
+/** Marks archives that a reader found damaged. It has transactions of its own, since the reader's will roll back. */
+export class DamageRecorder {
+  private readonly writing = new Set<Promise<void>>();
+
+  constructor(
+    private readonly db: Database,
+    private readonly log: Log,
+  ) {}
+
+  /** Never throws. If it returns before the mark is written, that goes on in the background. */
+  async record(author: Author, archive: ArchiveRecord, damage: string): Promise<void> {
+    const written = new AbortController();
+    const writing = this.mark(author, archive, damage)
+      .catch((error: unknown) => {
+        this.log.warn({ error: toProblem(error).message }, "An archive is damaged, and could not be marked so");
+      })
+      .finally(() => {
+        this.writing.delete(writing);
+        written.abort();
+      });
+    this.writing.add(writing);
+    await sleep(LONGEST_READER_WAIT, written.signal);
+  }
+
+  async settled(): Promise<void> {
+    await Promise.all(this.writing);
+  }
+
+  /** No row matches an upload that was never committed, nor an archive that has been erased or moved meanwhile. */
+  private mark(author: Author, archive: ArchiveRecord, damage: string): Promise<void> {
+    const { schema, threadId, generation, key, versionId } = archive;
+    return this.db.transaction(
+      async (tx) => {
+        const marked = await tx.query(
+          `update coldthread.archives set damage = $3, checked_at = now()
+            where key = $1 and version_id is not distinct from $2 and damage is null returning 1`,
+          [key, versionId, damage],
+        );
+        if (marked.length === 0) return;
+        await appendJournal(tx, author, [{ action: "damage", thread: { schema, threadId }, details: { generation } }]);
+      },
+      { lockTimeout: MINUTE },
+    );
+  }
 }

@@ -4,15 +4,14 @@ import { NotReadyError, UsageError } from "../base/errors.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
 import { commitIntents, lockOpenIntents, recordIntents, resolveIntents } from "../catalog/intents.js";
 import { appendJournal } from "../catalog/journal.js";
-import type { AddedLabels } from "../catalog/labels.js";
-import { addArchiveLabels, addLabelKeys, noteLabels, readNotedLabels } from "../catalog/labels.js";
-import type { ArchiveFilter } from "../catalog/listing.js";
-import { archivePages, countArchives } from "../catalog/listing.js";
+import { type AddedLabels, addArchiveLabels, addLabelKeys, noteLabels, readNotedLabels } from "../catalog/labels.js";
+import { type ArchiveFilter, archivePages, countArchives } from "../catalog/listing.js";
 import { catalogVersion } from "../catalog/migrate.js";
-import type { ArchivedMetadata, FoundLabel } from "../checkpoints/labels.js";
 import {
+  type ArchivedMetadata,
   checkExternalLabelSources,
   externalLabelKeys,
+  type FoundLabel,
   readArchivedLabels,
   readCheckpointLabels,
   readExternalLabels,
@@ -23,18 +22,21 @@ import { splitRows } from "../db/copy.js";
 import { labelsAndOwnersSchema } from "../format/header.js";
 import { addLabels, labelKeys } from "../policy/labels.js";
 import { newLabelFileKey } from "../store/object-names.js";
-import { removeLeftovers } from "./abandoned-uploads.js";
-import { threadIdPages, unlessErased } from "./candidates.js";
 import type { Context } from "./context.js";
-import { schemasOf } from "./context.js";
+import { openSource, resolveSchemas, type ThreadSource, threadIdPages, writeUnlessErased } from "./find-threads.js";
+import { removeLeftovers } from "./finish-uploads.js";
 import { claimStore, requireCatalog } from "./init.js";
-import { newestValues } from "./labels.js";
-import type { Shortfall, Watch } from "./outcomes.js";
-import { addShortfall, failed, noShortfall, stopsEveryThread } from "./outcomes.js";
+import { indexedMetadata, newestValues } from "./labels.js";
+import {
+  addUnfinishedThread,
+  failed,
+  noUnfinishedThreads,
+  stopsEveryThread,
+  type UnfinishedThreads,
+  type Watch,
+} from "./outcomes.js";
 import { requireOwnStore } from "./ownership.js";
-import { explainFailure, readPinned, thawsBegun } from "./read-archive.js";
-import type { Source } from "./source.js";
-import { openSource } from "./source.js";
+import { explainReadFailure, readVerified, thawsBegun } from "./read-archive.js";
 import { writeRecord } from "./stored-records.js";
 
 export interface ReindexRequest {
@@ -42,7 +44,7 @@ export interface ReindexRequest {
   keys?: string[] | undefined;
 }
 
-export interface ReindexReport extends Pick<Shortfall, "failed" | "failures"> {
+export interface ReindexReport extends Pick<UnfinishedThreads, "failed" | "failures"> {
   keys: string[];
   /** Archives that had not been read for one of the keys, or that `labels` had more to say of. */
   indexed: number;
@@ -51,7 +53,7 @@ export interface ReindexReport extends Pick<Shortfall, "failed" | "failures"> {
   storedBytes: number;
 }
 
-const AT_ONCE = 16;
+const ARCHIVES_AT_ONCE = 16;
 
 /** Records the labels that archives hold for these keys, in every schema, and those that the settings' `labels` give. */
 export async function reindex(
@@ -73,7 +75,7 @@ export async function reindex(
   ]);
   await addLabelKeys(db, keys);
   const report = await labelArchives(context, { lacking: keys }, keys, watch);
-  for (const schema of listing ? await schemasOf(context) : []) {
+  for (const schema of listing ? await resolveSchemas(context) : []) {
     const source = await openSource(context, schema);
     report.indexed += await recordListedForArchives(context, source, keys, watch.signal);
     report.labelled += await recordListedForLive(context, source, watch.signal);
@@ -89,11 +91,11 @@ export async function labelArchives(
   { onProgress, signal, skipDamaged }: Watch & { skipDamaged?: boolean | undefined } = {},
 ): Promise<ReindexReport> {
   const total = onProgress ? await countArchives(context.db, filter) : null;
-  const shortfall = noShortfall();
+  const shortfall = noUnfinishedThreads();
   let [indexed, storedBytes, fatal] = [0, 0, false];
   for await (const page of archivePages(context.db, filter)) {
     const additions: AddedLabels[] = [];
-    await pLimit(AT_ONCE).map(page, async (archive) => {
+    await pLimit(ARCHIVES_AT_ONCE).map(page, async (archive) => {
       if (fatal || signal?.aborted || (skipDamaged && archive.damage !== null)) return;
       try {
         const found = await readLabelsIn(context, archive, keys);
@@ -104,8 +106,8 @@ export async function labelArchives(
         });
         storedBytes += archive.storedBytes;
       } catch (cause) {
-        const error = await explainFailure(context, [archive], cause).catch((failure: unknown) => failure);
-        addShortfall(
+        const error = await explainReadFailure(context, [archive], cause).catch((failure: unknown) => failure);
+        addUnfinishedThread(
           shortfall,
           archive.schema,
           failed(archive.threadId, error instanceof NotReadyError ? thawsBegun("reindex") : error),
@@ -114,23 +116,18 @@ export async function labelArchives(
       }
       onProgress?.({ done: indexed + additions.length + shortfall.failed, total, bytes: storedBytes });
     });
-    await record(context, keys, additions);
+    await recordArchiveLabels(context, keys, additions);
     indexed += additions.length;
     if (fatal || signal?.aborted) break;
   }
   return { keys, indexed, labelled: 0, storedBytes, failed: shortfall.failed, failures: shortfall.failures };
 }
 
-/** Null records that a key was looked for. */
-export function indexedMetadata(newest: Record<string, string>, keys: string[]): Record<string, string | null> {
-  return Object.fromEntries(keys.map((key) => [key, Object.hasOwn(newest, key) ? (newest[key] ?? null) : null]));
-}
-
 async function readLabelsIn(context: Context, archive: ArchiveRecord, keys: string[]): Promise<FoundLabel[]> {
   const found: FoundLabel[] = [];
   const answered: string[] = [];
   let tables: PerTable<TableShape> | undefined;
-  await readPinned(context, archive, {
+  await readVerified(context, archive, {
     header(header) {
       tables = header.tables;
     },
@@ -160,7 +157,7 @@ async function readLabelsIn(context: Context, archive: ArchiveRecord, keys: stri
 /** The application may drop its row, and the database may be lost, so these go into the store too. */
 async function recordListedForArchives(
   context: Context,
-  source: Source,
+  source: ThreadSource,
   keys: string[],
   signal?: AbortSignal,
 ): Promise<number> {
@@ -192,8 +189,10 @@ async function recordListedForArchives(
     // As with an archive, an intent lets an erasure or a clean-up find the object whatever becomes of this process.
     const files = changed.map(({ file }) => file);
     await recordIntents(db, files);
-    await pLimit(AT_ONCE).map(changed, (added) => writeRecord(context, added.file, labelsAndOwnersSchema, added));
-    await record(context, keys, changed);
+    await pLimit(ARCHIVES_AT_ONCE).map(changed, (added) =>
+      writeRecord(context, added.file, labelsAndOwnersSchema, added),
+    );
+    await recordArchiveLabels(context, keys, changed);
     await removeLeftovers(context, await resolveIntents(db, files), { final: false });
     count += changed.length;
   }
@@ -203,7 +202,7 @@ async function recordListedForArchives(
 /** Notes what the lists say of live threads, which then keep it when their row changes or goes. */
 export async function recordListedForLive(
   { db, settings }: Context,
-  source: Source,
+  source: ThreadSource,
   signal?: AbortSignal,
 ): Promise<number> {
   const { schema, layout } = source;
@@ -212,7 +211,7 @@ export async function recordListedForLive(
   let count = 0;
   for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
     if (signal?.aborted) break;
-    await unlessErased(db, layout, ids, async (tx, threadIds) => {
+    await writeUnlessErased(db, layout, ids, async (tx, threadIds) => {
       const listed = await readExternalLabels(tx, lists, threadIds);
       const noted = await readNotedLabels(tx, schema, threadIds);
       const starts = await readCheckpointLabels(tx, layout, threadIds, []);
@@ -235,7 +234,7 @@ export async function recordListedForLive(
   return count;
 }
 
-async function record({ db, author }: Context, keys: string[], additions: AddedLabels[]): Promise<void> {
+async function recordArchiveLabels({ db, author }: Context, keys: string[], additions: AddedLabels[]): Promise<void> {
   if (additions.length === 0) return;
   await db.transaction(async (tx) => {
     const present = await addArchiveLabels(tx, additions);

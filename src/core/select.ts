@@ -1,29 +1,38 @@
 import { UsageError } from "../base/errors.js";
 import { counted, printable, quoted } from "../base/text.js";
 import { readFilterHolds } from "../catalog/holds.js";
-import { archivesHaveKey } from "../catalog/labels.js";
+import type { ThreadName } from "../catalog/journal.js";
 import {
   type ArchiveFilter,
   archivedThreadIds,
+  archivePages,
   countArchives,
   countUnlabelled,
   unreadLabelKeys,
 } from "../catalog/listing.js";
 import type { ThreadStatus } from "../catalog/threads.js";
-import { checkExternalLabelSources, externalLabelKeys, type Labels, valuesOf } from "../checkpoints/labels.js";
+import { checkExternalLabelSources, type Labels } from "../checkpoints/labels.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { labelKeys, matchLabels } from "../policy/labels.js";
 import { matchesPattern } from "../settings/patterns.js";
 import type { ThreadState } from "../settings/settings.js";
 import { requirePeriod } from "../settings/time.js";
 import { cleanWhere, describeWhere, type Where } from "../settings/where.js";
-import { threadIdPages } from "./candidates.js";
-import { type Context, schemasOf } from "./context.js";
-import { describeThreads, locateIds, type ThreadSummary } from "./describe-threads.js";
-import { keysOfFilters } from "./judge.js";
-import { readLabels } from "./labels.js";
+import type { Context } from "./context.js";
+import { describeThreads, type ThreadSummary } from "./describe-threads.js";
+import {
+  canonicalId,
+  locateIds,
+  openSource,
+  resolveSchemas,
+  type ThreadSource,
+  threadIdPages,
+  threadNameKey,
+} from "./find-threads.js";
+import { requireCatalog } from "./init.js";
+import { keysOfFilters, requireKnownKeys } from "./labels.js";
+import { noSuchArchive } from "./read-archive.js";
 import { labelArchives } from "./reindex.js";
-import { openSource, type Source } from "./source.js";
 
 /** How every command, route and page names threads. Each condition that is given must hold. */
 export interface Selection {
@@ -45,14 +54,14 @@ export interface Selection {
 }
 
 /** What comes with every result that `where` chose. */
-export interface LabelCoverage {
+export interface UnlabelledCount {
   /** Threads that meet the other conditions, and have no value for one of the keys. They may be the person's. */
   unlabelled: number;
 }
 
 /** A selection that has been checked, for one schema. */
 export interface SchemaSelection {
-  source: Source;
+  source: ThreadSource;
   conditions: Selection;
   /** Passes every archived thread that is selected, and perhaps others. */
   archives: ArchiveFilter;
@@ -100,9 +109,9 @@ export function schemaEntries({ settings }: Context, { schema, schemas }: Select
   return schemas ?? (own ? [settings.schema, ...settings.schemas] : settings.schemas);
 }
 
-export async function openSources(context: Context, selection: Selection): Promise<Source[]> {
-  const sources: Source[] = [];
-  for (const schema of await schemasOf(context, schemaEntries(context, selection)))
+export async function openSources(context: Context, selection: Selection): Promise<ThreadSource[]> {
+  const sources: ThreadSource[] = [];
+  for (const schema of await resolveSchemas(context, schemaEntries(context, selection)))
     sources.push(await openSource(context, schema));
   return sources;
 }
@@ -139,7 +148,7 @@ export async function openSelection(
   }
   const keys = Object.keys(conditions.where ?? {});
   if (keys.length > 0) {
-    const allRead = await readForKeys(context, parts, keys);
+    const allRead = await indexMissingKeys(context, parts, keys);
     // An archive that could not be read may have the key.
     if (!anyKey && allRead) await requireKnownKeys(context, sources, keys);
   }
@@ -153,7 +162,7 @@ export async function openSelection(
 export async function* selectedPages(
   context: Context,
   parts: SchemaSelection[],
-  coverage: LabelCoverage = { unlabelled: 0 },
+  coverage: UnlabelledCount = { unlabelled: 0 },
 ): AsyncGenerator<ThreadSummary[]> {
   for (const part of parts) {
     const given = new Set<string>();
@@ -164,7 +173,7 @@ export async function* selectedPages(
     }
     for (let after: string | undefined, more = part.source.hasCatalog; more; ) {
       const ids = await archivedThreadIds(context.db, part.source.schema, part.archives, { after, limit: PAGE });
-      const threads = fresh((await judge(context, part, ids)).selected);
+      const threads = fresh((await matchThreads(context, part, ids)).selected);
       if (threads.length > 0) yield threads;
       [after, more] = [ids.at(-1), ids.length === PAGE];
     }
@@ -174,7 +183,7 @@ export async function* selectedPages(
 export async function selectThreads(
   context: Context,
   parts: SchemaSelection[],
-): Promise<LabelCoverage & { threads: ThreadSummary[] }> {
+): Promise<UnlabelledCount & { threads: ThreadSummary[] }> {
   const coverage = { unlabelled: 0 };
   const threads: ThreadSummary[] = [];
   for await (const page of selectedPages(context, parts, coverage)) threads.push(...page);
@@ -182,18 +191,18 @@ export async function selectThreads(
 }
 
 /** For a caller that shows one page, and must still say how many threads the whole selection could not judge. */
-export async function coverageOf(context: Context, parts: SchemaSelection[]): Promise<LabelCoverage> {
+export async function countUnlabelledThreads(context: Context, parts: SchemaSelection[]): Promise<UnlabelledCount> {
   const coverage = { unlabelled: 0 };
   for (const part of parts) if (part.conditions.where) for await (const _ of livePages(context, part, coverage));
   return coverage;
 }
 
 /** The one place where it is decided whether a thread is selected. */
-export async function judge(
+export async function matchThreads(
   context: Context,
   { source, conditions }: SchemaSelection,
   threadIds: string[],
-): Promise<LabelCoverage & { selected: ThreadSummary[] }> {
+): Promise<UnlabelledCount & { selected: ThreadSummary[] }> {
   const { where, since, until, prefix = "", states, statuses, held, damaged } = conditions;
   const wanted = threadIds.filter((id) => id.startsWith(prefix));
   const inScope = (await describeThreads(context, source, wanted, Object.keys(where ?? {})))
@@ -219,7 +228,7 @@ export async function judge(
 async function* livePages(
   context: Context,
   part: SchemaSelection,
-  coverage: LabelCoverage,
+  coverage: UnlabelledCount,
 ): AsyncGenerator<ThreadSummary[]> {
   const { db } = context;
   const { source, conditions, archives } = part;
@@ -233,7 +242,7 @@ async function* livePages(
     const threadIds = conditions.threadIds
       ? [...(await db.transaction((tx) => threadsWithRows(tx, layout, ids)))]
       : ids;
-    const { selected, unlabelled } = await judge(context, part, threadIds);
+    const { selected, unlabelled } = await matchThreads(context, part, threadIds);
     if (archivedOnly > 0) archivedOnly -= await countUnlabelled(db, { ...archives, threadIds });
     coverage.unlabelled += unlabelled;
     yield selected;
@@ -242,10 +251,10 @@ async function* livePages(
 }
 
 /** So many archives are read for a new key without being asked. More are left to `reindex`. */
-const READ_UNASKED = 1000;
+const MAX_ARCHIVES_TO_INDEX = 1000;
 
 /** An archive that was never read for a key would be left out without a word. Returns whether all have now been. */
-async function readForKeys(context: Context, parts: SchemaSelection[], keys: string[]): Promise<boolean> {
+async function indexMissingKeys(context: Context, parts: SchemaSelection[], keys: string[]): Promise<boolean> {
   const { db, settings } = context;
   let allRead = true;
   for (const { source, conditions } of parts.filter(({ source }) => source.hasCatalog)) {
@@ -255,7 +264,7 @@ async function readForKeys(context: Context, parts: SchemaSelection[], keys: str
     const recorded = [...labelKeys(settings), ...keysOfFilters(await readFilterHolds(db))];
     const unknown = unread.find((key) => !recorded.includes(key));
     const lacking = { ...scope, lacking: unread };
-    if (unknown !== undefined || !settings.store || (await countArchives(db, lacking)) > READ_UNASKED) {
+    if (unknown !== undefined || !settings.store || (await countArchives(db, lacking)) > MAX_ARCHIVES_TO_INDEX) {
       throw new UsageError(`The archives are not all indexed by the label ${quoted(unknown ?? unread[0] ?? "")}`, {
         hint: `${unknown === undefined ? "Run" : "Add it to `index` in the settings, then run"} \`coldthread reindex\`.`,
       });
@@ -265,42 +274,6 @@ async function readForKeys(context: Context, parts: SchemaSelection[], keys: str
     allRead &&= (await countArchives(db, lacking)) === 0;
   }
   return allRead;
-}
-
-/** A key that no thread has is a mistake, or an application that stores no labels. Either way "none" would mislead. */
-export async function requireKnownKeys(context: Context, sources: Source[], keys: string[]): Promise<void> {
-  const key = await unknownKey(context, sources, keys);
-  if (key === undefined) return;
-  throw new UsageError(`No thread has the label ${quoted(key)}, so nothing can be chosen by it`, {
-    hint: "Check its spelling. `coldthread doctor` says how to label threads.",
-  });
-}
-
-export async function unknownKey(context: Context, sources: Source[], keys: string[]): Promise<string | undefined> {
-  for (const key of keys) if (!(await anyThreadHas(context, sources, key))) return key;
-  return undefined;
-}
-
-async function anyThreadHas({ db, settings }: Context, sources: Source[], key: string): Promise<boolean> {
-  const catalogued = sources.filter(({ hasCatalog }) => hasCatalog).map(({ schema }) => schema);
-  if (catalogued.length > 0 && (await archivesHaveKey(db, catalogued, key))) return true;
-  for (const source of sources) {
-    const lists = await checkExternalLabelSources(db, settings.labels, source);
-    if (lists.table && Object.hasOwn(lists.table.columns, key)) return true;
-    const pages = source.layout ? threadIdPages(db, { layouts: [source.layout] }) : [];
-    for await (const { ids } of pages) {
-      const labelsOf = await db.transaction(
-        (tx) => readLabels(tx, source, ids, { keys: [key], sources: settings.labels }),
-        { snapshot: true },
-      );
-      if (ids.some((id) => valuesOf(labelsOf(id).labels, key).length > 0)) return true;
-    }
-    if (!source.hasCatalog || !externalLabelKeys(lists).includes(key)) continue;
-    const all = { schemas: [source.schema], current: true };
-    if ((await countUnlabelled(db, { ...all, lists: [lists], where: { [key]: "" } })) < (await countArchives(db, all)))
-      return true;
-  }
-  return false;
 }
 
 export function describeUnlabelled(count: number, where: Where): string {
@@ -335,4 +308,86 @@ export function describeLabels(labels: Labels): string {
   return Object.entries(labels)
     .flatMap(([key, values]) => (values.length > 0 ? `${key}=${values.join(", ")}` : []))
     .join("; ");
+}
+
+export interface ResolvedThreads extends UnlabelledCount {
+  threads: (ThreadName | ThreadSummary)[];
+  /** Ids that name no thread, each in the schema where it would be. */
+  unknown: ThreadName[];
+}
+
+/**
+ * For an operation that acts on each thread. An id that several schemas have is most likely several people's, so
+ * unless `everywhere` is set it is refused.
+ */
+export async function resolveThreads(
+  context: Context,
+  selection: Selection,
+  { everywhere = false } = {},
+): Promise<ResolvedThreads> {
+  const { settings } = context;
+  const { threadIds, ...others } = checkSelection(selection);
+  if (!threadIds) return { ...(await selectThreads(context, await openSelection(context, others))), unknown: [] };
+  const sources = await openSources(context, others);
+  const located = await locateIds(context, sources, threadIds);
+  const usual = sources.find(({ schema }) => schema === settings.schema) ?? sources[0];
+  const unknown = threadIds
+    .filter((id) => located.get(id)?.length === 0)
+    .map((id) => ({ schema: usual?.schema ?? settings.schema, threadId: canonicalId(usual?.layout ?? null, id) }));
+  if (others.where) return { ...(await selectThreads(context, await openSelection(context, selection))), unknown };
+  // Also where only a tombstone is left: asking again must not move on to another schema's thread.
+  const preferred = settings.schemaIsNamed && !everywhere && sources.length > 1 && usual?.schema === settings.schema;
+  const inNamedSchema = preferred ? await locateIds(context, [usual], threadIds) : undefined;
+  const named = [...located].flatMap(([id, names]) => {
+    const meant = inNamedSchema?.get(id) ?? [];
+    if (meant.length > 0) return meant;
+    if (names.length < 2 || everywhere) return names;
+    throw new UsageError(
+      `The schemas ${names.map(({ schema }) => quoted(schema)).join(" and ")} each have a thread ${quoted(id)}`,
+      {
+        hint: "Name the schema that you mean.",
+      },
+    );
+  });
+  const threads = [...new Map(named.map((name) => [threadNameKey(name), name])).values()];
+  if (!isNarrowed(others)) return { threads, unknown, unlabelled: 0 };
+  const wanted = new Set(threads.map(threadNameKey));
+  const selected = await selectThreads(context, await openSelection(context, selection));
+  return { threads: selected.threads.filter((thread) => wanted.has(threadNameKey(thread))), unknown, unlabelled: 0 };
+}
+
+/** The one thread that an id names, known or not. */
+export async function resolveThread(context: Context, threadId: string, schema?: string): Promise<ThreadName> {
+  const { threads, unknown } = await resolveThreads(context, { schema, threadIds: [threadId] });
+  return threads[0] ?? unknown[0] ?? { schema: schema ?? context.settings.schema, threadId };
+}
+
+/** For a command about archives rather than threads: the same conditions, asked of the catalog. */
+export async function archiveFilterOf(context: Context, filter: ArchiveFilter & Selection): Promise<ArchiveFilter> {
+  await requireCatalog(context);
+  const parts = await openSelection(context, filter);
+  const threadIds = filter.threadIds && parts.flatMap(({ conditions }) => conditions.threadIds ?? []);
+  return {
+    ...filter,
+    ...checkSelection(filter),
+    threadIds,
+    schemas: parts.map(({ source }) => source.schema),
+    lists: parts.flatMap(({ archives }) => archives.lists ?? []),
+    heldBy: parts.flatMap(({ archives }) => archives.heldBy ?? []),
+  };
+}
+
+/** Likewise, and throws for a named thread that has no archive. */
+export async function checkedArchiveFilter(context: Context, selection: Selection): Promise<ArchiveFilter> {
+  const filter = await archiveFilterOf(context, selection);
+  if (!selection.threadIds) return filter;
+  const located = await locateIds(context, await openSources(context, selection), selection.threadIds);
+  const archived = new Set<string>();
+  for await (const page of archivePages(context.db, { schemas: filter.schemas, threadIds: filter.threadIds }))
+    for (const archive of page) archived.add(threadNameKey(archive));
+  for (const [threadId, names] of located) {
+    if (!names.some((name) => archived.has(threadNameKey(name))))
+      throw noSuchArchive(names[0] ?? { schema: filter.schemas?.[0] ?? "", threadId });
+  }
+  return filter;
 }

@@ -11,7 +11,7 @@ const MAX_BYTES = 64 << 20;
 
 /** A small JSON object of the store, such as a hold or a tombstone. Null if it is gone. */
 export async function readRecord<T>(context: Context, key: string, shape: z.ZodType<T>): Promise<T | null> {
-  const bytes = await getSealed(context, key, MAX_BYTES);
+  const bytes = await getDecrypted(context, key, MAX_BYTES);
   try {
     return bytes && shape.parse(JSON.parse(bytes.toString()));
   } catch {
@@ -23,17 +23,17 @@ export async function readRecord<T>(context: Context, key: string, shape: z.ZodT
 
 /** Keeps only the fields of `shape`. A key always has the same record, so one that is there already is left alone. */
 export function writeRecord(context: Context, key: string, shape: z.ZodType, record: unknown): Promise<void> {
-  return putSealedOnce(context, key, Buffer.from(JSON.stringify(shape.parse(record))));
+  return putEncryptedOnce(context, key, Buffer.from(JSON.stringify(shape.parse(record))));
 }
 
-type Access = Pick<Context, "settings" | "store">;
+type StoreContext = Pick<Context, "settings" | "store">;
 
 /**
  * Writes a small object, encrypted if encryption is set up, and reads it back. The key must be new: a folder refuses to
  * overwrite. After a failure the object may exist.
  */
-export async function putSealed(
-  context: Access,
+export async function putEncrypted(
+  context: StoreContext,
   key: string,
   bytes: Uint8Array,
   protection?: Protection,
@@ -45,7 +45,7 @@ export async function putSealed(
     await encryptBytes(asBuffer(bytes), await keyringOf(context.settings)),
     protection,
   );
-  const readBack = await getSealed(context, object, bytes.length).catch((error: unknown) => {
+  const readBack = await getDecrypted(context, object, bytes.length).catch((error: unknown) => {
     if (error instanceof DamagedError || error instanceof KeyError) return null;
     throw error;
   });
@@ -59,7 +59,11 @@ export async function putSealed(
  * The content of a plain or encrypted object, or null if there is none. Throws `KeyError` if no key opens it, and
  * `DamagedError` if it was changed after encryption or its content is larger than `maxBytes`.
  */
-export async function getSealed(context: Access, key: string | ObjectRef, maxBytes: number): Promise<Buffer | null> {
+export async function getDecrypted(
+  context: StoreContext,
+  key: string | ObjectRef,
+  maxBytes: number,
+): Promise<Buffer | null> {
   const object = typeof key === "string" ? { key } : key;
   const store = await context.store();
   const stored = await getBytes(store, object, maxBytes + Math.ceil(maxBytes / 1024) + 2 * MAX_AGE_HEADER_BYTES);
@@ -75,11 +79,11 @@ export async function getSealed(context: Access, key: string | ObjectRef, maxByt
 }
 
 /** For a key that always has the same content, and that a retry or another process may have written. */
-async function putSealedOnce(context: Access, key: string, bytes: Uint8Array): Promise<void> {
+async function putEncryptedOnce(context: StoreContext, key: string, bytes: Uint8Array): Promise<void> {
   const isThere = async (): Promise<boolean> =>
-    (await getSealed(context, key, Math.max(1 << 20, 2 * bytes.length)).catch(() => null)) !== null;
+    (await getDecrypted(context, key, Math.max(1 << 20, 2 * bytes.length)).catch(() => null)) !== null;
   if (await isThere()) return;
-  await putSealed(context, key, bytes).catch(async (error: unknown) => {
+  await putEncrypted(context, key, bytes).catch(async (error: unknown) => {
     if (!(await isThere())) throw error;
   });
 }

@@ -1,10 +1,10 @@
 import { proxiedFetch, type SmallRequest } from "../base/proxy.js";
 import type { Context } from "./context.js";
 
-export interface Notice {
+export interface WebhookEvent {
   event: "sweep" | "scrub";
   /** Null when all is well. */
-  trouble: string | null;
+  error: string | null;
   /** Counts only. */
   totals: object | null;
   /** Whether this run does the job that the heartbeat watches. */
@@ -14,20 +14,23 @@ export interface Notice {
 const TIMEOUT = 10_000;
 
 /** Posts to the webhook. Only a healthy nightly sweep pings the heartbeat, so that a stalled archiver shows as silence. */
-export async function notify(context: Context, { event, trouble, totals, nightly }: Notice): Promise<void> {
+export async function notify(
+  context: Context,
+  { event, error: trouble, totals, nightly }: WebhookEvent,
+): Promise<void> {
   const { heartbeatUrl, webhookUrl } = context.settings.afterSweep;
   const ok = trouble === null;
   // Chat services show `text`, and would read angle brackets in it as links and mentions.
   const text = `coldthread ${event} ${ok ? "succeeded" : `failed: ${trouble.replace(/</g, "‹").replace(/>/g, "›")}`}`;
   const body = JSON.stringify({ event, ok, text, error: trouble, totals });
   await Promise.all([
-    webhookUrl && call(context, "webhook", webhookUrl, { method: "POST", body }),
-    heartbeatUrl && ok && nightly && call(context, "heartbeat", heartbeatUrl, { method: "GET" }),
+    webhookUrl && sendRequest(context, "webhook", webhookUrl, { method: "POST", body }),
+    heartbeatUrl && ok && nightly && sendRequest(context, "heartbeat", heartbeatUrl, { method: "GET" }),
   ]);
 }
 
 /** Such URLs are secrets, so neither they nor an error that may quote them is logged. */
-async function call(
+async function sendRequest(
   { log }: Context,
   name: string,
   url: string,

@@ -3,7 +3,7 @@ import { quoted } from "../base/text.js";
 import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
 import type { LongTermStore } from "../compliance/long-term-store.js";
 import { findLongTermStores } from "../compliance/long-term-store.js";
-import { sweptSchemas } from "../core/context.js";
+import { sweptSchemas } from "../core/find-threads.js";
 import { Database } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
 import { queueSchemaSql } from "../queue/postgres.js";

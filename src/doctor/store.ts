@@ -6,7 +6,7 @@ import { hasClaims, readStoreIdentity, usesStore } from "../catalog/control.js";
 import { countPendingObjectLocks } from "../catalog/intents.js";
 import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
 import type { Context } from "../core/context.js";
-import { examineOwnership, refuseStrayArchives, requireOwnMarker, unmarkedStore } from "../core/ownership.js";
+import { refuseStrayArchives, refuseUnlessOwner, requireOwnMarker, unmarkedStore } from "../core/ownership.js";
 import { readWithoutMarking } from "../core/read-archive.js";
 import { keyringOf } from "../format/age.js";
 import type { Settings } from "../settings/settings.js";
@@ -55,7 +55,7 @@ export async function checkOwnership(context: Context, store: Store): Promise<Ch
     await requireOwnMarker(context, store, marker);
     if ((await catalogVersion(db)) < CATALOG_VERSION)
       return ok("The store has this catalog's id. The rest is checked once the catalog has been upgraded");
-    await examineOwnership(context, store);
+    await refuseUnlessOwner(context, store);
     return ok("The store belongs to this catalog");
   }
   const hasCatalog = (await catalogVersion(db)) > 0;

@@ -5,9 +5,9 @@ import { catalogVersion } from "../catalog/migrate.js";
 import { isShallow, readLayout } from "../checkpoints/layout.js";
 import { threadsContinuingArchive } from "../checkpoints/lineage.js";
 import { forget } from "../compliance/forget.js";
+import { requireNewThread } from "../core/catalog-behind.js";
 import type { Context } from "../core/context.js";
-import { admitSavers, init, requireCatalog } from "../core/init.js";
-import { requireNewThread } from "../core/later-changes.js";
+import { init, requireCatalog, setUpWrappers } from "../core/init.js";
 import { requireOwnMarker } from "../core/ownership.js";
 import { restoreThread } from "../restore/restore-thread.js";
 import { readMarker } from "../store/marker.js";
@@ -83,7 +83,7 @@ export class Recovery {
     return this.shared("set-up", async () => {
       if ((await catalogVersion(context.db)) > 0) {
         await requireCatalog(context);
-        await admitSavers(context);
+        await setUpWrappers(context);
         return true;
       }
       try {

@@ -21,14 +21,21 @@ import {
   totalOf,
 } from "../checkpoints/layout.js";
 import { countRows } from "../checkpoints/scan.js";
-import { namedArchives } from "../core/choose.js";
-import { type Context, waitingOnStore } from "../core/context.js";
-import { addShortfall, failed, noShortfall, type Shortfall, stopsEveryThread, type Watch } from "../core/outcomes.js";
-import { explainFailure } from "../core/read-archive.js";
+import { type Context, storeWaitTimeouts } from "../core/context.js";
+import {
+  addUnfinishedThread,
+  failed,
+  noUnfinishedThreads,
+  stopsEveryThread,
+  type UnfinishedThreads,
+  type Watch,
+} from "../core/outcomes.js";
+import { explainReadFailure } from "../core/read-archive.js";
+import { checkedArchiveFilter } from "../core/select.js";
 import type { Transaction } from "../db/database.js";
 import { identifier, literal, type Sql } from "../db/database.js";
-import { loadChain } from "../restore/load.js";
-import { resolveChain } from "../restore/restore-thread.js";
+import { loadWithParents } from "../restore/load.js";
+import { findArchivesToLoad } from "../restore/restore-thread.js";
 import { samplePages } from "./verify.js";
 
 export interface DrillRequest {
@@ -38,7 +45,7 @@ export interface DrillRequest {
   sample?: { share: number } | { count: number };
 }
 
-export interface DrillReport extends Record<DrillVerdict, number>, Pick<Shortfall, "failed" | "failures"> {
+export interface DrillReport extends Record<DrillVerdict, number>, Pick<UnfinishedThreads, "failed" | "failures"> {
   /** How many threads the sample was drawn from, how many were drawn, and how many reached a verdict. */
   population: number;
   sampled: number;
@@ -59,7 +66,7 @@ export async function drill(context: Context, request: DrillRequest = {}, watch:
   const { sample = { count: request.threadIds ? population : DEFAULT_SAMPLE } } = request;
   const total = Math.min(population, "count" in sample ? sample.count : Math.ceil(population * sample.share - 1e-9));
   const counts = { identical: 0, movedOn: 0, countsOnly: 0, different: 0, damaged: 0, matchedRows: 0 };
-  const shortfall = noShortfall();
+  const shortfall = noUnfinishedThreads();
   const threads: DrillReport["threads"] = [];
 
   for await (const { schema, threadId, generation } of flatten(
@@ -74,7 +81,7 @@ export async function drill(context: Context, request: DrillRequest = {}, watch:
       counts.matchedRows += finding.matchedRows;
       threads.push({ schema, threadId, generation, ...finding });
     } catch (error) {
-      addShortfall(shortfall, schema, failed(threadId, error));
+      addUnfinishedThread(shortfall, schema, failed(threadId, error));
       if (await stopsEveryThread(context, error)) break;
     }
     watch.onProgress?.({ done: threads.length + shortfall.failed, total, bytes: 0 });
@@ -95,7 +102,7 @@ async function choosePopulation(
     hint: "Run `coldthread archive --keep-rows` first, which deletes nothing. If no thread is due yet, add --older-than 0s.",
   });
   if ((await catalogVersion(db)) === 0) throw nothing;
-  const scope = { ...(await namedArchives(context, { threadIds, where })), current: true };
+  const scope = { ...(await checkedArchiveFilter(context, { threadIds, where })), current: true };
   const filters: ArchiveFilter[] = threadIds
     ? [scope]
     : [
@@ -140,11 +147,11 @@ export async function drillThread(context: Context, archive: ArchiveId): Promise
   const ending = await context.db
     .transaction(async (tx) => {
       throw new RolledBack(await restoreAndCompare(context, tx, archive, chain));
-    }, waitingOnStore(context.settings))
+    }, storeWaitTimeouts(context.settings))
     .catch((error: unknown) => error);
   if (ending instanceof RolledBack) return ending.finding;
   // A thaw costs money, and a sample is no reason to start one.
-  const error = ending instanceof NotReadyError ? ending : await explainFailure(context, chain, ending);
+  const error = ending instanceof NotReadyError ? ending : await explainReadFailure(context, chain, ending);
   if (error instanceof DamagedError) return { verdict: "damaged", detail: toProblem(error).message, matchedRows: 0 };
   throw error;
 }
@@ -157,9 +164,9 @@ async function restoreAndCompare(
 ): Promise<DrillResult> {
   const { schema, threadId } = id;
   const before = await readThread(tx, schema, threadId);
-  const { rows, headCheckpointId } = await resolveChain(tx, id, before, chain);
+  const { rows, headCheckpointId } = await findArchivesToLoad(tx, id, before, chain);
   const scratch = { schema: `coldthread_drill_${randomBytes(8).toString("hex")}`, threadId };
-  await loadChain({ ...context, db: tx }, tx, chain, scratch, { staged: false, onlyUnderContinuation: false });
+  await loadWithParents({ ...context, db: tx }, tx, chain, scratch, { staged: false, onlyUnderContinuation: false });
 
   const restored = await readLayout(tx, scratch.schema);
   const count = await countRows(tx, restored, [threadId]);

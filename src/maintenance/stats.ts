@@ -10,12 +10,13 @@ import {
   type ThreadSize,
 } from "../checkpoints/measure.js";
 import type { ThreadFacts } from "../checkpoints/state.js";
-import { type Candidate, candidatePages } from "../core/candidates.js";
-import { type Context, schemasOf } from "../core/context.js";
+import type { Context } from "../core/context.js";
+import { type Candidate, candidatePages } from "../core/decide-threads.js";
+import { resolveSchemas } from "../core/find-threads.js";
 import { requireCatalog } from "../core/init.js";
 import { DAY } from "../settings/duration.js";
 import { type Settings, THREAD_STATES, type ThreadState } from "../settings/settings.js";
-import { beginReading, type Reading } from "../sweep/plan.js";
+import { type PlanInputs, readPlanInputs } from "../sweep/plan.js";
 import { measureTables } from "../sweep/report.js";
 import {
   type ArchiveTotals,
@@ -70,13 +71,13 @@ const RECORDED_SIZES = 30;
 /** Sizes, threads, savings and cost, from one pass over the threads. Writes nothing. */
 export async function stats(context: Context, onCount?: (threads: number) => void): Promise<Stats> {
   const { db, settings } = context;
-  const reading = await beginReading(context, {});
-  const { layouts, catalog, judging } = reading;
+  const reading = await readPlanInputs(context, {});
+  const { layouts, catalog, decisionInputs: judging } = reading;
   const sizes = await measureTables(context, layouts);
   const { census, orphans, leftByTrims } = await countLiveThreads(context, reading, onCount);
   const { begunLast30Days, withoutCheckpoint, ...threads } = census;
   const readable = catalog === "readable";
-  const archived = readable ? await readArchiveTotals(db, await schemasOf(context)) : null;
+  const archived = readable ? await readArchiveTotals(db, await resolveSchemas(context)) : null;
   const recorded = (readable && (await unlessDenied(readRecordedSizes(db, RECORDED_SIZES)))) || [];
   const bytes = bytesOnDisk(sizes);
   // A trimmed thread's archive also has the rows that stayed.
@@ -99,7 +100,7 @@ export async function stats(context: Context, onCount?: (threads: number) => voi
 
 async function countLiveThreads(
   { db }: Context,
-  { layouts, judging }: Reading,
+  { layouts, decisionInputs: judging }: PlanInputs,
   onCount?: (threads: number) => void,
 ): Promise<{ census: ThreadCounts; orphans: Orphans; leftByTrims: number }> {
   const census = emptyThreadCounts();
@@ -247,7 +248,7 @@ function emptyTallies<Name extends string>(names: readonly Name[]): Record<Name,
 export async function measureOverview(context: Context, signal?: AbortSignal): Promise<void> {
   const { db, settings } = context;
   const { prices, scrub } = settings;
-  const schemas = await schemasOf(context);
+  const schemas = await resolveSchemas(context);
   const started = performance.now();
   // A database that was rebuilt from the store may have no checkpoint tables yet.
   const present: string[] = [];

@@ -12,19 +12,19 @@ import {
 } from "../catalog/archives.js";
 import { appendJournal } from "../catalog/journal.js";
 import { archivePages, countArchives, countDamaged } from "../catalog/listing.js";
-import { namedArchives } from "../core/choose.js";
 import type { Context } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
 import {
-  addShortfall,
+  addUnfinishedThread,
   failed,
-  LISTED,
-  noShortfall,
-  type Shortfall,
+  MAX_LISTED,
+  noUnfinishedThreads,
   stopsEveryThread,
+  type UnfinishedThreads,
   type Watch,
 } from "../core/outcomes.js";
 import { damageOf, readWithoutMarking } from "../core/read-archive.js";
+import { checkedArchiveFilter } from "../core/select.js";
 import { notify } from "../core/webhook.js";
 import { databaseTime } from "../db/database.js";
 
@@ -36,7 +36,7 @@ export interface VerifyRequest {
   sample?: number;
 }
 
-export interface VerifyReport extends Pick<Shortfall, "failed" | "failures"> {
+export interface VerifyReport extends Pick<UnfinishedThreads, "failed" | "failures"> {
   /** Archives that were read to a verdict, damaged ones included. */
   checked: number;
   damaged: number;
@@ -52,7 +52,7 @@ const READS_AT_ONCE = 16;
 export async function verify(context: Context, request: VerifyRequest = {}, watch: Watch = {}): Promise<VerifyReport> {
   const { db } = context;
   const { threadIds, where, sample = 1 } = request;
-  const filter = await namedArchives(context, { threadIds, where });
+  const filter = await checkedArchiveFilter(context, { threadIds, where });
   const population = await countArchives(db, filter);
   const total = Math.ceil(population * sample - 1e-9);
   const pages = sample < 1 ? samplePages(archivePages(db, filter), population, total) : archivePages(db, filter);
@@ -67,7 +67,7 @@ export async function verifyArchives<Archive extends ArchiveRecord>(
   read: (context: Context, archive: Archive) => Promise<void> = readOrInspect,
 ): Promise<VerifyReport> {
   await context.store();
-  const shortfall = noShortfall();
+  const shortfall = noUnfinishedThreads();
   const report: VerifyReport = {
     checked: 0,
     damaged: 0,
@@ -87,7 +87,7 @@ export async function verifyArchives<Archive extends ArchiveRecord>(
       } catch (error) {
         if (error instanceof NotReadyError) report.cold++;
         else {
-          addShortfall(shortfall, archive.schema, failed(archive.threadId, error));
+          addUnfinishedThread(shortfall, archive.schema, failed(archive.threadId, error));
           report.failed++;
           fatal ||= await stopsEveryThread(context, error);
         }
@@ -114,7 +114,7 @@ async function countResult(
   report.checked++;
   report.storedBytes += archive.storedBytes;
   if (!error) return null;
-  if (report.damaged++ < LISTED)
+  if (report.damaged++ < MAX_LISTED)
     report.damages.push({ schema, threadId, generation, key, message: toProblem(error).message });
   return damageOf(error);
 }
@@ -164,7 +164,7 @@ export async function scrub(context: Context, watch: Watch = {}): Promise<Verify
   if (damaged > 0 || report.failed > 0) {
     const trouble = `${damaged} archives are damaged and ${report.failed} could not be read. Run \`coldthread verify\`.`;
     log.error(totals, trouble);
-    await notify(context, { event: "scrub", trouble, totals });
+    await notify(context, { event: "scrub", error: trouble, totals });
   }
   return report;
 }

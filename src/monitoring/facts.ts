@@ -2,7 +2,7 @@ import { cronTimes } from "../../workers/schedule.js";
 import { readRuns } from "../catalog/runs.js";
 import { findLayout, TABLE_NAMES } from "../checkpoints/layout.js";
 import { readTableSizes } from "../checkpoints/measure.js";
-import { sweptSchemas } from "../core/context.js";
+import { sweptSchemas } from "../core/find-threads.js";
 import type { Sql } from "../db/database.js";
 import { DAY, SECOND } from "../settings/duration.js";
 import type { Settings } from "../settings/settings.js";

@@ -3,7 +3,7 @@ import { findLayout, idType, type Layout } from "../checkpoints/layout.js";
 import { timeLiveRead } from "../checkpoints/measure.js";
 import { threadAfter } from "../checkpoints/scan.js";
 import type { Context } from "../core/context.js";
-import { sweptSchemas } from "../core/context.js";
+import { sweptSchemas } from "../core/find-threads.js";
 import type { Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
 import { MINUTE, SECOND } from "../settings/duration.js";

@@ -8,7 +8,7 @@ import { recordPendingObjectLocks, withdrawIntents } from "../catalog/intents.js
 import { addArchiveLabels } from "../catalog/labels.js";
 import { readThreads } from "../catalog/threads.js";
 import { perTable } from "../checkpoints/layout.js";
-import { isNoteKey } from "../core/journal-keys.js";
+import { isNoteKey } from "../core/journal-objects.js";
 import { stopsEveryThread } from "../core/outcomes.js";
 import { newestOf, thawsBegun } from "../core/read-archive.js";
 import { readRecord } from "../core/stored-records.js";

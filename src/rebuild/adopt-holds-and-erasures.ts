@@ -17,7 +17,7 @@ import { readErasureObject, type StoredTombstone } from "../compliance/erase-obj
 import { expireInCatalog } from "../compliance/expire.js";
 import { readHoldObject } from "../compliance/held-threads.js";
 import { readReceiptObject } from "../compliance/receipts.js";
-import { nameKey } from "../core/describe-threads.js";
+import { threadNameKey } from "../core/find-threads.js";
 import type { Database } from "../db/database.js";
 import {
   ERASURES_PREFIX,
@@ -73,7 +73,7 @@ async function adoptErasures(rebuild: Rebuild): Promise<void> {
   });
   await dropFinishedErasureRequests(db);
   const waiting = await waitingRequests(db);
-  for (const [key, request] of requests) if (!waiting.has(nameKey(request))) await store.destroy(key);
+  for (const [key, request] of requests) if (!waiting.has(threadNameKey(request))) await store.destroy(key);
 }
 
 /** Whatever would take an erasure further than this catalog has it. */
@@ -90,7 +90,7 @@ async function setAsideErasures(rebuild: Rebuild, fork: string): Promise<void> {
       return false;
     }
     if (request) {
-      const own = waiting.get(nameKey(request));
+      const own = waiting.get(threadNameKey(request));
       if (own && (own.overrideRetention || !request.overrideRetention)) return true;
       rebuild.erasedElsewhere.add(threadDigest(rebuild.identity.salt, request.schema, request.threadId));
       return false;
@@ -106,7 +106,7 @@ async function setAsideErasures(rebuild: Rebuild, fork: string): Promise<void> {
 }
 
 async function waitingRequests(db: Database): Promise<Map<string, ErasureRequest>> {
-  return new Map((await readErasureRequests(db)).map((request) => [nameKey(request), request]));
+  return new Map((await readErasureRequests(db)).map((request) => [threadNameKey(request), request]));
 }
 
 /** For the archives that have just been adopted: their headers know of no extension and no expiry. */

@@ -10,7 +10,7 @@ import { threadsWithRows } from "../checkpoints/scan.js";
 import { stopsEveryThread } from "../core/outcomes.js";
 import { inOrderOfWriting } from "../core/read-archive.js";
 import type { Sql } from "../db/database.js";
-import { DifferentConversation, Forked } from "../restore/load.js";
+import { ForkedThreadError, IdTakenError } from "../restore/load.js";
 import { restoreThread } from "../restore/restore-thread.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
@@ -100,9 +100,8 @@ async function mergeNewest({ context, archivesSetAside }: Rebuild, thread: Threa
       merged.reached = generation;
       return true;
     } catch (error) {
-      merged.forked ||= error instanceof Forked;
-      if (error instanceof DifferentConversation || (error instanceof DamagedError && isPlaceholder(archive)))
-        return false;
+      merged.forked ||= error instanceof ForkedThreadError;
+      if (error instanceof IdTakenError || (error instanceof DamagedError && isPlaceholder(archive))) return false;
       throw error;
     }
   };

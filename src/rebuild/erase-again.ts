@@ -17,9 +17,9 @@ import { findLayout, type Layout } from "../checkpoints/layout.js";
 import { readThreadStates } from "../checkpoints/state.js";
 import { eraseThread, finishErasure } from "../compliance/erase-thread.js";
 import type { Receipt } from "../compliance/receipts.js";
-import { threadIdPages } from "../core/candidates.js";
-import { type Context, schemasOf } from "../core/context.js";
-import { readCover } from "../core/hold-coverage.js";
+import type { Context } from "../core/context.js";
+import { resolveSchemas, threadIdPages } from "../core/find-threads.js";
+import { readHoldCoverage } from "../core/hold-coverage.js";
 import { databaseTime } from "../db/database.js";
 import { threadDigest } from "../store/object-names.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
@@ -31,7 +31,7 @@ export async function eraseAgain(rebuild: Rebuild): Promise<void> {
   const { context, identity, report, erasedElsewhere } = rebuild;
   const { db } = context;
   if (!(await hasTombstones(db)) && erasedElsewhere.size === 0) return;
-  for (const schema of new Set([...(await schemasOf(context)), ...(await knownSchemas(db))])) {
+  for (const schema of new Set([...(await resolveSchemas(context)), ...(await knownSchemas(db))])) {
     const layout = await findLayout(db, schema);
     if (!layout) continue;
     const digestOf = (threadId: string): string => threadDigest(identity.salt, schema, threadId);
@@ -110,7 +110,7 @@ function deleteOnlyRows(
   return db.transaction(async (tx) => {
     await shareGlobalLock(tx);
     await lockThread(tx, schema, threadId);
-    const cover = (await readCover(tx, settings, { schema, layout, hasCatalog: true }, [threadId]))(threadId);
+    const cover = (await readHoldCoverage(tx, settings, { schema, layout, hasCatalog: true }, [threadId]))(threadId);
     if (cover.holds.length + cover.undecided.length > 0 || (await readPause(tx))) return false;
     await lockTableDefinitions(tx, layout);
     await refuseUnsafeDeletes(tx, layout, settings.allowTriggers);

@@ -22,9 +22,9 @@ import { publishHolds } from "../compliance/held-threads.js";
 import type { Context } from "../core/context.js";
 import { requireWritable } from "../core/init.js";
 import { copyJournal } from "../core/journal.js";
-import { keysOfFilters } from "../core/judge.js";
+import { keysOfFilters } from "../core/labels.js";
 import type { Watch } from "../core/outcomes.js";
-import { compareWithStore, listClaims, requireStoreKey, stakeClaim } from "../core/ownership.js";
+import { compareWithStore, listClaims, requireStoreKey, writeClaim } from "../core/ownership.js";
 import { labelArchives } from "../core/reindex.js";
 import type { Sql } from "../db/database.js";
 import { keyringOf } from "../format/age.js";
@@ -178,7 +178,7 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
     { lockTimeout: 0 },
   );
   if (!marker) await writeMarker(store, identity);
-  await stakeClaim(context, store);
+  await writeClaim(context, store);
   return { identity, tookOver, state, saltLost: !known && !related };
 }
 

@@ -15,7 +15,7 @@ import { readThreads, type StatusChange, setStatuses, type ThreadRecord } from "
 import { findLayout } from "../checkpoints/layout.js";
 import { type CheckpointRange, readRootRanges } from "../checkpoints/lineage.js";
 import type { Context } from "../core/context.js";
-import { claimedGeneration, inOrderOfWriting, newestOf, readPinned } from "../core/read-archive.js";
+import { generationInKey, inOrderOfWriting, newestOf, readVerified } from "../core/read-archive.js";
 import { splitRows } from "../db/copy.js";
 import type { Sql } from "../db/database.js";
 import { forgottenKeyOf, parseThreadKey } from "../store/object-names.js";
@@ -120,7 +120,7 @@ async function erasedMeanwhile(sql: Sql, found: ArchiveRecord[]): Promise<Set<st
   const digestOf = ({ key }: ArchiveRecord): string => parseThreadKey(key)?.digest ?? "";
   const tombstones = await readTombstones(sql, found.map(digestOf));
   const dead = found.filter(
-    (each) => claimedGeneration(each) <= (tombstones.get(digestOf(each))?.throughGeneration ?? 0),
+    (each) => generationInKey(each) <= (tombstones.get(digestOf(each))?.throughGeneration ?? 0),
   );
   return new Set(dead.map(({ key }) => key));
 }
@@ -134,10 +134,10 @@ function withPlaceholders(pinned: ArchiveRecord[], added: ArchiveRecord[], stand
 function reportAdopted(report: RebuildReport, archive: ArchiveRecord): void {
   report.adopted++;
   report.storedBytes += archive.storedBytes;
-  if (archive.generation === claimedGeneration(archive)) return;
+  if (archive.generation === generationInKey(archive)) return;
   addNotice(
     report,
-    `Two different archives claim generation ${claimedGeneration(archive)} of thread ${quoted(archive.threadId)} in ` +
+    `Two different archives claim generation ${generationInKey(archive)} of thread ${quoted(archive.threadId)} in ` +
       `schema ${quoted(archive.schema)}. Both are kept: ${archive.key} is now generation ${archive.generation}.`,
   );
 }
@@ -163,7 +163,7 @@ async function findRedundant(
   const kept = pinned.filter((archive) => !isPlaceholder(archive));
   const spare: ArchiveRecord[] = [];
   for (const archive of inOrderOfWriting(found).reverse()) {
-    const keeper = kept.find((other) => claimedGeneration(other) === archive.generation);
+    const keeper = kept.find((other) => generationInKey(other) === archive.generation);
     const contained = keeper && (await containsEveryRow(context, keeper, archive).catch(() => false));
     (contained ? spare : kept).push(archive);
   }
@@ -196,7 +196,7 @@ async function containsEveryRow(context: Context, keeper: ArchiveRecord, other: 
 }
 
 function forEachRowHash(context: Context, archive: ArchiveRecord, visit: (digest: string) => void): Promise<void> {
-  return readPinned(context, archive, {
+  return readVerified(context, archive, {
     async member(table, file) {
       for await (const rows of splitRows(file)) {
         for (const { pieces } of rows) {

@@ -21,8 +21,13 @@ import {
 } from "../catalog/journal-chain.js";
 import { takeJournalLock } from "../catalog/locks.js";
 import type { Context } from "../core/context.js";
-import { copyKey, listCopies } from "../core/journal-keys.js";
-import { readCopies, readCopy, readNote } from "../core/journal-objects.js";
+import {
+  journalCopyKey,
+  listJournalCopies,
+  readJournalCopies,
+  readJournalCopy,
+  readNote,
+} from "../core/journal-objects.js";
 import type { Sql } from "../db/database.js";
 import { newForkId } from "../store/object-names.js";
 import { isOwnEntry, newestFork } from "./catalog-queries.js";
@@ -37,7 +42,7 @@ export async function recoverJournal(rebuild: Rebuild): Promise<void> {
     if (error instanceof KeyError) report.failed++;
     else if (error instanceof NotReadyError) {
       report.cold++;
-      for await (const copy of listCopies(store)) await store.thaw({ key: copyKey(copy) });
+      for await (const copy of listJournalCopies(store)) await store.thaw({ key: journalCopyKey(copy) });
     } else throw error;
     // Only the journal could show that the strange claims were this database's own.
     if (state.strangeClaims && !state.fork && request.partial) await startFork(rebuild, context.db);
@@ -98,7 +103,7 @@ function mergeJournals(
     const resealed = await unsealConflicts(context, tx, copies);
     let recovered = 0;
     const entries: RecoveredEntries = { span: null, takenOver: false };
-    for await (const { copy, links } of readCopies(context, copiesWithMissingEntries(tx, copies))) {
+    for await (const { copy, entries: links } of readJournalCopies(context, copiesWithMissingEntries(tx, copies))) {
       for (const { seq, action } of await insertMissingEntries(context, tx, copy, links)) {
         recovered++;
         entries.span = { first: entries.span?.first ?? seq, last: seq };
@@ -123,14 +128,15 @@ function mergeJournals(
 /** Works back from the copy that reaches furthest. */
 async function longestHistory(context: Context): Promise<{ copies: JournalCopy[]; strayCopies: number }> {
   const all: JournalCopy[] = [];
-  for await (const copy of listCopies(await context.store())) all.push(copy);
+  for await (const copy of listJournalCopies(await context.store())) all.push(copy);
   all.sort((a, b) => b.last - a.last);
   const copies: JournalCopy[] = [];
   for (const [at, copy] of all.entries()) {
     const next = copies.at(-1);
     if (next && copy.last >= next.first) continue;
     const hasRival = all[at + 1]?.last === copy.last;
-    if (next && hasRival && (await readCopy(context, next)).links.get(next.first)?.prev !== copy.lastHash) continue;
+    if (next && hasRival && (await readJournalCopy(context, next)).entries.get(next.first)?.prev !== copy.lastHash)
+      continue;
     copies.push(copy);
   }
   return { copies: copies.reverse(), strayCopies: all.length - copies.length };
@@ -141,7 +147,7 @@ async function unsealConflicts(context: Context, tx: Sql, copies: JournalCopy[])
   const head = await readChainHead(tx);
   let unsealed = 0;
   const overlapping = copies.filter(({ first }) => first <= head.seq);
-  for await (const { copy, links, sound } of readCopies(context, overlapping)) {
+  for await (const { copy, entries: links, intact: sound } of readJournalCopies(context, overlapping)) {
     const entries = await readEntryRange(tx, copy);
     const differing = entries.filter((entry) => {
       const hash = links.get(entry.seq)?.hash;

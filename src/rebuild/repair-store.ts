@@ -11,8 +11,8 @@ import { requestKey, tombstoneKey, writeRequestObject, writeTombstoneObject } fr
 import { writeForgottenMark } from "../compliance/forget.js";
 import { holdKey, writeHoldObject } from "../compliance/held-threads.js";
 import { receiptKey, writeReceiptObject } from "../compliance/receipts.js";
-import { waitingOnStore } from "../core/context.js";
-import { noteKey } from "../core/journal-keys.js";
+import { storeWaitTimeouts } from "../core/context.js";
+import { noteKey } from "../core/journal-objects.js";
 import { newestOf } from "../core/read-archive.js";
 import { writeRecord } from "../core/stored-records.js";
 import type { Sql } from "../db/database.js";
@@ -101,7 +101,7 @@ function withThreadLock(
   return context.db.transaction(async (tx) => {
     await lockThread(tx, schema, threadId);
     await work(tx);
-  }, waitingOnStore(context.settings));
+  }, storeWaitTimeouts(context.settings));
 }
 
 async function newestIntact(sql: Sql, { schema, threadId }: ArchiveRecord): Promise<ArchiveRecord | undefined> {

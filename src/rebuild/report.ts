@@ -1,7 +1,7 @@
 import type { Problem } from "../base/errors.js";
 import type { RebuildState } from "../catalog/control.js";
 import type { Context } from "../core/context.js";
-import { LISTED, type Watch } from "../core/outcomes.js";
+import { MAX_LISTED, type Watch } from "../core/outcomes.js";
 import type { StoreIdentity } from "../store/marker.js";
 import type { Store } from "../store/store.js";
 
@@ -88,12 +88,12 @@ export function newReport(start: Pick<RebuildReport, "store" | "tookOver" | "sal
 }
 
 export function addNotice({ notices }: RebuildReport, notice: string): void {
-  if (notices.length < LISTED) notices.push(notice);
+  if (notices.length < MAX_LISTED) notices.push(notice);
 }
 
 /** A new kind is always listed, since the exit code is taken from the list. */
 export function addProblem({ problems }: RebuildReport, problem: RebuildReport["problems"][number]): void {
-  if (problems.length < LISTED || !problems.some(({ code }) => code === problem.code)) problems.push(problem);
+  if (problems.length < MAX_LISTED || !problems.some(({ code }) => code === problem.code)) problems.push(problem);
 }
 
 export interface JournalRecovery {

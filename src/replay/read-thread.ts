@@ -4,10 +4,10 @@ import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { readThread } from "../catalog/threads.js";
 import { streamThread, type TableRows } from "../checkpoints/copy-out.js";
 import type { Layout } from "../checkpoints/layout.js";
+import { refuseIfErasedInStore } from "../core/catalog-behind.js";
 import type { Context } from "../core/context.js";
-import { refuseIfErasedSince } from "../core/later-changes.js";
-import { readPinned } from "../core/read-archive.js";
-import type { Source } from "../core/source.js";
+import type { ThreadSource } from "../core/find-threads.js";
+import { readVerified } from "../core/read-archive.js";
 import { splitRows } from "../db/copy.js";
 import type { Sql } from "../db/database.js";
 import type { ArchiveVisitor } from "../format/archive.js";
@@ -17,14 +17,14 @@ import { ThreadRows } from "./thread-rows.js";
 const ATTEMPTS = 5;
 
 /** Every generation of a thread, then its live rows, as they stood at one moment. */
-export async function readThreadRows(context: Context, source: Source, threadId: string): Promise<ThreadRows> {
+export async function readThreadRows(context: Context, source: ThreadSource, threadId: string): Promise<ThreadRows> {
   return (await readRowsAndArchives(context, source, threadId)).rows;
 }
 
 /** Also says which archives were read. `witness` may take the live rows as they pass, in their snapshot. */
 export async function readRowsAndArchives(
   context: Context,
-  source: Source,
+  source: ThreadSource,
   threadId: string,
   witness?: (sql: Sql, layout: Layout, runs: AsyncIterable<TableRows>) => Promise<void>,
 ): Promise<{ rows: ThreadRows; archives: ArchiveRecord[] }> {
@@ -32,7 +32,7 @@ export async function readRowsAndArchives(
   const { schema, hasCatalog, layout } = source;
   const newestGeneration = async (sql: Sql): Promise<number> =>
     hasCatalog ? (await readThread(sql, schema, threadId)).newestGeneration : 0;
-  if (hasCatalog) await refuseIfErasedSince(context, { schema, threadId });
+  if (hasCatalog) await refuseIfErasedInStore(context, { schema, threadId });
   for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
     const archives = hasCatalog ? await readArchives(db, schema, [threadId]) : [];
     const rows = await readArchivedRows(context, archives);
@@ -70,9 +70,9 @@ async function* collectLiveRows(
 export async function readArchivedRows(context: Context, archives: ArchiveRecord[]): Promise<ThreadRows> {
   const rows = new ThreadRows();
   for (const archive of archives) {
-    await readPinned(context, archive, rowCollector(rows)).catch(async (error: unknown) => {
+    await readVerified(context, archive, rowCollector(rows)).catch(async (error: unknown) => {
       // A damaged row can upset the collector before the digest that would expose it has arrived.
-      if (!(error instanceof DamagedError || error instanceof NotReadyError)) await readPinned(context, archive);
+      if (!(error instanceof DamagedError || error instanceof NotReadyError)) await readVerified(context, archive);
       throw error;
     });
   }

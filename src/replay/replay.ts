@@ -3,11 +3,11 @@ import { DamagedError, KeyError, NotFoundError, NotReadyError, UsageError } from
 import { quoted } from "../base/text.js";
 import { readArchives } from "../catalog/archives.js";
 import { appendJournal } from "../catalog/journal.js";
-import { chooseThread } from "../core/choose.js";
+import { refuseIfErasedInStore } from "../core/catalog-behind.js";
 import type { Context } from "../core/context.js";
-import { refuseIfErasedSince } from "../core/later-changes.js";
-import { chainOf, startThaw } from "../core/read-archive.js";
-import { openSource } from "../core/source.js";
+import { openSource } from "../core/find-threads.js";
+import { archiveWithParents, startThaw } from "../core/read-archive.js";
+import { resolveThread } from "../core/select.js";
 import { headerOpenerOf } from "../format/age.js";
 import type { KeySettings } from "../format/age-keys.js";
 import { readArchive } from "../format/archive.js";
@@ -35,11 +35,11 @@ export async function loadThread(
   { generation }: { generation?: number | undefined } = {},
 ): Promise<LoadedThread> {
   const { db, settings } = context;
-  const { schema, threadId } = await chooseThread(context, id);
+  const { schema, threadId } = await resolveThread(context, id);
   const source = await openSource(context, schema);
   const all = source.hasCatalog ? await readArchives(db, schema, [threadId]) : [];
-  const archives = generation === undefined ? all : chainOf({ schema, threadId }, all, generation).reverse();
-  if (generation !== undefined) await refuseIfErasedSince(context, { schema, threadId });
+  const archives = generation === undefined ? all : archiveWithParents({ schema, threadId }, all, generation).reverse();
+  if (generation !== undefined) await refuseIfErasedInStore(context, { schema, threadId });
   const reading =
     generation === undefined ? readThreadRows(context, source, threadId) : readArchivedRows(context, archives);
   const rows = await reading.catch(async (error: unknown) => {

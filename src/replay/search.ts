@@ -3,15 +3,22 @@ import { chunksOf } from "../base/collections.js";
 import { UsageError } from "../base/errors.js";
 import { appendJournal } from "../catalog/journal.js";
 import type { Context } from "../core/context.js";
-import { addShortfall, failed, noShortfall, type Shortfall, stopsEveryThread, type Watch } from "../core/outcomes.js";
+import type { ThreadSource } from "../core/find-threads.js";
 import {
-  type LabelCoverage,
+  addUnfinishedThread,
+  failed,
+  noUnfinishedThreads,
+  stopsEveryThread,
+  type UnfinishedThreads,
+  type Watch,
+} from "../core/outcomes.js";
+import {
   openSelection,
   type SchemaSelection,
   type Selection,
   selectedPages,
+  type UnlabelledCount,
 } from "../core/select.js";
-import type { Source } from "../core/source.js";
 import { isTagged, type Tagged, type Value } from "../encodings/value.js";
 import { applicationMetadata } from "./build.js";
 import { ERROR, INTERRUPT, isStateChannel, RESUME, RETURN, SENDS, START } from "./channels.js";
@@ -27,7 +34,7 @@ export interface SearchHit extends SearchResult {
   threadId: string;
 }
 
-export interface SearchReport extends Pick<Shortfall, "failed" | "failures">, LabelCoverage {
+export interface SearchReport extends Pick<UnfinishedThreads, "failed" | "failures">, UnlabelledCount {
   searched: number;
   found: number;
   /** Threads with a value that could not be read, where the text may be unseen. */
@@ -64,10 +71,10 @@ export async function search(
     await appendJournal(db, context.author, [{ action: "search" }]);
   }
 
-  const shortfall = noShortfall();
+  const shortfall = noUnfinishedThreads();
   const counts = { searched: 0, found: 0, incomplete: 0, unlabelled: 0 };
   let fatal = false;
-  const searchThread = async (source: Source, threadId: string): Promise<SearchHit[]> => {
+  const searchThread = async (source: ThreadSource, threadId: string): Promise<SearchHit[]> => {
     if (fatal || signal?.aborted) return [];
     try {
       const result = look(await readThreadRows(context, source, threadId));
@@ -75,7 +82,7 @@ export async function search(
       counts.incomplete += Number(!result.complete);
       return result.matches.length > 0 ? [{ threadId, schema: source.schema, ...result }] : [];
     } catch (error) {
-      addShortfall(shortfall, source.schema, failed(threadId, error));
+      addUnfinishedThread(shortfall, source.schema, failed(threadId, error));
       fatal ||= await stopsEveryThread(context, error);
       return [];
     } finally {
@@ -96,8 +103,8 @@ export async function search(
 async function* threadGroups(
   context: Context,
   parts: SchemaSelection[],
-  coverage: LabelCoverage,
-): AsyncGenerator<{ source: Source; threadIds: string[] }> {
+  coverage: UnlabelledCount,
+): AsyncGenerator<{ source: ThreadSource; threadIds: string[] }> {
   for (const part of parts) {
     for await (const page of selectedPages(context, [part], coverage)) {
       for (const threads of chunksOf(page, THREADS_PER_OUTPUT))

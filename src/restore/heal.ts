@@ -5,13 +5,12 @@ import { findLayout, type Layout } from "../checkpoints/layout.js";
 import { threadsContinuingArchive } from "../checkpoints/lineage.js";
 import { threadsWithHead, threadsWithRows } from "../checkpoints/scan.js";
 import { threadsNeedingTrimmedHistory } from "../checkpoints/trim.js";
-import { threadIdPages } from "../core/candidates.js";
 import type { Context } from "../core/context.js";
-import { schemasOf } from "../core/context.js";
+import { resolveSchemas, threadIdPages } from "../core/find-threads.js";
 import { requireCatalog } from "../core/init.js";
-import { LISTED } from "../core/outcomes.js";
+import { MAX_LISTED } from "../core/outcomes.js";
 import type { Sql } from "../db/database.js";
-import { differentConversation } from "./load.js";
+import { idTaken } from "./load.js";
 import { restoreThread } from "./restore-thread.js";
 
 export interface HealReport {
@@ -28,14 +27,14 @@ export interface HealRequest {
   threadIds?: string[] | undefined;
 }
 
-export function noHealing(): HealReport {
+export function emptyHealReport(): HealReport {
   return { healed: 0, damaged: 0, unhealed: 0, healProblems: [] };
 }
 
 /** Puts archived rows back under live rows that continue them: those of a run that was in flight during a delete. */
 export async function heal(context: Context, request: HealRequest = {}, signal?: AbortSignal): Promise<HealReport> {
   await requireCatalog(context);
-  const report = noHealing();
+  const report = emptyHealReport();
   await healInto(context, request, report, signal);
   return report;
 }
@@ -47,20 +46,21 @@ export async function healInto(
   signal?: AbortSignal,
 ): Promise<void> {
   const { db } = context;
-  for (const schema of await schemasOf(context, request.schemas)) {
+  for (const schema of await resolveSchemas(context, request.schemas)) {
     const layout = (await hasArchivedOrTrimmedThreads(db, schema)) && (await findLayout(db, schema));
     if (!layout) continue;
     for await (const { ids } of threadIdPages(db, { layouts: [layout], threadIds: request.threadIds })) {
-      const { continued, replaced } = await db.transaction((tx) => findReturned(tx, layout, ids), { snapshot: true });
-      for (const threadId of replaced)
-        noteUnhealed(report, schema, threadId, differentConversation({ schema, threadId }));
+      const { continued, replaced } = await db.transaction((tx) => findThreadsToHeal(tx, layout, ids), {
+        snapshot: true,
+      });
+      for (const threadId of replaced) addUnhealed(report, schema, threadId, idTaken({ schema, threadId }));
       for (const threadId of continued) if (!signal?.aborted) await healThread(context, report, schema, threadId);
       if (signal?.aborted) return;
     }
   }
 }
 
-export async function findReturned(
+export async function findThreadsToHeal(
   sql: Sql,
   layout: Layout,
   ids: string[],
@@ -84,18 +84,22 @@ async function healThread(context: Context, report: HealReport, schema: string, 
     report.healed++;
     if (!outcome.damagedTurn) return;
     report.damaged++;
-    note(report, { schema, threadId, message: "Healed, but damaged: a turn had already run without its history." });
+    addHealProblem(report, {
+      schema,
+      threadId,
+      message: "Healed, but damaged: a turn had already run without its history.",
+    });
   } catch (error) {
-    noteUnhealed(report, schema, threadId, error);
+    addUnhealed(report, schema, threadId, error);
   }
 }
 
-function noteUnhealed(report: HealReport, schema: string, threadId: string, error: unknown): void {
+function addUnhealed(report: HealReport, schema: string, threadId: string, error: unknown): void {
   report.unhealed++;
   const { message, cliMessage } = toProblem(error);
-  note(report, { schema, threadId, message, ...(cliMessage && { cliMessage }) });
+  addHealProblem(report, { schema, threadId, message, ...(cliMessage && { cliMessage }) });
 }
 
-function note({ healProblems }: HealReport, problem: HealReport["healProblems"][number]): void {
-  if (healProblems.length < LISTED) healProblems.push(problem);
+function addHealProblem({ healProblems }: HealReport, problem: HealReport["healProblems"][number]): void {
+  if (healProblems.length < MAX_LISTED) healProblems.push(problem);
 }

@@ -13,13 +13,13 @@ import {
   totalOf,
 } from "../checkpoints/layout.js";
 import { countRows, threadsWithRows } from "../checkpoints/scan.js";
-import { type Reader, readPinned } from "../core/read-archive.js";
+import { type ReadContext, readVerified } from "../core/read-archive.js";
 import type { Transaction } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
 import type { ArchiveHeader } from "../format/header.js";
 import { createMissingTables, directTargets, requireColumns, Staging } from "./staging.js";
 
-export interface Place {
+export interface RestoreTarget {
   schema: string;
   threadId: string;
 }
@@ -40,11 +40,11 @@ export interface LoadOptions {
 }
 
 /** Loads an archive and the parents that it needs, newest first, so that the newer row always wins. */
-export async function loadChain(
-  reader: Reader,
+export async function loadWithParents(
+  reader: ReadContext,
   tx: Transaction,
   chain: ArchiveRecord[],
-  place: Place,
+  place: RestoreTarget,
   options: LoadOptions,
 ): Promise<Loaded> {
   await bypassGuard(tx);
@@ -63,19 +63,19 @@ export async function loadChain(
 }
 
 /** The application wrote to the thread while it was being copied in. Another try will see its rows and merge. */
-export class Contested extends Error {}
+export class ConcurrentWriteError extends Error {}
 
 async function loadArchive(
-  reader: Reader,
+  reader: ReadContext,
   tx: Transaction,
   archive: ArchiveRecord,
-  place: Place,
+  place: RestoreTarget,
   options: LoadOptions & { judging: boolean },
 ): Promise<Loaded> {
-  let sink: Sink | undefined;
-  await readPinned(reader, archive, {
+  let sink: RowLoader | undefined;
+  await readVerified(reader, archive, {
     async header(header) {
-      sink = await openSink(tx, header, place, options);
+      sink = await openRowLoader(tx, header, place, options);
     },
     async member(table, file) {
       await sink?.take(table, file);
@@ -85,22 +85,22 @@ async function loadArchive(
   return sink.finish();
 }
 
-interface Sink {
+interface RowLoader {
   take(table: TableName, file: AsyncIterable<Buffer>): Promise<unknown>;
   finish(): Promise<Loaded>;
 }
 
-async function openSink(
+async function openRowLoader(
   tx: Transaction,
   header: ArchiveHeader,
-  place: Place,
+  place: RestoreTarget,
   options: LoadOptions & { judging: boolean },
-): Promise<Sink> {
+): Promise<RowLoader> {
   const layout = await ensureTables(tx, place.schema, header);
-  requireId(layout, place.threadId);
+  requireIdFits(layout, place.threadId);
   requireColumns(header.tables, layout, header.rows);
   const merged = (await threadsWithRows(tx, layout, [place.threadId])).size > 0;
-  if (!merged && options.onlyUnderContinuation) throw differentConversation(place);
+  if (!merged && options.onlyUnderContinuation) throw idTaken(place);
   const plain = !merged && !options.staged && header.threadId === place.threadId;
   const direct = plain ? directTargets(header.tables, layout) : null;
   if (direct) {
@@ -108,10 +108,13 @@ async function openSink(
     return {
       take: (table, file) =>
         tx.copyIn(direct[table], file).catch((error: unknown) => {
-          throw sqlState(error) === "23505" ? new Contested("A restored row's key is taken", { cause: error }) : error;
+          throw sqlState(error) === "23505"
+            ? new ConcurrentWriteError("A restored row's key is taken", { cause: error })
+            : error;
         }),
       async finish() {
-        if ((await countRows(tx, layout, [place.threadId])) !== rows) throw new Contested("The thread's rows changed");
+        if ((await countRows(tx, layout, [place.threadId])) !== rows)
+          throw new ConcurrentWriteError("The thread's rows changed");
         return { rows, merged, damagedTurn: false };
       },
     };
@@ -122,9 +125,9 @@ async function openSink(
     async finish() {
       await staging.requireLosslessColumns();
       const kinship = options.judging ? await staging.compareWithLiveRows() : "continues";
-      if (kinship === "forked") throw forked(place);
+      if (kinship === "forked") throw threadForked(place);
       if (kinship === "different" || (kinship !== "continues" && options.onlyUnderContinuation)) {
-        throw differentConversation(place);
+        throw idTaken(place);
       }
       const damagedTurn = merged && (await staging.turnRanWithoutValues());
       return { rows: await staging.merge(), merged, damagedTurn };
@@ -140,7 +143,7 @@ async function ensureTables(tx: Transaction, schema: string, header: ArchiveHead
   return readLayout(tx, schema);
 }
 
-function requireId(layout: Layout, threadId: string): void {
+function requireIdFits(layout: Layout, threadId: string): void {
   if (TABLE_NAMES.every((table) => canHoldId(layout.tables[table], threadId))) return;
   throw new RefusedError(`The tables in ${quoted(layout.schema)} cannot hold the id ${quoted(threadId)}`, {
     hint: "An operator can restore it under an id that fits their thread_id column.",
@@ -148,12 +151,12 @@ function requireId(layout: Layout, threadId: string): void {
   });
 }
 
-export class DifferentConversation extends RefusedError {}
+export class IdTakenError extends RefusedError {}
 
-export class Forked extends DifferentConversation {}
+export class ForkedThreadError extends IdTakenError {}
 
-function forked({ schema, threadId }: Place): Forked {
-  return new Forked(
+function threadForked({ schema, threadId }: RestoreTarget): ForkedThreadError {
+  return new ForkedThreadError(
     `Thread ${quoted(threadId)} in schema ${quoted(schema)} has gone on differently from this archive`,
     {
       hint: "An operator can restore this one beside it, under a new id or in another schema.",
@@ -162,12 +165,9 @@ function forked({ schema, threadId }: Place): Forked {
   );
 }
 
-export function differentConversation({ schema, threadId }: Place): RefusedError {
-  return new DifferentConversation(
-    `A different conversation has the id ${quoted(threadId)} in schema ${quoted(schema)}`,
-    {
-      hint: "An operator can restore this one beside it, under a new id or in another schema.",
-      cliHint: "Restore this one beside it, with --as NEW_ID or --to-schema NAME.",
-    },
-  );
+export function idTaken({ schema, threadId }: RestoreTarget): RefusedError {
+  return new IdTakenError(`A different conversation has the id ${quoted(threadId)} in schema ${quoted(schema)}`, {
+    hint: "An operator can restore this one beside it, under a new id or in another schema.",
+    cliHint: "Restore this one beside it, with --as NEW_ID or --to-schema NAME.",
+  });
 }

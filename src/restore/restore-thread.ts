@@ -5,18 +5,25 @@ import { appendJournal, type JournalEntry } from "../catalog/journal.js";
 import { lockThread } from "../catalog/locks.js";
 import { readThread, recordRestoredCopy, setStatuses, type ThreadRecord } from "../catalog/threads.js";
 import { findLayout } from "../checkpoints/layout.js";
+import { refuseIfCatalogBehind } from "../core/catalog-behind.js";
 import type { Context } from "../core/context.js";
-import { waitingOnStore } from "../core/context.js";
-import { deletedByApplication, isOfDeletedChat } from "../core/judge.js";
-import { refuseIfChangedSince } from "../core/later-changes.js";
+import { storeWaitTimeouts } from "../core/context.js";
+import { deletedByApplication, isOfDeletedThread } from "../core/deleted-threads.js";
 import { type Skipped, skipped } from "../core/outcomes.js";
 import { requireOwnStore } from "../core/ownership.js";
-import { chainOf, explainFailure } from "../core/read-archive.js";
+import { archiveWithParents, explainReadFailure } from "../core/read-archive.js";
 import type { Database, Sql, Transaction } from "../db/database.js";
 import { forgottenKeyOf } from "../store/object-names.js";
-import { Contested, differentConversation, type Loaded, type LoadOptions, loadChain, type Place } from "./load.js";
+import {
+  ConcurrentWriteError,
+  idTaken,
+  type Loaded,
+  type LoadOptions,
+  loadWithParents,
+  type RestoreTarget,
+} from "./load.js";
 
-interface ThreadRestore extends Place {
+interface ThreadRestoreRequest extends RestoreTarget {
   generation?: number | undefined;
   /**
    * A forgotten thread is restored for `even if forgotten`, refused for `asked`, and otherwise skipped. `returning`: a
@@ -24,7 +31,7 @@ interface ThreadRestore extends Place {
    */
   cause: "even if forgotten" | "asked" | "among others" | "returning" | "heal";
   /** Somewhere other than its own place. With `db`, in another database. */
-  to?: (Place & { db?: Database | undefined }) | undefined;
+  to?: (RestoreTarget & { db?: Database | undefined }) | undefined;
 }
 
 export interface Restored extends Loaded {
@@ -35,7 +42,7 @@ export interface Restored extends Loaded {
 }
 
 /** Restores one thread in one transaction, which commits only once the whole archive has passed its checks. */
-export async function restoreThread(context: Context, request: ThreadRestore): Promise<Restored | Skipped> {
+export async function restoreThread(context: Context, request: ThreadRestoreRequest): Promise<Restored | Skipped> {
   const chain: ArchiveRecord[] = [];
   const attempt = (staged: boolean): Promise<Restored | Skipped> =>
     (request.to ? restoreElsewhere : restoreInPlace)(context, request, chain, {
@@ -46,13 +53,13 @@ export async function restoreThread(context: Context, request: ThreadRestore): P
   const tell = (result: string): void => context.onRestore?.(result, (performance.now() - started) / 1000);
   try {
     const outcome = await attempt(false).catch((error: unknown) => {
-      if (error instanceof Contested) return attempt(true);
+      if (error instanceof ConcurrentWriteError) return attempt(true);
       throw error;
     });
     tell(outcome.result);
     return outcome;
   } catch (error) {
-    const failure = await explainFailure(context, chain, error);
+    const failure = await explainReadFailure(context, chain, error);
     tell(toProblem(failure).code);
     throw failure;
   }
@@ -60,7 +67,7 @@ export async function restoreThread(context: Context, request: ThreadRestore): P
 
 async function restoreInPlace(
   context: Context,
-  request: ThreadRestore,
+  request: ThreadRestoreRequest,
   chain: ArchiveRecord[],
   options: LoadOptions,
 ): Promise<Restored | Skipped> {
@@ -75,7 +82,7 @@ async function restoreInPlace(
       return skipped(threadId, "it is live, and continues none of its archives");
     const archive = await resolveCurrentChain(context, tx, request, thread, chain);
     await refuseDeletedChat(context, tx, request, archive);
-    const loaded = await loadChain({ ...context, db: tx }, tx, chain, request, options);
+    const loaded = await loadWithParents({ ...context, db: tx }, tx, chain, request, options);
     if (loaded.rows === 0 && thread.status === "live") return skipped(threadId, "it is already live");
     // An older generation put under newer rows still leaves out those in between.
     const whole = !loaded.merged || archive.generation === thread.generation;
@@ -84,7 +91,7 @@ async function restoreInPlace(
     await appendJournal(tx, context.author, [restoreEntry(request, archive.generation, loaded)]);
     wasForgotten = thread.status === "forgotten";
     return restored(chain, archive, loaded);
-  }, waitingOnStore(context.settings));
+  }, storeWaitTimeouts(context.settings));
   if (wasForgotten && outcome.result === "restored") await unmarkForgotten(context, chain);
   return outcome;
 }
@@ -92,7 +99,7 @@ async function restoreInPlace(
 /** The thread's own status does not change: its archive is still all that its own place has. */
 function restoreElsewhere(
   context: Context,
-  request: ThreadRestore,
+  request: ThreadRestoreRequest,
   chain: ArchiveRecord[],
   options: LoadOptions,
 ): Promise<Restored | Skipped> {
@@ -105,9 +112,10 @@ function restoreElsewhere(
       if (!isWanted(request.cause, thread)) return skipped(threadId, `it is ${thread.status}`);
       const archive = await resolveCurrentChain(context, tx, request, thread, chain);
       await refuseDeletedChat(context, tx, request, archive);
-      const load = (into: Transaction): Promise<Loaded> => loadChain({ ...context, db: tx }, into, chain, to, options);
+      const load = (into: Transaction): Promise<Loaded> =>
+        loadWithParents({ ...context, db: tx }, into, chain, to, options);
       if (!remote) await requireVacant(tx, to);
-      const loaded = await (remote ? remote.transaction(load, waitingOnStore(context.settings)) : load(tx));
+      const loaded = await (remote ? remote.transaction(load, storeWaitTimeouts(context.settings)) : load(tx));
       await recordRestoredCopy(tx, request, {
         schema: to.schema,
         threadId: to.threadId,
@@ -122,12 +130,12 @@ function restoreElsewhere(
       return restored(chain, archive, loaded);
     },
     // While another database is being written to, this one's transaction sits idle.
-    { ...waitingOnStore(context.settings), ...(remote && { idleTimeout: 0 }) },
+    { ...storeWaitTimeouts(context.settings), ...(remote && { idleTimeout: 0 }) },
   );
 }
 
 /** A chat that the application has deleted counts as forgotten, whether or not a sweep has noticed. */
-async function readStanding(sql: Sql, { schema, threadId }: Place): Promise<ThreadRecord> {
+async function readStanding(sql: Sql, { schema, threadId }: RestoreTarget): Promise<ThreadRecord> {
   const thread = await readThread(sql, schema, threadId);
   const layout = thread.status === "live" || thread.status === "trimmed" ? await findLayout(sql, schema) : null;
   return layout && (await deletedByApplication(sql, layout, [threadId])).size > 0
@@ -138,22 +146,22 @@ async function readStanding(sql: Sql, { schema, threadId }: Place): Promise<Thre
 async function refuseDeletedChat(
   context: Context,
   sql: Sql,
-  { cause, generation }: ThreadRestore,
+  { cause, generation }: ThreadRestoreRequest,
   archive: ArchiveRecord,
 ): Promise<void> {
-  if (cause === "asked" && generation !== undefined && (await isOfDeletedChat(sql, await context.store(), archive)))
-    throw isForgotten(archive.threadId);
+  if (cause === "asked" && generation !== undefined && (await isOfDeletedThread(sql, await context.store(), archive)))
+    throw threadForgotten(archive.threadId);
 }
 
-function isWanted(cause: ThreadRestore["cause"], { status, threadId }: ThreadRecord): boolean {
-  if (status === "forgotten" && cause === "asked") throw isForgotten(threadId);
+function isWanted(cause: ThreadRestoreRequest["cause"], { status, threadId }: ThreadRecord): boolean {
+  if (status === "forgotten" && cause === "asked") throw threadForgotten(threadId);
   if (status === "forgotten") return cause === "even if forgotten";
   return (
     (cause !== "returning" && cause !== "heal") || status === "archived" || (cause === "heal" && status === "trimmed")
   );
 }
 
-export function isForgotten(threadId: string): RefusedError {
+export function threadForgotten(threadId: string): RefusedError {
   return new RefusedError(`Thread ${quoted(threadId)} was deleted by its user`, {
     hint: "Replay it instead, or ask again with evenIfForgotten.",
     cliHint: "Replay it instead, or ask again with --even-if-forgotten.",
@@ -161,14 +169,14 @@ export function isForgotten(threadId: string): RefusedError {
 }
 
 /** Fills `chain` with the generation to restore and the parents that it needs, and returns the first. */
-export async function resolveChain(
+export async function findArchivesToLoad(
   sql: Sql,
-  { schema, threadId, generation }: Omit<ThreadRestore, "cause">,
+  { schema, threadId, generation }: Omit<ThreadRestoreRequest, "cause">,
   thread: ThreadRecord,
   chain: ArchiveRecord[],
 ): Promise<ArchiveRecord> {
   const archives = await readArchives(sql, schema, [threadId]);
-  const found = chainOf({ schema, threadId }, archives, generation ?? thread.generation ?? 0);
+  const found = archiveWithParents({ schema, threadId }, archives, generation ?? thread.generation ?? 0);
   chain.splice(0, chain.length, ...found);
   return found[0];
 }
@@ -177,18 +185,18 @@ export async function resolveChain(
 async function resolveCurrentChain(
   context: Context,
   tx: Sql,
-  request: ThreadRestore,
+  request: ThreadRestoreRequest,
   thread: ThreadRecord,
   chain: ArchiveRecord[],
 ): Promise<ArchiveRecord> {
   const { generation, cause } = request;
-  const archive = await resolveChain(tx, request, thread, chain);
+  const archive = await findArchivesToLoad(tx, request, thread, chain);
   // Healing only puts history under rows that are live anyway.
   const wanted = {
     evenIfOlder: generation !== undefined || cause === "heal",
     evenIfForgotten: cause === "even if forgotten",
   };
-  await refuseIfChangedSince({ ...context, db: tx }, [archive, ...chain.slice(1)], wanted).catch((error: unknown) => {
+  await refuseIfCatalogBehind({ ...context, db: tx }, [archive, ...chain.slice(1)], wanted).catch((error: unknown) => {
     // No archive is to blame, and those of an erased thread would be taken for damaged.
     chain.length = 0;
     throw error;
@@ -197,13 +205,13 @@ async function resolveCurrentChain(
 }
 
 /** Rows put under the id of an archived thread would hide it from its user. */
-async function requireVacant(sql: Sql, place: Place): Promise<void> {
+async function requireVacant(sql: Sql, place: RestoreTarget): Promise<void> {
   await lockThread(sql, place.schema, place.threadId);
-  if ((await readThread(sql, place.schema, place.threadId)).status === "archived") throw differentConversation(place);
+  if ((await readThread(sql, place.schema, place.threadId)).status === "archived") throw idTaken(place);
 }
 
 export function restoreEntry(
-  { schema, threadId, cause, to }: ThreadRestore,
+  { schema, threadId, cause, to }: ThreadRestoreRequest,
   generation: number,
   loaded: Loaded,
 ): JournalEntry {

@@ -17,37 +17,37 @@ import {
   totalOf,
 } from "../checkpoints/layout.js";
 import { countRows, threadsWithRows } from "../checkpoints/scan.js";
-import { chooseThreads } from "../core/choose.js";
+import { catalogIsCurrent, refuseIfCatalogBehind } from "../core/catalog-behind.js";
 import type { Context } from "../core/context.js";
-import { bySchema } from "../core/describe-threads.js";
+import { idsBySchema } from "../core/find-threads.js";
 import { requireCatalog } from "../core/init.js";
-import { catalogIsCurrent, refuseIfChangedSince } from "../core/later-changes.js";
 import {
-  addShortfall,
+  addUnfinishedThread,
   type Failed,
   failed,
-  noShortfall,
-  type Shortfall,
+  noUnfinishedThreads,
   type Skipped,
   skipped,
   stopsEveryThread,
+  type UnfinishedThreads,
   type Watch,
 } from "../core/outcomes.js";
-import { readPinned } from "../core/read-archive.js";
+import { readVerified } from "../core/read-archive.js";
 import {
   checkSelection,
   isNarrowed,
-  type LabelCoverage,
   openSelection,
+  resolveThreads,
   type Selection,
   selectedPages,
+  type UnlabelledCount,
 } from "../core/select.js";
 import { joinCopyFiles } from "../db/copy.js";
 import { Database, type Transaction } from "../db/database.js";
 import { FRAMING_BYTES } from "../format/archive.js";
 import type { ArchiveHeader } from "../format/header.js";
 import type { Limits } from "../settings/settings.js";
-import { Contested } from "./load.js";
+import { ConcurrentWriteError } from "./load.js";
 import { type Restored, restoreEntry, restoreThread } from "./restore-thread.js";
 import { directTargets } from "./staging.js";
 
@@ -63,7 +63,7 @@ export interface RestoreRequest extends Selection {
   evenIfForgotten?: boolean;
 }
 
-export interface RestoreReport extends Shortfall, LabelCoverage {
+export interface RestoreReport extends UnfinishedThreads, UnlabelledCount {
   restored: number;
   /** Of those restored, the ones in which a turn had already run without its history. */
   damaged: number;
@@ -81,14 +81,21 @@ export async function restore(context: Context, request: RestoreRequest, watch: 
   await Promise.all([requireCatalog(context), context.store()]);
   const remote = request.toUrl && request.toUrl !== settings.databaseUrl;
   const db = remote ? new Database({ databaseUrl: request.toUrl }, settings.limits) : undefined;
-  const report: RestoreReport = { restored: 0, ...noShortfall(), unlabelled: 0, damaged: 0, rows: 0, sourceBytes: 0 };
+  const report: RestoreReport = {
+    restored: 0,
+    ...noUnfinishedThreads(),
+    unlabelled: 0,
+    damaged: 0,
+    rows: 0,
+    sourceBytes: 0,
+  };
   try {
     await db?.query("select");
-    const chosen = await choose(context, request, report);
+    const chosen = await threadsToRestore(context, request, report);
     const total = chosen.length;
     const cause = request.evenIfForgotten ? "even if forgotten" : request.threadIds ? "asked" : "among others";
     let fatal = false;
-    const groups = bySchema(chosen);
+    const groups = idsBySchema(chosen);
     if (request.toSchema !== undefined && groups.length > 1) {
       throw new UsageError("The threads are in several schemas, and their ids could collide in one", {
         hint: "Restore one schema at a time.",
@@ -122,7 +129,7 @@ export async function restore(context: Context, request: RestoreRequest, watch: 
         if (inPlace && !request.threadIds)
           for (const id of await alreadyLive(context, schema, page))
             if (left.delete(id)) note(skipped(id, "it is already live"));
-        const batches = page.length > 1 && !page.some(elsewhere) ? await restoreBatches(context, schema, page) : [];
+        const batches = page.length > 1 && !page.some(elsewhere) ? await planBatches(context, schema, page) : [];
         await pLimit(settings.limits.concurrency).map(batches, async (batch) => {
           for (const outcome of watch.signal?.aborted ? [] : await restoreBatch(context, schema, batch)) {
             left.delete(outcome.threadId);
@@ -140,7 +147,7 @@ export async function restore(context: Context, request: RestoreRequest, watch: 
 
 function addOutcome(report: RestoreReport, schema: string, outcome: Restored | Skipped | Failed): void {
   if (outcome.result !== "restored") {
-    addShortfall(report, schema, outcome);
+    addUnfinishedThread(report, schema, outcome);
     return;
   }
   report.restored++;
@@ -171,10 +178,14 @@ export function checkRestoreRequest(request: RestoreRequest): void {
 }
 
 /** Named threads as given. Otherwise those that have an archive; with no condition the catalog alone knows them. */
-async function choose(context: Context, request: RestoreRequest, coverage: LabelCoverage): Promise<ThreadName[]> {
+async function threadsToRestore(
+  context: Context,
+  request: RestoreRequest,
+  coverage: UnlabelledCount,
+): Promise<ThreadName[]> {
   const selection = checkSelection(request);
   if (selection.threadIds) {
-    const { threads, unknown, unlabelled } = await chooseThreads(context, selection);
+    const { threads, unknown, unlabelled } = await resolveThreads(context, selection);
     coverage.unlabelled = unlabelled;
     return [...threads, ...unknown];
   }
@@ -214,7 +225,7 @@ async function alreadyLive({ db }: Context, schema: string, threadIds: string[])
 }
 
 /** An archive that has passed all its checks, with its `COPY` files in memory. */
-interface Unpacked {
+interface UnpackedArchive {
   archive: ArchiveRecord;
   header: ArchiveHeader;
   files: PerTable<Buffer[][]>;
@@ -223,19 +234,19 @@ interface Unpacked {
 const READS_AT_ONCE = 16;
 
 /** Groups those of the threads that are simply archived, and small enough to share a batch. */
-export async function restoreBatches(
+export async function planBatches(
   { db, settings }: Context,
   schema: string,
   threadIds: string[],
 ): Promise<ArchiveRecord[][]> {
   const archives = await readCurrentArchives(db, schema, threadIds, "archived");
-  return grouped(
+  return groupIntoBatches(
     [...archives.values()].filter(({ needsParent }) => !needsParent),
     settings.limits,
   );
 }
 
-function grouped(archives: ArchiveRecord[], { batchThreads, batchBytes }: Limits): ArchiveRecord[][] {
+function groupIntoBatches(archives: ArchiveRecord[], { batchThreads, batchBytes }: Limits): ArchiveRecord[][] {
   const batches: { archives: ArchiveRecord[]; bytes: number }[] = [];
   for (const archive of archives) {
     const last = batches.at(-1);
@@ -258,23 +269,25 @@ export async function restoreBatch(context: Context, schema: string, archives: A
   const unpacked = await pLimit(READS_AT_ONCE).map(archives, async (archive) => {
     if (outage) return [];
     try {
-      if (!current) await refuseIfChangedSince(context, [archive]);
+      if (!current) await refuseIfCatalogBehind(context, [archive]);
       return await unpack(context, archive);
     } catch (error) {
       outage ||= error instanceof UnavailableError;
       return [];
     }
   });
-  const restored = await context.db.transaction((tx) => load(context, tx, schema, unpacked.flat())).catch(() => []);
+  const restored = await context.db
+    .transaction((tx) => loadBatch(context, tx, schema, unpacked.flat()))
+    .catch(() => []);
   for (const { result } of restored) context.onRestore?.(result, (performance.now() - started) / 1000);
   return restored;
 }
 
-async function unpack(context: Context, archive: ArchiveRecord): Promise<Unpacked[]> {
+async function unpack(context: Context, archive: ArchiveRecord): Promise<UnpackedArchive[]> {
   const files = perTable((): Buffer[][] => []);
-  const found: Unpacked[] = [];
+  const found: UnpackedArchive[] = [];
   let room = archive.sourceBytes;
-  await readPinned(context, archive, {
+  await readVerified(context, archive, {
     header: (header) => void found.push({ archive, header, files }),
     async member(table, file) {
       const chunks: Buffer[] = [];
@@ -290,7 +303,12 @@ async function unpack(context: Context, archive: ArchiveRecord): Promise<Unpacke
   return found;
 }
 
-async function load(context: Context, tx: Transaction, schema: string, unpacked: Unpacked[]): Promise<Restored[]> {
+async function loadBatch(
+  context: Context,
+  tx: Transaction,
+  schema: string,
+  unpacked: UnpackedArchive[],
+): Promise<Restored[]> {
   const layout = await readLayout(tx, schema);
   const locked = await tryLockThreads(
     tx,
@@ -308,7 +326,7 @@ async function load(context: Context, tx: Transaction, schema: string, unpacked:
   const loaded = await copyIn(tx, layout, ready);
   const threadIds = loaded.map(({ threadId }) => threadId);
   const rows = loaded.reduce((sum, thread) => sum + thread.rows, 0);
-  if ((await countRows(tx, layout, threadIds)) !== rows) throw new Contested("A thread's rows changed");
+  if ((await countRows(tx, layout, threadIds)) !== rows) throw new ConcurrentWriteError("A thread's rows changed");
   await setStatuses(
     tx,
     schema,
@@ -325,7 +343,7 @@ async function load(context: Context, tx: Transaction, schema: string, unpacked:
 }
 
 /** Loads those archives whose columns the tables have as they are. */
-async function copyIn(tx: Transaction, layout: Layout, threads: Unpacked[]): Promise<Restored[]> {
+async function copyIn(tx: Transaction, layout: Layout, threads: UnpackedArchive[]): Promise<Restored[]> {
   const filesByTarget = new Map<string, Buffer[][]>();
   const loaded: Restored[] = [];
   for (const { archive, header, files } of threads) {

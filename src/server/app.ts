@@ -3,8 +3,8 @@ import { RESPONSE_ALREADY_SENT } from "@hono/node-server/utils/response";
 import { Hono } from "hono";
 import { UnavailableError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { chooseThread } from "../core/choose.js";
 import { type Context, inSchema } from "../core/context.js";
+import { resolveThread } from "../core/select.js";
 import { matchesPattern } from "../settings/patterns.js";
 import { type Caller, requirePermission } from "./access/gate.js";
 import { ROUTES, type Route, type RouteName } from "./api/routes.js";
@@ -86,7 +86,7 @@ async function dispatch(
   const body = await readBody(route, request);
   const given = readId(route, url, query, body);
   const scope = contextFor(services.context, caller, { ...query, ...body });
-  const thread = route.path.includes("{id}") ? await chooseThread(scope, given) : undefined;
+  const thread = route.path.includes("{id}") ? await resolveThread(scope, given) : undefined;
   const [context, id] = thread ? [inSchema(scope, thread.schema), thread.threadId] : [scope, given];
   const call = { ...services, context, caller, id, query, body, url, request, response };
   const answer = await (HANDLERS[name] as (call: unknown) => unknown)(

@@ -1,7 +1,7 @@
 import { readTombstones } from "../catalog/erasures.js";
 import { readThread } from "../catalog/threads.js";
 import type { Context } from "../core/context.js";
-import { storeIdentity } from "../core/ownership.js";
+import { requireStoreIdentity } from "../core/ownership.js";
 import { noSuchStep } from "../replay/build.js";
 import type { Replay } from "../replay/model.js";
 import { type LoadedThread, loadThread } from "../replay/replay.js";
@@ -73,7 +73,7 @@ export class Recordings {
 /** Changes when any process archives, restores, expires or erases the thread. */
 async function standingOf(context: Context, threadId: string): Promise<string> {
   const { db, settings } = context;
-  const digest = threadDigest((await storeIdentity(context)).salt, settings.schema, threadId);
+  const digest = threadDigest((await requireStoreIdentity(context)).salt, settings.schema, threadId);
   const { epoch } = await readThread(db, settings.schema, threadId);
   return JSON.stringify([epoch, (await readTombstones(db, [digest])).get(digest)]);
 }

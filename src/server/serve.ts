@@ -14,8 +14,8 @@ import { quoted } from "../base/text.js";
 import { readStoreIdentity } from "../catalog/control.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import type { Context } from "../core/context.js";
-import { admitSavers, claimStore, requireCatalog } from "../core/init.js";
-import { refuseIfCopy } from "../core/ownership.js";
+import { claimStore, requireCatalog, setUpWrappers } from "../core/init.js";
+import { refuseIfClone } from "../core/ownership.js";
 import { Database } from "../db/database.js";
 import { Monitor } from "../monitoring/monitor.js";
 import { MINUTE, SECOND } from "../settings/duration.js";
@@ -189,8 +189,8 @@ async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
       log.warn({ error: outage.message }, "Starting without the store. What needs it fails or waits until it is back");
       await requireCatalog(context);
       // A copy would share its original's queue in Redis.
-      await refuseIfCopy(context);
-      await admitSavers(context);
+      await refuseIfClone(context);
+      await setUpWrappers(context);
       return false;
     }
   }

@@ -7,10 +7,10 @@ import { valuesOf } from "../checkpoints/labels.js";
 import { type Layout, readLayout, totalOf } from "../checkpoints/layout.js";
 import { earliest, latest } from "../checkpoints/lineage.js";
 import { bytesOnDisk } from "../checkpoints/measure.js";
-import { type Candidate, candidatePages } from "../core/candidates.js";
-import { type Context, sweptSchemas } from "../core/context.js";
-import { type Judging, rulesOf } from "../core/judge.js";
-import { LISTED } from "../core/outcomes.js";
+import type { Context } from "../core/context.js";
+import { type Candidate, candidatePages, type DecisionInputs, rulesOf } from "../core/decide-threads.js";
+import { sweptSchemas } from "../core/find-threads.js";
+import { MAX_LISTED } from "../core/outcomes.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import {
   CAUSES,
@@ -23,7 +23,7 @@ import {
   retainUntil,
 } from "../policy/decide.js";
 import { ruleKeys } from "../policy/labels.js";
-import { findReturned } from "../restore/heal.js";
+import { findThreadsToHeal } from "../restore/heal.js";
 import {
   DEFAULT_LABEL_KEY,
   type Policy,
@@ -35,7 +35,7 @@ import {
 } from "../settings/settings.js";
 import { cleanWhere } from "../settings/where.js";
 import { isRepackWorthwhile, measureTables } from "./report.js";
-import { absentThreads, checkChoice } from "./sweep.js";
+import { absentThreads, checkIdsAndKeys } from "./sweep.js";
 
 export interface PlanRequest extends PolicyOverrides {
   threadIds?: string[];
@@ -44,14 +44,14 @@ export interface PlanRequest extends PolicyOverrides {
   asOf?: Date;
 }
 
-export interface PlanSummary extends PlanTotals, CoverageReport {
+export interface PlanSummary extends PlanTotals, RuleUsageReport {
   asOf: Date;
   remove: Remove;
   /** At most: an earlier copy that is still right is reused. */
   objects: number;
   wal: WalEstimate;
   disk: { tableBytes: number; reusableBytes: number; repackWorthwhile: boolean };
-  retention: RetentionOutlook;
+  retention: RetentionPreview;
   /** If `denied`, the plan knows nothing of holds, rests, first sightings or a pause. */
   catalog: CatalogReadability;
   /** Why a sweep would not start now. */
@@ -70,11 +70,11 @@ export async function plan(
   const { db, settings } = context;
   const { olderThan, include, remove, limit = Infinity } = request;
   const where = cleanWhere(request.where);
-  const reading = await beginReading(context, { olderThan, include, where, remove }, request.asOf);
-  const { layouts, catalog, judging } = reading;
+  const reading = await readPlanInputs(context, { olderThan, include, where, remove }, request.asOf);
+  const { layouts, catalog, decisionInputs: judging } = reading;
   judging.measureFreed = true;
   judging.allLabels = settings.index.some((key) => key !== DEFAULT_LABEL_KEY);
-  const threadIds = await checkChoice(
+  const threadIds = await checkIdsAndKeys(
     context,
     layouts,
     { threadIds: request.threadIds, where },
@@ -95,11 +95,11 @@ export async function plan(
 
   const totals = noTotals();
   const retained = noSpan();
-  const coverage = new Coverage(judging);
+  const coverage = new RuleUsage(judging);
   for await (const page of candidatePages(db, { layouts, threadIds, cursor }, judging)) {
-    await foreseeHealing(context, reading, page);
+    await previewHealing(context, reading, page);
     const threads = page.map((candidate) => {
-      const thread = planned(candidate, judging, totals.archive >= limit);
+      const thread = toPlannedThread(candidate, judging, totals.archive >= limit);
       addThread(totals, thread);
       coverage.add({ ...candidate, threadId: thread.threadId, labels: candidate.labels.labels });
       if (thread.retainUntil) extendSpan(retained, thread.retainUntil, judging.now);
@@ -120,17 +120,17 @@ export async function plan(
     objects: archive,
     wal: await estimateWal(db, { threads: archive, rows, diskBytes }, withoutIndexes),
     disk: { tableBytes, reusableBytes: diskBytes, repackWorthwhile: isRepackWorthwhile(diskBytes, withoutIndexes) },
-    retention: retentionOutlook(settings.retention, retained, judging.now),
+    retention: previewRetention(settings.retention, retained, judging.now),
     catalog,
-    refusals: await refusals(context, reading),
+    refusals: await findRefusals(context, reading),
     absent: absent.length,
-    absences: absent.slice(0, LISTED).map(({ threadId, reason }) => ({ threadId, reason })),
+    absences: absent.slice(0, MAX_LISTED).map(({ threadId, reason }) => ({ threadId, reason })),
   };
 }
 
-function planned(
+function toPlannedThread(
   { schema, facts, labels, decision, size, freed, removal }: Candidate,
-  judging: Judging,
+  judging: DecisionInputs,
   pastLimit: boolean,
 ): PlannedThread {
   const { threadId, state, lastActivity } = facts;
@@ -160,12 +160,16 @@ function planned(
 }
 
 /** A sweep first heals the threads that were written to after their archiving, and a healed thread rests. */
-async function foreseeHealing({ db }: Context, { layouts, judging }: Reading, page: Candidate[]): Promise<void> {
+async function previewHealing(
+  { db }: Context,
+  { layouts, decisionInputs: judging }: PlanInputs,
+  page: Candidate[],
+): Promise<void> {
   const suspects = page.filter(({ record, decision }) => record.status !== "live" && decision.action === "archive");
   const layout = layouts.find(({ schema }) => schema === suspects[0]?.schema);
   if (!layout) return;
   const ids = suspects.map(({ facts }) => facts.threadId);
-  const { continued } = await db.transaction((tx) => findReturned(tx, layout, ids), { snapshot: true });
+  const { continued } = await db.transaction((tx) => findThreadsToHeal(tx, layout, ids), { snapshot: true });
   const { choice, rules, now } = judging;
   for (const thread of suspects.filter(({ facts }) => continued.includes(facts.threadId))) {
     const healed = decide(
@@ -182,7 +186,7 @@ async function foreseeHealing({ db }: Context, { layouts, judging }: Reading, pa
   }
 }
 
-async function refusals({ db, settings }: Context, { layouts, catalog }: Reading): Promise<string[]> {
+async function findRefusals({ db, settings }: Context, { layouts, catalog }: PlanInputs): Promise<string[]> {
   const errors: unknown[] = [];
   if (catalog === "readable") {
     await unlessDenied(refuseIfPaused(db)).catch((error: unknown) => {
@@ -197,7 +201,7 @@ async function refusals({ db, settings }: Context, { layouts, catalog }: Reading
   return errors.map((error) => toProblem(error).message);
 }
 
-export interface CoverageReport {
+export interface RuleUsageReport {
   /** Each rule in order, by name or number, and how many threads it applied to. */
   rules: { name: string; threads: number }[];
   /** Keys that a rule, `index` or `--where` needs, and that none of the threads has. The default key is left to `doctor`. */
@@ -205,13 +209,13 @@ export interface CoverageReport {
 }
 
 /** A rule that matches nothing is no error, yet leaves its threads to the default ages and retention. */
-export class Coverage {
+export class RuleUsage {
   private readonly policy: Policy;
   private readonly applied = new Map<PolicyRule, number>();
   private readonly unseenKeys: Set<string>;
   private sawThread = false;
 
-  constructor({ rules, choice }: Judging) {
+  constructor({ rules, choice }: DecisionInputs) {
     this.policy = rules.policy;
     this.unseenKeys = new Set([
       ...ruleKeys(rules.policy),
@@ -227,7 +231,7 @@ export class Coverage {
       if (rule) this.applied.set(rule, (this.applied.get(rule) ?? 0) + 1);
   }
 
-  report(): CoverageReport {
+  report(): RuleUsageReport {
     return {
       rules: this.policy.rules.map((rule, at) => ({
         name: rule.name ?? String(at + 1),
@@ -238,14 +242,18 @@ export class Coverage {
   }
 }
 
-export interface Reading {
+export interface PlanInputs {
   layouts: Layout[];
   catalog: CatalogReadability;
-  judging: Judging;
+  decisionInputs: DecisionInputs;
 }
 
 /** What `plan` and `stats` start from. It needs no store, no catalog, and no privilege but SELECT. */
-export async function beginReading({ db, settings }: Context, choice: PolicyOverrides, asOf?: Date): Promise<Reading> {
+export async function readPlanInputs(
+  { db, settings }: Context,
+  choice: PolicyOverrides,
+  asOf?: Date,
+): Promise<PlanInputs> {
   const layouts: Layout[] = [];
   for (const schema of await sweptSchemas({ db, settings })) layouts.push(await readLayout(db, schema));
   const catalog = await checkCatalogReadable(db);
@@ -253,7 +261,7 @@ export async function beginReading({ db, settings }: Context, choice: PolicyOver
   return {
     layouts,
     catalog,
-    judging: { rules: rulesOf(settings), choice, now, withoutCatalog: catalog !== "readable" },
+    decisionInputs: { rules: rulesOf(settings), choice, now, withoutCatalog: catalog !== "readable" },
   };
 }
 
@@ -264,7 +272,7 @@ export interface RetainedSpan {
   alreadyPast: number;
 }
 
-export interface RetentionOutlook extends Retention, RetainedSpan {
+export interface RetentionPreview extends Retention, RetainedSpan {
   /** `expire` spares every archive of this sweep until then. */
   graceUntil: Date;
   /** From when `expire` may destroy the first of them. Null if it never may. */
@@ -281,7 +289,7 @@ export function extendSpan(span: RetainedSpan, retainUntil: Date, now: Date): vo
   if (retainUntil <= now) span.alreadyPast++;
 }
 
-export function retentionOutlook(retention: Retention, span: RetainedSpan, now: Date): RetentionOutlook {
+export function previewRetention(retention: Retention, span: RetainedSpan, now: Date): RetentionPreview {
   const graceUntil = new Date(now.getTime() + retention.grace);
   const firstDestruction = retention.thenDelete && span.earliest ? latest([span.earliest, graceUntil]) : null;
   return { ...retention, ...span, graceUntil, firstDestruction };
@@ -372,21 +380,24 @@ export interface Deletion {
   diskBytes: number;
 }
 
-const PAGE = 8192;
+const POSTGRES_PAGE_BYTES = 8192;
 /** One record locks the row and one deletes it. */
-const PER_ROW = 2 * 56;
+const WAL_PER_ROW = 2 * 56;
 /** Its rows in the catalog and the journal, with their index entries. */
-const PER_THREAD = 3400;
+const WAL_PER_THREAD = 3400;
 /** A large value lies in TOAST chunks of about 2 kB, and each is deleted by a record of its own. */
-const PER_STORED_BYTE = 56 / 2000;
+const WAL_PER_STORED_BYTE = 56 / 2000;
 /** Page headers, padding and the chunks' own headers. */
 const PAGE_OVERHEAD = 1.08;
 
 export async function estimateWal(sql: Sql, deletion: Deletion, tableBytes: number): Promise<WalEstimate> {
   const { threads, rows, diskBytes } = deletion;
   const [server] = await sql.query<{ images: boolean }>("select current_setting('full_page_writes')::bool as images");
-  const records = PER_THREAD * threads + PER_ROW * rows + PER_STORED_BYTE * diskBytes;
+  const records = WAL_PER_THREAD * threads + WAL_PER_ROW * rows + WAL_PER_STORED_BYTE * diskBytes;
   // The first change to a page after a checkpoint logs the whole page.
   const withPages = (bytes: number): number => Math.round(records + (server?.images ? Math.min(bytes, tableBytes) : 0));
-  return { bytes: withPages(PAGE_OVERHEAD * diskBytes), bytesIfScattered: withPages(diskBytes + PAGE * rows) };
+  return {
+    bytes: withPages(PAGE_OVERHEAD * diskBytes),
+    bytesIfScattered: withPages(diskBytes + POSTGRES_PAGE_BYTES * rows),
+  };
 }

@@ -1,15 +1,15 @@
-import type { Outcome } from "../archive/batch.js";
+import type { ArchiveOutcome } from "../archive/batch.js";
 import { type Problem, toProblem } from "../base/errors.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { bytesOnDisk, estimateLiveBytes, readTableSizes, type TableSize } from "../checkpoints/measure.js";
 import type { Context } from "../core/context.js";
-import type { Mode } from "../core/judge.js";
-import { addShortfall, noShortfall, type Shortfall } from "../core/outcomes.js";
+import type { ArchiveMode } from "../core/decide-threads.js";
+import { addUnfinishedThread, noUnfinishedThreads, type UnfinishedThreads } from "../core/outcomes.js";
 import { qualified } from "../db/database.js";
-import { type HealReport, noHealing } from "../restore/heal.js";
+import { emptyHealReport, type HealReport } from "../restore/heal.js";
 
-export interface SweepReport extends Shortfall, HealReport {
-  mode: Mode;
+export interface SweepReport extends UnfinishedThreads, HealReport {
+  mode: ArchiveMode;
   archived: number;
   /** Of those archived, the ones whose earlier archive was still right. */
   reused: number;
@@ -38,21 +38,21 @@ export interface SweepReport extends Shortfall, HealReport {
   disk: DiskReport | null;
 }
 
-export function emptyReport(mode: Mode): SweepReport {
+export function emptyReport(mode: ArchiveMode): SweepReport {
   return {
     mode,
     archived: 0,
-    ...noShortfall(),
+    ...noUnfinishedThreads(),
     ...{ reused: 0, kept: 0, heldCopies: 0, rows: 0, sourceBytes: 0, storedBytes: 0, leftovers: 0 },
     ...{ trimmed: 0, freedBytes: 0, forgotten: 0 },
-    ...noHealing(),
+    ...emptyHealReport(),
     ...{ seconds: 0, backedOffSeconds: 0, stopped: null, error: null, disk: null },
   };
 }
 
-export function addOutcome(report: SweepReport, schema: string, outcome: Outcome): void {
+export function addOutcome(report: SweepReport, schema: string, outcome: ArchiveOutcome): void {
   if (outcome.result !== "archived") {
-    addShortfall(report, schema, outcome);
+    addUnfinishedThread(report, schema, outcome);
     return;
   }
   report.archived++;
@@ -73,7 +73,7 @@ export function totalsOf(report: SweepReport): SweepTotals {
 }
 
 /** Null for a healthy sweep. Names no thread. */
-export function troubleWith(report: SweepReport): string | null {
+export function describeSweepError(report: SweepReport): string | null {
   return report.error?.message ?? (report.failed > 0 ? `${report.failed} of its threads failed` : null);
 }
 
@@ -103,7 +103,7 @@ export function measureTables({ db }: Context, layouts: Layout[]): Promise<Table
 }
 
 /** Vacuums if the settings ask for it, and compares the tables with how they were. */
-export async function reclaim(context: Context, layouts: Layout[], before: TableSize[]): Promise<DiskReport> {
+export async function vacuumAndMeasure(context: Context, layouts: Layout[], before: TableSize[]): Promise<DiskReport> {
   const vacuum = await vacuumTables(context, before);
   const after = await measureTables(context, layouts);
   let liveBytes = 0;

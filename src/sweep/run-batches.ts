@@ -1,33 +1,37 @@
-import { type Batch, type BatchJob, intoBatches, type Outcome, Throttle } from "../archive/batch.js";
-import { preflight } from "../archive/preflight.js";
-import { toProblem } from "../base/errors.js";
+import { type ArchiveOutcome, type Batch, type BatchJob, intoBatches, Throttle } from "../archive/batch.js";
+import { checkBeforeArchiving } from "../archive/commit.js";
+import { toProblem, UnavailableError } from "../base/errors.js";
+import { sleep } from "../base/retry.js";
+import { quoted } from "../base/text.js";
 import { clearCursors, readCursor, type SweepCursor, saveCursor } from "../catalog/runs.js";
 import { recordFirstSeen } from "../catalog/threads.js";
 import type { Layout } from "../checkpoints/layout.js";
-import { type Candidate, candidatePages, notErased, type Scope, unlessErased } from "../core/candidates.js";
+import { type ReplicaProgress, readReplicas, timeLiveRead } from "../checkpoints/measure.js";
 import type { Context } from "../core/context.js";
-import type { Mode, Rules } from "../core/judge.js";
+import type { ArchiveMode, ArchiveRules } from "../core/decide-threads.js";
+import { type Candidate, candidatePages } from "../core/decide-threads.js";
+import { notErased, type ScanScope, writeUnlessErased } from "../core/find-threads.js";
 import { failed, skipped } from "../core/outcomes.js";
-import { requireOwnStore, stakeClaim } from "../core/ownership.js";
+import { requireOwnStore, writeClaim } from "../core/ownership.js";
 import { databaseTime, type Sql } from "../db/database.js";
+import { sqlState } from "../db/postgres-errors.js";
 import type { PolicyOverrides } from "../policy/decide.js";
 import { type HealReport, healInto } from "../restore/heal.js";
 import { MINUTE } from "../settings/duration.js";
 import type { Pace } from "../settings/settings.js";
-import { BackOff, Pacer } from "./pace.js";
 import { addOutcome, type SweepReport } from "./report.js";
 
-interface SweepOrder {
-  mode: Mode;
+interface SweepRequest {
+  mode: ArchiveMode;
   layouts: Layout[];
   threadIds: string[] | undefined;
   choice: PolicyOverrides;
-  rules: Rules;
+  rules: ArchiveRules;
   limit: number;
   pace: Pace;
-  runBatch(job: BatchJob): Promise<Outcome[]>;
-  resume?: Place | undefined;
-  onPlace?: ((place: Place) => Promise<void>) | undefined;
+  runBatch(job: BatchJob): Promise<ArchiveOutcome[]>;
+  resume?: ResumePoint | undefined;
+  onPlace?: ((place: ResumePoint) => Promise<void>) | undefined;
   /** Called whenever the report has changed. */
   onChange(): void;
   /** Aborts with the report's `stopped` as its reason. */
@@ -35,16 +39,16 @@ interface SweepOrder {
 }
 
 /** Scans, chooses, and keeps a bounded number of batches going, at the pace that the limits allow. */
-export class Sweep {
+export class BatchRunner {
   private readonly running = new Map<Promise<void>, Batch>();
-  private readonly aftercare: Aftercare;
+  private readonly aftercare: DelayedHealer;
 
   constructor(
     private readonly context: Context,
-    private readonly order: SweepOrder,
+    private readonly order: SweepRequest,
     private readonly report: SweepReport,
   ) {
-    this.aftercare = new Aftercare(context, report);
+    this.aftercare = new DelayedHealer(context, report);
   }
 
   async run(): Promise<void> {
@@ -53,7 +57,7 @@ export class Sweep {
     const cursor = resume || threadIds ? resume?.cursor : await readCursor(db, mode, this.schemas());
     const pacer = new Pacer(pace, settings.limits.concurrency);
     const throttle = new Throttle(settings.limits.bytesPerSecond);
-    const backOff = new BackOff(this.context);
+    const backOff = new StrainMonitor(this.context);
     let last = resume?.after;
     let taken = resume?.taken ?? 0;
     const savePlace = async (...starting: Batch[]): Promise<void> => {
@@ -70,7 +74,7 @@ export class Sweep {
         if (pace === "gentle") await savePlace();
         await pacer.rest(stop.signal);
         await throttle.take(planned.bytes, stop.signal);
-        await backOff.untilCalm(this.layoutOf(planned.schema), planned.threadIds.at(-1) ?? "", stop.signal);
+        await backOff.waitWhileStrained(this.layoutOf(planned.schema), planned.threadIds.at(-1) ?? "", stop.signal);
         if (stop.signal.aborted) {
           this.report.stopped = stop.signal.reason;
           break;
@@ -104,10 +108,10 @@ export class Sweep {
 
   private notePlace(cursor: SweepCursor): Promise<void> {
     const save = (sql: Sql): Promise<void> => saveCursor(sql, this.order.mode, cursor);
-    return unlessErased(this.context.db, this.layoutOf(cursor.schema), [cursor.threadId], save);
+    return writeUnlessErased(this.context.db, this.layoutOf(cursor.schema), [cursor.threadId], save);
   }
 
-  private async *chosen(scope: Scope): AsyncGenerator<Candidate> {
+  private async *chosen(scope: ScanScope): AsyncGenerator<Candidate> {
     const { db } = this.context;
     const { mode, rules, choice, limit, stop } = this.order;
     let count = this.order.resume?.taken ?? 0;
@@ -141,7 +145,7 @@ export class Sweep {
     const threadIds = unseen.map(({ facts }) => facts.threadId);
     if (!unseen[0]) return;
     const { schema } = unseen[0];
-    await unlessErased(this.context.db, this.layoutOf(schema), threadIds, (sql, ids) =>
+    await writeUnlessErased(this.context.db, this.layoutOf(schema), threadIds, (sql, ids) =>
       recordFirstSeen(sql, schema, ids),
     );
   }
@@ -155,7 +159,7 @@ export class Sweep {
     this.running.set(done, batch);
   }
 
-  private async finish(schema: string, outcomes: Outcome[]): Promise<void> {
+  private async finish(schema: string, outcomes: ArchiveOutcome[]): Promise<void> {
     for (const outcome of outcomes) {
       addOutcome(this.report, schema, outcome);
       if (outcome.result === "archived" && this.order.mode !== "copy") this.aftercare.note(schema, outcome.threadId);
@@ -164,9 +168,9 @@ export class Sweep {
     if (this.report.error || outcomes.some(({ result }) => result === "archived")) return;
     // Bad threads must not stop the rest, but a pause, or a database or store that is down, must.
     try {
-      await preflight(this.context, [schema], this.order.mode);
+      await checkBeforeArchiving(this.context, [schema], this.order.mode);
       if (outcomes.some(({ result }) => result === "failed"))
-        await stakeClaim(this.context, await requireOwnStore(this.context));
+        await writeClaim(this.context, await requireOwnStore(this.context));
     } catch (error) {
       this.report.error ??= toProblem(error);
       this.order.stop.abort("error");
@@ -185,7 +189,7 @@ export class Sweep {
 }
 
 /** How far a sweep has got, as plain JSON: enough for another process to carry it on. */
-export interface Place {
+export interface ResumePoint {
   /** Where its round began. */
   cursor: SweepCursor | undefined;
   /** The last thread that it put in a batch, unless that has been erased since. */
@@ -198,12 +202,12 @@ export interface Place {
 }
 
 /** Thread ids by schema. */
-type Threads = Map<string, string[]>;
+type IdsBySchema = Map<string, string[]>;
 
 /** A run that was in flight during a delete must not wait for the end of a long sweep to be healed. */
-class Aftercare {
-  private recent: Threads = new Map();
-  private settling: Threads = new Map();
+class DelayedHealer {
+  private recent: IdsBySchema = new Map();
+  private settling: IdsBySchema = new Map();
   private turnedAt = performance.now();
 
   constructor(
@@ -225,5 +229,157 @@ class Aftercare {
     for (const [schema, threadIds] of due) {
       await healInto(this.context, { schemas: [schema], threadIds }, this.report, signal);
     }
+  }
+}
+
+/** A gentle sweep rests this many times as long as it worked. */
+const REST_PER_WORK = 9;
+/** A batch that waited for a worker or a retry has not earned a long rest. */
+const LONGEST_REST = 30_000;
+
+/** At a gentle pace, leaves the machine to the live agent nine tenths of the time. */
+class Pacer {
+  /** Batches at once. */
+  readonly concurrency: number;
+  private workingSince = performance.now();
+
+  constructor(
+    private readonly pace: Pace,
+    concurrency: number,
+  ) {
+    this.concurrency = pace === "gentle" ? 1 : concurrency;
+  }
+
+  /** Rests for the work done since `startWork`, or until `signal` aborts. */
+  async rest(signal: AbortSignal): Promise<void> {
+    if (this.pace !== "gentle") return;
+    await sleep(Math.min(REST_PER_WORK * (performance.now() - this.workingSince), LONGEST_REST), signal);
+  }
+
+  startWork(): void {
+    this.workingSince = performance.now();
+  }
+}
+
+const PROBE_EVERY = 1000;
+const FIRST_WAIT = 250;
+const LONGEST_WAIT = 30_000;
+const LONGEST_STRAIN = 30 * 60_000;
+
+/** Holds a sweep back while the database shows strain. */
+class StrainMonitor {
+  /** Milliseconds so far. */
+  waited = 0;
+  private probedAt = -Infinity;
+  private readonly replicaLag: ReplicaLag;
+
+  constructor(private readonly context: Context) {
+    this.replicaLag = new ReplicaLag(context.settings.limits.maxReplicaLag, (name, lag) => {
+      const message = `The replica ${quoted(name)} is ${Math.round(lag)} ms behind of its own accord, as a delayed one is`;
+      context.log.warn({}, `${message}. The sweep waits only for lag that it adds.`);
+    });
+  }
+
+  /** Returns when the database is calm or `signal` aborts. */
+  async waitWhileStrained(layout: Layout, near: string, signal: AbortSignal): Promise<void> {
+    const start = performance.now();
+    if (start - this.probedAt < PROBE_EVERY) return;
+    for (let wait = FIRST_WAIT; !signal.aborted; wait = Math.min(2 * wait, LONGEST_WAIT)) {
+      const strain = await this.strain(layout, near);
+      this.probedAt = performance.now();
+      if (!strain) return;
+      if (this.probedAt - start > LONGEST_STRAIN) {
+        throw new UnavailableError(
+          `The database has been under strain for ${LONGEST_STRAIN / 60_000} minutes: ${strain}`,
+          {
+            hint: "Run it at a quieter time, or raise limits.maxReplicaLag or limits.maxLiveRead.",
+          },
+        );
+      }
+      this.context.log.warn({ wait }, `Backing off: ${strain}`);
+      await sleep(wait, signal);
+      this.waited += performance.now() - this.probedAt;
+    }
+  }
+
+  private async strain(layout: Layout, near: string): Promise<string | undefined> {
+    const { db, settings } = this.context;
+    try {
+      const [replicas, read] = await db.transaction(
+        async (tx) => [await readReplicas(tx), await timeLiveRead(tx, layout, near)] as const,
+      );
+      const slowest = this.replicaLag.tooSlow(replicas, performance.now());
+      if (slowest) return `the replica ${quoted(slowest.name)} is ${Math.round(slowest.lag)} ms behind`;
+      if (read > settings.limits.maxLiveRead) return `a live read took ${Math.round(read)} ms`;
+      return undefined;
+    } catch (error) {
+      if (["55P03", "57014"].includes(sqlState(error) ?? "")) return "a live read timed out";
+      throw error;
+    }
+  }
+}
+
+/**
+ * Milliseconds. A replica that is only busy keeps moving: by default it gives way to a query for 30 s at most, and
+ * reports every 10 s. One that stands still for longer is delayed or paused, and no wait of ours will help it.
+ */
+const STANDSTILL = 45_000;
+
+interface ReplicaState {
+  reached: bigint;
+  /** When it was first seen at that position. */
+  since: number;
+  /** The lag that it has with no sweep. */
+  own: number;
+}
+
+/**
+ * Finds the replica that this sweep has put too far behind. The primary cannot see that a replica is delayed on purpose,
+ * so lag counts as the replica's own if it was there at the first look, or grew during a standstill.
+ */
+export class ReplicaLag {
+  /** Where the log was at each look, oldest first. */
+  private marks: { position: bigint; at: number }[] = [];
+  private seen = new Map<string, ReplicaState>();
+
+  /** `onOwnLag` is told when a replica's lag is first put down to the replica itself. */
+  constructor(
+    private readonly limit: number,
+    private readonly onOwnLag: (name: string, lag: number) => void,
+  ) {}
+
+  /** The replica that is furthest past the limit, if any is, and its whole lag in milliseconds. */
+  tooSlow(replicas: ReplicaProgress[], now: number): { name: string; lag: number } | undefined {
+    const before = this.seen;
+    this.seen = new Map();
+    const judged = this.measured(replicas, now).map(({ id, name, reached, lag }) => {
+      const last = before.get(id);
+      // A replica that is behind at the first look is taken to have been standing still.
+      const moved = last ? last.reached !== reached : lag <= this.limit;
+      const since = moved ? now : (last?.since ?? -Infinity);
+      const own = lag <= this.limit ? 0 : now - since > STANDSTILL ? lag : (last?.own ?? 0);
+      if (own > 0 && !last?.own) this.onOwnLag(name, lag);
+      // One that has nothing to do is not standing still.
+      this.seen.set(id, { reached, since: lag === 0 ? now : since, own });
+      return { name, lag, added: lag - own };
+    });
+    const [slowest] = judged.filter(({ added }) => added > this.limit).sort((a, b) => b.added - a.added);
+    return slowest && { name: slowest.name, lag: slowest.lag };
+  }
+
+  /**
+   * Postgres's own figure stands still between a replica's answers: too low while it is stuck, too high once it has
+   * caught up. So this also times how long a replica takes to get to where the log was at each look.
+   */
+  private measured(replicas: ReplicaProgress[], now: number): ReplicaProgress[] {
+    const behind = replicas.filter(({ reached, written }) => reached < written);
+    this.marks = this.marks.filter(({ position }) => behind.some(({ reached }) => reached < position));
+    const written = behind[0]?.written;
+    if (written !== undefined && written !== this.marks.at(-1)?.position)
+      this.marks.push({ position: written, at: now });
+    return replicas.map((replica) => {
+      const since = this.marks.find(({ position }) => replica.reached < position)?.at ?? now;
+      return { ...replica, lag: behind.includes(replica) ? Math.max(replica.lag, now - since) : 0 };
+    });
   }
 }

@@ -1,7 +1,6 @@
 import { archiveBatch } from "../archive/archive-batch.js";
-import type { BatchJob, Outcome } from "../archive/batch.js";
-import { preflight } from "../archive/preflight.js";
-import { setOwedLocks } from "../archive/upload.js";
+import type { ArchiveOutcome, BatchJob } from "../archive/batch.js";
+import { checkBeforeArchiving } from "../archive/commit.js";
 import { NotFoundError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { catalogVersion } from "../catalog/migrate.js";
@@ -11,30 +10,38 @@ import type { Layout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { eraseLateWrites, findLateWrittenThreads } from "../compliance/erase-late-writes.js";
 import { publishHolds, refreshHolds } from "../compliance/held-threads.js";
-import { cleanUp } from "../core/abandoned-uploads.js";
-import { type Scope, threadIdPages } from "../core/candidates.js";
-import { type Context, sweptSchemas } from "../core/context.js";
-import { locateIds } from "../core/describe-threads.js";
+import type { Context } from "../core/context.js";
+import { type ArchiveMode, type ArchiveRules, recordPolicy, requireProtection } from "../core/decide-threads.js";
+import { locateIds, type ScanScope, sweptSchemas, threadIdPages } from "../core/find-threads.js";
+import { removeAbandonedUploads, setPendingLocks } from "../core/finish-uploads.js";
 import { claimStore, requireCatalog } from "../core/init.js";
 import { publishJournal } from "../core/journal.js";
-import { type Mode, type Rules, recordPolicy, requireProtection } from "../core/judge.js";
-import { addShortfall, type Skipped, skipped, type Watch } from "../core/outcomes.js";
-import { requireOwnStore, stakeClaim, storeIdentity } from "../core/ownership.js";
-import { requireKnownKeys, type Selection } from "../core/select.js";
+import { requireKnownKeys } from "../core/labels.js";
+import { addUnfinishedThread, type Skipped, skipped, type Watch } from "../core/outcomes.js";
+import { requireOwnStore, requireStoreIdentity, writeClaim } from "../core/ownership.js";
+import type { Selection } from "../core/select.js";
 import { notify } from "../core/webhook.js";
 import type { Database } from "../db/database.js";
 import type { PolicyOverrides } from "../policy/decide.js";
 import { healInto } from "../restore/heal.js";
 import type { Pace } from "../settings/settings.js";
 import { cleanWhere } from "../settings/where.js";
-import { noticeDeletedChats } from "./deleted-chats.js";
-import { addOutcome, emptyReport, measureTables, reclaim, type SweepReport, totalsOf, troubleWith } from "./report.js";
-import { type Place, Sweep } from "./run-batches.js";
+import { noticeDeletedThreads } from "./notice-deletions.js";
+import {
+  addOutcome,
+  describeSweepError,
+  emptyReport,
+  measureTables,
+  type SweepReport,
+  totalsOf,
+  vacuumAndMeasure,
+} from "./report.js";
+import { BatchRunner, type ResumePoint } from "./run-batches.js";
 
 /** Plain JSON, so that it can wait in a queue. What is left out comes from the settings. */
 export interface ArchiveRequest extends PolicyOverrides {
   /** `archive` by default. */
-  mode?: Exclude<Mode, "forget">;
+  mode?: Exclude<ArchiveMode, "forget">;
   /** Narrows the choice to these threads. */
   threadIds?: string[];
   /** The most threads to take. */
@@ -44,18 +51,18 @@ export interface ArchiveRequest extends PolicyOverrides {
   /** `full` by default. */
   pace?: Pace;
   schemas?: string[];
-  rules?: Rules;
+  rules?: ArchiveRules;
   /** The scheduled time that this run stands for, in ISO 8601. */
   slot?: string;
 }
 
 export interface ArchiveOptions extends Watch {
   /** Where batches run: in this process, unless a worker hands them to the queue. */
-  runBatch?: (job: BatchJob) => Promise<Outcome[]>;
+  runBatch?: (job: BatchJob) => Promise<ArchiveOutcome[]>;
   /** Awaited before each batch starts, and before each rest. */
-  onPlace?: (place: Place) => Promise<void>;
+  onPlace?: (place: ResumePoint) => Promise<void>;
   /** Carries on the same request from there, totals and limit included. */
-  resume?: Place | undefined;
+  resume?: ResumePoint | undefined;
 }
 
 /**
@@ -71,14 +78,14 @@ export async function archive(
   const started = performance.now();
   const report = structuredClone(options.resume?.report) ?? emptyReport(request.mode ?? "archive");
   const slot = request.slot ? new Date(request.slot) : null;
-  const begin = async (): Promise<Prepared & { runId: number }> => ({
-    ...(await prepareArchive(context, request)),
+  const begin = async (): Promise<PreparedSweep & { runId: number }> => ({
+    ...(await prepareSweep(context, request)),
     runId: await startRun(db, { mode: report.mode, actor: author.actor, slot }),
   });
   const { layouts, absent, rules, threadIds, where, runId } = await begin().catch(async (error: unknown) => {
     await notify(context, {
       event: "sweep",
-      trouble: request.threadIds ? "it could not start" : toProblem(error).message,
+      error: request.threadIds ? "it could not start" : toProblem(error).message,
       totals: null,
     });
     throw error;
@@ -92,7 +99,7 @@ export async function archive(
   ).unref();
   try {
     await recordPolicy(context, request);
-    await sweepAndTidy(context, { ...request, rules, threadIds, where }, options, layouts, report);
+    await runSweepSteps(context, { ...request, rules, threadIds, where }, options, layouts, report);
   } catch (error) {
     report.error ??= toProblem(error);
   }
@@ -103,10 +110,10 @@ export async function archive(
   if (report.error) report.stopped = "error";
   report.seconds = Math.round(performance.now() - started) / 1000;
   const nightly = isNightly(request, report);
-  await finishRun(db, runId, totalsOf(report), troubleWith(report), nightly).catch(
+  await finishRun(db, runId, totalsOf(report), describeSweepError(report), nightly).catch(
     warn(context, "The run was not recorded"),
   );
-  await notify(context, { event: "sweep", trouble: troubleWith(report), totals: totalsOf(report), nightly });
+  await notify(context, { event: "sweep", error: describeSweepError(report), totals: totalsOf(report), nightly });
   return report;
 }
 
@@ -115,49 +122,49 @@ function isNightly({ threadIds, where }: ArchiveRequest, { mode, stopped }: Swee
   return mode === "archive" && !threadIds && !where && stopped !== "signal";
 }
 
-interface Prepared extends Pick<ArchiveRequest, "threadIds" | "where"> {
+interface PreparedSweep extends Pick<ArchiveRequest, "threadIds" | "where"> {
   layouts: Layout[];
   absent: Skipped[];
   /** With the protection that this process insists on. */
-  rules: Rules;
+  rules: ArchiveRules;
 }
 
 /** Everything that can refuse comes before `claimStore`, which is the first thing to write. */
-export async function prepareArchive(context: Context, request: ArchiveRequest): Promise<Prepared> {
+export async function prepareSweep(context: Context, request: ArchiveRequest): Promise<PreparedSweep> {
   const { db } = context;
   const [layouts] = await Promise.all([
-    preflight(context, await sweptSchemas(context, request.schemas), request.mode ?? "archive"),
+    checkBeforeArchiving(context, await sweptSchemas(context, request.schemas), request.mode ?? "archive"),
     context.store(),
   ]);
   const hasCatalog = (await catalogVersion(db)) > 0;
   if (hasCatalog) await requireCatalog(context);
   const where = cleanWhere(request.where);
-  const threadIds = await checkChoice(context, layouts, { threadIds: request.threadIds, where }, hasCatalog);
+  const threadIds = await checkIdsAndKeys(context, layouts, { threadIds: request.threadIds, where }, hasCatalog);
   const absent = await absentThreads(db, { layouts, threadIds });
   const rules = await requireProtection(context, request.rules);
   await claimStore(context, { sweeps: true });
   return { layouts, absent, rules, threadIds, where };
 }
 
-async function sweepAndTidy(
+async function runSweepSteps(
   context: Context,
-  request: ArchiveRequest & { rules: Rules },
+  request: ArchiveRequest & { rules: ArchiveRules },
   options: ArchiveOptions,
   layouts: Layout[],
   report: SweepReport,
 ): Promise<void> {
   const { threadIds, olderThan, include, where, remove, rules } = request;
-  const { stop, release } = stopper(request.stopAfter, options.signal);
+  const { stop, release } = createStopController(request.stopAfter, options.signal);
   try {
-    await setOwedLocks(context).catch(warn(context, "Some earlier archives are still owed their lock"));
+    await setPendingLocks(context).catch(warn(context, "Some earlier archives are still owed their lock"));
     const before = await measureTables(context, layouts);
     const schemas = layouts.map(({ schema }) => schema);
     if (!options.resume && !threadIds && report.mode !== "copy") await eraseWrittenBack(context, schemas, report);
     for (const layout of options.resume ? [] : layouts)
-      await noticeDeletedChats(context, layout, threadIds, report, stop.signal);
+      await noticeDeletedThreads(context, layout, threadIds, report, stop.signal);
     if (!options.resume) await healInto(context, { schemas, threadIds }, report, stop.signal);
     if (!options.resume && !threadIds) await refreshHolds(context, layouts, report, stop.signal);
-    const sweep = new Sweep(
+    const sweep = new BatchRunner(
       context,
       {
         ...{ mode: report.mode, layouts, threadIds, stop, resume: options.resume, onPlace: options.onPlace },
@@ -174,12 +181,13 @@ async function sweepAndTidy(
     if (report.error) return;
     await publishHolds(context);
     // A copy of the database made during this sweep holds its intents. This claim keeps it from cleaning them up.
-    await stakeClaim(context, await requireOwnStore(context));
-    if (rules.retention.objectLock !== "off") await setOwedLocks(context);
+    await writeClaim(context, await requireOwnStore(context));
+    if (rules.retention.objectLock !== "off") await setPendingLocks(context);
     if (stop.signal.reason === "signal") return;
-    report.leftovers = (await cleanUp(context).catch(warn(context, "Leftovers were not all removed"))) ?? 0;
+    report.leftovers =
+      (await removeAbandonedUploads(context).catch(warn(context, "Leftovers were not all removed"))) ?? 0;
     if (report.archived > 0 && report.mode !== "copy") {
-      const reclaimed = reclaim(context, layouts, before);
+      const reclaimed = vacuumAndMeasure(context, layouts, before);
       report.disk = (await reclaimed.catch(warn(context, "The tables were not vacuumed or measured"))) ?? null;
     }
   } finally {
@@ -189,16 +197,19 @@ async function sweepAndTidy(
 
 /** What a run wrote back after an erasure must not wait for the next `expire`, nor be archived. */
 async function eraseWrittenBack(context: Context, schemas: string[], report: SweepReport): Promise<void> {
-  const erasing = { salt: (await storeIdentity(context)).salt, dryRun: false };
+  const erasing = { salt: (await requireStoreIdentity(context)).salt, dryRun: false };
   for (const thread of await findLateWrittenThreads(context, schemas)) {
     for (const { outcome, problem } of await eraseLateWrites(context, thread, erasing)) {
       if (outcome === "failed" && problem)
-        addShortfall(report, thread.schema, { result: "failed", threadId: thread.threadId, problem });
+        addUnfinishedThread(report, thread.schema, { result: "failed", threadId: thread.threadId, problem });
     }
   }
 }
 
-function stopper(stopAfter: number | undefined, signal?: AbortSignal): { stop: AbortController; release(): void } {
+function createStopController(
+  stopAfter: number | undefined,
+  signal?: AbortSignal,
+): { stop: AbortController; release(): void } {
   const stop = new AbortController();
   const onSignal = (): void => stop.abort("signal");
   if (signal?.aborted) onSignal();
@@ -236,7 +247,7 @@ function warn({ log }: Context, message: string): (error: unknown) => undefined 
 }
 
 /** The named threads that have no rows, each with the reason. Throws if not one of the names is known at all. */
-export async function absentThreads(db: Database, scope: Scope, withoutCatalog = false): Promise<Skipped[]> {
+export async function absentThreads(db: Database, scope: ScanScope, withoutCatalog = false): Promise<Skipped[]> {
   const { threadIds = [], layouts } = scope;
   if (threadIds.length === 0) return [];
   const unknown = "there is no such thread";
@@ -262,7 +273,7 @@ export async function absentThreads(db: Database, scope: Scope, withoutCatalog =
 }
 
 /** Throws for a key that no thread has. Returns the ids as the tables spell them. */
-export async function checkChoice(
+export async function checkIdsAndKeys(
   context: Context,
   layouts: Layout[],
   { threadIds, where = {} }: Pick<Selection, "threadIds" | "where">,

@@ -1,7 +1,7 @@
 import { CreateMultipartUploadCommand, ListMultipartUploadsCommand } from "@aws-sdk/client-s3";
 import { expect, test } from "vitest";
 import { recordIntents } from "../../src/catalog/intents.js";
-import { cleanUp } from "../../src/core/abandoned-uploads.js";
+import { removeAbandonedUploads } from "../../src/core/finish-uploads.js";
 import { archive, init, show } from "../../src/index.js";
 import { newArchiveKey } from "../../src/store/object-names.js";
 import { putBytes } from "../../src/store/small-objects.js";
@@ -23,7 +23,7 @@ test("removes an abandoned upload once it is old, and neither a pinned object no
   await putBytes(await context.store(), stranger, Buffer.from("not ours"));
   await recordIntents(context.db, [pinned]);
 
-  expect(await cleanUp(context)).toBe(0);
+  expect(await removeAbandonedUploads(context)).toBe(0);
   expect(await archiveKeys(context)).toHaveLength(3);
   await ageIntents(context);
   expect(await archive(context)).toMatchObject({ leftovers: 1 });
@@ -42,7 +42,7 @@ test.skipIf(!hasServer("seaweedfs"))("aborts its own unfinished multipart upload
   await recordIntents(context.db, [ours]);
   await ageIntents(context);
 
-  expect(await cleanUp(context)).toBe(1);
+  expect(await removeAbandonedUploads(context)).toBe(1);
   const { Uploads = [] } = await client.send(new ListMultipartUploadsCommand({ Bucket, Prefix: prefix }));
   expect(Uploads.map(({ Key }) => Key)).toEqual([`${prefix}/${theirs}`]);
 });

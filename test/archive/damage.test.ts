@@ -1,6 +1,6 @@
 import { copyFileSync, readFileSync, writeFileSync } from "node:fs";
 import { describe, expect, test, vi } from "vitest";
-import { readPinned } from "../../src/core/read-archive.js";
+import { readVerified } from "../../src/core/read-archive.js";
 import { Database } from "../../src/db/database.js";
 import { archive, list, restore, show, verify } from "../../src/index.js";
 import { scrub } from "../../src/maintenance/verify.js";
@@ -70,13 +70,13 @@ test("another thread's object is named as such, and a longer one is not read to 
   const { context, path } = await archived("a");
   const store = await context.store();
   const a = await show(context, "a");
-  await expect(readPinned(context, { ...a, threadId: "b" })).rejects.toThrow(/another thread's/);
+  await expect(readVerified(context, { ...a, threadId: "b" })).rejects.toThrow(/another thread's/);
   const bytes = readFileSync(await path("a"));
   async function* body() {
     for (let at = 0; at < bytes.length; at += 64) yield bytes.subarray(at, at + 64);
   }
   vi.spyOn(store, "download").mockResolvedValue({ body: body(), versionId: null });
-  await expect(readPinned(context, { ...a, storedBytes: 100 })).rejects.toThrow(/larger than/);
+  await expect(readVerified(context, { ...a, storedBytes: 100 })).rejects.toThrow(/larger than/);
 });
 
 test("a damaged archive is not reused for the same rows", async () => {

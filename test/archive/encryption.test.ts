@@ -2,7 +2,7 @@ import { execFileSync } from "node:child_process";
 import { readFileSync, writeFileSync } from "node:fs";
 import { expect, test } from "vitest";
 import { archiveBatch } from "../../src/archive/archive-batch.js";
-import { rulesOf } from "../../src/core/judge.js";
+import { rulesOf } from "../../src/core/decide-threads.js";
 import type { SettingsInput } from "../../src/index.js";
 import {
   archive,

@@ -1,7 +1,7 @@
 import { DeleteObjectCommand } from "@aws-sdk/client-s3";
 import { describe, expect, test, vi } from "vitest";
 import { archiveBatch } from "../../src/archive/archive-batch.js";
-import { rulesOf } from "../../src/core/judge.js";
+import { rulesOf } from "../../src/core/decide-threads.js";
 import { archive, doctor, forget, init, rebuild, restore, runWorker, show } from "../../src/index.js";
 import { requireObjectLock } from "../../src/store/lock-probe.js";
 import { keys, open, proxied, versionedTarget } from "../store/helpers.js";

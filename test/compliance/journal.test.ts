@@ -5,7 +5,7 @@ import { appendJournal, eraseNotes } from "../../src/catalog/journal.js";
 import { EMPTY_CHAIN, entryHashOf, readEntries } from "../../src/catalog/journal-chain.js";
 import { journalPage } from "../../src/compliance/list-journal.js";
 import { sealJournal } from "../../src/core/journal.js";
-import { storeIdentity } from "../../src/core/ownership.js";
+import { requireStoreIdentity } from "../../src/core/ownership.js";
 import type { Context } from "../../src/index.js";
 import {
   archive,
@@ -214,7 +214,7 @@ test("a copy that failed is written by the next publisher", async () => {
 
 test("an erased note leaves the database and the store, even one that was on its way there", async () => {
   const { db, context } = await emptyJournal();
-  const digest = threadDigest((await storeIdentity(context)).salt, "public", "gone");
+  const digest = threadDigest((await requireStoreIdentity(context)).salt, "public", "gone");
   await note(context, "gone", "secret one");
   await note(context, "kept", "harmless");
   await publishJournal(context);

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import { CATALOG_VERSION } from "../../src/catalog/migrate.js";
-import { cleanUp } from "../../src/core/abandoned-uploads.js";
+import { removeAbandonedUploads } from "../../src/core/finish-uploads.js";
 import { archive, forget, init, rebuild, restore, verify } from "../../src/index.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
@@ -23,7 +23,7 @@ test("a clone reads the store and changes nothing in it, until a rebuild turns t
 
   await expect(archive(staging, EVERYTHING)).rejects.toThrow("is a copy of");
   await expect(forget(staging, "live")).rejects.toMatchObject(REFUSED);
-  await expect(cleanUp(staging)).rejects.toMatchObject(REFUSED);
+  await expect(removeAbandonedUploads(staging)).rejects.toMatchObject(REFUSED);
   expect(await restore(staging, { threadIds: ["forgotten"], evenIfForgotten: true })).toMatchObject({ restored: 1 });
   expect(await objects()).toEqual(before);
 

@@ -1,6 +1,6 @@
 import type { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import { archiveBatch } from "../../src/archive/archive-batch.js";
-import { rulesOf } from "../../src/core/judge.js";
+import { rulesOf } from "../../src/core/decide-threads.js";
 import type { Context } from "../../src/index.js";
 import { rehydrating } from "../../src/langgraph/index.js";
 import { onCleanup } from "../support/cleanup.js";

@@ -1,6 +1,6 @@
 import { writeFileSync } from "node:fs";
 import { beforeAll, describe, expect, test } from "vitest";
-import { cleanUp } from "../../src/core/abandoned-uploads.js";
+import { removeAbandonedUploads } from "../../src/core/finish-uploads.js";
 import { archive, forget, rebuild, restore, show, verify } from "../../src/index.js";
 import { forgottenKeyOf } from "../../src/store/object-names.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
@@ -137,6 +137,6 @@ test("an intent that a backup holds as pending never leads to its object's remov
 
   expect(await rebuild(context)).toMatchObject({ adopted: 1, damaged: 1 });
   await ageIntents(context);
-  expect(await cleanUp(context)).toBe(0);
+  expect(await removeAbandonedUploads(context)).toBe(0);
   expect(await verify(context)).toMatchObject({ checked: 1, damaged: 0 });
 });

@@ -2,7 +2,7 @@ import { readFileSync, rmSync, writeFileSync } from "node:fs";
 import { expect, test } from "vitest";
 import { eraseNotes } from "../../src/catalog/journal.js";
 import { copyJournal, sealJournal } from "../../src/core/journal.js";
-import { storeIdentity } from "../../src/core/ownership.js";
+import { requireStoreIdentity } from "../../src/core/ownership.js";
 import { init, listJournal, pause, publishJournal, rebuild, verifyJournal } from "../../src/index.js";
 import { threadDigest } from "../../src/store/object-names.js";
 import { newKey } from "../support/age.js";
@@ -51,7 +51,7 @@ test("an old backup keeps its own entries, gains the store's, repeats none, and 
   const backup = on(await cloneOf(db));
 
   const original = on(db);
-  const digest = threadDigest((await storeIdentity(original)).salt, "public", "two");
+  const digest = threadDigest((await requireStoreIdentity(original)).salt, "public", "two");
   await original.db.transaction((tx) => eraseNotes(tx, digest));
   await note(original, "five", "after the backup");
   await publishJournal(original);

@@ -1,8 +1,8 @@
 import { cpSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { dirname } from "node:path";
 import { expect, test, vi } from "vitest";
-import { cleanUp } from "../../src/core/abandoned-uploads.js";
-import { storeIdentity } from "../../src/core/ownership.js";
+import { removeAbandonedUploads } from "../../src/core/finish-uploads.js";
+import { requireStoreIdentity } from "../../src/core/ownership.js";
 import { archive, forget, init, rebuild, restore, show, UnavailableError, verify } from "../../src/index.js";
 import { rehydrating } from "../../src/langgraph/index.js";
 import { onCleanup } from "../support/cleanup.js";
@@ -57,7 +57,7 @@ test("with the archives alone the salt is new, and a thread under two digests su
   await forget(lost, "c");
   const context = testContext({ url: empty.ownerUrl }, { store: copyOfStore(lost, "threads") });
   expect(await rebuild(context)).toMatchObject({ adopted: 3, saltLost: true, problems: [] });
-  expect((await storeIdentity(context)).salt).not.toBe((await storeIdentity(lost)).salt);
+  expect((await requireStoreIdentity(context)).salt).not.toBe((await requireStoreIdentity(lost)).salt);
   await restore(context, { threadIds: ["a"] });
   await supportAgent(await openSaver(empty)).say("a", "again");
   await archive(context, EVERYTHING);
@@ -142,7 +142,7 @@ test("of two objects that claim a generation, one is a leftover only if the othe
   expect((await supportAgent(await openSaver(empty)).transcript("earlier"))[0]).toBe("hello from replaced");
 
   await ageIntents(context);
-  expect(await cleanUp(context)).toBe(1);
+  expect(await removeAbandonedUploads(context)).toBe(1);
   expect(await verify(context)).toMatchObject({ checked: 3, damaged: 0 });
   expect(await archiveKeys(context)).toHaveLength(3);
 });

@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import { DamageRecorder } from "../../src/core/context.js";
+import { DamageRecorder } from "../../src/core/read-archive.js";
 import { Database } from "../../src/db/database.js";
 import type { Context } from "../../src/index.js";
 import {

@@ -8,7 +8,7 @@ import { Throttle } from "../../src/archive/batch.js";
 import { readReplicas } from "../../src/checkpoints/measure.js";
 import { archive, doctor, init } from "../../src/index.js";
 import { startPostgres } from "../../src/sandbox/postgres.js";
-import { ReplicaLag } from "../../src/sweep/pace.js";
+import { ReplicaLag } from "../../src/sweep/run-batches.js";
 import { onCleanup } from "../support/cleanup.js";
 import { withClient } from "../support/cluster.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";

@@ -5,7 +5,7 @@ import { NotFoundError, UsageError } from "../../base/errors.js";
 import { counted, printable, quoted } from "../../base/text.js";
 import type { ListedArchive } from "../../catalog/listing.js";
 import { totalOf } from "../../checkpoints/layout.js";
-import type { ThreadDetails } from "../../core/browse.js";
+import type { ArchiveDetails } from "../../core/browse.js";
 import type { ThreadSummary } from "../../core/describe-threads.js";
 import { describeLabels } from "../../core/select.js";
 import type { LoadedThread } from "../../replay/replay.js";
@@ -125,7 +125,7 @@ function describeArchive(archive: ListedArchive, withSchema: boolean): string {
   );
 }
 
-function describeThreadDetails({ threadId, schema, status, held, restoredAt, generations }: ThreadDetails): string[] {
+function describeThreadDetails({ threadId, schema, status, held, restoredAt, generations }: ArchiveDetails): string[] {
   const restored = restoredAt ? `, last restored ${formatTime(restoredAt)}` : "";
   return [
     `Thread ${quoted(threadId)} in schema ${quoted(schema)} is ${status}${held ? ", under a legal hold" : ""}${restored}.`,

@@ -2,7 +2,7 @@ import { once } from "node:events";
 import { groupBy } from "../../base/collections.js";
 import { DamagedError, type Problem, toProblem } from "../../base/errors.js";
 import { printable, quoted } from "../../base/text.js";
-import type { Progress, Shortfall } from "../../core/outcomes.js";
+import type { Progress, UnfinishedThreads } from "../../core/outcomes.js";
 import { describeUnlabelled } from "../../core/select.js";
 import { formatSize } from "../../settings/size.js";
 import type { Where } from "../../settings/where.js";
@@ -38,7 +38,7 @@ function causeOf({ code, message }: Problem): string {
   return code === "usage" ? message.replace(/ threads\/\S+ in /, " ") : message;
 }
 
-export function describeSkips({ skipped, skips }: Shortfall): string[] {
+export function describeSkips({ skipped, skips }: UnfinishedThreads): string[] {
   const lines = skips
     .slice(0, SHOWN)
     .map(({ threadId, reason }) => `  skipped ${quoted(threadId)}: ${printable(reason)}`);

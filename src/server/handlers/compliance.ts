@@ -8,7 +8,7 @@ import { placeHold, releaseHold } from "../../compliance/hold.js";
 import { describePerson } from "../../compliance/person.js";
 import type { ErasureReceipt, Receipt } from "../../compliance/receipts.js";
 import { erasureReceipt, erasureReceipts } from "../../compliance/receipts.js";
-import type { Shortfall } from "../../core/outcomes.js";
+import type { UnfinishedThreads } from "../../core/outcomes.js";
 import { parseWhere } from "../../settings/where.js";
 import { text } from "../api/common.js";
 import { download, fileName, tarSink } from "../download.js";
@@ -72,7 +72,7 @@ function listOf(threadId: string | undefined): string[] | undefined {
 }
 
 /** A request that did nothing at all must not look like a success. */
-function unlessFruitless<T extends Shortfall>(outcome: T, done: number): T {
+function unlessFruitless<T extends UnfinishedThreads>(outcome: T, done: number): T {
   if (done === 0 && outcome.failures[0]) throw fromProblem(outcome.failures[0]);
   return outcome;
 }

@@ -1,5 +1,5 @@
 import type { Context } from "../../core/context.js";
-import { schemasOf } from "../../core/context.js";
+import { resolveSchemas } from "../../core/find-threads.js";
 import { schemaEntries } from "../../core/select.js";
 import { labelKeys } from "../../policy/labels.js";
 import type { Caller } from "../access/gate.js";
@@ -45,7 +45,7 @@ export const sessionHandlers = {
 } satisfies Partial<Handlers>;
 
 async function sessionOf(context: Context, caller: Caller): Promise<Answer<"session">> {
-  const schemas = await schemasOf(context, schemaEntries(context, {}));
+  const schemas = await resolveSchemas(context, schemaEntries(context, {}));
   return { ...caller, permissions: permissionsOf(caller.roles), schemas, indexedKeys: labelKeys(context.settings) };
 }
 

@@ -1,8 +1,8 @@
 import { z } from "zod";
 import { archiveBeforeRewrite, forget } from "../../compliance/forget.js";
-import { browse, type ThreadPage, threadDossier } from "../../core/browse.js";
-import { bySchema, nameKey } from "../../core/describe-threads.js";
-import { noShortfall } from "../../core/outcomes.js";
+import { readThreadDetails, readThreadPage, type ThreadPage } from "../../core/browse.js";
+import { idsBySchema, threadNameKey } from "../../core/find-threads.js";
+import { noUnfinishedThreads } from "../../core/outcomes.js";
 import type { Selection } from "../../core/select.js";
 import { verify } from "../../maintenance/verify.js";
 import { type SearchHit, search } from "../../replay/search.js";
@@ -29,27 +29,27 @@ export const threadHandlers = {
     const { context, body } = call;
     const { threads, next, unlabelled } = await pageOf(call, SEARCHED_A_CALL);
     const hits = new Map<string, SearchHit>();
-    const totals = { searched: 0, incomplete: 0, failures: noShortfall().failures };
-    const groups = bySchema(threads);
+    const totals = { searched: 0, incomplete: 0, failures: noUnfinishedThreads().failures };
+    const groups = idsBySchema(threads);
     // An empty page must still refuse a text that cannot be looked for.
     for (const [schema, threadIds] of groups.length > 0 ? groups : [[undefined, []] as [undefined, string[]]]) {
       const report = await search(
         context,
         body.text,
         { schema, threadIds },
-        { onHit: (hit) => void hits.set(nameKey(hit), hit) },
+        { onHit: (hit) => void hits.set(threadNameKey(hit), hit) },
       );
       totals.searched += report.searched;
       totals.incomplete += report.incomplete;
       totals.failures.push(...report.failures);
     }
     const items = threads
-      .map((thread) => ({ thread, matches: hits.get(nameKey(thread))?.matches ?? [] }))
+      .map((thread) => ({ thread, matches: hits.get(threadNameKey(thread))?.matches ?? [] }))
       .filter(({ matches }) => matches.length > 0);
     return { items, nextCursor: next && toCursor(next), unlabelled, ...totals };
   },
 
-  thread: ({ context, id }) => threadDossier(context, id),
+  thread: ({ context, id }) => readThreadDetails(context, id),
   replay: async ({ context, recordings, id, query, request }) =>
     verbatimReply(request, await recordings.replay(context, id, query.generation)),
   replayStep: async ({ context, recordings, id, query, request }) =>
@@ -86,5 +86,5 @@ function pageOf({ context, query }: Call<"threads"> | Call<"search">, limit: num
     ...{ prefix, statuses: status, states: state, held, damaged, ...periodOf(query) },
     where: where && parseWhere(where),
   };
-  return browse(context, filter, limit, fromCursor(bookmark, query.cursor));
+  return readThreadPage(context, filter, limit, fromCursor(bookmark, query.cursor));
 }

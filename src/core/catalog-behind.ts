@@ -11,36 +11,36 @@ import { hasOneSalt, readMarker } from "../store/marker.js";
 import { ERASURES_PREFIX, forgottenKeyOf, parseThreadKey, threadDigest, threadPrefix } from "../store/object-names.js";
 import type { Store } from "../store/store.js";
 import type { Context } from "./context.js";
-import { beingRebuilt, compareWithStore, requireOwnMarker, storeIdentity } from "./ownership.js";
-import type { Reader } from "./read-archive.js";
-import { claimedGeneration } from "./read-archive.js";
+import { beingRebuilt, compareWithStore, requireOwnMarker, requireStoreIdentity } from "./ownership.js";
+import type { ReadContext } from "./read-archive.js";
+import { generationInKey } from "./read-archive.js";
 
 // A replica that lagged, a restored backup and a clone all have a catalog that is behind its store, and that cannot
 // know it. These checks ask the store what has become of one thread since. They only list, and change nothing.
 
-const CATCH_UP = "After a failover or a restored backup, run `coldthread rebuild`.";
+const REBUILD_HINT = "After a failover or a restored backup, run `coldthread rebuild`.";
 
-export interface Wanted {
+export interface AllowedDifferences {
   /** The caller means this very generation, newest or not. */
   evenIfOlder?: boolean;
   evenIfForgotten?: boolean;
 }
 
 /** Before `chain` is restored: throws if the store has a tombstone, a forgotten mark or a generation that the catalog lacks. */
-export async function refuseIfChangedSince(
-  reader: Pick<Reader, "db" | "store">,
+export async function refuseIfCatalogBehind(
+  reader: Pick<ReadContext, "db" | "store">,
   chain: [ArchiveRecord, ...ArchiveRecord[]],
-  { evenIfOlder, evenIfForgotten }: Wanted = {},
+  { evenIfOlder, evenIfForgotten }: AllowedDifferences = {},
 ): Promise<void> {
   const { db } = reader;
   const [archive] = chain;
   const store = await reader.store();
-  const digest = threadDigest((await storeIdentity(reader)).salt, archive.schema, archive.threadId);
+  const digest = threadDigest((await requireStoreIdentity(reader)).salt, archive.schema, archive.threadId);
   const [keys, erasures] = await Promise.all([keysUnder(store, threadPrefix(digest)), erasureKeys(store, digest)]);
   const thread = `Thread ${quoted(archive.threadId)}`;
-  if (await hasUnknownTombstone(db, digest, erasures)) throw erasedSince(archive);
+  if (await hasUnknownTombstone(db, digest, erasures)) throw erasedInStore(archive);
 
-  const generation = claimedGeneration(archive);
+  const generation = generationInKey(archive);
   const later = keys.filter((key) => (parseThreadKey(key)?.generation ?? 0) > generation);
   const laterArchives = await unknownKeys(
     db,
@@ -49,14 +49,16 @@ export async function refuseIfChangedSince(
   const marks = [...chain.map(({ key }) => key), ...laterArchives].map(forgottenKeyOf);
   // A process that may not write leaves the mark behind when it restores a forgotten thread.
   if (!evenIfForgotten && marks.some((mark) => keys.includes(mark)) && !(await journalShowsForgotten(db, digest))) {
-    throw new RefusedError(`${thread} was deleted by its user, which this database does not know`, { hint: CATCH_UP });
+    throw new RefusedError(`${thread} was deleted by its user, which this database does not know`, {
+      hint: REBUILD_HINT,
+    });
   }
   for (const key of evenIfOlder ? [] : laterArchives) {
     // An upload that was never committed may have been removed, with its intent, since the listing.
     if (!(await store.inspect({ key }))) continue;
     throw new RefusedError(`${thread} has a newer generation in the store than this database knows`, {
-      hint: `${CATCH_UP} In a clone, an operator can restore the older one, generation ${archive.generation}.`,
-      cliHint: `${CATCH_UP} In a clone, restore the older one with --generation ${archive.generation}.`,
+      hint: `${REBUILD_HINT} In a clone, an operator can restore the older one, generation ${archive.generation}.`,
+      cliHint: `${REBUILD_HINT} In a clone, restore the older one with --generation ${archive.generation}.`,
     });
   }
 }
@@ -69,7 +71,7 @@ export async function catalogIsCurrent(context: Context): Promise<boolean> {
 }
 
 /** Before a thread is read. Live threads need no store on a server that has not changed since it last owned it. */
-export async function refuseIfErasedSince(context: Context, thread: ThreadName): Promise<void> {
+export async function refuseIfErasedInStore(context: Context, thread: ThreadName): Promise<void> {
   const { db, settings } = context;
   if (!settings.store || ((await recogniseServer(db, db.route)).unchanged && !(await isRebuilding(db)))) return;
   const binding = await readStoreIdentity(db);
@@ -78,12 +80,12 @@ export async function refuseIfErasedSince(context: Context, thread: ThreadName):
   const digest = threadDigest(binding.salt, thread.schema, thread.threadId);
   const [marker, erasures] = await Promise.all([readMarker(store), erasureKeys(store, digest)]);
   await requireOwnMarker(context, store, marker);
-  if (await hasUnknownTombstone(db, digest, erasures)) throw erasedSince(thread);
+  if (await hasUnknownTombstone(db, digest, erasures)) throw erasedInStore(thread);
 }
 
 /** For a thread with no rows that a catalog in mid-rebuild does not know: throws unless the store has no archive of it either. */
 export async function requireNewThread(context: Context, { schema, threadId }: ThreadName): Promise<void> {
-  const identity = await storeIdentity(context);
+  const identity = await requireStoreIdentity(context);
   if (!hasOneSalt(identity)) throw beingRebuilt();
   const keys = await keysUnder(await context.store(), threadPrefix(threadDigest(identity.salt, schema, threadId)));
   if (keys.some((key) => parseThreadKey(key))) throw beingRebuilt();
@@ -98,9 +100,9 @@ async function hasUnknownTombstone(sql: Sql, digest: string, keys: string[]): Pr
   return through > 0 && through > ((await readTombstones(sql, [digest])).get(digest)?.throughGeneration ?? 0);
 }
 
-function erasedSince({ threadId }: ThreadName): NotFoundError {
+function erasedInStore({ threadId }: ThreadName): NotFoundError {
   return new NotFoundError(`Thread ${quoted(threadId)} has been erased, which this database does not know`, {
-    hint: CATCH_UP,
+    hint: REBUILD_HINT,
   });
 }
 

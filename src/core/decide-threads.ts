@@ -1,26 +1,17 @@
 import { KeyError } from "../base/errors.js";
-import { type ArchiveRecord, readArchives, readCurrentArchives } from "../catalog/archives.js";
+import { readCurrentArchives } from "../catalog/archives.js";
 import { usesStore } from "../catalog/control.js";
 import { type FilterHold, readFilterHolds } from "../catalog/holds.js";
 import { appendPolicyIfChanged } from "../catalog/journal.js";
 import { CATALOG_VERSION, catalogVersion } from "../catalog/migrate.js";
-import {
-  defaultThreadRecord,
-  readThreads,
-  startedAnew,
-  type ThreadRecord,
-  type ThreadRecords,
-  type ThreadStatus,
-} from "../catalog/threads.js";
+import { defaultThreadRecord, readThreads, type ThreadRecord, type ThreadRecords } from "../catalog/threads.js";
 import { fingerprintText, fingerprintThreads } from "../checkpoints/copy-out.js";
-import { readCheckpointLabels } from "../checkpoints/labels.js";
 import { isShallow, type Layout } from "../checkpoints/layout.js";
-import { threadsContinuingArchive } from "../checkpoints/lineage.js";
-import type { ThreadSize } from "../checkpoints/measure.js";
-import { threadsWithHead, threadsWithRows } from "../checkpoints/scan.js";
+import { measureThreads, type ThreadSize } from "../checkpoints/measure.js";
+import { threadsWithRows } from "../checkpoints/scan.js";
 import { readThreadStates, type ThreadFacts } from "../checkpoints/state.js";
 import { NOTHING_TO_TRIM, previewTrims } from "../checkpoints/trim.js";
-import type { Sql } from "../db/database.js";
+import type { Database, Sql } from "../db/database.js";
 import { keyringOf } from "../format/age.js";
 import {
   type Decision,
@@ -36,22 +27,24 @@ import {
 import { labelKeys, ruleKeys } from "../policy/labels.js";
 import type { LabelSources, Settings } from "../settings/settings.js";
 import { requireObjectLock } from "../store/lock-probe.js";
-import { forgottenKeyOf } from "../store/object-names.js";
-import { getBytes } from "../store/small-objects.js";
-import type { Store } from "../store/store.js";
 import type { Context } from "./context.js";
-import { type LabelledThread, readLabels } from "./labels.js";
-import { refuseIfCopy } from "./ownership.js";
+import { stillForgotten } from "./deleted-threads.js";
+import { type ScanScope, threadIdPages } from "./find-threads.js";
+import { keysOfFilters, type LabelledThread, readLabels } from "./labels.js";
+import { refuseIfClone } from "./ownership.js";
 
 /** The settings that decide what goes. They travel with a queued job, so that it does what its `plan` showed. */
-export type Rules = Pick<Settings, "policy" | "retention" | "index"> & { labels?: LabelSources; encrypted?: boolean };
+export type ArchiveRules = Pick<Settings, "policy" | "retention" | "index"> & {
+  labels?: LabelSources;
+  encrypted?: boolean;
+};
 
-export interface Judging {
-  rules: Rules;
+export interface DecisionInputs {
+  rules: ArchiveRules;
   choice: PolicyOverrides;
   now: Date;
   /** `archive` by default. */
-  mode?: Mode | undefined;
+  mode?: ArchiveMode | undefined;
   /** For `plan` before `init`. */
   withoutCatalog?: boolean;
   /** Reads every label, and not just those that the decision needs. */
@@ -62,7 +55,7 @@ export interface Judging {
   evenIfHeld?: boolean | undefined;
 }
 
-export interface Judged {
+export interface DecidedThread {
   facts: ThreadFacts;
   labels: LabelledThread;
   record: ThreadRecord;
@@ -78,7 +71,12 @@ export interface Judged {
 }
 
 /** Applies the policy to threads as one snapshot has them. The plan, the scan and the batch all judge here. */
-export async function judgeThreads(sql: Sql, layout: Layout, threadIds: string[], judging: Judging): Promise<Judged[]> {
+export async function decideThreads(
+  sql: Sql,
+  layout: Layout,
+  threadIds: string[],
+  judging: DecisionInputs,
+): Promise<DecidedThread[]> {
   const { rules, choice, now, mode = "archive" } = judging;
   const { schema } = layout;
   const filterHolds = judging.withoutCatalog ? [] : await readFilterHolds(sql, schema);
@@ -172,19 +170,15 @@ function idsOf(threads: ThreadFacts[]): string[] {
   return threads.map(({ threadId }) => threadId);
 }
 
-export function keysOfFilters(holds: FilterHold[]): string[] {
-  return holds.flatMap(({ filter }) => Object.keys(filter));
-}
-
-export function rulesOf({ policy, retention, index, labels, ageIdentityFile }: Settings): Rules {
+export function rulesOf({ policy, retention, index, labels, ageIdentityFile }: Settings): ArchiveRules {
   return { policy, retention, index, labels, ...(ageIdentityFile && { encrypted: true }) };
 }
 
 /** For the threads that are to lose their history: what would go, or why each must stay after all. */
-export async function judgeTrims(
+export async function decideTrims(
   sql: Sql,
   layout: Layout,
-  judged: Judged[],
+  judged: DecidedThread[],
 ): Promise<Map<string, { reason: string } | { removed: ThreadSize }>> {
   const trimming = judged.filter(({ decision, removal }) => decision.action === "archive" && removal === "history");
   const previews = await previewTrims(
@@ -203,79 +197,18 @@ export async function judgeTrims(
 }
 
 /** What becomes of the rows once they are archived: they go as the policy says, none go, the older ones go, or all go for good. */
-export type Mode = "archive" | "copy" | "trim" | "forget";
+export type ArchiveMode = "archive" | "copy" | "trim" | "forget";
 
-/** Those of the threads that had an archive and rows, and whose checkpoints are gone or are now a new conversation. */
-export async function deletedByApplication(sql: Sql, layout: Layout, threadIds: string[]): Promise<Set<string>> {
-  const archives = [
-    ...(await archivesIn("live", sql, layout, threadIds)),
-    ...(await archivesIn("trimmed", sql, layout, threadIds)),
-  ];
-  const intact = await threadsWithHead(sql, layout, archives);
-  const suspects = archives.filter(({ threadId }) => !intact.has(threadId));
-  if (suspects.length === 0) return new Set();
-  const withRows = await threadsWithRows(sql, layout, threadIdsOf(suspects));
-  const withCheckpoints = await threadsWithRows(sql, layout, [...withRows], ["checkpoints"]);
-  const starts = await readCheckpointLabels(sql, layout, [...withCheckpoints], []);
-  // With a checkpoint left, the application may only have pruned the thread.
-  const isDeleted = ({ threadId, headCheckpointId: head }: ArchiveRecord): boolean =>
-    head === null
-      ? !withRows.has(threadId)
-      : !withCheckpoints.has(threadId) || (starts.get(threadId)?.start ?? "") > head;
-  return new Set(threadIdsOf(suspects.filter(isDeleted)));
-}
-
-/** Those that a sweep took for deleted, and whose archived rows are back, as after a reload of the tables. */
-export async function reloadedThreads(sql: Sql, layout: Layout, threadIds: string[]): Promise<Set<string>> {
-  const archives = await archivesIn("forgotten", sql, layout, threadIds);
-  if (archives.length === 0) return new Set();
-  const recordOf = await readThreads(sql, layout.schema, threadIdsOf(archives));
-  return threadsWithHead(
-    sql,
-    layout,
-    archives.filter(({ threadId }) => recordOf(threadId).noticed),
-  );
-}
-
-/** Those that are forgotten, and have no checkpoint but what belongs to the deleted chat. */
-export async function stillForgotten(sql: Sql, layout: Layout, threadIds: string[]): Promise<Set<string>> {
-  const archives = await archivesIn("forgotten", sql, layout, threadIds);
-  const forgotten = new Set(threadIdsOf(archives));
-  if (forgotten.size === 0) return forgotten;
-  const continuing = await threadsContinuingArchive(sql, layout, archives);
-  const reloaded = await reloadedThreads(sql, layout, [...forgotten]);
-  for (const id of await threadsWithRows(sql, layout, [...forgotten], ["checkpoints"])) {
-    const linked = isShallow(layout.tables) || continuing.has(id);
-    if (!linked || reloaded.has(id) || (await startedAnew(sql, layout.schema, id))) forgotten.delete(id);
-  }
-  return forgotten;
-}
-
-/** Whether this generation is of a chat that was deleted. Once its id has a newer chat, only the store's mark says so. */
-export async function isOfDeletedChat(sql: Sql, store: Store, archive: ArchiveRecord): Promise<boolean> {
-  const chat = new Set<number | null>([archive.generation]);
-  for (const { generation, parent, key } of await readArchives(sql, archive.schema, [archive.threadId])) {
-    if (parent !== null && chat.has(parent)) chat.add(generation);
-    if (chat.has(generation) && (await getBytes(store, { key: forgottenKeyOf(key) }, 0))) return true;
-  }
-  return false;
-}
-
-async function archivesIn(status: ThreadStatus, sql: Sql, { schema }: Layout, ids: string[]): Promise<ArchiveRecord[]> {
-  return [...(await readCurrentArchives(sql, schema, ids, status)).values()];
-}
-
-function threadIdsOf(archives: ArchiveRecord[]): string[] {
-  return archives.map(({ threadId }) => threadId);
-}
-
-const WEAKEST_FIRST = ["off", "governance", "compliance"];
+const LOCK_MODES_WEAKEST_FIRST = ["off", "governance", "compliance"];
 
 /**
  * Whoever asks for protection must not get archives without it. Throws unless this process can give what its own
  * settings and the job's rules ask for, and returns the rules with the stricter of the two.
  */
-export async function requireProtection(context: Context, asked: Rules = rulesOf(context.settings)): Promise<Rules> {
+export async function requireProtection(
+  context: Context,
+  asked: ArchiveRules = rulesOf(context.settings),
+): Promise<ArchiveRules> {
   const encrypted = (await keyringOf(context.settings)).recipients.length > 0;
   if (asked.encrypted && !encrypted) {
     throw new KeyError("The job asks for encrypted archives, and this process has no key", {
@@ -283,11 +216,11 @@ export async function requireProtection(context: Context, asked: Rules = rulesOf
     });
   }
   const [theirs, ours] = [asked.retention.objectLock, context.settings.retention.objectLock];
-  const objectLock = WEAKEST_FIRST.indexOf(theirs) > WEAKEST_FIRST.indexOf(ours) ? theirs : ours;
+  const objectLock = LOCK_MODES_WEAKEST_FIRST.indexOf(theirs) > LOCK_MODES_WEAKEST_FIRST.indexOf(ours) ? theirs : ours;
   if (objectLock !== "off") {
     // The probe leaves a locked object in the store.
     if ((await catalogVersion(context.db)) === CATALOG_VERSION && (await usesStore(context.db)))
-      await refuseIfCopy(context);
+      await refuseIfClone(context);
     await requireObjectLock(await context.store(), objectLock);
   }
   return { ...asked, encrypted, retention: { ...asked.retention, objectLock } };
@@ -296,7 +229,7 @@ export async function requireProtection(context: Context, asked: Rules = rulesOf
 /** Records the rules that are about to be applied, and the flags that bend them, if the journal last saw others. */
 export function recordPolicy(
   { db, author, settings }: Context,
-  { rules = settings, olderThan, include, remove }: PolicyOverrides & { rules?: Rules | undefined } = {},
+  { rules = settings, olderThan, include, remove }: PolicyOverrides & { rules?: ArchiveRules | undefined } = {},
 ): Promise<void> {
   return appendPolicyIfChanged(db, author, {
     policy: rules.policy,
@@ -305,4 +238,58 @@ export function recordPolicy(
     include,
     remove,
   });
+}
+
+export interface Candidate extends DecidedThread {
+  schema: string;
+  /** Measured only for the threads that are to go. */
+  size?: ThreadSize | undefined;
+  /** What would leave Postgres. Measured for a plan, and where a thread is taken for its history alone. */
+  freed?: ThreadSize | undefined;
+}
+/** So that Postgres judges one page while this process deals with another. */
+const PAGES_AHEAD = 1;
+
+/** Every thread in scope with the policy's verdict, a page to a transaction. */
+export async function* candidatePages(
+  db: Database,
+  scope: ScanScope,
+  judging: DecisionInputs,
+): AsyncGenerator<Candidate[]> {
+  const ahead: Promise<Candidate[]>[] = [];
+  try {
+    for await (const { layout, ids } of threadIdPages(db, scope)) {
+      const page = decidePage(db, layout, ids, judging);
+      // It is awaited in its turn; until then a failure must not count as unhandled.
+      page.catch(() => {});
+      const due = ahead.push(page) > PAGES_AHEAD ? ahead.shift() : undefined;
+      if (due) yield await due;
+    }
+    for (let due = ahead.shift(); due; due = ahead.shift()) yield await due;
+  } finally {
+    await Promise.allSettled(ahead);
+  }
+}
+
+function decidePage(db: Database, layout: Layout, ids: string[], judging: DecisionInputs): Promise<Candidate[]> {
+  return db.transaction(
+    async (tx) => {
+      const judged = await decideThreads(tx, layout, ids, judging);
+      const trims = await decideTrims(
+        tx,
+        layout,
+        judged.filter(({ onlyTrim }) => judging.measureFreed || (onlyTrim && judging.mode !== "trim")),
+      );
+      const going = judged.filter(({ decision }) => decision.action === "archive").map(({ facts }) => facts.threadId);
+      const sizes = going.length > 0 ? await measureThreads(tx, layout, going) : undefined;
+      return judged.map((thread) => {
+        const [size, trim] = [sizes?.get(thread.facts.threadId), trims.get(thread.facts.threadId)];
+        const candidate = { ...thread, schema: layout.schema, size };
+        if (trim && "reason" in trim)
+          return { ...candidate, decision: decision("untrimmable", `${thread.facts.state}, but ${trim.reason}`) };
+        return { ...candidate, freed: trim ? trim.removed : size };
+      });
+    },
+    { snapshot: true },
+  );
 }

@@ -10,9 +10,9 @@ import { isShallow } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { eraseForgotten, forget, requestErasureOfForgotten, writeForgottenMark } from "../compliance/forget.js";
 import type { Context } from "../core/context.js";
-import { waitingOnStore } from "../core/context.js";
-import { deletedByApplication, reloadedThreads, stillForgotten } from "../core/judge.js";
-import { addShortfall, failed, skipped } from "../core/outcomes.js";
+import { storeWaitTimeouts } from "../core/context.js";
+import { deletedByApplication, reloadedThreads, stillForgotten } from "../core/deleted-threads.js";
+import { addUnfinishedThread, failed, skipped } from "../core/outcomes.js";
 import { newestOf } from "../core/read-archive.js";
 import { forgottenKeyOf } from "../store/object-names.js";
 import type { SweepReport } from "./report.js";
@@ -21,10 +21,10 @@ import type { SweepReport } from "./report.js";
 // table that is being reloaded, so a mark is taken back if the rows return, and a large loss is not erased.
 
 const PAGE = 1000;
-const MOST_ERASED = 100;
+const MAX_ERASED_UNASKED = 100;
 const NOT_ERASED = "too many lost their rows at once to be erased unasked; `coldthread forget` erases it";
 
-interface Findings {
+interface Deletions {
   deleted: string[];
   reloaded: string[];
   /** How many threads should have had rows. */
@@ -32,7 +32,7 @@ interface Findings {
 }
 
 /** Treats each such deletion as `forget`, and removes the rows that a pause had kept. A copying sweep only marks. */
-export async function noticeDeletedChats(
+export async function noticeDeletedThreads(
   context: Context,
   layout: Layout,
   named: string[] | undefined,
@@ -41,33 +41,34 @@ export async function noticeDeletedChats(
 ): Promise<void> {
   const { retention, limits } = context.settings;
   const { schema } = layout;
-  const { deleted, reloaded, expected } = await find(context, layout, named, signal);
+  const { deleted, reloaded, expected } = await findDeletions(context, layout, named, signal);
   // Part of a large loss would pass for a small one.
   if (signal.aborted) return;
-  for (const some of chunksOf(reloaded, limits.batchThreads)) report.healed += await unmark(context, layout, some);
+  for (const some of chunksOf(reloaded, limits.batchThreads))
+    report.healed += await unmarkReloaded(context, layout, some);
 
-  const looksTruncated = deleted.length > MOST_ERASED || (deleted.length > 1 && deleted.length === expected);
+  const looksTruncated = deleted.length > MAX_ERASED_UNASKED || (deleted.length > 1 && deleted.length === expected);
   const erases = retention.onForget === "erase" && !looksTruncated;
   for (const some of chunksOf(deleted, limits.batchThreads)) {
-    for (const threadId of await mark(context, layout, some, erases)) {
+    for (const threadId of await markDeleted(context, layout, some, erases)) {
       report.forgotten++;
-      if (retention.onForget === "erase" && !erases) addShortfall(report, schema, skipped(threadId, NOT_ERASED));
+      if (retention.onForget === "erase" && !erases) addUnfinishedThread(report, schema, skipped(threadId, NOT_ERASED));
       if (erases && report.mode !== "copy") await eraseForgotten(context, { schema, threadId }, { mayWait: true });
     }
   }
   if (named || report.mode === "copy") return;
-  await removeHidden(context, layout, report);
-  await dropNotesOfDeleted(context, layout);
+  await removeHiddenRows(context, layout, report);
+  await dropWrapperRecordsOfDeleted(context, layout);
 }
 
 /** Of named threads it takes those with rows, which the sweep may archive. Only a whole sweep can judge a loss. */
-async function find(
+async function findDeletions(
   { db }: Context,
   layout: Layout,
   named: string[] | undefined,
   signal: AbortSignal,
-): Promise<Findings> {
-  const found: Findings = { deleted: [], reloaded: [], expected: 0 };
+): Promise<Deletions> {
+  const found: Deletions = { deleted: [], reloaded: [], expected: 0 };
   const look = (ids: string[]): Promise<void> =>
     db.transaction(
       async (tx) => {
@@ -88,7 +89,7 @@ async function find(
 }
 
 /** The store and the list of erasures learn first: once the catalog has the mark, no sweep looks again. */
-function mark(context: Context, layout: Layout, threadIds: string[], erases: boolean): Promise<string[]> {
+function markDeleted(context: Context, layout: Layout, threadIds: string[], erases: boolean): Promise<string[]> {
   const { schema } = layout;
   return context.db.transaction(async (tx) => {
     const deleted = await deletedByApplication(tx, layout, [...(await tryLockThreads(tx, schema, threadIds))]);
@@ -111,11 +112,11 @@ function mark(context: Context, layout: Layout, threadIds: string[], erases: boo
       })),
     );
     return newest.map(({ threadId }) => threadId);
-  }, waitingOnStore(context.settings));
+  }, storeWaitTimeouts(context.settings));
 }
 
 /** Returns how many. They count as trimmed, since only a restore can show that all of their rows are back. */
-function unmark(context: Context, layout: Layout, threadIds: string[]): Promise<number> {
+function unmarkReloaded(context: Context, layout: Layout, threadIds: string[]): Promise<number> {
   const { schema } = layout;
   const status = isShallow(layout.tables) ? "live" : "trimmed";
   return context.db.transaction(async (tx) => {
@@ -138,10 +139,10 @@ function unmark(context: Context, layout: Layout, threadIds: string[]): Promise<
       })),
     );
     return archives.length;
-  }, waitingOnStore(context.settings));
+  }, storeWaitTimeouts(context.settings));
 }
 
-async function removeHidden(context: Context, layout: Layout, report: SweepReport): Promise<void> {
+async function removeHiddenRows(context: Context, layout: Layout, report: SweepReport): Promise<void> {
   const { db } = context;
   const { schema } = layout;
   for (const threadId of await forgottenThreadsWithRows(db, schema)) {
@@ -150,13 +151,13 @@ async function removeHidden(context: Context, layout: Layout, report: SweepRepor
     );
     if (hidden.size === 0) continue;
     await forget(context, threadId, schema, { hide: true }).catch((error: unknown) =>
-      addShortfall(report, schema, failed(threadId, error)),
+      addUnfinishedThread(report, schema, failed(threadId, error)),
     );
   }
 }
 
 /** Removes what wrappers noted of threads that the application has deleted, and that never had an archive. */
-async function dropNotesOfDeleted({ db }: Context, layout: Layout): Promise<void> {
+async function dropWrapperRecordsOfDeleted({ db }: Context, layout: Layout): Promise<void> {
   for (let after: string | undefined, more = true; more; ) {
     const ids = await idleNotedThreadIds(db, layout.schema, { after, limit: PAGE });
     [after, more] = [ids.at(-1), ids.length === PAGE];

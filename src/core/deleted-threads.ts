@@ -1,0 +1,79 @@
+import { type ArchiveRecord, readArchives, readCurrentArchives } from "../catalog/archives.js";
+import { readThreads, startedAnew, type ThreadStatus } from "../catalog/threads.js";
+import { readCheckpointLabels } from "../checkpoints/labels.js";
+import { isShallow, type Layout } from "../checkpoints/layout.js";
+import { threadsContinuingArchive } from "../checkpoints/lineage.js";
+import { threadsWithHead, threadsWithRows } from "../checkpoints/scan.js";
+import type { Sql } from "../db/database.js";
+import { forgottenKeyOf } from "../store/object-names.js";
+import { getBytes } from "../store/small-objects.js";
+import type { Store } from "../store/store.js";
+
+/** Those of the threads that had an archive and rows, and whose checkpoints are gone or are now a new conversation. */
+export async function deletedByApplication(sql: Sql, layout: Layout, threadIds: string[]): Promise<Set<string>> {
+  const archives = [
+    ...(await currentArchivesWithStatus("live", sql, layout, threadIds)),
+    ...(await currentArchivesWithStatus("trimmed", sql, layout, threadIds)),
+  ];
+  const intact = await threadsWithHead(sql, layout, archives);
+  const suspects = archives.filter(({ threadId }) => !intact.has(threadId));
+  if (suspects.length === 0) return new Set();
+  const withRows = await threadsWithRows(sql, layout, threadIdsOf(suspects));
+  const withCheckpoints = await threadsWithRows(sql, layout, [...withRows], ["checkpoints"]);
+  const starts = await readCheckpointLabels(sql, layout, [...withCheckpoints], []);
+  // With a checkpoint left, the application may only have pruned the thread.
+  const isDeleted = ({ threadId, headCheckpointId: head }: ArchiveRecord): boolean =>
+    head === null
+      ? !withRows.has(threadId)
+      : !withCheckpoints.has(threadId) || (starts.get(threadId)?.start ?? "") > head;
+  return new Set(threadIdsOf(suspects.filter(isDeleted)));
+}
+
+/** Those that a sweep took for deleted, and whose archived rows are back, as after a reload of the tables. */
+export async function reloadedThreads(sql: Sql, layout: Layout, threadIds: string[]): Promise<Set<string>> {
+  const archives = await currentArchivesWithStatus("forgotten", sql, layout, threadIds);
+  if (archives.length === 0) return new Set();
+  const recordOf = await readThreads(sql, layout.schema, threadIdsOf(archives));
+  return threadsWithHead(
+    sql,
+    layout,
+    archives.filter(({ threadId }) => recordOf(threadId).noticed),
+  );
+}
+
+/** Those that are forgotten, and have no checkpoint but what belongs to the deleted chat. */
+export async function stillForgotten(sql: Sql, layout: Layout, threadIds: string[]): Promise<Set<string>> {
+  const archives = await currentArchivesWithStatus("forgotten", sql, layout, threadIds);
+  const forgotten = new Set(threadIdsOf(archives));
+  if (forgotten.size === 0) return forgotten;
+  const continuing = await threadsContinuingArchive(sql, layout, archives);
+  const reloaded = await reloadedThreads(sql, layout, [...forgotten]);
+  for (const id of await threadsWithRows(sql, layout, [...forgotten], ["checkpoints"])) {
+    const linked = isShallow(layout.tables) || continuing.has(id);
+    if (!linked || reloaded.has(id) || (await startedAnew(sql, layout.schema, id))) forgotten.delete(id);
+  }
+  return forgotten;
+}
+
+/** Whether this generation is of a chat that was deleted. Once its id has a newer chat, only the store's mark says so. */
+export async function isOfDeletedThread(sql: Sql, store: Store, archive: ArchiveRecord): Promise<boolean> {
+  const chat = new Set<number | null>([archive.generation]);
+  for (const { generation, parent, key } of await readArchives(sql, archive.schema, [archive.threadId])) {
+    if (parent !== null && chat.has(parent)) chat.add(generation);
+    if (chat.has(generation) && (await getBytes(store, { key: forgottenKeyOf(key) }, 0))) return true;
+  }
+  return false;
+}
+
+async function currentArchivesWithStatus(
+  status: ThreadStatus,
+  sql: Sql,
+  { schema }: Layout,
+  ids: string[],
+): Promise<ArchiveRecord[]> {
+  return [...(await readCurrentArchives(sql, schema, ids, status)).values()];
+}
+
+function threadIdsOf(archives: ArchiveRecord[]): string[] {
+  return archives.map(({ threadId }) => threadId);
+}
