@@ -36,14 +36,14 @@ decrypter.addIdentity(identity);
 const rows: Record<string, Record<string, number>> = {};
 for (const { name, bytes, runs, units } of CASES) {
   const plain = randomBytes(bytes);
-  const sealed = await encryptBytes(plain, keyring);
+  const encrypted = await encryptBytes(plain, keyring);
   const cost = async (work: () => Promise<unknown>): Promise<number> =>
     Number(((await cpuMilliseconds(runs, work)) / units).toFixed(2));
   rows[name] = {
     encrypt: await cost(() => encryptBytes(plain, keyring)),
-    decrypt: await cost(() => decryptBytes(sealed, keyring.openHeader)),
+    decrypt: await cost(() => decryptBytes(encrypted, keyring.openHeader)),
     "library alone: encrypt": await cost(() => encrypter.encrypt(plain)),
-    "library alone: decrypt": await cost(() => decrypter.decrypt(sealed)),
+    "library alone: decrypt": await cost(() => decrypter.decrypt(encrypted)),
   };
 }
 console.log(`Milliseconds of CPU on Node ${process.versions.node}, with two recipients`);

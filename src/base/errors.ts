@@ -49,7 +49,7 @@ export class NotFoundError extends ColdthreadError {
   override readonly exitCode: number = 3;
 }
 
-/** Going on would break a promise: a hold, a pause, a conflict. */
+/** A hold, a pause or a conflict forbids the operation. */
 export class RefusedError extends ColdthreadError {
   override readonly code: string = "refused";
   override readonly exitCode: number = 4;
@@ -118,7 +118,7 @@ const ERROR_CLASSES = [
   NotReadyError,
 ];
 
-/** The error again, on the other side of a report or a queue. */
+/** Turns a problem from a report or a job result back into an error of its class. */
 export function fromProblem({ code, message, cliMessage }: Problem): ColdthreadError {
   const errors = ERROR_CLASSES.map((Kind) => new Kind(message, { cliMessage }));
   return errors.find((error) => error.code === code) ?? new ColdthreadError(message, { cliMessage });

@@ -1,3 +1,5 @@
+// HTTP requests through the proxy that the environment names.
+
 import { setMaxListeners } from "node:events";
 import type { Agent, AgentOptions, IncomingMessage } from "node:http";
 import https from "node:https";
@@ -7,7 +9,7 @@ import { checkServerIdentity } from "node:tls";
 import { UsageError } from "./errors.js";
 
 const require = createRequire(import.meta.url);
-/** An `import` reads every export, and one of those loads the whole of undici. */
+/** Required, because an `import` reads every export of `node:http`, and one of those loads the whole of undici. */
 export const http: typeof import("node:http") = require("node:http");
 
 /** The proxy that `HTTPS_PROXY` or `HTTP_PROXY` names for this address, unless `NO_PROXY` excepts it. */
@@ -15,10 +17,10 @@ export function proxyFor(target: URL, env: NodeJS.ProcessEnv): URL | undefined {
   const variable = `${target.protocol.slice(0, -1).toUpperCase()}_PROXY`;
   const read = (name: string): string => (env[name.toLowerCase()] || env[name] || "").trim();
   const given = read(variable);
-  const exceptions = read("NO_PROXY")
+  const noProxy = read("NO_PROXY")
     .toLowerCase()
     .split(/[\s,]+/);
-  if (!given || exceptions.some((exception) => matchesNoProxyEntry(exception, target))) return undefined;
+  if (!given || noProxy.some((entry) => matchesNoProxyEntry(entry, target))) return undefined;
   const url = given.includes("://") ? given : `http://${given}`;
   if (/^https?:/i.test(url) && URL.canParse(url)) return new URL(url);
   throw new UsageError(`${variable} is not an http:// or https:// address`, {
@@ -26,11 +28,14 @@ export function proxyFor(target: URL, env: NodeJS.ProcessEnv): URL | undefined {
   });
 }
 
-/** An exception is `*`, a domain with all below it, an address or a range of them. A domain or address may have a port. */
-function matchesNoProxyEntry(exception: string, target: URL): boolean {
-  if (exception === "*") return true;
+/**
+ * An entry of `NO_PROXY` is `*`, a domain with all below it, an address or a range of them. A domain or address may
+ * have a port.
+ */
+function matchesNoProxyEntry(entry: string, target: URL): boolean {
+  if (entry === "*") return true;
   const host = target.hostname.replace(/^\[|\]$|\.$/g, "");
-  const [, name = exception, port] = /^\[(.+)\](?::(\d+))?$/.exec(exception) ?? /^([^:]+):(\d+)$/.exec(exception) ?? [];
+  const [, name = entry, port] = /^\[(.+)\](?::(\d+))?$/.exec(entry) ?? /^([^:]+):(\d+)$/.exec(entry) ?? [];
   if (port && port !== (target.port || (target.protocol === "https:" ? "443" : "80"))) return false;
   const [network = "", bits] = name.split("/");
   if (!isIP(host)) return `.${host}`.endsWith(`.${name.replace(/^\*?\./, "")}`);
@@ -67,7 +72,7 @@ export function proxyAgent(proxy: URL, target: URL, options: AgentOptions & { si
     };
     const socket = await connect(request, Object.assign(given, checked));
     if (status === 200) return socket;
-    // It would also replay the refusal as the server's answer, and a 404 would pass for a missing object.
+    // The library would pass the proxy's refusal on as the server's answer, and a 404 would look like a missing object.
     socket.destroy();
     throw proxyRefusal(status);
   };

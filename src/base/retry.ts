@@ -1,8 +1,10 @@
 import { setTimeout } from "node:timers/promises";
 
-/** An abort only cuts it short. */
+/** Resolves early, without an error, when `signal` aborts. */
 export function sleep(milliseconds: number, signal?: AbortSignal): Promise<void> {
-  return setTimeout(Math.min(milliseconds, 2 ** 31 - 1), undefined, { signal }).catch(() => {});
+  return setTimeout(Math.min(milliseconds, 2 ** 31 - 1), undefined, { signal }).catch((error: unknown) => {
+    if (!signal?.aborted) throw error;
+  });
 }
 
 /** Milliseconds between attempts. The wait doubles from `first` until it reaches `longest`. */

@@ -2,7 +2,7 @@
 const UNPRINTABLE = /[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu;
 const SHORT_ESCAPES: Record<string, string> = { "\n": "\\n", "\r": "\\r", "\t": "\\t" };
 
-/** A user's text as one harmless line. */
+/** A user's text as one line, with every unprintable character escaped. */
 export function printable(text: string): string {
   return text.replace(
     UNPRINTABLE,
@@ -15,6 +15,7 @@ export function quoted(text: string): string {
   return printable(JSON.stringify(text.length > 120 ? `${text.slice(0, 119)}…` : text));
 }
 
+/** A number with its noun, such as "1,200 threads". */
 export function counted(count: number, noun: string): string {
   return `${count.toLocaleString("en-US")} ${noun}${count === 1 ? "" : "s"}`;
 }
@@ -23,7 +24,10 @@ export function escapeRegExp(text: string): string {
   return text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&");
 }
 
-/** For wherever `remove: auto` has left threads' newest states in Postgres. */
+/**
+ * The advice that the command line and the console give where `remove: auto` has left threads' newest states in
+ * Postgres.
+ */
 export const HOW_TO_FREE_NEWEST_STATE: string =
   "A thread's newest state stays unless a wrapped saver wrote it last. To free that too, wrap the saver: " +
   "rehydrating(saver) in JavaScript, RehydratingSaver(saver) in Python. Then `--remove whole` frees the older threads.";

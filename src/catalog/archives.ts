@@ -1,3 +1,5 @@
+// The table `archives`: one record for each generation of each thread.
+
 import type { LabelsAndOwners } from "../checkpoints/labels.js";
 import { type Sql, storableIds } from "../db/database.js";
 import type { ArchiveHeader, ArchiveKind, ArchiveSummary } from "../format/header.js";
@@ -12,7 +14,7 @@ export interface ArchiveId {
   generation: number;
 }
 
-/** Pins one object, and repeats what its header says. */
+/** One object's key, version and SHA-256, and what its header says. */
 export interface ArchiveRecord extends ArchiveId, ArchiveSummary, LabelsAndOwners {
   parent: number | null;
   needsParent: boolean;
@@ -82,7 +84,7 @@ export function recordOf(header: ArchiveHeader, summary: ArchiveSummary, object:
   };
 }
 
-/** Whether the record only keeps the place of an object that a rebuild could not read. */
+/** Whether the record is a placeholder for an object that a rebuild could not read. */
 export function isPlaceholder({ sha256 }: ArchiveRecord): boolean {
   return sha256 === "";
 }
@@ -96,6 +98,14 @@ export async function insertArchives(sql: Sql, records: ArchiveRecord[]): Promis
   );
 }
 
+export async function dropArchives(sql: Sql, archives: ArchiveId[]): Promise<void> {
+  await sql.query(
+    `delete from coldthread.archives a using json_to_recordset($1) gone(schema text, "threadId" text, generation int)
+      where (a.schema_name, a.thread_id, a.generation) = (gone.schema, gone."threadId", gone.generation)`,
+    [JSON.stringify(archives.map(({ schema, threadId, generation }) => ({ schema, threadId, generation })))],
+  );
+}
+
 /** Every generation of the threads, oldest first. */
 export function readArchives(sql: Sql, schema: string, threadIds: string[]): Promise<ArchiveRecord[]> {
   return sql.query<ArchiveRecord>(
@@ -105,7 +115,7 @@ export function readArchives(sql: Sql, schema: string, threadIds: string[]): Pro
   );
 }
 
-/** For each thread that has one, the archive that its status speaks of; with `status`, only for threads in it. */
+/** Each thread's current generation, if it has one; with `status`, only for threads in that status. */
 export async function readCurrentArchives(
   sql: Sql,
   schema: string,
@@ -121,12 +131,7 @@ export async function readCurrentArchives(
   return new Map(records.map((record) => [record.threadId, record]));
 }
 
-export interface VerifyResult extends ArchiveId {
-  /** Null for a sound archive. */
-  damage: string | null;
-}
-
-/** The condition on a row of `archives`. */
+/** SQL: the condition on a row of `archives`. */
 export const IS_ENCRYPTED = "key like '%.age'";
 
 export async function hasEncryptedArchives(sql: Sql): Promise<boolean> {
@@ -137,25 +142,11 @@ export async function hasEncryptedArchives(sql: Sql): Promise<boolean> {
 
 /** The newest few and the oldest: whichever keys have been in use, one of them is likely to open with each. */
 export function sampleEncryptedArchives(sql: Sql): Promise<ObjectRef[]> {
-  const sound = `select key, version_id as "versionId" from coldthread.archives where ${IS_ENCRYPTED} and damage is null`;
-  return sql.query(`(${sound} order by archived_at desc limit 3) union all (${sound} order by archived_at limit 1)`);
+  const intact = `select key, version_id as "versionId" from coldthread.archives where ${IS_ENCRYPTED} and damage is null`;
+  return sql.query(`(${intact} order by archived_at desc limit 3) union all (${intact} order by archived_at limit 1)`);
 }
 
-export async function recordVerifyResults(sql: Sql, checks: VerifyResult[]): Promise<void> {
-  if (checks.length === 0) return;
-  await sql.query(
-    `update coldthread.archives a set checked_at = now(), damage = c.damage
-      from json_to_recordset($1) c(schema text, "threadId" text, generation int, damage text)
-      where (a.schema_name, a.thread_id, a.generation) = (c.schema, c."threadId", c.generation)`,
-    [
-      JSON.stringify(
-        checks.map(({ schema, threadId, generation, damage }) => ({ schema, threadId, generation, damage })),
-      ),
-    ],
-  );
-}
-
-/** Those that are neither an archive nor an upload of this catalog. */
+/** The keys that are neither an archive nor an upload of this catalog. */
 export async function unknownKeys(sql: Sql, keys: string[]): Promise<string[]> {
   if (keys.length === 0) return [];
   const rows = await sql.query<{ key: string }>(
@@ -164,6 +155,25 @@ export async function unknownKeys(sql: Sql, keys: string[]): Promise<string[]> {
     [keys],
   );
   return rows.map(({ key }) => key);
+}
+
+export interface VerifyResult extends ArchiveId {
+  /** Null for an intact archive. */
+  damage: string | null;
+}
+
+export async function recordVerifyResults(sql: Sql, results: VerifyResult[]): Promise<void> {
+  if (results.length === 0) return;
+  await sql.query(
+    `update coldthread.archives a set checked_at = now(), damage = c.damage
+      from json_to_recordset($1) c(schema text, "threadId" text, generation int, damage text)
+      where (a.schema_name, a.thread_id, a.generation) = (c.schema, c."threadId", c.generation)`,
+    [
+      JSON.stringify(
+        results.map(({ schema, threadId, generation, damage }) => ({ schema, threadId, generation, damage })),
+      ),
+    ],
+  );
 }
 
 export interface ArchiveToVerify extends ArchiveRecord {
@@ -192,7 +202,9 @@ export async function* pagesToVerify(sql: Sql, time: Date, size = 500): AsyncGen
   }
 }
 
-/** Notes that the archive is there, unread. That neither counts as reading it back nor clears its damage. */
+/**
+ * Notes that the archive was found in a cold storage class. That neither counts as verifying it nor clears its damage.
+ */
 export async function recordSeenCold(sql: Sql, { schema, threadId, generation }: ArchiveId): Promise<void> {
   await sql.query(
     "update coldthread.archives set seen_cold_at = now() where (schema_name, thread_id, generation) = ($1, $2, $3)",
@@ -225,18 +237,10 @@ export async function readStatusTimes(sql: Sql, schema: string, threadIds: strin
   return new Map(rows.map(({ id, at }) => [id, at]));
 }
 
-/** Never shortens. */
+/** Moves the retention date of the thread's archives forward, never back. */
 export async function extendRetention(sql: Sql, schema: string, threadId: string, until: Date): Promise<void> {
   await sql.query(
     "update coldthread.archives set retain_until = $3 where schema_name = $1 and thread_id = $2 and retain_until < $3",
     [schema, threadId, until],
-  );
-}
-
-export async function dropArchives(sql: Sql, archives: ArchiveId[]): Promise<void> {
-  await sql.query(
-    `delete from coldthread.archives a using json_to_recordset($1) gone(schema text, "threadId" text, generation int)
-      where (a.schema_name, a.thread_id, a.generation) = (gone.schema, gone."threadId", gone.generation)`,
-    [JSON.stringify(archives.map(({ schema, threadId, generation }) => ({ schema, threadId, generation })))],
   );
 }

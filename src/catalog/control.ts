@@ -1,3 +1,6 @@
+// What decides whether this catalog may change its store: the store's identity, a rebuild or pause in progress, the
+// server that the catalog runs on, and its claims.
+
 import { RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import type { Route } from "../db/connection-settings.js";
@@ -11,7 +14,10 @@ export async function readStoreIdentity(sql: Sql): Promise<StoreIdentity | null>
   return row ?? null;
 }
 
-/** It also gives the deployment a new name, which a copy must not share with its original. */
+/**
+ * Binds the catalog to a store. It also gives the deployment a new name, which a clone must not share with its
+ * original.
+ */
 export async function writeStoreIdentity(sql: Sql, store: StoreIdentity): Promise<void> {
   await sql.query(
     "update coldthread.control set store_id = $1, salt = decode($2, 'hex'), database_id = gen_random_uuid()",
@@ -35,7 +41,10 @@ export async function readDeploymentName(sql: Sql): Promise<string> {
   return row?.name ?? "";
 }
 
-/** What a rebuild learns when it takes the store over. A later run could no longer tell. */
+/**
+ * What a rebuild learns when it takes the store over. It is saved, since a rebuild that is run again could no longer
+ * tell.
+ */
 export interface RebuildState {
   /** Since the catalog last used the store, someone has left a claim there that it does not know. */
   strangeClaims: boolean;
@@ -59,7 +68,7 @@ export async function isRebuilding(sql: Sql): Promise<boolean> {
   return (await readRebuildState(sql)) !== null;
 }
 
-/** While it may, a wrapper cannot take a thread that the catalog does not know for a new one. */
+/** While the catalog may lack threads, a wrapper must not take one that it does not know for a new thread. */
 export async function setMayLackThreads(sql: Sql, may: boolean): Promise<void> {
   await sql.query("update coldthread.control set rebuilding = $1", [may]);
 }
@@ -100,14 +109,14 @@ export async function clearPause(sql: Sql): Promise<boolean> {
   return cleared.length > 0;
 }
 
-// A physical copy and a promoted replica look alike from inside. What differs is the address that leads to them.
+// A clone and a promoted replica look alike from inside. What differs is the address that leads to them.
 // docs/recovery.md has the rules, and what they cannot decide.
 
-/** How the server that a route leads to stands to the one on which the catalog last owned its store. */
+/** How the server at the end of a route compares with the one on which the catalog last owned its store. */
 export interface ServerRecognition {
   /** When it started, to the microsecond. */
   startedAt: string;
-  /** It is that server or has its address, so it is no copy. It may still be behind the store. */
+  /** It is that server or has its address, so it is no clone. It may still be behind the store. */
   recognised: boolean;
   /** It is the same database, and has been through no crash, failover or restore since. */
   continuous: boolean;
@@ -149,8 +158,9 @@ export async function recogniseServer(sql: Sql, { address, user, machine, boot }
   );
   if (!facts) throw new Error("coldthread.control has no row");
   const { startedAt, routeKnown, sameRun, sameOid, intact, usedHere } = facts;
-  // A person's tunnel leads to production on one day and to a copy on the next, so only a deployment's machine vouches
-  // for a server that has been through recovery. A container that is made anew has another name, on the same host.
+  // A person's tunnel leads to production on one day and to a clone on the next. So a server that has been through
+  // recovery is recognised at a local address only from a machine that runs sweeps. A container that is made anew has
+  // another name, on the same host.
   const atKnownAddress =
     machine === "" ? usedHere : intact ? usedHere || facts.usedOnThisHost : usedHere && facts.machineSweeps;
   const recognised =
@@ -161,8 +171,8 @@ export async function recogniseServer(sql: Sql, { address, user, machine, boot }
 }
 
 /**
- * All that a catalog of version 4 recorded is its cluster's identifier and its database's OID. `pg_upgrade` changes the
- * first, as a dump does, but it alone makes tables that are younger than their rows.
+ * Whether this is the database that a catalog of version 4 recorded, which is only its cluster's identifier and its
+ * OID. `pg_upgrade` changes the first, as a dump does, but it alone makes tables that are younger than their rows.
  */
 async function isDatabaseOfVersion4(sql: Sql): Promise<boolean> {
   const readable = await sql.query("select where has_function_privilege('pg_control_system()', 'execute')");
@@ -195,7 +205,7 @@ export async function recordServer(
   );
 }
 
-/** An address that has been given up may be a clone's one day, and every pod has a machine name of its own. */
+/** An address that has been given up may be a clone's one day. Every pod adds a row too, for its own machine name. */
 export async function dropUnusedAddresses(sql: Sql): Promise<void> {
   await sql.query("delete from coldthread.addresses where used_at < now() - interval '90 days'");
 }
@@ -223,7 +233,7 @@ export async function recordRemovedClaims(sql: Sql, tokens: string[]): Promise<v
     await sql.query("update coldthread.claims set removed_at = clock_timestamp() where token = any($1)", [tokens]);
 }
 
-/** For those that a rebuild finds in the store. */
+/** Records the claims that a rebuild finds in the store. */
 export async function adoptClaims(sql: Sql, tokens: string[]): Promise<void> {
   await sql.query(
     `insert into coldthread.claims (token, made_at) select unnest($1::text[]), '-infinity'
@@ -248,7 +258,7 @@ export interface ClaimComparison {
   outdated: boolean;
 }
 
-/** The catalog is asked both before and after the store, since other processes stake claims meanwhile. */
+/** The catalog is asked both before and after the store, since other processes write claims meanwhile. */
 export async function compareClaims(sql: Sql, list: () => Promise<string[]>): Promise<ClaimComparison> {
   const [before] = await sql.query<{ now: string; newest: string | null }>(
     "select to_json(clock_timestamp()) as now, to_json(max(made_at)) as newest from coldthread.claims where stored",
@@ -263,7 +273,7 @@ export async function compareClaims(sql: Sql, list: () => Promise<string[]>): Pr
   return comparison as ClaimComparison;
 }
 
-/** Whether the store that the catalog is bound to was ever marked. */
+/** Whether the catalog has ever made a claim on its store. */
 export async function hasClaims(sql: Sql): Promise<boolean> {
   return (await sql.query("select from coldthread.claims limit 1")).length > 0;
 }

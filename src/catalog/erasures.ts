@@ -1,3 +1,5 @@
+// The records of erasure: requests that wait, tombstones of erased threads, and receipts.
+
 import { type Sql, storableIds } from "../db/database.js";
 import type { Where } from "../settings/where.js";
 import { threadDigestSql } from "./journal.js";
@@ -12,9 +14,9 @@ export interface ErasureRequest {
   requestedAt: Date;
   /** Cases with a filter hold that the thread has been confirmed to be no part of. */
   unrelatedTo?: string[] | null | undefined;
-  /** The labels by which it was chosen. It goes only while it is that person's. */
+  /** The labels by which the thread was chosen. It is erased only while it is still that person's. */
   owner?: Where | null | undefined;
-  /** It stands for the user's deletion of the chat, so it must not take a new one under the same id. */
+  /** The user deleted the thread, so the erasure must not take a new conversation under the same id. */
   whileForgotten?: boolean | null | undefined;
 }
 
@@ -45,7 +47,7 @@ const REQUEST_FIELDS = `schema_name as schema, thread_id as "threadId", reason, 
 const TOMBSTONE_FIELDS = `thread_digest as digest, through_generation as "throughGeneration", erased_at as "erasedAt",
   last_activity as "lastActivity", finished_at as "finishedAt", locked_until as "lockedUntil", watch_until as "watchUntil", unreached_copies as "unreachedCopies"`;
 
-/** Returns whether it is new. The first request stands, but a later one can add the override. */
+/** Returns whether it is new. The first request is kept, but a later one can add the override. */
 export async function recordErasureRequest(sql: Sql, request: ErasureRequest, copyOf?: string): Promise<boolean> {
   const { schema, threadId, reason, overrideRetention, requestedBy, requestedAt } = request;
   const changed = await sql.query(
@@ -69,14 +71,14 @@ export async function recordErasureRequest(sql: Sql, request: ErasureRequest, co
   return changed.length > 0;
 }
 
-/** Oldest first. */
+/** The requests that wait, oldest first. */
 export function readErasureRequests(sql: Sql): Promise<ErasureRequest[]> {
   return sql.query<ErasureRequest>(
     `select ${REQUEST_FIELDS} from coldthread.erasure_requests order by requested_at, thread_id`,
   );
 }
 
-/** Whether the thread is whole, with its erasure on record. */
+/** Whether the thread's erasure has been requested, and not yet carried out. */
 export async function hasErasureRequest(
   sql: Sql,
   { schema, threadId }: Pick<ErasureRequest, "schema" | "threadId">,
@@ -88,14 +90,14 @@ export async function hasErasureRequest(
   return found.length > 0;
 }
 
-/** Those for the restored copies of an erased thread. */
+/** The requests to erase the restored copies of an erased thread. */
 export function readCopyRequests(sql: Sql, digest: string): Promise<ErasureRequest[]> {
   return sql.query<ErasureRequest>(`select ${REQUEST_FIELDS} from coldthread.erasure_requests where copy_of = $1`, [
     digest,
   ]);
 }
 
-/** Returns whether it is still waiting. If so, it cannot be cancelled until the transaction ends. */
+/** Returns whether the request is still waiting. If so, it cannot be cancelled until the transaction ends. */
 export async function lockErasureRequest(sql: Sql, { schema, threadId }: ErasureRequest): Promise<boolean> {
   const found = await sql.query(
     "select from coldthread.erasure_requests where schema_name = $1 and thread_id = $2 for update",
@@ -139,7 +141,7 @@ export async function* tombstonePages(sql: Sql): AsyncGenerator<Tombstone[]> {
   }
 }
 
-/** Leaves a tombstone that covers as much, or more, as it is. */
+/** Writes a tombstone, unless the one that is there covers as many generations or more. */
 export async function recordTombstone(sql: Sql, tombstone: Omit<Tombstone, "lockedUntil">): Promise<void> {
   const { digest, throughGeneration, erasedAt, lastActivity, finishedAt, unreachedCopies, watchUntil } = tombstone;
   await sql.query(
@@ -151,12 +153,12 @@ export async function recordTombstone(sql: Sql, tombstone: Omit<Tombstone, "lock
   );
 }
 
-/** For when something of an erased thread turns up in the store. */
+/** Marks erasures as unfinished again, because an object of the erased thread has turned up in the store. */
 export async function reopenTombstones(sql: Sql, digests: string[]): Promise<void> {
   await sql.query("update coldthread.tombstones set finished_at = null where thread_digest = any($1)", [digests]);
 }
 
-/** Records what a visit to the store found. A later erasure of the same thread is left unfinished. */
+/** Records whether the thread's objects are all destroyed. A later erasure of the same thread is left unfinished. */
 export async function recordTombstoneProgress(
   sql: Sql,
   { digest, throughGeneration }: Tombstone,
@@ -251,7 +253,7 @@ export async function pendingReceiptIds(sql: Sql): Promise<string[]> {
   return rows.map(({ id }) => id);
 }
 
-/** One that is settled stays as it is. */
+/** Adds a receipt, or replaces a pending one. A final receipt never changes. */
 export async function writeStoredReceipt(sql: Sql, { idDigest, content, pendingId }: StoredReceipt): Promise<void> {
   await sql.query(
     `insert into coldthread.receipts as r values ($1, decode($2, 'base64'), $3)

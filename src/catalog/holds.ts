@@ -1,3 +1,5 @@
+// The table `holds`, and which of its changes the store still lacks.
+
 import type { Sql } from "../db/database.js";
 import { matchesPattern } from "../settings/patterns.js";
 
@@ -33,13 +35,13 @@ const FIELDS = `id, schema_name as schema, thread_id as "threadId", filter, filt
 const IN_FORCE = `select ${FIELDS} from coldthread.holds where released_at is null`;
 const PAGE = 1000;
 
-/** Either side may be a pattern. */
+/** SQL: whether a hold's schema is one of those in `parameter`. Either side may be a pattern. */
 function ofSchemas(parameter: string): string {
   return `exists (select from unnest(${parameter}::text[]) wanted
     where coldthread.matches_pattern(wanted, schema_name) or coldthread.matches_pattern(schema_name, wanted))`;
 }
 
-/** Those that cover one schema, or all. A filter hold's own schema may be a pattern. */
+/** The filter holds that cover one schema, or any. A filter hold's own schema may be a pattern. */
 export async function readFilterHolds(sql: Sql, schema?: string): Promise<FilterHold[]> {
   const holds = await sql.query<FilterHold>(`${IN_FORCE} and thread_id is null order by placed_at, id`);
   return holds.filter((hold) => schema === undefined || matchesPattern(hold.schema, schema));
@@ -79,7 +81,7 @@ export async function* holdPages(sql: Sql, filter: HoldFilter, after?: HoldCurso
 }
 
 /** Returns the holds that are new. The caller has each thread's lock. */
-export function insertThreadHolds(sql: Sql, grounds: NewHold, threadIds: string[]): Promise<ThreadHold[]> {
+export function insertThreadHolds(sql: Sql, hold: NewHold, threadIds: string[]): Promise<ThreadHold[]> {
   return sql.query<ThreadHold>(
     `insert into coldthread.holds (schema_name, thread_id, filter_id, case_name, reason, placed_by, thread_digest)
       select $1, wanted, $3, $4, $5, $6, coldthread.thread_digest($1, wanted) from unnest($2::text[]) wanted
@@ -87,22 +89,22 @@ export function insertThreadHolds(sql: Sql, grounds: NewHold, threadIds: string[
           and thread_id = wanted and case_name = $4 and filter_id is not distinct from $3)
         and ($3::uuid is null or exists (select from coldthread.holds where id = $3 and released_at is null for share))
       returning ${FIELDS}`,
-    [grounds.schema, threadIds, grounds.filterId, grounds.case, grounds.reason, grounds.placedBy],
+    [hold.schema, threadIds, hold.filterId, hold.case, hold.reason, hold.placedBy],
   );
 }
 
 /** Returns nothing if the case already holds that filter. */
-export function insertFilterHold(sql: Sql, grounds: NewHold, filter: Record<string, string>): Promise<FilterHold[]> {
+export function insertFilterHold(sql: Sql, hold: NewHold, filter: Record<string, string>): Promise<FilterHold[]> {
   return sql.query<FilterHold>(
     `insert into coldthread.holds (schema_name, filter, case_name, reason, placed_by) select $1, $2, $3, $4, $5
       where not exists (select from coldthread.holds where released_at is null and schema_name = $1
         and filter = $2 and case_name = $3)
       returning ${FIELDS}`,
-    [grounds.schema, JSON.stringify(filter), grounds.case, grounds.reason, grounds.placedBy],
+    [hold.schema, JSON.stringify(filter), hold.case, hold.reason, hold.placedBy],
   );
 }
 
-/** For holds that were found in the store. */
+/** Records the holds that a rebuild finds in the store. */
 export async function adoptHolds(sql: Sql, holds: Hold[]): Promise<void> {
   await sql.query(
     `insert into coldthread.holds (id, schema_name, thread_id, filter, filter_id, case_name, reason, placed_by, placed_at,
@@ -126,7 +128,7 @@ export async function markHoldsReleased(sql: Sql, ids: string[]): Promise<Hold[]
   return [...(await release("id")), ...(await release("filter_id"))];
 }
 
-/** Holds on which the store is behind the catalog. */
+/** Holds that have yet to be written to the store or, once released, removed from it. */
 export function readUnsyncedHolds(sql: Sql): Promise<(Hold & { released: boolean })[]> {
   return sql.query(
     `select ${FIELDS}, released_at is not null as released from coldthread.holds
@@ -147,18 +149,23 @@ interface ThreadToSync {
   threadId: string;
 }
 
-/** Threads with an object whose legal hold in the store is on though nothing holds it or, if `raise`, the reverse. */
-export function threadsNeedingLegalHoldSync(sql: Sql, raise: boolean): Promise<ThreadToSync[]> {
+/**
+ * Threads with an object whose legal hold in the store is on though no case holds it; with `includeHeld`, also the
+ * reverse.
+ */
+export function threadsNeedingLegalHoldSync(sql: Sql, includeHeld: boolean): Promise<ThreadToSync[]> {
   return sql.query<ThreadToSync>(
     `with held as (select schema_name, thread_id from coldthread.holds where released_at is null and thread_id is not null)
       select schema_name as schema, thread_id as "threadId" from (
         select schema_name, thread_id from coldthread.archives join held using (schema_name, thread_id) where $1 and not legal_hold
         union (select schema_name, thread_id from coldthread.archives where legal_hold except table held)) threads`,
-    [raise],
+    [includeHeld],
   );
 }
 
-/** Records that a thread's objects are held, or are not, and returns those of which it was not yet so. */
+/**
+ * Records that the legal hold on a thread's objects is on, or off, and returns the objects for which that is a change.
+ */
 export function markLegalHoldSynced(
   sql: Sql,
   { schema, threadId }: ThreadToSync,

@@ -1,8 +1,8 @@
+// An intent records an archive's key before its upload. It leaves `pending` once: for `committed`, or for `doomed` when
+// it is cancelled. Its row lock decides between a commit and a clean-up, so an object is never both kept and removed.
+
 import type { Sql } from "../db/database.js";
 import type { Lock } from "../store/store.js";
-
-// An intent leaves `pending` once, for `committed` or for `doomed`. Its row lock decides between a commit and a
-// clean-up, so an object is never both an archive and a leftover.
 
 /** The longest that a batch may take from its snapshot to its commit. */
 const LIFETIME_HOURS = 12;
@@ -18,7 +18,7 @@ export async function recordIntents(sql: Sql, keys: string[]): Promise<void> {
   );
 }
 
-/** Locks and returns those that may still be committed. */
+/** Locks and returns the intents that may still be committed. */
 export async function lockOpenIntents(sql: Sql, keys: string[]): Promise<Set<string>> {
   return queryKeys(
     sql,
@@ -39,12 +39,12 @@ export function intentsUnder(sql: Sql, prefix: string): Promise<Set<string>> {
 
 /** Keeps every upload under a prefix from being committed or locked for longer, and returns how many were under way. */
 export async function cancelIntentsUnder(sql: Sql, prefix: string): Promise<number> {
-  const doom = `update coldthread.intents set state = 'doomed', lock_mode = null where ${UNDER_PREFIX}`;
-  await sql.query(`${doom} and lock_mode is not null`, [prefix]);
-  return (await queryKeys(sql, `${doom} and state = 'pending' returning key`, [prefix])).size;
+  const cancel = `update coldthread.intents set state = 'doomed', lock_mode = null where ${UNDER_PREFIX}`;
+  await sql.query(`${cancel} and lock_mode is not null`, [prefix]);
+  return (await queryKeys(sql, `${cancel} and state = 'pending' returning key`, [prefix])).size;
 }
 
-/** Hands objects that are no longer archives to the next clean-up, should the caller not live to remove them. */
+/** Has the next clean-up remove objects that are no longer archives, in case the caller dies before it removes them. */
 export async function markForCleanup(sql: Sql, keys: string[]): Promise<void> {
   await sql.query(
     `insert into coldthread.intents select distinct unnest($1::text[]), 'doomed', '-infinity'::timestamptz
@@ -59,30 +59,31 @@ export interface IntentOutcomes {
 }
 
 /**
- * Dooms those still pending, after waiting for any commit that holds them, and says how each ended. An object that
- * an archive row pins counts as committed, whatever its intent says.
+ * Cancels the intents that are still pending, after waiting for any commit that holds them, and says how each ended. An
+ * object that has a row in `archives` counts as committed, whatever its intent says.
  */
 export async function resolveIntents(sql: Sql, keys: string[]): Promise<IntentOutcomes> {
   await sql.query("update coldthread.intents set state = 'doomed' where key = any($1) and state = 'pending'", [keys]);
-  const ends = await sql.query<{ key: string; kept: boolean }>(
+  const outcomes = await sql.query<{ key: string; kept: boolean }>(
     `select key, state = 'committed' or exists (select from coldthread.archives a where a.key = i.key) as kept
       from coldthread.intents i where key = any($1) and state <> 'pending'`,
     [keys],
   );
-  const those = (kept: boolean): Set<string> => new Set(ends.filter((end) => end.kept === kept).map(({ key }) => key));
-  return { committed: those(true), doomed: those(false) };
+  const keysWhere = (kept: boolean): Set<string> =>
+    new Set(outcomes.filter((outcome) => outcome.kept === kept).map(({ key }) => key));
+  return { committed: keysWhere(true), doomed: keysWhere(false) };
 }
 
 /**
  * For objects that a rebuild has found. An intent that a backup holds as pending may have been committed since, so it
- * is withdrawn: nothing can then commit or remove its object. Returns the keys that were already doomed.
+ * is withdrawn: nothing can then commit or remove its object. Returns the keys that were already cancelled.
  */
 export async function withdrawIntents(sql: Sql, keys: string[]): Promise<Set<string>> {
   await sql.query("delete from coldthread.intents where key = any($1) and state = 'pending'", [keys]);
   return queryKeys(sql, "select key from coldthread.intents where key = any($1) and state = 'doomed'", [keys]);
 }
 
-/** Hands objects to a later clean-up. */
+/** Has a clean-up remove the objects once the grace period is over. An object that has an intent keeps it. */
 export async function markForLaterCleanup(sql: Sql, keys: string[]): Promise<void> {
   await sql.query("insert into coldthread.intents select unnest($1::text[]), 'doomed', now() on conflict do nothing", [
     keys,
@@ -98,12 +99,30 @@ export function abandonedIntents(sql: Sql, after: string, limit: number): Promis
   );
 }
 
-/** For intents whose object is an archive, or is known to be gone. One that is owed a lock stays. */
+/** Drops intents whose object is an archive, or is known to be gone. One with a pending Object Lock stays. */
 export async function dropIntents(sql: Sql, keys: string[]): Promise<void> {
   if (keys.length > 0)
     await sql.query("delete from coldthread.intents where key = any($1) and lock_mode is null", [keys]);
 }
 
+/** Uploads under a prefix that were cancelled, and may land all the same. */
+export async function cancelledUploadsUnder(sql: Sql, prefix: string): Promise<{ key: string; until: Date }[]> {
+  return sql.query(
+    `select key, expires_at as until from coldthread.intents where ${UNDER_PREFIX} and state = 'doomed' and expires_at > now()`,
+    [prefix],
+  );
+}
+
+/** Records that cancelled uploads are over: they have landed, or never will. */
+export async function markUploadsEnded(sql: Sql, keys: string[]): Promise<void> {
+  if (keys.length > 0)
+    await sql.query(
+      "update coldthread.intents set expires_at = least(expires_at, now()) where key = any($1) and state = 'doomed'",
+      [keys],
+    );
+}
+
+/** An Object Lock that has yet to be put on an archive. It waits in the intent of that archive. */
 export interface PendingObjectLock extends Lock {
   key: string;
   versionId: string | null;
@@ -144,21 +163,4 @@ export async function clearPendingObjectLocks(sql: Sql, keys: string[]): Promise
 
 async function queryKeys(sql: Sql, text: string, values: unknown[]): Promise<Set<string>> {
   return new Set((await sql.query<{ key: string }>(text, values)).map((row) => row.key));
-}
-
-/** Uploads under a prefix that were called off, and may land all the same. */
-export async function cancelledUploadsUnder(sql: Sql, prefix: string): Promise<{ key: string; until: Date }[]> {
-  return sql.query(
-    `select key, expires_at as until from coldthread.intents where ${UNDER_PREFIX} and state = 'doomed' and expires_at > now()`,
-    [prefix],
-  );
-}
-
-/** For uploads that were called off and are known to be over: they have landed, or never will. */
-export async function markUploadsEnded(sql: Sql, keys: string[]): Promise<void> {
-  if (keys.length > 0)
-    await sql.query(
-      "update coldthread.intents set expires_at = least(expires_at, now()) where key = any($1) and state = 'doomed'",
-      [keys],
-    );
 }

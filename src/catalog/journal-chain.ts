@@ -1,9 +1,11 @@
+// Seals journal entries into the hash chain, and tracks which entries and notes are in the store.
+
 import { createHash } from "node:crypto";
 import type { Sql } from "../db/database.js";
 import { dropUnneededNames, NOTE_LOST } from "./journal.js";
 import { takeJournalLock } from "./locks.js";
 
-/** What an entry says, wherever it comes to stand in the chain. */
+/** What an entry says, whatever its position in the chain. */
 export interface EntryContent {
   /** UTC, to the microsecond. */
   at: string;
@@ -103,9 +105,9 @@ export async function countUnsealed(sql: Sql): Promise<number> {
 }
 
 /**
- * Chains a page of what has been committed, and returns how many entries that was. An entry that commits late gets
- * a later place than its id would suggest, which is why the chain has numbers of its own. It goes on from `floor` if
- * the table ends before that.
+ * Seals a page of committed entries, and returns how many that was. An entry that commits late gets a later position
+ * than its id would suggest, which is why the chain has numbers of its own. The chain goes on from `floor` if the table
+ * ends before that.
  */
 export async function sealPage(tx: Sql, floor: ChainHead = EMPTY_CHAIN): Promise<number> {
   await takeJournalLock(tx);
@@ -116,43 +118,43 @@ export async function sealPage(tx: Sql, floor: ChainHead = EMPTY_CHAIN): Promise
   );
   let head = await readChainHead(tx);
   if (head.seq < floor.seq) head = floor;
-  const places = unsealed.map((deed) => {
-    const place = { seq: head.seq + 1, prev: head.hash };
-    head = { seq: place.seq, hash: entryHashOf({ ...deed, ...place }) };
-    return { id: deed.id, prev: place.prev, ...head };
+  const positions = unsealed.map((entry) => {
+    const position = { seq: head.seq + 1, prev: head.hash };
+    head = { seq: position.seq, hash: entryHashOf({ ...entry, ...position }) };
+    return { id: entry.id, prev: position.prev, ...head };
   });
-  await writeChainPositions(tx, places);
+  await writeChainPositions(tx, positions);
   await dropUnneededNames(
     tx,
     unsealed.flatMap(({ thread }) => thread ?? []),
   );
-  return places.length;
+  return positions.length;
 }
 
-/** Gives unsealed entries their places, and makes their notes due for the store. */
+/** Gives unsealed entries their positions in the chain, and makes their notes due for the store. */
 export async function writeChainPositions(
   tx: Sql,
-  places: (ChainHead & { id: string; prev: string })[],
+  positions: (ChainHead & { id: string; prev: string })[],
 ): Promise<void> {
-  if (places.length === 0) return;
+  if (positions.length === 0) return;
   await tx.query(
     `with sealed as (
         update coldthread.journal set seq = place.seq, prev = decode(place.prev, 'hex'), hash = decode(place.hash, 'hex')
         from json_to_recordset($1) place(id bigint, seq bigint, prev text, hash text)
         where journal.id = place.id and journal.id = any($2) returning journal.id, note)
       insert into coldthread.journal_notes select id from sealed where note is not null on conflict do nothing`,
-    [JSON.stringify(places), places.map(({ id }) => id)],
+    [JSON.stringify(positions), positions.map(({ id }) => id)],
   );
 }
 
-/** A stretch of the chain that is one object in the store. */
+/** A range of the chain that is one object in the store. */
 export interface JournalCopy {
   first: number;
   last: number;
   lastHash: string;
 }
 
-/** A note that the store has yet to be given, or has yet to give up. */
+/** A note that has yet to be written to the store or, once erased, removed from it. */
 export interface UnsyncedNote {
   id: string;
   action: string;
@@ -221,7 +223,7 @@ export async function backlogAge(sql: Sql): Promise<number | null> {
 export interface JournalCopyProgress {
   id: string;
   unsealed: number;
-  /** The last place that any of them has in the chain. */
+  /** The last position that any of them has in the chain. */
   sealedThrough: number;
   copiedThrough: number;
 }
@@ -249,7 +251,7 @@ export async function knowsJournalCopy(sql: Sql, { first, last, lastHash }: Jour
   return known.length > 0;
 }
 
-/** For a catalog that turns to another store. */
+/** Marks the whole journal as not yet copied, for a catalog that turns to another store. */
 export async function resetJournalCopies(sql: Sql): Promise<void> {
   await sql.query("delete from coldthread.journal_copies");
   await sql.query("update coldthread.journal_notes set state = 'due' where state = 'stored'");

@@ -1,3 +1,5 @@
+// Appends to the journal, erases its notes, and finds the ids of the threads that it names by digest.
+
 import { randomBytes } from "node:crypto";
 import type { Sql } from "../db/database.js";
 import { threadPrefix } from "../store/object-names.js";
@@ -16,7 +18,7 @@ export interface JournalEntry {
   note?: string;
 }
 
-/** Actions on a thread that has an archive, whose record names it. */
+/** Actions on a thread that has an archive. The archive's record has the thread's id, so `journal_names` need not. */
 const ACTIONS_ON_ARCHIVES = new Set("archive trim copy forget restore heal drill damage extend expire".split(" "));
 
 /** Appends in the caller's transaction, taking no lock that another batch could wait for. */
@@ -43,9 +45,9 @@ function withNoteSalt(entry: JournalEntry): JournalEntry & { note_salt?: string 
   return typeof entry.note === "string" ? { ...entry, note_salt: randomBytes(16).toString("hex") } : entry;
 }
 
-/** Excuses the absence of a thread's earlier notes. */
+/** The action that explains why a thread's earlier notes are gone. */
 export const NOTES_ERASED = "notes-erased";
-/** Excuses the absence of one note, which a rebuild could not bring back. */
+/** The action that explains why one note is gone: a rebuild could not find it. */
 export const NOTE_LOST = "note-lost";
 
 /** True for an entry `e` whose note is gone, when no later entry says why. */
@@ -55,7 +57,7 @@ export const NOTE_IS_MISSING: string = `e.note_hash is not null and e.note is nu
   and not exists (select from coldthread.journal x
     where x.action = '${NOTE_LOST}' and x.details->>'noteHash' = encode(e.note_hash, 'hex'))`;
 
-/** The first `limit` such entries. */
+/** The positions of the first `limit` entries for which `NOTE_IS_MISSING` holds. */
 export async function entriesWithMissingNotes(sql: Sql, limit: number): Promise<number[]> {
   const rows = await sql.query<{ seq: string }>(
     `with found as materialized (select seq from coldthread.journal e where seq is not null and ${NOTE_IS_MISSING})
@@ -121,6 +123,19 @@ export async function guardOnRecord(sql: Sql, schema: string): Promise<boolean> 
   return last?.action === "guard on";
 }
 
+/**
+ * Whether the store's forgotten mark for the thread is no news: the catalog has lost nothing, and its journal has the
+ * thread as forgotten.
+ */
+export async function journalShowsForgotten(sql: Sql, digest: string): Promise<boolean> {
+  const known = await sql.query(
+    `select where coldthread.is_continuous() and exists (select from coldthread.journal
+      where thread_digest = $1 and (action = 'forget' or details->>'cause' = 'even if forgotten'))`,
+    [digest],
+  );
+  return known.length > 0;
+}
+
 // The journal names threads by digest. These queries find the ids again, for showing its entries.
 
 export interface ThreadName {
@@ -132,7 +147,7 @@ export interface ThreadName {
 export const OF_ERASED_THREAD = `exists (select from coldthread.tombstones t where t.thread_digest = journal.thread_digest
   and (journal.at <= t.erased_at or journal.action in ('erase', 'erase-objects', 'notes-erased')))`;
 
-/** In order of digest, so that two callers cannot deadlock. */
+/** Saves the threads' ids in `journal_names`, in order of digest, so that two callers cannot deadlock. */
 async function saveNames(sql: Sql, threads: ThreadName[]): Promise<void> {
   if (threads.length === 0) return;
   await sql.query(
@@ -144,8 +159,9 @@ async function saveNames(sql: Sql, threads: ThreadName[]): Promise<void> {
 }
 
 /**
- * For the threads of entries that are being sealed. An archive names its thread, and takes the name along when it
- * expires. A reading can save a name just after an erasure has removed it, and the later of their two seals sees both.
+ * Drops the saved id of each thread that is erased or has an archive, while its entries are sealed. An archive's record
+ * has the id, and takes it along when it expires. A journalled read can save an id just after an erasure has removed
+ * it, and the later of their two seals sees both.
  */
 export async function dropUnneededNames(sql: Sql, digests: string[]): Promise<void> {
   if (digests.length === 0) return;
@@ -160,7 +176,7 @@ export async function dropUnneededNames(sql: Sql, digests: string[]): Promise<vo
   );
 }
 
-/** By digest. The threads were live when they were named, and may be gone. */
+/** The saved ids, by digest. The threads were live when they were saved, and may be gone. */
 export async function savedNames(sql: Sql, digests: string[]): Promise<Map<string, ThreadName>> {
   return byDigest(
     await sql.query(
@@ -203,14 +219,4 @@ function byDigest(rows: (ThreadName & { digest: string })[]): Map<string, Thread
 export function threadDigestSql(schema: string, threadId: string): string {
   return `encode(sha256(control.salt || convert_to(${schema}, 'UTF8') || decode('00', 'hex')
     || convert_to(${threadId}, 'UTF8')), 'hex')`;
-}
-
-/** Whether a forgotten mark of the thread is no news: the catalog has lost nothing, and has seen the thread forgotten. */
-export async function journalShowsForgotten(sql: Sql, digest: string): Promise<boolean> {
-  const known = await sql.query(
-    `select where coldthread.is_continuous() and exists (select from coldthread.journal
-      where thread_digest = $1 and (action = 'forget' or details->>'cause' = 'even if forgotten'))`,
-    [digest],
-  );
-  return known.length > 0;
 }

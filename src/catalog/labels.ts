@@ -1,3 +1,5 @@
+// The labels that the catalog keeps: those noted for live threads, and those added to archives after they were written.
+
 import { type FoundLabel, joinLabels, type LabelsAndOwners } from "../checkpoints/labels.js";
 import { type Sql, storableIds } from "../db/database.js";
 import type { Where } from "../settings/where.js";
@@ -117,7 +119,7 @@ export async function idleNotedThreadIds(
   return rows.map(({ id }) => id);
 }
 
-/** Spares a thread that a wrapper has written to since it was listed. */
+/** Drops what is noted for the threads, but for one that a wrapper has written to since it was listed. */
 export async function dropNotedThreads(sql: Sql, schema: string, threadIds: string[]): Promise<void> {
   await sql.query(`delete from coldthread.live_threads where schema_name = $1 and thread_id = any($2) and ${IS_IDLE}`, [
     schema,

@@ -1,3 +1,5 @@
+// Lists and counts the archives that pass a filter.
+
 import type { ExternalLabelSources } from "../checkpoints/labels.js";
 import { externalLabelSql } from "../checkpoints/labels.js";
 import { likePrefix, type Sql, storableIds } from "../db/database.js";
@@ -14,7 +16,7 @@ export interface ArchiveFilter {
   threadIds?: string[];
   prefix?: string;
   states?: ThreadState[];
-  /** Threads that have these labels in any generation, or in one of `lists`. */
+  /** Threads that have these labels in any generation, or in one of the external sources in `lists`. */
   where?: Where;
   lists?: ExternalLabelSources[];
   /** Threads whose activity reaches into this period. */
@@ -22,9 +24,9 @@ export interface ArchiveFilter {
   until?: Date;
   /** Only archives that have not been read for one of these label keys. */
   lacking?: string[];
-  /** Only the generation that each thread's status speaks of. */
+  /** Only each thread's current generation. */
   current?: boolean;
-  /** Of the thread. */
+  /** The thread's status is one of these. */
   statuses?: ThreadStatus[];
   /** Each narrows only when it is true. */
   held?: boolean;
@@ -41,7 +43,7 @@ export interface ListedArchive extends ArchiveRecord {
 }
 
 const PAGE = 500;
-/** Under a filter that few archives pass, the work before the first answer grows with the page. */
+/** Smaller, because under a filter that few archives pass, the work before the first answer grows with the page. */
 const FIRST_PAGE = 100;
 // A subquery is run for the rows of one page. Given a join, the planner often reads every thread instead.
 const STATUS = "select status from coldthread.threads where (schema_name, thread_id) = (a.schema_name, a.thread_id)";
@@ -65,11 +67,11 @@ export async function* archivePages(sql: Sql, filter: ArchiveFilter): AsyncGener
       // The planner judges a row comparison by its first column alone. Were that `schema_name > …`, it would expect
       // no row, and walk the primary key whatever the filter.
       const oneSchema = filter.schemas?.length === 1;
-      const place = (table: string): string => `${oneSchema ? "" : `${table}.schema_name, `}${table}.thread_id`;
+      const threadColumns = (table: string): string => `${oneSchema ? "" : `${table}.schema_name, `}${table}.thread_id`;
       const thread = `${oneSchema ? "" : `${bind(last.schema)}, `}${bind(last.threadId)}`;
-      terms.push(`(${place("a")}, a.generation) >= (${thread}, ${bind(last.generation + 1)})`);
+      terms.push(`(${threadColumns("a")}, a.generation) >= (${thread}, ${bind(last.generation + 1)})`);
       // Without its own bound, a merge join would read the threads from the start for every page.
-      if (joinsThreads(filter)) terms.push(`(${place("t")}) >= (${thread})`);
+      if (joinsThreads(filter)) terms.push(`(${threadColumns("t")}) >= (${thread})`);
     }
     const limit = last ? PAGE : FIRST_PAGE;
     const page = await sql.query<ListedArchive>(
@@ -162,7 +164,7 @@ function anyGenerationSql(condition: string): string {
   return `exists (select from coldthread.archives b where (b.schema_name, b.thread_id) = (a.schema_name, a.thread_id) and ${condition})`;
 }
 
-/** With a value of null, whether the thread has an owner. */
+/** SQL: whether the thread has this label or, for a value of null, any owner under this key. */
 function hasLabelSql(
   { lists = [] }: ArchiveFilter,
   [key, value]: [string, string | null],
@@ -172,12 +174,12 @@ function hasLabelSql(
     value === null
       ? `b.owners->>${bind(key)}::text is not null`
       : `b.labels @> ${bind(JSON.stringify({ [key]: [value] }))}`;
-  const listed = lists.flatMap((list) =>
+  const external = lists.flatMap((list) =>
     externalLabelSql(list, "a.thread_id", [key, value], bind).map(
       (term) => `(a.schema_name = ${bind(list.schema)} and ${term})`,
     ),
   );
-  return `(${[anyGenerationSql(archived), ...listed].join(" or ")})`;
+  return `(${[anyGenerationSql(archived), ...external].join(" or ")})`;
 }
 
 interface KeySet {
@@ -186,7 +188,10 @@ interface KeySet {
   sample: object;
 }
 
-/** There is one for each value that the `index` setting has had, so skipping through the index finds them at once. */
+/**
+ * The sets of label keys that archives have been read for. There is one for each value that the `index` setting has
+ * had, so skipping through the index finds them at once.
+ */
 function readKeySets(sql: Sql): Promise<KeySet[]> {
   const first = (condition: string): string =>
     `(select ${LABEL_KEYS} as id, owners as sample from coldthread.archives where ${condition} order by 1 limit 1)`;

@@ -1,7 +1,7 @@
-import type { Database, Sql } from "../db/database.js";
+// Advisory transaction locks. Take them in this order: global, threads, erased objects, setup. Check what one protects
+// in a later statement than the one that takes it: a statement's snapshot is older than any lock that it waits for.
 
-// Advisory transaction locks. Take them in this order: global, threads, remains, setup. Check what one protects in a later
-// statement than the one that takes it: a statement's snapshot is older than any lock that it waits for.
+import type { Database, Sql } from "../db/database.js";
 
 /** "cold" in ASCII. Locks with two keys never collide with the threads' single ones. */
 const NAMESPACE = 0x636f6c64;
@@ -47,7 +47,10 @@ export async function lockThreads(sql: Sql, schema: string, threadIds: string[])
   );
 }
 
-/** For what an erasure has still to destroy in the store, by which time the thread's id is gone. */
+/**
+ * Locks the objects that an erasure has still to destroy in the store. It goes by digest, since the thread's id is gone
+ * by then.
+ */
 export async function lockErasedObjects(sql: Sql, digests: string[]): Promise<void> {
   await sql.query(
     `select pg_advisory_xact_lock(${NAMESPACE + 1}, key)
@@ -61,20 +64,22 @@ export async function tryLockThreads(sql: Sql, schema: string, threadIds: string
   return new Set(await tryEach(sql, "pg_try_advisory_xact_lock", schema, threadIds));
 }
 
-/** Likewise, but it keeps out only operations, and none of the application's reads and writes. */
+/**
+ * Like `tryLockThreads`, but it keeps out only coldthread's operations, and none of the application's reads and writes.
+ */
 export function tryShareThreads(sql: Sql, schema: string, threadIds: string[]): Promise<string[]> {
   return tryEach(sql, "pg_try_advisory_xact_lock_shared", schema, threadIds);
 }
 
-async function tryEach(sql: Sql, lock: string, schema: string, threadIds: string[]): Promise<string[]> {
+async function tryEach(sql: Sql, lockFunction: string, schema: string, threadIds: string[]): Promise<string[]> {
   const rows = await sql.query<{ id: string }>(
-    `select id from unnest($2::text[]) id where ${lock}(coldthread.thread_lock_key($1, id))`,
+    `select id from unnest($2::text[]) id where ${lockFunction}(coldthread.thread_lock_key($1, id))`,
     [schema, threadIds],
   );
   return rows.map((row) => row.id);
 }
 
-/** Lets this transaction write to archived threads, and delete held ones' rows. */
+/** Lets this transaction write to archived threads, and delete held ones' rows, which the guard would refuse. */
 export async function bypassGuard(tx: Sql): Promise<void> {
   await tx.query("set local coldthread.restoring = on");
 }

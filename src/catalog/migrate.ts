@@ -1,3 +1,6 @@
+// Creates and upgrades the catalog, grants wrappers their one function, and tells whether this role can read the
+// catalog.
+
 import { RefusedError } from "../base/errors.js";
 import type { Database, Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
@@ -43,9 +46,10 @@ export async function migrate(db: Database): Promise<number> {
 
 /** The SQL that takes a catalog from `version` to the current one. */
 export function migrationsAfter(version: number): string[] {
-  const ledger = "create table coldthread.migrations (version int primary key, applied_at timestamptz default now());";
+  const createVersionTable =
+    "create table coldthread.migrations (version int primary key, applied_at timestamptz default now());";
   const steps = MIGRATIONS.map((sql, index) => `${sql}\ninsert into coldthread.migrations values (${index + 1});`);
-  return version === 0 ? [ledger, ...steps] : steps.slice(version);
+  return version === 0 ? [createVersionTable, ...steps] : steps.slice(version);
 }
 
 /** Grants `saver_call` to each role that may write checkpoints, and lacks it. Its owner must run this. */
@@ -91,8 +95,8 @@ export async function checkCatalogReadable(sql: Sql): Promise<CatalogReadability
 }
 
 /** Undefined where the role lacks a privilege. */
-export function unlessDenied<T>(reading: Promise<T>): Promise<T | undefined> {
-  return reading.catch((error: unknown) => {
+export function unlessDenied<T>(query: Promise<T>): Promise<T | undefined> {
+  return query.catch((error: unknown) => {
     if (sqlState(error) === "42501") return undefined;
     throw error;
   });

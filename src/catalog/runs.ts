@@ -1,3 +1,5 @@
+// The records of sweeps: each run, the scheduled times that are done, and where a sweep that stopped early got to.
+
 import type { Sql } from "../db/database.js";
 
 export interface Run {
@@ -13,7 +15,7 @@ export interface Run {
   error: string | null;
 }
 
-/** Milliseconds between a run's signs of life. */
+/** Milliseconds between heartbeats. A run that misses four counts as killed. */
 export const RUN_HEARTBEAT_INTERVAL = 15_000;
 
 export async function startRun(sql: Sql, run: Pick<Run, "mode" | "actor" | "slot">): Promise<number> {
@@ -64,11 +66,11 @@ export function readRuns(
 /** The sweeps that failed or were killed since the last that went well. Newest first. */
 export async function readFailuresSinceLastSuccess(sql: Sql): Promise<Run[]> {
   const runs = await readRuns(sql, 20, { mode: "archive" });
-  const sound = runs.findIndex(({ outcome }) => outcome === "done");
-  return runs.slice(0, sound < 0 ? undefined : sound).filter(({ outcome }) => outcome !== "running");
+  const lastSuccess = runs.findIndex(({ outcome }) => outcome === "done");
+  return runs.slice(0, lastSuccess < 0 ? undefined : lastSuccess).filter(({ outcome }) => outcome !== "running");
 }
 
-/** Slots up to this time need no run. A schedule that is new starts from now. */
+/** Scheduled times up to this one need no run. A schedule that is new starts from now. */
 export async function scheduleDoneThrough(sql: Sql, name: string): Promise<Date> {
   await sql.query("insert into coldthread.schedules (name) values ($1) on conflict do nothing", [name]);
   const [row] = await sql.query<{ time: Date }>(
@@ -78,23 +80,23 @@ export async function scheduleDoneThrough(sql: Sql, name: string): Promise<Date>
   return row?.time ?? new Date();
 }
 
-/** False once the slot has had its run, or its schedule has been removed. */
-export async function isScheduledRunDue(sql: Sql, name: string, slot: string): Promise<boolean> {
+/** False once the scheduled time has had its run, or its schedule has been removed. */
+export async function isScheduledRunDue(sql: Sql, name: string, scheduledTime: string): Promise<boolean> {
   const rows = await sql.query("select from coldthread.schedules where name = $1 and settled_through < $2", [
     name,
-    slot,
+    scheduledTime,
   ]);
   return rows.length > 0;
 }
 
-export async function markScheduledRunDone(sql: Sql, name: string, slot: string): Promise<void> {
+export async function markScheduledRunDone(sql: Sql, name: string, scheduledTime: string): Promise<void> {
   await sql.query("update coldthread.schedules set settled_through = greatest(settled_through, $2) where name = $1", [
     name,
-    slot,
+    scheduledTime,
   ]);
 }
 
-/** Returns the names of those that it removed. */
+/** Removes every other schedule, and returns their names. */
 export async function keepOnlySchedules(sql: Sql, names: string[]): Promise<string[]> {
   const rows = await sql.query<{ name: string }>(
     "delete from coldthread.schedules where name <> all($1) returning name",
@@ -117,7 +119,7 @@ export interface SweepCursor {
   threadId: string;
 }
 
-/** The newest among these schemas. */
+/** The newest cursor among these schemas. */
 export async function readCursor(sql: Sql, mode: string, schemas: string[]): Promise<SweepCursor | undefined> {
   const [cursor] = await sql.query<SweepCursor>(
     `select schema_name as schema, thread_id as "threadId" from coldthread.cursors

@@ -1,8 +1,10 @@
+// What the catalog knows of each thread: its status, where it was restored to, and every other row that names it.
+
 import { type Sql, storableIds } from "../db/database.js";
 import { threadDigestSql } from "./journal.js";
 
 /**
- * How Postgres stands to the thread's archive. `live`: it had every row when coldthread last looked. `archived`: the
+ * Where a thread's rows are. `live`: Postgres had every row when coldthread last looked. `archived`: the
  * rows were deleted. `trimmed`: the older ones were. `forgotten`: deleted at the user's wish, and not to come back.
  */
 export type ThreadStatus = "live" | "archived" | "trimmed" | "forgotten";
@@ -11,8 +13,9 @@ export type ThreadStatus = "live" | "archived" | "trimmed" | "forgotten";
 export interface ThreadRecord {
   threadId: string;
   status: ThreadStatus;
+  /** Rises with every change of status. */
   epoch: number;
-  /** The generation that `status` speaks of: the newest, unless an older one was restored. */
+  /** The current generation, to which `status` refers: the newest, unless an older one was restored. */
   generation: number | null;
   newestGeneration: number;
   held: boolean;
@@ -22,14 +25,14 @@ export interface ThreadRecord {
   wrappedCheckpointId: string | null;
   /** How many labels have been noted for it. */
   notedLabels: number;
-  /** Of its rows when its archive was last found to hold them all. */
+  /** The fingerprint of its rows when its archive was last found to hold them all. */
   copiedFingerprint: string | null;
   /** It is forgotten only because a sweep found its rows gone. */
   noticed: boolean;
 }
 
 export function defaultThreadRecord(threadId: string): ThreadRecord {
-  const never = {
+  const nulls = {
     generation: null,
     restoredAt: null,
     firstSeenAt: null,
@@ -44,7 +47,7 @@ export function defaultThreadRecord(threadId: string): ThreadRecord {
     held: false,
     notedLabels: 0,
     noticed: false,
-    ...never,
+    ...nulls,
   };
 }
 
@@ -79,9 +82,9 @@ export interface StatusChange {
   threadId: string;
   status: ThreadStatus;
   generation: number | null;
-  /** Starts the rest from sweeps. */
+  /** Starts the period of `policy.restAfterRestore`, in which sweeps leave the thread alone. */
   restored?: boolean;
-  /** Of the rows that stay, if its archive has just been found to hold them all. */
+  /** The fingerprint of the rows that stay, if its archive has just been found to hold them all. */
   copied?: string | undefined;
   noticed?: boolean;
 }
@@ -116,20 +119,6 @@ export async function recordFirstSeen(sql: Sql, schema: string, threadIds: strin
   await sql.query("insert into coldthread.sightings select $1, unnest($2::text[]) on conflict do nothing", [
     schema,
     threadIds,
-  ]);
-}
-
-export async function recordRestoredCopy(
-  sql: Sql,
-  from: { schema: string; threadId: string },
-  to: { server: string | null; schema: string; threadId: string },
-): Promise<void> {
-  await sql.query("insert into coldthread.copies values ($1, $2, $3, $4, $5)", [
-    from.schema,
-    from.threadId,
-    to.server,
-    to.schema,
-    to.threadId,
   ]);
 }
 
@@ -177,6 +166,20 @@ export interface RestoredCopy {
   threadId: string;
 }
 
+export async function recordRestoredCopy(
+  sql: Sql,
+  from: { schema: string; threadId: string },
+  to: { server: string | null; schema: string; threadId: string },
+): Promise<void> {
+  await sql.query("insert into coldthread.copies values ($1, $2, $3, $4, $5)", [
+    from.schema,
+    from.threadId,
+    to.server,
+    to.schema,
+    to.threadId,
+  ]);
+}
+
 export function readRestoredCopies(sql: Sql, schema: string, threadId: string): Promise<RestoredCopy[]> {
   return sql.query<RestoredCopy>(
     `select distinct to_server as server, to_schema as schema, to_thread_id as "threadId" from coldthread.copies
@@ -218,7 +221,7 @@ export async function dropThreadFromCatalog(sql: Sql, schema: string, threadId: 
   await sql.query(`with ${deletes.join(", ")} select`, [schema, threadId]);
 }
 
-/** Those of the threads that a hold, a request for erasure or a tombstone speaks of. */
+/** Those of the threads that have a hold, a request for erasure or a tombstone. */
 export async function threadsHeldOrErased(sql: Sql, schema: string, threadIds: string[]): Promise<string[]> {
   const own = "schema_name = $1 and thread_id = wanted";
   const rows = await sql.query<{ id: string }>(

@@ -1,3 +1,5 @@
+// The application's own tables that the settings name: `policy.table`, `labels.table` and `erasure.tables`.
+
 import { UsageError } from "../base/errors.js";
 import { asUuid, identifier, literal, qualified, type Sql, storableIds } from "../db/database.js";
 import type { ApplicationTable, ThreadTable } from "../settings/settings.js";
@@ -8,11 +10,11 @@ interface ColumnType {
   /** The setting that names the column, for messages. */
   setting: string;
   column: string;
-  /** A domain's is its base type's. */
+  /** For a domain, its base type. */
   type: string;
 }
 
-/** One of the application's tables, as the database has it. */
+/** One of the application's tables, once it has been found to be as the settings say. */
 export interface CheckedTable {
   /** Quoted, with its schema. */
   name: string;
@@ -42,33 +44,7 @@ const TEXT_TYPE = /^(text|character|character varying|(.*\.)?citext)$/;
 const UUID = "[0-9a-f]{4}(-?[0-9a-f]{4}){7}";
 const INTEGER_TYPE = /^(smallint|integer|bigint)$/;
 
-/** The columns' types by name. Null if there is no such table or view. */
-async function readColumnTypes(sql: Sql, schema: string, name: string): Promise<Map<string, string> | null> {
-  const [found] = await sql.query<{ types: Record<string, string> }>(COLUMN_TYPES, [schema, name]);
-  return found ? new Map(Object.entries(found.types)) : null;
-}
-
-/**
- * Whether the table is absent, and may be: from a schema that has lost LangGraph's tables too, as in a database rebuilt
- * from the store, or from one that has restored copies of another's threads.
- */
-export async function isAcceptablyMissing(
-  sql: Sql,
-  table: ThreadTable,
-  { schema, layout }: { schema: string; layout: Layout | null },
-): Promise<boolean> {
-  if (await readColumnTypes(sql, table.schema ?? schema, table.name)) return false;
-  if (!layout) return true;
-  if (table.schema !== undefined || !(await readColumnTypes(sql, "coldthread", "copies"))) return false;
-  const copies = await sql.query(
-    `select from coldthread.copies where to_server is null and to_schema = $1 and schema_name <> $1
-     union all select from coldthread.erasure_requests where schema_name = $1 and copy_of is not null limit 1`,
-    [schema],
-  );
-  return copies.length > 0;
-}
-
-/** `section` is where the settings name the table. Throws if the table, or its column of ids, is not as they say. */
+/** Throws if the table, or its column of ids, is not as the settings say. `section` is where they name it. */
 export async function checkTable(
   sql: Sql,
   section: string,
@@ -103,6 +79,32 @@ export async function checkTable(
     shared: table.schema !== undefined,
     typeOf,
   };
+}
+
+/**
+ * Whether the table is absent, and may be: from a schema that has lost LangGraph's tables too, as in a database rebuilt
+ * from the store, or from one that has restored copies of another's threads.
+ */
+export async function isAcceptablyMissing(
+  sql: Sql,
+  table: ThreadTable,
+  { schema, layout }: { schema: string; layout: Layout | null },
+): Promise<boolean> {
+  if (await readColumnTypes(sql, table.schema ?? schema, table.name)) return false;
+  if (!layout) return true;
+  if (table.schema !== undefined || !(await readColumnTypes(sql, "coldthread", "copies"))) return false;
+  const copies = await sql.query(
+    `select from coldthread.copies where to_server is null and to_schema = $1 and schema_name <> $1
+     union all select from coldthread.erasure_requests where schema_name = $1 and copy_of is not null limit 1`,
+    [schema],
+  );
+  return copies.length > 0;
+}
+
+/** The columns' types by name. Null if there is no such table or view. */
+async function readColumnTypes(sql: Sql, schema: string, name: string): Promise<Map<string, string> | null> {
+  const [found] = await sql.query<{ types: Record<string, string> }>(COLUMN_TYPES, [schema, name]);
+  return found ? new Map(Object.entries(found.types)) : null;
 }
 
 export function threadKeysFor(table: CheckedTable, threadIds: string[]): string[] {
@@ -174,6 +176,12 @@ export async function findRelatedTables(
   return rows.map((table) => `${table.schema}.${table.name}`);
 }
 
+/** What `policy.table` says of a thread. */
+export interface PolicyTableRow {
+  status: string | null;
+  updatedAt: Date | null;
+}
+
 const NUMBER_TYPE = /^(smallint|integer|bigint|numeric|real|double precision)$/;
 
 /** Seconds by which the last time zone, UTC-12, trails UTC. */
@@ -185,34 +193,34 @@ const LATEST_TIME = 253_402_300_799_999;
 /** Most cautious first. A status that maps to no state comes before them all, since it keeps the thread. */
 const MOST_CAUTIOUS_FIRST: (string | undefined)[] = ["waiting", "unknown", "stopped", "failed", "finished"];
 
-/** What the application's own table says of those threads that it lists. */
+/** What `policy.table` says of those threads that it lists. */
 export async function readPolicyTable(
   sql: Sql,
   table: ApplicationTable,
   sweptSchema: string,
   threadIds: string[],
 ): Promise<Map<string, PolicyTableRow>> {
-  const open = await checkTable(sql, "policy.table", table, sweptSchema);
-  const { typeOf } = open;
+  const checked = await checkTable(sql, "policy.table", table, sweptSchema);
+  const { typeOf } = checked;
   const status = table.status === undefined ? "null" : identifier(typeOf("status", table.status).column);
   const seconds = table.updatedAt === undefined ? "null" : epochSeconds(typeOf("updatedAt", table.updatedAt));
   const rows = await sql.query<{ key: string; status: string | null; seconds: number | null }>(
-    `select ${open.idText} as key, ${status}::text as status, (${seconds})::float8 as seconds
-     from ${open.name} where ${open.ofThreads}`,
-    [threadKeysFor(open, threadIds)],
+    `select ${checked.idText} as key, ${status}::text as status, (${seconds})::float8 as seconds
+     from ${checked.name} where ${checked.ofThreads}`,
+    [threadKeysFor(checked, threadIds)],
   );
   const byKey = new Map<string | null, PolicyTableRow>();
   for (const row of rows) {
-    const listing = { status: row.status, updatedAt: toDate(row.seconds) };
+    const policyRow = { status: row.status, updatedAt: toDate(row.seconds) };
     const other = byKey.get(row.key);
-    byKey.set(row.key, other ? moreCautious(table, listing, other) : listing);
+    byKey.set(row.key, other ? moreCautious(table, policyRow, other) : policyRow);
   }
-  const listings = new Map<string, PolicyTableRow>();
+  const byThread = new Map<string, PolicyTableRow>();
   for (const threadId of threadIds) {
-    const listing = byKey.get(open.keyOf(threadId));
-    if (listing) listings.set(threadId, listing);
+    const policyRow = byKey.get(checked.keyOf(threadId));
+    if (policyRow) byThread.set(threadId, policyRow);
   }
-  return listings;
+  return byThread;
 }
 
 /** A time with no zone is read as the latest instant that it could mean, and a number's unit from its size. */
@@ -233,6 +241,7 @@ function toDate(seconds: number | null): Date | null {
   return new Date(Math.min(Math.max(0, Math.round(seconds * 1000)), LATEST_TIME));
 }
 
+/** Of two rows for one thread, takes the status and the time that keep it longest. */
 function moreCautious({ states }: ApplicationTable, one: PolicyTableRow, other: PolicyTableRow): PolicyTableRow {
   const rank = ({ status }: PolicyTableRow): number =>
     status === null ? -1 : MOST_CAUTIOUS_FIRST.indexOf(Object.hasOwn(states, status) ? states[status] : status);
@@ -240,10 +249,4 @@ function moreCautious({ states }: ApplicationTable, one: PolicyTableRow, other: 
     status: rank(one) <= rank(other) ? one.status : other.status,
     updatedAt: latest([one.updatedAt, other.updatedAt].filter((time) => time !== null)),
   };
-}
-
-/** What the application's own table says of a thread. */
-export interface PolicyTableRow {
-  status: string | null;
-  updatedAt: Date | null;
 }

@@ -1,3 +1,5 @@
+// Copies threads' rows out of Postgres, and takes the fingerprint that their delete must match.
+
 import { createHash } from "node:crypto";
 import { ColdthreadError } from "../base/errors.js";
 import { CopyMessages, type CopyRow, fieldOf, splitRows } from "../db/copy.js";
@@ -55,10 +57,10 @@ export async function bufferThreads(
     for await (const rows of splitRows(limited(tx.copyOut(selectRows(layout, table, threadIds))))) {
       for (const row of rows) {
         const threadId = threadIdOf(row);
-        const runs = threads.get(threadId) ?? [];
-        const last = runs.at(-1);
+        const tables = threads.get(threadId) ?? [];
+        const last = tables.at(-1);
         if (last?.table === table) last.rows.push(row);
-        else threads.set(threadId, [...runs, { table, rows: [row] }]);
+        else threads.set(threadId, [...tables, { table, rows: [row] }]);
       }
     }
   }
@@ -71,7 +73,10 @@ function selectRows(layout: Layout, table: TableName, threadIds: string[]): stri
   return `select ${columns} ${rowsOf(layout, table, threadIds)} order by ${archiveOrder(table, shape)}`;
 }
 
-/** The same on every server, whatever its collation, so that equal rows give an equal digest. */
+/**
+ * The order of rows in an archive. It is the same on every server, whatever its collation, so that equal rows give an
+ * equal digest.
+ */
 function archiveOrder(table: TableName, shape: TableShape): string {
   const key = keyColumns(table, shape);
   const columns = table === "checkpoint_blobs" ? ["channel", ...key.filter((name) => name !== "channel")] : key;
@@ -79,7 +84,8 @@ function archiveOrder(table: TableName, shape: TableShape): string {
     const text = `${identifier(name)}::text collate "C"`;
     if (name === "idx") return name;
     if (name !== "version") return text;
-    // In numeric order each version follows the one that it nearly repeats. A cast could fail; this cannot.
+    // In numeric order each version follows the one that it nearly repeats, which compresses best. Sorting by length
+    // and then by text gives that order without a cast, which could fail.
     const number = `ltrim(split_part(version::text, '.', 1), '0')`;
     return `length(${number}), ${number} collate "C", ${text}`;
   });
@@ -92,19 +98,19 @@ function threadIdReader(shape: TableShape): (row: CopyRow) => string {
   return (row) => (fieldOf(row, index)?.toString("hex") ?? "").replace(/^(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-");
 }
 
-/** Stands for every row's key and `xmin`, so any insert, update or delete changes it. */
+/** A hash of every row's key and `xmin`, so any insert, update or delete changes it. */
 export interface Fingerprint {
   rows: PerTable<number>;
   digests: PerTable<string>;
 }
 
-/** The select list that `fingerprintsOf` reads. */
+/** The select list that `queryFingerprints` reads. */
 export function fingerprintColumns(layout: Layout, table: TableName): string {
   const key = identifiers(keyColumns(table, layout.tables[table]));
   return `thread_id::text as thread_id, row(${key}, xmin)::text as mark`;
 }
 
-/** Runs `prefix` and sums up, for each thread, the `marks` in each table's relation. */
+/** Runs `prefix`, a `WITH` clause, and hashes for each thread the `fingerprintColumns` in each table's relation. */
 export async function queryFingerprints(
   sql: Sql,
   relation: (table: TableName) => string,

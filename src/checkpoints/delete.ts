@@ -1,3 +1,5 @@
+// Deletes threads' rows without ever making the application wait, and finds what would make a delete unsafe.
+
 import { RefusedError } from "../base/errors.js";
 import type { Sql } from "../db/database.js";
 import { type CheckedTable, threadRowsSql } from "./application-tables.js";
@@ -5,7 +7,10 @@ import { type Fingerprint, fingerprintColumns, queryFingerprints, sameFingerprin
 import { type Layout, rowsOf, TABLE_NAMES, tableOf, totalOf } from "./layout.js";
 import { threadsWithRows } from "./scan.js";
 
-/** Deletes rows of the threads, and returns each thread as it was found, or nothing for one that must be undone. */
+/**
+ * Deletes rows of the threads, and returns each thread's fingerprint as it found it, or none for a thread whose delete
+ * must be undone.
+ */
 export type RemoveRows = (sql: Sql, layout: Layout, threadIds: string[]) => Promise<Map<string, Fingerprint>>;
 
 /** Each round is a subtransaction, and Postgres slows down for everyone past 64 of those. */
@@ -40,56 +45,6 @@ export async function removeUnchanged(
   return [];
 }
 
-export const deleteThreads: RemoveRows = async (sql, layout, threadIds) => {
-  const deletes = TABLE_NAMES.map(
-    (table) =>
-      `deleted_${table} as (delete ${rowsOf(layout, table, threadIds)} returning ${fingerprintColumns(layout, table)})`,
-  );
-  const deleted = await queryFingerprints(sql, (table) => `deleted_${table}`, `with ${deletes.join(", ")}`);
-  // Rows committed while the delete ran are invisible to it, and would be left as half a thread.
-  for (const id of await threadsWithRows(sql, layout, threadIds)) deleted.delete(id);
-  return deleted;
-};
-
-/**
- * Deletes whatever a thread has, in LangGraph's tables and in the application's, and returns how many rows that was.
- * Null if rows keep arriving. One statement deletes from all, so that no foreign key between them is in the way.
- */
-export async function deleteThreadEverywhere(
-  sql: Sql,
-  layout: Layout | null,
-  tables: CheckedTable[],
-  threadId: string,
-): Promise<{ rows: number; tableRows: number } | null> {
-  const own = layout ? TABLE_NAMES.map((table) => rowsOf(layout, table, [threadId])) : [];
-  const all = [...own, ...tables.map((table) => threadRowsSql(table, threadId))];
-  const gone = { rows: 0, tableRows: 0 };
-  for (let round = 0; round < MAX_ROUNDS && all.length > 0; round++) {
-    const [counted] = await sql.query<{ counts: number[] }>(
-      `with ${all.map((rows, at) => `gone_${at} as (delete ${rows} returning 1)`).join()}
-       select array[${all.map((_, at) => `(select count(*)::int from gone_${at})`).join()}] as counts`,
-    );
-    for (const [at, count] of (counted?.counts ?? []).entries()) gone[at < own.length ? "rows" : "tableRows"] += count;
-    if (!layout || (await threadsWithRows(sql, layout, [threadId])).size === 0) return gone;
-  }
-  return all.length > 0 ? null : gone;
-}
-
-/** How many rows this transaction has deleted from the tables, in whatever way, and from LangGraph's in any schema. */
-export async function countDeleted(sql: Sql, tables: CheckedTable[]): Promise<number> {
-  const [row] = await sql.query<{ rows: number; counting: boolean }>(
-    `select coalesce(sum(pg_stat_get_xact_tuples_deleted(part)), 0)::float8 as rows,
-       current_setting('track_counts')::boolean as counting from (
-       select distinct part from pg_class c, lateral (select c.oid::regclass as part union select relid from pg_partition_tree(c.oid)) parts
-       where relkind in ('r', 'p') and (relname = any($1::name[]) or c.oid = any($2::regclass[]))) family`,
-    [TABLE_NAMES, tables.map(({ name }) => name)],
-  );
-  if (row?.counting) return row.rows;
-  throw new RefusedError("Postgres does not count deleted rows, so a cascade from erasure.tables could not be seen", {
-    hint: "Nothing was erased. Turn track_counts on, as it is by default.",
-  });
-}
-
 /**
  * Returns the threads whose rows could all be locked without waiting. Never waiting for the application is what
  * keeps it from becoming a deadlock's victim.
@@ -120,9 +75,60 @@ async function mayLockRows(sql: Sql, layout: Layout): Promise<boolean> {
   return access?.granted === true;
 }
 
+export const deleteThreads: RemoveRows = async (sql, layout, threadIds) => {
+  const deletes = TABLE_NAMES.map(
+    (table) =>
+      `deleted_${table} as (delete ${rowsOf(layout, table, threadIds)} returning ${fingerprintColumns(layout, table)})`,
+  );
+  const deleted = await queryFingerprints(sql, (table) => `deleted_${table}`, `with ${deletes.join(", ")}`);
+  // Rows committed while the delete ran are invisible to it, and would be left as half a thread.
+  for (const id of await threadsWithRows(sql, layout, threadIds)) deleted.delete(id);
+  return deleted;
+};
+
+/**
+ * Deletes whatever a thread has, in LangGraph's tables and in the application's, and returns how many rows that was.
+ * Null if rows keep arriving. One statement deletes from all, so that no foreign key between them is in the way.
+ */
+export async function deleteThreadEverywhere(
+  sql: Sql,
+  layout: Layout | null,
+  tables: CheckedTable[],
+  threadId: string,
+): Promise<{ rows: number; tableRows: number } | null> {
+  const checkpointRows = layout ? TABLE_NAMES.map((table) => rowsOf(layout, table, [threadId])) : [];
+  const allRows = [...checkpointRows, ...tables.map((table) => threadRowsSql(table, threadId))];
+  const deleted = { rows: 0, tableRows: 0 };
+  for (let round = 0; round < MAX_ROUNDS && allRows.length > 0; round++) {
+    const [counted] = await sql.query<{ counts: number[] }>(
+      `with ${allRows.map((rows, at) => `gone_${at} as (delete ${rows} returning 1)`).join()}
+       select array[${allRows.map((_, at) => `(select count(*)::int from gone_${at})`).join()}] as counts`,
+    );
+    for (const [at, count] of (counted?.counts ?? []).entries())
+      deleted[at < checkpointRows.length ? "rows" : "tableRows"] += count;
+    if (!layout || (await threadsWithRows(sql, layout, [threadId])).size === 0) return deleted;
+  }
+  return allRows.length > 0 ? null : deleted;
+}
+
+/** How many rows this transaction has deleted from the tables, in whatever way, and from LangGraph's in any schema. */
+export async function countDeleted(sql: Sql, tables: CheckedTable[]): Promise<number> {
+  const [row] = await sql.query<{ rows: number; counting: boolean }>(
+    `select coalesce(sum(pg_stat_get_xact_tuples_deleted(part)), 0)::float8 as rows,
+       current_setting('track_counts')::boolean as counting from (
+       select distinct part from pg_class c, lateral (select c.oid::regclass as part union select relid from pg_partition_tree(c.oid)) parts
+       where relkind in ('r', 'p') and (relname = any($1::name[]) or c.oid = any($2::regclass[]))) family`,
+    [TABLE_NAMES, tables.map(({ name }) => name)],
+  );
+  if (row?.counting) return row.rows;
+  throw new RefusedError("Postgres does not count deleted rows, so a cascade from erasure.tables could not be seen", {
+    hint: "Nothing was erased. Turn track_counts on, as it is by default.",
+  });
+}
+
 type UnsafeDeleteKind = "foreign key" | "trigger" | "rule" | "child table";
 
-/** Something that would make a delete destroy or change more than was archived. */
+/** A cascade, trigger or the like, by which a delete would destroy or change more than was archived. */
 interface UnsafeDelete {
   kind: UnsafeDeleteKind;
   message: string;
@@ -163,7 +169,7 @@ const EXPLANATIONS: Record<UnsafeDeleteKind, (name: string, owner: string) => Om
   }),
 };
 
-/** A foreign key of a table in `deletedToo` is no hazard. */
+/** A foreign key of a table in `deletedToo` is safe. */
 export async function findUnsafeDeletes(
   sql: Sql,
   layout: Layout,
@@ -185,6 +191,6 @@ export async function refuseUnsafeDeletes(
   allowTriggers: string[],
   deletedToo?: string[],
 ): Promise<void> {
-  const [hazard] = await findUnsafeDeletes(sql, layout, allowTriggers, deletedToo);
-  if (hazard) throw new RefusedError(hazard.message, { hint: hazard.hint });
+  const [unsafe] = await findUnsafeDeletes(sql, layout, allowTriggers, deletedToo);
+  if (unsafe) throw new RefusedError(unsafe.message, { hint: unsafe.hint });
 }

@@ -1,10 +1,12 @@
+// The guard's triggers on LangGraph's tables. Their function, `coldthread.guard`, is part of the catalog.
+
 import { literal, type Sql } from "../db/database.js";
 import { hasColumn, type Layout, TABLE_NAMES, type TableName, tableOf } from "./layout.js";
 
 /** The SQLSTATE with which the guard refuses a write to an archived thread. */
 export const THREAD_IS_ARCHIVED = "CT001";
 
-/** And with which it refuses a late write to an erased one. */
+/** The SQLSTATE with which the guard refuses a late write to an erased thread. */
 export const THREAD_WAS_ERASED = "CT003";
 
 const DELETE_BIT = 8;
@@ -43,10 +45,17 @@ export async function guardIsOn(sql: Sql, layout: Layout): Promise<boolean> {
 }
 
 export function createGuardSql(layout: Layout, table: TableName): string {
-  const link = { checkpoints: "parent_checkpoint_id", checkpoint_writes: "checkpoint_id", checkpoint_blobs: "" }[table];
-  const given = [layout.schema, ...(hasColumn(layout.tables[table], link) ? [link] : [])].map((text) => literal(text));
+  const parentColumn = {
+    checkpoints: "parent_checkpoint_id",
+    checkpoint_writes: "checkpoint_id",
+    checkpoint_blobs: "",
+  }[table];
+  const triggerArguments = [
+    layout.schema,
+    ...(hasColumn(layout.tables[table], parentColumn) ? [parentColumn] : []),
+  ].map((text) => literal(text));
   return `create trigger ${TRIGGER} before insert or update or delete on ${tableOf(layout, table)}
-  for each row execute function coldthread.guard(${given.join(", ")});`;
+  for each row execute function coldthread.guard(${triggerArguments.join(", ")});`;
 }
 
 export function dropGuardSql(layout: Layout, table: TableName): string {

@@ -1,3 +1,5 @@
+// Reads threads' labels: from their checkpoints' metadata, from the application's table, and from their ids.
+
 import { identifier, type Sql } from "../db/database.js";
 import { idPatternKeys, idPatternReader, idPatternRegExp } from "../settings/patterns.js";
 import type { LabelSources } from "../settings/settings.js";
@@ -8,7 +10,7 @@ import { showsRootSql } from "./lineage.js";
 /** Every value that each key has had, the owner first. An empty list: the key was looked for, and there is none. */
 export type Labels = Record<string, string[]>;
 
-/** What one conversation's archive says of whose it is. */
+/** The labels of one conversation, and which value of each key is its owner. */
 export interface LabelsAndOwners {
   labels: Labels;
   /** Has every key that was looked for in all of the archive. Null: nobody is known to own it. */
@@ -75,7 +77,10 @@ export interface ArchivedMetadata {
   json: string;
 }
 
-/** The same for checkpoints from an archive. Postgres words each value, as it does for a live thread. */
+/**
+ * The labels in the metadata of archived checkpoints. Postgres turns each value into text, so that it reads as for a
+ * live thread.
+ */
 export async function readArchivedLabels(
   sql: Sql,
   checkpoints: ArchivedMetadata[],
@@ -106,7 +111,10 @@ function firstInputSql(checkpoints: string): string {
   return `(select min(id collate "C") from (${checkpoints}) turn where root and metadata->>'source' = 'input')`;
 }
 
-/** Two accounts of one conversation, such as a generation and the next. The first one's owner stands. */
+/**
+ * Joins two sets of labels of one conversation, such as a generation's and the next one's. The first one's owner is
+ * kept.
+ */
 export function joinLabels(first: LabelsAndOwners | undefined, second: LabelsAndOwners): LabelsAndOwners {
   if (!first) return second;
   const owned = Object.entries(first.owners).filter(([, owner]) => owner !== null);
@@ -124,7 +132,7 @@ export function unionOfLabels(all: Labels[]): Labels {
   );
 }
 
-// Labels that stand outside a thread's rows: in the application's table, and in its id.
+// External labels are not in a thread's rows: they come from the application's table, or from the thread's id.
 
 /** `labels` of the settings, for one schema. */
 export interface ExternalLabelSources {
@@ -142,9 +150,9 @@ export async function checkExternalLabelSources(
   { schema, layout }: { schema: string; layout: Layout | null },
 ): Promise<ExternalLabelSources> {
   if (!table || (await isAcceptablyMissing(sql, table, { schema, layout }))) return { schema, idPattern };
-  const open = await checkTable(sql, "labels.table", table, schema);
-  for (const [key, column] of Object.entries(table.columns)) open.typeOf(`columns.${key}`, column);
-  return { schema, idPattern, table: { ...open, columns: table.columns } };
+  const checked = await checkTable(sql, "labels.table", table, schema);
+  for (const [key, column] of Object.entries(table.columns)) checked.typeOf(`columns.${key}`, column);
+  return { schema, idPattern, table: { ...checked, columns: table.columns } };
 }
 
 export function externalLabelKeys({ table, idPattern }: LabelSources | ExternalLabelSources): string[] {
@@ -181,7 +189,7 @@ export async function readExternalLabels(
 }
 
 /**
- * SQL conditions on the thread id `id`, of which one holds if the lists give it this value, or with null any value.
+ * SQL conditions on the thread id `id`, of which one holds if an external source gives it this value, or with null any value.
  * They may hold for other threads too.
  */
 export function externalLabelSql(
@@ -202,12 +210,12 @@ export function externalLabelSql(
     );
   }
   if (idPattern !== undefined && idPatternKeys(idPattern).includes(key)) {
-    const place = idPatternKeys(idPattern).indexOf(key) + 1;
+    const group = idPatternKeys(idPattern).indexOf(key) + 1;
     const expression = bind(idPatternRegExp(idPattern));
     terms.push(
       value === null
         ? `${id} ~ ${expression}`
-        : `coalesce(${trimmed(`(regexp_match(${id}, ${expression}))[${place}]`)} = ${bind(value)}, false)`,
+        : `coalesce(${trimmed(`(regexp_match(${id}, ${expression}))[${group}]`)} = ${bind(value)}, false)`,
     );
   }
   return terms;

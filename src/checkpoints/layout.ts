@@ -1,6 +1,32 @@
+// LangGraph's three tables: their shape in one schema, whether coldthread can work on them, and SQL for a thread's
+// rows.
+
 import { RefusedError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { literal, qualified, type Sql, storableIds } from "../db/database.js";
+
+/** The tables that hold a thread, in the order in which they are archived and restored. */
+export const TABLE_NAMES = ["checkpoints", "checkpoint_blobs", "checkpoint_writes"] as const;
+export type TableName = (typeof TABLE_NAMES)[number];
+export type PerTable<T> = Record<TableName, T>;
+
+export interface Column {
+  name: string;
+  /** As `format_type` prints it. */
+  type: string;
+  notNull: boolean;
+  /** The default's SQL expression. */
+  default: string | null;
+}
+
+/** What it takes to read a table's rows and to create it again. */
+export interface TableShape {
+  /** In the table's order. Generated columns are left out, as `COPY` leaves them out. */
+  columns: Column[];
+  primaryKey: string[];
+  /** Plain b-tree indexes on columns. */
+  indexes: { name: string; columns: string[] }[];
+}
 
 /** LangGraph's tables as one schema has them now. */
 export interface Layout {
@@ -33,10 +59,13 @@ const SHAPES_QUERY = `
   from pg_class c join pg_namespace n on n.oid = c.relnamespace
   where n.nspname = $1::text and c.relname = any($2::name[]) and c.relkind in ('r', 'p', 'v', 'm', 'f')`;
 
-/** By `relkind`. Their rows have no `xmin` of their own, so no delete could be checked against what was archived. */
+/**
+ * Relations that are refused, by `relkind`. Their rows have no `xmin` of their own, so no delete could be checked
+ * against what was archived.
+ */
 const NOT_TABLES: Record<string, string> = { v: "a view", m: "a materialized view", f: "a foreign table" };
 
-/** Those of the three tables that exist. */
+/** The shapes of those of the three tables that exist. */
 export async function readShapes(sql: Sql, schema: string): Promise<Partial<PerTable<TableShape>>> {
   const rows = await sql.query<TableShape & { name: TableName; kind: string }>(SHAPES_QUERY, [schema, TABLE_NAMES]);
   const shapes: Partial<PerTable<TableShape>> = {};
@@ -95,6 +124,7 @@ export function tableOf(layout: Layout, table: TableName): string {
   return qualified(layout.schema, table);
 }
 
+/** The type to which a thread id is cast for this table. */
 export function idType(shape: TableShape): "uuid" | "text" {
   return declaredIdType(shape) === "uuid" ? "uuid" : "text";
 }
@@ -119,29 +149,6 @@ export function rowsOf(layout: Layout, table: TableName, threadIds: string[]): s
 
 function declaredIdType(shape: TableShape): string {
   return shape.columns.find((column) => column.name === "thread_id")?.type ?? "";
-}
-
-/** The tables that hold a thread, in the order in which they are archived and restored. */
-export const TABLE_NAMES = ["checkpoints", "checkpoint_blobs", "checkpoint_writes"] as const;
-export type TableName = (typeof TABLE_NAMES)[number];
-export type PerTable<T> = Record<TableName, T>;
-
-export interface Column {
-  name: string;
-  /** As `format_type` prints it. */
-  type: string;
-  notNull: boolean;
-  /** The default's SQL expression. */
-  default: string | null;
-}
-
-/** What it takes to read a table's rows and to create it again. */
-export interface TableShape {
-  /** In the table's order. Generated columns are left out, as `COPY` leaves them out. */
-  columns: Column[];
-  primaryKey: string[];
-  /** Plain b-tree indexes on columns. */
-  indexes: { name: string; columns: string[] }[];
 }
 
 export function perTable<T>(valueFor: (table: TableName) => T): PerTable<T> {
@@ -182,14 +189,14 @@ export function keyColumns(table: TableName, shape: TableShape): string[] {
  */
 export const ASKED_THREADS = "unnest($1::text[], $2::uuid[]) as asked(as_text, as_uuid)";
 
-/** The values of `$1` and `$2`. */
+/** The values of `$1` and `$2` in `ASKED_THREADS`. */
 export function askedValues(layout: Layout, threadIds: string[]): [string[], (string | null)[]] {
   const ids = storableIds([...new Set(threadIds)]);
   const uuidTable = TABLE_NAMES.map((table) => layout.tables[table]).find((shape) => idType(shape) === "uuid");
   return [ids, uuidTable ? ids.map((id) => (canHoldId(uuidTable, id) ? id : null)) : []];
 }
 
-/** `FROM` and `WHERE` for one asked thread's rows, named `r`. */
+/** `FROM` and `WHERE` for the rows of one thread of `ASKED_THREADS`, named `r`. */
 export function askedRows(layout: Layout, table: TableName): string {
   return `from ${tableOf(layout, table)} r where r.thread_id = asked.as_${idType(layout.tables[table])}`;
 }
@@ -235,25 +242,25 @@ const TABLE_KEYS_QUERY = `
 
 /**
  * A thread is told from others by its id alone. Where a column such as a tenant's is part of a row's identity, two
- * conversations can share an id, and would be judged, archived and erased as one.
+ * conversations can share an id, and would be classified, archived and erased as one.
  */
 export async function refuseSharedIds(sql: Sql, layout: Layout): Promise<void> {
   const keys = await sql.query<TableKey>(TABLE_KEYS_QUERY, [layout.schema, TABLE_NAMES]);
   for (const table of TABLE_NAMES) {
-    const own = keyColumns(table, layout.tables[table]);
-    const added = ({ columns }: TableKey): TableKey["columns"] =>
-      columns.filter(({ name, isTime }) => !isTime && !own.includes(name) && !SAVER_COLUMNS.includes(name));
-    const tenants = (key: TableKey): TableKey["columns"] =>
-      added(key).filter((column) => !GENERATED_DEFAULT.test(column.default ?? ""));
+    const saverKey = keyColumns(table, layout.tables[table]);
+    const extraColumns = ({ columns }: TableKey): TableKey["columns"] =>
+      columns.filter(({ name, isTime }) => !isTime && !saverKey.includes(name) && !SAVER_COLUMNS.includes(name));
+    const tenantColumns = (key: TableKey): TableKey["columns"] =>
+      extraColumns(key).filter((column) => !GENERATED_DEFAULT.test(column.default ?? ""));
     const has = ({ columns }: TableKey, names: string[]): boolean => columns.some(({ name }) => names.includes(name));
     const identities = keys.filter(
-      (key) => key.table === table && (key.index === null || (has(key, ["thread_id"]) && has(key, own))),
+      (key) => key.table === table && (key.index === null || (has(key, ["thread_id"]) && has(key, saverKey))),
     );
-    if (identities.some((key) => key.whole && added(key).length === 0)) continue;
-    const shared = identities.find((key) => tenants(key).length > 0);
+    if (identities.some((key) => key.whole && extraColumns(key).length === 0)) continue;
+    const shared = identities.find((key) => tenantColumns(key).length > 0);
     if (!shared) continue;
     const where = shared.index === null ? "partition key" : `unique index ${shared.index}`;
-    const names = tenants(shared)
+    const names = tenantColumns(shared)
       .map(({ name }) => quoted(name))
       .join(", ");
     throw new RefusedError(
@@ -261,7 +268,7 @@ export async function refuseSharedIds(sql: Sql, layout: Layout): Promise<void> {
       {
         hint:
           "coldthread tells threads apart by their id alone. Give each tenant a schema of its own; or, if no id is " +
-          `shared, add a unique index on (${["thread_id", ...own].join(", ")}).`,
+          `shared, add a unique index on (${["thread_id", ...saverKey].join(", ")}).`,
       },
     );
   }

@@ -1,3 +1,6 @@
+// How a thread's checkpoints hang together: their times, their root namespaces, and whether they continue an archived
+// or erased conversation.
+
 import { objectOrNull, type Sql } from "../db/database.js";
 import {
   ASKED_THREADS,
@@ -32,7 +35,7 @@ export function timeOfTs(ts: string): Date | null {
   const parts = ISO_TIME.exec(ts);
   if (!parts) return null;
   const time = new Date(`${parts[1]}T${parts[2]}${parts[3] ?? "Z"}`);
-  // The clock that wrote it also wrote the id, so a time that no id can hold, such as the year 9999, is no reading of it.
+  // One clock wrote both `ts` and the id, so a time that no id can hold, such as the year 9999, is not a real time.
   return time.getTime() >= UUID_EPOCH && time.getTime() <= UUID_END ? time : null;
 }
 
@@ -77,15 +80,17 @@ export function rootCallerSql(r: string): string {
   return `(select min(value collate "C") from jsonb_each_text(${objectOrNull(`${r}.metadata::jsonb->'parents'`)}))`;
 }
 
-/** What the catalog remembers of an archive. */
+/** Where a thread's archive ends, by the catalog. */
 interface ArchiveEnd {
   threadId: string;
   headCheckpointId: string | null;
   lastActivity: Date | null;
 }
 
+/** What a thread's live rows say of the checkpoints before them. */
 interface CheckpointReferences {
   threadId: string;
+  /** Whether the archive's newest checkpoint is among the live ones, and whether a live row names it. */
   holdsHead: boolean;
   followsHead: boolean;
   /** Whether there is a checkpoint in a root namespace. */
@@ -99,12 +104,12 @@ interface CheckpointReferences {
 }
 
 /**
- * Those threads whose live rows carry on the earlier conversation, judged without reading its archive.
- * The shallow layout keeps no links, so there the answer is none.
+ * Those threads whose live rows carry on the archived conversation. It does not read the archive. The shallow layout
+ * keeps no links, so there the answer is none.
  */
-export async function threadsContinuingArchive(sql: Sql, layout: Layout, earlier: ArchiveEnd[]): Promise<Set<string>> {
+export async function threadsContinuingArchive(sql: Sql, layout: Layout, archives: ArchiveEnd[]): Promise<Set<string>> {
   const { checkpoints, checkpoint_writes } = layout.tables;
-  if (earlier.length === 0 || !hasColumn(checkpoints, "parent_checkpoint_id")) return new Set();
+  if (archives.length === 0 || !hasColumn(checkpoints, "parent_checkpoint_id")) return new Set();
   const found = await sql.query<CheckpointReferences>(
     `select e.id as "threadId", r.* from unnest($1::text[], $2::text[]) e(id, head), lateral (
         select coalesce(bool_or(own = e.head), false) as "holdsHead",
@@ -119,9 +124,9 @@ export async function threadsContinuingArchive(sql: Sql, layout: Layout, earlier
             where thread_id = e.id::${idType(checkpoints)}
           union all select false, null, checkpoint_id::text
             from ${tableOf(layout, "checkpoint_writes")} where thread_id = e.id::${idType(checkpoint_writes)}) links) r`,
-    [earlier.map((thread) => thread.threadId), earlier.map((thread) => thread.headCheckpointId)],
+    [archives.map((thread) => thread.threadId), archives.map((thread) => thread.headCheckpointId)],
   );
-  const ends = new Map(earlier.map((thread) => [thread.threadId, thread.lastActivity]));
+  const ends = new Map(archives.map((thread) => [thread.threadId, thread.lastActivity]));
   return new Set(
     found.filter((row) => continuesArchive(row, ends.get(row.threadId) ?? null)).map((row) => row.threadId),
   );
@@ -136,7 +141,8 @@ function continuesArchive(
     return time !== null && end !== null && time <= end;
   };
   if (holdsHead) return true;
-  // Writes and a subgraph's checkpoints can land before the checkpoint that ties them on. Alone they start nothing.
+  // Writes and a subgraph's checkpoints can land before the root checkpoint that they belong to. Alone they start no
+  // new conversation.
   if (linked && !rooted) return true;
   return start === null ? followsHead || isEarlier(oldest) : isEarlier(start);
 }
@@ -149,7 +155,7 @@ export interface CheckpointRange {
   keptByTrim: string[];
 }
 
-/** Threads with no such checkpoint are left out, as is every thread of the shallow layout. */
+/** Threads with no root checkpoint are left out, as is every thread of the shallow layout. */
 export async function readRootRanges(
   sql: Sql,
   layout: Layout,
@@ -167,10 +173,10 @@ export async function readRootRanges(
             then array_agg(checkpoint_id::text) else '{}' end as "keptByTrim"
         from ${own} and checkpoint_ns = any(roots.names) having count(*) > 0) span`,
   );
-  return new Map(rows.map(({ id, ...span }) => [id, span]));
+  return new Map(rows.map(({ id, ...range }) => [id, range]));
 }
 
-/** `offset 0` keeps the planner from looking for them again at each row. */
+/** SQL: all of a thread's roots. `offset 0` keeps the planner from looking for them again at each row. */
 function rootNamespacesSql(layout: Layout, id: string): string {
   return `select ${namedRootsSql(layout, id)} || ''::text as names offset 0`;
 }

@@ -1,3 +1,5 @@
+// Measures the database: the size of threads and tables, rows that nothing refers to, read latency and replica lag.
+
 import { identifier, literal, type Sql } from "../db/database.js";
 import {
   ASKED_THREADS,
@@ -42,7 +44,10 @@ export async function measureThreads(sql: Sql, layout: Layout, threadIds: string
   return new Map(threadIds.map((id) => [id, toSize(found.get(id) ?? perTable(() => NO_ROWS))]));
 }
 
-/** Likewise for some rows of each thread: those named `r` in what `from` gives for each table, after `prefix`. */
+/**
+ * The size of some rows of each thread: those named `r` in what `from` gives for each table, after the `WITH` clause
+ * `prefix`.
+ */
 export async function measureRows(
   sql: Sql,
   layout: Layout,
@@ -134,7 +139,7 @@ function countUnreferencedSql(rows: string, references: string): string {
       group by ns collate "C", name collate "C", version collate "C" having min(own) = 1) groups`;
 }
 
-/** Partitions are summed. Row counts are the statistics collector's estimates. */
+/** One table's size, with its partitions summed. Row counts are the statistics collector's estimates. */
 export interface TableSize {
   schema: string;
   table: TableName;
@@ -148,8 +153,6 @@ export interface TableSize {
 }
 
 const SAMPLE_PAGES = 2000;
-/** The tuple's header and its line pointer. */
-const ROW_HEADER = 28;
 
 export async function readTableSizes(sql: Sql, layout: Layout): Promise<TableSize[]> {
   return sql.query<TableSize>(
@@ -185,7 +188,7 @@ export async function estimateLiveBytes(sql: Sql, layout: Layout, samplePages = 
       (column) => `coalesce(pg_column_size(${identifier(column.name)}), 0)`,
     );
     const [sample] = await sql.query<{ bytes: number | null }>(
-      `select sum(${ROW_HEADER}::bigint + ${sizes.join(" + ")})::float8 as bytes
+      `select sum(${DISK_ROW_HEADER}::bigint + ${sizes.join(" + ")})::float8 as bytes
         from ${name} tablesample system ($1) repeatable (0)`,
       [100 * share],
     );
@@ -215,7 +218,7 @@ export async function timeLiveRead(sql: Sql, layout: Layout, near: string): Prom
 
 /** How far a replica has got with one of its two jobs: receiving the write-ahead log, and replaying it. */
 export interface ReplicaProgress {
-  /** Tells it from the others for as long as the replica stays connected. */
+  /** Identifies the replica and the job, for as long as the replica stays connected. */
   id: string;
   /** The replica's `application_name`. */
   name: string;
@@ -227,8 +230,9 @@ export interface ReplicaProgress {
 }
 
 /**
- * Of those that replay the log, which `pg_receivewal` and backups do not. Postgres shows their positions only to members
- * of `pg_read_all_stats`. Neon's `walproposer` reports as replayed what has been uploaded, which is minutes behind by design.
+ * The replicas that replay the log, which `pg_receivewal` and backups do not. Postgres shows their positions only to
+ * members of `pg_read_all_stats`. Neon's `walproposer` reports as replayed what has been uploaded, which is minutes
+ * behind by design.
  */
 export async function readReplicas(sql: Sql): Promise<ReplicaProgress[]> {
   const rows = await sql.query<{ id: string; name: string; lag: number; reached: string; written: string }>(

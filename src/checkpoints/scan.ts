@@ -1,3 +1,5 @@
+// Finds which threads have rows in LangGraph's tables.
+
 import type { Database } from "../db/database.js";
 import { likePrefix, type Sql } from "../db/database.js";
 import {
@@ -79,20 +81,23 @@ async function idColumnsSortAlike(sql: Sql, layout: Layout): Promise<boolean> {
 }
 
 /**
- * Merges a stretch of each table's index. Indexes that disagree on the order cannot be merged, so then each page
+ * Merges a range of each table's index. Indexes that disagree on the order cannot be merged, so then each page
  * sorts the tables' ids anew, by their bytes.
  */
 function pageQuery(layout: Layout, indexed: boolean, bounds: string[]): string {
   const id = indexed ? "thread_id" : 'thread_id::text collate "C"';
   const within = ["true", ...bounds.map((operator, index) => `${id} ${operator} $${index + 2}`)].join(" and ");
-  const stretches = TABLE_NAMES.map(
+  const ranges = TABLE_NAMES.map(
     (table) => `(select distinct ${id} as id from ${tableOf(layout, table)}
       where ${within} order by 1 limit $1)`,
   );
-  return `select distinct id from (${stretches.join(" union all ")}) ids order by id limit $1`;
+  return `select distinct id from (${ranges.join(" union all ")}) ids order by id limit $1`;
 }
 
-/** Of threads that have a checkpoint, in the database's order. Only a column with the C collation spares it a full pass. */
+/**
+ * The ids with this prefix that have a checkpoint, in the database's order. Only a column with the C collation spares
+ * it a full pass.
+ */
 export async function threadIdsWithPrefix(
   sql: Sql,
   layout: Layout,
@@ -121,7 +126,7 @@ export async function threadsWithRows(
   return new Set((await sql.query<{ id: string }>(selects.join(" union "))).map((row) => row.id));
 }
 
-/** Those that still have the newest checkpoint of their archive. */
+/** Those threads that still have the newest checkpoint of their archive. */
 export async function threadsWithHead(
   sql: Sql,
   layout: Layout,
@@ -145,7 +150,7 @@ export async function countRows(sql: Sql, layout: Layout, threadIds: string[]): 
   return row?.rows ?? 0;
 }
 
-/** The next id in the index, or undefined after the last. */
+/** The next thread id in the index of `checkpoints`, or undefined after the last. */
 export async function threadAfter(sql: Sql, layout: Layout, after: string): Promise<string | undefined> {
   const [row] = await sql.query<{ id: string }>(
     `select thread_id::text as id from ${tableOf(layout, "checkpoints")} where thread_id > $1 order by thread_id limit 1`,

@@ -1,3 +1,5 @@
+// Tells each thread's state and age from its rows: one query reads the inputs, and the rest classifies them.
+
 import { decode, ExtData } from "@msgpack/msgpack";
 import { groupBy } from "../base/collections.js";
 import type { Sql } from "../db/database.js";
@@ -20,34 +22,6 @@ export interface ReadStateOptions {
   table?: ApplicationTable;
 }
 
-/** The facts of those threads that have any row, in the order given. Call it inside a snapshot. */
-export async function readThreadStates(
-  sql: Sql,
-  layout: Layout,
-  threadIds: string[],
-  options: ReadStateOptions = {},
-): Promise<ThreadFacts[]> {
-  const evidence = await readStateInputs(sql, layout, threadIds);
-  const roots = groupBy(evidence, ({ threadId }) => threadId);
-  const found = new Map([...roots].map(([threadId, own]) => [threadId, toFacts(threadId, own)]));
-  const facts = [...new Set(threadIds)].flatMap((id) => found.get(id) ?? []);
-  if (!options.table) return facts;
-  const listings = await readPolicyTable(sql, options.table, layout.schema, [...found.keys()]);
-  return facts.map((thread) => ({ ...thread, listed: listings.get(thread.threadId) ?? null }));
-}
-
-function toFacts(threadId: string, roots: StateInputs[]): ThreadFacts {
-  const times = roots.flatMap(activityOf);
-  const newest = roots.reduce((a, b) => ((b.headId ?? "") > (a.headId ?? "") ? b : a));
-  return {
-    threadId,
-    state: classify(roots),
-    firstActivity: earliest(times),
-    lastActivity: latest(times),
-    headCheckpointId: newest.headId,
-  };
-}
-
 /** What a thread's rows say about it. */
 export interface ThreadFacts {
   threadId: string;
@@ -61,69 +35,7 @@ export interface ThreadFacts {
   listed?: PolicyTableRow | null;
 }
 
-/** Keys of `versions_seen` that are not nodes. */
-const NOT_NODES = ["__input__", "__interrupt__"];
-
-const MOST_CAUTIOUS_FIRST: ThreadState[] = ["waiting", "unknown", "stopped", "failed", "finished"];
-
-/** The rules of docs/states.md, for all of a thread's roots. It is finished only when nothing says otherwise. */
-function classify(roots: StateInputs[]): ThreadState {
-  const headed = roots.filter(({ headId }) => headId !== null);
-  const states = headed.map(classifyRoot);
-  const endOf = (some: StateInputs[]): number | undefined => latest(some.flatMap(activityOf))?.getTime();
-  const state = MOST_CAUTIOUS_FIRST.find((each) => states.includes(each)) ?? "unknown";
-  // Rows under no root that has a head may be a run that is only starting.
-  return state === "finished" && endOf(roots) !== endOf(headed) ? "unknown" : state;
-}
-
-/** Among these times are the root's first and last. */
-function activityOf(evidence: StateInputs): Date[] {
-  return timesOf(
-    [evidence.firstId, evidence.lastId, evidence.firstWriteId, evidence.lastWriteId],
-    [evidence.headTs, ...(evidence.otherTs ?? [])],
-  );
-}
-
-function classifyRoot(evidence: StateInputs): ThreadState {
-  if (evidence.interrupted) return "waiting";
-  if (evidence.format === null || timeOfTs(evidence.headTs ?? "") === null) return "unknown";
-  if (evidence.errored) return "failed";
-  const readings = classifyChannels(evidence);
-  if (evidence.midStep || evidence.parentSends || readings.includes("pending")) return "stopped";
-  if (readings.includes("unclear")) return "unknown";
-  const headTime = latest(timesOf([evidence.headId], [evidence.headTs]));
-  return latest(activityOf(evidence))?.getTime() === headTime?.getTime() ? "finished" : "unknown";
-}
-
-function classifyChannels({ triggers, versionsSeen }: StateInputs): TriggerState[] {
-  const held = triggers ?? [];
-  const readings = held.filter(({ channel }) => isTriggerName(channel)).map(classifyTrigger);
-  if (!versionsSeen) return readings;
-  const nodeChannels = held.filter(({ channel }) => !isTriggerName(channel));
-  return [...readings, ...classifyOlderRouting(nodeChannels, versionsSeen)];
-}
-
-/** For graphs that may not route through `branch:to:` channels: early runtimes, `Graph` and a bare `Pregel`. */
-function classifyOlderRouting(nodeChannels: Trigger[], versionsSeen: Record<string, unknown>): TriggerState[] {
-  const nodes = Object.keys(versionsSeen).filter((name) => !NOT_NODES.includes(name));
-  if (nodes.length === 0 && "__input__" in versionsSeen) return ["pending"];
-  const followed = nodes.flatMap((node) => Object.keys(versionsSeen[node] ?? {}));
-  const readings = nodeChannels.map((trigger) => classifyNodeChannel(trigger, followed));
-  const wiredByHand = followed.some((channel) => !isTriggerName(channel) && !Object.hasOwn(versionsSeen, channel));
-  return wiredByHand ? [...readings, "unclear"] : readings;
-}
-
-/** A node that has just run fills its own channel, whether or not an edge leads on from it. */
-function classifyNodeChannel(trigger: Trigger, followed: string[]): TriggerState {
-  const reading = classifyTrigger(trigger);
-  if (reading !== "pending" || followed.includes(trigger.channel)) return reading;
-  // A plain edge would have been followed in the same step as the node's conditional one.
-  // `branch:to:` names where an edge leads, so it says nothing of a node called "to".
-  const branched = trigger.channel !== "to" && followed.some((name) => name.startsWith(`branch:${trigger.channel}:`));
-  return branched ? "idle" : "unclear";
-}
-
-/** The little that must leave the database to tell the state and age of one root of a thread, with its subgraphs. */
+/** What the query returns for one root of a thread, with its subgraphs: just enough to tell its state and age. */
 interface StateInputs {
   threadId: string;
   /** Null where the root has no checkpoint, which only `''` can be without. */
@@ -148,6 +60,197 @@ interface StateInputs {
   lastWriteId: string | null;
   /** The `ts` of each checkpoint that is newer than the head or whose id has no time. */
   otherTs: (string | null)[] | null;
+}
+
+/** A channel of the head checkpoint that may start a node. */
+interface Trigger {
+  channel: string;
+  /** The type and size of its blob. Null where there is no such row. */
+  type: string | null;
+  size: number | null;
+  /** The blob itself, where it is small and not the thread's input. */
+  hex: string | null;
+  /** Whether the checkpoint holds the value itself. Null where the saver never keeps values there. */
+  inline: boolean | null;
+  /** Whether the checkpoint lists it in `updated_channels`. */
+  updated: boolean | null;
+}
+
+/** Whether a trigger will start a node: it will, it will not, or its stored value does not say. */
+type TriggerState = "pending" | "idle" | "unclear";
+
+/** The facts of those threads that have any row, in the order given. Call it inside a snapshot. */
+export async function readThreadStates(
+  sql: Sql,
+  layout: Layout,
+  threadIds: string[],
+  options: ReadStateOptions = {},
+): Promise<ThreadFacts[]> {
+  const inputs = await readStateInputs(sql, layout, threadIds);
+  const roots = groupBy(inputs, ({ threadId }) => threadId);
+  const found = new Map([...roots].map(([threadId, ofThread]) => [threadId, toFacts(threadId, ofThread)]));
+  const facts = [...new Set(threadIds)].flatMap((id) => found.get(id) ?? []);
+  if (!options.table) return facts;
+  const policyRows = await readPolicyTable(sql, options.table, layout.schema, [...found.keys()]);
+  return facts.map((thread) => ({ ...thread, listed: policyRows.get(thread.threadId) ?? null }));
+}
+
+function toFacts(threadId: string, roots: StateInputs[]): ThreadFacts {
+  const times = roots.flatMap(activityOf);
+  const newest = roots.reduce((a, b) => ((b.headId ?? "") > (a.headId ?? "") ? b : a));
+  return {
+    threadId,
+    state: classify(roots),
+    firstActivity: earliest(times),
+    lastActivity: latest(times),
+    headCheckpointId: newest.headId,
+  };
+}
+
+/** Keys of `versions_seen` that are not nodes. */
+const NOT_NODES = ["__input__", "__interrupt__"];
+
+const MOST_CAUTIOUS_FIRST: ThreadState[] = ["waiting", "unknown", "stopped", "failed", "finished"];
+
+/** The state of a thread, over all of its roots. It is finished only when nothing says otherwise. */
+function classify(roots: StateInputs[]): ThreadState {
+  const withHead = roots.filter(({ headId }) => headId !== null);
+  const states = withHead.map(classifyRoot);
+  const endOf = (some: StateInputs[]): number | undefined => latest(some.flatMap(activityOf))?.getTime();
+  const state = MOST_CAUTIOUS_FIRST.find((each) => states.includes(each)) ?? "unknown";
+  // Rows under no root that has a head may be a run that is only starting.
+  return state === "finished" && endOf(roots) !== endOf(withHead) ? "unknown" : state;
+}
+
+/** Some times at which the root was active, among them its first and last. */
+function activityOf(root: StateInputs): Date[] {
+  return timesOf(
+    [root.firstId, root.lastId, root.firstWriteId, root.lastWriteId],
+    [root.headTs, ...(root.otherTs ?? [])],
+  );
+}
+
+function classifyRoot(root: StateInputs): ThreadState {
+  if (root.interrupted) return "waiting";
+  if (root.format === null || timeOfTs(root.headTs ?? "") === null) return "unknown";
+  if (root.errored) return "failed";
+  const triggerStates = classifyChannels(root);
+  if (root.midStep || root.parentSends || triggerStates.includes("pending")) return "stopped";
+  if (triggerStates.includes("unclear")) return "unknown";
+  const headTime = latest(timesOf([root.headId], [root.headTs]));
+  return latest(activityOf(root))?.getTime() === headTime?.getTime() ? "finished" : "unknown";
+}
+
+function classifyChannels({ triggers, versionsSeen }: StateInputs): TriggerState[] {
+  const filled = triggers ?? [];
+  const states = filled.filter(({ channel }) => isTriggerName(channel)).map(classifyTrigger);
+  if (!versionsSeen) return states;
+  const nodeChannels = filled.filter(({ channel }) => !isTriggerName(channel));
+  return [...states, ...classifyOlderRouting(nodeChannels, versionsSeen)];
+}
+
+/** For graphs that may not route through `branch:to:` channels: early runtimes, `Graph` and a bare `Pregel`. */
+function classifyOlderRouting(nodeChannels: Trigger[], versionsSeen: Record<string, unknown>): TriggerState[] {
+  const nodes = Object.keys(versionsSeen).filter((name) => !NOT_NODES.includes(name));
+  if (nodes.length === 0 && "__input__" in versionsSeen) return ["pending"];
+  const followed = nodes.flatMap((node) => Object.keys(versionsSeen[node] ?? {}));
+  const states = nodeChannels.map((trigger) => classifyNodeChannel(trigger, followed));
+  const wiredByHand = followed.some((channel) => !isTriggerName(channel) && !Object.hasOwn(versionsSeen, channel));
+  return wiredByHand ? [...states, "unclear"] : states;
+}
+
+/** A node that has just run fills its own channel, whether or not an edge leads on from it. */
+function classifyNodeChannel(trigger: Trigger, followed: string[]): TriggerState {
+  const state = classifyTrigger(trigger);
+  if (state !== "pending" || followed.includes(trigger.channel)) return state;
+  // A plain edge would have been followed in the same step as the node's conditional one.
+  // `branch:to:` names where an edge leads, so it says nothing of a node called "to".
+  const branched = trigger.channel !== "to" && followed.some((name) => name.startsWith(`branch:${trigger.channel}:`));
+  return branched ? "idle" : "unclear";
+}
+
+const SENDS_CHANNEL = "__pregel_tasks";
+const TRIGGER_PREFIXES = ["branch:", "__start__", "start:", "join:", SENDS_CHANNEL];
+
+/** An emptied trigger is smaller in every encoding. */
+const MAX_EMPTY_TRIGGER_BYTES = 128;
+const MAX_JOIN_BYTES = 4096;
+
+/** What the JS runtime leaves in a deferred node's trigger once the node has run. */
+const JS_UNDEFINED_HEX = Buffer.from('{"lc":2,"type":"undefined"}').toString("hex");
+
+/** Python's encrypted serializer adds a nonce and a tag, and keeps the length. */
+const AES_OVERHEAD = 32;
+/** `set()` in Python's msgpack. */
+const EMPTY_SET_BYTES = 18;
+
+function isTriggerName(channel: string): boolean {
+  return TRIGGER_PREFIXES.some((prefix) => channel.startsWith(prefix));
+}
+
+/** Whether a trigger that is not known to be empty will start a node. */
+function classifyTrigger(trigger: Trigger): TriggerState {
+  if (trigger.inline) return "pending";
+  const isJoin = trigger.channel.startsWith("join:");
+  if (trigger.type === null) {
+    // A saver that keeps values inline writes no row for an emptied channel. Joins and sends always have a value.
+    const emptied = trigger.inline === false && !trigger.updated && !isJoin && trigger.channel !== SENDS_CHANNEL;
+    return emptied ? "idle" : "unclear";
+  }
+  if (trigger.type === "json" && trigger.hex === JS_UNDEFINED_HEX) return "idle";
+  if (isJoin) return classifyJoin(trigger);
+  return trigger.channel === SENDS_CHANNEL ? classifySends(trigger) : "pending";
+}
+
+function classifySends(trigger: Trigger): TriggerState {
+  if (trigger.type === "msgpack+aes" && trigger.size === AES_OVERHEAD + 1) return "idle";
+  if ((trigger.size ?? 0) > MAX_EMPTY_TRIGGER_BYTES) return "pending";
+  const sends = itemsOf(trigger);
+  if (!sends) return "unclear";
+  return sends.length > 0 ? "pending" : "idle";
+}
+
+/** `join:a+b:c` starts c once it has heard from a and b. Names that hold `+` or `:` err towards pending. */
+function classifyJoin(trigger: Trigger): TriggerState {
+  const sources = trigger.channel.split(":")[1] ?? "";
+  if (trigger.type === "msgpack+aes") {
+    const leastWhenFull = AES_OVERHEAD + EMPTY_SET_BYTES + Buffer.byteLength(sources);
+    return trigger.size !== null && trigger.size < leastWhenFull ? "idle" : "unclear";
+  }
+  // A deferred node's join also holds a flag.
+  const names = itemsOf(trigger)?.filter((item) => typeof item !== "boolean");
+  if (!names?.every((name) => typeof name === "string")) return "unclear";
+  const heard = new Set(names.flatMap((name) => name.split(/[+:]/)));
+  return sources.split("+").every((source) => heard.has(source)) ? "pending" : "idle";
+}
+
+/** What a blob's nested lists and sets hold. Null where it cannot be read. */
+function itemsOf({ type, hex }: Trigger): unknown[] | null {
+  if (hex === null) return null;
+  const blob = Buffer.from(hex, "hex");
+  try {
+    if (type === "json") return flatten(JSON.parse(blob.toString()));
+    return type === "msgpack" ? flatten(decodeMsgpack(blob)) : null;
+  } catch {
+    // The blob is not valid in its encoding. Null makes the trigger unclear, so the thread never counts as finished.
+    return null;
+  }
+}
+
+function flatten(value: unknown): unknown[] {
+  if (Array.isArray(value)) return value.flatMap(flatten);
+  if (value instanceof ExtData && value.data instanceof Uint8Array) {
+    // A constructor call: module, class, arguments.
+    const call = decodeMsgpack(value.data);
+    return Array.isArray(call) && call[0] === "builtins" ? flatten(call[2]) : [value];
+  }
+  const isConstructor = typeof value === "object" && value !== null && "lc" in value && "args" in value;
+  return isConstructor ? flatten(value.args) : [value];
+}
+
+/** Limits arrays, since the library allocates whatever length one claims. */
+function decodeMsgpack(bytes: Uint8Array): unknown {
+  return decode(bytes, { maxArrayLength: bytes.length });
 }
 
 const ZERO_UUID = "'00000000-0000-0000-0000-000000000000'";
@@ -288,103 +391,4 @@ function writeIdSql({ tables }: Layout): { column: string; cast: (text: string) 
   return allUuids
     ? { column: "r.checkpoint_id", cast: (text) => `${text}::uuid` }
     : { column: "r.checkpoint_id::text", cast: (text) => text };
-}
-
-/** A channel of the head checkpoint that may start a node. */
-interface Trigger {
-  channel: string;
-  /** Of its blob. Null where there is no such row. */
-  type: string | null;
-  size: number | null;
-  /** The blob itself, where it is small and not the thread's input. */
-  hex: string | null;
-  /** Whether the checkpoint holds the value itself. Null where the saver never keeps values there. */
-  inline: boolean | null;
-  /** Whether the checkpoint lists it in `updated_channels`. */
-  updated: boolean | null;
-}
-
-type TriggerState = "pending" | "idle" | "unclear";
-
-const SENDS_CHANNEL = "__pregel_tasks";
-const TRIGGER_PREFIXES = ["branch:", "__start__", "start:", "join:", SENDS_CHANNEL];
-
-/** Bytes. An emptied trigger is smaller in every encoding. */
-const MAX_EMPTY_TRIGGER_BYTES = 128;
-const MAX_JOIN_BYTES = 4096;
-
-/** What the JS runtime leaves in a deferred node's trigger once the node has run. */
-const JS_UNDEFINED_HEX = Buffer.from('{"lc":2,"type":"undefined"}').toString("hex");
-
-/** Python's encrypted serializer adds a nonce and a tag, and keeps the length. */
-const AES_OVERHEAD = 32;
-/** `set()` in Python's msgpack. */
-const EMPTY_SET_BYTES = 18;
-
-function isTriggerName(channel: string): boolean {
-  return TRIGGER_PREFIXES.some((prefix) => channel.startsWith(prefix));
-}
-
-/** Whether a trigger that is not known to be empty will start a node. */
-function classifyTrigger(trigger: Trigger): TriggerState {
-  if (trigger.inline) return "pending";
-  const isJoin = trigger.channel.startsWith("join:");
-  if (trigger.type === null) {
-    // A saver that keeps values inline writes no row for an emptied channel. Joins and sends always have a value.
-    const emptied = trigger.inline === false && !trigger.updated && !isJoin && trigger.channel !== SENDS_CHANNEL;
-    return emptied ? "idle" : "unclear";
-  }
-  if (trigger.type === "json" && trigger.hex === JS_UNDEFINED_HEX) return "idle";
-  if (isJoin) return classifyJoin(trigger);
-  return trigger.channel === SENDS_CHANNEL ? classifySends(trigger) : "pending";
-}
-
-function classifySends(trigger: Trigger): TriggerState {
-  if (trigger.type === "msgpack+aes" && trigger.size === AES_OVERHEAD + 1) return "idle";
-  if ((trigger.size ?? 0) > MAX_EMPTY_TRIGGER_BYTES) return "pending";
-  const sends = itemsOf(trigger);
-  if (!sends) return "unclear";
-  return sends.length > 0 ? "pending" : "idle";
-}
-
-/** `join:a+b:c` starts c once it has heard from a and b. Names that hold `+` or `:` err towards pending. */
-function classifyJoin(trigger: Trigger): TriggerState {
-  const sources = trigger.channel.split(":")[1] ?? "";
-  if (trigger.type === "msgpack+aes") {
-    const leastWhenFull = AES_OVERHEAD + EMPTY_SET_BYTES + Buffer.byteLength(sources);
-    return trigger.size !== null && trigger.size < leastWhenFull ? "idle" : "unclear";
-  }
-  // A deferred node's join also holds a flag.
-  const names = itemsOf(trigger)?.filter((item) => typeof item !== "boolean");
-  if (!names?.every((name) => typeof name === "string")) return "unclear";
-  const heard = new Set(names.flatMap((name) => name.split(/[+:]/)));
-  return sources.split("+").every((source) => heard.has(source)) ? "pending" : "idle";
-}
-
-/** What a blob's nested lists and sets hold. Null where it cannot be read. */
-function itemsOf({ type, hex }: Trigger): unknown[] | null {
-  if (hex === null) return null;
-  const blob = Buffer.from(hex, "hex");
-  try {
-    if (type === "json") return flatten(JSON.parse(blob.toString()));
-    return type === "msgpack" ? flatten(decodeMsgpack(blob)) : null;
-  } catch {
-    return null;
-  }
-}
-
-function flatten(value: unknown): unknown[] {
-  if (Array.isArray(value)) return value.flatMap(flatten);
-  if (value instanceof ExtData && value.data instanceof Uint8Array) {
-    // A constructor call: module, class, arguments.
-    const call = decodeMsgpack(value.data);
-    return Array.isArray(call) && call[0] === "builtins" ? flatten(call[2]) : [value];
-  }
-  const isConstructor = typeof value === "object" && value !== null && "lc" in value && "args" in value;
-  return isConstructor ? flatten(value.args) : [value];
-}
-
-/** The decoder allocates whatever length an array claims. */
-function decodeMsgpack(bytes: Uint8Array): unknown {
-  return decode(bytes, { maxArrayLength: bytes.length });
 }

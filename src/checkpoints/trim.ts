@@ -1,3 +1,5 @@
+// Deletes a thread's history, and keeps all that its newest state needs to load.
+
 import { literal, objectOrNull, type Sql } from "../db/database.js";
 import { fingerprintThreads } from "./copy-out.js";
 import type { RemoveRows } from "./delete.js";
@@ -42,7 +44,7 @@ export async function previewTrims(sql: Sql, layout: Layout, threadIds: string[]
   );
 }
 
-/** The relation `oldest_kept`, and for each table the condition on a row `r` that goes, given its namespace's `h`. */
+/** The relation `oldest_kept`, and for each table the condition on a row `r` that is deleted, given its namespace's `h`. */
 function trimSql(
   layout: Layout,
   plans: Map<string, TrimPlan>,
@@ -189,14 +191,14 @@ function checkpointsNeedingHistory(name: string, history: Checkpoint[]): Set<str
   const lastListed = history.findLastIndex(({ channels }) => channels[name]?.listed);
   const delta = lastListed >= 0;
   const isInline = ({ inline }: Channel): boolean => inline !== null && !(delta && inline === "null");
-  const places = new Map(history.map(({ id }, at) => [id, at]));
+  const indexById = new Map(history.map(({ id }, at) => [id, at]));
   const rebuilt = new Set<string>();
   const isRebuilt = ({ parentId, python, channels }: Checkpoint, at: number): boolean => {
     const own = channels[name];
     if (!own || isInline(own)) return false;
-    const parentAt = places.get(parentId ?? "") ?? -1;
+    const parentAt = indexById.get(parentId ?? "") ?? -1;
     const parent = history[parentAt]?.channels[name];
-    // A clock that went back gives a parent the greater id, so that it has not been judged yet.
+    // A clock that went back gives a parent the greater id, so that this loop has not come to it yet.
     const inherited = parentAt > at || rebuilt.has(parentId ?? "");
     const unchanged = parent?.version === own.version;
     if (parent && unchanged && (inherited || isInline(parent))) return true;
@@ -211,14 +213,14 @@ function checkpointsNeedingHistory(name: string, history: Checkpoint[]): Set<str
 
 async function readNamespaces(sql: Sql, layout: Layout, threadIds: string[]): Promise<Namespace[]> {
   // No runtime that writes a format before 4 has a DeltaChannel. A checkpoint that a run did not write may not list it.
-  const suspects = `select v.key from jsonb_each_text(h.body->'channel_versions') v
+  const channelsWithoutValue = `select v.key from jsonb_each_text(h.body->'channel_versions') v
     where v.key !~ ${RUNTIME_CHANNELS} and not coalesce(h.body->'channel_values' ? v.key, false)
       and (h.source is distinct from 'loop' or (select true from ${tableOf(layout, "checkpoint_blobs")} b
         where b.thread_id = n.thread_id and b.checkpoint_ns = n.checkpoint_ns and b.channel = v.key
           and b.version = v.value and b.type <> 'empty' limit 1) is null)`;
   return sql.query<Namespace>(
     `select n.thread_id::text as "threadId", n.checkpoint_ns as name, oldest, head, "rootAt", readable,
-        case when readable and h.body->>'v' = '4' then array(${suspects} union select unnest(listed)) else '{}' end
+        case when readable and h.body->>'v' = '4' then array(${channelsWithoutValue} union select unnest(listed)) else '{}' end
           as channels
       from (select thread_id, checkpoint_ns, min(checkpoint_id::text) as oldest, max(checkpoint_id::text) as head,
             max(checkpoint_id::text) filter (where ${showsRootSql("r")}) as "rootAt",

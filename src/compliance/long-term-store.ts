@@ -1,3 +1,5 @@
+// SQL on LangGraph's long-term store, for erasing a person's items.
+
 import { escapeRegExp } from "../base/text.js";
 import type { Sql } from "../db/database.js";
 import { qualified } from "../db/database.js";
@@ -52,7 +54,7 @@ export async function countOrDeleteNamespaces(
       parts.map((part) => (part === null ? `[^${separator}]+` : escapeRegExp(part))).join(`[${separator}]`),
     )
     .map((path) => `^${path}([${separator}]|$)`);
-  const take = async (table: string): Promise<number> => {
+  const countOrDeleteIn = async (table: string): Promise<number> => {
     let count = 0;
     for (const path of paths.filter((path, at) => paths.indexOf(path) === at)) {
       const rows = `from ${qualified(store.schema, table)} where ${store.column} ~ $1 and ${store.column} !~ all($2)`;
@@ -64,6 +66,6 @@ export async function countOrDeleteNamespaces(
     }
     return count;
   };
-  const vectors = store.hasVectors ? await take("store_vectors") : 0;
-  return { items: await take("store"), vectors };
+  const vectors = store.hasVectors ? await countOrDeleteIn("store_vectors") : 0;
+  return { items: await countOrDeleteIn("store"), vectors };
 }

@@ -102,8 +102,8 @@ export async function decideThreads(
   return threads.map((facts) => {
     const [record, labels] = [recordOf(facts.threadId), labelsOf(facts.threadId)];
     const held = record.held || matchHoldFilters(labels, filterHolds).holding.length > 0;
-    const standing = { ...record, held: held && !judging.evenIfHeld && isForbiddenByHold(mode, rules.retention) };
-    const candidate = { schema, facts, labels: labels.labels, standing };
+    const catalog = { ...record, held: held && !judging.evenIfHeld && isForbiddenByHold(mode, rules.retention) };
+    const candidate = { schema, facts, labels: labels.labels, catalog };
     const due = decide(candidate, choice, rules.policy, now);
     const early = mode === "archive" && !held && isTrimDue(candidate, due, rules.policy, now);
     const rows = {

@@ -1,14 +1,17 @@
+// What libpq would read to connect: the URL, the service file, `PG*` variables, TLS files and the password.
+
 import { exec } from "node:child_process";
 import { existsSync, readFileSync } from "node:fs";
 import { isIP } from "node:net";
 import { homedir, hostname } from "node:os";
 import { join } from "node:path";
 import { type ConnectionOptions, checkServerIdentity, type SecureVersion } from "node:tls";
+import { LRUCache } from "lru-cache";
 import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import { printable } from "../base/text.js";
 import type { DatabaseLogin, Settings } from "../settings/settings.js";
 
-/** Each libpq parameter that is honoured, and the variable that stands in for it. */
+/** Each libpq parameter that is supported, and the environment variable that is its default. */
 const VARIABLES = {
   host: "PGHOST",
   hostaddr: "PGHOSTADDR",
@@ -54,8 +57,8 @@ const ALLOWED_VALUES: Partial<Record<string, string[]>> = {
 };
 const NUMERIC_PARAMETER = /_timeout$|^keepalives/;
 
-/** What coldthread cannot do, each with its variable and the values that ask for nothing. */
-const UNSUPPORTED: Record<string, [variable: string, ...harmless: string[]]> = {
+/** Parameters that coldthread cannot apply, each with its variable and the values that ask for nothing. */
+const UNSUPPORTED: Record<string, [variable: string, ...acceptedValues: string[]]> = {
   gssencmode: ["PGGSSENCMODE", "disable", "prefer"],
   load_balance_hosts: ["PGLOADBALANCEHOSTS", "disable"],
   require_auth: ["PGREQUIREAUTH"],
@@ -66,7 +69,7 @@ const UNSUPPORTED: Record<string, [variable: string, ...harmless: string[]]> = {
   sslsni: ["PGSSLSNI", "1"],
 };
 
-/** Tuning that promises nothing. libpq too ignores most of it on a system that lacks it. */
+/** Tuning that is safe to ignore. libpq too ignores most of it on a system that lacks it. */
 const IGNORED = [
   ...["keepalives_interval", "keepalives_count", "tcp_user_timeout", "sslcompression", "krbsrvname", "gsslib"],
   ...["client_encoding", "fallback_application_name", "uselibpqcompat"],
@@ -82,9 +85,9 @@ const HOST_AND_PORT = /^(?:\[([^\]]+)\]|([^:[\]]*))(?::(\d*))?$/;
  * would not be honoured. No error repeats a value, which may be part of a password.
  */
 export function readParameters(url: string, env: NodeJS.ProcessEnv = process.env): ConnectionParameters {
-  const own = parseUrl(url);
-  const service = own.service ?? env.PGSERVICE;
-  const given = { ...(service ? readService(service, env) : {}), ...own };
+  const fromUrl = parseUrl(url);
+  const service = fromUrl.service ?? env.PGSERVICE;
+  const given = { ...(service ? readService(service, env) : {}), ...fromUrl };
   const parameters = { ...readVariables(env), ...given };
   for (const [name, value] of Object.entries(parameters)) {
     checkParameter(name, value, name in given ? undefined : variableOf(name));
@@ -127,8 +130,8 @@ function percentDecode(text: string): string {
 }
 
 function readService(service: string, env: NodeJS.ProcessEnv): Record<string, string> {
-  const own = env.PGSERVICEFILE || join(homedir(), ".pg_service.conf");
-  const files = [own, ...(env.PGSYSCONFDIR ? [join(env.PGSYSCONFDIR, "pg_service.conf")] : [])];
+  const userFile = env.PGSERVICEFILE || join(homedir(), ".pg_service.conf");
+  const files = [userFile, ...(env.PGSYSCONFDIR ? [join(env.PGSYSCONFDIR, "pg_service.conf")] : [])];
   for (const file of files.filter(existsSync)) {
     const sections = readNamedFile(file).split(/^[ \t]*\[/m);
     const lines = sections.find((section) => section.startsWith(`${service}]`))?.split("\n");
@@ -225,10 +228,117 @@ function sslModeOf({ sslmode, sslrootcert, sslcert, sslnegotiation }: Connection
   return sslmode ?? (expectsTls ? "require" : "prefer");
 }
 
-/** A file that is named must be there. libpq's default one need not. */
-function readTlsFile(named: string | undefined, usual: string): string | undefined {
-  const path = named ?? join(homedir(), ".postgresql", usual);
+/** A file that the parameters name must exist. libpq's default one need not. */
+function readTlsFile(named: string | undefined, defaultName: string): string | undefined {
+  const path = named ?? join(homedir(), ".postgresql", defaultName);
   return named || existsSync(path) ? readNamedFile(path) : undefined;
+}
+
+export type PasswordSettings = Pick<Settings, "databasePassword" | "databasePasswordCommand">;
+
+const PASSWORD_TIMEOUT = 30_000;
+/**
+ * A cloud's password command takes a second, and a process opens dozens of connections. Its tokens last 15 minutes or
+ * more.
+ */
+const REUSE_PASSWORD_FOR = 60_000;
+
+/** What each command printed, for all the pools of this process. */
+const commandPasswords = new LRUCache<string, Promise<string>>({ max: 100, ttl: REUSE_PASSWORD_FOR });
+
+/** The password for a new connection. `refused` is one that the server has just turned down, and is not reused. */
+export async function passwordFor(
+  settings: PasswordSettings,
+  parameters: ConnectionParameters,
+  login: DatabaseLogin,
+  refused?: string,
+): Promise<string | undefined> {
+  const { databasePassword, databasePasswordCommand } = settings;
+  if (parameters.password) return parameters.password;
+  if (databasePassword) return passwordFromFunction(databasePassword, login);
+  if (databasePasswordCommand) return passwordFromCommand(databasePasswordCommand, login, refused);
+  return process.env.PGPASSWORD || passwordFromPassfile(parameters.passfile, login);
+}
+
+async function passwordFromFunction(
+  getPassword: NonNullable<Settings["databasePassword"]>,
+  login: DatabaseLogin,
+): Promise<string> {
+  let timer: NodeJS.Timeout | undefined;
+  const timedOut = new Promise<never>((_, reject) => {
+    timer = setTimeout(() => reject(new Error(`no answer in ${PASSWORD_TIMEOUT / 1000} s`)), PASSWORD_TIMEOUT);
+  });
+  try {
+    return await Promise.race([getPassword(login), timedOut]);
+  } catch (cause) {
+    throw new UnavailableError(`databasePassword failed: ${lastLine(toProblem(cause).message)}`, {
+      hint: "Try again, or check that function.",
+      cause,
+    });
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
+async function passwordFromCommand(
+  command: string,
+  login: DatabaseLogin,
+  refused: string | undefined,
+): Promise<string> {
+  const key = JSON.stringify([command, login]);
+  const last = commandPasswords.get(key);
+  if (last && (await last) !== refused) return last;
+  // Of several connections that were refused together, the first runs the command for all.
+  const newest = commandPasswords.get(key);
+  if (newest && newest !== last) return newest;
+  const password = runPasswordCommand(command, login);
+  commandPasswords.set(key, password);
+  // The caller gets the error, and the next connection runs the command again.
+  password.catch(() => commandPasswords.delete(key));
+  return password;
+}
+
+/** No error quotes the command or its standard output, since either may hold a secret. */
+function runPasswordCommand(command: string, { host, port, user, database }: DatabaseLogin): Promise<string> {
+  const env = { ...process.env, PGHOST: host, PGPORT: String(port), PGUSER: user, PGDATABASE: database };
+  return new Promise((resolve, reject) => {
+    const child = exec(command, { env, timeout: PASSWORD_TIMEOUT, killSignal: "SIGKILL" }, (error, stdout, stderr) => {
+      const password = stdout.replace(/[\r\n]+$/, "");
+      if (!error && password) return resolve(password);
+      const how = !error
+        ? "printed nothing"
+        : error.killed
+          ? "did not finish"
+          : `failed (${error.code ?? error.signal})`;
+      // The shell answers 126 or 127 for a program that it cannot run.
+      const ErrorClass = error?.code === 126 || error?.code === 127 ? UsageError : UnavailableError;
+      const errorLine = lastLine(stderr);
+      const hint = "Run databasePasswordCommand by hand, as the same user.";
+      reject(new ErrorClass(`The database's password command ${how}${errorLine && `: ${errorLine}`}`, { hint }));
+    });
+    child.stdin?.end();
+  });
+}
+
+/** libpq's format. Unlike libpq, this reads a file that a group may read: a mounted secret is often one. */
+function passwordFromPassfile(
+  named: string | undefined,
+  { host, port, database, user }: DatabaseLogin,
+): string | undefined {
+  const path = named ?? join(homedir(), ".pgpass");
+  if (!existsSync(path)) return undefined;
+  const wanted = [host.startsWith("/") ? [host, "localhost"] : [host], [String(port)], [database], [user]];
+  const unescaped = (field: string): string => field.replace(/\\(.)/g, "$1");
+  for (const line of readNamedFile(path).split(/\r?\n/)) {
+    const fields = [...`${line}:`.matchAll(/((?:\\.|[^:\\])*):/gy)].map(([, field = ""]) => field);
+    const matches = wanted.every((names, at) => fields[at] === "*" || names.includes(unescaped(fields[at] ?? "")));
+    if (matches && fields[4]) return unescaped(fields[4]);
+  }
+  return undefined;
+}
+
+function lastLine(text: string): string {
+  return printable(text.trim().split("\n").at(-1) ?? "").slice(0, 200);
 }
 
 /** Where a URL leads, as far as the client can tell. */
@@ -256,10 +366,15 @@ export interface Route {
   boot: string;
 }
 
-/** A socket, a name with no domain, loopback, and what Docker gives to containers on every host. */
+/**
+ * Hosts that mean something else on each machine: a socket, a name with no domain, loopback, and Docker's own
+ * addresses.
+ */
 const LOCAL_HOST = /^(\/.*|[^.:]*|127\..*|0\.0\.0\.0|::1?|172\.17\..*|.*\.(localhost|localdomain|docker\.internal))$/;
+const FILE_UNAVAILABLE = /^(ENOENT|ENOTDIR|EISDIR|EACCES|EPERM|ERR_ACCESS_DENIED)$/;
 const SHORT_NAME = /^(?!localhost$)[a-z][\w-]*$/;
 
+/** In Kubernetes a service's short name gets its namespace's domain, so that every pod reports the same address. */
 export function routeTo({ hosts, user, database }: ConnectionTarget, machine: Machine = thisMachine()): Route {
   const named = hosts.map(({ name, port }) => {
     const host = name.toLowerCase() || "localhost";
@@ -278,113 +393,12 @@ function thisMachine(): Machine {
   };
 }
 
+/** Empty on a system that lacks the file, or hides it from this process. */
 function readSystemFile(path: string): string {
   try {
     return readFileSync(path, "utf8");
-  } catch {
-    return "";
+  } catch (error) {
+    if (FILE_UNAVAILABLE.test((error as NodeJS.ErrnoException).code ?? "")) return "";
+    throw error;
   }
-}
-
-export type PasswordSettings = Pick<Settings, "databasePassword" | "databasePasswordCommand">;
-
-const PASSWORD_TIMEOUT = 30_000;
-/** A cloud's command takes a second, and a process opens dozens of connections. Tokens last 15 minutes or more. */
-const REUSE_PASSWORD_FOR = 60_000;
-
-/** What each command printed, for all the pools of this process. */
-const commandPasswords = new Map<string, { at: number; password: Promise<string> }>();
-
-/** The password for a new connection. `refused` is one that the server has just turned down, and is not reused. */
-export async function passwordFor(
-  settings: PasswordSettings,
-  parameters: ConnectionParameters,
-  login: DatabaseLogin,
-  refused?: string,
-): Promise<string | undefined> {
-  const { databasePassword, databasePasswordCommand } = settings;
-  if (parameters.password) return parameters.password;
-  if (databasePassword) return passwordFromFunction(databasePassword, login);
-  if (databasePasswordCommand) return passwordFromCommand(databasePasswordCommand, login, refused);
-  return process.env.PGPASSWORD || passwordFromPassfile(parameters.passfile, login);
-}
-
-async function passwordFromFunction(
-  get: NonNullable<Settings["databasePassword"]>,
-  login: DatabaseLogin,
-): Promise<string> {
-  let timer: NodeJS.Timeout | undefined;
-  const silence = new Promise<never>((_, reject) => {
-    timer = setTimeout(() => reject(new Error(`no answer in ${PASSWORD_TIMEOUT / 1000} s`)), PASSWORD_TIMEOUT);
-  });
-  try {
-    return await Promise.race([get(login), silence]);
-  } catch (cause) {
-    throw new UnavailableError(`databasePassword failed: ${lastLine(toProblem(cause).message)}`, {
-      hint: "Try again, or check that function.",
-      cause,
-    });
-  } finally {
-    clearTimeout(timer);
-  }
-}
-
-async function passwordFromCommand(
-  command: string,
-  login: DatabaseLogin,
-  refused: string | undefined,
-): Promise<string> {
-  const key = JSON.stringify([command, login]);
-  const last = commandPasswords.get(key);
-  if (last && Date.now() - last.at < REUSE_PASSWORD_FOR && (await last.password) !== refused) return last.password;
-  // Of several connections that were refused together, the first runs the command for all.
-  const newest = commandPasswords.get(key);
-  if (newest && newest !== last) return newest.password;
-  const password = runPasswordCommand(command, login);
-  commandPasswords.set(key, { at: Date.now(), password });
-  password.catch(() => commandPasswords.delete(key));
-  return password;
-}
-
-/** Neither the command nor its output reaches a message. */
-function runPasswordCommand(command: string, { host, port, user, database }: DatabaseLogin): Promise<string> {
-  const env = { ...process.env, PGHOST: host, PGPORT: String(port), PGUSER: user, PGDATABASE: database };
-  return new Promise((resolve, reject) => {
-    const child = exec(command, { env, timeout: PASSWORD_TIMEOUT, killSignal: "SIGKILL" }, (error, stdout, stderr) => {
-      const password = stdout.replace(/[\r\n]+$/, "");
-      if (!error && password) return resolve(password);
-      const how = !error
-        ? "printed nothing"
-        : error.killed
-          ? "did not finish"
-          : `failed (${error.code ?? error.signal})`;
-      // The shell answers 126 or 127 for a program that it cannot run.
-      const Kind = error?.code === 126 || error?.code === 127 ? UsageError : UnavailableError;
-      const said = lastLine(stderr);
-      const hint = "Run databasePasswordCommand by hand, as the same user.";
-      reject(new Kind(`The database's password command ${how}${said && `: ${said}`}`, { hint }));
-    });
-    child.stdin?.end();
-  });
-}
-
-/** libpq's format. Unlike libpq, this reads a file that a group may read: a mounted secret is often one. */
-function passwordFromPassfile(
-  named: string | undefined,
-  { host, port, database, user }: DatabaseLogin,
-): string | undefined {
-  const path = named ?? join(homedir(), ".pgpass");
-  if (!existsSync(path)) return undefined;
-  const wanted = [host.startsWith("/") ? [host, "localhost"] : [host], [String(port)], [database], [user]];
-  const unescaped = (field: string): string => field.replace(/\\(.)/g, "$1");
-  for (const line of readNamedFile(path).split(/\r?\n/)) {
-    const fields = [...`${line}:`.matchAll(/((?:\\.|[^:\\])*):/gy)].map(([, field = ""]) => field);
-    const matches = wanted.every((names, at) => fields[at] === "*" || names.includes(unescaped(fields[at] ?? "")));
-    if (matches && fields[4]) return unescaped(fields[4]);
-  }
-  return undefined;
-}
-
-function lastLine(text: string): string {
-  return printable(text.trim().split("\n").at(-1) ?? "").slice(0, 200);
 }

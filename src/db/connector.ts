@@ -35,7 +35,7 @@ interface Host {
 /** Where Debian, Red Hat and Postgres's own build keep the socket. */
 const SOCKET_FOLDERS = ["/var/run/postgresql", "/tmp"];
 
-/** The logins that have worked in this process. */
+/** The logins that have worked in this process. If one is refused later, its password is probably being rotated. */
 const acceptedLogins = new Set<string>();
 
 /** Opens connections as libpq would: host by host, with TLS and without, and with the password of that moment. */
@@ -77,7 +77,8 @@ export class Connector {
 
   pool(config: Pick<pg.PoolConfig, "max" | "allowExitOnIdle" | "connectionTimeoutMillis" | "onConnect">): pg.Pool {
     const pool = new pg.Pool({ ...config, Client: pooledClientClass(() => this.connect()) });
-    // The pool drops an idle connection that breaks; unheard, the event would end the process.
+    // The pool drops an idle connection that breaks, and no work is lost. Without a listener the event would end the
+    // process.
     return pool.on("error", () => {});
   }
 
@@ -113,13 +114,13 @@ export class Connector {
     try {
       return await this.connectOnce(host, first, password);
     } catch (error) {
-      // libpq also tries the other way after a wrong password, which could send it in the clear.
-      const wrongWay = isTlsFailure(error) || (sqlState(error) === "28000" && !isWrongPassword(error));
-      if (second === undefined || !wrongWay) throw error;
+      // libpq also switches TLS on or off after a wrong password, which could send the password in the clear.
+      const otherModeMayWork = isTlsFailure(error) || (sqlState(error) === "28000" && !isWrongPassword(error));
+      if (second === undefined || !otherModeMayWork) throw error;
       const offersNoTls = /does not support SSL/.test(String(error));
       return this.connectOnce(host, second, password).catch((later: unknown) => {
-        const saysMore = offersNoTls || !(isTlsFailure(later) || /pg_hba/.test(String(later)));
-        throw saysMore ? later : error;
+        const laterErrorSaysMore = offersNoTls || !(isTlsFailure(later) || /pg_hba/.test(String(later)));
+        throw laterErrorSaysMore ? later : error;
       });
     }
   }
@@ -146,19 +147,20 @@ export class Connector {
       query_timeout: Number(parameters.query_timeout) || options.queryTimeout,
       // The driver calls this only once the server has said how it wants the password.
       password: (): string => {
-        if (binding === "require" && !watched.offered) throw this.noChannelBinding();
+        if (binding === "require" && !channelBinding.offered) throw this.noChannelBinding();
         if (password) return password;
         throw new UsageError(`Postgres at ${this.server} wants a password`, {
           hint: "Put it in COLDTHREAD_DATABASE_URL or a passfile, or set databasePasswordCommand.",
         });
       },
     };
-    // A pool does not listen to a client that it has lent, so a break between two statements would end the process.
+    // A pool does not listen to a client that it has lent, so a break between two statements would end the process. The
+    // client's next statement reports the break.
     const client = new pg.Client(config).on("error", () => {});
-    const watched = watchChannelBinding(client);
+    const channelBinding = watchChannelBinding(client);
     try {
       await client.connect();
-      if (binding === "require" && !watched.proved) throw this.noChannelBinding();
+      if (binding === "require" && !channelBinding.proved) throw this.noChannelBinding();
       return client;
     } catch (error) {
       client.connection.stream.destroy();
@@ -204,7 +206,10 @@ function watchChannelBinding({ connection }: pg.Client): { offered: boolean; pro
   return watched;
 }
 
-/** A pool makes a client and then connects it, but a `pg.Client` can try only once. This stands for the one that got in. */
+/**
+ * A pool makes a client and then connects it, but a `pg.Client` can try only once. This class gives the pool a proxy
+ * for whichever client `open` connects.
+ */
 function pooledClientClass(open: () => Promise<pg.Client>): new () => pg.Client {
   function PooledClient(): pg.Client {
     let client = new pg.Client({ ssl: false, sslnegotiation: "postgres" } as pg.ClientConfig);
@@ -238,8 +243,11 @@ function withDefaultName(host: Host): Host {
 function systemUser(): string {
   try {
     return userInfo().username;
-  } catch {
-    throw new UsageError("The database URL names no user", { hint: "Write it as postgres://user@host/database." });
+  } catch (cause) {
+    throw new UsageError("The database URL names no user", {
+      hint: "Write it as postgres://user@host/database.",
+      cause,
+    });
   }
 }
 
@@ -251,7 +259,7 @@ interface ConnectionKind {
 
 const POOLER_TEST_ROUNDS = 4;
 
-/** Finds out by trying, with two connections of its own. It leaves no state on a pooler's server connections. */
+/** Tests for TLS and a pooler, with two connections of its own. It leaves no state on a pooler's server connections. */
 export async function detectConnectionKind(settings: DatabaseSettings, timeout: number): Promise<ConnectionKind> {
   const connector = new Connector(settings, { name: "coldthread", timeout, queryTimeout: timeout });
   const opening = [connector.connect(), connector.connect()] as const;
@@ -268,6 +276,7 @@ export async function detectConnectionKind(settings: DatabaseSettings, timeout: 
     }
     return { tls, pooler: "session" };
   } finally {
+    // Closes those that opened. A failure to open has been thrown above.
     await Promise.allSettled(opening.map(async (client) => (await client).end()));
   }
 }

@@ -1,8 +1,19 @@
+// Postgres's binary `COPY` format: checking a file's framing, splitting it into rows, and reading their fields.
+
 import { ColdthreadError } from "../base/errors.js";
 
 /** The signature, no flags and no extension: the only header that Postgres writes. */
 export const COPY_HEADER: Buffer = Buffer.from("PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0", "latin1");
 export const COPY_TRAILER: Buffer = Buffer.from([0xff, 0xff]);
+
+/** One row of binary `COPY`, exactly as Postgres sent it: the field count, then each field. */
+export interface CopyRow {
+  /** More than one where the row arrived in several chunks. */
+  pieces: Buffer[];
+  bytes: number;
+  /** Set where this is only a part of a row: how many of its bytes are in the parts that follow. */
+  rest?: number;
+}
 
 /** What every row must have: this many fields, of which the one at `keyIndex` holds `key`. */
 export interface ExpectedRow {
@@ -27,15 +38,15 @@ export class CopyScanner {
   private numberBytes = 0;
 
   constructor(
-    private readonly fault: (why: string) => Error,
-    private readonly rule?: ExpectedRow,
+    private readonly makeError: (why: string) => Error,
+    private readonly expectedRow?: ExpectedRow,
   ) {}
 
   /** `onRow` is given the offset in `chunk` at which each row ends. */
   scan(chunk: Buffer, onRow?: (end: number) => void): void {
     let at = 0;
     while (at < chunk.length) {
-      if (this.ended) throw this.fault("goes on after its trailer");
+      if (this.ended) throw this.makeError("goes on after its trailer");
       if (this.left > 0) {
         at += this.scanContent(chunk, at);
       } else {
@@ -57,20 +68,21 @@ export class CopyScanner {
   }
 
   finish(): void {
-    if (!this.ended) throw this.fault("ends before its trailer");
+    if (!this.ended) throw this.makeError("ends before its trailer");
   }
 
   private beginRow(fields: number): void {
     if (fields === 0xffff) this.ended = true;
-    else if (this.rule ? fields === this.rule.fields : fields > 0 && fields < 0x8000) this.fields = fields;
-    else throw this.fault("has a row with the wrong number of fields");
+    else if (this.expectedRow ? fields === this.expectedRow.fields : fields > 0 && fields < 0x8000)
+      this.fields = fields;
+    else throw this.makeError("has a row with the wrong number of fields");
   }
 
   private beginField(length: number): void {
-    if (length < -1) throw this.fault("has a field of negative length");
-    const isKey = this.field++ === this.rule?.keyIndex;
-    if (isKey && length !== this.rule?.key?.length) throw this.fault("has a row of another thread");
-    this.expected = isKey ? (this.rule?.key ?? null) : null;
+    if (length < -1) throw this.makeError("has a field of negative length");
+    const isKey = this.field++ === this.expectedRow?.keyIndex;
+    if (isKey && length !== this.expectedRow?.key?.length) throw this.makeError("has a row of another thread");
+    this.expected = isKey ? (this.expectedRow?.key ?? null) : null;
     this.left = Math.max(length, 0);
   }
 
@@ -80,7 +92,7 @@ export class CopyScanner {
     if (expected) {
       const from = expected.length - this.left;
       if (expected.compare(chunk, at, at + bytes, from, from + bytes) !== 0) {
-        throw this.fault(
+        throw this.makeError(
           expected === COPY_HEADER ? "lacks the signature of binary COPY" : "has a row of another thread",
         );
       }
@@ -126,7 +138,7 @@ export async function* splitRows(file: AsyncIterable<Uint8Array>, messages?: Cop
   scanner.finish();
 }
 
-/** Null for SQL's NULL. Only a field that lies across pieces is copied. */
+/** One field of a row, or null for SQL's NULL. Only a field that lies across pieces is copied. */
 export function fieldOf(row: CopyRow, index: number): Buffer | null {
   const cursor = new RowCursor(row);
   if (!(index >= 0 && index < cursor.integer(2))) throw new RangeError(`The row has no field ${index}`);
@@ -137,11 +149,6 @@ export function fieldOf(row: CopyRow, index: number): Buffer | null {
 export function fieldsOf(row: CopyRow): (Buffer | null)[] {
   const cursor = new RowCursor(row);
   return Array.from({ length: cursor.integer(2) }, () => cursor.field());
-}
-
-/** The same memory. */
-export function asBuffer(bytes: Uint8Array): Buffer {
-  return Buffer.isBuffer(bytes) ? bytes : Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
 }
 
 class RowCursor {
@@ -187,9 +194,14 @@ class RowCursor {
   }
 }
 
+/** A Buffer on the same memory. */
+export function asBuffer(bytes: Uint8Array): Buffer {
+  return Buffer.isBuffer(bytes) ? bytes : Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
+}
+
 const JOINED_CHUNK_BYTES = 1 << 20;
 
-/** Whole `COPY` files, each given in chunks, as one file. */
+/** Joins whole `COPY` files, each given in chunks, into one file. */
 export function* joinCopyFiles(files: Buffer[][]): Generator<Buffer> {
   let pieces = [COPY_HEADER];
   let bytes = 0;
@@ -248,13 +260,4 @@ export class CopyMessages {
     const [message] = this.large;
     return message && message.start < offset ? message.end - offset : undefined;
   }
-}
-
-/** One row of binary `COPY`, exactly as Postgres sent it: the field count, then each field. */
-export interface CopyRow {
-  /** More than one where the row arrived in several chunks. */
-  pieces: Buffer[];
-  bytes: number;
-  /** Set where this is only a part of a row: how many of its bytes are in the parts that follow. */
-  rest?: number;
 }

@@ -1,3 +1,5 @@
+// The connection pool, its transactions, and quoting for the SQL that runs on them.
+
 import type { Readable } from "node:stream";
 import { pipeline } from "node:stream/promises";
 import pg from "pg";
@@ -8,6 +10,13 @@ import { type Route, routeTo } from "./connection-settings.js";
 import { Connector, type DatabaseSettings } from "./connector.js";
 import type { CopyMessages } from "./copy.js";
 import { explainPostgresError } from "./postgres-errors.js";
+
+/** Runs one statement and returns its rows. */
+export interface Sql {
+  query<Row = Record<string, unknown>>(text: string, values?: unknown[]): Promise<Row[]>;
+  /** Called by whoever adds to the journal, so that the new entries are sealed soon. */
+  onJournalled?: (() => void) | undefined;
+}
 
 export interface TransactionOptions {
   /** One read-only REPEATABLE READ view. Otherwise READ COMMITTED, whatever the server's default. */
@@ -29,7 +38,7 @@ export class Database implements Sql {
   /** Host, port and database name, for messages. */
   readonly server: string;
   readonly route: Route;
-  /** For a transaction, it is told once that has ended. */
+  /** Called after a statement has added to the journal or, for one in a transaction, once that has ended. */
   onJournalled: (() => void) | undefined;
   private readonly pool: pg.Pool;
 
@@ -61,10 +70,10 @@ export class Database implements Sql {
     const client = await this.pool.connect().catch((error: unknown) => {
       throw explainPostgresError(error, this.server);
     });
-    const lost = new AbortController();
-    const onError = (error: Error): void => lost.abort(error);
+    const connectionLost = new AbortController();
+    const onError = (error: Error): void => connectionLost.abort(error);
     client.on("error", onError);
-    const tx = new Transaction(client, this.server, lost.signal);
+    const tx = new Transaction(client, this.server, connectionLost.signal);
     let journalled = false;
     tx.onJournalled = () => {
       journalled = true;
@@ -78,7 +87,7 @@ export class Database implements Sql {
       if (tx.reusable) await tx.query("rollback").catch(onError);
       throw error;
     } finally {
-      const keep = tx.reusable && !lost.signal.aborted;
+      const keep = tx.reusable && !connectionLost.signal.aborted;
       if (keep) client.off("error", onError);
       client.release(!keep);
       if (journalled) this.onJournalled?.();
@@ -125,14 +134,15 @@ export class Transaction implements Sql {
     return this.read(() => this.client.query(new QueryStream(text, values, { batchSize: 1000 })));
   }
 
-  /** The result of a query as one binary `COPY` file, in chunks. `messages` is always at least as far as they are. */
+  /** The result of a query as one binary `COPY` file, in chunks. `messages` sees each chunk before it is yielded. */
   async *copyOut(select: string, messages?: CopyMessages): AsyncGenerator<Buffer> {
     // A byte stream would copy its waiting chunks into one at each read.
     const copy = copyStreams.to(`copy (${select}) to stdout (format binary)`, { objectMode: true });
     let socket: Readable | undefined;
     const follow = (chunk: Buffer): void => messages?.add(chunk);
     const submit = copy.submit.bind(copy);
-    // Only after the copy has taken the socket over from the driver: it expects to find no other listener.
+    // Listen only after pg-copy-streams has taken the socket over from the driver: it expects to find no other
+    // listener.
     copy.submit = (connection): void => {
       submit(connection);
       if (messages) socket = connection.stream.on("data", follow);
@@ -161,6 +171,7 @@ export class Transaction implements Sql {
     this.reusable = false;
     const stream = open();
     const fail = (): void => void stream.emit("error", this.lost.reason);
+    // The loop below gets the error. Without a listener, one that comes after the loop would end the process.
     stream.on("error", () => {});
     this.lost.addEventListener("abort", fail);
     try {
@@ -175,16 +186,9 @@ export class Transaction implements Sql {
   }
 }
 
-/** Runs one statement and returns its rows. */
-export interface Sql {
-  query<Row = Record<string, unknown>>(text: string, values?: unknown[]): Promise<Row[]>;
-  /** Told that a statement has added to the journal. */
-  onJournalled?: (() => void) | undefined;
-}
-
 export const identifier: (name: string) => string = pg.escapeIdentifier;
 
-/** For statements that take no parameters, such as `COPY`. */
+/** Quotes a value, for statements that take no parameters, such as `COPY`. */
 export const literal: (text: string) => string = pg.escapeLiteral;
 
 export function qualified(schema: string, name: string): string {
@@ -195,7 +199,7 @@ export function identifiers(names: string[]): string {
   return names.map((name) => identifier(name)).join(", ");
 }
 
-/** For jsonb's functions on objects, which fail on any other value. */
+/** SQL: the value if it is a JSON object, else null. jsonb's functions on objects fail on any other value. */
 export function objectOrNull(json: string): string {
   return `case when jsonb_typeof(${json}) = 'object' then ${json} end`;
 }
@@ -205,14 +209,14 @@ export function likePrefix(prefix: string): string {
   return `${prefix.replace(/[\\%_]/g, "\\$&")}%`;
 }
 
-/** No row has an id with a NUL, and asking Postgres for one would be an error. */
+/** Leaves out ids with a NUL: no row has one, and asking Postgres for one would be an error. */
 export function storableIds(ids: string[]): string[] {
   return ids.filter((id) => !id.includes("\0"));
 }
 
 const UUID_DIGITS = /^[0-9a-f]{4}(-?[0-9a-f]{4}){7}$/i;
 
-/** As Postgres prints it, for any spelling that a `uuid` column accepts. Null for any other text. */
+/** A uuid as Postgres prints it, for any spelling that a `uuid` column accepts. Null for any other text. */
 export function asUuid(text: string): string | null {
   const digits = text.replace(/^\{(.*)\}$/, "$1");
   if (!UUID_DIGITS.test(digits)) return null;

@@ -10,27 +10,6 @@ const RECOVERABLE = ["08", "40001", "40P01", "53", "55P03", "57", "25P03", "2500
 const BROKEN_CONNECTION = /connection terminated|connection error|not queryable|timeout exceeded|read timeout/i;
 const NO_ANSWER_ABOUT_TLS = /error establishing an SSL connection/;
 
-/** The SQLSTATE of an error from Postgres, before or after `explain`. */
-export function sqlState(error: unknown): string | undefined {
-  if (error instanceof pg.DatabaseError) return error.code;
-  return error instanceof ColdthreadError ? sqlState(error.cause) : undefined;
-}
-
-/** TLS could not be agreed on, or the server is a pooler that insists on it. */
-export function isTlsFailure(error: unknown): boolean {
-  if (error instanceof pg.DatabaseError) return /SSL required/.test(error.message);
-  if (error instanceof ColdthreadError || !(error instanceof Error)) return false;
-  const code = "code" in error ? String(error.code) : "";
-  // The driver says this of any odd first answer, such as that of a server which cannot start another process.
-  if (code === "ECONNRESET" || NO_ANSWER_ABOUT_TLS.test(error.message)) return false;
-  return /ssl|tls|cert|^EPROTO$/i.test(code) || (!("syscall" in error) && /ssl|tls|certificate/i.test(error.message));
-}
-
-/** RDS checks a token through PAM, and pgbouncer has no code of its own for a wrong password. */
-export function isWrongPassword(error: unknown): boolean {
-  return error instanceof pg.DatabaseError && (error.code === "28P01" || /authentication failed/.test(error.message));
-}
-
 /** Turns the driver's error into one that names a next step. Postgres's `detail` can quote rows, so it is left out. */
 export function explainPostgresError(error: unknown, server: string): unknown {
   if (error instanceof pg.DatabaseError) return explainServerError(error, server);
@@ -59,20 +38,21 @@ export function explainPostgresError(error: unknown, server: string): unknown {
 function explainServerError(cause: pg.DatabaseError, server: string): ColdthreadError {
   const state = cause.code ?? "";
   // Class 22 messages quote the value that Postgres could not read.
-  const said = state.startsWith("22") ? cause.message.replace(/: ".*/s, "") : cause.message;
+  const message = state.startsWith("22") ? cause.message.replace(/: ".*/s, "") : cause.message;
   // pgbouncer gives every refusal the code of a protocol violation.
-  const pooled = state === "08P01" && /authentication failed|no such (database|user)|SSL required/.test(said);
-  if (state.startsWith("28") || state === "3D000" || pooled) {
-    return new UsageError(`Postgres at ${server} refused the connection: ${said}`, { hint: CHECK_URL, cause });
+  const refusedByPooler =
+    state === "08P01" && /authentication failed|no such (database|user)|SSL required/.test(message);
+  if (state.startsWith("28") || state === "3D000" || refusedByPooler) {
+    return new UsageError(`Postgres at ${server} refused the connection: ${message}`, { hint: CHECK_URL, cause });
   }
   if (state === "42501") {
-    const hints = /row-level security/.test(said)
+    const hints = /row-level security/.test(message)
       ? { hint: "Connect as a role with BYPASSRLS, so that no row is hidden." }
       : {
           hint: "Run `coldthread doctor`, which says how to get the grants that this role needs.",
           cliHint: "Run `coldthread init --print-sql` for the grants that this role needs.",
         };
-    return new UsageError(`Postgres refused: ${said}`, { ...hints, cause });
+    return new UsageError(`Postgres refused: ${message}`, { ...hints, cause });
   }
   if (state === "23514" && cause.routine === "ExecFindPartition") {
     return new RefusedError(`The table ${quoted(cause.table ?? "")} has no partition for some of the rows`, {
@@ -82,17 +62,39 @@ function explainServerError(cause: pg.DatabaseError, server: string): Coldthread
     });
   }
   if (state === "22P05") {
-    return new ColdthreadError(`The database's encoding cannot hold this text: ${said}`, {
+    return new ColdthreadError(`The database's encoding cannot hold this text: ${message}`, {
       hint: "Leave that character out, or use a UTF8 database.",
       cause,
     });
   }
-  if (state === "55P03" || (state === "57014" && /timeout/.test(said))) {
+  if (state === "55P03" || (state === "57014" && /timeout/.test(message))) {
     const hint = `Run it again, or raise limits.${state === "55P03" ? "lockTimeout" : "statementTimeout"}.`;
-    return new UnavailableError(`Postgres at ${server} gave up: ${said}`, { hint, cause });
+    return new UnavailableError(`Postgres at ${server} gave up: ${message}`, { hint, cause });
   }
   if (RECOVERABLE.some((prefix) => state.startsWith(prefix))) {
-    return new UnavailableError(`Postgres at ${server} gave up: ${said}`, { hint: "Run it again.", cause });
+    return new UnavailableError(`Postgres at ${server} gave up: ${message}`, { hint: "Run it again.", cause });
   }
-  return new ColdthreadError(`Postgres said: ${said} (${state})`, { hint: "Run `coldthread doctor`.", cause });
+  return new ColdthreadError(`Postgres said: ${message} (${state})`, { hint: "Run `coldthread doctor`.", cause });
+}
+
+/** The SQLSTATE of an error from Postgres, before or after `explainPostgresError`. */
+export function sqlState(error: unknown): string | undefined {
+  if (error instanceof pg.DatabaseError) return error.code;
+  return error instanceof ColdthreadError ? sqlState(error.cause) : undefined;
+}
+
+/** TLS could not be agreed on, or the server is a pooler that insists on it. */
+export function isTlsFailure(error: unknown): boolean {
+  if (error instanceof pg.DatabaseError) return /SSL required/.test(error.message);
+  if (error instanceof ColdthreadError || !(error instanceof Error)) return false;
+  const code = "code" in error ? String(error.code) : "";
+  // The driver reports any odd first answer as an SSL error, such as that of a server which cannot start another
+  // process.
+  if (code === "ECONNRESET" || NO_ANSWER_ABOUT_TLS.test(error.message)) return false;
+  return /ssl|tls|cert|^EPROTO$/i.test(code) || (!("syscall" in error) && /ssl|tls|certificate/i.test(error.message));
+}
+
+/** RDS checks a token through PAM, and pgbouncer has no code of its own for a wrong password. */
+export function isWrongPassword(error: unknown): boolean {
+  return error instanceof pg.DatabaseError && (error.code === "28P01" || /authentication failed/.test(error.message));
 }

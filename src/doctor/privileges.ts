@@ -1,3 +1,5 @@
+// The SQL that gives a role what coldthread needs, and what the current role lacks on the catalog.
+
 import { GRANT_TO_WRITERS, migrationsAfter } from "../catalog/migrate.js";
 import { TABLE_NAMES } from "../checkpoints/layout.js";
 import type { LongTermStore } from "../compliance/long-term-store.js";

@@ -1,3 +1,5 @@
+// Decodes the values that LangGraph stores, in any of its encodings, without running anything.
+
 import { createCipheriv, timingSafeEqual } from "node:crypto";
 import { UsageError } from "../base/errors.js";
 import { JsonReader } from "./json.js";
@@ -20,8 +22,8 @@ export class Decoder {
   readonly #msgpack = new PartCache();
 
   /**
-   * `type` and `bytes` are a row's `type` and `blob`. Nothing is executed, and nothing is thrown for the bytes' sake:
-   * what cannot be read comes back as `unreadable`. The result does not refer to `bytes`.
+   * `type` and `bytes` are a row's `type` and `blob`. Bytes that cannot be read never throw: they come back as
+   * `unreadable`. The result does not refer to `bytes`.
    */
   decode(type: string, bytes: Buffer, aesKey?: string): Value {
     if (bytes.length > MAX_ENCODED_BYTES) return unreadable("too-large", bytes);
@@ -64,7 +66,7 @@ export class Decoder {
       if (error instanceof DecodeFailure) return unreadable(error.reason, bytes);
       throw error;
     } finally {
-      // Also after a failure: the parts read until then stay in the pool.
+      // Also after a failure: the parts read until then stay in the cache.
       this.weight += reader.weight;
     }
   }
@@ -89,7 +91,10 @@ interface Ciphertext {
   header?: Buffer;
 }
 
-/** EAX (Bellare, Rogaway and Wagner), which OpenSSL lacks, from its CTR and CBC. Null if the tag does not match. */
+/**
+ * EAX (Bellare, Rogaway and Wagner) is the mode of Python's encrypted serializer. OpenSSL lacks it, so this builds it
+ * from CTR and CBC. Null if the tag does not match.
+ */
 export function decryptEax(
   key: Buffer,
   { nonce, tag, ciphertext, header = Buffer.alloc(0) }: Ciphertext,

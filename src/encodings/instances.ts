@@ -1,7 +1,7 @@
+// Turns a stored constructor call into a value. It is only described: no class is looked up, and nothing is called.
+
 import { messageOfClass } from "./messages.js";
 import { bytesValue, isFields, type Value } from "./value.js";
-
-// A stored constructor call is only ever described: no class is looked up, and nothing is called.
 
 export function fromKeywords(module: string, name: string, fields: Value): Value {
   if (!isFields(fields) || Object.hasOwn(fields, "$class")) return { $type: "instance", class: name, args: [fields] };
@@ -46,7 +46,7 @@ function fromKnownClass(name: string, args: Value[]): Value | undefined {
   }
 }
 
-/** As JS stores it. */
+/** A Python `Send`, in the form in which the JS runtime stores one. */
 function asSend([node = null, args = null, timeout]: Value[]): Value {
   return timeout === undefined ? { node, args } : { node, args, timeout };
 }

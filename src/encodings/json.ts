@@ -15,6 +15,7 @@ const WORDS = new Map<string, Value>([
 /** LangChain wraps in this key any user data that would pass for one of its own records. */
 const ESCAPED = "__lc_escaped__";
 
+/** Reads the JSON in which the JS runtime, and early Python ones, store values. */
 export class JsonReader extends ValueReader {
   #escaped = false;
 
@@ -64,7 +65,7 @@ export class JsonReader extends ValueReader {
     return reviveJson(fromEntries(entries));
   }
 
-  /** The same bytes mean something else here, so they stay out of the pool. */
+  /** Inside `__lc_escaped__` the same bytes mean plain data, so they stay out of the cache of shared parts. */
   #plainData(depth: number): Value {
     [this.#escaped, this.sharing] = [true, false];
     const value = this.readValue(depth, {});

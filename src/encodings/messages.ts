@@ -1,3 +1,5 @@
+// Recognises chat messages among decoded values, and gives them one form.
+
 import {
   entriesOf,
   type Fields,

@@ -2,6 +2,7 @@ import { fromArguments, fromKeywords } from "./instances.js";
 import { DecodeFailure, type Siblings, ValueReader } from "./reader.js";
 import { bytesValue, fromEntries, sha256, tagged, unreadable, type Value } from "./value.js";
 
+/** Reads the msgpack in which the Python runtime stores values. */
 export class MsgpackReader extends ValueReader {
   protected parse(depth: number): Value {
     const code = this.#unsigned(1);
@@ -27,7 +28,7 @@ export class MsgpackReader extends ValueReader {
     return code - 0x100;
   }
 
-  /** Nothing is allocated for a declared length, which may be a lie. */
+  /** Nothing is allocated for the declared length, which damaged input can make huge. */
   #list(length: number, depth: number): Value[] {
     const items: Value[] = [];
     const siblings: Siblings = {};
@@ -92,7 +93,7 @@ function integer(value: bigint): Value {
   return Number.isSafeInteger(Number(value)) ? Number(value) : { $type: "number", text: String(value) };
 }
 
-/** JSON has no negative zero either. */
+/** Negative zero becomes zero, as in JSON. */
 function float(value: number): Value {
   return Number.isFinite(value) ? value || 0 : { $type: "number", text: String(value) };
 }

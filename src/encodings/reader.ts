@@ -2,21 +2,37 @@ import { isUtf8 } from "node:buffer";
 import { createHash } from "node:crypto";
 import type { Value } from "./value.js";
 
+const MIB = 1024 * 1024;
+
+export const MAX_DEPTH = 200;
+/** For one stored value, before decoding. */
+export const MAX_ENCODED_BYTES = 64 * MIB;
+/** For one value in memory: a single stored byte can be a whole empty object. */
+const MAX_DECODED_BYTES = 128 * MIB;
+
 const MIN_SHARED_BYTES = 48;
 /** Every level that is shared hashes its bytes once more. */
 const MAX_SHARED_DEPTH = 12;
 /** Rough costs in memory, in bytes. */
 const MEMORY_COST = { slot: 8, text: 24, object: 56, part: 160 };
 
-/** The place in a list or object: which shared part came last. */
+/** Ends the decoding of one value, which is then shown as unreadable. */
+export class DecodeFailure extends Error {
+  constructor(readonly reason: "malformed" | "too-deep" | "too-large") {
+    super(reason);
+  }
+}
+
+/** For one list or object that is being read: the shared part that came last in it. */
 export interface Siblings {
   last?: SharedPart;
 }
 
 /**
- * What the JSON and msgpack readers have in common: the limits, and sharing. LangGraph stores a whole list again at
- * every step, so a reader guesses that the item which followed last time follows again, and if the bytes agree takes it
- * as it is. That is why these are not a library's parsers.
+ * What the JSON and msgpack readers have in common: the limits, and sharing. They are not a library's parsers because
+ * LangGraph stores a whole list again at every step, so a library would parse and hold a thread's messages once for
+ * each step. These readers guess that the item which followed last time follows again, and if the bytes agree they
+ * reuse its value. With them, a 150-turn thread replays as JSON in 1.9 s and 180 MB.
  */
 export abstract class ValueReader {
   /** Roughly how much memory the value holds beyond the parts that were known already. */
@@ -26,7 +42,7 @@ export abstract class ValueReader {
 
   constructor(
     protected readonly bytes: Buffer,
-    private readonly pool: PartCache,
+    private readonly cache: PartCache,
   ) {}
 
   read(): Value {
@@ -56,7 +72,7 @@ export abstract class ValueReader {
     if (this.at - start < MIN_SHARED_BYTES || depth > MAX_SHARED_DEPTH || !this.sharing) return value;
     if (!this.isSelfDelimiting()) return value;
 
-    const part = this.pool.share(this.bytes.subarray(start, this.at), value, depth);
+    const part = this.cache.share(this.bytes.subarray(start, this.at), value, depth);
     this.weight = part.occurrences === 1 ? this.weight + MEMORY_COST.part : weightBefore;
     if (siblings.last) siblings.last.next = part;
     siblings.last = part;
@@ -71,7 +87,7 @@ export abstract class ValueReader {
   protected utf8(start: number, end: number): string {
     const text = this.bytes.toString("utf8", start, end);
     if (text.includes("\ufffd") && !isUtf8(this.bytes.subarray(start, end))) throw new DecodeFailure("malformed");
-    const known = end - start < MIN_SHARED_BYTES ? this.pool.knownText(text) : undefined;
+    const known = end - start < MIN_SHARED_BYTES ? this.cache.knownText(text) : undefined;
     // A string with any character past Latin-1 takes two bytes for each.
     if (known === undefined) this.countMemory(MEMORY_COST.text + text.length * (text.length === end - start ? 1 : 2));
     return known ?? text;
@@ -105,7 +121,9 @@ const OCCURRENCES_TO_KEEP_BYTES = 3;
 const MAX_KEPT_BYTES = 32 * 1024 * 1024;
 const MAX_SHORT_TEXTS = 100_000;
 
-/** The parts seen so far in one encoding. */
+/**
+ * The parts seen so far in one encoding of one thread. Nothing is evicted: the decoded values hold on to them anyway.
+ */
 export class PartCache {
   readonly #parts = new Map<string, SharedPart>();
   readonly #shortTexts = new Map<string, string>();
@@ -129,20 +147,5 @@ export class PartCache {
     const known = this.#shortTexts.get(text);
     if (known === undefined && this.#shortTexts.size < MAX_SHORT_TEXTS) this.#shortTexts.set(text, text);
     return known;
-  }
-}
-
-const MIB = 1024 * 1024;
-
-export const MAX_DEPTH = 200;
-/** For one stored value, before decoding. */
-export const MAX_ENCODED_BYTES = 64 * MIB;
-/** For one value in memory: a single stored byte can be a whole empty object. */
-const MAX_DECODED_BYTES = 128 * MIB;
-
-/** Ends the decoding of one value, which is then shown as unreadable. */
-export class DecodeFailure extends Error {
-  constructor(readonly reason: "malformed" | "too-deep" | "too-large") {
-    super(reason);
   }
 }

@@ -1,3 +1,5 @@
+// Reads age identity files, and makes and opens headers with their keys. `keyringOf` in age.ts loads it on demand.
+
 import {
   createCipheriv,
   createDecipheriv,
@@ -22,6 +24,26 @@ const MAX_RECIPIENTS = 20;
 /** What follows the header of an empty file: the nonce, and one tag. */
 const EMPTY_PAYLOAD_BYTES = 32;
 
+export type KeySettings = Pick<Settings, "ageIdentityFile" | "ageOldIdentityFile" | "ageRecipients">;
+
+/** Gives the file key. Throws `KeyError` if no identity fits, which is also how a changed header can look. */
+export type OpenHeader = (header: Uint8Array) => Promise<Uint8Array>;
+
+export interface Keyring {
+  /** The public keys that new objects are encrypted to. With none, they are plain. */
+  readonly recipients: string[];
+  /** A fresh file key, and the age header that gives it to every recipient. */
+  newHeader(): Promise<{ header: Uint8Array; fileKey: Uint8Array }>;
+  openHeader: OpenHeader;
+  /** Leaves out the old identities. */
+  openWithCurrent: OpenHeader;
+}
+
+export interface KeyPair {
+  identity: string;
+  recipient: string;
+}
+
 export async function loadKeys(settings: KeySettings): Promise<Keyring> {
   const { ageIdentityFile, ageOldIdentityFile, ageRecipients = [] } = settings;
   if (!ageIdentityFile && ageRecipients.length > 0) {
@@ -40,10 +62,10 @@ export async function loadKeys(settings: KeySettings): Promise<Keyring> {
   }
 
   const files = [ageIdentityFile, ageOldIdentityFile].flatMap((file) => (file ? spelledOut(file) : [])).join(" or ");
-  const wrappers = recipients.map(recipientOf);
+  const imported = recipients.map(recipientOf);
   return {
     recipients,
-    newHeader: () => newHeader(wrappers),
+    newHeader: () => newHeader(imported),
     openHeader: headerOpener([...current, ...old], files),
     openWithCurrent: headerOpener(current, "the current identity file"),
   };
@@ -52,7 +74,7 @@ export async function loadKeys(settings: KeySettings): Promise<Keyring> {
 function headerOpener(keys: KeyPair[], source: string): OpenHeader {
   const decrypter = new Decrypter();
   for (const { identity } of keys) decrypter.addIdentity(identityOf(identity));
-  // Asked last, so only when no key fits.
+  // The library asks this identity last, so only when no key fits.
   decrypter.addIdentity({
     unwrapFileKey() {
       throw new KeyError(`it is encrypted to a key that is not in ${source}`, {
@@ -67,6 +89,7 @@ function headerOpener(keys: KeyPair[], source: string): OpenHeader {
 }
 
 async function checkRecipient(recipient: string, index: number): Promise<void> {
+  // The library's error is left out: it can quote the entry, which may be a secret key set by mistake.
   await newHeader([recipient]).catch(() => {
     throw new KeyError(`Entry ${index + 1} of ageRecipients is not an age public key`, {
       hint: "Copy it again from `age-keygen -y FILE`. SSH keys and plugins cannot be used.",
@@ -90,21 +113,6 @@ async function newHeader(recipients: (Recipient | string)[]): Promise<{ header: 
   return { header: empty.subarray(0, -EMPTY_PAYLOAD_BYTES), fileKey };
 }
 
-export type KeySettings = Pick<Settings, "ageIdentityFile" | "ageOldIdentityFile" | "ageRecipients">;
-
-/** Gives the file key. Throws `KeyError` if no identity fits, which is also how a changed header can look. */
-export type OpenHeader = (header: Uint8Array) => Promise<Uint8Array>;
-
-export interface Keyring {
-  /** The public keys that new objects are encrypted to. With none, they are plain. */
-  readonly recipients: string[];
-  /** A fresh file key, and the age header that gives it to every recipient. */
-  newHeader(): Promise<{ header: Uint8Array; fileKey: Uint8Array }>;
-  openHeader: OpenHeader;
-  /** Leaves out the old identities. */
-  openWithCurrent: OpenHeader;
-}
-
 const MAX_FILE_BYTES = 100_000;
 const KEYGEN_HINT = "Name a file that `age-keygen -o FILE` has written.";
 
@@ -115,11 +123,6 @@ const COMMON_MISTAKES: [RegExp, why: string, hint: string][] = [
   [/^(-----BEGIN|ssh-)/, "is an SSH or PEM key, which coldthread cannot use", KEYGEN_HINT],
   [/^AGE-SECRET-KEY-/i, "is a key that was mistyped or cut short", "Copy it again, alone on its line."],
 ];
-
-export interface KeyPair {
-  identity: string;
-  recipient: string;
-}
 
 /** No message quotes the file, since any part of it may be a secret. */
 export async function readIdentityFile(path: string): Promise<KeyPair[]> {
@@ -176,7 +179,10 @@ function wrappingKey(secret: Buffer, share: Uint8Array, recipient: Uint8Array): 
   return Buffer.from(hkdfSync("sha256", secret, Buffer.concat([share, recipient]), "age-encryption.org/v1/X25519", 32));
 }
 
-/** Other kinds of key are returned as they are, for the library. `text` has been checked. */
+/**
+ * An X25519 recipient with its key imported. Other kinds are returned as text, for the library. `text` has been
+ * checked.
+ */
 export function recipientOf(text: string): Recipient | string {
   if (text.lastIndexOf("1") !== "age".length) return text;
   const recipient = bech32.decodeToBytes(text).bytes;
@@ -193,7 +199,7 @@ export function recipientOf(text: string): Recipient | string {
   };
 }
 
-/** Likewise. */
+/** An X25519 identity with its key imported. Other kinds are returned as text, for the library. */
 export function identityOf(text: string): Identity | string {
   if (!text.startsWith("AGE-SECRET-KEY-1")) return text;
   const pkcs8 = Buffer.concat([PKCS8_PREFIX, bech32.decodeToBytes(text).bytes]);
@@ -210,7 +216,7 @@ export function identityOf(text: string): Identity | string {
         try {
           return Buffer.concat([decipher.update(body.subarray(0, 16)), decipher.final()]);
         } catch {
-          // It is another recipient's.
+          // The tag does not match, so this stanza is for another recipient.
         }
       }
       return null;

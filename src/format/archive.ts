@@ -1,3 +1,5 @@
+// Writes and reads one archive: a header, `COPY` files and a manifest, in tar, in zstd, and in age if there are keys.
+
 import { createHash } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import { type PerTable, perTable, TABLE_NAMES, type TableName, type TableShape } from "../checkpoints/layout.js";
@@ -21,6 +23,12 @@ import { readTarEnd, readTarHeader, readTarPadding, TAR_END, tarHeader, tarPaddi
 import { decompress, defaultCodec, ZstdWriter } from "./zstd.js";
 import type { Codec } from "./zstd-codecs.js";
 
+const MANIFEST_NAME = "manifest.json";
+/** What a `COPY` file takes beside its rows. */
+export const FRAMING_BYTES: number = COPY_HEADER.length + COPY_TRAILER.length;
+
+const UUID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
+
 interface RowsToWrite {
   table: TableName;
   rows: CopyRow[];
@@ -33,13 +41,13 @@ interface WriteOptions {
 }
 
 /**
- * `runs` come in the order of `TABLE_NAMES`, and `sizeHint` is roughly their bytes. Only a row of more than
- * `MAX_MEMBER_BYTES` may come in parts.
- * `sink` is called once at a time and may keep its chunks. If this throws, what it was given is no archive.
+ * Writes an archive to `sink`. `rowGroups` come in the order of `TABLE_NAMES`, and `sizeHint` is roughly their bytes.
+ * Only a row of more than `MAX_MEMBER_BYTES` may come in parts. `sink` is called once at a time and may keep its
+ * chunks. If this throws, what `sink` was given is no archive.
  */
 export async function writeArchive(
   header: ArchiveHeader,
-  runs: AsyncIterable<RowsToWrite> | Iterable<RowsToWrite>,
+  rowGroups: AsyncIterable<RowsToWrite> | Iterable<RowsToWrite>,
   sink: (chunk: Uint8Array) => Promise<void>,
   sizeHint: number,
   { keyring = NO_KEYS, codec = defaultCodec }: WriteOptions = {},
@@ -47,20 +55,20 @@ export async function writeArchive(
   const headerBytes = Buffer.from(JSON.stringify(header));
   if (headerBytes.length > MAX_HEADER_BYTES) throw unwritable(`${HEADER_NAME} is over ${MAX_HEADER_BYTES} bytes`);
   const contents = new ContentsChecker(parseHeader(headerBytes, unwritable), headerBytes, unwritable);
-  const stored = createHash("sha256");
+  const storedHash = createHash("sha256");
   let storedBytes = 0;
-  const measured = (chunk: Uint8Array): Promise<void> => {
-    stored.update(chunk);
+  const hashAndSend = (chunk: Uint8Array): Promise<void> => {
+    storedHash.update(chunk);
     storedBytes += chunk.length;
     return sink(chunk);
   };
-  const encryption = keyring.recipients.length > 0 ? new AgeWriter(await keyring.newHeader(), measured) : undefined;
-  const output = new ZstdWriter(codec, sizeHint, encryption ? (chunk) => encryption.write(chunk) : measured);
+  const encryption = keyring.recipients.length > 0 ? new AgeWriter(await keyring.newHeader(), hashAndSend) : undefined;
+  const output = new ZstdWriter(codec, sizeHint, encryption ? (chunk) => encryption.write(chunk) : hashAndSend);
   try {
     await output.write(wholeMember(HEADER_NAME, headerBytes));
     let check: MemberCheck | undefined;
     let written = 0;
-    for await (const { table, pieces, size, ends } of groupIntoCopyFiles(runs)) {
+    for await (const { table, pieces, size, ends } of groupIntoCopyFiles(rowGroups)) {
       if (!check) await output.write([tarHeader({ name: contents.nextName(table), size })]);
       check ??= contents.startMember(table, size);
       for (const piece of pieces) {
@@ -80,7 +88,7 @@ export async function writeArchive(
     await output.end();
     await encryption?.end();
     const { sourceBytes, rows } = contents;
-    return { storedBytes, sha256: stored.digest("hex"), sourceBytes, rows, contentDigest: manifest.contentDigest };
+    return { storedBytes, sha256: storedHash.digest("hex"), sourceBytes, rows, contentDigest: manifest.contentDigest };
   } finally {
     output.close();
   }
@@ -96,13 +104,15 @@ interface CopyFile {
 }
 
 /**
- * Each file takes as many rows as fit, so where it ends does not depend on the runs. A row that comes in parts is too
+ * Each file takes as many rows as fit, so where it ends does not depend on the groups. A row that comes in parts is too
  * large to share a file, and its parts are passed on at once.
  */
-async function* groupIntoCopyFiles(runs: AsyncIterable<RowsToWrite> | Iterable<RowsToWrite>): AsyncGenerator<CopyFile> {
+async function* groupIntoCopyFiles(
+  rowGroups: AsyncIterable<RowsToWrite> | Iterable<RowsToWrite>,
+): AsyncGenerator<CopyFile> {
   let file: CopyFile | undefined;
   let midRow = false;
-  for await (const { table, rows } of runs) {
+  for await (const { table, rows } of rowGroups) {
     for (const { pieces, bytes, rest = 0 } of rows) {
       const added = midRow ? 0 : bytes + rest;
       if (file && !midRow && (file.table !== table || file.size + added > MAX_MEMBER_BYTES)) {
@@ -138,7 +148,7 @@ export interface ArchiveVisitor {
 }
 
 interface ReadOptions {
-  /** For an encrypted archive: `openerOf(settings)`. */
+  /** For an encrypted archive: `headerOpenerOf(settings)`. */
   openHeader?: OpenHeader;
   codec?: Codec;
 }
@@ -149,16 +159,16 @@ export async function readArchive(
   visitor: ArchiveVisitor = {},
   { openHeader = NO_KEYS.openHeader, codec = defaultCodec }: ReadOptions = {},
 ): Promise<{ header: ArchiveHeader; summary: ArchiveSummary }> {
-  const stored = createHash("sha256");
+  const storedHash = createHash("sha256");
   let storedBytes = 0;
-  async function* measured(): AsyncGenerator<Buffer> {
+  async function* hashedBody(): AsyncGenerator<Buffer> {
     for await (const chunk of body) {
-      stored.update(chunk);
+      storedHash.update(chunk);
       storedBytes += chunk.length;
       yield asBuffer(chunk);
     }
   }
-  const source = measured();
+  const source = hashedBody();
   const frame = decryptStream(source, openHeader);
   const plain = decompress(frame, codec);
   try {
@@ -175,17 +185,18 @@ export async function readArchive(
     await readTarEnd(tar);
     const { sourceBytes, rows } = contents;
     const { contentDigest } = manifest;
-    return { header, summary: { storedBytes, sha256: stored.digest("hex"), sourceBytes, rows, contentDigest } };
+    return { header, summary: { storedBytes, sha256: storedHash.digest("hex"), sourceBytes, rows, contentDigest } };
   } finally {
     await plain.return();
-    // A body that is still open was left for an error, which one from closing it must not hide.
+    // The body is still open only if an error is on its way to the caller, and a failure to close the body must not
+    // hide that error.
     await source.return(undefined).catch(() => {});
   }
 }
 
-async function readWholeMember(tar: ByteReader, name: string, most: number): Promise<Buffer> {
+async function readWholeMember(tar: ByteReader, name: string, maxBytes: number): Promise<Buffer> {
   const size = await readTarHeader(tar, name);
-  if (size > most) throw damaged(`${name} is over ${most} bytes`);
+  if (size > maxBytes) throw damaged(`${name} is over ${maxBytes} bytes`);
   const content = await tar.exactly(size);
   await readTarPadding(tar, { name, size });
   return content;
@@ -223,25 +234,22 @@ async function readRowsMember(
   } catch (error) {
     failure ??= { error };
   }
-  // The first error stands, though the visitor may have wrapped or swallowed it.
+  // The first error is thrown, even if the visitor has wrapped or swallowed it.
   if (failure) throw failure.error;
   await readTarPadding(tar, { name, size });
 }
 
 async function checkManifest(tar: ByteReader, actual: Manifest): Promise<void> {
-  const most = (actual.members.length + 1) * MAX_MANIFEST_BYTES_PER_MEMBER;
-  const claimed = parseJson(await readWholeMember(tar, MANIFEST_NAME, most)) as Partial<Manifest> | null | undefined;
+  const maxBytes = (actual.members.length + 1) * MAX_MANIFEST_BYTES_PER_MEMBER;
+  const claimed = parseJson(await readWholeMember(tar, MANIFEST_NAME, maxBytes)) as
+    | Partial<Manifest>
+    | null
+    | undefined;
   if (isDeepStrictEqual(claimed, actual)) return;
   const listed = claimed?.members;
   const differing = listed && actual.members.find((member, index) => !isDeepStrictEqual(member, listed[index]));
   throw damaged(`${MANIFEST_NAME} does not match ${differing ? differing.name : "the members"}`);
 }
-
-const MANIFEST_NAME = "manifest.json";
-/** What a `COPY` file takes beside its rows. */
-export const FRAMING_BYTES: number = COPY_HEADER.length + COPY_TRAILER.length;
-
-const UUID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
 
 interface Member {
   name: string;
@@ -270,7 +278,7 @@ export class ContentsChecker {
   constructor(
     private readonly header: ArchiveHeader,
     private readonly headerBytes: Buffer,
-    private readonly fault: MakeError,
+    private readonly makeError: MakeError,
   ) {}
 
   /** Whether the header declares rows that have not come yet. */
@@ -284,22 +292,22 @@ export class ContentsChecker {
 
   startMember(table: TableName, size: number): MemberCheck {
     const name = this.nextName(table);
-    const fault: MakeError = (why) => this.fault(`${name} ${why}`);
-    if (++this.memberCount > MAX_MEMBERS) throw this.fault(`there are more than ${MAX_MEMBERS} members`);
-    if (size > MAX_ROW_BYTES + FRAMING_BYTES) throw fault("is larger than any row can be");
-    const scanner = new CopyScanner(fault, expectedRowOf(this.header.tables[table], this.header.threadId));
+    const memberError: MakeError = (why) => this.makeError(`${name} ${why}`);
+    if (++this.memberCount > MAX_MEMBERS) throw this.makeError(`there are more than ${MAX_MEMBERS} members`);
+    if (size > MAX_ROW_BYTES + FRAMING_BYTES) throw memberError("is larger than any row can be");
+    const scanner = new CopyScanner(memberError, expectedRowOf(this.header.tables[table], this.header.threadId));
     const hash = createHash("sha256");
     const declared = this.header.rows[table] - this.rows[table];
     return {
       add: (chunk) => {
         scanner.scan(chunk);
-        if (scanner.rows > declared) throw fault(`has more rows than ${HEADER_NAME} declares`);
-        if (scanner.rows > 1 && size > MAX_MEMBER_BYTES) throw fault("is too large for a member of several rows");
+        if (scanner.rows > declared) throw memberError(`has more rows than ${HEADER_NAME} declares`);
+        if (scanner.rows > 1 && size > MAX_MEMBER_BYTES) throw memberError("is too large for a member of several rows");
         hash.update(chunk);
       },
       finish: () => {
         scanner.finish();
-        if (scanner.rows === 0) throw fault("has no rows");
+        if (scanner.rows === 0) throw memberError("has no rows");
         this.members[table].push({ name, rows: scanner.rows, sha256: hash.digest("hex") });
         this.rows[table] += scanner.rows;
         this.sourceBytes += size - FRAMING_BYTES;
@@ -309,7 +317,7 @@ export class ContentsChecker {
 
   manifest(): Manifest {
     const short = TABLE_NAMES.find((table) => this.expectsMoreRows(table));
-    if (short) throw this.fault(`${short} has fewer rows than ${HEADER_NAME} declares`);
+    if (short) throw this.makeError(`${short} has fewer rows than ${HEADER_NAME} declares`);
     const header = { name: HEADER_NAME, sha256: sha256(this.headerBytes) };
     return { members: [header, ...TABLE_NAMES.flatMap((table) => this.members[table])], contentDigest: this.digest() };
   }

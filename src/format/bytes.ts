@@ -1,3 +1,6 @@
+// What the tar, zstd and age code share: reading a stream by length, and the two errors for a broken rule of the
+// format.
+
 import { ColdthreadError, DamagedError } from "../base/errors.js";
 
 /** Reads chunks by length. Not for use by two callers at once. */
@@ -60,12 +63,14 @@ export class ByteReader {
 /** Makes the error for a broken rule. `why` is a clause that quotes nothing from the archive. */
 export type MakeError = (why: string) => Error;
 
+/** For an archive that is being read. */
 export function damaged(why: string): DamagedError {
   return new DamagedError(`The archive is damaged: ${why}`, {
     hint: "Put back an intact copy of the object, from an earlier version of it or from a backup of the store.",
   });
 }
 
+/** For an archive that is being written. */
 export function unwritable(why: string): ColdthreadError {
   return new ColdthreadError(`The thread cannot be archived: ${why}`, {
     hint: "Its rows stay in Postgres. Please report this if it happens again.",

@@ -1,3 +1,5 @@
+// An archive's `header.json`, its checks, and the format's limits.
+
 import { isUtf8 } from "node:buffer";
 import { z } from "zod";
 import { RefusedError } from "../base/errors.js";
@@ -8,6 +10,16 @@ import type { MakeError } from "./bytes.js";
 
 export const FORMAT_VERSION = 1;
 export const HEADER_NAME = "header.json";
+
+/** The format's limits, which docs/format.md states. The writer and the reader hold to the same ones. */
+export const MAX_HEADER_BYTES: number = 4 * 2 ** 20;
+/** Of a `COPY` member with more than one row. It decides where members end, and so the content digest. */
+export const MAX_MEMBER_BYTES: number = 4 * 2 ** 20;
+/** Postgres cannot send a larger row. */
+export const MAX_ROW_BYTES: number = 2 ** 30;
+export const MAX_MEMBERS = 100_000;
+export const MAX_MANIFEST_BYTES_PER_MEMBER = 512;
+export const MAX_WINDOW_LOG = 23;
 
 /**
  * `whole`: the rows were to be deleted. `copy`: they were to stay. `trim`: the newest were to stay.
@@ -45,52 +57,38 @@ export interface ArchiveHeader {
   migrations: number[] | null;
 }
 
+/** What was really written or read. An intact archive gives its reader the summary that it gave its writer. */
+export interface ArchiveSummary {
+  storedBytes: number;
+  /** Of the stored object, in hex. */
+  sha256: string;
+  /** Of the `COPY` rows. */
+  sourceBytes: number;
+  rows: PerTable<number>;
+  /** The same for the same columns and rows, whatever else the header says. */
+  contentDigest: string;
+}
+
 const UTC_TIME = /^(\d{4}|[+-]\d{6})-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{1,9})?Z$/;
 const MAX_COLUMNS = 1600;
 
-function isText(value: unknown): value is string {
-  return typeof value === "string" && !value.includes("\0");
-}
+let cachedHeaderSchema: z.ZodType<ArchiveHeader> | undefined;
 
-/** zod's own record drops a key named `__proto__`. */
-function recordSchema<Item>(isItem: (item: unknown) => boolean): z.ZodType<Record<string, Item>> {
-  return z.custom<Record<string, Item>>((value) => {
-    if (typeof value !== "object" || value === null || Array.isArray(value)) return false;
-    return Object.entries(value).every(([key, item]) => isText(key) && isItem(item));
-  });
-}
-
-const textRecord = recordSchema<string | null>((item) => item === null || isText(item));
-
-export const labelsAndOwnersSchema: z.ZodObject<{
-  labels: z.ZodType<LabelsAndOwners["labels"]>;
-  owners: z.ZodType<LabelsAndOwners["owners"]>;
-}> = z.object({
-  labels: recordSchema<string[]>((item) => Array.isArray(item) && item.every(isText)),
-  owners: textRecord,
-});
-
-/** Checks the length first, so that a huge list costs nothing. */
-function listSchema<Item>(item: z.ZodType<Item>, most: number): z.ZodType<Item[]> {
-  return z.custom<unknown>((value) => Array.isArray(value) && value.length <= most).pipe(z.array(item));
-}
-
-/** Most of a header is its tables, and those are the same in archive after archive. */
-function skipIfUnchanged<T>(schema: z.ZodType<T>): z.ZodType<T> {
-  let last: { text: string | undefined; output: T } | undefined;
-  return z.unknown().transform((input, context) => {
-    const text = jsonText(input);
-    if (text !== undefined && text === last?.text) return last.output;
-    const result = schema.safeParse(input);
-    if (result.success) last = { text, output: result.data };
-    else context.issues.push({ code: "custom", input, path: result.error.issues[0]?.path });
-    return result.data ?? z.NEVER;
-  });
-}
-
-function areValidColumns(columns: TableShape["columns"]): boolean {
-  const names = new Set(columns.map((column) => column.name));
-  return names.size === columns.length && names.has("thread_id");
+/** Fields that this version does not know are dropped. */
+export function parseHeader(bytes: Buffer, makeError: MakeError): ArchiveHeader {
+  const json = parseJson(bytes);
+  if (json === undefined) throw makeError(`${HEADER_NAME} is not JSON`);
+  const { format, version } = (json ?? {}) as Record<string, unknown>;
+  if (format === "coldthread" && Number.isSafeInteger(version) && Number(version) > FORMAT_VERSION) {
+    throw new RefusedError(`The archive has format version ${version}, and this coldthread reads ${FORMAT_VERSION}`, {
+      hint: "Upgrade coldthread.",
+    });
+  }
+  cachedHeaderSchema ??= headerSchema();
+  const result = cachedHeaderSchema.safeParse(json);
+  if (result.success) return result.data;
+  // A path holds only the schema's own keys, and positions.
+  throw makeError(`${HEADER_NAME} has no valid ${result.error.issues[0]?.path.join(".") || "object"}`);
 }
 
 function headerSchema(): z.ZodType<ArchiveHeader> {
@@ -134,43 +132,61 @@ function headerSchema(): z.ZodType<ArchiveHeader> {
     .refine((header) => (header.parent ?? 0) < header.generation, { path: ["parent"] });
 }
 
-let cachedHeaderSchema: z.ZodType<ArchiveHeader> | undefined;
-
-/** Fields that this version does not know are dropped. */
-export function parseHeader(bytes: Buffer, fault: MakeError): ArchiveHeader {
-  const json = parseJson(bytes);
-  if (json === undefined) throw fault(`${HEADER_NAME} is not JSON`);
-  const { format, version } = (json ?? {}) as Record<string, unknown>;
-  if (format === "coldthread" && Number.isSafeInteger(version) && Number(version) > FORMAT_VERSION) {
-    throw new RefusedError(`The archive has format version ${version}, and this coldthread reads ${FORMAT_VERSION}`, {
-      hint: "Upgrade coldthread.",
-    });
-  }
-  cachedHeaderSchema ??= headerSchema();
-  const result = cachedHeaderSchema.safeParse(json);
-  if (result.success) return result.data;
-  // A path holds only the schema's own keys, and positions.
-  throw fault(`${HEADER_NAME} has no valid ${result.error.issues[0]?.path.join(".") || "object"}`);
+function isText(value: unknown): value is string {
+  return typeof value === "string" && !value.includes("\0");
 }
 
-/** What was really written or read. An intact archive gives its reader the summary that it gave its writer. */
-export interface ArchiveSummary {
-  storedBytes: number;
-  /** Of the stored object, in hex. */
-  sha256: string;
-  /** Of the `COPY` rows. */
-  sourceBytes: number;
-  rows: PerTable<number>;
-  /** The same for the same columns and rows, whatever else the header says. */
-  contentDigest: string;
+/** zod's own record drops a key named `__proto__`. */
+function recordSchema<Item>(isItem: (item: unknown) => boolean): z.ZodType<Record<string, Item>> {
+  return z.custom<Record<string, Item>>((value) => {
+    if (typeof value !== "object" || value === null || Array.isArray(value)) return false;
+    return Object.entries(value).every(([key, item]) => isText(key) && isItem(item));
+  });
+}
+
+const textRecord = recordSchema<string | null>((item) => item === null || isText(item));
+
+export const labelsAndOwnersSchema: z.ZodObject<{
+  labels: z.ZodType<LabelsAndOwners["labels"]>;
+  owners: z.ZodType<LabelsAndOwners["owners"]>;
+}> = z.object({
+  labels: recordSchema<string[]>((item) => Array.isArray(item) && item.every(isText)),
+  owners: textRecord,
+});
+
+/** Checks the length first, so that a huge list costs nothing. */
+function listSchema<Item>(item: z.ZodType<Item>, maxLength: number): z.ZodType<Item[]> {
+  return z.custom<unknown>((value) => Array.isArray(value) && value.length <= maxLength).pipe(z.array(item));
+}
+
+/**
+ * Skips the check for the same input as last time. Most of a header is its tables, and those are the same in archive
+ * after archive.
+ */
+function skipIfUnchanged<T>(schema: z.ZodType<T>): z.ZodType<T> {
+  let last: { text: string | undefined; output: T } | undefined;
+  return z.unknown().transform((input, context) => {
+    const text = jsonText(input);
+    if (text !== undefined && text === last?.text) return last.output;
+    const result = schema.safeParse(input);
+    if (result.success) last = { text, output: result.data };
+    else context.issues.push({ code: "custom", input, path: result.error.issues[0]?.path });
+    return result.data ?? z.NEVER;
+  });
+}
+
+function areValidColumns(columns: TableShape["columns"]): boolean {
+  const names = new Set(columns.map((column) => column.name));
+  return names.size === columns.length && names.has("thread_id");
 }
 
 /** Undefined for anything but JSON in UTF-8. The parser's own error would quote the text. */
 export function parseJson(bytes: Buffer): unknown {
   try {
     return isUtf8(bytes) ? JSON.parse(bytes.toString()) : undefined;
-  } catch {
-    return undefined;
+  } catch (error) {
+    if (error instanceof SyntaxError) return undefined;
+    throw error;
   }
 }
 
@@ -178,20 +194,11 @@ export function parseJson(bytes: Buffer): unknown {
 function jsonText(value: unknown): string | undefined {
   try {
     return JSON.stringify(value);
-  } catch {
-    return undefined;
+  } catch (error) {
+    if (error instanceof RangeError) return undefined;
+    throw error;
   }
 }
-
-/** The format's limits, which docs/format.md states. The writer and the reader hold to the same ones. */
-export const MAX_HEADER_BYTES: number = 4 * 2 ** 20;
-/** Of a `COPY` member with more than one row. It decides where members end, and so the content digest. */
-export const MAX_MEMBER_BYTES: number = 4 * 2 ** 20;
-/** Postgres cannot send a larger one. */
-export const MAX_ROW_BYTES: number = 2 ** 30;
-export const MAX_MEMBERS = 100_000;
-export const MAX_MANIFEST_BYTES_PER_MEMBER = 512;
-export const MAX_WINDOW_LOG = 23;
 
 const NAME = /(?:[a-z_][a-z0-9_]*|"(?:[^"\0]|"")+")/.source;
 const MODIFIER = /(?:-?[\w.]+|'[\w. ]*')/.source;

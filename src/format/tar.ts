@@ -1,3 +1,6 @@
+// The little of ustar that an archive uses. It is ours because the reader must refuse what a tar library accepts: any
+// member but the expected one, extended headers, and bytes hidden in the padding or after the end.
+
 import type { ByteReader } from "./bytes.js";
 import { damaged } from "./bytes.js";
 

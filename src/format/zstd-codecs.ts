@@ -1,3 +1,5 @@
+// Two implementations of bare zstd: `node:zlib`'s from Node 22.15 on, and a WebAssembly one for earlier versions.
+
 import { createRequire } from "node:module";
 import type { Transform } from "node:stream";
 import { promisify } from "node:util";
@@ -7,14 +9,14 @@ import { asBuffer } from "../db/copy.js";
 import { unwritable } from "./bytes.js";
 import { MAX_WINDOW_LOG } from "./header.js";
 
-/** One zstd frame in the making or the reading. Calls must not overlap, but `close` may come at any time. */
+/** One zstd frame that is being written or read. Calls must not overlap, but `close` may come at any time. */
 export interface CodecStream {
   /** What `input` gave, or null if zstd refused it. The input must not change until then. */
   push(input: Buffer, last: boolean): Promise<Buffer[] | null>;
   close(): void;
 }
 
-/** Bare zstd. Its decoders do not notice a frame that is cut short: decompress.ts does. */
+/** Bare zstd. Its decoders do not notice a frame that is cut short: zstd.ts does. */
 export interface Codec {
   /** For up to `BATCH_BYTES`. The frame declares its size. */
   compress(content: Buffer, level: number): Promise<Buffer>;
@@ -93,22 +95,22 @@ function nativeCodecOf(zstd: NativeZstd): Codec {
 
 function nativeStreamOf(transform: Transform): CodecStream {
   const output: Buffer[] = [];
-  let settle: (error?: Error | null) => void = () => {};
+  let finishPush: (error?: Error | null) => void = () => {};
   transform.on("data", (chunk: Buffer) => output.push(chunk));
-  transform.on("error", (error) => settle(error));
-  transform.on("close", () => settle());
+  transform.on("error", (error) => finishPush(error));
+  transform.on("close", () => finishPush());
   return {
     push: (input, last) =>
       new Promise((resolve, reject) => {
-        settle = (error) => {
-          settle = () => {};
+        finishPush = (error) => {
+          finishPush = () => {};
           if (!error) resolve(output.splice(0));
           else if (isBadInput(error)) resolve(null);
           else reject(error);
         };
-        if (transform.destroyed) settle(transform.errored);
+        if (transform.destroyed) finishPush(transform.errored);
         else if (last) transform.end(input);
-        else transform.write(input, (error) => settle(error));
+        else transform.write(input, (error) => finishPush(error));
       }),
     close: () => void transform.destroy(),
   };
@@ -123,6 +125,17 @@ function isBadInput(error: unknown): boolean {
 /** Undefined where `node:zlib` has no zstd. */
 export const nativeCodec: Codec | undefined =
   "zstdCompress" in zlib ? nativeCodecOf(zlib as unknown as NativeZstd) : undefined;
+
+type EngineJob =
+  | { kind: "compress"; input: Uint8Array; level: number }
+  | { kind: "decompress"; input: Uint8Array }
+  | { kind: "push"; stream: number; compress: boolean; input: Uint8Array; last: boolean }
+  | { kind: "close"; stream: number };
+
+/** Gives null where zstd refused the input. Each output owns its memory. */
+type Engine = (job: EngineJob) => Promise<Uint8Array[] | null>;
+
+type EngineOutput = Awaited<ReturnType<Engine>>;
 
 /** The package's own entry shares one instance, which a large stream would exhaust and an abort would end for good. */
 const BINDING = "zstd-codec/lib/zstd-codec-binding-wasm.js";
@@ -149,12 +162,13 @@ async function runOneShot(job: EngineJob, contentSize: number): Promise<Buffer |
 }
 
 function openWasmStream(compress: boolean): CodecStream {
-  const home = runningThread();
+  const thread = runningThread();
   const stream = ++lastStreamId;
   return {
     push: async (input, last) =>
-      (await home.run({ kind: "push", stream, compress, input, last }))?.map(asBuffer) ?? null,
-    close: () => void home.run({ kind: "close", stream }).catch(() => {}),
+      (await thread.run({ kind: "push", stream, compress, input, last }))?.map(asBuffer) ?? null,
+    // This fails only if the thread has ended, which frees the stream too. `push` reports that failure.
+    close: () => void thread.run({ kind: "close", stream }).catch(() => {}),
   };
 }
 
@@ -179,8 +193,6 @@ const THREAD_SOURCE = `
     const output = await engine(job);
     parentPort.postMessage({ id, output }, output?.map((chunk) => chunk.buffer));
   });`;
-
-type EngineOutput = Awaited<ReturnType<Engine>>;
 
 /** An engine on a worker thread, which keeps the process alive only while it has work. */
 class EngineThread {
@@ -219,15 +231,6 @@ class EngineThread {
   }
 }
 
-type EngineJob =
-  | { kind: "compress"; input: Uint8Array; level: number }
-  | { kind: "decompress"; input: Uint8Array }
-  | { kind: "push"; stream: number; compress: boolean; input: Uint8Array; last: boolean }
-  | { kind: "close"; stream: number };
-
-/** Gives null where zstd refused the input. Each output owns its memory. */
-type Engine = (job: EngineJob) => Promise<Uint8Array[] | null>;
-
 interface Vector {
   resize(size: number, fill: number): void;
 }
@@ -256,12 +259,12 @@ interface Binding {
 type Instantiate = (hooks: object) => void;
 
 /**
- * Runs jobs on zstd-codec, none of which takes or gives more than `mostBytes`.
+ * Runs jobs on zstd-codec, none of which takes or gives more than `maxBytes`.
  * A worker thread runs this function from its source text, so it must use nothing from outside itself.
  */
-function createEngine(instantiate: Instantiate, mostBytes: number): Engine {
+function createEngine(instantiate: Instantiate, maxBytes: number): Engine {
   const STREAM_LEVEL = 3;
-  const MOST_IDLE = 2;
+  const MAX_IDLE = 2;
   const idle: Binding[] = [];
   // A stream has an instance to itself: an 8 MB window fills a heap, and no stream ever waits for another.
   const streams = new Map<number, Promise<{ binding: Binding; stream: BindingStream }>>();
@@ -285,8 +288,8 @@ function createEngine(instantiate: Instantiate, mostBytes: number): Engine {
     const codec = new binding.ZstdCodec();
     // Sized once, since growing them would fragment the heap.
     const [source, target] = [new binding.VectorU8(), new binding.VectorU8()];
-    source.resize(mostBytes, 0);
-    target.resize(mostBytes, 0);
+    source.resize(maxBytes, 0);
+    target.resize(maxBytes, 0);
     return (input, job) => {
       binding.cloneToVector(source, input);
       const size =
@@ -295,15 +298,15 @@ function createEngine(instantiate: Instantiate, mostBytes: number): Engine {
     };
   }
 
-  async function once(input: Uint8Array, job: EngineJob): Promise<Uint8Array[] | null> {
+  async function runOnce(input: Uint8Array, job: EngineJob): Promise<Uint8Array[] | null> {
     oneShot ??= loadOneShot();
     const current = oneShot;
     const run = await current;
-    if (current !== oneShot) return once(input, job);
+    if (current !== oneShot) return runOnce(input, job);
     try {
       return run(input, job);
     } catch {
-      // After a trap or an abort the heap cannot be trusted.
+      // Bad input can make the module trap or abort. Its heap cannot be trusted then, so the next job loads another.
       oneShot = undefined;
       return null;
     }
@@ -324,22 +327,23 @@ function createEngine(instantiate: Instantiate, mostBytes: number): Engine {
     let bytes = 0;
     const emit = (chunk: Uint8Array): void => {
       bytes += chunk.length;
-      if (bytes > mostBytes) throw new RangeError("A block holds more than a block may");
+      if (bytes > maxBytes) throw new RangeError("A block holds more than a block may");
       if (chunk.length > 0) output.push(chunk);
     };
     try {
-      let fine = true;
-      for (let at = 0; fine && at < input.length; at += 2 ** 17) {
-        fine = stream.transform(input.subarray(at, at + 2 ** 17), emit);
+      let ok = true;
+      for (let at = 0; ok && at < input.length; at += 2 ** 17) {
+        ok = stream.transform(input.subarray(at, at + 2 ** 17), emit);
       }
-      if (!fine || !(job.last ? stream.end(emit) : stream.flush(emit))) return null;
+      if (!ok || !(job.last ? stream.end(emit) : stream.flush(emit))) return null;
       // Only an instance whose stream ended well is used again.
       if (job.last) {
         stream.delete();
-        if (idle.length < MOST_IDLE) idle.push(binding);
+        if (idle.length < MAX_IDLE) idle.push(binding);
       }
       return output;
     } catch {
+      // Bad input can make the module trap or abort, or `emit` throw. The caller reports null as a refused frame.
       return null;
     }
   }
@@ -351,6 +355,6 @@ function createEngine(instantiate: Instantiate, mostBytes: number): Engine {
     }
     // The binding calls its input's constructor, which for a Buffer prints a warning.
     const input = new Uint8Array(job.input.buffer, job.input.byteOffset, job.input.length);
-    return job.kind === "push" ? push(job, input) : once(input, job);
+    return job.kind === "push" ? push(job, input) : runOnce(input, job);
   };
 }

@@ -1,3 +1,5 @@
+// Writes and reads the one zstd frame of an archive, in batches of bounded size, on either codec.
+
 import { ByteReader, damaged, unwritable } from "./bytes.js";
 import { MAX_WINDOW_LOG } from "./header.js";
 import {
@@ -58,7 +60,10 @@ export class ZstdWriter {
     this.stream?.close();
   }
 
-  /** V8 answers every 64 MB of new buffers with a full collection, so a stream has one. A thread can share it. */
+  /**
+   * Copies the batch into one reused buffer, since V8 answers every 64 MB of new buffers with a full collection. The
+   * buffer is shared memory, so the WebAssembly thread reads it without a copy.
+   */
   private takeBatch(): Buffer {
     this.scratch ??= Buffer.from(new SharedArrayBuffer(BATCH_BYTES));
     let at = 0;
@@ -72,7 +77,7 @@ export class ZstdWriter {
     const output = await this.running;
     this.stream ??= this.codec.compressor(this.sizeHint);
     this.running = this.stream.push(this.takeBatch(), last);
-    // It is awaited later, or never if something else fails first.
+    // A later await throws its error. This only keeps it from being unhandled if another error comes first.
     this.running.catch(() => {});
     await this.emit(output);
   }
@@ -88,7 +93,7 @@ export async function* decompress(stored: AsyncIterator<Buffer>, codec: Codec): 
   const frame = await FrameReader.open(new ByteReader(stored, "the zstd frame"));
   const declared = frame.contentSize;
   let size = 0;
-  function counted(output: Buffer[] | null): Buffer[] {
+  function countOutput(output: Buffer[] | null): Buffer[] {
     if (!output) throw damaged("the zstd frame cannot be decoded");
     for (const chunk of output) size += chunk.length;
     return output;
@@ -96,7 +101,7 @@ export async function* decompress(stored: AsyncIterator<Buffer>, codec: Codec): 
 
   if (declared !== null && declared <= BATCH_BYTES) {
     const content = await codec.decompress(await frame.take(Number.POSITIVE_INFINITY), declared);
-    yield* counted(content && [content]);
+    yield* countOutput(content && [content]);
   } else {
     const stream = codec.decompressor();
     try {
@@ -104,13 +109,13 @@ export async function* decompress(stored: AsyncIterator<Buffer>, codec: Codec): 
       while (!frame.ended) {
         // Counting blocks bounds the output of each call, however well they compress.
         const blocks = await frame.take(BATCH_BYTES / BLOCK_BYTES);
-        const output = counted(await running);
+        const output = countOutput(await running);
         running = stream.push(blocks, frame.ended);
-        // It is awaited later, or never if something else fails first.
+        // A later await throws its error. This only keeps it from being unhandled if another error comes first.
         running.catch(() => {});
         yield* output;
       }
-      yield* counted(await running);
+      yield* countOutput(await running);
     } finally {
       stream.close();
     }

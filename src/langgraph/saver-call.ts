@@ -1,3 +1,5 @@
+// The one catalog function that a wrapper calls, `coldthread.saver_call`: its input and its answer.
+
 import type { LabelOrigin } from "../checkpoints/labels.js";
 import { literal, type Sql } from "../db/database.js";
 
@@ -20,7 +22,7 @@ export interface SaverCall {
 export interface SaverAnswer {
   /**
    * `ok`: the call stands. `archived` and `trimmed`: it needs rows that only the store has. `forgotten`: its user
-   * deleted the chat. `erased`: it carries on a conversation that was erased.
+   * deleted it. `erased`: it carries on a conversation that was erased.
    */
   next: "ok" | "archived" | "trimmed" | "forgotten" | "erased";
   epoch: number;
@@ -35,7 +37,7 @@ export interface SaverAnswer {
 /** A pool of node-postgres, or anything else that runs several statements in one message. */
 export type RunStatements = (text: string) => Promise<{ answer?: SaverAnswer | { next: "busy" } }[]>;
 
-/** With its values inside, so that it can share a message with another statement. */
+/** The statement with its values inside, so that it can share a message with another statement. */
 export function saverCallSql(schema: string, threadId: string, call: SaverCall & { alone?: true }): string {
   const values = [schema, threadId, JSON.stringify(call)].map((value) => literal(value));
   return `select coldthread.saver_call(${values.join(", ")}) as answer`;

@@ -1,3 +1,5 @@
+// The catalog SQL behind `stats` and the console's overview.
+
 import type { ThreadStatus } from "../catalog/threads.js";
 import type { Sql } from "../db/database.js";
 import type { ThreadState } from "../settings/settings.js";

@@ -1,7 +1,8 @@
+// The catalog SQL behind the metrics. Times are seconds since the epoch, and every figure is of all schemas together.
+
 import { LAST_LOOK } from "../catalog/migrations/007-cold-archives.js";
 import type { Sql } from "../db/database.js";
 
-// For monitoring. Times are seconds since the epoch, and every figure is of all schemas together.
 interface HealthFigures {
   createdAt: number;
   paused: boolean;
@@ -15,7 +16,7 @@ interface HealthFigures {
 
 /** Reads only indexes and small tables, however many archives there are. */
 export async function readHealthFigures(sql: Sql): Promise<HealthFigures> {
-  const [vitals] = await sql.query<HealthFigures>(
+  const [figures] = await sql.query<HealthFigures>(
     `select (select date_part('epoch', min(applied_at)) from coldthread.migrations) as "createdAt",
         paused_at is not null as paused, rebuilding or rebuild is not null as rebuilding,
         (select count(*)::int from coldthread.archives where damage is not null) as damaged,
@@ -27,8 +28,8 @@ export async function readHealthFigures(sql: Sql): Promise<HealthFigures> {
         from (select requested_at as at from coldthread.erasure_requests
           union all select erased_at from coldthread.tombstones where finished_at is null) pending) erasures`,
   );
-  if (!vitals) throw new Error("coldthread.control has no row");
-  return vitals;
+  if (!figures) throw new Error("coldthread.control has no row");
+  return figures;
 }
 
 interface NightlyRun<Totals> {
@@ -61,7 +62,7 @@ export interface CatalogCounts {
 
 /** Reads every row of the catalog's two large tables. */
 export async function countCatalog(sql: Sql): Promise<CatalogCounts> {
-  const [inventory] = await sql.query<CatalogCounts>(
+  const [counts] = await sql.query<CatalogCounts>(
     `select date_part('epoch', now()) as "takenAt", count(*)::int as archives,
         coalesce(sum(source_bytes), 0)::float8 as "sourceBytes", coalesce(sum(stored_bytes), 0)::float8 as "storedBytes",
         (select count(*)::int from coldthread.holds where released_at is null and filter_id is null) as holds,
@@ -70,6 +71,6 @@ export async function countCatalog(sql: Sql): Promise<CatalogCounts> {
           'forgotten', count(*) filter (where status = 'forgotten')) from coldthread.threads) as threads
       from coldthread.archives`,
   );
-  if (!inventory) throw new Error("An aggregate returned no row");
-  return inventory;
+  if (!counts) throw new Error("An aggregate returned no row");
+  return counts;
 }

@@ -1,3 +1,5 @@
+// The policy's decisions: which threads are archived, how much of each is removed, and how long its archives stay.
+
 import { UsageError } from "../base/errors.js";
 import { type Labels, valuesOf } from "../checkpoints/labels.js";
 import type { ThreadFacts } from "../checkpoints/state.js";
@@ -29,10 +31,22 @@ interface ThreadToDecide {
   schema: string;
   facts: ThreadFacts;
   labels: Labels;
-  standing: CatalogFacts;
+  catalog: CatalogFacts;
 }
 
-/** `due` archives; the others keep. */
+/** What one command asks for on top of the policy. */
+export interface PolicyOverrides {
+  /** Replaces every age that is not `never`, and the rest after a restore. */
+  olderThan?: number;
+  /** States to archive although their age is `never`. */
+  include?: ThreadState[] | "all";
+  /** Replaces `policy.remove`. */
+  remove?: Remove | undefined;
+  /** Labels that a thread must have. */
+  where?: Record<string, string>;
+}
+
+/** Why a thread is archived (`due`) or kept (any other). */
 export const CAUSES = [
   "due",
   "filtered",
@@ -55,40 +69,40 @@ export interface Decision {
   cause: Cause;
 }
 
-/** Whether a thread goes. Each check can only keep it; it goes when none does. */
-export function decide(thread: ThreadToDecide, choice: PolicyOverrides, policy: Policy, now: Date): Decision {
-  const { schema, facts, labels, standing } = thread;
-  if (!hasLabels(labels, choice.where)) return decision("filtered", "does not have the labels asked for");
-  if (standing.held) return decision("held", "under a legal hold");
-  const timeless = choice.olderThan === 0;
-  if (timeless && choice.include === "all") return decision("due", `${facts.state}, every thread was asked for`);
+/** Whether a thread is archived. Each check can only keep it, and it is archived when none does. */
+export function decide(thread: ThreadToDecide, overrides: PolicyOverrides, policy: Policy, now: Date): Decision {
+  const { schema, facts, labels, catalog } = thread;
+  if (!hasLabels(labels, overrides.where)) return decision("filtered", "does not have the labels asked for");
+  if (catalog.held) return decision("held", "under a legal hold");
+  const anyAge = overrides.olderThan === 0;
+  if (anyAge && overrides.include === "all") return decision("due", `${facts.state}, every thread was asked for`);
 
   const rules = matchingRules({ schema, threadId: facts.threadId, labels }, policy);
   return rules
-    .map((rule) => decideByRule(thread, rule, choice, policy, now))
+    .map((rule) => decideByRule(thread, rule, overrides, policy, now))
     .reduce((chosen, other) => (chosen.action === "keep" ? chosen : other));
 }
 
 function decideByRule(
-  { facts, standing }: ThreadToDecide,
+  { facts, catalog }: ThreadToDecide,
   rule: PolicyRule | undefined,
-  choice: PolicyOverrides,
+  overrides: PolicyOverrides,
   policy: Policy,
   now: Date,
 ): Decision {
-  const timeless = choice.olderThan === 0;
+  const anyAge = overrides.olderThan === 0;
   const ruleNote = rule ? ` (rule ${rule.name ?? policy.rules.indexOf(rule) + 1})` : "";
   const because = (cause: Cause, detail: string): Decision => decision(cause, `${facts.state}, ${detail}${ruleNote}`);
 
-  const age = ageOf(facts.state, choice, policy, rule);
+  const age = ageOf(facts.state, overrides, policy, rule);
   if (age === "never") return because("state", "never archived");
   const table = checkPolicyTable(policy.table, facts.listed);
   if (table.objection) return because("table", table.objection);
-  const tableAge = table.state ? ageOf(table.state, choice, policy, rule) : 0;
+  const tableAge = table.state ? ageOf(table.state, overrides, policy, rule) : 0;
   if (tableAge === "never") return because("table", `but ${table.state} in ${policy.table?.name}, never archived`);
-  if (timeless) return because("due", "any age was asked for");
+  if (anyAge) return because("due", "any age was asked for");
 
-  const active = facts.lastActivity ?? standing.firstSeenAt;
+  const active = facts.lastActivity ?? catalog.firstSeenAt;
   if (!active) return because("no-time", "has no time, and ages from when a sweep first sees it");
   const since = (time: Date): number => now.getTime() - time.getTime();
   const ownIdle = since(active);
@@ -103,22 +117,26 @@ function decideByRule(
     );
   }
 
-  const rest = choice.olderThan ?? policy.restAfterRestore;
-  if (standing.restoredAt && !hasPassed(rest, since(standing.restoredAt))) {
+  const restPeriod = overrides.olderThan ?? policy.restAfterRestore;
+  if (catalog.restoredAt && !hasPassed(restPeriod, since(catalog.restoredAt))) {
     return because(
       "resting",
-      `restored ${formatRoughDuration(Math.max(0, since(standing.restoredAt)))} ago, rests ${formatDuration(rest)}`,
+      `restored ${formatRoughDuration(Math.max(0, since(catalog.restoredAt)))} ago, rests ${formatDuration(restPeriod)}`,
     );
   }
   return because("due", describeIdle(idle, needed));
 }
 
-function ageOf(state: ThreadState, choice: PolicyOverrides, policy: Policy, rule: PolicyRule | undefined): Age {
+/**
+ * How long a thread in this state must have been idle. A state that only `--include` adds gets the longest age of the
+ * others.
+ */
+function ageOf(state: ThreadState, overrides: PolicyOverrides, policy: Policy, rule: PolicyRule | undefined): Age {
   const configured = (of: ThreadState): Age => rule?.ages[of] ?? policy[of];
-  if (configured(state) !== "never") return choice.olderThan ?? configured(state);
-  if (choice.include !== "all" && !choice.include?.includes(state)) return "never";
+  if (configured(state) !== "never") return overrides.olderThan ?? configured(state);
+  if (overrides.include !== "all" && !overrides.include?.includes(state)) return "never";
   const finite = THREAD_STATES.map(configured).filter((age) => age !== "never");
-  return choice.olderThan ?? (finite.length > 0 ? Math.max(...finite) : "never");
+  return overrides.olderThan ?? (finite.length > 0 ? Math.max(...finite) : "never");
 }
 
 /** False for a time in the future, and for one that is not a valid date. */
@@ -142,7 +160,7 @@ function formatRoughDuration(ms: number): string {
 
 /** What the application's table adds to a decision. Empty where it has nothing to say. */
 interface PolicyTableResult {
-  /** Why it keeps the thread, whatever its age. */
+  /** Why the table keeps the thread, whatever its age. */
   objection?: string;
   state?: ThreadState;
   updatedAt?: Date | null;
@@ -170,13 +188,16 @@ interface RemovalInputs {
   facts: ThreadFacts;
   /** The newest checkpoint that a wrapper wrote. */
   wrappedCheckpointId: string | null;
-  /** Its rows belong to a chat that its user deleted. */
+  /** Its user has deleted the thread. */
   forgotten: boolean;
-  /** In any namespace, though none may show itself to be a root. */
+  /** Whether it has a checkpoint in any namespace, even one that is not a root. */
   hasCheckpoints: boolean;
 }
 
-/** Only a wrapper brings a thread back, so under `auto` any other thread keeps the state that its user returns to. */
+/**
+ * Only a wrapper restores a thread by itself, so under `auto` any other thread keeps the state that its user returns
+ * to.
+ */
 export function removalOf(thread: RemovalInputs, remove: Remove, now: Date): Removal {
   const { facts, wrappedCheckpointId, forgotten, hasCheckpoints } = thread;
   if (remove === "whole" || forgotten) return "whole";
@@ -190,28 +211,11 @@ export function removalOf(thread: RemovalInputs, remove: Remove, now: Date): Rem
 }
 
 /** Whether `policy.trim` takes the history of a thread that is only too recent to be archived. */
-export function isTrimDue(
-  { facts, standing }: ThreadToDecide,
-  { cause }: Decision,
-  policy: Policy,
-  now: Date,
-): boolean {
+export function isTrimDue({ facts, catalog }: ThreadToDecide, { cause }: Decision, policy: Policy, now: Date): boolean {
   const since = (time: Date | null): number => (time ? now.getTime() - time.getTime() : Number.NaN);
-  if (cause !== "too-recent" || policy.trim === "never" || since(standing.restoredAt) < policy.restAfterRestore)
+  if (cause !== "too-recent" || policy.trim === "never" || since(catalog.restoredAt) < policy.restAfterRestore)
     return false;
   return since(facts.lastActivity) >= policy.trim;
-}
-
-/** What one command asks for on top of the policy. */
-export interface PolicyOverrides {
-  /** Replaces every age that is not `never`, and the rest after a restore. */
-  olderThan?: number;
-  /** States to archive although their age is `never`. */
-  include?: ThreadState[] | "all";
-  /** Replaces `policy.remove`. */
-  remove?: Remove | undefined;
-  /** Labels that a thread must have. */
-  where?: Record<string, string>;
 }
 
 const INCLUDE_WORDS = [...THREAD_STATES, "all"];
@@ -240,8 +244,8 @@ export interface RuleInputs {
 }
 
 /**
- * Each value that a thread has had earns the first rule that it matches, or else the defaults, given as undefined.
- * A thread with one value for each key has exactly one.
+ * The rules that apply to a thread: for each label value that it has had, the first rule that matches, or undefined for
+ * the defaults. A thread with one value for each key has exactly one.
  */
 export function matchingRules({ schema, threadId, labels }: RuleInputs, policy: Policy): (PolicyRule | undefined)[] {
   const rules = policy.rules.filter(
@@ -251,19 +255,23 @@ export function matchingRules({ schema, threadId, labels }: RuleInputs, policy: 
       hasLabels(labels, match.metadata),
   );
   if (rules.length === 0) return [undefined];
-  let choices: Labels[] = [{}];
+  let combinations: Labels[] = [{}];
   for (const key of ruleKeys({ ...policy, rules })) {
-    // Values that no rule names all earn the same, so one stands for them.
+    // Values that no rule names all get the same rule, so the empty text stands for them.
     const isNamed = (value: string): boolean => rules.some(({ match }) => match.metadata?.[key] === value);
     const values = new Set(valuesOf(labels, key).map((value) => (isNamed(value) ? value : "")));
-    choices = choices.flatMap((choice) => [...values].map((value) => ({ ...choice, [key]: [value] })));
+    combinations = combinations.flatMap((combination) =>
+      [...values].map((value) => ({ ...combination, [key]: [value] })),
+    );
   }
-  return [...new Set(choices.map((choice) => rules.find(({ match }) => hasLabels(choice, match.metadata))))];
+  return [
+    ...new Set(combinations.map((combination) => rules.find(({ match }) => hasLabels(combination, match.metadata)))),
+  ];
 }
 
 type RetentionSettings = Pick<Settings, "policy" | "retention">;
 
-/** The time until which an archive of this thread must be kept: the longest period that any of its labels earns. */
+/** The time until which an archive of this thread must be kept: the longest period of any rule that applies to it. */
 export function retainUntil(thread: RuleInputs, lastActivity: Date, { policy, retention }: RetentionSettings): Date {
   const keep = Math.max(...matchingRules(thread, policy).map((rule) => rule?.keep ?? retention.keep));
   return new Date(lastActivity.getTime() + keep);
@@ -276,10 +284,10 @@ export function retainedByLabels(
   { policy }: RetentionSettings,
 ): Date {
   const from = (archive.lastActivity ?? archive.archivedAt).getTime();
-  const earned = matchingRules(thread, policy).flatMap((rule) =>
+  const ruleDates = matchingRules(thread, policy).flatMap((rule) =>
     rule?.match.metadata && rule.keep !== undefined ? from + rule.keep : [],
   );
-  return new Date(Math.max(archive.retainUntil.getTime(), ...earned));
+  return new Date(Math.max(archive.retainUntil.getTime(), ...ruleDates));
 }
 
 interface Generation {
@@ -291,13 +299,13 @@ interface Generation {
 
 interface ExpiryStatus {
   held: boolean;
-  /** The generation that the thread's status speaks of, and when it got that status. */
+  /** The thread's current generation, and when the thread got its status. */
   current: { generation: number; since: Date } | null;
   /** Whether rows in Postgres carry on from the current generation, or may. */
   continuedLive: boolean;
 }
 
-/** `due` destroys; the others keep. */
+/** `due` destroys the archive; the others keep it. */
 export type ExpiryDecision = "due" | "retained" | "held" | "grace" | "continued";
 
 /** What becomes of each generation of one thread. */
@@ -307,9 +315,9 @@ export function decideExpiry(
   grace: number,
   now: Date,
 ): Map<number, ExpiryDecision> {
-  const verdicts = new Map<number, ExpiryDecision>();
+  const decisions = new Map<number, ExpiryDecision>();
   const needed = new Set<number | null>(continuedLive && current ? [current.generation] : []);
-  const verdictOn = ({ generation, archivedAt, retainUntil }: Generation): ExpiryDecision => {
+  const decideFor = ({ generation, archivedAt, retainUntil }: Generation): ExpiryDecision => {
     if (!(retainUntil < now)) return "retained";
     if (held) return "held";
     if (needed.has(generation)) return "continued";
@@ -319,11 +327,11 @@ export function decideExpiry(
   };
   // Newest first, since a generation that stays keeps its parent.
   for (const archive of generations.toSorted((a, b) => b.generation - a.generation)) {
-    const verdict = verdictOn(archive);
-    verdicts.set(archive.generation, verdict);
-    if (verdict !== "due") needed.add(archive.parent);
+    const decided = decideFor(archive);
+    decisions.set(archive.generation, decided);
+    if (decided !== "due") needed.add(archive.parent);
   }
-  return verdicts;
+  return decisions;
 }
 
 /** Whether a legal hold forbids this. A copy removes nothing, and is how a hold protects a live thread. */
@@ -331,12 +339,15 @@ export function isForbiddenByHold(action: "archive" | "copy" | "trim" | "forget"
   return action !== "copy" && !(action === "archive" && archiveHeld);
 }
 
-/** The filters that hold a thread, and those that cannot tell. One that an unread archive may match holds it. */
+/**
+ * The filter holds that cover a thread, and those that cannot tell. A filter that an unread archive may match covers
+ * it.
+ */
 export function matchHoldFilters<Filter extends { filter: Where }>(
   thread: ThreadLabels,
   filters: Filter[],
 ): { holding: Filter[]; undecided: Filter[] } {
-  const those = (...matches: LabelMatch[]): Filter[] =>
+  const withMatch = (...matches: LabelMatch[]): Filter[] =>
     filters.filter(({ filter }) => matches.includes(matchLabels(thread, filter)));
-  return { holding: those("yes", "unread"), undecided: those("unlabelled") };
+  return { holding: withMatch("yes", "unread"), undecided: withMatch("unlabelled") };
 }

@@ -1,3 +1,5 @@
+// Who owns a thread, given the labels that were found on it, and whether it matches a `--where` filter.
+
 import {
   externalLabelKeys,
   type FoundLabel,
@@ -33,19 +35,19 @@ export function addLabels(before: LabelsAndOwners | undefined, found: FoundLabel
     .filter(({ value }) => value !== "")
     .sort((a, b) => Number(sortKeyOf(a) > sortKeyOf(b)) - Number(sortKeyOf(a) < sortKeyOf(b)));
   const entries = keys.map((key) => {
-    const own = inOrder.filter((label) => label.key === key);
-    const looked = Object.hasOwn(earlier.owners, key);
+    const ofKey = inOrder.filter((label) => label.key === key);
+    const wasReadBefore = Object.hasOwn(earlier.owners, key);
     const known = valuesOf(earlier.labels, key);
-    const from = (...origins: LabelOrigin[]): string[] =>
-      own.filter(({ origin }) => origins.includes(origin)).map(({ value }) => value);
-    const began = new Set(from("listed", "input"));
-    const tookPart = new Set([...from("answer"), ...(looked ? known : [])]);
+    const valuesFrom = (...origins: LabelOrigin[]): string[] =>
+      ofKey.filter(({ origin }) => origins.includes(origin)).map(({ value }) => value);
+    const ownerValues = new Set(valuesFrom("listed", "input"));
+    const participantValues = new Set([...valuesFrom("answer"), ...(wasReadBefore ? known : [])]);
     const owner =
-      (looked ? earlier.owners[key] : null) ??
-      own.find(({ value }) => began.has(value) || !tookPart.has(value))?.value ??
+      (wasReadBefore ? earlier.owners[key] : null) ??
+      ofKey.find(({ value }) => ownerValues.has(value) || !participantValues.has(value))?.value ??
       null;
-    const seen = own.map(({ value }) => value);
-    const values = [...(owner === null ? [] : [owner]), ...(looked ? [...known, ...seen] : [...seen, ...known])];
+    const seen = ofKey.map(({ value }) => value);
+    const values = [...(owner === null ? [] : [owner]), ...(wasReadBefore ? [...known, ...seen] : [...seen, ...known])];
     return { key, owner, values: [...new Set(values)] };
   });
   return {
@@ -65,12 +67,12 @@ export function hasLabels(labels: Labels, where: Where = {}): boolean {
 export type LabelMatch = "yes" | "no" | "unlabelled" | "unread";
 
 export function matchLabels({ labels, owners, unread }: ThreadLabels, where: Where = {}): LabelMatch {
-  const open = Object.entries(where)
+  const unmatchedKeys = Object.entries(where)
     .filter(([key, value]) => !valuesOf(labels, key).includes(value))
     .map(([key]) => key);
-  if (open.length === 0) return "yes";
-  if (open.some((key) => valuesOf(owners, key).length > 0 && !unread.includes(key))) return "no";
-  return open.some((key) => unread.includes(key)) ? "unread" : "unlabelled";
+  if (unmatchedKeys.length === 0) return "yes";
+  if (unmatchedKeys.some((key) => valuesOf(owners, key).length > 0 && !unread.includes(key))) return "no";
+  return unmatchedKeys.some((key) => unread.includes(key)) ? "unread" : "unlabelled";
 }
 
 /** Whether every conversation under the id is this person's. */
@@ -94,7 +96,7 @@ export function ruleKeys({ rules }: Policy): string[] {
   return [...new Set(rules.flatMap(({ match }) => Object.keys(match.metadata ?? {})))];
 }
 
-/** The application's own word comes before any checkpoint's. */
+/** A label from the application's table or the thread's id sorts before any checkpoint's. */
 function sortKeyOf({ origin, first }: FoundLabel): string {
   return origin === "listed" ? "" : `at ${first}`;
 }

@@ -1,3 +1,5 @@
+// The catalog SQL that only a rebuild runs.
+
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "../catalog/archives.js";
 import type { Sql } from "../db/database.js";
 import type { ObjectRef } from "../store/store.js";
@@ -54,7 +56,10 @@ export async function restoredSinceForgotten(sql: Sql, keys: string[]): Promise<
   return new Set(rows.map(({ key }) => key));
 }
 
-/** The archives that end a chat which its user deleted, where the thread's id has had another chat since. */
+/**
+ * The archives that end a conversation which its user deleted, where the thread's id has had another conversation
+ * since.
+ */
 export function earlierForgottenArchives(sql: Sql): Promise<ArchiveRecord[]> {
   const thread = "(b.schema_name, b.thread_id) = (a.schema_name, a.thread_id)";
   return sql.query<ArchiveRecord>(
@@ -110,7 +115,8 @@ export function holdsReleasedElsewhere(
   );
 }
 
-// The archives as the store sees them: by key.
+// The archives by key, for comparing the catalog with the store's listing.
+
 export interface RecordedObject extends ArchiveRecord {
   damage: string | null;
 }
@@ -127,17 +133,17 @@ export async function hasArchives(sql: Sql): Promise<boolean> {
   return (await sql.query("select from coldthread.archives limit 1")).length > 0;
 }
 
-/** A stretch of the store's listing. */
+/** A range of the store's listing, with the keys that are in it. */
 export interface KeyRange {
   after: string;
-  /** Null for the last. */
+  /** Null for the last range. */
   through: string | null;
   keys: string[];
 }
 
 export const PAGE = 500;
 
-/** The archives that belong in the stretch, and are not in it. */
+/** The catalog's archives whose keys fall in the range, and which the store did not list. */
 export async function* archivesMissingFromRange(
   sql: Sql,
   { after, through, keys }: KeyRange,
@@ -153,7 +159,10 @@ export async function* archivesMissingFromRange(
   }
 }
 
-/** For an object that has just been read whole and found to be the one that its record describes. A copy has no legal hold. */
+/**
+ * For an object that has just been read whole and found to be the one that its record describes. Another version has no
+ * legal hold.
+ */
 export async function updateVersionId(sql: Sql, { key, versionId }: ObjectRef): Promise<void> {
   await sql.query(
     `update coldthread.archives set version_id = $2, checked_at = now(), damage = null,

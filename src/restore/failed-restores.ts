@@ -1,3 +1,5 @@
+// The catalog's record of restores that failed, for the list of jobs.
+
 import type { Problem } from "../base/errors.js";
 import type { Sql } from "../db/database.js";
 

@@ -1,3 +1,6 @@
+// Loads an archive's rows into tables that have live rows or another shape, and creates LangGraph's tables where they
+// are missing.
+
 import { type ErrorDetails, RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import {
@@ -19,7 +22,7 @@ import { rootCallerSql, showsRootSql } from "../checkpoints/lineage.js";
 import { identifier, identifiers, literal, qualified, type Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
 
-/** The hint, followed by the way out that always works. */
+/** The hint, followed by the advice that always works: to restore into a new schema. */
 function hintWithNewSchema(hint = ""): ErrorDetails {
   const elsewhere = "into a new schema, which gets the tables as they were archived.";
   return {
@@ -28,7 +31,7 @@ function hintWithNewSchema(hint = ""): ErrorDetails {
   };
 }
 
-/** How the rows that a thread has now stand to an archive of it. */
+/** How the rows that a thread has now relate to an archive of it. */
 type RowsRelation = "continues" | "no conversation" | "forked" | "different";
 
 /** An archive's rows in temporary tables, from where they can be compared with live rows, converted and merged. */
@@ -126,7 +129,10 @@ export class Staging {
       : this.exists(`from ${stagingTable("checkpoint_writes")} where checkpoint_id::text in ${liveIds}`);
   }
 
-  /** Writes and a subgraph's rows can land before their conversation's first checkpoint. Alone they are no earlier one. */
+  /**
+   * Whether the archive has only writes and a subgraph's rows, which can land before their conversation's first
+   * checkpoint. Alone they are not an earlier conversation.
+   */
   private async precedesFirstCheckpoint(): Promise<boolean> {
     const checkpoints = `from ${stagingTable("checkpoints")} s`;
     if (await this.exists(checkpoints)) return !(await this.exists(`${checkpoints} where ${showsRootSql("s")}`));
@@ -290,15 +296,15 @@ export async function createMissingTables(
     }
     created.push(name);
   }
-  const ledger = qualified(schema, "checkpoint_migrations");
-  const [kept] = await sql.query(
+  const migrationsTable = qualified(schema, "checkpoint_migrations");
+  const [hasMigrationsTable] = await sql.query(
     "select from pg_tables where schemaname = $1 and tablename = 'checkpoint_migrations'",
     [schema],
   );
-  if (!kept && created.length > 0) {
-    await sql.query(`create table ${ledger} (v integer primary key)`);
-    await sql.query(`insert into ${ledger} select distinct unnest($1::int[]) order by 1`, [migrations ?? []]);
-    created.push(ledger);
+  if (!hasMigrationsTable && created.length > 0) {
+    await sql.query(`create table ${migrationsTable} (v integer primary key)`);
+    await sql.query(`insert into ${migrationsTable} select distinct unnest($1::int[]) order by 1`, [migrations ?? []]);
+    created.push(migrationsTable);
   }
   await revokeDefaultGrants(sql, created);
 }

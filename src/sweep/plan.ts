@@ -173,7 +173,7 @@ async function previewHealing(
   const { choice, rules, now } = judging;
   for (const thread of suspects.filter(({ facts }) => continued.includes(facts.threadId))) {
     const healed = decide(
-      { ...thread, labels: thread.labels.labels, standing: { ...thread.record, restoredAt: now } },
+      { ...thread, labels: thread.labels.labels, catalog: { ...thread.record, restoredAt: now } },
       choice,
       rules.policy,
       now,

@@ -27,7 +27,7 @@ function thread(
     schema: "public",
     facts,
     labels: more.labels ?? {},
-    standing: { held: false, restoredAt: null, firstSeenAt: null, ...more },
+    catalog: { held: false, restoredAt: null, firstSeenAt: null, ...more },
   };
 }
 

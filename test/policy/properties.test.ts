@@ -25,7 +25,7 @@ const cases = fc.record({
       fc.record({ status: fc.option(fc.constantFrom("closed", "open", ...THREAD_STATES)), updatedAt: time }),
     ),
   }),
-  standing: fc.record({ held: fc.constant(false as boolean), restoredAt: time, firstSeenAt: time }),
+  catalog: fc.record({ held: fc.constant(false as boolean), restoredAt: time, firstSeenAt: time }),
   choice: fc.record({
     olderThan: maybe(span),
     include: maybe(fc.oneof(fc.constant("all" as const), fc.array(state))),
@@ -59,7 +59,7 @@ it("draws cases of both kinds", () => {
 });
 
 it("never takes a held thread", () => {
-  always((one) => !goes({ ...one, standing: { ...one.standing, held: true } }, 9999));
+  always((one) => !goes({ ...one, catalog: { ...one.catalog, held: true } }, 9999));
 });
 
 it("never takes a state set to never without --include", () => {

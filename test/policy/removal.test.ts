@@ -28,7 +28,7 @@ test.each([
   ["is kept for another reason", "state", 2, null, false],
 ] as const)("policy.trim and a thread that %s", (_, cause, idleDays, restoredAt, due) => {
   const { policy } = settingsSchema.parse({ policy: { trim: "1d" } });
-  const standing = { held: false, restoredAt, firstSeenAt: null };
-  const thread = { schema: "public", facts: factsOf("b", idleDays), labels: {}, standing };
+  const catalog = { held: false, restoredAt, firstSeenAt: null };
+  const thread = { schema: "public", facts: factsOf("b", idleDays), labels: {}, catalog };
   expect(isTrimDue(thread, decision(cause, ""), policy, now)).toBe(due);
 });

@@ -3,10 +3,8 @@ import { guard } from "./002-guard.js";
 import { server } from "./003-server.js";
 import { encrypted } from "./004-encrypted.js";
 import { journalNames } from "./005-journal-names.js";
-
 import { labels } from "./006-labels.js";
 import { coldArchives } from "./007-cold-archives.js";
-
 import { savers } from "./008-savers.js";
 import { addresses } from "./009-addresses.js";
 
