@@ -1,5 +1,5 @@
 import { copyFileSync, readFileSync, writeFileSync } from "node:fs";
-import { describe, expect, test, vi } from "vitest";
+import { describe, expect, test } from "vitest";
 import { readVerified } from "../../src/core/read-archive.js";
 import { Database } from "../../src/db/database.js";
 import { archive, list, restore, show, verify } from "../../src/index.js";
@@ -7,7 +7,7 @@ import { scrub } from "../../src/maintenance/verify.js";
 import { onCleanup } from "../support/cleanup.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
-import { beforeReadBack } from "../support/interference.js";
+import { ARCHIVE_KEY, aroundStore, beforeReadBack } from "../support/interference.js";
 import { archiveKeys, pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 
@@ -68,14 +68,14 @@ test("an archive is not reused for rows that changed, though their times did not
 
 test("another thread's object is named as such, and a longer one is not read to its end", async () => {
   const { context, path } = await archived("a");
-  const store = await context.store();
+
   const a = await show(context, "a");
   await expect(readVerified(context, { ...a, threadId: "b" })).rejects.toThrow(/another thread's/);
   const bytes = readFileSync(await path("a"));
   async function* body() {
     for (let at = 0; at < bytes.length; at += 64) yield bytes.subarray(at, at + 64);
   }
-  vi.spyOn(store, "download").mockResolvedValue({ body: body(), versionId: null });
+  await aroundStore(context, "download", ARCHIVE_KEY, async () => ({ body: body(), versionId: null }));
   await expect(readVerified(context, { ...a, storedBytes: 100 })).rejects.toThrow(/larger than/);
 });
 

@@ -10,6 +10,8 @@ import { archive, restore } from "../../src/index.js";
 import { headerFor, noise, runsOf, SMALL } from "../format/build.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
+import { ARCHIVE_KEY, aroundStore } from "../support/interference.js";
+import { mustFire } from "../support/must-fire.js";
 import { pad } from "../support/padding.js";
 import { throughPgbouncer } from "../support/postgres.js";
 import { hasServer } from "../support/stores.js";
@@ -88,18 +90,19 @@ test("one row of 60 MB reaches a slow store while Postgres is still sending it, 
   const context = testContext(db);
 
   // Time runs 30 times as fast: for the streaming transaction's idle timeout, and for a link of 1 MB a second.
+  const hurried = mustFire("a streaming transaction");
   const transaction = context.db.transaction.bind(context.db);
   vi.spyOn(context.db, "transaction").mockImplementation((work, options) => {
     const streaming = options?.snapshot && options.idleTimeout;
+    if (streaming) hurried.fire();
     return transaction(work, streaming ? { ...options, idleTimeout: options.idleTimeout / 30 } : options);
   });
-  const store = await context.store();
-  const upload = store.upload.bind(store);
+
   const copying: boolean[] = [];
-  vi.spyOn(store, "upload").mockImplementation((key, ...rest) => {
-    const real = upload(key, ...rest);
+  await aroundStore(context, "upload", ARCHIVE_KEY, (run) => {
+    const real = run();
     const write = real.write.bind(real);
-    if (!key.includes(".tar.zst")) return real;
+
     real.write = async (chunk) => {
       if (!copying.includes(false)) {
         const active = await db.admin(`select from pg_stat_activity

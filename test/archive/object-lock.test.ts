@@ -8,7 +8,7 @@ import { keys, open, proxied, versionedTarget } from "../store/helpers.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { eraseNow } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
-import { beforeReadBack } from "../support/interference.js";
+import { beforeReadBack, mustInject } from "../support/interference.js";
 import { archiveKeys } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import type { Hook } from "../support/store-proxy.js";
@@ -16,6 +16,9 @@ import { hasServer, s3Target } from "../support/stores.js";
 
 const DAY = 86_400_000;
 type Mode = "off" | "governance" | "compliance";
+
+const refusesExtension: Hook = ({ key, query }) =>
+  query.has("retention") && key.includes("threads/") ? { answer: { status: 503 } } : {};
 
 async function setUp(server: "minio" | "seaweedfs", ...threadIds: string[]) {
   const [{ db, agent }, target] = await Promise.all([databaseWith(...threadIds), versionedTarget(server, true)]);
@@ -78,7 +81,7 @@ describe.skipIf(!hasServer("minio"))("on MinIO", () => {
 
   test("a lock that could not be extended fails the sweep, and is set by the next", async () => {
     const { db, env, inject, using, context, lockOn, fullLock } = await setUp("minio", "a");
-    inject(({ key, query }) => (query.has("retention") && key.includes("threads/") ? { answer: { status: 503 } } : {}));
+    inject(mustInject(refusesExtension));
     expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 1, error: { retryable: true } });
     expect((await lockOn("a"))?.until.getTime()).toBeLessThan(Date.now() + DAY + 2000);
     const { checks } = await doctor(context.settings, env);
@@ -94,7 +97,7 @@ describe.skipIf(!hasServer("minio"))("on MinIO", () => {
 
   test("a lock that is still owed is not set once the thread has been erased", async () => {
     const { inject, context } = await setUp("minio", "a");
-    inject(({ key, query }) => (query.has("retention") && key.includes("threads/") ? { answer: { status: 503 } } : {}));
+    inject(mustInject(refusesExtension));
     await archive(context, EVERYTHING);
     inject(undefined);
     const [{ remains }] = await eraseNow(context, "a");
@@ -145,9 +148,9 @@ describe.skipIf(!hasServer("minio"))("on MinIO", () => {
     const { store, inject } = await proxied({}, await versionedTarget("minio", true));
     const dropsLockedUpload: Hook = ({ operation }) => ({ drop: operation === "PutObject" });
     const ignoresExtension: Hook = ({ method, query }) => ({ drop: method === "PUT" && query.has("retention") });
-    inject(dropsLockedUpload);
+    inject(mustInject(dropsLockedUpload));
     await expect(requireObjectLock(store, "governance")).rejects.toThrow("let a locked object be deleted");
-    inject(ignoresExtension);
+    inject(mustInject(ignoresExtension));
     await expect(requireObjectLock(store, "governance")).rejects.toThrow("did not keep the lock");
     inject(undefined);
     for (let time = 0; time < 3; time++) await requireObjectLock(store, "governance");

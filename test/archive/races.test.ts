@@ -6,7 +6,14 @@ import { archive, init, pause, restore, resume, verify } from "../../src/index.j
 import { take } from "../langgraph/support.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
-import { aroundStatement, beforeReadBack, beforeStatement, connect, untilBlocked } from "../support/interference.js";
+import {
+  aroundStatement,
+  beforeEachQuery,
+  beforeReadBack,
+  beforeStatement,
+  connect,
+  untilBlocked,
+} from "../support/interference.js";
 import { archiveKeys } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 
@@ -241,15 +248,11 @@ describe("intents", () => {
   test("one is on record, with its snapshot still open, before anything is uploaded", async () => {
     const { db, context } = await setUp();
     const snapshotsOpen = [];
-    const query = context.db.query.bind(context.db);
-    vi.spyOn(context.db, "query").mockImplementation(async (text, values) => {
-      if (text.includes("insert into coldthread.intents")) {
-        expect(await archiveKeys(context)).toEqual([]);
-        const idle =
-          "select from pg_stat_activity where datname = current_database() and backend_xmin is not null and state ~ '^idle'";
-        snapshotsOpen.push((await db.admin(idle)).length);
-      }
-      return query(text, values);
+    beforeEachQuery(context, /^insert into coldthread.intents/, async () => {
+      expect(await archiveKeys(context)).toEqual([]);
+      const idle =
+        "select from pg_stat_activity where datname = current_database() and backend_xmin is not null and state ~ '^idle'";
+      snapshotsOpen.push((await db.admin(idle)).length);
     });
     expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 2 });
     expect(snapshotsOpen).toEqual([1]);

@@ -3,6 +3,7 @@ import { expect, test } from "vitest";
 import { NOTHING_TO_TRIM } from "../../src/checkpoints/trim.js";
 import { archive, restore, show } from "../../src/index.js";
 import { heal } from "../../src/restore/heal.js";
+import { afterNextRead } from "../langgraph/support.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
@@ -56,13 +57,7 @@ test("a fork from history that was trimmed under it is healed", async () => {
   const { config } = await agent.graph.getState(agent.config("a"));
   await agent.say("a", "second");
   const context = testContext(db);
-  const getTuple = saver.getTuple.bind(saver);
-  saver.getTuple = async (asked) => {
-    saver.getTuple = getTuple;
-    const tuple = await getTuple(asked);
-    await archive(context, TRIM);
-    return tuple;
-  };
+  afterNextRead(saver, () => archive(context, TRIM));
   await agent.graph.updateState(config, { messages: [new HumanMessage("edited")] }, "approve");
 
   expect(await heal(context)).toMatchObject({ healed: 1 });

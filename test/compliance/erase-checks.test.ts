@@ -13,7 +13,7 @@ import {
 } from "../../src/index.js";
 import { collect } from "../support/coldthread.js";
 import { hold, tag } from "../support/compliance.js";
-import { beforeStatement } from "../support/interference.js";
+import { ARCHIVE_KEY, beforeStatement, failStore } from "../support/interference.js";
 import { ALICE, BOB, names, remember, site, sweep, thread, trim } from "../support/people.js";
 import { onStoreOf } from "../support/recovery.js";
 
@@ -155,11 +155,7 @@ describe("an archive that is read for a key later", () => {
     await tag(db, "acme:1", { tenant: "bank" });
     await sweep(before);
     const context = onStoreOf(before, db, { labels: { idPattern: "{tenant}:*" } });
-    const store = await context.store();
-    const download = store.download.bind(store);
-    vi.spyOn(store, "download").mockImplementation((object) =>
-      object.key.includes(".tar.zst") ? Promise.reject(new Error("unreadable")) : download(object),
-    );
+    await failStore(context, "download", ARCHIVE_KEY, new Error("unreadable"));
     expect(await reindex(context)).toMatchObject({ failed: 1 });
     expect(await eraseAll(context, { ...ERASE, where: { tenant: "acme" } })).toMatchObject({
       threads: [],

@@ -1,4 +1,4 @@
-import { expect, test, vi } from "vitest";
+import { expect, test } from "vitest";
 import { archiveBatch } from "../../src/archive/archive-batch.js";
 import {
   archive,
@@ -10,27 +10,27 @@ import {
   pendingErasures,
   rebuild,
   restore,
-  UnavailableError,
 } from "../../src/index.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
-import { aroundStatement, beforeReadBack, beforeStatement, untilBlocked } from "../support/interference.js";
+import {
+  ANY_KEY,
+  aroundStatement,
+  beforeReadBack,
+  beforeStatement,
+  failStore,
+  THREAD_KEY,
+  untilBlocked,
+} from "../support/interference.js";
+import { mustFire } from "../support/must-fire.js";
 import { archiveKeys } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import { abandonUpload, cloneOf, onStoreOf, standings } from "../support/recovery.js";
 
 const AT_ONCE = { retention: { keep: "0s", grace: "0s", thenDelete: true } };
 
-async function failToRemove(context) {
-  const store = await context.store();
-  const remove = store.remove.bind(store);
-  return vi
-    .spyOn(store, "remove")
-    .mockImplementation((key) =>
-      key.startsWith("threads/") ? Promise.reject(new UnavailableError("down")) : remove(key),
-    );
-}
+const failToRemove = (context) => failStore(context, "remove", THREAD_KEY);
 
 test.each(["free", "held"])("a cancellation stands against a run that had listed the erasure: %s", async (state) => {
   const { db } = await databaseWith("a");
@@ -82,9 +82,9 @@ test("it takes the objects that an expiry could not remove", async () => {
   await restore(context, { all: true });
   await agent.say("a", "again");
   await archiveOnly(context, "a");
-  const down = await failToRemove(context);
+  const mend = await failToRemove(context);
   expect(await expire(context)).toMatchObject({ expired: 0, due: 2 });
-  down.mockRestore();
+  mend();
   expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "erased", destroyed: { objectVersions: 2 } }]);
   expect(await archiveKeys(context)).toEqual([]);
 });
@@ -103,9 +103,9 @@ test("a thread is not called erased while the store has a reason that was given 
   const context = testContext(db);
   await hold(context, "a");
   await release(context, "a");
-  const down = await failToRemove(context);
+  const mend = await failToRemove(context);
   expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "failed", problem: { retryable: true } }]);
-  down.mockRestore();
+  mend();
   expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "erased" }]);
 });
 
@@ -123,7 +123,7 @@ test("a rebuild that has already read an archive does not bring it back after an
   const context = testContext(db);
   const officer = onStoreOf(context, db);
   await abandonUpload(context, "a");
-  vi.spyOn(await officer.store(), "destroy").mockRejectedValue(new UnavailableError("down"));
+  await failStore(officer, "destroy", ANY_KEY);
   await beforeReadBack(context, () => eraseNow(officer, "a"));
   expect(await rebuild(context)).toMatchObject({ adopted: 0 });
   expect(await standings(context)).toEqual({});
@@ -194,7 +194,8 @@ test.each([{}, { as: "copy" }])("it waits for a restore, and takes what that bro
 test("a sweep that stops at a thread does not note its id down once it has been erased", async () => {
   const { db } = await databaseWith("a", "b");
   const context = testContext(db);
-  const runBatch = (job) => archiveBatch(context, job).finally(() => eraseNow(context, "a"));
+  const erased = mustFire("a batch");
+  const runBatch = (job) => archiveBatch(context, job).finally(() => eraseNow(context, "a").then(erased.fire));
   expect(await archive(context, { ...EVERYTHING, limit: 1 }, { runBatch })).toMatchObject({ stopped: "limit" });
   expect(await db.admin("select thread_id from coldthread.cursors")).toEqual([]);
 });
@@ -217,7 +218,11 @@ test("nor does it save, or hand to a worker, a thread that was erased while it w
     written.push(job);
     return archiveBatch(context, job);
   };
-  const onPlace = async (place) => void written.push(place);
+  const saved = mustFire("the sweep to save its place");
+  const onPlace = async (place) => {
+    saved.fire();
+    written.push(place);
+  };
   expect(await archive(context, EVERYTHING, { runBatch, onPlace })).toMatchObject({ archived: 2, skipped: 1 });
   expect(JSON.stringify(written)).not.toContain("erased");
 });

@@ -17,6 +17,7 @@ import { runCli } from "../support/cli.js";
 import { collect, envOf, testContext } from "../support/coldthread.js";
 import { hold, rebuiltElsewhere, release, wholeDump } from "../support/compliance.js";
 import { loadInput } from "../support/corpus.js";
+import { ANY_KEY, aroundStore, THREAD_KEY } from "../support/interference.js";
 import { beforeUpload, storeText } from "../support/journal.js";
 import { archiveKeys } from "../support/objects.js";
 import { ALICE, BOB, gate, names, remember, site, sweep } from "../support/people.js";
@@ -211,24 +212,16 @@ test("an erasure is pending until a dead sweep's upload has landed and gone", as
   const { db, context, app } = await site();
   await (await app()).say("t", "hello", ALICE);
   const [started, mayLand, landed, never] = [gate(), gate(), gate(), gate()];
-  const dying = beforeUpload(onStoreOf(context, db), "threads/", () => {
+  const other = onStoreOf(context, db);
+  const dying = beforeUpload(other, "threads/", () => {
     started.open();
     return mayLand.opened;
   });
-  const store = await dying.store();
-  const download = store.download.bind(store);
-  const frozen = {
-    ...dying,
-    store: async () =>
-      Object.assign(store, {
-        download(object) {
-          if (!object.key.startsWith("threads/")) return download(object);
-          landed.open();
-          return never.opened;
-        },
-      }),
-  };
-  void sweep(frozen).catch(() => {});
+  await aroundStore(other, "download", THREAD_KEY, () => {
+    landed.open();
+    return never.opened;
+  });
+  void sweep(dying).catch(() => {});
   onCleanup(never.open);
 
   await started.opened;
@@ -245,12 +238,12 @@ test("an object that a store only says it has destroyed is found by a plain list
   const { context, app } = await site();
   await (await app()).say("t", "hello", ALICE);
   await sweep(context);
-  const lying = vi.spyOn(await context.store(), "destroy").mockResolvedValue({ removed: 0, remaining: [] });
+  const mend = await aroundStore(context, "destroy", ANY_KEY, async () => ({ removed: 0, remaining: [] }));
   expect(await eraseAll(context, HER)).toMatchObject({
     outcome: "failed",
     threads: [{ remains: { objectVersions: { length: 1 } } }],
   });
-  lying.mockRestore();
+  mend();
   expect(await eraseAll(context, HER)).toMatchObject({ outcome: "erased" });
 });
 

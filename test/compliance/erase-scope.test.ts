@@ -10,7 +10,7 @@ import {
 } from "../../src/index.js";
 import { collect } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
-import { beforeStatement } from "../support/interference.js";
+import { aroundStore, beforeStatement, THREAD_KEY } from "../support/interference.js";
 import { ALICE, BOB, names, remember, site, sweep, thread, trim } from "../support/people.js";
 import { onStoreOf } from "../support/recovery.js";
 
@@ -124,11 +124,7 @@ describe("the long-term store", () => {
     const left = await remember(db);
     await sweep(context);
     const locked = { key: "k", versionId: "1", lockedUntil: new Date("2099-01-01"), legalHold: false };
-    const store = await context.store();
-    const destroy = store.destroy.bind(store);
-    vi.spyOn(store, "destroy").mockImplementation(async (prefix) =>
-      prefix.startsWith("threads/") ? { removed: 0, remaining: [locked] } : destroy(prefix),
-    );
+    await aroundStore(context, "destroy", THREAD_KEY, async () => ({ removed: 0, remaining: [locked] }));
     expect(await eraseAll(context, HER)).toMatchObject({ outcome: "pending", longTermStore: { items: 2 } });
     await left.put("memories", "alice");
     await pending(context);

@@ -1,7 +1,7 @@
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { dirname } from "node:path";
 import { GetObjectCommand, ListObjectVersionsCommand } from "@aws-sdk/client-s3";
-import { describe, expect, test, vi } from "vitest";
+import { describe, expect, test } from "vitest";
 import { redactThreadId } from "../../src/compliance/erase-thread.js";
 import {
   archive,
@@ -21,7 +21,14 @@ import { versionedTarget } from "../store/helpers.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release, tag, wholeDump } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
-import { beforeReadBack, beforeStatement } from "../support/interference.js";
+import {
+  ANY_KEY,
+  aroundStore,
+  beforeEachQuery,
+  beforeReadBack,
+  beforeStatement,
+  failStore,
+} from "../support/interference.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { cloneOf, standings } from "../support/recovery.js";
@@ -31,8 +38,11 @@ const ID = "subject@mail.example";
 const NO_ROWS = { checkpoints: [], checkpoint_blobs: [], checkpoint_writes: [] };
 const NOTHING_PENDING = { waiting: [], unfinished: [], storeItems: [] };
 
-function failDestroyOnce(store) {
-  vi.spyOn(store, "destroy").mockRejectedValueOnce(new UnavailableError("The store is down"));
+async function failDestroyOnce(context) {
+  const mend = await aroundStore(context, "destroy", ANY_KEY, async () => {
+    mend();
+    throw new UnavailableError("The store is down");
+  });
 }
 
 test.skipIf(!hasServer("minio"))("afterwards neither a dump nor any object version has the thread", async () => {
@@ -123,14 +133,13 @@ test("--where takes one user's live and archived threads, and a failure half-way
   for (const id of ["live", "cold"]) await tag(db, id, { user: "u1" });
   await archiveOnly(context, "cold");
   await expect(eraseNow(context, { where: { tenant: "t" } })).rejects.toThrow(/not all indexed/);
-  const store = await context.store();
-  const down = vi.spyOn(store, "destroy").mockRejectedValue(new UnavailableError("The store is down"));
+  const mend = await failStore(context, "destroy", ANY_KEY);
   expect(await eraseNow(context, user, { overrideRetention: false })).toMatchObject([
     { outcome: "failed" },
     { outcome: "failed" },
   ]);
   expect(await archiveKeys(context)).toHaveLength(1);
-  down.mockRestore();
+  mend();
   expect(await eraseNow(context, user)).toMatchObject([{ outcome: "erased" }, { outcome: "erased" }]);
   expect(await archiveKeys(context)).toEqual([]);
   expect(await dumpRows(db)).toEqual(await dumpRows(db, "public", "other"));
@@ -153,11 +162,7 @@ describe("it wins a race with a sweep", () => {
     const { db } = await databaseWith("a");
     const context = testContext(db);
     const officer = testContext(db, { store: context.settings.store });
-    const query = context.db.query.bind(context.db);
-    vi.spyOn(context.db, "query").mockImplementation(async (text, values) => {
-      if (text.startsWith("insert into coldthread.intents")) await eraseNow(officer, "a");
-      return query(text, values);
-    });
+    beforeEachQuery(context, /^insert into coldthread.intents/, () => eraseNow(officer, "a"));
     expect(await archive(context, { ...EVERYTHING, mode: "copy" })).toMatchObject({
       skips: [{ reason: "it was erased" }],
     });
@@ -224,7 +229,7 @@ test("a hold keeps what an interrupted erasure has not reached", async () => {
   const { db } = await databaseWith("a");
   const context = testContext(db);
   await archiveOnly(context, "a");
-  failDestroyOnce(await context.store());
+  await failDestroyOnce(context);
   expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "failed" }]);
   expect(await hold(context, "a")).toMatchObject({ held: 1, partlyErased: 1 });
   expect(await collect(erasePending(context))).toMatchObject([{ outcome: "pending" }]);

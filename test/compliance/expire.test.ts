@@ -1,10 +1,10 @@
-import { expect, test, vi } from "vitest";
-import { archive, expire, extend, forget, list, pause, rebuild, restore, UnavailableError } from "../../src/index.js";
+import { expect, test } from "vitest";
+import { archive, expire, extend, forget, list, pause, rebuild, restore } from "../../src/index.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, rebuiltElsewhere } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
-import { beforeStatement, connect } from "../support/interference.js";
+import { beforeStatement, connect, failStore, THREAD_KEY } from "../support/interference.js";
 import { archiveKeys } from "../support/objects.js";
 import { cloneOf, standings } from "../support/recovery.js";
 
@@ -96,15 +96,9 @@ test("an older generation that outlasts the newest is not given to a returning u
 test("an object that could not be removed is removed by the next sweep", async () => {
   const { context } = await setUp("a");
   await archiveOnly(context, "a");
-  const store = await context.store();
-  const remove = store.remove.bind(store);
-  const down = vi
-    .spyOn(store, "remove")
-    .mockImplementation((key) =>
-      key.startsWith("threads/") ? Promise.reject(new UnavailableError("down")) : remove(key),
-    );
+  const mend = await failStore(context, "remove", THREAD_KEY);
   expect(await expire(context)).toMatchObject({ expired: 0, failed: 1 });
-  down.mockRestore();
+  mend();
   await archive(context, EVERYTHING);
   expect(await archiveKeys(context)).toEqual([]);
 });

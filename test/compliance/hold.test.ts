@@ -1,4 +1,4 @@
-import { describe, expect, test, vi } from "vitest";
+import { describe, expect, test } from "vitest";
 import {
   archive,
   expire,
@@ -14,7 +14,7 @@ import {
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release, tag } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
-import { beforeReadBack, beforeStatement, untilBlocked } from "../support/interference.js";
+import { beforeReadBack, beforeStatement, failStore, untilBlocked } from "../support/interference.js";
 import { dumpRows } from "../support/postgres.js";
 import { cloneOf, standings } from "../support/recovery.js";
 
@@ -187,14 +187,9 @@ describe("a hold that arrives meanwhile", () => {
 test("a hold is in force, though not acknowledged, when the store fails; the next sweep stores it", async () => {
   const { db } = await databaseWith("a");
   const context = testContext(db);
-  const store = await context.store();
-  const upload = store.upload.bind(store);
-  const broken = vi.spyOn(store, "upload").mockImplementation((key, ...rest) => {
-    if (key.startsWith("holds/")) throw new Error("down");
-    return upload(key, ...rest);
-  });
+  const mend = await failStore(context, "upload", /^holds\//, new Error("down"));
   await expect(hold(context, "a")).rejects.toThrow("down");
-  broken.mockRestore();
+  mend();
   expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 0, heldCopies: 1 });
   expect(await heldIds((await rebuiltElsewhere(context)).context)).toEqual(["a"]);
 });

@@ -15,6 +15,7 @@ import { runCli } from "../support/cli.js";
 import { collect, envOf, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, rebuiltElsewhere } from "../support/compliance.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
+import { mustInject } from "../support/interference.js";
 import { beforeUpload, filesUnder, note, storeText, tamper } from "../support/journal.js";
 import { pathOf } from "../support/objects.js";
 import { readOnlyUrl } from "../support/read-only.js";
@@ -113,7 +114,7 @@ describe("when copying is impossible", () => {
   test("a silent store fails no pause or reading, and they are copied once it answers", async () => {
     const { target, env, inject, requests } = await proxied();
     const { db, context } = await setUp({ store: target.url }, env);
-    inject(() => ({ stall: true }));
+    inject(mustInject(() => ({ stall: true })));
     const commands = [
       ["pause", "--reason", "incident"],
       ["replay", "live"],
@@ -123,7 +124,7 @@ describe("when copying is impossible", () => {
     }
     expect(await db.admin("select from coldthread.journal where seq is null")).toEqual([]);
 
-    inject(() => ({ answer: { status: 503 } }));
+    inject(mustInject(() => ({ answer: { status: 503 } })));
     const open = testContext(db, { store: target.url, s3: { attempts: 1 } }, env);
     open.copier.delay = 50;
     const sent = requests.length;
@@ -136,7 +137,7 @@ describe("when copying is impossible", () => {
   test("a returning user's turn does not wait for the copy", async () => {
     const { target, env, inject, sent } = await proxied();
     const { db, saver } = await setUp({ store: target.url }, env);
-    inject(({ operation }) => ({ stall: operation === "PutObject" }));
+    inject(mustInject(({ operation }) => ({ stall: operation === "PutObject" })));
     const before = sent("PutObject").length;
     const wrapped = rehydrating(saver, { env, settings: { databaseUrl: db.url, store: target.url } });
     onCleanup(() => wrapped.close());

@@ -6,6 +6,7 @@ import { runCli } from "../support/cli.js";
 import { collect, envOf, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, rebuiltElsewhere, wholeDump } from "../support/compliance.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
+import { beforeEachQuery } from "../support/interference.js";
 import { readOnlyUrl } from "../support/read-only.js";
 import { onStoreOf } from "../support/recovery.js";
 import { startServer } from "../support/serving.js";
@@ -77,11 +78,11 @@ test("no id outlasts an erasure or an expiry, even one that a reading saved as i
   for (const id of ["id-erased", "id-deleted"]) expect(await eraseNow(context, id)).toMatchObject([{ problem: null }]);
 
   const erasures = [];
-  const query = async (text: string, values) => {
-    if (text.includes("into coldthread.journal_names")) erasures.push(...(await eraseNow(context, "id-raced")));
-    return context.db.query(text, values);
-  };
-  await replay({ ...context, db: Object.assign(Object.create(context.db), { query }) }, "id-raced");
+  const reader = onStoreOf(context, db);
+  beforeEachQuery(reader, /into coldthread.journal_names/, async () =>
+    erasures.push(...(await eraseNow(context, "id-raced"))),
+  );
+  await replay(reader, "id-raced");
   expect(erasures).toMatchObject([{ outcome: "erased" }]);
   await sealJournal(context);
 

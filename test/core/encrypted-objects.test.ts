@@ -5,6 +5,7 @@ import { getDecrypted, putEncrypted } from "../../src/core/stored-records.js";
 import { DamagedError, KeyError } from "../../src/index.js";
 import { newKey } from "../support/age.js";
 import { testContext } from "../support/coldthread.js";
+import { aroundStore } from "../support/interference.js";
 import { folderTarget } from "../support/stores.js";
 
 const secret = Buffer.from("ada@example.com");
@@ -39,7 +40,6 @@ it("fails when the store gives back something else", async () => {
   const context = on(folderTarget().url);
   await putEncrypted(context, "other", Buffer.from("other"));
   const store = await context.store();
-  const download = store.download.bind(store);
-  store.download = () => download({ key: "other" });
+  await aroundStore(context, "download", /^k$/, () => store.download({ key: "other" }));
   await expect(putEncrypted(context, "k", secret)).rejects.toThrow("failed its read-back");
 });

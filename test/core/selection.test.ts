@@ -155,10 +155,12 @@ test("an idle sweep adds no entry and reads no archive for a held thread, until 
   const entries = await collect(listJournal(context));
   const download = vi.spyOn(await context.store(), "download");
   expect(await sweep(context)).toMatchObject({ heldCopies: 0 });
-  expect(download.mock.calls.filter(([{ key }]) => key.startsWith("threads/"))).toEqual([]);
+  const archivesRead = () => download.mock.calls.filter(([{ key }]) => key.startsWith("threads/"));
+  expect(archivesRead()).toEqual([]);
   expect(await collect(listJournal(context))).toEqual(entries);
 
   await say("held", "more", ALICE);
   expect(await sweep(context)).toMatchObject({ heldCopies: 1 });
+  expect(archivesRead()).not.toEqual([]);
   expect(await show(context, "held")).toMatchObject({ generation: 2, held: true });
 });

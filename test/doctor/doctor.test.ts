@@ -13,6 +13,7 @@ import { onCleanup } from "../support/cleanup.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
+import { mustInject } from "../support/interference.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { dumpRows, throughPgbouncer } from "../support/postgres.js";
 import { redisTarget } from "../support/redis.js";
@@ -242,7 +243,7 @@ describe("a database that is not there", () => {
 describe.skipIf(!hasServer("seaweedfs"))("in a bucket", () => {
   async function probe(hook) {
     const target = s3Target();
-    const proxy = await startStoreProxy(target.env.AWS_ENDPOINT_URL ?? "", hook);
+    const proxy = await startStoreProxy(target.env.AWS_ENDPOINT_URL ?? "", hook && mustInject(hook));
     onCleanup(() => proxy.close());
     const context = testContext({ url: "postgres://unused" }, { store: target.url }, target.env);
     const lines = await findings(

@@ -2,6 +2,7 @@ import { MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import { expect, test, vi } from "vitest";
 import { init, restore } from "../../src/index.js";
 import { heal } from "../../src/restore/heal.js";
+import { mustFire } from "../support/must-fire.js";
 import { dumpRows } from "../support/postgres.js";
 import { standings } from "../support/recovery.js";
 import { applicationWith, take } from "./support.js";
@@ -13,9 +14,10 @@ test.each(["saver", "sweep"])(
     await init(context);
     let land = () => {};
     const swept = new Promise<void>((resolve) => (land = resolve));
+    const delayed = mustFire("a root's checkpoint");
     const put = saver.put.bind(saver);
     vi.spyOn(saver, "put").mockImplementation(async (config, ...rest) => {
-      if (!config.configurable?.checkpoint_ns) await swept;
+      if (!config.configurable?.checkpoint_ns) await swept.then(delayed.fire);
       return put(config, ...rest);
     });
     let archived: unknown[] = [];

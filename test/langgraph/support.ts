@@ -6,6 +6,7 @@ import { rehydrating } from "../../src/langgraph/index.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
+import { mustFire } from "../support/must-fire.js";
 
 /** The read-through saver, on the context's database and store. */
 export function wrap(saver: PostgresSaver, { settings: { databaseUrl, store } }: Context, settings = {}, env = {}) {
@@ -39,10 +40,12 @@ export async function take(context: Context, threadIds: string[], mode: "archive
 
 /** Runs `act` once, between the saver's next read and its return. */
 export function afterNextRead(saver: PostgresSaver, act: () => Promise<unknown>) {
+  const hook = mustFire("a read by the saver");
   const getTuple = saver.getTuple.bind(saver);
   saver.getTuple = async (config) => {
     saver.getTuple = getTuple;
     const tuple = await getTuple(config);
+    hook.fire();
     await act();
     return tuple;
   };

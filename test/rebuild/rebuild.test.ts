@@ -1,15 +1,15 @@
 import { cpSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { dirname } from "node:path";
-import { expect, test, vi } from "vitest";
+import { expect, test } from "vitest";
 import { removeAbandonedUploads } from "../../src/core/finish-uploads.js";
 import { requireStoreIdentity } from "../../src/core/ownership.js";
-import { archive, forget, init, rebuild, restore, show, UnavailableError, verify } from "../../src/index.js";
+import { archive, forget, init, rebuild, restore, show, verify } from "../../src/index.js";
 import { rehydrating } from "../../src/langgraph/index.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
-import { beforeStatement } from "../support/interference.js";
+import { beforeStatement, failStore } from "../support/interference.js";
 import { archiveKeys, pathOf, RUINS } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { abandonUpload, ageIntents, catalogOf, copyOfStore, onStoreOf, standings } from "../support/recovery.js";
@@ -165,11 +165,7 @@ test("until a stopped rebuild has been run again, sweeps are refused and no thre
 test("an object that is out of reach keeps the catalog out of service, unless that is accepted", async () => {
   const { lost, context } = await afterLoss("a", "b");
   const { key } = await show(lost, "a");
-  const store = await context.store();
-  const download = store.download.bind(store);
-  vi.spyOn(store, "download").mockImplementation((object) =>
-    object.key === key ? Promise.reject(new UnavailableError("No answer")) : download(object),
-  );
+  await failStore(context, "download", new RegExp(`^${key}$`));
   const report = await rebuild(context);
   expect(report).toMatchObject({ adopted: 1, failed: 1, inService: false, problems: [{ key, exitCode: 1 }] });
   expect(await rebuild(context, { partial: true })).toMatchObject({ failed: 1, inService: true });

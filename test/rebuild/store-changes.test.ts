@@ -25,7 +25,9 @@ import { newKey } from "../support/age.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release } from "../support/compliance.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
+import { ANY_KEY, aroundStore } from "../support/interference.js";
 import { beforeUpload, filesUnder, note } from "../support/journal.js";
+import { mustFire } from "../support/must-fire.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import { onStoreOf, standings } from "../support/recovery.js";
@@ -82,11 +84,13 @@ describe("a folder that is swapped in mid-sweep", () => {
     const context = testContext(db);
     await init(context);
     let putBack: (() => void) | undefined;
-    const store = await context.store();
-    const download = store.download.bind(store);
-    vi.spyOn(store, "download").mockImplementation(async (object) => {
-      if (object.key === "coldthread.json" && putBack) putBack = void putBack();
-      return download(object);
+    const swappedBack = mustFire("a look at the marker after the swap");
+    await aroundStore(context, "download", /^coldthread\.json$/, (run) => {
+      if (putBack) {
+        putBack = void putBack();
+        swappedBack.fire();
+      }
+      return run();
     });
     const swapping = beforeUpload(context, "threads/", async () => {
       putBack ??= unmount(context);
@@ -99,12 +103,11 @@ describe("a folder that is swapped in mid-sweep", () => {
 test("an erasure does not take an empty mount point for a store with nothing left in it", async () => {
   const context = testContext((await databaseWith("a")).db);
   await archive(context, EVERYTHING);
-  const store = await context.store();
-  const destroy = store.destroy.bind(store);
+
   let putBack: (() => void) | undefined;
-  vi.spyOn(store, "destroy").mockImplementation((prefix) => {
+  await aroundStore(context, "destroy", ANY_KEY, (run) => {
     putBack ??= unmount(context);
-    return destroy(prefix);
+    return run();
   });
   await expect(eraseNow(context, "a")).rejects.toThrow("no longer the folder");
   putBack?.();
@@ -237,8 +240,10 @@ test("a process that may only read the store restores, even past a mark that it 
   await archive(context, EVERYTHING);
   const reader = onStoreOf(context, db);
   const store = await reader.store();
+  const denied = mustFire("a write to the store");
   for (const method of ["upload", "remove", "destroy"] as const)
     vi.spyOn(store, method).mockImplementation(() => {
+      denied.fire();
       throw new UsageError("Access denied");
     });
   expect(await restore(reader, { all: true })).toMatchObject({ restored: 2, failed: 0 });

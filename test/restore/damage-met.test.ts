@@ -20,7 +20,7 @@ import { proxied } from "../store/helpers.js";
 import { onCleanup } from "../support/cleanup.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
-import { beforeReadBack } from "../support/interference.js";
+import { beforeReadBack, mustInject } from "../support/interference.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { temporaryFolder } from "../support/stores.js";
 
@@ -87,7 +87,9 @@ test("a download that was garbled on its way is not damage", async () => {
   const context = testContext(db, { store: target.url }, env);
   await archive(context, EVERYTHING);
   let downloads = 0;
-  inject(({ key }) => (key.endsWith(".tar.zst") && downloads++ === 0 ? { corrupt: "response" } : undefined));
+  inject(
+    mustInject(({ key }) => (key.endsWith(".tar.zst") && downloads++ === 0 ? { corrupt: "response" } : undefined)),
+  );
   await expect(replay(context, "a")).rejects.toMatchObject({ exitCode: 5 });
   await context.damage.settled();
   expect([(await show(context, "a")).damage, await damages(context)]).toEqual([null, []]);

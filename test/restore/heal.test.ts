@@ -2,6 +2,7 @@ import { expect, test } from "vitest";
 import { archive, forget, restore, show } from "../../src/index.js";
 import { heal } from "../../src/restore/heal.js";
 import { restoreThread } from "../../src/restore/restore-thread.js";
+import { afterNextRead } from "../langgraph/support.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
@@ -13,13 +14,7 @@ async function interruptedByASweep() {
   const { db, agent, saver } = await databaseWith("a");
   const context = testContext(db, { policy: { finished: "0s" } });
   const before = await dumpRows(db);
-  const getTuple = saver.getTuple.bind(saver);
-  saver.getTuple = async (config) => {
-    saver.getTuple = getTuple;
-    const tuple = await getTuple(config);
-    expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 1 });
-    return tuple;
-  };
+  afterNextRead(saver, async () => expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 1 }));
   await agent.say("a", "second");
   expect((await agent.state("a")).notes).toBeUndefined();
   return { db, agent, context, before };

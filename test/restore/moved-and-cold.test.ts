@@ -6,6 +6,7 @@ import { keys, proxied, read, versionedTarget } from "../store/helpers.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
+import { mustInject } from "../support/interference.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { standings } from "../support/recovery.js";
 import { coldStorage } from "../support/store-proxy.js";
@@ -46,7 +47,7 @@ async function withColdArchive() {
   await archive(context, EVERYTHING);
   const { key } = await show(context, "cold");
   const glacier = coldStorage((name) => name.endsWith(key));
-  inject(glacier.hook);
+  inject(mustInject(glacier.hook));
   return { db, before, context, env, glacier };
 }
 

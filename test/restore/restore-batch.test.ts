@@ -30,6 +30,7 @@ test("many threads share one COPY for each table, and a damaged one stays out", 
     failures: [{ threadId: "damaged", exitCode: 5 }],
   });
   // Three for the batch, and at most three more before the damage shows.
+  expect(copies.mock.calls.length).toBeGreaterThanOrEqual(3);
   expect(copies.mock.calls.length).toBeLessThanOrEqual(6);
   copies.mockRestore();
   for (const id of "abc") expect(await dumpRows(db, "public", id)).toEqual(rowsOf[id]);

@@ -1,21 +1,91 @@
 import pg from "pg";
-import { expect, vi } from "vitest";
-import type { Context } from "../../src/index.js";
+import { vi } from "vitest";
+import { type Context, UnavailableError } from "../../src/index.js";
 import { onCleanup } from "./cleanup.js";
+import { mustFire } from "./must-fire.js";
+import type { Hook } from "./store-proxy.js";
+
+type StoreMethod = "upload" | "download" | "remove" | "destroy";
+
+export const ANY_KEY = /^/;
+export const ARCHIVE_KEY = /\.tar\.zst/;
+export const THREAD_KEY = /^threads\//;
+
+/**
+ * Lets `around` make each call of that method of the contexts' stores whose key or prefix matches.
+ * Returns the function that takes the hook off.
+ */
+export async function aroundStore(
+  contexts: Context | Context[],
+  method: StoreMethod,
+  keys: RegExp,
+  around: (run: () => unknown, key: string) => unknown,
+) {
+  const hook = mustFire(`the store to ${method} ${keys}`);
+  let on = true;
+  for (const context of [contexts].flat()) {
+    const store = await context.store();
+    const real = store[method].bind(store);
+    store[method] = (target, ...rest) => {
+      const key = target.key ?? target;
+      const run = () => real(target, ...rest);
+      if (!on || !keys.test(key)) return run();
+      hook.fire();
+      return around(run, key);
+    };
+  }
+  const takeOff = () => {
+    on = false;
+  };
+  onCleanup(takeOff);
+  return takeOff;
+}
+
+/** Makes each matching call fail. Returns the function that mends the store. */
+export function failStore(
+  context: Context,
+  method: StoreMethod,
+  keys: RegExp,
+  error: Error = new UnavailableError("The store is down"),
+) {
+  return aroundStore(context, method, keys, () => {
+    // Only `upload` returns no promise.
+    if (method === "upload") throw error;
+    return Promise.reject(error);
+  });
+}
 
 /** Runs `act` once, when the first archive is about to be read back: after the snapshot, before the commit. */
-export async function beforeReadBack(context: Context, act: (key: string) => Promise<unknown>) {
-  const store = await context.store();
-  const download = store.download.bind(store);
+export function beforeReadBack(context: Context, act: (key: string) => Promise<unknown>) {
   let acted: Promise<unknown> | undefined;
-  vi.spyOn(store, "download").mockImplementation(async (object) => {
-    if (object.key.includes(".tar.zst")) {
-      acted ??= act(object.key);
-      await acted;
-    }
-    return download(object);
+  return aroundStore(context, "download", ARCHIVE_KEY, async (run, key) => {
+    acted ??= act(key);
+    await acted;
+    return run();
   });
-  onCleanup(() => expect(acted, "No archive was read back, so the hook never fired").toBeDefined());
+}
+
+/** The same hook for a store's proxy, but the test fails if it injects no fault. */
+export function mustInject(faultFor: Hook): Hook {
+  const hook = mustFire("a request to the store's proxy");
+  return async (request) => {
+    const fault = await faultFor(request);
+    if (Object.values(fault ?? {}).some(Boolean)) hook.fire();
+    return fault;
+  };
+}
+
+/** Runs `act` before each matching statement that the context sends outside a transaction. */
+export function beforeEachQuery({ db }: Context, pattern: RegExp, act: (values: unknown[]) => unknown) {
+  const hook = mustFire(`a statement like ${pattern}`);
+  const query = db.query.bind(db);
+  db.query = async (text, values) => {
+    if (pattern.test(text)) {
+      hook.fire();
+      await act(values);
+    }
+    return query(text, values);
+  };
 }
 
 type Around = (run: () => Promise<pg.QueryResult>, client: pg.Client) => Promise<pg.QueryResult>;
@@ -27,22 +97,21 @@ type Around = (run: () => Promise<pg.QueryResult>, client: pg.Client) => Promise
 export function aroundStatement(pattern: RegExp, around: Around, after = /^/) {
   const query = pg.Client.prototype.query;
   const primed = new WeakSet<pg.Client>();
-  const seen = { fired: false };
+  const hook = mustFire(`a statement like ${pattern}`);
   pg.Client.prototype.query = function (this: pg.Client, ...args: unknown[]) {
     const run = () => Reflect.apply(query, this, args);
     const [text] = args;
     const ours = Reflect.get(this, "connectionParameters").application_name === "coldthread";
-    if (seen.fired || !ours || typeof text !== "string" || typeof args.at(-1) === "function") return run();
+    if (hook.fired || !ours || typeof text !== "string" || typeof args.at(-1) === "function") return run();
     if (after.test(text)) primed.add(this);
     if (!primed.has(this) || !pattern.test(text)) return run();
-    seen.fired = true;
+    hook.fire();
     return around(run, this);
   } as typeof query;
   onCleanup(() => {
     pg.Client.prototype.query = query;
-    expect(seen.fired, `No statement matched ${pattern}, so the hook never fired`).toBe(true);
   });
-  return seen;
+  return hook;
 }
 
 export function beforeStatement(pattern: RegExp, act: () => Promise<unknown>, after?: RegExp) {

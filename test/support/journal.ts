@@ -2,6 +2,7 @@ import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { appendJournal } from "../../src/catalog/journal.js";
 import type { Context } from "../../src/index.js";
+import { mustFire } from "./must-fire.js";
 import { pathOf } from "./objects.js";
 import type { TestDatabase } from "./postgres.js";
 
@@ -27,8 +28,9 @@ export function storeText(context: Context) {
     .join();
 }
 
-/** A context that runs `hook` just before an object under `prefix` comes to be. */
-export function beforeUpload(context: Context, prefix: string, hook: () => Promise<unknown>): Context {
+/** A context that runs `act` just before an object under `prefix` comes to be. */
+export function beforeUpload(context: Context, prefix: string, act: () => Promise<unknown>): Context {
+  const hook = mustFire(`an upload under ${prefix}`);
   return {
     ...context,
     async store() {
@@ -37,7 +39,10 @@ export function beforeUpload(context: Context, prefix: string, hook: () => Promi
         const real = store.upload(key, ...rest);
         if (!key.startsWith(prefix)) return real;
         return {
-          write: (chunk) => hook().then(() => real.write(chunk)),
+          write(chunk) {
+            hook.fire();
+            return act().then(() => real.write(chunk));
+          },
           finish: () => real.finish(),
           abort: () => real.abort(),
         };

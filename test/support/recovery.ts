@@ -1,10 +1,10 @@
 import { cpSync } from "node:fs";
-import { expect, vi } from "vitest";
+import { expect } from "vitest";
 import type { Context, SettingsInput } from "../../src/index.js";
 import { archive, list } from "../../src/index.js";
 import { withClient } from "./cluster.js";
 import { collect, EVERYTHING, testContext } from "./coldthread.js";
-import { beforeStatement } from "./interference.js";
+import { aroundStore, beforeStatement, THREAD_KEY } from "./interference.js";
 import { pathOf } from "./objects.js";
 import { createDatabase, type TestDatabase } from "./postgres.js";
 import { servers } from "./servers.js";
@@ -45,12 +45,8 @@ export async function standings(context: Context) {
 
 /** Runs `work` with a store that removes no upload. */
 async function leavingUploads<T>(context: Context, work: () => Promise<T>) {
-  const store = await context.store();
-  const remove = store.remove.bind(store);
-  const spy = vi.spyOn(store, "remove").mockImplementation(async (key) => {
-    if (!key.startsWith("threads/")) await remove(key);
-  });
-  return work().finally(() => spy.mockRestore());
+  const mend = await aroundStore(context, "remove", THREAD_KEY, async () => {});
+  return work().finally(mend);
 }
 
 /** Uploads the thread and never commits it. Its intent is left pending, as a killed process leaves it. */

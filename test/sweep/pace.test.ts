@@ -9,12 +9,14 @@ import { readReplicas } from "../../src/checkpoints/measure.js";
 import { archive, doctor, init } from "../../src/index.js";
 import { startPostgres } from "../../src/sandbox/postgres.js";
 import { ReplicaLag } from "../../src/sweep/run-batches.js";
+import { afterNextRead } from "../langgraph/support.js";
 import { onCleanup } from "../support/cleanup.js";
 import { withClient } from "../support/cluster.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { on, startCopy } from "../support/copies.js";
 import { beforeReadBack, beforeStatement, connect, untilBlocked } from "../support/interference.js";
+import { mustFire } from "../support/must-fire.js";
 import { pad } from "../support/padding.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { temporaryFolder } from "../support/stores.js";
@@ -30,7 +32,15 @@ const liveThreads = async (db) =>
   (await db.admin("select distinct thread_id from checkpoints order by 1")).map((row) => row.thread_id);
 
 /** Calls `around` in place of each batch. */
-const eachBatch = (context, around) => ({ runBatch: (job) => around(() => archiveBatch(context, job), job) });
+function eachBatch(context, around) {
+  const hook = mustFire("a batch");
+  return {
+    runBatch(job) {
+      hook.fire();
+      return around(() => archiveBatch(context, job), job);
+    },
+  };
+}
 
 function warningsOf(context) {
   const warnings: string[] = [];
@@ -41,8 +51,10 @@ function warningsOf(context) {
 /** Stops the clock, and lets each sleep move it on at once. Returns the time that has been slept. */
 function virtualTime() {
   let now = 0;
+  const hook = mustFire("a sleep");
   const clock = vi.spyOn(performance, "now").mockImplementation(() => now);
   vi.mocked(sleep).mockImplementation(async (milliseconds = 0) => {
+    hook.fire();
     now += milliseconds;
   });
   onCleanup(() => {
@@ -108,12 +120,10 @@ describe("limits", () => {
     const slow = eachBatch(context, async (run, { threadIds }) => {
       await sleep(61_000);
       if (threadIds[0] !== "a") return run();
-      const getTuple = saver.getTuple.bind(saver);
+
       let outcomes: unknown;
-      vi.spyOn(saver, "getTuple").mockImplementationOnce(async (config) => {
-        const tuple = await getTuple(config);
+      afterNextRead(saver, async () => {
         outcomes = await run();
-        return tuple;
       });
       await agent.say("a", "second");
       return outcomes;
@@ -324,7 +334,7 @@ describe("stopping early", () => {
       onCleanup(() => timers.mockRestore());
       const stopAfter = 3 * 3_600_000;
       const interrupt = new AbortController();
-      const timeIsUp = () => timers.mock.calls.find(([, delay]) => delay === stopAfter)?.[0]();
+      const timeIsUp = () => timers.mock.calls.find(([, delay]) => delay === stopAfter)[0]();
       await beforeReadBack(context, async () => (stopped === "time" ? timeIsUp() : interrupt.abort()));
       const copy = { ...EVERYTHING, mode: "copy" } as const;
       expect(await archive(context, { ...copy, stopAfter }, { signal: interrupt.signal })).toMatchObject({

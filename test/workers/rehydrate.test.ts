@@ -2,6 +2,7 @@ import { describe, expect, it } from "vitest";
 import { archive, restoreOnQueue, show, UnavailableError } from "../../src/index.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING } from "../support/coldthread.js";
+import { mustInject } from "../support/interference.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import { coldStorage, startStoreProxy } from "../support/store-proxy.js";
@@ -19,7 +20,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     await archive(context, EVERYTHING);
     const { key } = await show(context, "cold");
     const glacier = coldStorage((asked) => asked.endsWith(key));
-    proxy.hook = glacier.hook;
+    proxy.hook = mustInject(glacier.hook);
     const worker = await startWorker(context, { thaw: 20, tick: 100, collect: 10 });
 
     const answer = await restoreOnQueue(context, { all: true });

@@ -97,10 +97,9 @@ describe.each(BACKENDS)("on %s", (backend) => {
   it("starts no scheduled sweep while the last is running", async () => {
     const { context } = await deployment(backend, ["a"], { policy, schedule: { cron: "* * * * * *" } });
     const held = gate();
-    for (const worker of [context, sibling(context)]) {
-      await onDownload(worker, held.pass);
-      await startWorker(worker);
-    }
+    const workers = [context, sibling(context)];
+    await onDownload(workers, held.pass);
+    for (const worker of workers) await startWorker(worker);
     await until(() => held.waiting);
     const [{ slot }] = await readRuns(context.db, 9);
     await until(() => Date.now() > Number(slot) + 1500);

@@ -7,6 +7,7 @@ import { onCleanup } from "../support/cleanup.js";
 import { type CliEnvironment, startCli } from "../support/cli.js";
 import { envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
+import { ARCHIVE_KEY, aroundStore } from "../support/interference.js";
 import type { TestDatabase } from "../support/postgres.js";
 import { redisTarget } from "../support/redis.js";
 import { hasServer } from "../support/servers.js";
@@ -80,14 +81,12 @@ export async function queuesOf(context: Context) {
   return { ...queues, jobs };
 }
 
-/** Calls `act` before each read of an archive through this context. What it throws is the store's failure. */
-export async function onDownload(context: Context, act: (key: string) => unknown) {
-  const store = await context.store();
-  const download = store.download.bind(store);
-  store.download = async (object) => {
-    if (object.key.endsWith(".tar.zst")) await act(object.key);
-    return download(object);
-  };
+/** Calls `act` before each read of an archive through these contexts. What it throws is the store's failure. */
+export function onDownload(contexts: Context | Context[], act: (key: string) => unknown) {
+  return aroundStore(contexts, "download", ARCHIVE_KEY, async (run, key) => {
+    await act(key);
+    return run();
+  });
 }
 
 /** Holds whoever calls `pass` until it is opened. */

@@ -4,9 +4,10 @@ import { describe, expect, it, vi } from "vitest";
 import { Throttle } from "../../src/archive/batch.js";
 import { archive, archiveOnQueue, RefusedError, restoreOnQueue, UnavailableError } from "../../src/index.js";
 import { loadThreadFromFile } from "../../src/replay/replay.js";
+import { afterNextRead } from "../langgraph/support.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING } from "../support/coldthread.js";
-import { connect } from "../support/interference.js";
+import { ANY_KEY, aroundStore, connect } from "../support/interference.js";
 import { withRedis } from "../support/launch/redis.js";
 import { pathOf } from "../support/objects.js";
 import { temporaryFolder } from "../support/stores.js";
@@ -42,10 +43,9 @@ describe.each(BACKENDS)("on %s", (backend) => {
     context.settings.limits.concurrency = 4;
     const report = archiveOnQueue(context, { ...EVERYTHING, threadIds: ids(6).slice(2) });
     await until(async () => (await queues.batches.all()).length === 6);
-    for (const helper of [sibling(context), sibling(context)]) {
-      await onDownload(helper, second.pass);
-      await startWorker(helper);
-    }
+    const helpers = [sibling(context), sibling(context)];
+    await onDownload(helpers, second.pass);
+    for (const helper of helpers) await startWorker(helper);
     await until(() => second.waiting >= 2);
     expect(await queues.batches.countUnfinished()).toEqual({ active: 4, waiting: 2, delayed: 0 });
     second.open();
@@ -93,14 +93,13 @@ describe.each(BACKENDS)("on %s", (backend) => {
     const { context } = await deployment(backend, ids(2));
     const workerContext = sibling(context);
     const worker = await startWorker(workerContext, { retry: 2 });
-    const store = await workerContext.store();
-    const download = store.download.bind(store);
+
     let began = false;
-    store.download = async (object) => {
-      began ||= object.key.endsWith(".tar.zst");
+    await aroundStore(workerContext, "download", ANY_KEY, async (run, key) => {
+      began ||= key.endsWith(".tar.zst");
       if (began && worker.logged("The sweep will be tried again").length === 0) throw new UnavailableError("Down");
-      return download(object);
-    };
+      return run();
+    });
     expect(await archiveOnQueue(context, EVERYTHING)).toMatchObject({ archived: 2, failed: 0, error: null });
     expect(worker.logged("The sweep will be tried again")).toHaveLength(1);
   });
@@ -129,12 +128,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     const { context, agent, saver } = await deployment(backend, ["a"]);
     const worker = await startWorker(context);
     const queues = await queuesOf(context);
-    const getTuple = saver.getTuple.bind(saver);
-    vi.spyOn(saver, "getTuple").mockImplementationOnce(async (config) => {
-      const tuple = await getTuple(config);
-      await archiveOnQueue(context, EVERYTHING);
-      return tuple;
-    });
+    afterNextRead(saver, () => archiveOnQueue(context, EVERYTHING));
     await agent.say("a", "second");
     expect((await agent.state("a")).notes).toBeUndefined();
     const [soon, late] = (await queues.chores.all()).sort((a, b) => a.delay - b.delay);
