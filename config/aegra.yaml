@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=coldthread.schema.json
 #
-# An Aegra server. Give its database in COLDTHREAD_DATABASE_URL. docs/python.md says how to wrap its saver.
+# An Aegra server. Give its database in COLDTHREAD_DATABASE_URL. docs/returning-users.md says how to wrap its saver.
 
 store: s3://example-archive/aegra
 

@@ -1,4 +1,4 @@
-# Prometheus alert rules for coldthread. docs/monitoring.md explains them.
+# Prometheus alert rules for coldthread. docs/running.md explains them.
 #
 # Give all of one deployment's `serve` and `worker` targets one job name: each reports the same facts, and the rules
 # fold them by job, so that an alert fires once.

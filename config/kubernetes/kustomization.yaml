@@ -1,4 +1,4 @@
-# kubectl apply -k config/kubernetes, once the Secret "coldthread" exists. See docs/deployment.md.
+# kubectl apply -k config/kubernetes, once the Secret "coldthread" exists. See docs/running.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [worker.yaml, console.yaml]

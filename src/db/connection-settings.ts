@@ -160,7 +160,7 @@ function checkParameter(name: string, value: string, variable: string | undefine
   if (!Object.hasOwn(VARIABLES, name)) {
     if (Object.hasOwn(UNSUPPORTED, name) && UNSUPPORTED[name]?.includes(value, 1)) return;
     throw new UsageError(`coldthread cannot honour ${subject}`, {
-      hint: "Remove it, or check its spelling. docs/database.md lists the parameters.",
+      hint: "Remove it, or check its spelling. docs/database-and-storage.md lists the parameters.",
     });
   }
   const choices = ALLOWED_VALUES[name];

@@ -5,7 +5,7 @@ export type Generation = number | "live";
 /** Channel name to value. */
 export type State = Record<string, Value>;
 
-/** A thread, step by step, as plain JSON. docs/replay.md explains each field. */
+/** A thread, step by step, as plain JSON. docs/library.md explains each field. */
 export interface Replay {
   threadId: string;
   schema: string;

@@ -1,3 +1,3 @@
-/** Of those who call `serve`. docs/access.md says what each may do. */
+/** Of those who call `serve`. docs/running.md says what each may do. */
 export const ROLES = ["viewer", "operator", "compliance", "admin", "restore", "application", "monitor"] as const;
 export type Role = (typeof ROLES)[number];

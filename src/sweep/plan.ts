@@ -366,7 +366,7 @@ export function addThread(totals: PlanTotals, thread: PlannedThread): void {
   totals.diskBytes += thread.diskBytes ?? 0;
 }
 
-/** The log that a sweep writes, before any vacuum. docs/planning.md has the method and its measured error. */
+/** The log that a sweep writes, before any vacuum. docs/performance.md has the method and its measured error. */
 export interface WalEstimate {
   /** If the rows that go fill their pages together, as those of one period do. */
   bytes: number;

@@ -48,3 +48,14 @@ test("the files that the design page and the contributors' guide name exist", ()
   expect(paths?.length).toBeGreaterThan(25);
   expect(paths?.filter((path) => !existsSync(path))).toEqual([]);
 });
+
+test("the pages that code and configuration point to exist", () => {
+  const files = ["src", "workers", "web", "config", "python/coldthread"].flatMap((folder) =>
+    readdirSync(folder, { recursive: true, encoding: "utf8" })
+      .filter((name) => /\.(tsx?|py|yaml|service)$/.test(name))
+      .map((name) => join(folder, name)),
+  );
+  const named = files.flatMap((file) => readFileSync(file, "utf8").match(/\bdocs\/[\w-]+\.md/g) ?? []);
+  expect(named.length).toBeGreaterThan(10);
+  expect(named.filter((page) => !existsSync(page))).toEqual([]);
+});

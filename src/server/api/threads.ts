@@ -92,7 +92,7 @@ export const replay = outlined<Replay>(
       messages: z.array(messageOutline),
       complete: z.boolean(),
     })
-    .describe("As `replay --json` prints it: see docs/replay.md. Every archive in it has just passed its checks."),
+    .describe("As `replay --json` prints it: see docs/library.md. Every archive in it has just passed its checks."),
 );
 
 export const replayStep = z.object({

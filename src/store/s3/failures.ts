@@ -133,8 +133,8 @@ export function explain(cause: Failure, action: string, bucket: string): Coldthr
   }
   if (status === 403) {
     const hint = action.startsWith("read")
-      ? "Grant what docs/providers.md lists: without s3:ListBucket, a missing object is also denied."
-      : "Grant what docs/providers.md lists, and check for Object Lock.";
+      ? "Grant what docs/database-and-storage.md lists: without s3:ListBucket, a missing object is also denied."
+      : "Grant what docs/database-and-storage.md lists, and check for Object Lock.";
     return usage(`access denied (${code}: ${said})`, hint);
   }
   return usage(`the store answered ${status} (${code}: ${said})`, "Check AWS_ENDPOINT_URL and the s3 settings.");
