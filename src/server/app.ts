@@ -1,103 +1,119 @@
-import type { HttpBindings } from "@hono/node-server";
-import { RESPONSE_ALREADY_SENT } from "@hono/node-server/utils/response";
-import { Hono } from "hono";
+import { createRequire } from "node:module";
+import { OpenAPIHono, type RouteConfig } from "@hono/zod-openapi";
+import type { MiddlewareHandler } from "hono";
+import { z } from "zod";
 import { UnavailableError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { type Context, inSchema } from "../core/context.js";
 import { resolveThread } from "../core/select.js";
 import { matchesPattern } from "../settings/patterns.js";
-import { type Caller, requirePermission } from "./access/gate.js";
+import { problem } from "./api/fields.js";
 import { ROUTES, type Route, type RouteName } from "./api/routes.js";
-import type { ConsoleFile } from "./console-files.js";
+import type { Rule } from "./api/session.js";
 import type { Call, Handlers, Services } from "./handlers/call.js";
 import { complianceHandlers } from "./handlers/compliance.js";
-import { journalHandlers } from "./handlers/journal.js";
-import { monitoringHandlers } from "./handlers/monitoring.js";
+import { type OverviewRefresher, overviewHandlers } from "./handlers/overview.js";
 import { sessionHandlers } from "./handlers/session.js";
+import { PlanCache, sweepHandlers } from "./handlers/sweeps.js";
 import { threadHandlers } from "./handlers/threads.js";
-import { workHandlers } from "./handlers/work.js";
-import { readBody, readId, readQuery } from "./input.js";
-import { forLog, HttpError, problemResponse } from "./problems.js";
-import { jsonReply, reply } from "./replies.js";
+import { wrapperHandlers } from "./handlers/wrapper.js";
+import { requirePermission } from "./http/authenticator.js";
+import { forLog, HttpError, problemResponse } from "./http/problems.js";
+import { commonHeaders, compressLargeAnswers, consoleFiles, jsonReply } from "./http/replies.js";
+import { acceptBody, type Caller, type Http, type HttpEnv, invalidInput, readId } from "./http/requests.js";
 
-export type App = Hono<{ Bindings: HttpBindings }>;
+export type App = OpenAPIHono<HttpEnv>;
 
-const HANDLERS: Handlers = {
-  ...sessionHandlers,
-  ...threadHandlers,
-  ...complianceHandlers,
-  ...journalHandlers,
-  ...workHandlers,
-  ...monitoringHandlers,
-};
-
-/** Asked so often that only their failures are logged. */
-const QUIET: string[] = ["health", "readiness", "metrics", "recall", "job", "console"];
-/** After these, a plan that was kept is out of date. */
-const CHANGE_THE_PLAN: string[] = ["hold", "erase", "pause", "operate", "forget"];
-
-/** What the log says of a request. Never its URL, which may hold a thread id or a code. */
-interface Trace {
-  route: string;
-  caller?: string;
-}
+/** These routes are called so often that only their failures are logged. */
+const UNLOGGED_ROUTES: string[] = ["health", "readiness", "metrics", "recall", "job", "console"];
+/** A route with one of these rules may change what the next sweep would do. */
+const RULES_THAT_CHANGE_THE_PLAN: Rule[] = ["hold", "erase", "pause", "operate", "forget"];
+/** Of the console's files, the bundle of web/console.tsx is not part of the sign-in page. */
+const SIGNED_IN_BUNDLE = /\/console-/i;
 
 /** Every route comes from `ROUTES`, and so has a rule. Beside them there are only the console's files. */
-export function createApp(services: Services, files: Map<string, ConsoleFile>, closing: AbortSignal): App {
-  // Hono would decode the path before routing it, and an id may hold anything.
-  const app: App = new Hono({ getPath: ({ url }) => new URL(url).pathname });
-  const logged = (route: string, env: HttpBindings, work: (trace: Trace) => Promise<Response>): Promise<Response> =>
-    answerAndLog(services.context, env, { route }, closing, work);
+export function createApp(services: Services, refresher: OverviewRefresher, consoleFolder: string | undefined): App {
+  const { context, site, authenticator, closing } = services;
+  const app: App = new OpenAPIHono({
+    // Hono would decode the path before routing it, and an id may hold any character.
+    getPath: ({ url }) => new URL(url).pathname,
+    defaultHook(result) {
+      if (!result.success) throw invalidInput(result.error, result.target === "json" ? "body" : "query");
+    },
+  });
+  app.use(commonHeaders, compressLargeAnswers, logRequests(services));
+  app.onError((error) => problemResponse(explainShutdown(error, closing)));
 
-  for (const [name, { method, path }] of Object.entries(ROUTES)) {
-    app.on(method, path.replace(/\{(\w+)\}/, ":$1"), ({ env, req }) =>
-      logged(name, env, (trace) => dispatch(services, name as RouteName, env, new URL(req.url), trace)),
-    );
+  const plans = new PlanCache(context, closing);
+  const handlers: Handlers = {
+    ...sessionHandlers(services),
+    ...overviewHandlers(services, refresher),
+    ...threadHandlers(services),
+    ...wrapperHandlers(),
+    ...complianceHandlers(services),
+    ...sweepHandlers(services, plans),
+    openApi: () => describeApi(app),
+  };
+  app.openAPIRegistry.registerComponent("securitySchemes", "bearer", { type: "http", scheme: "bearer" });
+  for (const [name, route] of Object.entries(ROUTES) as [RouteName, Route][]) {
+    const middleware = [checkAccess(services, name, route), ...(route.method === "post" ? [acceptBody(route)] : [])];
+    const handle = handlers[name] as (call: unknown) => unknown;
+    app.openapi({ ...describeRoute(name, route), middleware }, async (http: Http) => {
+      const answer = await handle(await readCall(context, route, http));
+      if (RULES_THAT_CHANGE_THE_PLAN.includes(route.rule)) plans.clear();
+      return answer instanceof Response ? answer : jsonReply(http, answer);
+    });
   }
-  app.notFound(({ env, req }) =>
-    logged("console", env, async () => {
-      services.site.requireKnownHost(env.incoming);
-      const file = ["GET", "HEAD"].includes(req.method) && files.get(req.path);
-      if (file && !file.public) await services.gate.identify(env.incoming);
-      if (file) return reply(env.incoming, file.body, file.headers);
-      await services.gate.identify(env.incoming);
-      throw new HttpError("no-route", `There is no ${req.method} route at that path`, "See /api/v1/openapi.json.");
-    }),
-  );
+
+  app.use(async (http, next) => {
+    site.requireKnownHost(http);
+    if (SIGNED_IN_BUNDLE.test(http.req.path)) await authenticator.identify(http);
+    await next();
+  });
+  app.get("*", consoleFiles(consoleFolder));
+  app.all("*", async (http) => {
+    await authenticator.identify(http);
+    const message = `There is no ${http.req.method} route at that path`;
+    throw new HttpError("no-route", message, "See /api/v1/openapi.json.");
+  });
   return app;
 }
 
-async function dispatch(
-  services: Services,
-  name: RouteName,
-  { incoming: request, outgoing: response }: HttpBindings,
-  url: URL,
-  trace: Trace,
-): Promise<Response> {
-  const route: Route = ROUTES[name];
-  const { rule, method } = route;
-  if (name !== "health") services.site.requireKnownHost(request);
-  if (method === "post") services.site.requireOwnOrigin(request);
-  const caller = rule === "public" ? null : await services.gate.identify(request);
-  trace.caller = caller?.name;
-  if (caller && rule !== "public" && rule !== "signed-in") requirePermission(caller, rule);
-
-  const query = readQuery(route, url);
-  const body = await readBody(route, request);
-  const given = readId(route, url, query, body);
-  const scope = contextFor(services.context, caller, { ...query, ...body });
-  const thread = route.path.includes("{id}") ? await resolveThread(scope, given) : undefined;
-  const [context, id] = thread ? [inSchema(scope, thread.schema), thread.threadId] : [scope, given];
-  const call = { ...services, context, caller, id, query, body, url, request, response };
-  const answer = await (HANDLERS[name] as (call: unknown) => unknown)(
-    call satisfies Record<keyof Call<RouteName>, unknown>,
-  );
-  if (CHANGE_THE_PLAN.includes(rule)) services.plans.drop();
-  return answer instanceof Response ? answer : jsonReply(request, answer);
+/** Each of the API's routes once. Hono's own list has an entry for every middleware too. */
+export function listRoutes(app: App): App["routes"] {
+  const routes = app.routes.filter(({ path }) => !path.endsWith("*"));
+  return [...new Map(routes.map((route) => [`${route.method} ${route.path}`, route])).values()];
 }
 
-/** With no schema named, a selection covers all of the server's. */
-function contextFor(context: Context, caller: Caller | null, given: { schema?: string; case?: string }): Context {
+/** Runs before a request's query or body is looked at. */
+function checkAccess({ site, authenticator }: Services, name: RouteName, route: Route): MiddlewareHandler<HttpEnv> {
+  return async (http, next) => {
+    http.set("route", name);
+    if (name !== "health") site.requireKnownHost(http);
+    if (route.method === "post") site.requireOwnOrigin(http);
+    if (route.rule !== "public") {
+      const caller = await authenticator.identify(http);
+      http.set("caller", caller);
+      if (route.rule !== "signed-in") requirePermission(caller, route.rule);
+    }
+    await next();
+  };
+}
+
+/** What a handler is given, from a request that has passed its route's rule and schemas. */
+async function readCall(server: Context, route: Route, http: Http): Promise<Record<keyof Call<RouteName>, unknown>> {
+  const validated = (part: "query" | "json"): Record<string, unknown> => http.req.valid(part as never) ?? {};
+  const [query, body] = [validated("query"), validated("json")];
+  const caller = http.get("caller");
+  const id = readId(route, http.req.path, [query.threadId, body.threadId]);
+  const context = contextFor(server, caller, { ...query, ...body });
+  if (!route.path.includes("{id}")) return { context, caller, id, query, body, http };
+  const { schema, threadId } = await resolveThread(context, id);
+  return { context: inSchema(context, schema), caller, id: threadId, query, body, http };
+}
+
+/** Under the caller's name and case, and on the schema that the request names. With none named, on all of them. */
+function contextFor(context: Context, caller: Caller | undefined, given: { schema?: string; case?: string }): Context {
   const { schema: usual, schemas } = context.settings;
   const { schema } = given;
   if (schema !== undefined && schema !== usual && !schemas.some((entry) => matchesPattern(entry, schema))) {
@@ -111,28 +127,74 @@ function contextFor(context: Context, caller: Caller | null, given: { schema?: s
   };
 }
 
-async function answerAndLog(
-  { log }: Context,
-  { outgoing }: HttpBindings,
-  trace: Trace,
-  closing: AbortSignal,
-  work: (trace: Trace) => Promise<Response>,
-): Promise<Response> {
-  const started = performance.now();
-  const fields = (status: number): object => ({ ...trace, status, ms: Math.round(performance.now() - started) });
-  try {
-    const answer = await work(trace);
-    if (!QUIET.includes(trace.route)) log.info(fields(answer.status), "Request");
-    return answer;
-  } catch (cause) {
-    const error =
-      cause === closing.reason ? new UnavailableError("The server is stopping", { hint: "Try again." }) : cause;
-    const answer = problemResponse(error);
-    if (outgoing.destroyed) log.info(trace, "The caller went away");
-    else if (answer.status >= 500) log.error({ ...fields(answer.status), error: forLog(error) }, "Request failed");
-    else log.info(fields(answer.status), "Request");
-    if (!outgoing.headersSent) return answer;
-    outgoing.destroy();
-    return RESPONSE_ALREADY_SENT;
+/** Logs each request once it has ended. Never by its URL, which may hold a thread id or a sign-in code. */
+function logRequests({ context: { log }, closing }: Services): MiddlewareHandler<HttpEnv> {
+  return async (http, next) => {
+    const started = performance.now();
+    await next();
+    const { outgoing } = http.env;
+    const request = { route: http.get("route") ?? "console", caller: http.get("caller")?.name };
+    const fields = (status: number): object => ({ ...request, status, ms: Math.round(performance.now() - started) });
+    const logSuccess = (): void => {
+      if (!UNLOGGED_ROUTES.includes(request.route)) log.info(fields(http.res.status), "Request");
+    };
+    const logFailure = (cause: unknown): void => {
+      const error = explainShutdown(cause, closing);
+      const { status } = problemResponse(error);
+      if (outgoing.destroyed) log.info(request, "The caller went away");
+      else if (status >= 500) log.error({ ...fields(status), error: forLog(error) }, "Request failed");
+      else log.info(fields(status), "Request");
+    };
+
+    const download = http.get("download");
+    if (http.error) logFailure(http.error);
+    else if (!download) logSuccess();
+    else {
+      download.then(logSuccess, (error: unknown) => {
+        logFailure(error);
+        // The status has gone out, so only a broken connection keeps half a file from passing for a whole one.
+        outgoing.destroy();
+      });
+    }
+  };
+}
+
+function explainShutdown(error: unknown, closing: AbortSignal): unknown {
+  if (!closing.aborted || error !== closing.reason) return error;
+  return new UnavailableError("The server is stopping", { hint: "Try again." });
+}
+
+function describeApi(app: App): Record<string, unknown> {
+  const { version } = createRequire(import.meta.url)("coldthread/package.json");
+  return { ...app.getOpenAPI31Document({ openapi: "3.1.0", info: { title: "coldthread", version } }) };
+}
+
+/** A route in OpenAPI's terms. Hono checks requests against this, and describes the API from it. */
+function describeRoute(operationId: string, route: Route): RouteConfig {
+  const { method, path, rule, summary, query, body } = route;
+  const parameter = /\{(\w+)\}/.exec(path)?.[1];
+  return {
+    ...{ method, path, operationId, summary, "x-permission": rule },
+    security: rule === "public" ? [] : [{ bearer: [] }],
+    request: {
+      query,
+      params: parameter ? z.object({ [parameter]: z.string() }) : undefined,
+      body: body && { required: !body.safeParse({}).success, content: { "application/json": { schema: body } } },
+    },
+    responses: {
+      ...describeSuccesses(route),
+      default: { description: "What went wrong", content: { "application/problem+json": { schema: problem } } },
+    },
+  };
+}
+
+function describeSuccesses({ response, queues }: Route): RouteConfig["responses"] {
+  if (response === "redirect") return { 303: { description: "A redirect" } };
+  if (!(response instanceof z.ZodType)) {
+    return {
+      200: { description: "A file", content: Object.fromEntries(response.map((type) => [type, { schema: {} }])) },
+    };
   }
+  const content = { "application/json": { schema: response } };
+  return { 200: { description: "Done", content }, ...(queues && { 202: { description: "Queued", content } }) };
 }

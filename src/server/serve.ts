@@ -2,7 +2,8 @@ import type { KeyObject } from "node:crypto";
 import { once, setMaxListeners } from "node:events";
 import { createServer, type Server } from "node:http";
 import type { AddressInfo } from "node:net";
-import { getRequestListener } from "@hono/node-server";
+import { getRequestListener, RequestError } from "@hono/node-server";
+import { Hono } from "hono";
 import pLimit from "p-limit";
 import { JobTracker } from "../../workers/job-tracker.js";
 import { openQueues } from "../../workers/queues.js";
@@ -20,18 +21,14 @@ import { Database } from "../db/database.js";
 import { Monitor } from "../monitoring/monitor.js";
 import { MINUTE, SECOND } from "../settings/duration.js";
 import { readMarker } from "../store/marker.js";
-import { Gate, STRONG_LENGTH } from "./access/gate.js";
-import { Oidc } from "./access/oidc.js";
-import { isLoopback, Site } from "./access/site.js";
-import { type App, createApp } from "./app.js";
-import { readConsoleFiles } from "./console-files.js";
+import { type App, createApp, listRoutes } from "./app.js";
 import type { Services } from "./handlers/call.js";
-import { Plans } from "./plans.js";
-import { problemResponse } from "./problems.js";
-import { Recaller } from "./recall.js";
-import { Recordings } from "./recordings.js";
-import { setCommonHeaders } from "./replies.js";
-import { Upkeep } from "./upkeep.js";
+import { OverviewRefresher } from "./handlers/overview.js";
+import { Authenticator, STRONG_TOKEN_LENGTH } from "./http/authenticator.js";
+import { Oidc } from "./http/oidc.js";
+import { forLog, problemResponse } from "./http/problems.js";
+import { commonHeaders } from "./http/replies.js";
+import { isLoopback, Site } from "./http/site.js";
 
 export interface ServeOptions {
   /** 127.0.0.1 by default. */
@@ -61,28 +58,27 @@ export interface RunningServer {
   routes: App["routes"];
   /** Settles once it has stopped. Rejects if its workers could not go on, which stops it. */
   stopped: Promise<void>;
-  /** Finishes the requests and jobs in hand. The context stays open. */
+  /** Finishes the requests and jobs in progress. The context stays open. */
   close(): Promise<void>;
 }
 
 /** Long enough for a thread id in a query. */
 const MAX_HEADER_BYTES = 64 * 1024;
-/** For the requests in hand, once it is closing. */
+/** How long the requests in progress may take once the server is closing. */
 const GRACE = 10 * SECOND;
 
-/** How long a silent store holds up the start. */
-const STORE_PATIENCE = 5 * SECOND;
+/** How long a store that does not answer delays the start. */
+const STORE_TIMEOUT = 5 * SECOND;
 
 /**
- * Serves the console and the API, and runs workers. Returns once it is listening and they are ready, or are waiting
- * for a store that is down.
+ * Serves the console and the API, and runs workers. Returns once the server is listening and the workers are ready, or
+ * are waiting for a store that is down.
  */
 export async function serve(given: Context, options: ServeOptions = {}): Promise<RunningServer> {
   const monitor = new Monitor(given);
   const { context } = monitor;
   const { settings, log } = context;
   const { host = "127.0.0.1", port = 0, apiToken } = options;
-  const files = await readConsoleFiles(options.consoleFolder);
   const storeIsUp = await initUnlessStoreIsDown(context);
   const queues = await openQueues(context);
   const server = createServer({
@@ -98,27 +94,25 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
   const closing = new AbortController();
   setMaxListeners(0, closing.signal);
 
-  // Requests never wait for a sweep's connections, nor a credential's check for a slow request's.
+  // Separate pools, so that a request never waits for a sweep, nor the check of a credential for a slow request.
   const { concurrency } = settings.limits;
   const db = new Database(settings, settings.limits, 2 * concurrency + 2);
-  const gateDb = new Database(settings, settings.limits, 3);
+  const authDb = new Database(settings, settings.limits, 3);
   const own: Context = { ...context, db, batchSlots: pLimit(concurrency) };
   const site = new Site(settings.server.url ?? url, isLoopback(address.address));
   const services: Services = {
     context: own,
     site,
-    gate: new Gate(gateDb, site, settings.server, apiToken),
+    authenticator: new Authenticator(authDb, site, settings.server, apiToken),
     oidc: settings.server.oidc && new Oidc(settings.server.oidc, site, options.oidcClientSecret),
-    board: new JobTracker(queues, closing.signal),
-    recaller: new Recaller(),
-    recordings: new Recordings(),
-    plans: new Plans(own, closing.signal),
-    upkeep: new Upkeep(own, closing.signal),
+    jobs: new JobTracker(queues, closing.signal),
     monitor,
     signingKey: options.signingKey,
+    closing: closing.signal,
   };
-  const app = createApp(services, files, closing.signal);
-  answerWith(server, app, closing.signal);
+  const refresher = new OverviewRefresher(own, closing.signal);
+  const app = createApp(services, refresher, options.consoleFolder);
+  answerWith(server, app, services);
 
   const { workers = true, timing } = options;
   let onReady = (): void => {};
@@ -127,68 +121,69 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
   });
   const { signal } = closing;
   const working = workers ? runWorker(context, { signal, timing, onReady }) : once(signal, "abort");
-  const upkeep = services.upkeep.run();
-  const stopWatching = context.copier.watch();
+  const refreshing = refresher.run();
+  const stopCopying = context.copier.watch();
   const stopped = Promise.race([working, once(signal, "abort")])
     .finally(async () => {
       closing.abort();
-      await Promise.allSettled([stopListening(server), working, upkeep]);
-      stopWatching();
-      await Promise.allSettled([
-        queues.close(),
-        monitor.close(),
-
-        db.close(),
-        gateDb.close(),
-      ]);
+      const ended = await Promise.allSettled([stopListening(server), working, refreshing]);
+      stopCopying();
+      const closed = await Promise.allSettled([queues.close(), monitor.close(), db.close(), authDb.close()]);
+      for (const result of [...ended, ...closed]) {
+        if (result.status === "rejected") log.warn({ error: forLog(result.reason) }, "A part of the server failed");
+      }
       log.info({}, "Server stopped");
     })
     .then(() => {});
-  // Whoever awaits it is told; a caller that does not must not lose its process.
+  // It rejects only with the workers' failure, which is logged above. A caller that does not await it keeps its process.
   stopped.catch(() => {});
   const close = (): Promise<void> => {
     closing.abort();
     return stopped;
   };
 
-  const signInLink = await services.gate.openLink().catch(async (error: unknown) => {
+  const signInLink = await services.authenticator.createSignInLink().catch(async (error: unknown) => {
     await close();
     throw error;
   });
   if (options.signal?.aborted) closing.abort();
   options.signal?.addEventListener("abort", () => closing.abort(), { signal });
   if (workers && storeIsUp) await Promise.race([workerReady, stopped]);
-  if (apiToken && apiToken.length < STRONG_LENGTH) {
-    log.warn({}, `COLDTHREAD_API_TOKEN is short enough to guess. Give it ${STRONG_LENGTH} random characters or more.`);
+  if (apiToken && apiToken.length < STRONG_TOKEN_LENGTH) {
+    log.warn(
+      {},
+      `COLDTHREAD_API_TOKEN is short enough to guess. Give it ${STRONG_TOKEN_LENGTH} random characters or more.`,
+    );
   }
   if (!isLoopback(address.address) && !site.origin.startsWith("https:")) {
     log.warn({}, "This speaks plain HTTP beyond loopback. Put a TLS proxy before it, and set server.url.");
   }
   log.info({ url, workers }, "Server ready");
-  return { url, signInLink, routes: app.routes, stopped, close };
+  return { url, signInLink, routes: listRoutes(app), stopped, close };
 }
 
 /**
- * Returns whether `init` ran to its end. Without it the catalog still answers, and whatever writes to the store checks
- * that store itself. A catalog that has never had a store does need it: there the address is more likely wrong.
+ * Returns whether `init` ran to its end. The server can start while the store is down: the catalog still answers, and
+ * whatever writes to the store checks it first. But if the catalog has never had a store, the store's address is more
+ * likely wrong than down, so that is an error.
  */
 async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
   const { db, log } = context;
-  const wasBound = (await catalogVersion(db)) > 0 && (await readStoreIdentity(db)) !== null;
-  if (wasBound) {
+  const hasHadStore = (await catalogVersion(db)) > 0 && (await readStoreIdentity(db)) !== null;
+  if (hasHadStore) {
     const answered = new AbortController();
     const outage = await Promise.race([
       context
         .store()
         .then(readMarker)
         .then(() => null, toProblem),
-      sleep(STORE_PATIENCE, answered.signal).then(() => ({ retryable: true, message: "It does not answer" })),
+      sleep(STORE_TIMEOUT, answered.signal).then(() => ({ retryable: true, message: "It does not answer" })),
     ]);
     answered.abort();
     if (outage?.retryable) {
       log.warn({ error: outage.message }, "Starting without the store. What needs it fails or waits until it is back");
       await requireCatalog(context);
-      // A copy would share its original's queue in Redis.
+      // A clone of the database would share its original's queue in Redis.
       await refuseIfClone(context);
       await setUpWrappers(context);
       return false;
@@ -217,14 +212,17 @@ function urlOf({ address, family, port }: AddressInfo): string {
   return `http://${reachable}:${port}`;
 }
 
-function answerWith(server: Server, app: App, closing: AbortSignal): void {
-  const listener = getRequestListener(app.fetch, {
-    // The globals belong to whoever embeds this.
-    overrideGlobalObjects: false,
-    errorHandler: () => problemResponse(new UsageError("The request's URL or Host cannot be read")),
-  });
+function answerWith(server: Server, app: App, { context: { log }, closing }: Services): void {
+  /** For what never reaches the app's own error handler: a request that cannot be read, or a throw that is no `Error`. */
+  const errorHandler = (cause: unknown): Response | Promise<Response> => {
+    const unreadable = cause instanceof RequestError;
+    if (!unreadable) log.error({ error: forLog(cause) }, "Request failed");
+    const error = unreadable ? new UsageError("The request's URL or Host cannot be read") : cause;
+    return new Hono().use(commonHeaders, async () => problemResponse(error)).request("/");
+  };
+  // The globals belong to the program that embeds this server.
+  const listener = getRequestListener(app.fetch, { overrideGlobalObjects: false, errorHandler });
   server.on("request", (request, response) => {
-    setCommonHeaders(response);
     response.on("finish", () => closing.aborted && setImmediate(() => server.closeIdleConnections()));
     void listener(request, response);
   });

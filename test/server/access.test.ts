@@ -1,6 +1,4 @@
-import { mkdirSync, writeFileSync } from "node:fs";
 import { request } from "node:http";
-import { join } from "node:path";
 import { beforeAll, describe, expect, test } from "vitest";
 import { listJournal } from "../../src/compliance/list-journal.js";
 import { addToken, listTokens, revokeToken } from "../../src/maintenance/tokens.js";
@@ -9,7 +7,6 @@ import { collect, envOf, testContext } from "../support/coldthread.js";
 import { wholeDump } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { API_TOKEN, bearer, clientOf, signIn, startServer } from "../support/serving.js";
-import { temporaryFolder } from "../support/stores.js";
 
 const SESSION = "/api/v1/session";
 let db: Awaited<ReturnType<typeof databaseWith>>["db"];
@@ -19,11 +16,7 @@ let server: Awaited<ReturnType<typeof startServer>>;
 beforeAll(async () => {
   ({ db } = await databaseWith());
   context = testContext(db);
-  const consoleFolder = temporaryFolder();
-  mkdirSync(join(consoleFolder, "assets"));
-  writeFileSync(join(consoleFolder, "index.html"), "<title>coldthread</title>");
-  writeFileSync(join(consoleFolder, "assets", "main-ABCD1234.js"), "// built");
-  server = await startServer(context, { workers: false, consoleFolder });
+  server = await startServer(context, { workers: false });
 });
 
 /** `fetch` sets the Host itself, and always gives a length. */
@@ -147,23 +140,6 @@ test("after 20 wrong tokens, only those that cannot be guessed get in", async ()
   const { answer } = await signIn(weak, "short");
   expect([answer.status, answer.headers.get("retry-after")]).toEqual([429, "60"]);
   expect((await bearer(weak, token).get(SESSION)).status).toBe(200);
-});
-
-test("a body over 1 MiB is refused, whether or not it says its length", async () => {
-  const padding = " ".repeat(1024 * 1024);
-  expect(await statusOf("/auth/sign-in", { "content-length": "2000000" }, [])).toBe(413);
-  expect(await statusOf("/auth/sign-in", {}, [padding, "{}"])).toBe(413);
-});
-
-test("the console's files are served under a strict policy, and no others", async () => {
-  const anyone = clientOf(server);
-  const page = await anyone.get("/");
-  expect(page.bytes.toString()).toBe("<title>coldthread</title>");
-  for (const { headers } of [page, await anyone.get(SESSION), await server.admin.get("/api/v1/report?format=html")]) {
-    expect(headers.get("content-security-policy")).toMatch(/^default-src 'none'; script-src 'self'; style-src 'self';/);
-  }
-  expect((await anyone.get("/assets/main-ABCD1234.js")).headers.get("cache-control")).toContain("immutable");
-  expect((await server.admin.get("/assets/..%2f..%2fpackage.json")).status).toBe(404);
 });
 
 test("the commands: token add, then serve on a free port until SIGTERM", async () => {

@@ -1,5 +1,17 @@
 import { z } from "zod";
-import { count, failures, grounds, inSchema, metadata, moment, text, time, trouble, unlabelled } from "./common.js";
+import {
+  count,
+  dateOrTime,
+  failure,
+  failures,
+  metadata,
+  repeatable,
+  schemaChoice,
+  shortText,
+  text,
+  time,
+  unlabelled,
+} from "./fields.js";
 
 export const hold = z
   .object({
@@ -17,14 +29,14 @@ export const hold = z
 export type Hold = z.infer<typeof hold>;
 
 export const selection = {
-  ...inSchema,
+  ...schemaChoice,
   threadIds: z.array(text).min(1).max(1000).optional(),
   where: metadata.optional().describe("Labels. Alone they choose threads; with ids they narrow them."),
-  since: moment.optional().describe("Only threads active at or after this time."),
-  until: moment.optional().describe("Only threads active before this time."),
+  since: dateOrTime.optional().describe("Only threads active at or after this time."),
+  until: dateOrTime.optional().describe("Only threads active before this time."),
 };
 
-export const holdRequest = z.strictObject({ ...selection, case: grounds, reason: grounds });
+export const holdRequest = z.strictObject({ ...selection, case: shortText, reason: shortText });
 export const holdReport = z.object({
   case: z.string(),
   held: count,
@@ -44,11 +56,11 @@ export const releaseReport = z.object({
 
 export const eraseRequest = z.strictObject({
   ...selection,
-  reason: grounds,
-  case: grounds.optional(),
+  reason: shortText,
+  case: shortText.optional(),
   overrideRetention: z.boolean().default(false),
   unrelatedTo: z
-    .array(grounds)
+    .array(shortText)
     .optional()
     .describe("Cases whose filter hold the unlabelled threads among these are no part of."),
   preview: text.optional().describe("From the dry run. The request is refused if it would now take anything else."),
@@ -61,7 +73,7 @@ export const receipt = z
     threadId: z.string().nullable(),
     digest: z.string(),
     outcome: z.enum(["erased", "pending", "refused", "failed", "would-erase"]),
-    problem: trouble.nullable(),
+    problem: failure.nullable(),
     dryRun: z.boolean(),
     copy: z.boolean().describe("A restored copy of a thread that was asked for."),
     at: time,
@@ -97,7 +109,7 @@ export const erasure = receipts
     actor: z.string(),
     case: z.string().nullable(),
     selection: z.looseObject({
-      ...inSchema,
+      ...schemaChoice,
       where: metadata.optional(),
       since: time.optional(),
       until: time.optional(),
@@ -136,4 +148,43 @@ export const pendingErasures = z.object({
       requestedAt: time,
     }),
   ),
+});
+
+export const period = { since: dateOrTime.optional(), until: dateOrTime.optional() };
+
+export const journalFilter = {
+  ...schemaChoice,
+  ...period,
+  threadId: text.optional(),
+  actor: text.optional(),
+  case: text.optional(),
+  action: repeatable(text),
+};
+
+export const journalEntry = z.object({
+  seq: count,
+  at: time,
+  actor: z.string(),
+  case: z.string().nullable(),
+  action: z.string(),
+  thread: z.string().nullable().describe("The thread's digest."),
+  schema: z.string().nullable(),
+  threadId: z.string().nullable().describe("Null once the thread is gone, unless the filter named it."),
+  details: z.record(z.string(), z.unknown()),
+  summary: z.string().describe("The details in words."),
+  note: z.string().nullable(),
+  hash: z.string(),
+});
+export type JournalEntry = z.infer<typeof journalEntry>;
+
+export const journalVerdict = z.object({
+  sound: z.boolean().describe("No fault, and nothing uncopied."),
+  firstBadEntry: count.nullable(),
+  faults: z.array(z.object({ entry: count, kind: z.string(), message: z.string() })),
+  entries: count,
+  head: z.object({ seq: count, hash: z.string() }),
+  copiedThrough: count,
+  uncopied: count.describe("Entries that the store lacks, so that their removal would not show."),
+  unsealed: count,
+  copyProblem: z.string().nullable().describe("Why the check could not copy them."),
 });

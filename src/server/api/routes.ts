@@ -1,23 +1,20 @@
 import { z } from "zod";
+import * as compliance from "./compliance.js";
 import {
   flag,
-  grounds,
-  inSchema,
-  justification,
   page,
   paging,
+  reasonAndCase,
   repeatable,
+  schemaChoice,
+  shortText,
   text,
   threadAddress,
   unlabelled,
-} from "./common.js";
-import * as compliance from "./compliance.js";
-import * as journal from "./journal.js";
-import type { Rule } from "./permissions.js";
-import { person, personFilter } from "./person.js";
-import { session, signIn, signInMethods } from "./session.js";
+} from "./fields.js";
+import { type Rule, session, signIn, signInMethods } from "./session.js";
+import * as sweeps from "./sweeps.js";
 import * as threads from "./threads.js";
-import * as work from "./work.js";
 
 export interface Route {
   method: "get" | "post";
@@ -25,21 +22,23 @@ export interface Route {
   rule: Rule;
   summary: string;
   query?: z.ZodObject;
-  /** JSON. A request with no body counts as `{}`. */
+  /** The JSON body. A request with no body counts as `{}`. */
   body?: z.ZodObject;
   /** For a webhook: a body that is no JSON object counts as `{}` too. */
   anyBody?: true;
-  /** JSON, or the media types of a download, or a redirect. */
+  /** The JSON answer, or the media types of a download, or a redirect. */
   response: z.ZodType | readonly string[] | "redirect";
-  /** It answers 202 while its job is unfinished. */
+  /** The route answers 202 while its job is unfinished. */
   queues?: true;
 }
 
-const ofThread = z.strictObject(threadAddress);
+const threadRequest = z.strictObject(threadAddress);
 const wait = { wait: flag.optional().describe("Answer once the job has ended.") };
-const nothing = z.object({});
 
-/** The whole API. The server, the OpenAPI document and the console's types all come from here. */
+/**
+ * The whole API. The checks on requests, the OpenAPI document and the console's types all come from here. Each route has
+ * a handler of the same name in ../handlers/.
+ */
 export const ROUTES = {
   health: {
     method: "get",
@@ -99,7 +98,7 @@ export const ROUTES = {
     path: "/api/v1/session/sign-out",
     rule: "signed-in",
     summary: "End the session",
-    response: nothing,
+    response: z.object({}),
   },
   openApi: {
     method: "get",
@@ -113,7 +112,7 @@ export const ROUTES = {
     path: "/api/v1/overview",
     rule: "view",
     summary: "Sizes, savings, sweeps, and what needs attention",
-    response: work.overview,
+    response: sweeps.overview,
   },
   threads: {
     method: "get",
@@ -130,8 +129,8 @@ export const ROUTES = {
     path: "/api/v1/person",
     rule: "view",
     summary: "All the threads that have these labels, whose they are, and the holds on them",
-    query: personFilter,
-    response: person,
+    query: threads.personFilter,
+    response: threads.person,
   },
   search: {
     method: "post",
@@ -139,7 +138,7 @@ export const ROUTES = {
     rule: "read",
     summary: "Look for a text in the conversations that the filters choose",
     query: z.strictObject({ ...threads.threadFilter, cursor: paging.cursor }),
-    body: z.strictObject({ text, case: justification.case }),
+    body: z.strictObject({ text, case: reasonAndCase.case }),
     response: threads.searchResults,
   },
   thread: {
@@ -147,7 +146,7 @@ export const ROUTES = {
     path: "/api/v1/threads/{id}",
     rule: "view",
     summary: "A thread, with its archives and holds",
-    query: ofThread,
+    query: threadRequest,
     response: threads.threadDetail,
   },
   replay: {
@@ -155,7 +154,7 @@ export const ROUTES = {
     path: "/api/v1/threads/{id}/replay",
     rule: "read",
     summary: "Every step with its tasks and changes, and the state and messages at the head",
-    query: ofThread.extend({ ...threads.ofGeneration, case: justification.case }),
+    query: threadRequest.extend({ ...threads.generationChoice, case: reasonAndCase.case }),
     response: threads.replay,
   },
   replayStep: {
@@ -163,9 +162,9 @@ export const ROUTES = {
     path: "/api/v1/threads/{id}/replay/step",
     rule: "read",
     summary: "The state, messages and difference at one step",
-    query: ofThread.extend({
-      ...threads.ofGeneration,
-      case: justification.case,
+    query: threadRequest.extend({
+      ...threads.generationChoice,
+      case: reasonAndCase.case,
       number: z.coerce.number<number>().int().min(1),
       from: z.coerce.number<number>().int().min(1).optional(),
     }),
@@ -176,12 +175,12 @@ export const ROUTES = {
     path: "/api/v1/threads/{id}/restore",
     rule: "restore",
     summary: "Restore a thread by a rehydrate job. Repeating it is harmless",
-    query: ofThread.extend(wait),
-    body: ofThread.extend({
-      ...justification,
+    query: threadRequest.extend(wait),
+    body: threadRequest.extend({
+      ...reasonAndCase,
       evenIfForgotten: z.boolean().default(false).describe("Needs the `read` permission too."),
     }),
-    response: work.restoration,
+    response: sweeps.restoration,
     queues: true,
   },
   recall: {
@@ -189,8 +188,8 @@ export const ROUTES = {
     path: "/api/v1/threads/{id}/recall",
     rule: "restore",
     summary: "For a saver: restore the thread if its last read or write needs that. Never 404",
-    query: ofThread,
-    body: ofThread.extend(threads.recallRequest),
+    query: threadRequest,
+    body: threadRequest.extend(threads.recallRequest),
     response: threads.recall,
   },
   forget: {
@@ -198,10 +197,10 @@ export const ROUTES = {
     path: "/api/v1/threads/{id}/forget",
     rule: "forget",
     summary: "The user deleted this chat: archive it now, and never restore it unasked",
-    query: ofThread,
-    body: ofThread.extend({
-      ...threads.fromSaver,
-      case: justification.case,
+    query: threadRequest,
+    body: threadRequest.extend({
+      ...threads.wrapperDatabase,
+      case: reasonAndCase.case,
       hide: z
         .boolean()
         .optional()
@@ -214,8 +213,8 @@ export const ROUTES = {
     path: "/api/v1/threads/{id}/preserve",
     rule: "forget",
     summary: "For a saver that is about to prune a thread: archive a copy of its rows, and remove none",
-    query: ofThread,
-    body: ofThread.extend(threads.fromSaver),
+    query: threadRequest,
+    body: threadRequest.extend(threads.wrapperDatabase),
     response: threads.preserved,
   },
   verify: {
@@ -223,8 +222,8 @@ export const ROUTES = {
     path: "/api/v1/threads/{id}/verify",
     rule: "verify",
     summary: "Read a thread's archives back and check them",
-    query: ofThread,
-    body: ofThread.extend({ case: justification.case }),
+    query: threadRequest,
+    body: threadRequest.extend({ case: reasonAndCase.case }),
     response: threads.verification,
   },
   holds: {
@@ -232,7 +231,7 @@ export const ROUTES = {
     path: "/api/v1/holds",
     rule: "view",
     summary: "The holds in force",
-    query: z.strictObject({ ...inSchema, case: text.optional(), threadId: text.optional(), ...paging }),
+    query: z.strictObject({ ...schemaChoice, case: text.optional(), threadId: text.optional(), ...paging }),
     response: page(compliance.hold),
   },
   placeHold: {
@@ -292,11 +291,11 @@ export const ROUTES = {
     rule: "erase",
     summary: "Withdraw an erasure that is waiting: one thread's, or all that was asked for by these labels",
     body: z.strictObject({
-      ...inSchema,
+      ...schemaChoice,
       threadId: text.optional(),
       where: compliance.selection.where,
-      reason: grounds,
-      case: justification.case,
+      reason: shortText,
+      case: reasonAndCase.case,
     }),
     response: z.object({ cancelled: z.boolean() }),
   },
@@ -305,7 +304,7 @@ export const ROUTES = {
     path: "/api/v1/exports",
     rule: "export",
     summary: "Download an evidence bundle as one tar file",
-    body: z.strictObject({ ...compliance.selection, ...justification }),
+    body: z.strictObject({ ...compliance.selection, ...reasonAndCase }),
     response: ["application/x-tar"],
   },
   pause: {
@@ -313,7 +312,7 @@ export const ROUTES = {
     path: "/api/v1/pause",
     rule: "pause",
     summary: "Stop every deletion, on all workers",
-    body: z.strictObject({ ...justification, reason: grounds }),
+    body: z.strictObject({ ...reasonAndCase, reason: shortText }),
     response: z.object({ paused: z.boolean() }),
   },
   resume: {
@@ -321,7 +320,7 @@ export const ROUTES = {
     path: "/api/v1/resume",
     rule: "operate",
     summary: "Allow deletion again",
-    body: z.strictObject(justification),
+    body: z.strictObject(reasonAndCase),
     response: z.object({ paused: z.boolean(), wasPaused: z.boolean() }),
   },
   sweep: {
@@ -330,9 +329,9 @@ export const ROUTES = {
     rule: "operate",
     summary: "Sweep by the policy now, unless one asked for here is unfinished. As a webhook it takes any body",
     query: z.strictObject(wait),
-    body: z.object({ ...justification, ...work.noChoice }),
+    body: z.object({ ...reasonAndCase, ...sweeps.refusedSweepFields }),
     anyBody: true,
-    response: work.job,
+    response: sweeps.job,
     queues: true,
   },
   plan: {
@@ -341,7 +340,7 @@ export const ROUTES = {
     rule: "view",
     summary: "What the next sweep would do",
     query: z.strictObject({ action: z.enum(["archive", "keep"]).default("archive"), ...paging }),
-    response: work.plan,
+    response: sweeps.plan,
   },
   runs: {
     method: "get",
@@ -349,29 +348,29 @@ export const ROUTES = {
     rule: "view",
     summary: "Sweeps, newest first",
     query: z.strictObject(paging),
-    response: page(work.run),
+    response: page(sweeps.run),
   },
   jobs: {
     method: "get",
     path: "/api/v1/jobs",
     rule: "view",
     summary: "Unfinished jobs, and failed ones that nothing has made good since, newest first",
-    query: z.strictObject({ status: repeatable(work.job.shape.status.exclude(["done"])), ...paging }),
-    response: page(work.job),
+    query: z.strictObject({ status: repeatable(sweeps.job.shape.status.exclude(["done"])), ...paging }),
+    response: page(sweeps.job),
   },
   job: {
     method: "get",
     path: "/api/v1/jobs/{jobId}",
     rule: "signed-in",
     summary: "One job, to follow its progress. Needs `view`, or `restore` for the restore of one thread",
-    response: work.job,
+    response: sweeps.job,
   },
   retryJob: {
     method: "post",
     path: "/api/v1/jobs/{jobId}/retry",
     rule: "operate",
     summary: "Run a failed job again. Answers with the new job",
-    response: work.job,
+    response: sweeps.job,
     queues: true,
   },
   journal: {
@@ -379,22 +378,22 @@ export const ROUTES = {
     path: "/api/v1/journal",
     rule: "audit",
     summary: "The audit trail, newest first",
-    query: z.strictObject({ ...journal.journalFilter, ...paging }),
-    response: page(journal.journalEntry),
+    query: z.strictObject({ ...compliance.journalFilter, ...paging }),
+    response: page(compliance.journalEntry),
   },
   verifyJournal: {
     method: "post",
     path: "/api/v1/journal/verify",
     rule: "audit",
     summary: "Check the chain and the store's copies of it",
-    response: journal.journalVerdict,
+    response: compliance.journalVerdict,
   },
   report: {
     method: "get",
     path: "/api/v1/report",
     rule: "audit",
     summary: "Download the summary of a period, for an auditor",
-    query: z.strictObject({ ...journal.period, format: z.enum(["json", "html", "csv"]).default("json") }),
+    query: z.strictObject({ ...compliance.period, format: z.enum(["json", "html", "csv"]).default("json") }),
     response: ["application/json", "text/html", "text/csv"],
   },
 } as const satisfies Record<string, Route>;

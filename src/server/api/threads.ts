@@ -1,31 +1,31 @@
 import { z } from "zod";
 import type { Message } from "../../encodings/value.js";
 import type { Change, Replay, State, Step } from "../../replay/model.js";
+import { hold } from "./compliance.js";
 import {
   count,
+  dateOrTime,
   failures,
   flag,
-  inSchema,
   labels,
-  moment,
-  outlined,
   repeatable,
+  schemaChoice,
   text,
   threadState,
   threadStatus,
   time,
   unlabelled,
-} from "./common.js";
-import { hold } from "./compliance.js";
+  withOutline,
+} from "./fields.js";
 
 export const threadFilter = {
-  ...inSchema,
+  ...schemaChoice,
   prefix: text.optional().describe("The beginning of the id."),
   status: repeatable(threadStatus),
   state: repeatable(threadState),
   where: repeatable(text).describe("`KEY=VALUE`: a label that the thread has had."),
-  since: moment.optional().describe("Active at or after this time."),
-  until: moment.optional().describe("Active before this time."),
+  since: dateOrTime.optional().describe("Active at or after this time."),
+  until: dateOrTime.optional().describe("Active before this time."),
   held: flag.optional().describe("`true`: only threads under a hold."),
   damaged: flag.optional().describe("`true`: only threads with a damaged archive."),
 };
@@ -75,7 +75,7 @@ export const threadDetail = thread.extend({
 });
 export type ThreadDetail = z.infer<typeof threadDetail>;
 
-export const ofGeneration = {
+export const generationChoice = {
   generation: z.coerce.number<number>().int().min(1).optional().describe("Only this archive, without the live rows."),
 };
 
@@ -83,7 +83,7 @@ const stepOutline = z.looseObject({ number: count, checkpointId: z.string(), nam
 const messageOutline = z.looseObject({ type: z.string(), content: z.unknown() });
 const stateOutline = z.record(z.string(), z.unknown());
 
-export const replay = outlined<Replay>(
+export const replay = withOutline<Replay>(
   z
     .looseObject({
       threadId: z.string(),
@@ -96,14 +96,13 @@ export const replay = outlined<Replay>(
 );
 
 export const replayStep = z.object({
-  step: outlined<Step>(stepOutline),
-  state: outlined<State>(stateOutline),
-  messages: z.array(outlined<Message>(messageOutline)),
+  step: withOutline<Step>(stepOutline),
+  state: withOutline<State>(stateOutline),
+  messages: z.array(withOutline<Message>(messageOutline)),
   changes: z
-    .array(outlined<Change>(z.looseObject({ op: z.string(), path: z.array(z.string()) })))
+    .array(withOutline<Change>(z.looseObject({ op: z.string(), path: z.array(z.string()) })))
     .describe("From the step before, or from step `from`."),
 });
-export type ReplayStep = z.infer<typeof replayStep>;
 
 const match = z.object({
   checkpointId: z.string().nullable(),
@@ -122,7 +121,7 @@ export const searchResults = z.object({
   failures,
 });
 
-export const fromSaver = {
+export const wrapperDatabase = {
   database: text
     .optional()
     .describe(
@@ -131,7 +130,7 @@ export const fromSaver = {
 };
 
 export const recallRequest = {
-  ...fromSaver,
+  ...wrapperDatabase,
   setUp: z.boolean().default(false).describe("Only let new roles call `coldthread.saver_call`, and restore nothing."),
   namespace: text.default(""),
   history: z.boolean().default(false).describe("The call listed the history, so a trimmed thread needs its archive."),
@@ -150,7 +149,6 @@ export const recall = z.object({
     .optional()
     .describe("The rows are a deleted chat's, and a pause keeps them: give the user nothing."),
 });
-export type Recall = z.infer<typeof recall>;
 
 export const forgotten = z.object({
   schema: z.string(),
@@ -171,3 +169,26 @@ export const verification = z.object({
   damages: z.array(z.object({ generation: count, key: z.string(), message: z.string() })),
   failures,
 });
+
+export const personFilter = z.strictObject(threadFilter).pick({ schema: true, where: true, since: true, until: true });
+
+const personHold = hold.pick({ case: true, reason: true, placedBy: true, placedAt: true, filter: true }).extend({
+  own: z.boolean().describe("The filter is just these labels."),
+  schemas: z.array(z.string()).describe("Where it is in force."),
+  threads: count.describe("How many of the selected threads it covers."),
+  named: z.array(thread.pick({ schema: true, threadId: true })).describe("Those threads, if it has no filter."),
+});
+export type PersonHold = z.infer<typeof personHold>;
+
+const personThread = thread.extend({ owned: z.boolean(), erasureWaiting: z.boolean() });
+export type PersonThread = z.infer<typeof personThread>;
+
+export const person = z.object({
+  threads: count,
+  owned: count.describe("Of those, the ones that an erasure by these labels takes."),
+  held: count,
+  unlabelled,
+  holds: z.array(personHold),
+  items: z.array(personThread).describe("The 500 most recently active at most."),
+});
+export type Person = z.infer<typeof person>;

@@ -2,49 +2,49 @@ import type { Context } from "../../core/context.js";
 import { resolveSchemas } from "../../core/find-threads.js";
 import { schemaEntries } from "../../core/select.js";
 import { labelKeys } from "../../policy/labels.js";
-import type { Caller } from "../access/gate.js";
-import { permissionsOf } from "../api/permissions.js";
 import { ROUTES } from "../api/routes.js";
-import { openApiDocument } from "../openapi.js";
-import { forLog } from "../problems.js";
-import { redirect } from "../replies.js";
-import type { Answer, Handlers } from "./call.js";
+import { permissionsOf } from "../api/session.js";
+import { forLog } from "../http/problems.js";
+import type { Caller, Http } from "../http/requests.js";
+import type { Answer, Handlers, Services } from "./call.js";
 
-export const sessionHandlers = {
-  health: () => ({ status: "ok" }),
-  openApi: () => openApiDocument(),
-  session: ({ context, caller }) => sessionOf(context, caller),
+type SessionRoute = "session" | "signInMethods" | "signIn" | "signOut" | "startOidc" | "finishOidc";
 
-  signInMethods({ context }) {
-    const { oidc } = context.settings.server;
-    return { oidc: oidc ? { label: oidc.label, url: ROUTES.startOidc.path } : null };
-  },
+export function sessionHandlers({ authenticator, oidc }: Services): Handlers<SessionRoute> {
+  return {
+    session: ({ context, caller }) => describeSession(context, caller),
 
-  async signIn({ context, gate, request, response, body }) {
-    return sessionOf(context, await gate.signIn(request, response, body.token.trim()));
-  },
+    signInMethods({ context }) {
+      const settings = context.settings.server.oidc;
+      return { oidc: settings ? { label: settings.label, url: ROUTES.startOidc.path } : null };
+    },
 
-  async signOut({ gate, request, response }) {
-    await gate.signOut(request, response);
-    return {};
-  },
+    async signIn({ context, body, http }) {
+      return describeSession(context, await authenticator.signIn(http, body.token.trim()));
+    },
 
-  startOidc({ context, oidc, response, query }) {
-    return toSignInOnFailure(context, async () => (oidc ? oidc.start(response, query.next) : signInPage("failed")));
-  },
+    async signOut({ http }) {
+      await authenticator.signOut(http);
+      return {};
+    },
 
-  finishOidc({ context, oidc, gate, request, response, url }) {
-    return toSignInOnFailure(context, async () => {
-      const outcome = (await oidc?.finish(request, response, url.search)) ?? { refused: "failed" };
-      if ("why" in outcome) context.log.warn({}, `A sign-in was refused. ${outcome.why}`);
-      if ("refused" in outcome) return signInPage(outcome.refused);
-      await gate.openSession(request, response, outcome.identity);
-      return `/${outcome.next}`;
-    });
-  },
-} satisfies Partial<Handlers>;
+    startOidc({ context, query, http }) {
+      return redirectTo(context, http, async () => (oidc ? oidc.start(http, query.next) : signInPage("failed")));
+    },
 
-async function sessionOf(context: Context, caller: Caller): Promise<Answer<"session">> {
+    finishOidc({ context, http }) {
+      return redirectTo(context, http, async () => {
+        const outcome = (await oidc?.finish(http)) ?? { refused: "failed" };
+        if ("why" in outcome) context.log.warn({}, `A sign-in was refused. ${outcome.why}`);
+        if ("refused" in outcome) return signInPage(outcome.refused);
+        await authenticator.openSession(http, outcome.identity);
+        return `/${outcome.next}`;
+      });
+    },
+  };
+}
+
+async function describeSession(context: Context, caller: Caller): Promise<Answer<"session">> {
   const schemas = await resolveSchemas(context, schemaEntries(context, {}));
   return { ...caller, permissions: permissionsOf(caller.roles), schemas, indexedKeys: labelKeys(context.settings) };
 }
@@ -53,15 +53,16 @@ function signInPage(error: string): string {
   return `/#/sign-in?error=${error}`;
 }
 
-async function toSignInOnFailure({ log }: Context, destination: () => Promise<string>): Promise<Response> {
+/** A browser is following these redirects, so a failure leads to the sign-in page rather than to an error in JSON. */
+async function redirectTo({ log }: Context, http: Http, destination: () => Promise<string>): Promise<Response> {
   try {
-    return redirect(await destination());
+    return http.redirect(await destination(), 303);
   } catch (error) {
     const code = Object(error).error;
     log.warn(
       { error: forLog(error), code: typeof code === "string" ? code.slice(0, 60) : undefined },
       "An OIDC sign-in failed",
     );
-    return redirect(signInPage("failed"));
+    return http.redirect(signInPage("failed"), 303);
   }
 }

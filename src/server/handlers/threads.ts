@@ -1,90 +1,139 @@
+import { LRUCache } from "lru-cache";
 import { z } from "zod";
-import { archiveBeforeRewrite, forget } from "../../compliance/forget.js";
+import { readTombstones } from "../../catalog/erasures.js";
+import { readThread } from "../../catalog/threads.js";
 import { readThreadDetails, readThreadPage, type ThreadPage } from "../../core/browse.js";
+import type { Context } from "../../core/context.js";
 import { idsBySchema, threadNameKey } from "../../core/find-threads.js";
 import { noUnfinishedThreads } from "../../core/outcomes.js";
+import { requireStoreIdentity } from "../../core/ownership.js";
 import type { Selection } from "../../core/select.js";
 import { verify } from "../../maintenance/verify.js";
+import { noSuchStep } from "../../replay/build.js";
+import type { Replay } from "../../replay/model.js";
+import { type LoadedThread, loadThread } from "../../replay/replay.js";
 import { type SearchHit, search } from "../../replay/search.js";
+import { MINUTE } from "../../settings/duration.js";
 import { parseWhere } from "../../settings/where.js";
-import { may, requirePermission } from "../access/gate.js";
-import { text } from "../api/common.js";
-import { fromCursor, toCursor } from "../input.js";
-import { requireSaversDatabase } from "../recall.js";
-import { jsonReply, verbatimReply } from "../replies.js";
-import type { Call, Handlers } from "./call.js";
-import { periodOf } from "./period.js";
+import { threadDigest } from "../../store/object-names.js";
+import { text } from "../api/fields.js";
+import type { ResponseOf } from "../api/index.js";
+import { requirePermission } from "../http/authenticator.js";
+import { jsonReply, verbatimReply } from "../http/replies.js";
+import { fromCursor, periodOf, toCursor } from "../http/requests.js";
+import type { Answer, Call, Handlers, Services } from "./call.js";
 
-const bookmark = z.object({ schema: text.optional(), among: z.enum(["archived", "live"]), after: text.optional() });
-/** Each is read whole. */
-const SEARCHED_A_CALL = 100;
+type ThreadRoute = "threads" | "search" | "thread" | "replay" | "replayStep" | "verify" | "restore";
 
-export const threadHandlers = {
-  async threads(call) {
-    const { threads, next, unlabelled } = await pageOf(call, call.query.limit);
-    return { items: threads, unlabelled, nextCursor: next && toCursor(next) };
-  },
+const threadCursor = z.object({ schema: text.optional(), among: z.enum(["archived", "live"]), after: text.optional() });
+/** A search reads each thread whole. */
+const THREADS_PER_SEARCH = 100;
 
-  async search(call) {
-    const { context, body } = call;
-    const { threads, next, unlabelled } = await pageOf(call, SEARCHED_A_CALL);
-    const hits = new Map<string, SearchHit>();
-    const totals = { searched: 0, incomplete: 0, failures: noUnfinishedThreads().failures };
-    const groups = idsBySchema(threads);
-    // An empty page must still refuse a text that cannot be looked for.
-    for (const [schema, threadIds] of groups.length > 0 ? groups : [[undefined, []] as [undefined, string[]]]) {
-      const report = await search(
-        context,
-        body.text,
-        { schema, threadIds },
-        { onHit: (hit) => void hits.set(threadNameKey(hit), hit) },
-      );
-      totals.searched += report.searched;
-      totals.incomplete += report.incomplete;
-      totals.failures.push(...report.failures);
-    }
-    const items = threads
-      .map((thread) => ({ thread, matches: hits.get(threadNameKey(thread))?.matches ?? [] }))
-      .filter(({ matches }) => matches.length > 0);
-    return { items, nextCursor: next && toCursor(next), unlabelled, ...totals };
-  },
+export function threadHandlers({ jobs }: Services): Handlers<ThreadRoute> {
+  const replays = new ReplayCache();
+  return {
+    async threads(call) {
+      const { threads, next, unlabelled } = await readRequestedPage(call, call.query.limit);
+      return { items: threads, unlabelled, nextCursor: next && toCursor(next) };
+    },
 
-  thread: ({ context, id }) => readThreadDetails(context, id),
-  replay: async ({ context, recordings, id, query, request }) =>
-    verbatimReply(request, await recordings.replay(context, id, query.generation)),
-  replayStep: async ({ context, recordings, id, query, request }) =>
-    verbatimReply(request, await recordings.step(context, id, query)),
-  verify: ({ context, id }) => verify(context, { threadIds: [id] }),
+    search: searchThreadPage,
+    thread: ({ context, id }) => readThreadDetails(context, id),
+    verify: ({ context, id }) => verify(context, { threadIds: [id] }),
 
-  async recall({ context, recaller, id, body }) {
-    await requireSaversDatabase(context, body.database);
-    return recaller.recall(context, id, body);
-  },
+    async replay({ context, id, query, http }) {
+      const { replay } = await replays.get(context, id, { generation: query.generation, reload: true });
+      return verbatimReply(http, replay);
+    },
 
-  async forget({ context, caller, id, body }) {
-    await requireSaversDatabase(context, body.database);
-    return forget(context, id, context.settings.schema, { hide: body.hide ?? !may(caller, "view") });
-  },
+    async replayStep({ context, id, query: { generation, number, from }, http }) {
+      const { thread, replay } = await replays.get(context, id, { generation, reload: false });
+      const step = replay.steps[number - 1];
+      if (!step) throw noSuchStep(number);
+      const answer: ResponseOf<"replayStep"> = { step, ...thread.stateAtStep(number, from ?? step.previous) };
+      return verbatimReply(http, answer);
+    },
 
-  async preserve({ context, id, body }) {
-    await requireSaversDatabase(context, body.database);
-    return { removable: await archiveBeforeRewrite(context, id) };
-  },
+    async restore({ context, caller, id, query, body, http }) {
+      if (body.evenIfForgotten) requirePermission(caller, "read");
+      const job = await jobs.restore(context, id, { ...body, wait: query.wait });
+      const outcome = job && job.status !== "done" ? "queued" : job?.result?.threads ? "restored" : "live";
+      const answer: Answer<"restore"> = { schema: context.settings.schema, threadId: id, outcome, job };
+      return jsonReply(http, answer, outcome === "queued" ? 202 : 200);
+    },
+  };
+}
 
-  async restore({ context, board, caller, id, query, body, request }) {
-    if (body.evenIfForgotten) requirePermission(caller, "read");
-    const job = await board.restore(context, id, { ...body, wait: query.wait });
-    const outcome = job && job.status !== "done" ? "queued" : job?.result?.threads ? "restored" : "live";
-    const answer = { schema: context.settings.schema, threadId: id, outcome, job };
-    return jsonReply(request, answer, outcome === "queued" ? 202 : 200);
-  },
-} satisfies Partial<Handlers>;
-
-function pageOf({ context, query }: Call<"threads"> | Call<"search">, limit: number): Promise<ThreadPage> {
+function readRequestedPage({ context, query }: Call<"threads"> | Call<"search">, limit: number): Promise<ThreadPage> {
   const { prefix, status, state, where, held, damaged } = query;
   const filter: Selection = {
     ...{ prefix, statuses: status, states: state, held, damaged, ...periodOf(query) },
     where: where && parseWhere(where),
   };
-  return readThreadPage(context, filter, limit, fromCursor(bookmark, query.cursor));
+  return readThreadPage(context, filter, limit, fromCursor(threadCursor, query.cursor));
+}
+
+async function searchThreadPage(call: Call<"search">): Promise<Answer<"search">> {
+  const { context, body } = call;
+  const { threads, next, unlabelled } = await readRequestedPage(call, THREADS_PER_SEARCH);
+  const hits = new Map<string, SearchHit>();
+  const onHit = (hit: SearchHit): void => void hits.set(threadNameKey(hit), hit);
+  const totals = { searched: 0, incomplete: 0, failures: noUnfinishedThreads().failures };
+  const groups = idsBySchema(threads);
+  // An empty page is searched too, so that a text which `search` refuses is refused on every page.
+  for (const [schema, threadIds] of groups.length > 0 ? groups : [[undefined, []] as [undefined, string[]]]) {
+    const report = await search(context, body.text, { schema, threadIds }, { onHit });
+    totals.searched += report.searched;
+    totals.incomplete += report.incomplete;
+    totals.failures.push(...report.failures);
+  }
+  const items = threads
+    .map((thread) => ({ thread, matches: hits.get(threadNameKey(thread))?.matches ?? [] }))
+    .filter(({ matches }) => matches.length > 0);
+  return { items, nextCursor: next && toCursor(next), unlabelled, ...totals };
+}
+
+interface LoadedReplay {
+  thread: LoadedThread;
+  replay: Replay;
+}
+
+/**
+ * Keeps the last few replays, so that stepping through a thread reads it once. The journal records who read a thread,
+ * so an entry serves only the caller who loaded it.
+ */
+class ReplayCache {
+  private readonly entries = new LRUCache<string, { version: string; loaded: Promise<LoadedReplay> }>({
+    max: 4,
+    ttl: 5 * MINUTE,
+    ttlAutopurge: true,
+  });
+
+  async get(
+    context: Context,
+    threadId: string,
+    { generation, reload }: { generation: number | undefined; reload: boolean },
+  ): Promise<LoadedReplay> {
+    const key = JSON.stringify([context.author, context.settings.schema, threadId, generation]);
+    const version = await readThreadVersion(context, threadId);
+    const cached = this.entries.get(key);
+    if (!reload && cached?.version === version) return cached.loaded;
+    const loaded = loadThread(context, threadId, { generation }).then((thread) => ({
+      thread,
+      replay: thread.replay(),
+    }));
+    this.entries.set(key, { version, loaded });
+    return loaded.catch((error: unknown) => {
+      this.entries.delete(key);
+      throw error;
+    });
+  }
+}
+
+/** A text that changes when any process archives, restores, expires or erases the thread. */
+async function readThreadVersion(context: Context, threadId: string): Promise<string> {
+  const { db, settings } = context;
+  const digest = threadDigest((await requireStoreIdentity(context)).salt, settings.schema, threadId);
+  const { epoch } = await readThread(db, settings.schema, threadId);
+  return JSON.stringify([epoch, (await readTombstones(db, [digest])).get(digest)]);
 }

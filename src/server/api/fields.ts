@@ -1,3 +1,4 @@
+// The fields that several routes share.
 import { z } from "zod";
 
 /** ISO 8601, in UTC. */
@@ -8,7 +9,8 @@ export const threadStatus = z.enum(["live", "archived", "trimmed", "forgotten"])
 
 /** Text that Postgres can hold. */
 export const text = z.string().refine((value) => !/[\0\p{Cs}]/u.test(value), "holds a NUL or half a surrogate pair");
-export const grounds = text.max(2000).refine((value) => value.trim() !== "", "is empty");
+/** A reason, or the name of a case. */
+export const shortText = text.max(2000).refine((value) => value.trim() !== "", "is empty");
 export const metadata = z.record(text, text);
 
 export const labels = z.record(z.string(), z.array(z.string()));
@@ -16,23 +18,27 @@ export const unlabelled = count.describe(
   "Threads that have no value for a key of `where`, and so could not be judged.",
 );
 export const flag = z.stringbool();
-export const moment = z.union([z.iso.datetime({ offset: true }), z.iso.date()], "is not an ISO 8601 date or time");
+export const dateOrTime = z.union([z.iso.datetime({ offset: true }), z.iso.date()], "is not an ISO 8601 date or time");
 
-/** A query parameter that may be given more than once. */
-export function repeatable<T extends z.ZodType>(item: T): z.ZodOptional<z.ZodArray<T>> {
-  return z.array(item).optional();
+/** A query parameter that may be given more than once. Hono makes an array only of one that is. */
+export function repeatable<T extends z.ZodType>(
+  item: T,
+): z.ZodOptional<z.ZodType<z.output<T>[], z.input<T> | z.input<T>[]>> {
+  return z.preprocess((given: z.input<T> | z.input<T>[]) => [given].flat(), z.array(item)).optional();
 }
 
-export const inSchema = { schema: text.optional().describe("One of the server's schemas. By default, all of them.") };
+export const schemaChoice = {
+  schema: text.optional().describe("One of the server's schemas. By default, all of them."),
+};
 
 /** On every route under `/threads/{id}`: in the query, or in the body of a POST. */
 export const threadAddress = {
-  ...inSchema,
+  ...schemaChoice,
   threadId: text.optional().describe("Any thread id, with `-` in its place in the path."),
 };
 
-/** Both go into the journal. */
-export const justification = { reason: grounds.optional(), case: grounds.optional() };
+/** The reason and the case go into the journal. */
+export const reasonAndCase = { reason: shortText.optional(), case: shortText.optional() };
 
 export const paging = {
   cursor: z.string().optional().describe("The `nextCursor` of the page before, with the same filters."),
@@ -64,10 +70,10 @@ export const problem = z
 export type ApiProblem = z.infer<typeof problem>;
 
 /** A failure inside an answer that is otherwise good. */
-export const trouble = z.object({ code: z.string(), message: z.string(), retryable: z.boolean() });
-export const failures = z.array(trouble.extend({ schema: z.string(), threadId: z.string() }));
+export const failure = z.object({ code: z.string(), message: z.string(), retryable: z.boolean() });
+export const failures = z.array(failure.extend({ schema: z.string(), threadId: z.string() }));
 
 /** For large models that have a type and a manual of their own: the schema documents only their outline. */
-export function outlined<T>(outline: z.ZodType): z.ZodType<T> {
+export function withOutline<T>(outline: z.ZodType): z.ZodType<T> {
   return outline as z.ZodType<T>;
 }

@@ -1,18 +1,17 @@
-import type { IncomingMessage, ServerResponse } from "node:http";
 import * as client from "openid-client";
 import { z } from "zod";
 import { proxiedFetch } from "../../base/proxy.js";
 import { printable } from "../../base/text.js";
 import { MINUTE } from "../../settings/duration.js";
 import type { OidcSettings } from "../../settings/settings.js";
-import { ROLES, type Role } from "../api/permissions.js";
 import { ROUTES } from "../api/routes.js";
-import { fromCursor, toCursor } from "../input.js";
-import { type Identity, oidcBasis } from "./gate.js";
+import { ROLES, type Role } from "../api/session.js";
+import { type Identity, oidcBasis } from "./authenticator.js";
+import { fromCursor, type Http, toCursor } from "./requests.js";
 import type { Site } from "./site.js";
 
 /** Why someone was not signed in: a word for the sign-in page, and a sentence for the log. */
-export interface Refusal {
+export interface SignInRefusal {
   refused: "expired" | "no-role" | "too-many-groups";
   why?: string;
 }
@@ -20,10 +19,10 @@ export interface Refusal {
 type Claims = Record<string, unknown>;
 
 const TIMEOUT = 10_000;
-const PENDING = "oidc";
-const pendingShape = z.object({ verifier: z.string(), state: z.string(), nonce: z.string(), next: z.string() });
-/** A place in the console, never another site. */
-const CONSOLE_PLACE = /^#\/[!-~]*$/;
+const PENDING_COOKIE = "oidc";
+const pendingSignIn = z.object({ verifier: z.string(), state: z.string(), nonce: z.string(), next: z.string() });
+/** A page of the console. A sign-in leads back to nothing else, such as another site. */
+const CONSOLE_PAGE = /^#\/[!-~]*$/;
 
 /** The authorization code flow, with PKCE, state and nonce. A sign-in in progress lives in the browser's cookie. */
 export class Oidc {
@@ -36,27 +35,25 @@ export class Oidc {
   ) {}
 
   /** Returns where to send the browser. */
-  async start(response: ServerResponse, next = ""): Promise<string> {
+  async start(http: Http, next = ""): Promise<string> {
     const configuration = await this.discover();
     const [verifier, state, nonce] = [client.randomPKCECodeVerifier(), client.randomState(), client.randomNonce()];
-    // Lax, since the way back is from another site.
-    this.site.setCookie(response, PENDING, toCursor({ verifier, state, nonce, next }), 10 * MINUTE, "Lax");
+    // Lax, since the browser comes back from the provider's site.
+    this.site.setCookie(http, PENDING_COOKIE, toCursor({ verifier, state, nonce, next }), 10 * MINUTE, "Lax");
     return client.buildAuthorizationUrl(configuration, {
       ...{ redirect_uri: this.callbackUrl(""), scope: this.settings.scope, state, nonce },
       ...{ code_challenge: await client.calculatePKCECodeChallenge(verifier), code_challenge_method: "S256" },
     }).href;
   }
 
-  async finish(
-    request: IncomingMessage,
-    response: ServerResponse,
-    search: string,
-  ): Promise<{ identity: Identity; next: string } | Refusal> {
-    const pending = fromCursor(pendingShape, this.site.cookie(request, PENDING));
+  /** Takes the browser's return from the provider. `next` is the page of the console that it set out for. */
+  async finish(http: Http): Promise<{ identity: Identity; next: string } | SignInRefusal> {
+    const pending = fromCursor(pendingSignIn, this.site.cookie(http, PENDING_COOKIE));
     if (!pending) return { refused: "expired" };
-    this.site.setCookie(response, PENDING, "", 0, "Lax");
+    this.site.setCookie(http, PENDING_COOKIE, "", 0, "Lax");
     const configuration = await this.discover();
-    const tokens = await client.authorizationCodeGrant(configuration, new URL(this.callbackUrl(search)), {
+    const callback = new URL(this.callbackUrl(new URL(http.req.url).search));
+    const tokens = await client.authorizationCodeGrant(configuration, callback, {
       pkceCodeVerifier: pending.verifier,
       expectedState: pending.state,
       expectedNonce: pending.nonce,
@@ -70,7 +67,7 @@ export class Oidc {
     const roles = this.rolesIn(claims);
     if (roles.length === 0) return this.noRole(claims);
     const identity = { name: this.nameIn(claims), roles, basis: oidcBasis(this.settings) };
-    return { identity, next: CONSOLE_PLACE.test(pending.next) ? pending.next : "" };
+    return { identity, next: CONSOLE_PAGE.test(pending.next) ? pending.next : "" };
   }
 
   private rolesIn(claims: Claims): Role[] {
@@ -79,7 +76,7 @@ export class Oidc {
     return ROLES.filter((role) => given.some(([, granted]) => granted === role));
   }
 
-  private noRole(claims: Claims): Refusal {
+  private noRole(claims: Claims): SignInRefusal {
     const { rolesClaim } = this.settings;
     const who = this.nameIn(claims);
     if (trustedClaim(claims, rolesClaim) !== undefined) {
@@ -104,7 +101,7 @@ export class Oidc {
     return `${this.site.origin}${ROUTES.finishOidc.path}${search}`;
   }
 
-  /** On first use, so that a provider which is down keeps nobody with a token out. */
+  /** Fetches the provider's metadata on first use, so that tokens still work while the provider is down. */
   private discover(): Promise<client.Configuration> {
     const { issuer, clientId } = this.settings;
     // The settings allow plain HTTP only on loopback.
@@ -136,18 +133,18 @@ export class Oidc {
   }
 }
 
-/** The library sends no body but a form. */
+/** Goes through the configured proxy. openid-client's only bodies are forms, so they can be sent as text. */
 function fetchFromProvider(url: string, options: client.CustomFetchOptions): Promise<Response> {
   const { method, headers, body, signal = AbortSignal.timeout(TIMEOUT) } = options;
   return proxiedFetch(new URL(url), { method, headers, body: body?.toString(), signal });
 }
 
-/** An address that the provider calls unverified could be anyone's. */
+/** An email address that the provider calls unverified could be anyone's. */
 function trustedClaim(claims: Claims, name: string): unknown {
   return name === "email" && String(claims.email_verified) === "false" ? undefined : claimOf(claims, name);
 }
 
-/** A claim's own name may hold dots, as a URL does. */
+/** A name with dots is a claim's own name, as a URL is, or else a path into nested claims. */
 function claimOf(claims: Claims, name: string): unknown {
   return claims[name] ?? name.split(".").reduce<unknown>((value, key) => Object(value)[key], claims);
 }

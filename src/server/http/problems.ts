@@ -1,6 +1,6 @@
 import { STATUS_CODES } from "node:http";
-import { ColdthreadError, toProblem } from "../base/errors.js";
-import type { ApiProblem } from "./api/common.js";
+import { ColdthreadError, toProblem } from "../../base/errors.js";
+import type { ApiProblem } from "../api/fields.js";
 
 const STATUSES: Record<string, number> = {
   usage: 400,
@@ -40,6 +40,7 @@ export class HttpError extends ColdthreadError {
   }
 }
 
+/** The answer for an error, as `application/problem+json`. Only the log has the message of an unexpected one. */
 export function problemResponse(error: unknown): Response {
   const { code, retryable, message } = toProblem(error);
   const status = STATUSES[code] ?? 500;
@@ -51,7 +52,7 @@ export function problemResponse(error: unknown): Response {
   return new Response(JSON.stringify(body), { status, headers });
 }
 
-/** Messages name a thread only inside quotes. */
+/** An error's message with all quoted text left out. A thread id may be personal data, and messages always quote it. */
 export function forLog(error: unknown): string {
   return toProblem(error).message.replace(/"(?:[^"\\]|\\.)*"/g, '"…"');
 }

@@ -1,5 +1,5 @@
 import { z } from "zod";
-import { count, failures, page, threadState, threadStatus, time, trouble } from "./common.js";
+import { count, failure, failures, page, threadState, threadStatus, time } from "./fields.js";
 
 export const job = z
   .object({
@@ -15,7 +15,7 @@ export const job = z
     result: z
       .object({ threads: count.describe("Restored or archived."), skipped: count, failed: count, failures })
       .nullable(),
-    problem: trouble.nullable().describe("Why it failed."),
+    problem: failure.nullable().describe("Why it failed."),
   })
   .meta({ id: "Job" });
 export type Job = z.infer<typeof job>;
@@ -26,7 +26,6 @@ export const restoration = z.object({
   outcome: z.enum(["live", "restored", "queued"]).describe("`live`: there was nothing to do. `queued`: follow `job`."),
   job: job.nullable(),
 });
-export type Restoration = z.infer<typeof restoration>;
 
 export const run = z
   .object({
@@ -121,7 +120,7 @@ export type Overview = z.infer<typeof overview>;
 
 const notTaken = z.null("is not taken here: this route sweeps by the policy").optional();
 /** A webhook's own fields are ignored, but whoever sends one of these expects another sweep than it would get. */
-export const noChoice = {
+export const refusedSweepFields = {
   dryRun: notTaken,
   keepRows: notTaken,
   threadId: notTaken,

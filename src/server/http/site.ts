@@ -1,7 +1,7 @@
-import type { IncomingMessage, ServerResponse } from "node:http";
 import { isIP } from "node:net";
-import { parse, serialize } from "hono/utils/cookie";
-import { HttpError } from "../problems.js";
+import { getCookie, setCookie } from "hono/cookie";
+import { HttpError } from "./problems.js";
+import type { Http } from "./requests.js";
 
 export function isLoopback(address: string): boolean {
   return address === "::1" || /^(::ffff:)?127\./.test(address);
@@ -14,41 +14,43 @@ export class Site {
 
   constructor(
     url: string,
-    /** Whether it listens on loopback alone. */
+    /** Whether the server listens on loopback alone. */
     private readonly local: boolean,
   ) {
     this.origin = new URL(url).origin;
     this.secure = this.origin.startsWith("https:");
   }
 
-  /** A page that has pointed its own name at 127.0.0.1 must not reach a server that relies on being local. */
-  requireKnownHost({ headers: { host = "" } }: IncomingMessage): void {
-    const name = host.toLowerCase().replace(/:\d+$/, "");
+  /** Stops DNS rebinding: another site could point its own name at 127.0.0.1, and so reach a local server. */
+  requireKnownHost({ req }: Http): void {
+    const name = (req.header("Host") ?? "").toLowerCase().replace(/:\d+$/, "");
     if (!this.local || isIP(name.replace(/^\[|\]$/g, ""))) return;
     if (name === "localhost" || name === new URL(this.origin).hostname) return;
     throw new HttpError("wrong-host", "This server does not go by that name", "Behind a proxy, set `server.url`.");
   }
 
-  /** A browser names the page that a POST comes from. */
-  requireOwnOrigin({ headers: { origin, host } }: IncomingMessage): void {
+  /**
+   * Refuses a POST that a browser says comes from another site's page. Hono's `csrf` would refuse `curl -d` too, which
+   * sends a form's Content-Type and no Origin.
+   */
+  requireOwnOrigin({ req }: Http): void {
+    const [origin, host] = [req.header("Origin"), req.header("Host")];
     if (origin === undefined || [this.origin, `http://${host}`, `https://${host}`].includes(origin)) return;
     throw new HttpError("csrf", "The request comes from another site's page", "Behind a proxy, set `server.url`.");
   }
 
-  cookie(request: IncomingMessage, name: string): string | undefined {
-    const full = this.cookieName(name);
-    return parse(request.headers.cookie ?? "", full)[full] || undefined;
+  cookie(http: Http, name: string): string | undefined {
+    return getCookie(http, this.cookieName(name)) || undefined;
   }
 
   /** `lifetime` is in milliseconds; 0 removes the cookie. */
-  setCookie(response: ServerResponse, name: string, value: string, lifetime: number, sameSite: "Strict" | "Lax"): void {
-    // Browsers keep none for over 400 days.
+  setCookie(http: Http, name: string, value: string, lifetime: number, sameSite: "Strict" | "Lax"): void {
+    // Browsers keep no cookie for over 400 days.
     const maxAge = Math.min(Math.ceil(lifetime / 1000), 400 * 86_400);
-    const options = { path: "/", httpOnly: true, secure: this.secure, sameSite, maxAge };
-    response.appendHeader("Set-Cookie", serialize(this.cookieName(name), value, options));
+    setCookie(http, this.cookieName(name), value, { path: "/", httpOnly: true, secure: this.secure, sameSite, maxAge });
   }
 
-  /** Cookies are shared by all of a host's ports. */
+  /** All of a host's ports share its cookies, so the name includes the port. */
   private cookieName(name: string): string {
     return `${this.secure ? "__Host-" : ""}coldthread${new URL(this.origin).port}-${name}`;
   }

@@ -1,0 +1,157 @@
+import type { JobTracker } from "../../../workers/job-tracker.js";
+import { cronTimes } from "../../../workers/schedule.js";
+import { sleep } from "../../base/retry.js";
+import { counted } from "../../base/text.js";
+import { type Pause, readPause } from "../../catalog/control.js";
+import { countHolds } from "../../catalog/holds.js";
+import { countDamaged } from "../../catalog/listing.js";
+import { lastScheduledSweep, type Run, readRuns } from "../../catalog/runs.js";
+import { pendingErasures } from "../../compliance/erase-pending.js";
+import type { Context } from "../../core/context.js";
+import { databaseTime } from "../../db/database.js";
+import { measureOverview } from "../../maintenance/stats.js";
+import { lastMeasurement, type RecordedMeasurement, readSizeHistory } from "../../maintenance/stats-queries.js";
+import { METRICS_TYPE } from "../../monitoring/monitor.js";
+import { HOUR, SECOND } from "../../settings/duration.js";
+import type { Attention } from "../api/sweeps.js";
+import { forLog } from "../http/problems.js";
+import { jsonReply, textReply } from "../http/replies.js";
+import type { Handlers, Services } from "./call.js";
+import { nextSweepTime } from "./sweeps.js";
+
+/** The routes that say how the deployment is doing. */
+export function overviewHandlers(
+  { jobs, monitor }: Services,
+  refresher: OverviewRefresher,
+): Handlers<"health" | "readiness" | "metrics" | "overview"> {
+  return {
+    health: () => ({ status: "ok" }),
+
+    async readiness({ http }) {
+      const readiness = await monitor.readiness();
+      return jsonReply(http, readiness, readiness.ready ? 200 : 503);
+    },
+
+    metrics: async ({ http }) => textReply(http, await monitor.metrics(), METRICS_TYPE),
+
+    // Apart from the refresher's measurement, all of this comes from small tables and partial indexes.
+    async overview({ context }) {
+      const { db, settings } = context;
+      const measured = await refresher.latest();
+      const [lastSweep = null] = await readRuns(db, 1, { mode: "archive" });
+      const pause = await readPause(db);
+      return {
+        measured: measured ? { at: measured.at, ...measured.figures, currency: settings.prices.currency } : null,
+        history: await readSizeHistory(db, settings.schemas),
+        lastSweep,
+        nextSweep: await nextSweepTime(context),
+        pause,
+        holds: await countHolds(db, settings.schemas),
+        attention: await findWhatNeedsAttention(context, jobs, lastSweep, pause),
+      };
+    },
+  };
+}
+
+async function findWhatNeedsAttention(
+  context: Context,
+  jobs: JobTracker,
+  lastSweep: Run | null,
+  pause: Pause | null,
+): Promise<Attention[]> {
+  const found: Attention[] = [];
+  const add = (kind: Attention["kind"], severity: Attention["severity"], message: string): void => {
+    found.push({ kind, severity, message });
+  };
+  const damaged = await countDamaged(context.db);
+  if (damaged > 0) add("damage", "error", `The last check found damage in ${counted(damaged, "archive")}.`);
+  if (lastSweep?.outcome === "failed") add("sweep-failed", "error", `The last sweep failed: ${lastSweep.error}`);
+  if (lastSweep?.outcome === "killed") add("sweep-failed", "warning", "The last sweep was cut short.");
+  if (lastSweep?.outcome !== "running" && (await isSweepOverdue(context))) {
+    add("sweep-overdue", "error", "A scheduled sweep is more than an hour late.");
+  }
+  if (pause) add("paused", "warning", `Deletion was paused by ${pause.by}: ${pause.reason}`);
+  // The rest of the overview is most needed while the queue is down.
+  const hasWorkers = await jobs.hasWorkers().catch((error: unknown) => {
+    context.log.warn({ error: forLog(error) }, "Cannot tell whether a worker is running");
+  });
+  if (hasWorkers === false) add("no-worker", "error", "No worker is running, so restores and sweeps are waiting.");
+  const failed = (await jobs.failures(context)).filter(({ kind }) => kind === "restore").length;
+  if (failed > 0) add("failed-jobs", "error", `${counted(failed, "thread")} could not be restored.`);
+  const pending = Object.values(await pendingErasures(context)).flat().length;
+  if (pending > 0) add("erasures-pending", "warning", `${counted(pending, "erasure")} could not be finished yet.`);
+  return found;
+}
+
+async function isSweepOverdue({ db, settings: { schedule } }: Context): Promise<boolean> {
+  const lastScheduled = schedule && (await lastScheduledSweep(db));
+  if (!schedule || !lastScheduled) return false;
+  const due = cronTimes(schedule.cron, schedule.timezone).next(lastScheduled.getTime());
+  return (await databaseTime(db)).getTime() - due > HOUR;
+}
+
+const CHECK_EVERY = 15 * SECOND;
+/** While nobody asks for the overview, this still gives its chart a point now and then. */
+const MEASURE_EVERY = 6 * HOUR;
+/** While someone keeps asking, measuring takes at most this share of the time. */
+const MAX_SHARE_OF_TIME = 1 / 30;
+/** A request waits for a new measurement only if the last one was this quick. */
+const QUICK_MEASUREMENT = SECOND;
+
+/** Keeps the overview's sizes and counts up to date. They need a pass over every thread, so it runs in the background. */
+export class OverviewRefresher {
+  private measuring: Promise<void> | undefined;
+  /** After a failure, only a request starts another measurement. */
+  private lastFailed = false;
+
+  constructor(
+    private readonly context: Context,
+    private readonly closing: AbortSignal,
+  ) {}
+
+  /** Resolves once the server has begun to stop and no measurement is running. */
+  async run(): Promise<void> {
+    for (await sleep(CHECK_EVERY, this.closing); !this.closing.aborted; await sleep(CHECK_EVERY, this.closing)) {
+      await this.measureIfDue().catch((error: unknown) => this.logFailure(error));
+    }
+    await this.measuring;
+  }
+
+  /** The newest measurement. Starts another if that one is old for what it cost. */
+  async latest(): Promise<RecordedMeasurement | undefined> {
+    const last = await this.readLast();
+    if (last && last.age * MAX_SHARE_OF_TIME < last.took) return last;
+    const measuring = this.measure();
+    if (last && last.took > QUICK_MEASUREMENT) return last;
+    await Promise.race([measuring, sleep(2 * QUICK_MEASUREMENT, this.closing)]);
+    return this.readLast();
+  }
+
+  private async measureIfDue(): Promise<void> {
+    if (((await this.readLast())?.age ?? Infinity) > MEASURE_EVERY && !this.lastFailed) void this.measure();
+  }
+
+  /** Starts a measurement, or joins the one that is running. A failure is logged, never thrown. */
+  private measure(): Promise<void> {
+    this.measuring ??= (async () => {
+      try {
+        await measureOverview(this.context, this.closing);
+        this.lastFailed = false;
+      } catch (error) {
+        this.lastFailed = true;
+        this.logFailure(error);
+      } finally {
+        this.measuring = undefined;
+      }
+    })();
+    return this.measuring;
+  }
+
+  private readLast(): Promise<RecordedMeasurement | undefined> {
+    return lastMeasurement(this.context.db, this.context.settings.schemas);
+  }
+
+  private logFailure(error: unknown): void {
+    if (!this.closing.aborted) this.context.log.warn({ error: forLog(error) }, "The overview could not be measured");
+  }
+}
