@@ -26,16 +26,31 @@ import { threadForgotten } from "../src/restore/restore-thread.js";
 import { prepareSweep } from "../src/sweep/sweep.js";
 import type { Queues, RestoreJobType, SweepJobType } from "./queues.js";
 
+/** A job on the queue, or a failure that the catalog remembers. */
+export interface JobView {
+  id: string;
+  kind: "restore" | "sweep";
+  status: "waiting" | "running" | "thawing" | "done" | "failed";
+  actor: string;
+  schema: string | null;
+  threadId: string | null;
+  createdAt: Date;
+  finishedAt: Date | null;
+  progress: Progress | null;
+  result: ({ threads: number } & Omit<UnfinishedThreads, "skips">) | null;
+  problem: Problem | null;
+}
+
 interface JobRequest {
   reason?: string | undefined;
   /** Returns once the job has ended, and throws if it could not run. */
   wait?: boolean | undefined;
 }
 
-/** On Redis, another id could name one of the queue's own keys. */
+/** The ids that jobs have. On Redis, any other id could name one of the queue's own keys. */
 const QUEUED_ID = /^(scheduled|restore-[0-9a-f]{20}|(sweep-)?[0-9a-f-]{36})$/;
 
-/** Adds and follows jobs for a process that serves many callers. A finished job stays until the workers clear it away. */
+/** Adds and follows jobs for `serve`, which has many callers. A finished job stays until the workers remove it. */
 export class JobTracker {
   private readonly waits = new Map<string, Promise<JobView>>();
   private readonly oneAtATime = pLimit(1);
@@ -43,7 +58,7 @@ export class JobTracker {
   constructor(
     private readonly queues: Queues,
     /** Ends every wait, and leaves the jobs as they are. */
-    private readonly leave: AbortSignal,
+    private readonly abandon: AbortSignal,
   ) {}
 
   /** Null if the thread is live. Callers who find it at the same epoch share one job. */
@@ -53,8 +68,9 @@ export class JobTracker {
     { reason, wait, evenIfForgotten }: JobRequest & { evenIfForgotten?: boolean },
   ): Promise<JobView | null> {
     const { schema } = context.settings;
-    const lane = this.queues.restores;
-    // Before the catalog and after it, since the thread may be archived or restored in between.
+    const queue = this.queues.restores;
+    // Rows are looked for before the catalog is read and after, since the thread may be archived or restored in
+    // between.
     const hasRows = await hasLiveRows(context, threadId);
     const { status, epoch, newestGeneration } = await readThread(context.db, schema, threadId);
     if (status === "live" && (hasRows || (await hasLiveRows(context, threadId)))) return null;
@@ -69,31 +85,34 @@ export class JobTracker {
     const id = `restore-${shortHash([schema, threadId, epoch])}`;
     const request = { schema, threadIds: [threadId], evenIfForgotten };
     const order = { author: context.author, request, watched: true };
-    // One that has ended and left the thread where it was must not answer for this one.
-    const ended = (await lane.find(id))?.finishedOn;
-    if (ended && (await readThread(context.db, schema, threadId)).epoch === epoch) await lane.remove(id);
-    const job = await this.add(lane, id, order, wait);
+    // An earlier job with this id that ended without restoring the thread must not answer for this request.
+    const finishedOn = (await queue.find(id))?.finishedOn;
+    if (finishedOn && (await readThread(context.db, schema, threadId)).epoch === epoch) await queue.remove(id);
+    const job = await this.add(queue, id, order, wait);
     if (!wait) return job;
     if (job.problem) throw fromProblem(job.problem);
     return job;
   }
 
-  /** By the settings' policy. One that was asked for in this way and is unfinished stands for a new one. */
+  /**
+   * Sweeps by the settings' policy. While a sweep that was added here is unfinished, it is returned in place of a new
+   * one.
+   */
   async sweep(context: Context, { reason, wait }: JobRequest): Promise<JobView> {
     const { settings, author } = context;
-    const lane = this.queues.sweeps;
+    const queue = this.queues.sweeps;
     const request = { schemas: settings.schemas, rules: rulesOf(settings) };
     const order = { author, request, watched: true };
     await prepareSweep(context, request);
     await recordReason(context, "sweep", reason);
     const job = await this.oneAtATime(async () => {
-      const unfinished = (await lane.all()).find(({ id, finishedOn }) => id?.startsWith("sweep-") && !finishedOn);
-      return this.add(lane, unfinished?.id ?? `sweep-${randomUUID()}`, order, false);
+      const unfinished = (await queue.all()).find(({ id, finishedOn }) => id?.startsWith("sweep-") && !finishedOn);
+      return this.add(queue, unfinished?.id ?? `sweep-${randomUUID()}`, order, false);
     });
-    return wait ? this.add(lane, job.id, order, true) : job;
+    return wait ? this.add(queue, job.id, order, true) : job;
   }
 
-  /** Unfinished jobs, and failures that nothing has made good since. Newest first. */
+  /** Unfinished jobs, and failures that no later success has made good. Newest first. */
   async list(context: Context): Promise<JobView[]> {
     const { sweeps, restores } = this.queues;
     const queued = [
@@ -101,9 +120,9 @@ export class JobTracker {
       ...(await restores.all()).map((job) => describeJob("restore", job)),
     ];
     const unfinished = queued.filter(({ finishedAt }) => !finishedAt);
-    const underWay = new Set(unfinished.map(({ kind, schema, threadId }) => shortHash([kind, schema, threadId])));
+    const unfinishedKeys = new Set(unfinished.map(({ kind, schema, threadId }) => shortHash([kind, schema, threadId])));
     const failed = (await this.failures(context)).filter(
-      ({ kind, schema, threadId }) => !underWay.has(shortHash([kind, schema, threadId])),
+      ({ kind, schema, threadId }) => !unfinishedKeys.has(shortHash([kind, schema, threadId])),
     );
     return [...unfinished, ...failed].sort((a, b) => b.createdAt.getTime() - a.createdAt.getTime());
   }
@@ -128,7 +147,7 @@ export class JobTracker {
     return again ?? { ...job, status: "done", problem: null };
   }
 
-  /** From the catalog alone. */
+  /** Reads only the catalog, so it works while the queue is down. */
   async failures({ db, settings }: Context): Promise<JobView[]> {
     return [
       ...(await readFailuresSinceLastSuccess(db)).map(describeFailedRun),
@@ -141,50 +160,36 @@ export class JobTracker {
   }
 
   private async add<T extends JobType>(
-    lane: JobQueue<T>,
+    queue: JobQueue<T>,
     id: string,
     order: T["order"],
     wait = false,
   ): Promise<JobView> {
-    const described = async (): Promise<JobView> => {
-      const job = await this.view(lane, id);
-      // A rival has just removed its failed forerunner.
-      return job ?? this.add(lane, id, order, false);
+    const describeAdded = async (): Promise<JobView> => {
+      const job = await this.view(queue, id);
+      // Another request for the same thread may have just removed the failed job with this id, which `add` took for
+      // ours.
+      return job ?? this.add(queue, id, order, false);
     };
-    if (!wait) return lane.add(id, { order }, { awaited: true }).then(described);
+    if (!wait) return queue.add(id, { order }, { awaited: true }).then(describeAdded);
     const waiting =
       this.waits.get(id) ??
-      submitAndWait(lane, id, order, { abandon: this.leave })
-        .then(described)
+      submitAndWait(queue, id, order, { abandon: this.abandon })
+        .then(describeAdded)
         .finally(() => this.waits.delete(id));
     this.waits.set(id, waiting);
     return waiting;
   }
 
-  private async view(lane: JobQueue<JobType>, id: string): Promise<JobView | undefined> {
-    const job = await lane.find(id);
-    return job && describeJob(lane === this.queues.sweeps ? "sweep" : "restore", job);
+  private async view(queue: JobQueue<JobType>, id: string): Promise<JobView | undefined> {
+    const job = await queue.find(id);
+    return job && describeJob(queue === this.queues.sweeps ? "sweep" : "restore", job);
   }
 }
 
 async function hasLiveRows({ db, settings }: Context, threadId: string): Promise<boolean> {
   const layout = await findLayout(db, settings.schema);
   return layout !== null && (await db.transaction((tx) => threadsWithRows(tx, layout, [threadId]))).size > 0;
-}
-
-/** A job on the queue, or a failure that the catalog remembers. */
-export interface JobView {
-  id: string;
-  kind: "restore" | "sweep";
-  status: "waiting" | "running" | "thawing" | "done" | "failed";
-  actor: string;
-  schema: string | null;
-  threadId: string | null;
-  createdAt: Date;
-  finishedAt: Date | null;
-  progress: Progress | null;
-  result: ({ threads: number } & Omit<UnfinishedThreads, "skips">) | null;
-  problem: Problem | null;
 }
 
 function describeJob(kind: JobView["kind"], job: StoredJob): JobView {

@@ -1,3 +1,4 @@
+// The heals that follow a sweep, and the recurring scrub and expiry.
 import { toProblem } from "../src/base/errors.js";
 import { isScheduledRunDue, markScheduledRunDone } from "../src/catalog/runs.js";
 import { expire } from "../src/compliance/expire.js";
@@ -14,7 +15,10 @@ import { contextOfAuthor, retryDelay, type WorkerContext, withAnySignal } from "
 const RETRIES = 5;
 const RECURRING = { scrub: scrubArchives, expire: expireArchives };
 
-/** A run that was in flight during the sweep writes afterwards: most within a minute, a slow one much later. */
+/**
+ * A LangGraph run that was in progress during the sweep writes afterwards: most within a minute, a slow one much later.
+ * So a sweep is followed by two heals.
+ */
 export async function scheduleHeals(
   { context, queues, timing }: WorkerContext,
   order: SweepJobType["order"],
@@ -25,36 +29,37 @@ export async function scheduleHeals(
   for (const wait of [timing.heal, 15 * timing.heal]) {
     // Rounded up, so that sweeps that end close together share their heals.
     const due = Math.ceil((Date.now() + wait) / (wait / 2)) * (wait / 2);
-    const chore = { kind: "heal", author: order.author, schemas } as const;
-    await queues.chores.add(
+    const healOrder = { kind: "heal", author: order.author, schemas } as const;
+    await queues.maintenance.add(
       `heal-${shortHash([schemas, due])}`,
-      { order: chore },
+      { order: healOrder },
       { delay: Math.ceil(due - Date.now()) },
     );
   }
 }
 
 export async function runMaintenanceJob(
-  station: WorkerContext,
-  task: ActiveJob<MaintenanceJobType>,
+  worker: WorkerContext,
+  job: ActiveJob<MaintenanceJobType>,
 ): Promise<AttemptResult<MaintenanceJobType>> {
-  const { order } = task;
-  const context = contextOfAuthor(station, order);
-  const turn = order.kind === "heal" ? undefined : order.turn;
+  const { order } = job;
+  const context = contextOfAuthor(worker, order);
+  const occurrence = order.kind === "heal" ? undefined : order.turn;
   try {
-    if (turn && !(await isScheduledRunDue(context.db, turn.schedule, turn.slot))) return { result: null };
-    await withAnySignal([station.closing, task.lost], (signal) =>
+    if (occurrence && !(await isScheduledRunDue(context.db, occurrence.schedule, occurrence.slot)))
+      return { result: null };
+    await withAnySignal([worker.closing, job.lost], (signal) =>
       order.kind === "heal" ? healSchemas(context, order.schemas, signal) : RECURRING[order.kind](context, signal),
     );
-    if (station.closing.aborted || task.lost.aborted) return { later: 0 };
+    if (worker.closing.aborted || job.lost.aborted) return { later: 0 };
     await publishJournal(context);
   } catch (error) {
     const { retryable, message } = toProblem(error);
-    const failures = (task.state?.failures ?? 0) + 1;
-    if (retryable && failures <= RETRIES) return { later: retryDelay(station, failures), state: { failures } };
-    context.log.error({ job: task.id, error: message }, `The ${order.kind} failed`);
+    const failures = (job.state?.failures ?? 0) + 1;
+    if (retryable && failures <= RETRIES) return { later: retryDelay(worker, failures), state: { failures } };
+    context.log.error({ job: job.id, error: message }, `The ${order.kind} failed`);
   }
-  if (turn) await markScheduledRunDone(context.db, turn.schedule, turn.slot);
+  if (occurrence) await markScheduledRunDone(context.db, occurrence.schedule, occurrence.slot);
   return { result: null };
 }
 

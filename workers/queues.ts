@@ -1,4 +1,6 @@
-import type { ArchiveOutcome, BatchJob } from "../src/archive/batch.js";
+// The four queues, and what their jobs hold. Jobs are stored as they are and outlive an upgrade, so no field may hold a
+// credential or change its name.
+import type { BatchJob, ArchiveOutcome } from "../src/archive/batch.js";
 import type { Author } from "../src/catalog/journal.js";
 import type { Context } from "../src/core/context.js";
 import type { Progress } from "../src/core/outcomes.js";
@@ -9,12 +11,10 @@ import type { SweepReport } from "../src/sweep/report.js";
 import type { ResumePoint } from "../src/sweep/run-batches.js";
 import type { ArchiveRequest } from "../src/sweep/sweep.js";
 
-// Jobs are stored in the queue as they are, so none of this may hold a credential.
-
-/** One turn of a schedule. */
+/** One scheduled time of one schedule. */
 export interface Occurrence {
   schedule: string;
-  /** In ISO 8601. */
+  /** The scheduled time, in ISO 8601. */
   slot: string;
 }
 
@@ -30,7 +30,7 @@ export interface SweepJobType {
   order: RequestOrder<ArchiveRequest> & { turn?: Occurrence };
   /** `name` tells this sweep's batches from those of another under the same job id. */
   state: { name: string; startedAt: number; failures: number; place?: ResumePoint; progress?: Progress };
-  /** Null for a turn that was no longer owed. */
+  /** Null if another job has already run for the same scheduled time. */
   result: SweepReport | null;
 }
 
@@ -45,7 +45,7 @@ export interface RestoreJobType {
   state: {
     startedAt: number;
     failures: number;
-    /** What earlier attempts settled. */
+    /** The totals of the threads that earlier attempts finished. */
     earlier?: RestoreReport;
     /** The threads that are left, where they are known by name. */
     left?: string[];
@@ -70,20 +70,20 @@ export interface Queues {
   sweeps: JobQueue<SweepJobType>;
   batches: JobQueue<BatchJobType>;
   restores: JobQueue<RestoreJobType>;
-  chores: JobQueue<MaintenanceJobType>;
+  maintenance: JobQueue<MaintenanceJobType>;
   close(): Promise<void>;
 }
 
-/** Needs a catalog that is bound to its store. */
+/** Needs a catalog that has recorded its store. */
 export async function openQueues(context: Context): Promise<Queues> {
   const backend = await openBackend(context.settings);
-  const [name] = await Promise.all([readQueuePrefix(context.db), backend.prepare()]);
-  const names = queueNames(name);
-  const lanes = {
+  const [prefix] = await Promise.all([readQueuePrefix(context.db), backend.prepare()]);
+  const names = queueNames(prefix);
+  const queues = {
     sweeps: new JobQueue<SweepJobType>(backend, names.sweeps),
     batches: new JobQueue<BatchJobType>(backend, names.batches),
     restores: new JobQueue<RestoreJobType>(backend, names.restores),
-    chores: new JobQueue<MaintenanceJobType>(backend, names.chores),
+    maintenance: new JobQueue<MaintenanceJobType>(backend, names.chores),
   };
-  return { backend, prefix: name, ...lanes, close: () => closeQueues(backend, Object.values(lanes)) };
+  return { backend, prefix, ...queues, close: () => closeQueues(backend, Object.values(queues)) };
 }

@@ -1,5 +1,6 @@
+// `archive --queue` and `restore --queue`: hand a request to the workers, and wait for its report.
 import { randomUUID } from "node:crypto";
-import { ColdthreadError, RefusedError, UsageError } from "../src/base/errors.js";
+import { ColdthreadError, RefusedError, toProblem, UsageError } from "../src/base/errors.js";
 import { recogniseServer } from "../src/catalog/control.js";
 import type { Context } from "../src/core/context.js";
 import { rulesOf } from "../src/core/decide-threads.js";
@@ -15,8 +16,14 @@ import { type ArchiveRequest, prepareSweep } from "../src/sweep/sweep.js";
 import type { RestoreJobType, SweepJobType } from "./queues.js";
 import { openQueues, type Queues } from "./queues.js";
 
-/** A job is written again whenever it makes progress, names and all. */
+/** A job's payload, with all its thread ids, is written again whenever the job makes progress. */
 const MOST_THREAD_IDS = 10_000;
+
+interface SubmitOptions<Result> extends Watch {
+  failIfLost?: boolean;
+  /** Whether the job has more to do after this answer. */
+  carriesOn?: (result: Result) => boolean;
+}
 
 /** `archive`, done by the workers under the caller's schemas and rules. */
 export async function archiveOnQueue(
@@ -26,12 +33,16 @@ export async function archiveOnQueue(
 ): Promise<SweepReport> {
   const { settings } = context;
   refuseLongList(request.threadIds);
-  const whole = { ...request, schemas: request.schemas ?? settings.schemas, rules: request.rules ?? rulesOf(settings) };
-  await prepareSweep(context, whole);
+  const fullRequest = {
+    ...request,
+    schemas: request.schemas ?? settings.schemas,
+    rules: request.rules ?? rulesOf(settings),
+  };
+  await prepareSweep(context, fullRequest);
   // A sweep that is added again cannot know how much of its limit is spent.
   const failIfLost = request.limit !== undefined;
   const report = await withQueues(context, ({ sweeps }) =>
-    submitRequest(context, sweeps, whole, { ...watch, failIfLost }),
+    submitRequest(context, sweeps, fullRequest, { ...watch, failIfLost }),
   );
   if (!report) throw new ColdthreadError("The workers did not run the sweep", { hint: "See their logs." });
   return report;
@@ -57,35 +68,31 @@ export async function restoreOnQueue(
     });
   }
   const schemas = schemaEntries(context, request);
-  const whole = { ...request, schemas, schema: coversSeveral({ schemas }) ? undefined : schemas[0] };
+  const fullRequest = { ...request, schemas, schema: coversSeveral({ schemas }) ? undefined : schemas[0] };
   const carriesOn = ({ failures }: RestoreReport): boolean =>
     failures.some(({ code }) => code === "not-ready") && !watch.signal?.aborted;
   const report = await withQueues(context, ({ restores }) =>
-    submitRequest(context, restores, whole, { ...watch, carriesOn }),
+    submitRequest(context, restores, fullRequest, { ...watch, carriesOn }),
   );
   if (carriesOn(report))
     context.log.warn({}, "The job stays on the queue, and restores the rest once the thaw is over.");
   return report;
 }
 
-interface SubmitOptions<Result> extends Watch {
-  failIfLost?: boolean;
-  /** Whether the job has more to do after this answer. */
-  carriesOn?: (result: Result) => boolean;
-}
-
 /** Waits for the job's answer, and then removes the job, since it names threads. */
 async function submitRequest<T extends SweepJobType | RestoreJobType>(
   { author, log }: Context,
-  lane: JobQueue<T>,
+  queue: JobQueue<T>,
   request: T["order"]["request"],
   { onProgress, signal, failIfLost, carriesOn }: SubmitOptions<T["result"]>,
 ): Promise<T["result"]> {
   const id = randomUUID();
+  const warnNotRemoved = (error: unknown): void =>
+    log.warn({ error: toProblem(error).message }, "The job could not be removed from the queue");
   let keep: boolean | undefined;
   try {
     const result = await submitAndWait(
-      lane,
+      queue,
       id,
       { author, request, watched: onProgress !== undefined },
       {
@@ -98,7 +105,8 @@ async function submitRequest<T extends SweepJobType | RestoreJobType>(
     keep = carriesOn?.(result);
     return result;
   } finally {
-    if (!keep) await lane.remove(id).catch(() => {});
+    // A failure here must not replace the job's answer. The workers remove a finished job in time.
+    if (!keep) await queue.remove(id).catch(warnNotRemoved);
   }
 }
 

@@ -11,91 +11,98 @@ const RETRIES = 3;
 /** The slowest thaw that AWS offers takes two days. */
 const LONGEST_THAW = 3 * DAY;
 
-type State = RestoreJobType["state"];
+type RestoreState = RestoreJobType["state"];
 
-/** Restores, tries again what can recover, and waits out a thaw without holding a worker. */
+interface Attempt {
+  report: RestoreReport;
+  /** False if the attempt was stopped before its last thread. */
+  triedAll: boolean;
+}
+
+/** Restores, tries again after a retryable failure, and waits for a thaw without occupying a worker. */
 export async function runRestoreJob(
-  station: WorkerContext,
-  task: ActiveJob<RestoreJobType>,
+  worker: WorkerContext,
+  job: ActiveJob<RestoreJobType>,
 ): Promise<AttemptResult<RestoreJobType>> {
-  const { log } = station.context;
-  const state: State = task.state ?? { startedAt: Date.now(), failures: 0 };
+  const { log } = worker.context;
+  const state: RestoreState = job.state ?? { startedAt: Date.now(), failures: 0 };
   const failures = state.failures + 1;
   const mayRetry = failures <= RETRIES;
   let attempt: Attempt;
   try {
-    if (task.order.watched) await task.save(state);
-    attempt = await restoreRemaining(station, task, state);
+    if (job.order.watched) await job.save(state);
+    attempt = await restoreRemaining(worker, job, state);
   } catch (error) {
     if (!toProblem(error).retryable || !mayRetry) throw error;
-    return { later: retryDelay(station, failures), state: { ...state, failures } };
+    return { later: retryDelay(worker, failures), state: { ...state, failures } };
   }
-  const { report, whole } = attempt;
+  const { report, triedAll } = attempt;
   const result = addEarlierAttempts(state, report);
-  const recoverable = report.failures.filter(({ retryable }) => retryable);
+  const retryableFailures = report.failures.filter(({ retryable }) => retryable);
   // With several schemas an id alone does not say which thread is left.
-  const next = nextAttemptState(state, { report, whole: whole && task.order.request.schema !== undefined }, result);
-  if (task.stopped.aborted) return { result };
-  if (!whole && station.closing.aborted) return { later: 0, state: next };
-  if (recoverable.some(({ code }) => code !== "not-ready") && mayRetry) {
-    log.warn({ job: task.id, threads: recoverable.length }, "Part of a restore will be tried again");
-    return { later: retryDelay(station, failures), state: { ...next, failures } };
+  const next = nextAttemptState(
+    state,
+    { report, triedAll: triedAll && job.order.request.schema !== undefined },
+    result,
+  );
+  if (job.stopped.aborted) return { result };
+  if (!triedAll && worker.closing.aborted) return { later: 0, state: next };
+  if (retryableFailures.some(({ code }) => code !== "not-ready") && mayRetry) {
+    log.warn({ job: job.id, threads: retryableFailures.length }, "Part of a restore will be tried again");
+    return { later: retryDelay(worker, failures), state: { ...next, failures } };
   }
-  if (recoverable.some(({ code }) => code === "not-ready") && Date.now() - state.startedAt < LONGEST_THAW) {
-    log.info({ job: task.id }, "A restore is waiting for a thaw");
-    return { later: station.timing.thaw, state: { ...next, failures: 0 }, result };
+  if (retryableFailures.some(({ code }) => code === "not-ready") && Date.now() - state.startedAt < LONGEST_THAW) {
+    log.info({ job: job.id }, "A restore is waiting for a thaw");
+    return { later: worker.timing.thaw, state: { ...next, failures: 0 }, result };
   }
-  await recordFailures(station, task.order, result);
+  await recordFailures(worker, job.order, result);
   const { restored, skipped, failed } = result;
-  log[failed > 0 ? "error" : "info"]({ job: task.id, restored, skipped, failed }, "Restore finished");
+  log[failed > 0 ? "error" : "info"]({ job: job.id, restored, skipped, failed }, "Restore finished");
   return { result };
 }
 
-/** For the console's retry, which restores a thread as it stands into its own place. */
+/**
+ * Records failures for the console's Retry. That restores a thread's newest archive into its own place, so other kinds
+ * of restore are left out.
+ */
 async function recordFailures(
   { context }: WorkerContext,
   { author, request }: RestoreJobType["order"],
   { failures }: RestoreReport,
 ): Promise<void> {
   if ((request.as ?? request.toSchema ?? request.generation) !== undefined) return;
-  await recordFailedRestores(context.db, author.actor, failures).catch(() => {
-    context.log.warn({}, "A failed restore could not be recorded");
+  await recordFailedRestores(context.db, author.actor, failures).catch((error: unknown) => {
+    context.log.warn({ code: toProblem(error).code }, "A failed restore could not be recorded");
   });
 }
 
-interface Attempt {
-  report: RestoreReport;
-  /** Every thread was tried. */
-  whole: boolean;
-}
-
 async function restoreRemaining(
-  station: WorkerContext,
-  task: ActiveJob<RestoreJobType>,
-  { left }: State,
+  worker: WorkerContext,
+  job: ActiveJob<RestoreJobType>,
+  { left }: RestoreState,
 ): Promise<Attempt> {
-  const context = contextOfAuthor(station, task.order);
-  let request: RestoreRequest = task.order.request;
+  const context = contextOfAuthor(worker, job.order);
+  let request: RestoreRequest = job.order.request;
 
   if (left) request = { ...request, threadIds: left, all: undefined, where: undefined };
-  const save = progressSaver(task);
+  const save = progressSaver(worker, job);
   let total: number | null = null;
   const onProgress = (progress: Progress): void => {
     total = progress.total;
     save?.(progress);
   };
-  return withAnySignal([station.closing, task.stopped, task.lost], async (signal) => {
+  return withAnySignal([worker.closing, job.stopped, job.lost], async (signal) => {
     const report = await restore(context, request, { signal, onProgress });
     return {
       report,
-      whole: report.restored + report.skipped + report.failed >= (total ?? (signal.aborted ? Infinity : 0)),
+      triedAll: report.restored + report.skipped + report.failed >= (total ?? (signal.aborted ? Infinity : 0)),
     };
   });
 }
 
-/** A report names only so many failures. Short of a full list, the next attempt goes over the same threads again. */
-function nextAttemptState(state: State, { report, whole }: Attempt, sum: RestoreReport): State {
-  if (!whole || report.failures.length < report.failed) {
+/** A report lists only so many failures. Without a full list, the next attempt goes over the same threads again. */
+function nextAttemptState(state: RestoreState, { report, triedAll }: Attempt, sum: RestoreReport): RestoreState {
+  if (!triedAll || report.failures.length < report.failed) {
     const { skipped = 0, skips = [], failed = 0, failures = [] } = state.earlier ?? {};
     return {
       ...state,
@@ -108,7 +115,7 @@ function nextAttemptState(state: State, { report, whole }: Attempt, sum: Restore
   return { ...state, earlier: { ...sum, failed: sum.failed - left.length, failures }, left, repeats: 0 };
 }
 
-function addEarlierAttempts({ earlier, repeats = 0 }: State, report: RestoreReport): RestoreReport {
+function addEarlierAttempts({ earlier, repeats = 0 }: RestoreState, report: RestoreReport): RestoreReport {
   if (!earlier) return report;
   const skipped = Math.max(0, report.skipped - repeats);
   return {

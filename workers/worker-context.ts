@@ -1,3 +1,6 @@
+// What the code of every job shares: the worker's connections and timing, and helpers for retries and progress.
+import { toProblem } from "../src/base/errors.js";
+import { waitAfter } from "../src/base/retry.js";
 import type { Author } from "../src/catalog/journal.js";
 import type { Context } from "../src/core/context.js";
 import type { Progress } from "../src/core/outcomes.js";
@@ -11,11 +14,11 @@ export interface Timing {
   lock: number;
   /** The first wait before a retry. Each later one is four times as long. */
   retry: number;
-  /** Between looks at an archive that is thawing. */
+  /** Between checks of an archive that is thawing. */
   thaw: number;
   /** From a sweep to its first heal. The second comes fifteen times as late. */
   heal: number;
-  /** The longest between looks at the schedule. */
+  /** The longest between checks of the schedule. */
   tick: number;
   /** How long a finished job waits for whoever asked for it. */
   collect: number;
@@ -30,7 +33,7 @@ export const DEFAULT_TIMING: Timing = {
   collect: 10 * MINUTE,
 };
 
-/** What a worker's processors work with. */
+/** What a worker's jobs work with. */
 export interface WorkerContext {
   context: Context;
   queues: Queues;
@@ -39,21 +42,28 @@ export interface WorkerContext {
   closing: AbortSignal;
 }
 
+/** Milliseconds until a job runs again. Up to a quarter is added at random, so that jobs do not return together. */
 export function retryDelay({ timing }: WorkerContext, failures: number): number {
-  return Math.round(Math.min(timing.retry * 4 ** (failures - 1), HOUR / 4) * (1 + Math.random() / 4));
+  // Two doublings for each failure.
+  const wait = waitAfter(2 * failures - 1, { first: timing.retry, longest: HOUR / 4 });
+  return Math.round(wait * (1 + Math.random() / 4));
 }
 
+/** The journal names whoever asked for the job, and not the worker. */
 export function contextOfAuthor({ context }: WorkerContext, { author }: { author: Author }): Context {
   return { ...context, author };
 }
 
-/** `AbortSignal.any` leaks through a signal that lasts as long as the worker does. */
+/**
+ * Gives `work` a signal that aborts with any of `signals`. `AbortSignal.any` would leak memory through a signal that
+ * lasts as long as the worker does.
+ */
 export async function withAnySignal<R>(signals: AbortSignal[], work: (signal: AbortSignal) => Promise<R>): Promise<R> {
-  const any = new AbortController();
-  const abort = (): void => any.abort();
+  const combined = new AbortController();
+  const abort = (): void => combined.abort();
   for (const signal of signals) signal.aborted ? abort() : signal.addEventListener("abort", abort);
   try {
-    return await work(any.signal);
+    return await work(combined.signal);
   } finally {
     for (const signal of signals) signal.removeEventListener("abort", abort);
   }
@@ -61,13 +71,20 @@ export async function withAnySignal<R>(signals: AbortSignal[], work: (signal: Ab
 
 /** Saves progress with the job a few times a second, if anyone is looking. */
 export function progressSaver<T extends SweepJobType | RestoreJobType>(
-  task: ActiveJob<T>,
+  { context }: WorkerContext,
+  job: ActiveJob<T>,
 ): ((progress: Progress) => void) | undefined {
-  if (!task.order.watched) return undefined;
+  if (!job.order.watched) return undefined;
   let savedAt = -Infinity;
+  let warned = false;
+  const warnOnce = (error: unknown): void => {
+    if (warned || job.lost.aborted) return;
+    warned = true;
+    context.log.warn({ job: job.id, error: toProblem(error).message }, "A job's progress could not be saved");
+  };
   return (progress) => {
-    if (performance.now() - savedAt < 250 || !task.state) return;
+    if (performance.now() - savedAt < 250 || !job.state) return;
     savedAt = performance.now();
-    task.save({ ...task.state, progress }).catch(() => {});
+    job.save({ ...job.state, progress }).catch(warnOnce);
   };
 }

@@ -1,6 +1,6 @@
 import { once, setMaxListeners } from "node:events";
 import { RefusedError, toProblem } from "../src/base/errors.js";
-import { sleep } from "../src/base/retry.js";
+import { attempts, sleep } from "../src/base/retry.js";
 import type { Context } from "../src/core/context.js";
 import { requireProtection } from "../src/core/decide-threads.js";
 import { claimStore } from "../src/core/init.js";
@@ -16,13 +16,13 @@ import { batchProcessor, runSweepJob } from "./sweep-job.js";
 import { DEFAULT_TIMING, type Timing, type WorkerContext } from "./worker-context.js";
 
 export interface WorkerOptions {
-  /** Stops it once the jobs in hand are done. A sweep goes back on the queue. */
+  /** Stops the worker once the jobs in progress are done. A sweep goes back on the queue. */
   signal: AbortSignal;
   timing?: Partial<Timing>;
   onReady?: () => void;
 }
 
-/** Runs jobs and keeps the schedule until `signal` aborts. Waits for what is down, and throws for wrong settings. */
+/** Runs jobs and the schedule until `signal` aborts. Waits for a server that is down, and throws for wrong settings. */
 export async function runWorker(context: Context, options: WorkerOptions): Promise<void> {
   const { settings, log } = context;
   const timing = { ...DEFAULT_TIMING, ...options.timing };
@@ -31,25 +31,25 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
   if (!queues) return;
   const closing = new AbortController();
   setMaxListeners(0, closing.signal);
-  const station: WorkerContext = { context, queues, timing, closing: closing.signal };
+  const worker: WorkerContext = { context, queues, timing, closing: closing.signal };
   // Restores have connections of their own, so that they never wait for a sweep's.
   const db = new Database(settings, settings.limits, 2 * settings.limits.concurrency);
-  const restoring: WorkerContext = { ...station, context: { ...context, db } };
+  const restoreWorker: WorkerContext = { ...worker, context: { ...context, db } };
   const onError = errorLogger(context);
-  const limits = (concurrency: number, mostCrashes: number): ConsumeOptions => ({
+  const consumeOptions = (concurrency: number, mostCrashes: number): ConsumeOptions => ({
     concurrency,
     mostCrashes,
     lockDuration: timing.lock,
     onError,
   });
-  const timetable = new Scheduler(station);
-  await retryUntilUp(context, timing, options.signal, () => timetable.registerSchedules());
+  const scheduler = new Scheduler(worker);
+  await retryUntilUp(context, timing, options.signal, () => scheduler.registerSchedules());
 
-  const batches = consume(queues.batches, batchProcessor(station), limits(settings.limits.concurrency, 20));
+  const batches = consume(queues.batches, batchProcessor(worker), consumeOptions(settings.limits.concurrency, 20));
   const others = [
-    consume(queues.sweeps, (task) => runSweepJob(station, task), limits(4, 1000)),
-    consume(queues.restores, (task) => runRestoreJob(restoring, task), limits(8, 20)),
-    consume(queues.chores, (task) => runMaintenanceJob(station, task), limits(2, 20)),
+    consume(queues.sweeps, (job) => runSweepJob(worker, job), consumeOptions(4, 1000)),
+    consume(queues.restores, (job) => runRestoreJob(restoreWorker, job), consumeOptions(8, 20)),
+    consume(queues.maintenance, (job) => runMaintenanceJob(worker, job), consumeOptions(2, 20)),
   ];
   const stopWatching = context.copier.watch();
   try {
@@ -57,14 +57,14 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
     log.info({ queue: queues.backend.kind, server: queues.backend.server, name: queues.prefix }, "Worker ready");
     options.onReady?.();
     await Promise.race([
-      runScheduler(station, timetable, onError),
+      runScheduler(worker, scheduler, onError),
       options.signal.aborted || once(options.signal, "abort"),
     ]);
   } finally {
     log.info({}, "Stopping after the jobs in hand");
     closing.abort();
     await Promise.all(others.map((consumer) => consumer.close()));
-    // Last, since a sweep that is stopping waits for its batches.
+    // Batches close last, since a sweep that is stopping waits for its batches.
     await batches.close();
     stopWatching();
     await Promise.all([queues.close(), db.close()]);
@@ -78,40 +78,41 @@ async function connect(context: Context): Promise<Queues> {
   return openQueues(context);
 }
 
-/** Undefined if `signal` aborts first. */
+/** Repeats `work` while its failure is retryable. Undefined if `signal` aborts first. */
 async function retryUntilUp<T>(
   { log }: Context,
   timing: Timing,
   signal: AbortSignal,
   work: () => Promise<T>,
 ): Promise<T | undefined> {
-  for (let wait = timing.retry; !signal.aborted; wait = Math.min(2 * wait, 15 * timing.retry)) {
+  for await (const _ of attempts({ first: timing.retry, longest: 15 * timing.retry, signal })) {
     try {
       return await work();
     } catch (error) {
       const { retryable, message } = toProblem(error);
       if (!retryable) throw error;
       log.warn({ error: message }, "Waiting to start");
-      await sleep(wait, signal);
     }
   }
   return undefined;
 }
 
+/** Adds the jobs that are due, and removes finished ones, until the worker stops. */
 async function runScheduler(
-  station: WorkerContext,
-  timetable: Scheduler,
+  worker: WorkerContext,
+  scheduler: Scheduler,
   onError: (error: unknown) => void,
 ): Promise<void> {
-  const { context, queues, timing, closing } = station;
+  const { context, queues, timing, closing } = worker;
   while (!closing.aborted) {
     let wait = timing.tick;
     try {
       if ((await readQueuePrefix(context.db)) !== queues.prefix) {
         throw new RefusedError("The catalog was bound anew while this worker ran", { hint: "Start the worker again." });
       }
-      wait = Math.min(wait, await timetable.addDueJobs());
-      // Finished jobs name threads. A batch's outcomes may have to wait for its sweep's next worker.
+      wait = Math.min(wait, await scheduler.addDueJobs());
+      // Finished jobs hold thread ids, so they are removed. A batch's outcomes may have to wait for its sweep's next
+      // worker.
       await queues.sweeps.removeFinished(timing.collect);
       await queues.restores.removeFinished(timing.collect);
       await queues.batches.removeFinished((await queues.sweeps.isIdle()) ? timing.collect : DAY);
@@ -123,7 +124,7 @@ async function runScheduler(
   }
 }
 
-/** In an outage every queue reports the same thing every second. */
+/** Logs a repeated error once in ten seconds: in an outage, every queue reports the same one every second. */
 function errorLogger({ log }: Context): (error: unknown) => void {
   let last = { message: "", at: 0 };
   return (error) => {

@@ -1,3 +1,4 @@
+// What the Postgres and the Redis backend of the queue have in common.
 import { createRequire } from "node:module";
 import type * as BullMQ from "bullmq";
 import { UnavailableError } from "../base/errors.js";
@@ -27,10 +28,10 @@ export interface Backend {
 
 export const CONNECT_TIMEOUT = 5000;
 
-/** A call to the queue, with a deadline: Redis's client would hold it for as long as the server is away. */
+/** Gives a call to the queue a deadline. Redis's client would hold the call for as long as the server is down. */
 export async function withTimeout<T>(backend: Backend, call: Promise<T>, within = 15_000): Promise<T> {
   let timer: NodeJS.Timeout | undefined;
-  const silence = new Promise<never>((_, reject) => {
+  const timeout = new Promise<never>((_, reject) => {
     const hint = "Check that it is running, and check COLDTHREAD_QUEUE_URL.";
     timer = setTimeout(
       () => reject(new UnavailableError(`The queue at ${backend.server} does not answer`, { hint })),
@@ -38,7 +39,7 @@ export async function withTimeout<T>(backend: Backend, call: Promise<T>, within 
     ).unref();
   });
   try {
-    return await Promise.race([call, silence]);
+    return await Promise.race([call, timeout]);
   } catch (error) {
     throw backend.explain(error);
   } finally {

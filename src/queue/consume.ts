@@ -1,3 +1,4 @@
+// Runs a queue's jobs in this process, and saves their state and results.
 import { setTimeout as sleep } from "node:timers/promises";
 import type { IQueueBackend, JobProgress } from "bullmq";
 import pLimit from "p-limit";
@@ -14,7 +15,7 @@ import {
   type StoredJob,
 } from "./job-queue.js";
 
-/** Done, or to be taken up again after `later` milliseconds; a result beside that is an early answer. */
+/** The job is done, or is to run again after `later` milliseconds. A result beside `later` is an early answer. */
 export type AttemptResult<T extends JobType> =
   { result: T["result"] } | { later: number; state?: T["state"]; result?: T["result"] };
 
@@ -29,7 +30,7 @@ export interface ConsumeOptions {
 
 interface Consumer {
   ready: Promise<void>;
-  /** Takes no further job, and returns when those in hand are done. */
+  /** Takes no further job, and returns when those in progress are done. */
   close(): Promise<void>;
 }
 
@@ -37,15 +38,6 @@ const REFRESH_EVERY = 1000;
 const CLOSE_WITHIN = 5000;
 
 const LOST_JOB = /could not renew lock|Lock mismatch|Missing (lock|key) for job|is not in the active state/;
-
-/** BullMQ has several ways to say it, none of which is the queue's fault. */
-function asLostJob(error: Error): UnavailableError | undefined {
-  if (!LOST_JOB.test(`${error.message} ${error.cause}`)) return undefined;
-  return new UnavailableError("A job is no longer this worker's: its lock ran out, or the queue lost it", {
-    hint: "It will be run again. If this repeats, give the worker more CPU or raise COLDTHREAD_WORKER_LOCK.",
-    cause: error,
-  });
-}
 
 /** BullMQ asks again at once after most errors, which would hammer a Postgres that is starting up. */
 class SlowRetryWorker extends bullmq.Worker<EncodedPayload, void, string, IQueueBackend, JobProgress, object> {
@@ -59,38 +51,42 @@ class SlowRetryWorker extends bullmq.Worker<EncodedPayload, void, string, IQueue
   }
 }
 
-/** Runs the lane's jobs. What `handle` throws is the job's answer. */
+/** Runs the queue's jobs with `handle`. What `handle` throws becomes the job's answer. */
 export function consume<T extends JobType>(
-  lane: JobQueue<T>,
-  handle: (task: ActiveJob<T>) => Promise<AttemptResult<T>>,
+  queue: JobQueue<T>,
+  handle: (job: ActiveJob<T>) => Promise<AttemptResult<T>>,
   options: ConsumeOptions,
 ): Consumer {
   const { concurrency, lockDuration, mostCrashes, onError } = options;
-  const { connection, factory } = lane.backend;
-  const inHand = new Set<Promise<void>>();
+  const { connection, factory } = queue.backend;
+  const inProgress = new Set<Promise<void>>();
 
-  async function run(job: StoredJob): Promise<void> {
-    const task = new ActiveJob(lane, job, lockDuration);
-    if (task.hasFinalAnswer) return;
-    const refresh = setInterval(() => task.refresh().catch(() => {}), REFRESH_EVERY);
-    const verdict = await handle(task)
+  async function run(stored: StoredJob): Promise<void> {
+    const job = new ActiveJob(queue, stored, lockDuration);
+    if (job.hasFinalAnswer) return;
+    const onRefreshError = (error: unknown): void => {
+      // The handler learns of a lost job through `job.lost`.
+      if (!job.lost.aborted) onError(error);
+    };
+    const refresh = setInterval(() => job.refresh().catch(onRefreshError), REFRESH_EVERY);
+    const attempt = await handle(job)
       .catch((error: unknown) => {
         onError(error);
         return { problem: toProblem(error) };
       })
       .finally(() => clearInterval(refresh));
-    if (!("later" in verdict)) return task.write({ answer: verdict, early: false });
-    const { later, state = task.state, result } = verdict;
-    await task.write({ state, ...(result !== undefined && { answer: { result }, early: true }) });
-    await lane.call(job.moveToDelayed(Date.now() + later, job.token));
+    if (!("later" in attempt)) return job.write({ answer: attempt, early: false });
+    const { later, state = job.state, result } = attempt;
+    await job.write({ state, ...(result !== undefined && { answer: { result }, early: true }) });
+    await queue.call(stored.moveToDelayed(Date.now() + later, stored.token));
     throw new bullmq.DelayedError();
   }
 
   const worker = new SlowRetryWorker(
-    lane.name,
-    (job) => {
-      const running = run(job).finally(() => inHand.delete(running));
-      inHand.add(running);
+    queue.name,
+    (stored) => {
+      const running = run(stored).finally(() => inProgress.delete(running));
+      inProgress.add(running);
       return running;
     },
     {
@@ -103,22 +99,23 @@ export function consume<T extends JobType>(
     },
     factory,
   );
-  worker.on("error", (error) => onError(asLostJob(error) ?? lane.backend.explain(error)));
-  worker.on("completed", (job) => lane.finishedHere.emit(job.id ?? ""));
+  worker.on("error", (error) => onError(asLostJob(error) ?? queue.backend.explain(error)));
+  worker.on("completed", (stored) => queue.finishedHere.emit(stored.id ?? ""));
 
   return {
-    ready: lane.call(worker.waitUntilReady()),
+    ready: queue.call(worker.waitUntilReady()),
     async close() {
       const closed = worker.close();
-      while (inHand.size > 0) await Promise.allSettled(inHand);
-      // With Redis away, BullMQ would wait for it to come back.
+      // BullMQ awaits the same promises, and handles their errors.
+      while (inProgress.size > 0) await Promise.allSettled(inProgress);
+      // While Redis is down, BullMQ would wait for it to come back.
       await Promise.race([closed, sleep(CLOSE_WITHIN, undefined, { ref: false })]);
-      await Promise.allSettled(inHand);
+      await Promise.allSettled(inProgress);
     },
   };
 }
 
-/** A job in the hands of this process. */
+/** A job that this process is running. */
 export class ActiveJob<T extends JobType> {
   readonly id: string;
   readonly order: T["order"];
@@ -126,22 +123,22 @@ export class ActiveJob<T extends JobType> {
   readonly stopped: AbortSignal;
   /** Aborts when the job has passed to another worker, or has vanished. */
   readonly lost: AbortSignal;
-  private readonly stop = new AbortController();
-  private readonly lose = new AbortController();
+  private readonly stopController = new AbortController();
+  private readonly lostController = new AbortController();
   private readonly oneAtATime = pLimit(1);
   private payload: JobPayload<T>;
 
   constructor(
-    private readonly lane: JobQueue<T>,
-    private readonly job: StoredJob,
+    private readonly queue: JobQueue<T>,
+    private readonly stored: StoredJob,
     private readonly lockDuration: number,
   ) {
-    this.id = job.id ?? "";
-    this.payload = decodePayload(job);
+    this.id = stored.id ?? "";
+    this.payload = decodePayload(stored);
     this.order = this.payload.order;
-    this.stopped = this.stop.signal;
-    this.lost = this.lose.signal;
-    if (job.progress === STOP) this.stop.abort();
+    this.stopped = this.stopController.signal;
+    this.lost = this.lostController.signal;
+    if (stored.progress === STOP) this.stopController.abort();
   }
 
   /** As last saved, by this attempt or an earlier one. */
@@ -160,23 +157,32 @@ export class ActiveJob<T extends JobType> {
 
   write(change: Partial<JobPayload<T>>): Promise<void> {
     this.payload = { ...this.payload, ...change };
-    const sealed = encodePayload(this.payload);
+    const encoded = encodePayload(this.payload);
     return this.oneAtATime(async () => {
       await this.extendLock();
-      await this.lane.call(this.job.updateData(sealed));
+      await this.queue.call(this.stored.updateData(encoded));
     });
   }
 
-  /** Learns whether the job was asked to stop, or was lost. */
+  /** Aborts `stopped` if the job was asked to stop, and `lost` if it was lost. */
   async refresh(): Promise<void> {
-    if ((await this.lane.find(this.id))?.progress === STOP) this.stop.abort();
+    if ((await this.queue.find(this.id))?.progress === STOP) this.stopController.abort();
     await this.extendLock();
   }
 
   private async extendLock(): Promise<void> {
-    if (!(await this.lane.call(this.job.extendLock(this.job.token ?? "", this.lockDuration)))) {
-      this.lose.abort(new ColdthreadError("The job is no longer this worker's"));
+    if (!(await this.queue.call(this.stored.extendLock(this.stored.token ?? "", this.lockDuration)))) {
+      this.lostController.abort(new ColdthreadError("The job is no longer this worker's"));
     }
     this.lost.throwIfAborted();
   }
+}
+
+/** BullMQ has several messages for a job that this worker has lost. None of them means that the queue is at fault. */
+function asLostJob(error: Error): UnavailableError | undefined {
+  if (!LOST_JOB.test(`${error.message} ${error.cause}`)) return undefined;
+  return new UnavailableError("A job is no longer this worker's: its lock ran out, or the queue lost it", {
+    hint: "It will be run again. If this repeats, give the worker more CPU or raise COLDTHREAD_WORKER_LOCK.",
+    cause: error,
+  });
 }

@@ -19,7 +19,7 @@ import { QUEUE_SCHEMA } from "./postgres.js";
 interface QueueErasure {
   /** Jobs that named the thread and were rewritten. */
   rewritten: number;
-  /** Jobs that still name it, because a worker has them in hand. Call again once they are done. */
+  /** Jobs that still name it, because a worker is running them. Call again once they are done. */
   busy: number;
 }
 
@@ -33,8 +33,8 @@ type Fields = Record<string, unknown>;
 const ERASED = "(erased)";
 
 /**
- * Takes a thread's id out of every waiting, delayed and finished job. They are rewritten and not removed: the other
- * threads in them are still owed their work, and whoever waits for a job would add it again. Needs a catalog.
+ * Takes a thread's id out of every waiting, delayed and finished job. The jobs are rewritten and not removed: their
+ * other threads still need the work, and whoever waits for a job would add it again. Needs a catalog.
  */
 export async function eraseFromQueue(
   { db, settings }: { db: Sql; settings: QueueSettings },
@@ -46,49 +46,53 @@ export async function eraseFromQueue(
   }
   const names = queueNames(await readQueuePrefix(db));
   const backend = await openBackend(settings);
-  const lanes = Object.values(names).map((name) => new JobQueue(backend, name));
+  const queues = Object.values(names).map((name) => new JobQueue(backend, name));
   const busy = new Set<string | undefined>();
   let rewritten = 0;
   try {
     await backend.prepare();
-    for (const lane of lanes) {
-      for (const found of await lane.all()) {
+    for (const queue of queues) {
+      for (const found of await queue.all()) {
         if (!withoutThread(found, thread)) continue;
-        if (await lane.call(found.isActive())) {
+        if (await queue.call(found.isActive())) {
           busy.add(found.id);
           continue;
         }
         // Read again at the last moment, so as not to undo what a worker has saved since.
-        const job = await lane.find(found.id ?? "");
-        const clean = job && withoutThread(job, thread);
-        if (!clean) continue;
-        await lane.call(job.updateData(clean)).catch(async (error: unknown) => {
-          if (await lane.find(job.id ?? "")) throw error;
+        const job = await queue.find(found.id ?? "");
+        const redacted = job && withoutThread(job, thread);
+        if (!redacted) continue;
+        // The update may fail only because the job has just been removed.
+        await queue.call(job.updateData(redacted)).catch(async (error: unknown) => {
+          if (await queue.find(job.id ?? "")) throw error;
         });
         rewritten++;
       }
     }
     // A second look finds a job that changed state during the first, or that a worker took and wrote again.
-    for (const lane of lanes) for (const job of await lane.all()) if (withoutThread(job, thread)) busy.add(job.id);
+    for (const queue of queues) for (const job of await queue.all()) if (withoutThread(job, thread)) busy.add(job.id);
     return { rewritten, busy: busy.size };
   } finally {
-    await closeQueues(backend, lanes);
+    await closeQueues(backend, queues);
   }
 }
 
-/** Undefined if the job does not name the thread. */
+/** The job's payload without the thread's id. Undefined if the job does not name the thread. */
 function withoutThread(job: StoredJob, { schema, threadId }: Thread): EncodedPayload | undefined {
-  const envelope = decodePayload(job);
-  const { request, batch } = envelope.order as { request?: Fields; batch?: Fields };
+  const payload = decodePayload(job);
+  const { request, batch } = payload.order as { request?: Fields; batch?: Fields };
   const scope = request ?? batch ?? {};
   if (![scope.schema, scope.toSchema, scope.schemas].flat().includes(schema)) return undefined;
-  const clean = encodePayload(
+  const redacted = encodePayload(
     JSON.parse(job.data.json, (key, value) => redact(key, value, threadId)) as JobPayload<JobType>,
   );
-  return clean.json === job.data.json ? undefined : clean;
+  return redacted.json === job.data.json ? undefined : redacted;
 }
 
-/** Goes by the names of fields, from the inside out. Outcomes keep their place, so that totals stay right. */
+/**
+ * A reviver for `JSON.parse`: it goes by the names of fields, from the inside out. An outcome stays in its list, so
+ * that totals stay right.
+ */
 function redact(key: string, value: unknown, threadId: string): unknown {
   if (typeof value === "string") {
     if (key === "threadId" && value === threadId) return ERASED;
@@ -99,7 +103,7 @@ function redact(key: string, value: unknown, threadId: string): unknown {
   const fields = value as Fields;
   if (key === "request" && fields.as === threadId) return { ...fields, as: undefined, threadIds: [] };
   if (key === "place" && [fields.cursor, fields.after].some((at) => (at as Thread | undefined)?.threadId === ERASED)) {
-    // The sweep scans from the start again.
+    // The sweep's saved position was the erased thread, so it scans from the start again.
     return { ...fields, cursor: undefined, after: undefined };
   }
   return value;

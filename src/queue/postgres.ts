@@ -8,10 +8,13 @@ import { identifier } from "../db/database.js";
 import { explainPostgresError } from "../db/postgres-errors.js";
 import { type Backend, bullmq, CONNECT_TIMEOUT, withTimeout } from "./backend.js";
 
+/** Where BullMQ keeps its tables when the queue is in Postgres. It makes them itself, so the role must be able to create in it. */
+export const QUEUE_SCHEMA = "coldthread_queue";
+
 /** Each of a worker's four queues listens on one, and they share the rest. */
 const CONNECTIONS = 8;
 const NOTIFY_WITHIN = 2000;
-/** `inspect` checks the version. On Postgres 13, BullMQ's check prints plain text among the JSON logs. */
+/** `checkPostgres` checks the version. On Postgres 13, BullMQ's check prints plain text among the JSON logs. */
 const SKIP_VERSION_CHECK = { skipVersionCheck: true };
 
 /** BullMQ's own start-up check looks in its default schema, and would remember an outage for good. */
@@ -70,6 +73,14 @@ export function postgresBackend(settings: DatabaseSettings, variable: string): B
   return backend;
 }
 
+/** What an administrator runs so that the role can make BullMQ's tables, and nothing outside their schema. */
+export function queueSchemaSql(role: string): string[] {
+  return [
+    `create schema if not exists ${QUEUE_SCHEMA};`,
+    `grant usage, create on schema ${QUEUE_SCHEMA} to ${identifier(role)};`,
+  ];
+}
+
 async function withClient<T>(connector: Connector, work: (client: pg.Client) => Promise<T>): Promise<T> {
   const client = await connector.connect();
   try {
@@ -93,7 +104,7 @@ async function checkPostgres(client: pg.Client, connector: Connector): Promise<b
           has_database_privilege(current_database(), 'create')) as "mayCreate"`,
     [QUEUE_SCHEMA],
   );
-  const { pid, role, major, started, stranger, mayCreate } = rows[0];
+  const { pid, role, major, started, stranger: otherOwner, mayCreate } = rows[0];
   if (major < bullmq.MINIMUM_POSTGRES_VERSION) {
     throw new UsageError(
       `The queue needs Postgres ${bullmq.MINIMUM_POSTGRES_VERSION} or later, and ${server} is ${major}`,
@@ -111,8 +122,8 @@ async function checkPostgres(client: pg.Client, connector: Connector): Promise<b
       },
     );
   }
-  if (stranger && stranger !== role) {
-    throw new UsageError(`The queue's tables at ${server} belong to ${stranger}, and ${role} may not use them`, {
+  if (otherOwner && otherOwner !== role) {
+    throw new UsageError(`The queue's tables at ${server} belong to ${otherOwner}, and ${role} may not use them`, {
       hint: "Set COLDTHREAD_QUEUE_URL to a URL with that role, so that one role uses the queue.",
     });
   }
@@ -130,6 +141,7 @@ async function receivesNotifications(listener: pg.Client, connector: Connector):
   const channel = `coldthread_probe_${randomBytes(8).toString("hex")}`;
   return withClient(connector, async (sender) => {
     await listener.query(`listen ${channel}`);
+    // Only the timeout counts as a no: a broken connection also fails the `unlisten`, which throws.
     const heard = once(listener, "notification", { signal: AbortSignal.timeout(NOTIFY_WITHIN) }).then(
       () => true,
       () => false,
@@ -147,15 +159,4 @@ async function migrate(client: pg.Client): Promise<void> {
   const query = (text: string, values?: unknown[]): Promise<unknown> =>
     client.query(hasSchema && text.startsWith("CREATE SCHEMA") ? "select" : text, values);
   await bullmq.runMigrations({ query } as PgQueryable, QUEUE_SCHEMA, SKIP_VERSION_CHECK);
-}
-
-/** Where BullMQ keeps its tables when the queue is in Postgres. It makes them itself, so the role must be able to create in it. */
-export const QUEUE_SCHEMA = "coldthread_queue";
-
-/** What an administrator runs so that the role can make BullMQ's tables, and nothing outside their schema. */
-export function queueSchemaSql(role: string): string[] {
-  return [
-    `create schema if not exists ${QUEUE_SCHEMA};`,
-    `grant usage, create on schema ${QUEUE_SCHEMA} to ${identifier(role)};`,
-  ];
 }

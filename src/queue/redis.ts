@@ -1,6 +1,7 @@
 import { createRequire } from "node:module";
 import type * as IORedis from "ioredis";
 import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
+import { waitAfter } from "../base/retry.js";
 import { type Backend, bullmq, CONNECT_TIMEOUT, withTimeout } from "./backend.js";
 
 const { Redis }: typeof IORedis = createRequire(import.meta.url)("ioredis");
@@ -13,8 +14,9 @@ export function redisBackend(given: string): Backend {
   const client = new Redis(url, {
     ...options,
     maxRetriesPerRequest: null,
-    retryStrategy: (tries) => Math.min(100 * tries, 2000),
+    retryStrategy: (attempt) => waitAfter(attempt, { first: 100, longest: 2000 }),
   });
+  // The client reconnects by itself, and a call that waits for it times out. Without a listener, it would print each error.
   client.setMaxListeners(0).on("error", () => {});
   const server = `${client.options.host}:${client.options.port}/${client.options.db}`;
 
@@ -64,16 +66,16 @@ async function checkRedis(probe: IORedis.Redis, server: string): Promise<string[
   }
 }
 
-/** Each of these answers a ping, and then fails every job. */
+/** A sentinel, a cluster and a replica each answer a ping, and then fail every job. */
 async function requireStandalonePrimary(probe: IORedis.Redis, info: string, server: string): Promise<void> {
   const hint = "Set COLDTHREAD_QUEUE_URL to a primary with cluster mode off, or unset it to keep jobs in Postgres.";
   if (/_mode:sentinel/.test(info))
     throw new UsageError(`Redis at ${server} is a sentinel, which holds no data`, { hint });
-  // Behind a managed service's proxy, a cluster shows only in refusing keys of two slots.
-  const twoSlots = (): Promise<string> => probe.exists("coldthread:a", "coldthread:b").then(String, String);
-  if (/cluster_enabled:1/.test(info) || /CROSSSLOT/.test(await twoSlots())) {
+  // Behind a managed service's proxy, a cluster shows only by refusing a command whose keys have different hash slots.
+  const replyToTwoHashSlots = (): Promise<string> => probe.exists("coldthread:a", "coldthread:b").then(String, String);
+  if (/cluster_enabled:1/.test(info) || /CROSSSLOT/.test(await replyToTwoHashSlots())) {
     throw new UsageError(`Redis at ${server} is a cluster, which the queue does not support`, { hint });
   }
-  // A failover may yet make it the primary.
+  // This error is retryable, since a failover may yet make the replica the primary.
   if (/^role:slave/m.test(info)) throw new UnavailableError(`Redis at ${server} is a replica`, { hint });
 }

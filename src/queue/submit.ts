@@ -6,7 +6,7 @@ import { decodePayload, type JobPayload, type JobType, STOP, type StoredJob } fr
 interface WaitOptions<T extends JobType> {
   /** Called at each poll, with what the job has saved. */
   onState?: (state: T["state"]) => void;
-  /** Asks the job to stop once its work in hand is done. */
+  /** Asks the job to stop once its work in progress is done. */
   stop?: AbortSignal | undefined;
   /** Gives up the wait, and leaves the job as it is. */
   abandon?: AbortSignal;
@@ -17,52 +17,56 @@ interface WaitOptions<T extends JobType> {
   warn?: (message: string) => void;
 }
 
-/** How long the queue may be out of reach. */
+/** How long the queue may be out of reach before the wait fails. */
 const LONGEST_OUTAGE = 3 * 60_000;
+/** How often a job that has vanished from the queue is added again. */
 const MOST_LOSSES = 10;
 const LOOK_FOR_WORKERS_EVERY = 2000;
 
-/** Adds the job unless it is there, and polls for its result. One that vanishes is added again. The caller removes it. */
+/**
+ * Adds the job unless it is there, and polls for its result. A job that vanishes is added again. The caller removes the
+ * job afterwards.
+ */
 export async function submitAndWait<T extends JobType>(
-  lane: JobQueue<T>,
+  queue: JobQueue<T>,
   id: string,
   order: T["order"],
   options: WaitOptions<T> = {},
 ): Promise<T["result"]> {
   const started = performance.now();
-  const watchWorkers = missingWorkerWarner(lane, options.warn);
-  let seen: JobPayload<T> = { order };
-  let [added, losses, heardAt] = [false, 0, started];
+  const warnIfNoWorker = missingWorkerWarner(queue, options.warn);
+  let payload: JobPayload<T> = { order };
+  let [added, losses, lastAnswerAt] = [false, 0, started];
   for (;;) {
     options.abandon?.throwIfAborted();
     let job: StoredJob | undefined;
     try {
-      if (!added) await lane.add(id, { order, state: seen.state }, { awaited: true });
+      if (!added) await queue.add(id, { order, state: payload.state }, { awaited: true });
       added = true;
-      // Often at first, so that polling adds about a fiftieth to any wait.
-      await waitForNextPoll(lane, id, Math.max((performance.now() - started) / 50, options.pollAfter ?? 40));
-      job = await lane.find(id);
+      // Polls are frequent at first, so that polling adds about a fiftieth to any wait.
+      await waitForNextPoll(queue, id, Math.max((performance.now() - started) / 50, options.pollAfter ?? 40));
+      job = await queue.find(id);
       if (job && !job.finishedOn) {
-        if (options.stop?.aborted) await askToStop(lane, id, job);
-        await watchWorkers();
+        if (options.stop?.aborted) await askToStop(queue, id, job);
+        await warnIfNoWorker();
       }
-      heardAt = performance.now();
+      lastAnswerAt = performance.now();
     } catch (error) {
-      if (!toProblem(error).retryable || performance.now() - heardAt > LONGEST_OUTAGE) throw error;
-      await waitForNextPoll(lane, id, Infinity);
+      if (!toProblem(error).retryable || performance.now() - lastAnswerAt > LONGEST_OUTAGE) throw error;
+      await waitForNextPoll(queue, id, Infinity);
       continue;
     }
     if (!job) {
-      if (options.failIfLost || options.stop?.aborted || ++losses > MOST_LOSSES) throw lostJobError(lane);
+      if (options.failIfLost || options.stop?.aborted || ++losses > MOST_LOSSES) throw lostJobError(queue);
       options.warn?.("The queue has lost the job. Adding it again.");
       added = false;
       continue;
     }
-    seen = decodePayload<T>(job);
-    if (seen.state !== undefined) options.onState?.(seen.state);
-    if (seen.answer && (job.finishedOn || seen.early)) {
-      if ("problem" in seen.answer) throw fromProblem(seen.answer.problem);
-      return seen.answer.result;
+    payload = decodePayload<T>(job);
+    if (payload.state !== undefined) options.onState?.(payload.state);
+    if (payload.answer && (job.finishedOn || payload.early)) {
+      if ("problem" in payload.answer) throw fromProblem(payload.answer.problem);
+      return payload.answer.result;
     }
     if (job.finishedOn) {
       throw new ColdthreadError(`The workers gave up on the job: ${job.failedReason}`, { hint: "See their logs." });
@@ -70,29 +74,33 @@ export async function submitAndWait<T extends JobType>(
   }
 }
 
-async function waitForNextPoll(lane: JobQueue<JobType>, id: string, after: number): Promise<void> {
-  const timer = setTimeout(() => lane.finishedHere.emit(id), Math.min(after, 1000));
-  await once(lane.finishedHere, id);
+async function waitForNextPoll(queue: JobQueue<JobType>, id: string, after: number): Promise<void> {
+  const timer = setTimeout(() => queue.finishedHere.emit(id), Math.min(after, 1000));
+  await once(queue.finishedHere, id);
   clearTimeout(timer);
 }
 
-/** A job that no worker has in hand, or will soon take, is withdrawn. */
-async function askToStop(lane: JobQueue<JobType>, id: string, job: StoredJob): Promise<void> {
-  if (job.progress !== STOP) await lane.call(job.updateProgress(STOP));
-  else if (await lane.remove(id)) throw new ColdthreadError("The job was withdrawn from the queue");
+/** The first call marks the job. Later calls withdraw it from the queue, unless a worker has taken it by then. */
+async function askToStop(queue: JobQueue<JobType>, id: string, job: StoredJob): Promise<void> {
+  if (job.progress !== STOP) await queue.call(job.updateProgress(STOP));
+  else if (await queue.remove(id)) throw new ColdthreadError("The job was withdrawn from the queue");
 }
 
-function missingWorkerWarner(lane: JobQueue<JobType>, warn: WaitOptions<JobType>["warn"]): () => Promise<void> {
-  let [lookedAt, present] = [performance.now() - LOOK_FOR_WORKERS_EVERY / 2, true];
+function missingWorkerWarner(queue: JobQueue<JobType>, warn: WaitOptions<JobType>["warn"]): () => Promise<void> {
+  let [checkedAt, present, refusalShown] = [performance.now() - LOOK_FOR_WORKERS_EVERY / 2, true, false];
   return async () => {
-    if (!warn || performance.now() - lookedAt < LOOK_FOR_WORKERS_EVERY) return;
-    lookedAt = performance.now();
+    if (!warn || performance.now() - checkedAt < LOOK_FOR_WORKERS_EVERY) return;
+    checkedAt = performance.now();
     const before = present;
-    // A managed Redis may refuse to list its clients.
-    present = await lane.hasWorkers().catch(() => before);
+    // A managed Redis may refuse to list its clients, which must not end the wait.
+    present = await queue.hasWorkers().catch(() => {
+      if (!refusalShown) warn(`The queue at ${queue.backend.server} did not say whether a worker is running.`);
+      refusalShown = true;
+      return before;
+    });
     if (before && !present)
       warn(
-        `No worker is running on the queue at ${lane.backend.server}. Waiting for one: start \`coldthread worker\`.`,
+        `No worker is running on the queue at ${queue.backend.server}. Waiting for one: start \`coldthread worker\`.`,
       );
   };
 }

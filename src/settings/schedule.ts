@@ -1,8 +1,16 @@
-import { createRequire } from "node:module";
+import { Cron } from "croner";
 import { UsageError } from "../base/errors.js";
 import { quote, spelledOut } from "./wording.js";
 
-/** A cron expression that BullMQ will accept, and that comes round. */
+/**
+ * Steps from a number, such as `5/15`, are allowed. At a change of daylight saving time, each time of day that the
+ * expression names comes once, and one with `*` or a step in its time keeps its interval.
+ */
+export function compileCron(cron: string, timezone: string): Cron {
+  return new Cron(cron, { timezone, sloppyRanges: true, fixedTimeRule: "no-wildcard" });
+}
+
+/** A cron expression that comes round. */
 export function parseCron(text: string, what: string): string {
   const fields = text.trim().split(/\s+/);
   const cron = fields.join(" ");
@@ -11,15 +19,15 @@ export function parseCron(text: string, what: string): string {
       hint: 'Give minute, hour, day, month and weekday: "30 2 * * *" is every night at 02:30.',
     });
   };
-  // The parser would fill in missing fields, and turn "30 2" into something else.
+  // The library would take a seventh field as a year, after which the schedule would end.
   if (!cron.startsWith("@") && fields.length !== 5 && fields.length !== 6) refuse("it needs five fields");
-  // Loaded here because it brings a date library that most commands have no use for.
-  const { CronExpressionParser } = createRequire(import.meta.url)("cron-parser") as typeof import("cron-parser");
+  let next: Date | null;
   try {
-    CronExpressionParser.parse(cron, { tz: "UTC" }).next();
+    next = compileCron(cron, "UTC").nextRun();
   } catch (error) {
-    refuse(spelledOut((error as Error).message.slice(0, 100)));
+    return refuse(spelledOut((error as Error).message.replace(/^CronPattern: /, "").slice(0, 100)));
   }
+  if (!next) refuse("that day never comes");
   return cron;
 }
 

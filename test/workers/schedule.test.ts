@@ -40,6 +40,22 @@ it.each([
   expect(times.filter((time) => slots.latest(time) > time || slots.next(time) <= time)).toEqual([]);
 });
 
+it.each([
+  ["30 1,2 * * *", "2026-11-01T04:59Z", ["05:30", "07:30"]],
+  ["30 2,3 * * *", "2026-03-08T04:59Z", ["07:00", "07:30"]],
+  ["0 * * * *", "2026-11-01T04:59Z", ["05:00", "06:00", "07:00"]],
+  ["5/30 * * * *", "2026-03-08T06:00Z", ["06:05", "06:35", "07:05"]],
+])("across a change of the clocks, %s names each time once or keeps its interval", (cron, from, expected) => {
+  const times = cronTimes(cron, "America/New_York");
+  let time = Date.parse(from);
+  for (const clock of expected) {
+    time = times.next(time);
+    expect(new Date(time).toISOString().slice(11, 16)).toBe(clock);
+    expect([times.latest(time), times.latest(time + 999)]).toEqual([time, time]);
+    expect(times.latest(time - 1)).toBeLessThan(time);
+  }
+});
+
 it("starts on an empty database with the compose file's settings, and sets itself up", async () => {
   const db = await createDatabase();
   const COLDTHREAD_CONFIG = fileURLToPath(new URL("../../config/support-bot.yaml", import.meta.url));

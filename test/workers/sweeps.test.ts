@@ -131,7 +131,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     afterNextRead(saver, () => archiveOnQueue(context, EVERYTHING));
     await agent.say("a", "second");
     expect((await agent.state("a")).notes).toBeUndefined();
-    const [soon, late] = (await queues.chores.all()).sort((a, b) => a.delay - b.delay);
+    const [soon, late] = (await queues.maintenance.all()).sort((a, b) => a.delay - b.delay);
     expect(soon.delay).toBeLessThanOrEqual(90_000);
     expect(late.delay).toBeGreaterThan(14 * 60_000);
     await soon.promote();
