@@ -1,9 +1,10 @@
+// What one of the doctor's checks returns, and how it is run.
 import { ColdthreadError, toProblem } from "../base/errors.js";
 
 export interface CheckResult {
   status: "ok" | "warning" | "failure";
   message: string;
-  /** How to mend it. Null when all is well. */
+  /** How to fix it. Null when all is well. */
   hint: string | null;
 }
 
@@ -37,19 +38,19 @@ export function failureFrom(error: unknown): CheckResult {
   return failure(error.cliMessage ?? error.message, hint.includes("coldthread doctor") ? fallback : hint);
 }
 
-/** The findings, or the one that says that there are none. */
-export function problemsOrOk(findings: CheckResult[], allIsWell: string): CheckResult[] {
-  return findings.length > 0 ? findings : [ok(allIsWell)];
+/** The warnings and failures, or one `ok` if there are none. */
+export function problemsOrOk(results: CheckResult[], okMessage: string): CheckResult[] {
+  return results.length > 0 ? results : [ok(okMessage)];
 }
 
 /** Runs one check. Whatever it throws is its failure, so the others go on. */
 export async function runCheck(
   name: string,
-  look: () => Promise<CheckResult | CheckResult[]> | CheckResult | CheckResult[],
+  check: () => Promise<CheckResult | CheckResult[]> | CheckResult | CheckResult[],
   schema: string | null = null,
 ): Promise<Check[]> {
-  const findings = await Promise.resolve().then(look).catch(failureFrom);
-  return [findings].flat().map((finding) => ({ name, schema, ...finding }));
+  const results = await Promise.resolve().then(check).catch(failureFrom);
+  return [results].flat().map((result) => ({ name, schema, ...result }));
 }
 
 export function passed(checks: Check[]): boolean {

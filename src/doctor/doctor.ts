@@ -45,9 +45,31 @@ export interface DoctorReport {
   checks: Check[];
 }
 
+interface DatabaseChecks {
+  checks: Check[];
+  connected: boolean;
+  catalogReadable: boolean;
+  catalogCurrent?: boolean;
+}
+
+export interface ServerFacts {
+  /** Such as `15.4`. */
+  version: string;
+  role: string;
+  standby: boolean;
+  readOnly: boolean;
+  mayCreate: boolean;
+  mayUseTemp: boolean;
+  seesReplicas: boolean;
+}
+
+/** The oldest that BullMQ accepts. */
+const OLDEST_MAJOR = 13;
+const NEWEST_MAJOR = 18;
+
 /**
  * Checks everything that a sweep and a restore depend on, and never throws for what it finds. It takes settings rather
- * than a context, since a missing database is one of its findings, and it waits less for a server than a sweep would.
+ * than a context, since it must report a missing database, and it waits less for a server than a sweep would.
  */
 export async function doctor(settings: Settings, env: NodeJS.ProcessEnv = process.env): Promise<DoctorReport> {
   const opened: { context?: Context; store?: Store } = {};
@@ -82,31 +104,6 @@ export async function doctor(settings: Settings, env: NodeJS.ProcessEnv = proces
   }
 }
 
-async function checkEncryptionAndLocks(
-  settings: Settings,
-  { context, store }: { context?: Context; store?: Store },
-  storeWorks: boolean,
-  catalogCurrent = false,
-): Promise<Check[]> {
-  const checks = await runCheck("encryption", () => checkKeys(settings));
-  if (!store || !storeWorks) return checks;
-  if (context && catalogCurrent && passed(checks)) {
-    checks.push(
-      ...(await runCheck("encryption", () => checkEncryptedArchives({ ...context, store: async () => store }))),
-    );
-  }
-  checks.push(...(await runCheck("object lock", () => checkObjectLock(settings, store))));
-  if (context && catalogCurrent) checks.push(...(await runCheck("object lock", () => checkPendingLocks(context))));
-  return checks;
-}
-
-interface DatabaseChecks {
-  checks: Check[];
-  connected: boolean;
-  catalogReadable: boolean;
-  catalogCurrent?: boolean;
-}
-
 async function checkDatabase(open: () => Context): Promise<DatabaseChecks> {
   let context: Context;
   let server: ServerFacts;
@@ -131,13 +128,75 @@ async function checkDatabase(open: () => Context): Promise<DatabaseChecks> {
     checks.push(...(await runCheck("layout", () => failureFrom(error))));
   }
   for (const schema of schemas) checks.push(...(await checkSchema(context, schema)));
-  checks.push(...(await runCheck("catalog", () => db.transaction((tx) => checkCatalog(tx, server)))));
-  const version = await db.transaction(catalogVersion).catch(() => null);
+  const catalog = await runCheck("catalog", () => db.transaction((tx) => checkCatalog(tx, server)));
+  checks.push(...catalog);
+  const version = await db.transaction(catalogVersion).catch(async (error: unknown) => {
+    // If the catalog's check has failed, it has already said why the catalog cannot be read.
+    if (passed(catalog)) checks.push(...(await runCheck("catalog", () => failureFrom(error))));
+    return null;
+  });
   if (version === CATALOG_VERSION) {
     checks.push(...(await runCheck("pause", () => db.transaction(checkPause))));
     checks.push(...(await runCheck("archives", () => db.transaction(checkDamage))));
   }
   return { checks, connected: true, catalogReadable: version !== null, catalogCurrent: version === CATALOG_VERSION };
+}
+
+export async function readServerFacts(sql: Sql): Promise<ServerFacts> {
+  const [server] = await sql.query<ServerFacts>(
+    `select split_part(current_setting('server_version'), ' ', 1) as version, current_user as role,
+      pg_is_in_recovery() as standby, current_setting('transaction_read_only')::boolean as "readOnly",
+      has_database_privilege(current_database(), 'create') as "mayCreate",
+      has_database_privilege(current_database(), 'temporary') as "mayUseTemp",
+      exists (select from pg_roles where rolname = 'pg_read_all_stats' and pg_has_role(oid, 'usage')) as "seesReplicas"`,
+  );
+  if (!server) throw new Error("Postgres gave no row about itself");
+  return server;
+}
+
+export function checkVersion({ version }: Pick<ServerFacts, "version">): CheckResult {
+  const major = Number.parseInt(version, 10);
+  const supported = `coldthread supports ${OLDEST_MAJOR} to ${NEWEST_MAJOR}`;
+  if (major < OLDEST_MAJOR) return failure(`Postgres ${version} is too old: ${supported}`, "Upgrade Postgres.");
+  if (major <= NEWEST_MAJOR) return ok(`Postgres ${version} (${supported})`);
+  return warning(
+    `Postgres ${version} has not been tried: ${supported}`,
+    "Before deleting, run `coldthread archive --keep-rows` and `coldthread drill`.",
+  );
+}
+
+export function checkPrimary({ standby, readOnly, role }: ServerFacts): CheckResult {
+  if (standby) return failure("This server is a standby", "Point COLDTHREAD_DATABASE_URL at the primary.");
+  if (!readOnly) return ok("This server accepts writes");
+  return failure(`Transactions of ${quoted(role)} are read-only`, "Turn default_transaction_read_only off for it.");
+}
+
+export function checkRole({ role, mayUseTemp, seesReplicas }: ServerFacts): CheckResult[] {
+  const results: CheckResult[] = [];
+  if (!mayUseTemp) {
+    const message = `${quoted(role)} lacks TEMPORARY on the database, so it cannot restore into a thread that has live rows`;
+    results.push(failure(message, ASK_FOR_GRANTS));
+  }
+  if (!seesReplicas) {
+    const message = `${quoted(role)} cannot see replica lag, so a sweep will not back off for it`;
+    results.push(warning(message, "If there are replicas, grant it pg_read_all_stats or pg_monitor."));
+  }
+  return problemsOrOk(results, `${quoted(role)} may use temporary tables and can see replica lag`);
+}
+
+export async function checkRoute({ settings }: Context): Promise<CheckResult> {
+  const { tls, pooler } = await detectConnectionKind(settings, ANSWER_TIMEOUT);
+  const tlsWords = {
+    off: "without TLS",
+    unverified: "with TLS, certificate not verified",
+    verified: "with verified TLS",
+  };
+  const routeWords = {
+    none: "A direct connection",
+    session: "Through a proxy, or a pooler in session mode",
+    transaction: "Through a pooler in transaction mode",
+  };
+  return ok(`${routeWords[pooler]}, ${tlsWords[tls]}`);
 }
 
 export async function checkCatalog(sql: Sql, { role, mayCreate }: ServerFacts): Promise<CheckResult> {
@@ -173,81 +232,13 @@ export async function checkDamage(sql: Sql): Promise<CheckResult> {
   );
 }
 
-/** The oldest that BullMQ accepts. */
-const OLDEST_MAJOR = 13;
-const NEWEST_MAJOR = 18;
-
-export interface ServerFacts {
-  /** Such as `15.4`. */
-  version: string;
-  role: string;
-  standby: boolean;
-  readOnly: boolean;
-  mayCreate: boolean;
-  mayUseTemp: boolean;
-  seesReplicas: boolean;
-}
-
-export async function readServerFacts(sql: Sql): Promise<ServerFacts> {
-  const [server] = await sql.query<ServerFacts>(
-    `select split_part(current_setting('server_version'), ' ', 1) as version, current_user as role,
-      pg_is_in_recovery() as standby, current_setting('transaction_read_only')::boolean as "readOnly",
-      has_database_privilege(current_database(), 'create') as "mayCreate",
-      has_database_privilege(current_database(), 'temporary') as "mayUseTemp",
-      exists (select from pg_roles where rolname = 'pg_read_all_stats' and pg_has_role(oid, 'usage')) as "seesReplicas"`,
-  );
-  if (!server) throw new Error("Postgres gave no row about itself");
-  return server;
-}
-
-export function checkVersion({ version }: Pick<ServerFacts, "version">): CheckResult {
-  const major = Number.parseInt(version, 10);
-  const supported = `coldthread supports ${OLDEST_MAJOR} to ${NEWEST_MAJOR}`;
-  if (major < OLDEST_MAJOR) return failure(`Postgres ${version} is too old: ${supported}`, "Upgrade Postgres.");
-  if (major <= NEWEST_MAJOR) return ok(`Postgres ${version} (${supported})`);
-  return warning(
-    `Postgres ${version} has not been tried: ${supported}`,
-    "Before deleting, run `coldthread archive --keep-rows` and `coldthread drill`.",
-  );
-}
-
-export function checkPrimary({ standby, readOnly, role }: ServerFacts): CheckResult {
-  if (standby) return failure("This server is a standby", "Point COLDTHREAD_DATABASE_URL at the primary.");
-  if (!readOnly) return ok("This server accepts writes");
-  return failure(`Transactions of ${quoted(role)} are read-only`, "Turn default_transaction_read_only off for it.");
-}
-
-export function checkRole({ role, mayUseTemp, seesReplicas }: ServerFacts): CheckResult[] {
-  const findings: CheckResult[] = [];
-  if (!mayUseTemp) {
-    const message = `${quoted(role)} lacks TEMPORARY on the database, so it cannot restore into a thread that has live rows`;
-    findings.push(failure(message, ASK_FOR_GRANTS));
-  }
-  if (!seesReplicas) {
-    const message = `${quoted(role)} cannot see replica lag, so a sweep will not back off for it`;
-    findings.push(warning(message, "If there are replicas, grant it pg_read_all_stats or pg_monitor."));
-  }
-  return problemsOrOk(findings, `${quoted(role)} may use temporary tables and can see replica lag`);
-}
-
-export async function checkRoute({ settings }: Context): Promise<CheckResult> {
-  const { tls, pooler } = await detectConnectionKind(settings, ANSWER_TIMEOUT);
-  const wire = { off: "without TLS", unverified: "with TLS, certificate not verified", verified: "with verified TLS" };
-  const route = {
-    none: "A direct connection",
-    session: "Through a proxy, or a pooler in session mode",
-    transaction: "Through a pooler in transaction mode",
-  };
-  return ok(`${route[pooler]}, ${wire[tls]}`);
-}
-
 /** Only workers use the queue, so a broken one is a failure only where the settings ask for a queue or a schedule. */
 export async function checkWorkQueue(settings: Settings): Promise<CheckResult[]> {
   try {
     const { kind, server, warnings } = await checkQueue(settings);
-    const findings = warnings.map((message) => warning(message, "Change it before you start a worker."));
+    const results = warnings.map((message) => warning(message, "Change it before you start a worker."));
     return problemsOrOk(
-      findings,
+      results,
       `Workers can keep their jobs in ${kind === "redis" ? "Redis" : "Postgres"} at ${server}`,
     );
   } catch (error) {
@@ -255,4 +246,22 @@ export async function checkWorkQueue(settings: Settings): Promise<CheckResult[]>
     if (settings.queueUrl || settings.schedule) return [found];
     return [warning(found.message, `${found.hint} Only \`worker\` and --queue need it.`)];
   }
+}
+
+async function checkEncryptionAndLocks(
+  settings: Settings,
+  { context, store }: { context?: Context; store?: Store },
+  storeWorks: boolean,
+  catalogCurrent = false,
+): Promise<Check[]> {
+  const checks = await runCheck("encryption", () => checkKeys(settings));
+  if (!store || !storeWorks) return checks;
+  if (context && catalogCurrent && passed(checks)) {
+    checks.push(
+      ...(await runCheck("encryption", () => checkEncryptedArchives({ ...context, store: async () => store }))),
+    );
+  }
+  checks.push(...(await runCheck("object lock", () => checkObjectLock(settings, store))));
+  if (context && catalogCurrent) checks.push(...(await runCheck("object lock", () => checkPendingLocks(context))));
+  return checks;
 }

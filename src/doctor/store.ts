@@ -1,5 +1,6 @@
+// The doctor's checks of the store: access, ownership, encryption and Object Lock.
 import { randomBytes } from "node:crypto";
-import { KeyError, RefusedError } from "../base/errors.js";
+import { DamagedError, KeyError, NotReadyError, RefusedError } from "../base/errors.js";
 import { counted } from "../base/text.js";
 import { ARCHIVE_FIELDS, type ArchiveRecord, IS_ENCRYPTED } from "../catalog/archives.js";
 import { hasClaims, readStoreIdentity, usesStore } from "../catalog/control.js";
@@ -31,8 +32,8 @@ export async function probeStore(store: Store): Promise<CheckResult[]> {
     for await (const listed of store.list(key)) if (listed.key === key) return undefined;
     return failure(`${store.url} does not list an object that was written to it`, hint);
   };
-  const findings = [await readBack().catch(failureFrom), await removeProbe(store, key)].filter((found) => !!found);
-  return findings.length > 0 ? findings : [ok(`Wrote, read, listed and deleted an object in ${store.url}`)];
+  const results = [await readBack().catch(failureFrom), await removeProbe(store, key)].filter((found) => !!found);
+  return results.length > 0 ? results : [ok(`Wrote, read, listed and deleted an object in ${store.url}`)];
 }
 
 async function removeProbe(store: Store, key: string): Promise<CheckResult | undefined> {
@@ -83,29 +84,35 @@ export async function checkEncryptedArchives(context: Context): Promise<CheckRes
   const { db, settings } = context;
   const first = (order: string): string =>
     `(select ${ARCHIVE_FIELDS} from coldthread.archives a where ${IS_ENCRYPTED} order by archived_at ${order} limit 1)`;
-  const ends = await db.query<ArchiveRecord>(`${first("asc")} union ${first("desc")}`);
-  const findings: CheckResult[] = [];
-  for (const archive of ends) findings.push(...(await checkKeyOpens(context, archive)));
-  if (ends.length > 0 && !settings.ageIdentityFile && findings.length === 0) {
+  const oldestAndNewest = await db.query<ArchiveRecord>(`${first("asc")} union ${first("desc")}`);
+  const results: CheckResult[] = [];
+  for (const archive of oldestAndNewest) results.push(...(await checkKeyOpens(context, archive)));
+  if (oldestAndNewest.length > 0 && !settings.ageIdentityFile && results.length === 0) {
     const hint = "Set COLDTHREAD_AGE_IDENTITY_FILE, unless that is intended.";
-    findings.push(warning("Earlier archives are encrypted, but new ones will not be", hint));
+    results.push(warning("Earlier archives are encrypted, but new ones will not be", hint));
   }
-  if (!settings.ageIdentityFile) return findings;
+  if (!settings.ageIdentityFile) return results;
   const [row] = await db.query<{ plain: number }>(
     `select count(*)::float8 as plain from coldthread.archives where not ${IS_ENCRYPTED}`,
   );
   if (row?.plain) {
-    const hint = "They stay so until they expire or are erased; see docs/database-and-storage.md.";
-    findings.push(warning(`The store still holds ${counted(row.plain, "archive")} in plain text`, hint));
+    const hint = "They stay so until they expire or are erased; see docs/encryption.md.";
+    results.push(warning(`The store still holds ${counted(row.plain, "archive")} in plain text`, hint));
   }
-  return findings;
+  return results;
 }
 
-/** Reads no further than the archive's header. Damage and cold storage are for other checks. */
+/** Reads no further than the archive's header. */
 async function checkKeyOpens(context: Context, archive: ArchiveRecord): Promise<CheckResult[]> {
-  const stop = (): Promise<void> => Promise.reject(new Error("It opened"));
-  const error = await readWithoutMarking(context, archive, { header: stop }).catch((cause: unknown) => cause);
-  return error instanceof KeyError ? [failureFrom(error)] : [];
+  const opened = new Error("The archive opened");
+  try {
+    await readWithoutMarking(context, archive, { header: () => Promise.reject(opened) });
+  } catch (error) {
+    if (error instanceof KeyError) return [failureFrom(error)];
+    // Damage is for `verify` to find, and a cold archive cannot be tried.
+    if (!(error === opened || error instanceof DamagedError || error instanceof NotReadyError)) throw error;
+  }
+  return [];
 }
 
 export async function checkObjectLock({ retention }: Settings, store: Store): Promise<CheckResult[]> {
@@ -115,8 +122,8 @@ export async function checkObjectLock({ retention }: Settings, store: Store): Pr
 }
 
 export async function checkPendingLocks({ db }: Context): Promise<CheckResult[]> {
-  const owed = await countPendingObjectLocks(db);
-  if (owed === 0) return [];
-  const message = `The lock on ${counted(owed, "archive")} has not yet been set for the whole retention`;
+  const pending = await countPendingObjectLocks(db);
+  if (pending === 0) return [];
+  const message = `The lock on ${counted(pending, "archive")} has not yet been set for the whole retention`;
   return [warning(message, "Unless a sweep is running, run `coldthread archive`, which sets it.")];
 }

@@ -1,3 +1,4 @@
+// The doctor's checks of one schema: LangGraph's tables, labels, and what an erasure would reach.
 import { counted, quoted } from "../base/text.js";
 import { lastWrapperWrite } from "../catalog/labels.js";
 import { countUnlabelled, unreadLabelKeys } from "../catalog/listing.js";
@@ -38,7 +39,32 @@ import {
 } from "./check.js";
 import { readCatalogPrivileges } from "./privileges.js";
 
-const TABLE_WARNINGS: Record<TableWarning["kind"], (snag: TableWarning) => CheckResult> = {
+const TABLE_PRIVILEGES = ["select", "insert", "update", "delete"] as const;
+type TablePrivilege = (typeof TABLE_PRIVILEGES)[number];
+
+/** One of LangGraph's tables as the connected role finds it. */
+interface TableInspection {
+  /** Quoted. */
+  name: string;
+  /** Whether the role may use the table's schema. */
+  reachable: boolean;
+  denied: TablePrivilege[];
+  /** Whether row-level security applies to this role. */
+  rowsHidden: boolean;
+  partitioned: boolean;
+  /** Whether the table, or each of its partitions, has an index that starts with `thread_id`. */
+  indexed: boolean;
+}
+
+/** A key or trigger that destroys nothing, but can keep a thread from being archived, or restored as it was. */
+interface TableWarning {
+  kind: "inbound key" | "outbound key" | "insert trigger";
+  name: string;
+  /** The table that has the trigger, or the one at the key's other end. */
+  table: string;
+}
+
+const TABLE_WARNINGS: Record<TableWarning["kind"], (found: TableWarning) => CheckResult> = {
   "inbound key": ({ name, table }) =>
     warning(
       `A thread that ${table} points at, through its foreign key ${name}, will fail to archive and stay`,
@@ -68,21 +94,22 @@ export async function checkSchema(context: Context, schema: string): Promise<Che
     return runCheck("layout", () => failureFrom(error), schema);
   }
   const { table } = settings.policy;
-  const looks: Record<string, (sql: Sql) => Promise<CheckResult | CheckResult[]> | CheckResult | CheckResult[]> = {
-    layout: (sql) => refuseSharedIds(sql, layout).then(() => ok(describeLayout(layout, tables))),
-    privileges: () => checkPrivileges(tables),
-    indexes: () => checkIndexes(tables),
-    "row security": () => checkRowSecurity(tables),
-    ...(tables.every(({ reachable }) => reachable) && {
-      hazards: (sql) => checkKeysAndTriggers(sql, layout, settings.allowTriggers),
-    }),
-    ...(table && { "policy.table": (sql) => checkApplicationTable(sql, table, schema) }),
-    "returning users": (sql) => checkReturningUsers(sql, layout, settings),
-    "agent server": (sql) => checkAgentServer(sql, schema, settings),
-  };
+  const checksByName: Record<string, (sql: Sql) => Promise<CheckResult | CheckResult[]> | CheckResult | CheckResult[]> =
+    {
+      layout: (sql) => refuseSharedIds(sql, layout).then(() => ok(describeLayout(layout, tables))),
+      privileges: () => checkPrivileges(tables),
+      indexes: () => checkIndexes(tables),
+      "row security": () => checkRowSecurity(tables),
+      ...(tables.every(({ reachable }) => reachable) && {
+        hazards: (sql) => checkKeysAndTriggers(sql, layout, settings.allowTriggers),
+      }),
+      ...(table && { "policy.table": (sql) => checkApplicationTable(sql, table, schema) }),
+      "returning users": (sql) => checkReturningUsers(sql, layout, settings),
+      "agent server": (sql) => checkAgentServer(sql, schema, settings),
+    };
   const checks: Check[] = [];
-  for (const [name, look] of Object.entries(looks)) {
-    checks.push(...(await runCheck(name, () => db.transaction(async (tx) => look(tx), { snapshot: true }), schema)));
+  for (const [name, check] of Object.entries(checksByName)) {
+    checks.push(...(await runCheck(name, () => db.transaction(async (tx) => check(tx), { snapshot: true }), schema)));
   }
   if (!passed(checks)) return checks;
   checks.push(...(await runCheck("labels", () => checkLabels(context, layout), schema)));
@@ -100,27 +127,27 @@ function describeLayout({ tables }: Layout, inspections: TableInspection[]): str
 }
 
 function checkPrivileges(tables: TableInspection[]): CheckResult[] {
-  const findings: CheckResult[] = [];
-  if (tables.some(({ reachable }) => !reachable)) findings.push(failure("No USAGE on the schema", ASK_FOR_GRANTS));
-  const lacking = ({ denied }: TableInspection): string =>
+  const results: CheckResult[] = [];
+  if (tables.some(({ reachable }) => !reachable)) results.push(failure("No USAGE on the schema", ASK_FOR_GRANTS));
+  const deniedPrivileges = ({ denied }: TableInspection): string =>
     denied
       .filter((privilege) => privilege !== "update")
       .join(", ")
       .toUpperCase();
-  for (const needed of new Set(tables.map(lacking))) {
-    const names = namesOf(tables, (table) => lacking(table) === needed);
-    if (needed) findings.push(failure(`No ${needed} on ${names}`, ASK_FOR_GRANTS));
+  for (const needed of new Set(tables.map(deniedPrivileges))) {
+    const names = namesOf(tables, (table) => deniedPrivileges(table) === needed);
+    if (needed) results.push(failure(`No ${needed} on ${names}`, ASK_FOR_GRANTS));
   }
   const unlockable = namesOf(tables, ({ denied }) => denied.includes("update"));
   if (unlockable) {
     const message = `No UPDATE on ${unlockable}, which Postgres asks for to lock rows: one busy thread can fail its batch`;
-    findings.push(warning(message, ASK_FOR_GRANTS));
+    results.push(warning(message, ASK_FOR_GRANTS));
   }
-  return problemsOrOk(findings, "SELECT, INSERT, UPDATE and DELETE on the three tables");
+  return problemsOrOk(results, "SELECT, INSERT, UPDATE and DELETE on the three tables");
 }
 
 function checkIndexes(tables: TableInspection[]): CheckResult[] {
-  const findings = tables
+  const results = tables
     .filter(({ indexed }) => !indexed)
     .map(({ name, partitioned }) =>
       warning(
@@ -128,7 +155,7 @@ function checkIndexes(tables: TableInspection[]): CheckResult[] {
         `Run: CREATE INDEX ${partitioned ? "" : "CONCURRENTLY "}ON ${name} (thread_id)`,
       ),
     );
-  return problemsOrOk(findings, "Each table has an index that starts with thread_id");
+  return problemsOrOk(results, "Each table has an index that starts with thread_id");
 }
 
 function checkRowSecurity(tables: TableInspection[]): CheckResult {
@@ -138,11 +165,11 @@ function checkRowSecurity(tables: TableInspection[]): CheckResult {
 }
 
 async function checkKeysAndTriggers(sql: Sql, layout: Layout, allowTriggers: string[]): Promise<CheckResult[]> {
-  const hazards = (await findUnsafeDeletes(sql, layout, allowTriggers)).map(({ message, hint }) =>
+  const unsafeDeletes = (await findUnsafeDeletes(sql, layout, allowTriggers)).map(({ message, hint }) =>
     failure(message, hint),
   );
-  const snags = (await findTableWarnings(sql, layout)).map((snag) => TABLE_WARNINGS[snag.kind](snag));
-  return problemsOrOk([...hazards, ...snags], "No foreign key, trigger or rule is in the way");
+  const warnings = (await findTableWarnings(sql, layout)).map((found) => TABLE_WARNINGS[found.kind](found));
+  return problemsOrOk([...unsafeDeletes, ...warnings], "No foreign key, trigger or rule is in the way");
 }
 
 async function checkApplicationTable(sql: Sql, table: ApplicationTable, schema: string): Promise<CheckResult> {
@@ -168,22 +195,22 @@ async function checkAgentServer(sql: Sql, schema: string, { labels, erasure }: S
     [schema, AEGRA_COLUMNS],
   );
   if (columns.length < AEGRA_COLUMNS.length) return [];
-  // Its other tables follow `thread`, by their foreign keys.
-  const lacks = [
+  // Aegra's other tables lose their rows with `thread`, by their foreign keys.
+  const missingSettings = [
     ...(labels.table ? [] : ["labels.table"]),
     ...(erasure.tables.some(({ name }) => name === "thread") ? [] : ["erasure.tables"]),
     ...(erasure.store.length > 0 ? [] : ["erasure.store"]),
   ];
-  if (lacks.length === 0) return [ok("Aegra, and the settings cover its tables")];
+  if (missingSettings.length === 0) return [ok("Aegra, and the settings cover its tables")];
   return [
     warning(
-      `These are Aegra's tables, which hold users' text too, and the settings do not cover them in ${lacks.join(", ")}`,
-      "Start from config/aegra.yaml in the coldthread package. docs/returning-users.md says how to wrap Aegra's saver.",
+      `These are Aegra's tables, which hold users' text too, and the settings do not cover them in ${missingSettings.join(", ")}`,
+      "Start from config/aegra.yaml in the coldthread package. docs/python.md says how to wrap Aegra's saver.",
     ),
   ];
 }
 
-/** A saver that has been silent for longer has probably been taken out of the application. */
+/** A wrapper that has not written for this long has probably been taken out of the application. */
 const WRAPPER_GONE_AFTER = 7 * 24 * 3_600_000;
 
 /** What becomes of a user who comes back to an archived thread. */
@@ -200,23 +227,23 @@ async function checkReturningUsers(
       "Run `coldthread guard on`, or `coldthread guard off`.",
     );
   }
-  // The check of the catalog tells of a lack of privileges.
+  // The catalog's check reports this lack of privileges.
   if ((await readCatalogPrivileges(sql))?.denied.includes("live_threads")) return [];
-  const seen = (await catalogVersion(sql)) === CATALOG_VERSION ? await lastWrapperWrite(sql, layout.schema) : null;
-  const when = seen?.toISOString().slice(0, 10);
-  if (seen && (await databaseTime(sql)).getTime() - seen.getTime() < WRAPPER_GONE_AFTER) {
+  const lastWrite = (await catalogVersion(sql)) === CATALOG_VERSION ? await lastWrapperWrite(sql, layout.schema) : null;
+  const when = lastWrite?.toISOString().slice(0, 10);
+  if (lastWrite && (await databaseTime(sql)).getTime() - lastWrite.getTime() < WRAPPER_GONE_AFTER) {
     return ok(`A wrapped saver restores threads on demand; it last wrote on ${when}`);
   }
   if (policy.remove !== "whole")
     return ok("No wrapped saver has written lately, so each thread's newest state stays in Postgres");
   if (guarded) return ok("The guard refuses writes to an archived thread");
   return warning(
-    `Nothing protects a user who returns to an archived thread${seen ? ` (no wrapped saver since ${when})` : ""}: it would start empty`,
+    `Nothing protects a user who returns to an archived thread${lastWrite ? ` (no wrapped saver since ${when})` : ""}: it would start empty`,
     "Wrap the saver, or set policy.remove to auto.",
   );
 }
 
-/** So many live threads of each schema are looked at. */
+/** How many live threads of each schema are checked for labels. */
 const LABEL_SAMPLE = 5000;
 
 const HOW_TO_LABEL =
@@ -234,29 +261,29 @@ async function checkLabels(context: Context, layout: Layout): Promise<CheckResul
     snapshot: true,
   });
   const archived = { schemas: [layout.schema], statuses: ["archived" as const, "forgotten" as const], lists };
-  const findings: CheckResult[] = [];
+  const results: CheckResult[] = [];
   for (const key of keys) {
     const live = ids.filter((id) => valuesOf(labelsOf(id).labels, key).length === 0).length;
-    const cold = source.hasCatalog ? await countUnlabelled(db, { ...archived, where: { [key]: "" } }) : 0;
+    const unlabelledArchived = source.hasCatalog ? await countUnlabelled(db, { ...archived, where: { [key]: "" } }) : 0;
     const unread = source.hasCatalog && (await unreadLabelKeys(db, { schemas: [layout.schema] }, [key])).length > 0;
     if (unread)
-      findings.push(warning(`Some archives have not been read for ${quoted(key)}`, "Run `coldthread reindex`."));
-    if (live + (unread ? 0 : cold) === 0) continue;
-    const counts = `${live} of ${ids.length === LABEL_SAMPLE ? "the first " : ""}${counted(ids.length, "live thread")}${cold > 0 ? `, and ${cold} archived` : ""}`;
-    findings.push(
+      results.push(warning(`Some archives have not been read for ${quoted(key)}`, "Run `coldthread reindex`."));
+    if (live + (unread ? 0 : unlabelledArchived) === 0) continue;
+    const counts = `${live} of ${ids.length === LABEL_SAMPLE ? "the first " : ""}${counted(ids.length, "live thread")}${unlabelledArchived > 0 ? `, and ${unlabelledArchived} archived` : ""}`;
+    results.push(
       warning(`No hold, export or erasure by ${quoted(key)} can find ${counts}, for want of that label`, HOW_TO_LABEL),
     );
   }
-  return keys.length === 0 ? [] : problemsOrOk(findings, `Every thread has ${keys.map(quoted).join(" and ")}`);
+  return keys.length === 0 ? [] : problemsOrOk(results, `Every thread has ${keys.map(quoted).join(" and ")}`);
 }
 
 /** Whether an erasure reaches all that the database has of a person. */
 async function checkErasure(context: Context, layout: Layout): Promise<CheckResult[]> {
   const { db, settings } = context;
-  const findings: CheckResult[] = [];
+  const results: CheckResult[] = [];
   const others = await tablesNotErased(context, { schema: layout.schema, layout });
   if (others.length > 0) {
-    findings.push(
+    results.push(
       warning(
         `An erasure leaves ${others.join(", ")}, which may hold something of a thread`,
         "If so, name each under erasure.tables.",
@@ -267,7 +294,7 @@ async function checkErasure(context: Context, layout: Layout): Promise<CheckResu
     ({ schema, besideThreads }) => schema === layout.schema || !besideThreads,
   );
   if (stores.length > 0 && settings.erasure.store.length === 0) {
-    findings.push(
+    results.push(
       warning(
         "An erasure leaves LangGraph's long-term store",
         `Name a person's namespaces under erasure.store, as in [[memories, "{user_id}"]].`,
@@ -282,34 +309,8 @@ async function checkErasure(context: Context, layout: Layout): Promise<CheckResu
     "select name from unnest($1::text[]) name where not (has_table_privilege(name, 'select') and has_table_privilege(name, 'delete'))",
     [names],
   );
-  for (const { name } of denied)
-    findings.push(failure(`An erasure needs SELECT and DELETE on ${name}`, ASK_FOR_GRANTS));
-  return findings;
-}
-
-const TABLE_PRIVILEGES = ["select", "insert", "update", "delete"] as const;
-type TablePrivilege = (typeof TABLE_PRIVILEGES)[number];
-
-/** One of LangGraph's tables as the connected role finds it. */
-interface TableInspection {
-  /** Quoted. */
-  name: string;
-  /** Whether the role may use the table's schema. */
-  reachable: boolean;
-  denied: TablePrivilege[];
-  /** Whether row-level security applies to this role. */
-  rowsHidden: boolean;
-  partitioned: boolean;
-  /** Whether the table, or each of its partitions, has an index that starts with `thread_id`. */
-  indexed: boolean;
-}
-
-/** Something that destroys nothing, but can keep a thread from leaving or from coming back as it was. */
-interface TableWarning {
-  kind: "inbound key" | "outbound key" | "insert trigger";
-  name: string;
-  /** The table that has the trigger, or the one at the key's other end. */
-  table: string;
+  for (const { name } of denied) results.push(failure(`An erasure needs SELECT and DELETE on ${name}`, ASK_FOR_GRANTS));
+  return results;
 }
 
 const INSERT_TRIGGER_BIT = 4;

@@ -1,3 +1,4 @@
+// `coldthread drill`: proves that archives restore, by restoring them in a transaction that is rolled back.
 import { randomBytes } from "node:crypto";
 import { DamagedError, NotFoundError, NotReadyError, toProblem, UsageError } from "../base/errors.js";
 import { counted } from "../base/text.js";
@@ -56,6 +57,16 @@ export interface DrillReport extends Record<DrillVerdict, number>, Pick<Unfinish
   threads: (ArchiveId & DrillResult)[];
 }
 
+/** `movedOn` and `countsOnly` are not failures. `different` and `damaged` are. */
+export type DrillVerdict = "identical" | "movedOn" | "countsOnly" | "different" | "damaged";
+
+export interface DrillResult {
+  verdict: DrillVerdict;
+  detail: string;
+  /** How many restored rows equalled a live row in every column. */
+  matchedRows: number;
+}
+
 const DEFAULT_SAMPLE = 100;
 
 /** Restores a sample of the archives beside the live rows and compares the two. It keeps only journal entries. */
@@ -66,7 +77,7 @@ export async function drill(context: Context, request: DrillRequest = {}, watch:
   const { sample = { count: request.threadIds ? population : DEFAULT_SAMPLE } } = request;
   const total = Math.min(population, "count" in sample ? sample.count : Math.ceil(population * sample.share - 1e-9));
   const counts = { identical: 0, movedOn: 0, countsOnly: 0, different: 0, damaged: 0, matchedRows: 0 };
-  const shortfall = noUnfinishedThreads();
+  const unfinished = noUnfinishedThreads();
   const threads: DrillReport["threads"] = [];
 
   for await (const { schema, threadId, generation } of flatten(
@@ -74,25 +85,28 @@ export async function drill(context: Context, request: DrillRequest = {}, watch:
   )) {
     if (watch.signal?.aborted) break;
     try {
-      const finding = await drillThread(context, { schema, threadId, generation });
-      const details = { generation, verdict: finding.verdict, matchedRows: finding.matchedRows };
+      const result = await drillThread(context, { schema, threadId, generation });
+      const details = { generation, verdict: result.verdict, matchedRows: result.matchedRows };
       await appendJournal(db, author, [{ action: "drill", thread: { schema, threadId }, details }]);
-      counts[finding.verdict]++;
-      counts.matchedRows += finding.matchedRows;
-      threads.push({ schema, threadId, generation, ...finding });
+      counts[result.verdict]++;
+      counts.matchedRows += result.matchedRows;
+      threads.push({ schema, threadId, generation, ...result });
     } catch (error) {
-      addUnfinishedThread(shortfall, schema, failed(threadId, error));
+      addUnfinishedThread(unfinished, schema, failed(threadId, error));
       if (await stopsEveryThread(context, error)) break;
     }
-    watch.onProgress?.({ done: threads.length + shortfall.failed, total, bytes: 0 });
+    watch.onProgress?.({ done: threads.length + unfinished.failed, total, bytes: 0 });
   }
   const drilled = threads.length;
   const passed = drilled === total && counts.different + counts.damaged === 0;
-  const { failures } = shortfall;
-  return { passed, population, sampled: total, drilled, ...counts, failed: shortfall.failed, failures, threads };
+  const { failures } = unfinished;
+  return { passed, population, sampled: total, drilled, ...counts, failed: unfinished.failed, failures, threads };
 }
 
-/** The named threads; else those whose rows are still live; else, with nothing to compare, the archived ones. */
+/**
+ * What to sample from: the named threads; else those whose rows are still live; else, with nothing to compare, the
+ * archived ones.
+ */
 async function choosePopulation(
   context: Context,
   { threadIds, where }: DrillRequest,
@@ -133,7 +147,7 @@ async function* flatten<T>(pages: AsyncIterable<T[]>): AsyncGenerator<T> {
 
 /** Carries a result out of a transaction that must not commit. */
 class RolledBack extends Error {
-  constructor(readonly finding: DrillResult) {
+  constructor(readonly result: DrillResult) {
     super("A drill is always rolled back");
   }
 }
@@ -143,15 +157,16 @@ class RolledBack extends Error {
  * no other session sees the schema and no kill can leave it behind. It takes no lock that the application waits for.
  */
 export async function drillThread(context: Context, archive: ArchiveId): Promise<DrillResult> {
-  const chain: ArchiveRecord[] = [];
-  const ending = await context.db
+  // `restoreAndCompare` fills this with the archive and its parents, so that a failure can be explained.
+  const archives: ArchiveRecord[] = [];
+  const thrown = await context.db
     .transaction(async (tx) => {
-      throw new RolledBack(await restoreAndCompare(context, tx, archive, chain));
+      throw new RolledBack(await restoreAndCompare(context, tx, archive, archives));
     }, storeWaitTimeouts(context.settings))
     .catch((error: unknown) => error);
-  if (ending instanceof RolledBack) return ending.finding;
+  if (thrown instanceof RolledBack) return thrown.result;
   // A thaw costs money, and a sample is no reason to start one.
-  const error = ending instanceof NotReadyError ? ending : await explainReadFailure(context, chain, ending);
+  const error = thrown instanceof NotReadyError ? thrown : await explainReadFailure(context, archives, thrown);
   if (error instanceof DamagedError) return { verdict: "damaged", detail: toProblem(error).message, matchedRows: 0 };
   throw error;
 }
@@ -160,18 +175,18 @@ async function restoreAndCompare(
   context: Context,
   tx: Transaction,
   id: ArchiveId,
-  chain: ArchiveRecord[],
+  archives: ArchiveRecord[],
 ): Promise<DrillResult> {
   const { schema, threadId } = id;
   const before = await readThread(tx, schema, threadId);
-  const { rows, headCheckpointId } = await findArchivesToLoad(tx, id, before, chain);
+  const { rows, headCheckpointId } = await findArchivesToLoad(tx, id, before, archives);
   const scratch = { schema: `coldthread_drill_${randomBytes(8).toString("hex")}`, threadId };
-  await loadWithParents({ ...context, db: tx }, tx, chain, scratch, { staged: false, onlyUnderContinuation: false });
+  await loadWithParents({ ...context, db: tx }, tx, archives, scratch, { staged: false, onlyUnderContinuation: false });
 
   const restored = await readLayout(tx, scratch.schema);
   const count = await countRows(tx, restored, [threadId]);
-  // The generations of a chain share some rows.
-  const [least, most] = [totalOf(rows), chain.reduce((sum, archive) => sum + totalOf(archive.rows), 0)];
+  // An archive and its parents share some rows.
+  const [least, most] = [totalOf(rows), archives.reduce((sum, archive) => sum + totalOf(archive.rows), 0)];
   if (count < least || count > most) {
     return { verdict: "different", detail: `${count} rows restored, where the catalog has ${least}`, matchedRows: 0 };
   }
@@ -182,67 +197,6 @@ async function restoreAndCompare(
   const after = await readThread(tx, schema, threadId);
   const deleted = before.status !== "live" || after.status !== "live";
   return classifyComparison(comparison, { shallow: isShallow(live.tables), deleted });
-}
-
-/** `movedOn` and `countsOnly` are not failures. `different` and `damaged` are. */
-export type DrillVerdict = "identical" | "movedOn" | "countsOnly" | "different" | "damaged";
-
-export interface DrillResult {
-  verdict: DrillVerdict;
-  detail: string;
-  /** How many restored rows equalled a live row in every column. */
-  matchedRows: number;
-}
-
-export interface DrillContext {
-  shallow: boolean;
-  /** The catalog says that coldthread has deleted rows of the thread. */
-  deleted: boolean;
-}
-
-type Count = Exclude<keyof TableComparison, "changedColumns">;
-
-/** A difference is let pass only where the runtime or coldthread itself would have made it. */
-export function classifyComparison(comparison: Comparison, circumstances: DrillContext): DrillResult {
-  const { tables, advanced, unmatchedColumns } = comparison;
-  const sum = (count: Count): number => totalOf(perTable((table) => tables[table][count]));
-  const finding = (verdict: DrillVerdict, detail: string): DrillResult => ({
-    verdict,
-    detail,
-    matchedRows: sum("same"),
-  });
-  if (sum("live") === 0) return countsOnlyResult(sum("restored"));
-  const sharesCheckpoint = tables.checkpoints.same + tables.checkpoints.changed > 0;
-  if (advanced && (circumstances.shallow || !sharesCheckpoint)) {
-    return finding("movedOn", `newer checkpoints have replaced the archived ones; ${sum("same")} rows still match`);
-  }
-  const faults = TABLE_NAMES.flatMap((table) => unexplainedDifferences(table, comparison, circumstances.deleted));
-  if (faults.length > 0) return finding("different", faults.join("; "));
-
-  const since = Object.entries({ added: sum("onlyLive"), overwritten: sum("changed"), removed: sum("onlyRestored") })
-    .filter(([, count]) => count > 0)
-    .map(([what, count]) => `${count} ${what}`);
-  if (unmatchedColumns.length > 0) since.push(`columns added or dropped (${unmatchedColumns.join(", ")})`);
-  return since.length === 0
-    ? finding("identical", counted(sum("same"), "row"))
-    : finding("movedOn", `${sum("same")} rows match; since the copy: ${since.join(", ")}`);
-}
-
-export function countsOnlyResult(restored: number): DrillResult {
-  return { verdict: "countsOnly", detail: `${counted(restored, "row")} restored, as the archive says`, matchedRows: 0 };
-}
-
-function unexplainedDifferences(table: TableName, { tables, advanced }: Comparison, deleted: boolean): string[] {
-  const { changed, overwritten, changedColumns, onlyLive, onlyLiveEarlier, onlyRestored } = tables[table];
-  // A run adds writes to the head, or to the checkpoint that it forks from, and all else with a newer checkpoint.
-  const lacking =
-    table === "checkpoint_writes" ? (advanced ? 0 : onlyLiveEarlier) : advanced ? onlyLiveEarlier : onlyLive;
-  const faults: [number, string][] = [
-    [changed - overwritten, `with another ${changedColumns.join(", ")}`],
-    [lacking, "that the archive lacks"],
-    [advanced || deleted ? 0 : onlyRestored, "that only the archive has"],
-  ];
-  return faults.filter(([count]) => count > 0).map(([count, what]) => `${table}: ${counted(count, "row")} ${what}`);
 }
 
 /** One table's rows of a thread, matched by key between a restored copy and the live table. */
@@ -257,7 +211,7 @@ export interface TableComparison {
   changedColumns: string[];
   onlyRestored: number;
   onlyLive: number;
-  /** Of those only live, the ones that belong to a checkpoint older than the copy's head. */
+  /** Of those only live, the ones that belong to a checkpoint older than the archive's newest. */
   onlyLiveEarlier: number;
 }
 
@@ -276,20 +230,26 @@ interface ComparedThread {
   headCheckpointId: string | null;
 }
 
-/** Compares the values themselves, with none of the archive's digests. One statement, so one view of the live rows. */
-export async function compareThread(sql: Sql, sides: ComparedThread): Promise<Comparison> {
+/**
+ * Compares the values themselves, and relies on none of the archive's hashes. It is one statement, so it sees the live
+ * rows at one moment.
+ */
+export async function compareThread(sql: Sql, thread: ComparedThread): Promise<Comparison> {
   const tables = TABLE_NAMES.map(
-    (table) => `'${table}', (select to_json(t) from (${compareTableSql(sides, table)}) t)`,
+    (table) => `'${table}', (select to_json(t) from (${compareTableSql(thread, table)}) t)`,
   );
   const newest = (layout: Layout): string => {
     const id = isShallow(layout.tables) ? "(checkpoint::jsonb->>'id')" : "checkpoint_id::text";
-    return `(select coalesce(max(${id} collate "C"), '') ${rowsOf(layout, "checkpoints", [sides.threadId])})`;
+    return `(select coalesce(max(${id} collate "C"), '') ${rowsOf(layout, "checkpoints", [thread.threadId])})`;
   };
   const [found] = await sql.query<Omit<Comparison, "unmatchedColumns">>(
-    `select json_build_object(${tables.join(", ")}) as tables, ${newest(sides.live)} > ${newest(sides.restored)} as advanced`,
+    `select json_build_object(${tables.join(", ")}) as tables, ${newest(thread.live)} > ${newest(thread.restored)} as advanced`,
   );
   if (!found) throw new Error("A comparison returned no row");
-  const unmatchedColumns = [...columnsOnlyIn(sides.live, sides.restored), ...columnsOnlyIn(sides.restored, sides.live)];
+  const unmatchedColumns = [
+    ...columnsOnlyIn(thread.live, thread.restored),
+    ...columnsOnlyIn(thread.restored, thread.live),
+  ];
   return { ...found, unmatchedColumns };
 }
 
@@ -329,4 +289,58 @@ function columnsOnlyIn(one: Layout, other: Layout): string[] {
       .filter(({ name }) => !hasColumn(other.tables[table], name))
       .map((c) => `${table}.${c.name}`),
   );
+}
+
+export interface DrillContext {
+  /** The tables are the shallow saver's, which keeps only a thread's newest checkpoint. */
+  shallow: boolean;
+  /** The catalog says that coldthread has deleted rows of the thread. */
+  deleted: boolean;
+}
+
+type Count = Exclude<keyof TableComparison, "changedColumns">;
+
+/** A difference passes only where the runtime or coldthread itself would have made it. */
+export function classifyComparison(comparison: Comparison, drillContext: DrillContext): DrillResult {
+  const { tables, advanced, unmatchedColumns } = comparison;
+  const sum = (count: Count): number => totalOf(perTable((table) => tables[table][count]));
+  const result = (verdict: DrillVerdict, detail: string): DrillResult => ({
+    verdict,
+    detail,
+    matchedRows: sum("same"),
+  });
+  if (sum("live") === 0) return countsOnlyResult(sum("restored"));
+  const sharesCheckpoint = tables.checkpoints.same + tables.checkpoints.changed > 0;
+  if (advanced && (drillContext.shallow || !sharesCheckpoint)) {
+    return result("movedOn", `newer checkpoints have replaced the archived ones; ${sum("same")} rows still match`);
+  }
+  const differences = TABLE_NAMES.flatMap((table) => unexplainedDifferences(table, comparison, drillContext.deleted));
+  if (differences.length > 0) return result("different", differences.join("; "));
+
+  const since = Object.entries({ added: sum("onlyLive"), overwritten: sum("changed"), removed: sum("onlyRestored") })
+    .filter(([, count]) => count > 0)
+    .map(([what, count]) => `${count} ${what}`);
+  if (unmatchedColumns.length > 0) since.push(`columns added or dropped (${unmatchedColumns.join(", ")})`);
+  return since.length === 0
+    ? result("identical", counted(sum("same"), "row"))
+    : result("movedOn", `${sum("same")} rows match; since the copy: ${since.join(", ")}`);
+}
+
+export function countsOnlyResult(restored: number): DrillResult {
+  return { verdict: "countsOnly", detail: `${counted(restored, "row")} restored, as the archive says`, matchedRows: 0 };
+}
+
+function unexplainedDifferences(table: TableName, { tables, advanced }: Comparison, deleted: boolean): string[] {
+  const { changed, overwritten, changedColumns, onlyLive, onlyLiveEarlier, onlyRestored } = tables[table];
+  // A run adds writes to the head, or to the checkpoint that it forks from, and all else with a newer checkpoint.
+  const lacking =
+    table === "checkpoint_writes" ? (advanced ? 0 : onlyLiveEarlier) : advanced ? onlyLiveEarlier : onlyLive;
+  const differences: [number, string][] = [
+    [changed - overwritten, `with another ${changedColumns.join(", ")}`],
+    [lacking, "that the archive lacks"],
+    [advanced || deleted ? 0 : onlyRestored, "that only the archive has"],
+  ];
+  return differences
+    .filter(([count]) => count > 0)
+    .map(([count, what]) => `${table}: ${counted(count, "row")} ${what}`);
 }

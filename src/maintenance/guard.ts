@@ -1,3 +1,4 @@
+// `coldthread guard`: turns the triggers of checkpoints/guard.ts on and off.
 import { RefusedError, UnavailableError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { readStoreIdentity } from "../catalog/control.js";
@@ -48,12 +49,12 @@ export async function setGuard(
   const pending = (await readGuard(db, layout)).filter((table) => needsChange(table, wanted));
   for (const table of pending) requireTriggerPrivilege(layout, table, wanted);
   if (wanted === "on" && pending[0] && !force) await requireReadCommitted(context, pending[0].owner);
-  const catalogued = (await catalogVersion(db)) > 0;
-  if (catalogued) await requireCatalog(context);
+  const hasCatalog = (await catalogVersion(db)) > 0;
+  if (hasCatalog) await requireCatalog(context);
   // An empty catalog in the place of a lost one would guard nothing, and `init` tells the two apart.
-  if (wanted === "on" && !(catalogued && (await readStoreIdentity(db)))) await claimStore(context);
+  if (wanted === "on" && !(hasCatalog && (await readStoreIdentity(db)))) await claimStore(context);
   for (const table of pending) await switchTable(context, layout, table, wanted);
-  if (catalogued || wanted === "on") await journalGuardChange(context, layout);
+  if (hasCatalog || wanted === "on") await journalGuardChange(context, layout);
   return { ...(await guardStatus(context, schema)), changed: pending.length > 0 };
 }
 
@@ -106,7 +107,7 @@ async function requireReadCommitted({ db }: Context, owner: string): Promise<voi
   });
 }
 
-/** One table to a transaction: holding one while waiting for the next could deadlock the application. */
+/** Each table has its own transaction: locking one while waiting for the next could deadlock the application. */
 async function switchTable({ db }: Context, layout: Layout, { table }: GuardedTable, to: GuardSwitch): Promise<void> {
   try {
     await db.transaction(async (tx) => {
@@ -125,7 +126,10 @@ async function switchTable({ db }: Context, layout: Layout, { table }: GuardedTa
   }
 }
 
-/** Also records a change that a DBA made, or a run that was killed. */
+/**
+ * Journals the guard's state if it differs from the last entry. That also records a DBA's change, or a killed
+ * command's.
+ */
 function journalGuardChange({ db, author }: Context, layout: Layout): Promise<void> {
   const { schema } = layout;
   return db.transaction(async (tx) => {

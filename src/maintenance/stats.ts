@@ -47,7 +47,7 @@ export interface TableStats extends Omit<TableSize, "mayVacuum"> {
 }
 
 export interface Growth {
-  /** A floor: it misses what older threads gained, and what has been archived or deleted since. */
+  /** A lower bound: it misses what older threads gained, and what has been archived or deleted since. */
   begunLast30Days: Tally;
   recorded: RecordedSize[];
   /** Net of sweeps, since the first of `recorded`. Null until that is a day old. */
@@ -61,91 +61,6 @@ export interface MonthlyCost {
   store: number | null;
   /** What the rows that have left would cost in Postgres, uncompressed and without indexes. */
   coldInPostgres: number | null;
-}
-
-type ArchivedBytes = Pick<ArchiveTotals, "storedBytes" | "coldSourceBytes">;
-
-const NOTHING_ARCHIVED: ArchivedBytes = { storedBytes: 0, coldSourceBytes: 0 };
-const RECORDED_SIZES = 30;
-
-/** Sizes, threads, savings and cost, from one pass over the threads. Writes nothing. */
-export async function stats(context: Context, onCount?: (threads: number) => void): Promise<Stats> {
-  const { db, settings } = context;
-  const reading = await readPlanInputs(context, {});
-  const { layouts, catalog, decisionInputs: judging } = reading;
-  const sizes = await measureTables(context, layouts);
-  const { census, orphans, leftByTrims } = await countLiveThreads(context, reading, onCount);
-  const { begunLast30Days, withoutCheckpoint, ...threads } = census;
-  const readable = catalog === "readable";
-  const archived = readable ? await readArchiveTotals(db, await resolveSchemas(context)) : null;
-  const recorded = (readable && (await unlessDenied(readRecordedSizes(db, RECORDED_SIZES)))) || [];
-  const bytes = bytesOnDisk(sizes);
-  // A trimmed thread's archive also has the rows that stayed.
-  if (archived) archived.coldSourceBytes = Math.max(0, archived.coldSourceBytes - leftByTrims);
-  return {
-    at: judging.now,
-    catalog,
-    tables: sizes.map(tableStats),
-    bytesOnDisk: bytes,
-    ...threads,
-    orphans: { ...orphans, withoutCheckpoint },
-    growth: { begunLast30Days, recorded, bytesPerDay: dailyGrowth(recorded[0], { at: judging.now, bytes }) },
-    archived: archived && {
-      ...archived,
-      ratio: archived.archives ? archived.sourceBytes / archived.storedBytes : null,
-    },
-    monthlyCost: monthlyCost(settings.prices, bytes, catalog === "absent" ? NOTHING_ARCHIVED : archived),
-  };
-}
-
-async function countLiveThreads(
-  { db }: Context,
-  { layouts, decisionInputs: judging }: PlanInputs,
-  onCount?: (threads: number) => void,
-): Promise<{ census: ThreadCounts; orphans: Orphans; leftByTrims: number }> {
-  const census = emptyThreadCounts();
-  const orphans = { blobs: 0, writes: 0 };
-  let leftByTrims = 0;
-  for (const layout of layouts) {
-    for await (const page of candidatePages(db, { layouts: [layout] }, judging)) {
-      const ids = page.map(({ facts }) => facts.threadId);
-      const unmeasured = page.filter(({ size }) => !size).map(({ facts }) => facts.threadId);
-      const [sizes, found] = await db.transaction(
-        async (tx) => [await measureThreads(tx, layout, unmeasured), await countOrphans(tx, layout, ids)] as const,
-        { snapshot: true },
-      );
-      for (const thread of page) {
-        const size = thread.size ?? sizes.get(thread.facts.threadId);
-        if (size) countThread(census, thread, size, judging.now);
-        if (size && thread.record.status === "trimmed") leftByTrims += size.bytes;
-      }
-      orphans.blobs += found.blobs;
-      orphans.writes += found.writes;
-      onCount?.(census.total.threads);
-    }
-  }
-  return { census, orphans, leftByTrims };
-}
-
-function tableStats({ mayVacuum: _, ...size }: TableSize): TableStats {
-  const deadShare = size.deadRows / Math.max(1, size.liveRows + size.deadRows);
-  return { ...size, deadBytes: Math.round(deadShare * size.tableBytes) };
-}
-
-function dailyGrowth(first: RecordedSize | undefined, last: RecordedSize): number | null {
-  if (!first) return null;
-  const days = (last.at.getTime() - first.at.getTime()) / DAY;
-  return days < 1 ? null : Math.round((last.bytes - first.bytes) / days);
-}
-
-function monthlyCost(prices: Settings["prices"], tableBytes: number, archived: ArchivedBytes | null): MonthlyCost {
-  const cost = (bytes: number, price: number): number => (bytes / 1e9) * price;
-  return {
-    prices,
-    postgres: cost(tableBytes, prices.postgres),
-    store: archived && cost(archived.storedBytes, prices.store),
-    coldInPostgres: archived && cost(archived.coldSourceBytes, prices.postgres),
-  };
 }
 
 /** `bytes` is as Postgres stores the rows, without indexes. */
@@ -171,12 +86,10 @@ const AGE_BANDS = [
   ["90d to 365d", 365],
   ["over 365d", Infinity],
 ] as const;
+
 type AgeBand = (typeof AGE_BANDS)[number][0] | "no time";
 
-const MONTH: number = 30 * DAY;
-const LISTED_THREADS = 10;
-
-/** Of a fixed size, however many threads are counted. */
+/** The live threads, summed up. Its size is fixed, however many threads are counted. */
 export interface ThreadCounts {
   total: Tally;
   byState: Record<ThreadState, Tally>;
@@ -188,6 +101,100 @@ export interface ThreadCounts {
   staleOpen: Tally & { oldest: ListedThread[] };
   begunLast30Days: Tally;
   withoutCheckpoint: Tally;
+}
+
+type ArchivedBytes = Pick<ArchiveTotals, "storedBytes" | "coldSourceBytes">;
+
+const NOTHING_ARCHIVED: ArchivedBytes = { storedBytes: 0, coldSourceBytes: 0 };
+const RECORDED_SIZES = 30;
+
+const MONTH: number = 30 * DAY;
+const LISTED_THREADS = 10;
+
+/** Sizes, threads, savings and cost, from one pass over the threads. Writes nothing. */
+export async function stats(context: Context, onCount?: (threads: number) => void): Promise<Stats> {
+  const { db, settings } = context;
+  const reading = await readPlanInputs(context, {});
+  const { layouts, catalog, judging } = reading;
+  const sizes = await measureTables(context, layouts);
+  const { counts, orphans, leftByTrims } = await countLiveThreads(context, reading, onCount);
+  const { begunLast30Days, withoutCheckpoint, ...threads } = counts;
+  const readable = catalog === "readable";
+  const archived = readable ? await readArchiveTotals(db, await resolveSchemas(context)) : null;
+  const recorded = (readable && (await unlessDenied(readRecordedSizes(db, RECORDED_SIZES)))) || [];
+  const bytes = bytesOnDisk(sizes);
+  // A trimmed thread's archive also has the rows that stayed.
+  if (archived) archived.coldSourceBytes = Math.max(0, archived.coldSourceBytes - leftByTrims);
+  return {
+    at: judging.now,
+    catalog,
+    tables: sizes.map(tableStats),
+    bytesOnDisk: bytes,
+    ...threads,
+    orphans: { ...orphans, withoutCheckpoint },
+    growth: { begunLast30Days, recorded, bytesPerDay: dailyGrowth(recorded[0], { at: judging.now, bytes }) },
+    archived: archived && {
+      ...archived,
+      ratio: archived.archives ? archived.sourceBytes / archived.storedBytes : null,
+    },
+    monthlyCost: monthlyCost(settings.prices, bytes, catalog === "absent" ? NOTHING_ARCHIVED : archived),
+  };
+}
+
+/** The history of sweeps, newest first. */
+export async function runs(context: Context, limit = 20): Promise<Run[]> {
+  await requireCatalog(context);
+  return readRuns(context.db, limit);
+}
+
+async function countLiveThreads(
+  { db }: Context,
+  { layouts, judging }: PlanInputs,
+  onCount?: (threads: number) => void,
+): Promise<{ counts: ThreadCounts; orphans: Orphans; leftByTrims: number }> {
+  const counts = emptyThreadCounts();
+  const orphans = { blobs: 0, writes: 0 };
+  let leftByTrims = 0;
+  for (const layout of layouts) {
+    for await (const page of candidatePages(db, { layouts: [layout] }, judging)) {
+      const ids = page.map(({ facts }) => facts.threadId);
+      const unmeasured = page.filter(({ size }) => !size).map(({ facts }) => facts.threadId);
+      const [sizes, found] = await db.transaction(
+        async (tx) => [await measureThreads(tx, layout, unmeasured), await countOrphans(tx, layout, ids)] as const,
+        { snapshot: true },
+      );
+      for (const thread of page) {
+        const size = thread.size ?? sizes.get(thread.facts.threadId);
+        if (size) countThread(counts, thread, size, judging.now);
+        if (size && thread.record.status === "trimmed") leftByTrims += size.bytes;
+      }
+      orphans.blobs += found.blobs;
+      orphans.writes += found.writes;
+      onCount?.(counts.total.threads);
+    }
+  }
+  return { counts, orphans, leftByTrims };
+}
+
+function tableStats({ mayVacuum: _, ...size }: TableSize): TableStats {
+  const deadShare = size.deadRows / Math.max(1, size.liveRows + size.deadRows);
+  return { ...size, deadBytes: Math.round(deadShare * size.tableBytes) };
+}
+
+function dailyGrowth(first: RecordedSize | undefined, last: RecordedSize): number | null {
+  if (!first) return null;
+  const days = (last.at.getTime() - first.at.getTime()) / DAY;
+  return days < 1 ? null : Math.round((last.bytes - first.bytes) / days);
+}
+
+function monthlyCost(prices: Settings["prices"], tableBytes: number, archived: ArchivedBytes | null): MonthlyCost {
+  const cost = (bytes: number, price: number): number => (bytes / 1e9) * price;
+  return {
+    prices,
+    postgres: cost(tableBytes, prices.postgres),
+    store: archived && cost(archived.storedBytes, prices.store),
+    coldInPostgres: archived && cost(archived.coldSourceBytes, prices.postgres),
+  };
 }
 
 export function emptyThreadCounts(): ThreadCounts {
@@ -204,7 +211,7 @@ export function emptyThreadCounts(): ThreadCounts {
 }
 
 export function countThread(
-  census: ThreadCounts,
+  counts: ThreadCounts,
   { schema, facts, decision }: Candidate,
   size: ThreadSize,
   now: Date,
@@ -217,22 +224,23 @@ export function countThread(
     tally.bytes += thread.bytes;
   };
   const idle = lastActivity ? now.getTime() - lastActivity.getTime() : Number.NaN;
-  add(census.total);
-  add(census.byState[state]);
-  add(census.byAge[AGE_BANDS.find(([, days]) => idle < days * DAY)?.[0] ?? "no time"]);
-  if (decision.action === "archive") add(census.due);
-  if (firstActivity && now.getTime() - firstActivity.getTime() < MONTH) add(census.begunLast30Days);
-  if (size.rows.checkpoints === 0) add(census.withoutCheckpoint);
-  keepTop(census.largest, thread, ({ bytes }) => bytes);
+  add(counts.total);
+  add(counts.byState[state]);
+  add(counts.byAge[AGE_BANDS.find(([, days]) => idle < days * DAY)?.[0] ?? "no time"]);
+  if (decision.action === "archive") add(counts.due);
+  if (firstActivity && now.getTime() - firstActivity.getTime() < MONTH) add(counts.begunLast30Days);
+  if (size.rows.checkpoints === 0) add(counts.withoutCheckpoint);
+  keepTop(counts.largest, thread, ({ bytes }) => bytes);
   if (state !== "finished" && idle > MONTH) {
-    add(census.staleOpen);
-    keepTop(census.staleOpen.oldest, thread, (other) => -Number(other.lastActivity));
+    add(counts.staleOpen);
+    keepTop(counts.staleOpen.oldest, thread, (other) => -Number(other.lastActivity));
   }
 }
 
+/** Keeps the highest-ranking threads in `top`, in order. */
 function keepTop(top: ListedThread[], thread: ListedThread, rank: (thread: ListedThread) => number): void {
-  const place = top.findLastIndex((other) => rank(other) >= rank(thread)) + 1;
-  top.splice(place, 0, thread);
+  const index = top.findLastIndex((other) => rank(other) >= rank(thread)) + 1;
+  top.splice(index, 0, thread);
   top.splice(LISTED_THREADS);
 }
 
@@ -279,10 +287,4 @@ export async function measureOverview(context: Context, signal?: AbortSignal): P
     else figures.threadsByState[state].archived += threads;
   }
   await recordMeasurement(db, settings.schemas, figures, performance.now() - started);
-}
-
-/** The history of sweeps, newest first. */
-export async function runs(context: Context, limit = 20): Promise<Run[]> {
-  await requireCatalog(context);
-  return readRuns(context.db, limit);
 }

@@ -1,3 +1,5 @@
+// Named tokens for `serve`, and the sessions of those who have signed in. The catalog holds only their hashes.
+
 import { createHash, randomBytes } from "node:crypto";
 import { NotFoundError, RefusedError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
@@ -5,7 +7,20 @@ import { appendJournal } from "../catalog/journal.js";
 import type { Context } from "../core/context.js";
 import { claimStore, requireCatalog } from "../core/init.js";
 import type { Sql } from "../db/database.js";
+import { sqlState } from "../db/postgres-errors.js";
 import { ROLES, type Role } from "../settings/roles.js";
+
+export interface Token {
+  id: string;
+  name: string;
+  roles: Role[];
+  createdBy: string;
+  createdAt: Date;
+  expiresAt: Date | null;
+  /** To within a minute. */
+  lastUsedAt: Date | null;
+  revokedAt: Date | null;
+}
 
 export interface TokenRequest {
   /** The journal names the token's caller by it. */
@@ -15,18 +30,10 @@ export interface TokenRequest {
   lifetime?: number | undefined;
 }
 
-/** A colon is kept for the names of callers who have no named token. */
+/** A name may not hold a colon, which marks the names of callers who have no named token, such as `env:api-token`. */
 const TOKEN_NAME = /^[\p{L}\p{N}]([\p{L}\p{M}\p{N} ._@+-]{0,78}[\p{L}\p{M}\p{N}])?$/u;
 
-export function newSecret(): string {
-  return randomBytes(32).toString("base64url");
-}
-
-export function hashOfSecret(secret: string): Buffer {
-  return createHash("sha256").update(secret).digest();
-}
-
-/** The answer is the only place where the token itself ever appears. */
+/** The result is the only place where the token itself ever appears. */
 export async function addToken(context: Context, request: TokenRequest): Promise<Token & { token: string }> {
   const { db, author } = context;
   const { name, lifetime } = request;
@@ -50,13 +57,13 @@ export async function addToken(context: Context, request: TokenRequest): Promise
   });
 }
 
-/** Revoked ones too. */
+/** Lists revoked tokens too. */
 export async function listTokens(context: Context): Promise<Token[]> {
   await requireCatalog(context);
   return readTokens(context.db);
 }
 
-/** From the next request on, on every server, and for the sessions that were opened with it too. */
+/** Takes effect with the next request, on every server, and also ends the sessions that were opened with the token. */
 export async function revokeToken(context: Context, name: string): Promise<Token> {
   await requireCatalog(context);
   return context.db.transaction(async (tx) => {
@@ -69,6 +76,14 @@ export async function revokeToken(context: Context, name: string): Promise<Token
   });
 }
 
+export function newSecret(): string {
+  return randomBytes(32).toString("base64url");
+}
+
+export function hashOfSecret(secret: string): Buffer {
+  return createHash("sha256").update(secret).digest();
+}
+
 function parseRoles(words: string[]): Role[] {
   const given = words.map((word) => word.trim().toLowerCase());
   const unknown = given.find((word) => !ROLES.some((role) => role === word));
@@ -76,18 +91,6 @@ function parseRoles(words: string[]): Role[] {
   throw new UsageError(unknown === undefined ? "A token needs a role" : `There is no role ${quoted(unknown)}`, {
     hint: `The roles are ${ROLES.join(", ")}.`,
   });
-}
-
-export interface Token {
-  id: string;
-  name: string;
-  roles: Role[];
-  createdBy: string;
-  createdAt: Date;
-  expiresAt: Date | null;
-  /** To within a minute. */
-  lastUsedAt: Date | null;
-  revokedAt: Date | null;
 }
 
 const TOKEN_FIELDS = `id, name, roles, created_by as "createdBy", created_at as "createdAt", expires_at as "expiresAt",
@@ -111,7 +114,7 @@ export function readTokens(sql: Sql): Promise<Token[]> {
   return sql.query<Token>(`select ${TOKEN_FIELDS} from coldthread.tokens order by name, created_at`);
 }
 
-/** The valid token with that hash, whose use is noted. */
+/** Returns the valid token with that hash, and records its use. */
 export async function useToken(sql: Sql, hash: Buffer): Promise<Token | undefined> {
   const [token] = await sql.query<Token & { noted: boolean | null }>(
     `select ${TOKEN_FIELDS}, last_used_at > now() - interval '1 min' as noted from coldthread.tokens
@@ -119,8 +122,13 @@ export async function useToken(sql: Sql, hash: Buffer): Promise<Token | undefine
     [hash],
   );
   if (token && !token.noted) {
-    // Above READ COMMITTED, two first uses conflict. Neither should fail for that.
-    await sql.query("update coldthread.tokens set last_used_at = now() where id = $1", [token.id]).catch(() => {});
+    // The time of last use is only information, so the request goes on if it cannot be written: above READ COMMITTED
+    // two uses conflict (40001), and the database (25006) or the role (42501) may only read.
+    await sql
+      .query("update coldthread.tokens set last_used_at = now() where id = $1", [token.id])
+      .catch((error: unknown) => {
+        if (!["40001", "25006", "42501"].includes(sqlState(error) ?? "")) throw error;
+      });
   }
   return token;
 }
@@ -148,7 +156,7 @@ export interface SessionRecord {
 
 const SESSION_FIELDS = `name, roles, token_id as "tokenId", proof, expires_at as "expiresAt"`;
 
-/** Also clears away those that have expired. `lifetime` is in milliseconds. */
+/** Also deletes the sessions that have expired. `lifetime` is in milliseconds. */
 export async function insertSession(
   sql: Sql,
   hash: Buffer,

@@ -1,3 +1,4 @@
+// `coldthread verify` and the workers' scrub: read archives whole, and record which are damaged.
 import pLimit from "p-limit";
 import { DamagedError, NotReadyError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
@@ -37,7 +38,7 @@ export interface VerifyRequest {
 }
 
 export interface VerifyReport extends Pick<UnfinishedThreads, "failed" | "failures"> {
-  /** Archives that were read to a verdict, damaged ones included. */
+  /** Archives that were found to be intact or damaged. */
   checked: number;
   damaged: number;
   /** In a cold storage class, so not read. That is not damage. */
@@ -48,7 +49,16 @@ export interface VerifyReport extends Pick<UnfinishedThreads, "failed" | "failur
 
 const READS_AT_ONCE = 16;
 
-/** Reads archives back whole, checks them against the catalog, and records the verdicts. */
+/** An archive is due for the scrub this far into `scrub.every`, which leaves the rest of the period for reading it. */
+const DUE_AT = 0.8;
+
+/**
+ * Neither Intelligent-Tiering nor, by default, a lifecycle rule moves a smaller object to a cold class. So the scrub
+ * does not ask for the class of one.
+ */
+const SMALLEST_COLD_OBJECT = 128_000;
+
+/** Reads archives back whole, checks them against the catalog, and records the results. */
 export async function verify(context: Context, request: VerifyRequest = {}, watch: Watch = {}): Promise<VerifyReport> {
   const { db } = context;
   const { threadIds, where, sample = 1 } = request;
@@ -59,6 +69,26 @@ export async function verify(context: Context, request: VerifyRequest = {}, watc
   return verifyArchives(context, () => pages, total, watch);
 }
 
+/** Checks, longest unchecked first, every archive of any schema that would otherwise outlast `scrub.every`. */
+export async function scrub(context: Context, watch: Watch = {}): Promise<VerifyReport> {
+  const { db, settings, log } = context;
+  const { every } = settings.scrub;
+  await requireCatalog(context);
+  const due = new Date(every === "never" ? 0 : (await databaseTime(db)).getTime() - DUE_AT * every);
+  const report = await verifyArchives(context, () => pagesToVerify(db, due), null, watch, readUnlessCold);
+  const { damages, failures, ...totals } = report;
+  for (const { key, message } of damages) log.error({ key }, message);
+  for (const { message } of failures) log.error({}, message);
+  // Damage found earlier is reported again by every scrub, until it is fixed.
+  const damaged = await countDamaged(db);
+  if (damaged > 0 || report.failed > 0) {
+    const trouble = `${damaged} archives are damaged and ${report.failed} could not be read. Run \`coldthread verify\`.`;
+    log.error(totals, trouble);
+    await notify(context, { event: "scrub", trouble, totals });
+  }
+  return report;
+}
+
 export async function verifyArchives<Archive extends ArchiveRecord>(
   context: Context,
   pages: () => AsyncIterable<Archive[]>,
@@ -67,7 +97,7 @@ export async function verifyArchives<Archive extends ArchiveRecord>(
   read: (context: Context, archive: Archive) => Promise<void> = readOrInspect,
 ): Promise<VerifyReport> {
   await context.store();
-  const shortfall = noUnfinishedThreads();
+  const unfinished = noUnfinishedThreads();
   const report: VerifyReport = {
     checked: 0,
     damaged: 0,
@@ -75,32 +105,32 @@ export async function verifyArchives<Archive extends ArchiveRecord>(
     failed: 0,
     storedBytes: 0,
     damages: [],
-    failures: shortfall.failures,
+    failures: unfinished.failures,
   };
   let fatal = false;
   for await (const page of pages()) {
-    const checks: VerifyResult[] = [];
+    const results: VerifyResult[] = [];
     await pLimit(READS_AT_ONCE).map(page, async (archive) => {
       if (fatal || signal?.aborted) return;
       try {
-        checks.push({ ...archive, damage: await countResult(read(context, archive), archive, report) });
+        results.push({ ...archive, damage: await countResult(read(context, archive), archive, report) });
       } catch (error) {
         if (error instanceof NotReadyError) report.cold++;
         else {
-          addUnfinishedThread(shortfall, archive.schema, failed(archive.threadId, error));
+          addUnfinishedThread(unfinished, archive.schema, failed(archive.threadId, error));
           report.failed++;
           fatal ||= await stopsEveryThread(context, error);
         }
       }
       onProgress?.({ done: report.checked + report.cold + report.failed, total, bytes: report.storedBytes });
     });
-    await recordResults(context, checks);
+    await recordResults(context, results);
     if (fatal || signal?.aborted) break;
   }
   return report;
 }
 
-/** Returns the damage, if any. */
+/** Waits for one read, and counts it in the report. Returns what is damaged, if anything. */
 async function countResult(
   reading: Promise<void>,
   archive: ArchiveRecord,
@@ -119,14 +149,14 @@ async function countResult(
   return damageOf(error);
 }
 
-/** Sound archives share one journal entry, or a monthly scrub would outgrow the catalog. */
-async function recordResults({ db, author }: Context, checks: VerifyResult[]): Promise<void> {
-  if (checks.length === 0) return;
-  const damaged = checks.filter(({ damage }) => damage !== null);
+/** Intact archives share one journal entry, or a monthly scrub would outgrow the catalog. */
+async function recordResults({ db, author }: Context, results: VerifyResult[]): Promise<void> {
+  if (results.length === 0) return;
+  const damaged = results.filter(({ damage }) => damage !== null);
   await db.transaction(async (tx) => {
-    await recordVerifyResults(tx, checks);
+    await recordVerifyResults(tx, results);
     await appendJournal(tx, author, [
-      { action: "verify", details: { checked: checks.length, damaged: damaged.length } },
+      { action: "verify", details: { checked: results.length, damaged: damaged.length } },
       ...damaged.map(({ schema, threadId, generation }) => ({
         action: "damage",
         thread: { schema, threadId },
@@ -145,32 +175,6 @@ export async function* samplePages<T>(
   let [left, needed] = [population, wanted];
   for await (const page of pages) yield page.filter(() => Math.random() * Math.max(left--, 1) < needed && needed-- > 0);
 }
-
-/** An archive falls due this far into its period, which leaves the rest of it for the reading. */
-const DUE_AT = 0.8;
-
-/** Checks, longest unchecked first, every archive of any schema that would otherwise outlast `scrub.every`. */
-export async function scrub(context: Context, watch: Watch = {}): Promise<VerifyReport> {
-  const { db, settings, log } = context;
-  const { every } = settings.scrub;
-  await requireCatalog(context);
-  const due = new Date(every === "never" ? 0 : (await databaseTime(db)).getTime() - DUE_AT * every);
-  const report = await verifyArchives(context, () => pagesToVerify(db, due), null, watch, readUnlessCold);
-  const { damages, failures, ...totals } = report;
-  for (const { key, message } of damages) log.error({ key }, message);
-  for (const { message } of failures) log.error({}, message);
-  // Damage found earlier is reported again by every scrub, until it is mended.
-  const damaged = await countDamaged(db);
-  if (damaged > 0 || report.failed > 0) {
-    const trouble = `${damaged} archives are damaged and ${report.failed} could not be read. Run \`coldthread verify\`.`;
-    log.error(totals, trouble);
-    await notify(context, { event: "scrub", error: trouble, totals });
-  }
-  return report;
-}
-
-/** Intelligent-Tiering moves nothing smaller, nor by default does a lifecycle rule. Those are spared the extra request. */
-const SMALLEST_COLD_OBJECT = 128_000;
 
 /** Reads an archive back. Of one that would have to thaw, checks the size instead, and throws `NotReadyError`. */
 export async function readOrInspect(context: Context, archive: ArchiveRecord): Promise<void> {

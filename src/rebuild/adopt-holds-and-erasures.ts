@@ -1,3 +1,4 @@
+// The steps of a rebuild that bring holds, erasures and changes of retention back into the catalog.
 import pLimit from "p-limit";
 import { toProblem } from "../base/errors.js";
 import { dropArchives, readArchives } from "../catalog/archives.js";
@@ -56,7 +57,16 @@ export async function adoptHoldsAndErasures(rebuild: Rebuild): Promise<void> {
   await dropExpired(db);
 }
 
-/** An older copy of the store has requests and receipts that have been settled since. They name people, so they go. */
+/** Applies the journal's expiries and extensions to the archives just adopted, whose headers know of neither. */
+export async function applyJournalledRetention({ context }: Rebuild): Promise<void> {
+  await dropExpired(context.db);
+  await extendAsJournalled(context.db);
+}
+
+/**
+ * An older copy of the store has requests and pending receipts that have been finished since. They name people, so they
+ * are destroyed.
+ */
 async function adoptErasures(rebuild: Rebuild): Promise<void> {
   const { context, store } = rebuild;
   const { db } = context;
@@ -76,7 +86,22 @@ async function adoptErasures(rebuild: Rebuild): Promise<void> {
   for (const [key, request] of requests) if (!waiting.has(threadNameKey(request))) await store.destroy(key);
 }
 
-/** Whatever would take an erasure further than this catalog has it. */
+/** Records an erasure, and takes out of the catalog what an old backup still has of the thread. */
+async function adoptTombstone(db: Database, tombstone: StoredTombstone): Promise<void> {
+  const { digest, throughGeneration } = tombstone;
+  await recordTombstone(db, { ...tombstone, finishedAt: tombstone.erasedAt });
+  const archives = await archivesUnderPrefix(db, threadPrefix(digest));
+  const erased = archives.filter(({ key }) => (parseThreadKey(key)?.generation ?? Infinity) <= throughGeneration);
+  if (!erased[0]) return;
+  const { schema, threadId } = erased[0];
+  await db.transaction(async (tx) => {
+    await lockThread(tx, schema, threadId);
+    await dropArchives(tx, erased);
+    if ((await readArchives(tx, schema, [threadId])).length === 0) await dropThreadFromCatalog(tx, schema, threadId);
+  });
+}
+
+/** Sets aside every object that would take an erasure further than this catalog has it. */
 async function setAsideErasures(rebuild: Rebuild, fork: string): Promise<void> {
   const { context, report } = rebuild;
   const { db } = context;
@@ -109,13 +134,7 @@ async function waitingRequests(db: Database): Promise<Map<string, ErasureRequest
   return new Map((await readErasureRequests(db)).map((request) => [threadNameKey(request), request]));
 }
 
-/** For the archives that have just been adopted: their headers know of no extension and no expiry. */
-export async function applyJournalledRetention({ context }: Rebuild): Promise<void> {
-  await dropExpired(context.db);
-  await extendAsJournalled(context.db);
-}
-
-/** One that cannot be read keeps the catalog out of service: it may be the hold that stops an erasure. */
+/** An object that cannot be read keeps the catalog out of service: it may be the hold that stops an erasure. */
 async function forEachObject(
   { store, report }: Rebuild,
   prefix: string,
@@ -131,7 +150,7 @@ async function forEachObject(
   );
 }
 
-/** An old backup still lists them, and they would pass for lost. */
+/** An old backup's catalog still lists archives that have expired since, and they would pass for lost. */
 async function dropExpired(db: Database): Promise<void> {
   for (let page = await expiredAsJournalled(db); page[0]; page = await expiredAsJournalled(db)) {
     const { schema } = page[0];
@@ -141,27 +160,12 @@ async function dropExpired(db: Database): Promise<void> {
       await lockThreads(tx, schema, threadIds);
       const recordOf = await readThreads(tx, schema, threadIds);
       const archives = await readArchives(tx, schema, threadIds);
-      const retirements = threadIds.map((threadId) => {
+      const expiries = threadIds.map((threadId) => {
         const own = archives.filter((archive) => archive.threadId === threadId);
         const expiring = own.filter(({ key }) => keys.has(key));
         return { record: recordOf(threadId), expiring, kept: own.filter((archive) => !expiring.includes(archive)) };
       });
-      await expireInCatalog(tx, schema, retirements);
+      await expireInCatalog(tx, schema, expiries);
     });
   }
-}
-
-/** Records an erasure, and takes out of the catalog what an old backup still has of the thread. */
-async function adoptTombstone(db: Database, tombstone: StoredTombstone): Promise<void> {
-  const { digest, throughGeneration } = tombstone;
-  await recordTombstone(db, { ...tombstone, finishedAt: tombstone.erasedAt });
-  const pins = await archivesUnderPrefix(db, threadPrefix(digest));
-  const dead = pins.filter(({ key }) => (parseThreadKey(key)?.generation ?? Infinity) <= throughGeneration);
-  if (!dead[0]) return;
-  const { schema, threadId } = dead[0];
-  await db.transaction(async (tx) => {
-    await lockThread(tx, schema, threadId);
-    await dropArchives(tx, dead);
-    if ((await readArchives(tx, schema, [threadId])).length === 0) await dropThreadFromCatalog(tx, schema, threadId);
-  });
 }

@@ -1,10 +1,9 @@
-// The catalog SQL that only a rebuild runs.
-
+// The catalog SQL that only a rebuild uses.
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "../catalog/archives.js";
 import type { Sql } from "../db/database.js";
 import type { ObjectRef } from "../store/store.js";
 
-// What a rebuild learns from the journal: neither an archive's header nor an old backup knows of it.
+// What only the journal knows: neither an archive's header nor an old backup has it.
 
 export async function releaseAsJournalled(sql: Sql): Promise<void> {
   await sql.query(
@@ -31,7 +30,7 @@ export async function extendAsJournalled(sql: Sql): Promise<void> {
   );
 }
 
-/** Some of the archives that the journal says have expired. */
+/** Up to 200 of the archives that the journal says have expired, and that the catalog still has. */
 export function expiredAsJournalled(sql: Sql): Promise<ArchiveRecord[]> {
   return sql.query<ArchiveRecord>(
     `select ${ARCHIVE_FIELDS} from coldthread.archives a
@@ -56,10 +55,7 @@ export async function restoredSinceForgotten(sql: Sql, keys: string[]): Promise<
   return new Set(rows.map(({ key }) => key));
 }
 
-/**
- * The archives that end a conversation which its user deleted, where the thread's id has had another conversation
- * since.
- */
+/** The last archives of forgotten threads whose id has started another thread since. */
 export function earlierForgottenArchives(sql: Sql): Promise<ArchiveRecord[]> {
   const thread = "(b.schema_name, b.thread_id) = (a.schema_name, a.thread_id)";
   return sql.query<ArchiveRecord>(
@@ -115,25 +111,25 @@ export function holdsReleasedElsewhere(
   );
 }
 
-// The archives by key, for comparing the catalog with the store's listing.
+// Archives by key, as the store lists them.
 
 export interface RecordedObject extends ArchiveRecord {
   damage: string | null;
 }
 
 export async function readRecordedObjects(sql: Sql, keys: string[]): Promise<Map<string, RecordedObject>> {
-  const pins = await sql.query<RecordedObject>(
+  const archives = await sql.query<RecordedObject>(
     `select ${ARCHIVE_FIELDS}, a.damage from coldthread.archives a where key = any($1)`,
     [keys],
   );
-  return new Map(pins.map((pin) => [pin.key, pin]));
+  return new Map(archives.map((archive) => [archive.key, archive]));
 }
 
 export async function hasArchives(sql: Sql): Promise<boolean> {
   return (await sql.query("select from coldthread.archives limit 1")).length > 0;
 }
 
-/** A range of the store's listing, with the keys that are in it. */
+/** A part of the store's listing. */
 export interface KeyRange {
   after: string;
   /** Null for the last range. */
@@ -141,9 +137,9 @@ export interface KeyRange {
   keys: string[];
 }
 
-export const PAGE = 500;
+const PAGE_SIZE = 500;
 
-/** The catalog's archives whose keys fall in the range, and which the store did not list. */
+/** The catalog's archives whose keys fall in the range, and that the store did not list. */
 export async function* archivesMissingFromRange(
   sql: Sql,
   { after, through, keys }: KeyRange,
@@ -151,11 +147,11 @@ export async function* archivesMissingFromRange(
   for (let from: string | undefined = after; from !== undefined; ) {
     const page: ArchiveRecord[] = await sql.query<ArchiveRecord>(
       `select ${ARCHIVE_FIELDS} from coldthread.archives a
-        where key > $1 and ($2::text is null or key <= $2) and key <> all($3) order by key limit ${PAGE}`,
+        where key > $1 and ($2::text is null or key <= $2) and key <> all($3) order by key limit ${PAGE_SIZE}`,
       [from, through, keys],
     );
     if (page.length > 0) yield page;
-    from = page.at(PAGE - 1)?.key;
+    from = page.at(PAGE_SIZE - 1)?.key;
   }
 }
 
@@ -186,7 +182,7 @@ export async function* labelFilePages(sql: Sql): AsyncGenerator<LabelFile[]> {
   for (let after: string | undefined = ""; after !== undefined; ) {
     const page: LabelFile[] = await sql.query<LabelFile>(
       `select schema_name as schema, thread_id as "threadId", key, unnest(label_files) as file from (
-        select * from coldthread.archives where key > $1 and label_files is not null order by key limit ${PAGE}) a order by key`,
+        select * from coldthread.archives where key > $1 and label_files is not null order by key limit ${PAGE_SIZE}) a order by key`,
       [after],
     );
     yield page;

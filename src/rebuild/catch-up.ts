@@ -1,3 +1,4 @@
+// The step of a rebuild that merges archives into live rows which are older, as after restoring a backup.
 import pLimit from "p-limit";
 import { DamagedError, RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
@@ -17,12 +18,19 @@ import { addNotice, addProblem, type Rebuild } from "./report.js";
 /** A thread that counts as archived or forgotten, and has rows. */
 type ThreadWithRows = ListedArchive & { shallow: boolean };
 
+interface MergeResult {
+  /** The last generation that was merged. */
+  reached?: number;
+  rows: number;
+  forked: boolean;
+}
+
 /** Gives each thread that a backup brought back the rows that were archived after it. A live row always stays. */
 export async function catchUp(rebuild: Rebuild): Promise<void> {
   const { context, report, watch } = rebuild;
   let done = 0;
   for await (const page of archivePages(context.db, { current: true, statuses: ["archived", "forgotten"] })) {
-    const overlaps = await context.db.transaction((tx) => findThreadsWithRows(tx, page));
+    const found = await context.db.transaction((tx) => findThreadsWithRows(tx, page));
     const limit = pLimit(2 * context.settings.limits.concurrency);
     const catchUpOne = async (thread: ThreadWithRows): Promise<void> => {
       if (watch.signal?.aborted) return;
@@ -33,13 +41,13 @@ export async function catchUp(rebuild: Rebuild): Promise<void> {
       done++;
       watch.onProgress?.({ done, total: null, bytes: 0 });
     };
-    await limit.map(overlaps, catchUpOne).finally(limit.clearQueue);
+    await limit.map(found, catchUpOne).finally(limit.clearQueue);
     if (watch.signal?.aborted) return;
   }
 }
 
 async function findThreadsWithRows(sql: Sql, page: ListedArchive[]): Promise<ThreadWithRows[]> {
-  const overlaps: ThreadWithRows[] = [];
+  const found: ThreadWithRows[] = [];
   for (const schema of new Set(page.map((archive) => archive.schema))) {
     const layout = await findLayout(sql, schema);
     if (!layout) continue;
@@ -47,9 +55,9 @@ async function findThreadsWithRows(sql: Sql, page: ListedArchive[]): Promise<Thr
     const threadIds = archives.map(({ threadId }) => threadId);
     const present = await threadsWithRows(sql, layout, threadIds);
     const shallow = isShallow(layout.tables);
-    overlaps.push(...archives.filter(({ threadId }) => present.has(threadId)).map((each) => ({ ...each, shallow })));
+    found.push(...archives.filter(({ threadId }) => present.has(threadId)).map((each) => ({ ...each, shallow })));
   }
-  return overlaps;
+  return found;
 }
 
 async function catchUpThread(rebuild: Rebuild, thread: ThreadWithRows): Promise<void> {
@@ -81,13 +89,6 @@ async function catchUpThread(rebuild: Rebuild, thread: ThreadWithRows): Promise<
   });
 }
 
-interface MergeResult {
-  /** The last generation that went in. */
-  reached?: number;
-  rows: number;
-  forked: boolean;
-}
-
 /** After trims, the newest archive may share no checkpoint with the rows. The generations between lead up to it. */
 async function mergeNewest({ context, archivesSetAside }: Rebuild, thread: ThreadWithRows): Promise<MergeResult> {
   const { schema, threadId } = thread;
@@ -112,7 +113,7 @@ async function mergeNewest({ context, archivesSetAside }: Rebuild, thread: Threa
   return merged;
 }
 
-/** Left as archived, the thread could be neither restored nor written to. */
+/** Marks a thread that could not be merged as live. Left as archived, it could be neither restored nor written to. */
 function keepLive(
   { context }: Rebuild,
   { schema, threadId }: ThreadWithRows,

@@ -58,7 +58,7 @@ function mayErase({ mayWrite, knowsHolds }: Rebuild): boolean {
   return mayWrite && knowsHolds;
 }
 
-/** The id may have started a new conversation since, so only rows that the erasure would have taken go. */
+/** The id may have started a new thread since, so only rows that the erasure would have taken are deleted. */
 async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string, tombstone: Tombstone): Promise<void> {
   const { context, identity, report } = rebuild;
   const { db, author } = context;
@@ -99,7 +99,10 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
   if (receipts[0]?.destroyed.rows) report.erasedAgain++;
 }
 
-/** For a thread whose archives are a later conversation's, which an erasure would take too. Returns whether the rows went. */
+/**
+ * For an id whose archives belong to a later thread, which an erasure would destroy too. Returns whether the rows were
+ * deleted.
+ */
 function deleteOnlyRows(
   { db, settings, author }: Context,
   layout: Layout,
@@ -110,8 +113,8 @@ function deleteOnlyRows(
   return db.transaction(async (tx) => {
     await shareGlobalLock(tx);
     await lockThread(tx, schema, threadId);
-    const cover = (await readHoldCoverage(tx, settings, { schema, layout, hasCatalog: true }, [threadId]))(threadId);
-    if (cover.holds.length + cover.undecided.length > 0 || (await readPause(tx))) return false;
+    const coverage = (await readHoldCoverage(tx, settings, { schema, layout, hasCatalog: true }, [threadId]))(threadId);
+    if (coverage.holds.length + coverage.undecided.length > 0 || (await readPause(tx))) return false;
     await lockTableDefinitions(tx, layout);
     await refuseUnsafeDeletes(tx, layout, settings.allowTriggers);
     await bypassGuard(tx);
@@ -121,7 +124,7 @@ function deleteOnlyRows(
   });
 }
 
-/** Objects that wait for a lock to end are no problem of this rebuild's. */
+/** Objects that wait for an Object Lock to end get a notice, and do not fail the rebuild. */
 function reportReceipt({ report }: Rebuild, { outcome, problem, schema, threadId, destroyed }: Receipt): void {
   if (!problem) return;
   if (outcome === "pending" && (threadId === null || destroyed.rows > 0))

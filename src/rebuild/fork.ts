@@ -1,3 +1,6 @@
+// A fork is another database having used the store. What it erased, released, forgot and archived is set aside. That is
+// written into the store, so that no later rebuild acts on it either: its tombstones, requests, receipts and forgotten
+// marks get the fork's id added to their keys, and each of its archives gets an empty object with such a key beside it.
 import { RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
@@ -30,11 +33,7 @@ import type { FoundArchives } from "./record-archives.js";
 import { eraseNotesAgain } from "./recover-journal.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
-// Where another database has used the store, what it erased, released, forgot and archived is set aside. That is written
-// into the store, so that no later rebuild acts on it either: its tombstones, requests, receipts and forgotten marks
-// get the fork's id added to their keys, and each of its archives gets an empty object with such a key beside it.
-
-/** Encrypted, a little more than the largest record. */
+/** A little more than the largest stored record, once it is encrypted. */
 const MAX_BYTES = 65 << 20;
 
 export async function setAside({ store }: Rebuild, key: string, fork: string): Promise<void> {
@@ -42,23 +41,24 @@ export async function setAside({ store }: Rebuild, key: string, fork: string): P
 }
 
 /**
- * For the threads that this database has too; one that only the other side knows is adopted as it is. `strange` has the
- * keys that are neither an archive nor an upload of this catalog.
+ * Sets aside the other database's archives and forgotten marks for threads that this database has too. A thread that
+ * only the other knows is adopted as it is. `unknown` has the keys that are neither an archive nor an intent of this
+ * catalog.
  */
 export async function setAsideThreads(
   rebuild: Rebuild,
   { schema, threads, marks }: FoundArchives,
-  strange: Set<string>,
+  unknown: Set<string>,
 ): Promise<void> {
   const { context, store, report } = rebuild;
   const { fork } = rebuild.state;
   if (!fork || !report.fork) return;
   const threadIds = [...threads.keys()];
-  const { recordOf, pinned, present } = await context.db.transaction(async (tx) => {
+  const { recordOf, recorded, present } = await context.db.transaction(async (tx) => {
     const layout = await findLayout(tx, schema);
     return {
       recordOf: await readThreads(tx, schema, threadIds),
-      pinned: await readArchives(tx, schema, threadIds),
+      recorded: await readArchives(tx, schema, threadIds),
       present: layout ? await threadsWithRows(tx, layout, threadIds) : new Set<string>(),
     };
   });
@@ -66,8 +66,8 @@ export async function setAsideThreads(
     const record = recordOf(threadId);
     if (record.epoch === 0 && !present.has(threadId)) continue;
     const name = `thread ${quoted(threadId)} in schema ${quoted(schema)}`;
-    const own = pinned.filter((archive) => archive.threadId === threadId);
-    const theirs = found.filter(({ key }) => strange.has(key));
+    const own = recorded.filter((archive) => archive.threadId === threadId);
+    const theirs = found.filter(({ key }) => unknown.has(key));
     for (const { key } of theirs) {
       await putIfAbsent(store, setAsideKey(key, fork), Buffer.alloc(0));
       rebuild.archivesSetAside.add(key);
@@ -128,7 +128,10 @@ export async function acceptFork(rebuild: Rebuild): Promise<void> {
   }
 }
 
-/** If the thread has rows, the catch-up merges the archive into them or says why it cannot. */
+/**
+ * Makes an accepted archive the thread's current one. If the thread has rows, `catchUp` merges the archive into them or
+ * says why it cannot.
+ */
 async function makeCurrent({ context }: Rebuild, key: string): Promise<void> {
   const archive = (await readRecordedObjects(context.db, [key])).get(key);
   if (!archive) return;
@@ -141,7 +144,10 @@ async function makeCurrent({ context }: Rebuild, key: string): Promise<void> {
   });
 }
 
-/** A tombstone goes by generation, so it would take a part of what this database has archived since, and leave the rest. */
+/**
+ * Reports a problem, and returns true, for a tombstone whose thread this database has archived since the fork. A
+ * tombstone goes by generation, so it would destroy some of those archives and leave the rest.
+ */
 async function refuseIfArchivedSince({ context, report }: Rebuild, key: string, fork: Fork): Promise<boolean> {
   const digest = /([0-9a-f]{64})\/\d+\.tombstone$/.exec(key)?.[1];
   const archives: ArchiveRecord[] = digest ? await archivesUnderPrefix(context.db, threadPrefix(digest)) : [];

@@ -44,7 +44,14 @@ import { addProblem, newReport, type Rebuild, type RebuildReport, type RebuildRe
 
 export type { RebuildRequest };
 
-/** Each can be run again, and finds what is left to do from the store and the catalog alone. */
+export interface TakeOverResult {
+  identity: StoreIdentity;
+  tookOver: boolean;
+  saltLost: boolean;
+  state: RebuildState;
+}
+
+/** Each step can be run again, and finds what is left to do from the store and the catalog alone. */
 const STEPS: ((rebuild: Rebuild) => Promise<void>)[] = [
   acceptFork,
   adoptHoldsAndErasures,
@@ -78,65 +85,13 @@ export async function rebuild(
   };
   if (!watch.signal?.aborted) await recoverJournal(rebuild);
   if (state.fork) report.fork = { erasures: 0, releases: 0, deletions: 0, archives: 0 };
-  // Without the journal, nothing says whose erasures and turns the store has.
+  // Without the journal, nothing says which database made the store's erasures and archives.
   const undecided = state.strangeClaims && !state.fork && !report.journal;
   for (const step of undecided ? [] : STEPS) if (!watch.signal?.aborted) await step(rebuild);
   return { ...report, inService: !(await isRebuilding(context.db)) };
 }
 
-/** It comes after the archives, since a new catalog has nothing to try the key on before. */
-async function checkKey(rebuild: Rebuild): Promise<void> {
-  const { context, store, report } = rebuild;
-  if (!report.journal) return;
-  try {
-    await requireStoreKey(context, store);
-    rebuild.mayWrite = true;
-  } catch (error) {
-    if (!(error instanceof KeyError || error instanceof NotReadyError)) throw error;
-    report.failed++;
-    addProblem(report, toProblem(error));
-  }
-}
-
-/** What `reindex` read from archives was only in the catalog. */
-async function indexAgain({ context, report, watch }: Rebuild): Promise<void> {
-  const keys = [...new Set([...labelKeys(context.settings), ...keysOfFilters(await readFilterHolds(context.db))])];
-  if (keys.length === 0) return;
-  await addLabelKeys(context.db, keys);
-  const { indexed, failures } = await labelArchives(context, { lacking: keys }, keys, { ...watch, skipDamaged: true });
-  report.reindexed = indexed;
-  for (const failure of failures) addProblem(report, failure);
-}
-
-/** While a later run could still find more threads, a returning user must not be taken for a new one. */
-async function finish({ context, report, request, state, mayWrite }: Rebuild): Promise<void> {
-  const { archives, adopted, damaged, cold, failed, merged } = report;
-  const whole = request.partial || cold + failed === 0;
-  await context.db.transaction(async (tx) => {
-    if (whole) await setMayLackThreads(tx, false);
-    // A fork is on record only once the journal has been read.
-    if (whole && (report.journal || !state.fork)) await writeRebuildState(tx, null);
-    const details = { archives, adopted, damaged, cold, failed, merged };
-    await appendJournal(tx, context.author, [{ action: "rebuild", details }]);
-  });
-  if (!mayWrite) return;
-  try {
-    await copyJournal(context);
-    if (whole) await publishHolds(context);
-  } catch (error) {
-    if (!(error instanceof KeyError)) throw error;
-    addProblem(report, toProblem(error));
-  }
-}
-
-export interface TakeOverResult {
-  identity: StoreIdentity;
-  tookOver: boolean;
-  saltLost: boolean;
-  state: RebuildState;
-}
-
-/** Binds the catalog to the store, and stakes a claim that any former owner will find strange. */
+/** Records the store in the catalog, and writes a new claim, which any former owner will not recognise. */
 export async function takeOver(context: Context, store: Store): Promise<TakeOverResult> {
   const { db, author } = context;
   const marker = await readMarker(store);
@@ -151,27 +106,30 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
     async (tx) => {
       await takeGlobalLock(tx);
       await takeSetupLock(tx);
-      const binding = await readStoreIdentity(tx);
-      // A replacement that is already in the catalog is from a run that ended before it could write the marker.
-      const identity = known ?? (binding && (related || !hasOneSalt(binding)) ? binding : replacementIdentity());
-      const bound = binding?.id === identity.id;
+      const recordedIdentity = await readStoreIdentity(tx);
+      // A replacement identity that is already in the catalog is from a rebuild that ended before it could write the
+      // marker.
+      const identity =
+        known ??
+        (recordedIdentity && (related || !hasOneSalt(recordedIdentity)) ? recordedIdentity : replacementIdentity());
+      const sameStore = recordedIdentity?.id === identity.id;
       const server = await recogniseServer(tx, db.route);
-      const strangeClaims = bound && (await knownClaims(tx, claims)).size < claims.length;
+      const strangeClaims = sameStore && (await knownClaims(tx, claims)).size < claims.length;
       const unfinished = await readRebuildState(tx);
       const state: RebuildState = {
         strangeClaims: strangeClaims || unfinished?.strangeClaims === true,
         // A database that has lost no commit cannot have made a claim that it does not know.
         fork: unfinished?.fork ?? (strangeClaims && server.continuous ? newForkId() : null),
       };
-      if (!bound || !server.recognised) {
+      if (!sameStore || !server.recognised) {
         await writeStoreIdentity(tx, identity);
         await dropAddresses(tx);
       }
       await recordServer(tx, db.route, server);
       await adoptClaims(tx, claims);
-      const tookOver = !bound || !server.recognised || strangeClaims;
+      const tookOver = !sameStore || !server.recognised || strangeClaims;
       if (tookOver || catalogBehind || storeBehind) await writeRebuildState(tx, state);
-      if (!bound || catalogBehind) await setMayLackThreads(tx, true);
+      if (!sameStore || catalogBehind) await setMayLackThreads(tx, true);
       if (tookOver) await appendJournal(tx, author, [{ action: "take over", details: { storeId: identity.id } }]);
       return { identity, tookOver, state };
     },
@@ -182,6 +140,7 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
   return { identity, tookOver, state, saltLost: !known && !related };
 }
 
+/** Each claim holds a copy of the marker. A damaged one is passed over for the next. */
 async function readMarkerFromClaims(store: Store, claims: string[]): Promise<StoreIdentity | null> {
   for (const token of claims) {
     const identity = await readMarker(store, CLAIMS_PREFIX + token).catch((error: unknown) => {
@@ -203,9 +162,57 @@ async function requireArchives(store: Store): Promise<void> {
 async function requireCatalogFitsStore(sql: Sql, store: Store, known: StoreIdentity | null): Promise<boolean> {
   if ((await catalogVersion(sql)) === 0 || !(await hasArchives(sql))) return false;
   if (known && known.id === (await readStoreIdentity(sql))?.id) return true;
-  for await (const { range: stretch } of storePages(store))
-    if ((await readRecordedObjects(sql, stretch.keys)).size > 0) return true;
+  for await (const { range } of storePages(store))
+    if ((await readRecordedObjects(sql, range.keys)).size > 0) return true;
   throw new RefusedError(`This catalog has archives, and none of them is in ${store.url}`, {
     hint: "Check COLDTHREAD_STORE. To read that store's threads, rebuild its catalog in another database.",
   });
+}
+
+/** This step follows the archives, since a new catalog has no archive to try the key on before. */
+async function checkKey(rebuild: Rebuild): Promise<void> {
+  const { context, store, report } = rebuild;
+  if (!report.journal) return;
+  try {
+    await requireStoreKey(context, store);
+    rebuild.mayWrite = true;
+  } catch (error) {
+    if (!(error instanceof KeyError || error instanceof NotReadyError)) throw error;
+    report.failed++;
+    addProblem(report, toProblem(error));
+  }
+}
+
+/** The labels that `reindex` read from archives were only in the catalog, so they are read again. */
+async function indexAgain({ context, report, watch }: Rebuild): Promise<void> {
+  const keys = [...new Set([...labelKeys(context.settings), ...keysOfFilters(await readFilterHolds(context.db))])];
+  if (keys.length === 0) return;
+  await addLabelKeys(context.db, keys);
+  const { indexed, failures } = await labelArchives(context, { lacking: keys }, keys, { ...watch, skipDamaged: true });
+  report.reindexed = indexed;
+  for (const failure of failures) addProblem(report, failure);
+}
+
+/**
+ * Puts the catalog into service, unless a later rebuild could still find more threads: a returning user must not be
+ * taken for a new one.
+ */
+async function finish({ context, report, request, state, mayWrite }: Rebuild): Promise<void> {
+  const { archives, adopted, damaged, cold, failed, merged } = report;
+  const complete = request.partial || cold + failed === 0;
+  await context.db.transaction(async (tx) => {
+    if (complete) await setMayLackThreads(tx, false);
+    // A fork is on record only once the journal has been read.
+    if (complete && (report.journal || !state.fork)) await writeRebuildState(tx, null);
+    const details = { archives, adopted, damaged, cold, failed, merged };
+    await appendJournal(tx, context.author, [{ action: "rebuild", details }]);
+  });
+  if (!mayWrite) return;
+  try {
+    await copyJournal(context);
+    if (complete) await publishHolds(context);
+  } catch (error) {
+    if (!(error instanceof KeyError)) throw error;
+    addProblem(report, toProblem(error));
+  }
 }

@@ -1,5 +1,8 @@
+// Adds to the catalog the archives that a rebuild has found, and decides their threads' statuses.
+
 import { createHash } from "node:crypto";
 import pLimit from "p-limit";
+import { toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import {
   type ArchiveRecord,
@@ -35,19 +38,19 @@ const COMPARISONS_AT_ONCE = 4;
 /** Writes the archives and their threads' statuses in one transaction, so that neither is ever without the other. */
 export async function recordArchives(
   { context, report, archivesSetAside }: Rebuild,
-  findings: FoundArchives,
+  foundInSchema: FoundArchives,
 ): Promise<void> {
   const { db, settings } = context;
-  const { schema, threads } = findings;
-  const pinnedOf = await archivesOf(db, schema, [...threads.keys()]);
-  const spares = await pLimit(COMPARISONS_AT_ONCE).map(threads, ([threadId, found]) =>
-    findRedundant(context, pinnedOf(threadId), found.filter(isRead)),
+  const { schema, threads } = foundInSchema;
+  const recordedArchivesOf = await archivesOf(db, schema, [...threads.keys()]);
+  const redundant = await pLimit(COMPARISONS_AT_ONCE).map(threads, ([threadId, found]) =>
+    findRedundant(context, recordedArchivesOf(threadId), found.filter(isRead)),
   );
-  const leftovers = new Set(spares.flat().map(({ key }) => key));
+  const leftovers = new Set(redundant.flat().map(({ key }) => key));
   const mode = settings.retention.objectLock;
   const added = await db.transaction(
     async (tx) => {
-      const records = await writeArchivesAndStatuses(tx, findings, leftovers, archivesSetAside);
+      const records = await writeArchivesAndStatuses(tx, foundInSchema, leftovers, archivesSetAside);
       // Copying a store drops its locks, and an upload that was never committed has only its first day's.
       if (mode !== "off")
         await recordPendingObjectLocks(
@@ -76,7 +79,7 @@ async function writeArchivesAndStatuses(
     sql,
     [...threads.values()].flatMap((found) => found.filter(isRead).map(({ key }) => key)),
   );
-  const pinnedOf = await archivesOf(sql, schema, threadIds);
+  const recordedArchivesOf = await archivesOf(sql, schema, threadIds);
   const recordOf = await readThreads(sql, schema, threadIds);
   const layout = await findLayout(sql, schema);
   const spans = layout && (await readRootRanges(sql, layout, threadIds));
@@ -84,18 +87,18 @@ async function writeArchivesAndStatuses(
   const records: ArchiveRecord[] = [];
   const changes: StatusChange[] = [];
   for (const [threadId, found] of threads) {
-    const [pinned, record] = [pinnedOf(threadId), recordOf(threadId)];
+    const [recorded, record] = [recordedArchivesOf(threadId), recordOf(threadId)];
     const fresh = found.filter(
-      ({ key }) => !leftovers.has(key) && !erased.has(key) && !pinned.some((other) => other.key === key),
+      ({ key }) => !leftovers.has(key) && !erased.has(key) && !recorded.some((other) => other.key === key),
     );
     const added = withPlaceholders(
-      pinned,
-      assignGenerations(pinned, fresh.filter(isRead)),
+      recorded,
+      assignGenerations(recorded, fresh.filter(isRead)),
       fresh.filter(isPlaceholder),
     );
-    const standing = statusAfterRebuild({
+    const change = statusAfterRebuild({
       record,
-      archives: [...pinned, ...added],
+      archives: [...recorded, ...added],
       added,
       marks,
       setAside,
@@ -103,7 +106,7 @@ async function writeArchivesAndStatuses(
     });
     records.push(...added);
     // Any addition raises the epoch, which stops a batch that has chosen the same number.
-    if (added.length > 0 || standing.status !== record.status) changes.push(standing);
+    if (added.length > 0 || change.status !== record.status) changes.push(change);
   }
   await insertArchives(sql, records);
   await recordVerifyResults(
@@ -115,20 +118,24 @@ async function writeArchivesAndStatuses(
   return records;
 }
 
-/** The keys of those whose thread was erased while they were being read. */
+/** The keys of the archives whose thread was erased while they were being read. */
 async function erasedMeanwhile(sql: Sql, found: ArchiveRecord[]): Promise<Set<string>> {
   const digestOf = ({ key }: ArchiveRecord): string => parseThreadKey(key)?.digest ?? "";
   const tombstones = await readTombstones(sql, found.map(digestOf));
-  const dead = found.filter(
+  const erased = found.filter(
     (each) => generationInKey(each) <= (tombstones.get(digestOf(each))?.throughGeneration ?? 0),
   );
-  return new Set(dead.map(({ key }) => key));
+  return new Set(erased.map(({ key }) => key));
 }
 
-/** A stand-in only keeps a place that nothing else has. */
-function withPlaceholders(pinned: ArchiveRecord[], added: ArchiveRecord[], standIns: ArchiveRecord[]): ArchiveRecord[] {
-  const taken = new Set([...pinned, ...added].map(({ generation }) => generation));
-  return [...added, ...standIns.filter(({ generation }) => !taken.has(generation) && taken.add(generation))];
+/** A placeholder for an unreadable archive is kept only if no other archive has its generation. */
+function withPlaceholders(
+  recorded: ArchiveRecord[],
+  added: ArchiveRecord[],
+  placeholders: ArchiveRecord[],
+): ArchiveRecord[] {
+  const taken = new Set([...recorded, ...added].map(({ generation }) => generation));
+  return [...added, ...placeholders.filter(({ generation }) => !taken.has(generation) && taken.add(generation))];
 }
 
 function reportAdopted(report: RebuildReport, archive: ArchiveRecord): void {
@@ -157,22 +164,32 @@ async function archivesOf(sql: Sql, schema: string, threadIds: string[]): Promis
 /** Those of a thread's `found` archives whose every row is in another of the same generation, which is kept. */
 async function findRedundant(
   context: Context,
-  pinned: ArchiveRecord[],
+  recorded: ArchiveRecord[],
   found: ArchiveRecord[],
 ): Promise<ArchiveRecord[]> {
-  const kept = pinned.filter((archive) => !isPlaceholder(archive));
-  const spare: ArchiveRecord[] = [];
+  const kept = recorded.filter((archive) => !isPlaceholder(archive));
+  const redundant: ArchiveRecord[] = [];
+  const keepBoth = (error: unknown): false => {
+    context.log.warn(
+      { code: toProblem(error).code },
+      "Two archives of one generation could not be compared, so both are kept",
+    );
+    return false;
+  };
   for (const archive of inOrderOfWriting(found).reverse()) {
     const keeper = kept.find((other) => generationInKey(other) === archive.generation);
-    const contained = keeper && (await containsEveryRow(context, keeper, archive).catch(() => false));
-    (contained ? spare : kept).push(archive);
+    const contained = keeper && (await containsEveryRow(context, keeper, archive).catch(keepBoth));
+    (contained ? redundant : kept).push(archive);
   }
-  return spare;
+  return redundant;
 }
 
-/** The latest claimant has the generation, unless it is taken. Each other one gets the next number that is free. */
-function assignGenerations(pinned: ArchiveRecord[], found: ArchiveRecord[]): ArchiveRecord[] {
-  const taken = new Set(pinned.map(({ generation }) => generation));
+/**
+ * Of archives that claim one generation, the last written gets it, unless the catalog has it. Each other one gets the
+ * next free number.
+ */
+function assignGenerations(recorded: ArchiveRecord[], found: ArchiveRecord[]): ArchiveRecord[] {
+  const taken = new Set(recorded.map(({ generation }) => generation));
   const take = (archive: ArchiveRecord): ArchiveRecord => {
     let { generation } = archive;
     while (taken.has(generation)) generation++;
@@ -190,12 +207,12 @@ function assignGenerations(pinned: ArchiveRecord[], found: ArchiveRecord[]): Arc
 
 async function containsEveryRow(context: Context, keeper: ArchiveRecord, other: ArchiveRecord): Promise<boolean> {
   const lacking = new Set<string>();
-  await forEachRowHash(context, other, (digest) => lacking.add(digest));
-  await forEachRowHash(context, keeper, (digest) => lacking.delete(digest));
+  await forEachRowHash(context, other, (hash) => lacking.add(hash));
+  await forEachRowHash(context, keeper, (hash) => lacking.delete(hash));
   return lacking.size === 0;
 }
 
-function forEachRowHash(context: Context, archive: ArchiveRecord, visit: (digest: string) => void): Promise<void> {
+function forEachRowHash(context: Context, archive: ArchiveRecord, visit: (hash: string) => void): Promise<void> {
   return readVerified(context, archive, {
     async member(table, file) {
       for await (const rows of splitRows(file)) {
@@ -229,22 +246,22 @@ interface StoredThreadRecords {
 function statusAfterRebuild({ record, archives, added, marks, setAside, span }: StoredThreadRecords): StatusChange {
   const { threadId } = record;
   // `forget` marks a thread's newest archive, whoever wrote it.
-  const counts = ({ key }: ArchiveRecord): boolean =>
+  const mayBeCurrent = ({ key }: ArchiveRecord): boolean =>
     !setAside.has(key) || (record.epoch === 0 && marks.has(forgottenKeyOf(key)));
-  const newest = newestOf(archives.filter(counts));
+  const newest = newestOf(archives.filter(mayBeCurrent));
   if (!newest) return record;
   const { generation, headCheckpointId: head } = newest;
   const usedSince = span !== undefined && head !== null && span.first <= head && span.last > head;
   if (isMarkedForgotten(newest, archives, marks) && !usedSince) return { threadId, status: "forgotten", generation };
   // A live thread has no generation if its rows continue none of its archives.
-  const settled =
+  const generationStillFits =
     record.generation === null ? record.epoch > 0 : archives.some((each) => each.generation === record.generation);
-  if (!added.includes(newest) && settled) return record;
+  if (!added.includes(newest) && generationStillFits) return record;
   const trimmed = newest.kind === "trim" && head !== null && span?.keptByTrim.includes(head);
   return { threadId, status: trimmed ? "trimmed" : "archived", generation };
 }
 
-/** What a run in flight added to a forgotten conversation has no mark of its own. */
+/** An archive of what a run in progress added to a forgotten thread has no mark of its own, so its parent's counts. */
 function isMarkedForgotten(archive: ArchiveRecord, archives: ArchiveRecord[], marks: Set<string>): boolean {
   if (marks.has(forgottenKeyOf(archive.key))) return true;
   const parent = archive.needsParent && archives.find(({ generation }) => generation === archive.parent);

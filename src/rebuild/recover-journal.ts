@@ -1,3 +1,4 @@
+// The step of a rebuild that merges the store's copies of the journal with the catalog's journal.
 import pLimit from "p-limit";
 import { KeyError, NotReadyError, toProblem, UsageError } from "../base/errors.js";
 import { writeRebuildState } from "../catalog/control.js";
@@ -33,6 +34,17 @@ import { newForkId } from "../store/object-names.js";
 import { isOwnEntry, newestFork } from "./catalog-queries.js";
 import { addNotice, addProblem, type JournalRecovery, type Rebuild } from "./report.js";
 
+/** The entries that only the store had. */
+interface RecoveredEntries {
+  /** Null if there are none. */
+  span: { first: number; last: number } | null;
+  /** One of them says that a rebuild took the store over. */
+  takenOver: boolean;
+}
+
+const NOTES_AT_ONCE = 16;
+const WHILE_DOWNLOADING = { lockTimeout: 0, statementTimeout: 0, idleTimeout: 3_600_000 };
+
 /** A journal that is cold, or that no key opens, must not keep the archives that can be read from coming back. */
 export async function recoverJournal(rebuild: Rebuild): Promise<void> {
   const { context, store, report, state, request } = rebuild;
@@ -44,7 +56,7 @@ export async function recoverJournal(rebuild: Rebuild): Promise<void> {
       report.cold++;
       for await (const copy of listJournalCopies(store)) await store.thaw({ key: journalCopyKey(copy) });
     } else throw error;
-    // Only the journal could show that the strange claims were this database's own.
+    // Only the journal could show that the store's unknown claims were this database's own, so assume a fork.
     if (state.strangeClaims && !state.fork && request.partial) await startFork(rebuild, context.db);
     return addProblem(report, toProblem(error));
   }
@@ -61,7 +73,10 @@ export async function recoverJournal(rebuild: Rebuild): Promise<void> {
   addProblem(report, { code: "damaged", exitCode: 5, retryable: false, message });
 }
 
-/** Whoever had to take the store over was another database, even if this one has been through a crash since. */
+/**
+ * Journals the fork, if there is one. A recovered `take over` entry proves one: whoever had to take the store over was
+ * another database, even if this one has been through a crash since.
+ */
 async function recordFork(rebuild: Rebuild, tx: Sql, { span, takenOver }: RecoveredEntries): Promise<void> {
   const { context, state } = rebuild;
   if (state.strangeClaims && takenOver && !state.fork) await startFork(rebuild, tx);
@@ -74,31 +89,20 @@ function startFork({ state }: Rebuild, sql: Sql): Promise<void> {
   return writeRebuildState(sql, state);
 }
 
-/** The entries that only the store had. */
-interface RecoveredEntries {
-  /** Null if there are none. */
-  span: { first: number; last: number } | null;
-  /** One of them says that a rebuild took the store over. */
-  takenOver: boolean;
-}
-
-const NOTES_AT_ONCE = 16;
-const WHILE_DOWNLOADING = { lockTimeout: 0, statementTimeout: 0, idleTimeout: 3_600_000 };
-
 /**
- * The step of `rebuild` that makes the store's chain this catalog's, all or nothing. No entry of either is dropped.
- * The caller has bound the catalog to the store, and copies the journal there afterwards. `judge` runs before any
- * of the new entries is acted on.
+ * Makes the store's chain this catalog's, all or nothing. No entry of either is dropped. The caller has recorded the
+ * store in the catalog, and copies the journal there afterwards. `onRecovered` runs before any of the new entries is
+ * acted on.
  */
 function mergeJournals(
   context: Context,
-  judge: (tx: Sql, entries: RecoveredEntries) => Promise<void>,
+  onRecovered: (tx: Sql, entries: RecoveredEntries) => Promise<void>,
 ): Promise<JournalRecovery> {
   return context.db.transaction(async (tx) => {
     await takeJournalLock(tx);
     const { copies, strayCopies } = await longestHistory(context);
-    const tip = copies.at(-1);
-    const end = tip ? { seq: tip.last, hash: tip.lastHash } : EMPTY_CHAIN;
+    const lastCopy = copies.at(-1);
+    const end = lastCopy ? { seq: lastCopy.last, hash: lastCopy.lastHash } : EMPTY_CHAIN;
 
     const resealed = await unsealConflicts(context, tx, copies);
     let recovered = 0;
@@ -110,7 +114,7 @@ function mergeJournals(
         entries.takenOver ||= action === "take over";
       }
     }
-    await judge(tx, entries);
+    await onRecovered(tx, entries);
     const present = await countRange(tx, { first: 1, last: end.seq });
     await eraseNotesAgain(tx);
     const lostNotes = await recordLostNotes(tx, context.author);
@@ -125,7 +129,7 @@ function mergeJournals(
   }, WHILE_DOWNLOADING);
 }
 
-/** Works back from the copy that reaches furthest. */
+/** Chooses the copies that form one chain, working back from the copy that reaches furthest. */
 async function longestHistory(context: Context): Promise<{ copies: JournalCopy[]; strayCopies: number }> {
   const all: JournalCopy[] = [];
   for await (const copy of listJournalCopies(await context.store())) all.push(copy);
@@ -134,15 +138,18 @@ async function longestHistory(context: Context): Promise<{ copies: JournalCopy[]
   for (const [at, copy] of all.entries()) {
     const next = copies.at(-1);
     if (next && copy.last >= next.first) continue;
-    const hasRival = all[at + 1]?.last === copy.last;
-    if (next && hasRival && (await readJournalCopy(context, next)).entries.get(next.first)?.prev !== copy.lastHash)
+    const anotherEndsHere = all[at + 1]?.last === copy.last;
+    if (next && anotherEndsHere && (await readJournalCopy(context, next)).links.get(next.first)?.prev !== copy.lastHash)
       continue;
     copies.push(copy);
   }
   return { copies: copies.reverse(), strayCopies: all.length - copies.length };
 }
 
-/** Unseals whatever stands where the store has another entry, or follows such an entry past the last copy. */
+/**
+ * Unseals each entry that has a number which the store gives to another, and those that follow such an entry past the
+ * last copy.
+ */
 async function unsealConflicts(context: Context, tx: Sql, copies: JournalCopy[]): Promise<number> {
   const head = await readChainHead(tx);
   let unsealed = 0;
@@ -157,13 +164,13 @@ async function unsealConflicts(context: Context, tx: Sql, copies: JournalCopy[])
     // A damaged copy overrules nothing.
     if (sound && seqs.length > 0) unsealed += await unseal(tx, seqs);
   }
-  const tip = copies.at(-1);
-  const [next] = tip ? await readEntries(tx, tip.last, 1) : [];
-  if (tip && next && next.prev !== tip.lastHash) unsealed += await unseal(tx, [], tip.last);
+  const lastCopy = copies.at(-1);
+  const [next] = lastCopy ? await readEntries(tx, lastCopy.last, 1) : [];
+  if (lastCopy && next && next.prev !== lastCopy.lastHash) unsealed += await unseal(tx, [], lastCopy.last);
   return unsealed;
 }
 
-/** The copies of whose entries the database lacks some. */
+/** The copies that have entries which the database lacks. */
 async function* copiesWithMissingEntries(tx: Sql, copies: JournalCopy[]): AsyncGenerator<JournalCopy> {
   for (const copy of copies) if ((await countRange(tx, copy)) <= copy.last - copy.first) yield copy;
 }
@@ -177,14 +184,14 @@ async function insertMissingEntries(
 ): Promise<ChainedEntry[]> {
   for (const { seq } of await readEntryRange(tx, copy)) links.delete(seq);
   const absent = await sealOwnEntries(tx, [...links.values()]);
-  const noted = await pLimit(NOTES_AT_ONCE).map(absent, async (link) =>
-    link.noteHash ? { ...link, ...(await readNote(context, link)) } : link,
+  const noted = await pLimit(NOTES_AT_ONCE).map(absent, async (entry) =>
+    entry.noteHash ? { ...entry, ...(await readNote(context, entry)) } : entry,
   );
   await insertSealed(tx, noted);
   return absent;
 }
 
-// What `rebuild` does to the journal's tables. All of it runs in one transaction that holds the journal's lock.
+// The SQL below runs in the transaction of `mergeJournals`, which holds the journal's lock.
 
 /** Takes entries out of the chain, to be sealed again at its end: those listed, and all after `beyond`. */
 async function unseal(tx: Sql, seqs: number[], beyond: number | null = null): Promise<number> {
@@ -216,7 +223,9 @@ async function countRange(tx: Sql, { first, last }: { first: number; last: numbe
   return row?.count ?? 0;
 }
 
-/** Seals, as the store has them, the entries that a backup caught unsealed. Returns the links that it has not got. */
+/**
+ * Seals, as the store has them, the entries that a backup caught unsealed. Returns the entries that the database lacks.
+ */
 async function sealOwnEntries(tx: Sql, links: ChainedEntry[]): Promise<ChainedEntry[]> {
   const rows = await tx.query<EntryContent & { id: string }>(
     `select id, ${CONTENT_COLUMNS} from coldthread.journal where seq is null and at = any($1::timestamptz[])`,
@@ -225,11 +234,11 @@ async function sealOwnEntries(tx: Sql, links: ChainedEntry[]): Promise<ChainedEn
   if (rows.length === 0) return links;
   const own = new Map(rows.map((row) => [canonicalJson(entryContentOf(row)), row.id]));
   const places: Parameters<typeof writeChainPositions>[1] = [];
-  const others = links.filter((link) => {
-    const deed = canonicalJson(entryContentOf(link));
-    const id = own.get(deed);
-    if (id) places.push({ id, seq: link.seq, prev: link.prev, hash: link.hash });
-    return !own.delete(deed);
+  const others = links.filter((entry) => {
+    const content = canonicalJson(entryContentOf(entry));
+    const id = own.get(content);
+    if (id) places.push({ id, seq: entry.seq, prev: entry.prev, hash: entry.hash });
+    return !own.delete(content);
   });
   await writeChainPositions(tx, places);
   return others;
@@ -262,7 +271,7 @@ export async function eraseNotesAgain(tx: Sql): Promise<void> {
   );
 }
 
-/** Puts each note that is gone without a reason on record, and returns how many there are. */
+/** Journals each note that is gone with no erasure to explain it, and returns how many there are. */
 async function recordLostNotes(tx: Sql, author: Author): Promise<number> {
   const [lost] = await tx.query<{ count: number }>(
     `with lost as (

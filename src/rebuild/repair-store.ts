@@ -31,26 +31,30 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
   const { context, identity, watch } = rebuild;
   const { db } = context;
   if (!rebuild.mayWrite) return;
-  const each = async <T>(pages: AsyncIterable<T[]> | T[][], repair: (item: T) => Promise<void>): Promise<void> => {
+  const repairEach = async <T>(
+    pages: AsyncIterable<T[]> | T[][],
+    repair: (item: T) => Promise<void>,
+  ): Promise<void> => {
     for await (const page of pages) if (!watch.signal?.aborted) await pLimit(REPAIRS_AT_ONCE).map(page, repair);
   };
-  await each(holdPages(db, {}), (hold) =>
+  await repairEach(holdPages(db, {}), (hold) =>
     writeIfMissing(rebuild, holdKey(identity.salt, hold), () => writeHoldObject(context, identity.salt, hold)),
   );
-  await each(tombstonePages(db), (tombstone) =>
+  await repairEach(tombstonePages(db), (tombstone) =>
     writeIfMissing(rebuild, tombstoneKey(tombstone), () => writeTombstoneObject(context, tombstone)),
   );
-  await each([await readErasureRequests(db)], (request) => {
+  await repairEach([await readErasureRequests(db)], (request) => {
     const digest = threadDigest(identity.salt, request.schema, request.threadId);
     return writeIfMissing(rebuild, requestKey(digest, request), () => writeRequestObject(context, digest, request));
   });
-  await each(receiptPages(db), (receipt) =>
+  await repairEach(receiptPages(db), (receipt) =>
     writeIfMissing(rebuild, receiptKey(receipt), () => writeReceiptObject(context, receipt)),
   );
-  await each(archivePages(db, { current: true, statuses: ["forgotten"] }), async (current) => {
-    // Without its newest archive, the one before would pass for a chat that was never deleted.
-    const standIn = current.damage === null ? undefined : await newestIntact(db, current);
-    for (const archive of standIn ? [current, standIn] : [current]) {
+  await repairEach(archivePages(db, { current: true, statuses: ["forgotten"] }), async (current) => {
+    // If the newest archive is damaged, the newest intact one is marked too. It would otherwise pass for a thread that
+    // was never forgotten.
+    const fallback = current.damage === null ? undefined : await newestIntact(db, current);
+    for (const archive of fallback ? [current, fallback] : [current]) {
       await writeIfMissing(rebuild, forgottenKeyOf(archive.key), () =>
         withThreadLock(rebuild, archive, async (tx) => {
           const { status } = await readThread(tx, archive.schema, archive.threadId);
@@ -59,22 +63,22 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
       );
     }
   });
-  await each([await earlierForgottenArchives(db)], (archive) =>
+  await repairEach([await earlierForgottenArchives(db)], (archive) =>
     writeIfMissing(rebuild, forgottenKeyOf(archive.key), () =>
       withThreadLock(rebuild, archive, async (tx) => {
         if ((await readRecordedObjects(tx, [archive.key])).size > 0) await writeForgottenMark(context, archive);
       }),
     ),
   );
-  await each(labelFilePages(db), ({ file, ...archive }) =>
+  await repairEach(labelFilePages(db), ({ file, ...archive }) =>
     writeIfMissing(rebuild, file, () =>
       withThreadLock(rebuild, archive, async (tx) => {
-        const pin = (await readRecordedObjects(tx, [archive.key])).get(archive.key);
-        if (pin) await writeRecord(context, file, labelsAndOwnersSchema, pin);
+        const recorded = (await readRecordedObjects(tx, [archive.key])).get(archive.key);
+        if (recorded) await writeRecord(context, file, labelsAndOwnersSchema, recorded);
       }),
     ),
   );
-  await each(notePages(db), async (entry) => {
+  await repairEach(notePages(db), async (entry) => {
     const stored = (await rebuild.store.inspect({ key: noteKey(entry) })) !== null;
     if (stored === entry.erased) await markNoteUnsynced(db, entry.id);
   });
@@ -92,7 +96,7 @@ async function writeIfMissing({ store, report }: Rebuild, key: string, write: ()
   }
 }
 
-/** Otherwise the object could land after an erasure has cleared the thread's folder. */
+/** Without the thread's lock, an object could be written after an erasure has cleared the thread's folder. */
 function withThreadLock(
   { context }: Rebuild,
   { schema, threadId }: Pick<ArchiveRecord, "schema" | "threadId">,

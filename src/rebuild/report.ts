@@ -1,3 +1,4 @@
+// What the steps of a rebuild share: its request, its state and its report.
 import type { Problem } from "../base/errors.js";
 import type { RebuildState } from "../catalog/control.js";
 import type { Context } from "../core/context.js";
@@ -31,7 +32,7 @@ export interface Rebuild {
   erasedElsewhere: Set<string>;
 }
 
-/** The counts are whole; the lists stop at `LISTED`. */
+/** The counts are complete; the lists stop at `LISTED`. */
 export interface RebuildReport {
   store: string;
   /** This database did not own the store before. */
@@ -77,6 +78,20 @@ export interface RebuildReport {
   problems: (Problem & { key?: string; schema?: string; threadId?: string })[];
 }
 
+export interface JournalRecovery {
+  /** Entries that only the store had. */
+  recovered: number;
+  /** Entries that this database had sealed otherwise than the store. Those that the store lacks now end the chain. */
+  resealed: number;
+  /** Entries that a copy should hold, and that neither side has. `journal verify` names them. */
+  missing: number;
+  lostNotes: number;
+  /** Copies that the store had lost, and that were written again. */
+  recopied: number;
+  /** Copies of another history, which two databases using the store at once can leave. They are not read. */
+  strayCopies: number;
+}
+
 export function newReport(start: Pick<RebuildReport, "store" | "tookOver" | "saltLost">): RebuildReport {
   return {
     ...start,
@@ -94,18 +109,4 @@ export function addNotice({ notices }: RebuildReport, notice: string): void {
 /** A new kind is always listed, since the exit code is taken from the list. */
 export function addProblem({ problems }: RebuildReport, problem: RebuildReport["problems"][number]): void {
   if (problems.length < MAX_LISTED || !problems.some(({ code }) => code === problem.code)) problems.push(problem);
-}
-
-export interface JournalRecovery {
-  /** Entries that only the store had. */
-  recovered: number;
-  /** Entries that this database had sealed otherwise than the store. Those that the store lacks now end the chain. */
-  resealed: number;
-  /** Entries that a copy should hold, and that neither side has. `journal verify` names them. */
-  missing: number;
-  lostNotes: number;
-  /** Copies that the store had lost, and that were written again. */
-  recopied: number;
-  /** Copies of another history, which two databases using the store at once can leave. They are not read. */
-  strayCopies: number;
 }
