@@ -1,7 +1,7 @@
 #!/usr/bin/env node
+import { setFlagsFromString } from "node:v8";
 import { CommanderError } from "commander";
 import { toProblem } from "../base/errors.js";
-import { collectDeadBuffersSooner } from "./heap.js";
 import { createProgram } from "./program.js";
 import { printNotice } from "./shared/output.js";
 
@@ -15,7 +15,10 @@ process.stdout.on("error", async (error: NodeJS.ErrnoException) => {
   process.exit(error.code === "EPIPE" ? undefined : 1);
 });
 
-collectDeadBuffersSooner();
+// Node 24's V8 lets 64 MB of dead buffers gather before it collects the young ones, and by then it starts a full
+// collection instead: a fifth of the time that a large thread takes. This brings back the threshold of earlier versions.
+// It is set here, for the command's own process, and never in the library.
+if (process.versions.v8.startsWith("13.6.")) setFlagsFromString("--scavenger-max-new-space-capacity-mb=8");
 
 try {
   await createProgram().parseAsync();

@@ -84,6 +84,7 @@ export function createProgram(): Command {
   return program;
 }
 
+/** Commander's message for a usage error, as one line. */
 function usageLine(text: string): string {
   const [problem = "", suggestion] = text
     .trim()

@@ -1,3 +1,4 @@
+// The commands `archive`, `trim`, `forget`, `runs`, `pause` and `resume`.
 import { type Command, Option } from "commander";
 import { UsageError } from "../../base/errors.js";
 import { counted, HOW_TO_FREE_NEWEST_STATE, quoted } from "../../base/text.js";

@@ -1,3 +1,4 @@
+// The commands `journal`, `export` and `report`.
 import { lstat, open, rename, rm } from "node:fs/promises";
 import { resolve } from "node:path";
 import type { Command } from "commander";
@@ -5,9 +6,9 @@ import { toProblem, UnavailableError, UsageError } from "../../base/errors.js";
 import { counted, quoted } from "../../base/text.js";
 import type { ChainHead } from "../../catalog/journal-chain.js";
 import type { ExportReport } from "../../compliance/export.js";
-import { describeDetails, type ListedEntry } from "../../compliance/list-journal.js";
-import { describePeriod, formatTotals, type Report } from "../../compliance/report.js";
-import { describeUncopied, type JournalVerdict } from "../../compliance/verify-journal.js";
+import type { ListedEntry } from "../../compliance/list-journal.js";
+import type { Report } from "../../compliance/report.js";
+import type { JournalVerdict } from "../../compliance/verify-journal.js";
 import { formatSize } from "../../settings/size.js";
 import {
   examples,
@@ -65,19 +66,20 @@ export function addJournal(program: Command): void {
     .addHelpText("after", examples("journal verify"))
     .action(async ({ expect }: { expect?: ChainHead }, command: Command) => {
       const { verifyJournal } = await import("../../compliance/verify-journal.js");
-      const verdict = await withContext(command, (context) => verifyJournal(context, { expect }));
-      await printResult(command, verdict, describeJournalCheck);
-      reportJournalProblems(verdict);
+      const result = await withContext(command, (context) => verifyJournal(context, { expect }));
+      await printResult(command, result, describeJournalCheck);
+      await reportJournalProblems(result);
     });
 }
 
 /** Exit 5 for damage, and 1 for entries that could not be checked. */
-function reportJournalProblems(verdict: JournalVerdict): void {
-  const { sound, faults, copyProblem } = verdict;
+async function reportJournalProblems(result: JournalVerdict): Promise<void> {
+  const { sound, faults, copyProblem } = result;
   reportDamage(faults);
   if (sound || faults.length > 0) return;
+  const { describeUncopied } = await import("../../compliance/verify-journal.js");
   const hint = copyProblem ? `Copying failed: ${copyProblem}` : "Run it again.";
-  reportProblems([toProblem(new UnavailableError(describeUncopied(verdict), { hint }))]);
+  reportProblems([toProblem(new UnavailableError(describeUncopied(result), { hint }))]);
 }
 
 async function listEntries(ids: string[], flags: JournalListFlags, command: Command): Promise<void> {
@@ -85,7 +87,7 @@ async function listEntries(ids: string[], flags: JournalListFlags, command: Comm
   const actions = flags.action?.flatMap((names) => names.split(",")).map((name) => name.trim().toLowerCase());
   const named = await readNamedThreads(flags, ids);
   const filter = { ...named, ...parsePeriod(flags), digests: flags.digest, actions, actor, case: caseName };
-  const { listJournal } = await import("../../compliance/list-journal.js");
+  const { describeDetails, listJournal } = await import("../../compliance/list-journal.js");
   const line = (entry: ListedEntry): string => {
     const time = entry.at.slice(0, 19).replace("T", " ");
     const thread = entry.threadId ?? entry.thread?.slice(0, 12) ?? "-";
@@ -197,9 +199,8 @@ export function addReport(program: Command): void {
       if (flags.html && flags.csv && resolve(flags.html) === resolve(flags.csv)) {
         throw new UsageError("--html and --csv name the same file", { hint: "Give each its own." });
       }
-      const [{ report }, { renderReport }, { AttachedCsv, CSV_HEADER, csvRow }] = await Promise.all([
+      const [{ report }, { AttachedCsv, CSV_HEADER, csvRow, renderReport }] = await Promise.all([
         import("../../compliance/report.js"),
-        import("../../compliance/report-files.js"),
         import("../../compliance/report-files.js"),
       ]);
       const result = await withOutputFile(flags.html, (html) =>
@@ -216,16 +217,18 @@ export function addReport(program: Command): void {
           return result;
         }),
       );
-      await printResult(command, result, () => describeReport(result, flags));
-      reportJournalProblems(result.journal);
+      const lines = await describeReport(result, flags);
+      await printResult(command, result, () => lines);
+      await reportJournalProblems(result.journal);
     });
 }
 
-function describeReport(report: Report, { html, csv }: ReportFlags): string[] {
+async function describeReport(report: Report, { html, csv }: ReportFlags): Promise<string[]> {
+  const { describePeriod, formatTotals } = await import("../../compliance/report.js");
   const files = [html, csv].flatMap((file) => (file ? quoted(file) : []));
   return [
     describePeriod(report),
-    describeJournal(report),
+    describeJournalInReport(report),
     ...formatTotals(report).map(([label, count]) => formatRow([count, label], [-9])),
     files.length > 0
       ? `Wrote ${files.join(" and ")}.`
@@ -233,7 +236,7 @@ function describeReport(report: Report, { html, csv }: ReportFlags): string[] {
   ];
 }
 
-function describeJournal({ journal }: Report): string {
+function describeJournalInReport({ journal }: Report): string {
   if (journal.sound) return "The journal is sound.";
   if (journal.faults.length > 0) return "The journal is damaged, so these figures may be wrong.";
   return "The journal is not fully checked, so these figures may be incomplete.";
@@ -254,7 +257,10 @@ async function withOutputFile<T>(path: string | undefined, work: (write?: Write)
     throw new UsageError(`Cannot write ${quoted(path)} (${cause.code})`, { hint, cause });
   };
   // A pipe, a device or a link must not be replaced.
-  const direct = path === "" || (await lstat(path).catch(() => null))?.isFile() === false;
+  const existing = await lstat(path).catch((cause: NodeJS.ErrnoException) =>
+    cause.code === "ENOENT" ? null : explain(cause),
+  );
+  const direct = path === "" || existing?.isFile() === false;
   const draft = direct ? path : `${path}.${process.pid}.unfinished`;
   const file = await open(draft, direct ? "w" : "wx", 0o600).catch(explain);
   let pending = "";

@@ -1,3 +1,4 @@
+// The commands `threads`, `list`, `show`, `search` and `replay`.
 import { writeFile } from "node:fs/promises";
 import { type Command, Option } from "commander";
 import { forEachItem } from "../../base/collections.js";
@@ -223,13 +224,13 @@ export function addReplay(program: Command): void {
       if (from !== undefined && (to === undefined || extra !== undefined)) {
         throw new UsageError("--diff takes two checkpoints", { hint: "Write it as --diff A B." });
       }
-      const recording = await loadThreadOrFile(command, threadId, flags);
+      const thread = await loadThreadOrFile(command, threadId, flags);
       const { renderDiff, renderTranscript } = await import("../../replay/render-text.js");
       const style = { color: process.stdout.isTTY && process.stdout.hasColors() };
       if (from !== undefined && to !== undefined) {
-        return printVerbatim(command, recording.diff(from, to), (diff) => renderDiff(diff, style).trimEnd());
+        return printVerbatim(command, thread.diff(from, to), (diff) => renderDiff(diff, style).trimEnd());
       }
-      const replay = recording.replay(flags.at);
+      const replay = thread.replay(flags.at);
       const { html } = flags;
       if (html === undefined) return printVerbatim(command, replay, () => renderTranscript(replay, style).trimEnd());
       await savePage(html, (await import("../../replay/render-html.js")).renderHtml(replay));
@@ -247,14 +248,14 @@ async function loadThreadOrFile(
     if (threadId === undefined) throw new UsageError("No thread was named", { hint: "Give a thread id, or --file." });
     return withContext(command, (context) => loadThread(context, threadId, flags));
   }
-  const recording = await loadThreadFromFile(flags.file, await loadCommandSettings(command));
-  if (threadId === undefined || threadId === recording.threadId) return recording;
-  throw new NotFoundError(`That file holds thread ${quoted(recording.threadId)}, not ${quoted(threadId)}`, {
+  const thread = await loadThreadFromFile(flags.file, await loadCommandSettings(command));
+  if (threadId === undefined || threadId === thread.threadId) return thread;
+  throw new NotFoundError(`That file holds thread ${quoted(thread.threadId)}, not ${quoted(threadId)}`, {
     hint: "Leave the id out to replay it.",
   });
 }
 
-/** It holds a conversation, so only its owner may read it. */
+/** The page holds a conversation, so only the file's owner may read it. */
 function savePage(path: string, page: string): Promise<void> {
   return writeFile(path, page, { mode: 0o600 }).catch((cause: NodeJS.ErrnoException) => {
     throw new UsageError(`Cannot write ${quoted(path)} (${cause.code})`, {

@@ -1,3 +1,4 @@
+// The commands `erase` and `receipt`.
 import type { Command } from "commander";
 import { forEachItem } from "../../base/collections.js";
 import {
@@ -136,18 +137,18 @@ async function printReceipts(
   const problems: (Problem & { threadId?: string })[] = [];
   let last: Receipt | undefined;
   let destroys = false;
-  const whole = await forEachItem(receipts, async (receipt) => {
+  const requestReceipt = await forEachItem(receipts, async (receipt) => {
     last = receipt;
     destroys ||= !receipt.problem || receipt.destroyed.rows + receipt.destroyed.archives > 0;
     if (receipt.problem)
       problems.push({ ...receipt.problem, threadId: receipt.threadId ?? (receipt.digest.slice(0, 12) || undefined) });
     await print(json ? jsonFor("cli", receipt) : describeReceipt(receipt).join("\n"));
   });
-  const lines = [...(last || json ? [] : [ifNone]), ...(whole ? describeRequest(whole) : [])];
+  const lines = [...(last || json ? [] : [ifNone]), ...(requestReceipt ? describeRequest(requestReceipt) : [])];
   // In JSON each line of stdout is a thread's receipt, which has all that a request by id has to say.
-  if (json && whole?.selection.where) for (const line of lines.filter(Boolean)) printNotice(line);
+  if (json && requestReceipt?.selection.where) for (const line of lines.filter(Boolean)) printNotice(line);
   if (!json) await print([...lines, ...(destroys ? describeUntouched(last) : [])].join("\n"));
-  const store = whole?.longTermStore;
+  const store = requestReceipt?.longTermStore;
   if (store && problems.length === 0 && ["pending", "refused", "failed"].includes(store.outcome)) {
     problems.push(toProblem(new (store.outcome === "failed" ? ColdthreadError : RefusedError)(store.notes[0] ?? "")));
   }
@@ -170,16 +171,16 @@ function describeReceipt(receipt: Receipt): string[] {
   const rest = digest ? "the rest of an erased thread" : `the long-term store, for receipt ${receipt.receiptId}`;
   const name = threadId === null ? rest : quoted(threadId);
   const heading = `${(dryRun ? DRY_HEADINGS : HEADINGS)[outcome]}: ${name}${receipt.copy ? `, a restored copy in schema ${quoted(schema ?? "")}` : ""}`;
-  const gone = [
+  const destroyedParts = [
     destroyed.rows > 0 && counted(destroyed.rows, "live row"),
     destroyed.tableRows > 0 && `${counted(destroyed.tableRows, "row")} of the application's tables`,
     destroyed.archives > 0 && `${counted(destroyed.archives, "archive")} in the catalog`,
     destroyed.objectVersions > 0 && `${counted(destroyed.objectVersions, "object version")} in the store`,
     destroyed.uploads > 0 && `${counted(destroyed.uploads, "upload")} under way`,
   ].filter(Boolean);
-  if (!digest || (receipt.problem && gone.length + remains.objectVersions.length === 0)) return [heading];
-  const otherwise = dryRun ? "whatever is left of it" : "nothing more: its content was already gone";
-  const left = [
+  if (!digest || (receipt.problem && destroyedParts.length + remains.objectVersions.length === 0)) return [heading];
+  const ifNothing = dryRun ? "whatever is left of it" : "nothing more: its content was already gone";
+  const remainingParts = [
     ...remains.objectVersions.map(({ key, lockedUntil, legalHold }) => {
       const why = [lockedUntil && `locked until ${formatTime(lockedUntil)} UTC`, legalHold && "held by the store"];
       return [key, ...why.filter(Boolean)].join(", ");
@@ -196,8 +197,8 @@ function describeReceipt(receipt: Receipt): string[] {
   return [
     heading,
     `  digest     ${digest}`,
-    `  ${dryRun ? "would go " : "destroyed"}  ${gone.join(", ") || otherwise}`,
-    ...left.map((what) => `  remains    ${printable(what)}`),
+    `  ${dryRun ? "would go " : "destroyed"}  ${destroyedParts.join(", ") || ifNothing}`,
+    ...remainingParts.map((what) => `  remains    ${printable(what)}`),
   ];
 }
 

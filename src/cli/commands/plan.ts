@@ -23,6 +23,28 @@ interface PlanFlags extends ChoiceFlags {
   limit?: number;
 }
 
+const PLAN_WIDTHS = [7, 16, -8, 36];
+const SHOWN = 10;
+
+const PLAN_HEADINGS: string = formatRow(["ACTION", "LAST ACTIVITY", "SIZE", "THREAD", "REASON"], PLAN_WIDTHS);
+
+export const CATALOG_DENIED: string =
+  "This role may not read the coldthread schema, so legal holds, rests after a restore and a pause are unknown, " +
+  "and a sweep may keep threads that are counted here as due. Grant it USAGE on that schema and SELECT on its tables.";
+
+const WHY_KEPT: Record<Exclude<PlanCause, "due">, string> = {
+  "too-recent": "not idle long enough",
+  state: "in a state that is never archived",
+  table: "held back by the application's table",
+  "no-time": "with no time, until a sweep has seen them",
+  resting: "resting after a restore",
+  held: "under a legal hold",
+  trimmed: "already trimmed to their newest state",
+  untrimmable: "due, with no history that can go safely",
+  filtered: "not matching --where",
+  limit: "due, but beyond --limit",
+};
+
 export function addPlan(program: Command): void {
   withChoiceOptions(program.command("plan"))
     .description("show what `archive` would do, and why; writes nothing")
@@ -62,28 +84,6 @@ async function runPlan(flags: PlanFlags, command: Command): Promise<void> {
   for (const warning of planWarnings(summary)) printNotice(warning);
 }
 
-const PLAN_WIDTHS = [7, 16, -8, 36];
-const SHOWN = 10;
-
-const PLAN_HEADINGS: string = formatRow(["ACTION", "LAST ACTIVITY", "SIZE", "THREAD", "REASON"], PLAN_WIDTHS);
-
-export const CATALOG_DENIED: string =
-  "This role may not read the coldthread schema, so legal holds, rests after a restore and a pause are unknown, " +
-  "and a sweep may keep threads that are counted here as due. Grant it USAGE on that schema and SELECT on its tables.";
-
-const WHY_KEPT: Record<Exclude<PlanCause, "due">, string> = {
-  "too-recent": "not idle long enough",
-  state: "in a state that is never archived",
-  table: "held back by the application's table",
-  "no-time": "with no time, until a sweep has seen them",
-  resting: "resting after a restore",
-  held: "under a legal hold",
-  trimmed: "already trimmed to their newest state",
-  untrimmable: "due, with no history that can go safely",
-  filtered: "not matching --where",
-  limit: "due, but beyond --limit",
-};
-
 function planRow(thread: PlannedThread, withSchema: boolean): string {
   const { action, lastActivity, bytes, schema, threadId, reason } = thread;
   const name = withSchema ? `${schema}: ${threadId}` : threadId;
@@ -101,13 +101,13 @@ function planRow(thread: PlannedThread, withSchema: boolean): string {
 
 function describePlan(summary: PlanSummary): string[] {
   const { asOf, threads, archive, causes, states, rules, trimmed, diskBytes, freedDiskBytes } = summary;
-  const going = Object.entries(states).map(([state, counts]) => [counts.archive, state] as const);
+  const archivedByState = Object.entries(states).map(([state, counts]) => [counts.archive, state] as const);
   const kept = Object.entries(WHY_KEPT).map(([cause, words]) => [causes[cause as PlanCause], words] as const);
   const { keep: waiting } = states.waiting;
   return [
     `At ${formatTime(asOf)} UTC a sweep would archive ${archive.toLocaleString("en-US")} of ${counted(threads, "thread")}. Nothing was changed.`,
-    ...labelled("Archives", archive > 0 ? [nonZero(going).join(", ")] : []),
-    ...labelled(
+    ...withLabel("Archives", archive > 0 ? [nonZero(archivedByState).join(", ")] : []),
+    ...withLabel(
       "Removes",
       archive > 0
         ? [
@@ -115,11 +115,11 @@ function describePlan(summary: PlanSummary): string[] {
           ]
         : [],
     ),
-    ...labelled("Keeps", [
+    ...withLabel("Keeps", [
       ...nonZero(kept),
       ...(waiting > 0 ? [`of all these, ${counted(waiting, "thread")} waiting for a person`] : []),
     ]),
-    ...labelled(
+    ...withLabel(
       "Rules",
       rules.map(({ name, threads }) => `rule ${name} applies to ${counted(threads, "thread")}`),
     ),
@@ -138,14 +138,14 @@ function describeEffects({ rows, bytes, objects, wal, disk, retention }: PlanSum
   const [together, scattered] = [formatSize(wal.bytes), formatSize(wal.bytesIfScattered)];
   const worst = wal.bytesIfScattered > 1.5 * wal.bytes ? `, or up to ${scattered} if the rows are scattered` : "";
   return [
-    ...labelled("Moves", [`${counted(rows, "row")}, about ${formatSize(bytes)}, into ${counted(objects, "object")}`]),
-    ...labelled("WAL", [`about ${together}${worst}; the vacuum afterwards writes more`]),
-    ...labelled("Disk", [
+    ...withLabel("Moves", [`${counted(rows, "row")}, about ${formatSize(bytes)}, into ${counted(objects, "object")}`]),
+    ...withLabel("WAL", [`about ${together}${worst}; the vacuum afterwards writes more`]),
+    ...withLabel("Disk", [
       `about ${formatSize(disk.reusableBytes)} becomes free for new rows, once vacuumed`,
       `the files (${formatSize(disk.tableBytes)} with indexes) will not shrink, but for empty pages at a table's end`,
       ...(disk.repackWorthwhile ? ["over half of them would be empty: pg_repack would give that back"] : []),
     ]),
-    ...labelled("Retention", describeRetention(retention)),
+    ...withLabel("Retention", describeRetention(retention)),
   ];
 }
 
@@ -167,7 +167,7 @@ function describeRetention(retention: PlanSummary["retention"]): string[] {
 
 function planWarnings(summary: PlanSummary): string[] {
   const { catalog, refusals, absent, absences, unseenKeys, states, retention } = summary;
-  const doomed = retention.thenDelete ? retention.alreadyPast : 0;
+  const pastRetention = retention.thenDelete ? retention.alreadyPast : 0;
   const approvals = states.waiting.archive;
   return [
     ...absences.slice(0, SHOWN).map(({ threadId, reason }) => `Not planned: ${quoted(threadId)}: ${reason}.`),
@@ -183,9 +183,9 @@ function planWarnings(summary: PlanSummary): string[] {
         ]
       : []),
     ...(approvals > 0 ? [`${counted(approvals, "thread")} waiting for a person would be archived.`] : []),
-    ...(doomed > 0
+    ...(pastRetention > 0
       ? [
-          `${counted(doomed, "thread")} would be archived already past retention, and \`expire\` would destroy the archives for good ` +
+          `${counted(pastRetention, "thread")} would be archived already past retention, and \`expire\` would destroy the archives for good ` +
             `once the grace period ends, at ${formatTime(retention.graceUntil)} UTC. To keep them, raise retention.keep before archiving.`,
         ]
       : []),
@@ -197,6 +197,6 @@ function dateOf(time: Date | null): string {
   return formatTime(time).slice(0, 10);
 }
 
-function labelled(label: string, lines: string[]): string[] {
+function withLabel(label: string, lines: string[]): string[] {
   return lines.map((line, at) => formatRow([at === 0 ? `  ${label}` : "", line], [11]));
 }

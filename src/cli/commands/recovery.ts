@@ -1,3 +1,4 @@
+// The commands `restore`, `rebuild` and `reindex`.
 import type { Command } from "commander";
 import { counted, printable, quoted } from "../../base/text.js";
 import type { ReindexReport } from "../../core/reindex.js";

@@ -1,3 +1,4 @@
+// The commands `hold`, `expire` and `extend`.
 import type { Command } from "commander";
 import { counted, quoted } from "../../base/text.js";
 import type { Hold } from "../../catalog/holds.js";
@@ -28,13 +29,13 @@ export function addHold(program: Command): void {
     .command("hold")
     .description("legal holds: a held thread is not erased, expired, trimmed or archived")
     .addHelpText("after", examples('hold add 1f0c2a --case LIT-12 --reason "court order"', "hold list"));
-  const naming = (name: string): Command =>
+  const holdSubcommand = (name: string): Command =>
     withSelectionOptions(hold.command(name).argument("[id...]", "thread ids")).requiredOption(
       "--reason <text>",
       "why, for the journal",
     );
 
-  naming("add")
+  holdSubcommand("add")
     .description("hold threads for a --case; --where alone also covers future threads")
     .addHelpText(
       "after",
@@ -53,7 +54,7 @@ export function addHold(program: Command): void {
       reportProblems(report.failures);
     });
 
-  naming("release")
+  holdSubcommand("release")
     .description("release one --case's hold on threads, or on a --where filter")
     .addHelpText("after", examples('hold release 1f0c2a --case LIT-12 --reason "settled"'))
     .action(async (ids: string[], flags: HoldFlags, command: Command) => {
@@ -152,6 +153,31 @@ export function addExpire(program: Command): void {
     });
 }
 
+function describeExpiry(report: ExpireReport): string[] {
+  const { dryRun, thenDelete, due, expired, erasures } = report;
+  const size = due > 0 ? ` (${formatSize(report.dueBytes)})` : "";
+  const lines = [
+    !thenDelete
+      ? `Nothing expires, since retention.thenDelete is not set. With it, ${due > 0 ? counted(due, "archive") + size : "nothing"} would go now.`
+      : dryRun
+        ? `Would destroy ${counted(due, "archive")}${size}.`
+        : `Destroyed ${counted(expired, "archive")}${expired === due ? size : ` of ${due}`}.`,
+  ];
+  if (report.newestStates > 0)
+    lines.push(`  and, from Postgres, the newest state of ${counted(report.newestStates, "thread")}`);
+  for (const cause of ["held", "grace", "continued"] as const) {
+    if (report.kept[cause] > 0) lines.push(`  kept past the date, ${WHY_KEPT[cause]}: ${report.kept[cause]}`);
+  }
+  if (report.unlabelled > 0)
+    lines.push(`  of those held, kept only because their labels are not known: ${report.unlabelled}`);
+  if (erasures.done + erasures.pending > 0) {
+    lines.push(
+      `Pending erasures ${dryRun ? "ready" : "carried out"}: ${erasures.done}. Still blocked: ${erasures.pending}.`,
+    );
+  }
+  return [...lines, ...describeSkips(report)];
+}
+
 export function addExtend(program: Command): void {
   withThreadOptions(program.command("extend").argument("[id...]", "thread ids"))
     .description("keep threads' archives until a later date; nothing shortens it again")
@@ -186,29 +212,4 @@ export function addExtend(program: Command): void {
         reportProblems(report.failures);
       },
     );
-}
-
-function describeExpiry(report: ExpireReport): string[] {
-  const { dryRun, thenDelete, due, expired, erasures } = report;
-  const size = due > 0 ? ` (${formatSize(report.dueBytes)})` : "";
-  const lines = [
-    !thenDelete
-      ? `Nothing expires, since retention.thenDelete is not set. With it, ${due > 0 ? counted(due, "archive") + size : "nothing"} would go now.`
-      : dryRun
-        ? `Would destroy ${counted(due, "archive")}${size}.`
-        : `Destroyed ${counted(expired, "archive")}${expired === due ? size : ` of ${due}`}.`,
-  ];
-  if (report.newestStates > 0)
-    lines.push(`  and, from Postgres, the newest state of ${counted(report.newestStates, "thread")}`);
-  for (const cause of ["held", "grace", "continued"] as const) {
-    if (report.kept[cause] > 0) lines.push(`  kept past the date, ${WHY_KEPT[cause]}: ${report.kept[cause]}`);
-  }
-  if (report.unlabelled > 0)
-    lines.push(`  of those held, kept only because their labels are not known: ${report.unlabelled}`);
-  if (erasures.done + erasures.pending > 0) {
-    lines.push(
-      `Pending erasures ${dryRun ? "ready" : "carried out"}: ${erasures.done}. Still blocked: ${erasures.pending}.`,
-    );
-  }
-  return [...lines, ...describeSkips(report)];
 }

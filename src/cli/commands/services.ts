@@ -1,3 +1,4 @@
+// The commands `worker`, `serve` and `token`.
 import type { Command } from "commander";
 import type { Timing } from "../../../workers/worker-context.js";
 import { UsageError } from "../../base/errors.js";
@@ -37,7 +38,7 @@ export function addWorker(program: Command): void {
         const { runWorker } = await import("../../../workers/worker.js");
         if (!address) return runWorker(context, { signal, timing });
         const { withEndpoint } = await import("../../monitoring/endpoint.js");
-        return withEndpoint(context, address, (counted) => runWorker(counted, { signal, timing }));
+        return withEndpoint(context, address, (monitoredContext) => runWorker(monitoredContext, { signal, timing }));
       });
     });
 }
@@ -143,7 +144,7 @@ function parsePort(text: string, flag: string): number {
   throw new UsageError(`${flag}: ${quoted(text)} is not a port`, { hint: "Give a number from 0 to 65535." });
 }
 
-/** One that was read from a file often ends in a newline, which no header can carry. */
+/** Trims the secret: one that was read from a file often ends in a newline, which no header can carry. */
 function secretFromEnvironment(variable: string): string | undefined {
   return process.env[variable]?.trim() || undefined;
 }

@@ -1,3 +1,4 @@
+// The commands `init`, `doctor` and `guard`.
 import { Argument, type Command } from "commander";
 import { UsageError } from "../../base/errors.js";
 import { counted, quoted } from "../../base/text.js";

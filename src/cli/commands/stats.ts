@@ -7,6 +7,8 @@ import { formatRow, formatTime, printNotice, progressBar } from "../shared/outpu
 import { printResult, withContext } from "../shared/run-command.js";
 import { CATALOG_DENIED } from "./plan.js";
 
+const BAR_WIDTH = 30;
+
 export function addStats(program: Command): void {
   program
     .command("stats")
@@ -22,8 +24,6 @@ export function addStats(program: Command): void {
       if (result.catalog === "denied") printNotice(CATALOG_DENIED);
     });
 }
-
-const BAR_WIDTH = 30;
 
 function describeStats(stats: Stats): string[] {
   const withSchema = new Set(stats.tables.map(({ schema }) => schema)).size > 1;
@@ -73,8 +73,8 @@ function describeThreads(heading: string, threads: ListedThread[], withSchema: b
 
 function describeSummary(stats: Stats): string[] {
   const { total, due, staleOpen, orphans } = stats;
-  const headless = orphans.withoutCheckpoint.threads;
-  const findings = {
+  const withoutCheckpoint = orphans.withoutCheckpoint.threads;
+  const summary = {
     Live: [
       `${threadsAndSize(total)} in ${counted(total.rows, "row")}; the files take ${formatSize(stats.bytesOnDisk)}`,
     ],
@@ -82,13 +82,13 @@ function describeSummary(stats: Stats): string[] {
     Open: [`${threadsAndSize(staleOpen)} unfinished and idle for over 30d`],
     Orphans: [
       `${counted(orphans.blobs, "blob")} and ${counted(orphans.writes, "write")} that no checkpoint leads to`,
-      ...(headless > 0 ? [`${threadsAndSize(orphans.withoutCheckpoint)} with no checkpoint at all`] : []),
+      ...(withoutCheckpoint > 0 ? [`${threadsAndSize(orphans.withoutCheckpoint)} with no checkpoint at all`] : []),
     ],
     Growth: describeGrowth(stats),
     Archived: describeArchived(stats),
     "Per month": describeCost(stats),
   };
-  return Object.entries(findings).flatMap(([label, lines]) =>
+  return Object.entries(summary).flatMap(([label, lines]) =>
     lines.map((line, at) => formatRow([at ? "" : label, line], [9])),
   );
 }

@@ -1,3 +1,4 @@
+// The commands `verify` and `drill`.
 import { type Command, Option } from "commander";
 import { UsageError } from "../../base/errors.js";
 import { counted, quoted } from "../../base/text.js";
@@ -42,6 +43,14 @@ export function addVerify(program: Command): void {
     });
 }
 
+function describeVerify({ checked, damaged, cold, failed, storedBytes }: VerifyReport): string[] {
+  return [
+    `Checked ${counted(checked, "archive")} (${formatSize(storedBytes)}): ${damaged > 0 ? damaged : "none"} damaged.`,
+    ...(cold > 0 ? [`Not read, because they are in cold storage: ${cold}.`] : []),
+    ...(failed > 0 ? [`Could not be read: ${failed}.`] : []),
+  ];
+}
+
 async function checkBundle(ids: string[], { bundle, publicKey }: VerifyFlags, command: Command): Promise<void> {
   if (bundle === undefined) throw new UsageError("--public-key is for a bundle", { hint: "Add --bundle FOLDER." });
   if (ids.length > 0) throw new UsageError("A bundle is checked whole", { hint: "Leave the thread ids out." });
@@ -65,14 +74,6 @@ function describeBundle({ checked, damaged, sha256, signer, trusted }: BundleVer
     ? "That is the key that you gave."
     : "That key came with the bundle. Give yours with --public-key.";
   return [...lines, `Signed with the key:   ${signer}`, trust];
-}
-
-function describeVerify({ checked, damaged, cold, failed, storedBytes }: VerifyReport): string[] {
-  return [
-    `Checked ${counted(checked, "archive")} (${formatSize(storedBytes)}): ${damaged > 0 ? damaged : "none"} damaged.`,
-    ...(cold > 0 ? [`Not read, because they are in cold storage: ${cold}.`] : []),
-    ...(failed > 0 ? [`Could not be read: ${failed}.`] : []),
-  ];
 }
 
 const VERDICTS: Record<DrillVerdict, string> = {

@@ -1,3 +1,4 @@
+// The flags that several commands take, and their parsers.
 import { type Command, Option } from "commander";
 import { UsageError } from "../../base/errors.js";
 import { quoted } from "../../base/text.js";
@@ -26,6 +27,11 @@ export interface PeriodFlags {
   until?: string;
 }
 
+export interface SelectionFlags extends ThreadFlags, PeriodFlags {
+  prefix?: string;
+  state?: string[];
+}
+
 export interface NamedThreads {
   threadIds: string[] | undefined;
   where: Record<string, string> | undefined;
@@ -35,6 +41,7 @@ export function examples(...commands: string[]): string {
   return `\nExamples:\n${commands.map((command) => `  coldthread ${command}`).join("\n")}`;
 }
 
+/** A parser for an option that may be given several times. */
 export function repeatable(value: string, earlier: string[] = []): string[] {
   return [...earlier, value];
 }
@@ -45,11 +52,6 @@ export function withThreadOptions(command: Command): Command {
     .option("--thread <id>", "only this thread; repeatable", repeatable)
     .option("--threads-from <file>", "only the threads in a list or CSV file; - for stdin", repeatable)
     .option("--where <key=value>", "only threads with this label; repeatable", repeatable);
-}
-
-export interface SelectionFlags extends ThreadFlags, PeriodFlags {
-  prefix?: string;
-  state?: string[];
 }
 
 /** For every command that takes a selection of threads. */

@@ -1,3 +1,4 @@
+// What commands print: results on stdout; notices, problems and progress on stderr.
 import { once } from "node:events";
 import { groupBy } from "../../base/collections.js";
 import { DamagedError, type Problem, toProblem } from "../../base/errors.js";
@@ -10,6 +11,14 @@ import type { Where } from "../../settings/where.js";
 export const CLEAR_LINE = "\r\u001b[K";
 const SHOWN = 10;
 
+const BAR_WIDTH = 24;
+const REDRAW_EVERY = 80;
+
+interface ProgressBar {
+  update(progress: Progress): void;
+  clear(): void;
+}
+
 /** Waits for a slow reader, so that a long list does not pile up in memory. */
 export async function print(text: string): Promise<void> {
   if (!process.stdout.write(`${text}\n`)) await once(process.stdout, "drain");
@@ -20,7 +29,7 @@ export function printNotice(message: string): void {
   process.stderr.write(`${process.stderr.isTTY ? CLEAR_LINE : ""}coldthread: ${printable(message)}\n`);
 }
 
-/** Tells of each different problem once, and sets the exit code: their own if they agree, 5 for any damage, else 1. */
+/** Prints each different problem once, and sets the exit code: their own if they agree, 5 for any damage, else 1. */
 export function reportProblems(problems: (Problem & { threadId?: string })[]): void {
   const lines = [...groupBy(problems, causeOf).values()].map(([first, ...others]) => {
     const message = first?.cliMessage ?? first?.message ?? "";
@@ -31,6 +40,10 @@ export function reportProblems(problems: (Problem & { threadId?: string })[]): v
   if (lines.length > SHOWN) printNotice("There are more problems than these. Add --json to list them.");
   const codes = new Set(problems.map(({ exitCode }) => exitCode));
   if (codes.size > 0) process.exitCode = codes.has(5) ? 5 : codes.size === 1 ? [...codes][0] : 1;
+}
+
+export function reportDamage(faults: { message: string }[]): void {
+  reportProblems(faults.map(({ message }) => toProblem(new DamagedError(`${message}.`))));
 }
 
 /** A wrong setting, such as a refused credential, is one problem whichever archive met it. */
@@ -45,7 +58,9 @@ export function describeSkips({ skipped, skips }: UnfinishedThreads): string[] {
   return skipped > SHOWN ? [...lines, `  and ${skipped - SHOWN} more`] : lines;
 }
 
-/** Pads cells into columns. The last is left ragged, so the longest text belongs there. */
+/**
+ * Pads cells into columns; a negative width aligns right. The last is left ragged, so the longest text belongs there.
+ */
 export function formatRow(cells: string[], widths: number[]): string {
   const padded = cells.map((cell, index) => {
     const width = widths[index] ?? 0;
@@ -59,28 +74,16 @@ export function formatTime(time: Date | null): string {
   return time ? time.toISOString().slice(0, 16).replace("T", " ") : "-";
 }
 
-/** The line that every result chosen by label ends with, if some threads could not be judged. */
+/** The line that ends every result chosen by label, if some threads lack the label. */
 export function unlabelledLines(unlabelled: number, where: Where | undefined): string[] {
   return where && unlabelled > 0
     ? [`${describeUnlabelled(unlabelled, where)} \`coldthread doctor\` says how to label them.`]
     : [];
 }
 
-/** After a list. In JSON each line of stdout is an item, so there it goes to stderr. */
+/** Prints that line after a list. In JSON each line of stdout is an item, so there it goes to stderr. */
 export async function printUnlabelled(json: boolean, unlabelled: number, where: Where | undefined): Promise<void> {
   for (const line of unlabelledLines(unlabelled, where)) await (json ? printNotice(line) : print(line));
-}
-
-export function reportDamage(faults: { message: string }[]): void {
-  reportProblems(faults.map(({ message }) => toProblem(new DamagedError(`${message}.`))));
-}
-
-const BAR_WIDTH = 24;
-const REDRAW_EVERY = 80;
-
-interface ProgressBar {
-  update(progress: Progress): void;
-  clear(): void;
 }
 
 /** Draws on stderr, which must be a terminal. */

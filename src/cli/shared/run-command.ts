@@ -1,3 +1,4 @@
+// What a command's action needs: its settings, a context, a progress bar, and a way to print its result.
 import type { Command } from "commander";
 import { jsonFor } from "../../base/errors.js";
 import type { Context, Log } from "../../core/context.js";
@@ -17,10 +18,6 @@ export interface GlobalFlags {
 }
 
 const TERMINAL_LOG: Log = { info() {}, warn: logLine, error: logLine };
-
-function logLine(fields: object, message: string): void {
-  printNotice("error" in fields ? `${message}: ${fields.error}` : message);
-}
 
 export async function loadCommandSettings(command: Command): Promise<Settings> {
   const { loadSettings } = await import("../../settings/load.js");
@@ -56,13 +53,15 @@ export function printResult<T>(command: Command, result: T, describe: (result: T
   return print(wantsJson(command) ? jsonFor("cli", result) : [describe(result)].flat().join("\n"));
 }
 
-/** Shows progress on a terminal. The first SIGINT or SIGTERM lets the work in hand finish; a second ends at once. */
+/**
+ * Shows progress on a terminal. The first SIGINT or SIGTERM lets the work in progress finish; a second ends at once.
+ */
 export async function withProgress<T>(label: string, work: (watch: Watch) => Promise<T>): Promise<T> {
   const bar = process.stderr.isTTY ? progressBar(label) : undefined;
   const interrupted = new AbortController();
-  const release = (): void => void process.off("SIGINT", interrupt).off("SIGTERM", interrupt);
+  const removeListeners = (): void => void process.off("SIGINT", interrupt).off("SIGTERM", interrupt);
   function interrupt(): void {
-    release();
+    removeListeners();
     printNotice("Stopping after the work in hand. Run it again to carry on.");
     process.exitCode = 1;
     interrupted.abort();
@@ -71,7 +70,11 @@ export async function withProgress<T>(label: string, work: (watch: Watch) => Pro
   try {
     return await work({ onProgress: bar?.update, signal: interrupted.signal });
   } finally {
-    release();
+    removeListeners();
     bar?.clear();
   }
+}
+
+function logLine(fields: object, message: string): void {
+  printNotice("error" in fields ? `${message}: ${fields.error}` : message);
 }
