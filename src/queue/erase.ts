@@ -31,6 +31,8 @@ interface Thread {
 type Fields = Record<string, unknown>;
 
 const ERASED = "(erased)";
+/** The fields of problems and skips whose text may quote a thread's id. */
+const TEXT_FIELDS = ["message", "cliMessage", "reason"];
 
 /**
  * Takes a thread's id out of every waiting, delayed and finished job. The jobs are rewritten and not removed: their
@@ -96,7 +98,7 @@ function withoutThread(job: StoredJob, { schema, threadId }: Thread): EncodedPay
 function redact(key: string, value: unknown, threadId: string): unknown {
   if (typeof value === "string") {
     if (key === "threadId" && value === threadId) return ERASED;
-    return key === "message" || key === "reason" ? value.replaceAll(quoted(threadId), ERASED) : value;
+    return TEXT_FIELDS.includes(key) ? value.replaceAll(quoted(threadId), ERASED) : value;
   }
   if (Array.isArray(value))
     return key === "threadIds" || key === "left" ? value.filter((id) => id !== threadId) : value;

@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { archive, archiveOnQueue, init, restoreOnQueue } from "../../src/index.js";
+import { archive, archiveOnQueue, forget, init, restoreOnQueue } from "../../src/index.js";
 import { eraseFromQueue } from "../../src/queue/erase.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { dumpRows } from "../support/postgres.js";
@@ -13,6 +13,19 @@ it("sets up no queue where none was ever used", async () => {
   await init(context);
   expect(await eraseFromQueue(context, thread)).toEqual({ rewritten: 0, busy: 0 });
   expect(await db.admin("select from pg_tables where schemaname = 'coldthread_queue'")).toEqual([]);
+});
+
+it("takes an id out of a failure's wording for the command line too", async () => {
+  const { context } = await deployment("postgres", [threadId]);
+  await forget(context, threadId);
+  const queues = await queuesOf(context);
+  await startWorker(context);
+  const request = { schema: "public", threadIds: [threadId] };
+  await queues.restores.add("refused", { order: { author: context.author, request } }, { awaited: true });
+  await until(() => queues.restores.isIdle());
+  expect(JSON.stringify(await queues.jobs())).toContain("--even-if-forgotten");
+  expect(await eraseFromQueue(context, thread)).toEqual({ rewritten: 1, busy: 0 });
+  expect(JSON.stringify(await queues.jobs())).not.toContain("example.com");
 });
 
 describe.each(BACKENDS)("on %s", (backend) => {
