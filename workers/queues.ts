@@ -1,6 +1,6 @@
 // The four queues, and what their jobs hold. Jobs are stored as they are and outlive an upgrade, so no field may hold a
 // credential or change its name.
-import type { BatchJob, ArchiveOutcome } from "../src/archive/batch.js";
+import type { ArchiveOutcome, BatchJob } from "../src/archive/batch.js";
 import type { Author } from "../src/catalog/journal.js";
 import type { Context } from "../src/core/context.js";
 import type { Progress } from "../src/core/outcomes.js";

@@ -96,7 +96,7 @@ export async function checkEncryptedArchives(context: Context): Promise<CheckRes
     `select count(*)::float8 as plain from coldthread.archives where not ${IS_ENCRYPTED}`,
   );
   if (row?.plain) {
-    const hint = "They stay so until they expire or are erased; see docs/encryption.md.";
+    const hint = "They stay so until they expire or are erased; see docs/database-and-storage.md.";
     results.push(warning(`The store still holds ${counted(row.plain, "archive")} in plain text`, hint));
   }
   return results;

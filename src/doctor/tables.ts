@@ -205,7 +205,7 @@ async function checkAgentServer(sql: Sql, schema: string, { labels, erasure }: S
   return [
     warning(
       `These are Aegra's tables, which hold users' text too, and the settings do not cover them in ${missingSettings.join(", ")}`,
-      "Start from config/aegra.yaml in the coldthread package. docs/python.md says how to wrap Aegra's saver.",
+      "Start from config/aegra.yaml in the coldthread package. docs/returning-users.md says how to wrap Aegra's saver.",
     ),
   ];
 }

@@ -114,10 +114,10 @@ const LISTED_THREADS = 10;
 /** Sizes, threads, savings and cost, from one pass over the threads. Writes nothing. */
 export async function stats(context: Context, onCount?: (threads: number) => void): Promise<Stats> {
   const { db, settings } = context;
-  const reading = await readPlanInputs(context, {});
-  const { layouts, catalog, judging } = reading;
+  const inputs = await readPlanInputs(context, {});
+  const { layouts, catalog, decisionInputs } = inputs;
   const sizes = await measureTables(context, layouts);
-  const { counts, orphans, leftByTrims } = await countLiveThreads(context, reading, onCount);
+  const { counts, orphans, leftByTrims } = await countLiveThreads(context, inputs, onCount);
   const { begunLast30Days, withoutCheckpoint, ...threads } = counts;
   const readable = catalog === "readable";
   const archived = readable ? await readArchiveTotals(db, await resolveSchemas(context)) : null;
@@ -126,13 +126,13 @@ export async function stats(context: Context, onCount?: (threads: number) => voi
   // A trimmed thread's archive also has the rows that stayed.
   if (archived) archived.coldSourceBytes = Math.max(0, archived.coldSourceBytes - leftByTrims);
   return {
-    at: judging.now,
+    at: decisionInputs.now,
     catalog,
     tables: sizes.map(tableStats),
     bytesOnDisk: bytes,
     ...threads,
     orphans: { ...orphans, withoutCheckpoint },
-    growth: { begunLast30Days, recorded, bytesPerDay: dailyGrowth(recorded[0], { at: judging.now, bytes }) },
+    growth: { begunLast30Days, recorded, bytesPerDay: dailyGrowth(recorded[0], { at: decisionInputs.now, bytes }) },
     archived: archived && {
       ...archived,
       ratio: archived.archives ? archived.sourceBytes / archived.storedBytes : null,
@@ -149,14 +149,14 @@ export async function runs(context: Context, limit = 20): Promise<Run[]> {
 
 async function countLiveThreads(
   { db }: Context,
-  { layouts, judging }: PlanInputs,
+  { layouts, decisionInputs }: PlanInputs,
   onCount?: (threads: number) => void,
 ): Promise<{ counts: ThreadCounts; orphans: Orphans; leftByTrims: number }> {
   const counts = emptyThreadCounts();
   const orphans = { blobs: 0, writes: 0 };
   let leftByTrims = 0;
   for (const layout of layouts) {
-    for await (const page of candidatePages(db, { layouts: [layout] }, judging)) {
+    for await (const page of candidatePages(db, { layouts: [layout] }, decisionInputs)) {
       const ids = page.map(({ facts }) => facts.threadId);
       const unmeasured = page.filter(({ size }) => !size).map(({ facts }) => facts.threadId);
       const [sizes, found] = await db.transaction(
@@ -165,7 +165,7 @@ async function countLiveThreads(
       );
       for (const thread of page) {
         const size = thread.size ?? sizes.get(thread.facts.threadId);
-        if (size) countThread(counts, thread, size, judging.now);
+        if (size) countThread(counts, thread, size, decisionInputs.now);
         if (size && thread.record.status === "trimmed") leftByTrims += size.bytes;
       }
       orphans.blobs += found.blobs;

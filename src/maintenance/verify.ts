@@ -82,9 +82,9 @@ export async function scrub(context: Context, watch: Watch = {}): Promise<Verify
   // Damage found earlier is reported again by every scrub, until it is fixed.
   const damaged = await countDamaged(db);
   if (damaged > 0 || report.failed > 0) {
-    const trouble = `${damaged} archives are damaged and ${report.failed} could not be read. Run \`coldthread verify\`.`;
-    log.error(totals, trouble);
-    await notify(context, { event: "scrub", trouble, totals });
+    const error = `${damaged} archives are damaged and ${report.failed} could not be read. Run \`coldthread verify\`.`;
+    log.error(totals, error);
+    await notify(context, { event: "scrub", error, totals });
   }
   return report;
 }

@@ -107,8 +107,8 @@ function mergeJournals(
     const resealed = await unsealConflicts(context, tx, copies);
     let recovered = 0;
     const entries: RecoveredEntries = { span: null, takenOver: false };
-    for await (const { copy, entries: links } of readJournalCopies(context, copiesWithMissingEntries(tx, copies))) {
-      for (const { seq, action } of await insertMissingEntries(context, tx, copy, links)) {
+    for await (const { copy, entries: copied } of readJournalCopies(context, copiesWithMissingEntries(tx, copies))) {
+      for (const { seq, action } of await insertMissingEntries(context, tx, copy, copied)) {
         recovered++;
         entries.span = { first: entries.span?.first ?? seq, last: seq };
         entries.takenOver ||= action === "take over";
@@ -139,7 +139,11 @@ async function longestHistory(context: Context): Promise<{ copies: JournalCopy[]
     const next = copies.at(-1);
     if (next && copy.last >= next.first) continue;
     const anotherEndsHere = all[at + 1]?.last === copy.last;
-    if (next && anotherEndsHere && (await readJournalCopy(context, next)).links.get(next.first)?.prev !== copy.lastHash)
+    if (
+      next &&
+      anotherEndsHere &&
+      (await readJournalCopy(context, next)).entries.get(next.first)?.prev !== copy.lastHash
+    )
       continue;
     copies.push(copy);
   }
@@ -154,15 +158,15 @@ async function unsealConflicts(context: Context, tx: Sql, copies: JournalCopy[])
   const head = await readChainHead(tx);
   let unsealed = 0;
   const overlapping = copies.filter(({ first }) => first <= head.seq);
-  for await (const { copy, entries: links, intact: sound } of readJournalCopies(context, overlapping)) {
+  for await (const { copy, entries: copied, intact } of readJournalCopies(context, overlapping)) {
     const entries = await readEntryRange(tx, copy);
     const differing = entries.filter((entry) => {
-      const hash = links.get(entry.seq)?.hash;
+      const hash = copied.get(entry.seq)?.hash;
       return entry.hash !== hash || entryHashOf(entry) !== hash;
     });
     const seqs = differing.map(({ seq }) => seq);
     // A damaged copy overrules nothing.
-    if (sound && seqs.length > 0) unsealed += await unseal(tx, seqs);
+    if (intact && seqs.length > 0) unsealed += await unseal(tx, seqs);
   }
   const lastCopy = copies.at(-1);
   const [next] = lastCopy ? await readEntries(tx, lastCopy.last, 1) : [];
@@ -180,10 +184,10 @@ async function insertMissingEntries(
   context: Context,
   tx: Sql,
   copy: JournalCopy,
-  links: Map<number, ChainedEntry>,
+  copied: Map<number, ChainedEntry>,
 ): Promise<ChainedEntry[]> {
-  for (const { seq } of await readEntryRange(tx, copy)) links.delete(seq);
-  const absent = await sealOwnEntries(tx, [...links.values()]);
+  for (const { seq } of await readEntryRange(tx, copy)) copied.delete(seq);
+  const absent = await sealOwnEntries(tx, [...copied.values()]);
   const noted = await pLimit(NOTES_AT_ONCE).map(absent, async (entry) =>
     entry.noteHash ? { ...entry, ...(await readNote(context, entry)) } : entry,
   );
@@ -226,15 +230,15 @@ async function countRange(tx: Sql, { first, last }: { first: number; last: numbe
 /**
  * Seals, as the store has them, the entries that a backup caught unsealed. Returns the entries that the database lacks.
  */
-async function sealOwnEntries(tx: Sql, links: ChainedEntry[]): Promise<ChainedEntry[]> {
+async function sealOwnEntries(tx: Sql, copied: ChainedEntry[]): Promise<ChainedEntry[]> {
   const rows = await tx.query<EntryContent & { id: string }>(
     `select id, ${CONTENT_COLUMNS} from coldthread.journal where seq is null and at = any($1::timestamptz[])`,
-    [links.map(({ at }) => at)],
+    [copied.map(({ at }) => at)],
   );
-  if (rows.length === 0) return links;
+  if (rows.length === 0) return copied;
   const own = new Map(rows.map((row) => [canonicalJson(entryContentOf(row)), row.id]));
   const places: Parameters<typeof writeChainPositions>[1] = [];
-  const others = links.filter((entry) => {
+  const others = copied.filter((entry) => {
     const content = canonicalJson(entryContentOf(entry));
     const id = own.get(content);
     if (id) places.push({ id, seq: entry.seq, prev: entry.prev, hash: entry.hash });
