@@ -8,7 +8,7 @@ import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import { countEntries } from "../src/catalog/journal.js";
 import { createContext } from "../src/core/create-context.js";
 import { requireStoreIdentity } from "../src/core/ownership.js";
-import { measureOverview } from "../src/maintenance/stats.js";
+import { measureOverview } from "../src/maintenance/overview-figures.js";
 import { newSecret } from "../src/maintenance/tokens.js";
 import { startPostgres } from "../src/sandbox/postgres.js";
 import { type RunningServer, serve } from "../src/server/serve.js";

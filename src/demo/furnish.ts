@@ -10,7 +10,7 @@ import { erase } from "../compliance/erase.js";
 import { forget } from "../compliance/forget.js";
 import { placeHold } from "../compliance/hold.js";
 import type { Context } from "../core/context.js";
-import { measureOverview } from "../maintenance/stats.js";
+import { measureOverview } from "../maintenance/overview-figures.js";
 import { DAY } from "../settings/duration.js";
 import { DISPUTE } from "./conversations.js";
 

@@ -1,6 +1,6 @@
 import { type CatalogReadability, unlessDenied } from "../catalog/migrate.js";
 import { type Run, readRuns } from "../catalog/runs.js";
-import { findLayout, totalOf } from "../checkpoints/layout.js";
+import { totalOf } from "../checkpoints/layout.js";
 import {
   bytesOnDisk,
   countOrphans,
@@ -14,19 +14,11 @@ import type { Context } from "../core/context.js";
 import { type Candidate, candidatePages } from "../core/decide-threads.js";
 import { resolveSchemas } from "../core/find-threads.js";
 import { requireCatalog } from "../core/init.js";
+import type { Sql } from "../db/database.js";
 import { DAY } from "../settings/duration.js";
 import { type Settings, THREAD_STATES, type ThreadState } from "../settings/settings.js";
 import { type PlanInputs, readPlanInputs } from "../sweep/plan.js";
 import { measureTables } from "../sweep/report.js";
-import {
-  type ArchiveTotals,
-  countArchiveGroups,
-  type Figures,
-  type RecordedSize,
-  readArchiveTotals,
-  readRecordedSizes,
-  recordMeasurement,
-} from "./stats-queries.js";
 
 export interface Stats extends Omit<ThreadCounts, "begunLast30Days" | "withoutCheckpoint"> {
   at: Date;
@@ -252,39 +244,43 @@ function emptyTallies<Name extends string>(names: readonly Name[]): Record<Name,
   return Object.fromEntries(names.map((name) => [name, emptyTally()])) as Record<Name, Tally>;
 }
 
-/** Takes the overview's costly figures, in one pass over the live threads and two over the catalog, and records them. */
-export async function measureOverview(context: Context, signal?: AbortSignal): Promise<void> {
-  const { db, settings } = context;
-  const { prices, scrub } = settings;
-  const schemas = await resolveSchemas(context);
-  const started = performance.now();
-  // A database that was rebuilt from the store may have no checkpoint tables yet.
-  const present: string[] = [];
-  for (const schema of schemas) if (await findLayout(db, schema)) present.push(schema);
-  const narrowed = { ...context, settings: { ...settings, schemas: present } };
-  const live = present.length > 0 ? await stats(narrowed, () => signal?.throwIfAborted()) : null;
-  const archived = (present.length === schemas.length && live?.archived) || (await readArchiveTotals(db, schemas));
-  const verifiedWithinDays = scrub.every === "never" ? 30 : Math.ceil(scrub.every / DAY);
-  const byState = THREAD_STATES.map((state) => [state, { live: live?.byState[state].threads ?? 0, archived: 0 }]);
-  const figures: Figures = {
-    hotBytes: live?.bytesOnDisk ?? 0,
-    coldBytes: archived.storedBytes,
-    sourceBytes: archived.sourceBytes,
-    coldSourceBytes: archived.coldSourceBytes,
-    archives: archived.archives,
-    verifiedArchives: 0,
-    verifiedWithinDays,
-    threadsByStatus: { live: live?.total.threads ?? 0, archived: 0, trimmed: 0, forgotten: 0 },
-    threadsByState: Object.fromEntries(byState),
-    monthlySavings: (archived.coldSourceBytes * prices.postgres - archived.storedBytes * prices.store) / 1e9,
-  };
-  for (const { status, state, threads, verified } of await countArchiveGroups(db, schemas, verifiedWithinDays)) {
-    figures.verifiedArchives += verified;
-    if (status === "live") continue;
-    figures.threadsByStatus[status] += threads;
-    // A trimmed thread has rows, so it has been counted among the live ones.
-    if (status === "trimmed") figures.threadsByStatus.live = Math.max(0, figures.threadsByStatus.live - threads);
-    else figures.threadsByState[state].archived += threads;
-  }
-  await recordMeasurement(db, settings.schemas, figures, performance.now() - started);
+export interface ArchiveTotals {
+  /** Every generation counts. */
+  archives: number;
+  threads: number;
+  sourceBytes: number;
+  storedBytes: number;
+  damaged: number;
+  /** Threads whose rows have left Postgres, in whole or part, and the size of the rows in their current archives. */
+  coldThreads: number;
+  coldSourceBytes: number;
+}
+
+export async function readArchiveTotals(sql: Sql, schemas: string[]): Promise<ArchiveTotals> {
+  const cold = "filter (where a.generation = t.generation and t.status <> 'live')";
+  const [totals] = await sql.query<ArchiveTotals>(
+    `select count(*)::int as archives, count(*) filter (where a.generation = t.generation)::int as threads,
+        coalesce(sum(source_bytes), 0)::float8 as "sourceBytes", coalesce(sum(stored_bytes), 0)::float8 as "storedBytes",
+        count(damage)::int as damaged, count(*) ${cold}::int as "coldThreads",
+        coalesce(sum(source_bytes) ${cold}, 0)::float8 as "coldSourceBytes"
+      from coldthread.archives a join coldthread.threads t using (schema_name, thread_id) where schema_name = any($1)`,
+    [schemas],
+  );
+  if (!totals) throw new Error("An aggregate returned no row");
+  return totals;
+}
+
+export interface RecordedSize {
+  at: Date;
+  bytes: number;
+}
+
+/** The size on disk of the tables after each of the last sweeps that deleted rows, oldest first. */
+export async function readRecordedSizes(sql: Sql, limit: number): Promise<RecordedSize[]> {
+  const sizes = await sql.query<RecordedSize>(
+    `select finished_at as at, (totals#>>'{disk,bytesAfter}')::float8 as bytes from coldthread.runs
+      where finished_at is not null and totals#>>'{disk,bytesAfter}' is not null order by id desc limit $1`,
+    [limit],
+  );
+  return sizes.reverse();
 }

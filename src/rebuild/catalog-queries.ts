@@ -176,7 +176,7 @@ export function archivesUnderPrefix(sql: Sql, prefix: string): Promise<ArchiveRe
   return sql.query(`select ${ARCHIVE_FIELDS} from coldthread.archives a where key > $1 and key < $1 || '~'`, [prefix]);
 }
 
-export type LabelFile = Pick<ArchiveRecord, "schema" | "threadId" | "key"> & { file: string };
+type LabelFile = Pick<ArchiveRecord, "schema" | "threadId" | "key"> & { file: string };
 
 export async function* labelFilePages(sql: Sql): AsyncGenerator<LabelFile[]> {
   for (let after: string | undefined = ""; after !== undefined; ) {

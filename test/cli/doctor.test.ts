@@ -4,7 +4,7 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import pg from "pg";
 import { expect, test } from "vitest";
-import { buildSetupScript } from "../../src/doctor/setup-script.js";
+import { buildSetupScript } from "../../src/doctor/privileges.js";
 import {
   addToken,
   archive,
@@ -22,7 +22,7 @@ import {
   verifyJournal,
 } from "../../src/index.js";
 import { callForSaver } from "../../src/langgraph/saver-call.js";
-import { measureOverview } from "../../src/maintenance/stats.js";
+import { measureOverview } from "../../src/maintenance/overview-figures.js";
 import { freePort } from "../../src/sandbox/ports.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli, startCli } from "../support/cli.js";

@@ -37,7 +37,7 @@ async function runInit({ role }: InitFlags, command: Command): Promise<void> {
 }
 
 async function printSetup({ role }: InitFlags, command: Command): Promise<void> {
-  const { buildSetupScript: printSql } = await import("../../doctor/setup-script.js");
+  const { buildSetupScript: printSql } = await import("../../doctor/privileges.js");
   const script = await printSql(await loadCommandSettings(command), role);
   if (script.caveat) printNotice(script.caveat);
   await printResult(command, script, ({ sql }) => sql);

@@ -32,7 +32,7 @@ export interface SelectionFlags extends ThreadFlags, PeriodFlags {
   state?: string[];
 }
 
-export interface NamedThreads {
+interface NamedThreads {
   threadIds: string[] | undefined;
   where: Record<string, string> | undefined;
 }

@@ -9,8 +9,12 @@ import { lastScheduledSweep, type Run, readRuns } from "../../catalog/runs.js";
 import { pendingErasures } from "../../compliance/erase-pending.js";
 import type { Context } from "../../core/context.js";
 import { databaseTime } from "../../db/database.js";
-import { measureOverview } from "../../maintenance/stats.js";
-import { lastMeasurement, type RecordedMeasurement, readSizeHistory } from "../../maintenance/stats-queries.js";
+import {
+  lastMeasurement,
+  measureOverview,
+  type RecordedMeasurement,
+  readSizeHistory,
+} from "../../maintenance/overview-figures.js";
 import { METRICS_TYPE } from "../../monitoring/monitor.js";
 import { HOUR, SECOND } from "../../settings/duration.js";
 import type { Attention } from "../api/sweeps.js";
