@@ -1,3 +1,5 @@
+// The files of an evidence bundle, and how they are written to a folder.
+
 import { createHash, createPublicKey, type KeyObject, sign } from "node:crypto";
 import { mkdir, readdir, rm, rmdir, writeFile } from "node:fs/promises";
 import { dirname, join } from "node:path";
@@ -13,19 +15,14 @@ export const SIGNER_FILE = "signer.pem";
 export const MANIFEST_FILE = "manifest.json";
 export const README_FILE = "README.txt";
 export const THREADS_FOLDER = "threads";
-/** In a folder that an export is writing, or was killed in. */
+/** Marks a folder that an export is writing, or was killed while writing. */
 export const UNFINISHED_FILE = "UNFINISHED.coldthread";
+const TOP_LEVEL_NAMES = [SUMS_FILE, SIGNATURE_FILE, SIGNER_FILE, MANIFEST_FILE, README_FILE, THREADS_FOLDER];
 
 const MAX_SLUG_LENGTH = 40;
-
-/** The number keeps ids apart that differ only in case or punctuation, and keeps out names that Windows reserves. */
-export function threadFolder(number: number, threadId: string): string {
-  const slug = threadId
-    .slice(0, MAX_SLUG_LENGTH)
-    .replace(/[^A-Za-z0-9_]+/g, "-")
-    .replace(/^-|-$/g, "");
-  return `${THREADS_FOLDER}/${String(number).padStart(4, "0")}${slug && `-${slug}`}`;
-}
+/** A bundle contains conversations, so only the user who exported it may read it. */
+const PRIVATE_FOLDER = { recursive: true, mode: 0o700 } as const;
+const NEW_PRIVATE_FILE = { flag: "wx", mode: 0o600 } as const;
 
 /** `manifest.json`. */
 export interface Manifest {
@@ -41,7 +38,7 @@ export interface Manifest {
   selection: Selection;
   /** Threads that its labels could not judge, and that are not in the bundle. */
   unlabelled: number;
-  /** The key's fingerprint. */
+  /** The SHA-256 of the signer's public key. */
   signer: string | null;
   journalHead: ChainHead;
   threads: {
@@ -54,6 +51,18 @@ export interface Manifest {
     archives: string[];
   }[];
   omitted: (Problem & ThreadName)[];
+}
+
+/** Where a bundle goes: a folder, or one download. Files come one at a time, and the checksums last. */
+export interface BundleSink {
+  /**
+   * `name` is a relative path of under 100 ASCII characters, so a plain tar header holds it. `body` has exactly `bytes`
+   * bytes, unless it throws.
+   */
+  add(name: string, bytes: number, body: AsyncIterable<Uint8Array>): Promise<void>;
+  finish(): Promise<void>;
+  /** Discards what was added. If this throws, the export logs that and throws its own error. */
+  abort(): Promise<void>;
 }
 
 /** Hands files to a sink, and ends with the checksums of them all. */
@@ -97,43 +106,26 @@ export class BundleWriter {
   }
 }
 
-/** Where a bundle goes: a folder, or one download. Files come one at a time, and the checksums last. */
-export interface BundleSink {
-  /**
-   * `name` is a relative path of under 100 ASCII characters, so a plain tar header holds it. `body` has exactly `bytes`
-   * bytes, unless it throws.
-   */
-  add(name: string, bytes: number, body: AsyncIterable<Uint8Array>): Promise<void>;
-  finish(): Promise<void>;
-  /** What was added is no bundle. Never throws. */
-  abort(): Promise<void>;
-}
-
-/** A bundle holds conversations, so only its owner may read it. */
-const PRIVATE_FOLDER = { recursive: true, mode: 0o700 } as const;
-const NEW_PRIVATE_FILE = { flag: "wx", mode: 0o600 } as const;
-const TOP_LEVEL_NAMES = [SUMS_FILE, SIGNATURE_FILE, SIGNER_FILE, MANIFEST_FILE, README_FILE, THREADS_FOLDER];
-
 /** `folder` must be new, empty, or what a killed export left. */
 export async function openFolderSink(folder: string): Promise<BundleSink> {
   if (folder === "") throw new UsageError("--out is empty", { hint: "Name a new or empty folder." });
-  const clear = async (): Promise<void> => {
+  const removeBundleFiles = async (): Promise<void> => {
     for (const name of [...TOP_LEVEL_NAMES, UNFINISHED_FILE])
       await rm(join(folder, name), { recursive: true, force: true });
   };
-  const explained = <T>(work: () => Promise<T>): Promise<T> =>
+  const withWriteError = <T>(work: () => Promise<T>): Promise<T> =>
     work().catch((cause: unknown) => {
       if (!(cause instanceof Error && "syscall" in cause && "code" in cause)) throw cause;
       const hint = "Give --out a new or empty folder that this user may write to, on a disk with room.";
       throw new UsageError(`Cannot write to ${quoted(folder)} (${cause.code})`, { hint, cause });
     });
 
-  const created = await explained(async () => {
+  const created = await withWriteError(async () => {
     const made = await mkdir(folder, PRIVATE_FOLDER);
     const names = await readdir(folder);
-    const leftOver =
+    const isUnfinishedBundle =
       names.includes(UNFINISHED_FILE) && names.every((name) => [...TOP_LEVEL_NAMES, UNFINISHED_FILE].includes(name));
-    if (leftOver) await clear();
+    if (isUnfinishedBundle) await removeBundleFiles();
     else if (names.length > 0)
       throw new UsageError(`${quoted(folder)} is not empty`, { hint: "Give --out a new folder." });
     await writeFile(join(folder, UNFINISHED_FILE), "This export has not finished. Run it again.\n", NEW_PRIVATE_FILE);
@@ -141,16 +133,29 @@ export async function openFolderSink(folder: string): Promise<BundleSink> {
   });
   return {
     add: (name, _bytes, body) =>
-      explained(async () => {
+      withWriteError(async () => {
         await mkdir(dirname(join(folder, name)), PRIVATE_FOLDER);
         await writeFile(join(folder, name), body, NEW_PRIVATE_FILE);
       }),
-    finish: () => explained(() => rm(join(folder, UNFINISHED_FILE))),
+    finish: () => withWriteError(() => rm(join(folder, UNFINISHED_FILE))),
     async abort() {
-      await clear().catch(() => {});
-      if (created) await rmdir(folder).catch(() => {});
+      await removeBundleFiles();
+      if (!created) return;
+      await rmdir(folder).catch((error: NodeJS.ErrnoException) => {
+        // Someone else has removed the folder meanwhile, or put files of their own in it.
+        if (!["ENOENT", "ENOTEMPTY", "EEXIST"].includes(error.code ?? "")) throw error;
+      });
     },
   };
+}
+
+/** The number keeps ids apart that differ only in case or punctuation, and keeps out names that Windows reserves. */
+export function threadFolder(number: number, threadId: string): string {
+  const slug = threadId
+    .slice(0, MAX_SLUG_LENGTH)
+    .replace(/[^A-Za-z0-9_]+/g, "-")
+    .replace(/^-|-$/g, "");
+  return `${THREADS_FOLDER}/${String(number).padStart(4, "0")}${slug && `-${slug}`}`;
 }
 
 /** For whoever is handed the bundle, and has never heard of coldthread. */
@@ -165,7 +170,7 @@ export function renderReadme({
   selection,
   unlabelled,
 }: Manifest): string {
-  const several = (selection.schemas?.length ?? 0) > 1;
+  const hasSeveralSchemas = (selection.schemas?.length ?? 0) > 1;
   const quote = (text: string): string => printable(JSON.stringify(text));
   return [
     `Evidence bundle ${bundle}`,
@@ -199,7 +204,7 @@ export function renderReadme({
     "Conversations:",
     ...threads.map(
       ({ folder, schema, threadId, complete }) =>
-        `  ${folder}  ${quote(threadId)}${several ? ` in ${quote(schema)}` : ""}${complete ? "" : "  (transcript not complete)"}`,
+        `  ${folder}  ${quote(threadId)}${hasSeveralSchemas ? ` in ${quote(schema)}` : ""}${complete ? "" : "  (transcript not complete)"}`,
     ),
     ...(omitted.length > 0 ? ["", "Asked for, but left out:"] : []),
     ...omitted.map(({ threadId, message }) => `  ${quote(threadId)}: ${printable(message)}`),

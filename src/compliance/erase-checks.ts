@@ -1,3 +1,5 @@
+// Finds what there is of a thread, and what forbids its erasure.
+
 import { RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
@@ -19,10 +21,21 @@ import { MINUTE } from "../settings/duration.js";
 import type { Settings } from "../settings/settings.js";
 import { openErasureTables, refuseSharedRows } from "./erase-tables.js";
 
+export interface ErasureOptions {
+  salt: string;
+  dryRun: boolean;
+  /** The request is already in the catalog, so it is dropped if it has been cancelled there meanwhile. */
+  waiting?: boolean;
+  /** Erases the rows that a run wrote after the thread's erasure, and only if the thread has no others. */
+  lateWrites?: boolean;
+  /** The digests of the threads that this one is a restored copy of, the original first. */
+  copyOf?: string[];
+}
+
 /** What there is of a thread, and what protects it. */
 export interface ErasureCheck {
   layout: Layout | null;
-  /** Those of `erasure.tables`. */
+  /** The application's tables that `erasure.tables` names. */
   tables: CheckedTable[];
   rows: number;
   tableRows: number;
@@ -37,18 +50,39 @@ export interface ErasureCheck {
 /** Why a thread cannot be erased now. */
 export interface ErasureBlocker {
   error: RefusedError;
-  /** The end of a hold will be enough. */
+  /** Only a hold is in the way, so the erasure waits for its release. */
   waitsForRelease: boolean;
 }
 
 /** A run that has written nothing for this long is taken to have ended. What it writes later is still destroyed. */
 const LONGEST_GRAPH_STEP = 15 * MINUTE;
 
+/** Refuses to erase a thread that lacks the label by which a filter hold would cover it. */
+export class MayBeHeldError extends RefusedError {
+  constructor(
+    threadId: string,
+    readonly cases: string[],
+    keys: string[],
+  ) {
+    super(
+      `Thread ${quoted(threadId)} has no ${keys.map(quoted).join(" or ")}, so it may belong to the hold of ${describeCases(cases)}`,
+      {
+        hint: `If you know that it does not, confirm that it is unrelated to ${describeCases(cases)}.`,
+        cliHint: `If you know that it does not, confirm so with ${cases.map((name) => `--unrelated-to ${quoted(name)}`).join(" ")}.`,
+      },
+    );
+  }
+}
+
+/** Since the erasure was listed, it has been cancelled, or carried out by another process. */
+export class NoLongerWantedError extends Error {}
+
+/** Changes nothing. It runs once to preview an erasure, and again under the thread's lock. */
 export async function checkErasure(
   sql: Sql,
   settings: Settings,
   request: ErasureRequest,
-  erasing: ErasureOptions,
+  options: ErasureOptions,
 ): Promise<ErasureCheck> {
   const { schema, threadId } = request;
   const threadIds = [threadId];
@@ -58,7 +92,7 @@ export async function checkErasure(
   const archives = await readArchives(sql, schema, threadIds);
   const live = layout ? await readThreadStates(sql, layout, threadIds) : [];
   const source = { schema, layout, hasCatalog: true };
-  const cover = (await readHoldCoverage(sql, settings, source, threadIds, archives))(threadId);
+  const coverage = (await readHoldCoverage(sql, settings, source, threadIds, archives))(threadId);
   if (request.owner && live.length + archives.length > 0) {
     const labelsOf = await readLabels(sql, source, threadIds, {
       keys: Object.keys(request.owner),
@@ -83,20 +117,20 @@ export async function checkErasure(
     });
   }
 
-  // A copy's rows in a shared table are its original's, and go with that.
-  if (!erasing.copyOf) await refuseSharedRows(sql, tables, request);
+  // In a table that schemas share, a restored copy's rows are its original's, and are erased with the original.
+  if (!options.copyOf) await refuseSharedRows(sql, tables, request);
 
   // A conversation that has not been archived yet must be kept as long as its archive would be.
-  const thread = { schema, threadId, labels: cover.labels.labels };
+  const thread = { schema, threadId, labels: coverage.labels.labels };
   const dates = [
     ...archives.map((archive) => retainedByLabels(archive, thread, settings)),
     ...live.map((facts) => retainUntil(thread, facts.lastActivity ?? now, settings)),
   ];
   const until = latest(dates) ?? now;
   const retained = until > now && !request.overrideRetention ? until : undefined;
-  const undecided = erasing.lateWrites
+  const undecided = options.lateWrites
     ? []
-    : cover.undecided.filter((hold) => !request.unrelatedTo?.includes(hold.case));
+    : coverage.undecided.filter((hold) => !request.unrelatedTo?.includes(hold.case));
   return {
     ...{ layout, tables, archives, now },
     rows: layout ? await countRows(sql, layout, threadIds) : 0,
@@ -104,10 +138,11 @@ export async function checkErasure(
     lastActivity: latest([...archives, ...live].flatMap((part) => part.lastActivity ?? [])),
     watchUntil: live[0] ? expectWritesUntil(live[0], now) : null,
     blocker:
-      retentionOrHoldBlocker(threadId, casesOf(cover.holds), retained) ?? possibleHoldBlocker(threadId, undecided),
+      retentionOrHoldBlocker(threadId, casesOf(coverage.holds), retained) ?? possibleHoldBlocker(threadId, undecided),
   };
 }
 
+/** A run may be in flight if it stopped mid-graph or has no checkpoint yet. Returns until when it may still write. */
 function expectWritesUntil({ state, headCheckpointId, lastActivity }: ThreadFacts, now: Date): Date | null {
   if (!lastActivity || (state !== "stopped" && headCheckpointId !== null)) return null;
   const until = new Date(Math.min(lastActivity.getTime(), now.getTime()) + LONGEST_GRAPH_STEP);
@@ -133,23 +168,6 @@ function retentionOrHoldBlocker(threadId: string, cases: string[], retained: Dat
   return { error: new RefusedError(`${thread} is ${describeHold(cases)}`, { hint, cliHint }), waitsForRelease: true };
 }
 
-/** The erasure of an unlabelled thread while a filter hold is in force. */
-export class MayBeHeldError extends RefusedError {
-  constructor(
-    threadId: string,
-    readonly cases: string[],
-    keys: string[],
-  ) {
-    super(
-      `Thread ${quoted(threadId)} has no ${keys.map(quoted).join(" or ")}, so it may belong to the hold of ${describeCases(cases)}`,
-      {
-        hint: `If you know that it does not, confirm that it is unrelated to ${describeCases(cases)}.`,
-        cliHint: `If you know that it does not, confirm so with ${cases.map((name) => `--unrelated-to ${quoted(name)}`).join(" ")}.`,
-      },
-    );
-  }
-}
-
 function possibleHoldBlocker(threadId: string, undecided: FilterHold[]): ErasureBlocker | null {
   if (undecided.length === 0) return null;
   return {
@@ -157,20 +175,6 @@ function possibleHoldBlocker(threadId: string, undecided: FilterHold[]): Erasure
     waitsForRelease: false,
   };
 }
-
-export interface ErasureOptions {
-  salt: string;
-  dryRun: boolean;
-  /** Whether the request is already on record. */
-  waiting?: boolean;
-  /** For rows that a run wrote after the thread was erased. They go only while they are just that. */
-  lateWrites?: boolean;
-  /** The digests of the threads that this one is a restored copy of, the original first. */
-  copyOf?: string[];
-}
-
-/** Since it was listed, the request has been cancelled, or carried out by another process. */
-export class NoLongerWantedError extends Error {}
 
 export async function requireStillWanted(tx: Sql, request: ErasureRequest, { waiting }: ErasureOptions): Promise<void> {
   if (waiting && !(await lockErasureRequest(tx, request))) throw new NoLongerWantedError();

@@ -1,3 +1,5 @@
+// Finds and erases late writes: rows that a run in flight wrote to a thread after the thread was erased.
+
 import { RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { hasTombstones, readErasedThreads } from "../catalog/erasures.js";
@@ -17,7 +19,7 @@ interface LateWrittenThread extends ThreadName {
   lateness: LateWriteKind;
 }
 
-/** The erased threads that a run in flight has written back. One pass over the live ids finds them. */
+/** The erased threads that have late writes. One pass over the live ids finds them. */
 export async function findLateWrittenThreads(
   { db }: Context,
   schemas: string[],
@@ -38,10 +40,11 @@ export async function findLateWrittenThreads(
   return threads;
 }
 
+/** Fails for a thread that also has a new conversation or turn, which nobody has asked to erase. */
 export async function eraseLateWrites(
   context: Context,
   { schema, threadId, lateness }: LateWrittenThread,
-  erasing: ErasureOptions,
+  options: ErasureOptions,
 ): Promise<Receipt[]> {
   if (lateness === "mixed") {
     const error = new RefusedError(
@@ -50,10 +53,10 @@ export async function eraseLateWrites(
         hint: "Erase it by its id, which destroys both.",
       },
     );
-    const receipt = newReceipt(context, threadDigest(erasing.salt, schema, threadId), erasing);
+    const receipt = newReceipt(context, threadDigest(options.salt, schema, threadId), options);
     return [{ ...receipt, schema, threadId, outcome: "failed", problem: toProblem(error) }];
   }
-  const grounds = {
+  const requestFields = {
     reason: "A run wrote it back after its erasure.",
     overrideRetention: true,
     requestedBy: context.author.actor,
@@ -61,7 +64,7 @@ export async function eraseLateWrites(
   };
   return eraseThread(
     context,
-    { schema, threadId, ...grounds, requestedAt: new Date() },
-    { ...erasing, waiting: false, lateWrites: true },
+    { schema, threadId, ...requestFields, requestedAt: new Date() },
+    { ...options, waiting: false, lateWrites: true },
   );
 }

@@ -1,3 +1,5 @@
+// Erases a person's items in LangGraph's long-term store.
+
 import { RefusedError, toProblem } from "../base/errors.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import { readTombstones } from "../catalog/erasures.js";
@@ -24,40 +26,42 @@ import type { ErasureOutcome, LongTermStoreErasure, Receipt } from "./receipts.j
 /** The part of LangGraph's long-term store that a request covers. */
 export interface LongTermStorePlan {
   stores: LongTermStore[];
-  /** Those of `erasure.store` that are divided by each of the request's keys, and the person's part of each. */
+  /** The entries of `erasure.store` that have a placeholder for each of the request's keys. */
   templates: string[][];
+  /** The templates, filled in with the person's labels. */
   namespaces: Namespace[];
+  /** What is left out, and why. */
   notes: string[];
 }
 
-/** Only a request for all that a person has covers their namespaces, and only those that are no one else's. */
+/** Only a request by label alone covers the person's namespaces, and only those that no one else can share. */
 export async function planLongTermErasure(
   context: Context,
   selection: Selection,
-  named: string[][],
+  configured: string[][],
 ): Promise<LongTermStorePlan> {
   const { db } = context;
   const { where = {} } = selection;
   const schemas = (await openSources(context, selection)).map(({ schema }) => schema);
-  const all = (await findLongTermStores(db)).filter(
+  const candidates = (await findLongTermStores(db)).filter(
     ({ schema, besideThreads }) => schemas.includes(schema) || !besideThreads,
   );
-  const nothing = (why: string): LongTermStorePlan => ({
+  const emptyPlan = (why: string): LongTermStorePlan => ({
     stores: [],
     templates: [],
     namespaces: [],
-    notes: all.map(({ schema }) => `${schema}.store is left as it is: ${why}.`),
+    notes: candidates.map(({ schema }) => `${schema}.store is left as it is: ${why}.`),
   });
-  if (named.length === 0) return nothing("erasure.store names no namespace");
-  if (!selection.where || isNarrowed(selection)) return nothing("only a request by label alone reaches it");
+  if (configured.length === 0) return emptyPlan("erasure.store names no namespace");
+  if (!selection.where || isNarrowed(selection)) return emptyPlan("only a request by label alone reaches it");
 
   const notes: string[] = [];
-  const coversAll = (await schemasWithCheckpoints(db)).every((schema) => schemas.includes(schema));
-  const stores = all.filter(({ schema }) => schemas.includes(schema) || coversAll);
-  for (const { schema } of all.filter((store) => !stores.includes(store))) {
+  const coversAllSchemas = (await schemasWithCheckpoints(db)).every((schema) => schemas.includes(schema));
+  const stores = candidates.filter(({ schema }) => schemas.includes(schema) || coversAllSchemas);
+  for (const { schema } of candidates.filter((store) => !stores.includes(store))) {
     notes.push(`${schema}.store is left as it is: schemas that this request does not cover may share it.`);
   }
-  if (all.length === 0)
+  if (candidates.length === 0)
     notes.push(
       "This database has no long-term store, though erasure.store is set. One that is elsewhere was not reached.",
     );
@@ -67,57 +71,18 @@ export async function planLongTermErasure(
         `LangGraph allows no namespace to be named as this ${key} is. What the application keeps under another spelling was not reached.`,
       );
   }
-  const templates = named.filter((parts) => {
-    const absent = Object.keys(where).find((key) => !isDividedBy(parts, key));
-    if (absent !== undefined)
+  const templates = configured.filter((parts) => {
+    const missingKey = Object.keys(where).find((key) => !isDividedBy(parts, key));
+    if (missingKey !== undefined)
       notes.push(
-        `The namespace ${parts.join("/")} is left as it is: it is not divided by ${absent}, so it may be other people's too.`,
+        `The namespace ${parts.join("/")} is left as it is: it is not divided by ${missingKey}, so it may be other people's too.`,
       );
-    return absent === undefined;
+    return missingKey === undefined;
   });
   return { stores, templates, namespaces: fillTemplates(templates, where), notes };
 }
 
-function isDividedBy(template: string[], key: string): boolean {
-  return template.some((part) => keyOf(part) === key);
-}
-
-function fillTemplates(templates: string[][], where: Where): Namespace[] {
-  const fill = (part: string): string | null => {
-    const key = keyOf(part);
-    return key === undefined ? part : (valuesOf(asLabels(where), key)[0] ?? null);
-  };
-  return templates.map((parts) => parts.map(fill));
-}
-
-/** Whether the filter names the person, or a part of their namespaces that has items. */
-async function filterCoversItems(sql: Sql, plan: LongTermStorePlan, where: Where, filter: Where): Promise<boolean> {
-  const both = { ...where, ...filter };
-  if (!hasLabels(asLabels(both), where)) return false;
-  if (Object.keys(filter).some((key) => Object.hasOwn(where, key))) return true;
-  const templates = plan.templates.filter((parts) => Object.keys(filter).some((key) => isDividedBy(parts, key)));
-  return (await countOrDeleteItems(sql, { ...plan, namespaces: fillTemplates(templates, both) })).items > 0;
-}
-
-export function coversNothing({ stores, namespaces }: LongTermStorePlan): boolean {
-  return stores.length === 0 || namespaces.length === 0;
-}
-
-export async function countOrDeleteItems(
-  sql: Sql,
-  plan: LongTermStorePlan,
-  verb: "select" | "delete" = "select",
-): Promise<StoreItems> {
-  const total = { items: 0, vectors: 0 };
-  for (const store of plan.stores) {
-    const { items, vectors } = await countOrDeleteNamespaces(sql, store, plan.namespaces, verb);
-    total.items += items;
-    total.vectors += vectors;
-  }
-  return total;
-}
-
-/** Takes the person's items, unless one of their threads is still whole. */
+/** Erases the person's items, unless the erasure of one of their threads has not begun. */
 export async function eraseLongTermItems(
   context: Context,
   selection: Selection,
@@ -126,7 +91,7 @@ export async function eraseLongTermItems(
 ): Promise<LongTermStoreErasure> {
   const { db } = context;
   if (coversNothing(plan)) return { outcome: "left", items: 0, vectors: 0, notes: plan.notes };
-  const unmet = (outcome: ErasureOutcome, note: string): LongTermStoreErasure => ({
+  const notErased = (outcome: ErasureOutcome, note: string): LongTermStoreErasure => ({
     outcome,
     items: 0,
     vectors: 0,
@@ -143,22 +108,25 @@ export async function eraseLongTermItems(
   ];
   const begun = tombstones.filter(({ finishedAt }) => !finishedAt);
   const worst =
-    (["failed", "refused"] as const).find((worst) => threads.some(({ outcome }) => outcome === worst)) ??
+    (["failed", "refused"] as const).find((candidate) => threads.some(({ outcome }) => outcome === candidate)) ??
     (pending.length > begun.length ? "pending" : undefined);
   if (worst)
-    return unmet(worst, "The person's items in the long-term store stay for as long as one of their threads does.");
-  const taken = await deleteItemsUnlessHeld(context, selection, plan, dryRun).catch((error: unknown) => {
-    const paused = isRetry || threads.length > 0 ? "pending" : "refused";
-    return unmet(error instanceof RefusedError ? paused : "failed", toProblem(error).message);
+    return notErased(worst, "The person's items in the long-term store stay for as long as one of their threads does.");
+  const result = await deleteItemsUnlessHeld(context, selection, plan, dryRun).catch((error: unknown) => {
+    const outcomeIfRefused = isRetry || threads.length > 0 ? "pending" : "refused";
+    return notErased(error instanceof RefusedError ? outcomeIfRefused : "failed", toProblem(error).message);
   });
   const now = await databaseTime(db);
-  if (taken.outcome !== "erased" || !begun.some(({ watchUntil }) => watchUntil && watchUntil > now)) return taken;
-  const again =
+  if (result.outcome !== "erased" || !begun.some(({ watchUntil }) => watchUntil && watchUntil > now)) return result;
+  const note =
     "A run in flight may add to the long-term store, so the person's items are taken again once it has ended.";
-  return { ...taken, outcome: "pending", notes: [again, ...taken.notes] };
+  return { ...result, outcome: "pending", notes: [note, ...result.notes] };
 }
 
-/** A hold covers the items if it is on the person, on a part of their namespaces, or on any thread that has their labels. */
+/**
+ * A hold covers the items if it is on the person, on a part of their namespaces, or on any thread that has their
+ * labels.
+ */
 async function deleteItemsUnlessHeld(
   context: Context,
   selection: Selection,
@@ -178,20 +146,59 @@ async function deleteItemsUnlessHeld(
         const threadIds = threads.get(source.schema) ?? [];
         for (const hold of await readFilterHolds(tx, source.schema))
           if (await filterCoversItems(tx, plan, where, hold.filter)) holds.push(hold);
-        const coverOf = await readHoldCoverage(tx, settings, source, threadIds);
-        holds.push(...threadIds.flatMap((id) => coverOf(id).holds));
+        const holdCoverageOf = await readHoldCoverage(tx, settings, source, threadIds);
+        holds.push(...threadIds.flatMap((id) => holdCoverageOf(id).holds));
       }
       if (holds.length > 0) {
-        const waits = `The person's items in the long-term store are ${describeHold(casesOf(holds))}, and go when that is released.`;
-        return { outcome: "pending", items: 0, vectors: 0, notes: [waits, ...plan.notes] };
+        const note = `The person's items in the long-term store are ${describeHold(casesOf(holds))}, and go when that is released.`;
+        return { outcome: "pending", items: 0, vectors: 0, notes: [note, ...plan.notes] };
       }
-      const taken = await countOrDeleteItems(tx, plan, dryRun ? "select" : "delete");
-      if (!dryRun && taken.items + taken.vectors > 0)
-        await appendJournal(tx, author, [{ action: "erase-store", details: { ...taken } }]);
-      return { outcome: dryRun ? "would-erase" : "erased", ...taken, notes: plan.notes };
+      const counts = await countOrDeleteItems(tx, plan, dryRun ? "select" : "delete");
+      if (!dryRun && counts.items + counts.vectors > 0)
+        await appendJournal(tx, author, [{ action: "erase-store", details: { ...counts } }]);
+      return { outcome: dryRun ? "would-erase" : "erased", ...counts, notes: plan.notes };
     },
     { lockTimeout: settings.limits.statementTimeout },
   );
+}
+
+/** Whether a hold's filter names the person, or a part of their namespaces that has items. */
+async function filterCoversItems(sql: Sql, plan: LongTermStorePlan, where: Where, filter: Where): Promise<boolean> {
+  const both = { ...where, ...filter };
+  if (!hasLabels(asLabels(both), where)) return false;
+  if (Object.keys(filter).some((key) => Object.hasOwn(where, key))) return true;
+  const templates = plan.templates.filter((parts) => Object.keys(filter).some((key) => isDividedBy(parts, key)));
+  return (await countOrDeleteItems(sql, { ...plan, namespaces: fillTemplates(templates, both) })).items > 0;
+}
+
+export async function countOrDeleteItems(
+  sql: Sql,
+  plan: LongTermStorePlan,
+  verb: "select" | "delete" = "select",
+): Promise<StoreItems> {
+  const total = { items: 0, vectors: 0 };
+  for (const store of plan.stores) {
+    const { items, vectors } = await countOrDeleteNamespaces(sql, store, plan.namespaces, verb);
+    total.items += items;
+    total.vectors += vectors;
+  }
+  return total;
+}
+
+export function coversNothing({ stores, namespaces }: LongTermStorePlan): boolean {
+  return stores.length === 0 || namespaces.length === 0;
+}
+
+function isDividedBy(template: string[], key: string): boolean {
+  return template.some((part) => keyOf(part) === key);
+}
+
+function fillTemplates(templates: string[][], where: Where): Namespace[] {
+  const fill = (part: string): string | null => {
+    const key = keyOf(part);
+    return key === undefined ? part : (valuesOf(asLabels(where), key)[0] ?? null);
+  };
+  return templates.map((parts) => parts.map(fill));
 }
 
 function asLabels(where: Where): Labels {

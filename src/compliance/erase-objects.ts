@@ -1,3 +1,5 @@
+// An erasure's work in the store: destroys the thread's objects, and keeps its tombstone and request there.
+
 import pLimit from "p-limit";
 import { z } from "zod";
 import { type ColdthreadError, type ErrorDetails, RefusedError, UnavailableError } from "../base/errors.js";
@@ -18,118 +20,13 @@ import type { Destroyed, Remaining, Store } from "../store/store.js";
 import { holdsPrefix } from "./held-threads.js";
 
 interface DestroyResult extends Destroyed {
-  /** Why something is left. A refusal will pass by itself. */
+  /** Why the erasure is not finished. A `RefusedError` means that it has only to wait. */
   error: ColdthreadError | null;
 }
 
-const PREFIXES_AT_ONCE = 8;
-
-/**
- * Puts the tombstone in the store, then destroys every version of what it covers. It goes by generation, so that
- * a new conversation under the same id keeps its archives.
- */
-export async function destroyStoredObjects(context: Context, tombstone: Tombstone): Promise<DestroyResult> {
-  const { db, settings, author } = context;
-  const { digest, throughGeneration } = tombstone;
-  const store = await context.store();
-  await writeTombstoneObject(context, tombstone);
-  return db.transaction(async (tx) => {
-    await shareGlobalLock(tx);
-    await lockErasedObjects(tx, [digest]);
-    const refusal = await pauseOrHoldError(tx, digest);
-    if (refusal) return { removed: 0, remaining: [], error: refusal };
-    const stray = await cancelledUploadDeadlines(tx, store, tombstone);
-    const stems = Array.from({ length: throughGeneration }, (_, index) => generationStem(digest, index + 1));
-    const prefixes = [...stems, holdsPrefix(digest), requestsPrefix(digest)];
-    const results = await pLimit(PREFIXES_AT_ONCE).map(prefixes, (prefix) => store.destroy(prefix));
-    const removed = results.reduce((sum, result) => sum + result.removed, 0);
-    const remaining = results.flatMap((result) => result.remaining);
-    for (const key of await keysStillListed(store, tombstone)) {
-      if (!remaining.some((object) => object.key === key))
-        remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
-    }
-    const lockedUntil = latestLockEnd(remaining);
-    const error =
-      remaining.length > 0
-        ? remainingObjectsError(remaining, lockedUntil)
-        : expectedWriteError(tombstone, stray, await databaseTime(tx));
-    await recordTombstoneProgress(tx, tombstone, { finished: error === null, lockedUntil });
-    if (
-      removed > 0 ||
-      (tombstone.finishedAt === null && (error === null || (remaining.length > 0 && !tombstone.lockedUntil)))
-    ) {
-      const details = { removed, remaining: remaining.length, lockedUntil };
-      await appendJournal(tx, author, [{ action: "erase-objects", thread: { digest }, details }]);
-    }
-    return { removed, remaining, error };
-  }, storeWaitTimeouts(settings));
-}
-
-/** When each upload that was called off can no longer land. One that is in the store has landed, and goes now. */
-async function cancelledUploadDeadlines(sql: Sql, store: Store, { digest }: Tombstone): Promise<Date[]> {
-  const stray = await cancelledUploadsUnder(sql, threadPrefix(digest));
-  if (stray.length === 0) return [];
-  const landed: string[] = [];
-  for await (const { key } of store.list(threadPrefix(digest))) landed.push(key);
-  await markUploadsEnded(sql, landed);
-  return stray.filter(({ key }) => !landed.includes(key)).map(({ until }) => until);
-}
-
-/** Some gateways answer a listing of versions with nothing, so a plain listing must agree that all is gone. */
-async function keysStillListed(store: Store, { digest, throughGeneration }: Tombstone): Promise<string[]> {
-  const keys: string[] = [];
-  const prefix = threadPrefix(digest);
-  for await (const { key } of store.list(prefix))
-    if (Number(/^\d{6,}/.exec(key.slice(prefix.length))?.[0]) <= throughGeneration) keys.push(key);
-  return keys;
-}
-
-function hintToFinish(step: string): ErrorDetails {
-  return {
-    hint: `${step}; the next run of the pending erasures then finishes the erasure.`,
-    cliHint: `${step}; \`coldthread erase --pending --yes\` or \`expire\` then finishes the erasure.`,
-  };
-}
-
-function expectedWriteError({ watchUntil }: Tombstone, stray: Date[], now: Date): RefusedError | null {
-  const running = watchUntil && watchUntil > now ? [watchUntil] : [];
-  const until = latest([...running, ...stray]);
-  if (!until) return null;
-  const what =
-    running.length > 0 ? "a run that was in flight may write it back" : "a sweep's upload of it may still land";
-  return new RefusedError(
-    `Its content is gone, but ${what}`,
-    hintToFinish(`Wait until that has ended, at the latest until ${until.toISOString()}`),
-  );
-}
-
-async function pauseOrHoldError(sql: Sql, digest: string): Promise<RefusedError | null> {
-  if (await readPause(sql)) {
-    return new RefusedError(
-      "Deletion is paused, so the store keeps what is left of it",
-      hintToFinish("Run `coldthread resume`"),
-    );
-  }
-  const cases = await casesHoldingDigest(sql, digest);
-  if (cases.length === 0) return null;
-  return new RefusedError(`What is left of it is ${describeHold(cases)}`, hintToFinish("Release the hold"));
-}
-
-function latestLockEnd(remaining: Remaining[]): Date | null {
-  const times = remaining.flatMap(({ lockedUntil }) => lockedUntil?.getTime() ?? []);
-  return times.length > 0 ? new Date(Math.max(...times)) : null;
-}
-
-function remainingObjectsError(remaining: Remaining[], lockedUntil: Date | null): ColdthreadError {
-  const versions = `The store still has ${counted(remaining.length, "object version")} of it`;
-  if (remaining.some(({ legalHold }) => legalHold)) {
-    return new RefusedError(`${versions}, under the store's own legal hold`, hintToFinish("Lift that hold"));
-  }
-  if (!lockedUntil) return new UnavailableError(versions, { hint: "Run it again." });
-  return new RefusedError(`${versions}, locked until ${lockedUntil.toISOString()}`, hintToFinish("Wait until then"));
-}
-
 export type StoredTombstone = Omit<Tombstone, "finishedAt" | "lockedUntil" | "watchUntil">;
+
+const PREFIXES_AT_ONCE = 8;
 
 const tombstoneSchema = z.object({
   digest: z.string().regex(/^[0-9a-f]{64}$/),
@@ -152,6 +49,112 @@ const requestSchema = z.object({
   owner: z.record(z.string(), z.string()).nullish(),
 });
 
+/**
+ * Puts the tombstone in the store, then destroys every version of the objects that it covers. It destroys by
+ * generation, so that a new conversation under the same id keeps its archives.
+ */
+export async function destroyStoredObjects(context: Context, tombstone: Tombstone): Promise<DestroyResult> {
+  const { db, settings, author } = context;
+  const { digest, throughGeneration } = tombstone;
+  const store = await context.store();
+  await writeTombstoneObject(context, tombstone);
+  return db.transaction(async (tx) => {
+    await shareGlobalLock(tx);
+    await lockErasedObjects(tx, [digest]);
+    const refusal = await pauseOrHoldError(tx, digest);
+    if (refusal) return { removed: 0, remaining: [], error: refusal };
+    const uploadDeadlines = await cancelledUploadDeadlines(tx, store, tombstone);
+    const stems = Array.from({ length: throughGeneration }, (_, index) => generationStem(digest, index + 1));
+    const prefixes = [...stems, holdsPrefix(digest), requestsPrefix(digest)];
+    const results = await pLimit(PREFIXES_AT_ONCE).map(prefixes, (prefix) => store.destroy(prefix));
+    const removed = results.reduce((sum, result) => sum + result.removed, 0);
+    const remaining = results.flatMap((result) => result.remaining);
+    for (const key of await keysStillListed(store, tombstone)) {
+      if (!remaining.some((object) => object.key === key))
+        remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
+    }
+    const lockedUntil = latestLockEnd(remaining);
+    const error =
+      remaining.length > 0
+        ? remainingObjectsError(remaining, lockedUntil)
+        : expectedWriteError(tombstone, uploadDeadlines, await databaseTime(tx));
+    await recordTombstoneProgress(tx, tombstone, { finished: error === null, lockedUntil });
+    if (
+      removed > 0 ||
+      (tombstone.finishedAt === null && (error === null || (remaining.length > 0 && !tombstone.lockedUntil)))
+    ) {
+      const details = { removed, remaining: remaining.length, lockedUntil };
+      await appendJournal(tx, author, [{ action: "erase-objects", thread: { digest }, details }]);
+    }
+    return { removed, remaining, error };
+  }, storeWaitTimeouts(settings));
+}
+
+async function pauseOrHoldError(sql: Sql, digest: string): Promise<RefusedError | null> {
+  if (await readPause(sql)) {
+    return new RefusedError(
+      "Deletion is paused, so the store keeps what is left of it",
+      hintToFinish("Run `coldthread resume`"),
+    );
+  }
+  const cases = await casesHoldingDigest(sql, digest);
+  if (cases.length === 0) return null;
+  return new RefusedError(`What is left of it is ${describeHold(cases)}`, hintToFinish("Release the hold"));
+}
+
+/** Until when each cancelled upload of the thread may still arrive. One that has arrived is destroyed with the rest. */
+async function cancelledUploadDeadlines(sql: Sql, store: Store, { digest }: Tombstone): Promise<Date[]> {
+  const uploads = await cancelledUploadsUnder(sql, threadPrefix(digest));
+  if (uploads.length === 0) return [];
+  const arrived: string[] = [];
+  for await (const { key } of store.list(threadPrefix(digest))) arrived.push(key);
+  await markUploadsEnded(sql, arrived);
+  return uploads.filter(({ key }) => !arrived.includes(key)).map(({ until }) => until);
+}
+
+/** Some gateways answer a listing of versions with nothing, so a plain listing must agree that all is gone. */
+async function keysStillListed(store: Store, { digest, throughGeneration }: Tombstone): Promise<string[]> {
+  const keys: string[] = [];
+  const prefix = threadPrefix(digest);
+  for await (const { key } of store.list(prefix))
+    if (Number(/^\d{6,}/.exec(key.slice(prefix.length))?.[0]) <= throughGeneration) keys.push(key);
+  return keys;
+}
+
+function latestLockEnd(remaining: Remaining[]): Date | null {
+  const times = remaining.flatMap(({ lockedUntil }) => lockedUntil?.getTime() ?? []);
+  return times.length > 0 ? new Date(Math.max(...times)) : null;
+}
+
+function remainingObjectsError(remaining: Remaining[], lockedUntil: Date | null): ColdthreadError {
+  const versions = `The store still has ${counted(remaining.length, "object version")} of it`;
+  if (remaining.some(({ legalHold }) => legalHold)) {
+    return new RefusedError(`${versions}, under the store's own legal hold`, hintToFinish("Lift that hold"));
+  }
+  if (!lockedUntil) return new UnavailableError(versions, { hint: "Run it again." });
+  return new RefusedError(`${versions}, locked until ${lockedUntil.toISOString()}`, hintToFinish("Wait until then"));
+}
+
+/** Keeps the erasure pending while a run or a cancelled upload may still write to the thread. */
+function expectedWriteError({ watchUntil }: Tombstone, uploadDeadlines: Date[], now: Date): RefusedError | null {
+  const running = watchUntil && watchUntil > now ? [watchUntil] : [];
+  const until = latest([...running, ...uploadDeadlines]);
+  if (!until) return null;
+  const what =
+    running.length > 0 ? "a run that was in flight may write it back" : "a sweep's upload of it may still land";
+  return new RefusedError(
+    `Its content is gone, but ${what}`,
+    hintToFinish(`Wait until that has ended, at the latest until ${until.toISOString()}`),
+  );
+}
+
+function hintToFinish(step: string): ErrorDetails {
+  return {
+    hint: `${step}; the next run of the pending erasures then finishes the erasure.`,
+    cliHint: `${step}; \`coldthread erase --pending --yes\` or \`expire\` then finishes the erasure.`,
+  };
+}
+
 export function requestsPrefix(digest: string): string {
   return `${ERASURES_PREFIX}${digest}/request`;
 }
@@ -172,7 +175,7 @@ export function writeRequestObject(context: Context, digest: string, request: Er
   return writeRecord(context, requestKey(digest, request), requestSchema, request);
 }
 
-/** What the object under `erasures/` with this key says. */
+/** For `rebuild`: reads a tombstone or a request from under `erasures/`. */
 export async function readErasureObject(
   context: Context,
   key: string,

@@ -1,3 +1,5 @@
+// Lists, retries and cancels the erasures that could not be finished when they were asked for.
+
 import { ColdthreadError, NotFoundError, RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import {
@@ -16,7 +18,7 @@ import { publishJournal, requireReason } from "../core/journal.js";
 import { checkSelection, requireSelection, resolveThread } from "../core/select.js";
 import type { Where } from "../settings/where.js";
 import { threadDigest } from "../store/object-names.js";
-import { conclude, eraseInPages, prepareErasure, toRecordedThreads } from "./erase.js";
+import { eraseInPages, finishRequest, prepareErasure, toRecordedThreads } from "./erase.js";
 import { eraseLateWrites, findLateWrittenThreads } from "./erase-late-writes.js";
 import { planLongTermErasure } from "./erase-long-term-store.js";
 import { requestsPrefix } from "./erase-objects.js";
@@ -42,47 +44,49 @@ export interface PendingErasures {
   storeItems: { where: Where; requestedBy: string; case: string | null; requestedAt: Date }[];
 }
 
-/** Tries again every erasure that a hold, a lock, a run or a failure has left pending, and destroys what was written back. */
+/** Retries every erasure that a hold, a lock, a run or a failure has left pending, and erases late writes. */
 export async function* erasePending(context: Context, dryRun = false, signal?: AbortSignal): AsyncGenerator<Receipt> {
   const { db } = context;
   const { waiting, unfinished } = await pendingErasures(context);
   const receiptIds = await pendingReceiptIds(db);
-  const late = await findLateWrittenThreads(context, await resolveSchemas(context));
-  if (waiting.length + unfinished.length + receiptIds.length + late.length === 0) return;
-  const erasing = { ...(await prepareErasure(context, dryRun)), waiting: true };
-  const writtenBack = new Set(late.map(({ schema, threadId }) => threadDigest(erasing.salt, schema, threadId)));
-  const rest = unfinished.filter(({ digest }) => !writtenBack.has(digest));
-  const told = new Set<string>();
+  const lateWritten = await findLateWrittenThreads(context, await resolveSchemas(context));
+  if (waiting.length + unfinished.length + receiptIds.length + lateWritten.length === 0) return;
+  const options = { ...(await prepareErasure(context, dryRun)), waiting: true };
+  const lateWrittenDigests = new Set(
+    lateWritten.map(({ schema, threadId }) => threadDigest(options.salt, schema, threadId)),
+  );
+  const otherTombstones = unfinished.filter(({ digest }) => !lateWrittenDigests.has(digest));
+  const reported = new Set<string>();
   for (const receipts of [
-    eraseInPages(context, erasing, late, (thread) => eraseLateWrites(context, thread, erasing), signal),
-    eraseInPages(context, erasing, rest, (tombstone) => finishErasure(context, tombstone, erasing), signal),
-    eraseInPages(context, erasing, waiting, (request) => eraseThread(context, request, erasing), signal),
+    eraseInPages(context, options, lateWritten, (thread) => eraseLateWrites(context, thread, options), signal),
+    eraseInPages(context, options, otherTombstones, (tombstone) => finishErasure(context, tombstone, options), signal),
+    eraseInPages(context, options, waiting, (request) => eraseThread(context, request, options), signal),
   ]) {
     for await (const receipt of receipts) {
-      told.add(receipt.digest);
+      reported.add(receipt.digest);
       yield receipt;
     }
   }
   for await (const record of unfinishedRecords(db)) {
     if (signal?.aborted) return;
     const { threads } = await readCurrentReceipt(context, record);
-    // Once the person's items have gone, any that they have are new.
+    // Once a request has erased the person's items, any that they have now are new, and no part of it.
     const plan =
       record.longTermStore.outcome === "erased"
         ? null
         : await planLongTermErasure(context, record.selection, record.namespaces);
-    const { longTermStore } = await conclude(context, record, threads, { plan, dryRun, isRetry: true });
-    yield* threads.filter((thread) => wasInterrupted(thread) && !told.has(thread.digest));
+    const { longTermStore } = await finishRequest(context, record, threads, { plan, dryRun, isRetry: true });
+    yield* threads.filter((thread) => wasInterrupted(thread) && !reported.has(thread.digest));
     const { outcome, notes, items } = longTermStore;
-    const line = { ...withRequestFields(newReceipt(context, "", erasing), record), receiptId: record.id };
+    const longTermReceipt = { ...withRequestFields(newReceipt(context, "", options), record), receiptId: record.id };
     if ((outcome === "pending" || outcome === "failed") && threads.every(({ problem }) => !problem)) {
       const problem = toProblem(new (outcome === "failed" ? ColdthreadError : RefusedError)(notes[0] ?? ""));
-      yield { ...line, outcome, problem };
-    } else if (plan && items > 0) yield line;
+      yield { ...longTermReceipt, outcome, problem };
+    } else if (plan && items > 0) yield longTermReceipt;
   }
 }
 
-/** Only its request has the reason and the override, so it has to be asked for again. */
+/** Such an erasure has to be asked for again, since its reason and its override of retention were never recorded. */
 export function wasInterrupted({ outcome, problem }: Pick<Receipt, "outcome" | "problem">): boolean {
   return outcome === "failed" && problem?.code !== "not-found";
 }
@@ -98,7 +102,7 @@ export async function pendingErasures(context: Context): Promise<PendingErasures
   return { waiting: await readErasureRequests(db), unfinished: await unfinishedTombstones(db), storeItems };
 }
 
-/** Withdraws a thread's erasure that is waiting. One that has begun cannot be undone. */
+/** Cancels a thread's erasure that is waiting. One that has begun cannot be undone. */
 export async function cancelErasure(
   context: Context,
   request: { schema?: string | undefined; threadId: string; reason: string },
@@ -113,7 +117,7 @@ export async function cancelErasure(
   });
 }
 
-/** Withdraws all that is still waiting of the requests for these labels. Returns how many threads that spares. */
+/** Cancels all that is still waiting of the requests for these labels. Returns how many threads that keeps. */
 export async function cancelErasures(
   context: Context,
   { where, reason }: { where: Where; reason: string },
@@ -150,6 +154,7 @@ export async function cancelErasures(
   return { cancelled };
 }
 
+/** Returns how many had an erasure that was waiting, or was interrupted before it destroyed anything. */
 export async function cancelWaitingThreads(
   context: Context,
   salt: string,

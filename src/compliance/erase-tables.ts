@@ -1,3 +1,5 @@
+// Finds a thread's rows in the application's own tables, which `erasure.tables` names.
+
 import { chunksOf } from "../base/collections.js";
 import { RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
@@ -22,8 +24,6 @@ import { qualified } from "../db/database.js";
 import { isOwnedBy, matchLabels } from "../policy/labels.js";
 import type { Settings } from "../settings/settings.js";
 import type { Where } from "../settings/where.js";
-
-// The application's tables, as an erasure meets them.
 
 const THREADS_PER_LABEL_READ = 1000;
 
@@ -78,8 +78,9 @@ export async function refuseSharedRows(
 }
 
 /**
- * The person's threads that have neither rows nor an archive, but still have a noted label or a row in `erasure.tables`.
- * A shared table is searched only `withShared`, so that one schema alone answers for its rows.
+ * The person's threads that have neither rows nor an archive, but still have a noted label or a row in
+ * `erasure.tables`. A table that schemas share is searched only if `withShared`, so that its rows are counted for one
+ * schema alone.
  */
 export function findLeftoverThreads(
   { db, settings }: Context,
@@ -94,7 +95,7 @@ export function findLeftoverThreads(
       for (const table of await openErasureTables(tx, settings, source)) {
         if (withShared || !table.shared) for (const id of await idsWithoutThread(tx, table, source)) inTables.add(id);
       }
-      const traces = { threads: [] as ThreadName[], unlabelled: 0 };
+      const leftovers = { threads: [] as ThreadName[], unlabelled: 0 };
       for (const ids of chunksOf(
         [...new Set([...(await threadsNotedWith(tx, schema, where)), ...inTables])],
         THREADS_PER_LABEL_READ,
@@ -102,26 +103,26 @@ export function findLeftoverThreads(
         const labelsOf = await readLabels(tx, source, ids, { keys: Object.keys(where), sources: settings.labels });
         for (const threadId of ids) {
           const labels = labelsOf(threadId);
-          if (isOwnedBy(labels, where)) traces.threads.push({ schema, threadId });
-          else if (inTables.has(threadId) && matchLabels(labels, where) === "unlabelled") traces.unlabelled++;
+          if (isOwnedBy(labels, where)) leftovers.threads.push({ schema, threadId });
+          else if (inTables.has(threadId) && matchLabels(labels, where) === "unlabelled") leftovers.unlabelled++;
         }
       }
-      return traces;
+      return leftovers;
     },
-    // It reads whole tables, and locks no row.
+    // No timeout: the query reads whole tables, and locks no row.
     { snapshot: true, statementTimeout: 0 },
   );
 }
 
 async function idsWithoutThread(sql: Sql, table: CheckedTable, { schema, layout }: ThreadSource): Promise<string[]> {
   const schemas = table.shared ? await schemasWithCheckpoints(sql, { readable: true }) : layout ? [schema] : [];
-  const holders = [
-    ...schemas.map((each) => qualified(each, "checkpoints")),
+  const threadTables = [
+    ...schemas.map((name) => qualified(name, "checkpoints")),
     "coldthread.archives where $2 or schema_name = $1",
   ];
-  const keys = holders.map(
-    (holder) =>
-      `select (${table.keySql("id")})::text collate "C" from (select distinct thread_id::text as id from ${holder}) ids`,
+  const keys = threadTables.map(
+    (threadTable) =>
+      `select (${table.keySql("id")})::text collate "C" from (select distinct thread_id::text as id from ${threadTable}) ids`,
   );
   const rows = await sql.query<{ id: string }>(
     `select ${table.idText} collate "C" as id from ${table.name} where ${table.idText} is not null except ${keys.join(" except ")}`,

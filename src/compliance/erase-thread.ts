@@ -1,5 +1,7 @@
+// Erases one thread. erase.ts turns a request into calls of `eraseThread`.
+
 import { RefusedError, toProblem, UnavailableError } from "../base/errors.js";
-import { sleep } from "../base/retry.js";
+import { attempts } from "../base/retry.js";
 import { escapeRegExp, quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { refuseIfPaused } from "../catalog/control.js";
@@ -49,127 +51,120 @@ import {
 import { destroyStoredObjects, writeRequestObject } from "./erase-objects.js";
 import { fillFromJournal, NOTHING_DESTROYED, newReceipt, type Receipt } from "./receipts.js";
 
-/** Never throws. The first receipt is the thread's, and any others are its restored copies'. None if it is no longer wanted. */
+/** One thread's erasure in progress. Its steps fill in `receipt` and `restoredCopies`. */
+interface ThreadErasure {
+  request: ErasureRequest;
+  options: ErasureOptions;
+  receipt: Receipt;
+  /** Requests to erase the copies that were restored from the thread into this database. */
+  restoredCopies: ErasureRequest[];
+}
+
+interface Deletion {
+  /** The digests that now have a tombstone. */
+  digests: string[];
+  /** Restored copies in this database, whose erasure is now on record. */
+  copies: ErasureRequest[];
+}
+
+/**
+ * Erases a thread, then its restored copies, and never throws. Returns the thread's receipt and then the copies', or
+ * none if the erasure is no longer wanted.
+ */
 export async function eraseThread(
   context: Context,
   request: ErasureRequest,
-  erasing: ErasureOptions,
+  options: ErasureOptions,
 ): Promise<Receipt[]> {
   const { schema, threadId } = request;
-  const digest = threadDigest(erasing.salt, schema, threadId);
-  if (erasing.copyOf?.includes(digest)) return [];
-  const receipt = { ...newReceipt(context, digest, erasing), schema, threadId, case: request.case };
-  const copies: ErasureRequest[] = [];
-  if (!(await filling(receipt, () => eraseInto(context, request, erasing, receipt, copies)))) return [];
-  const receipts: Receipt[] = [receipt];
-  const asCopy = { ...erasing, waiting: true, copyOf: [...(erasing.copyOf ?? []), digest] };
-  for (const copy of copies) receipts.push(...(await eraseThread(context, copy, asCopy)));
-  return receipts;
+  const digest = threadDigest(options.salt, schema, threadId);
+  // A copy may have been restored back over its original, which is already being erased.
+  if (options.copyOf?.includes(digest)) return [];
+  const receipt = { ...newReceipt(context, digest, options), schema, threadId, case: request.case };
+  const erasure: ThreadErasure = { request, options, receipt, restoredCopies: [] };
+  try {
+    await runErasureSteps(context, erasure);
+  } catch (error) {
+    if (error instanceof NoLongerWantedError) return [];
+    recordError(receipt, error);
+  }
+  return [receipt, ...(await eraseRestoredCopies(context, erasure))];
 }
 
-/** Carries on with an erasure that has passed its point of no return. Never throws. */
-export async function finishErasure(context: Context, tombstone: Tombstone, erasing: ErasureOptions): Promise<Receipt> {
-  const receipt = newReceipt(context, tombstone.digest, erasing);
-  await filling(receipt, () => finishInto(context, [tombstone], receipt));
+async function runErasureSteps(context: Context, erasure: ThreadErasure): Promise<void> {
+  const { db } = context;
+  const { request, options, receipt } = erasure;
+
+  // 1. Find what there is of the thread, and stop if retention, a hold or a pause protects it.
+  const { check, exists } = await findThread(context, erasure);
+  if (exists && check.blocker) return stopAtBlocker(context, erasure, check.blocker);
+  await refuseIfPaused(db);
+  await addWaitingCopies(db, erasure);
+  if (exists && options.dryRun) return previewErasure(context, erasure, check);
+
+  // 2. Remove its id from the queue. If the queue is out of reach, this stops while the thread can still be found.
+  const hasRunningJob = !options.dryRun && (await eraseFromQueue(context, request)).busy > 0;
+
+  // 3. Check again under its lock, delete its rows and catalog records, and leave a tombstone. This cannot be undone.
+  const deletion = exists ? await deleteFromDatabase(context, erasure) : { digests: [receipt.digest], copies: [] };
+  if ("blocker" in deletion) return stopAtBlocker(context, erasure, deletion.blocker);
+  erasure.restoredCopies.push(...deletion.copies);
+
+  // 4. Destroy every version of its objects in the store. The tombstone lets a later call finish this step.
+  await destroyObjectsAndFillReceipt(context, [...(await readTombstones(db, deletion.digests)).values()], receipt);
+
+  // 5. Wait for the jobs that were running in step 2, and remove its id from those too.
+  if (hasRunningJob) await waitForRunningJobs(context, request);
+}
+
+/** Repeats step 4 for a thread whose rows are already deleted. Never throws. */
+export async function finishErasure(context: Context, tombstone: Tombstone, options: ErasureOptions): Promise<Receipt> {
+  const receipt = newReceipt(context, tombstone.digest, options);
+  await destroyObjectsAndFillReceipt(context, [tombstone], receipt).catch((error: unknown) =>
+    recordError(receipt, error),
+  );
   return receipt;
 }
 
-async function eraseInto(
-  context: Context,
-  request: ErasureRequest,
-  erasing: ErasureOptions,
-  receipt: Receipt,
-  copies: ErasureRequest[],
-): Promise<void> {
-  const { db, settings } = context;
+/** `exists` is false if an earlier erasure has already deleted the thread from the database. */
+async function findThread(
+  { db, settings }: Context,
+  { request, options, receipt: { digest } }: ThreadErasure,
+): Promise<{ check: ErasureCheck; exists: boolean }> {
   const { schema, threadId } = request;
-  const { digest } = receipt;
-  const { dryRun, waiting } = erasing;
   if (threadId.includes("\0")) throw noSuchThread(schema, threadId);
-  const stop = async ({ error, waitsForRelease: waits }: ErasureBlocker): Promise<void> => {
-    if (erasing.lateWrites && !dryRun) await reopenTombstones(db, [digest]);
-    else if ((waits || waiting) && !dryRun) await recordWaitingErasure(context, request, digest, erasing);
-    if (error instanceof MayBeHeldError) receipt.mayBelongTo = error.cases;
-    Object.assign(receipt, { outcome: waits || waiting ? "pending" : "refused", problem: toProblem(error) });
-  };
-  const found = await db.transaction((tx) => checkErasure(tx, settings, request, erasing), { snapshot: true });
-  const earlier = (await readTombstones(db, [digest])).get(digest);
+  const check = await db.transaction((tx) => checkErasure(tx, settings, request, options), { snapshot: true });
+  const tombstone = (await readTombstones(db, [digest])).get(digest);
   const exists =
-    found.rows + found.tableRows > 0 ||
+    check.rows + check.tableRows > 0 ||
     (await catalogNamesThread(db, schema, threadId)) ||
-    (await newestUncataloguedGeneration(db, digest)) > (earlier?.throughGeneration ?? 0);
-  if (!exists && !earlier) throw noSuchThread(schema, threadId);
-  if (exists && found.blocker) return stop(found.blocker);
-  await refuseIfPaused(db);
-  for (const left of await readCopyRequests(db, digest)) {
-    copies.push({ ...left, overrideRetention: left.overrideRetention || request.overrideRetention });
-  }
-  if (exists && dryRun) return void copies.push(...(await previewErasure(context, request, found, receipt)));
-
-  // Before the purge, so that a queue that is out of reach stops the erasure while the thread can still be found.
-  const inHand = !dryRun && (await eraseFromQueue(context, request)).busy > 0;
-  let digests = [digest];
-  if (exists) {
-    const purged = await purge(context, request, digest, erasing);
-    if (purged.blocker) return stop(purged.blocker);
-    copies.push(...purged.copies);
-    digests = purged.digests;
-  }
-  await finishInto(context, [...(await readTombstones(db, digests)).values()], receipt);
-  if (inHand) await waitForRunningJobs(context, request);
+    (await newestUncataloguedGeneration(db, digest)) > (tombstone?.throughGeneration ?? 0);
+  if (!exists && !tombstone) throw noSuchThread(schema, threadId);
+  return { check, exists };
 }
 
-async function waitForRunningJobs(context: Context, request: ErasureRequest): Promise<void> {
-  for (let wait = 250; (await eraseFromQueue(context, request)).busy > 0; wait *= 2) {
-    if (wait > 4000) {
-      throw new UnavailableError("Its content is gone, but a job that a worker has in hand still has its id", {
-        hint: "Erase it again, by its id, once that job has ended.",
-      });
-    }
-    await sleep(wait);
-  }
+/** Puts the blocker on the receipt. An erasure that has only to wait stays on record, for `erasePending`. */
+async function stopAtBlocker(
+  context: Context,
+  { request, options, receipt }: ThreadErasure,
+  { error, waitsForRelease }: ErasureBlocker,
+): Promise<void> {
+  const waits = waitsForRelease || options.waiting;
+  if (options.lateWrites && !options.dryRun) await reopenTombstones(context.db, [receipt.digest]);
+  else if (waits && !options.dryRun) await recordWaitingErasure(context, request, receipt.digest, options);
+  if (error instanceof MayBeHeldError) receipt.mayBelongTo = error.cases;
+  Object.assign(receipt, { outcome: waits ? "pending" : "refused", problem: toProblem(error) });
 }
 
-/** Returns the copies that would go too. */
-async function previewErasure(
-  { db }: Context,
-  request: ErasureRequest,
-  found: ErasureCheck,
-  receipt: Receipt,
-): Promise<ErasureRequest[]> {
-  const { copies, unreachedCopies } = await db.transaction((tx) => findRestoredCopies(tx, request, found.archives));
-  Object.assign(receipt.destroyed, { rows: found.rows, archives: found.archives.length, tableRows: found.tableRows });
-  receipt.remains.copies = unreachedCopies;
-  receipt.remains.exportedBundles = await countEntries(db, receipt.digest, "export");
-  return copies;
-}
-
-async function finishInto(context: Context, tombstones: Tombstone[], receipt: Receipt): Promise<void> {
-  try {
-    for (const tombstone of receipt.dryRun ? [] : tombstones) {
-      const { remaining, error: obstacle } = await destroyStoredObjects(context, tombstone);
-      receipt.remains.objectVersions.push(...remaining);
-      if (obstacle)
-        Object.assign(receipt, {
-          outcome: obstacle instanceof RefusedError ? "pending" : "failed",
-          problem: toProblem(obstacle),
-        });
-    }
-  } finally {
-    // The rows have gone even if the store fails, and the receipt must say so.
-    await fillFromJournal(context.db, receipt, tombstones);
-    if (receipt.dryRun) receipt.destroyed = { ...NOTHING_DESTROYED };
-  }
-}
-
+/** Puts the request in the catalog and the store, so that `erasePending` carries it out later. Safe to repeat. */
 export async function recordWaitingErasure(
   context: Context,
   request: ErasureRequest,
   digest: string,
-  erasing: ErasureOptions,
+  options: ErasureOptions,
 ): Promise<void> {
   await context.db.transaction(async (tx) => {
-    await requireStillWanted(tx, request, erasing);
+    await requireStillWanted(tx, request, options);
     if (!(await recordErasureRequest(tx, request))) return;
     const details = { overrideRetention: request.overrideRetention };
     await appendJournal(tx, context.author, [
@@ -179,88 +174,75 @@ export async function recordWaitingErasure(
   await writeRequestObject(context, digest, request);
 }
 
-/** Returns whether there is anything to give a receipt for. */
-async function filling(receipt: Receipt, work: () => Promise<void>): Promise<boolean> {
-  try {
-    await work();
-  } catch (error) {
-    if (error instanceof NoLongerWantedError) return false;
-    Object.assign(receipt, {
-      outcome: error instanceof RefusedError ? "refused" : "failed",
-      problem: toProblem(error),
-    });
+/** Adds the restored copies that an earlier erasure of the thread had to leave. */
+async function addWaitingCopies(sql: Sql, { request, receipt, restoredCopies }: ThreadErasure): Promise<void> {
+  for (const copy of await readCopyRequests(sql, receipt.digest)) {
+    restoredCopies.push({ ...copy, overrideRetention: copy.overrideRetention || request.overrideRetention });
   }
-  return true;
 }
 
-interface Purge extends ErasureCheck {
-  /** Of its tombstones. */
-  digests: string[];
-
-  /** Restored copies in this database, whose erasure has been asked for. */
-  copies: ErasureRequest[];
+/** For a dry run: fills in what steps 3 and 4 would destroy, and what they would leave. */
+async function previewErasure(
+  { db }: Context,
+  { request, receipt, restoredCopies }: ThreadErasure,
+  check: ErasureCheck,
+): Promise<void> {
+  const { copies, unreachedCopies } = await db.transaction((tx) => findRestoredCopies(tx, request, check.archives));
+  Object.assign(receipt.destroyed, { rows: check.rows, archives: check.archives.length, tableRows: check.tableRows });
+  receipt.remains.copies = unreachedCopies;
+  receipt.remains.exportedBundles = await countEntries(db, receipt.digest, "export");
+  restoredCopies.push(...copies);
 }
 
-/**
- * The point of no return, in one transaction: deletes the thread's rows and all that the catalog has of it, and leaves
- * a tombstone. It does none of that if the assessment that it returns has an obstacle.
- */
-function purge(context: Context, request: ErasureRequest, digest: string, erasing: ErasureOptions): Promise<Purge> {
+/** Step 3, in one transaction. It changes nothing if it returns a blocker. */
+function deleteFromDatabase(
+  context: Context,
+  { request, options, receipt: { digest } }: ThreadErasure,
+): Promise<Deletion | { blocker: ErasureBlocker }> {
   const { db, settings, author } = context;
   const { schema, threadId, overrideRetention } = request;
   return db.transaction(
     async (tx) => {
       await shareGlobalLock(tx);
       await lockThread(tx, schema, threadId);
-      await requireStillWanted(tx, request, erasing);
+      await requireStillWanted(tx, request, options);
       await refuseIfPaused(tx);
-      const found = await checkErasure(tx, settings, request, erasing);
-      if (erasing.lateWrites && !(await hasOnlyLateWrites(tx, found.layout, threadId))) throw new NoLongerWantedError();
-      if (found.blocker) return { ...found, digests: [], copies: [] };
-      const { archives, lastActivity, now, watchUntil } = found;
+      const check = await checkErasure(tx, settings, request, options);
+      if (options.lateWrites && !(await hasOnlyLateWrites(tx, check.layout, threadId))) throw new NoLongerWantedError();
+      if (check.blocker) return { blocker: check.blocker };
+      const { archives, lastActivity, now, watchUntil } = check;
       const { copies, unreachedCopies } = await findRestoredCopies(tx, request, archives);
-      const { rows, tableRows } = await deleteRows(tx, found, threadId, settings.allowTriggers);
+      const { rows, tableRows } = await deleteRows(tx, check, threadId, settings.allowTriggers);
       await dropThreadFromCatalog(tx, schema, threadId);
-      for (const copy of copies) await recordErasureRequest(tx, copy, erasing.copyOf?.[0] ?? digest);
+      for (const copy of copies) await recordErasureRequest(tx, copy, options.copyOf?.[0] ?? digest);
 
       // A store that once lost its salt has the thread's older objects under another digest.
       const digests = [...new Set([digest, ...archives.flatMap(({ key }) => parseThreadKey(key)?.digest ?? [])])];
-      const earlier = await readTombstones(tx, digests);
+      const earlierTombstones = await readTombstones(tx, digests);
       let uploads = 0;
-      for (const each of digests) {
-        const before = earlier.get(each);
-        // One more than there is: a batch that has already read the thread is writing that one.
-        const next = Math.max(before?.throughGeneration ?? 0, archives.at(-1)?.generation ?? 0) + 1;
+      for (const objectDigest of digests) {
+        const earlier = earlierTombstones.get(objectDigest);
+        // The tombstone covers the next generation too: a batch that has already read the thread may be uploading it.
+        const next = Math.max(earlier?.throughGeneration ?? 0, archives.at(-1)?.generation ?? 0) + 1;
         await recordTombstone(tx, {
-          ...{ digest: each, erasedAt: now, lastActivity, watchUntil, finishedAt: null },
-          throughGeneration: Math.max(next, await newestUncataloguedGeneration(tx, each)),
-          unreachedCopies: [...(before?.unreachedCopies ?? []), ...(each === digest ? unreachedCopies : [])],
+          ...{ digest: objectDigest, erasedAt: now, lastActivity, watchUntil, finishedAt: null },
+          throughGeneration: Math.max(next, await newestUncataloguedGeneration(tx, objectDigest)),
+          unreachedCopies: [...(earlier?.unreachedCopies ?? []), ...(objectDigest === digest ? unreachedCopies : [])],
         });
-        uploads += await cancelIntentsUnder(tx, threadPrefix(each));
-        if (!erasing.lateWrites) await eraseNotes(tx, each);
+        uploads += await cancelIntentsUnder(tx, threadPrefix(objectDigest));
+        if (!options.lateWrites) await eraseNotes(tx, objectDigest);
       }
       const counts = Object.fromEntries(Object.entries({ uploads, tableRows }).filter(([, count]) => count > 0));
       const details = {
         ...{ rows, archives: archives.length, ...counts, overrideRetention, requestedBy: request.requestedBy },
-        ...{ late: erasing.lateWrites, unrelatedTo: request.unrelatedTo ?? undefined },
+        ...{ late: options.lateWrites, unrelatedTo: request.unrelatedTo ?? undefined },
       };
       const entry = { action: "erase", thread: { digest }, details, note: redactThreadId(request.reason, threadId) };
       await appendJournal(tx, { ...author, case: request.case ?? undefined }, [entry]);
-      return { ...found, digests, copies };
+      return { digests, copies };
     },
     { lockTimeout: settings.limits.statementTimeout },
   );
-}
-
-/** The newest generation that may be in the store without being an archive: never committed, or expired. 0 for none. */
-async function newestUncataloguedGeneration(sql: Sql, digest: string): Promise<number> {
-  const keys = [...(await intentsUnder(sql, threadPrefix(digest)))];
-  return Math.max(0, ...keys.map((key) => parseThreadKey(key)?.generation ?? 0));
-}
-
-async function hasOnlyLateWrites(sql: Sql, layout: Layout | null, threadId: string): Promise<boolean> {
-  const late = layout && (await findLateWrites(sql, layout, await readErasedThreads(sql, layout.schema, [threadId])));
-  return late?.get(threadId) === "late";
 }
 
 async function deleteRows(
@@ -279,15 +261,15 @@ async function deleteRows(
     );
   }
   await bypassGuard(sql);
-  const before = tables.length > 0 ? await countDeleted(sql, tables) : 0;
-  const gone = await deleteThreadEverywhere(sql, layout, tables, threadId);
-  if (!gone) {
+  const deletedBefore = tables.length > 0 ? await countDeleted(sql, tables) : 0;
+  const deleted = await deleteThreadEverywhere(sql, layout, tables, threadId);
+  if (!deleted) {
     throw new UnavailableError(`Thread ${quoted(threadId)} keeps being written to`, {
       hint: "Erase it again once its run has ended.",
     });
   }
   // A foreign key or a trigger of the application's tables can reach other threads, which may be held.
-  if (tables.length > 0 && (await countDeleted(sql, tables)) - before > gone.rows + gone.tableRows) {
+  if (tables.length > 0 && (await countDeleted(sql, tables)) - deletedBefore > deleted.rows + deleted.tableRows) {
     throw new RefusedError(
       `Deleting thread ${quoted(threadId)} from erasure.tables would delete other threads' rows too`,
       {
@@ -295,10 +277,54 @@ async function deleteRows(
       },
     );
   }
-  return gone;
+  return deleted;
 }
 
-/** Only a place that still holds the same conversation is erased: its id may have been used again since. */
+async function destroyObjectsAndFillReceipt(
+  context: Context,
+  tombstones: Tombstone[],
+  receipt: Receipt,
+): Promise<void> {
+  try {
+    for (const tombstone of receipt.dryRun ? [] : tombstones) {
+      const { remaining, error } = await destroyStoredObjects(context, tombstone);
+      receipt.remains.objectVersions.push(...remaining);
+      if (!error) continue;
+      Object.assign(receipt, {
+        outcome: error instanceof RefusedError ? "pending" : "failed",
+        problem: toProblem(error),
+      });
+    }
+  } finally {
+    // The rows have gone even if the store fails, and the receipt must say so.
+    await fillFromJournal(context.db, receipt, tombstones);
+    if (receipt.dryRun) receipt.destroyed = { ...NOTHING_DESTROYED };
+  }
+}
+
+async function waitForRunningJobs(context: Context, request: ErasureRequest): Promise<void> {
+  for await (const _ of attempts({ first: 250, longest: 4000, limit: 6 })) {
+    if ((await eraseFromQueue(context, request)).busy === 0) return;
+  }
+  throw new UnavailableError("Its content is gone, but a job that a worker has in hand still has its id", {
+    hint: "Erase it again, by its id, once that job has ended.",
+  });
+}
+
+async function eraseRestoredCopies(
+  context: Context,
+  { options, receipt, restoredCopies }: ThreadErasure,
+): Promise<Receipt[]> {
+  const copyOptions = { ...options, waiting: true, copyOf: [...(options.copyOf ?? []), receipt.digest] };
+  const receipts: Receipt[] = [];
+  for (const copy of restoredCopies) receipts.push(...(await eraseThread(context, copy, copyOptions)));
+  return receipts;
+}
+
+/**
+ * Sorts the places that the thread was restored to. Only one that still has the same conversation is erased, since its
+ * id may have been used again. The receipt lists the others as unreached.
+ */
 async function findRestoredCopies(
   sql: Sql,
   request: ErasureRequest,
@@ -309,9 +335,9 @@ async function findRestoredCopies(
   const unreachedCopies: UnreachedCopy[] = [];
   for (const copy of await readRestoredCopies(sql, request.schema, request.threadId)) {
     const { server, schema, threadId } = copy;
-    const found = server === null ? await classifyRestoreTarget(sql, copy, archives) : "unknown";
-    if (found === "copy") copies.push({ ...request, schema, threadId, reason, owner: null, whileForgotten: null });
-    if (found === "unknown")
+    const content = server === null ? await classifyRestoreTarget(sql, copy, archives) : "unknown";
+    if (content === "copy") copies.push({ ...request, schema, threadId, reason, owner: null, whileForgotten: null });
+    if (content === "unknown")
       unreachedCopies.push({
         server,
         schema,
@@ -323,10 +349,10 @@ async function findRestoredCopies(
 
 async function classifyRestoreTarget(
   sql: Sql,
-  place: RestoredCopy,
+  target: RestoredCopy,
   originals: ArchiveRecord[],
 ): Promise<"nothing" | "copy" | "unknown"> {
-  const { schema, threadId } = place;
+  const { schema, threadId } = target;
   const layout = await findLayout(sql, schema);
   const live = layout ? await readThreadStates(sql, layout, [threadId]) : [];
   const parts = [...live, ...(await readArchives(sql, schema, [threadId]))];
@@ -340,10 +366,25 @@ async function classifyRestoreTarget(
   return parts.every(isCopy) ? "copy" : "unknown";
 }
 
-/** For text that outlives an erased thread, such as the reason: people put the id in it. */
+function recordError(receipt: Receipt, error: unknown): void {
+  Object.assign(receipt, { outcome: error instanceof RefusedError ? "refused" : "failed", problem: toProblem(error) });
+}
+
+/** The newest generation that may be in the store without being an archive: never committed, or expired. 0 for none. */
+async function newestUncataloguedGeneration(sql: Sql, digest: string): Promise<number> {
+  const keys = [...(await intentsUnder(sql, threadPrefix(digest)))];
+  return Math.max(0, ...keys.map((key) => parseThreadKey(key)?.generation ?? 0));
+}
+
+async function hasOnlyLateWrites(sql: Sql, layout: Layout | null, threadId: string): Promise<boolean> {
+  const late = layout && (await findLateWrites(sql, layout, await readErasedThreads(sql, layout.schema, [threadId])));
+  return late?.get(threadId) === "late";
+}
+
+/** Removes the id from text that outlives the erased thread, such as the reason, where people often put it. */
 export function redactThreadId(text: string, threadId: string): string {
   const id = escapeRegExp(threadId);
-  // A short id, such as 7, is also part of many innocent words.
+  // A short id, such as 7, is also part of many unrelated words.
   const pattern = threadId.length < 8 ? `(?<![\\p{L}\\p{N}])${id}(?![\\p{L}\\p{N}])` : id;
   return threadId ? text.replace(new RegExp(pattern, "giu"), "[thread]") : text;
 }

@@ -1,3 +1,5 @@
+// Carries out a request to erase: chooses its threads, erases each with erase-thread.ts, and keeps its receipt.
+
 import { createHash } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import pLimit from "p-limit";
@@ -66,234 +68,120 @@ export interface EraseRequest extends Selection {
   preview?: string | undefined;
 }
 
+interface ErasurePlan {
+  /** Lists `threads`, and also the threads of the earlier attempt that this one resumes. */
+  record: ErasureRecord;
+  /** The threads that the selection chooses now. */
+  threads: ThreadName[];
+  /** The labels that were asked for, which a thread's owner must still have when it is erased. */
+  owner: Selection["where"];
+  longTermPlan: LongTermStorePlan;
+  isRetry: boolean;
+}
+
 const THREADS_PER_JOURNAL_COPY = 50;
+const THREADS_PER_DESCRIPTION = 500;
+/** Each thread is recorded with this problem at first, so that a crash leaves a true receipt. */
+const INTERRUPTED = toProblem(new UnavailableError("Its erasure was interrupted", { hint: "Ask for it again." }));
 
 /**
- * Destroys threads everywhere that coldthread can reach; by label, those that the person owns, and their part of the
- * long-term store. Each thread's receipt comes once the store has a record of it, and the whole request's is the result.
+ * Destroys threads everywhere that coldthread can reach. By label, it takes the threads that the person owns, and their
+ * part of the long-term store. Yields each thread's receipt once the store has a record of it, and returns the
+ * request's.
  */
 export async function* erase(
   context: Context,
   request: EraseRequest,
   signal?: AbortSignal,
 ): AsyncGenerator<Receipt, ErasureReceipt> {
-  const { db, author } = context;
-  const { reason, overrideRetention = false, dryRun = false, unrelatedTo } = request;
+  const { reason, dryRun = false } = request;
   requireReason({ reason });
   requireSelection(request);
   const selection = checkSelection(request);
-  const erasing = await prepareErasure(context, dryRun);
-  const { record, threads, longTermPlan: plan, isRetry } = await planErasure(context, selection, erasing.salt);
+  const options = await prepareErasure(context, dryRun);
+
+  // 1. Choose the threads and the long-term store's items, and check them against the caller's preview.
+  const plan = await planErasure(context, selection, options.salt);
+  const { record, longTermPlan, isRetry } = plan;
   if (request.preview !== undefined && request.preview !== record.preview) {
     throw new RefusedError("The request would now take more than its preview showed, or something else", {
       hint: "Nothing was erased. Preview it again.",
     });
   }
-  // On record first: after a crash the labels no longer lead to the threads that are half gone.
+
+  // 2. Record the request. After a crash, labels would no longer lead to the threads that are half erased.
   if (!dryRun) await saveErasureRecord(context, record, { publish: false });
 
-  const grounds = {
-    reason,
-    overrideRetention,
-    unrelatedTo,
-    owner: selection.where,
-    requestedBy: author.actor,
-    case: author.case ?? null,
-    requestedAt: await databaseTime(db),
-  };
-  const chosen = new Set(threads.map(threadNameKey));
-  const one = (thread: ErasureRecord["threads"][number]): Promise<Receipt[]> =>
-    chosen.has(threadNameKey(thread)) && !thread.copy
-      ? eraseThread(context, { ...grounds, schema: thread.schema, threadId: thread.threadId }, erasing)
-      : resumeThreadErasure(context, record, thread, erasing);
-  const receipts = new Map<string, Receipt>();
-  for await (const each of eraseInPages(context, erasing, record.threads, one, signal)) {
-    const receipt = withRequestFields(each, record);
-    if (!receipts.has(receipt.digest)) yield receipt;
-    receipts.set(receipt.digest, receipt);
-  }
+  // 3. Erase each thread, and give out its receipt.
+  const receipts = yield* erasePlannedThreads(context, request, plan, options, signal);
   if (signal?.aborted)
-    return dryRun ? buildRequestReceipt(record, [...receipts.values()], true) : readCurrentReceipt(context, record);
-  return conclude(context, record, [...receipts.values()], { plan, dryRun, isRetry });
+    return dryRun ? buildRequestReceipt(record, receipts, true) : readCurrentReceipt(context, record);
+
+  // 4. Erase the person's items in the long-term store, and store the whole request's receipt.
+  return finishRequest(context, record, receipts, { plan: longTermPlan, dryRun, isRetry });
 }
 
 /** Runs `erase` to its end. */
 export async function eraseAll(context: Context, request: EraseRequest): Promise<ErasureReceipt> {
-  const erasing = erase(context, request);
+  const receipts = erase(context, request);
   for (;;) {
-    const step = await erasing.next();
+    const step = await receipts.next();
     if (step.done) return step.value;
   }
 }
 
-/** For a thread of an earlier try that is not chosen now. Its id may be someone else's by now, so only its remains go. */
-async function resumeThreadErasure(
-  context: Context,
-  record: ErasureRecord,
-  thread: ErasureRecord["threads"][number],
-  erasing: ErasureOptions,
-): Promise<Receipt[]> {
-  const { schema, threadId, copy } = thread;
-  const [late] = await findLateWrittenThreads(context, [schema], [threadId]);
-  if (late) return eraseLateWrites(context, late, erasing);
-  const digest = threadDigest(erasing.salt, schema, threadId);
-  const tombstone = (await readTombstones(context.db, [digest])).get(digest);
-  if (!tombstone || (await hasErasureRequest(context.db, thread))) {
-    return (await readCurrentReceipt(context, { ...record, threads: [thread] })).threads;
-  }
-  return [{ ...(await finishErasure(context, tombstone, erasing)), schema, threadId, copy }];
-}
-
-/** Takes the person's part of the long-term store, last, since a run in flight may have added to it; and stores the receipt. */
-export async function conclude(
-  context: Context,
-  record: ErasureRecord,
-  threads: Receipt[],
-  { plan, dryRun, isRetry }: { plan: LongTermStorePlan | null; dryRun: boolean; isRetry: boolean },
-): Promise<ErasureReceipt> {
-  const before = dryRun ? { items: 0, vectors: 0 } : record.longTermStore;
-  const now = plan
-    ? await eraseLongTermItems(context, record.selection, threads, { plan, dryRun, isRetry })
-    : { ...record.longTermStore, items: 0, vectors: 0 };
-  const longTermStore = { ...now, items: before.items + now.items, vectors: before.vectors + now.vectors };
-  const receipt = buildRequestReceipt({ ...record, longTermStore }, threads, dryRun);
-  if (dryRun) return receipt;
-  const didNothing =
-    threads.every(({ outcome, problem }) => outcome === "refused" || problem?.code === "not-found") &&
-    longTermStore.outcome !== "pending" &&
-    longTermStore.outcome !== "failed" &&
-    longTermStore.items === 0;
-  if (didNothing && !isRetry) {
-    await dropErasureRecord(context.db, record);
-    return { ...receipt, id: null };
-  }
-  // An id that names nothing will not come up again.
-  const open = buildRequestReceipt(
-    { ...record, longTermStore },
-    threads.filter(({ problem }) => problem?.code !== "not-found"),
-    false,
-  ).outcome;
-  const settledAt = open === "erased" ? await databaseTime(context.db) : undefined;
-  await saveErasureRecord(
-    context,
-    { ...record, longTermStore, outcome: open, settledAt, threads: toRecordedThreads(threads) },
-    { publish: open !== "failed" },
-  );
-  if (now.items + now.vectors > 0) await publishJournal(context);
-  return receipt;
-}
-
-export function toRecordedThreads(receipts: Receipt[]): ErasureRecord["threads"] {
-  return receipts.flatMap(({ schema, threadId, outcome, problem, copy }) =>
-    schema === null || threadId === null ? [] : { schema, threadId, outcome, problem, copy },
-  );
-}
-
+/** Checks that this database may change the store, unless it is a dry run, and reads the store's salt. */
 export async function prepareErasure(context: Context, dryRun: boolean): Promise<ErasureOptions> {
   await (dryRun ? requireCatalog(context) : claimStore(context));
   return { salt: (await requireStoreIdentity(context)).salt, dryRun };
 }
 
-export async function* eraseInPages<T>(
-  context: Context,
-  { dryRun }: ErasureOptions,
-  items: T[],
-  work: (item: T) => Promise<Receipt | Receipt[]>,
-  signal: AbortSignal | undefined,
-): AsyncGenerator<Receipt> {
-  for (const page of chunksOf(items, THREADS_PER_JOURNAL_COPY)) {
-    if (signal?.aborted) return;
-    const receipts = await pLimit(context.settings.limits.concurrency).map(page, work);
-    // Without its receipts the caller would not know what has gone, so they come even if this fails.
-    const published = dryRun ? Promise.resolve() : publishJournal(context);
-    await published.catch(() => {});
-    yield* dryRun ? receipts.flat() : await failIfNotesRemain(context, receipts.flat());
-    await published;
-  }
-}
-
-/** A reason may name the person. If the catalog cannot say that the store's copies have gone, they count as left. */
-async function failIfNotesRemain({ db }: Context, receipts: Receipt[]): Promise<Receipt[]> {
-  const digests = receipts.map(({ digest }) => digest);
-  const left = await digestsWithErasedNotes(db, digests).catch(() => new Set(digests));
-  const problem = toProblem(
-    new UnavailableError("Its content is gone, but the store may still have the reasons in its journal entries", {
-      hint: "Erase it again; the next sweep also removes them.",
-    }),
-  );
-  return receipts.map((receipt) =>
-    !receipt.problem && left.has(receipt.digest) ? { ...receipt, outcome: "failed", problem } : receipt,
-  );
-}
-
-export interface ErasurePlan {
-  /** Has these threads, and those of the earlier try that it carries on. */
-  record: ErasureRecord;
-  threads: ThreadName[];
-  longTermPlan: LongTermStorePlan;
-  isRetry: boolean;
-}
-
-const THREADS_PER_DESCRIPTION = 500;
-const INTERRUPTED = toProblem(new UnavailableError("Its erasure was interrupted", { hint: "Ask for it again." }));
-
-/** Chooses what a request takes. It carries on the last one like it if that is unfinished, or if nothing is new since. */
-export async function planErasure(context: Context, asked: Selection, salt: string): Promise<ErasurePlan> {
+/**
+ * Chooses what a request erases. It resumes the last request with the same selection if that is unfinished, or if
+ * nothing is new since.
+ */
+export async function planErasure(context: Context, requested: Selection, salt: string): Promise<ErasurePlan> {
   const { db, author, settings } = context;
-  // Whoever finishes it may have other settings, so the record has the schemas and the namespaces.
-  const selection = { ...asked, schemas: schemaEntries(context, asked) };
+  // The process that finishes the request may have other settings, so the record keeps the schemas and namespaces.
+  const selection = { ...requested, schemas: schemaEntries(context, requested) };
   const namespaces = settings.erasure.store;
   const { records, nextId } = await findErasureRecords(db, salt, selection);
   const { threads, participated, unlabelled } = await chooseOwnedThreads(context, selection, records.length > 0);
-  const plan = await planLongTermErasure(context, selection, namespaces);
-  const items = await db.transaction((tx) => countOrDeleteItems(tx, plan), { snapshot: true });
+  const longTermPlan = await planLongTermErasure(context, selection, namespaces);
+  const items = await db.transaction((tx) => countOrDeleteItems(tx, longTermPlan), { snapshot: true });
 
   const last = records.findLast((record) => isDeepStrictEqual(asJson(record.selection), asJson(selection)));
-  const settled = last?.outcome === "erased" && items.items === 0 && !(await hasAnythingToErase(context, threads));
-  const earlier = last && (settled || isUnfinished(last)) ? last : undefined;
-  const known = new Set(earlier?.threads.map(threadNameKey));
+  const nothingIsNew = last?.outcome === "erased" && items.items === 0 && !(await hasAnythingToErase(context, threads));
+  const earlier = last && (nothingIsNew || isUnfinished(last)) ? last : undefined;
+  const recorded = new Set(earlier?.threads.map(threadNameKey));
   const added = threads
-    .filter((thread) => !known.has(threadNameKey(thread)))
+    .filter((thread) => !recorded.has(threadNameKey(thread)))
     .map((thread) => ({ ...thread, outcome: "failed" as const, problem: INTERRUPTED, copy: false }));
-  // A retry of a confirmed request repeats its code, though the threads have gone since.
-  const preview = earlier && added.length === 0 ? earlier.preview : await previewCode(context, threads, [plan, items]);
+  // A retry of a confirmed request repeats its preview code, though the threads have gone since.
+  const preview =
+    earlier && added.length === 0 ? earlier.preview : await previewCode(context, threads, [longTermPlan, items]);
   const tables: ErasureRecord["tables"] = [];
   for (const source of await openSources(context, selection))
     tables.push([source.schema, await tablesNotErased(context, source)]);
   const record: ErasureRecord = {
     ...{ id: nextId, at: await databaseTime(db), actor: author.actor, case: author.case ?? null, selection },
-    longTermStore: { outcome: coversNothing(plan) ? "left" : "failed", items: 0, vectors: 0, notes: plan.notes },
+    longTermStore: {
+      outcome: coversNothing(longTermPlan) ? "left" : "failed",
+      items: 0,
+      vectors: 0,
+      notes: longTermPlan.notes,
+    },
     ...earlier,
     // What the request leaves may have changed since it was first made.
-    ...{ participated, unlabelled, tables, namespaces, erasesStore: !coversNothing(plan) },
+    ...{ participated, unlabelled, tables, namespaces, erasesStore: !coversNothing(longTermPlan) },
     ...{ preview, outcome: "failed", threads: [...(earlier?.threads ?? []), ...added] },
   };
-  return { record, threads, longTermPlan: plan, isRetry: earlier !== undefined };
+  return { record, threads, owner: selection.where, longTermPlan, isRetry: earlier !== undefined };
 }
 
-/** Changes with a new thread, turn, restored copy or store item. A sweep or a restore in between does not change it. */
-async function previewCode(context: Context, threads: ThreadName[], storeItems: unknown): Promise<string> {
-  const lines = threads.map(threadNameKey);
-  for (const [schema, threadIds] of idsBySchema(threads)) {
-    const source = await openSource(context, schema);
-    for (const some of chunksOf(storableIds(threadIds), THREADS_PER_DESCRIPTION)) {
-      for (const { summary } of await describeThreads(context, source, some)) {
-        const copies = await readRestoredCopies(context.db, schema, summary.threadId);
-        lines.push(...[summary.lastActivity, ...copies].map((part) => JSON.stringify([threadNameKey(summary), part])));
-      }
-    }
-  }
-  return createHash("sha256")
-    .update(JSON.stringify([lines.sort(), storeItems]))
-    .digest("hex")
-    .slice(0, 16);
-}
-
-function asJson(selection: Selection): unknown {
-  return JSON.parse(JSON.stringify(selection));
-}
-
-/** With labels, only the threads that the person owns. */
+/**
+ * The threads that were named or, by label, those that the person owns. Those that they only took part in are listed.
+ */
 async function chooseOwnedThreads(
   context: Context,
   selection: Selection,
@@ -309,7 +197,7 @@ async function chooseOwnedThreads(
       .sort((a, b) => (order.get(a.threadId) ?? 0) - (order.get(b.threadId) ?? 0));
     return { threads: all, participated: [], unlabelled: 0 };
   }
-  // The erasure may have taken the last thread that had the key.
+  // An earlier erasure may have taken the last thread that had the label's key, so an unknown key is then no mistake.
   const parts = await openSelection(context, selection, { anyKey: erasedBefore });
   const { threads, unlabelled } = await selectThreads(context, parts);
   const owned = threads.filter((thread) => isOwnedBy(thread, where)).map(name);
@@ -317,9 +205,9 @@ async function chooseOwnedThreads(
   const participated = threads.filter((thread) => !isOwnedBy(thread, where)).map(name);
   const chosen = { threads: owned, participated, unlabelled };
   for (const [at, { source }] of (isNarrowed(selection) ? [] : parts).entries()) {
-    const traces = await findLeftoverThreads(context, source, where, at === 0);
-    for (const thread of traces.threads) if (!selected.has(threadNameKey(thread))) owned.push(thread);
-    chosen.unlabelled += traces.unlabelled;
+    const leftovers = await findLeftoverThreads(context, source, where, at === 0);
+    for (const thread of leftovers.threads) if (!selected.has(threadNameKey(thread))) owned.push(thread);
+    chosen.unlabelled += leftovers.unlabelled;
   }
   return chosen;
 }
@@ -337,4 +225,172 @@ async function hasAnythingToErase({ db, settings }: Context, threads: ThreadName
     if (found) return true;
   }
   return false;
+}
+
+/**
+ * A hash of what was chosen. A new thread, turn, restored copy or store item changes it; a sweep or restore does not.
+ */
+async function previewCode(context: Context, threads: ThreadName[], storeItems: unknown): Promise<string> {
+  const lines = threads.map(threadNameKey);
+  for (const [schema, threadIds] of idsBySchema(threads)) {
+    const source = await openSource(context, schema);
+    for (const page of chunksOf(storableIds(threadIds), THREADS_PER_DESCRIPTION)) {
+      for (const { summary } of await describeThreads(context, source, page)) {
+        const copies = await readRestoredCopies(context.db, schema, summary.threadId);
+        lines.push(...[summary.lastActivity, ...copies].map((part) => JSON.stringify([threadNameKey(summary), part])));
+      }
+    }
+  }
+  return createHash("sha256")
+    .update(JSON.stringify([lines.sort(), storeItems]))
+    .digest("hex")
+    .slice(0, 16);
+}
+
+function asJson(selection: Selection): unknown {
+  return JSON.parse(JSON.stringify(selection));
+}
+
+/** Yields each thread's first receipt, and returns each thread's last: a restored copy may come up twice. */
+async function* erasePlannedThreads(
+  context: Context,
+  { reason, overrideRetention = false, unrelatedTo }: EraseRequest,
+  { record, threads, owner }: ErasurePlan,
+  options: ErasureOptions,
+  signal: AbortSignal | undefined,
+): AsyncGenerator<Receipt, Receipt[]> {
+  const { db, author } = context;
+  const requestFields = {
+    reason,
+    overrideRetention,
+    unrelatedTo,
+    owner,
+    requestedBy: author.actor,
+    case: author.case ?? null,
+    requestedAt: await databaseTime(db),
+  };
+  const chosen = new Set(threads.map(threadNameKey));
+  const eraseOrResume = (thread: ErasureRecord["threads"][number]): Promise<Receipt[]> =>
+    chosen.has(threadNameKey(thread)) && !thread.copy
+      ? eraseThread(context, { ...requestFields, schema: thread.schema, threadId: thread.threadId }, options)
+      : resumeThreadErasure(context, record, thread, options);
+  const receipts = new Map<string, Receipt>();
+  for await (const threadReceipt of eraseInPages(context, options, record.threads, eraseOrResume, signal)) {
+    const receipt = withRequestFields(threadReceipt, record);
+    if (!receipts.has(receipt.digest)) yield receipt;
+    receipts.set(receipt.digest, receipt);
+  }
+  return [...receipts.values()];
+}
+
+/**
+ * For a thread of an earlier attempt that is not chosen now. Its id may be someone else's by now, so only its late
+ * writes and stored objects are destroyed.
+ */
+async function resumeThreadErasure(
+  context: Context,
+  record: ErasureRecord,
+  thread: ErasureRecord["threads"][number],
+  options: ErasureOptions,
+): Promise<Receipt[]> {
+  const { schema, threadId, copy } = thread;
+  const [late] = await findLateWrittenThreads(context, [schema], [threadId]);
+  if (late) return eraseLateWrites(context, late, options);
+  const digest = threadDigest(options.salt, schema, threadId);
+  const tombstone = (await readTombstones(context.db, [digest])).get(digest);
+  if (!tombstone || (await hasErasureRequest(context.db, thread))) {
+    return (await readCurrentReceipt(context, { ...record, threads: [thread] })).threads;
+  }
+  return [{ ...(await finishErasure(context, tombstone, options)), schema, threadId, copy }];
+}
+
+/**
+ * Erases the person's items in the long-term store, and stores the receipt. The items come after the threads, since a
+ * run in flight may have added to them.
+ */
+export async function finishRequest(
+  context: Context,
+  record: ErasureRecord,
+  threads: Receipt[],
+  { plan, dryRun, isRetry }: { plan: LongTermStorePlan | null; dryRun: boolean; isRetry: boolean },
+): Promise<ErasureReceipt> {
+  const earlierAttempts = dryRun ? { items: 0, vectors: 0 } : record.longTermStore;
+  const thisAttempt = plan
+    ? await eraseLongTermItems(context, record.selection, threads, { plan, dryRun, isRetry })
+    : { ...record.longTermStore, items: 0, vectors: 0 };
+  const longTermStore = {
+    ...thisAttempt,
+    items: earlierAttempts.items + thisAttempt.items,
+    vectors: earlierAttempts.vectors + thisAttempt.vectors,
+  };
+  const receipt = buildRequestReceipt({ ...record, longTermStore }, threads, dryRun);
+  if (dryRun) return receipt;
+  const didNothing =
+    threads.every(({ outcome, problem }) => outcome === "refused" || problem?.code === "not-found") &&
+    longTermStore.outcome !== "pending" &&
+    longTermStore.outcome !== "failed" &&
+    longTermStore.items === 0;
+  if (didNothing && !isRetry) {
+    await dropErasureRecord(context.db, record);
+    return { ...receipt, id: null };
+  }
+  // An id that names no thread must not keep the request pending, since no retry could erase it.
+  const recordedOutcome = buildRequestReceipt(
+    { ...record, longTermStore },
+    threads.filter(({ problem }) => problem?.code !== "not-found"),
+    false,
+  ).outcome;
+  const settledAt = recordedOutcome === "erased" ? await databaseTime(context.db) : undefined;
+  await saveErasureRecord(
+    context,
+    { ...record, longTermStore, outcome: recordedOutcome, settledAt, threads: toRecordedThreads(threads) },
+    { publish: recordedOutcome !== "failed" },
+  );
+  if (thisAttempt.items + thisAttempt.vectors > 0) await publishJournal(context);
+  return receipt;
+}
+
+export function toRecordedThreads(receipts: Receipt[]): ErasureRecord["threads"] {
+  return receipts.flatMap(({ schema, threadId, outcome, problem, copy }) =>
+    schema === null || threadId === null ? [] : { schema, threadId, outcome, problem, copy },
+  );
+}
+
+/**
+ * Runs `eraseItem` on a page of items at a time, and copies the journal to the store before it yields their receipts.
+ */
+export async function* eraseInPages<T>(
+  context: Context,
+  { dryRun }: ErasureOptions,
+  items: T[],
+  eraseItem: (item: T) => Promise<Receipt | Receipt[]>,
+  signal: AbortSignal | undefined,
+): AsyncGenerator<Receipt> {
+  for (const page of chunksOf(items, THREADS_PER_JOURNAL_COPY)) {
+    if (signal?.aborted) return;
+    const receipts = await pLimit(context.settings.limits.concurrency).map(page, eraseItem);
+    try {
+      if (!dryRun) await publishJournal(context);
+    } finally {
+      // The caller needs the receipts to know what was destroyed, so they come before any error.
+      yield* dryRun ? receipts.flat() : await failIfNotesRemain(context, receipts.flat());
+    }
+  }
+}
+
+/** A journal note may name the person, so a thread is not erased until the store's copies of its notes are gone. */
+async function failIfNotesRemain({ db, log }: Context, receipts: Receipt[]): Promise<Receipt[]> {
+  const digests = receipts.map(({ digest }) => digest);
+  const withNotes = await digestsWithErasedNotes(db, digests).catch((error: unknown) => {
+    log.warn({ error: toProblem(error).message }, "Could not check that the store's journal notes were erased");
+    return new Set(digests);
+  });
+  const problem = toProblem(
+    new UnavailableError("Its content is gone, but the store may still have the reasons in its journal entries", {
+      hint: "Erase it again; the next sweep also removes them.",
+    }),
+  );
+  return receipts.map((receipt) =>
+    !receipt.problem && withNotes.has(receipt.digest) ? { ...receipt, outcome: "failed", problem } : receipt,
+  );
 }

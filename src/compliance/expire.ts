@@ -48,7 +48,9 @@ export interface ExpireReport extends UnfinishedThreads {
   newestStates: number;
   /** Archives past their date that stay, by cause. */
   kept: Record<"held" | "grace" | "continued", number>;
-  /** Of those held, the ones that have no value for a key of a filter hold, or could not be read for a key of a rule. */
+  /**
+   * Of those held, the ones that have no value for a key of a filter hold, or could not be read for a key of a rule.
+   */
   unlabelled: number;
   /** Erasures that were waiting: carried out (or ready to be, in a dry run), and still blocked. */
   erasures: { done: number; pending: number };
@@ -57,13 +59,37 @@ export interface ExpireReport extends UnfinishedThreads {
 export interface ExpireOptions {
   dryRun?: boolean | undefined;
   signal?: AbortSignal | undefined;
-  /** Hears of each archive that is past its date. */
+  /** Called for each archive that is past its date. */
   onArchive?: (archive: ArchiveRecord & { verdict: ExpiryDecision }) => Promise<void>;
+}
+
+export interface ThreadExpiry {
+  record: ThreadRecord;
+  /** Oldest first. */
+  archives: (ArchiveRecord & { verdict: ExpiryDecision })[];
+  /** It is kept only because its labels cannot show that no hold or rule covers it. */
+  unlabelled: boolean;
+  /** Its live rows are only what a trim left, so they expire with the archive. */
+  newestStateExpires: boolean;
+}
+
+export interface ArchivesToExpire {
+  record: ThreadRecord;
+  expiring: ArchiveRecord[];
+  /** Oldest first. */
+  kept: ArchiveRecord[];
+}
+
+export interface ExpiredInCatalog {
+  /** The keys of the objects to remove. */
+  keys: string[];
+  /** Archives that now end a forgotten thread, and need their mark in the store. */
+  forgotten: ArchiveRecord[];
 }
 
 const OBJECTS_AT_ONCE = 16;
 
-/** Destroys archives that are past their date, if `retention.thenDelete` is set, and takes up pending erasures. */
+/** Retries pending erasures. Then destroys archives that are past their date, if `retention.thenDelete` is set. */
 export async function expire(context: Context, options: ExpireOptions = {}): Promise<ExpireReport> {
   const { db, settings } = context;
   const { dryRun = false, signal } = options;
@@ -112,7 +138,21 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
   return report;
 }
 
-/** An archive may hold a label that earns a longer period, or a hold, and that its record does not have yet. */
+function countErasure(report: ExpireReport, { outcome, problem, ...receipt }: Receipt, schema: string): void {
+  if (!problem) report.erasures.done++;
+  else report.erasures.pending++;
+  if (outcome !== "failed" || !problem) return;
+  addUnfinishedThread(report, receipt.schema ?? schema, {
+    result: "failed",
+    threadId: receipt.threadId ?? receipt.digest,
+    problem,
+  });
+}
+
+/**
+ * Indexes the labels that rules and filter holds need. An archive may contain one that keeps it longer, and that its
+ * catalog record does not have yet.
+ */
 async function indexLabelsForRules(context: Context, schema: string, threadIds: string[]): Promise<void> {
   const keys = [
     ...new Set([...ruleKeys(context.settings.policy), ...keysOfFilters(await readFilterHolds(context.db, schema))]),
@@ -121,7 +161,7 @@ async function indexLabelsForRules(context: Context, schema: string, threadIds: 
     await labelArchives(context, { schemas: [schema], threadIds, lacking: keys }, keys, { skipDamaged: true });
 }
 
-/** The catalog lets go first, so it never points at an object that is gone. */
+/** Removes the archives from the catalog before the store, so that the catalog never points at a missing object. */
 async function destroyDueArchives(
   context: Context,
   schema: string,
@@ -135,24 +175,25 @@ async function destroyDueArchives(
     const locked = await tryLockThreads(tx, schema, threadIds);
     for (const id of threadIds) if (!locked.has(id)) addUnfinishedThread(report, schema, skipped(id, "it is in use"));
     const layout = await findLayout(tx, schema);
-    // Taken before the judgement, so that whatever is written from here on keeps its thread.
-    const rows = layout ? await fingerprintThreads(tx, layout, [...locked]) : new Map<string, Fingerprint>();
-    const judged = await readThreadExpiries(tx, settings, schema, [...locked]);
-    const remnants = new Map(
-      [...rows].filter(([id]) =>
-        judged.some(({ record, newestStateExpires }) => newestStateExpires && record.threadId === id),
+    // The fingerprints come before the decision, so that any write from here on keeps its thread.
+    const fingerprints = layout ? await fingerprintThreads(tx, layout, [...locked]) : new Map<string, Fingerprint>();
+    const expiries = await readThreadExpiries(tx, settings, schema, [...locked]);
+    const newestStates = new Map(
+      [...fingerprints].filter(([id]) =>
+        expiries.some(({ record, newestStateExpires }) => newestStateExpires && record.threadId === id),
       ),
     );
-    const removed = layout && remnants.size > 0 ? await deleteNewestStates(tx, settings, layout, remnants) : [];
-    const stays = (id: string): boolean => remnants.has(id) && !removed.includes(id);
-    for (const id of remnants.keys()) if (stays(id)) addUnfinishedThread(report, schema, skipped(id, "it is in use"));
-    const threads = judged.filter(({ record }) => !stays(record.threadId));
-    const retirements = threads.map(({ record, archives }) => ({
+    const removed = layout && newestStates.size > 0 ? await deleteNewestStates(tx, settings, layout, newestStates) : [];
+    const hasChanged = (id: string): boolean => newestStates.has(id) && !removed.includes(id);
+    for (const id of newestStates.keys())
+      if (hasChanged(id)) addUnfinishedThread(report, schema, skipped(id, "it is in use"));
+    const threads = expiries.filter(({ record }) => !hasChanged(record.threadId));
+    const toExpire = threads.map(({ record, archives }) => ({
       record,
       expiring: archives.filter(({ verdict }) => verdict === "due"),
       kept: archives.filter(({ verdict }) => verdict !== "due"),
     }));
-    const entries = retirements
+    const entries = toExpire
       .flatMap(({ expiring }) => expiring)
       .map(({ threadId, generation, key, retainUntil }) => ({
         action: "expire",
@@ -160,10 +201,10 @@ async function destroyDueArchives(
         details: { generation, key, retainUntil, ...(removed.includes(threadId) && { newestState: true }) },
       }));
     await appendJournal(tx, author, entries);
-    return { threads, ...(await expireInCatalog(tx, schema, retirements)) };
+    return { threads, ...(await expireInCatalog(tx, schema, toExpire)) };
   });
   if (keys.length === 0) return threads;
-  // Before the objects go, so that an old backup of the catalog can learn why they have.
+  // The journal reaches the store first, so that a rebuild from an old backup can learn why the objects are gone.
   await publishJournal(context);
   for (const archive of forgotten) await writeForgottenMark(context, archive);
   const errors = await removeObjects(context, keys);
@@ -174,155 +215,7 @@ async function destroyDueArchives(
   return threads;
 }
 
-async function deleteNewestStates(
-  sql: Sql,
-  settings: Settings,
-  layout: Layout,
-  expected: Map<string, Fingerprint>,
-): Promise<string[]> {
-  await lockTableDefinitions(sql, layout);
-  await refuseUnsafeDeletes(sql, layout, settings.allowTriggers);
-  return removeUnchanged(sql, layout, expected, deleteThreads);
-}
-
-/** Returns why each object that is left is. A later sweep's clean-up tries those again. */
-async function removeObjects(context: Context, keys: string[]): Promise<Map<string, unknown>> {
-  const store = await context.store();
-  const errors = new Map<string, unknown>();
-  await pLimit(OBJECTS_AT_ONCE).map(keys, (key) => store.remove(key).catch((error: unknown) => errors.set(key, error)));
-  await dropIntents(
-    context.db,
-    keys.filter((key) => !errors.has(key)),
-  );
-  return errors;
-}
-
-function countErasure(report: ExpireReport, { outcome, problem, ...receipt }: Receipt, schema: string): void {
-  if (!problem) report.erasures.done++;
-  else report.erasures.pending++;
-  if (outcome !== "failed" || !problem) return;
-  addUnfinishedThread(report, receipt.schema ?? schema, {
-    result: "failed",
-    threadId: receipt.threadId ?? receipt.digest,
-    problem,
-  });
-}
-
-export interface ThreadExpiry {
-  record: ThreadRecord;
-  /** Oldest first. */
-  archives: (ArchiveRecord & { verdict: ExpiryDecision })[];
-  /** It is kept only because its labels cannot show that no hold or rule covers it. */
-  unlabelled: boolean;
-  /** Its rows are only what a trim left, so they go with the archive. */
-  newestStateExpires: boolean;
-}
-
-/** What retention says of every archive of these threads. The dry run and the real one both judge here. */
-export async function readThreadExpiries(
-  sql: Sql,
-  settings: Settings,
-  schema: string,
-  threadIds: string[],
-): Promise<ThreadExpiry[]> {
-  const now = await databaseTime(sql);
-  const layout = await findLayout(sql, schema);
-  const archives = await readArchives(sql, schema, threadIds);
-  const recordOf = await readThreads(sql, schema, threadIds);
-  const statusTimes = await readStatusTimes(sql, schema, threadIds);
-  const coverOf = await readHoldCoverage(sql, settings, { schema, layout, hasCatalog: true }, threadIds, archives);
-  const current = archives.filter(({ threadId, generation }) => recordOf(threadId).generation === generation);
-  const continued = layout ? await threadsContinuedLive(sql, layout, current, recordOf) : new Set<string>();
-  const remnants = layout
-    ? await untouchedSinceTrim(
-        sql,
-        settings,
-        layout,
-        current.filter(({ threadId }) => recordOf(threadId).status === "trimmed"),
-        now,
-      )
-    : new Set();
-
-  return threadIds.map((threadId) => {
-    const record = recordOf(threadId);
-    const { holds, undecided, labels } = coverOf(threadId);
-    const unlabelled = holds.length === 0 && (undecided.length > 0 || labels.unread.length > 0);
-    const own = archives
-      .filter((archive) => archive.threadId === threadId)
-      .map((archive) => ({
-        ...archive,
-        retainUntil: retainedByLabels(archive, { schema, threadId, labels: labels.labels }, settings),
-      }));
-    const standing = {
-      held: holds.length > 0 || unlabelled,
-      current:
-        record.generation === null ? null : { generation: record.generation, since: statusTimes.get(threadId) ?? now },
-      continuedLive: continued.has(threadId) && !remnants.has(threadId),
-    };
-    const verdicts = decideExpiry(own, standing, settings.retention.grace, now);
-    return {
-      record,
-      unlabelled,
-      newestStateExpires: remnants.has(threadId) && verdicts.get(record.generation ?? 0) === "due",
-      archives: own.map((archive) => ({ ...archive, verdict: verdicts.get(archive.generation) ?? "retained" })),
-    };
-  });
-}
-
-/** Those that nobody has come back to, and that the policy would take if something could bring them back. */
-async function untouchedSinceTrim(
-  sql: Sql,
-  settings: Settings,
-  layout: Layout,
-  archives: ArchiveRecord[],
-  now: Date,
-): Promise<Set<string>> {
-  if (archives.length === 0) return new Set();
-  const threadIds = archives.map(({ threadId }) => threadId);
-  const rules = rulesOf({ ...settings, policy: { ...settings.policy, trim: "never" } });
-  const judged = await decideThreads(sql, layout, threadIds, { rules, choice: { remove: "whole" }, now });
-  const untouched = judged.filter(({ unchanged, decision }) => unchanged && decision.action === "archive");
-  return new Set(untouched.map(({ facts }) => facts.threadId));
-}
-
-/** Live rows count as a continuation unless they are known to be another conversation. */
-async function threadsContinuedLive(
-  sql: Sql,
-  layout: Layout,
-  current: ArchiveRecord[],
-  recordOf: (threadId: string) => ThreadRecord,
-): Promise<Set<string>> {
-  const live = await threadsWithRows(
-    sql,
-    layout,
-    current.map(({ threadId }) => threadId),
-  );
-  const gone = current.filter(
-    ({ threadId }) => live.has(threadId) && ["archived", "forgotten"].includes(recordOf(threadId).status),
-  );
-  if (isShallow(layout.tables)) return live;
-  const continuing = await threadsContinuingArchive(sql, layout, gone);
-  for (const { threadId } of gone) if (!continuing.has(threadId)) live.delete(threadId);
-  return live;
-}
-
-export interface ArchivesToExpire {
-  record: ThreadRecord;
-  expiring: ArchiveRecord[];
-  /** Oldest first. */
-  kept: ArchiveRecord[];
-}
-
-export interface ExpiredInCatalog {
-  /** Of the objects to remove. */
-  keys: string[];
-  /** Archives that now end a forgotten thread, and need their mark in the store. */
-  forgotten: ArchiveRecord[];
-}
-
-/**
- * Takes archives out of the catalog and leaves their objects to clean-up. The caller has each thread's lock.
- */
+/** Removes archives from the catalog, and marks their objects for clean-up. The caller has each thread's lock. */
 export async function expireInCatalog(
   sql: Sql,
   schema: string,
@@ -354,4 +247,126 @@ export async function expireInCatalog(
 /** An older generation that outlasts the current one is kept for auditors: a returning user must not be given it. */
 function archiveToMarkForgotten({ record, expiring, kept }: ArchivesToExpire): ArchiveRecord[] {
   return expiring.some(({ generation }) => generation === record.generation) ? kept.slice(-1) : [];
+}
+
+async function deleteNewestStates(
+  sql: Sql,
+  settings: Settings,
+  layout: Layout,
+  expected: Map<string, Fingerprint>,
+): Promise<string[]> {
+  await lockTableDefinitions(sql, layout);
+  await refuseUnsafeDeletes(sql, layout, settings.allowTriggers);
+  return removeUnchanged(sql, layout, expected, deleteThreads);
+}
+
+/** Returns the error for each object that could not be removed. A later sweep's clean-up tries those again. */
+async function removeObjects(context: Context, keys: string[]): Promise<Map<string, unknown>> {
+  const store = await context.store();
+  const errors = new Map<string, unknown>();
+  await pLimit(OBJECTS_AT_ONCE).map(keys, (key) => store.remove(key).catch((error: unknown) => errors.set(key, error)));
+  await dropIntents(
+    context.db,
+    keys.filter((key) => !errors.has(key)),
+  );
+  return errors;
+}
+
+/** Decides for every archive of these threads whether it expires. A dry run decides here too, so the two agree. */
+export async function readThreadExpiries(
+  sql: Sql,
+  settings: Settings,
+  schema: string,
+  threadIds: string[],
+): Promise<ThreadExpiry[]> {
+  const now = await databaseTime(sql);
+  const layout = await findLayout(sql, schema);
+  const archives = await readArchives(sql, schema, threadIds);
+  const recordOf = await readThreads(sql, schema, threadIds);
+  const statusTimes = await readStatusTimes(sql, schema, threadIds);
+  const holdCoverageOf = await readHoldCoverage(
+    sql,
+    settings,
+    { schema, layout, hasCatalog: true },
+    threadIds,
+    archives,
+  );
+  const current = archives.filter(({ threadId, generation }) => recordOf(threadId).generation === generation);
+  const continued = layout ? await threadsContinuedLive(sql, layout, current, recordOf) : new Set<string>();
+  const untouched = layout
+    ? await untouchedSinceTrim(
+        sql,
+        settings,
+        layout,
+        current.filter(({ threadId }) => recordOf(threadId).status === "trimmed"),
+        now,
+      )
+    : new Set();
+
+  return threadIds.map((threadId) => {
+    const record = recordOf(threadId);
+    const { holds, undecided, labels } = holdCoverageOf(threadId);
+    const unlabelled = holds.length === 0 && (undecided.length > 0 || labels.unread.length > 0);
+    const threadArchives = archives
+      .filter((archive) => archive.threadId === threadId)
+      .map((archive) => ({
+        ...archive,
+        retainUntil: retainedByLabels(archive, { schema, threadId, labels: labels.labels }, settings),
+      }));
+    const expiryStatus = {
+      held: holds.length > 0 || unlabelled,
+      current:
+        record.generation === null ? null : { generation: record.generation, since: statusTimes.get(threadId) ?? now },
+      continuedLive: continued.has(threadId) && !untouched.has(threadId),
+    };
+    const verdicts = decideExpiry(threadArchives, expiryStatus, settings.retention.grace, now);
+    return {
+      record,
+      unlabelled,
+      newestStateExpires: untouched.has(threadId) && verdicts.get(record.generation ?? 0) === "due",
+      archives: threadArchives.map((archive) => ({
+        ...archive,
+        verdict: verdicts.get(archive.generation) ?? "retained",
+      })),
+    };
+  });
+}
+
+/**
+ * The trimmed threads that nobody has written to since, and that the policy would archive whole if they had a wrapper.
+ */
+async function untouchedSinceTrim(
+  sql: Sql,
+  settings: Settings,
+  layout: Layout,
+  archives: ArchiveRecord[],
+  now: Date,
+): Promise<Set<string>> {
+  if (archives.length === 0) return new Set();
+  const threadIds = archives.map(({ threadId }) => threadId);
+  const rules = rulesOf({ ...settings, policy: { ...settings.policy, trim: "never" } });
+  const decided = await decideThreads(sql, layout, threadIds, { rules, choice: { remove: "whole" }, now });
+  const untouched = decided.filter(({ unchanged, decision }) => unchanged && decision.action === "archive");
+  return new Set(untouched.map(({ facts }) => facts.threadId));
+}
+
+/** The threads whose live rows continue their archive. Rows count unless they are known to be another conversation. */
+async function threadsContinuedLive(
+  sql: Sql,
+  layout: Layout,
+  current: ArchiveRecord[],
+  recordOf: (threadId: string) => ThreadRecord,
+): Promise<Set<string>> {
+  const live = await threadsWithRows(
+    sql,
+    layout,
+    current.map(({ threadId }) => threadId),
+  );
+  const removedWhole = current.filter(
+    ({ threadId }) => live.has(threadId) && ["archived", "forgotten"].includes(recordOf(threadId).status),
+  );
+  if (isShallow(layout.tables)) return live;
+  const continuing = await threadsContinuingArchive(sql, layout, removedWhole);
+  for (const { threadId } of removedWhole) if (!continuing.has(threadId)) live.delete(threadId);
+  return live;
 }

@@ -69,6 +69,21 @@ export interface ExportReport extends UnlabelledCount {
   signer: string | null;
 }
 
+/** A thread as it stood at one moment. Its archives have been read whole and checked. */
+export interface ThreadExport {
+  threadId: string;
+  readAt: Date;
+  archives: ArchiveRecord[];
+  /** Its live rows as an archive file. */
+  live: Buffer | null;
+  html: string;
+  text: string;
+  complete: boolean;
+}
+
+/** Large enough for zstd's widest window, so that a long thread's states compress against their earlier versions. */
+const SIZE_HINT = 8 << 20;
+
 /**
  * Writes an evidence bundle of live and archived threads, one at a time. A thread that cannot be read is left out, and
  * the bundle says so. If this throws, the sink has been aborted.
@@ -77,14 +92,17 @@ export async function exportBundle(
   context: Context,
   request: ExportRequest,
   sink: BundleSink,
-  watch: Watch = {},
+  options: Watch = {},
 ): Promise<ExportReport> {
   try {
-    const report = await writeBundle(context, request, new BundleWriter(sink), watch);
+    const report = await writeBundle(context, request, new BundleWriter(sink), options);
     await sink.finish();
     return report;
   } catch (error) {
-    await sink.abort();
+    await sink.abort().catch((cause: NodeJS.ErrnoException) => {
+      // Only the code is logged, since the message may have a path with a thread's id in it.
+      context.log.warn({ error: cause.code }, "The files of the failed export could not all be removed");
+    });
     throw error;
   }
 }
@@ -110,19 +128,27 @@ async function writeBundle(
     if (signal?.aborted) throw new ColdthreadError("The export was stopped, so there is no bundle");
     onProgress?.({ done, total: chosen.length, bytes: writer.bytes });
     const digest = threadDigest(salt, source.schema, threadId);
-    let evidence: ThreadExport;
+    let threadExport: ThreadExport;
     try {
-      const erasure = await erasedThroughGeneration(db, digest);
-      evidence = await readThreadExport(context, source, salt, threadId);
-      await recordExport(inSchema(context, schema), evidence, { digest, erasure, bundle });
+      const erasedThrough = await erasedThroughGeneration(db, digest);
+      threadExport = await readThreadExport(context, source, salt, threadId);
+      await recordExport(inSchema(context, schema), threadExport, { digest, erasedThrough, bundle });
     } catch (error) {
       if (await stopsEveryThread(context, error)) throw error;
       omitted.push({ schema, threadId, ...toProblem(error) });
       continue;
     }
     const folder = threadFolder(threads.length + 1, threadId);
-    const archives = await addThread(context, writer, folder, evidence, digest);
-    threads.push({ schema, threadId, digest, folder, readAt: evidence.readAt, complete: evidence.complete, archives });
+    const archives = await addThread(context, writer, folder, threadExport, digest);
+    threads.push({
+      schema,
+      threadId,
+      digest,
+      folder,
+      readAt: threadExport.readAt,
+      complete: threadExport.complete,
+      archives,
+    });
   }
   if (omitted[0] && threads.length === 0) throw fromProblem(omitted[0]);
 
@@ -166,7 +192,7 @@ async function chooseThreadsToExport(context: Context, selection: Selection): Pr
   const { db } = context;
   if (!selection.threadIds?.length && !selection.since && !selection.until)
     requireSelection({ where: selection.where });
-  // A reading that cannot be put on record is not made.
+  // Every export must be journalled, so this sets up the catalog if there is none.
   if ((await catalogVersion(db)) === 0 || !(await readStoreIdentity(db))) await claimStore(context);
   await requireCatalog(context);
   await refuseIfRebuilding(db);
@@ -186,16 +212,61 @@ async function chooseThreadsToExport(context: Context, selection: Selection): Pr
     );
   }
   if (chosen.threads.length > 0) return chosen;
-  const doubt =
+  const unlabelledNote =
     chosen.unlabelled > 0 ? `, but ${counted(chosen.unlabelled, "thread")} without the label could not be judged` : "";
-  throw new NotFoundError(`No thread, live or archived, matches${doubt}`, { hint });
+  throw new NotFoundError(`No thread, live or archived, matches${unlabelledNote}`, { hint });
 }
 
-/** Before any of the thread is written out, and under its lock: an erasure either counts this export or prevents it. */
+export async function readThreadExport(
+  context: Context,
+  source: ThreadSource,
+  salt: string,
+  threadId: string,
+): Promise<ThreadExport> {
+  const { db, settings } = context;
+  const { schema } = source;
+  const readAt = await databaseTime(db);
+  let live: Buffer | null = null;
+  const { rows, archives } = await readRowsAndArchives(context, source, threadId, async (tx, layout, liveRows) => {
+    live = await packLiveRows(context, tx, layout, salt, threadId, liveRows);
+  }).catch(async (error: unknown) => {
+    throw error instanceof NotReadyError ? await startThaw(context, await readArchives(db, schema, [threadId])) : error;
+  });
+  if (rows.generations.has("live") && !live) throw new Error("The live rows of an exported thread were not packed");
+  if (rows.generations.size === 0) throw new NotFoundError(`Thread ${quoted(threadId)} was deleted during the export`);
+  const replay = buildReplay(rows, { schema, threadId, aesKey: settings.langgraphAesKey });
+  const transcripts = { html: renderHtml(replay), text: renderTranscript(replay), complete: replay.complete };
+  return { threadId, readAt, archives, live, ...transcripts };
+}
+
+/** The file that `archive --keep-rows` would store now, but never encrypted, and whatever the policy says. */
+async function packLiveRows(
+  { settings }: Context,
+  sql: Sql,
+  layout: Layout,
+  salt: string,
+  threadId: string,
+  liveRows: AsyncIterable<TableRows>,
+): Promise<Buffer | null> {
+  const job: BatchJob = {
+    ...{ mode: "copy", schema: layout.schema, threadIds: [threadId], bytes: SIZE_HINT },
+    ...{ rules: rulesOf(settings), choice: { olderThan: 0, include: "all" } },
+  };
+  const [subject] = (await snapshotThreads(sql, layout, job, salt)).subjects;
+  if (!subject) return null;
+  const chunks: Uint8Array[] = [];
+  await writeArchive(subject.header, liveRows, async (chunk) => void chunks.push(chunk), SIZE_HINT);
+  return Buffer.concat(chunks);
+}
+
+/**
+ * Journals the export before any of the thread is written out. It takes the thread's lock, so that an erasure either
+ * counts this export or prevents it.
+ */
 async function recordExport(
   context: Context,
   { threadId, archives, live }: ThreadExport,
-  { digest, erasure, bundle }: { digest: string; erasure: number; bundle: string },
+  { digest, erasedThrough, bundle }: { digest: string; erasedThrough: number; bundle: string },
 ): Promise<void> {
   const { db, author, settings } = context;
   const thread = { schema: settings.schema, threadId };
@@ -203,7 +274,7 @@ async function recordExport(
   await db.transaction(
     async (tx) => {
       await lockThread(tx, thread.schema, threadId);
-      if ((await erasedThroughGeneration(tx, digest)) !== erasure) {
+      if ((await erasedThroughGeneration(tx, digest)) !== erasedThrough) {
         throw new NotFoundError(`Thread ${quoted(threadId)} was erased during the export`);
       }
       await appendJournal(tx, author, [{ action: "export", thread, details: { bundle, generations } }]);
@@ -213,12 +284,12 @@ async function recordExport(
   await sealJournal(context);
 }
 
-/** A number that each erasure of the thread raises. */
+/** Each erasure of the thread raises this number, so a change shows that one has happened. */
 async function erasedThroughGeneration(sql: Sql, digest: string): Promise<number> {
   return (await readTombstones(sql, [digest])).get(digest)?.throughGeneration ?? 0;
 }
 
-/** Returns the names of its archive files, oldest first. */
+/** Adds the thread's folder to the bundle. Returns the names of its archive files, oldest first. */
 export async function addThread(
   context: Context,
   writer: BundleWriter,
@@ -250,7 +321,7 @@ export async function addThread(
   return names;
 }
 
-/** Byte for byte, so that its SHA-256 is the one in the journal. */
+/** Copies the archive byte for byte, so that its SHA-256 is the one in the journal. */
 async function addStoredArchive(
   context: Context,
   writer: BundleWriter,
@@ -270,61 +341,4 @@ async function addStoredArchive(
     if (left !== 0) throw changed;
   }
   if ((await writer.add(name, archive.storedBytes, body())) !== archive.sha256) throw changed;
-}
-
-/** Large enough for the widest window, in which a long conversation finds its earlier versions. */
-const SIZE_HINT = 8 << 20;
-
-/** A thread as it stood at one moment. Its archives have been read whole and checked. */
-export interface ThreadExport {
-  threadId: string;
-  readAt: Date;
-  archives: ArchiveRecord[];
-  /** Its live rows as an archive file. */
-  live: Buffer | null;
-  html: string;
-  text: string;
-  complete: boolean;
-}
-
-export async function readThreadExport(
-  context: Context,
-  source: ThreadSource,
-  salt: string,
-  threadId: string,
-): Promise<ThreadExport> {
-  const { db, settings } = context;
-  const { schema } = source;
-  const readAt = await databaseTime(db);
-  let live: Buffer | null = null;
-  const { rows, archives } = await readRowsAndArchives(context, source, threadId, async (tx, layout, runs) => {
-    live = await packLiveRows(context, tx, layout, salt, threadId, runs);
-  }).catch(async (error: unknown) => {
-    throw error instanceof NotReadyError ? await startThaw(context, await readArchives(db, schema, [threadId])) : error;
-  });
-  if (rows.generations.has("live") && !live) throw new Error("The live rows of an exported thread were not packed");
-  if (rows.generations.size === 0) throw new NotFoundError(`Thread ${quoted(threadId)} was deleted during the export`);
-  const replay = buildReplay(rows, { schema, threadId, aesKey: settings.langgraphAesKey });
-  const transcripts = { html: renderHtml(replay), text: renderTranscript(replay), complete: replay.complete };
-  return { threadId, readAt, archives, live, ...transcripts };
-}
-
-/** The file that `archive --keep-rows` would store now, but never encrypted, and whatever the policy says. */
-async function packLiveRows(
-  { settings }: Context,
-  sql: Sql,
-  layout: Layout,
-  salt: string,
-  threadId: string,
-  runs: AsyncIterable<TableRows>,
-): Promise<Buffer | null> {
-  const job: BatchJob = {
-    ...{ mode: "copy", schema: layout.schema, threadIds: [threadId], bytes: SIZE_HINT },
-    ...{ rules: rulesOf(settings), choice: { olderThan: 0, include: "all" } },
-  };
-  const [subject] = (await snapshotThreads(sql, layout, job, salt)).subjects;
-  if (!subject) return null;
-  const chunks: Uint8Array[] = [];
-  await writeArchive(subject.header, runs, async (chunk) => void chunks.push(chunk), SIZE_HINT);
-  return Buffer.concat(chunks);
 }

@@ -34,7 +34,7 @@ export interface ExtendReport extends UnfinishedThreads, UnlabelledCount {
 }
 
 /** Keeps every archive of the threads until a later date, in the store's lock too. Nothing ever shortens it. */
-export async function extend(context: Context, request: ExtendRequest, watch: Watch = {}): Promise<ExtendReport> {
+export async function extend(context: Context, request: ExtendRequest, options: Watch = {}): Promise<ExtendReport> {
   const { settings } = context;
   const { threadIds, where, until } = request;
   requireReason({ reason: request.reason });
@@ -48,20 +48,20 @@ export async function extend(context: Context, request: ExtendRequest, watch: Wa
   await requireCatalog(context);
   await claimStore(context);
   const report: ExtendReport = { extended: 0, until, unlabelled: 0, ...noUnfinishedThreads() };
-  let fatal = false;
+  let stopped = false;
   for await (const page of threadPages(context, { ...request, until: undefined }, report)) {
     await pLimit(settings.limits.concurrency).map(page, async ({ schema, threadId }) => {
-      if (fatal || watch.signal?.aborted) return;
+      if (stopped || options.signal?.aborted) return;
       try {
         if (await extendThread(context, schema, threadId, request)) report.extended++;
         else addUnfinishedThread(report, schema, skipped(threadId, "it is already kept that long"));
       } catch (error) {
         addUnfinishedThread(report, schema, failed(threadId, error));
-        fatal ||= await stopsEveryThread(context, error);
+        stopped ||= await stopsEveryThread(context, error);
       }
-      watch.onProgress?.({ done: report.extended + report.skipped + report.failed, total: null, bytes: 0 });
+      options.onProgress?.({ done: report.extended + report.skipped + report.failed, total: null, bytes: 0 });
     });
-    if (fatal || watch.signal?.aborted) break;
+    if (stopped || options.signal?.aborted) break;
   }
   await publishJournal(context);
   return report;
@@ -80,7 +80,9 @@ async function* threadPages(
     yield page.filter(({ generation }) => generation !== null);
 }
 
-/** The archive's header cannot change, so it is from the journal that a rebuild learns the new date. */
+/**
+ * Returns whether any date moved. An archive's header cannot change, so a rebuild learns the new date from the journal.
+ */
 async function extendThread(
   context: Context,
   schema: string,
@@ -96,11 +98,11 @@ async function extendThread(
     await lockThread(tx, schema, threadId);
     const archives = await readArchives(tx, schema, [threadId]);
     if (archives.length === 0) throw noSuchArchive({ schema, threadId });
-    const shorter = archives.filter(({ retainUntil }) => retainUntil < until);
-    if (shorter.length === 0) return false;
-    if (mode !== "off") for (const archive of shorter) await store.extendLock(archive, { mode, until });
+    const endingEarlier = archives.filter(({ retainUntil }) => retainUntil < until);
+    if (endingEarlier.length === 0) return false;
+    if (mode !== "off") for (const archive of endingEarlier) await store.extendLock(archive, { mode, until });
     await extendRetention(tx, schema, threadId, until);
-    const details = { until, keys: shorter.map(({ key }) => key) };
+    const details = { until, keys: endingEarlier.map(({ key }) => key) };
     await appendJournal(tx, author, [{ action: "extend", thread: { schema, threadId }, details, note: reason }]);
     return true;
   }, storeWaitTimeouts(settings));

@@ -1,7 +1,9 @@
+// What happens when the application deletes a thread, or is about to remove some of its rows.
+
 import { archiveBatch } from "../archive/archive-batch.js";
 import { checkBeforeArchiving } from "../archive/commit.js";
 import { fromProblem, RefusedError, UnavailableError } from "../base/errors.js";
-import { sleep } from "../base/retry.js";
+import { type Backoff, sleep, waitAfter } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { readPause, refuseIfPaused } from "../catalog/control.js";
@@ -38,24 +40,31 @@ export interface Forgotten {
 }
 
 export interface ForgetOptions {
-  /** For an end user, who must not learn of a hold or a pause: the chat is kept as those require, and hidden. */
+  /** For an end user, who must not learn of a hold or a pause: the thread is kept as those require, and hidden. */
   hide?: boolean | undefined;
 }
 
+type ForgetResult = Pick<Forgotten, "generation" | "hidden">;
+
 const ATTEMPTS = 5;
+const BACKOFF: Backoff = { first: 200, longest: 800 };
 const ERASURE_REASON = "The user deleted this chat.";
 
 /** The pools whose process has claimed the store. */
 const poolsThatClaimedStore = new WeakSet<Database>();
 
-/** The user deleted this chat: archives it now, whatever its age, and marks it so that nothing restores it unasked. */
+/**
+ * For a thread that its user deleted: archives it now, whatever its age, and marks it so that nothing restores it
+ * unasked.
+ */
 export async function forget(
   context: Context,
   id: string,
   inSchema?: string,
   { hide = false }: ForgetOptions = {},
 ): Promise<Forgotten> {
-  // Even to call a thread unknown: a catalog that is behind its store would let it come back later.
+  // This comes even before calling a thread unknown: a catalog that is behind its store may lack a thread that a
+  // rebuild would bring back.
   await claimStoreOnce(context);
   const thread = await resolveThread(context, id, inSchema);
   const { schema, threadId } = thread;
@@ -76,53 +85,7 @@ export async function forget(
   return { ...thread, ...outcome };
 }
 
-/** For `retention.onForget: erase`. It is enough that the thread is out of reach: what remains in the store is no failure. */
-export async function eraseForgotten(
-  context: Context,
-  thread: ThreadName,
-  { mayWait }: { mayWait: boolean },
-): Promise<void> {
-  const { db } = context;
-  const request = await (mayWait ? requestErasureOfForgotten(context, thread) : newErasureRequest(context, thread));
-  const erasing = { salt: (await requireStoreIdentity(context)).salt, dryRun: false };
-  const [receipt] = await eraseThread(context, request, { ...erasing, waiting: mayWait });
-  await publishJournal(context);
-  if (!receipt?.problem || mayWait) return;
-  const stillThere = await db.transaction((tx) => catalogNamesThread(tx, thread.schema, thread.threadId));
-  if (receipt.outcome !== "pending" || stillThere) throw fromProblem(receipt.problem);
-}
-
-/** Puts on record an erasure that stands only while the thread is forgotten. Safe to repeat. */
-export async function requestErasureOfForgotten(context: Context, thread: ThreadName): Promise<ErasureRequest> {
-  const request = { ...(await newErasureRequest(context, thread)), whileForgotten: true };
-  const { salt } = await requireStoreIdentity(context);
-  await recordWaitingErasure(context, request, threadDigest(salt, thread.schema, thread.threadId), {
-    salt,
-    dryRun: false,
-  });
-  return request;
-}
-
-async function newErasureRequest({ db, author }: Context, thread: ThreadName): Promise<ErasureRequest> {
-  const grounds = {
-    reason: ERASURE_REASON,
-    overrideRetention: true,
-    requestedBy: author.actor,
-    case: author.case ?? null,
-  };
-  return { ...thread, ...grounds, requestedAt: await databaseTime(db) };
-}
-
-function mayBeHeldOrPaused({ db, settings }: Context, layout: Layout, threadId: string): Promise<boolean> {
-  return db.transaction(async (tx) => {
-    const { holds, undecided } = (
-      await readHoldCoverage(tx, settings, { schema: layout.schema, layout, hasCatalog: true }, [threadId])
-    )(threadId);
-    return holds.length + undecided.length > 0 || (await readPause(tx)) !== null;
-  });
-}
-
-/** An application forgets threads all day. After its first claim, reading the store is enough. */
+/** An application forgets threads all day, so only its first call writes a claim. Later calls only check the store. */
 export async function claimStoreOnce(context: Context): Promise<void> {
   if (!poolsThatClaimedStore.has(context.db)) {
     await claimStore(context);
@@ -131,8 +94,6 @@ export async function claimStoreOnce(context: Context): Promise<void> {
   }
   await requireOwnStore(context);
 }
-
-type ForgetResult = Pick<Forgotten, "generation" | "hidden">;
 
 async function archiveAndMark(
   context: Context,
@@ -143,14 +104,15 @@ async function archiveAndMark(
   const { db, settings } = context;
   const { schema } = layout;
   for (let attempt = 1; ; attempt++) {
-    const ending = await markIfArchived(context, layout, threadId, hide);
-    if (ending) return ending;
+    const result = await markIfArchived(context, layout, threadId, hide);
+    if (result) return result;
     if (attempt > ATTEMPTS) {
       throw new UnavailableError(`Thread ${quoted(threadId)} keeps changing, and could not be forgotten`, {
         hint: "Try again once its run has ended.",
       });
     }
-    await sleep(100 * Math.max(0, attempt - 2) ** 2);
+    // A user is waiting, so the first retry comes at once.
+    if (attempt > 2) await sleep(waitAfter(attempt - 2, BACKOFF));
 
     const mode = hide && (await readPause(db)) ? "copy" : "forget";
     await checkBeforeArchiving(context, [schema], mode);
@@ -165,7 +127,9 @@ async function archiveAndMark(
   }
 }
 
-/** Marks the thread if it has no rows left, or if a pause keeps rows that its archive has too. Otherwise returns null. */
+/**
+ * Marks the thread if it has no rows left, or if a pause keeps rows that its archive has too. Otherwise returns null.
+ */
 function markIfArchived(
   { db, author, settings }: Context,
   layout: Layout,
@@ -182,35 +146,84 @@ function markIfArchived(
     if (!rows && generation === 0) throw noSuchThread(schema, threadId);
     const copied = rows && fingerprintText(rows);
     const hidden = hide && copied === thread.copiedFingerprint && (await readPause(tx)) !== null;
-    const ending: ForgetResult = { generation, ...(hidden && { hidden }) };
-    if ((!rows || hidden) && thread.status === "forgotten") return ending;
+    const result: ForgetResult = { generation, ...(hidden && { hidden }) };
+    if ((!rows || hidden) && thread.status === "forgotten") return result;
     if (!hide) await refuseIfPaused(tx);
     if (!hide) await refuseIfHeld(tx, settings, layout, threadId);
     if (rows && !hidden) return null;
     await setStatuses(tx, schema, [{ threadId, status: "forgotten", generation, copied }]);
     await appendJournal(tx, author, [{ action: "forget", thread: { schema, threadId }, details: { generation } }]);
-    return ending;
+    return result;
   });
 }
 
 async function refuseIfHeld(sql: Sql, settings: Settings, layout: Layout, threadId: string): Promise<void> {
-  const coverOf = await readHoldCoverage(sql, settings, { schema: layout.schema, layout, hasCatalog: true }, [
+  const holdCoverageOf = await readHoldCoverage(sql, settings, { schema: layout.schema, layout, hasCatalog: true }, [
     threadId,
   ]);
-  if (coverOf(threadId).holds.length === 0) return;
+  if (holdCoverageOf(threadId).holds.length === 0) return;
   throw new RefusedError(`Thread ${quoted(threadId)} is under a legal hold`, {
     hint: "Hide it in the application until the hold is released.",
   });
 }
 
-/** So that `rebuild` does not bring the thread back to its user. */
+function mayBeHeldOrPaused({ db, settings }: Context, layout: Layout, threadId: string): Promise<boolean> {
+  return db.transaction(async (tx) => {
+    const { holds, undecided } = (
+      await readHoldCoverage(tx, settings, { schema: layout.schema, layout, hasCatalog: true }, [threadId])
+    )(threadId);
+    return holds.length + undecided.length > 0 || (await readPause(tx)) !== null;
+  });
+}
+
+/** Marks the archive as forgotten in the store, so that `rebuild` does not give the thread back to its user. */
 export async function writeForgottenMark(context: Context, archive: ArchiveRecord): Promise<void> {
   const store = await context.store();
   const key = forgottenKeyOf(archive.key);
   await putBytes(store, key, Buffer.alloc(0)).catch(async (error: unknown) => {
-    // A folder refuses to write a key twice.
+    // A folder store refuses to write a key twice, which is no failure if the mark is there.
     if (!(await getBytes(store, { key }, 0))) throw error;
   });
+}
+
+/**
+ * For `retention.onForget: erase`. It is enough that the thread is out of reach: what remains in the store is no
+ * failure.
+ */
+export async function eraseForgotten(
+  context: Context,
+  thread: ThreadName,
+  { mayWait }: { mayWait: boolean },
+): Promise<void> {
+  const { db } = context;
+  const request = await (mayWait ? requestErasureOfForgotten(context, thread) : newErasureRequest(context, thread));
+  const options = { salt: (await requireStoreIdentity(context)).salt, dryRun: false };
+  const [receipt] = await eraseThread(context, request, { ...options, waiting: mayWait });
+  await publishJournal(context);
+  if (!receipt?.problem || mayWait) return;
+  const stillThere = await db.transaction((tx) => catalogNamesThread(tx, thread.schema, thread.threadId));
+  if (receipt.outcome !== "pending" || stillThere) throw fromProblem(receipt.problem);
+}
+
+/** Records an erasure that is carried out only if the thread is still forgotten then. Safe to repeat. */
+export async function requestErasureOfForgotten(context: Context, thread: ThreadName): Promise<ErasureRequest> {
+  const request = { ...(await newErasureRequest(context, thread)), whileForgotten: true };
+  const { salt } = await requireStoreIdentity(context);
+  await recordWaitingErasure(context, request, threadDigest(salt, thread.schema, thread.threadId), {
+    salt,
+    dryRun: false,
+  });
+  return request;
+}
+
+async function newErasureRequest({ db, author }: Context, thread: ThreadName): Promise<ErasureRequest> {
+  const requestFields = {
+    reason: ERASURE_REASON,
+    overrideRetention: true,
+    requestedBy: author.actor,
+    case: author.case ?? null,
+  };
+  return { ...thread, ...requestFields, requestedAt: await databaseTime(db) };
 }
 
 /**
@@ -223,8 +236,8 @@ export async function archiveBeforeRewrite(context: Context, threadId: string): 
   await claimStoreOnce(context);
   const layout = await readLayout(db, schema);
   const mustStay = await db.transaction(async (tx) => {
-    const coverOf = await readHoldCoverage(tx, settings, { schema, layout, hasCatalog: true }, [threadId]);
-    return coverOf(threadId).holds.length > 0 || (await readPause(tx)) !== null;
+    const holdCoverageOf = await readHoldCoverage(tx, settings, { schema, layout, hasCatalog: true }, [threadId]);
+    return holdCoverageOf(threadId).holds.length > 0 || (await readPause(tx)) !== null;
   });
   if (mustStay) return false;
   for (const outcome of await copyLiveThreads(context, layout, [threadId])) {

@@ -1,10 +1,12 @@
+// Keeps holds in effect, for `hold` and for sweeps: holds each thread, copies its live rows, and updates the store.
+
 import pLimit from "p-limit";
 import { z } from "zod";
 import { archiveBatch } from "../archive/archive-batch.js";
 import { type Archived, type BatchJob, intoBatches } from "../archive/batch.js";
 import { chunksOf } from "../base/collections.js";
 import { NotFoundError, UnavailableError } from "../base/errors.js";
-import { sleep } from "../base/retry.js";
+import { attempts } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import {
   dropReleasedHolds,
@@ -41,93 +43,24 @@ import { databaseTime } from "../db/database.js";
 import { hasLabels } from "../policy/labels.js";
 import { HOLDS_PREFIX, threadDigest } from "../store/object-names.js";
 
-/** Each takes two places in Postgres's shared lock table. */
+/** Each thread takes two places in Postgres's shared lock table. */
 const THREADS_AT_ONCE = 100;
+const OBJECTS_AT_ONCE = 16;
+const COPY_ATTEMPTS = 4;
 
-/**
- * Holds threads, and returns how many of the holds are new. It waits for whatever is being done to each thread, and
- * `choose` then says, under the locks, which of them are still there to hold.
- */
-export async function holdThreads(
-  context: Context,
-  grounds: NewHold,
-  threadIds: string[],
-  choose: (tx: Transaction, threadIds: string[]) => Promise<string[]> = async (_tx, ids) => ids,
-): Promise<number> {
-  const { db, author, settings } = context;
-  const { salt } = await requireStoreIdentity(context);
-  let placed = 0;
-  for (const page of chunksOf(threadIds, THREADS_AT_ONCE)) {
-    placed += await db.transaction(
-      async (tx) => {
-        await lockThreads(tx, grounds.schema, page);
-        await lockErasedObjects(
-          tx,
-          page.map((id) => threadDigest(salt, grounds.schema, id)),
-        );
-        const holds = await insertThreadHolds(tx, grounds, await choose(tx, page));
-        const entries = holds.map((hold) => holdEntry("hold", hold, hold.filterId ? undefined : hold.reason));
-        await appendJournal(tx, { ...author, case: grounds.case }, entries);
-        return holds.length;
-      },
-      { lockTimeout: settings.limits.statementTimeout },
-    );
-  }
-  return placed;
-}
+const holdSchema = z.object({
+  id: z.uuid(),
+  schema: z.string(),
+  threadId: z.string().nullable(),
+  filter: z.record(z.string(), z.string()).nullable(),
+  filterId: z.uuid().nullable(),
+  case: z.string(),
+  reason: z.string(),
+  placedBy: z.string(),
+  placedAt: z.coerce.date(),
+});
 
-/**
- * Gives each thread of the schema that one of the filters now matches a hold of its own, which outlasts its labels'
- * sources. One pass serves them all. Only for a single filter are the threads counted that it cannot judge.
- */
-export async function holdFilterMatches(
-  context: Context,
-  filters: FilterHold[],
-  schema: string,
-): Promise<UnlabelledCount & { threadIds: string[] }> {
-  const source = await openSource(context, schema);
-  const lists = [await checkExternalLabelSources(context.db, context.settings.labels, source)];
-  const conditions = filters.length === 1 ? { where: filters[0]?.filter } : { held: true };
-  const archives = { ...conditions, schemas: [schema], lists, heldBy: filters.map(({ filter }) => filter) };
-  const coverage = { unlabelled: 0 };
-  const threadIds: string[] = [];
-  // The selection is not checked: a hold that is in force must work whatever has become of its key.
-  for await (const page of selectedPages(context, [{ source, conditions, archives }], coverage)) {
-    const own = await readThreadHolds(
-      context.db,
-      schema,
-      page.map(({ threadId }) => threadId),
-    );
-    for (const hold of filters) {
-      const ids = page.filter(({ labels }) => hasLabels(labels, hold.filter)).map(({ threadId }) => threadId);
-      const covered = new Set(own.filter(({ filterId }) => filterId === hold.id).map(({ threadId }) => threadId));
-      const fresh = ids.filter((id) => !covered.has(id));
-      if (fresh.length > 0) await holdThreads(context, { ...hold, schema, filterId: hold.id }, fresh);
-      threadIds.push(...ids);
-    }
-  }
-  return { threadIds, ...coverage };
-}
-
-/** A filter's values may name a person, so only its keys go into the chain. */
-export function holdEntry(
-  action: "hold" | "release",
-  hold: Hold,
-  reason: string | undefined,
-  sameFilter = false,
-): JournalEntry {
-  const { id, schema, threadId, filter, filterId } = hold;
-  const details = {
-    hold: id,
-    ...(filter && { filterKeys: Object.keys(filter) }),
-    ...(filterId && { filterHold: filterId }),
-    // The same request, in a further schema.
-    ...(sameFilter && { sameFilter }),
-  };
-  return { action, thread: threadId === null ? undefined : { schema, threadId }, details, note: reason };
-}
-
-/** A sweep's part in holds: takes in threads that filters now match, and copies held threads that have changed. */
+/** For a sweep: holds the threads that filters now match, and copies the held threads that have changed. */
 export async function refreshHolds(
   context: Context,
   layouts: Layout[],
@@ -154,7 +87,94 @@ export async function refreshHolds(
   }
 }
 
-/** Also those whose copy has been found damaged. */
+/**
+ * Holds threads, and returns how many of the holds are new. It waits for whatever is being done to each thread, and
+ * `choose` then says, under the locks, which of them are still there to hold.
+ */
+export async function holdThreads(
+  context: Context,
+  fields: NewHold,
+  threadIds: string[],
+  choose: (tx: Transaction, threadIds: string[]) => Promise<string[]> = async (_tx, ids) => ids,
+): Promise<number> {
+  const { db, author, settings } = context;
+  const { salt } = await requireStoreIdentity(context);
+  let placed = 0;
+  for (const page of chunksOf(threadIds, THREADS_AT_ONCE)) {
+    placed += await db.transaction(
+      async (tx) => {
+        await lockThreads(tx, fields.schema, page);
+        await lockErasedObjects(
+          tx,
+          page.map((id) => threadDigest(salt, fields.schema, id)),
+        );
+        const holds = await insertThreadHolds(tx, fields, await choose(tx, page));
+        const entries = holds.map((hold) => holdEntry("hold", hold, hold.filterId ? undefined : hold.reason));
+        await appendJournal(tx, { ...author, case: fields.case }, entries);
+        return holds.length;
+      },
+      { lockTimeout: settings.limits.statementTimeout },
+    );
+  }
+  return placed;
+}
+
+/**
+ * Gives each thread of the schema that one of the filters now matches a hold of its own, which lasts even if the thread
+ * loses the label. One pass serves all the filters. Unlabelled threads are counted only if there is a single filter.
+ */
+export async function holdFilterMatches(
+  context: Context,
+  filters: FilterHold[],
+  schema: string,
+): Promise<UnlabelledCount & { threadIds: string[] }> {
+  const source = await openSource(context, schema);
+  const lists = [await checkExternalLabelSources(context.db, context.settings.labels, source)];
+  const conditions = filters.length === 1 ? { where: filters[0]?.filter } : { held: true };
+  const archives = { ...conditions, schemas: [schema], lists, heldBy: filters.map(({ filter }) => filter) };
+  const coverage = { unlabelled: 0 };
+  const threadIds: string[] = [];
+  // The selection is not checked: a hold that is in force must work whatever has become of its key.
+  for await (const page of selectedPages(context, [{ source, conditions, archives }], coverage)) {
+    const threadHolds = await readThreadHolds(
+      context.db,
+      schema,
+      page.map(({ threadId }) => threadId),
+    );
+    for (const hold of filters) {
+      const ids = page.filter(({ labels }) => hasLabels(labels, hold.filter)).map(({ threadId }) => threadId);
+      const covered = new Set(
+        threadHolds.filter(({ filterId }) => filterId === hold.id).map(({ threadId }) => threadId),
+      );
+      const notYetHeld = ids.filter((id) => !covered.has(id));
+      if (notYetHeld.length > 0) await holdThreads(context, { ...hold, schema, filterId: hold.id }, notYetHeld);
+      threadIds.push(...ids);
+    }
+  }
+  return { threadIds, ...coverage };
+}
+
+/**
+ * The journal entry for a hold or its release. A filter's values may name a person, so only its keys are journalled.
+ */
+export function holdEntry(
+  action: "hold" | "release",
+  hold: Hold,
+  reason: string | undefined,
+  sameFilter = false,
+): JournalEntry {
+  const { id, schema, threadId, filter, filterId } = hold;
+  const details = {
+    hold: id,
+    ...(filter && { filterKeys: Object.keys(filter) }),
+    ...(filterId && { filterHold: filterId }),
+    // Marks the same request's hold in a further schema, so that a report counts it once.
+    ...(sameFilter && { sameFilter }),
+  };
+  return { action, thread: threadId === null ? undefined : { schema, threadId }, details, note: reason };
+}
+
+/** The threads whose rows differ from their last copy in the store, or whose copy has been found damaged. */
 function changedSinceCopy({ db }: Context, layout: Layout, threadIds: string[]): Promise<string[]> {
   const { schema } = layout;
   return db.transaction(
@@ -175,8 +195,6 @@ function changedSinceCopy({ db }: Context, layout: Layout, threadIds: string[]):
   );
 }
 
-const COPY_ATTEMPTS = 4;
-
 /** Stores a verified copy of each thread that has rows, since no hold can stop the application from deleting them. */
 export async function copyLiveThreads(
   context: Context,
@@ -184,29 +202,31 @@ export async function copyLiveThreads(
   threadIds: string[],
   signal?: AbortSignal,
 ): Promise<(Archived | Failed)[]> {
+  if (threadIds.length === 0) return [];
   const { db, settings } = context;
-  const order: Pick<BatchJob, "mode" | "choice" | "rules"> = {
+  const jobFields: Pick<BatchJob, "mode" | "choice" | "rules"> = {
     mode: "copy",
     choice: { olderThan: 0, include: "all" },
     rules: rulesOf(settings),
   };
-  async function* live(ids: string[]): AsyncGenerator<Candidate> {
-    const judging = { ...order, now: await databaseTime(db) };
-    for await (const page of candidatePages(db, { layouts: [layout], threadIds: ids }, judging)) yield* page;
+  async function* liveCandidates(ids: string[]): AsyncGenerator<Candidate> {
+    const decisionInputs = { ...jobFields, now: await databaseTime(db) };
+    for await (const page of candidatePages(db, { layouts: [layout], threadIds: ids }, decisionInputs)) yield* page;
   }
   const outcomes: (Archived | Failed)[] = [];
-  for (let attempt = 1, left = threadIds; left.length > 0; attempt++) {
+  let left = threadIds;
+  for await (const attempt of attempts({ first: 200, longest: 800, limit: COPY_ATTEMPTS })) {
     const busy: string[] = [];
-    for await (const batch of intoBatches(live(left), settings.limits)) {
+    for await (const batch of intoBatches(liveCandidates(left), settings.limits)) {
       if (signal?.aborted) return outcomes;
-      for (const outcome of await archiveBatch(context, { ...batch, ...order })) {
+      for (const outcome of await archiveBatch(context, { ...batch, ...jobFields })) {
         if (outcome.result !== "skipped") outcomes.push(outcome);
         else if (attempt < COPY_ATTEMPTS) busy.push(outcome.threadId);
         else outcomes.push(failed(outcome.threadId, notCopiedError(outcome.threadId, outcome.reason)));
       }
     }
+    if (busy.length === 0) break;
     left = busy;
-    if (busy.length > 0) await sleep(100 * attempt ** 2);
   }
   return outcomes;
 }
@@ -216,20 +236,6 @@ function notCopiedError(threadId: string, reason: string): UnavailableError {
     hint: "Run it again; the next sweep also tries.",
   });
 }
-
-const OBJECTS_AT_ONCE = 16;
-
-const holdSchema = z.object({
-  id: z.uuid(),
-  schema: z.string(),
-  threadId: z.string().nullable(),
-  filter: z.record(z.string(), z.string()).nullable(),
-  filterId: z.uuid().nullable(),
-  case: z.string(),
-  reason: z.string(),
-  placedBy: z.string(),
-  placedAt: z.coerce.date(),
-});
 
 /** Brings the store up to date with the catalog's holds. Any later call finishes what a killed one left. */
 export async function publishHolds(context: Context): Promise<void> {
@@ -246,7 +252,7 @@ export async function publishHolds(context: Context): Promise<void> {
     );
     const released = holds.filter(({ released }) => released);
     if (released.length === 0) continue;
-    // First, so that a rebuild can tell a released hold from one that an old backup alone knows of.
+    // The journal comes first, so that a rebuild can tell a released hold from one that only an old backup has.
     await publishJournal(context);
     await limit.map(released, (hold) => store.destroy(holdKey(salt, hold)));
     await dropReleasedHolds(
@@ -265,7 +271,7 @@ export function readHoldObject(context: Context, key: string): Promise<Hold | nu
   return readRecord(context, key, holdSchema);
 }
 
-/** Under the thread's digest, where its erasure will find it. */
+/** A thread's holds are stored under its digest, where its erasure will find them. */
 export function holdsPrefix(digest: string): string {
   return `${HOLDS_PREFIX}${digest}/`;
 }
@@ -281,13 +287,13 @@ async function syncStoreLegalHolds(context: Context): Promise<void> {
   const locking = settings.retention.objectLock !== "off";
   await pLimit(settings.limits.concurrency).map(await threadsNeedingLegalHoldSync(db, locking), (thread) =>
     db.transaction(async (tx) => {
-      // Otherwise a release could lift what a newer hold has just set.
+      // Without the thread's lock, a release could lift the legal hold that a newer hold has just set.
       await lockThread(tx, thread.schema, thread.threadId);
       const held = (await readThreadHolds(tx, thread.schema, [thread.threadId])).length > 0;
       if (held && !locking) return;
       for (const object of await markLegalHoldSynced(tx, thread, held)) {
         await store.setLegalHold(object, held).catch((error: unknown) => {
-          // That it is lost is for `verify` to say. It must not stop every later hold and sweep.
+          // A missing archive is for `verify` to report. It must not stop every later hold and sweep.
           if (!(error instanceof NotFoundError)) throw error;
         });
       }

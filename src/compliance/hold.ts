@@ -46,7 +46,10 @@ import { cleanWhere } from "../settings/where.js";
 import { threadDigest } from "../store/object-names.js";
 import { copyLiveThreads, holdEntry, holdFilterMatches, holdThreads, publishHolds } from "./held-threads.js";
 
-/** `where` alone names a filter, which also covers future threads. With any other condition, the threads that match now are held. */
+/**
+ * `where` alone names a filter, which also covers future threads. With any other condition, the threads that match now
+ * are held.
+ */
 export interface HoldRequest extends Selection {
   case: string;
   reason: string;
@@ -72,11 +75,13 @@ export interface ReleaseReport extends UnfinishedThreads {
   erasuresFreed: number;
 }
 
+type HoldFields = Omit<NewHold, "schema">;
+
 /** Places a legal hold. When this returns, the store knows of it too. Safe to repeat. */
 export async function placeHold(context: Context, request: HoldRequest): Promise<HoldReport> {
   const selection = checkRequest(request);
   await claimStore(context);
-  const grounds = { case: request.case, reason: request.reason, placedBy: context.author.actor, filterId: null };
+  const fields = { case: request.case, reason: request.reason, placedBy: context.author.actor, filterId: null };
   const filter = filterOf(selection);
   const report: HoldReport = {
     case: request.case,
@@ -88,8 +93,8 @@ export async function placeHold(context: Context, request: HoldRequest): Promise
     ...noUnfinishedThreads(),
   };
   const held = await (filter
-    ? placeFilterHold(context, selection, filter, grounds, report)
-    : placeThreadHolds(context, selection, grounds, report));
+    ? placeFilterHold(context, selection, filter, fields, report)
+    : placeThreadHolds(context, selection, fields, report));
   report.held = held.length;
   await publishHolds(context);
 
@@ -118,7 +123,7 @@ export async function releaseHold(context: Context, request: HoldRequest): Promi
     erasuresFreed: 0,
     ...noUnfinishedThreads(),
   };
-  // Also when there turns out to be nothing to release: a release that was killed is finished by running it again.
+  // The store is updated even if there is nothing to release, so that running a killed release again finishes it.
   try {
     const holds = await findHoldsToRelease(context, selection, request.case, report);
     const released = await db.transaction(async (tx) => {
@@ -136,10 +141,10 @@ export async function releaseHold(context: Context, request: HoldRequest): Promi
     const waiting = new Set((await readErasureRequests(db)).map(threadNameKey));
     for (const [schema, ids] of idsBySchema(released)) {
       const [source, threadIds] = [await openSource(context, schema), [...new Set(ids)]];
-      const coverOf = await db.transaction((tx) => readHoldCoverage(tx, context.settings, source, threadIds), {
+      const holdCoverageOf = await db.transaction((tx) => readHoldCoverage(tx, context.settings, source, threadIds), {
         snapshot: true,
       });
-      const free = threadIds.filter((id) => coverOf(id).holds.length === 0);
+      const free = threadIds.filter((id) => holdCoverageOf(id).holds.length === 0);
       report.released += threadIds.length;
       report.stillHeld += threadIds.length - free.length;
       report.erasuresFreed += free.filter((threadId) => waiting.has(threadNameKey({ schema, threadId }))).length;
@@ -155,25 +160,27 @@ export async function* listHolds(context: Context, filter: HoldFilter = {}): Asy
   await requireCatalog(context);
   const { schemas, threadIds } = filter;
   const named = threadIds ? (await resolveThreads(context, { schemas, threadIds }, { everywhere: true })).threads : [];
-  const spelled = threadIds && [...threadIds, ...named.map(({ threadId }) => threadId)];
-  for await (const page of holdPages(context.db, { ...filter, threadIds: spelled, where: cleanWhere(filter.where) }))
+  const allSpellings = threadIds && [...threadIds, ...named.map(({ threadId }) => threadId)];
+  for await (const page of holdPages(context.db, {
+    ...filter,
+    threadIds: allSpellings,
+    where: cleanWhere(filter.where),
+  }))
     yield* page;
   // A thread that has only now come to match a filter is held by it all the same.
   for (const [schema, ids] of idsBySchema(named)) {
     const source = await openSource(context, schema);
-    const coverOf = await context.db.transaction((tx) => readHoldCoverage(tx, context.settings, source, ids), {
+    const holdCoverageOf = await context.db.transaction((tx) => readHoldCoverage(tx, context.settings, source, ids), {
       snapshot: true,
     });
     for (const threadId of ids) {
-      const filters = coverOf(threadId).holds.filter(
+      const filters = holdCoverageOf(threadId).holds.filter(
         (hold) => hold.filter && hold.case === (filter.case ?? hold.case) && !filter.where,
       );
       for (const hold of filters) yield { ...hold, schema, threadId, filter: null, filterId: hold.id };
     }
   }
 }
-
-type HoldFields = Omit<NewHold, "schema">;
 
 function checkRequest(request: HoldRequest): Selection {
   requireReason({ case: request.case, reason: request.reason });
@@ -190,45 +197,45 @@ async function placeFilterHold(
   context: Context,
   selection: Selection,
   filter: Where,
-  grounds: HoldFields,
+  fields: HoldFields,
   report: HoldReport,
 ): Promise<ThreadName[]> {
   const { db, author } = context;
   const keys = Object.keys(filter);
   const sources = await openSources(context, selection);
-  // On a misspelt schema it would be acknowledged, and hold nothing.
+  // `readLayout` throws for a misspelt schema, on which the hold would be acknowledged and hold nothing.
   const known = await knownSchemas(db);
   for (const { schema, layout } of sources) if (!layout && !known.includes(schema)) await readLayout(db, schema);
 
-  const readArchives = (): Promise<ReindexReport> =>
+  const indexArchives = (): Promise<ReindexReport> =>
     labelArchives(context, { schemas: sources.map(({ schema }) => schema), lacking: keys }, keys);
   // Reading every archive can take hours, so the hold comes first unless only they can show that the key exists.
-  const read = (await findUnknownKey(context, sources, keys)) === undefined ? undefined : await readArchives();
-  if (read?.failed === 0) await requireKnownKeys(context, sources, keys);
+  const indexed = (await findUnknownKey(context, sources, keys)) === undefined ? undefined : await indexArchives();
+  if (indexed?.failed === 0) await requireKnownKeys(context, sources, keys);
   await db.transaction(async (tx) => {
     const holds: FilterHold[] = [];
     for (const schema of schemaEntries(context, selection))
-      holds.push(...(await insertFilterHold(tx, { ...grounds, schema }, filter)));
+      holds.push(...(await insertFilterHold(tx, { ...fields, schema }, filter)));
     await addLabelKeys(tx, keys);
     await appendJournal(
       tx,
-      { ...author, case: grounds.case },
+      { ...author, case: fields.case },
       holds.map((hold, at) => holdEntry("hold", hold, hold.reason, at > 0)),
     );
   });
-  // Whatever destroys from now on sees the filter. This waits for what had already looked.
+  // Any delete that begins from now on sees the filter. This waits for those that checked the holds before it.
   await waitForCommits(db);
   await publishHolds(context);
 
   // An archive that cannot be read now counts as held until it can.
-  for (const { schema, threadId, ...problem } of (read ?? (await readArchives())).failures) {
+  for (const { schema, threadId, ...problem } of (indexed ?? (await indexArchives())).failures) {
     addUnfinishedThread(report, schema, { result: "failed", threadId, problem });
   }
   const held: ThreadName[] = [];
   for (const source of sources) {
     const { schema } = source;
     const hold = (await readFilterHolds(db, schema)).find(
-      (each) => each.case === grounds.case && isDeepStrictEqual(each.filter, { ...filter }),
+      (candidate) => candidate.case === fields.case && isDeepStrictEqual(candidate.filter, { ...filter }),
     );
     if (!hold) continue;
     await recordListedForLive(context, source);
@@ -239,11 +246,11 @@ async function placeFilterHold(
   return held;
 }
 
-/** A misspelt id must not pass for a held thread. */
+/** Holds the chosen threads that exist, and reports the others: a misspelt id must not pass for a held thread. */
 async function placeThreadHolds(
   context: Context,
   selection: Selection,
-  grounds: HoldFields,
+  fields: HoldFields,
   report: HoldReport,
 ): Promise<ThreadName[]> {
   const { salt } = await requireStoreIdentity(context);
@@ -251,7 +258,7 @@ async function placeThreadHolds(
   const held: ThreadName[] = [];
   for (const [schema, threadIds] of idsBySchema(threads)) {
     const layout = await findLayout(context.db, schema);
-    await holdThreads(context, { ...grounds, schema }, threadIds, async (sql, ids) => {
+    await holdThreads(context, { ...fields, schema }, threadIds, async (sql, ids) => {
       const live = layout ? await threadsWithRows(sql, layout, ids) : new Set();
       const recordOf = await readThreads(sql, schema, ids);
       const tombstones = await readTombstones(
@@ -276,23 +283,23 @@ async function placeThreadHolds(
 async function findHoldsToRelease(
   context: Context,
   selection: Selection,
-  name: string,
+  caseName: string,
   report: UnfinishedThreads,
 ): Promise<Hold[]> {
-  const ofCase = (hold: Hold): boolean => hold.case === name;
+  const ofCase = (hold: Hold): boolean => hold.case === caseName;
   const notHeld = (what: string): NotFoundError =>
-    new NotFoundError(`Case ${quoted(name)} has no hold on ${what}`, { hint: "Run `coldthread hold list`." });
+    new NotFoundError(`Case ${quoted(caseName)} has no hold on ${what}`, { hint: "Run `coldthread hold list`." });
   const wanted = filterOf(selection);
   if (wanted) {
     const entries = schemaEntries(context, selection);
-    const same = (await readFilterHolds(context.db)).filter(
+    const matching = (await readFilterHolds(context.db)).filter(
       (hold) =>
         ofCase(hold) &&
         isDeepStrictEqual(cleanWhere(hold.filter), { ...wanted }) &&
         entries.some((entry) => matchesPattern(entry, hold.schema)),
     );
-    if (same.length === 0) throw notHeld("that filter in these schemas");
-    return same;
+    if (matching.length === 0) throw notHeld("that filter in these schemas");
+    return matching;
   }
 
   const { threads, unknown } = await resolveThreads(context, selection, { everywhere: true });
@@ -300,10 +307,10 @@ async function findHoldsToRelease(
   for (const [schema, threadIds] of idsBySchema(threads))
     holds.push(...(await readThreadHolds(context.db, schema, threadIds)).filter(ofCase));
   const direct = holds.filter(({ filterId }) => !filterId);
-  const [covered, own] = [new Set(holds.map(threadNameKey)), new Set(direct.map(({ threadId }) => threadId))];
-  for (const thread of [...threads, ...unknown].filter(({ threadId }) => !own.has(threadId))) {
+  const [covered, heldDirectly] = [new Set(holds.map(threadNameKey)), new Set(direct.map(({ threadId }) => threadId))];
+  for (const thread of [...threads, ...unknown].filter(({ threadId }) => !heldDirectly.has(threadId))) {
     const id = quoted(thread.threadId);
-    const byFilter = new RefusedError(`Case ${quoted(name)} holds thread ${id} through a filter`, {
+    const byFilter = new RefusedError(`Case ${quoted(caseName)} holds thread ${id} through a filter`, {
       hint: "Release the filter, by its labels alone; the list of holds shows it.",
       cliHint: "Release the filter, with --where alone; `coldthread hold list` shows it.",
     });

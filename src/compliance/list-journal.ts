@@ -16,13 +16,30 @@ import { formatDuration } from "../settings/duration.js";
 import { THREAD_STATES } from "../settings/settings.js";
 import { threadDigest } from "../store/object-names.js";
 
+export interface EntryFilter {
+  digests?: string[] | undefined;
+  actor?: string | undefined;
+  actions?: string[] | undefined;
+  case?: string | undefined;
+  since?: Date | undefined;
+  /** Exclusive. */
+  until?: Date | undefined;
+}
+
 export interface JournalFilter extends EntryFilter {
-  /** Whole, or their beginnings. */
+  /** Whole digests, or their beginnings. */
   digests?: string[] | undefined;
   /** In the context's schema. An erased thread's entries are found too. */
   threadIds?: string[] | undefined;
-  /** The threads, live or archived, that have this metadata. */
+  /** The threads, live or archived, that have these labels. */
   where?: Record<string, string> | undefined;
+}
+
+export interface Paging {
+  /** The `seq` of the last entry of the page before. */
+  after?: number | undefined;
+  limit: number;
+  newestFirst?: boolean | undefined;
 }
 
 export interface ListedEntry extends SealedEntry {
@@ -37,6 +54,10 @@ export interface JournalPage {
   next: number | null;
 }
 
+/** How many pages of 1,000 live ids may be scanned to name one page of entries. */
+const MAX_ID_PAGES_SCANNED = 5;
+export const MAX_DETAIL_LENGTH = 40;
+
 /** Every matching entry. No transaction spans the pages. */
 export async function* listJournal(
   context: Context,
@@ -48,18 +69,18 @@ export async function* listJournal(
   }
   await requireCatalog(context);
   await sealForListing(context);
-  const ids = await digestsOfSelectedThreads(context, filter);
+  const selected = await digestsOfSelectedThreads(context, filter);
   const given = filter.digests && (await completeDigests(context.db, filter.digests));
-  const digests = ids ? [...ids.keys(), ...(given ?? [])] : given;
+  const digests = selected ? [...selected.keys(), ...(given ?? [])] : given;
   for (let left = limit, from = after; left > 0; ) {
     const paging = { after: from, limit: Math.min(left, JOURNAL_PAGE), newestFirst };
     const page = await findEntries(context.db, { ...filter, digests }, paging);
     const names = await nameEntries(
       context,
-      page.filter(({ thread }) => !ids?.has(thread ?? "")),
+      page.filter(({ thread }) => !selected?.has(thread ?? "")),
     );
     for (const entry of page) {
-      const name = ids?.get(entry.thread ?? "") ?? names.get(entry.seq);
+      const name = selected?.get(entry.thread ?? "") ?? names.get(entry.seq);
       yield { ...entry, schema: name?.schema ?? null, threadId: name?.threadId ?? null };
     }
     left = page.length < paging.limit ? 0 : left - page.length;
@@ -80,7 +101,10 @@ export async function journalPage(
   return { entries, next: found.length > limit ? (entries.at(-1)?.seq ?? null) : null };
 }
 
-/** An auditor's role may only read, and is then told what it does not see. */
+/**
+ * Seals the newest entries, so that they are listed. An auditor's role may only read, and is warned that some are
+ * missing.
+ */
 export async function sealForListing(context: Context): Promise<void> {
   if ((await countUnsealed(context.db)) === 0) return;
   await sealJournal(context).catch((error: unknown) => {
@@ -102,9 +126,6 @@ async function digestsOfSelectedThreads(
     ]),
   );
 }
-
-/** Pages of 1,000 live ids that one page of entries may cost. */
-const MAX_ID_PAGES_SCANNED = 5;
 
 /** The thread of each entry, by `seq`, where it still exists. The cost does not grow with the database. */
 export async function nameEntries(context: Context, entries: SealedEntry[]): Promise<Map<number, ThreadName>> {
@@ -128,7 +149,7 @@ export async function nameEntries(context: Context, entries: SealedEntry[]): Pro
 }
 
 /**
- * Those of the threads that are live, by digest. An entry from an earlier release or from a rebuild has no saved name,
+ * Names the digests' threads that are live. An entry from an earlier release or from a rebuild has no saved name,
  * and is looked for by hashing live ids, `maxPages` pages of them at most.
  */
 export async function nameLiveThreads(
@@ -184,23 +205,6 @@ async function findNamesByHashing(
   }
 }
 
-export interface EntryFilter {
-  digests?: string[] | undefined;
-  actor?: string | undefined;
-  actions?: string[] | undefined;
-  case?: string | undefined;
-  since?: Date | undefined;
-  /** Exclusive. */
-  until?: Date | undefined;
-}
-
-export interface Paging {
-  /** The `seq` of the last entry of the page before. */
-  after?: number | undefined;
-  limit: number;
-  newestFirst?: boolean | undefined;
-}
-
 /** The digests in the journal that begin with any of these hex digits. */
 export async function completeDigests(sql: Sql, starts: string[]): Promise<string[]> {
   const rows = await sql.query<{ digest: string }>(
@@ -232,19 +236,19 @@ export function findEntries(sql: Sql, filter: EntryFilter, paging: Paging): Prom
   );
 }
 
-export const MAX_DETAIL_LENGTH = 40;
-
-/** An entry's note and its short facts, as one line for people. Keys, hashes and tables are left to the JSON. */
+/** An entry's note and its short details, as one line for people. Keys, hashes and tables are left to the JSON. */
 export function describeDetails({ action, details, note, noteHash }: Omit<SealedEntry, "prev" | "hash">): string {
-  const facts = Object.entries(action === "policy" ? policyDetails(details) : details).flatMap(([name, value]) => {
-    if (value === true) return [name];
-    const plain = Array.isArray(value) && value.every((item) => typeof item !== "object") ? value.join("+") : value;
-    const shown =
-      (typeof plain === "string" && plain !== "" && plain.length <= MAX_DETAIL_LENGTH) || typeof plain === "number";
-    return shown ? [`${name} ${plain}`] : [];
-  });
-  const said = note !== null ? [JSON.stringify(note)] : noteHash ? ["(note removed)"] : [];
-  return [...said, ...facts].join(", ");
+  const shortDetails = Object.entries(action === "policy" ? policyDetails(details) : details).flatMap(
+    ([name, value]) => {
+      if (value === true) return [name];
+      const plain = Array.isArray(value) && value.every((item) => typeof item !== "object") ? value.join("+") : value;
+      const shown =
+        (typeof plain === "string" && plain !== "" && plain.length <= MAX_DETAIL_LENGTH) || typeof plain === "number";
+      return shown ? [`${name} ${plain}`] : [];
+    },
+  );
+  const noteText = note !== null ? [JSON.stringify(note)] : noteHash ? ["(note removed)"] : [];
+  return [...noteText, ...shortDetails].join(", ");
 }
 
 export function policyDetails({

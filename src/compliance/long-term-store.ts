@@ -4,7 +4,10 @@ import { escapeRegExp } from "../base/text.js";
 import type { Sql } from "../db/database.js";
 import { qualified } from "../db/database.js";
 
-/** LangGraph's long-term store in one schema. The two runtimes name the namespace's column, and join its parts, differently. */
+/**
+ * LangGraph's long-term store in one schema. The two runtimes name the namespace's column, and join its parts,
+ * differently.
+ */
 export interface LongTermStore {
   schema: string;
   column: "prefix" | "namespace_path";

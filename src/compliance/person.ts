@@ -1,3 +1,5 @@
+// Sums up one person's threads and the holds on them, for the console.
+
 import { isDeepStrictEqual } from "node:util";
 import { readErasureRequests } from "../catalog/erasures.js";
 import type { FilterHold, Hold } from "../catalog/holds.js";
@@ -66,8 +68,10 @@ export async function describePerson(context: Context, selection: Selection): Pr
         erasureWaiting: waiting.has(threadNameKey(thread)),
       }));
       const held = page.filter((thread) => thread.held).map(({ threadId }) => threadId);
-      const coverOf = await db.transaction((tx) => readHoldCoverage(tx, settings, source, held), { snapshot: true });
-      for (const threadId of held) holds.count({ schema: source.schema, threadId }, coverOf(threadId).holds);
+      const holdCoverageOf = await db.transaction((tx) => readHoldCoverage(tx, settings, source, held), {
+        snapshot: true,
+      });
+      for (const threadId of held) holds.count({ schema: source.schema, threadId }, holdCoverageOf(threadId).holds);
       person.threads += threads.length;
       person.owned += threads.filter(({ owned }) => owned).length;
       person.held += held.length;
@@ -77,7 +81,7 @@ export async function describePerson(context: Context, selection: Selection): Pr
   return { ...person, holds: holds.all() };
 }
 
-/** The catalog has a row for each schema and each thread of what was placed as one hold. */
+/** Joins what was placed as one hold, for which the catalog has a row in each schema and for each thread. */
 class HoldGroups {
   private readonly groups = new Map<string, PersonHold>();
 
@@ -93,7 +97,7 @@ class HoldGroups {
     const group = this.groups.get(key) ?? {
       ...{ case: hold.case, reason, placedBy, placedAt, filter, own: hasFilter(hold, this.where) },
       schemas: this.filters
-        .filter((each) => groupKey(each) === key)
+        .filter((other) => groupKey(other) === key)
         .map(({ schema }) => schema)
         .sort(),
       ...{ threads: 0, named: [] },
@@ -116,7 +120,7 @@ class HoldGroups {
   }
 }
 
-/** A filter comes from `jsonb`, which puts its keys in one order. */
+/** Equal filters give equal keys, because `jsonb` puts a filter's keys in one order. */
 function groupKey(hold: Hold): string {
   return JSON.stringify([hold.case, hold.filter]);
 }

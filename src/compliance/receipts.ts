@@ -1,3 +1,5 @@
+// Receipts for erased threads and for whole requests, and the encrypted record that each request keeps.
+
 import { createCipheriv, createDecipheriv, createHash, createHmac, randomBytes } from "node:crypto";
 import { z } from "zod";
 import { NotFoundError, type Problem, RefusedError, toProblem } from "../base/errors.js";
@@ -30,17 +32,19 @@ import type { ErasureOptions } from "./erase-checks.js";
 import type { StoreItems } from "./long-term-store.js";
 
 /**
- * `erased`: nothing that coldthread can reach is left. `pending`: a hold, a lock or a run is in the way, and it will come up
- * again. `refused` and `failed`: see `problem`. `would-erase`: a dry run found nothing in the way.
+ * `erased`: nothing that coldthread can reach is left. `pending`: a hold, a lock or a run is in the way, and it will
+ * come up again. `refused` and `failed`: see `problem`. `would-erase`: a dry run found nothing in the way.
  */
 export type ErasureOutcome = "erased" | "pending" | "refused" | "failed" | "would-erase";
 
 /** What became of one thread. It holds nothing of the conversation. */
 export interface Receipt {
-  /** Both null where an earlier run had already removed the id. */
+  /** Both null where an earlier attempt had already removed the id. */
   schema: string | null;
   threadId: string | null;
-  /** How the journal and the store name the thread. Empty where `erasePending` reports on a request's long-term store. */
+  /**
+   * How the journal and the store name the thread. Empty where `erasePending` reports on a request's long-term store.
+   */
   digest: string;
   outcome: ErasureOutcome;
   /** Null if it is `erased` or `would-erase`. */
@@ -92,9 +96,29 @@ export interface ErasureReceipt extends UnlabelledCount {
   case: string | null;
   selection: Selection;
   threads: Receipt[];
-  /** Threads in which the person only took part, or whose id others have used too. They stay, and can be erased by id. */
+  /**
+   * Threads in which the person only took part, or whose id others have used too. They stay, and can be erased by id.
+   */
   participated: ThreadName[];
   longTermStore: LongTermStoreErasure;
+}
+
+/**
+ * What is kept of one request to erase. Each thread's receipt is made from its tombstone and the journal.
+ *
+ * The record names a person and their threads, which must not outlive the erasure in plain text. So it is encrypted
+ * under its id, and the id is derived from the labels or ids that were asked for, so that a retry finds it.
+ */
+export interface ErasureRecord extends Omit<ErasureReceipt, "id" | "threads" | "dryRun"> {
+  id: string;
+  threads: (ThreadName & Pick<Receipt, "outcome" | "problem" | "copy">)[];
+  /** The tables that may hold more, by schema. */
+  tables: [schema: string, tables: string[]][];
+  /** `erasure.store`, as it was set when the request was made. */
+  namespaces: string[][];
+  erasesStore: boolean;
+  /** When the request was finished. Later erasures under the same ids are left out of its receipt. */
+  settledAt?: Date | undefined;
 }
 
 export const NOTHING_DESTROYED: Readonly<Receipt["destroyed"]> = {
@@ -111,57 +135,19 @@ const NEVER_TOUCHED = [
   "copies of the store",
 ];
 
-export function untouchedPlaces(erasesStore: boolean): string[] {
-  return [
-    erasesStore
-      ? "the namespaces of LangGraph's long-term store that erasure.store does not name"
-      : "LangGraph's long-term store",
-    ...NEVER_TOUCHED,
-  ];
-}
-
-export function newReceipt(
-  { author }: Context,
-  digest: string,
-  { dryRun, copyOf }: Pick<ErasureOptions, "dryRun" | "copyOf">,
-): Receipt {
-  return {
-    ...{ threadId: null, schema: null, digest, outcome: dryRun ? "would-erase" : "erased", problem: null, dryRun },
-    ...{ copy: copyOf !== undefined, at: new Date(), actor: author.actor, case: author.case ?? null },
-    ...{ receiptId: null, unlabelled: 0, mayBelongTo: [] },
-    destroyed: { ...NOTHING_DESTROYED },
-    remains: { objectVersions: [], copies: [], exportedBundles: 0, tables: [], untouched: untouchedPlaces(false) },
-  };
-}
-
-/** Fills in what the journal says was destroyed, and by whom, so that every retry tells the same. */
-export async function fillFromJournal(
-  sql: Sql,
-  receipt: Receipt,
-  tombstones: Tombstone[],
-  until?: Date,
-): Promise<void> {
-  const destroyed = { ...NOTHING_DESTROYED };
-  for (const { digest, unreachedCopies } of tombstones) {
-    const entries = await readErasureEntries(sql, digest, until);
-    for (const { details } of entries) {
-      for (const name of ["rows", "archives", "uploads", "tableRows"] as const) destroyed[name] += details[name] ?? 0;
-      destroyed.objectVersions += details.removed ?? 0;
-    }
-    const [first] = entries;
-    if (first?.action === "erase") Object.assign(receipt, { at: first.at, actor: first.actor, case: first.case });
-    receipt.remains.copies.push(...unreachedCopies);
-    receipt.remains.exportedBundles += await countEntries(sql, digest, "export");
-  }
-  receipt.destroyed = destroyed;
-}
-
 const RESTORED_COPY_WAITS = toProblem(
   new RefusedError("The erasure of this restored copy is waiting", {
     hint: "A dry run of the pending erasures says what for.",
     cliHint: "`coldthread erase --pending --dry-run` says what for.",
   }),
 );
+
+const RECEIPTS_PREFIX = `${ERASURES_PREFIX}receipts/`;
+const RECEIPT_ID = /^[0-9a-f]{32}$/;
+const DATE_FIELDS = ["at", "settledAt", "since", "until"];
+const [NONCE_BYTES, TAG_BYTES] = [12, 16];
+
+const receiptSchema = z.object({ idDigest: z.string(), content: z.string(), pendingId: z.string().nullable() });
 
 /** The receipt with this id, as things stand now. */
 export async function erasureReceipt(context: Context, id: string): Promise<ErasureReceipt> {
@@ -190,12 +176,13 @@ export async function erasureReceipts(
   return receipts;
 }
 
+/** The request's receipt, brought up to date from the tombstones, the waiting erasures and the journal. */
 export async function readCurrentReceipt(context: Context, record: ErasureRecord): Promise<ErasureReceipt> {
   const { db } = context;
   const { salt } = await requireStoreIdentity(context);
   const threads: Receipt[] = [];
-  const named = new Map(record.threads.map((thread) => [threadNameKey(thread), thread]));
-  for (const thread of named.values()) {
+  const recordedThreads = new Map(record.threads.map((thread) => [threadNameKey(thread), thread]));
+  for (const thread of recordedThreads.values()) {
     const digest = threadDigest(salt, thread.schema, thread.threadId);
     const receipt = {
       ...newReceipt(context, digest, { dryRun: false }),
@@ -203,27 +190,63 @@ export async function readCurrentReceipt(context: Context, record: ErasureRecord
       ...thread,
     };
     const tombstone = (await readTombstones(db, [digest])).get(digest);
-    const open = isUnfinished(thread);
-    const waits = open && (await hasErasureRequest(db, thread));
+    const unfinished = isUnfinished(thread);
+    const waits = unfinished && (await hasErasureRequest(db, thread));
     // A tombstone may be that of an earlier conversation under the id.
-    if (open && !waits && (await wasErasureCancelled(db, digest, record.at))) {
+    if (unfinished && !waits && (await wasErasureCancelled(db, digest, record.at))) {
       Object.assign(receipt, { outcome: "refused", problem: toProblem(new RefusedError("Its erasure was cancelled")) });
     } else if (tombstone && thread.outcome !== "refused" && !waits) {
       await fillFromJournal(db, receipt, [tombstone], record.settledAt);
       if (tombstone.finishedAt && (thread.outcome === "pending" || tombstone.erasedAt >= record.at))
         Object.assign(receipt, { outcome: "erased", problem: null });
     }
-    // A thread that had to wait has come to its copies since the request was recorded.
+    // A thread that had to wait was erased after the request was recorded, so the record lacks its restored copies.
     for (const { schema, threadId } of isUnfinished(record) && tombstone ? await readCopyRequests(db, digest) : []) {
       const copy = { schema, threadId, outcome: "pending" as const, problem: RESTORED_COPY_WAITS, copy: true };
-      if (!named.has(threadNameKey(copy))) named.set(threadNameKey(copy), copy);
+      if (!recordedThreads.has(threadNameKey(copy))) recordedThreads.set(threadNameKey(copy), copy);
     }
     threads.push(withRequestFields(receipt, record));
   }
   return buildRequestReceipt(record, threads, false);
 }
 
-/** Adds to a thread's receipt what holds for the whole request. */
+export function newReceipt(
+  { author }: Context,
+  digest: string,
+  { dryRun, copyOf }: Pick<ErasureOptions, "dryRun" | "copyOf">,
+): Receipt {
+  return {
+    ...{ threadId: null, schema: null, digest, outcome: dryRun ? "would-erase" : "erased", problem: null, dryRun },
+    ...{ copy: copyOf !== undefined, at: new Date(), actor: author.actor, case: author.case ?? null },
+    ...{ receiptId: null, unlabelled: 0, mayBelongTo: [] },
+    destroyed: { ...NOTHING_DESTROYED },
+    remains: { objectVersions: [], copies: [], exportedBundles: 0, tables: [], untouched: untouchedPlaces(false) },
+  };
+}
+
+/** Fills in what the journal says was destroyed, and by whom, so that every retry gives the same receipt. */
+export async function fillFromJournal(
+  sql: Sql,
+  receipt: Receipt,
+  tombstones: Tombstone[],
+  until?: Date,
+): Promise<void> {
+  const destroyed = { ...NOTHING_DESTROYED };
+  for (const { digest, unreachedCopies } of tombstones) {
+    const entries = await readErasureEntries(sql, digest, until);
+    for (const { details } of entries) {
+      for (const name of ["rows", "archives", "uploads", "tableRows"] as const) destroyed[name] += details[name] ?? 0;
+      destroyed.objectVersions += details.removed ?? 0;
+    }
+    const [first] = entries;
+    if (first?.action === "erase") Object.assign(receipt, { at: first.at, actor: first.actor, case: first.case });
+    receipt.remains.copies.push(...unreachedCopies);
+    receipt.remains.exportedBundles += await countEntries(sql, digest, "export");
+  }
+  receipt.destroyed = destroyed;
+}
+
+/** Adds to a thread's receipt the fields that come from the whole request. */
 export function withRequestFields(receipt: Receipt, { id, unlabelled, tables, erasesStore }: ErasureRecord): Receipt {
   const remains = {
     ...receipt.remains,
@@ -231,6 +254,15 @@ export function withRequestFields(receipt: Receipt, { id, unlabelled, tables, er
     untouched: untouchedPlaces(erasesStore),
   };
   return { ...receipt, receiptId: receipt.dryRun || receipt.outcome === "refused" ? null : id, unlabelled, remains };
+}
+
+export function untouchedPlaces(erasesStore: boolean): string[] {
+  return [
+    erasesStore
+      ? "the namespaces of LangGraph's long-term store that erasure.store does not name"
+      : "LangGraph's long-term store",
+    ...NEVER_TOUCHED,
+  ];
 }
 
 export function buildRequestReceipt(record: ErasureRecord, threads: Receipt[], dryRun: boolean): ErasureReceipt {
@@ -255,30 +287,6 @@ export function buildRequestReceipt(record: ErasureRecord, threads: Receipt[], d
   };
 }
 
-// A request's record names a person and their threads, which must not outlive the erasure in plain text. It is encrypted
-// under its id, and the id is derived from the labels or ids that were asked for, so a retry finds it.
-
-/** What is kept of one request to erase. Each thread's receipt is made from its tombstone and the journal. */
-export interface ErasureRecord extends Omit<ErasureReceipt, "id" | "threads" | "dryRun"> {
-  id: string;
-  threads: (ThreadName & Pick<Receipt, "outcome" | "problem" | "copy">)[];
-  /** The tables that may hold more, by schema. */
-  tables: [schema: string, tables: string[]][];
-  /** `erasure.store`, as it was for whoever asked. */
-  namespaces: string[][];
-  erasesStore: boolean;
-  /** When all of it was done. What happens to its ids after that is no part of it. */
-  settledAt?: Date | undefined;
-}
-
-const RECEIPTS_PREFIX = `${ERASURES_PREFIX}receipts/`;
-const RECEIPT_ID = /^[0-9a-f]{32}$/;
-const DATE_FIELDS = ["at", "settledAt", "since", "until"];
-const [NONCE_BYTES, TAG_BYTES] = [12, 16];
-
-const receiptSchema = z.object({ idDigest: z.string(), content: z.string(), pendingId: z.string().nullable() });
-
-/** Whether something is left to do. */
 export function isUnfinished({ outcome }: Pick<LongTermStoreErasure, "outcome">): boolean {
   return outcome === "pending" || outcome === "failed";
 }
@@ -315,12 +323,12 @@ export async function readErasureRecord(sql: Sql, id: string): Promise<ErasureRe
   decipher.setAuthTag(bytes.subarray(-TAG_BYTES));
   const text = Buffer.concat([decipher.update(bytes.subarray(NONCE_BYTES, -TAG_BYTES)), decipher.final()]).toString();
   const record = JSON.parse(text);
-  for (const holder of [record, record.selection])
-    for (const name of DATE_FIELDS) if (holder[name]) holder[name] = new Date(holder[name]);
+  for (const object of [record, record.selection])
+    for (const name of DATE_FIELDS) if (object[name]) object[name] = new Date(object[name]);
   return record;
 }
 
-/** In the catalog, and with `publish` in the store too, where `rebuild` finds it. */
+/** Writes the record to the catalog and, with `publish`, to the store, where `rebuild` finds it. */
 export async function saveErasureRecord(
   context: Context,
   record: ErasureRecord,

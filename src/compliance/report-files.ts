@@ -1,5 +1,7 @@
+// Writes the auditor's report as HTML and as CSV.
+
 import { printable } from "../base/text.js";
-import { escapeLine as escaped, htmlHead, PAGE_STYLE } from "../replay/render-html.js";
+import { escapeLine, htmlHead, PAGE_STYLE } from "../replay/render-html.js";
 import {
   describePeriod,
   formatTotals,
@@ -10,6 +12,18 @@ import {
   showTime,
 } from "./report.js";
 import { describeUncopied } from "./verify-journal.js";
+
+/** The largest CSV that the report's page carries inside itself. */
+export const MAX_ATTACHED_BYTES: number = 20_000_000;
+
+/** The byte order mark tells Excel that the file is UTF-8. */
+export const CSV_HEADER =
+  "\ufeffsection,time_utc,action,schema,thread_id,actor,case,details,journal_entry,thread_digest\r\n";
+
+/** Where lists are separated by semicolons, a spreadsheet begins a cell after each, quotes or no quotes. */
+const BEFORE_FORMULA = /(^|;)(?=[\s"]*[=+\-@＝＋－＠])/g;
+/** Text that a spreadsheet would turn into a number or a date, or that already begins with the escaping apostrophe. */
+const NOT_LEFT_AS_TEXT = /^[\d\s.,:/%-]+(e[+-]?\d+)?$|^'/i;
 
 const REPORT_STYLE = `${PAGE_STYLE}
 body { max-width: 72rem; }
@@ -76,12 +90,12 @@ function renderCsvLink({ since, until }: Report, csv: string | null): string {
 function renderJournalCheck({ journal }: Report): string {
   const { sound, faults, head, copiedThrough } = journal;
   if (sound) {
-    return `<div class="verdict"><p><strong>The journal is sound.</strong> Its chain holds through entry ${head.seq}, and agrees with its copies in the store, which reach entry ${copiedThrough}.</p><p class="soft">Head: ${head.seq}:${escaped(head.hash)}</p></div>`;
+    return `<div class="verdict"><p><strong>The journal is sound.</strong> Its chain holds through entry ${head.seq}, and agrees with its copies in the store, which reach entry ${copiedThrough}.</p><p class="soft">Head: ${head.seq}:${escapeLine(head.hash)}</p></div>`;
   }
   if (faults.length === 0) {
     return `<div class="verdict incomplete"><p><strong>The journal is not fully checked, so this report may be incomplete.</strong></p><p>${describeUncopied(journal)}.</p></div>`;
   }
-  const items = faults.map(({ message }) => `<li>${escaped(message)}.</li>`).join("");
+  const items = faults.map(({ message }) => `<li>${escapeLine(message)}.</li>`).join("");
   return `<div class="verdict damaged"><p><strong>The journal is damaged, so this report may be wrong.</strong></p><ul>${items}</ul></div>`;
 }
 
@@ -105,25 +119,13 @@ function renderRow({
   entry,
   case: caseName,
 }: ReportLine): string {
-  const text = (value: string | null): string => escaped(value ?? "");
-  const place = schema && schema !== "public" ? `<span class="soft">${text(schema)}:</span> ` : "";
-  const nameless = digest ? `<span class="soft">digest ${text(digest.slice(0, 12))}</span>` : "";
-  const thread = threadId === null ? nameless : place + text(threadId);
+  const text = (value: string | null): string => escapeLine(value ?? "");
+  const schemaPrefix = schema && schema !== "public" ? `<span class="soft">${text(schema)}:</span> ` : "";
+  const digestOnly = digest ? `<span class="soft">digest ${text(digest.slice(0, 12))}</span>` : "";
+  const thread = threadId === null ? digestOnly : schemaPrefix + text(threadId);
   const cells = [showTime(at), text(action), thread, text(actor), text(caseName), text(details), entry ?? ""];
   return `<tr>${cells.map((cell) => `<td>${cell}</td>`).join("")}</tr>`;
 }
-
-/** The byte order mark tells Excel that the file is UTF-8. */
-export const CSV_HEADER =
-  "\ufeffsection,time_utc,action,schema,thread_id,actor,case,details,journal_entry,thread_digest\r\n";
-
-/** Where lists are separated by semicolons, a spreadsheet begins a cell after each, quotes or no quotes. */
-const BEFORE_FORMULA = /(^|;)(?=[\s"]*[=+\-@＝＋－＠])/g;
-/** What a spreadsheet would turn into a number or a date, and what already looks guarded. */
-const NOT_LEFT_AS_TEXT = /^[\d\s.,:/%-]+(e[+-]?\d+)?$|^'/i;
-
-/** The largest CSV that the report's page carries inside itself. */
-export const MAX_ATTACHED_BYTES: number = 20_000_000;
 
 /** Gathers the CSV for the report's page. */
 export class AttachedCsv {
@@ -152,7 +154,7 @@ export function csvRow(line: ReportLine): string {
 
 function textCell(text: string | null): string {
   if (!text) return "";
-  const guarded = printable(text).replace(BEFORE_FORMULA, "$1'");
+  const escaped = printable(text).replace(BEFORE_FORMULA, "$1'");
   const mark = NOT_LEFT_AS_TEXT.test(text) && !text.trimStart().startsWith("-") ? "'" : "";
-  return `"${mark}${guarded.replaceAll('"', '""')}"`;
+  return `"${mark}${escaped.replaceAll('"', '""')}"`;
 }

@@ -1,3 +1,5 @@
+// The auditor's report: what the journal shows for a period, and what is held or overdue now.
+
 import { pagesToVerify } from "../catalog/archives.js";
 import { readErasureRequests, unfinishedTombstones } from "../catalog/erasures.js";
 import { type FilterHold, holdPages, readFilterHolds } from "../catalog/holds.js";
@@ -15,6 +17,64 @@ import { expire } from "./expire.js";
 import { describeDetails, nameLiveThreads, sealForListing } from "./list-journal.js";
 import { describeUncopied, type JournalVerdict, verifyJournal } from "./verify-journal.js";
 
+export interface Period {
+  since?: Date | undefined;
+  /** Exclusive. */
+  until?: Date | undefined;
+}
+
+/** One journal entry, or one thing that is so when the report is made. */
+export interface ReportLine {
+  section: Section;
+  /** ISO 8601 in UTC: when it was done, or since when it has been so. */
+  at: string;
+  action: string;
+  schema: string | null;
+  /** Null for an entry on no single thread, and for a thread that no longer exists. */
+  threadId: string | null;
+  digest: string | null;
+  actor: string | null;
+  case: string | null;
+  details: string;
+  /** Its number in the journal. */
+  entry: number | null;
+}
+
+export interface Report extends Record<keyof typeof TOTALS, number> {
+  since: Date | null;
+  /** Exclusive. */
+  until: Date;
+  madeAt: Date;
+  journal: JournalVerdict;
+  /** `count` is whole; `lines` stops at `LINES_KEPT`. */
+  sections: Record<Section, { count: number; lines: ReportLine[] }>;
+}
+
+/** A line on how things are when the report is made, as opposed to one from the journal. */
+type CurrentLine = Pick<ReportLine, "section" | "action" | "details"> & Partial<Omit<ReportLine, "at">> & { at: Date };
+
+export interface NamedEntry extends SealedEntry {
+  schema: string | null;
+  threadId: string | null;
+  erased: boolean;
+}
+
+export const SECTIONS = ["archived", "verified", "read", "held", "erased", "overdue", "other"] as const;
+export type Section = (typeof SECTIONS)[number];
+
+/** The report's totals, in the order that they are shown. */
+export const TOTALS = {
+  archived: "Archives written or reused",
+  verified: "Archives read back later and checked",
+  damaged: "Checks that found damage",
+  read: "Readings: replays, search hits, exports and restores",
+  held: "Holds placed",
+  released: "Holds released",
+  erased: "Threads erased",
+  expired: "Archives destroyed after their retention",
+  holdsInForce: "Holds in force now",
+  overdue: "Overdue now",
+} as const;
 type Total = keyof typeof TOTALS;
 
 /** Each action's section, and the total that it adds one to. Any other goes under `other`. */
@@ -43,13 +103,21 @@ const ACTIONS = new Map<string, [Section, Total?]>([
   ["notes-erased", ["erased"]],
   ["expire", ["erased", "expired"]],
 ]);
+
+export const LINES_KEPT = 500;
 const MAX_LIVE_NAMES = 200_000;
-/** One query reads the whole period, as fast as its lines are taken. */
+/** One query streams the whole period, as slowly as `onLine` takes its lines, so it has no statement timeout. */
 const STREAMING = { snapshot: true, statementTimeout: 0, idleTimeout: 600_000 };
 
+const WITHIN_PERIOD = `seq is not null and at >= coalesce($1::timestamptz, '-infinity') and at < coalesce($2::timestamptz, 'infinity')`;
+const THREAD_NAMES = `(select schema_name, thread_id, ${threadDigestSql("schema_name", "thread_id")} collate "C" as digest
+    from coldthread.control, (select schema_name, thread_id from coldthread.threads
+      union select schema_name, thread_id from coldthread.holds where thread_id is not null
+      union select schema_name, thread_id from coldthread.erasure_requests) known) names`;
+
 /**
- * Sums up a period for an auditor, from a journal that it has checked. `onVerdict` is told of that check first. `onLine`
- * is then given every line, and waited for.
+ * Sums up a period for an auditor, from a journal that it has checked. `onVerdict` is told of that check first.
+ * `onLine` is then given every line, and waited for.
  */
 export async function report(
   context: Context,
@@ -92,6 +160,26 @@ export async function report(
   return result;
 }
 
+/** A period's entries in order, up to `last`, each with its thread's id where the catalog still has that. */
+export function streamPeriod(tx: Transaction, { since, until }: Period, last: number): AsyncGenerator<NamedEntry> {
+  return tx.stream(
+    `select ${ENTRY_COLUMNS}, schema_name as schema, thread_id as "threadId", ${OF_ERASED_THREAD} as erased
+      from coldthread.journal left join ${THREAD_NAMES} on digest = thread_digest
+      where ${WITHIN_PERIOD} and seq <= $3 order by journal.seq`,
+    [since, until, last],
+  );
+}
+
+/** The period's threads that the catalog cannot name and has not erased: mostly live ones that were only read. */
+export async function digestsWithoutName(sql: Sql, { since, until }: Period, limit: number): Promise<string[]> {
+  const rows = await sql.query<{ digest: string }>(
+    `select thread_digest as digest from coldthread.journal where ${WITHIN_PERIOD} and thread_digest is not null
+      and not ${OF_ERASED_THREAD} except select digest from ${THREAD_NAMES} limit $3`,
+    [since, until, limit],
+  );
+  return rows.map(({ digest }) => digest);
+}
+
 /** A hold on a filter also has an entry for each further schema, and for each thread that it brought in. */
 function isPartOfFilter({ details }: NamedEntry): boolean {
   return details.sameFilter === true || "filterHold" in details;
@@ -113,55 +201,94 @@ function toReportLine(section: Section, entry: NamedEntry): ReportLine {
   };
 }
 
+/** Reports the journal's faults, the holds in force, and what is overdue. Returns the number of holds. */
+export async function reportCurrentFacts(
+  context: Context,
+  { salt, now, journal }: { salt: string; now: Date; journal: JournalVerdict },
+  onLine: (line: ReportLine) => Promise<void>,
+): Promise<number> {
+  const { db, settings } = context;
+  const addLine = ({ at, schema = null, threadId = null, ...line }: CurrentLine): Promise<void> => {
+    const digest = schema !== null && threadId !== null ? threadDigest(salt, schema, threadId) : null;
+    return onLine({ at: at.toISOString(), schema, threadId, digest, actor: null, case: null, entry: null, ...line });
+  };
+  const addOverdue = (action: string, line: Omit<CurrentLine, "section" | "action">): Promise<void> =>
+    addLine({ section: "overdue", action, ...line });
+
+  for (const { entry, message } of journal.faults)
+    await addOverdue("journal damaged", { at: now, entry, details: message });
+  if (journal.uncopied > 0) await addOverdue("journal not copied", { at: now, details: describeUncopied(journal) });
+
+  let holds = 0;
+  for (const [first, ...others] of groupByFilter(await readFilterHolds(db))) {
+    const { schema, filter, reason, placedBy: actor, placedAt: at, case: caseName } = first;
+    const also = others.length > 0 ? `, also in ${others.map((hold) => hold.schema).join(", ")}` : "";
+    const details = `${JSON.stringify(reason)}, on threads with ${JSON.stringify(filter)}${also}`;
+    await addLine({ section: "held", action: "hold in force", at, schema, actor, case: caseName, details });
+    holds++;
+  }
+  for await (const page of holdPages(db, {})) {
+    for (const { schema, threadId, filterId, reason, placedBy: actor, placedAt: at, case: caseName } of page) {
+      if (threadId === null) continue;
+      const [action, details] = [filterId ? "held by a filter" : "hold in force", JSON.stringify(reason)];
+      await addLine({ section: "held", action, at, schema, threadId, actor, case: caseName, details });
+      if (!filterId) holds++;
+    }
+  }
+  for (const { schema, threadId, reason, requestedBy: actor, ...request } of await readErasureRequests(db)) {
+    const details = JSON.stringify(reason);
+    await addOverdue("erasure waiting", {
+      at: request.requestedAt,
+      schema,
+      threadId,
+      actor,
+      case: request.case,
+      details,
+    });
+  }
+  for (const { digest, erasedAt, lockedUntil } of await unfinishedTombstones(db)) {
+    const details = lockedUntil ? `objects are locked until ${lockedUntil.toISOString()}` : "objects may remain";
+    await addOverdue("erasure unfinished", { at: erasedAt, digest, details });
+  }
+  const why = settings.retention.thenDelete ? "" : ", kept because retention.thenDelete is off";
+  await expire(context, {
+    dryRun: true,
+    async onArchive({ verdict, schema, threadId, generation, retainUntil: at }) {
+      if (verdict !== "due") return;
+      await addOverdue("past retention", { at, schema, threadId, details: `generation ${generation}${why}` });
+    },
+  });
+  for await (const page of archivePages(db, {})) {
+    for (const { schema, threadId, generation, checkedAt: at, damage } of page) {
+      if (damage) await addOverdue("damaged", { at, schema, threadId, details: `generation ${generation}: ${damage}` });
+    }
+  }
+  const { every } = settings.scrub;
+  if (every === "never") return holds;
+  for await (const page of pagesToVerify(db, new Date(now.getTime() - every))) {
+    for (const { schema, threadId, generation, lookedAt: at } of page.filter(({ damaged }) => !damaged)) {
+      const details = `generation ${generation}, not read for ${formatDuration(every)}`;
+      await addOverdue("check due", { at, schema, threadId, details });
+    }
+  }
+  return holds;
+}
+
+/** A case's hold on one filter has a row for each schema. Returns each hold's rows, oldest hold first. */
+function groupByFilter(holds: FilterHold[]): Iterable<[FilterHold, ...FilterHold[]]> {
+  const groups = new Map<string, [FilterHold, ...FilterHold[]]>();
+  for (const hold of holds.sort((a, b) => +a.placedAt - +b.placedAt || (a.schema < b.schema ? -1 : 1))) {
+    const key = JSON.stringify([hold.case, hold.filter]);
+    const group = groups.get(key);
+    if (group) group.push(hold);
+    else groups.set(key, [hold]);
+  }
+  return groups.values();
+}
+
 function recordOf<Key extends string, Value>(keys: readonly Key[], make: () => Value): Record<Key, Value> {
   return Object.fromEntries(keys.map((key) => [key, make()])) as Record<Key, Value>;
 }
-
-export const SECTIONS = ["archived", "verified", "read", "held", "erased", "overdue", "other"] as const;
-export type Section = (typeof SECTIONS)[number];
-
-/** One journal entry, or one thing that is so when the report is made. */
-export interface ReportLine {
-  section: Section;
-  /** ISO 8601 in UTC: when it was done, or since when it has been so. */
-  at: string;
-  action: string;
-  schema: string | null;
-  /** Null for an entry on no single thread, and for a thread that no longer exists. */
-  threadId: string | null;
-  digest: string | null;
-  actor: string | null;
-  case: string | null;
-  details: string;
-  /** Its number in the journal. */
-  entry: number | null;
-}
-
-/** In the order that they are shown. */
-export const TOTALS = {
-  archived: "Archives written or reused",
-  verified: "Archives read back later and checked",
-  damaged: "Checks that found damage",
-  read: "Readings: replays, search hits, exports and restores",
-  held: "Holds placed",
-  released: "Holds released",
-  erased: "Threads erased",
-  expired: "Archives destroyed after their retention",
-  holdsInForce: "Holds in force now",
-  overdue: "Overdue now",
-} as const;
-
-export interface Report extends Record<keyof typeof TOTALS, number> {
-  since: Date | null;
-  /** Exclusive. */
-  until: Date;
-  madeAt: Date;
-  journal: JournalVerdict;
-  /** `count` is whole; `lines` stops at `LINES_KEPT`. */
-  sections: Record<Section, { count: number; lines: ReportLine[] }>;
-}
-
-export const LINES_KEPT = 500;
 
 export function formatTotals(report: Report): [label: string, count: string][] {
   return Object.entries(TOTALS).map(([name, label]) => [
@@ -176,122 +303,4 @@ export function describePeriod({ since, until }: Report): string {
 
 export function showTime(iso: string): string {
   return iso.slice(0, 19).replace("T", " ");
-}
-
-type CurrentLine = Pick<ReportLine, "section" | "action" | "details"> & Partial<Omit<ReportLine, "at">> & { at: Date };
-
-/** Tells of what is wrong with the journal, of the holds in force, and of what is overdue. Returns the number of holds. */
-export async function reportCurrentFacts(
-  context: Context,
-  { salt, now, journal }: { salt: string; now: Date; journal: JournalVerdict },
-  onLine: (line: ReportLine) => Promise<void>,
-): Promise<number> {
-  const { db, settings } = context;
-  const tell = ({ at, schema = null, threadId = null, ...fact }: CurrentLine): Promise<void> => {
-    const digest = schema !== null && threadId !== null ? threadDigest(salt, schema, threadId) : null;
-    return onLine({ at: at.toISOString(), schema, threadId, digest, actor: null, case: null, entry: null, ...fact });
-  };
-  const overdue = (action: string, fact: Omit<CurrentLine, "section" | "action">): Promise<void> =>
-    tell({ section: "overdue", action, ...fact });
-
-  for (const { entry, message } of journal.faults)
-    await overdue("journal damaged", { at: now, entry, details: message });
-  if (journal.uncopied > 0) await overdue("journal not copied", { at: now, details: describeUncopied(journal) });
-
-  let holds = 0;
-  for (const [first, ...others] of groupByFilter(await readFilterHolds(db))) {
-    const { schema, filter, reason, placedBy: actor, placedAt: at, case: caseName } = first;
-    const also = others.length > 0 ? `, also in ${others.map((hold) => hold.schema).join(", ")}` : "";
-    const details = `${JSON.stringify(reason)}, on threads with ${JSON.stringify(filter)}${also}`;
-    await tell({ section: "held", action: "hold in force", at, schema, actor, case: caseName, details });
-    holds++;
-  }
-  for await (const page of holdPages(db, {})) {
-    for (const { schema, threadId, filterId, reason, placedBy: actor, placedAt: at, case: caseName } of page) {
-      if (threadId === null) continue;
-      const [action, details] = [filterId ? "held by a filter" : "hold in force", JSON.stringify(reason)];
-      await tell({ section: "held", action, at, schema, threadId, actor, case: caseName, details });
-      if (!filterId) holds++;
-    }
-  }
-  for (const { schema, threadId, reason, requestedBy: actor, ...request } of await readErasureRequests(db)) {
-    const details = JSON.stringify(reason);
-    await overdue("erasure waiting", { at: request.requestedAt, schema, threadId, actor, case: request.case, details });
-  }
-  for (const { digest, erasedAt, lockedUntil } of await unfinishedTombstones(db)) {
-    const details = lockedUntil ? `objects are locked until ${lockedUntil.toISOString()}` : "objects may remain";
-    await overdue("erasure unfinished", { at: erasedAt, digest, details });
-  }
-  const why = settings.retention.thenDelete ? "" : ", kept because retention.thenDelete is off";
-  await expire(context, {
-    dryRun: true,
-    async onArchive({ verdict, schema, threadId, generation, retainUntil: at }) {
-      if (verdict !== "due") return;
-      await overdue("past retention", { at, schema, threadId, details: `generation ${generation}${why}` });
-    },
-  });
-  for await (const page of archivePages(db, {})) {
-    for (const { schema, threadId, generation, checkedAt: at, damage } of page) {
-      if (damage) await overdue("damaged", { at, schema, threadId, details: `generation ${generation}: ${damage}` });
-    }
-  }
-  const { every } = settings.scrub;
-  if (every === "never") return holds;
-  for await (const page of pagesToVerify(db, new Date(now.getTime() - every))) {
-    for (const { schema, threadId, generation, lookedAt: at } of page.filter(({ damaged }) => !damaged)) {
-      const details = `generation ${generation}, not read for ${formatDuration(every)}`;
-      await overdue("check due", { at, schema, threadId, details });
-    }
-  }
-  return holds;
-}
-
-/** A case's hold on one filter has a row for each schema. Oldest first. */
-function groupByFilter(holds: FilterHold[]): Iterable<[FilterHold, ...FilterHold[]]> {
-  const groups = new Map<string, [FilterHold, ...FilterHold[]]>();
-  for (const hold of holds.sort((a, b) => +a.placedAt - +b.placedAt || (a.schema < b.schema ? -1 : 1))) {
-    const key = JSON.stringify([hold.case, hold.filter]);
-    const group = groups.get(key);
-    if (group) group.push(hold);
-    else groups.set(key, [hold]);
-  }
-  return groups.values();
-}
-
-export interface Period {
-  since?: Date | undefined;
-  /** Exclusive. */
-  until?: Date | undefined;
-}
-
-export interface NamedEntry extends SealedEntry {
-  schema: string | null;
-  threadId: string | null;
-  erased: boolean;
-}
-
-const WITHIN_PERIOD = `seq is not null and at >= coalesce($1::timestamptz, '-infinity') and at < coalesce($2::timestamptz, 'infinity')`;
-const THREAD_NAMES = `(select schema_name, thread_id, ${threadDigestSql("schema_name", "thread_id")} collate "C" as digest
-    from coldthread.control, (select schema_name, thread_id from coldthread.threads
-      union select schema_name, thread_id from coldthread.holds where thread_id is not null
-      union select schema_name, thread_id from coldthread.erasure_requests) known) names`;
-
-/** A period's entries in order, up to `last`, each with its thread's id where the catalog still has that. */
-export function streamPeriod(tx: Transaction, { since, until }: Period, last: number): AsyncGenerator<NamedEntry> {
-  return tx.stream(
-    `select ${ENTRY_COLUMNS}, schema_name as schema, thread_id as "threadId", ${OF_ERASED_THREAD} as erased
-      from coldthread.journal left join ${THREAD_NAMES} on digest = thread_digest
-      where ${WITHIN_PERIOD} and seq <= $3 order by journal.seq`,
-    [since, until, last],
-  );
-}
-
-/** The period's threads that the catalog cannot name and has not erased: mostly live ones that were only read. */
-export async function digestsWithoutName(sql: Sql, { since, until }: Period, limit: number): Promise<string[]> {
-  const rows = await sql.query<{ digest: string }>(
-    `select thread_digest as digest from coldthread.journal where ${WITHIN_PERIOD} and thread_digest is not null
-      and not ${OF_ERASED_THREAD} except select digest from ${THREAD_NAMES} limit $3`,
-    [since, until, limit],
-  );
-  return rows.map(({ digest }) => digest);
 }

@@ -1,3 +1,5 @@
+// Reads the Ed25519 keys that sign and verify bundles.
+
 import { createHash, createPrivateKey, createPublicKey, type KeyObject } from "node:crypto";
 import { createReadStream } from "node:fs";
 import { UsageError } from "../base/errors.js";
@@ -21,7 +23,7 @@ export async function readPublicKey(path: string): Promise<KeyObject> {
   return key.type === "private" ? createPublicKey(key) : key;
 }
 
-/** As `openssl pkey -pubin -outform DER | sha256sum` gives it. */
+/** The SHA-256 that identifies a signer, as `openssl pkey -pubin -outform DER | sha256sum` gives it. */
 export function hashPublicKey(key: KeyObject): string {
   const spki = (key.type === "private" ? createPublicKey(key) : key).export({ type: "spki", format: "der" });
   return createHash("sha256").update(spki).digest("hex");
@@ -42,7 +44,10 @@ async function readKey(path: string): Promise<KeyObject> {
   throw new UsageError(`${name} is a key of type ${key.asymmetricKeyType}, not Ed25519`, { hint: MAKE_KEY_HINT });
 }
 
-/** Whatever has become of the line breaks: indented, doubled, turned to spaces or written as `\n`. */
+/**
+ * Decodes each PEM block, whatever has become of its line breaks: indented, doubled, turned to spaces or written as
+ * `\n`.
+ */
 function pemBodies(text: string, name: string): Buffer[] {
   const plain = text.replace(/\\[rn]|\s/g, " ");
   if (/OPENSSH PRIVATE KEY|ssh-ed25519 |AGE-SECRET-KEY/.test(plain)) {
@@ -64,12 +69,14 @@ function parseDer(key: Buffer): KeyObject | null {
   ]) {
     try {
       return parse();
-    } catch {}
+    } catch {
+      // Parsing throws when the bytes are no key of this kind. The caller reports bytes that are of neither.
+    }
   }
   return null;
 }
 
-/** It may be a pipe, which has no size to ask for. */
+/** Reads as a stream, since the path may be a pipe, which has no size to check first. */
 async function readSmallFile(path: string, name: string): Promise<Buffer> {
   const chunks: Buffer[] = [];
   try {

@@ -17,7 +17,7 @@ export interface BundleVerdict {
   damages: { file: string; message: string }[];
   /** Of `SHA256SUMS`, to compare with the export's output or the journal. */
   sha256: string | null;
-  /** The fingerprint of the key whose signature holds. */
+  /** The SHA-256 of the public key whose signature is valid. */
   signer: string | null;
   /** That key was the caller's, not merely the one in the bundle. */
   trusted: boolean;
@@ -31,7 +31,7 @@ const SUM_LINE = /^([0-9a-f]{64}) {2}([\w./-]+)\n$/;
 /** Needs no database or store. With `publicKey`, the bundle must be signed by it. */
 export async function verifyBundle(folder: string, publicKey?: KeyObject): Promise<BundleVerdict> {
   const verdict: BundleVerdict = { checked: 0, damaged: 0, damages: [], sha256: null, signer: null, trusted: false };
-  const complain: ReportDamage = (file, what) => {
+  const reportDamage: ReportDamage = (file, what) => {
     if (verdict.damaged++ < MAX_LISTED) verdict.damages.push({ file, message: `${quoted(file)} ${what}` });
   };
   try {
@@ -40,11 +40,11 @@ export async function verifyBundle(folder: string, publicKey?: KeyObject): Promi
     }
     const sums = await readWhole(folder, SUMS_FILE);
     if (!sums) {
-      complain(SUMS_FILE, "is missing, so this is no bundle or not a whole one");
+      reportDamage(SUMS_FILE, "is missing, so this is no bundle or not a whole one");
       return verdict;
     }
     verdict.sha256 = createHash("sha256").update(sums).digest("hex");
-    const listed = parseSums(sums, complain);
+    const listed = parseSums(sums, reportDamage);
     if (!listed) return verdict;
     const signed = listed.has(SIGNER_FILE);
     // Only what the walk finds is opened, so no line of the list can lead out of the folder.
@@ -52,16 +52,16 @@ export async function verifyBundle(folder: string, publicKey?: KeyObject): Promi
       const expected = listed.get(name);
       listed.delete(name);
       if (isFile && (name === SUMS_FILE || (name === SIGNATURE_FILE && signed))) verdict.checked++;
-      else if (expected === undefined) complain(name, "was added: the bundle does not list it");
-      else if (!isFile) complain(name, "is not a plain file");
+      else if (expected === undefined) reportDamage(name, "was added: the bundle does not list it");
+      else if (!isFile) reportDamage(name, "is not a plain file");
       else {
         verdict.checked++;
-        if ((await sha256Of(join(folder, name))) !== expected) complain(name, "does not match its checksum");
+        if ((await sha256Of(join(folder, name))) !== expected) reportDamage(name, "does not match its checksum");
       }
     }
-    for (const name of listed.keys()) complain(name, "is missing");
-    if (signed) verdict.signer = await checkSignature(folder, sums, publicKey, complain);
-    else if (publicKey) complain(SIGNATURE_FILE, "is missing: the bundle is not signed");
+    for (const name of listed.keys()) reportDamage(name, "is missing");
+    if (signed) verdict.signer = await checkSignature(folder, sums, publicKey, reportDamage);
+    else if (publicKey) reportDamage(SIGNATURE_FILE, "is missing: the bundle is not signed");
     return { ...verdict, trusted: publicKey !== undefined && verdict.signer !== null };
   } catch (error) {
     throw error instanceof Error && "syscall" in error
@@ -71,7 +71,7 @@ export async function verifyBundle(folder: string, publicKey?: KeyObject): Promi
 }
 
 /** Only the form that `export` writes is taken, so that no changed byte can mean the same. */
-function parseSums(sums: Buffer, complain: ReportDamage): Map<string, string> | null {
+function parseSums(sums: Buffer, reportDamage: ReportDamage): Map<string, string> | null {
   const listed = new Map<string, string>();
   for (const [at, line] of sums
     .toString("latin1")
@@ -80,14 +80,14 @@ function parseSums(sums: Buffer, complain: ReportDamage): Map<string, string> | 
     const [, sha256, name] = SUM_LINE.exec(line) ?? [];
     if (sha256 && name && !listed.has(name) && name !== SUMS_FILE && name !== SIGNATURE_FILE) listed.set(name, sha256);
     else {
-      complain(
+      reportDamage(
         SUMS_FILE,
         `has been changed at line ${at + 1}${line.endsWith("\r\n") ? ", which now ends in CRLF" : ""}`,
       );
       return null;
     }
   }
-  if (!listed.has(MANIFEST_FILE)) complain(SUMS_FILE, `does not list ${MANIFEST_FILE}`);
+  if (!listed.has(MANIFEST_FILE)) reportDamage(SUMS_FILE, `does not list ${MANIFEST_FILE}`);
   return listed;
 }
 
@@ -95,16 +95,16 @@ async function checkSignature(
   folder: string,
   sums: Buffer,
   publicKey: KeyObject | undefined,
-  complain: ReportDamage,
+  reportDamage: ReportDamage,
 ): Promise<string | null> {
   const [signature, pem] = [await readWhole(folder, SIGNATURE_FILE), await readWhole(folder, SIGNER_FILE)];
   const enclosed = pem && parseKey(pem);
   const key = publicKey ?? enclosed;
-  if (!signature) complain(SIGNATURE_FILE, "is missing");
-  else if (!key) complain(SIGNER_FILE, "is no Ed25519 key");
+  if (!signature) reportDamage(SIGNATURE_FILE, "is missing");
+  else if (!key) reportDamage(SIGNER_FILE, "is no Ed25519 key");
   else if (verify(null, sums, key, signature)) return hashPublicKey(key);
-  else if (enclosed && !enclosed.equals(key)) complain(SIGNATURE_FILE, "was not made with the key that was given");
-  else complain(SIGNATURE_FILE, `is not a signature of this ${SUMS_FILE}`);
+  else if (enclosed && !enclosed.equals(key)) reportDamage(SIGNATURE_FILE, "was not made with the key that was given");
+  else reportDamage(SIGNATURE_FILE, `is not a signature of this ${SUMS_FILE}`);
   return null;
 }
 
@@ -113,6 +113,7 @@ function parseKey(pem: Buffer): KeyObject | null {
     const key = createPublicKey(pem);
     return key.asymmetricKeyType === "ed25519" ? key : null;
   } catch {
+    // Parsing throws when the file is no key, which the caller reports as damage.
     return null;
   }
 }

@@ -1,5 +1,5 @@
 import { toProblem } from "../base/errors.js";
-import { sleep } from "../base/retry.js";
+import { attempts } from "../base/retry.js";
 import { entriesWithMissingNotes } from "../catalog/journal.js";
 import {
   backlogAge,
@@ -47,7 +47,7 @@ const FAULT_MESSAGES = {
 const WAIT_FOR_OTHER_COPIERS = 2 * COPY_DELAY;
 
 export interface JournalFault {
-  /** Where it begins. A run of entries with the same fault is given once. */
+  /** Where it begins. Consecutive entries with the same fault are given once. */
   entry: number;
   kind: keyof typeof FAULT_MESSAGES;
   message: string;
@@ -92,16 +92,16 @@ export async function verifyJournal(
   if (expect && (await readEntryRange(db, { first: expect.seq, last: expect.seq }))[0]?.hash !== expect.hash) {
     others.push(newFault(expect.seq, "unexpected"));
   }
-  // The chain's own account of an entry is the more exact.
-  const told = new Set(inChain.list.map(({ entry }) => entry));
-  const faults = [...inChain.list, ...inCopies.list.filter(({ entry }) => !told.has(entry)), ...others]
+  // Where the chain and a copy both show a fault in one entry, the chain's is the more exact.
+  const faultyInChain = new Set(inChain.list.map(({ entry }) => entry));
+  const faults = [...inChain.list, ...inCopies.list.filter(({ entry }) => !faultyInChain.has(entry)), ...others]
     .sort((a, b) => a.entry - b.entry)
     .slice(0, MAX_LISTED);
   const verdict = { sound: faults.length + uncopied === 0, firstBadEntry: faults[0]?.entry ?? null, faults };
   return { ...verdict, ...chain, ...copied, uncopied, unsealed, copyProblem: uncopied > 0 ? problem : null };
 }
 
-/** Gets the entries so far into the store. A process that may not do that gives the others a moment to. */
+/** Copies the entries so far to the store. If this process may not, it waits a moment for another process to. */
 async function copyBacklog(context: Context): Promise<JournalCopyProgress & { problem: string | null }> {
   const { db } = context;
   const started = performance.now();
@@ -110,13 +110,14 @@ async function copyBacklog(context: Context): Promise<JournalCopyProgress & { pr
   const isBehind = (): boolean => progress.unsealed > 0 || progress.sealedThrough > progress.copiedThrough;
   const isWorthWaiting = async (): Promise<boolean> =>
     Math.max(performance.now() - started, (await backlogAge(db)) ?? 0) < WAIT_FOR_OTHER_COPIERS;
-  for (let tries = 0; isBehind() && (tries === 0 || (await isWorthWaiting())); tries++) {
-    if (tries > 0) await sleep(200);
+  if (!isBehind()) return { ...progress, problem };
+  for await (const _ of attempts({ first: 200, longest: 200 })) {
     problem ??= await publishJournal(context).then(
       () => null,
       (error: unknown) => toProblem(error).message,
     );
     progress = await readJournalCopyProgress(db, progress.id);
+    if (!isBehind() || !(await isWorthWaiting())) break;
   }
   return { ...progress, problem };
 }
@@ -179,7 +180,7 @@ async function compareCopy(
   }
 }
 
-/** Takes faults in order of entry. */
+/** Collects faults, which must be added in order of entry. Consecutive entries with the same fault are listed once. */
 class FaultList {
   readonly list: JournalFault[] = [];
   private last: { entry: number; kind: string } | undefined;

@@ -1,3 +1,5 @@
+// Builds a replay from a thread's rows: its steps, the state at one of them, or the difference between two.
+
 import { NotFoundError } from "../base/errors.js";
 import { MAX_DEPTH, MAX_ENCODED_BYTES } from "../encodings/reader.js";
 import {
@@ -36,90 +38,18 @@ interface ReplayOptions extends DecodeOptions {
   at?: string | undefined;
 }
 
+export interface StateAtStep {
+  state: State;
+  messages: Message[];
+  changes: Change[];
+}
+
+type BranchPosition = Pick<Step, "depth" | "branch" | "forkedFrom" | "superseded">;
+
+const MAX_OUTPUT_MIB = 128;
 const SHALLOW_NOTE = "The application's saver keeps only the latest checkpoint, so earlier steps were not recorded.";
 const ROOTS_NOTE =
   "Several graphs ran under this thread id, each in a namespace of its own. The steps are of all, and the state is of one.";
-
-/** The same rows give the same replay. */
-export function buildReplay(rows: ThreadRows, options: ReplayOptions): Replay {
-  const history = readHistory(rows, options);
-  const shown = options.at === undefined ? history.head : findCheckpoint(history, options.at);
-  const reasons = new IncompleteReasons();
-  const limit = new OutputLimit();
-  if (!shown) reasons.add("no-checkpoint", true);
-
-  const steps = history.conversations.flatMap((conversation) => buildSteps(conversation, shown, reasons, limit));
-  const strayTasks = history.conversations.flatMap((conversation) => buildStrayTasks(conversation, reasons));
-  const state = stateAt(shown);
-  const found = reasons.list();
-  return {
-    threadId: options.threadId,
-    schema: options.schema,
-    generations: [...rows.generations.keys()],
-    conversations: history.conversations.length,
-    headCheckpointId: history.head?.id ?? null,
-    stateStep: shown?.number ?? null,
-    state: limit.count(Object.fromEntries(state)),
-    messages: limit.count(messagesOf(state)),
-    complete: found.length === 0,
-    reasons: found,
-    notes: [
-      ...(history.links.some((link) => link.shallowVersion) ? [SHALLOW_NOTE] : []),
-      ...(history.conversations.some(({ roots }) => roots.size > 1) ? [ROOTS_NOTE] : []),
-    ],
-    steps,
-    strayTasks: limit.count(strayTasks),
-  };
-}
-
-function buildSteps(
-  conversation: Conversation,
-  shown: LinkedCheckpoint | undefined,
-  reasons: IncompleteReasons,
-  limit: OutputLimit,
-): Step[] {
-  const known = new Map<LinkedCheckpoint, TasksByOutcome>();
-  const outcomes = (link: LinkedCheckpoint): TasksByOutcome => {
-    const found = known.get(link) ?? groupTasksByOutcome(link);
-    known.set(link, found);
-    return found;
-  };
-  const notesOn = createStepNotes();
-  const placed = [...branchPositions(conversation)].sort(([a], [b]) => a.number - b.number);
-  return placed.map(([link, place]) => {
-    const step = buildStep(link, place, outcomes);
-    const whole = reasons.checkState(link, link === shown);
-    // LangGraph merges these whenever it is asked for the latest state.
-    const isLatest = link.children.length === 0 && (link === shown || (place.depth === 0 && !place.superseded));
-    const unmerged = isLatest ? channelsWritten(step.pending) : [];
-    for (const channel of unmerged) reasons.add("pending-writes", link === shown, channel);
-    if (hasDeletedParent(link)) reasons.add("pruned-history", false);
-    if (link.cyclic) reasons.add("damaged-checkpoint", false);
-    reasons.checkValue(link.metadata, false);
-    if (step.input !== undefined) reasons.checkValue(step.input, false);
-    return limit.count({ ...step, notes: notesOn(link), complete: whole && unmerged.length === 0 });
-  });
-}
-
-function channelsWritten(tasks: Task[]): string[] {
-  return tasks.flatMap((task) => task.writes.map(({ channel }) => channel)).filter(isStateChannel);
-}
-
-function buildStrayTasks(conversation: Conversation, reasons: IncompleteReasons): Replay["strayTasks"] {
-  for (const { channel, stored } of conversation.writes.values()) {
-    reasons.checkValue(conversation.decode(stored), false, isStateChannel(channel) ? channel : undefined);
-  }
-  const shallow = [...conversation.links.values()].some((link) => link.shallowVersion);
-  const stray = [...conversation.writesAt.keys()].filter((key) => !conversation.links.has(key)).sort();
-  // The shallow saver overwrites checkpoints as a matter of course.
-  if (stray.length > 0 && !shallow) reasons.add("pruned-history", false);
-  return stray.map((key) => {
-    const writes = conversation.writesAt.get(key) ?? [];
-    const { checkpointId = "", namespace = "" } = writes[0] ?? {};
-    return { checkpointId, namespace, conversation: conversation.number, tasks: buildTasks(conversation, writes) };
-  });
-}
-
 const RUNTIME_METADATA = new Set([
   "source",
   "step",
@@ -129,223 +59,7 @@ const RUNTIME_METADATA = new Set([
   "delta_writes_versioned",
 ]);
 const NOT_NODES = new Set(["__input__", INTERRUPT, "__snapshot_bumps__"]);
-
-function buildStep(
-  link: LinkedCheckpoint,
-  place: BranchPosition,
-  outcomes: (link: LinkedCheckpoint) => TasksByOutcome,
-): Omit<Step, "notes" | "complete"> {
-  const { parent, caller } = link;
-  const channels = channelsAt(link);
-  const input = sourceOf(link) === "input" ? channels.get(START) : undefined;
-  const tasks = parent ? tasksLeadingTo(link, parent, outcomes(parent)) : [];
-  const { pending } = outcomes(link);
-  return {
-    number: link.number,
-    checkpointId: link.id,
-    namespace: link.namespace,
-    parentCheckpointId: link.parentId,
-    conversation: link.conversation.number,
-    generation: link.generation,
-    time: timeOf(link),
-    source: sourceOf(link),
-    previous: parent?.number ?? null,
-    calledFrom: caller?.number ?? null,
-    ...place,
-    nodes: nodesThatRan(link, tasks),
-    ...(input !== undefined && { input: withoutRepeats(input, [parent, caller]) }),
-    tasks,
-    changes: changesBetween(stateAt(parent), stateAt(link)).map((change) => withoutCallerState(change, caller)),
-    pending,
-    next: link.children.length === 0 ? nodesStillToRun(link, channels, pending) : [],
-    metadata: applicationMetadata(link),
-  };
-}
-
-export function applicationMetadata(link: LinkedCheckpoint): State {
-  return Object.fromEntries(entriesOf(link.metadata).filter(([key]) => !RUNTIME_METADATA.has(key)));
-}
-
-function tasksLeadingTo(link: LinkedCheckpoint, parent: LinkedCheckpoint, outcomes: TasksByOutcome): Task[] {
-  if (link === firstChild(parent, "loop")) return outcomes.run;
-  return link === firstChild(parent, "update") ? outcomes.update : [];
-}
-
-/** A subgraph's state begins as a copy of its caller's. */
-function withoutCallerState(change: Change, caller: LinkedCheckpoint | undefined): Change {
-  return change.op === "set" && caller ? { ...change, after: withoutRepeats(change.after, [caller]) } : change;
-}
-
-/** A node that ran has seen newer versions of its triggers; one that a `Send` started is known by its task. */
-function nodesThatRan(link: LinkedCheckpoint, tasks: Task[]): string[] {
-  const nodes = new Set(tasks.flatMap((task) => task.node ?? []));
-  if (link.parent && sourceOf(link) === "loop") {
-    const before = new Map(entriesOf(field(link.parent.body, "versions_seen")));
-    for (const [node, seen] of entriesOf(field(link.body, "versions_seen"))) {
-      if (!NOT_NODES.has(node) && !sameValue(before.get(node), seen)) nodes.add(node);
-    }
-  }
-  // Older runtimes name them here, also the one that an edit was made as.
-  if (sourceOf(link) !== "input") for (const [node] of entriesOf(field(link.metadata, "writes"))) nodes.add(node);
-  return [...nodes].sort(compareText);
-}
-
-function nodesStillToRun(link: LinkedCheckpoint, channels: Map<string, Value | undefined>, pending: Task[]): string[] {
-  const done = new Set(pending.filter((task) => task.status === "finished").map((task) => task.node));
-  const due = new Set(pending.flatMap((task) => (task.status === "finished" ? [] : (task.node ?? []))));
-  for (const [channel, value] of channels) {
-    const node = triggeredNode(channel);
-    if (node === undefined || value === undefined || tagged(value, "unreadable") || done.has(node)) continue;
-    if (!channel.startsWith("join:") || isJoinComplete(channel, value)) due.add(node);
-  }
-  if (link.writes.length === 0) {
-    for (const send of asList(channels.get(SENDS))) due.add(textField(send, "node") ?? START);
-  }
-  due.delete(START);
-  return [...due].sort(compareText);
-}
-
-/** A join is named `join:a+b:c`, and holds the sources that have finished. */
-function isJoinComplete(channel: string, value: Value): boolean {
-  const heard = tagged(value, "set")?.items ?? value;
-  return (
-    Array.isArray(heard) &&
-    heard.length === channel.split("+").length &&
-    heard.every((source) => typeof source === "string")
-  );
-}
-
-type BranchPosition = Pick<Step, "depth" | "branch" | "forkedFrom" | "superseded">;
-
-/** A checkpoint's first child continues its branch, and every other child begins a new one. */
-function branchPositions(conversation: Conversation): Map<LinkedCheckpoint, BranchPosition> {
-  const links = [...conversation.links.values()];
-  const current = new Set<LinkedCheckpoint>();
-  const newest = new Map(links.map((link) => [link.namespace, link]));
-  for (const tip of newest.values()) {
-    for (let link: LinkedCheckpoint | undefined = tip; link; link = link.parent) current.add(link);
-  }
-  const forked = links.some((link) => link.children.length > 1);
-
-  // A caller's namespace is shorter, so it has its place before its subgraph needs it.
-  const starts = links.filter((link) => link.parent?.children[0] !== link);
-  starts.sort((a, b) => a.namespace.length - b.namespace.length || a.number - b.number);
-  const places = new Map<LinkedCheckpoint, BranchPosition>();
-  let branches = 1;
-  for (const start of starts) {
-    const ownBranch = start.parent ? ++branches : undefined;
-    for (let link: LinkedCheckpoint | undefined = start; link; link = link.children[0]) {
-      // A subgraph belongs with the step into which its result went.
-      const outcome = link.caller && (link.caller.children[0] ?? link.caller);
-      const outer = outcome && places.get(outcome);
-      places.set(link, {
-        depth: depthOf(start),
-        branch: ownBranch ?? outer?.branch ?? 1,
-        forkedFrom: link === start ? (link.parent?.number ?? null) : null,
-        superseded: (forked && !current.has(link)) || (outer?.superseded ?? false),
-      });
-    }
-  }
-  return places;
-}
-
-/** Returns a function that says what a reader could not tell from a step alone. Call it for each step in order. */
-function createStepNotes(): (link: LinkedCheckpoint) => string[] {
-  const versionsMade = new Set<string>();
-  return (link) => {
-    const notes: string[] = [];
-    const { parent } = link;
-    if (link.shallowVersion) return notes;
-
-    if (hasDeletedParent(link)) {
-      notes.push("The checkpoint before this one was deleted, so its changes are shown from an empty state.");
-    } else if (sourceOf(link) === "loop" && runtimeStepOf(link) > (parent ? runtimeStepOf(parent) : -2) + 1) {
-      notes.push("The application did not save the steps just before this one. Their changes are shown together.");
-    }
-    if (parent && sourceOf(link) === "loop" && link !== firstChild(parent, "loop")) {
-      notes.push(`This ran again from step ${parent.number}. One set of writes is stored for all runs from there.`);
-    }
-
-    const before = versionsAt(parent);
-    for (const [channel, version] of parent ? versionsAt(link) : []) {
-      if (!isStateChannel(channel) || before.get(channel) === version || !blobAt(link, channel, version)?.stored)
-        continue;
-      if (field(field(link.body, "channel_values"), channel) !== undefined) continue;
-      const key = rowKey(link.conversation.number, link.namespace, channel, version);
-      if (versionsMade.has(key)) {
-        notes.push(`The saver kept an earlier branch's value of ${channel} in place of the one written here.`);
-      }
-      versionsMade.add(key);
-    }
-    return notes;
-  };
-}
-
-function hasDeletedParent(link: LinkedCheckpoint): boolean {
-  return link.parentId !== null && !link.parent && !link.cyclic;
-}
-
-export interface StateAtStep {
-  state: State;
-  messages: Message[];
-  changes: Change[];
-}
-
-/** The state at one step, and what turns that of step `from`, or the empty state, into it. */
-export function stateAtStep(history: History, number: number, from: number | null): StateAtStep {
-  const state = stateAt(checkpointOfStep(history, number));
-  const before = stateAt(from === null ? undefined : checkpointOfStep(history, from));
-  return new OutputLimit().count({
-    state: Object.fromEntries(state),
-    messages: messagesOf(state),
-    changes: changesBetween(before, state),
-  });
-}
-
-export function noSuchStep(number: number): NotFoundError {
-  return new NotFoundError(`This thread has no step ${number}`, { hint: "Replay the whole thread to see its steps." });
-}
-
-function checkpointOfStep({ links }: History, number: number): LinkedCheckpoint {
-  const link = links.find((candidate) => candidate.number === number);
-  if (!link) throw noSuchStep(number);
-  return link;
-}
-
-/** What turns the state stored at checkpoint `a` into that at `b`. They need not be on one branch, or in order. */
-export function diffCheckpoints(rows: ThreadRows, a: string, b: string, options: DecodeOptions = {}): CheckpointDiff {
-  const history = readHistory(rows, options);
-  const [from, to] = [findCheckpoint(history, a), findCheckpoint(history, b)];
-  const reasons = new IncompleteReasons();
-  const whole = [from, to].map((link) => reasons.checkState(link, true));
-  return {
-    from: describeCheckpoint(from),
-    to: describeCheckpoint(to),
-    changes: new OutputLimit().count(changesBetween(stateAt(from), stateAt(to))),
-    complete: !whole.includes(false),
-    reasons: reasons.list(),
-  };
-}
-
-function describeCheckpoint(link: LinkedCheckpoint): CheckpointDiff["from"] {
-  return { number: link.number, checkpointId: link.id, namespace: link.namespace, time: timeOf(link) };
-}
-
-const MAX_OUTPUT_MIB = 128;
-
-/** Values are shared in memory and spelled out in the output, so a thread that fits may still be too much to print. */
-class OutputLimit {
-  #left = MAX_OUTPUT_MIB * 1024 * 1024;
-
-  /** Counts roughly the characters of the part's JSON, and returns the part. */
-  count<T>(part: T): T {
-    this.#left -= typeof part === "string" ? part.length + 3 : 4;
-    if (this.#left < 0) throw tooLargeToReplay(`would print more than ${MAX_OUTPUT_MIB} MiB`);
-    if (Array.isArray(part)) for (const item of part) this.count(item);
-    else if (typeof part === "object" && part !== null) for (const entry of Object.entries(part)) this.count(entry);
-    return part;
-  }
-}
+const ALL_READABLE: UnreadableReason[] = [];
 
 const EXPLANATIONS: Record<ReasonCode, string> = {
   "no-checkpoint": "The thread has no checkpoint of its own, so its state is not known.",
@@ -366,12 +80,318 @@ const EXPLANATIONS: Record<ReasonCode, string> = {
   "too-large": `Some values are too large to decode: over ${MAX_ENCODED_BYTES / 2 ** 20} MiB, or of too many parts.`,
 };
 
-const ALL_READABLE: UnreadableReason[] = [];
+/** Runs nothing, so the same rows always give the same replay. */
+export function buildReplay(rows: ThreadRows, options: ReplayOptions): Replay {
+  const history = readHistory(rows, options);
+  const shown = options.at === undefined ? history.head : findCheckpoint(history, options.at);
+  const reasons = new IncompleteReasons();
+  const limit = new OutputLimit();
+  if (!shown) reasons.add("no-checkpoint", true);
+
+  const steps = history.conversations.flatMap((conversation) => buildSteps(conversation, shown, reasons, limit));
+  const strayTasks = history.conversations.flatMap((conversation) => buildStrayTasks(conversation, reasons));
+  const state = stateAt(shown);
+  const reasonList = reasons.list();
+  return {
+    threadId: options.threadId,
+    schema: options.schema,
+    generations: [...rows.generations.keys()],
+    conversations: history.conversations.length,
+    headCheckpointId: history.head?.id ?? null,
+    stateStep: shown?.number ?? null,
+    state: limit.count(Object.fromEntries(state)),
+    messages: limit.count(messagesOf(state)),
+    complete: reasonList.length === 0,
+    reasons: reasonList,
+    notes: [
+      ...(history.checkpoints.some((checkpoint) => checkpoint.shallowVersion) ? [SHALLOW_NOTE] : []),
+      ...(history.conversations.some(({ roots }) => roots.size > 1) ? [ROOTS_NOTE] : []),
+    ],
+    steps,
+    strayTasks: limit.count(strayTasks),
+  };
+}
+
+function buildSteps(
+  conversation: Conversation,
+  shown: LinkedCheckpoint | undefined,
+  reasons: IncompleteReasons,
+  limit: OutputLimit,
+): Step[] {
+  const tasksByCheckpoint = new Map<LinkedCheckpoint, TasksByOutcome>();
+  const tasksFrom = (checkpoint: LinkedCheckpoint): TasksByOutcome => {
+    const found = tasksByCheckpoint.get(checkpoint) ?? groupTasksByOutcome(checkpoint);
+    tasksByCheckpoint.set(checkpoint, found);
+    return found;
+  };
+  const notesOn = createStepNotes();
+  const positioned = [...branchPositions(conversation)].sort(([a], [b]) => a.number - b.number);
+  return positioned.map(([checkpoint, position]) => {
+    const step = buildStep(checkpoint, position, tasksFrom);
+    const stateIsComplete = reasons.checkState(checkpoint, checkpoint === shown);
+    // LangGraph merges pending writes into the latest state when it is asked for it. Replay runs no reducer, so cannot.
+    const isLatest =
+      checkpoint.children.length === 0 && (checkpoint === shown || (position.depth === 0 && !position.superseded));
+    const unmerged = isLatest ? channelsWritten(step.pending) : [];
+    for (const channel of unmerged) reasons.add("pending-writes", checkpoint === shown, channel);
+    if (hasDeletedParent(checkpoint)) reasons.add("pruned-history", false);
+    if (checkpoint.cyclic) reasons.add("damaged-checkpoint", false);
+    reasons.checkValue(checkpoint.metadata, false);
+    if (step.input !== undefined) reasons.checkValue(step.input, false);
+    return limit.count({ ...step, notes: notesOn(checkpoint), complete: stateIsComplete && unmerged.length === 0 });
+  });
+}
+
+function channelsWritten(tasks: Task[]): string[] {
+  return tasks.flatMap((task) => task.writes.map(({ channel }) => channel)).filter(isStateChannel);
+}
+
+/** The tasks whose checkpoint is gone. It also checks that every write of the conversation is readable. */
+function buildStrayTasks(conversation: Conversation, reasons: IncompleteReasons): Replay["strayTasks"] {
+  for (const { channel, stored } of conversation.writes.values()) {
+    reasons.checkValue(conversation.decode(stored), false, isStateChannel(channel) ? channel : undefined);
+  }
+  const shallow = [...conversation.checkpoints.values()].some((checkpoint) => checkpoint.shallowVersion);
+  const stray = [...conversation.writesAt.keys()].filter((key) => !conversation.checkpoints.has(key)).sort();
+  // The shallow saver overwrites its checkpoint at each step, so its stray writes are no sign of a deletion.
+  if (stray.length > 0 && !shallow) reasons.add("pruned-history", false);
+  return stray.map((key) => {
+    const writes = conversation.writesAt.get(key) ?? [];
+    const { checkpointId = "", namespace = "" } = writes[0] ?? {};
+    return { checkpointId, namespace, conversation: conversation.number, tasks: buildTasks(conversation, writes) };
+  });
+}
+
+function buildStep(
+  checkpoint: LinkedCheckpoint,
+  position: BranchPosition,
+  tasksFrom: (checkpoint: LinkedCheckpoint) => TasksByOutcome,
+): Omit<Step, "notes" | "complete"> {
+  const { parent, caller } = checkpoint;
+  const channels = channelsAt(checkpoint);
+  const input = sourceOf(checkpoint) === "input" ? channels.get(START) : undefined;
+  const tasks = parent ? tasksLeadingTo(checkpoint, parent, tasksFrom(parent)) : [];
+  const { pending } = tasksFrom(checkpoint);
+  return {
+    number: checkpoint.number,
+    checkpointId: checkpoint.id,
+    namespace: checkpoint.namespace,
+    parentCheckpointId: checkpoint.parentId,
+    conversation: checkpoint.conversation.number,
+    generation: checkpoint.generation,
+    time: timeOf(checkpoint),
+    source: sourceOf(checkpoint),
+    previous: parent?.number ?? null,
+    calledFrom: caller?.number ?? null,
+    ...position,
+    nodes: nodesThatRan(checkpoint, tasks),
+    ...(input !== undefined && { input: withoutRepeats(input, [parent, caller]) }),
+    tasks,
+    changes: changesBetween(stateAt(parent), stateAt(checkpoint)).map((change) => withoutCallerState(change, caller)),
+    pending,
+    next: checkpoint.children.length === 0 ? nodesStillToRun(checkpoint, channels, pending) : [],
+    metadata: applicationMetadata(checkpoint),
+  };
+}
+
+export function applicationMetadata(checkpoint: LinkedCheckpoint): State {
+  return Object.fromEntries(entriesOf(checkpoint.metadata).filter(([key]) => !RUNTIME_METADATA.has(key)));
+}
+
+function tasksLeadingTo(checkpoint: LinkedCheckpoint, parent: LinkedCheckpoint, tasks: TasksByOutcome): Task[] {
+  if (checkpoint === firstChild(parent, "loop")) return tasks.run;
+  return checkpoint === firstChild(parent, "update") ? tasks.update : [];
+}
+
+/** A subgraph's state begins as a copy of its caller's, which need not be shown again. */
+function withoutCallerState(change: Change, caller: LinkedCheckpoint | undefined): Change {
+  return change.op === "set" && caller ? { ...change, after: withoutRepeats(change.after, [caller]) } : change;
+}
+
+/** A node that ran has seen newer versions of its triggers; one that a `Send` started is known by its task. */
+function nodesThatRan(checkpoint: LinkedCheckpoint, tasks: Task[]): string[] {
+  const nodes = new Set(tasks.flatMap((task) => task.node ?? []));
+  if (checkpoint.parent && sourceOf(checkpoint) === "loop") {
+    const before = new Map(entriesOf(field(checkpoint.parent.body, "versions_seen")));
+    for (const [node, seen] of entriesOf(field(checkpoint.body, "versions_seen"))) {
+      if (!NOT_NODES.has(node) && !sameValue(before.get(node), seen)) nodes.add(node);
+    }
+  }
+  // Older runtimes list the nodes in `metadata.writes`, including the node that `updateState` acted as.
+  if (sourceOf(checkpoint) !== "input")
+    for (const [node] of entriesOf(field(checkpoint.metadata, "writes"))) nodes.add(node);
+  return [...nodes].sort(compareText);
+}
+
+function nodesStillToRun(
+  checkpoint: LinkedCheckpoint,
+  channels: Map<string, Value | undefined>,
+  pending: Task[],
+): string[] {
+  const done = new Set(pending.filter((task) => task.status === "finished").map((task) => task.node));
+  const due = new Set(pending.flatMap((task) => (task.status === "finished" ? [] : (task.node ?? []))));
+  for (const [channel, value] of channels) {
+    const node = triggeredNode(channel);
+    if (node === undefined || value === undefined || tagged(value, "unreadable") || done.has(node)) continue;
+    if (!channel.startsWith("join:") || isJoinComplete(channel, value)) due.add(node);
+  }
+  if (checkpoint.writes.length === 0) {
+    for (const send of asList(channels.get(SENDS))) due.add(textField(send, "node") ?? START);
+  }
+  due.delete(START);
+  return [...due].sort(compareText);
+}
+
+/** A join channel is named `join:a+b:c`, and its value lists the source nodes that have finished. */
+function isJoinComplete(channel: string, value: Value): boolean {
+  const finished = tagged(value, "set")?.items ?? value;
+  return (
+    Array.isArray(finished) &&
+    finished.length === channel.split("+").length &&
+    finished.every((source) => typeof source === "string")
+  );
+}
+
+/** A checkpoint's first child continues its branch, and every other child begins a new one. */
+function branchPositions(conversation: Conversation): Map<LinkedCheckpoint, BranchPosition> {
+  const checkpoints = [...conversation.checkpoints.values()];
+  const current = new Set<LinkedCheckpoint>();
+  const newest = new Map(checkpoints.map((checkpoint) => [checkpoint.namespace, checkpoint]));
+  for (const tip of newest.values()) {
+    for (let checkpoint: LinkedCheckpoint | undefined = tip; checkpoint; checkpoint = checkpoint.parent)
+      current.add(checkpoint);
+  }
+  const forked = checkpoints.some((checkpoint) => checkpoint.children.length > 1);
+
+  // A caller's namespace is shorter, so it has its position before its subgraph needs it.
+  const starts = checkpoints.filter((checkpoint) => checkpoint.parent?.children[0] !== checkpoint);
+  starts.sort((a, b) => a.namespace.length - b.namespace.length || a.number - b.number);
+  const positions = new Map<LinkedCheckpoint, BranchPosition>();
+  let branches = 1;
+  for (const start of starts) {
+    const ownBranch = start.parent ? ++branches : undefined;
+    for (let checkpoint: LinkedCheckpoint | undefined = start; checkpoint; checkpoint = checkpoint.children[0]) {
+      // A subgraph belongs with the step into which its result went.
+      const resultStep = checkpoint.caller && (checkpoint.caller.children[0] ?? checkpoint.caller);
+      const outer = resultStep && positions.get(resultStep);
+      positions.set(checkpoint, {
+        depth: depthOf(start),
+        branch: ownBranch ?? outer?.branch ?? 1,
+        forkedFrom: checkpoint === start ? (checkpoint.parent?.number ?? null) : null,
+        superseded: (forked && !current.has(checkpoint)) || (outer?.superseded ?? false),
+      });
+    }
+  }
+  return positions;
+}
+
+/** Returns a function that says what a reader could not tell from a step alone. Call it for each step in order. */
+function createStepNotes(): (checkpoint: LinkedCheckpoint) => string[] {
+  const versionsMade = new Set<string>();
+  return (checkpoint) => {
+    const notes: string[] = [];
+    const { parent } = checkpoint;
+    if (checkpoint.shallowVersion) return notes;
+
+    if (hasDeletedParent(checkpoint)) {
+      notes.push("The checkpoint before this one was deleted, so its changes are shown from an empty state.");
+    } else if (
+      sourceOf(checkpoint) === "loop" &&
+      runtimeStepOf(checkpoint) > (parent ? runtimeStepOf(parent) : -2) + 1
+    ) {
+      notes.push("The application did not save the steps just before this one. Their changes are shown together.");
+    }
+    if (parent && sourceOf(checkpoint) === "loop" && checkpoint !== firstChild(parent, "loop")) {
+      notes.push(`This ran again from step ${parent.number}. One set of writes is stored for all runs from there.`);
+    }
+
+    const before = versionsAt(parent);
+    for (const [channel, version] of parent ? versionsAt(checkpoint) : []) {
+      if (!isStateChannel(channel) || before.get(channel) === version || !blobAt(checkpoint, channel, version)?.stored)
+        continue;
+      if (field(field(checkpoint.body, "channel_values"), channel) !== undefined) continue;
+      const key = rowKey(checkpoint.conversation.number, checkpoint.namespace, channel, version);
+      if (versionsMade.has(key)) {
+        notes.push(`The saver kept an earlier branch's value of ${channel} in place of the one written here.`);
+      }
+      versionsMade.add(key);
+    }
+    return notes;
+  };
+}
+
+function hasDeletedParent(checkpoint: LinkedCheckpoint): boolean {
+  return checkpoint.parentId !== null && !checkpoint.parent && !checkpoint.cyclic;
+}
+
+/** The state at one step, and what turns that of step `from`, or the empty state, into it. */
+export function stateAtStep(history: History, number: number, from: number | null): StateAtStep {
+  const state = stateAt(checkpointOfStep(history, number));
+  const before = stateAt(from === null ? undefined : checkpointOfStep(history, from));
+  return new OutputLimit().count({
+    state: Object.fromEntries(state),
+    messages: messagesOf(state),
+    changes: changesBetween(before, state),
+  });
+}
+
+export function noSuchStep(number: number): NotFoundError {
+  return new NotFoundError(`This thread has no step ${number}`, { hint: "Replay the whole thread to see its steps." });
+}
+
+function checkpointOfStep({ checkpoints }: History, number: number): LinkedCheckpoint {
+  const checkpoint = checkpoints.find((candidate) => candidate.number === number);
+  if (!checkpoint) throw noSuchStep(number);
+  return checkpoint;
+}
+
+/** What turns the state stored at one checkpoint into that at another. They need not be on one branch, or in order. */
+export function diffCheckpoints(
+  rows: ThreadRows,
+  fromId: string,
+  toId: string,
+  options: DecodeOptions = {},
+): CheckpointDiff {
+  const history = readHistory(rows, options);
+  const [from, to] = [findCheckpoint(history, fromId), findCheckpoint(history, toId)];
+  const reasons = new IncompleteReasons();
+  const complete = [from, to].map((checkpoint) => reasons.checkState(checkpoint, true));
+  return {
+    from: describeCheckpoint(from),
+    to: describeCheckpoint(to),
+    changes: new OutputLimit().count(changesBetween(stateAt(from), stateAt(to))),
+    complete: !complete.includes(false),
+    reasons: reasons.list(),
+  };
+}
+
+function describeCheckpoint(checkpoint: LinkedCheckpoint): CheckpointDiff["from"] {
+  return {
+    number: checkpoint.number,
+    checkpointId: checkpoint.id,
+    namespace: checkpoint.namespace,
+    time: timeOf(checkpoint),
+  };
+}
+
+/** Values are shared in memory and spelled out in the output, so a thread that fits may still be too much to print. */
+class OutputLimit {
+  #left = MAX_OUTPUT_MIB * 1024 * 1024;
+
+  /** Counts roughly the characters of the part's JSON, and returns the part. */
+  count<T>(part: T): T {
+    this.#left -= typeof part === "string" ? part.length + 3 : 4;
+    if (this.#left < 0) throw tooLargeToReplay(`would print more than ${MAX_OUTPUT_MIB} MiB`);
+    if (Array.isArray(part)) for (const item of part) this.count(item);
+    else if (typeof part === "object" && part !== null) for (const entry of Object.entries(part)) this.count(entry);
+    return part;
+  }
+}
 
 /** Gathers why a replay is incomplete, one entry for each kind of reason. */
 class IncompleteReasons {
   readonly #found = new Map<ReasonCode, { channels: Set<string>; affectsState: boolean }>();
-  readonly #inside = new WeakMap<object, UnreadableReason[]>();
+  readonly #unreadableByValue = new WeakMap<object, UnreadableReason[]>();
 
   add(code: ReasonCode, affectsState: boolean, channel?: string): void {
     const entry = this.#found.get(code) ?? { channels: new Set(), affectsState };
@@ -380,7 +400,7 @@ class IncompleteReasons {
     this.#found.set(code, entry);
   }
 
-  /** Returns whether the value is whole. */
+  /** Returns whether every part of the value is readable. */
   checkValue(value: Value, affectsState: boolean, channel?: string): boolean {
     const codes = this.#unreadableIn(value);
     for (const code of codes) this.add(code, affectsState, channel);
@@ -388,12 +408,12 @@ class IncompleteReasons {
   }
 
   /** Returns whether the state at this checkpoint is known in full. */
-  checkState(link: LinkedCheckpoint, affectsState: boolean): boolean {
-    const listed = field(link.body, "channel_versions");
-    const sound = isFields(listed) || tagged(listed, "map") !== undefined;
-    if (!sound) this.add("damaged-checkpoint", affectsState);
-    const whole = [...stateAt(link)].map(([channel, value]) => this.checkValue(value, affectsState, channel));
-    return sound && !whole.includes(false);
+  checkState(checkpoint: LinkedCheckpoint, affectsState: boolean): boolean {
+    const versions = field(checkpoint.body, "channel_versions");
+    const intact = isFields(versions) || tagged(versions, "map") !== undefined;
+    if (!intact) this.add("damaged-checkpoint", affectsState);
+    const readable = [...stateAt(checkpoint)].map(([channel, value]) => this.checkValue(value, affectsState, channel));
+    return intact && !readable.includes(false);
   }
 
   list(): Reason[] {
@@ -409,14 +429,14 @@ class IncompleteReasons {
     if (typeof value !== "object" || value === null) return ALL_READABLE;
     const own = tagged(value, "unreadable");
     if (own) return [own.reason];
-    let codes = this.#inside.get(value);
+    let codes = this.#unreadableByValue.get(value);
     if (codes) return codes;
     codes = ALL_READABLE;
     for (const part of Array.isArray(value) ? value : Object.values(value)) {
       const found = this.#unreadableIn(part);
       if (found.length > 0) codes = [...new Set([...codes, ...found])];
     }
-    this.#inside.set(value, codes);
+    this.#unreadableByValue.set(value, codes);
     return codes;
   }
 }

@@ -2,10 +2,10 @@ import { isFields, sameValue, type Value } from "../encodings/value.js";
 import type { Change } from "./model.js";
 import type { Channels } from "./state.js";
 
-/** A shorter text reads better whole. */
+/** When a shorter text grows, it is shown whole, which reads better than only its new end. */
 const MIN_LENGTH_FOR_APPEND = 200;
 
-/** What turns one state into the other, in proportion to what differs. */
+/** The changes that turn one state into the other. Their size follows what differs, not the size of the state. */
 export function changesBetween(before: Channels, after: Channels): Change[] {
   const changes: Change[] = [];
   compareEntries(before, after, [], changes);
@@ -51,8 +51,8 @@ function compareLists(before: Value[], after: Value[], path: string[], changes: 
     oldEnd--;
     newEnd--;
   }
-  const places = new Map<Value | undefined, number>();
-  for (let at = oldEnd - 1; at >= start; at--) places.set(before[at], at);
+  const oldIndexes = new Map<Value | undefined, number>();
+  for (let at = oldEnd - 1; at >= start; at--) oldIndexes.set(before[at], at);
 
   let [oldAt, newAt] = [start, start];
   const spliceUpTo = (oldKept: number, newKept: number): void => {
@@ -61,8 +61,11 @@ function compareLists(before: Value[], after: Value[], path: string[], changes: 
     [oldAt, newAt] = [oldKept + 1, newKept + 1];
   };
   for (let at = start; at < newEnd && oldAt < oldEnd; at++) {
-    const level = oldAt + (at - newAt);
-    const kept = level < oldEnd && sameValue(before[level], after[at]) ? level : (places.get(after[at]) ?? -1);
+    const alignedIndex = oldAt + (at - newAt);
+    const kept =
+      alignedIndex < oldEnd && sameValue(before[alignedIndex], after[at])
+        ? alignedIndex
+        : (oldIndexes.get(after[at]) ?? -1);
     if (kept >= oldAt) spliceUpTo(kept, at);
   }
   spliceUpTo(oldEnd, newEnd);

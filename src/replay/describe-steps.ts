@@ -1,3 +1,5 @@
+// Puts a replay into words, for the terminal, the HTML file and the console. It must also run in a browser.
+
 import { counted } from "../base/text.js";
 import { asMessage } from "../encodings/messages.js";
 import {
@@ -15,7 +17,7 @@ import { RETURN, START } from "./channels.js";
 import type { Change, Interrupt, Reason, Replay, Step, Task } from "./model.js";
 import { showFields, showValue } from "./plain-text.js";
 
-/** A step as it is told, on a terminal or a page. None of its text is harmless yet. */
+/** A step in words. Its text is not yet escaped for a terminal or a page. */
 export interface StepText {
   step: Step;
   /** Where another conversation, generation or branch begins. */
@@ -23,6 +25,20 @@ export interface StepText {
   title: string;
   entries: TranscriptEntry[];
 }
+
+/** One labelled piece of a transcript. Neither `label` nor `text` is escaped yet. */
+export interface TranscriptEntry {
+  tone: "human" | "ai" | "tool" | "system" | "question" | "answer" | "error" | "data" | "removed" | "note";
+  label: string;
+  text: string;
+}
+
+const SPEAKERS = new Map<string, Pick<TranscriptEntry, "tone" | "label">>([
+  ["human", { tone: "human", label: "User" }],
+  ["ai", { tone: "ai", label: "Assistant" }],
+  ["tool", { tone: "tool", label: "Tool result" }],
+  ["system", { tone: "system", label: "System" }],
+]);
 
 export function describeSteps(replay: Replay): StepText[] {
   const stepAt = (number: number | null): Step | undefined => replay.steps[(number ?? 0) - 1];
@@ -36,15 +52,15 @@ export function describeSteps(replay: Replay): StepText[] {
 
 function dividersBefore(step: Step, last: Step | undefined, replay: Replay): string[] {
   const dividers: string[] = [];
-  const begins = step.conversation !== last?.conversation;
-  if (begins && replay.conversations > 1) {
+  const beginsConversation = step.conversation !== last?.conversation;
+  if (beginsConversation && replay.conversations > 1) {
     dividers.push(`Conversation ${step.conversation} of ${replay.conversations} under this thread id`);
   }
   if (step.generation !== last?.generation && replay.generations.length > 1) {
     dividers.push(step.generation === "live" ? "From the live database" : `From archive generation ${step.generation}`);
   }
   if (step.forkedFrom !== null) dividers.push(`Branch ${step.branch}: the thread went back to step ${step.forkedFrom}`);
-  else if (!begins && step.branch !== last?.branch) dividers.push(`Branch ${step.branch}, continued`);
+  else if (!beginsConversation && step.branch !== last?.branch) dividers.push(`Branch ${step.branch}, continued`);
   return dividers;
 }
 
@@ -64,9 +80,9 @@ function stepAction({ source, nodes }: Step): string {
 
 function stepEntries(step: Step, previous: Step | undefined, enclosing: Step | undefined): TranscriptEntry[] {
   // A run's first step mostly copies the input into the state.
-  const copied = step.nodes.length === 1 && step.nodes[0] === START ? previous?.input : undefined;
-  const given = copied === undefined ? [] : inputEntries(copied);
-  const told = new Set(given.map(({ tone, text }) => `${tone} ${text}`));
+  const copiedInput = step.nodes.length === 1 && step.nodes[0] === START ? previous?.input : undefined;
+  const inputShown = copiedInput === undefined ? [] : inputEntries(copiedInput);
+  const alreadyShown = new Set(inputShown.map(({ tone, text }) => `${tone} ${text}`));
   const outcome = [
     ...step.tasks.flatMap((task) => taskEntries(task, step.changes)),
     ...step.changes.flatMap(changeEntries),
@@ -78,7 +94,7 @@ function stepEntries(step: Step, previous: Step | undefined, enclosing: Step | u
     ...step.notes.map(noteEntry),
     ...metadata.flatMap(([key, value]) => valueEntries(`${key} (metadata)`, value)),
     ...(step.input === undefined ? [] : inputEntries(step.input)),
-    ...outcome.filter(({ tone, text }) => !told.has(`${tone} ${text}`)),
+    ...outcome.filter(({ tone, text }) => !alreadyShown.has(`${tone} ${text}`)),
     ...(step.source === "update" ? [noteEntry("LangGraph does not record who made an edit.")] : []),
     ...(pending.length > 0
       ? [{ ...noteEntry(`The next step${nodes && ` (${nodes})`} began, and did not finish.`), label: "Then" }]
@@ -110,7 +126,7 @@ export function showReason({ message, channels }: Reason): string {
   return channels.length > 0 ? `${message} Concerns: ${channels.join(", ")}.` : message;
 }
 
-/** Ids begin with the time, so it is their ends that differ. */
+/** Checkpoint ids begin with the time, so it is their ends that differ. */
 export function shortId(checkpointId: string): string {
   return checkpointId.slice(-8);
 }
@@ -125,25 +141,11 @@ export function stateTitle({ stateStep, steps, headCheckpointId, reasons }: Repl
   return reasons.some((reason) => reason.affectsState) ? `${title}, as far as it is known` : title;
 }
 
-/** Without the conversation, which is told apart. */
+/** The state without its messages, which are shown separately. */
 export function stateEntries({ state, messages }: Replay): TranscriptEntry[] {
   const channels = Object.entries(state).filter(([channel]) => channel !== "messages" || messages.length === 0);
   return channels.flatMap(([channel, value]) => valueEntries(channel, value));
 }
-
-/** One labelled piece of a transcript, in any medium. Neither part is harmless yet. */
-export interface TranscriptEntry {
-  tone: "human" | "ai" | "tool" | "system" | "question" | "answer" | "error" | "data" | "removed" | "note";
-  label: string;
-  text: string;
-}
-
-const SPEAKERS = new Map<string, Pick<TranscriptEntry, "tone" | "label">>([
-  ["human", { tone: "human", label: "User" }],
-  ["ai", { tone: "ai", label: "Assistant" }],
-  ["tool", { tone: "tool", label: "Tool result" }],
-  ["system", { tone: "system", label: "System" }],
-]);
 
 function noteEntry(text: string): TranscriptEntry {
   return { tone: "note", label: "Note", text };
@@ -167,7 +169,7 @@ function plainTextOf(block: Value): string | undefined {
   return textField(block, "type") === "text" && entriesOf(block).length === 2 ? textField(block, "text") : undefined;
 }
 
-/** Messages as a conversation, and anything else under the label. */
+/** Shows messages under their speakers, and any other value under the label. */
 export function valueEntries(label: string, value: Value, channel = label): TranscriptEntry[] {
   const messageOf = (item: Value): Message | undefined =>
     channel === "messages" ? asMessage(item) : tagged(item, "message");
@@ -210,7 +212,7 @@ export function changeEntries(change: Change): TranscriptEntry[] {
   }
 }
 
-/** `changes`: those that the task led to. A write that they already show is not told twice. */
+/** `changes`: those that the task led to. A write that they already show is not repeated. */
 function taskEntries(task: Task, changes: Change[]): TranscriptEntry[] {
   const node = task.node ?? "a task";
   const entries = task.input === undefined ? [] : valueEntries(`Sent to ${node}`, task.input);
@@ -222,17 +224,17 @@ function taskEntries(task: Task, changes: Change[]): TranscriptEntry[] {
     const label = task.status === "finished" ? `Error in ${node}, at an earlier try` : `Error in ${node}`;
     entries.push({ tone: "error", label, text: showError(task.error) });
   }
-  const untold = task.writes.filter(
+  const notShown = task.writes.filter(
     (write) => !isUnchangedWrite(write) && !changes.some((change) => changeShowsWrite(change, write)),
   );
   return entries.concat(
-    untold.flatMap(({ channel, value }) => {
+    notShown.flatMap(({ channel, value }) => {
       return valueEntries(channel === RETURN ? "Task returned" : `Wrote to ${channel}`, value, channel);
     }),
   );
 }
 
-/** A subgraph hands back even the channels that it did not touch. */
+/** A subgraph returns even the channels that it did not change. */
 function isUnchangedWrite({ channel, value }: Task["writes"][number]): boolean {
   return tagged(Array.isArray(value) && value.length === 1 ? value[0] : value, "repeat")?.channel === channel;
 }

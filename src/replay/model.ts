@@ -1,3 +1,5 @@
+// The types of a replay, which are also its JSON.
+
 import type { Message, UnreadableReason, Value } from "../encodings/value.js";
 
 export type Generation = number | "live";

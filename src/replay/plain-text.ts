@@ -1,3 +1,5 @@
+// Shows decoded values as text for people. It must also run in a browser.
+
 import { counted, printable } from "../base/text.js";
 import { isFields, isTagged, type Repeat, type Tagged, type UnreadableReason, type Value } from "../encodings/value.js";
 
@@ -19,12 +21,12 @@ export function printableLines(text: string): string[] {
   return text.split(/\r?\n/).map((line) => line.split("\t").map(printable).join("\t"));
 }
 
-/** A value for a person to read: text as it is, and the rest much like JSON. Not yet harmless. */
+/** A value for a person to read: text as it is, and the rest much like JSON. It is not yet escaped. */
 export function showValue(value: Value): string {
   return typeof value === "string" && value !== "" ? value : showIndented(value, "");
 }
 
-/** An object as a form, one field to a line. */
+/** Shows an object with one field to a line. */
 export function showFields(value: Value): string {
   const fields = isFields(value) && !Object.hasOwn(value, "$class") ? Object.entries(value) : [];
   const lines = fields.map(([key, part]) => `${showKey(key)}: ${showValue(part).replaceAll("\n", "\n  ")}`);

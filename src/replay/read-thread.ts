@@ -1,3 +1,5 @@
+// Reads a thread's rows from its archives and from Postgres, for replay, search and export.
+
 import { DamagedError, NotReadyError, UnavailableError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
@@ -21,12 +23,14 @@ export async function readThreadRows(context: Context, source: ThreadSource, thr
   return (await readRowsAndArchives(context, source, threadId)).rows;
 }
 
-/** Also says which archives were read. `witness` may take the live rows as they pass, in their snapshot. */
+/**
+ * Like `readThreadRows`, with the archives that it read. `onLiveRows` may read the live rows too, in the same snapshot.
+ */
 export async function readRowsAndArchives(
   context: Context,
   source: ThreadSource,
   threadId: string,
-  witness?: (sql: Sql, layout: Layout, runs: AsyncIterable<TableRows>) => Promise<void>,
+  onLiveRows?: (sql: Sql, layout: Layout, chunks: AsyncIterable<TableRows>) => Promise<void>,
 ): Promise<{ rows: ThreadRows; archives: ArchiveRecord[] }> {
   const { db } = context;
   const { schema, hasCatalog, layout } = source;
@@ -37,18 +41,18 @@ export async function readRowsAndArchives(
     const archives = hasCatalog ? await readArchives(db, schema, [threadId]) : [];
     const rows = await readArchivedRows(context, archives);
     if (!layout) return { rows, archives };
-    const whole = await db.transaction(
+    const consistent = await db.transaction(
       async (tx) => {
         // Rows that were archived since the catalog was read would be in neither place.
         if ((await newestGeneration(tx)) !== (archives.at(-1)?.generation ?? 0)) return false;
-        const runs = collectLiveRows(rows, layout, streamThread(tx, layout, threadId));
-        await witness?.(tx, layout, runs);
-        for await (const _ of runs);
+        const chunks = collectLiveRows(rows, layout, streamThread(tx, layout, threadId));
+        await onLiveRows?.(tx, layout, chunks);
+        for await (const _ of chunks);
         return true;
       },
       { snapshot: true },
     );
-    if (whole) return { rows, archives };
+    if (consistent) return { rows, archives };
   }
   throw new UnavailableError(`Thread ${quoted(threadId)} keeps being archived while it is read`, {
     hint: "Run it again.",
@@ -58,11 +62,11 @@ export async function readRowsAndArchives(
 async function* collectLiveRows(
   rows: ThreadRows,
   layout: Layout,
-  runs: AsyncIterable<TableRows>,
+  chunks: AsyncIterable<TableRows>,
 ): AsyncGenerator<TableRows> {
-  for await (const run of runs) {
-    for (const row of run.rows) rows.add("live", run.table, layout.tables[run.table], row);
-    yield run;
+  for await (const chunk of chunks) {
+    for (const row of chunk.rows) rows.add("live", chunk.table, layout.tables[chunk.table], row);
+    yield chunk;
   }
 }
 
@@ -71,7 +75,8 @@ export async function readArchivedRows(context: Context, archives: ArchiveRecord
   const rows = new ThreadRows();
   for (const archive of archives) {
     await readVerified(context, archive, rowCollector(rows)).catch(async (error: unknown) => {
-      // A damaged row can upset the collector before the digest that would expose it has arrived.
+      // A damaged row can make decoding fail before the archive's hash is checked. Reading the archive again without
+      // decoding reports the damage, if that was the cause.
       if (!(error instanceof DamagedError || error instanceof NotReadyError)) await readVerified(context, archive);
       throw error;
     });
@@ -87,8 +92,8 @@ export function rowCollector(rows: ThreadRows): ArchiveVisitor {
       rows.setParent(header.generation, header.parent);
     },
     async member(table, file) {
-      for await (const run of splitRows(file)) {
-        if (current) for (const row of run) rows.add(current.generation, table, current.tables[table], row);
+      for await (const chunk of splitRows(file)) {
+        if (current) for (const row of chunk) rows.add(current.generation, table, current.tables[table], row);
       }
     },
   };

@@ -28,13 +28,15 @@ export function renderHtml(replay: Replay): string {
     { id: "stray", title: "Writes whose checkpoint is gone", body: renderEntries(strayEntries(replay)) },
     { id: "state", title: stateTitle(replay), body: renderEntries(stateEntries(replay)) },
   ].filter(({ body }) => body !== "");
-  const facts = summaryRows(replay).map(([label, text]) => `<div><dt>${label}</dt><dd>${escapeLine(text)}</dd></div>`);
+  const summary = summaryRows(replay).map(
+    ([label, text]) => `<div><dt>${label}</dt><dd>${escapeLine(text)}</dd></div>`,
+  );
 
   return `${htmlHead(`Replay of ${escapeLine(replay.threadId)}`, PAGE_STYLE)}
 <body>
 <header>
 <h1>Thread replay</h1>
-<dl class="facts">${facts.join("")}</dl>
+<dl class="facts">${summary.join("")}</dl>
 ${renderCompleteness(replay)}
 <nav>${sections.map(({ id, title }) => `<a href="#${id}">${title}</a>`).join("")}</nav>
 </header>
@@ -70,8 +72,8 @@ function renderApprovals({ steps }: Replay): string {
 
 function renderStep({ step, dividers, title, entries }: StepText): string {
   const classes = `depth-${Math.min(step.depth, MAX_INDENTS)}${step.superseded ? " superseded" : ""}`;
-  const aside = `<small>${showTime(step.time)} · ${escapeLine(step.checkpointId)}</small>`;
-  const heading = `<h3><span class="number">${step.number}</span><bdi>${escapeLine(title)}</bdi>${aside}</h3>`;
+  const timeAndId = `<small>${showTime(step.time)} · ${escapeLine(step.checkpointId)}</small>`;
+  const heading = `<h3><span class="number">${step.number}</span><bdi>${escapeLine(title)}</bdi>${timeAndId}</h3>`;
   const before = dividers.map((divider) => `<p class="divider">${escapeLine(divider)}</p>`).join("");
   return `${before}<article id="step-${step.number}" class="${classes}">${heading}${renderEntries(entries)}</article>`;
 }
@@ -83,7 +85,7 @@ function renderEntries(entries: TranscriptEntry[]): string {
   return rows.length > 0 ? `<dl>${rows.join("\n")}</dl>` : "";
 }
 
-/** A user's text as one line of harmless HTML. */
+/** A user's text as one line of escaped HTML. */
 export function escapeLine(text: string): string {
   return escapeHtml(printable(text));
 }

@@ -36,60 +36,60 @@ const ANSI_CODES = {
 };
 
 export function renderTranscript(replay: Replay, options: TerminalOptions = {}): string {
-  const page = new TerminalText(options);
-  page.entries(summaryRows(replay).map(([label, text]) => ({ tone: "note", label, text: printable(text) })));
-  page.completeness(replay.reasons);
-  page.entries(replay.notes.map((text) => ({ tone: "note", label: "Note", text })));
+  const output = new TerminalText(options);
+  output.entries(summaryRows(replay).map(([label, text]) => ({ tone: "note", label, text: printable(text) })));
+  output.completeness(replay.reasons);
+  output.entries(replay.notes.map((text) => ({ tone: "note", label: "Note", text })));
 
   for (const { step, dividers, title, entries } of describeSteps(replay)) {
     const indent = "    ".repeat(Math.min(step.depth, MAX_INDENTS));
-    for (const divider of dividers) page.heading(`── ${divider} ──`);
-    page.heading(`${indent}${step.number}. ${title}`, `${showTime(step.time)}  ${shortId(step.checkpointId)}`);
-    page.entries(entries, indent);
+    for (const divider of dividers) output.heading(`── ${divider} ──`);
+    output.heading(`${indent}${step.number}. ${title}`, `${showTime(step.time)}  ${shortId(step.checkpointId)}`);
+    output.entries(entries, indent);
   }
-  page.section("Writes whose checkpoint is gone", strayEntries(replay));
-  // The steps have just told the conversation, unless an earlier moment was asked for.
+  output.section("Writes whose checkpoint is gone", strayEntries(replay));
+  // The steps have just shown the messages, so those are repeated only for the state at an earlier step.
   const conversation = replay.stateStep === replay.steps.length ? [] : replay.messages.flatMap(messageEntries);
-  page.section(stateTitle(replay), [...conversation, ...stateEntries(replay)]);
-  return page.text();
+  output.section(stateTitle(replay), [...conversation, ...stateEntries(replay)]);
+  return output.text();
 }
 
 export function renderDiff(diff: CheckpointDiff, options: TerminalOptions = {}): string {
-  const page = new TerminalText(options);
+  const output = new TerminalText(options);
   for (const [label, { number, checkpointId, time }] of [
     ["From", diff.from],
     ["To", diff.to],
   ] as const) {
-    page.entries([{ tone: "note", label, text: printable(`step ${number}  ${showTime(time)}  ${checkpointId}`) }]);
+    output.entries([{ tone: "note", label, text: printable(`step ${number}  ${showTime(time)}  ${checkpointId}`) }]);
   }
-  page.completeness(diff.reasons);
-  if (diff.changes.length === 0) page.heading(diff.complete ? "No difference" : "No difference in what is known");
-  page.section("Changes", diff.changes.flatMap(changeEntries));
-  return page.text();
+  output.completeness(diff.reasons);
+  if (diff.changes.length === 0) output.heading(diff.complete ? "No difference" : "No difference in what is known");
+  output.section("Changes", diff.changes.flatMap(changeEntries));
+  return output.text();
 }
 
-/** The only way onto the terminal, so that no text gets there before it is made harmless. */
+/** All output goes through this class, so that no text reaches the terminal unescaped. */
 class TerminalText {
   readonly #lines: string[] = [];
 
   constructor(private readonly options: TerminalOptions) {}
 
   heading(title: string, aside?: string): void {
-    const after = aside === undefined ? "" : `  ${this.#paint("note", printable(aside))}`;
-    this.#lines.push("", `${this.#paint("heading", printable(title))}${after}`);
+    const after = aside === undefined ? "" : `  ${this.#colored("note", printable(aside))}`;
+    this.#lines.push("", `${this.#colored("heading", printable(title))}${after}`);
   }
 
-  /** Each line of a text stands behind a rule, so that none can pass for a line of the transcript's own. */
+  /** Each line of a user's text follows a vertical bar, so that none can pass for a line of the transcript's own. */
   entries(entries: TranscriptEntry[], indent = ""): void {
     const width = Math.min(
       entries.reduce((most, { label }) => Math.max(most, label.length), LABEL_WIDTH),
       2 * LABEL_WIDTH,
     );
-    const rule = this.#paint("note", "│");
+    const bar = this.#colored("note", "│");
     for (const { tone, label, text } of entries) {
-      let margin = this.#paint(tone, printable(label).padEnd(width));
+      let margin = this.#colored(tone, printable(label).padEnd(width));
       for (const line of printableLines(text)) {
-        this.#lines.push(`${indent}  ${margin} ${rule} ${line}`);
+        this.#lines.push(`${indent}  ${margin} ${bar} ${line}`);
         margin = " ".repeat(width);
       }
     }
@@ -109,7 +109,7 @@ class TerminalText {
     return `${this.#lines.join("\n")}\n`;
   }
 
-  #paint(style: keyof typeof ANSI_CODES, text: string): string {
+  #colored(style: keyof typeof ANSI_CODES, text: string): string {
     return this.options.color ? `\x1b[${ANSI_CODES[style]}m${text}\x1b[0m` : text;
   }
 }

@@ -18,17 +18,26 @@ import type { CheckpointDiff, Replay } from "./model.js";
 import { readArchivedRows, readThreadRows, rowCollector } from "./read-thread.js";
 import { ThreadRows } from "./thread-rows.js";
 
-/** A thread that has been read. Asking it things reads nothing more. */
+/** A thread's rows in memory. Its methods read nothing more from Postgres or the store. */
 export interface LoadedThread {
   threadId: string;
   /** With the state at the head, or at the checkpoint given. */
   replay(at?: string): Replay;
   diff(from: string, to: string): CheckpointDiff;
-  /** By step numbers. After the first call, it costs only what that step's state does. */
+  /** The state at a step, and the changes since step `from`. After the first call, it builds only those two states. */
   stateAtStep(number: number, from: number | null): StateAtStep;
 }
 
-/** Reads a thread's archives and live rows, and journals the reading. Executes nothing and changes no checkpoint. */
+/** What happened in a thread, step by step. */
+export async function replay(
+  context: Context,
+  threadId: string,
+  options: { at?: string; generation?: number } = {},
+): Promise<Replay> {
+  return (await loadThread(context, threadId, options)).replay(options.at);
+}
+
+/** Reads a thread's archives and live rows, and journals the read. Executes nothing and changes no checkpoint. */
 export async function loadThread(
   context: Context,
   id: string,
@@ -81,15 +90,6 @@ export async function loadThreadFromFile(
       cause,
     });
   }
-}
-
-/** What happened in a thread, step by step. */
-export async function replay(
-  context: Context,
-  threadId: string,
-  options: { at?: string; generation?: number } = {},
-): Promise<Replay> {
-  return (await loadThread(context, threadId, options)).replay(options.at);
 }
 
 function toLoadedThread(rows: ThreadRows, schema: string, threadId: string, aesKey: string | undefined): LoadedThread {

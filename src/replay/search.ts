@@ -1,6 +1,7 @@
 import pLimit from "p-limit";
 import { chunksOf } from "../base/collections.js";
 import { UsageError } from "../base/errors.js";
+import { escapeRegExp } from "../base/text.js";
 import { appendJournal } from "../catalog/journal.js";
 import type { Context } from "../core/context.js";
 import type { ThreadSource } from "../core/find-threads.js";
@@ -29,6 +30,25 @@ import { channelsAt, stateAt } from "./state.js";
 import { questionsIn, sourceOf } from "./tasks.js";
 import { ThreadRows, type WriteRow } from "./thread-rows.js";
 
+export interface Match {
+  /** The first checkpoint that holds the text or that it was written from; null if that checkpoint is gone. */
+  checkpointId: string | null;
+  namespace: string;
+  time: string | null;
+  /** A channel, or `(metadata)`. */
+  channel: string;
+  /** Conversation text: escape it before it goes to a terminal. */
+  excerpt: string;
+}
+
+export interface SearchResult {
+  matches: Match[];
+  /** There are more than `limit`. */
+  more: boolean;
+  /** False if some value could not be read, so that the text may be there unseen. */
+  complete: boolean;
+}
+
 export interface SearchHit extends SearchResult {
   schema: string;
   threadId: string;
@@ -42,15 +62,18 @@ export interface SearchReport extends Pick<UnfinishedThreads, "failed" | "failur
 }
 
 export interface SearchOptions extends Watch {
-  /** Called for each thread that has the text, in a fixed order, once the reading is in the journal. */
+  /** Called for each thread that has the text, in a fixed order, once the hit is in the journal. */
   onHit(hit: SearchHit): void | Promise<void>;
 }
 
-/** Each thread in progress is held decoded in memory. */
+/** Few, because each thread in progress is in memory, decoded. */
 const THREADS_AT_ONCE = 4;
-/** Threads between one output and the next. */
+/** Hits are journalled and reported after each group of this many threads. */
 const THREADS_PER_OUTPUT = 32;
 const MATCHES_PER_THREAD = 5;
+const EXCERPT_MARGIN = 40;
+const MAX_TEXT_LENGTH = 1000;
+const SEARCHED_RUNTIME_CHANNELS = new Set([START, SENDS, INTERRUPT, RESUME, ERROR, RETURN]);
 
 /** Looks for a text, in any letter case, in the live and archived threads that the filter selects. */
 export async function search(
@@ -60,33 +83,33 @@ export async function search(
   { onHit, onProgress, signal }: SearchOptions,
 ): Promise<SearchReport> {
   const { db, settings } = context;
-  const look = (rows: ThreadRows): SearchResult =>
+  const findText = (rows: ThreadRows): SearchResult =>
     searchRows(rows, text, { aesKey: settings.langgraphAesKey, limit: MATCHES_PER_THREAD });
   // Refuses a bad text or key before any thread is read.
-  look(new ThreadRows());
+  findText(new ThreadRows());
   const parts = await openSelection(context, selection);
   const hasCatalog = parts.some(({ source }) => source.hasCatalog);
   if (hasCatalog) {
-    // The text itself may be a quotation, and the catalog keeps none.
+    // The text itself may be a quotation, and the catalog keeps no conversation text.
     await appendJournal(db, context.author, [{ action: "search" }]);
   }
 
-  const shortfall = noUnfinishedThreads();
+  const unfinished = noUnfinishedThreads();
   const counts = { searched: 0, found: 0, incomplete: 0, unlabelled: 0 };
-  let fatal = false;
+  let stopped = false;
   const searchThread = async (source: ThreadSource, threadId: string): Promise<SearchHit[]> => {
-    if (fatal || signal?.aborted) return [];
+    if (stopped || signal?.aborted) return [];
     try {
-      const result = look(await readThreadRows(context, source, threadId));
+      const result = findText(await readThreadRows(context, source, threadId));
       counts.searched++;
       counts.incomplete += Number(!result.complete);
       return result.matches.length > 0 ? [{ threadId, schema: source.schema, ...result }] : [];
     } catch (error) {
-      addUnfinishedThread(shortfall, source.schema, failed(threadId, error));
-      fatal ||= await stopsEveryThread(context, error);
+      addUnfinishedThread(unfinished, source.schema, failed(threadId, error));
+      stopped ||= await stopsEveryThread(context, error);
       return [];
     } finally {
-      onProgress?.({ done: counts.searched + shortfall.failed, total: null, bytes: 0 });
+      onProgress?.({ done: counts.searched + unfinished.failed, total: null, bytes: 0 });
     }
   };
   for await (const { source, threadIds } of threadGroups(context, parts, counts)) {
@@ -95,9 +118,9 @@ export async function search(
     if (hasCatalog) await appendJournal(db, context.author, entries);
     counts.found += hits.length;
     for (const hit of hits) await onHit(hit);
-    if (fatal || signal?.aborted) break;
+    if (stopped || signal?.aborted) break;
   }
-  return { ...counts, failed: shortfall.failed, failures: shortfall.failures };
+  return { ...counts, failed: unfinished.failed, failures: unfinished.failures };
 }
 
 async function* threadGroups(
@@ -113,29 +136,6 @@ async function* threadGroups(
   }
 }
 
-export interface Match {
-  /** The first checkpoint that holds the text or that it was written from; null if that checkpoint is gone. */
-  checkpointId: string | null;
-  namespace: string;
-  time: string | null;
-  /** A channel, or `(metadata)`. */
-  channel: string;
-  /** Conversation text: make it harmless before it goes to a terminal. */
-  excerpt: string;
-}
-
-export interface SearchResult {
-  matches: Match[];
-  /** There are more than `limit`. */
-  more: boolean;
-  /** False if some value could not be read, so that the text may be there unseen. */
-  complete: boolean;
-}
-
-const EXCERPT_MARGIN = 40;
-const MAX_TEXT_LENGTH = 1000;
-const SEARCHED_RUNTIME_CHANNELS = new Set([START, SENDS, INTERRUPT, RESUME, ERROR, RETURN]);
-
 /** Where the text occurs in what the thread says, whatever its letter case. A passage that recurs is listed once. */
 export function searchRows(
   rows: ThreadRows,
@@ -145,7 +145,7 @@ export function searchRows(
   if (text === "" || text.length > MAX_TEXT_LENGTH) {
     throw new UsageError(`The text to search for must have 1 to ${MAX_TEXT_LENGTH} characters`);
   }
-  const pattern = new RegExp(text.normalize().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "iu");
+  const pattern = new RegExp(escapeRegExp(text.normalize()), "iu");
   const result: SearchResult = { matches: [], more: false, complete: true };
   const [seen, excerpts] = [new Set<object>(), new Set<string>()];
 
@@ -173,27 +173,27 @@ export function searchRows(
 }
 
 function* valuesOf(conversation: Conversation): Generator<[Value | undefined, Omit<Match, "excerpt">]> {
-  const written = ({ channel, stored }: WriteRow): Value => {
+  const writtenValue = ({ channel, stored }: WriteRow): Value => {
     const value = conversation.decode(stored);
     return channel === INTERRUPT ? questionsIn(value) : value;
   };
-  for (const link of conversation.links.values()) {
-    const where = { checkpointId: link.id, namespace: link.namespace, time: timeOf(link) };
-    for (const [channel, value] of stateAt(link)) yield [value, { ...where, channel }];
-    if (sourceOf(link) === "input") yield [channelsAt(link).get(START), { ...where, channel: START }];
-    yield [Object.values(applicationMetadata(link)), { ...where, channel: "(metadata)" }];
-    for (const write of link.writes) yield [written(write), { ...where, channel: write.channel }];
+  for (const checkpoint of conversation.checkpoints.values()) {
+    const where = { checkpointId: checkpoint.id, namespace: checkpoint.namespace, time: timeOf(checkpoint) };
+    for (const [channel, value] of stateAt(checkpoint)) yield [value, { ...where, channel }];
+    if (sourceOf(checkpoint) === "input") yield [channelsAt(checkpoint).get(START), { ...where, channel: START }];
+    yield [Object.values(applicationMetadata(checkpoint)), { ...where, channel: "(metadata)" }];
+    for (const write of checkpoint.writes) yield [writtenValue(write), { ...where, channel: write.channel }];
   }
-  const nowhere = { checkpointId: null, time: null };
+  const noCheckpoint = { checkpointId: null, time: null };
   for (const write of conversation.writes.values()) {
-    yield [written(write), { ...nowhere, namespace: write.namespace, channel: write.channel }];
+    yield [writtenValue(write), { ...noCheckpoint, namespace: write.namespace, channel: write.channel }];
   }
   for (const { namespace, channel, stored } of conversation.blobs.values()) {
-    if (stored) yield [conversation.decode(stored), { ...nowhere, namespace, channel }];
+    if (stored) yield [conversation.decode(stored), { ...noCheckpoint, namespace, channel }];
   }
 }
 
-/** Field names, class names, message ids and base64 are how it was stored, not what was said. */
+/** The parts of a value to search. Field names, class names, message ids and base64 are storage, not conversation. */
 function contentOf(value: Extract<Value, object>): (Value | undefined)[] {
   if (Array.isArray(value)) return value;
   if (isTagged(value)) return taggedContent(value);

@@ -1,3 +1,5 @@
+// Works out from a checkpoint's writes which nodes ran, what they wrote, and what they asked and were answered.
+
 import { createHash } from "node:crypto";
 import { entriesOf, field, sameValue, textField, type Value } from "../encodings/value.js";
 import {
@@ -16,67 +18,80 @@ import type { Interrupt, Task } from "./model.js";
 import { channelsAt, isNodeMarker, withoutRepeats } from "./state.js";
 import type { WriteRow } from "./thread-rows.js";
 
-/** Writes are stored with the checkpoint that they started from. These are sorted by where they led. */
+/** A checkpoint is stored with the writes of the tasks that started from it. These are grouped by where they led. */
 export interface TasksByOutcome {
   /** To the first child that the graph itself made. */
   run: Task[];
   /** To the first child that `updateState` made. */
   update: Task[];
+  /** To no checkpoint. */
   pending: Task[];
 }
 
-export function sourceOf(link: LinkedCheckpoint): string | null {
-  return textField(link.metadata, "source") ?? null;
+interface TaskName {
+  node: string | null;
+  input?: Value | undefined;
 }
 
-export function firstChild(link: LinkedCheckpoint, source: "loop" | "update"): LinkedCheckpoint | undefined {
-  return link.children.find((child) => !child.shallowVersion && sourceOf(child) === source);
-}
+const [PULL, PUSH] = ["__pregel_pull", "__pregel_push"];
+const APPROVER_KEY = /^((approved|answered|reviewed|decided|rejected)_?by|approver|reviewer)(_?(id|name|email))?$/i;
 
-export function groupTasksByOutcome(link: LinkedCheckpoint): TasksByOutcome {
-  const [ran, updated] = [firstChild(link, "loop"), firstChild(link, "update")];
-  const nameOf = createTaskNamer(link);
-  // JS gives an edit a path of its own. Elsewhere it has none, and if the graph ran too, no node accounts for it.
+export function groupTasksByOutcome(checkpoint: LinkedCheckpoint): TasksByOutcome {
+  const [ran, updated] = [firstChild(checkpoint, "loop"), firstChild(checkpoint, "update")];
+  const nameOf = createTaskNamer(checkpoint);
+  // LangGraph JS gives the writes of `updateState` a task path of their own. Other runtimes store no path, so if the
+  // graph ran from here too, the edit is the task that matches no node.
   const isEdit = ({ taskId, path, channel }: WriteRow): boolean => {
     if (!updated || taskId === CALLER_TASK_ID || isSignal(channel)) return false;
     if (path) return path.startsWith(`~${INTERRUPT}`);
     return !ran || nameOf(taskId, path).node === null;
   };
-  const others = buildTasks(
-    link.conversation,
-    link.writes.filter((write) => !isEdit(write)),
-    link,
+  const nonEdits = buildTasks(
+    checkpoint.conversation,
+    checkpoint.writes.filter((write) => !isEdit(write)),
+    checkpoint,
     ran !== undefined,
   );
-  const update = buildTasks(link.conversation, link.writes.filter(isEdit), link, true);
-  return ran ? { run: others, update, pending: [] } : { run: [], update, pending: others };
+  const update = buildTasks(checkpoint.conversation, checkpoint.writes.filter(isEdit), checkpoint, true);
+  return ran ? { run: nonEdits, update, pending: [] } : { run: [], update, pending: nonEdits };
 }
 
-/** `wentOn`: a later checkpoint shows that the run got past these tasks, whatever they stored. */
+export function sourceOf(checkpoint: LinkedCheckpoint): string | null {
+  return textField(checkpoint.metadata, "source") ?? null;
+}
+
+export function firstChild(checkpoint: LinkedCheckpoint, source: "loop" | "update"): LinkedCheckpoint | undefined {
+  return checkpoint.children.find((child) => !child.shallowVersion && sourceOf(child) === source);
+}
+
+/** `runContinued`: a later checkpoint shows that the run got past these tasks, whatever they stored. */
 export function buildTasks(
   conversation: Conversation,
   writes: WriteRow[],
   from?: LinkedCheckpoint,
-  wentOn = false,
+  runContinued = false,
 ): Task[] {
   if (writes.length === 0) return [];
   const byTask = new Map<string, WriteRow[]>();
   for (const write of writes) addToGroup(byTask, write.taskId, write);
   const nameOf = createTaskNamer(from);
-  const tasks = [...byTask].map(([id, own]) => {
-    const name = nameOf(id, own.find((write) => write.path)?.path ?? null);
-    return buildTask(conversation, id, name, own, from, wentOn);
+  const tasks = [...byTask].map(([id, taskWrites]) => {
+    const name = nameOf(id, taskWrites.find((write) => write.path)?.path ?? null);
+    return buildTask(conversation, id, name, taskWrites, from, runContinued);
   });
 
   const [callers, nodes] = [tasks.filter(({ id }) => isCallerTask(id)), tasks.filter(({ id }) => !isCallerTask(id))];
   for (const caller of callers) caller.interrupts = withoutDuplicateAnswers(caller.interrupts, nodes);
-  const telling = callers.filter(({ writes, goto, interrupts, error }) => {
+  const nonEmptyCallers = callers.filter(({ writes, goto, interrupts, error }) => {
     return writes.length + goto.length + interrupts.length > 0 || error !== undefined;
   });
-  return [...telling, ...nodes];
+  return [...nonEmptyCallers, ...nodes];
 }
 
-/** JS files an answer to one particular interrupt under that interrupt's id. */
+/**
+ * Whether the writes are the application's, not a node's. LangGraph JS stores an answer to one particular interrupt
+ * under that interrupt's id.
+ */
 function isCallerTask(taskId: string): boolean {
   return taskId === CALLER_TASK_ID || /^[0-9a-f]{32}$/.test(taskId);
 }
@@ -87,9 +102,9 @@ function buildTask(
   { node, input }: TaskName,
   rows: WriteRow[],
   from: LinkedCheckpoint | undefined,
-  wentOn: boolean,
+  runContinued: boolean,
 ): Task {
-  const brief = (value: Value): Value => withoutRepeats(value, [from, from?.caller]);
+  const shorten = (value: Value): Value => withoutRepeats(value, [from, from?.caller]);
   const signals = new Map<string, Value>();
   const writes: Task["writes"] = [];
   const goto: string[] = [];
@@ -99,11 +114,11 @@ function buildTask(
     if (isSignal(channel)) signals.set(channel, value);
     else if (target !== undefined) goto.push(target);
     else if (from && isNodeMarker(from, channel, value)) continue;
-    else if (isStateChannel(channel) || channel === RETURN) writes.push({ channel, value: brief(value) });
+    else if (isStateChannel(channel) || channel === RETURN) writes.push({ channel, value: shorten(value) });
   }
 
   const [asked, resumed, error] = [signals.get(INTERRUPT), signals.get(RESUME), signals.get(ERROR)];
-  const finished = wentOn || isCallerTask(id) || rows.some(({ channel }) => !isSignal(channel));
+  const finished = runContinued || isCallerTask(id) || rows.some(({ channel }) => !isSignal(channel));
   const failedAfterAnswer = error !== undefined && resumed !== undefined;
   const interrupts = isCallerTask(id)
     ? asList(id === CALLER_TASK_ID && resumed !== undefined ? [resumed] : resumed).map(toAnsweredInterrupt)
@@ -113,7 +128,7 @@ function buildTask(
     id,
     node,
     status: finished ? "finished" : waits ? "waiting" : "failed",
-    ...(input !== undefined && { input: brief(input) }),
+    ...(input !== undefined && { input: shorten(input) }),
     writes,
     goto,
     interrupts,
@@ -121,28 +136,21 @@ function buildTask(
   };
 }
 
-interface TaskName {
-  node: string | null;
-  input?: Value | undefined;
-}
-
-const [PULL, PUSH] = ["__pregel_pull", "__pregel_push"];
-
 /** Returns a function that tells which node a task that ran from this checkpoint was. */
-function createTaskNamer(link: LinkedCheckpoint | undefined): (taskId: string, path: string | null) => TaskName {
-  const channels = link ? channelsAt(link) : new Map<string, Value | undefined>();
-  const sends = link ? sendsAt(link, channels.get(SENDS)) : [];
+function createTaskNamer(checkpoint: LinkedCheckpoint | undefined): (taskId: string, path: string | null) => TaskName {
+  const channels = checkpoint ? channelsAt(checkpoint) : new Map<string, Value | undefined>();
+  const sends = checkpoint ? sendsAt(checkpoint, channels.get(SENDS)) : [];
   let byId: Map<string, TaskName> | undefined;
   return (taskId, path) => {
     if (path?.startsWith(`~${PULL}, `)) return { node: path.slice(PULL.length + 3) };
     const sendIndex = /^~__pregel_push, (\d+)/.exec(path ?? "")?.[1];
     if (sendIndex !== undefined) return sends[Number(sendIndex)] ?? { node: null };
-    byId ??= link ? possibleTasks(link, channels, sends) : new Map();
+    byId ??= checkpoint ? possibleTasks(checkpoint, channels, sends) : new Map();
     return byId.get(taskId) ?? { node: null };
   };
 }
 
-/** Before format 4 they are found only in the parent's writes. */
+/** The tasks that `Send` started from this checkpoint. Before format 4 they are found only in the parent's writes. */
 function sendsAt({ parent, conversation }: LinkedCheckpoint, stored: Value | undefined): TaskName[] {
   const written = parent?.writes.filter((write) => write.channel === SENDS) ?? [];
   // A Topic channel of JS may be stored as a pair: the values seen, and the current ones.
@@ -153,19 +161,19 @@ function sendsAt({ parent, conversation }: LinkedCheckpoint, stored: Value | und
 
 /** Older JS savers store no task path, but a task's id is a hash of its node's name: work out the ids that could be. */
 function possibleTasks(
-  link: LinkedCheckpoint,
+  checkpoint: LinkedCheckpoint,
   channels: Map<string, Value | undefined>,
   sends: TaskName[],
 ): Map<string, TaskName> {
   const tasks = new Map<string, TaskName>();
-  const step = field(link.metadata, "step");
+  const step = field(checkpoint.metadata, "step");
   if (typeof step !== "number") return tasks;
   const idOf = (node: string, ...rest: unknown[]): string => {
-    const namespace = link.namespace === "" ? node : `${link.namespace}|${node}`;
-    return uuid5(link.id, JSON.stringify([namespace, String(step + 1), node, ...rest]));
+    const namespace = checkpoint.namespace === "" ? node : `${checkpoint.namespace}|${node}`;
+    return uuid5(checkpoint.id, JSON.stringify([namespace, String(step + 1), node, ...rest]));
   };
 
-  const ranNext = entriesOf(field(link.children[0]?.body, "versions_seen"));
+  const ranNext = entriesOf(field(checkpoint.children[0]?.body, "versions_seen"));
   const triggers = ranNext.flatMap(([node, seen]) => entriesOf(seen).map(([channel]) => ({ node, channel })));
   for (const channel of channels.keys()) triggers.push({ node: triggeredNode(channel) ?? "", channel });
   for (const { node, channel } of triggers) {
@@ -185,8 +193,6 @@ function uuid5(namespace: string, name: string): string {
   return hash.toString("hex", 0, 16).replace(/^(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-");
 }
 
-const APPROVER_KEY = /^((approved|answered|reviewed|decided|rejected)_?by|approver|reviewer)(_?(id|name|email))?$/i;
-
 /**
  * A task keeps all its answers but only its latest question. So the last answer belongs to that question if the task
  * got past it, and to an earlier one if it is still waiting.
@@ -194,15 +200,15 @@ const APPROVER_KEY = /^((approved|answered|reviewed|decided|rejected)_?by|approv
 function pairAnswers(
   asked: Value | undefined,
   resumed: Value | undefined,
-  gotPast: boolean,
+  taskContinued: boolean,
   inSubgraph: Value[],
 ): Interrupt[] {
   const questions = questionsIn(asked).map((question): Interrupt => {
     const relayed = inSubgraph.some((inner) => sameValue(inner, question));
-    return { status: gotPast ? "passed" : "unanswered", question, answeredBy: null, ...(relayed && { relayed }) };
+    return { status: taskContinued ? "passed" : "unanswered", question, answeredBy: null, ...(relayed && { relayed }) };
   });
   const answers = asList(resumed).map(toAnsweredInterrupt);
-  const last = gotPast && questions.length === 1 && !questions[0]?.relayed ? answers.pop() : undefined;
+  const last = taskContinued && questions.length === 1 && !questions[0]?.relayed ? answers.pop() : undefined;
   return answers.concat(questions.map((question) => ({ ...question, ...last })));
 }
 
@@ -213,14 +219,17 @@ export function questionsIn(asked: Value | undefined): Value[] {
   });
 }
 
-/** A task that ran a subgraph may pass its question up, or ask one of its own. */
+/** The questions asked inside a task's subgraphs, to tell those that the task passed up from its own. */
 function subgraphQuestions(conversation: Conversation, taskId: string): Value[] {
   return (conversation.subgraphs.get(taskId) ?? [])
-    .flatMap((link) => link.writes.filter(({ channel }) => channel === INTERRUPT))
+    .flatMap((checkpoint) => checkpoint.writes.filter(({ channel }) => channel === INTERRUPT))
     .flatMap(({ stored }) => questionsIn(conversation.decode(stored)));
 }
 
-/** The caller's answers are stored twice, unless the task that took them did not get to store its copy. */
+/**
+ * LangGraph stores an answer as the application's write, and again as the answered task's, unless that task ended
+ * first.
+ */
 function withoutDuplicateAnswers(given: Interrupt[], tasks: Task[]): Interrupt[] {
   const taken = tasks.flatMap((task) => task.interrupts);
   if (taken.some(({ relayed }) => relayed)) return [];

@@ -1,3 +1,5 @@
+// Collects a thread's rows in memory, decoded and within a limit of size.
+
 import { RefusedError } from "../base/errors.js";
 import { hasColumn, type TableName, type TableShape } from "../checkpoints/layout.js";
 import { RowFields } from "../checkpoints/row-fields.js";
@@ -12,17 +14,18 @@ const MAX_THREAD_BYTES = 256 * MIB;
 const ROW_OVERHEAD_BYTES = 400;
 const NO_BYTES = Buffer.alloc(0);
 
-/** Decoded on arrival, unless that takes a key. */
-export type StoredValue = { value: Value } | { type: string; sealed: Buffer };
+/** A row's value. It is decoded on arrival unless it is encrypted, since the key is given later. */
+export type StoredValue = { value: Value } | { type: string; ciphertext: Buffer };
 
 export interface CheckpointRow {
   namespace: string;
   id: string;
   parentId: string | null;
   generation: Generation;
+  /** The `checkpoint` column. */
   body: Value;
   metadata: Value;
-  /** In the shallow layout blobs have no version, so each generation's are filed under this one. */
+  /** Set only in the shallow layout, whose blobs have no version: each generation's blobs are kept under this one. */
   shallowVersion: string | null;
 }
 
@@ -44,7 +47,7 @@ export interface WriteRow {
   stored: StoredValue;
 }
 
-/** Rows by their `keyOf`. */
+/** Each table's rows, by their `rowKey`. */
 export interface RowsByTable {
   checkpoints: Map<string, CheckpointRow>;
   blobs: Map<string, BlobRow>;
@@ -52,16 +55,16 @@ export interface RowsByTable {
 }
 
 export interface GenerationRows extends RowsByTable {
-  /** Undefined where nobody said. */
+  /** The generation that this one continues. Undefined until `setParent` is called. */
   parent?: number | null;
 }
 
-/** Postgres text holds no NUL. */
+/** Joins a row's primary key with NUL, which Postgres text cannot contain. */
 export function rowKey(...parts: (string | number)[]): string {
   return parts.join("\0");
 }
 
-/** Collects one thread's rows, oldest generation first. It keeps what they say, each recurring part once. */
+/** One thread's rows, oldest generation first. A value that recurs in many rows is kept in memory once. */
 export class ThreadRows {
   readonly generations = new Map<Generation, GenerationRows>();
   readonly #decoder = new Decoder();
@@ -80,31 +83,31 @@ export class ThreadRows {
     this.#rowsOf(generation).parent = parent;
   }
 
-  /** The row's memory is not kept. */
+  /** Keeps no reference to the row's buffer, so the caller may reuse it. */
   add(generation: Generation, table: TableName, shape: TableShape, row: CopyRow): void {
     const fields = new RowFields(table, shape, row);
     const rows = this.#rowsOf(generation);
-    const text = (name: string): string => this.#counted(fields.text(name) ?? "");
+    const text = (name: string): string => this.#countText(fields.text(name) ?? "");
     const namespace = text("checkpoint_ns");
     const shallowVersion = `generation ${generation}`;
 
     if (table === "checkpoints") {
-      const checkpoint = this.#json(fields.bytes("checkpoint"));
+      const body = this.#decodeJson(fields.bytes("checkpoint"));
       const shallow = !hasColumn(shape, "checkpoint_id");
-      const id = shallow ? (textField(checkpoint, "id") ?? "") : text("checkpoint_id");
+      const id = shallow ? (textField(body, "id") ?? "") : text("checkpoint_id");
       rows.checkpoints.set(rowKey(namespace, id), {
         namespace,
         id,
         parentId: text("parent_checkpoint_id") || null,
         generation,
-        body: checkpoint,
-        metadata: this.#json(fields.bytes("metadata")),
+        body,
+        metadata: this.#decodeJson(fields.bytes("metadata")),
         shallowVersion: shallow ? shallowVersion : null,
       });
     } else if (table === "checkpoint_blobs") {
       const channel = text("channel");
       const version = hasColumn(shape, "version") ? text("version") : shallowVersion;
-      const stored = fields.text("type") === "empty" ? null : this.#stored(fields);
+      const stored = fields.text("type") === "empty" ? null : this.#readValue(fields);
       rows.blobs.set(rowKey(namespace, channel, version), { namespace, channel, stored });
     } else {
       const [checkpointId, taskId, index] = [text("checkpoint_id"), text("task_id"), Number(text("idx"))];
@@ -115,22 +118,22 @@ export class ThreadRows {
         index,
         path: hasColumn(shape, "task_path") ? text("task_path") : null,
         channel: text("channel"),
-        stored: this.#stored(fields),
+        stored: this.#readValue(fields),
       });
     }
     this.#rowBytes += ROW_OVERHEAD_BYTES;
     this.#checkSize(this.#rowBytes + this.#decoder.weight);
   }
 
-  /** Returns a function that gives stored values, decrypting each at most once. */
+  /** Returns a function that gives the value of a `StoredValue`, decrypting each at most once. */
   valueDecoder(aesKey: string | undefined): (stored: StoredValue) => Value {
     const decoder = new Decoder();
-    const opened = new Map<StoredValue, Value>();
+    const decrypted = new Map<StoredValue, Value>();
     return (stored) => {
       if ("value" in stored) return stored.value;
-      if (!opened.has(stored)) opened.set(stored, decoder.decode(stored.type, stored.sealed, aesKey));
+      if (!decrypted.has(stored)) decrypted.set(stored, decoder.decode(stored.type, stored.ciphertext, aesKey));
       this.#checkSize(decoder.weight);
-      return opened.get(stored) ?? null;
+      return decrypted.get(stored) ?? null;
     };
   }
 
@@ -140,19 +143,19 @@ export class ThreadRows {
     return rows;
   }
 
-  #json(bytes: Buffer | null): Value {
+  #decodeJson(bytes: Buffer | null): Value {
     return bytes && this.#decoder.decode("json", bytes);
   }
 
-  #stored(fields: RowFields): StoredValue {
+  #readValue(fields: RowFields): StoredValue {
     const [type, bytes] = [fields.text("type") ?? "", fields.bytes("blob") ?? NO_BYTES];
     if (!isEncrypted(type) || bytes.length > MAX_ENCODED_BYTES) return { value: this.#decoder.decode(type, bytes) };
     this.#rowBytes += bytes.length;
-    return { type: this.#counted(type), sealed: Buffer.from(bytes) };
+    return { type: this.#countText(type), ciphertext: Buffer.from(bytes) };
   }
 
-  /** Once in the row, once in its key. */
-  #counted(text: string): string {
+  /** Counts the text towards the limit twice: once in the row, and once in the row's key. */
+  #countText(text: string): string {
     this.#rowBytes += 2 * text.length;
     return text;
   }
