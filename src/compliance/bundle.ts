@@ -7,7 +7,8 @@ import { type Problem, UsageError } from "../base/errors.js";
 import { printable, quoted } from "../base/text.js";
 import type { ThreadName } from "../catalog/journal.js";
 import type { ChainHead } from "../catalog/journal-chain.js";
-import { describeSelection, describeUnlabelled, type Selection } from "../core/select.js";
+import { describeSelection, type Selection } from "../core/select.js";
+import { describeUnlabelled } from "../settings/where.js";
 
 export const SUMS_FILE = "SHA256SUMS";
 export const SIGNATURE_FILE = "SHA256SUMS.sig";

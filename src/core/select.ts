@@ -1,5 +1,5 @@
 import { UsageError } from "../base/errors.js";
-import { counted, printable, quoted } from "../base/text.js";
+import { counted, quoted } from "../base/text.js";
 import { readFilterHolds } from "../catalog/holds.js";
 import type { ThreadName } from "../catalog/journal.js";
 import {
@@ -11,7 +11,7 @@ import {
   unreadLabelKeys,
 } from "../catalog/listing.js";
 import type { ThreadStatus } from "../catalog/threads.js";
-import { checkExternalLabelSources, type Labels } from "../checkpoints/labels.js";
+import { checkExternalLabelSources } from "../checkpoints/labels.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { labelKeys, matchLabels } from "../policy/labels.js";
 import { matchesPattern } from "../settings/patterns.js";
@@ -276,11 +276,6 @@ async function indexMissingKeys(context: Context, parts: SchemaSelection[], keys
   return allRead;
 }
 
-export function describeUnlabelled(count: number, where: Where): string {
-  const keys = Object.keys(where).map(printable).join(" or ");
-  return `${counted(count, "thread")} ${count === 1 ? "has" : "have"} no value for ${keys}, and could not be judged.`;
-}
-
 export function describeSelection({
   threadIds,
   where,
@@ -302,12 +297,6 @@ export function describeSelection({
   ]
     .filter(Boolean)
     .join(", ");
-}
-
-export function describeLabels(labels: Labels): string {
-  return Object.entries(labels)
-    .flatMap(([key, values]) => (values.length > 0 ? `${key}=${values.join(", ")}` : []))
-    .join("; ");
 }
 
 export interface ResolvedThreads extends UnlabelledCount {

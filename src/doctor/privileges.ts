@@ -1,3 +1,4 @@
+// The SQL that gives a role what coldthread needs, and what the current role lacks on the catalog.
 import { ColdthreadError, RefusedError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { CATALOG_VERSION, catalogVersion, GRANT_TO_WRITERS, migrationsAfter } from "../catalog/migrate.js";
@@ -24,6 +25,23 @@ interface DatabaseFacts {
   schemas?: string[];
   stores?: LongTermStore[];
   caveat: string | null;
+}
+
+interface SetupInputs extends Pick<Settings, "schemas" | "policy" | "labels" | "erasure"> {
+  stores: LongTermStore[];
+  role: string;
+  /** The version that the catalog is at: 0 for none. */
+  version: number;
+  /** What a queue in this database needs. */
+  queue: string[];
+}
+
+interface CatalogPrivileges {
+  usable: boolean;
+  /** The tables on which the role lacks something that `setupSql` grants. */
+  denied: string[];
+  /** Whether it may create tables there, and alter those that exist. */
+  mayMigrate: boolean;
 }
 
 /** The statements and grants that `init` needs an administrator for. Changes nothing. */
@@ -77,25 +95,6 @@ function requireRoleName(role: string): void {
   throw new UsageError(`--role cannot be ${quoted(role)}`, {
     hint: "Give the exact name of the role that coldthread connects as, without SQL quotes.",
   });
-}
-
-// The SQL that gives a role what coldthread needs, and what the current role lacks on the catalog.
-
-interface SetupInputs extends Pick<Settings, "schemas" | "policy" | "labels" | "erasure"> {
-  stores: LongTermStore[];
-  role: string;
-  /** The version that the catalog is at: 0 for none. */
-  version: number;
-  /** What a queue in this database needs. */
-  queue: string[];
-}
-
-interface CatalogPrivileges {
-  usable: boolean;
-  /** The tables on which the role lacks something that `setupSql` grants. */
-  denied: string[];
-  /** Whether it may create tables there, and alter those that exist. */
-  mayMigrate: boolean;
 }
 
 /** One transaction for an administrator, after which the role can work without owning any of these tables. */

@@ -1,3 +1,4 @@
+// The figures of the console's overview. They are costly to take, so `serve` records them in the catalog.
 import type { ThreadStatus } from "../catalog/threads.js";
 import { findLayout } from "../checkpoints/layout.js";
 import type { Context } from "../core/context.js";
@@ -6,8 +7,6 @@ import type { Sql } from "../db/database.js";
 import { DAY } from "../settings/duration.js";
 import { THREAD_STATES, type ThreadState } from "../settings/settings.js";
 import { readArchiveTotals, stats } from "./stats.js";
-
-// The catalog SQL behind `stats` and the console's overview.
 
 interface OverviewFigures {
   hotBytes: number;
@@ -32,6 +31,51 @@ export interface RecordedMeasurement {
 
 interface SizeAt extends Pick<OverviewFigures, "hotBytes" | "coldBytes"> {
   at: Date;
+}
+
+interface ArchiveGroup {
+  status: ThreadStatus;
+  state: ThreadState;
+  threads: number;
+  /** Archives of any generation. */
+  verified: number;
+}
+
+/** Takes the overview's costly figures, in one pass over the live threads and two over the catalog, and records them. */
+export async function measureOverview(context: Context, signal?: AbortSignal): Promise<void> {
+  const { db, settings } = context;
+  const { prices, scrub } = settings;
+  const schemas = await resolveSchemas(context);
+  const started = performance.now();
+  // A database that was rebuilt from the store may have no checkpoint tables yet.
+  const present: string[] = [];
+  for (const schema of schemas) if (await findLayout(db, schema)) present.push(schema);
+  const presentOnly = { ...context, settings: { ...settings, schemas: present } };
+  const live = present.length > 0 ? await stats(presentOnly, () => signal?.throwIfAborted()) : null;
+  const archived = (present.length === schemas.length && live?.archived) || (await readArchiveTotals(db, schemas));
+  const verifiedWithinDays = scrub.every === "never" ? 30 : Math.ceil(scrub.every / DAY);
+  const byState = THREAD_STATES.map((state) => [state, { live: live?.byState[state].threads ?? 0, archived: 0 }]);
+  const figures: OverviewFigures = {
+    hotBytes: live?.bytesOnDisk ?? 0,
+    coldBytes: archived.storedBytes,
+    sourceBytes: archived.sourceBytes,
+    coldSourceBytes: archived.coldSourceBytes,
+    archives: archived.archives,
+    verifiedArchives: 0,
+    verifiedWithinDays,
+    threadsByStatus: { live: live?.total.threads ?? 0, archived: 0, trimmed: 0, forgotten: 0 },
+    threadsByState: Object.fromEntries(byState),
+    monthlySavings: (archived.coldSourceBytes * prices.postgres - archived.storedBytes * prices.store) / 1e9,
+  };
+  for (const { status, state, threads, verified } of await countArchiveGroups(db, schemas, verifiedWithinDays)) {
+    figures.verifiedArchives += verified;
+    if (status === "live") continue;
+    figures.threadsByStatus[status] += threads;
+    // A trimmed thread has rows, so it has been counted among the live ones.
+    if (status === "trimmed") figures.threadsByStatus.live = Math.max(0, figures.threadsByStatus.live - threads);
+    else figures.threadsByState[state].archived += threads;
+  }
+  await recordMeasurement(db, settings.schemas, figures, performance.now() - started);
 }
 
 async function recordMeasurement(sql: Sql, schemas: string[], figures: OverviewFigures, took: number): Promise<void> {
@@ -62,14 +106,6 @@ export function readSizeHistory(sql: Sql, schemas: string[]): Promise<SizeAt[]> 
   );
 }
 
-interface ArchiveGroup {
-  status: ThreadStatus;
-  state: ThreadState;
-  threads: number;
-  /** Archives of any generation. */
-  verified: number;
-}
-
 function countArchiveGroups(sql: Sql, schemas: string[], verifiedWithinDays: number): Promise<ArchiveGroup[]> {
   return sql.query<ArchiveGroup>(
     `select status, state, count(*) filter (where a.generation = t.generation)::int as threads,
@@ -78,41 +114,4 @@ function countArchiveGroups(sql: Sql, schemas: string[], verifiedWithinDays: num
       where schema_name = any($1) group by 1, 2`,
     [schemas, verifiedWithinDays],
   );
-}
-
-/** Takes the overview's costly figures, in one pass over the live threads and two over the catalog, and records them. */
-export async function measureOverview(context: Context, signal?: AbortSignal): Promise<void> {
-  const { db, settings } = context;
-  const { prices, scrub } = settings;
-  const schemas = await resolveSchemas(context);
-  const started = performance.now();
-  // A database that was rebuilt from the store may have no checkpoint tables yet.
-  const present: string[] = [];
-  for (const schema of schemas) if (await findLayout(db, schema)) present.push(schema);
-  const narrowed = { ...context, settings: { ...settings, schemas: present } };
-  const live = present.length > 0 ? await stats(narrowed, () => signal?.throwIfAborted()) : null;
-  const archived = (present.length === schemas.length && live?.archived) || (await readArchiveTotals(db, schemas));
-  const verifiedWithinDays = scrub.every === "never" ? 30 : Math.ceil(scrub.every / DAY);
-  const byState = THREAD_STATES.map((state) => [state, { live: live?.byState[state].threads ?? 0, archived: 0 }]);
-  const figures: OverviewFigures = {
-    hotBytes: live?.bytesOnDisk ?? 0,
-    coldBytes: archived.storedBytes,
-    sourceBytes: archived.sourceBytes,
-    coldSourceBytes: archived.coldSourceBytes,
-    archives: archived.archives,
-    verifiedArchives: 0,
-    verifiedWithinDays,
-    threadsByStatus: { live: live?.total.threads ?? 0, archived: 0, trimmed: 0, forgotten: 0 },
-    threadsByState: Object.fromEntries(byState),
-    monthlySavings: (archived.coldSourceBytes * prices.postgres - archived.storedBytes * prices.store) / 1e9,
-  };
-  for (const { status, state, threads, verified } of await countArchiveGroups(db, schemas, verifiedWithinDays)) {
-    figures.verifiedArchives += verified;
-    if (status === "live") continue;
-    figures.threadsByStatus[status] += threads;
-    // A trimmed thread has rows, so it has been counted among the live ones.
-    if (status === "trimmed") figures.threadsByStatus.live = Math.max(0, figures.threadsByStatus.live - threads);
-    else figures.threadsByState[state].archived += threads;
-  }
-  await recordMeasurement(db, settings.schemas, figures, performance.now() - started);
 }

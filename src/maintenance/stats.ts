@@ -1,3 +1,4 @@
+// `coldthread stats` and `coldthread runs`.
 import { type CatalogReadability, unlessDenied } from "../catalog/migrate.js";
 import { type Run, readRuns } from "../catalog/runs.js";
 import { totalOf } from "../checkpoints/layout.js";
@@ -93,6 +94,23 @@ export interface ThreadCounts {
   staleOpen: Tally & { oldest: ListedThread[] };
   begunLast30Days: Tally;
   withoutCheckpoint: Tally;
+}
+
+export interface ArchiveTotals {
+  /** Every generation counts. */
+  archives: number;
+  threads: number;
+  sourceBytes: number;
+  storedBytes: number;
+  damaged: number;
+  /** Threads whose rows have left Postgres, in whole or part, and the size of the rows in their current archives. */
+  coldThreads: number;
+  coldSourceBytes: number;
+}
+
+export interface RecordedSize {
+  at: Date;
+  bytes: number;
 }
 
 type ArchivedBytes = Pick<ArchiveTotals, "storedBytes" | "coldSourceBytes">;
@@ -244,18 +262,6 @@ function emptyTallies<Name extends string>(names: readonly Name[]): Record<Name,
   return Object.fromEntries(names.map((name) => [name, emptyTally()])) as Record<Name, Tally>;
 }
 
-export interface ArchiveTotals {
-  /** Every generation counts. */
-  archives: number;
-  threads: number;
-  sourceBytes: number;
-  storedBytes: number;
-  damaged: number;
-  /** Threads whose rows have left Postgres, in whole or part, and the size of the rows in their current archives. */
-  coldThreads: number;
-  coldSourceBytes: number;
-}
-
 export async function readArchiveTotals(sql: Sql, schemas: string[]): Promise<ArchiveTotals> {
   const cold = "filter (where a.generation = t.generation and t.status <> 'live')";
   const [totals] = await sql.query<ArchiveTotals>(
@@ -268,11 +274,6 @@ export async function readArchiveTotals(sql: Sql, schemas: string[]): Promise<Ar
   );
   if (!totals) throw new Error("An aggregate returned no row");
   return totals;
-}
-
-export interface RecordedSize {
-  at: Date;
-  bytes: number;
 }
 
 /** The size on disk of the tables after each of the last sweeps that deleted rows, oldest first. */

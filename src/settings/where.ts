@@ -1,5 +1,5 @@
 import { UsageError } from "../base/errors.js";
-import { printable } from "../base/text.js";
+import { counted, printable } from "../base/text.js";
 import { quote } from "./wording.js";
 
 /** Labels that a thread must all have. */
@@ -50,4 +50,9 @@ function whereOf(pairs: [string, string][]): Where {
     where.set(key, value);
   }
   return Object.fromEntries(where);
+}
+
+export function describeUnlabelled(count: number, where: Where): string {
+  const keys = Object.keys(where).map(printable).join(" or ");
+  return `${counted(count, "thread")} ${count === 1 ? "has" : "have"} no value for ${keys}, and could not be judged.`;
 }

@@ -5,10 +5,9 @@ import { forEachItem } from "../../base/collections.js";
 import { NotFoundError, UsageError } from "../../base/errors.js";
 import { counted, printable, quoted } from "../../base/text.js";
 import type { ListedArchive } from "../../catalog/listing.js";
-import { totalOf } from "../../checkpoints/layout.js";
+import type { Labels } from "../../checkpoints/labels.js";
 import type { ArchiveDetails } from "../../core/browse.js";
 import type { ThreadSummary } from "../../core/describe-threads.js";
-import { describeLabels } from "../../core/select.js";
 import type { LoadedThread } from "../../replay/replay.js";
 import type { SearchHit } from "../../replay/search.js";
 import { coversSeveral } from "../../settings/patterns.js";
@@ -136,12 +135,13 @@ function describeThreadDetails({ threadId, schema, status, held, restoredAt, gen
 
 function describeGeneration(archive: ListedArchive): string[] {
   const labels = describeLabels(archive.labels);
+  const rows = Object.values(archive.rows).reduce((sum, count) => sum + count, 0);
   const facts = {
     state: archive.state,
     active: `${formatTime(archive.firstActivity)} to ${formatTime(archive.lastActivity)} UTC`,
     archived: formatTime(archive.archivedAt),
     "retain until": formatTime(archive.retainUntil),
-    size: `${counted(totalOf(archive.rows), "row")}, ${formatSize(archive.sourceBytes)} stored as ${formatSize(archive.storedBytes)}`,
+    size: `${counted(rows, "row")}, ${formatSize(archive.sourceBytes)} stored as ${formatSize(archive.storedBytes)}`,
     key: archive.key,
     sha256: archive.sha256,
     "last checked": `${formatTime(archive.checkedAt)}, ${archive.damage ? `DAMAGED: ${archive.damage}` : "sound"}`,
@@ -149,6 +149,12 @@ function describeGeneration(archive: ListedArchive): string[] {
   };
   const title = `Generation ${archive.generation} (${archive.kind}${archive.parent ? `, continues ${archive.parent}` : ""})`;
   return ["", title, ...Object.entries(facts).map(([label, value]) => formatRow([`  ${label}`, value], [14]))];
+}
+
+function describeLabels(labels: Labels): string {
+  return Object.entries(labels)
+    .flatMap(([key, values]) => (values.length > 0 ? `${key}=${values.join(", ")}` : []))
+    .join("; ");
 }
 
 export function addSearch(program: Command): void {

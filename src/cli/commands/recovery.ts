@@ -2,7 +2,7 @@
 import type { Command } from "commander";
 import { counted, printable, quoted } from "../../base/text.js";
 import type { ReindexReport } from "../../core/reindex.js";
-import { labelKeys } from "../../policy/labels.js";
+
 import type { RebuildReport, RebuildRequest } from "../../rebuild/report.js";
 import type { RestoreReport, RestoreRequest } from "../../restore/restore.js";
 import { formatSize } from "../../settings/size.js";
@@ -101,6 +101,7 @@ export function addReindex(program: Command): void {
     .addHelpText("after", examples("reindex", "reindex user_id"))
     .action(async (keys: string[], _flags: object, command: Command) => {
       const { reindex } = await import("../../core/reindex.js");
+      const { labelKeys } = await import("../../policy/labels.js");
       await withContext(command, async (context) => {
         const request = { keys: keys.length > 0 ? keys : undefined };
         const report = await withProgress("Indexing", (watch) => reindex(context, request, watch));

@@ -37,8 +37,8 @@ async function runInit({ role }: InitFlags, command: Command): Promise<void> {
 }
 
 async function printSetup({ role }: InitFlags, command: Command): Promise<void> {
-  const { buildSetupScript: printSql } = await import("../../doctor/privileges.js");
-  const script = await printSql(await loadCommandSettings(command), role);
+  const { buildSetupScript } = await import("../../doctor/privileges.js");
+  const script = await buildSetupScript(await loadCommandSettings(command), role);
   if (script.caveat) printNotice(script.caveat);
   await printResult(command, script, ({ sql }) => sql);
 }

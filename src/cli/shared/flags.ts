@@ -1,11 +1,12 @@
 // The flags that several commands take, and their parsers.
+
 import { type Command, Option } from "commander";
 import { UsageError } from "../../base/errors.js";
 import { quoted } from "../../base/text.js";
 import type { Selection } from "../../core/select.js";
-import { type PolicyOverrides, parseInclude } from "../../policy/decide.js";
+import type { PolicyOverrides } from "../../policy/decide.js";
 import { parseLongDuration } from "../../settings/duration.js";
-import type { Remove } from "../../settings/settings.js";
+import type { Remove, ThreadState } from "../../settings/settings.js";
 import { REMOVALS } from "../../settings/settings.js";
 import { parseTime, requirePeriod } from "../../settings/time.js";
 import { parseWhere } from "../../settings/where.js";
@@ -64,7 +65,7 @@ export function withSelectionOptions(command: Command): Command {
 }
 
 export async function parseSelection(flags: SelectionFlags, positional?: string[]): Promise<Selection> {
-  const states = flags.state && parseInclude(flags.state.join(","), "--state");
+  const states = flags.state && (await parseStates(flags.state, "--state"));
   return {
     ...(await readNamedThreads(flags, positional)),
     ...parsePeriod(flags),
@@ -105,10 +106,15 @@ export async function readNamedThreads(flags: ThreadFlags, positional: string[] 
 export async function parseChoice(flags: ChoiceFlags): Promise<PolicyOverrides & NamedThreads> {
   return {
     olderThan: flags.olderThan === undefined ? undefined : parseLongDuration(flags.olderThan, "--older-than"),
-    include: flags.include && parseInclude(flags.include.join(",")),
+    include: flags.include && (await parseStates(flags.include, "--include")),
     remove: flags.remove,
     ...(await readNamedThreads(flags)),
   };
+}
+
+async function parseStates(given: string[], flag: string): Promise<ThreadState[] | "all"> {
+  const { parseInclude } = await import("../../policy/decide.js");
+  return parseInclude(given.join(","), flag);
 }
 
 /** A parser for an option that takes a whole number from 1 up. */

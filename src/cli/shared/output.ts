@@ -4,9 +4,9 @@ import { groupBy } from "../../base/collections.js";
 import { DamagedError, type Problem, toProblem } from "../../base/errors.js";
 import { printable, quoted } from "../../base/text.js";
 import type { Progress, UnfinishedThreads } from "../../core/outcomes.js";
-import { describeUnlabelled } from "../../core/select.js";
+
 import { formatSize } from "../../settings/size.js";
-import type { Where } from "../../settings/where.js";
+import { describeUnlabelled, type Where } from "../../settings/where.js";
 
 export const CLEAR_LINE = "\r\u001b[K";
 const SHOWN = 10;
