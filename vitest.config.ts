@@ -2,7 +2,7 @@ import { availableParallelism } from "node:os";
 import { defineConfig } from "vitest/config";
 import { LeftOutReporter } from "./test/support/left-out-reporter.js";
 
-const MOCKING_MODULES = ["test/sweep/pace.test.ts", "test/store/folder.test.ts"];
+const MOCKING_MODULES = ["test/format/age-loading.test.ts", "test/sweep/pace.test.ts", "test/store/folder.test.ts"];
 
 const common = {
   setupFiles: "test/support/file-setup.ts",

@@ -1,6 +1,7 @@
 // Encrypts and decrypts files of https://age-encryption.org/v1. The `age-encryption` library makes and checks the
-// header. The payload is ours, on `node:crypto`, because the library's cipher is written in JavaScript. Ours takes 2.9
-// ms of CPU to encrypt a megabyte and 1.8 ms to decrypt it, on Node 20. bench/encryption.ts measures both.
+// header. The payload is ours, on `node:crypto`, because the library's cipher is written in JavaScript: in
+// bench/encryption.ts on Node 20 it takes three times our CPU to encrypt a megabyte, and nearly five times to decrypt
+// one.
 
 import { createCipheriv, createDecipheriv, hkdfSync, randomBytes } from "node:crypto";
 import { KeyError } from "../base/errors.js";
