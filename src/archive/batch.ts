@@ -1,10 +1,12 @@
+// What a batch is, and how threads are grouped into batches within the limits.
+
 import { sleep } from "../base/retry.js";
 import type { ArchiveMode, ArchiveRules, Candidate } from "../core/decide-threads.js";
 import type { Failed, Skipped } from "../core/outcomes.js";
 import type { PolicyOverrides } from "../policy/decide.js";
 import type { Limits } from "../settings/settings.js";
 
-/** Plain JSON, so that it can wait in a queue. */
+/** One batch to archive. Plain JSON, so that it can wait in a queue. */
 export interface BatchJob {
   mode: ArchiveMode;
   schema: string;
@@ -28,7 +30,7 @@ export interface Archived {
   reused: boolean;
   /** Its newest state stayed in Postgres. */
   trimmed: boolean;
-  /** Of the rows that left Postgres. */
+  /** The size of the rows that left Postgres. */
   freedBytes: number;
 }
 
@@ -67,7 +69,7 @@ export class Throttle {
 
   constructor(private readonly bytesPerSecond: number | undefined) {}
 
-  /** Waits until what was taken before has been paid for, or until `signal` aborts. */
+  /** Counts `bytes`, and waits until the rate allows for the bytes of earlier calls, or until `signal` aborts. */
   async take(bytes: number, signal?: AbortSignal): Promise<void> {
     if (!this.bytesPerSecond) return;
     const now = performance.now();

@@ -1,3 +1,5 @@
+// Step 5 of archiving: deletes the verified rows and records their archives, in one transaction.
+
 import { isDeepStrictEqual } from "node:util";
 import { groupBy } from "../base/collections.js";
 import { UsageError } from "../base/errors.js";
@@ -28,9 +30,16 @@ import { isForbiddenByHold } from "../policy/decide.js";
 import type { BatchJob } from "./batch.js";
 import type { ThreadSnapshot } from "./snapshot.js";
 
+/** A thread whose every row has been read back from the store. Only these are ever committed. */
+export interface VerifiedThread {
+  snapshot: ThreadSnapshot;
+  archive: ArchiveRecord;
+  reused: boolean;
+}
+
 /**
- * The only place, but for an erasure, where rows are deleted: one short READ COMMITTED transaction that also writes the catalog and the
- * journal. Returns the threads that it left whole; all the others are committed.
+ * The only place, but for an erasure, where rows are deleted: one short READ COMMITTED transaction that also writes the
+ * catalog and the journal. Returns the threads that it left whole; all the others are committed.
  */
 export function commit(
   context: Context,
@@ -43,53 +52,51 @@ export function commit(
     await shareGlobalLock(tx);
     if (mode !== "copy") await refuseIfPaused(tx);
     const reasons = await recheckUnderLocks(tx, job, verified);
-    const unobstructed = (): VerifiedThread[] =>
-      verified.filter(({ snapshot: subject }) => !reasons.has(subject.threadId));
+    const remaining = (): VerifiedThread[] => verified.filter(({ snapshot }) => !reasons.has(snapshot.threadId));
     if (mode !== "copy") {
-      for (const [threadId, reason] of await removeRows(context, tx, layout, unobstructed())) {
+      for (const [threadId, reason] of await removeRows(context, tx, layout, remaining())) {
         reasons.set(threadId, reason);
       }
     }
-    await recordInCatalog(context, tx, mode, layout, unobstructed());
+    await recordInCatalog(context, tx, mode, layout, remaining());
     return [...reasons].map(([threadId, reason]) => skipped(threadId, reason));
   };
   return context.db.transaction(work, { byIndex: true });
 }
 
+/** Locks the threads, and returns why each one that must not be committed is skipped. */
 async function recheckUnderLocks(
   sql: Sql,
   { schema, mode, rules, evenIfHeld }: BatchJob,
   verified: VerifiedThread[],
 ): Promise<Map<string, string>> {
-  const threadIds = verified.map(({ snapshot: subject }) => subject.threadId);
+  const threadIds = verified.map(({ snapshot }) => snapshot.threadId);
   const locked = await tryLockThreads(sql, schema, threadIds);
   const recordOf = await readThreads(sql, schema, threadIds);
-  const open = await lockOpenIntents(sql, keysOf(verified));
+  const openIntents = await lockOpenIntents(sql, keysOf(verified));
   const filters = await readFilterHolds(sql, schema);
   const tombstones = await readTombstones(
     sql,
-    verified.map(({ snapshot: subject }) => subject.digest),
+    verified.map(({ snapshot }) => snapshot.digest),
   );
-  const frozen = !evenIfHeld && isForbiddenByHold(mode, rules.retention);
+  const holdForbids = !evenIfHeld && isForbiddenByHold(mode, rules.retention);
   const reasons = new Map<string, string>();
-  for (const { threadId, digest, key, record, header, filterHoldIds: filtersSeen } of verified.map(
-    ({ snapshot: subject }) => subject,
-  )) {
+  for (const { threadId, digest, key, record, header, filterHoldIds } of verified.map(({ snapshot }) => snapshot)) {
     if (!locked.has(threadId)) reasons.set(threadId, "it is in use");
     else if (header.generation <= (tombstones.get(digest)?.throughGeneration ?? 0))
       reasons.set(threadId, "it was erased");
-    else if (frozen && recordOf(threadId).held) reasons.set(threadId, "it is under a legal hold");
-    else if (filters.some(({ id }) => !filtersSeen.includes(id)))
+    else if (holdForbids && recordOf(threadId).held) reasons.set(threadId, "it is under a legal hold");
+    else if (filters.some(({ id }) => !filterHoldIds.includes(id)))
       reasons.set(threadId, "a new legal hold may cover it");
     else if (recordOf(threadId).epoch !== record.epoch) reasons.set(threadId, "another process dealt with it first");
     else if (recordOf(threadId).notedLabels !== record.notedLabels)
       reasons.set(threadId, "it gained a label while it was being archived");
-    else if (!open.has(key)) reasons.set(threadId, "its upload expired or was withdrawn");
+    else if (!openIntents.has(key)) reasons.set(threadId, "its upload expired or was withdrawn");
   }
   return reasons;
 }
 
-/** Returns why each thread that keeps its rows does so. */
+/** Deletes the rows that still match their fingerprint. Returns why each other thread keeps its rows. */
 async function removeRows(
   { settings }: Context,
   sql: Sql,
@@ -97,7 +104,7 @@ async function removeRows(
   verified: VerifiedThread[],
 ): Promise<Map<string, string>> {
   const keptFor = (reason: string): Map<string, string> =>
-    new Map(verified.map(({ snapshot: subject }) => [subject.threadId, reason]));
+    new Map(verified.map(({ snapshot }) => [snapshot.threadId, reason]));
   await lockTableDefinitions(sql, layout);
   await bypassGuard(sql);
   await refuseUnsafeDeletes(sql, layout, settings.allowTriggers);
@@ -107,9 +114,14 @@ async function removeRows(
     return keptFor("the tables' columns changed while it was being archived");
   }
   const reasons = keptFor("it changed while it was being archived");
-  for (const [removal, group] of groupBy(verified, ({ snapshot: subject }) => subject.removal)) {
-    const own = new Map(group.map(({ snapshot: subject }) => [subject.threadId, subject.fingerprint]));
-    for (const threadId of await removeUnchanged(sql, layout, own, removal === "history" ? trimThreads : deleteThreads))
+  for (const [removal, group] of groupBy(verified, ({ snapshot }) => snapshot.removal)) {
+    const fingerprints = new Map(group.map(({ snapshot }) => [snapshot.threadId, snapshot.fingerprint]));
+    for (const threadId of await removeUnchanged(
+      sql,
+      layout,
+      fingerprints,
+      removal === "history" ? trimThreads : deleteThreads,
+    ))
       reasons.delete(threadId);
   }
   return reasons;
@@ -125,10 +137,10 @@ async function recordInCatalog(
   if (done.length === 0) return;
   const fresh = done.filter(({ reused }) => !reused).map(({ archive }) => archive);
   const rechecked = done.filter(({ reused }) => reused).map(({ archive }) => ({ ...archive, damage: null }));
-  const trimmed = done.flatMap(({ snapshot: subject }) => (subject.removal === "history" ? subject.threadId : []));
-  const left = trimmed.length > 0 ? await fingerprintThreads(sql, layout, trimmed) : undefined;
+  const trimmed = done.flatMap(({ snapshot }) => (snapshot.removal === "history" ? snapshot.threadId : []));
+  const remainingRows = trimmed.length > 0 ? await fingerprintThreads(sql, layout, trimmed) : undefined;
   const statuses = done.map((thread) =>
-    statusAfter(actionOf(mode, thread), thread, left?.get(thread.snapshot.threadId)),
+    statusAfter(actionOf(mode, thread), thread, remainingRows?.get(thread.snapshot.threadId)),
   );
   const entries = done.map((thread) => journalEntry(actionOf(mode, thread), thread));
   await insertArchives(sql, fresh);
@@ -139,26 +151,28 @@ async function recordInCatalog(
   await recordPendingObjectLocks(sql, pendingLocksFor(done));
 }
 
-function actionOf(mode: ArchiveMode, { snapshot: subject }: VerifiedThread): ArchiveMode {
-  return subject.removal === "history" ? "trim" : mode;
+function actionOf(mode: ArchiveMode, { snapshot }: VerifiedThread): ArchiveMode {
+  return snapshot.removal === "history" ? "trim" : mode;
 }
 
 function statusAfter(
   mode: ArchiveMode,
-  { snapshot: subject, archive }: VerifiedThread,
-  left: Fingerprint | undefined,
+  { snapshot, archive }: VerifiedThread,
+  remainingRows: Fingerprint | undefined,
 ): StatusChange {
-  const copied = subject.header.needsParent ? subject.record.status : "live";
-  // What a run in flight added to an archived thread is no whole newest state: the rest is still to be put back.
-  const trimmed = copied === "archived" ? "archived" : "trimmed";
-  const status = ({ archive: "archived", trim: trimmed, forget: "forgotten", copy: copied } as const)[mode];
-  // What a run in flight added to a forgotten conversation must not bring it back.
-  const forgotten = subject.record.status === "forgotten" && subject.header.needsParent;
+  const statusIfCopied = snapshot.header.needsParent ? snapshot.record.status : "live";
+  // Rows that a run in flight added to an archived thread are not a whole newest state: it still needs restoring.
+  const statusIfTrimmed = statusIfCopied === "archived" ? "archived" : "trimmed";
+  const status = ({ archive: "archived", trim: statusIfTrimmed, forget: "forgotten", copy: statusIfCopied } as const)[
+    mode
+  ];
+  // Rows that a run in flight added to a forgotten thread must not make it restorable again.
+  const forgotten = snapshot.record.status === "forgotten" && snapshot.header.needsParent;
   return {
-    threadId: subject.threadId,
+    threadId: snapshot.threadId,
     status: forgotten ? "forgotten" : status,
     generation: archive.generation,
-    copied: mode === "copy" ? fingerprintText(subject.fingerprint) : left && fingerprintText(left),
+    copied: mode === "copy" ? fingerprintText(snapshot.fingerprint) : remainingRows && fingerprintText(remainingRows),
   };
 }
 
@@ -168,7 +182,7 @@ function journalEntry(mode: ArchiveMode, { archive, reused }: VerifiedThread): J
 }
 
 function keysOf(verified: VerifiedThread[]): string[] {
-  return verified.map(({ snapshot: subject }) => subject.key);
+  return verified.map(({ snapshot }) => snapshot.key);
 }
 
 /** Finds, before anything is uploaded, what would stop every batch. The commit checks again under its locks. */
@@ -182,7 +196,7 @@ export function checkBeforeArchiving(
     for (const schema of schemas) {
       const layout = await readLayout(tx, schema);
       await refuseSharedIds(tx, layout);
-      // Fails aloud without SELECT, or under row-level security.
+      // This query throws if the role lacks SELECT, or if row-level security would hide rows.
       await threadsWithRows(tx, layout, []);
       if (mode !== "copy") {
         await requireDeletePrivilege(tx, layout);
@@ -206,13 +220,6 @@ async function requireDeletePrivilege(sql: Sql, layout: Layout): Promise<void> {
       cliHint: "Run `coldthread init --print-sql` for the grants that it needs.",
     });
   }
-}
-
-/** A thread whose every row has been read back from the store. Only these are ever committed. */
-export interface VerifiedThread {
-  snapshot: ThreadSnapshot;
-  archive: ArchiveRecord;
-  reused: boolean;
 }
 
 function pendingLocksFor(committed: VerifiedThread[]): PendingObjectLock[] {

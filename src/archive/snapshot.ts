@@ -1,3 +1,5 @@
+// Step 2 of archiving: reads a batch's rows in one snapshot, and packs each thread into an archive.
+
 import { type ArchiveRecord, readCurrentArchives } from "../catalog/archives.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import { readErasedThreads, readTombstones } from "../catalog/erasures.js";
@@ -17,6 +19,7 @@ import { type Context, streamingTimeouts } from "../core/context.js";
 import { type DecidedThread, decideThreads, decideTrims } from "../core/decide-threads.js";
 import { indexedMetadata, keysOfFilters } from "../core/labels.js";
 import { type Skipped, skipped } from "../core/outcomes.js";
+import { requireStoreIdentity } from "../core/ownership.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import { keyringOf } from "../format/age.js";
 import { writeArchive } from "../format/archive.js";
@@ -26,49 +29,110 @@ import { isEncryptedKey, newArchiveKey, threadDigest } from "../store/object-nam
 import type { Lock, Upload } from "../store/store.js";
 import { type BatchJob, Throttle } from "./batch.js";
 
+/** How many times its estimated size a batch may take in memory: compressed jsonb grows when it is read. */
+const BUFFER_SLACK = 3;
+
 /** A thread as the snapshot saw it, and the archive that is to be made of it. */
 export interface ThreadSnapshot {
   threadId: string;
   digest: string;
   record: ThreadRecord;
-  /** Null for a copy. */
+  /** Null in `copy` mode, which deletes nothing. */
   removal: Removal | null;
-  /** Of the rows that a removal of its history takes. */
+  /** The size of the rows that a trim would delete. */
   trimmedBytes: number;
   /** The ids of the filter holds that were in force. */
   filterHoldIds: string[];
   fingerprint: Fingerprint;
   header: ArchiveHeader;
   key: string;
-  /** What its archive is to have once it is committed. */
+  /** The Object Lock that its archive is to have once it is committed. */
   lock: Lock | undefined;
   /** Its newest archive, if that may stand for the new one should the rows prove equal. */
   reusable: ArchiveRecord | undefined;
 }
 
-/** Judges each thread again inside the snapshot: it may have woken since the scan. */
+/** A thread whose rows have all been read and packed. Its object does not exist yet. */
+export interface PackedThread {
+  snapshot: ThreadSnapshot;
+  upload: Upload;
+  summary: Awaited<ReturnType<typeof writeArchive>>;
+}
+
+interface BatchSnapshot {
+  layout: Layout;
+  skips: Skipped[];
+  threads: { snapshot: ThreadSnapshot; pack(): Promise<PackedThread> }[];
+}
+
+/**
+ * Reads a batch in one REPEATABLE READ transaction. Several threads are held in memory, so that the transaction is
+ * over before the store is touched. A thread on its own may be of any size, so it is packed as it streams.
+ * `intentKeys` is filled as the intents are recorded, since the caller must resolve them even if this throws.
+ */
+export async function takeSnapshot(context: Context, job: BatchJob, intentKeys: string[]): Promise<BatchSnapshot> {
+  const { db, settings } = context;
+  const { salt } = await requireStoreIdentity(context);
+  const streaming = job.threadIds.length === 1;
+  const options = { snapshot: true, byIndex: true, ...(streaming && streamingTimeouts(settings, job.bytes)) };
+  return db.transaction(async (tx) => {
+    if (job.mode !== "copy") await refuseIfPaused(tx);
+    const layout = await readLayout(tx, job.schema);
+    const { snapshots, skips } = await snapshotThreads(tx, layout, job, salt);
+    const [first] = snapshots;
+    if (!first) return { layout, skips, threads: [] };
+
+    // The intents go on another connection while the snapshot is open, so a failover that loses its rows loses them too.
+    intentKeys.push(...snapshots.map((snapshot) => snapshot.key));
+    await recordIntents(db, intentKeys);
+
+    if (streaming) {
+      const rows = throttled(
+        streamThread(tx, layout, first.threadId, MAX_MEMBER_BYTES),
+        new Throttle(settings.limits.bytesPerSecond),
+      );
+      const packed = await pack(context, first, rows, job.bytes);
+      return { layout, skips, threads: [{ snapshot: first, pack: async () => packed }] };
+    }
+    const threadIds = snapshots.map((snapshot) => snapshot.threadId);
+    const limit = BUFFER_SLACK * Math.max(job.bytes, settings.limits.batchBytes);
+    const buffered = await bufferThreads(tx, layout, threadIds, limit);
+    const packBuffered = (snapshot: ThreadSnapshot): Promise<PackedThread> => {
+      const chunks = buffered.get(snapshot.threadId) ?? [];
+      buffered.delete(snapshot.threadId);
+      return pack(context, snapshot, chunks, bytesOf(chunks));
+    };
+    return { layout, skips, threads: snapshots.map((snapshot) => ({ snapshot, pack: () => packBuffered(snapshot) })) };
+  }, options);
+}
+
+/**
+ * Applies the policy to each thread again, since its user may have come back since the scan, and builds the header of
+ * each one that is still to be archived.
+ */
 export async function snapshotThreads(
   sql: Sql,
   layout: Layout,
   job: BatchJob,
   salt: string,
-): Promise<{ subjects: ThreadSnapshot[]; skips: Skipped[] }> {
+): Promise<{ snapshots: ThreadSnapshot[]; skips: Skipped[] }> {
   const { schema } = layout;
   const now = await databaseTime(sql);
-  const judged = await decideThreads(sql, layout, job.threadIds, { ...job, now, allLabels: true });
-  const reasons = await reasonsToSkip(sql, layout, job, judged);
+  const decided = await decideThreads(sql, layout, job.threadIds, { ...job, now, allLabels: true });
+  const reasons = await reasonsToSkip(sql, layout, job, decided);
   const trims = await decideTrims(
     sql,
     layout,
-    judged.filter(({ facts }) => !reasons.has(facts.threadId)),
+    decided.filter(({ facts }) => !reasons.has(facts.threadId)),
   );
   for (const [threadId, trim] of trims) if ("reason" in trim) reasons.set(threadId, trim.reason);
-  const chosen = judged.filter(({ facts }) => !reasons.has(facts.threadId));
+  const chosen = decided.filter(({ facts }) => !reasons.has(facts.threadId));
   const fingerprints = await fingerprintThreads(sql, layout, idsOf(chosen));
   const migrations = await readSaverMigrations(sql, schema);
   const previous = await readCurrentArchives(sql, schema, idsOf(chosen.filter(({ record }) => record.generation)));
   const continuing = await threadsContinuingArchive(sql, layout, [...previous.values()]);
-  // A new chat's first writes may have been archived as late ones of the forgotten chat. They must not drag it along.
+  // When a forgotten thread's id is used again, the new conversation's first writes may have been archived as late
+  // writes of the old one. The new conversation then seems to continue that archive, but must not get it as a parent.
   for (const { threadId, status } of chosen.map(({ record }) => record)) {
     if (status === "forgotten" && (await startedAnew(sql, schema, threadId))) continuing.delete(threadId);
   }
@@ -76,11 +140,11 @@ export async function snapshotThreads(
   const digestOf = (threadId: string): string => threadDigest(salt, schema, threadId);
   const tombstones = await readTombstones(sql, idsOf(chosen).map(digestOf));
 
-  const subjects = chosen.map(({ facts, labels, record, filterHolds, removal }): ThreadSnapshot => {
+  const snapshots = chosen.map(({ facts, labels, record, filterHolds, removal }): ThreadSnapshot => {
     const { threadId } = facts;
     const digest = digestOf(threadId);
     const fingerprint = fingerprints.get(threadId);
-    if (!fingerprint) throw new Error("A thread that the snapshot has surveyed has no fingerprint");
+    if (!fingerprint) throw new Error("A thread in the snapshot has no fingerprint");
     const continues = isShallow(layout.tables) ? record.status === "live" : continuing.has(threadId);
     const generation = Math.max(record.newestGeneration, tombstones.get(digest)?.throughGeneration ?? 0) + 1;
     const header: ArchiveHeader = {
@@ -91,7 +155,7 @@ export async function snapshotThreads(
       generation,
       parent: continues ? record.generation : null,
       needsParent: continues && record.status !== "live",
-      kind: kindOf(removal, record.newestGeneration === 0 || continues),
+      kind: archiveKind(removal, record.newestGeneration === 0 || continues),
       state: facts.state,
       headCheckpointId: facts.headCheckpointId,
       firstActivity: facts.firstActivity?.toISOString() ?? null,
@@ -126,25 +190,25 @@ export async function snapshotThreads(
       reusable: reusableArchive(previous.get(threadId), header, key),
     };
   });
-  return { subjects, skips: [...reasons].map(([threadId, reason]) => skipped(threadId, reason)) };
+  return { snapshots, skips: [...reasons].map(([threadId, reason]) => skipped(threadId, reason)) };
 }
 
 async function reasonsToSkip(
   sql: Sql,
   layout: Layout,
   job: BatchJob,
-  judged: DecidedThread[],
+  decided: DecidedThread[],
 ): Promise<Map<string, string>> {
   const reasons = new Map(job.threadIds.map((threadId) => [threadId, "it has no rows"]));
-  for (const { facts, decision } of judged) {
+  for (const { facts, decision } of decided) {
     if (decision.action === "archive") reasons.delete(facts.threadId);
     else reasons.set(facts.threadId, decision.reason);
   }
-  const unknown = judged.filter(({ record }) => record.epoch === 0).map(({ facts }) => facts.threadId);
+  const uncatalogued = decided.filter(({ record }) => record.epoch === 0).map(({ facts }) => facts.threadId);
   for (const [threadId, lateness] of await findLateWrites(
     sql,
     layout,
-    await readErasedThreads(sql, layout.schema, unknown),
+    await readErasedThreads(sql, layout.schema, uncatalogued),
   )) {
     if (lateness === "late" || job.mode !== "copy")
       reasons.set(threadId, "it was erased, and these rows are to follow");
@@ -152,7 +216,7 @@ async function reasonsToSkip(
   return reasons;
 }
 
-function kindOf(removal: Removal | null, sameConversation: boolean): ArchiveKind {
+function archiveKind(removal: Removal | null, sameConversation: boolean): ArchiveKind {
   if (removal !== "whole") return removal === null ? "copy" : "trim";
   return sameConversation ? "whole" : "another";
 }
@@ -175,30 +239,19 @@ function reusableArchive(
   return keptLongEnough ? previous : undefined;
 }
 
-function idsOf(judged: DecidedThread[]): string[] {
-  return judged.map(({ facts }) => facts.threadId);
-}
-
-/** A thread whose rows have all been read and packed. Its object does not exist yet. */
-export interface PackedThread {
-  snapshot: ThreadSnapshot;
-  upload: Upload;
-  summary: Awaited<ReturnType<typeof writeArchive>>;
-}
-
-export async function pack(
+async function pack(
   context: Context,
-  subject: ThreadSnapshot,
+  snapshot: ThreadSnapshot,
   rows: AsyncIterable<TableRows> | Iterable<TableRows>,
   bytes: number,
 ): Promise<PackedThread> {
   const keyring = await keyringOf(context.settings);
-  const upload = (await context.store()).upload(subject.key, 2 * bytes, { lock: lockAtUpload(subject) });
+  const upload = (await context.store()).upload(snapshot.key, 2 * bytes, { lock: lockAtUpload(snapshot) });
   try {
     return {
-      snapshot: subject,
+      snapshot,
       upload,
-      summary: await writeArchive(subject.header, rows, (chunk) => upload.write(chunk), bytes, { keyring }),
+      summary: await writeArchive(snapshot.header, rows, (chunk) => upload.write(chunk), bytes, { keyring }),
     };
   } catch (error) {
     await upload.abort();
@@ -206,67 +259,26 @@ export async function pack(
   }
 }
 
+/**
+ * An upload may never be committed, and a lock cannot be taken back. So it is locked only until its intent ends, and
+ * `setPendingLocks` extends that after the commit.
+ */
 function lockAtUpload({ lock, header }: ThreadSnapshot): Lock | undefined {
   const intentEnds = Date.parse(header.archivedAt) + INTENT_HOURS * 3_600_000;
   return lock && { mode: lock.mode, until: new Date(Math.min(lock.until.getTime(), intentEnds)) };
 }
 
-interface BatchSnapshot {
-  layout: Layout;
-  skips: Skipped[];
-  threads: { subject: ThreadSnapshot; pack(): Promise<PackedThread> }[];
+function idsOf(decided: DecidedThread[]): string[] {
+  return decided.map(({ facts }) => facts.threadId);
 }
 
-/** Sizes are estimates: compressed jsonb grows when it is read. */
-const BUFFER_SLACK = 3;
-
-/**
- * Reads a batch in one REPEATABLE READ transaction. Several threads are held in memory, so that the transaction is
- * over before the store is touched. A thread on its own may be of any size, so it is packed as it streams.
- * `intents` is filled as they are written, since they need settling even when this throws.
- */
-export function takeSnapshot(context: Context, job: BatchJob, salt: string, intents: string[]): Promise<BatchSnapshot> {
-  const { db, settings } = context;
-  const streaming = job.threadIds.length === 1;
-  const options = { snapshot: true, byIndex: true, ...(streaming && streamingTimeouts(settings, job.bytes)) };
-  return db.transaction(async (tx) => {
-    if (job.mode !== "copy") await refuseIfPaused(tx);
-    const layout = await readLayout(tx, job.schema);
-    const { subjects, skips } = await snapshotThreads(tx, layout, job, salt);
-    const [first] = subjects;
-    if (!first) return { layout, skips, threads: [] };
-
-    // On another connection, while this one lives: a failover that loses these rows then loses the intents too.
-    intents.push(...subjects.map((subject) => subject.key));
-    await recordIntents(db, intents);
-
-    if (streaming) {
-      const rows = throttled(
-        streamThread(tx, layout, first.threadId, MAX_MEMBER_BYTES),
-        new Throttle(settings.limits.bytesPerSecond),
-      );
-      const packed = await pack(context, first, rows, job.bytes);
-      return { layout, skips, threads: [{ subject: first, pack: async () => packed }] };
-    }
-    const threadIds = subjects.map((subject) => subject.threadId);
-    const limit = BUFFER_SLACK * Math.max(job.bytes, settings.limits.batchBytes);
-    const buffered = await bufferThreads(tx, layout, threadIds, limit);
-    const packBuffered = (subject: ThreadSnapshot): Promise<PackedThread> => {
-      const runs = buffered.get(subject.threadId) ?? [];
-      buffered.delete(subject.threadId);
-      return pack(context, subject, runs, bytesOf(runs));
-    };
-    return { layout, skips, threads: subjects.map((subject) => ({ subject, pack: () => packBuffered(subject) })) };
-  }, options);
-}
-
-async function* throttled(runs: AsyncIterable<TableRows>, throttle: Throttle): AsyncGenerator<TableRows> {
-  for await (const run of runs) {
-    await throttle.take(bytesOf([run]));
-    yield run;
+async function* throttled(chunks: AsyncIterable<TableRows>, throttle: Throttle): AsyncGenerator<TableRows> {
+  for await (const chunk of chunks) {
+    await throttle.take(bytesOf([chunk]));
+    yield chunk;
   }
 }
 
-function bytesOf(runs: TableRows[]): number {
-  return runs.reduce((sum, { rows }) => rows.reduce((bytes, row) => bytes + row.bytes, sum), 0);
+function bytesOf(chunks: TableRows[]): number {
+  return chunks.reduce((sum, { rows }) => rows.reduce((bytes, row) => bytes + row.bytes, sum), 0);
 }

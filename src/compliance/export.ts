@@ -252,7 +252,7 @@ async function packLiveRows(
     ...{ mode: "copy", schema: layout.schema, threadIds: [threadId], bytes: SIZE_HINT },
     ...{ rules: rulesOf(settings), choice: { olderThan: 0, include: "all" } },
   };
-  const [subject] = (await snapshotThreads(sql, layout, job, salt)).subjects;
+  const [subject] = (await snapshotThreads(sql, layout, job, salt)).snapshots;
   if (!subject) return null;
   const chunks: Uint8Array[] = [];
   await writeArchive(subject.header, liveRows, async (chunk) => void chunks.push(chunk), SIZE_HINT);

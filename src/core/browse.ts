@@ -1,3 +1,5 @@
+// Lists and shows threads and archives.
+
 import { readErasureRequests } from "../catalog/erasures.js";
 import type { Hold } from "../catalog/holds.js";
 import {
@@ -28,7 +30,13 @@ import {
   type UnlabelledCount,
 } from "./select.js";
 
-/** Schema by schema: first the threads that the catalog can find, then the rest. The two are in different orders. */
+/** No index knows a live thread's state or labels, so one page looks at only so many. */
+const LIVE_IDS_PER_PAGE = 100;
+
+/**
+ * Where the next page starts. Schema by schema, the threads that the catalog can find come first, then the other live
+ * ones. The two kinds are in different orders.
+ */
 export interface PageCursor {
   schema?: string | undefined;
   among: "archived" | "live";
@@ -50,20 +58,31 @@ export interface ThreadDetails extends ThreadSummary {
   erasureWaiting: boolean;
 }
 
-/** No index knows a live thread's state or labels, so one page looks at only so many. */
-const LIVE_IDS_PER_PAGE = 100;
+interface ScanResult {
+  found: ThreadSummary[];
+  /** The last id that was looked at, unless there are no more. */
+  last: string | undefined;
+}
 
-/** Every live and archived thread that is selected. Its result says how many could not be judged. */
+/** The archive that `restore` would bring back, with the thread's status and its other generations. */
+export interface ArchiveDetails extends ListedArchive {
+  status: ThreadStatus;
+  held: boolean;
+  restoredAt: Date | null;
+  generations: ListedArchive[];
+}
+
+/** Every live and archived thread that is selected. Its result says how many lack a label that the selection names. */
 export async function* threads(
   context: Context,
   selection: Selection = {},
 ): AsyncGenerator<ThreadSummary, UnlabelledCount> {
-  const coverage = { unlabelled: 0 };
-  for await (const page of selectedPages(context, await openSelection(context, selection), coverage)) yield* page;
-  return coverage;
+  const count = { unlabelled: 0 };
+  for await (const page of selectedPages(context, await openSelection(context, selection), count)) yield* page;
+  return count;
 }
 
-/** One page of the same. */
+/** One page of `threads`, for the HTTP API. */
 export async function readThreadPage(
   context: Context,
   selection: Selection,
@@ -76,11 +95,11 @@ export async function readThreadPage(
     next: null,
     unlabelled: from ? null : (await countUnlabelledThreads(context, parts)).unlabelled,
   };
-  const stretches = parts.flatMap((part) => (["archived", "live"] as const).map((among) => ({ part, among })));
-  const first = stretches.findIndex(
+  const ranges = parts.flatMap((part) => (["archived", "live"] as const).map((among) => ({ part, among })));
+  const first = ranges.findIndex(
     ({ part, among }) => among === from?.among && part.source.schema === (from.schema ?? part.source.schema),
   );
-  for (const [at, { part, among }] of stretches.slice(Math.max(0, first)).entries()) {
+  for (const [at, { part, among }] of ranges.slice(Math.max(0, first)).entries()) {
     const room = limit - page.threads.length;
     const after = at === 0 ? from?.after : undefined;
     const { found, last } = await (among === "live" ? scanLive : scanArchived)(context, part, room + 1, after);
@@ -119,12 +138,6 @@ export async function readThreadDetails(context: Context, threadId: string): Pro
   };
 }
 
-interface ScanResult {
-  found: ThreadSummary[];
-  /** The last id that was looked at, unless there are no more. */
-  last: string | undefined;
-}
-
 async function scanArchived(
   context: Context,
   part: SchemaSelection,
@@ -161,14 +174,6 @@ export async function* list(
   const scoped = await archiveFilterOf(context, filter);
   for await (const page of archivePages(context.db, scoped)) yield* page;
   return { unlabelled: await countUnlabelled(context.db, scoped) };
-}
-
-/** The archive that `restore` would bring back, with the thread's standing and its other generations. */
-export interface ArchiveDetails extends ListedArchive {
-  status: ThreadStatus;
-  held: boolean;
-  restoredAt: Date | null;
-  generations: ListedArchive[];
 }
 
 export async function show(context: Context, id: string): Promise<ArchiveDetails> {

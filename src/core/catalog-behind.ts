@@ -1,3 +1,6 @@
+// A replica that lagged, a restored backup and a clone all have a catalog that is behind its store, and that cannot
+// know it. These checks ask the store what has become of one thread since. They only list, and change nothing.
+
 import { NotFoundError, RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
@@ -15,9 +18,6 @@ import { beingRebuilt, compareWithStore, requireOwnMarker, requireStoreIdentity 
 import type { ReadContext } from "./read-archive.js";
 import { generationInKey } from "./read-archive.js";
 
-// A replica that lagged, a restored backup and a clone all have a catalog that is behind its store, and that cannot
-// know it. These checks ask the store what has become of one thread since. They only list, and change nothing.
-
 const REBUILD_HINT = "After a failover or a restored backup, run `coldthread rebuild`.";
 
 export interface AllowedDifferences {
@@ -26,16 +26,16 @@ export interface AllowedDifferences {
   evenIfForgotten?: boolean;
 }
 
-/** Before `chain` is restored: throws if the store has a tombstone, a forgotten mark or a generation that the catalog lacks. */
+/** Before an archive and its parents are restored: throws if the store has a tombstone, a forgotten mark or a generation that the catalog lacks. */
 export async function refuseIfCatalogBehind(
-  reader: Pick<ReadContext, "db" | "store">,
-  chain: [ArchiveRecord, ...ArchiveRecord[]],
+  context: Pick<ReadContext, "db" | "store">,
+  archives: [ArchiveRecord, ...ArchiveRecord[]],
   { evenIfOlder, evenIfForgotten }: AllowedDifferences = {},
 ): Promise<void> {
-  const { db } = reader;
-  const [archive] = chain;
-  const store = await reader.store();
-  const digest = threadDigest((await requireStoreIdentity(reader)).salt, archive.schema, archive.threadId);
+  const { db } = context;
+  const [archive] = archives;
+  const store = await context.store();
+  const digest = threadDigest((await requireStoreIdentity(context)).salt, archive.schema, archive.threadId);
   const [keys, erasures] = await Promise.all([keysUnder(store, threadPrefix(digest)), erasureKeys(store, digest)]);
   const thread = `Thread ${quoted(archive.threadId)}`;
   if (await hasUnknownTombstone(db, digest, erasures)) throw erasedInStore(archive);
@@ -46,8 +46,9 @@ export async function refuseIfCatalogBehind(
     db,
     later.filter((key) => !parseThreadKey(key)?.isMark),
   );
-  const marks = [...chain.map(({ key }) => key), ...laterArchives].map(forgottenKeyOf);
-  // A process that may not write leaves the mark behind when it restores a forgotten thread.
+  const marks = [...archives.map(({ key }) => key), ...laterArchives].map(forgottenKeyOf);
+  // A mark is no news if the journal shows the deletion: a process that may not write to the store leaves the mark
+  // there when it restores a forgotten thread.
   if (!evenIfForgotten && marks.some((mark) => keys.includes(mark)) && !(await journalShowsForgotten(db, digest))) {
     throw new RefusedError(`${thread} was deleted by its user, which this database does not know`, {
       hint: REBUILD_HINT,
@@ -74,10 +75,10 @@ export async function catalogIsCurrent(context: Context): Promise<boolean> {
 export async function refuseIfErasedInStore(context: Context, thread: ThreadName): Promise<void> {
   const { db, settings } = context;
   if (!settings.store || ((await recogniseServer(db, db.route)).unchanged && !(await isRebuilding(db)))) return;
-  const binding = await readStoreIdentity(db);
-  if (!binding) return;
+  const identity = await readStoreIdentity(db);
+  if (!identity) return;
   const store = await context.store();
-  const digest = threadDigest(binding.salt, thread.schema, thread.threadId);
+  const digest = threadDigest(identity.salt, thread.schema, thread.threadId);
   const [marker, erasures] = await Promise.all([readMarker(store), erasureKeys(store, digest)]);
   await requireOwnMarker(context, store, marker);
   if (await hasUnknownTombstone(db, digest, erasures)) throw erasedInStore(thread);
@@ -96,8 +97,10 @@ function erasureKeys(store: Store, digest: string): Promise<string[]> {
 }
 
 async function hasUnknownTombstone(sql: Sql, digest: string, keys: string[]): Promise<boolean> {
-  const through = Math.max(0, ...keys.map((key) => Number(/\/(\d+)\.tombstone$/.exec(key)?.[1] ?? 0)));
-  return through > 0 && through > ((await readTombstones(sql, [digest])).get(digest)?.throughGeneration ?? 0);
+  const erasedThrough = Math.max(0, ...keys.map((key) => Number(/\/(\d+)\.tombstone$/.exec(key)?.[1] ?? 0)));
+  return (
+    erasedThrough > 0 && erasedThrough > ((await readTombstones(sql, [digest])).get(digest)?.throughGeneration ?? 0)
+  );
 }
 
 function erasedInStore({ threadId }: ThreadName): NotFoundError {

@@ -33,6 +33,7 @@ export function createContext(given: Settings, options: ContextOptions = {}): Co
     2 * concurrency + 2,
   );
   let opened: Promise<Store> | undefined;
+  // A store that failed to open has nothing to close, and its error went to the caller of `store()`.
   const closeStore = async (): Promise<void> => (await opened?.catch(() => undefined))?.close();
   const copier = new JournalCopier(
     () => context,
@@ -78,8 +79,9 @@ export function createContext(given: Settings, options: ContextOptions = {}): Co
 function systemUser(): string {
   try {
     return userInfo().username;
-  } catch {
-    // A container's user often has no name.
+  } catch (error) {
+    // A container's user often has no entry in /etc/passwd.
+    if ((error as NodeJS.ErrnoException).code !== "ERR_SYSTEM_ERROR") throw error;
     return `uid ${process.getuid?.() ?? "unknown"}`;
   }
 }

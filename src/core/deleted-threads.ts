@@ -1,3 +1,5 @@
+// Tells from the rows and the catalog whether the application has deleted a thread that has an archive.
+
 import { type ArchiveRecord, readArchives, readCurrentArchives } from "../catalog/archives.js";
 import { readThreads, startedAnew, type ThreadStatus } from "../catalog/threads.js";
 import { readCheckpointLabels } from "../checkpoints/labels.js";
@@ -16,9 +18,9 @@ export async function deletedByApplication(sql: Sql, layout: Layout, threadIds: 
     ...(await currentArchivesWithStatus("trimmed", sql, layout, threadIds)),
   ];
   const intact = await threadsWithHead(sql, layout, archives);
-  const suspects = archives.filter(({ threadId }) => !intact.has(threadId));
-  if (suspects.length === 0) return new Set();
-  const withRows = await threadsWithRows(sql, layout, threadIdsOf(suspects));
+  const withoutHead = archives.filter(({ threadId }) => !intact.has(threadId));
+  if (withoutHead.length === 0) return new Set();
+  const withRows = await threadsWithRows(sql, layout, threadIdsOf(withoutHead));
   const withCheckpoints = await threadsWithRows(sql, layout, [...withRows], ["checkpoints"]);
   const starts = await readCheckpointLabels(sql, layout, [...withCheckpoints], []);
   // With a checkpoint left, the application may only have pruned the thread.
@@ -26,7 +28,7 @@ export async function deletedByApplication(sql: Sql, layout: Layout, threadIds: 
     head === null
       ? !withRows.has(threadId)
       : !withCheckpoints.has(threadId) || (starts.get(threadId)?.start ?? "") > head;
-  return new Set(threadIdsOf(suspects.filter(isDeleted)));
+  return new Set(threadIdsOf(withoutHead.filter(isDeleted)));
 }
 
 /** Those that a sweep took for deleted, and whose archived rows are back, as after a reload of the tables. */
@@ -41,7 +43,7 @@ export async function reloadedThreads(sql: Sql, layout: Layout, threadIds: strin
   );
 }
 
-/** Those that are forgotten, and have no checkpoint but what belongs to the deleted chat. */
+/** Those that are forgotten, and have no checkpoint but what belongs to the deleted conversation. */
 export async function stillForgotten(sql: Sql, layout: Layout, threadIds: string[]): Promise<Set<string>> {
   const archives = await currentArchivesWithStatus("forgotten", sql, layout, threadIds);
   const forgotten = new Set(threadIdsOf(archives));
@@ -49,18 +51,21 @@ export async function stillForgotten(sql: Sql, layout: Layout, threadIds: string
   const continuing = await threadsContinuingArchive(sql, layout, archives);
   const reloaded = await reloadedThreads(sql, layout, [...forgotten]);
   for (const id of await threadsWithRows(sql, layout, [...forgotten], ["checkpoints"])) {
-    const linked = isShallow(layout.tables) || continuing.has(id);
-    if (!linked || reloaded.has(id) || (await startedAnew(sql, layout.schema, id))) forgotten.delete(id);
+    const continuesArchive = isShallow(layout.tables) || continuing.has(id);
+    if (!continuesArchive || reloaded.has(id) || (await startedAnew(sql, layout.schema, id))) forgotten.delete(id);
   }
   return forgotten;
 }
 
-/** Whether this generation is of a chat that was deleted. Once its id has a newer chat, only the store's mark says so. */
+/**
+ * Whether this archive is of a conversation that its user deleted. Once the id has a newer conversation, only the
+ * forgotten mark in the store says so.
+ */
 export async function isOfDeletedThread(sql: Sql, store: Store, archive: ArchiveRecord): Promise<boolean> {
-  const chat = new Set<number | null>([archive.generation]);
+  const lineage = new Set<number | null>([archive.generation]);
   for (const { generation, parent, key } of await readArchives(sql, archive.schema, [archive.threadId])) {
-    if (parent !== null && chat.has(parent)) chat.add(generation);
-    if (chat.has(generation) && (await getBytes(store, { key: forgottenKeyOf(key) }, 0))) return true;
+    if (parent !== null && lineage.has(parent)) lineage.add(generation);
+    if (lineage.has(generation) && (await getBytes(store, { key: forgottenKeyOf(key) }, 0))) return true;
   }
   return false;
 }

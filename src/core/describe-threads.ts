@@ -1,3 +1,5 @@
+// Sums up each thread from its live rows, its archives, its labels and its holds.
+
 import { groupBy } from "../base/collections.js";
 import { readArchives } from "../catalog/archives.js";
 import { readFilterHolds } from "../catalog/holds.js";
@@ -13,7 +15,7 @@ import type { Context } from "./context.js";
 import type { ThreadSource } from "./find-threads.js";
 import { keysOfFilters, readLabels } from "./labels.js";
 
-/** A thread as it is now. Live rows, where there are any, speak for its state. The last five are of its current archive. */
+/** A thread as it is now. Its state is that of its live rows, if it has any. */
 export interface ThreadSummary
   extends ThreadName,
     ThreadLabels,
@@ -23,6 +25,7 @@ export interface ThreadSummary
   metadata: Record<string, string | null>;
   held: boolean;
   damaged: boolean;
+  /** This and the fields below are of its current archive. */
   generation: number | null;
   sourceBytes: number | null;
   storedBytes: number | null;
@@ -68,13 +71,18 @@ export async function describeThreads(
       const archivesOf = groupBy(archives, ({ threadId }) => threadId);
 
       return threadIds.flatMap((threadId) => {
-        const [record, facts, own] = [recordOf(threadId), live.get(threadId), archivesOf.get(threadId) ?? []];
-        const current = own.find(({ generation }) => generation === record.generation) ?? own.at(-1);
+        const [record, facts, threadArchives] = [
+          recordOf(threadId),
+          live.get(threadId),
+          archivesOf.get(threadId) ?? [],
+        ];
+        const current =
+          threadArchives.find(({ generation }) => generation === record.generation) ?? threadArchives.at(-1);
         const known = facts ?? current;
         if (!known) return [];
         const thread = labelsOf(threadId);
         const { labels, owners, unread } = thread;
-        const parts = facts ? [...own, facts] : own;
+        const parts = facts ? [...threadArchives, facts] : threadArchives;
         const {
           generation = null,
           sourceBytes = null,

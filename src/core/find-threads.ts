@@ -1,3 +1,5 @@
+// Finds the schemas that an operation covers and the thread ids in them, by scanning or by looking up given ids.
+
 import { chunksOf, groupBy } from "../base/collections.js";
 import { UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
@@ -14,12 +16,9 @@ import type { Settings } from "../settings/settings.js";
 import type { Context } from "./context.js";
 import { requireCatalog } from "./init.js";
 
-/** Live threads can be read before `init`, and archives after LangGraph's tables are gone. */
-export async function openSource(context: Context, schema: string): Promise<ThreadSource> {
-  const hasCatalog = (await catalogVersion(context.db)) > 0;
-  if (hasCatalog) await requireCatalog(context);
-  return { schema, hasCatalog, layout: await (hasCatalog ? findLayout : readLayout)(context.db, schema) };
-}
+const IDS_PER_PAGE = 1000;
+const LOCKS_AT_ONCE = 200;
+const IDS_PER_QUERY = 1000;
 
 /** Where a schema's threads can be read from. Either part may be missing. */
 export interface ThreadSource {
@@ -30,12 +29,28 @@ export interface ThreadSource {
 
 type SchemaContext = { db: Sql; settings: Pick<Settings, "schemas"> };
 
+/** Which threads to look at. */
+export interface ScanScope {
+  layouts: Layout[];
+  /** Only these, in any of the schemas. */
+  threadIds?: string[] | undefined;
+  /** Start after this thread, go on to the end, and then from the beginning up to it. */
+  cursor?: SweepCursor | undefined;
+  /** Of that order, leave out everything up to and including this thread. */
+  after?: SweepCursor | undefined;
+}
+
+interface ScanRange {
+  layout: Layout;
+  range?: ScanOptions;
+}
+
 /** The schemas that a sweep covers: those that are named, and those with LangGraph's tables that a pattern matches. */
 export function sweptSchemas({ db, settings }: SchemaContext, entries = settings.schemas): Promise<string[]> {
   return expandPatterns(entries, () => schemasWithCheckpoints(db));
 }
 
-/** Likewise, but a pattern also matches a schema of which only archives are left. */
+/** As `sweptSchemas`, but a pattern also matches a schema of which only archives are left. */
 export function resolveSchemas({ db, settings }: SchemaContext, entries = settings.schemas): Promise<string[]> {
   return expandPatterns(entries, async () => [
     ...(await schemasWithCheckpoints(db)),
@@ -64,24 +79,14 @@ export async function schemasWithCheckpoints(sql: Sql, { readable = false } = {}
   return rows.map(({ name }) => name);
 }
 
-/** Which threads to look at. */
-export interface ScanScope {
-  layouts: Layout[];
-  /** Only these, in any of the schemas. */
-  threadIds?: string[] | undefined;
-  /** Start after this thread, and come round to it. */
-  cursor?: SweepCursor | undefined;
-  /** Leave out the part of that round that ends with this thread. */
-  after?: SweepCursor | undefined;
+/** Live threads can be read before `init`, and archives after LangGraph's tables are gone. */
+export async function openSource(context: Context, schema: string): Promise<ThreadSource> {
+  const hasCatalog = (await catalogVersion(context.db)) > 0;
+  if (hasCatalog) await requireCatalog(context);
+  return { schema, hasCatalog, layout: await (hasCatalog ? findLayout : readLayout)(context.db, schema) };
 }
 
-interface ScanRange {
-  layout: Layout;
-  range?: ScanOptions;
-}
-
-const IDS_PER_PAGE = 1000;
-
+/** The ids in scope, a page at a time. Named ids are given whether or not they have rows. */
 export async function* threadIdPages(
   db: Database,
   scope: ScanScope,
@@ -102,8 +107,8 @@ async function remainingScanRanges(db: Database, scope: ScanScope): Promise<Scan
   const all = scanRanges(scope);
   const [first, second] = all.filter(({ layout }) => layout.schema === after?.schema);
   if (!after || !first) return all;
-  const cameRound = second && !(await comesLaterInScan(db, first.layout, after.threadId, first.range?.after ?? ""));
-  const current = cameRound ? second : first;
+  const wrappedAround = second && !(await comesLaterInScan(db, first.layout, after.threadId, first.range?.after ?? ""));
+  const current = wrappedAround ? second : first;
   return [{ ...current, range: { ...current.range, after: after.threadId } }, ...all.slice(all.indexOf(current) + 1)];
 }
 
@@ -120,9 +125,6 @@ function scanRanges({ layouts, cursor }: ScanScope): ScanRange[] {
   ];
 }
 
-// A sweep holds ids that it saw a while ago. It must not write one down again after its thread has been erased.
-const LOCKS_AT_ONCE = 200;
-
 /** Those that still have rows or an archive, in the order given. */
 export async function notErased(sql: Sql, layout: Layout, threadIds: string[]): Promise<string[]> {
   const live = await threadsWithRows(sql, layout, threadIds);
@@ -131,7 +133,10 @@ export async function notErased(sql: Sql, layout: Layout, threadIds: string[]): 
   return threadIds.filter((id) => live.has(id) || recordOf(id).newestGeneration > 0);
 }
 
-/** Gives `write` the threads that have not been erased, and cannot be until it has committed. */
+/**
+ * Gives `write` the threads that have not been erased, and cannot be until it has committed. A sweep holds ids that it
+ * saw a while ago, and must not write one to the catalog again after its thread has been erased.
+ */
 export async function writeUnlessErased(
   db: Database,
   layout: Layout,
@@ -162,13 +167,15 @@ export async function locateIds(
   threadIds: string[],
 ): Promise<Map<string, ThreadName[]>> {
   const located = new Map<string, ThreadName[]>(threadIds.map((id) => [id, []]));
-  for (const tidy of [(id: string) => id, (id: string) => id.trim()]) {
+  for (const normalise of [(id: string) => id, (id: string) => id.trim()]) {
     for (const exists of [threadsWithContent, threadsWithCatalogTrace]) {
       const left = [...located].flatMap(([id, names]) => (names.length === 0 ? id : []));
       for (const source of sources) {
         // A uuid column may be gone with its tables, and leave archives under the usual spelling.
         const spellings = (id: string): string[] => [
-          ...new Set([canonicalId(source.layout, tidy(id)), (!source.layout && asUuid(tidy(id))) || []].flat()),
+          ...new Set(
+            [canonicalId(source.layout, normalise(id)), (!source.layout && asUuid(normalise(id))) || []].flat(),
+          ),
         ];
         for (const ids of chunksOf(left, IDS_PER_QUERY)) {
           const found = await db.transaction((tx) => exists(tx, source, storableIds(ids.flatMap(spellings))));
@@ -182,8 +189,6 @@ export async function locateIds(
   }
   return located;
 }
-
-const IDS_PER_QUERY = 1000;
 
 /** Those that have rows or an archive. */
 export async function threadsWithContent(

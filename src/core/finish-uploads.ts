@@ -1,3 +1,5 @@
+// Finishes uploads after their commit, or their failure: removes unused objects, and locks committed ones in full.
+
 import pLimit from "p-limit";
 import { NotFoundError, RefusedError } from "../base/errors.js";
 import {
@@ -11,7 +13,9 @@ import {
 import type { Context } from "./context.js";
 import { requireOwnStore } from "./ownership.js";
 
+const REQUESTS_AT_ONCE = 16;
 const INTENTS_PER_PAGE = 200;
+const LOCKS_PER_PAGE = 200;
 
 /**
  * Removes the objects and unfinished uploads of processes that died, and returns how many keys that was. It goes by
@@ -27,7 +31,10 @@ export async function removeAbandonedUploads(context: Context): Promise<number> 
   }
 }
 
-/** Until it is `final`, an upload that timed out may yet land, so a doomed intent is kept for a second visit. */
+/**
+ * Removes the objects of intents that were not committed, and returns how many. An upload that timed out may still
+ * appear, so unless this is `final` those intents are kept for a later clean-up.
+ */
 export async function removeLeftovers(
   context: Context,
   { committed, doomed }: IntentOutcomes,
@@ -39,14 +46,14 @@ export async function removeLeftovers(
   if (doomed.size > 0) await requireOwnStore(context);
   const removed: string[] = [];
   let lastError: unknown;
-  await pLimit(16).map(doomed, async (key) => {
+  await pLimit(REQUESTS_AT_ONCE).map(doomed, async (key) => {
     // A store that is down would otherwise cost a full round of retries for every key.
     if (lastError !== undefined && removed.length === 0) return;
     try {
       await store.remove(key);
       removed.push(key);
     } catch (error) {
-      // Under Object Lock an upload cannot go before its intent has run out.
+      // Under Object Lock an upload cannot be removed before its intent has run out.
       if (!(error instanceof RefusedError)) lastError = error;
     }
   });
@@ -55,31 +62,31 @@ export async function removeLeftovers(
   return removed.length;
 }
 
-// A lock cannot be taken back, and an upload may never be committed. So an upload is locked only for as long as its
-// intent lasts. The commit records that the full lock is owed, and it is set right afterwards, or by the next sweep.
-const LOCKS_PER_PAGE = 200;
-
-/** Sets the locks that are owed on these keys, or on all. Throws if some could not be set; they stay owed. */
+/**
+ * Extends the Object Lock of these committed archives, or of all that need it, to their full retention. A lock cannot
+ * be taken back, so an upload is locked only until its intent ends, and the commit records the full lock as pending.
+ * Throws if some could not be set; they stay pending for the next sweep.
+ */
 export async function setPendingLocks(context: Context, keys?: string[]): Promise<void> {
   let failure: { error: unknown } | undefined;
   for (let after = ""; ; ) {
-    const owed = await readPendingObjectLocks(context.db, { keys, after, limit: LOCKS_PER_PAGE });
-    if (owed.length === 0) break;
+    const pending = await readPendingObjectLocks(context.db, { keys, after, limit: LOCKS_PER_PAGE });
+    if (pending.length === 0) break;
     const store = await context.store();
-    const settled: string[] = [];
-    await pLimit(16).map(owed, async ({ key, versionId, mode, until }) => {
+    const finished: string[] = [];
+    await pLimit(REQUESTS_AT_ONCE).map(pending, async ({ key, versionId, mode, until }) => {
       try {
         await store.extendLock({ key, versionId }, { mode, until });
-        settled.push(key);
+        finished.push(key);
       } catch (error) {
         // It was erased meanwhile, or is lost, which is for `verify` to say.
-        if (error instanceof NotFoundError) settled.push(key);
+        if (error instanceof NotFoundError) finished.push(key);
         else failure = { error };
       }
     });
-    await clearPendingObjectLocks(context.db, settled);
-    if (settled.length === 0 || owed.length < LOCKS_PER_PAGE) break;
-    after = owed.at(-1)?.key ?? "";
+    await clearPendingObjectLocks(context.db, finished);
+    if (finished.length === 0 || pending.length < LOCKS_PER_PAGE) break;
+    after = pending.at(-1)?.key ?? "";
   }
   if (failure) throw failure.error;
 }

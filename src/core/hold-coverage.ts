@@ -11,11 +11,11 @@ import type { ThreadSource } from "./find-threads.js";
 import type { LabelledThread } from "./labels.js";
 import { keysOfFilters, readLabels } from "./labels.js";
 
-/** How the legal holds bear on one thread. */
+/** Which legal holds cover one thread. */
 export interface HoldCoverage {
-  /** Its own, and the filters that match it, whether or not they have been seen to yet. */
+  /** Its own holds, and the filter holds that match it, even those that have not yet been applied to it. */
   holds: Hold[];
-  /** Filters with a key that the thread has no value for. It may be one of theirs. */
+  /** Filter holds with a key that the thread has no value for, so that they may cover it. */
   undecided: FilterHold[];
   /** With the keys of the filters and of the policy's rules. */
   labels: LabelledThread;
@@ -29,12 +29,12 @@ export async function readHoldCoverage(
   threadIds: string[],
   archives?: ArchiveRecord[],
 ): Promise<(threadId: string) => HoldCoverage> {
-  const own = groupBy(await readThreadHolds(sql, source.schema, threadIds), ({ threadId }) => threadId);
+  const holdsByThread = groupBy(await readThreadHolds(sql, source.schema, threadIds), ({ threadId }) => threadId);
   const filters = await readFilterHolds(sql, source.schema);
   const keys = [...new Set([...keysOfFilters(filters), ...ruleKeys(settings.policy)])];
   const labelsOf = await readLabels(sql, source, threadIds, { keys, sources: settings.labels, archives });
   return (threadId) => {
-    const [labels, holds] = [labelsOf(threadId), own.get(threadId) ?? []];
+    const [labels, holds] = [labelsOf(threadId), holdsByThread.get(threadId) ?? []];
     const { holding, undecided } = matchHoldFilters(
       labels,
       filters.filter(({ id }) => !holds.some(({ filterId }) => filterId === id)),

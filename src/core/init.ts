@@ -1,5 +1,7 @@
+// Sets up the catalog and the store, for `init` and for the first operation that needs them.
+
 import { randomBytes } from "node:crypto";
-import { UsageError } from "../base/errors.js";
+import { RefusedError, toProblem, UsageError } from "../base/errors.js";
 import {
   dropAddresses,
   dropClaims,
@@ -37,14 +39,17 @@ export interface InitReport {
 }
 
 /**
- * Creates or upgrades the catalog, marks the store, and makes sure that the two belong together. Safe to repeat. A
- * catalog that has nothing in its store yet is given another by this alone.
+ * Creates or upgrades the catalog, marks the store, and makes sure that the two belong together. Safe to repeat. Only
+ * this can move a catalog that has nothing in its store yet to another store.
  */
 export function init(context: Context): Promise<InitReport> {
   return setUp(context, { mayChangeStore: true, sweeps: false });
 }
 
-/** What every operation that changes the store begins with. `sweeps` says that this machine is the deployment's own. */
+/**
+ * What every operation that changes the store begins with. A sweep sets `sweeps`, which records the address by which it
+ * reaches Postgres as the deployment's own.
+ */
 export async function claimStore(context: Context, { sweeps = false } = {}): Promise<void> {
   await setUp(context, { mayChangeStore: false, sweeps });
 }
@@ -60,7 +65,7 @@ async function setUp(
   if (marker) await requireOwnMarker(context, store, marker);
   else if ((await catalogVersion(db)) === 0) {
     await refuseStrayArchives(store);
-    await requireWritable(store);
+    await requireWritable(context, store);
   }
   const migrationsApplied = await migrate(db);
   if (!marker) await markStore(context, store, mayChangeStore);
@@ -90,11 +95,14 @@ export async function requireCatalog({ db }: Context): Promise<void> {
 }
 
 /** An empty catalog would tell the wrappers that every thread is new, so none is made for a store that cannot be marked. */
-export async function requireWritable(store: Store): Promise<void> {
+export async function requireWritable({ log }: Context, store: Store): Promise<void> {
   const key = `write-probe-${randomBytes(8).toString("hex")}`;
   await putBytes(store, key, Buffer.alloc(0));
-  // A bucket that locks every new object keeps it.
-  await store.remove(key).catch(() => {});
+  await store.remove(key).catch((error: unknown) => {
+    // A bucket that locks every new object refuses.
+    if (!(error instanceof RefusedError))
+      log.warn({ key, error: toProblem(error).message }, "An empty test object stays in the store");
+  });
 }
 
 /** The catalog learns the identity before the store does, so a crash in between is finished by the next run. */
@@ -105,7 +113,7 @@ async function markStore(context: Context, store: Store, mayChangeStore: boolean
       await takeSetupLock(tx);
       const used = await usesStore(tx);
       const claimed = await hasClaims(tx);
-      // Read after those two: if another process caused either, its marker is there by now.
+      // The marker is read last: a process that has used or claimed the store has written its marker before that.
       if (await readMarker(store)) return null;
       if (used) throw unmarkedStore(store);
       await refuseStrayArchives(store);
@@ -115,9 +123,9 @@ async function markStore(context: Context, store: Store, mayChangeStore: boolean
           hint: "Check COLDTHREAD_STORE, and that its disk is mounted. To change to this one, run `coldthread init`.",
         });
       }
-      const [binding, server] = [await readStoreIdentity(tx), await recogniseServer(tx, route)];
-      if (binding && server.recognised && !claimed) return binding;
-      if (claimed) await requireWritable(store);
+      const [knownIdentity, server] = [await readStoreIdentity(tx), await recogniseServer(tx, route)];
+      if (knownIdentity && server.recognised && !claimed) return knownIdentity;
+      if (claimed) await requireWritable(context, store);
       const fresh = newIdentity();
       await dropClaims(tx);
       await resetJournalCopies(tx);

@@ -1,3 +1,5 @@
+// The journal's copies and notes in the store: their keys, and how they are written and read.
+
 import { z } from "zod";
 import { DamagedError, KeyError, NotReadyError, RefusedError, UsageError } from "../base/errors.js";
 import { hasEncryptedArchives } from "../catalog/archives.js";
@@ -20,6 +22,20 @@ import { getDecrypted, putEncrypted } from "./stored-records.js";
 
 const COPIES_PREFIX = "journal/chain/";
 const COPY_NAME = /^(\d{12})-(\d{12})-([0-9a-f]{64})\.jsonl$/;
+const MAX_COPY_BYTES: number = 64 << 20;
+const COPIES_AT_ONCE = 16;
+const DIGEST = /^[0-9a-f]{64}$/;
+const lockRules = z.object({
+  retention: z.object({ objectLock: z.enum(["governance", "compliance"]), keep: z.number() }),
+  policy: z.object({ rules: z.array(z.object({ keep: z.number().optional() })) }),
+});
+
+export interface JournalCopyContent {
+  /** The lines that match their own hashes, by entry. */
+  entries: Map<number, ChainedEntry>;
+  /** Every byte is as the copy's name requires. */
+  intact: boolean;
+}
 
 /** Two histories never share a key, so neither can overwrite the other. */
 export function journalCopyKey({ first, last, lastHash }: JournalCopy): string {
@@ -34,7 +50,10 @@ export async function* listJournalCopies(store: Store, first?: number): AsyncGen
   }
 }
 
-/** Beside the thread's archives, so that it goes with them. The reason for an erasure outlives those. */
+/**
+ * A thread's note lies beside its archives, so that it is erased with them. The reason for an erasure or an expiry must
+ * outlive those, so it lies under `journal/`.
+ */
 export function noteKey(entry: { action: string; thread: string | null; noteHash: string | null }): string {
   const { action, thread, noteHash } = entry;
   if (!thread || action === "erase" || action === "expire") return `journal/notes/${noteHash}.json`;
@@ -49,24 +68,13 @@ function padded(seq: number): string {
   return String(seq).padStart(12, "0");
 }
 
-const MAX_COPY_BYTES: number = 64 << 20;
-const COPIES_AT_ONCE = 16;
-const DIGEST = /^[0-9a-f]{64}$/;
-
-export interface JournalCopyContent {
-  /** The lines that match their own hashes, by entry. */
-  entries: Map<number, ChainedEntry>;
-  /** Every byte is as the copy's name requires. */
-  intact: boolean;
-}
-
 export function writeJournalCopy(
   context: Context,
   copy: JournalCopy,
-  links: ChainedEntry[],
+  entries: ChainedEntry[],
   lock?: Lock,
 ): Promise<void> {
-  return putUnlessPresent(context, journalCopyKey(copy), linesOf(links), lock);
+  return putUnlessPresent(context, journalCopyKey(copy), linesOf(entries), lock);
 }
 
 export async function readJournalCopy(context: Context, copy: JournalCopy): Promise<JournalCopyContent> {
@@ -77,8 +85,8 @@ export async function readJournalCopy(context: Context, copy: JournalCopy): Prom
     ({ seq, prev }, at) => seq === copy.first + at && (at === 0 || prev === within[at - 1]?.hash),
   );
   const end = within.at(-1);
-  const sound = chained && end?.seq === copy.last && end.hash === copy.lastHash && bytes.equals(linesOf(within));
-  return { entries: new Map(within.map((link) => [link.seq, link])), intact: sound };
+  const intact = chained && end?.seq === copy.last && end.hash === copy.lastHash && bytes.equals(linesOf(within));
+  return { entries: new Map(within.map((entry) => [entry.seq, entry])), intact: intact };
 }
 
 /** In order. A busy server leaves many small copies, and those are fetched several at once. */
@@ -86,15 +94,15 @@ export async function* readJournalCopies(
   context: Context,
   copies: Iterable<JournalCopy> | AsyncIterable<JournalCopy>,
 ): AsyncGenerator<JournalCopyContent & { copy: JournalCopy }> {
-  const run: JournalCopy[] = [];
-  const readRun = (): Promise<(JournalCopyContent & { copy: JournalCopy })[]> =>
-    Promise.all(run.splice(0).map(async (copy) => ({ copy, ...(await readJournalCopy(context, copy)) })));
+  const group: JournalCopy[] = [];
+  const readGroup = (): Promise<(JournalCopyContent & { copy: JournalCopy })[]> =>
+    Promise.all(group.splice(0).map(async (copy) => ({ copy, ...(await readJournalCopy(context, copy)) })));
   for await (const copy of copies) {
-    run.push(copy);
-    const entries = run.reduce((sum, { first, last }) => sum + last - first + 1, 0);
-    if (run.length === COPIES_AT_ONCE || entries >= JOURNAL_PAGE) yield* await readRun();
+    group.push(copy);
+    const entryCount = group.reduce((sum, { first, last }) => sum + last - first + 1, 0);
+    if (group.length === COPIES_AT_ONCE || entryCount >= JOURNAL_PAGE) yield* await readGroup();
   }
-  yield* await readRun();
+  yield* await readGroup();
 }
 
 export function writeNote(context: Context, entry: UnsyncedNote): Promise<void> {
@@ -108,28 +116,30 @@ export function writeNote(context: Context, entry: UnsyncedNote): Promise<void> 
 /** Null unless the store has the very note that the entry commits to. */
 export async function readNote(
   context: Context,
-  link: ChainedEntry,
+  entry: ChainedEntry,
 ): Promise<{ note: string; noteSalt: string } | null> {
-  const { salt, note } = parseObject((await getOrEmpty(context, noteKey(link))).toString());
+  const { salt, note } = parseObject((await getOrEmpty(context, noteKey(entry))).toString());
   if (typeof salt !== "string" || typeof note !== "string") return null;
-  return /^[0-9a-f]{32}$/.test(salt) && noteHashOf(salt, note) === link.noteHash ? { note, noteSalt: salt } : null;
+  return /^[0-9a-f]{32}$/.test(salt) && noteHashOf(salt, note) === entry.noteHash ? { note, noteSalt: salt } : null;
 }
 
-function linesOf(links: ChainedEntry[]): Buffer {
-  return Buffer.from(links.map((link) => `${canonicalJson(chainedEntryOf(link))}\n`).join(""));
+function linesOf(entries: ChainedEntry[]): Buffer {
+  return Buffer.from(entries.map((entry) => `${canonicalJson(chainedEntryOf(entry))}\n`).join(""));
 }
 
 function parseEntry(line: string): ChainedEntry[] {
-  const link = parseObject(line) as unknown as ChainedEntry;
-  const shaped = Number.isSafeInteger(link.seq) && DIGEST.test(link.prev) && typeof link.details === "object";
-  return shaped && entryHashOf(link) === link.hash ? [chainedEntryOf(link)] : [];
+  const entry = parseObject(line) as unknown as ChainedEntry;
+  const wellFormed = Number.isSafeInteger(entry.seq) && DIGEST.test(entry.prev) && typeof entry.details === "object";
+  return wellFormed && entryHashOf(entry) === entry.hash ? [chainedEntryOf(entry)] : [];
 }
 
 function parseObject(text: string): Record<string, unknown> {
   try {
     return { ...JSON.parse(text) };
-  } catch {
-    return {};
+  } catch (error) {
+    // Damaged text counts as an entry or a note that is missing, which the caller reports.
+    if (error instanceof SyntaxError) return {};
+    throw error;
   }
 }
 
@@ -153,14 +163,10 @@ async function putUnlessPresent(context: Context, key: string, bytes: Buffer, lo
   }
 }
 
-// Any process may copy anyone's entries, and its settings may lack the deployment's key or lock.
-
-const lockRules = z.object({
-  retention: z.object({ objectLock: z.enum(["governance", "compliance"]), keep: z.number() }),
-  policy: z.object({ rules: z.array(z.object({ keep: z.number().optional() })) }),
-});
-
-/** Throws if this process would add plain text to an encrypted store, or use a key that the others may not have. */
+/**
+ * Throws if this process would add plain text to an encrypted store, or use a key that the others may not have. Any
+ * process may copy anyone's entries, and its settings may lack the deployment's key.
+ */
 export async function requireJournalKey(context: Context): Promise<void> {
   const { db, settings } = context;
   const newest = await lastJournalCopy(db, "stored");
@@ -182,13 +188,16 @@ async function storeHasEncryptedArchives(context: Context): Promise<boolean> {
   return false;
 }
 
-/** Has `write` lock a copy as this process's settings ask, or else as the last sweep's did. */
+/**
+ * Gives `write` the Object Lock that this process's settings ask for. They may lack the deployment's, so failing that
+ * it gives the one that the last sweep used.
+ */
 export async function withJournalCopyLock(context: Context, write: (lock?: Lock) => Promise<void>): Promise<void> {
-  const own = journalCopyLock(context.settings);
-  const lock = own ?? journalCopyLock(await lastPolicy(context.db));
+  const ownLock = journalCopyLock(context.settings);
+  const lock = ownLock ?? journalCopyLock(await lastPolicy(context.db));
   await write(lock).catch((error: unknown) => {
     // The store may have moved since that sweep, or this process may lack the permission.
-    if (own || !lock || !(error instanceof UsageError)) throw error;
+    if (ownLock || !lock || !(error instanceof UsageError)) throw error;
     context.log.warn({ error: error.message }, "A copy of the journal is written without its Object Lock");
     return write();
   });

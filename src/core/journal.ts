@@ -1,6 +1,8 @@
+// Seals the journal and copies it to the store, on request or in the background.
+
 import pLimit from "p-limit";
 import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
-import { sleep } from "../base/retry.js";
+import { sleep, waitAfter } from "../base/retry.js";
 import { appendJournal } from "../catalog/journal.js";
 import {
   backlogAge,
@@ -24,6 +26,15 @@ import { noteKey, requireJournalKey, withJournalCopyLock, writeJournalCopy, writ
 import { recordServerIfChanged, requireOwnership, requireOwnMarker } from "./ownership.js";
 
 const NOTES_AT_ONCE = 8;
+/** Entries gather for this long, so that all processes together write about one copy in that time. */
+export const COPY_DELAY: number = 3 * SECOND;
+const LONGEST_RETRY = 15 * SECOND;
+/** How long a process that is ending waits for the store. */
+const WAIT_AT_EXIT = 5 * SECOND;
+/** A rebuild may hold the journal's lock for hours. */
+const LOCK_TIMEOUT = 2 * SECOND;
+const copiersWithBacklog = new Set<JournalCopier>();
+const MAX_REASON_LENGTH = 2000;
 
 /** Chains every entry that has been committed. It needs no store. Sealers queue behind one another, a page at a time. */
 export async function sealJournal({ db }: Context, lockTimeout = 0): Promise<void> {
@@ -49,14 +60,14 @@ export async function copyJournal(context: Context, lockTimeout = 0): Promise<vo
   const head = await readChainHead(db);
   let checked: Promise<void> | undefined;
   const requireKey = (): Promise<void> => (checked ??= requireJournalKey(context));
-  // Notes go first, so that a copy never speaks of a note that is still on its way.
+  // Notes go first, so that no journal copy refers to a note that the store does not have yet.
   await syncNotes(context, requireKey);
   for (;;) {
     const copy = await db.transaction(nextJournalCopy, { lockTimeout });
     if (!copy) return;
     await requireKey();
-    const links = await readEntryRange(db, copy);
-    await withJournalCopyLock(context, (lock) => writeJournalCopy(context, copy, links, lock));
+    const entries = await readEntryRange(db, copy);
+    await withJournalCopyLock(context, (lock) => writeJournalCopy(context, copy, entries, lock));
     await recordStoredJournalCopy(db, copy);
     if (copy.last >= head.seq) return;
   }
@@ -71,11 +82,12 @@ async function syncNotes(context: Context, requireKey: () => Promise<void>): Pro
   }
 }
 
+/** Writes a note to the store, or removes it from there if it has been erased. */
 async function syncNote(context: Context, entry: UnsyncedNote): Promise<void> {
   const { db, log } = context;
   const key = noteKey(entry);
   if (entry.note !== null) {
-    // An erasure may take the object away before it is read back.
+    // An erasure may remove the note before it is read back. The write then fails, which is no fault if the note is gone.
     const failure = await writeNote(context, entry).then(
       () => null,
       (error: unknown) => ({ error }),
@@ -92,16 +104,6 @@ async function syncNote(context: Context, entry: UnsyncedNote): Promise<void> {
   }
 }
 
-/** Entries gather for this long, so that all processes together write about one copy in that time. */
-export const COPY_DELAY: number = 3 * SECOND;
-const LONGEST_RETRY = 15 * SECOND;
-/** How long a process that is ending waits for the store. */
-const WAIT_AT_EXIT = 5 * SECOND;
-/** A rebuild may hold the journal's lock for hours. */
-const LOCK_TIMEOUT = 2 * SECOND;
-
-const copiersWithBacklog = new Set<JournalCopier>();
-
 /** For a process that is about to exit without having closed its contexts. */
 export async function finishCopying(): Promise<void> {
   await Promise.all([...copiersWithBacklog].map((copier) => copier.finish()));
@@ -117,7 +119,8 @@ export class JournalCopier implements JournalCopying {
   private closed = false;
   private watchers = 0;
   private failures = 0;
-  private warned: string | undefined;
+  private lastCopyError: string | undefined;
+  private lastServerError: string | undefined;
   private timer: NodeJS.Timeout | undefined;
   private running: Promise<void> | undefined;
   private finishing = Promise.resolve();
@@ -148,7 +151,7 @@ export class JournalCopier implements JournalCopying {
       this.timer = undefined;
       if (!this.due && !this.running) return;
       this.due = false;
-      await this.copyLast().catch((error: unknown) => this.warn(error));
+      await this.copyRemaining().catch((error: unknown) => this.warn(error));
       if (!this.timer) this.setBacklog(false);
     });
     return this.finishing;
@@ -176,8 +179,7 @@ export class JournalCopier implements JournalCopying {
   private async copyWhenDue(): Promise<number> {
     const context = this.context();
     try {
-      // Whatever keeps it from that is told by the next attempt to write.
-      if (this.watchers > 0) await recordServerIfChanged(context).catch(() => {});
+      if (this.watchers > 0) await this.recordServer();
       const age = await backlogAge(context.db);
       if (age !== null && age >= 0 && age < this.delay) {
         this.due = true;
@@ -187,16 +189,30 @@ export class JournalCopier implements JournalCopying {
         await upgradeAndSeal(context);
         await publishJournal(context, LOCK_TIMEOUT);
       }
-      [this.failures, this.warned] = [0, undefined];
+      [this.failures, this.lastCopyError] = [0, undefined];
       return this.delay;
     } catch (error) {
       this.due = true;
       if (!this.closed) this.warn(error);
-      return Math.min(this.delay * ++this.failures, LONGEST_RETRY);
+      return waitAfter(++this.failures, { first: this.delay, longest: LONGEST_RETRY });
     }
   }
 
-  private async copyLast(): Promise<void> {
+  /** A failure here must not stop the copying. It is logged once, until it changes or ends. */
+  private async recordServer(): Promise<void> {
+    const context = this.context();
+    try {
+      await recordServerIfChanged(context);
+      this.lastServerError = undefined;
+    } catch (cause) {
+      const error = toProblem(cause).message;
+      if (error !== this.lastServerError && !this.closed)
+        context.log.warn({ error }, "The Postgres server could not be confirmed as the store's owner");
+      this.lastServerError = error;
+    }
+  }
+
+  private async copyRemaining(): Promise<void> {
     const context = this.context();
     if ((await backlogAge(context.db)) === null) return;
     await upgradeAndSeal(context);
@@ -223,21 +239,19 @@ export class JournalCopier implements JournalCopying {
 
   private warn(cause: unknown): void {
     const error = toProblem(cause).message;
-    if (error !== this.warned)
+    if (error !== this.lastCopyError)
       this.context().log.warn({ error }, "The journal's newest entries are not yet in the store");
-    this.warned = error;
+    this.lastCopyError = error;
   }
 }
 
-/** Before the store is asked, since it needs none. */
+/** Sealing needs no store, so the copier does it first: entries are then chained even while the store is down. */
 async function upgradeAndSeal(context: Context): Promise<void> {
   await requireCatalog(context);
   await sealJournal(context, LOCK_TIMEOUT);
 }
 
-const MAX_REASON_LENGTH = 2000;
-
-/** Checks the free text that justifies an action. The keys are the flags to blame. */
+/** Checks the free text that justifies an action. Each key is the name of its flag, for the error. */
 export function requireReason(texts: Record<string, string | undefined>): void {
   for (const [name, text] of Object.entries(texts)) {
     if (!text?.trim()) {
@@ -256,7 +270,10 @@ export function requireReason(texts: Record<string, string | undefined>): void {
   }
 }
 
-/** For operations that take no reason of their own. One that is about threads goes with their erasure. */
+/**
+ * Journals the reason given for an operation that does not record one itself. With `threads`, each gets an entry of its
+ * own, whose note is erased with the thread.
+ */
 export async function recordReason(
   { db, author }: Context,
   action: "restore" | "export" | "sweep" | "resume",

@@ -25,8 +25,10 @@ import type { LabelSources } from "../settings/settings.js";
 import type { Context } from "./context.js";
 import { type ThreadSource, threadIdPages } from "./find-threads.js";
 
+const UNLABELLED: LabelledThread = { ...NO_LABELS, live: { labels: {}, owners: {} }, newest: {}, startedAnew: false };
+
 export interface LabelledThread extends ThreadLabels {
-  /** Of the conversation that is in Postgres, with what its earlier generations had: what its next archive gets. */
+  /** The labels that its next archive gets: those of its live rows, and of the generations that these continue. */
   live: LabelsAndOwners;
   /** Each key's value in the newest checkpoint that has one, or else the last that was noted. */
   newest: Record<string, string>;
@@ -42,6 +44,12 @@ interface LabelRequest {
   /** Of the threads, if the caller has read them. */
   archives?: ArchiveRecord[];
 }
+
+/**
+ * A conversation's labels up to one generation, and the archive with which it begins. A thread has several
+ * conversations if the application deleted it and then used its id again.
+ */
+type Conversation = LabelsAndOwners & { first: ArchiveRecord };
 
 /** The labels of live and archived threads, from every source. Call it in a transaction. */
 export async function readLabels(
@@ -69,18 +77,20 @@ export async function readLabels(
   const recordOf = archives.length > 0 ? await readThreads(sql, schema, [...archivesOf.keys()]) : defaultThreadRecord;
 
   return (threadId) => {
-    const own = archivesOf.get(threadId) ?? [];
+    const threadArchives = archivesOf.get(threadId) ?? [];
     const { found = [], start = null, firstTurn = null } = inRows?.get(threadId) ?? {};
     const { generation, status } = recordOf(threadId);
-    const head = own.find((archive) => archive.generation === generation)?.headCheckpointId ?? null;
+    const head = threadArchives.find((archive) => archive.generation === generation)?.headCheckpointId ?? null;
     const startedAnew = start !== null && head !== null && start > head;
     const shallowAndGone = layout !== null && isShallow(layout.tables) && status !== "live" && found.length > 0;
-    const ends = conversationsOf(own);
-    const continued = startedAnew || shallowAndGone || generation === null ? undefined : ends.get(generation);
-    // What was noted before the conversation began is about one that the application has deleted.
+    const conversationsByGeneration = conversationsOf(threadArchives);
+    const continued =
+      startedAnew || shallowAndGone || generation === null ? undefined : conversationsByGeneration.get(generation);
+    // A label that a wrapper noted before this conversation began belongs to an earlier one, which was deleted.
     const fromRuns = (noted.get(threadId) ?? [])
       .filter(({ first }) => (start === null ? !isBefore(first, continued?.first.firstActivity) : first >= start))
-      // A run's writes reach the catalog in any order, so an approver's first need not be the answer itself.
+      // A run's writes reach the catalog in any order, so the first write noted for an approver need not be the answer
+      // to the interrupt. A label of no known origin that appears after the first turn therefore counts as an answer.
       .map(
         (label): FoundLabel =>
           label.origin === "other" && firstTurn !== null && label.first > firstTurn
@@ -89,7 +99,7 @@ export async function readLabels(
       );
     const lists = listed(threadId);
     const live = addLabels(continued, [...fromRuns, ...lists, ...found], keys);
-    const parts = [...ends.values(), { ...live, first: continued?.first }];
+    const parts = [...conversationsByGeneration.values(), { ...live, first: continued?.first }];
     const owners = parts.map((each) => Object.fromEntries(keys.map((key) => [key, ownerOf(each, key)])));
     const all = unionOfLabels([...owners, ...parts.map(({ labels }) => labels)]);
     // Rows that were archived before their conversation's first checkpoint had landed are no conversation.
@@ -99,13 +109,13 @@ export async function readLabels(
     const ownersOf = (key: string): string[] => {
       const known = parts.flatMap((part) => ownerOf(part, key));
       const inLists = lists.flatMap((label) => (label.key === key && label.value.trim()) || []);
-      const allOwned = conversations.every(([, own]) => own.some((part) => ownerOf(part, key).length > 0));
+      const allOwned = conversations.every(([, itsParts]) => itsParts.some((part) => ownerOf(part, key).length > 0));
       return allOwned ? known : inLists.length > 0 ? [...known, ...inLists] : [];
     };
     return {
       labels: Object.fromEntries(keys.map((key) => [key, valuesOf(all, key)])),
       owners: Object.fromEntries(keys.map((key) => [key, [...new Set(ownersOf(key))]])),
-      unread: keys.filter((key) => own.some((archive) => !Object.hasOwn(archive.owners, key))),
+      unread: keys.filter((key) => threadArchives.some((archive) => !Object.hasOwn(archive.owners, key))),
       live,
       newest: {
         ...Object.fromEntries(
@@ -124,24 +134,22 @@ export function newestValues(found: FoundLabel[]): Record<string, string> {
   return Object.fromEntries(inOrder.map(({ key, value }) => [key, value]));
 }
 
-const UNLABELLED: LabelledThread = { ...NO_LABELS, live: { labels: {}, owners: {} }, newest: {}, startedAnew: false };
-
-/** A conversation's labels up to one generation, and the archive with which it begins. */
-type Conversation = LabelsAndOwners & { first: ArchiveRecord };
-
 function conversationsOf(archives: ArchiveRecord[]): Map<number, Conversation> {
-  const ends = new Map<number, Conversation>();
+  const conversationsByGeneration = new Map<number, Conversation>();
   for (const archive of archives) {
     const { generation, parent, labels, owners } = archive;
-    const before = parent === null ? undefined : ends.get(parent);
-    ends.set(generation, { ...joinLabels(before, { labels, owners }), first: before?.first ?? archive });
+    const before = parent === null ? undefined : conversationsByGeneration.get(parent);
+    conversationsByGeneration.set(generation, {
+      ...joinLabels(before, { labels, owners }),
+      first: before?.first ?? archive,
+    });
   }
-  return ends;
+  return conversationsByGeneration;
 }
 
 function isBefore(checkpointId: string, time: Date | null | undefined): boolean {
-  const own = timeOfCheckpointId(checkpointId);
-  return Boolean(own && time && own < time);
+  const writtenAt = timeOfCheckpointId(checkpointId);
+  return Boolean(writtenAt && time && writtenAt < time);
 }
 
 function ownerOf({ owners }: LabelsAndOwners, key: string): string[] {
@@ -158,7 +166,10 @@ export function indexedMetadata(newest: Record<string, string>, keys: string[]):
   return Object.fromEntries(keys.map((key) => [key, Object.hasOwn(newest, key) ? (newest[key] ?? null) : null]));
 }
 
-/** A key that no thread has is a mistake, or an application that stores no labels. Either way "none" would mislead. */
+/**
+ * Throws for a key that no thread has. That is a mistake, or an application that stores no labels, and either way an
+ * empty result would mislead.
+ */
 export async function requireKnownKeys(context: Context, sources: ThreadSource[], keys: string[]): Promise<void> {
   const key = await findUnknownKey(context, sources, keys);
   if (key === undefined) return;

@@ -1,5 +1,8 @@
+// A process may change the store only if its database is the owner and no clone of it, if neither the catalog nor the
+// store is behind the other, and if it has the store's key.
+
 import { randomBytes } from "node:crypto";
-import { DamagedError, KeyError, NotReadyError, RefusedError, UsageError } from "../base/errors.js";
+import { DamagedError, KeyError, NotReadyError, RefusedError, toProblem, UsageError } from "../base/errors.js";
 import { hasEncryptedArchives, sampleEncryptedArchives } from "../catalog/archives.js";
 import {
   type ClaimComparison,
@@ -27,27 +30,24 @@ import type { ObjectRef, Store } from "../store/store.js";
 import type { Context } from "./context.js";
 import { journalCopyKey, listJournalCopies } from "./journal-objects.js";
 
-// A process may change the store only if its database is the owner and no copy of it, if neither the catalog nor the
-// store is behind the other, and if it has the store's key.
-
 const TAKE_OVER_HINT =
   "If this database is now the real one, run `coldthread rebuild`; otherwise give it a store of its own.";
 /** A listing is no snapshot: it can miss both a claim and the one that replaces it. */
 const MAX_CLAIM_LISTINGS = 3;
+/** The keyrings that have opened something in their store. Each belongs to one set of settings. */
+const provenKeyrings = new WeakSet<Keyring>();
 
-export function unmarkedStore(store: Store): UsageError {
-  return new UsageError(`${store.url} is not the store that holds this catalog's archives: it has no coldthread.json`, {
-    hint: "Check COLDTHREAD_STORE, and that its disk is mounted. If only that file was lost, run `coldthread rebuild`.",
-  });
+interface StoreComparison {
+  /** The store has claims that this catalog did not make. */
+  unknownClaims: boolean;
+  /** The store has claims or journal entries that the catalog lacks. */
+  catalogBehind: boolean;
+  /** The store lacks the last claim or journal entries that the catalog put there, or has older objects again. */
+  storeBehind: boolean;
 }
 
-/** Throws unless the store's marker is the one that this catalog made. */
-export async function requireOwnMarker({ db }: { db: Sql }, store: Store, marker: StoreIdentity | null): Promise<void> {
-  if (!marker) throw unmarkedStore(store);
-  const binding = (await catalogVersion(db)) > 0 ? await readStoreIdentity(db) : null;
-  if (binding?.id !== marker.id)
-    throw new RefusedError(`${store.url} belongs to another catalog`, { hint: TAKE_OVER_HINT });
-}
+/** `nothing`: the object is plain, missing or damaged. */
+type KeyResult = "opens" | "other key" | "cold" | "nothing";
 
 /** Throws unless the context's store is this catalog's, and this process may change it. */
 export async function requireOwnStore(context: Context): Promise<Store> {
@@ -55,6 +55,14 @@ export async function requireOwnStore(context: Context): Promise<Store> {
   await requireOwnMarker(context, store, await readMarker(store));
   await requireOwnership(context, store);
   return store;
+}
+
+/** Throws unless the store's marker is the one that this catalog made. */
+export async function requireOwnMarker({ db }: { db: Sql }, store: Store, marker: StoreIdentity | null): Promise<void> {
+  if (!marker) throw unmarkedStore(store);
+  const identity = (await catalogVersion(db)) > 0 ? await readStoreIdentity(db) : null;
+  if (identity?.id !== marker.id)
+    throw new RefusedError(`${store.url} belongs to another catalog`, { hint: TAKE_OVER_HINT });
 }
 
 /** For a store whose marker has been checked. It records the server, and the route to it, as the owner's. */
@@ -68,8 +76,8 @@ export async function requireOwnership(context: Context, store: Store, { sweeps 
 export async function refuseUnlessOwner(context: Context, store: Store): Promise<ServerRecognition> {
   const { db } = context;
   const server = await refuseIfClone(context);
-  const { unknownClaims: strangeClaims, catalogBehind, storeBehind } = await compareWithStore(db, store);
-  if (strangeClaims) {
+  const { unknownClaims, catalogBehind, storeBehind } = await compareWithStore(db, store);
+  if (unknownClaims) {
     const message = `Another database has used ${store.url} since this one did, or this one is an old backup or a replica that lagged`;
     throw new RefusedError(message, { hint: TAKE_OVER_HINT });
   }
@@ -91,7 +99,7 @@ export async function refuseUnlessOwner(context: Context, store: Store): Promise
   return server;
 }
 
-/** Needs no store. */
+/** Throws if this database is a clone of the one that owns the store. Needs no store. */
 export async function refuseIfClone({ db }: Context): Promise<ServerRecognition> {
   const server = await recogniseServer(db, db.route);
   if (server.recognised) return server;
@@ -102,18 +110,19 @@ export async function refuseIfClone({ db }: Context): Promise<ServerRecognition>
   });
 }
 
-/** For a service. After a restart or a failover it vouches for the new server, so that other routes to it work too. */
+export function unmarkedStore(store: Store): UsageError {
+  return new UsageError(`${store.url} is not the store that holds this catalog's archives: it has no coldthread.json`, {
+    hint: "Check COLDTHREAD_STORE, and that its disk is mounted. If only that file was lost, run `coldthread rebuild`.",
+  });
+}
+
+/**
+ * For a service. After a restart or a failover it records the new server as the owner, so that other routes to it work
+ * too.
+ */
 export async function recordServerIfChanged(context: Context): Promise<void> {
   const { recognised, unchanged, routeKnown } = await recogniseServer(context.db, context.db.route);
   if (recognised && !(unchanged && routeKnown)) await requireOwnStore(context);
-}
-
-interface StoreComparison {
-  unknownClaims: boolean;
-  /** The store has claims or journal entries that the catalog lacks. */
-  catalogBehind: boolean;
-  /** The store lacks the last claim or journal entries that the catalog put there, or has older objects again. */
-  storeBehind: boolean;
 }
 
 export async function compareWithStore(sql: Sql, store: Store): Promise<StoreComparison> {
@@ -173,14 +182,18 @@ export async function writeClaim(context: Context, store: Store): Promise<void> 
   await putBytes(store, CLAIMS_PREFIX + token, markerBytes(await requireStoreIdentity(context)));
   await recordStoredClaim(db, token);
   const removed: string[] = [];
-  // Old claims are only clutter, and a locked bucket may refuse to let them go.
-  await Promise.allSettled(
+  const removals = await Promise.allSettled(
     [...earlier].map(async ([old, stored]) => {
       await store.remove(CLAIMS_PREFIX + old);
-      // An upload that has not ended may be tried again, and land once more.
+      // A claim whose upload has not ended may be put again by a retry, so the catalog must go on knowing it.
       if (stored) removed.push(old);
     }),
   );
+  // An old claim that stays does no harm, and a locked bucket is expected to refuse.
+  const [error] = removals.flatMap((it) =>
+    it.status === "rejected" && !(it.reason instanceof RefusedError) ? [it.reason] : [],
+  );
+  if (error) context.log.warn({ error: toProblem(error).message }, "Some old claims stay in the store");
   await recordRemovedClaims(db, removed);
 }
 
@@ -190,11 +203,11 @@ export async function listClaims(store: Store): Promise<string[]> {
   return tokens.filter((token) => /^[0-9a-f]{32}$/.test(token));
 }
 
-/** As the catalog has it. */
+/** The store's id and salt, as the catalog has them. */
 export async function requireStoreIdentity({ db }: { db: Sql }): Promise<StoreIdentity> {
-  const binding = await readStoreIdentity(db);
-  if (!binding) throw new UsageError("The catalog has no store yet", { hint: "Run `coldthread init`." });
-  return binding;
+  const identity = await readStoreIdentity(db);
+  if (!identity) throw new UsageError("The catalog has no store yet", { hint: "Run `coldthread init`." });
+  return identity;
 }
 
 export async function refuseStrayArchives(store: Store): Promise<void> {
@@ -205,9 +218,6 @@ export async function refuseStrayArchives(store: Store): Promise<void> {
     });
   }
 }
-
-/** The keyrings that have opened something in their store. Each belongs to one set of settings. */
-const provenKeyrings = new WeakSet<Keyring>();
 
 /**
  * Throws if this process would write plain text to an encrypted store, or encrypt to a key that may exist nowhere else:
@@ -223,22 +233,22 @@ export async function requireStoreKey({ db, settings }: Context, store: Store): 
   const keyring = await keyringOf(settings);
   if (provenKeyrings.has(keyring)) return;
   const copy = await lastJournalCopy(db, "stored");
-  const verdicts = new Map<KeyResult, ObjectRef>();
+  const results = new Map<KeyResult, ObjectRef>();
   const opens = async (objects: ObjectRef[]): Promise<boolean> => {
     for (const object of objects)
-      if (verdicts.set(await tryKeys(store, object, keyring), object).has("opens")) return true;
+      if (results.set(await tryKeys(store, object, keyring), object).has("opens")) return true;
     return false;
   };
   if ((await opens(copy ? [{ key: journalCopyKey(copy) }] : [])) || (await opens(await sampleEncryptedArchives(db)))) {
     provenKeyrings.add(keyring);
     return;
   }
-  if (verdicts.has("other key")) {
+  if (results.has("other key")) {
     throw new KeyError(`No key of this process opens what is encrypted in ${store.url}, so it may not write there`, {
       hint: "Check COLDTHREAD_AGE_IDENTITY_FILE. To change keys, name the previous one in COLDTHREAD_AGE_OLD_IDENTITY_FILE.",
     });
   }
-  const cold = verdicts.get("cold");
+  const cold = results.get("cold");
   if (!cold) return;
   await store.thaw(cold);
   throw new NotReadyError(`The key cannot be checked while all of ${store.url} is cold, so a thaw has begun`, {
@@ -246,17 +256,14 @@ export async function requireStoreKey({ db, settings }: Context, store: Store): 
   });
 }
 
-/** `nothing`: the object is plain, missing or damaged. */
-type KeyResult = "opens" | "other key" | "cold" | "nothing";
-
 /** Reads no further than the first chunk. */
 async function tryKeys(store: Store, object: ObjectRef, keyring: Keyring): Promise<KeyResult> {
-  let verdict: KeyResult = "nothing";
+  let result: KeyResult = "nothing";
   const stored = downloadChunks(store, object);
   try {
     await decryptStream(stored, async (header) => {
       const fileKey = await keyring.openHeader(header);
-      verdict = "opens";
+      result = "opens";
       return fileKey;
     }).next();
   } catch (error) {
@@ -266,7 +273,7 @@ async function tryKeys(store: Store, object: ObjectRef, keyring: Keyring): Promi
   } finally {
     await stored.return();
   }
-  return verdict;
+  return result;
 }
 
 async function* downloadChunks(store: Store, object: ObjectRef): AsyncGenerator<Buffer, void> {

@@ -5,7 +5,7 @@ import { migrate } from "../catalog/migrate.js";
 import type { Context } from "./context.js";
 import { requireCatalog } from "./init.js";
 
-/** Once this returns, no process deletes a row until `resume`. It needs no store, which may be the incident. */
+/** Once this returns, no process deletes a row until `resume`. It needs no store, since a broken store may be the reason. */
 export async function pause({ db, author }: Context, reason: string): Promise<{ paused: true }> {
   await migrate(db);
   await db.transaction(async (tx) => {

@@ -1,3 +1,5 @@
+// Reads an archive and verifies it against the catalog's record, and explains a read that fails.
+
 import { createHash } from "node:crypto";
 import {
   ColdthreadError,
@@ -11,7 +13,7 @@ import {
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, isPlaceholder } from "../catalog/archives.js";
-import { type Author, appendJournal } from "../catalog/journal.js";
+import { type Author, appendJournal, type ThreadName } from "../catalog/journal.js";
 import type { Database, Sql } from "../db/database.js";
 import { headerOpenerOf } from "../format/age.js";
 import type { OpenHeader } from "../format/age-keys.js";
@@ -20,15 +22,21 @@ import { MINUTE, SECOND } from "../settings/duration.js";
 import { readMarker } from "../store/marker.js";
 import { parseThreadKey } from "../store/object-names.js";
 import type { Store } from "../store/store.js";
-import type { Context, Log } from "./context.js";
+import type { Context, DamageRecording, Log } from "./context.js";
+import { errorCodes } from "./outcomes.js";
 import { requireOwnMarker } from "./ownership.js";
+
+const NOT_AS_WRITTEN = "the object is not the one that was written";
+/**
+ * How long a read waits for its damage to be marked. It may itself hold the pool's last connection, or a lock that the
+ * mark needs, until it has failed.
+ */
+const LONGEST_READER_WAIT = SECOND;
 
 type Visitor = NonNullable<Parameters<typeof readArchive>[1]>;
 
 /** Inside a transaction, `db` must be that one: waiting for a second connection could starve the pool for good. */
 export type ReadContext = Pick<Context, "settings" | "store" | "author" | "damage"> & { db: Sql };
-
-const NOT_AS_WRITTEN = "the object is not the one that was written";
 
 /**
  * Reads a whole archive and checks it against its record. Nothing that the visitor was given can be trusted until
@@ -48,14 +56,17 @@ export async function readVerified(
   }
 }
 
-/** Reads the archive again: a download that was garbled on its way says nothing about the object. */
+/**
+ * Reads the archive again, since a download that was garbled on its way says nothing about the object. Only a clean
+ * second read clears it: if that fails for any reason, the archive is marked.
+ */
 export async function markIfDamaged(context: ReadContext, record: ArchiveRecord, seen: DamagedError): Promise<void> {
   const again = await readWithoutMarking(context, record).catch((error: unknown) => error);
   if (again === undefined) return;
   await context.damage.record(context.author, record, damageOf(again instanceof DamagedError ? again : seen));
 }
 
-/** For a caller that records its own verdict, or must change nothing. */
+/** For a caller that records its own result, or must change nothing. */
 export async function readWithoutMarking(
   context: ReadContext,
   record: ArchiveRecord,
@@ -85,7 +96,7 @@ export async function readWithoutMarking(
       },
       { openHeader },
     ).catch(async (error: unknown) => {
-      // A changed age header looks like a wrong key. The pinned digest tells them apart.
+      // A changed age header looks like a wrong key. The recorded SHA-256 tells them apart.
       if (error instanceof KeyError && !isPlaceholder(record) && !(await isAsWritten(store, record)))
         throw new DamagedError(NOT_AS_WRITTEN);
       // The record says that this release can read the object, so one of another version has replaced it.
@@ -131,14 +142,9 @@ async function* limitBytes(limit: number, body: AsyncIterable<Uint8Array>): Asyn
   }
 }
 
-interface Thread {
-  schema: string;
-  threadId: string;
-}
-
 /** One generation among a thread's archives, then the parents that it needs. */
 export function archiveWithParents(
-  thread: Thread,
+  thread: ThreadName,
   archives: ArchiveRecord[],
   generation: number,
 ): [ArchiveRecord, ...ArchiveRecord[]] {
@@ -163,7 +169,7 @@ export function archiveWithParents(
   return [first, ...parents];
 }
 
-export function noSuchArchive({ schema, threadId }: Thread, generation?: number): NotFoundError {
+export function noSuchArchive({ schema, threadId }: ThreadName, generation?: number): NotFoundError {
   const what = generation === undefined ? "no archive" : `no generation ${generation}`;
   return new NotFoundError(`Thread ${quoted(threadId)} has ${what} in schema ${quoted(schema)}`, {
     hint: "Run `coldthread list` to see what is archived.",
@@ -197,9 +203,11 @@ export function noSuchThread(schema: string, threadId: string): NotFoundError {
 export async function startThaw(context: Context, archives: ArchiveRecord[]): Promise<NotReadyError> {
   const store = await context.store();
   for (const archive of archives) {
-    // Asking for one that is not cold would be an error.
+    // Asking to thaw an object that is not cold is an error, so each is read first.
     const cause = await readVerified(context, archive).catch((failure: unknown) => failure);
     if (cause instanceof NotReadyError) await store.thaw(archive);
+    else if (cause)
+      context.log.warn(errorCodes(cause), "Another archive of a thread in cold storage could not be read");
   }
   return new NotReadyError(`Thread ${quoted(archives[0]?.threadId ?? "")} is in cold storage, and its thaw has begun`, {
     hint: "Try again in some hours.",
@@ -214,22 +222,27 @@ export function thawsBegun(command: string): NotReadyError {
   });
 }
 
-export async function explainReadFailure(context: Context, chain: ArchiveRecord[], error: unknown): Promise<unknown> {
-  if (error instanceof NotReadyError) return startThaw(context, chain);
+/**
+ * The error to report after work on these archives has failed with `error`. It starts a thaw for cold ones, and reads
+ * them again to see whether damage was the cause. If that shows no damage, `error` stands.
+ */
+export async function explainReadFailure(
+  context: Context,
+  archives: ArchiveRecord[],
+  error: unknown,
+): Promise<unknown> {
+  if (error instanceof NotReadyError) return startThaw(context, archives);
   if (error instanceof DamagedError || (error instanceof ColdthreadError && error.retryable)) return error;
   // Postgres can choke on a damaged row before the digest that would expose it has arrived.
-  for (const archive of chain) {
+  for (const archive of archives) {
     const damage = await readVerified(context, archive).catch((cause: unknown) => cause);
     if (damage instanceof DamagedError) return damage;
   }
   return error;
 }
 
-/** A reader may hold the pool's last connection, or a lock that the mark needs, until it has failed. */
-const LONGEST_READER_WAIT = SECOND;
-
 /** Marks archives that a reader found damaged. It has transactions of its own, since the reader's will roll back. */
-export class DamageRecorder {
+export class DamageRecorder implements DamageRecording {
   private readonly writing = new Set<Promise<void>>();
 
   constructor(
@@ -237,7 +250,6 @@ export class DamageRecorder {
     private readonly log: Log,
   ) {}
 
-  /** Never throws. If it returns before the mark is written, that goes on in the background. */
   async record(author: Author, archive: ArchiveRecord, damage: string): Promise<void> {
     const written = new AbortController();
     const writing = this.mark(author, archive, damage)

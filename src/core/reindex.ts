@@ -39,6 +39,8 @@ import { requireOwnStore } from "./ownership.js";
 import { explainReadFailure, readVerified, thawsBegun } from "./read-archive.js";
 import { writeRecord } from "./stored-records.js";
 
+const ARCHIVES_AT_ONCE = 16;
+
 export interface ReindexRequest {
   /** The settings' label keys by default. */
   keys?: string[] | undefined;
@@ -46,14 +48,12 @@ export interface ReindexRequest {
 
 export interface ReindexReport extends Pick<UnfinishedThreads, "failed" | "failures"> {
   keys: string[];
-  /** Archives that had not been read for one of the keys, or that `labels` had more to say of. */
+  /** Archives that had not been read for one of the keys, or that gained labels from the settings' `labels`. */
   indexed: number;
-  /** Live threads for which `labels` had more to say. */
+  /** Live threads that gained labels from the settings' `labels`. */
   labelled: number;
   storedBytes: number;
 }
-
-const ARCHIVES_AT_ONCE = 16;
 
 /** Records the labels that archives hold for these keys, in every schema, and those that the settings' `labels` give. */
 export async function reindex(
@@ -68,16 +68,16 @@ export async function reindex(
       hint: "Add it to `index` in the settings, as in `index: [user_id]`.",
     });
   }
-  const listing = externalLabelKeys(settings.labels).some((key) => keys.includes(key));
+  const hasExternalKeys = externalLabelKeys(settings.labels).some((key) => keys.includes(key));
   await Promise.all([
-    listing && (await catalogVersion(db)) === 0 ? claimStore(context) : requireCatalog(context),
+    hasExternalKeys && (await catalogVersion(db)) === 0 ? claimStore(context) : requireCatalog(context),
     context.store(),
   ]);
   await addLabelKeys(db, keys);
   const report = await labelArchives(context, { lacking: keys }, keys, watch);
-  for (const schema of listing ? await resolveSchemas(context) : []) {
+  for (const schema of hasExternalKeys ? await resolveSchemas(context) : []) {
     const source = await openSource(context, schema);
-    report.indexed += await recordListedForArchives(context, source, keys, watch.signal);
+    report.indexed += await recordExternalLabelsOfArchives(context, source, keys, watch.signal);
     report.labelled += await recordListedForLive(context, source, watch.signal);
   }
   return report;
@@ -91,7 +91,7 @@ export async function labelArchives(
   { onProgress, signal, skipDamaged }: Watch & { skipDamaged?: boolean | undefined } = {},
 ): Promise<ReindexReport> {
   const total = onProgress ? await countArchives(context.db, filter) : null;
-  const shortfall = noUnfinishedThreads();
+  const unfinished = noUnfinishedThreads();
   let [indexed, storedBytes, fatal] = [0, 0, false];
   for await (const page of archivePages(context.db, filter)) {
     const additions: AddedLabels[] = [];
@@ -108,19 +108,19 @@ export async function labelArchives(
       } catch (cause) {
         const error = await explainReadFailure(context, [archive], cause).catch((failure: unknown) => failure);
         addUnfinishedThread(
-          shortfall,
+          unfinished,
           archive.schema,
           failed(archive.threadId, error instanceof NotReadyError ? thawsBegun("reindex") : error),
         );
         fatal ||= await stopsEveryThread(context, error);
       }
-      onProgress?.({ done: indexed + additions.length + shortfall.failed, total, bytes: storedBytes });
+      onProgress?.({ done: indexed + additions.length + unfinished.failed, total, bytes: storedBytes });
     });
     await recordArchiveLabels(context, keys, additions);
     indexed += additions.length;
     if (fatal || signal?.aborted) break;
   }
-  return { keys, indexed, labelled: 0, storedBytes, failed: shortfall.failed, failures: shortfall.failures };
+  return { keys, indexed, labelled: 0, storedBytes, failed: unfinished.failed, failures: unfinished.failures };
 }
 
 async function readLabelsIn(context: Context, archive: ArchiveRecord, keys: string[]): Promise<FoundLabel[]> {
@@ -154,30 +154,33 @@ async function readLabelsIn(context: Context, archive: ArchiveRecord, keys: stri
   return found.map((label) => (isAnswer(label) ? { ...label, origin: "answer" } : label));
 }
 
-/** The application may drop its row, and the database may be lost, so these go into the store too. */
-async function recordListedForArchives(
+/**
+ * Adds the labels that the application's table or the thread ids give. The application may drop its row, and the
+ * database may be lost, so they are written to the store too.
+ */
+async function recordExternalLabelsOfArchives(
   context: Context,
   source: ThreadSource,
   keys: string[],
   signal?: AbortSignal,
 ): Promise<number> {
   const { db, settings } = context;
-  const lists = await checkExternalLabelSources(db, settings.labels, source);
+  const external = await checkExternalLabelSources(db, settings.labels, source);
   let count = 0;
   for await (const page of archivePages(db, { schemas: [source.schema], current: true })) {
     if (signal?.aborted) break;
-    const listed = await db.transaction((tx) =>
+    const externalOf = await db.transaction((tx) =>
       readExternalLabels(
         tx,
-        lists,
+        external,
         page.map(({ threadId }) => threadId),
       ),
     );
     const changed = page.flatMap((archive) => {
-      // Listing a key must not make it pass for read.
+      // An external label must not make a key count as read from the archive's own checkpoints.
       const added = addLabels(
         archive,
-        listed(archive.threadId),
+        externalOf(archive.threadId),
         keys.filter((key) => Object.hasOwn(archive.owners, key)),
       );
       return isDeepStrictEqual(added, { labels: archive.labels, owners: archive.owners })
@@ -199,7 +202,7 @@ async function recordListedForArchives(
   return count;
 }
 
-/** Notes what the lists say of live threads, which then keep it when their row changes or goes. */
+/** Records the external labels of live threads, which then keep them when the application's row changes or is deleted. */
 export async function recordListedForLive(
   { db, settings }: Context,
   source: ThreadSource,
@@ -207,18 +210,18 @@ export async function recordListedForLive(
 ): Promise<number> {
   const { schema, layout } = source;
   if (!layout || externalLabelKeys(settings.labels).length === 0) return 0;
-  const lists = await checkExternalLabelSources(db, settings.labels, source);
+  const external = await checkExternalLabelSources(db, settings.labels, source);
   let count = 0;
   for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
     if (signal?.aborted) break;
     await writeUnlessErased(db, layout, ids, async (tx, threadIds) => {
-      const listed = await readExternalLabels(tx, lists, threadIds);
+      const externalOf = await readExternalLabels(tx, external, threadIds);
       const noted = await readNotedLabels(tx, schema, threadIds);
       const starts = await readCheckpointLabels(tx, layout, threadIds, []);
       const threads = threadIds.map((threadId) => {
         const first = starts.get(threadId)?.start ?? "";
         const known = (noted.get(threadId) ?? []).filter((label) => label.first >= first);
-        const fresh = listed(threadId).filter(
+        const fresh = externalOf(threadId).filter(
           (label) =>
             !known.some(
               ({ key, value, origin }) => key === label.key && value === label.value && origin === label.origin,

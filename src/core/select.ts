@@ -1,3 +1,5 @@
+// Turns a selection (ids, labels, period, states, schemas) into threads, live and archived.
+
 import { UsageError } from "../base/errors.js";
 import { counted, quoted } from "../base/text.js";
 import { readFilterHolds } from "../catalog/holds.js";
@@ -34,6 +36,10 @@ import { keysOfFilters, requireKnownKeys } from "./labels.js";
 import { noSuchArchive } from "./read-archive.js";
 import { labelArchives } from "./reindex.js";
 
+const IDS_PER_PAGE = 500;
+/** So many archives are read for a new key without being asked. More are left to `reindex`. */
+const MAX_ARCHIVES_TO_INDEX = 1000;
+
 /** How every command, route and page names threads. Each condition that is given must hold. */
 export interface Selection {
   /** One schema, or several. By default, every schema of the settings. */
@@ -53,7 +59,7 @@ export interface Selection {
   damaged?: boolean | undefined;
 }
 
-/** What comes with every result that `where` chose. */
+/** Comes with every result that was selected by `where`. */
 export interface UnlabelledCount {
   /** Threads that meet the other conditions, and have no value for one of the keys. They may be the person's. */
   unlabelled: number;
@@ -67,7 +73,11 @@ export interface SchemaSelection {
   archives: ArchiveFilter;
 }
 
-const PAGE = 500;
+export interface ResolvedThreads extends UnlabelledCount {
+  threads: (ThreadName | ThreadSummary)[];
+  /** Ids that name no thread, each in the schema where it would be. */
+  unknown: ThreadName[];
+}
 
 export function requireSelection({ threadIds, where }: Selection): void {
   if (threadIds || Object.keys(where ?? {}).length > 0) return;
@@ -116,7 +126,7 @@ export async function openSources(context: Context, selection: Selection): Promi
   return sources;
 }
 
-/** Checks a selection, and makes sure that its labels can be judged. Throws for a key that no thread has. */
+/** Checks a selection, and makes sure that the archives are indexed by its labels. Throws for a key that no thread has. */
 export async function openSelection(
   context: Context,
   selection: Selection,
@@ -140,7 +150,7 @@ export async function openSelection(
     const lists =
       conditions.where || heldBy ? [await checkExternalLabelSources(db, settings.labels, source)] : undefined;
     const own = { ...conditions, threadIds };
-    // The catalog has yet to learn of a chat that the application deleted since the last sweep.
+    // The catalog has yet to learn of a thread that the application deleted since the last sweep.
     const statuses = own.statuses?.flatMap((status): ThreadStatus[] =>
       status === "forgotten" ? [status, "live", "trimmed"] : [status],
     );
@@ -156,26 +166,30 @@ export async function openSelection(
 }
 
 /**
- * The selected threads, live and archived, a page at a time; then how many could not be judged. The live ones come
+ * The selected threads, live and archived, a page at a time; `count` gains those that lack a label. The live ones come
  * first: a thread that a sweep takes meanwhile is then still found in the catalog.
  */
 export async function* selectedPages(
   context: Context,
   parts: SchemaSelection[],
-  coverage: UnlabelledCount = { unlabelled: 0 },
+  count: UnlabelledCount = { unlabelled: 0 },
 ): AsyncGenerator<ThreadSummary[]> {
   for (const part of parts) {
-    const given = new Set<string>();
-    const fresh = (threads: ThreadSummary[]): ThreadSummary[] => threads.filter(({ threadId }) => !given.has(threadId));
-    for await (const threads of livePages(context, part, coverage)) {
-      for (const { threadId } of threads) given.add(threadId);
+    const yielded = new Set<string>();
+    const fresh = (threads: ThreadSummary[]): ThreadSummary[] =>
+      threads.filter(({ threadId }) => !yielded.has(threadId));
+    for await (const threads of livePages(context, part, count)) {
+      for (const { threadId } of threads) yielded.add(threadId);
       if (threads.length > 0) yield threads;
     }
     for (let after: string | undefined, more = part.source.hasCatalog; more; ) {
-      const ids = await archivedThreadIds(context.db, part.source.schema, part.archives, { after, limit: PAGE });
+      const ids = await archivedThreadIds(context.db, part.source.schema, part.archives, {
+        after,
+        limit: IDS_PER_PAGE,
+      });
       const threads = fresh((await matchThreads(context, part, ids)).selected);
       if (threads.length > 0) yield threads;
-      [after, more] = [ids.at(-1), ids.length === PAGE];
+      [after, more] = [ids.at(-1), ids.length === IDS_PER_PAGE];
     }
   }
 }
@@ -184,17 +198,17 @@ export async function selectThreads(
   context: Context,
   parts: SchemaSelection[],
 ): Promise<UnlabelledCount & { threads: ThreadSummary[] }> {
-  const coverage = { unlabelled: 0 };
+  const count = { unlabelled: 0 };
   const threads: ThreadSummary[] = [];
-  for await (const page of selectedPages(context, parts, coverage)) threads.push(...page);
-  return { threads, ...coverage };
+  for await (const page of selectedPages(context, parts, count)) threads.push(...page);
+  return { threads, ...count };
 }
 
-/** For a caller that shows one page, and must still say how many threads the whole selection could not judge. */
+/** For a caller that shows one page, and must still say how many threads of the whole selection lack a label. */
 export async function countUnlabelledThreads(context: Context, parts: SchemaSelection[]): Promise<UnlabelledCount> {
-  const coverage = { unlabelled: 0 };
-  for (const part of parts) if (part.conditions.where) for await (const _ of livePages(context, part, coverage));
-  return coverage;
+  const count = { unlabelled: 0 };
+  for (const part of parts) if (part.conditions.where) for await (const _ of livePages(context, part, count));
+  return count;
 }
 
 /** The one place where it is decided whether a thread is selected. */
@@ -228,12 +242,12 @@ export async function matchThreads(
 async function* livePages(
   context: Context,
   part: SchemaSelection,
-  coverage: UnlabelledCount,
+  count: UnlabelledCount,
 ): AsyncGenerator<ThreadSummary[]> {
   const { db } = context;
   const { source, conditions, archives } = part;
   const counting = source.hasCatalog && conditions.where !== undefined;
-  // The catalog knows only archives, so a thread that has rows is judged by itself instead.
+  // The catalog knows only archives, so a thread that has rows is counted by its own labels instead.
   let archivedOnly = counting ? await countUnlabelled(db, archives) : 0;
   for await (const { layout, ids } of threadIdPages(db, {
     layouts: source.layout ? [source.layout] : [],
@@ -244,16 +258,16 @@ async function* livePages(
       : ids;
     const { selected, unlabelled } = await matchThreads(context, part, threadIds);
     if (archivedOnly > 0) archivedOnly -= await countUnlabelled(db, { ...archives, threadIds });
-    coverage.unlabelled += unlabelled;
+    count.unlabelled += unlabelled;
     yield selected;
   }
-  coverage.unlabelled += Math.max(0, archivedOnly);
+  count.unlabelled += Math.max(0, archivedOnly);
 }
 
-/** So many archives are read for a new key without being asked. More are left to `reindex`. */
-const MAX_ARCHIVES_TO_INDEX = 1000;
-
-/** An archive that was never read for a key would be left out without a word. Returns whether all have now been. */
+/**
+ * Reads the archives that were never read for one of the keys, which a selection would otherwise leave out silently.
+ * Returns whether all have now been read.
+ */
 async function indexMissingKeys(context: Context, parts: SchemaSelection[], keys: string[]): Promise<boolean> {
   const { db, settings } = context;
   let allRead = true;
@@ -299,15 +313,9 @@ export function describeSelection({
     .join(", ");
 }
 
-export interface ResolvedThreads extends UnlabelledCount {
-  threads: (ThreadName | ThreadSummary)[];
-  /** Ids that name no thread, each in the schema where it would be. */
-  unknown: ThreadName[];
-}
-
 /**
- * For an operation that acts on each thread. An id that several schemas have is most likely several people's, so
- * unless `everywhere` is set it is refused.
+ * The threads that a selection names, for an operation that acts on each. An id that several schemas have is most
+ * likely several people's, so unless `everywhere` is set it is refused.
  */
 export async function resolveThreads(
   context: Context,
@@ -324,7 +332,7 @@ export async function resolveThreads(
     .filter((id) => located.get(id)?.length === 0)
     .map((id) => ({ schema: usual?.schema ?? settings.schema, threadId: canonicalId(usual?.layout ?? null, id) }));
   if (others.where) return { ...(await selectThreads(context, await openSelection(context, selection))), unknown };
-  // Also where only a tombstone is left: asking again must not move on to another schema's thread.
+  // The named schema wins even if only a tombstone is left there: a repeated erasure must not reach another's thread.
   const preferred = settings.schemaIsNamed && !everywhere && sources.length > 1 && usual?.schema === settings.schema;
   const inNamedSchema = preferred ? await locateIds(context, [usual], threadIds) : undefined;
   const named = [...located].flatMap(([id, names]) => {
@@ -366,7 +374,7 @@ export async function archiveFilterOf(context: Context, filter: ArchiveFilter & 
   };
 }
 
-/** Likewise, and throws for a named thread that has no archive. */
+/** As `archiveFilterOf`, and throws for a named thread that has no archive. */
 export async function checkedArchiveFilter(context: Context, selection: Selection): Promise<ArchiveFilter> {
   const filter = await archiveFilterOf(context, selection);
   if (!selection.threadIds) return filter;

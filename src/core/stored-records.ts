@@ -1,5 +1,7 @@
+// Writes and reads the store's small objects, encrypted if encryption is set up.
+
 import type { z } from "zod";
-import { DamagedError, KeyError, UnavailableError } from "../base/errors.js";
+import { DamagedError, KeyError, toProblem, UnavailableError } from "../base/errors.js";
 import { asBuffer } from "../db/copy.js";
 import { decryptBytes, encryptBytes, headerOpenerOf, keyringOf, MAX_AGE_HEADER_BYTES } from "../format/age.js";
 import { getBytes, putBytes } from "../store/small-objects.js";
@@ -9,12 +11,15 @@ import type { Context } from "./context.js";
 /** The receipt for a whole tenant names every thread. */
 const MAX_BYTES = 64 << 20;
 
+type StoreContext = Pick<Context, "settings" | "store">;
+
 /** A small JSON object of the store, such as a hold or a tombstone. Null if it is gone. */
 export async function readRecord<T>(context: Context, key: string, shape: z.ZodType<T>): Promise<T | null> {
   const bytes = await getDecrypted(context, key, MAX_BYTES);
   try {
     return bytes && shape.parse(JSON.parse(bytes.toString()));
   } catch {
+    // The parser's error may quote the record, so it is not passed on.
     throw new DamagedError(`${key} in the store cannot be read`, {
       hint: "Put back an intact copy, from an earlier version of the object or from a backup of the store.",
     });
@@ -25,8 +30,6 @@ export async function readRecord<T>(context: Context, key: string, shape: z.ZodT
 export function writeRecord(context: Context, key: string, shape: z.ZodType, record: unknown): Promise<void> {
   return putEncryptedOnce(context, key, Buffer.from(JSON.stringify(shape.parse(record))));
 }
-
-type StoreContext = Pick<Context, "settings" | "store">;
 
 /**
  * Writes a small object, encrypted if encryption is set up, and reads it back. The key must be new: a folder refuses to
@@ -79,11 +82,20 @@ export async function getDecrypted(
 }
 
 /** For a key that always has the same content, and that a retry or another process may have written. */
-async function putEncryptedOnce(context: StoreContext, key: string, bytes: Uint8Array): Promise<void> {
-  const isThere = async (): Promise<boolean> =>
-    (await getDecrypted(context, key, Math.max(1 << 20, 2 * bytes.length)).catch(() => null)) !== null;
-  if (await isThere()) return;
+async function putEncryptedOnce(context: Context, key: string, bytes: Uint8Array): Promise<void> {
+  const isReadable = async (): Promise<boolean> => {
+    try {
+      return (await getDecrypted(context, key, Math.max(1 << 20, 2 * bytes.length))) !== null;
+    } catch (error) {
+      context.log.warn(
+        { error: toProblem(error).message },
+        "A record in the store could not be read, so it counts as unwritten",
+      );
+      return false;
+    }
+  };
+  if (await isReadable()) return;
   await putEncrypted(context, key, bytes).catch(async (error: unknown) => {
-    if (!(await isThere())) throw error;
+    if (!(await isReadable())) throw error;
   });
 }

@@ -1,6 +1,8 @@
 import { proxiedFetch, type SmallRequest } from "../base/proxy.js";
 import type { Context } from "./context.js";
 
+const TIMEOUT = 10_000;
+
 export interface WebhookEvent {
   event: "sweep" | "scrub";
   /** Null when all is well. */
@@ -11,18 +13,13 @@ export interface WebhookEvent {
   nightly?: boolean;
 }
 
-const TIMEOUT = 10_000;
-
 /** Posts to the webhook. Only a healthy nightly sweep pings the heartbeat, so that a stalled archiver shows as silence. */
-export async function notify(
-  context: Context,
-  { event, error: trouble, totals, nightly }: WebhookEvent,
-): Promise<void> {
+export async function notify(context: Context, { event, error, totals, nightly }: WebhookEvent): Promise<void> {
   const { heartbeatUrl, webhookUrl } = context.settings.afterSweep;
-  const ok = trouble === null;
+  const ok = error === null;
   // Chat services show `text`, and would read angle brackets in it as links and mentions.
-  const text = `coldthread ${event} ${ok ? "succeeded" : `failed: ${trouble.replace(/</g, "‹").replace(/>/g, "›")}`}`;
-  const body = JSON.stringify({ event, ok, text, error: trouble, totals });
+  const text = `coldthread ${event} ${ok ? "succeeded" : `failed: ${error.replace(/</g, "‹").replace(/>/g, "›")}`}`;
+  const body = JSON.stringify({ event, ok, text, error, totals });
   await Promise.all([
     webhookUrl && sendRequest(context, "webhook", webhookUrl, { method: "POST", body }),
     heartbeatUrl && ok && nightly && sendRequest(context, "heartbeat", heartbeatUrl, { method: "GET" }),

@@ -99,7 +99,7 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
   const known = marker ?? (await readMarkerFromClaims(store, claims));
   if (!known) await requireArchives(store);
   const related = await requireCatalogFitsStore(db, store, known);
-  await requireWritable(store);
+  await requireWritable(context, store);
   await migrate(db);
   const { catalogBehind, storeBehind } = await compareWithStore(db, store);
   const { identity, tookOver, state } = await db.transaction(

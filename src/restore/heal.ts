@@ -39,6 +39,7 @@ export async function heal(context: Context, request: HealRequest = {}, signal?:
   return report;
 }
 
+/** As `heal`, adding to a report that the caller has, such as a sweep's. */
 export async function healInto(
   context: Context,
   request: HealRequest,
@@ -60,21 +61,25 @@ export async function healInto(
   }
 }
 
+/**
+ * Of the archived and trimmed threads that were written to: those whose rows continue their archive, and those whose id
+ * now has a different conversation.
+ */
 export async function findThreadsToHeal(
   sql: Sql,
   layout: Layout,
   ids: string[],
 ): Promise<{ continued: string[]; replaced: string[] }> {
   const recordOf = await readThreads(sql, layout.schema, ids);
-  const inStatus = (status: ThreadStatus): string[] => ids.filter((id) => recordOf(id).status === status);
-  const back = [...(await threadsWithRows(sql, layout, inStatus("archived")))];
-  const archives = await readCurrentArchives(sql, layout.schema, back);
+  const withStatus = (status: ThreadStatus): string[] => ids.filter((id) => recordOf(id).status === status);
+  const withRows = [...(await threadsWithRows(sql, layout, withStatus("archived")))];
+  const archives = await readCurrentArchives(sql, layout.schema, withRows);
   const continuing = await threadsContinuingArchive(sql, layout, [...archives.values()]);
-  const dangling = await threadsNeedingTrimmedHistory(sql, layout, inStatus("trimmed"));
+  const needingHistory = await threadsNeedingTrimmedHistory(sql, layout, withStatus("trimmed"));
   // Without its archive's head a thread has been pruned or deleted by the application, which healing must not undo.
-  const trimmed = await readCurrentArchives(sql, layout.schema, [...dangling]);
+  const trimmed = await readCurrentArchives(sql, layout.schema, [...needingHistory]);
   const forked = await threadsWithHead(sql, layout, [...trimmed.values()]);
-  return { continued: [...continuing, ...forked], replaced: back.filter((id) => !continuing.has(id)) };
+  return { continued: [...continuing, ...forked], replaced: withRows.filter((id) => !continuing.has(id)) };
 }
 
 async function healThread(context: Context, report: HealReport, schema: string, threadId: string): Promise<void> {

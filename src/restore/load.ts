@@ -1,3 +1,5 @@
+// Loads an archive's rows into the checkpoint tables while it is downloaded and verified.
+
 import { RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
@@ -28,7 +30,7 @@ export interface Loaded {
   rows: number;
   /** The thread already had rows. */
   merged: boolean;
-  /** See `Staging.turnRanWithoutValues`. */
+  /** A turn had already run without its history. See `Staging.turnRanWithoutValues`. */
   damagedTurn: boolean;
 }
 
@@ -39,95 +41,102 @@ export interface LoadOptions {
   staged: boolean;
 }
 
+interface RowLoader {
+  load(table: TableName, file: AsyncIterable<Buffer>): Promise<unknown>;
+  finish(): Promise<Loaded>;
+}
+
+/** The application wrote to the thread while it was being copied in. Another try will see its rows and merge. */
+export class ConcurrentWriteError extends Error {}
+
+/** The target id has rows or an archive that this archive is not the history of. */
+export class IdTakenError extends RefusedError {}
+
+/** The live rows and the archive began alike, and each has turns that the other lacks. */
+export class ForkedThreadError extends IdTakenError {}
+
 /** Loads an archive and the parents that it needs, newest first, so that the newer row always wins. */
 export async function loadWithParents(
-  reader: ReadContext,
+  context: ReadContext,
   tx: Transaction,
-  chain: ArchiveRecord[],
-  place: RestoreTarget,
+  archives: ArchiveRecord[],
+  target: RestoreTarget,
   options: LoadOptions,
 ): Promise<Loaded> {
   await bypassGuard(tx);
   const total: Loaded = { rows: 0, merged: false, damagedTurn: false };
-  let judging = true;
-  for (const archive of chain) {
-    const newest = archive === chain[0];
-    const loaded = await loadArchive(reader, tx, archive, place, { ...options, judging });
+  let compareWithLive = true;
+  for (const archive of archives) {
+    const newest = archive === archives[0];
+    const loaded = await loadArchive(context, tx, archive, target, { ...options, compareWithLive });
     if (newest) total.merged = loaded.merged;
-    // An archive with no root checkpoint fits under any conversation, so its parent has to say whose rows these are.
-    judging &&= total.merged && archive.headCheckpointId === null;
+    // An archive with no root checkpoint fits under any live rows, so its parent must be compared with them too.
+    compareWithLive &&= total.merged && archive.headCheckpointId === null;
     total.rows += loaded.rows;
     total.damagedTurn ||= loaded.damagedTurn && newest;
   }
   return total;
 }
 
-/** The application wrote to the thread while it was being copied in. Another try will see its rows and merge. */
-export class ConcurrentWriteError extends Error {}
-
 async function loadArchive(
-  reader: ReadContext,
+  context: ReadContext,
   tx: Transaction,
   archive: ArchiveRecord,
-  place: RestoreTarget,
-  options: LoadOptions & { judging: boolean },
+  target: RestoreTarget,
+  options: LoadOptions & { compareWithLive: boolean },
 ): Promise<Loaded> {
-  let sink: RowLoader | undefined;
-  await readVerified(reader, archive, {
+  let loader: RowLoader | undefined;
+  await readVerified(context, archive, {
     async header(header) {
-      sink = await openRowLoader(tx, header, place, options);
+      loader = await openRowLoader(tx, header, target, options);
     },
     async member(table, file) {
-      await sink?.take(table, file);
+      await loader?.load(table, file);
     },
   });
-  if (!sink) throw new Error("An archive was read without its header");
-  return sink.finish();
+  if (!loader) throw new Error("An archive was read without its header");
+  return loader.finish();
 }
 
-interface RowLoader {
-  take(table: TableName, file: AsyncIterable<Buffer>): Promise<unknown>;
-  finish(): Promise<Loaded>;
-}
-
+/** Copies straight into the tables where it can. To merge, rename or convert, it goes through temporary ones. */
 async function openRowLoader(
   tx: Transaction,
   header: ArchiveHeader,
-  place: RestoreTarget,
-  options: LoadOptions & { judging: boolean },
+  target: RestoreTarget,
+  options: LoadOptions & { compareWithLive: boolean },
 ): Promise<RowLoader> {
-  const layout = await ensureTables(tx, place.schema, header);
-  requireIdFits(layout, place.threadId);
+  const layout = await ensureTables(tx, target.schema, header);
+  requireIdFits(layout, target.threadId);
   requireColumns(header.tables, layout, header.rows);
-  const merged = (await threadsWithRows(tx, layout, [place.threadId])).size > 0;
-  if (!merged && options.onlyUnderContinuation) throw idTaken(place);
-  const plain = !merged && !options.staged && header.threadId === place.threadId;
+  const merged = (await threadsWithRows(tx, layout, [target.threadId])).size > 0;
+  if (!merged && options.onlyUnderContinuation) throw idTaken(target);
+  const plain = !merged && !options.staged && header.threadId === target.threadId;
   const direct = plain ? directTargets(header.tables, layout) : null;
   if (direct) {
     const rows = totalOf(header.rows);
     return {
-      take: (table, file) =>
+      load: (table, file) =>
         tx.copyIn(direct[table], file).catch((error: unknown) => {
           throw sqlState(error) === "23505"
             ? new ConcurrentWriteError("A restored row's key is taken", { cause: error })
             : error;
         }),
       async finish() {
-        if ((await countRows(tx, layout, [place.threadId])) !== rows)
+        if ((await countRows(tx, layout, [target.threadId])) !== rows)
           throw new ConcurrentWriteError("The thread's rows changed");
         return { rows, merged, damagedTurn: false };
       },
     };
   }
-  const staging = await Staging.create(tx, header.tables, layout, place.threadId);
+  const staging = await Staging.create(tx, header.tables, layout, target.threadId);
   return {
-    take: (table, file) => tx.copyIn(staging.target(table), file),
+    load: (table, file) => tx.copyIn(staging.target(table), file),
     async finish() {
       await staging.requireLosslessColumns();
-      const kinship = options.judging ? await staging.compareWithLiveRows() : "continues";
-      if (kinship === "forked") throw threadForked(place);
-      if (kinship === "different" || (kinship !== "continues" && options.onlyUnderContinuation)) {
-        throw idTaken(place);
+      const relation = options.compareWithLive ? await staging.compareWithLiveRows() : "continues";
+      if (relation === "forked") throw threadForked(target);
+      if (relation === "different" || (relation !== "continues" && options.onlyUnderContinuation)) {
+        throw idTaken(target);
       }
       const damagedTurn = merged && (await staging.turnRanWithoutValues());
       return { rows: await staging.merge(), merged, damagedTurn };
@@ -150,10 +159,6 @@ function requireIdFits(layout: Layout, threadId: string): void {
     cliHint: "Restore it with --as and an id that fits their thread_id column.",
   });
 }
-
-export class IdTakenError extends RefusedError {}
-
-export class ForkedThreadError extends IdTakenError {}
 
 function threadForked({ schema, threadId }: RestoreTarget): ForkedThreadError {
   return new ForkedThreadError(

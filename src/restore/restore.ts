@@ -1,6 +1,6 @@
 import pLimit from "p-limit";
-import { chunksOf } from "../base/collections.js";
-import { DamagedError, UnavailableError, UsageError } from "../base/errors.js";
+import { chunksOf, groupBy } from "../base/collections.js";
+import { DamagedError, toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import { type ArchiveRecord, readCurrentArchives } from "../catalog/archives.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { archivePages, newestArchive } from "../catalog/listing.js";
@@ -23,6 +23,7 @@ import { idsBySchema } from "../core/find-threads.js";
 import { requireCatalog } from "../core/init.js";
 import {
   addUnfinishedThread,
+  errorCodes,
   type Failed,
   failed,
   noUnfinishedThreads,
@@ -48,8 +49,11 @@ import { FRAMING_BYTES } from "../format/archive.js";
 import type { ArchiveHeader } from "../format/header.js";
 import type { Limits } from "../settings/settings.js";
 import { ConcurrentWriteError } from "./load.js";
-import { type Restored, restoreEntry, restoreThread } from "./restore-thread.js";
+import { type OtherTarget, type Restored, restoreEntry, restoreThread } from "./restore-thread.js";
 import { directTargets } from "./staging.js";
+
+const THREADS_PER_PAGE = 1000;
+const READS_AT_ONCE = 16;
 
 /** Plain JSON, so that it can wait in a queue. */
 export interface RestoreRequest extends Selection {
@@ -59,7 +63,7 @@ export interface RestoreRequest extends Selection {
   toUrl?: string;
   toSchema?: string;
   as?: string;
-  /** Also brings back chats that their users deleted. */
+  /** Also restores threads that their users deleted. */
   evenIfForgotten?: boolean;
 }
 
@@ -71,16 +75,34 @@ export interface RestoreReport extends UnfinishedThreads, UnlabelledCount {
   sourceBytes: number;
 }
 
-const PAGE = 1000;
+/** A restore of many threads that is in progress. */
+interface BulkRestore {
+  context: Context;
+  request: RestoreRequest;
+  watch: Watch;
+  /** The database that `toUrl` names, unless that is this one. */
+  otherDb: Database | undefined;
+  report: RestoreReport;
+  /** How many threads were selected. */
+  total: number;
+  /** Set after a failure that every other thread would meet too. */
+  fatal: boolean;
+}
+
+/** An archive that has passed all its checks, with its `COPY` files in memory. */
+interface UnpackedArchive {
+  archive: ArchiveRecord;
+  header: ArchiveHeader;
+  files: PerTable<Buffer[][]>;
+}
 
 /** Restores threads, each whole or not at all. One that fails does not stop the rest. */
 export async function restore(context: Context, request: RestoreRequest, watch: Watch = {}): Promise<RestoreReport> {
   const { settings } = context;
-  const { generation } = request;
   checkRestoreRequest(request);
   await Promise.all([requireCatalog(context), context.store()]);
   const remote = request.toUrl && request.toUrl !== settings.databaseUrl;
-  const db = remote ? new Database({ databaseUrl: request.toUrl }, settings.limits) : undefined;
+  const otherDb = remote ? new Database({ databaseUrl: request.toUrl }, settings.limits) : undefined;
   const report: RestoreReport = {
     restored: 0,
     ...noUnfinishedThreads(),
@@ -90,70 +112,20 @@ export async function restore(context: Context, request: RestoreRequest, watch: 
     sourceBytes: 0,
   };
   try {
-    await db?.query("select");
-    const chosen = await threadsToRestore(context, request, report);
-    const total = chosen.length;
-    const cause = request.evenIfForgotten ? "even if forgotten" : request.threadIds ? "asked" : "among others";
-    let fatal = false;
-    const groups = idsBySchema(chosen);
+    await otherDb?.query("select");
+    const threads = await threadsToRestore(context, request, report);
+    const groups = idsBySchema(threads);
     if (request.toSchema !== undefined && groups.length > 1) {
       throw new UsageError("The threads are in several schemas, and their ids could collide in one", {
         hint: "Restore one schema at a time.",
       });
     }
-    for (const [schema, threadIds] of groups) {
-      const { toSchema = schema } = request;
-      const elsewhere = (threadId: string): boolean =>
-        db !== undefined || toSchema !== schema || (request.as ?? threadId) !== threadId;
-      const note = (outcome: Restored | Skipped | Failed): void => {
-        addOutcome(report, schema, outcome);
-        watch.onProgress?.({
-          done: report.restored + report.skipped + report.failed,
-          total,
-          bytes: report.sourceBytes,
-        });
-      };
-      const restoreOne = async (threadId: string): Promise<void> => {
-        if (fatal || watch.signal?.aborted) return;
-        const to = elsewhere(threadId) ? { db, schema: toSchema, threadId: request.as ?? threadId } : undefined;
-        await restoreThread(context, { schema, threadId, generation, cause, to }).then(note, async (error: unknown) => {
-          note(failed(threadId, error));
-          fatal ||= await stopsEveryThread(context, error);
-        });
-      };
-
-      const inPlace = !db && toSchema === schema;
-      for (const page of await pagesOf(context, schema, threadIds, inPlace)) {
-        if (fatal || watch.signal?.aborted) break;
-        const left = new Set(page);
-        if (inPlace && !request.threadIds)
-          for (const id of await alreadyLive(context, schema, page))
-            if (left.delete(id)) note(skipped(id, "it is already live"));
-        const batches = page.length > 1 && !page.some(elsewhere) ? await planBatches(context, schema, page) : [];
-        await pLimit(settings.limits.concurrency).map(batches, async (batch) => {
-          for (const outcome of watch.signal?.aborted ? [] : await restoreBatch(context, schema, batch)) {
-            left.delete(outcome.threadId);
-            note(outcome);
-          }
-        });
-        await pLimit(2 * settings.limits.concurrency).map(left, restoreOne);
-      }
-    }
+    const bulk: BulkRestore = { context, request, watch, otherDb, report, total: threads.length, fatal: false };
+    for (const [schema, threadIds] of groups) await restoreSchema(bulk, schema, threadIds);
     return report;
   } finally {
-    await db?.close();
+    await otherDb?.close();
   }
-}
-
-function addOutcome(report: RestoreReport, schema: string, outcome: Restored | Skipped | Failed): void {
-  if (outcome.result !== "restored") {
-    addUnfinishedThread(report, schema, outcome);
-    return;
-  }
-  report.restored++;
-  report.damaged += Number(outcome.damagedTurn);
-  report.rows += outcome.rows;
-  report.sourceBytes += outcome.sourceBytes;
 }
 
 export function checkRestoreRequest(request: RestoreRequest): void {
@@ -181,28 +153,90 @@ export function checkRestoreRequest(request: RestoreRequest): void {
 async function threadsToRestore(
   context: Context,
   request: RestoreRequest,
-  coverage: UnlabelledCount,
+  unlabelledCount: UnlabelledCount,
 ): Promise<ThreadName[]> {
   const selection = checkSelection(request);
   if (selection.threadIds) {
     const { threads, unknown, unlabelled } = await resolveThreads(context, selection);
-    coverage.unlabelled = unlabelled;
+    unlabelledCount.unlabelled = unlabelled;
     return [...threads, ...unknown];
   }
   const chosen: ThreadName[] = [];
   const parts = await openSelection(context, selection);
   const pages =
     selection.where || isNarrowed(selection)
-      ? selectedPages(context, parts, coverage)
+      ? selectedPages(context, parts, unlabelledCount)
       : archivePages(context.db, { schemas: parts.map(({ source }) => source.schema), current: true });
   for await (const page of pages)
     for (const { schema, threadId, generation } of page) if (generation !== null) chosen.push({ schema, threadId });
   return chosen;
 }
 
-/** Missing tables are made from the first archive, and the newest is the likeliest to have every column. */
-async function pagesOf({ db }: Context, schema: string, threadIds: string[], inPlace: boolean): Promise<string[][]> {
-  if (threadIds.length === 1 || (inPlace && (await findLayout(db, schema)))) return [...chunksOf(threadIds, PAGE)];
+/** Page by page: first in batches, which is fast, and then one at a time for each thread that those left out. */
+async function restoreSchema(bulk: BulkRestore, schema: string, threadIds: string[]): Promise<void> {
+  const { context, request, watch } = bulk;
+  const { concurrency } = context.settings.limits;
+  const inOwnSchema = !bulk.otherDb && (request.toSchema ?? schema) === schema;
+  for (const page of await pagesOf(context, schema, threadIds, inOwnSchema)) {
+    if (bulk.fatal || watch.signal?.aborted) break;
+    const left = new Set(page);
+    if (inOwnSchema && !request.threadIds)
+      for (const id of await alreadyLive(context, schema, page))
+        if (left.delete(id)) addOutcome(bulk, schema, skipped(id, "it is already live"));
+    const inPlace = page.every((id) => !otherTarget(bulk, schema, id));
+    const batches = page.length > 1 && inPlace ? await planBatches(context, schema, page) : [];
+    await pLimit(concurrency).map(batches, async (batch) => {
+      for (const outcome of watch.signal?.aborted ? [] : await restoreBatch(context, schema, batch)) {
+        left.delete(outcome.threadId);
+        addOutcome(bulk, schema, outcome);
+      }
+    });
+    await pLimit(2 * concurrency).map(left, (id) => restoreSingly(bulk, schema, id));
+  }
+}
+
+async function restoreSingly(bulk: BulkRestore, schema: string, threadId: string): Promise<void> {
+  const { context, request, watch } = bulk;
+  if (bulk.fatal || watch.signal?.aborted) return;
+  const cause = request.evenIfForgotten ? "even if forgotten" : request.threadIds ? "asked" : "among others";
+  const to = otherTarget(bulk, schema, threadId);
+  await restoreThread(context, { schema, threadId, generation: request.generation, cause, to }).then(
+    (outcome) => addOutcome(bulk, schema, outcome),
+    async (error: unknown) => {
+      addOutcome(bulk, schema, failed(threadId, error));
+      bulk.fatal ||= await stopsEveryThread(context, error);
+    },
+  );
+}
+
+/** Where the thread is to go. Undefined for its own database, schema and id. */
+function otherTarget({ request, otherDb }: BulkRestore, schema: string, threadId: string): OtherTarget | undefined {
+  const to = { db: otherDb, schema: request.toSchema ?? schema, threadId: request.as ?? threadId };
+  return to.db || to.schema !== schema || to.threadId !== threadId ? to : undefined;
+}
+
+function addOutcome({ report, watch, total }: BulkRestore, schema: string, outcome: Restored | Skipped | Failed): void {
+  if (outcome.result === "restored") {
+    report.restored++;
+    report.damaged += Number(outcome.damagedTurn);
+    report.rows += outcome.rows;
+    report.sourceBytes += outcome.sourceBytes;
+  } else addUnfinishedThread(report, schema, outcome);
+  watch.onProgress?.({ done: report.restored + report.skipped + report.failed, total, bytes: report.sourceBytes });
+}
+
+/**
+ * Where tables may be missing, the newest archive gets the first page to itself: they are created from the first
+ * archive that is loaded, and the newest is the likeliest to have every column.
+ */
+async function pagesOf(
+  { db }: Context,
+  schema: string,
+  threadIds: string[],
+  inOwnSchema: boolean,
+): Promise<string[][]> {
+  if (threadIds.length === 1 || (inOwnSchema && (await findLayout(db, schema))))
+    return [...chunksOf(threadIds, THREADS_PER_PAGE)];
   const newest = await newestArchive(db, {
     schemas: [schema],
     threadIds,
@@ -213,7 +247,7 @@ async function pagesOf({ db }: Context, schema: string, threadIds: string[], inP
     ...(newest ? [[newest.threadId]] : []),
     ...chunksOf(
       threadIds.filter((id) => id !== newest?.threadId),
-      PAGE,
+      THREADS_PER_PAGE,
     ),
   ];
 }
@@ -224,21 +258,8 @@ async function alreadyLive({ db }: Context, schema: string, threadIds: string[])
   return layout && live.length > 0 ? db.transaction((tx) => threadsWithRows(tx, layout, live)) : new Set();
 }
 
-/** An archive that has passed all its checks, with its `COPY` files in memory. */
-interface UnpackedArchive {
-  archive: ArchiveRecord;
-  header: ArchiveHeader;
-  files: PerTable<Buffer[][]>;
-}
-
-const READS_AT_ONCE = 16;
-
 /** Groups those of the threads that are simply archived, and small enough to share a batch. */
-export async function planBatches(
-  { db, settings }: Context,
-  schema: string,
-  threadIds: string[],
-): Promise<ArchiveRecord[][]> {
+async function planBatches({ db, settings }: Context, schema: string, threadIds: string[]): Promise<ArchiveRecord[][]> {
   const archives = await readCurrentArchives(db, schema, threadIds, "archived");
   return groupIntoBatches(
     [...archives.values()].filter(({ needsParent }) => !needsParent),
@@ -259,42 +280,67 @@ function groupIntoBatches(archives: ArchiveRecord[], { batchThreads, batchBytes 
 }
 
 /**
- * Restores many threads in one transaction, with one `COPY` for each table, and returns those. It never throws: what it
- * leaves out is for `restoreThread`, which can merge, convert, wait and explain.
+ * Restores many threads in one transaction, with one `COPY` for each table, and returns those. It logs a failure and
+ * does not throw: each thread that it leaves out goes to `restoreThread`, which can merge, convert and wait, and
+ * whose own failure is reported.
  */
-export async function restoreBatch(context: Context, schema: string, archives: ArchiveRecord[]): Promise<Restored[]> {
+async function restoreBatch(context: Context, schema: string, archives: ArchiveRecord[]): Promise<Restored[]> {
   const started = performance.now();
-  const current = await catalogIsCurrent(context).catch(() => false);
+  const unpacked = await unpackAll(context, archives);
+  const restored = await context.db
+    .transaction((tx) => loadBatch(context, tx, schema, unpacked))
+    .catch((error: unknown) => {
+      const fields = { ...errorCodes(error), threads: unpacked.length };
+      context.log.warn(fields, "A batch could not be loaded, so its threads are restored one at a time");
+      return [];
+    });
+  for (const { result } of restored) context.onRestore?.(result, (performance.now() - started) / 1000);
+  return restored;
+}
+
+/** Returns the archives that could be read. Once the store has been unavailable, it starts on no more of them. */
+async function unpackAll(context: Context, archives: ArchiveRecord[]): Promise<UnpackedArchive[]> {
+  const { log } = context;
+  const isCurrent = await catalogIsCurrent(context).catch((error: unknown) => {
+    log.warn(
+      { error: toProblem(error).message },
+      "The catalog could not be compared with the store, so each thread is checked",
+    );
+    return false;
+  });
+  const errors: unknown[] = [];
   let outage = false;
   const unpacked = await pLimit(READS_AT_ONCE).map(archives, async (archive) => {
     if (outage) return [];
     try {
-      if (!current) await refuseIfCatalogBehind(context, [archive]);
+      if (!isCurrent) await refuseIfCatalogBehind(context, [archive]);
       return await unpack(context, archive);
     } catch (error) {
+      errors.push(error);
       outage ||= error instanceof UnavailableError;
       return [];
     }
   });
-  const restored = await context.db
-    .transaction((tx) => loadBatch(context, tx, schema, unpacked.flat()))
-    .catch(() => []);
-  for (const { result } of restored) context.onRestore?.(result, (performance.now() - started) / 1000);
-  return restored;
+  for (const [code, alike] of groupBy(errors, (error) => toProblem(error).code))
+    log.warn(
+      { code, threads: alike.length },
+      "Archives of a batch could not be read, and are tried again one at a time",
+    );
+  return unpacked.flat();
 }
 
 async function unpack(context: Context, archive: ArchiveRecord): Promise<UnpackedArchive[]> {
   const files = perTable((): Buffer[][] => []);
   const found: UnpackedArchive[] = [];
-  let room = archive.sourceBytes;
+  let bytesLeft = archive.sourceBytes;
   await readVerified(context, archive, {
     header: (header) => void found.push({ archive, header, files }),
     async member(table, file) {
       const chunks: Buffer[] = [];
-      room += FRAMING_BYTES;
+      bytesLeft += FRAMING_BYTES;
       for await (const chunk of file) {
-        room -= chunk.length;
-        if (room < 0) throw new DamagedError("it holds more than its record says");
+        bytesLeft -= chunk.length;
+        if (bytesLeft < 0) throw new DamagedError("it holds more than its record says");
         chunks.push(chunk);
       }
       files[table].push(chunks);
@@ -323,7 +369,7 @@ async function loadBatch(
   );
 
   await bypassGuard(tx);
-  const loaded = await copyIn(tx, layout, ready);
+  const loaded = await copyIntoTables(tx, layout, ready);
   const threadIds = loaded.map(({ threadId }) => threadId);
   const rows = loaded.reduce((sum, thread) => sum + thread.rows, 0);
   if ((await countRows(tx, layout, threadIds)) !== rows) throw new ConcurrentWriteError("A thread's rows changed");
@@ -335,15 +381,13 @@ async function loadBatch(
   await appendJournal(
     tx,
     context.author,
-    loaded.map((thread) =>
-      restoreEntry({ schema, threadId: thread.threadId, cause: "among others" }, thread.generation, thread),
-    ),
+    loaded.map((thread) => restoreEntry({ schema, threadId: thread.threadId, cause: "among others" }, thread)),
   );
   return loaded;
 }
 
 /** Loads those archives whose columns the tables have as they are. */
-async function copyIn(tx: Transaction, layout: Layout, threads: UnpackedArchive[]): Promise<Restored[]> {
+async function copyIntoTables(tx: Transaction, layout: Layout, threads: UnpackedArchive[]): Promise<Restored[]> {
   const filesByTarget = new Map<string, Buffer[][]>();
   const loaded: Restored[] = [];
   for (const { archive, header, files } of threads) {

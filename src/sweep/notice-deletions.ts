@@ -1,3 +1,7 @@
+// An application with no wrapper deletes a thread with a plain DELETE. A sweep notices that in a thread that has an
+// archive and should have rows. A table that is being reloaded looks the same, so the forgotten mark is taken back if
+// the rows return, and a large loss is not erased.
+
 import pLimit from "p-limit";
 import { chunksOf, groupBy } from "../base/collections.js";
 import { readArchives, readCurrentArchives } from "../catalog/archives.js";
@@ -17,12 +21,9 @@ import { newestOf } from "../core/read-archive.js";
 import { forgottenKeyOf } from "../store/object-names.js";
 import type { SweepReport } from "./report.js";
 
-// An application that is not wrapped deletes a chat with a plain DELETE. Where rows were left, that shows. So does a
-// table that is being reloaded, so a mark is taken back if the rows return, and a large loss is not erased.
-
-const PAGE = 1000;
+const IDS_PER_PAGE = 1000;
 const MAX_ERASED_UNASKED = 100;
-const NOT_ERASED = "too many lost their rows at once to be erased unasked; `coldthread forget` erases it";
+const NOT_ERASED_REASON = "too many lost their rows at once to be erased unasked; `coldthread forget` erases it";
 
 interface Deletions {
   deleted: string[];
@@ -31,7 +32,7 @@ interface Deletions {
   expected: number;
 }
 
-/** Treats each such deletion as `forget`, and removes the rows that a pause had kept. A copying sweep only marks. */
+/** Treats each such deletion as `forget`, and removes the rows that a pause had kept. In `copy` mode it only marks. */
 export async function noticeDeletedThreads(
   context: Context,
   layout: Layout,
@@ -42,7 +43,7 @@ export async function noticeDeletedThreads(
   const { retention, limits } = context.settings;
   const { schema } = layout;
   const { deleted, reloaded, expected } = await findDeletions(context, layout, named, signal);
-  // Part of a large loss would pass for a small one.
+  // A search that was cut short could make a large loss look like a small one.
   if (signal.aborted) return;
   for (const some of chunksOf(reloaded, limits.batchThreads))
     report.healed += await unmarkReloaded(context, layout, some);
@@ -52,7 +53,8 @@ export async function noticeDeletedThreads(
   for (const some of chunksOf(deleted, limits.batchThreads)) {
     for (const threadId of await markDeleted(context, layout, some, erases)) {
       report.forgotten++;
-      if (retention.onForget === "erase" && !erases) addUnfinishedThread(report, schema, skipped(threadId, NOT_ERASED));
+      if (retention.onForget === "erase" && !erases)
+        addUnfinishedThread(report, schema, skipped(threadId, NOT_ERASED_REASON));
       if (erases && report.mode !== "copy") await eraseForgotten(context, { schema, threadId }, { mayWait: true });
     }
   }
@@ -61,7 +63,10 @@ export async function noticeDeletedThreads(
   await dropWrapperRecordsOfDeleted(context, layout);
 }
 
-/** Of named threads it takes those with rows, which the sweep may archive. Only a whole sweep can judge a loss. */
+/**
+ * Of named threads it checks only those with rows, which the sweep may archive. Only a whole sweep can tell how large a
+ * loss is.
+ */
 async function findDeletions(
   { db }: Context,
   layout: Layout,
@@ -69,7 +74,7 @@ async function findDeletions(
   signal: AbortSignal,
 ): Promise<Deletions> {
   const found: Deletions = { deleted: [], reloaded: [], expected: 0 };
-  const look = (ids: string[]): Promise<void> =>
+  const checkThreads = (ids: string[]): Promise<void> =>
     db.transaction(
       async (tx) => {
         const wanted = named ? [...(await threadsWithRows(tx, layout, ids))] : ids;
@@ -78,17 +83,20 @@ async function findDeletions(
       },
       { snapshot: true },
     );
-  for (const ids of chunksOf(named ?? [], PAGE)) await look(ids);
+  for (const ids of chunksOf(named ?? [], IDS_PER_PAGE)) await checkThreads(ids);
   for (let after: string | undefined, more = !named; more && !signal.aborted; ) {
-    const page = await threadsToCheckForDeletion(db, layout.schema, { after, limit: PAGE });
-    [after, more] = [page.at(-1)?.id, page.length === PAGE];
+    const page = await threadsToCheckForDeletion(db, layout.schema, { after, limit: IDS_PER_PAGE });
+    [after, more] = [page.at(-1)?.id, page.length === IDS_PER_PAGE];
     found.expected += page.filter(({ status }) => status !== "forgotten").length;
-    await look(page.map(({ id }) => id));
+    await checkThreads(page.map(({ id }) => id));
   }
   return found;
 }
 
-/** The store and the list of erasures learn first: once the catalog has the mark, no sweep looks again. */
+/**
+ * Writes the store's mark and the request to erase before the catalog's status: once that says `forgotten`, no sweep
+ * looks at the thread again.
+ */
 function markDeleted(context: Context, layout: Layout, threadIds: string[], erases: boolean): Promise<string[]> {
   const { schema } = layout;
   return context.db.transaction(async (tx) => {
@@ -115,7 +123,10 @@ function markDeleted(context: Context, layout: Layout, threadIds: string[], eras
   }, storeWaitTimeouts(context.settings));
 }
 
-/** Returns how many. They count as trimmed, since only a restore can show that all of their rows are back. */
+/**
+ * Takes the forgotten mark off threads whose rows are back, and returns how many. They count as trimmed, since only a
+ * restore can show that all of their rows are there.
+ */
 function unmarkReloaded(context: Context, layout: Layout, threadIds: string[]): Promise<number> {
   const { schema } = layout;
   const status = isShallow(layout.tables) ? "live" : "trimmed";
@@ -142,6 +153,7 @@ function unmarkReloaded(context: Context, layout: Layout, threadIds: string[]): 
   }, storeWaitTimeouts(context.settings));
 }
 
+/** Removes the rows of threads that were forgotten during a pause, and so were only hidden. */
 async function removeHiddenRows(context: Context, layout: Layout, report: SweepReport): Promise<void> {
   const { db } = context;
   const { schema } = layout;
@@ -159,8 +171,8 @@ async function removeHiddenRows(context: Context, layout: Layout, report: SweepR
 /** Removes what wrappers noted of threads that the application has deleted, and that never had an archive. */
 async function dropWrapperRecordsOfDeleted({ db }: Context, layout: Layout): Promise<void> {
   for (let after: string | undefined, more = true; more; ) {
-    const ids = await idleNotedThreadIds(db, layout.schema, { after, limit: PAGE });
-    [after, more] = [ids.at(-1), ids.length === PAGE];
+    const ids = await idleNotedThreadIds(db, layout.schema, { after, limit: IDS_PER_PAGE });
+    [after, more] = [ids.at(-1), ids.length === IDS_PER_PAGE];
     await db.transaction(async (tx) => {
       const present = await threadsWithRows(tx, layout, ids);
       await dropNotedThreads(

@@ -37,28 +37,117 @@ import { cleanWhere } from "../settings/where.js";
 import { isRepackWorthwhile, measureTables } from "./report.js";
 import { absentThreads, checkIdsAndKeys } from "./sweep.js";
 
+const POSTGRES_PAGE_BYTES = 8192;
+/** One record locks the row and one deletes it. */
+const WAL_PER_ROW = 2 * 56;
+/** Its rows in the catalog and the journal, with their index entries. */
+const WAL_PER_THREAD = 3400;
+/** A large value lies in TOAST chunks of about 2 kB, and each is deleted by a record of its own. */
+const WAL_PER_STORED_BYTE = 56 / 2000;
+/** Page headers, padding and the chunks' own headers. */
+const PAGE_OVERHEAD = 1.08;
+
 export interface PlanRequest extends PolicyOverrides {
   threadIds?: string[];
   limit?: number;
-  /** Judge today's rows by this clock. */
+  /** Apply the policy to today's rows as if it were this time. */
   asOf?: Date;
 }
 
 export interface PlanSummary extends PlanTotals, RuleUsageReport {
   asOf: Date;
   remove: Remove;
-  /** At most: an earlier copy that is still right is reused. */
+  /** At most: an earlier archive that is still right is reused. */
   objects: number;
   wal: WalEstimate;
   disk: { tableBytes: number; reusableBytes: number; repackWorthwhile: boolean };
   retention: RetentionPreview;
-  /** If `denied`, the plan knows nothing of holds, rests, first sightings or a pause. */
+  /** If `denied`, the plan knows nothing of holds, recent restores, first-seen times or a pause. */
   catalog: CatalogReadability;
   /** Why a sweep would not start now. */
   refusals: string[];
-  /** Named threads that have no rows. The list stops at `LISTED`. */
+  /** Named threads that have no rows. The list stops at `MAX_LISTED`. */
   absent: number;
   absences: { threadId: string; reason: string }[];
+}
+
+export interface PlannedThread {
+  threadId: string;
+  schema: string;
+  state: ThreadState;
+  lastActivity: Date | null;
+  action: "archive" | "keep";
+  reason: string;
+  cause: PlanCause;
+  /** All the rest are null for a thread that stays. */
+  remove: Removal | null;
+  /** Of what would leave Postgres. The others are of all that would be archived. */
+  freedRows: number | null;
+  freedDiskBytes: number | null;
+  rows: number | null;
+  bytes: number | null;
+  diskBytes: number | null;
+  retainUntil: Date | null;
+}
+
+export interface PlanTotals {
+  threads: number;
+  archive: number;
+  keep: number;
+  causes: Record<PlanCause, number>;
+  states: Record<ThreadState, Record<PlannedThread["action"], number>>;
+  /** Of the threads to be archived. `bytes` is as sent; `diskBytes` is as Postgres stores them, without indexes. */
+  rows: number;
+  bytes: number;
+  diskBytes: number;
+  /** Of those to be archived, the ones whose newest state stays. */
+  trimmed: number;
+  freedRows: number;
+  freedDiskBytes: number;
+}
+
+export interface RuleUsageReport {
+  /** Each rule in order, by name or number, and how many threads it applied to. */
+  rules: { name: string; threads: number }[];
+  /** Keys that a rule, `index` or `--where` needs, and that none of the threads has. The default key is left to `doctor`. */
+  unseenKeys: string[];
+}
+
+export interface PlanInputs {
+  layouts: Layout[];
+  catalog: CatalogReadability;
+  decisionInputs: DecisionInputs;
+}
+
+/** When the retention of the planned archives ends, and for how many it would be over from the start. */
+interface RetainedSpan {
+  earliest: Date | null;
+  latest: Date | null;
+  alreadyPast: number;
+}
+
+export interface RetentionPreview extends Retention, RetainedSpan {
+  /** `expire` spares every archive of this sweep until then. */
+  graceUntil: Date;
+  /** From when `expire` may destroy the first of them. Null if it never may. */
+  firstDestruction: Date | null;
+}
+
+/** `limit`: due, but left for a later run by `--limit`. */
+export type PlanCause = Cause | "limit";
+
+/** The log that a sweep writes, before any vacuum. docs/performance.md has its measured error. */
+export interface WalEstimate {
+  /** If the deleted rows fill their pages together, as those of one period do. */
+  bytes: number;
+  /** If each shares its page with rows that stay. */
+  bytesIfScattered: number;
+}
+
+interface Deletion {
+  threads: number;
+  rows: number;
+  diskBytes: number;
 }
 
 /** What a sweep would do. Writes nothing. `onPage` is given every thread, kept ones too, and is waited for. */
@@ -70,17 +159,17 @@ export async function plan(
   const { db, settings } = context;
   const { olderThan, include, remove, limit = Infinity } = request;
   const where = cleanWhere(request.where);
-  const reading = await readPlanInputs(context, { olderThan, include, where, remove }, request.asOf);
-  const { layouts, catalog, decisionInputs: judging } = reading;
-  judging.measureFreed = true;
-  judging.allLabels = settings.index.some((key) => key !== DEFAULT_LABEL_KEY);
+  const inputs = await readPlanInputs(context, { olderThan, include, where, remove }, request.asOf);
+  const { layouts, catalog, decisionInputs } = inputs;
+  decisionInputs.measureFreed = true;
+  decisionInputs.allLabels = settings.index.some((key) => key !== DEFAULT_LABEL_KEY);
   const threadIds = await checkIdsAndKeys(
     context,
     layouts,
     { threadIds: request.threadIds, where },
     catalog === "readable",
   );
-  const absent = await absentThreads(db, { layouts, threadIds }, judging.withoutCatalog);
+  const absent = await absentThreads(db, { layouts, threadIds }, decisionInputs.withoutCatalog);
   // Which threads come within a limit depends on where the last sweep stopped.
   const resumes = limit < Infinity && !threadIds && catalog === "readable";
   const cursor = resumes
@@ -95,14 +184,14 @@ export async function plan(
 
   const totals = noTotals();
   const retained = noSpan();
-  const coverage = new RuleUsage(judging);
-  for await (const page of candidatePages(db, { layouts, threadIds, cursor }, judging)) {
-    await previewHealing(context, reading, page);
+  const ruleUsage = new RuleUsage(decisionInputs);
+  for await (const page of candidatePages(db, { layouts, threadIds, cursor }, decisionInputs)) {
+    await previewHealing(context, inputs, page);
     const threads = page.map((candidate) => {
-      const thread = toPlannedThread(candidate, judging, totals.archive >= limit);
+      const thread = toPlannedThread(candidate, decisionInputs, totals.archive >= limit);
       addThread(totals, thread);
-      coverage.add({ ...candidate, threadId: thread.threadId, labels: candidate.labels.labels });
-      if (thread.retainUntil) extendSpan(retained, thread.retainUntil, judging.now);
+      ruleUsage.add({ ...candidate, threadId: thread.threadId, labels: candidate.labels.labels });
+      if (thread.retainUntil) extendSpan(retained, thread.retainUntil, decisionInputs.now);
       return thread;
     });
     await onPage(threads);
@@ -113,24 +202,41 @@ export async function plan(
   const tableBytes = bytesOnDisk(sizes);
   const withoutIndexes = sizes.reduce((sum, size) => sum + size.tableBytes, 0);
   return {
-    asOf: judging.now,
+    asOf: decisionInputs.now,
     remove: remove ?? settings.policy.remove,
     ...totals,
-    ...coverage.report(),
+    ...ruleUsage.report(),
     objects: archive,
     wal: await estimateWal(db, { threads: archive, rows, diskBytes }, withoutIndexes),
     disk: { tableBytes, reusableBytes: diskBytes, repackWorthwhile: isRepackWorthwhile(diskBytes, withoutIndexes) },
-    retention: previewRetention(settings.retention, retained, judging.now),
+    retention: previewRetention(settings.retention, retained, decisionInputs.now),
     catalog,
-    refusals: await findRefusals(context, reading),
+    refusals: await findRefusals(context, inputs),
     absent: absent.length,
     absences: absent.slice(0, MAX_LISTED).map(({ threadId, reason }) => ({ threadId, reason })),
   };
 }
 
+/** What `plan` and `stats` start from. It needs no store, no catalog, and no privilege but SELECT. */
+export async function readPlanInputs(
+  { db, settings }: Context,
+  choice: PolicyOverrides,
+  asOf?: Date,
+): Promise<PlanInputs> {
+  const layouts: Layout[] = [];
+  for (const schema of await sweptSchemas({ db, settings })) layouts.push(await readLayout(db, schema));
+  const catalog = await checkCatalogReadable(db);
+  const now = asOf ?? (await databaseTime(db));
+  return {
+    layouts,
+    catalog,
+    decisionInputs: { rules: rulesOf(settings), choice, now, withoutCatalog: catalog !== "readable" },
+  };
+}
+
 function toPlannedThread(
   { schema, facts, labels, decision, size, freed, removal }: Candidate,
-  judging: DecisionInputs,
+  decisionInputs: DecisionInputs,
   pastLimit: boolean,
 ): PlannedThread {
   const { threadId, state, lastActivity } = facts;
@@ -138,7 +244,7 @@ function toPlannedThread(
     pastLimit && decision.action === "archive"
       ? ({ action: "keep", reason: `${decision.reason}, but beyond --limit`, cause: "limit" } as const)
       : decision;
-  const going = action === "archive" ? size : undefined;
+  const archivedSize = action === "archive" ? size : undefined;
   return {
     threadId,
     schema,
@@ -147,31 +253,35 @@ function toPlannedThread(
     action,
     reason,
     cause,
-    remove: going ? removal : null,
-    rows: going ? totalOf(going.rows) : null,
-    freedRows: going && freed ? totalOf(freed.rows) : null,
-    freedDiskBytes: (going && freed?.diskBytes) ?? null,
-    bytes: going?.bytes ?? null,
-    diskBytes: going?.diskBytes ?? null,
-    retainUntil: going
-      ? retainUntil({ schema, threadId, labels: labels.labels }, lastActivity ?? judging.now, judging.rules)
+    remove: archivedSize ? removal : null,
+    rows: archivedSize ? totalOf(archivedSize.rows) : null,
+    freedRows: archivedSize && freed ? totalOf(freed.rows) : null,
+    freedDiskBytes: (archivedSize && freed?.diskBytes) ?? null,
+    bytes: archivedSize?.bytes ?? null,
+    diskBytes: archivedSize?.diskBytes ?? null,
+    retainUntil: archivedSize
+      ? retainUntil(
+          { schema, threadId, labels: labels.labels },
+          lastActivity ?? decisionInputs.now,
+          decisionInputs.rules,
+        )
       : null,
   };
 }
 
-/** A sweep first heals the threads that were written to after their archiving, and a healed thread rests. */
+/** A sweep first heals the threads that were written to after their archiving, and then leaves them live for a while. */
 async function previewHealing(
   { db }: Context,
-  { layouts, decisionInputs: judging }: PlanInputs,
+  { layouts, decisionInputs }: PlanInputs,
   page: Candidate[],
 ): Promise<void> {
-  const suspects = page.filter(({ record, decision }) => record.status !== "live" && decision.action === "archive");
-  const layout = layouts.find(({ schema }) => schema === suspects[0]?.schema);
+  const returned = page.filter(({ record, decision }) => record.status !== "live" && decision.action === "archive");
+  const layout = layouts.find(({ schema }) => schema === returned[0]?.schema);
   if (!layout) return;
-  const ids = suspects.map(({ facts }) => facts.threadId);
+  const ids = returned.map(({ facts }) => facts.threadId);
   const { continued } = await db.transaction((tx) => findThreadsToHeal(tx, layout, ids), { snapshot: true });
-  const { choice, rules, now } = judging;
-  for (const thread of suspects.filter(({ facts }) => continued.includes(facts.threadId))) {
+  const { choice, rules, now } = decisionInputs;
+  for (const thread of returned.filter(({ facts }) => continued.includes(facts.threadId))) {
     const healed = decide(
       { ...thread, labels: thread.labels.labels, catalog: { ...thread.record, restoredAt: now } },
       choice,
@@ -201,15 +311,8 @@ async function findRefusals({ db, settings }: Context, { layouts, catalog }: Pla
   return errors.map((error) => toProblem(error).message);
 }
 
-export interface RuleUsageReport {
-  /** Each rule in order, by name or number, and how many threads it applied to. */
-  rules: { name: string; threads: number }[];
-  /** Keys that a rule, `index` or `--where` needs, and that none of the threads has. The default key is left to `doctor`. */
-  unseenKeys: string[];
-}
-
 /** A rule that matches nothing is no error, yet leaves its threads to the default ages and retention. */
-export class RuleUsage {
+class RuleUsage {
   private readonly policy: Policy;
   private readonly applied = new Map<PolicyRule, number>();
   private readonly unseenKeys: Set<string>;
@@ -242,98 +345,23 @@ export class RuleUsage {
   }
 }
 
-export interface PlanInputs {
-  layouts: Layout[];
-  catalog: CatalogReadability;
-  decisionInputs: DecisionInputs;
-}
-
-/** What `plan` and `stats` start from. It needs no store, no catalog, and no privilege but SELECT. */
-export async function readPlanInputs(
-  { db, settings }: Context,
-  choice: PolicyOverrides,
-  asOf?: Date,
-): Promise<PlanInputs> {
-  const layouts: Layout[] = [];
-  for (const schema of await sweptSchemas({ db, settings })) layouts.push(await readLayout(db, schema));
-  const catalog = await checkCatalogReadable(db);
-  const now = asOf ?? (await databaseTime(db));
-  return {
-    layouts,
-    catalog,
-    decisionInputs: { rules: rulesOf(settings), choice, now, withoutCatalog: catalog !== "readable" },
-  };
-}
-
-/** When the retention of the planned archives ends, and for how many it would be over from the start. */
-export interface RetainedSpan {
-  earliest: Date | null;
-  latest: Date | null;
-  alreadyPast: number;
-}
-
-export interface RetentionPreview extends Retention, RetainedSpan {
-  /** `expire` spares every archive of this sweep until then. */
-  graceUntil: Date;
-  /** From when `expire` may destroy the first of them. Null if it never may. */
-  firstDestruction: Date | null;
-}
-
-export function noSpan(): RetainedSpan {
+function noSpan(): RetainedSpan {
   return { earliest: null, latest: null, alreadyPast: 0 };
 }
 
-export function extendSpan(span: RetainedSpan, retainUntil: Date, now: Date): void {
+function extendSpan(span: RetainedSpan, retainUntil: Date, now: Date): void {
   span.earliest = earliest([retainUntil, span.earliest ?? retainUntil]);
   span.latest = latest([retainUntil, span.latest ?? retainUntil]);
   if (retainUntil <= now) span.alreadyPast++;
 }
 
-export function previewRetention(retention: Retention, span: RetainedSpan, now: Date): RetentionPreview {
+function previewRetention(retention: Retention, span: RetainedSpan, now: Date): RetentionPreview {
   const graceUntil = new Date(now.getTime() + retention.grace);
   const firstDestruction = retention.thenDelete && span.earliest ? latest([span.earliest, graceUntil]) : null;
   return { ...retention, ...span, graceUntil, firstDestruction };
 }
 
-/** `limit`: due, but left for a later run by `--limit`. */
-export type PlanCause = Cause | "limit";
-
-export interface PlannedThread {
-  threadId: string;
-  schema: string;
-  state: ThreadState;
-  lastActivity: Date | null;
-  action: "archive" | "keep";
-  reason: string;
-  cause: PlanCause;
-  /** All the rest are null for a thread that stays. */
-  remove: Removal | null;
-  /** Of what would leave Postgres. The others are of all that would be archived. */
-  freedRows: number | null;
-  freedDiskBytes: number | null;
-  rows: number | null;
-  bytes: number | null;
-  diskBytes: number | null;
-  retainUntil: Date | null;
-}
-
-export interface PlanTotals {
-  threads: number;
-  archive: number;
-  keep: number;
-  causes: Record<PlanCause, number>;
-  states: Record<ThreadState, Record<PlannedThread["action"], number>>;
-  /** Of the threads that go. `bytes` is as sent; `diskBytes` is as Postgres stores them, without indexes. */
-  rows: number;
-  bytes: number;
-  diskBytes: number;
-  /** Of those that go, the ones whose newest state stays. */
-  trimmed: number;
-  freedRows: number;
-  freedDiskBytes: number;
-}
-
-export function noTotals(): PlanTotals {
+function noTotals(): PlanTotals {
   const causes = Object.fromEntries([...CAUSES, "limit"].map((cause) => [cause, 0])) as PlanTotals["causes"];
   const states = Object.fromEntries(
     THREAD_STATES.map((state) => [state, { archive: 0, keep: 0 }]),
@@ -353,7 +381,7 @@ export function noTotals(): PlanTotals {
   };
 }
 
-export function addThread(totals: PlanTotals, thread: PlannedThread): void {
+function addThread(totals: PlanTotals, thread: PlannedThread): void {
   totals.threads++;
   totals[thread.action]++;
   totals.causes[thread.cause]++;
@@ -366,31 +394,7 @@ export function addThread(totals: PlanTotals, thread: PlannedThread): void {
   totals.diskBytes += thread.diskBytes ?? 0;
 }
 
-/** The log that a sweep writes, before any vacuum. docs/performance.md has the method and its measured error. */
-export interface WalEstimate {
-  /** If the rows that go fill their pages together, as those of one period do. */
-  bytes: number;
-  /** If each shares its page with rows that stay. */
-  bytesIfScattered: number;
-}
-
-export interface Deletion {
-  threads: number;
-  rows: number;
-  diskBytes: number;
-}
-
-const POSTGRES_PAGE_BYTES = 8192;
-/** One record locks the row and one deletes it. */
-const WAL_PER_ROW = 2 * 56;
-/** Its rows in the catalog and the journal, with their index entries. */
-const WAL_PER_THREAD = 3400;
-/** A large value lies in TOAST chunks of about 2 kB, and each is deleted by a record of its own. */
-const WAL_PER_STORED_BYTE = 56 / 2000;
-/** Page headers, padding and the chunks' own headers. */
-const PAGE_OVERHEAD = 1.08;
-
-export async function estimateWal(sql: Sql, deletion: Deletion, tableBytes: number): Promise<WalEstimate> {
+async function estimateWal(sql: Sql, deletion: Deletion, tableBytes: number): Promise<WalEstimate> {
   const { threads, rows, diskBytes } = deletion;
   const [server] = await sql.query<{ images: boolean }>("select current_setting('full_page_writes')::bool as images");
   const records = WAL_PER_THREAD * threads + WAL_PER_ROW * rows + WAL_PER_STORED_BYTE * diskBytes;

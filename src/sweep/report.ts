@@ -17,7 +17,7 @@ export interface SweepReport extends UnfinishedThreads, HealReport {
   trimmed: number;
   /** Of `sourceBytes`, what left Postgres. */
   freedBytes: number;
-  /** Chats that the application had deleted since they were archived, and that are now forgotten. */
+  /** Threads that the application had deleted since they were archived, and that are now forgotten. */
   forgotten: number;
   /** Threads that the policy did not choose. */
   kept: number;
@@ -36,6 +36,20 @@ export interface SweepReport extends UnfinishedThreads, HealReport {
   error: Problem | null;
   /** Null if no row was deleted. */
   disk: DiskReport | null;
+}
+
+export type SweepTotals = Omit<SweepReport, "skips" | "failures" | "error" | "healProblems">;
+
+/** Deleting rows frees no disk. This says what did come back, and what only became reusable. */
+export interface DiskReport {
+  bytesBefore: number;
+  bytesAfter: number;
+  /** Given back to the operating system. */
+  returnedBytes: number;
+  /** An estimate of the room inside the tables' files, from this sweep and earlier ones. Indexes are not counted. */
+  reusableBytes: number;
+  vacuum: "done" | "off" | "not permitted" | "failed";
+  repackWorthwhile: boolean;
 }
 
 export function emptyReport(mode: ArchiveMode): SweepReport {
@@ -64,29 +78,15 @@ export function addOutcome(report: SweepReport, schema: string, outcome: Archive
   report.storedBytes += outcome.storedBytes;
 }
 
-export type SweepTotals = Omit<SweepReport, "skips" | "failures" | "error" | "healProblems">;
-
 /** The report without anything that names a thread: for the history of runs and for webhooks. */
 export function totalsOf(report: SweepReport): SweepTotals {
   const { skips: _skips, failures: _failures, error: _error, healProblems: _problems, ...totals } = report;
   return totals;
 }
 
-/** Null for a healthy sweep. Names no thread. */
+/** Why the sweep counts as failed, or null if it does not. Names no thread. */
 export function describeSweepError(report: SweepReport): string | null {
   return report.error?.message ?? (report.failed > 0 ? `${report.failed} of its threads failed` : null);
-}
-
-/** Deleting rows frees no disk. This says what did come back, and what only became reusable. */
-export interface DiskReport {
-  bytesBefore: number;
-  bytesAfter: number;
-  /** Given back to the operating system. */
-  returnedBytes: number;
-  /** An estimate of the room inside the tables' files, from this sweep and earlier ones. Indexes are not counted. */
-  reusableBytes: number;
-  vacuum: "done" | "off" | "not permitted" | "failed";
-  repackWorthwhile: boolean;
 }
 
 /** Below a gigabyte, or half of the tables, new rows will soon fill the room anyway. */

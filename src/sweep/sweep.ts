@@ -52,17 +52,24 @@ export interface ArchiveRequest extends PolicyOverrides {
   pace?: Pace;
   schemas?: string[];
   rules?: ArchiveRules;
-  /** The scheduled time that this run stands for, in ISO 8601. */
+  /** The scheduled time that this sweep stands for, in ISO 8601. */
   slot?: string;
 }
 
 export interface ArchiveOptions extends Watch {
   /** Where batches run: in this process, unless a worker hands them to the queue. */
   runBatch?: (job: BatchJob) => Promise<ArchiveOutcome[]>;
-  /** Awaited before each batch starts, and before each rest. */
+  /** Saves a point to `resume` from. Awaited before each batch starts, and before each rest. */
   onPlace?: (place: ResumePoint) => Promise<void>;
   /** Carries on the same request from there, totals and limit included. */
   resume?: ResumePoint | undefined;
+}
+
+interface PreparedSweep extends Pick<ArchiveRequest, "threadIds" | "where"> {
+  layouts: Layout[];
+  absent: Skipped[];
+  /** With the protection that this process insists on. */
+  rules: ArchiveRules;
 }
 
 /**
@@ -93,8 +100,11 @@ export async function archive(
   const schema = layouts[0]?.schema ?? context.settings.schema;
   if (!options.resume) for (const outcome of absent) addOutcome(report, schema, outcome);
 
-  const pulse = setInterval(
-    () => recordRunHeartbeat(db, runId, totalsOf(report)).catch(() => {}),
+  const heartbeat = setInterval(
+    () =>
+      recordRunHeartbeat(db, runId, totalsOf(report)).catch(
+        logWarning(context, "The sweep's progress was not recorded"),
+      ),
     RUN_HEARTBEAT_INTERVAL,
   ).unref();
   try {
@@ -106,27 +116,15 @@ export async function archive(
   await publishJournal(context).catch((error: unknown) => {
     report.error ??= toProblem(error);
   });
-  clearInterval(pulse);
+  clearInterval(heartbeat);
   if (report.error) report.stopped = "error";
   report.seconds = Math.round(performance.now() - started) / 1000;
   const nightly = isNightly(request, report);
   await finishRun(db, runId, totalsOf(report), describeSweepError(report), nightly).catch(
-    warn(context, "The run was not recorded"),
+    logWarning(context, "The run was not recorded"),
   );
   await notify(context, { event: "sweep", error: describeSweepError(report), totals: totalsOf(report), nightly });
   return report;
-}
-
-/** A copy, a trim, or a run over a few threads by hand must not hide that the real sweeps have stopped. */
-function isNightly({ threadIds, where }: ArchiveRequest, { mode, stopped }: SweepReport): boolean {
-  return mode === "archive" && !threadIds && !where && stopped !== "signal";
-}
-
-interface PreparedSweep extends Pick<ArchiveRequest, "threadIds" | "where"> {
-  layouts: Layout[];
-  absent: Skipped[];
-  /** With the protection that this process insists on. */
-  rules: ArchiveRules;
 }
 
 /** Everything that can refuse comes before `claimStore`, which is the first thing to write. */
@@ -156,10 +154,10 @@ async function runSweepSteps(
   const { threadIds, olderThan, include, where, remove, rules } = request;
   const { stop, release } = createStopController(request.stopAfter, options.signal);
   try {
-    await setPendingLocks(context).catch(warn(context, "Some earlier archives are still owed their lock"));
+    await setPendingLocks(context).catch(logWarning(context, "Some earlier archives are still owed their lock"));
     const before = await measureTables(context, layouts);
     const schemas = layouts.map(({ schema }) => schema);
-    if (!options.resume && !threadIds && report.mode !== "copy") await eraseWrittenBack(context, schemas, report);
+    if (!options.resume && !threadIds && report.mode !== "copy") await eraseAllLateWrites(context, schemas, report);
     for (const layout of options.resume ? [] : layouts)
       await noticeDeletedThreads(context, layout, threadIds, report, stop.signal);
     if (!options.resume) await healInto(context, { schemas, threadIds }, report, stop.signal);
@@ -173,30 +171,35 @@ async function runSweepSteps(
         limit: request.limit ?? Infinity,
         pace: request.pace ?? "full",
         runBatch: options.runBatch ?? ((job) => archiveBatch(context, job)),
-        onChange: await progressReporter(context, request, options, layouts, report),
+        onChange: await createProgressReporter(context, request, options, layouts, report),
       },
       report,
     );
     await sweep.run();
     if (report.error) return;
     await publishHolds(context);
-    // A copy of the database made during this sweep holds its intents. This claim keeps it from cleaning them up.
+    // A clone made during this sweep has its intents, and would remove their objects. A claim it lacks stops that.
     await writeClaim(context, await requireOwnStore(context));
     if (rules.retention.objectLock !== "off") await setPendingLocks(context);
     if (stop.signal.reason === "signal") return;
     report.leftovers =
-      (await removeAbandonedUploads(context).catch(warn(context, "Leftovers were not all removed"))) ?? 0;
+      (await removeAbandonedUploads(context).catch(logWarning(context, "Leftovers were not all removed"))) ?? 0;
     if (report.archived > 0 && report.mode !== "copy") {
-      const reclaimed = vacuumAndMeasure(context, layouts, before);
-      report.disk = (await reclaimed.catch(warn(context, "The tables were not vacuumed or measured"))) ?? null;
+      const measured = vacuumAndMeasure(context, layouts, before);
+      report.disk = (await measured.catch(logWarning(context, "The tables were not vacuumed or measured"))) ?? null;
     }
   } finally {
     release();
   }
 }
 
+/** Whether the sweep pings the heartbeat. A copy, a trim or a few named threads must not hide that the full sweeps have stopped. */
+function isNightly({ threadIds, where }: ArchiveRequest, { mode, stopped }: SweepReport): boolean {
+  return mode === "archive" && !threadIds && !where && stopped !== "signal";
+}
+
 /** What a run wrote back after an erasure must not wait for the next `expire`, nor be archived. */
-async function eraseWrittenBack(context: Context, schemas: string[], report: SweepReport): Promise<void> {
+async function eraseAllLateWrites(context: Context, schemas: string[], report: SweepReport): Promise<void> {
   const erasing = { salt: (await requireStoreIdentity(context)).salt, dryRun: false };
   for (const thread of await findLateWrittenThreads(context, schemas)) {
     for (const { outcome, problem } of await eraseLateWrites(context, thread, erasing)) {
@@ -226,7 +229,7 @@ function createStopController(
 }
 
 /** Counts the threads first, which costs one pass over the indexes, so only if someone is watching. */
-async function progressReporter(
+async function createProgressReporter(
   { db }: Context,
   { threadIds, limit }: ArchiveRequest,
   { onProgress }: Watch,
@@ -242,7 +245,7 @@ async function progressReporter(
   };
 }
 
-function warn({ log }: Context, message: string): (error: unknown) => undefined {
+function logWarning({ log }: Context, message: string): (error: unknown) => undefined {
   return (error) => void log.warn({ error: toProblem(error).message }, message);
 }
 
