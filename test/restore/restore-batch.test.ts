@@ -4,7 +4,7 @@ import { archive, forget, restore, show } from "../../src/index.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
-import { beforeStatement } from "../support/interference.js";
+import { aroundStatement, beforeStatement } from "../support/interference.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import { standings } from "../support/recovery.js";
@@ -63,4 +63,22 @@ test("a conversation that starts during the COPY is not mixed with the archived 
     restored: 1,
     failures: [{ threadId: "b", exitCode: 4 }],
   });
+});
+
+test("what fails in a batch is logged without a thread's id, and is then tried thread by thread", async () => {
+  const { db, context, rowsOf } = await archived("first-id", "second-id", "damaged-id");
+  RUINS["a flipped byte"](pathOf(context, (await show(context, "damaged-id")).key));
+  const warnings = [];
+  context.log = { ...context.log, warn: (fields, message) => warnings.push({ ...fields, message }) };
+  aroundStatement(TAKING_LOCKS, (_run, client) => client.query("do $$ begin raise 'not first-id'; end $$"));
+  expect(await restore(context, { all: true })).toMatchObject({
+    restored: 2,
+    failures: [{ threadId: "damaged-id", code: "damaged" }],
+  });
+  expect(warnings).toMatchObject([
+    { code: "damaged", threads: 1, message: expect.stringContaining("could not be read") },
+    { sqlState: "P0001", threads: 2, message: expect.stringContaining("could not be loaded") },
+  ]);
+  expect(JSON.stringify(warnings)).not.toContain("-id");
+  for (const id of ["first-id", "second-id"]) expect(await dumpRows(db, "public", id)).toEqual(rowsOf[id]);
 });
