@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { describe, expect, it } from "vitest";
 import { DAY } from "../../src/settings/duration.js";
 import { type LoadInput, loadSettings } from "../../src/settings/load.js";
-import { folderWith, refusal, savedAs } from "./support.js";
+import { folderWith, refusal, savedAs, savedUnreadably } from "./support.js";
 
 const load = (yaml: string | Buffer, input: LoadInput = {}) =>
   loadSettings({ env: {}, cwd: folderWith({ "coldthread.yaml": yaml }), ...input });
@@ -134,6 +134,18 @@ limits: { lockTimeout: 1m, bytesPerSecond: 20MB/s, batchThreads: "50" }
     expect(retention).toMatchObject({ objectLock: "off", thenDelete: false });
     expect(limits).toMatchObject({ lockTimeout: 60_000, bytesPerSecond: 20e6, batchThreads: 50 });
   });
+
+  it.each(savedUnreadably)("or says how to save a file that is in %s", async (_name, save) => {
+    expect(await refusal(() => load(save("schema: zoë\n")))).toMatch(/:1: the file is not text in UTF-8.*Save it as/);
+  });
+
+  it("with thousands of rules that share an anchor, which may be set anew", () => {
+    const rules = Array.from({ length: 3000 }, (_, n) => `    - { <<: *terms, match: { prefix: p${n} } }`);
+    const first = "    - &first { <<: &terms { keep: 1d }, match: { prefix: a } }";
+    const second = "    - { <<: &terms { keep: 2d }, match: { prefix: b } }";
+    const { policy } = load(["policy:", "  rules:", first, second, "    - *first", ...rules].join("\n"));
+    expect(policy.rules.map(({ keep = 0 }) => keep / DAY)).toEqual([1, 2, 1, ...rules.map(() => 2)]);
+  });
 });
 
 describe("mistakes", () => {
@@ -183,6 +195,8 @@ describe("mistakes", () => {
     ["index: !!omap [a: b]", "starts with !"],
     ["retention: { objectLock: { toString: a } }", "must be one of"],
     ["index: &a [*a]", "is no alias"],
+    ["policy:\n  <<: a", ":2: << must name a section"],
+    ["? [a]\n: b", "a key is not plain text"],
   ])("%j", async (yaml, expected) => {
     const message = await refusal(() => load(yaml));
     expect(message).toMatch(/^coldthread\.yaml:\d+: /);

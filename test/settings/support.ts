@@ -1,6 +1,7 @@
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { gzipSync } from "node:zlib";
 import { expect, onTestFinished } from "vitest";
 import { toProblem, UsageError } from "../../src/base/errors.js";
 
@@ -29,6 +30,13 @@ export const savedAs: [string, (text: string) => Buffer][] = [
   ["CR", (text) => Buffer.from(text.replaceAll("\n", "\r"))],
   ["UTF-16LE", (text) => Buffer.from(`\ufeff${text}`, "utf16le")],
   ["UTF-16BE", (text) => Buffer.from(`\ufeff${text}`, "utf16le").swap16()],
+];
+
+/** Nothing in these says what they are, so they are refused and never guessed at. */
+export const savedUnreadably: [string, (text: string) => Buffer][] = [
+  ["Windows-1252", (text) => Buffer.from(text, "latin1")],
   ["UTF-16LE without a BOM", (text) => Buffer.from(text, "utf16le")],
   ["UTF-16BE without a BOM", (text) => Buffer.from(text, "utf16le").swap16()],
+  ["UTF-32", (text) => Buffer.from(Uint32Array.from(`\ufeff${text}`, (char) => char.charCodeAt(0)).buffer)],
+  ["gzip", (text) => gzipSync(text)],
 ];

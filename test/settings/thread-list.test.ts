@@ -4,7 +4,7 @@ import fc from "fast-check";
 import { expect, it, onTestFinished, vi } from "vitest";
 import { MAX_LIST_BYTES, readThreadList } from "../../src/settings/thread-list.js";
 import { parseThreadList } from "../../src/settings/thread-list-parser.js";
-import { folderWith, refusal, savedAs } from "./support.js";
+import { folderWith, refusal, savedAs, savedUnreadably } from "./support.js";
 
 const read = (content: string | Buffer) => readThreadList(join(folderWith({ list: content }), "list"));
 
@@ -18,7 +18,12 @@ it.each(savedAs)("reads a list and a CSV saved with %s", async (_name, save) => 
   expect(await read(save('Closed chats;;\n\nUser;Thread ID;Cost\nAnn;a;1,5\n;;\nBo;"b;2";2\n'))).toEqual(["a", "b;2"]);
 });
 
+it.each(savedUnreadably)("says how to save a list that is in %s", async (_name, save) => {
+  expect(await refusal(() => read(save("a\nzoë\n")))).toMatch(/list:\d: the file is not text in UTF-8.*Save it as/);
+});
+
 it.each([
+  ["thread_id,title\na,\ufffd", ["a"]],
   [" a \n007\nauth0|1\nthread|2\nchat 7\nit's 5\"", ["a", "007", "auth0|1", "thread|2", "chat 7", "it's 5\""]],
   ['"a,b"\n" c "\n"say ""hi"""', ["a,b", " c ", 'say "hi"']],
   ["thread_id\na,b\nc;d", ["a,b", "c;d"]],
@@ -57,9 +62,10 @@ it.each([
   ["a\u200b", "invisible"],
   [" thread_id\n-----\n a\n(1 row)", "psql"],
   ['["a"]', "JSON"],
-  [Buffer.from("a\nzoë", "latin1"), "list:2: the text is not UTF-8"],
-  [Buffer.from("\ufeffab", "utf16le").subarray(0, 5), "not UTF-16"],
-  [Buffer.from("PK\x03\x04rest"), ".xlsx"],
+  [Buffer.from("a\nzoë", "latin1"), "list:2: the file is not text in UTF-8"],
+  [Buffer.from("\ufeffab", "utf16le").subarray(0, 5), "not text in UTF-8, or in UTF-16"],
+  [Buffer.from("PK\x03\x04\x14\x00rest"), ".xlsx"],
+  ["{\\rtf1\\ansi\n{\\fonttbl\\f0 Helvetica;}\na\\\nb}", "no header names"],
 ])("refuses %j", async (content, cause) => expect(await refusal(() => read(content))).toContain(cause));
 
 it("names a missing file", async () => {
