@@ -37,7 +37,6 @@ export function networkError(code: string): Error {
  * idle socket, which fails a download whose reader is slow; and an abort signal turns off its middleware cache.
  */
 export class Transport {
-  onAccepted: ((request: SignedRequest) => void) | undefined;
   private readonly agents = new Map<string, Agent>();
   private readonly destroyed = new AbortController();
 
@@ -57,7 +56,6 @@ export class Transport {
         request.on("response", (message) => {
           progress();
           if (message.statusCode === 407) return reject(proxyRefusal(407));
-          if (message.statusCode === 200) this.onAccepted?.(signed);
           receive(message, signed.isDownload ?? signed.query?.["x-id"] === "GetObject", progress).then(resolve, reject);
         });
         send(request, typeof signed.body === "string" ? Buffer.from(signed.body) : signed.body, progress);
@@ -103,7 +101,7 @@ export class Transport {
   }
 }
 
-export function targetOf(path: string, query: NonNullable<SignedRequest["query"]>): string {
+function targetOf(path: string, query: NonNullable<SignedRequest["query"]>): string {
   const search = Object.entries(query)
     .flatMap(([name, values]) => [values].flat().map((value) => `${encode(name)}=${encode(value ?? "")}`))
     .join("&");

@@ -6,7 +6,7 @@ import { partSizeFor } from "../../src/store/parted-upload.js";
 import { putBytes } from "../../src/store/small-objects.js";
 import { type Fault, failing } from "../support/store-proxy.js";
 import { hasServer, s3Target } from "../support/stores.js";
-import { digest, keys, MIB, noise, proxied, read, unfinishedUploads } from "./helpers.js";
+import { digest, keys, MIB, noise, proxied, read, unfinishedUploads, versionedTarget } from "./helpers.js";
 
 const hello = Buffer.from("hello");
 const twoParts = noise(8 * MIB + 1);
@@ -128,5 +128,16 @@ for (const server of ["seaweedfs", "minio"] as const) {
     inject(failing("CompleteMultipartUpload", { reset: "after" }, 1));
     expect(digest(await read(store, await putBytes(store, "k", twoParts)))).toBe(digest(twoParts));
     expect(sent("CompleteMultipartUpload")).toHaveLength(2);
+  });
+
+  it.skipIf(!hasServer(server))(`reads back on ${server} the version it wrote, under an odd prefix`, async () => {
+    const target = await versionedTarget(server);
+    const { store, inject } = await proxied({}, { ...target, url: `${target.url}/a b+ü` });
+    const object = await putBytes(store, "k", hello);
+    expect(object.versionId).toEqual(expect.any(String));
+    await putBytes(store, "k", noise(1));
+    expect(await read(store, object)).toEqual(hello);
+    inject(failing("PutObject", { answer: { status: 403 } }));
+    await expect(putBytes(store, "other", hello)).rejects.toThrow(/access denied/);
   });
 }

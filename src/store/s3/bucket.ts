@@ -13,7 +13,6 @@ import { pauseAfter } from "../retry.js";
 import { Transport } from "../transport.js";
 import { createClient } from "./client.js";
 import { canRecover, explain, nullOn, toFailure } from "./failures.js";
-import { Shortcut } from "./shortcut.js";
 
 /** Google Cloud Storage names versions only when asked in this way. Other providers ignore the header. */
 const LIST_VERSIONS = { "x-amz-interop-list-objects-format": "enabled" };
@@ -25,7 +24,6 @@ export function versionOf(answer: { VersionId?: string }): string | null {
 
 /** Sends requests about one bucket and prefix, retries them, and explains their failures. */
 export class Bucket {
-  readonly shortcut: Shortcut;
   private readonly client: S3Client;
   private closed = false;
   private seen = false;
@@ -36,9 +34,7 @@ export class Bucket {
     readonly settings: S3Settings,
     env: NodeJS.ProcessEnv,
   ) {
-    const transport = new Transport(settings.requestTimeout, env);
-    this.client = createClient(settings, env, transport);
-    this.shortcut = new Shortcut(this.client, transport);
+    this.client = createClient(settings, env, new Transport(settings.requestTimeout, env));
   }
 
   address(key: string): { Bucket: string; Key: string } {

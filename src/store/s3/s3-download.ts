@@ -1,14 +1,9 @@
 import type { Readable } from "node:stream";
-import { GetObjectCommand, type GetObjectCommandOutput, type S3Client } from "@aws-sdk/client-s3";
+import { GetObjectCommand, type GetObjectCommandOutput } from "@aws-sdk/client-s3";
 import { type Portion, resuming } from "../resuming.js";
 import type { Download, ObjectRef } from "../store.js";
-import type { Answer } from "../transport.js";
 import { type Bucket, versionOf } from "./bucket.js";
 import { isUnsupported, nullOn } from "./failures.js";
-
-type Output = Pick<GetObjectCommandOutput, "ETag" | "VersionId" | "ContentLength" | "ContentRange"> & {
-  Body?: unknown;
-};
 
 export async function download(bucket: Bucket, object: ObjectRef): Promise<Download | null> {
   const first = await getObject(bucket, object);
@@ -36,15 +31,16 @@ export async function download(bucket: Bucket, object: ObjectRef): Promise<Downl
   return { body, versionId };
 }
 
-export async function getObject(bucket: Bucket, { key, versionId }: ObjectRef, range?: string): Promise<Output | null> {
+export async function getObject(
+  bucket: Bucket,
+  { key, versionId }: ObjectRef,
+  range?: string,
+): Promise<GetObjectCommandOutput | null> {
   const input = { ...bucket.address(key), VersionId: versionId ?? undefined, Range: range };
-  const request = async (s3: S3Client): Promise<Output> => {
-    const query = versionId ? { versionId } : undefined;
-    const answer = range ? null : await bucket.shortcut.send("GetObject", key, { query, headers: {} });
-    return answer ? outputOf(answer) : s3.send(new GetObjectCommand(input));
-  };
   try {
-    return await bucket.send("read", key, request).catch(nullOn("NoSuchKey", "NoSuchVersion"));
+    return await bucket
+      .send("read", key, (s3) => s3.send(new GetObjectCommand(input)))
+      .catch(nullOn("NoSuchKey", "NoSuchVersion"));
   } catch (error) {
     // A provider without versions may still hand out an id, and then refuse to be asked for it.
     if (versionId && isUnsupported(error)) return getObject(bucket, { key }, range);
@@ -52,17 +48,6 @@ export async function getObject(bucket: Bucket, { key, versionId }: ObjectRef, r
   }
 }
 
-function outputOf({ headers, body }: Answer): Output {
-  const length = headers["content-length"];
-  const VersionId = headers["x-amz-version-id"]?.toString();
-  return {
-    Body: body,
-    ETag: headers.etag,
-    VersionId,
-    ContentLength: length === undefined ? undefined : Number(length),
-  };
-}
-
-function portionOf({ Body, ETag, ContentLength, ContentRange }: Output): Portion {
+function portionOf({ Body, ETag, ContentLength, ContentRange }: GetObjectCommandOutput): Portion {
   return { body: Body as Readable, etag: ETag, length: ContentLength, range: ContentRange };
 }

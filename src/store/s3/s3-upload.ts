@@ -36,18 +36,7 @@ export class S3UploadRequests implements UploadRequests {
   async put(body: Body): Promise<string | null> {
     await this.bucket.confirmOnce();
     const input = { ...this.newObject(), ...content(body) };
-    const { lock, legalHold } = this.protection;
-    const extra = {
-      body: input.Body,
-      headers: { "content-md5": input.ContentMD5, "content-length": String(input.Body.length) },
-    };
-    const object = await this.create(async (s3): Promise<{ VersionId?: string }> => {
-      const answer = lock || legalHold ? null : await this.bucket.shortcut.send("PutObject", this.key, extra);
-      return answer
-        ? { VersionId: answer.headers["x-amz-version-id"]?.toString() }
-        : s3.send(new PutObjectCommand(input));
-    });
-    return versionOf(object);
+    return versionOf(await this.create((s3) => s3.send(new PutObjectCommand(input))));
   }
 
   async begin(): Promise<void> {
