@@ -1,3 +1,20 @@
+import { UsageError } from "../base/errors.js";
+
+export interface BucketLocation {
+  kind: "s3" | "az";
+  url: string;
+  /** Or Azure's container. */
+  bucket: string;
+  /** Empty, or ends in `/`. */
+  prefix: string;
+}
+
+export interface FolderLocation {
+  kind: "folder";
+  url: string;
+  path: string;
+}
+
 /** Names one stored object. Keys are relative to the store's prefix, with `/` between segments. */
 export interface ObjectRef {
   key: string;
@@ -92,4 +109,51 @@ export interface Store {
   /** Asks for a cold object to be made readable. Safe to repeat. */
   thaw(object: ObjectRef): Promise<void>;
   close(): void;
+}
+
+/** Where a folder store keeps files that are still being written. No store accepts it, so that objects can be copied. */
+export const UNFINISHED = ".unfinished";
+
+const MAX_SEGMENT_BYTES = 255;
+const MAX_KEY_BYTES = 1024;
+
+/** Whether the key means the same, and stays under the store's root, in every bucket and file system. */
+export function isPortableKey(key: string): boolean {
+  if (/[\\\p{Cc}\p{Cs}]/u.test(key) || Buffer.byteLength(key) > MAX_KEY_BYTES) return false;
+  return key
+    .split("/")
+    .every(
+      (segment) => !["", ".", "..", UNFINISHED].includes(segment) && Buffer.byteLength(segment) <= MAX_SEGMENT_BYTES,
+    );
+}
+
+export function checkKey(key: string): string {
+  if (isPortableKey(key)) return key;
+  throw new UsageError(`${JSON.stringify(key.slice(0, 100))} cannot be an object key`, {
+    hint: "Use short, non-empty segments other than . and .., with no backslash or control character.",
+  });
+}
+
+export function checkPrefixToDestroy(prefix: string): string {
+  if (prefix === "") throw new UsageError("An empty prefix would destroy the whole store");
+  return checkPrefix(prefix);
+}
+
+/** A prefix may be empty, and may end in the middle of a segment. */
+export function checkPrefix(prefix: string): string {
+  if (!isPortableKey(`${prefix}x`) && prefix !== "") checkKey(prefix);
+  return prefix;
+}
+
+/** A generator that is returned before its first `next` never runs its `finally`. This calls `release` even then. */
+export function withRelease<T>(generator: AsyncGenerator<T, void>, release: () => unknown): AsyncIterable<T> {
+  return {
+    [Symbol.asyncIterator]: () => ({
+      next: () => generator.next(),
+      return: async () => {
+        await release();
+        return generator.return();
+      },
+    }),
+  };
 }

@@ -2,7 +2,7 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterEach, describe, expect, it, vi } from "vitest";
 import { toProblem } from "../../src/base/errors.js";
-import { parseLocation } from "../../src/store/location.js";
+import { parseLocation } from "../../src/store/open.js";
 import { putBytes } from "../../src/store/small-objects.js";
 import { folderTarget, hasServer } from "../support/stores.js";
 import { open, proxied, read } from "./helpers.js";

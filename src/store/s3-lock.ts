@@ -5,10 +5,10 @@ import {
   type PutObjectRequest,
   PutObjectRetentionCommand,
 } from "@aws-sdk/client-s3";
-import { NotFoundError, UsageError } from "../../base/errors.js";
-import type { Lock, ObjectRef, Protection } from "../store.js";
-import type { Bucket } from "./bucket.js";
-import { failureOf, isUnsupported } from "./failures.js";
+import { NotFoundError, UsageError } from "../base/errors.js";
+import type { Bucket } from "./s3-bucket.js";
+import { failureOf, isUnsupported } from "./s3-errors.js";
+import type { Lock, ObjectRef, Protection } from "./store.js";
 
 export type LockHeaders = Pick<
   PutObjectRequest,
@@ -85,9 +85,9 @@ export function explainNoLock({ location }: Bucket): (error: unknown) => never {
     if (MISSING.test(failure.code ?? ""))
       throw new NotFoundError(`The object is not in ${location.url}`, { cause: failure });
     // MinIO uses the same code when someone else has just set a longer lock.
-    const lacksLocks = failure.code === "InvalidRequest" && !/WORM/.test(failure.said ?? "");
+    const lacksLocks = failure.code === "InvalidRequest" && !/WORM/.test(failure.detail ?? "");
     if (!lacksLocks && !isUnsupported(error)) throw error;
-    throw new UsageError(`${location.url} has no Object Lock (${failure.code}: ${failure.said})`, {
+    throw new UsageError(`${location.url} has no Object Lock (${failure.code}: ${failure.detail})`, {
       hint: "Use a bucket that was created with Object Lock, or set retention.objectLock to off.",
       cause: failure,
     });

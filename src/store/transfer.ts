@@ -1,23 +1,26 @@
 import { createHash } from "node:crypto";
-import { ColdthreadError } from "../base/errors.js";
-import type { ObjectRef, Upload } from "./store.js";
+import type { Readable } from "node:stream";
+import { ColdthreadError, UnavailableError } from "../base/errors.js";
+import { networkError } from "./http.js";
+import { type ObjectRef, type Upload, withRelease } from "./store.js";
 
 const MIB = 1024 * 1024;
 const MAX_PARTS = 10_000;
 const PARTS_IN_FLIGHT = 2;
 
-export interface Body {
+/** One part of an object, or the whole of a small one. */
+export interface Part {
   bytes: Uint8Array;
   md5: Buffer;
 }
 
 /** One object's requests, as a provider takes them. `put` and `complete` return the version, if it has one. */
 export interface UploadRequests {
-  put(body: Body): Promise<string | null>;
+  put(body: Part): Promise<string | null>;
   /** Comes before the first part. */
   begin(): Promise<void>;
   /** Parts are numbered from 1, and may arrive out of order. */
-  putPart(number: number, body: Body): Promise<void>;
+  putPart(number: number, body: Part): Promise<void>;
   complete(parts: number, bytes: number): Promise<string | null>;
   /** Drops the parts. */
   abort(): Promise<unknown>;
@@ -29,7 +32,7 @@ export function partSizeFor(expectedBytes = 0): number {
 }
 
 /** One PUT for an object that fits a part. Otherwise parts of equal size, which R2 insists on. */
-export class PartedUpload implements Upload {
+export class MultipartUpload implements Upload {
   private readonly partSize: number;
   private chunks: Uint8Array[] = [];
   private buffered = 0;
@@ -63,7 +66,7 @@ export class PartedUpload implements Upload {
   }
 
   async finish(): Promise<ObjectRef> {
-    const finished = this.step(() => (this.parts === 0 ? this.requests.put(this.takeBody()) : this.complete()));
+    const finished = this.step(() => (this.parts === 0 ? this.requests.put(this.takePart()) : this.complete()));
     this.ended = true;
     return { key: this.key, versionId: await finished };
   }
@@ -92,7 +95,7 @@ export class PartedUpload implements Upload {
       throw new ColdthreadError(`${this.key} is far larger than expected and needs more than ${MAX_PARTS} parts`);
     }
     if (this.inFlight.length === PARTS_IN_FLIGHT) await this.inFlight.shift();
-    const sent = this.requests.putPart(++this.parts, this.takeBody());
+    const sent = this.requests.putPart(++this.parts, this.takePart());
     // Its failure is thrown by whichever step next waits for it.
     sent.catch(() => {});
     this.inFlight.push(sent);
@@ -106,10 +109,82 @@ export class PartedUpload implements Upload {
     return versionId;
   }
 
-  private takeBody(): Body {
+  private takePart(): Part {
     const bytes = this.chunks.length === 1 ? (this.chunks[0] as Uint8Array) : Buffer.concat(this.chunks, this.buffered);
     this.chunks = [];
     this.buffered = 0;
     return { bytes, md5: createHash("md5").update(bytes).digest() };
   }
+}
+
+/** One answer to a request for an object, or for the rest of it. */
+export interface ResponsePart {
+  body: Readable;
+  etag: string | undefined;
+  length: number | undefined;
+  /** The `Content-Range` header. */
+  range: string | undefined;
+}
+
+interface DownloadSource {
+  /** The object and its store, for messages. */
+  name: string;
+  /** How long a body may make no progress. */
+  timeout: number;
+  /** Null if the object has gone. */
+  from(offset: number): Promise<ResponsePart | null>;
+  /** Waits before the next attempt, or throws if there should be none. */
+  pauseOrThrow(error: unknown, attempt: number): Promise<void>;
+}
+
+/** A download that got this much further since it last broke has all its attempts again. */
+const REAL_PROGRESS = 1024 * 1024;
+
+/** The whole object, asking for the rest each time a body breaks off. */
+export function resumableBody(first: ResponsePart, source: DownloadSource): AsyncIterable<Uint8Array> {
+  return withRelease(resumedChunks(first, source), () => first.body.destroy());
+}
+
+async function* resumedChunks(first: ResponsePart, source: DownloadSource): AsyncGenerator<Uint8Array, void> {
+  let response = first;
+  let delivered = 0;
+  for (let attempt = 1; ; attempt++) {
+    const before = delivered;
+    // A server that ignores Range starts again from the first byte.
+    let position = Number(/^bytes (\d+)-/.exec(response.range ?? "")?.[1] ?? 0);
+    try {
+      if (response.etag !== first.etag || position > delivered) throw changedWhileRead(source);
+      for await (const chunk of withStallTimeout(response.body, source.timeout)) {
+        const fresh = chunk.subarray(delivered - position);
+        position += chunk.length;
+        delivered += fresh.length;
+        if (fresh.length > 0) yield fresh;
+      }
+      if (delivered === (first.length ?? position)) return;
+      throw networkError("ECONNRESET");
+    } catch (error) {
+      if (delivered - before >= REAL_PROGRESS) attempt = 1;
+      await source.pauseOrThrow(error, attempt);
+    } finally {
+      response.body.destroy();
+    }
+    const rest = await source.from(delivered);
+    if (!rest) throw changedWhileRead(source);
+    response = rest;
+  }
+}
+
+/** The clock runs only while a chunk is wanted, so a slow reader is not taken for a stalled store. */
+async function* withStallTimeout(body: Readable, timeout: number): AsyncGenerator<Buffer, void> {
+  const chunks: AsyncIterator<Buffer> = body[Symbol.asyncIterator]();
+  for (;;) {
+    const timer = setTimeout(() => body.destroy(networkError("ETIMEDOUT")), timeout);
+    const next = await chunks.next().finally(() => clearTimeout(timer));
+    if (next.done) return;
+    yield next.value;
+  }
+}
+
+function changedWhileRead({ name }: DownloadSource): UnavailableError {
+  return new UnavailableError(`${name} changed while it was being read`, { hint: "Run it again." });
 }

@@ -1,27 +1,29 @@
 import type { Readable } from "node:stream";
-import type { BlobGetPropertiesResponse } from "@azure/storage-blob";
-import { ColdthreadError, UnavailableError, UsageError } from "../../base/errors.js";
-import type { S3Settings } from "../../settings/settings.js";
-import { checkKey, checkPrefix, checkPrefixToDestroy, isPortableKey } from "../keys.js";
-import type { BucketLocation } from "../location.js";
-import { PartedUpload, type UploadRequests } from "../parted-upload.js";
-import { type Portion, resuming } from "../resuming.js";
-import type {
-  Destroyed,
-  Download,
-  ListedObject,
-  Lock,
-  ObjectFacts,
-  ObjectRef,
-  Protection,
-  Store,
-  Upload,
-} from "../store.js";
-import { networkError, Transport } from "../transport.js";
-import { destroy, dropBlocks } from "./azure-destroy.js";
-import { createClient } from "./client.js";
-import { Container } from "./container.js";
-import { nullOn } from "./failures.js";
+import type { BlobGetPropertiesResponse, BlobItem } from "@azure/storage-blob";
+import pLimit from "p-limit";
+import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
+import { DAY } from "../settings/duration.js";
+import type { S3Settings } from "../settings/settings.js";
+import { Container, createClient, nullOn } from "./azure-container.js";
+import { networkError, Transport } from "./http.js";
+import {
+  type BucketLocation,
+  checkKey,
+  checkPrefix,
+  checkPrefixToDestroy,
+  type Destroyed,
+  type Download,
+  isPortableKey,
+  type ListedObject,
+  type Lock,
+  type ObjectFacts,
+  type ObjectRef,
+  type Protection,
+  type Remaining,
+  type Store,
+  type Upload,
+} from "./store.js";
+import { MultipartUpload, type ResponsePart, resumableBody, type UploadRequests } from "./transfer.js";
 
 const S3_ONLY = ["storageClass", "serverSideEncryption", "kmsKeyId"] as const;
 
@@ -47,7 +49,7 @@ class AzureStore implements Store {
 
   upload(key: string, expectedBytes?: number, protection: Protection = {}): Upload {
     this.refuse(protection);
-    return new PartedUpload(checkKey(key), expectedBytes, uploadRequests(this.container, key));
+    return new MultipartUpload(checkKey(key), expectedBytes, uploadRequests(this.container, key));
   }
 
   async download(object: ObjectRef): Promise<Download | null> {
@@ -56,7 +58,7 @@ class AzureStore implements Store {
     const first = await this.read(object, 0);
     if (!first) return null;
     const { versionId } = first;
-    const body = resuming(first, {
+    const body = resumableBody(first, {
       name: `${key} in ${this.url}`,
       timeout: container.settings.requestTimeout,
       from: (offset) => this.read({ key, versionId }, offset),
@@ -115,7 +117,7 @@ class AzureStore implements Store {
     this.container.close();
   }
 
-  private async read(object: ObjectRef, offset: number): Promise<(Portion & { versionId: string | null }) | null> {
+  private async read(object: ObjectRef, offset: number): Promise<(ResponsePart & { versionId: string | null }) | null> {
     const answer = await this.container
       .send("read", object, (blob) => blob.download(offset, undefined, { maxRetryRequests: 0 }))
       .catch(nullOn("BlobNotFound"));
@@ -159,4 +161,80 @@ function uploadRequests(container: Container, key: string): UploadRequests {
     },
     abort: () => dropBlocks(container, key),
   };
+}
+
+type Entry = BlobItem & { key: string };
+
+const AT_ONCE = 8;
+const EVERYTHING = {
+  includeVersions: true,
+  includeSnapshots: true,
+  includeDeleted: true,
+  includeUncommitedBlobs: true,
+};
+
+/**
+ * Deletes every blob, version, snapshot and uncommitted block under `prefix`, or with `exact` of that key alone.
+ * Nothing can purge what soft delete keeps, so that remains, as if locked until the account lets it go.
+ */
+export async function destroy(container: Container, prefix: string, exact = false): Promise<Destroyed> {
+  const limit = pLimit(AT_ONCE);
+  const list = async (): Promise<Entry[]> => {
+    const entries: Entry[] = [];
+    for await (const entry of container.blobs(prefix, EVERYTHING)) {
+      // A key sorts before every other key that it is a prefix of.
+      if (exact && entry.key !== prefix) break;
+      entries.push(entry);
+    }
+    return entries;
+  };
+  const deleteEach = async (objects: ObjectRef[]): Promise<number> => {
+    const deleted = await limit.map(objects, (object) => deleteBlob(container, object)).finally(limit.clearQueue);
+    return deleted.filter(Boolean).length;
+  };
+
+  let entries = await list();
+  const present = entries.filter(({ deleted }) => !deleted);
+  // An unfinished upload is listed as empty. It goes first, so that it cannot still become an object.
+  for (const { key, properties } of present) if (!properties.contentLength) await dropBlocks(container, key);
+  const keys = [...new Set(present.map(({ key }) => key))];
+  let removed = await deleteEach(keys.map((key) => ({ key })));
+  if (keys.length > 0) entries = await list();
+  // With versioning, deleting a blob turns it into a version. Only then can that be deleted.
+  const versions = entries.filter(
+    ({ deleted, versionId, isCurrentVersion }) => !deleted && versionId && !isCurrentVersion,
+  );
+  if (versions.length > 0) {
+    removed = await deleteEach(versions);
+    entries = await list();
+  }
+  return { removed, remaining: entries.map(remainingOf) };
+}
+
+/** Whether there was an object to delete. */
+async function deleteBlob(container: Container, object: ObjectRef): Promise<boolean> {
+  const options = object.versionId ? {} : { deleteSnapshots: "include" as const };
+  const deleted = await container.send("remove", object, (blob) => blob.delete(options)).catch(nullOn("BlobNotFound"));
+  return deleted !== null;
+}
+
+/** Uncommitted blocks stay for a week, unless a commit leaves them out. */
+async function dropBlocks(container: Container, key: string): Promise<void> {
+  const blocks = await container
+    .send("remove", { key }, (blob) => blob.getBlockList("uncommitted"))
+    .catch(nullOn("BlobNotFound"));
+  if (!blocks?.uncommittedBlocks?.length) return;
+  const empty = await container
+    .send("remove", { key }, (blob) => blob.commitBlockList([], { conditions: { ifNoneMatch: "*" } }))
+    .catch(nullOn("BlobAlreadyExists", "ConditionNotMet"));
+  if (!empty) return;
+  await container
+    .send("remove", { key }, (blob) => blob.delete({ conditions: { ifMatch: empty.etag } }))
+    .catch(nullOn("BlobNotFound", "ConditionNotMet"));
+}
+
+function remainingOf({ key, versionId, deleted, properties }: Entry): Remaining {
+  // Azure counts whole days, rounded down.
+  const lockedUntil = deleted ? new Date(Date.now() + ((properties.remainingRetentionDays ?? 0) + 1) * DAY) : null;
+  return { key, versionId: versionId ?? null, lockedUntil, legalHold: false };
 }
