@@ -60,7 +60,7 @@ export function createContext(given: Settings, options: ContextOptions = {}): Co
           hint: "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.",
         });
       }
-      opened ??= openStore(settings.store, settings.s3, options.env);
+      opened ??= openStore(settings.store, settings.s3, options.env, log);
       return opened;
     },
     close() {

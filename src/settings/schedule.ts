@@ -47,7 +47,9 @@ function isTimeZone(timeZone: string): boolean {
   try {
     new Intl.DateTimeFormat("en", { timeZone });
     return true;
-  } catch {
-    return false;
+  } catch (error) {
+    // Intl's way of saying that it knows no such zone.
+    if (error instanceof RangeError) return false;
+    throw error;
   }
 }

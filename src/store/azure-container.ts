@@ -11,14 +11,7 @@ import {
 } from "@azure/storage-blob";
 import { ColdthreadError, NotReadyError, RefusedError, UnavailableError, UsageError } from "../base/errors.js";
 import type { S3Settings } from "../settings/settings.js";
-import {
-  explainNoResponse,
-  firstLine,
-  isTransientStatus,
-  type NoResponse,
-  pauseAfter,
-  type Transport,
-} from "./http.js";
+import { explainNoResponse, firstLine, isTransientStatus, type NoResponse, Retrier, type Transport } from "./http.js";
 import type { BucketLocation, ObjectRef } from "./store.js";
 
 /** Azure names a version by its time. A catalog that came from another kind of store may have that one's ids. */
@@ -26,34 +19,31 @@ const VERSION_ID = /^\d{4}-\d\d-\d\dT/;
 
 /** Sends requests about one container and prefix, retries them, and explains their failures. */
 export class Container {
-  private closed = false;
+  readonly retrier: Retrier;
 
   constructor(
     readonly location: BucketLocation,
     readonly settings: S3Settings,
     private readonly client: ContainerClient,
     private readonly transport: Transport,
-  ) {}
+  ) {
+    this.retrier = new Retrier(location.url, settings.attempts, (thrown, action) => {
+      const error = explain(thrown, action, location.bucket);
+      return { error, transient: error instanceof UnavailableError };
+    });
+  }
 
   send<T>(verb: string, { key, versionId }: ObjectRef, request: (blob: BlockBlobClient) => Promise<T>): Promise<T> {
     const blob = this.client.getBlockBlobClient(this.location.prefix + key);
     const version = versionId && VERSION_ID.test(versionId) ? blob.withVersion(versionId).getBlockBlobClient() : blob;
-    return this.retrying(`${verb} ${key} in`, () => request(version));
-  }
-
-  /** Waits before the next attempt, or throws if there should be none. `action` is followed by the store's URL. */
-  async pauseOrThrow(error: unknown, attempt: number, action: string): Promise<void> {
-    const explained = explain(error, `${action} ${this.location.url}`, this.location.bucket);
-    const isOutage = explained !== error && explained instanceof UnavailableError;
-    if (!isOutage || attempt >= this.settings.attempts || this.closed) throw explained;
-    await pauseAfter(attempt);
+    return this.retrier.send(`${verb} ${key} in ${this.location.url}`, () => request(version));
   }
 
   /** Each blob whose key starts with `prefix`, in order. */
   async *blobs(prefix: string, include: ContainerListBlobsOptions = {}): AsyncGenerator<BlobItem & { key: string }> {
     const options = { ...include, includeMetadata: true, prefix: this.location.prefix + prefix };
     for (let continuationToken: string | undefined; ; ) {
-      const page = await this.retrying("list", async () => {
+      const page = await this.retrier.send(`list ${this.location.url}`, async () => {
         const pages = this.client.listBlobsFlat(options).byPage({ continuationToken });
         // The SDK trips over XML that is not a listing.
         return (await pages.next().catch((error) => (error instanceof TypeError ? null : Promise.reject(error))))
@@ -79,19 +69,8 @@ export class Container {
   }
 
   close(): void {
-    this.closed = true;
+    this.retrier.close();
     this.transport.destroy();
-  }
-
-  private async retrying<T>(action: string, request: () => Promise<T>): Promise<T> {
-    for (let attempt = 1; ; attempt++) {
-      if (this.closed) throw new UnavailableError(`${this.location.url} has been closed`);
-      try {
-        return await request();
-      } catch (error) {
-        await this.pauseOrThrow(error, attempt, action);
-      }
-    }
   }
 }
 
@@ -131,6 +110,7 @@ function fromConnectionString(text: string, options: StoragePipelineOptions): Bl
   try {
     return BlobServiceClient.fromConnectionString(text, options);
   } catch {
+    // The SDK's error is left out, since it can quote the string, and the string holds a key.
     throw new UsageError(`${CONNECTION_STRING} is not a connection string for Blob Storage`, {
       hint: "Copy it whole from the storage account's access keys.",
     });
@@ -237,7 +217,6 @@ export function nullOn(...codes: string[]): (error: unknown) => null {
 
 /** `action` completes "Cannot …", as in `read a/b in az://container`. */
 function explain(thrown: unknown, action: string, container: string): ColdthreadError {
-  if (thrown instanceof ColdthreadError) return thrown;
   const cause = toFailure(thrown);
   const { code, status, detail } = cause;
   const because = (Kind: typeof ColdthreadError, why: string, hint: string): ColdthreadError =>

@@ -21,13 +21,19 @@ import {
   type Protection,
   type Remaining,
   type Store,
+  type StoreLog,
   type Upload,
 } from "./store.js";
 import { MultipartUpload, type ResponsePart, resumableBody, type UploadRequests } from "./transfer.js";
 
 const S3_ONLY = ["storageClass", "serverSideEncryption", "kmsKeyId"] as const;
 
-export async function openAzureStore(location: BucketLocation, s3: S3Settings, env: NodeJS.ProcessEnv): Promise<Store> {
+export async function openAzureStore(
+  location: BucketLocation,
+  s3: S3Settings,
+  env: NodeJS.ProcessEnv,
+  log?: StoreLog,
+): Promise<Store> {
   const unusable = S3_ONLY.find((name) => s3[name]);
   if (unusable) {
     throw new UsageError(`s3.${unusable} cannot be honoured in ${location.url}`, {
@@ -36,20 +42,23 @@ export async function openAzureStore(location: BucketLocation, s3: S3Settings, e
   }
   const transport = new Transport(s3.requestTimeout, env);
   const client = (await createClient(env, transport)).getContainerClient(location.bucket);
-  return new AzureStore(new Container(location, s3, client, transport));
+  return new AzureStore(new Container(location, s3, client, transport), log);
 }
 
 /** A block blob for each object. It sets no immutability policy, and so refuses every lock. */
 class AzureStore implements Store {
   readonly url: string;
 
-  constructor(private readonly container: Container) {
+  constructor(
+    private readonly container: Container,
+    private readonly log?: StoreLog,
+  ) {
     this.url = container.location.url;
   }
 
   upload(key: string, expectedBytes?: number, protection: Protection = {}): Upload {
-    this.refuse(protection);
-    return new MultipartUpload(checkKey(key), expectedBytes, uploadRequests(this.container, key));
+    this.refuseProtection(protection);
+    return new MultipartUpload(checkKey(key), expectedBytes, uploadRequests(this.container, key), this.log);
   }
 
   async download(object: ObjectRef): Promise<Download | null> {
@@ -58,14 +67,15 @@ class AzureStore implements Store {
     const first = await this.read(object, 0);
     if (!first) return null;
     const { versionId } = first;
+    const name = `${key} in ${this.url}`;
     const body = resumableBody(first, {
-      name: `${key} in ${this.url}`,
+      name,
       timeout: container.settings.requestTimeout,
       from: (offset) => this.read({ key, versionId }, offset),
-      pauseOrThrow(error, attempt) {
+      waitOrThrow(error, attempt) {
         // The SDK reports a body that broke off in words of its own.
         const known = error instanceof ColdthreadError || Object(error).code === "ETIMEDOUT";
-        return container.pauseOrThrow(known ? error : networkError("ECONNRESET"), attempt, `read ${key} in`);
+        return container.retrier.waitOrThrow(`read ${name}`, known ? error : networkError("ECONNRESET"), attempt);
       },
     });
     return { body, versionId };
@@ -95,11 +105,11 @@ class AzureStore implements Store {
   }
 
   async extendLock(_object: ObjectRef, lock: Lock): Promise<void> {
-    this.refuse({ lock });
+    this.refuseProtection({ lock });
   }
 
   async setLegalHold(_object: ObjectRef, legalHold: boolean): Promise<void> {
-    this.refuse({ legalHold });
+    this.refuseProtection({ legalHold });
   }
 
   async protectionOf(): Promise<Protection> {
@@ -133,7 +143,7 @@ class AzureStore implements Store {
     return this.container.send("read", object, (blob) => blob.getProperties()).catch(nullOn("BlobNotFound"));
   }
 
-  private refuse({ lock, legalHold }: Protection): void {
+  private refuseProtection({ lock, legalHold }: Protection): void {
     if (!legalHold && !(lock && lock.until.getTime() > Date.now())) return;
     throw new UsageError(`${this.url} is in Azure Blob Storage, where coldthread has no Object Lock`, {
       hint: "Use an S3 bucket that was created with Object Lock, or set retention.objectLock to off.",

@@ -1,14 +1,14 @@
 import { mkdir, open, stat } from "node:fs/promises";
 import { dirname, join } from "node:path";
+import { LRUCache } from "lru-cache";
 import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
 import { MARKER_KEY } from "./object-names.js";
 import type { FolderLocation } from "./store.js";
 
-const MAX_REMEMBERED = 100_000;
-
 /** Makes directories, and changes to their entries, survive a power cut. */
 export class Directories {
-  private readonly entrySyncs = new Map<string, Promise<void>>();
+  /** By directory. One that has dropped out is merely synced again. */
+  private readonly entrySyncs = new LRUCache<string, Promise<void>>({ max: 10_000 });
   private readonly running = new Map<string, Promise<void>>();
   private readonly waiting = new Map<string, Promise<void>>();
 
@@ -17,7 +17,6 @@ export class Directories {
   /** Creates the directory if need be. Afterwards every entry on the way to it is on disk. */
   async ensure(path: string): Promise<void> {
     const firstMade = await mkdir(path, { recursive: true, mode: 0o700 });
-    if (this.entrySyncs.size > MAX_REMEMBERED) this.entrySyncs.clear();
     const steps: Promise<void>[] = [];
     for (let step = path; step !== dirname(step); step = dirname(step)) {
       const isNew = firstMade !== undefined && step.length >= firstMade.length;

@@ -2,7 +2,7 @@ import { createHash, randomBytes } from "node:crypto";
 import { type FileHandle, link, lstat, open, readdir, rename, stat, unlink } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { chunksOf } from "../base/chunks.js";
-import { RefusedError, UnavailableError, UsageError } from "../base/errors.js";
+import { RefusedError, toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import { Directories, errorCode, explainFileError, MountCheck, nullIfMissing } from "./folder-disk.js";
 import {
   checkKey,
@@ -18,12 +18,14 @@ import {
   type ObjectRef,
   type Protection,
   type Store,
+  type StoreLog,
   UNFINISHED,
   type Upload,
   withRelease,
 } from "./store.js";
 
 const READ_BYTES = 256 * 1024;
+const STATS_AT_ONCE = 64;
 
 /** One file for each object. It keeps no versions or locks, and nothing in it is ever cold. */
 export class FolderStore implements Store {
@@ -31,15 +33,18 @@ export class FolderStore implements Store {
   private readonly directories: Directories;
   private readonly mount: MountCheck;
 
-  constructor(private readonly folder: FolderLocation) {
+  constructor(
+    private readonly folder: FolderLocation,
+    private readonly log?: StoreLog,
+  ) {
     this.url = folder.url;
     this.directories = new Directories(folder.path);
     this.mount = new MountCheck(folder);
   }
 
   upload(key: string, _expectedBytes?: number, protection: Protection = {}): Upload {
-    this.refuse(protection);
-    return new FolderUpload(this.folder, this.directories, this.mount, checkKey(key));
+    this.refuseProtection(protection);
+    return new FolderUpload(this.folder, this.directories, this.mount, checkKey(key), this.log);
   }
 
   async download({ key }: ObjectRef): Promise<Download | null> {
@@ -101,11 +106,11 @@ export class FolderStore implements Store {
   }
 
   async extendLock(_object: ObjectRef, lock: Lock): Promise<void> {
-    this.refuse({ lock });
+    this.refuseProtection({ lock });
   }
 
   async setLegalHold(_object: ObjectRef, legalHold: boolean): Promise<void> {
-    this.refuse({ legalHold });
+    this.refuseProtection({ legalHold });
   }
 
   async protectionOf(): Promise<Protection> {
@@ -116,7 +121,7 @@ export class FolderStore implements Store {
 
   close(): void {}
 
-  private refuse({ lock, legalHold }: Protection): void {
+  private refuseProtection({ lock, legalHold }: Protection): void {
     if (!legalHold && !(lock && lock.until.getTime() > Date.now())) return;
     throw new UsageError(`${this.url} is a folder, which has no Object Lock`, {
       hint: "Use a bucket that was created with Object Lock, or set retention.objectLock to off.",
@@ -176,6 +181,7 @@ function isTemporaryUnder(name: string, prefix: string): boolean {
   return name.split(".").slice(2).join(".").startsWith(temporaryLabel(prefix));
 }
 
+/** Writes to a temporary file, and gives it the key's name only once it is on disk. */
 class FolderUpload implements Upload {
   private readonly temporary: string;
   private file: FileHandle | undefined;
@@ -188,6 +194,7 @@ class FolderUpload implements Upload {
     private readonly directories: Directories,
     private readonly mount: MountCheck,
     private readonly key: string,
+    private readonly log?: StoreLog,
   ) {
     const name = `${temporaryStem(key)}.${randomBytes(8).toString("hex")}.${temporaryLabel(key)}`;
     this.temporary = join(folder.path, UNFINISHED, name);
@@ -216,7 +223,8 @@ class FolderUpload implements Upload {
 
   async abort(): Promise<void> {
     this.ended = true;
-    await this.steps.catch(() => {});
+    // A step that failed has thrown to its own caller.
+    await Promise.allSettled([this.steps]);
     await this.discard();
   }
 
@@ -260,18 +268,21 @@ class FolderUpload implements Upload {
   }
 
   private async discard(): Promise<void> {
-    await this.file?.close().catch(() => {});
-    await unlink(this.temporary).catch(() => {});
+    const warn = (error: unknown): void =>
+      this.log?.warn({ key: this.key, error: toProblem(error).message }, "Could not remove an unfinished upload");
+    await this.file?.close().catch(warn);
+    await unlink(this.temporary).catch(nullIfMissing).catch(warn);
   }
 }
-
-const STATS_AT_ONCE = 64;
 
 /** The files whose keys start with `prefix`, in S3's order: by UTF-8 bytes. */
 async function* walk(root: string, prefix: string): AsyncGenerator<ListedObject> {
   const parent = prefix.slice(0, prefix.lastIndexOf("/") + 1);
-  const found = await stat(join(root, parent)).catch(() => null);
-  // Coming from the root is slower, but tells a prefix with nothing under it from a root that cannot be read.
+  const found = await stat(join(root, parent)).catch((error: unknown) =>
+    // Part of the prefix is a file.
+    errorCode(error) === "ENOTDIR" ? null : nullIfMissing(error),
+  );
+  // Coming from the root is slower, but tells a prefix with nothing under it from a root that is no folder.
   yield* walkFrom(root, prefix, found?.isDirectory() ? parent : "");
 }
 

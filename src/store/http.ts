@@ -1,7 +1,7 @@
 import type { Agent, ClientRequest, IncomingHttpHeaders, IncomingMessage } from "node:http";
 import https from "node:https";
 import { setTimeout as sleep } from "node:timers/promises";
-import { type ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
+import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
 import { http, proxyAgent, proxyFor, proxyRefusal } from "../base/proxy.js";
 
 /** The parts of an SDK's signed request that go on the wire. */
@@ -35,8 +35,9 @@ export function networkError(code: string): Error {
 }
 
 /**
- * Carries the requests of either SDK, through a proxy if one is set. The handler of S3's can only time a whole request, which fails a large part on a slow link, or an
- * idle socket, which fails a download whose reader is slow; and an abort signal turns off its middleware cache.
+ * Carries the requests of the S3 and Azure SDKs, through a proxy if one is set, and fails one that makes no progress.
+ * The S3 SDK's own handler can only time a whole request, which fails a large part on a slow link, or an idle socket,
+ * which fails a download whose reader is slow; and an abort signal turns off its middleware cache.
  */
 export class Transport {
   private readonly agents = new Map<string, Agent>();
@@ -150,15 +151,44 @@ async function receive(
   return { response: { statusCode, headers, body: Buffer.concat(chunks, bytes) } };
 }
 
-const FIRST_PAUSE = 100;
-const LONGEST_PAUSE = 5_000;
-const BAD_TLS = /CERT|^ERR_(SSL|TLS)|^EPROTO$|^UNABLE_TO_/;
+/** Turns what an SDK threw into an error for the user. `action` completes "Cannot …", as in `read a/b in s3://bucket`. */
+type Classify = (thrown: unknown, action: string) => { error: ColdthreadError; transient: boolean };
 
-/** Waits after a failed attempt, the first being 1. */
-export async function pauseAfter(attempt: number): Promise<void> {
-  const longest = Math.min(FIRST_PAUSE * 2 ** (attempt - 1), LONGEST_PAUSE);
-  await sleep(longest * (0.5 + Math.random() / 2));
+/** Repeats the requests to one store while their failures are transient. */
+export class Retrier {
+  private closed = false;
+
+  constructor(
+    private readonly url: string,
+    private readonly attempts: number,
+    private readonly classify: Classify,
+  ) {}
+
+  async send<T>(action: string, request: () => Promise<T>): Promise<T> {
+    for (let attempt = 1; ; attempt++) {
+      if (this.closed) throw new UnavailableError(`${this.url} has been closed`);
+      try {
+        return await request();
+      } catch (error) {
+        await this.waitOrThrow(action, error, attempt);
+      }
+    }
+  }
+
+  /** Waits before the next attempt, or throws if there should be none. */
+  async waitOrThrow(action: string, thrown: unknown, attempt: number): Promise<void> {
+    if (thrown instanceof ColdthreadError) throw thrown;
+    const { error, transient } = this.classify(thrown, action);
+    if (!transient || attempt >= this.attempts || this.closed) throw error;
+    await sleep(Math.min(100 * 2 ** (attempt - 1), 5000) * (0.5 + Math.random() / 2));
+  }
+
+  close(): void {
+    this.closed = true;
+  }
 }
+
+const BAD_TLS = /CERT|^ERR_(SSL|TLS)|^EPROTO$|^UNABLE_TO_/;
 
 /** A request to which the store gave no answer. */
 export interface NoResponse {

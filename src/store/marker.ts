@@ -62,7 +62,9 @@ export async function writeMarker(store: Store, identity: StoreIdentity): Promis
 function parse(text: string): Record<string, unknown> {
   try {
     return { ...JSON.parse(text) };
-  } catch {
-    return {};
+  } catch (error) {
+    // The caller reports a marker without its fields as damaged.
+    if (error instanceof SyntaxError) return {};
+    throw error;
   }
 }

@@ -2,17 +2,20 @@ import { resolve } from "node:path";
 import { fileURLToPath, pathToFileURL } from "node:url";
 import { UsageError } from "../base/errors.js";
 import type { S3Settings } from "../settings/settings.js";
-import { FolderStore } from "./folder.js";
-import { type BucketLocation, type FolderLocation, isPortableKey, type Store } from "./store.js";
+import { type BucketLocation, type FolderLocation, isPortableKey, type Store, type StoreLog } from "./store.js";
 
 /** Opens `s3://bucket/prefix`, `az://container/prefix` or `file:///folder`. Makes no request and creates nothing. */
-export async function openStore(url: string, s3: S3Settings, env: NodeJS.ProcessEnv = process.env): Promise<Store> {
+export async function openStore(
+  url: string,
+  s3: S3Settings,
+  env: NodeJS.ProcessEnv = process.env,
+  log?: StoreLog,
+): Promise<Store> {
   const location = parseLocation(url);
-  if (location.kind === "folder") return new FolderStore(location);
-  // Each SDK is slow to load, so only those who use it pay for it.
-  if (location.kind === "az") return (await import("./azure.js")).openAzureStore(location, s3, env);
-  const { S3Store } = await import("./s3.js");
-  return new S3Store(location, s3, env);
+  // Each SDK is slow to load, so only the kind of store in use is imported.
+  if (location.kind === "folder") return new (await import("./folder.js")).FolderStore(location, log);
+  if (location.kind === "az") return (await import("./azure.js")).openAzureStore(location, s3, env, log);
+  return new (await import("./s3.js")).S3Store(location, s3, env, log);
 }
 
 const FORMS = "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.";
@@ -78,7 +81,8 @@ function folderAt(host: string, encodedPath: string): FolderLocation {
 function decode(path: string): string {
   try {
     return decodeURIComponent(path);
-  } catch {
+  } catch (error) {
+    if (!(error instanceof URIError)) throw error;
     throw new UsageError("The store's URL holds a % that encodes nothing", { hint: "Write a percent sign as %25." });
   }
 }

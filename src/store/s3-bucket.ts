@@ -8,9 +8,9 @@ import {
   type S3ClientConfig,
   type S3ClientResolvedConfig,
 } from "@aws-sdk/client-s3";
-import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
+import { UsageError } from "../base/errors.js";
 import type { S3Settings } from "../settings/settings.js";
-import { pauseAfter, Transport } from "./http.js";
+import { Retrier, Transport } from "./http.js";
 import { CredentialsError, explain, isTransient, nullOn, toFailure } from "./s3-errors.js";
 import type { BucketLocation } from "./store.js";
 
@@ -24,10 +24,10 @@ export function versionOf(answer: { VersionId?: string }): string | null {
 
 /** Sends requests about one bucket and prefix, retries them, and explains their failures. */
 export class Bucket {
+  readonly retrier: Retrier;
   private readonly client: S3Client;
-  private closed = false;
-  private seen = false;
-  private looking: Promise<void> | undefined;
+  private confirmed = false;
+  private confirming: Promise<void> | undefined;
 
   constructor(
     readonly location: BucketLocation,
@@ -35,32 +35,20 @@ export class Bucket {
     env: NodeJS.ProcessEnv,
   ) {
     this.client = createClient(settings, env, new Transport(settings.requestTimeout, env));
+    this.retrier = new Retrier(location.url, settings.attempts, (thrown, action) => {
+      const failure = toFailure(thrown);
+      return { error: explain(failure, action, location.bucket), transient: isTransient(failure) };
+    });
   }
 
   address(key: string): { Bucket: string; Key: string } {
     return { Bucket: this.location.bucket, Key: this.location.prefix + key };
   }
 
-  async send<T>(verb: string, key: string, request: (client: S3Client) => Promise<T>): Promise<T> {
-    for (let attempt = 1; ; attempt++) {
-      if (this.closed) throw new UnavailableError(`${this.location.url} has been closed`);
-      try {
-        return await request(this.client);
-      } catch (error) {
-        await this.pauseOrThrow(error, attempt, verb, key);
-      }
-    }
-  }
-
-  /** Waits before the next attempt, or throws if there should be none. */
-  async pauseOrThrow(error: unknown, attempt: number, verb: string, key: string): Promise<void> {
-    if (error instanceof ColdthreadError) throw error;
-    const failure = toFailure(error);
-    if (!isTransient(failure) || attempt >= this.settings.attempts || this.closed) {
-      const { url, bucket } = this.location;
-      throw explain(failure, key ? `${verb} ${key} in ${url}` : `${verb} ${url}`, bucket);
-    }
-    await pauseAfter(attempt);
+  /** `verb` and `key` say in an error what was being done. */
+  send<T>(verb: string, key: string, request: (client: S3Client) => Promise<T>): Promise<T> {
+    const { url } = this.location;
+    return this.retrier.send(key ? `${verb} ${key} in ${url}` : `${verb} ${url}`, () => request(this.client));
   }
 
   async listPage(prefix: string, token?: string, maxKeys?: number): Promise<ListObjectsV2CommandOutput> {
@@ -90,25 +78,25 @@ export class Bucket {
   }
 
   /** Throws if the bucket is missing. It lists, because a policy that is limited to a prefix denies HeadBucket. */
-  confirm(): Promise<void> {
-    this.looking ??= this.listPage("", undefined, 1)
+  requireBucket(): Promise<void> {
+    this.confirming ??= this.listPage("", undefined, 1)
       .catch(nullOn("AccessDenied"))
       .then(() => {
-        this.seen = true;
+        this.confirmed = true;
       })
       .finally(() => {
-        this.looking = undefined;
+        this.confirming = undefined;
       });
-    return this.looking;
+    return this.confirming;
   }
 
   /** SeaweedFS creates a missing bucket on a write, so a mistyped name would withoutVersionWarning become a new store. */
-  async confirmOnce(): Promise<void> {
-    if (!this.seen) await this.confirm();
+  async requireBucketOnce(): Promise<void> {
+    if (!this.confirmed) await this.requireBucket();
   }
 
   close(): void {
-    this.closed = true;
+    this.retrier.close();
     this.client.destroy();
   }
 }
@@ -137,7 +125,7 @@ function createClient(s3: S3Settings, env: NodeJS.ProcessEnv, transport: Transpo
     endpoint: endpointFrom(env),
     credentials: credentialsFrom(env),
     credentialDefaultProvider: withCredentialsErrors(defaults.credentialDefaultProvider, transport),
-    region: regionFrom(env) ?? (() => (region ??= defaults.region().catch(() => DEFAULT_REGION))),
+    region: regionFrom(env) ?? (() => (region ??= defaults.region().catch(defaultIfMissing))),
     // Decided here because the endpoint may also come from a profile.
     endpointProvider: (params, context) =>
       defaults.endpointProvider({ ...params, ForcePathStyle: s3.forcePathStyle ?? Boolean(params.Endpoint) }, context),
@@ -163,6 +151,12 @@ function withoutVersionWarning(create: () => S3Client): S3Client {
   } finally {
     delete process.env[NO_VERSION_WARNING];
   }
+}
+
+/** Most servers other than Amazon's take any region, and their users set none. */
+function defaultIfMissing(error: unknown): string {
+  if (/Region is missing/.test(String(error))) return DEFAULT_REGION;
+  throw error;
 }
 
 function regionFrom(env: NodeJS.ProcessEnv): string | undefined {

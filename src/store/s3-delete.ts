@@ -12,9 +12,12 @@ import { failureOf, isUnsupported, nullOn } from "./s3-errors.js";
 import { protectionOf } from "./s3-lock.js";
 import type { Destroyed, ListedObject, Remaining } from "./store.js";
 
+const DELETES_AT_ONCE = 8;
+
+/** `Store.remove`: every version of one key. */
 export async function remove(bucket: Bucket, key: string): Promise<void> {
   const address = bucket.address(key);
-  await bucket.confirmOnce();
+  await bucket.requireBucketOnce();
   // Unfinished uploads go first, so that none of them can still become the object.
   for (const UploadId of await uploadIdsOf(bucket, key).catch(noneIfUnsupported)) {
     await bucket
@@ -89,27 +92,26 @@ function hasMoreOf(key: string, page: { IsTruncated?: boolean; NextKeyMarker?: s
   return page.IsTruncated === true && page.NextKeyMarker === key;
 }
 
-const AT_ONCE = 8;
-
 interface Version {
   key: string;
   VersionId: string | undefined;
   isMarker: boolean;
 }
 
+/** `Store.destroy`: every version of every key under `prefix`. `list` lists their current versions. */
 export async function destroy(
   bucket: Bucket,
   prefix: string,
   list: () => AsyncIterable<ListedObject>,
 ): Promise<Destroyed> {
-  await bucket.confirmOnce();
+  await bucket.requireBucketOnce();
   // Unfinished uploads go first, so that none of them can still become an object.
   await abortUploadsUnder(bucket, prefix).catch(noneIfUnsupported);
   const found = await listVersionsUnder(bucket, prefix).catch(noneIfUnsupported);
   // Some gateways answer every listing of versions with an empty one.
   if (found.length === 0) return destroyUnversioned(bucket, list);
 
-  const limit = pLimit(AT_ONCE);
+  const limit = pLimit(DELETES_AT_ONCE);
   const refusals = new Map<string, unknown>();
   const deleteVersion = async (version: Version): Promise<void> => {
     const input = { ...bucket.address(version.key), VersionId: version.VersionId };

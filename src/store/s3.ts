@@ -34,6 +34,7 @@ import {
   type ObjectRef,
   type Protection,
   type Store,
+  type StoreLog,
   type Upload,
 } from "./store.js";
 import { MultipartUpload, type Part, type ResponsePart, resumableBody, type UploadRequests } from "./transfer.js";
@@ -45,13 +46,23 @@ export class S3Store implements Store {
   readonly url: string;
   private readonly bucket: Bucket;
 
-  constructor(location: BucketLocation, settings: S3Settings, env: NodeJS.ProcessEnv) {
+  constructor(
+    location: BucketLocation,
+    settings: S3Settings,
+    env: NodeJS.ProcessEnv,
+    private readonly log?: StoreLog,
+  ) {
     this.url = location.url;
     this.bucket = new Bucket(location, settings, env);
   }
 
   upload(key: string, expectedBytes?: number, protection?: Protection): Upload {
-    return new MultipartUpload(checkKey(key), expectedBytes, new S3UploadRequests(this.bucket, key, protection));
+    return new MultipartUpload(
+      checkKey(key),
+      expectedBytes,
+      new S3UploadRequests(this.bucket, key, protection),
+      this.log,
+    );
   }
 
   async download(object: ObjectRef): Promise<Download | null> {
@@ -69,7 +80,7 @@ export class S3Store implements Store {
       if (versionId && isUnsupported(error)) return this.inspect({ key });
       if (failureOf(error).status !== 404) throw error;
       // An answer to HEAD does not tell a missing bucket from a missing key.
-      await this.bucket.confirm();
+      await this.bucket.requireBucket();
       return null;
     }
   }
@@ -153,13 +164,13 @@ class S3UploadRequests implements UploadRequests {
   }
 
   async put(body: Part): Promise<string | null> {
-    await this.bucket.confirmOnce();
+    await this.bucket.requireBucketOnce();
     const input = { ...this.newObject(), ...content(body) };
     return versionOf(await this.create((s3) => s3.send(new PutObjectCommand(input))));
   }
 
   async begin(): Promise<void> {
-    await this.bucket.confirmOnce();
+    await this.bucket.requireBucketOnce();
     const input = this.newObject();
     this.uploadId = (await this.create((s3) => s3.send(new CreateMultipartUploadCommand(input)))).UploadId;
     if (this.uploadId) return;
@@ -231,7 +242,7 @@ async function download(bucket: Bucket, object: ObjectRef): Promise<Download | n
   const first = await getObject(bucket, object);
   if (!first) {
     // Not every provider tells a missing bucket from a missing key.
-    await bucket.confirm();
+    await bucket.requireBucket();
     return null;
   }
   // SeaweedFS serves the prefix of other keys as an empty object with an empty ETag.
@@ -241,14 +252,15 @@ async function download(bucket: Bucket, object: ObjectRef): Promise<Download | n
   }
   const versionId = versionOf(first);
   const version = { key: object.key, versionId: versionId ?? object.versionId };
+  const name = `${object.key} in ${bucket.location.url}`;
   const body = resumableBody(toResponsePart(first), {
-    name: `${object.key} in ${bucket.location.url}`,
+    name,
     timeout: bucket.settings.requestTimeout,
     async from(offset) {
       const rest = await getObject(bucket, version, offset > 0 ? `bytes=${offset}-` : undefined);
       return rest && toResponsePart(rest);
     },
-    pauseOrThrow: (error, attempt) => bucket.pauseOrThrow(error, attempt, "read", object.key),
+    waitOrThrow: (error, attempt) => bucket.retrier.waitOrThrow(`read ${name}`, error, attempt),
   });
   return { body, versionId };
 }

@@ -1,5 +1,6 @@
 import { UsageError } from "../base/errors.js";
 
+/** The store's URL, taken apart. */
 export interface BucketLocation {
   kind: "s3" | "az";
   url: string;
@@ -13,6 +14,11 @@ export interface FolderLocation {
   kind: "folder";
   url: string;
   path: string;
+}
+
+/** Hears of a failure to tidy up, which must neither fail the work that came before it nor hide that work's error. */
+export interface StoreLog {
+  warn(fields: object, message: string): void;
 }
 
 /** Names one stored object. Keys are relative to the store's prefix, with `/` between segments. */
@@ -66,7 +72,7 @@ export interface Upload {
   /** Resolves when there is room for more. The chunk must not be changed afterwards. */
   write(chunk: Uint8Array): Promise<void>;
   finish(): Promise<ObjectRef>;
-  /** Gives up what was written. Safe to call at any time, also after a failure, and never throws. */
+  /** Gives up what was written. Safe to call at any time, also after a failure. It logs what it cannot remove. */
   abort(): Promise<void>;
 }
 
@@ -127,6 +133,7 @@ export function isPortableKey(key: string): boolean {
     );
 }
 
+/** Returns the key, or throws `UsageError`. */
 export function checkKey(key: string): string {
   if (isPortableKey(key)) return key;
   throw new UsageError(`${JSON.stringify(key.slice(0, 100))} cannot be an object key`, {

@@ -1,8 +1,8 @@
 import { createHash } from "node:crypto";
 import type { Readable } from "node:stream";
-import { ColdthreadError, UnavailableError } from "../base/errors.js";
+import { ColdthreadError, toProblem, UnavailableError } from "../base/errors.js";
 import { networkError } from "./http.js";
-import { type ObjectRef, type Upload, withRelease } from "./store.js";
+import { type ObjectRef, type StoreLog, type Upload, withRelease } from "./store.js";
 
 const MIB = 1024 * 1024;
 const MAX_PARTS = 10_000;
@@ -48,6 +48,7 @@ export class MultipartUpload implements Upload {
     private readonly key: string,
     expectedBytes: number | undefined,
     private readonly requests: UploadRequests,
+    private readonly log?: StoreLog,
   ) {
     this.partSize = partSizeFor(expectedBytes);
   }
@@ -73,13 +74,18 @@ export class MultipartUpload implements Upload {
 
   async abort(): Promise<void> {
     this.ended = true;
-    await this.steps.catch(() => {});
+    // A step that failed has thrown to its own caller.
+    await Promise.allSettled([this.steps]);
     // A part that arrives after the abort would be kept, and billed.
     await Promise.allSettled(this.inFlight.splice(0));
     this.chunks = [];
     if (this.parts === 0) return;
     this.parts = 0;
-    await this.requests.abort().catch(() => {});
+    await this.requests
+      .abort()
+      .catch((error: unknown) =>
+        this.log?.warn({ key: this.key, error: toProblem(error).message }, "Could not remove an unfinished upload"),
+      );
   }
 
   private step<T>(work: () => Promise<T>): Promise<T> {
@@ -96,7 +102,7 @@ export class MultipartUpload implements Upload {
     }
     if (this.inFlight.length === PARTS_IN_FLIGHT) await this.inFlight.shift();
     const sent = this.requests.putPart(++this.parts, this.takePart());
-    // Its failure is thrown by whichever step next waits for it.
+    // The step that next waits for this part throws its failure. Until then Node must not take it for unhandled.
     sent.catch(() => {});
     this.inFlight.push(sent);
   }
@@ -134,11 +140,11 @@ interface DownloadSource {
   /** Null if the object has gone. */
   from(offset: number): Promise<ResponsePart | null>;
   /** Waits before the next attempt, or throws if there should be none. */
-  pauseOrThrow(error: unknown, attempt: number): Promise<void>;
+  waitOrThrow(error: unknown, attempt: number): Promise<void>;
 }
 
 /** A download that got this much further since it last broke has all its attempts again. */
-const REAL_PROGRESS = 1024 * 1024;
+const BYTES_TO_RESET_ATTEMPTS = 1024 * 1024;
 
 /** The whole object, asking for the rest each time a body breaks off. */
 export function resumableBody(first: ResponsePart, source: DownloadSource): AsyncIterable<Uint8Array> {
@@ -163,8 +169,8 @@ async function* resumedChunks(first: ResponsePart, source: DownloadSource): Asyn
       if (delivered === (first.length ?? position)) return;
       throw networkError("ECONNRESET");
     } catch (error) {
-      if (delivered - before >= REAL_PROGRESS) attempt = 1;
-      await source.pauseOrThrow(error, attempt);
+      if (delivered - before >= BYTES_TO_RESET_ATTEMPTS) attempt = 1;
+      await source.waitOrThrow(error, attempt);
     } finally {
       response.body.destroy();
     }

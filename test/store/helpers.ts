@@ -8,7 +8,7 @@ import {
 import type { S3Settings } from "../../src/settings/settings.js";
 import { openStore } from "../../src/store/open.js";
 import { getBytes } from "../../src/store/small-objects.js";
-import type { ObjectRef, Store } from "../../src/store/store.js";
+import type { ObjectRef, Store, StoreLog } from "../../src/store/store.js";
 import { onCleanup } from "../support/cleanup.js";
 import { type Hook, type ProxiedRequest, startStoreProxy } from "../support/store-proxy.js";
 import { type S3Server, type S3Target, s3Target } from "../support/stores.js";
@@ -16,8 +16,12 @@ import { type S3Server, type S3Target, s3Target } from "../support/stores.js";
 export const MIB = 1024 * 1024;
 export const SETTINGS: S3Settings = { requestTimeout: 20_000, attempts: 3, thawDays: 3 };
 
-export async function open(target: { url: string; env?: NodeJS.ProcessEnv }, settings: Partial<S3Settings> = {}) {
-  const store = await openStore(target.url, { ...SETTINGS, ...settings }, target.env);
+export async function open(
+  target: { url: string; env?: NodeJS.ProcessEnv },
+  settings: Partial<S3Settings> = {},
+  log?: StoreLog,
+) {
+  const store = await openStore(target.url, { ...SETTINGS, ...settings }, target.env, log);
   onCleanup(() => store.close());
   return store;
 }
@@ -32,8 +36,12 @@ export async function proxied(settings: Partial<S3Settings> = {}, target = s3Tar
   });
   onCleanup(() => proxy.close());
   const env = { ...target.env, AWS_ENDPOINT_URL: proxy.url };
+  const warnings: object[] = [];
   return {
-    store: await open({ url: target.url, env }, settings),
+    store: await open({ url: target.url, env }, settings, {
+      warn: (fields, message) => warnings.push({ ...fields, message }),
+    }),
+    warnings,
     direct: await open(target),
     target,
     env,

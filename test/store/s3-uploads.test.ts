@@ -108,6 +108,17 @@ describe.skipIf(!hasServer("seaweedfs"))("uploads to S3", () => {
     expect(await unfinishedUploads(target)).toEqual([]);
   });
 
+  it("throws the first failure, and logs the second, when the parts cannot be removed either", async () => {
+    const { store, inject, warnings } = await proxied({ attempts: 1 });
+    const statuses = { CompleteMultipartUpload: 500, AbortMultipartUpload: 403 };
+    inject(({ operation }) => statuses[operation] && { answer: { status: statuses[operation] } });
+    await expect(putBytes(store, "k", twoParts)).rejects.toThrow("answered 500");
+    const message = "Could not remove an unfinished upload";
+    expect(warnings).toEqual([{ key: "k", error: expect.stringContaining("access denied"), message }]);
+    inject(undefined);
+    await store.remove("k");
+  });
+
   it("does not believe a 200 that holds an error", async () => {
     const { store, inject } = await proxied();
     inject(failing("CompleteMultipartUpload", { answer: { status: 200, code: "InternalError" } }, 1));
