@@ -18,17 +18,23 @@ if (!process.argv.includes("--no-build")) run(process.execPath, ["scripts/build.
 
 /** npm lists what it installed in a lock file of its own, which it writes last. */
 function isInstalled() {
-  const installed = packagesIn("node_modules/.package-lock.json");
+  const installed = installedPackages();
   return Object.entries(packagesIn("package-lock.json")).every(([path, wanted]) =>
     path in installed ? installed[path].version === wanted.version : path === "" || wanted.optional,
   );
 }
 
 function packagesIn(lockFile) {
+  return JSON.parse(readFileSync(lockFile, "utf8")).packages;
+}
+
+function installedPackages() {
   try {
-    return JSON.parse(readFileSync(lockFile, "utf8")).packages;
-  } catch {
-    return {};
+    return packagesIn("node_modules/.package-lock.json");
+  } catch (error) {
+    // Nothing is installed yet, or an install was cut short. Either way `npm ci` is next.
+    if (error.code === "ENOENT" || error instanceof SyntaxError) return {};
+    throw error;
   }
 }
 

@@ -1,7 +1,7 @@
 import { AIMessage, type BaseMessage, HumanMessage, ToolMessage } from "@langchain/core/messages";
 import { Command, END, interrupt, MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
-import type pg from "pg";
+import pg from "pg";
 import { rehydrating } from "../langgraph/saver.js";
 import type { SettingsInput } from "../settings/schema.js";
 import { LOST_ORDER } from "./conversations.js";
@@ -34,6 +34,11 @@ type Update = { messages: BaseMessage[] };
 
 const GOODS = ["walnut desk", "reading lamp", "wool rug", "kettle", "rain jacket", "bookshelf", "chef's knife"];
 const CITIES = ["Leeds", "Pune", "Porto", "Osaka", "Denver"];
+
+export function demoPool(connectionString: string): pg.Pool {
+  // Only idle connections report here, as when Ctrl-C ends Postgres first. A query that fails still throws.
+  return new pg.Pool({ connectionString }).on("error", () => {});
+}
 
 /** A shop's support agent on the real runtime and saver. A script stands in for the model, so it needs no key. */
 export async function supportAgent(pool: pg.Pool, settings: SettingsInput): Promise<SupportAgent> {

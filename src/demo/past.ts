@@ -1,8 +1,7 @@
 // Runs in a thread of its own, whose clock is set back: LangGraph takes each checkpoint's id and time from the clock.
 import { parentPort, workerData } from "node:worker_threads";
-import pg from "pg";
 import { DAY } from "../settings/duration.js";
-import { supportAgent } from "./agent.js";
+import { demoPool, supportAgent } from "./agent.js";
 import { chat, DISPUTE, LOST_ORDER, unlessCarrier } from "./conversations.js";
 
 const CHATS_A_WEEK = 6;
@@ -16,7 +15,7 @@ globalThis.Date = new Proxy(RealDate, {
   get: (target, key) => (key === "now" ? now : Reflect.get(target, key)),
 });
 
-const pool = new pg.Pool({ connectionString: workerData.databaseUrl }).on("error", () => {});
+const pool = demoPool(workerData.databaseUrl);
 const agent = await supportAgent(pool, workerData);
 parentPort?.on("message", async (weeksAgo: number) => parentPort?.postMessage(await writeWeek(weeksAgo)));
 

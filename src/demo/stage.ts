@@ -1,13 +1,12 @@
-import { rmSync } from "node:fs";
 import { pathToFileURL } from "node:url";
-import pg from "pg";
 import { runWorker } from "../../workers/worker.js";
 import { UsageError } from "../base/errors.js";
 import type { Context } from "../core/context.js";
 import { createContext } from "../core/create-context.js";
 import { privateFolder } from "../sandbox/account.js";
+import { startDemoPostgres } from "../sandbox/demo-postgres.js";
 import { onExit } from "../sandbox/on-exit.js";
-import { startPostgres } from "../sandbox/postgres.js";
+import { removeAll } from "../sandbox/throwaway-server.js";
 import { loadSettings } from "../settings/load.js";
 import type { SupportAgent } from "./agent.js";
 
@@ -21,17 +20,15 @@ const PACKAGES = "@langchain/core @langchain/langgraph @langchain/langgraph-chec
 
 /** Gives `work` a throwaway Postgres, store and worker, and removes them afterwards, or when a signal ends the process. */
 export async function withStage<T>(work: (stage: Stage) => Promise<T>): Promise<T> {
-  const { supportAgent } = await importAgent();
-  const undo: (() => unknown)[] = [];
+  const { demoPool, supportAgent } = await importAgent();
+  const folder = privateFolder("archives");
+  const cancelOnExit = onExit(() => removeAll(folder));
+  const undo: (() => unknown)[] = [cancelOnExit, () => removeAll(folder)];
   try {
-    const folder = privateFolder("archives");
-    const removeFolder = (): void => rmSync(folder, { recursive: true, force: true, maxRetries: 5 });
-    undo.push(onExit(removeFolder), removeFolder);
-
-    const postgres = await startPostgres();
-    undo.push(() => postgres.destroy());
+    const postgres = await startDemoPostgres();
+    undo.push(() => postgres.server.destroy());
     const databaseUrl = `${postgres.url}?sslmode=disable`;
-    const pool = new pg.Pool({ connectionString: databaseUrl }).on("error", () => {});
+    const pool = demoPool(databaseUrl);
     undo.push(() => pool.end());
 
     const store = pathToFileURL(folder).href;
@@ -44,21 +41,31 @@ export async function withStage<T>(work: (stage: Stage) => Promise<T>): Promise<
     undo.push(await startWorker(context));
     return await work({ context, agent });
   } finally {
-    for (const step of undo.reverse()) await step();
+    await undoAll(undo);
+  }
+}
+
+/** Last first. One that fails does not keep the others from running. */
+async function undoAll(steps: (() => unknown)[]): Promise<void> {
+  try {
+    await steps.pop()?.();
+  } finally {
+    if (steps.length > 0) await undoAll(steps);
   }
 }
 
 /** Returns the function that stops it. */
-function startWorker(context: Context): Promise<() => Promise<void>> {
+async function startWorker(context: Context): Promise<() => Promise<void>> {
   const stop = new AbortController();
-  return new Promise((resolve, reject) => {
-    const onReady = (): void =>
-      resolve(() => {
-        stop.abort();
-        return stopped;
-      });
-    const stopped = runWorker(context, { signal: stop.signal, onReady }).catch(reject);
+  let stopped: Promise<void>;
+  await new Promise<void>((onReady, reject) => {
+    stopped = runWorker(context, { signal: stop.signal, onReady });
+    stopped.catch(reject);
   });
+  return () => {
+    stop.abort();
+    return stopped;
+  };
 }
 
 async function importAgent(): Promise<typeof import("./agent.js")> {

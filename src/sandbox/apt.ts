@@ -10,16 +10,16 @@ export async function installWithApt(name: string): Promise<void> {
   await run("apt-get", ["update", "-qq"], { env });
 
   // Debian asks this script before it starts a service, and 101 means no. An administrator's own script stays.
-  const borrowed = !existsSync(SERVICE_POLICY);
-  const giveBack = (): void => {
-    if (borrowed) rmSync(SERVICE_POLICY, { force: true });
+  const isOurs = !existsSync(SERVICE_POLICY);
+  const removePolicy = (): void => {
+    if (isOurs) rmSync(SERVICE_POLICY, { force: true });
   };
-  if (borrowed) writeFileSync(SERVICE_POLICY, "#!/bin/sh\nexit 101\n", { mode: 0o755 });
-  const cancelOnExit = onExit(giveBack);
+  if (isOurs) writeFileSync(SERVICE_POLICY, "#!/bin/sh\nexit 101\n", { mode: 0o755 });
+  const cancelOnExit = onExit(removePolicy);
   try {
     await run("apt-get", ["install", "-qqy", "--no-install-recommends", name], { env });
   } finally {
     cancelOnExit();
-    giveBack();
+    removePolicy();
   }
 }

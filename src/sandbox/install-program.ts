@@ -1,3 +1,4 @@
+import pLimit from "p-limit";
 import { toProblem, UsageError } from "../base/errors.js";
 import { isRoot } from "./account.js";
 import { installWithApt } from "./apt.js";
@@ -5,32 +6,23 @@ import { cachePrefix, findProgram, onPath } from "./find-program.js";
 import type { Program } from "./programs.js";
 import { run } from "./run.js";
 
-export interface InstallOptions {
-  /** Told before an install begins, since one takes a while. Default: a line on stderr. */
-  onInstall?: (message: string) => void;
-}
-
 interface Installer {
   name: string;
   install(): Promise<unknown>;
 }
 
 // Package managers lock their caches, so installs take turns.
-let lastInstall: Promise<unknown> = Promise.resolve();
+const inTurn = pLimit(1);
 
 /** The path of the program's server, which is installed first if it is missing and can be had. */
-export async function ensureProgram(program: Program, options: InstallOptions = {}): Promise<string> {
-  const found = findProgram(program);
-  if (found) return found;
-  const installed = lastInstall.then(() => findProgram(program) ?? install(program, options));
-  lastInstall = installed.catch(() => undefined);
-  return installed;
+export async function ensureProgram(program: Program): Promise<string> {
+  return findProgram(program) ?? inTurn(() => findProgram(program) ?? install(program));
 }
 
-async function install(program: Program, { onInstall = console.error }: InstallOptions): Promise<string> {
+async function install(program: Program): Promise<string> {
   const failures: string[] = [];
   for (const installer of installersFor(program)) {
-    onInstall(`Installing ${program.name} with ${installer.name}, once.`);
+    console.error(`Installing ${program.name} with ${installer.name}, once.`);
     await installer.install().catch((error: unknown) => failures.push(toProblem(error).message));
     const found = findProgram(program);
     if (found) return found;

@@ -1,7 +1,8 @@
 import { existsSync } from "node:fs";
 import { dirname } from "node:path";
 import { expect, test } from "vitest";
-import { probePostgres, startPostgres } from "../../src/sandbox/postgres.js";
+import { probePostgres } from "../../src/sandbox/demo-postgres.js";
+import { startPostgres } from "../../src/sandbox/postgres.js";
 import { onCleanup } from "../support/cleanup.js";
 import { startCli } from "../support/cli.js";
 import { withClient } from "../support/cluster.js";
@@ -34,8 +35,8 @@ test("a server that cannot start is reported with its own words", async () => {
 
 test("a process that is terminated takes its Postgres with it", async () => {
   const script = `
-    const { startPostgres } = await import("${new URL("../../dist/src/sandbox/postgres.js", import.meta.url)}");
-    const { url, logFile } = await startPostgres();
+    const { startDemoPostgres } = await import("${new URL("../../dist/src/sandbox/demo-postgres.js", import.meta.url)}");
+    const { url, server: { logFile } } = await startDemoPostgres();
     console.log(JSON.stringify({ url, logFile }));`;
   const owner = startCli([], {}, { nodeArgs: ["--input-type=module", "--eval"], main: script });
   await owner.waitForOutput("logFile");

@@ -1,6 +1,7 @@
-import { mkdirSync, writeFileSync } from "node:fs";
+import { existsSync, mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterEach, expect, test, vi } from "vitest";
+import { POSTGRES_FILES, startDemoPostgres } from "../../src/sandbox/demo-postgres.js";
 import { findProgram } from "../../src/sandbox/find-program.js";
 import { ensureProgram } from "../../src/sandbox/install-program.js";
 import type { Program } from "../../src/sandbox/programs.js";
@@ -46,6 +47,36 @@ test("with no way to install, the error gives the line to run", async () => {
     message: "Example is not installed.",
     hint: expect.stringMatching(/^Run: (micromamba create|brew install) .*example$/),
   });
+});
+
+/** Puts on PATH a micromamba that installs `program`, and an apt-get. Both leave a mark when they are run. */
+function fakePackageManagers() {
+  const folder = temporaryFolder();
+  const install = program.executables.map((name) => `/bin/cp "$0" "$4/bin/${name}"`).join("\n");
+  writeFileSync(join(folder, "micromamba"), `#!/bin/sh\n: >${folder}/ran\n/bin/mkdir -p "$4/bin"\n${install}`, {
+    mode: 0o755,
+  });
+  writeFileSync(join(folder, "apt-get"), `#!/bin/sh\n: >${folder}/ran\nexit 1`, { mode: 0o755 });
+  vi.stubEnv("PATH", folder);
+  vi.stubEnv("XDG_CACHE_HOME", folder);
+  return { folder, ran: () => existsSync(join(folder, "ran")) };
+}
+
+test("a clone installs a missing program into the cache", async () => {
+  const { folder, ran } = fakePackageManagers();
+  expect(await ensureProgram(program)).toBe(`${folder}/coldthread/example/bin/example-server`);
+  expect(ran()).toBe(true);
+});
+
+test("the shipped demo installs nothing, and says how to get Postgres", async () => {
+  const { ran } = fakePackageManagers();
+  vi.stubEnv(POSTGRES_FILES.variable, undefined);
+  vi.spyOn(POSTGRES_FILES, "executables", "get").mockReturnValue(program.executables);
+  await expect(startDemoPostgres()).rejects.toMatchObject({
+    exitCode: 2,
+    hint: expect.stringMatching(/install postgresql.*SANDBOX_POSTGRES_BIN/),
+  });
+  expect(ran()).toBe(false);
 });
 
 test("the user's own services are kept from the tests", () => {

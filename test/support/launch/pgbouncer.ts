@@ -1,8 +1,8 @@
 import { join } from "node:path";
 import { privateFolder, unprivilegedAccount, writePrivateFile } from "../../../src/sandbox/account.js";
+import { probePostgres } from "../../../src/sandbox/demo-postgres.js";
 import { ensureProgram } from "../../../src/sandbox/install-program.js";
 import { freePort, LOOPBACK } from "../../../src/sandbox/ports.js";
-import { probePostgres } from "../../../src/sandbox/postgres.js";
 import type { Program } from "../../../src/sandbox/programs.js";
 import { ServerProcess } from "../../../src/sandbox/server-process.js";
 

@@ -1,3 +1,4 @@
+import { spawnSync } from "node:child_process";
 import { createHash } from "node:crypto";
 import { existsSync, mkdirSync, mkdtempSync, readFileSync, renameSync, rmSync } from "node:fs";
 import { dirname, join } from "node:path";
@@ -61,7 +62,7 @@ async function interpreter(): Promise<string> {
   const prefix = inCache("python");
   const fromConda = join(prefix, "bin", "python3");
   for (const candidate of ["python3.13", "python3.12", "python3", fromConda]) {
-    if ((await run(candidate, ["-c", IS_RECENT]).catch(() => undefined)) !== undefined) return candidate;
+    if (spawnSync(candidate, ["-c", IS_RECENT]).status === 0) return candidate;
   }
   if (!onPath("micromamba")) throw new UsageError("No Python 3.12 or later is on PATH");
   await run("micromamba", ["create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge", "python=3.12"]);

@@ -48,6 +48,7 @@ export async function startRedis({
 
 export async function withRedis<T>(url: string, work: (redis: Redis) => Promise<T>): Promise<T> {
   const redis = new Redis(url, { lazyConnect: true, retryStrategy: () => null });
+  // Commands reject with their errors. With no listener, ioredis would print each as well.
   redis.on("error", () => undefined);
   await redis.connect();
   try {

@@ -24,9 +24,10 @@ export async function probeS3(address: S3Address, burst: number): Promise<void> 
   const put = (n: number) =>
     client.send(new PutObjectCommand({ Bucket, Key: `probe/${n}`, Body: "probe" }), deadline());
   try {
-    await client
-      .send(new HeadBucketCommand({ Bucket }), deadline())
-      .catch(() => client.send(new CreateBucketCommand({ Bucket }), deadline()));
+    await client.send(new HeadBucketCommand({ Bucket }), deadline()).catch((error) => {
+      if (error.$metadata?.httpStatusCode !== 404) throw error;
+      return client.send(new CreateBucketCommand({ Bucket }), deadline());
+    });
     await put(0);
     await Promise.all(Array.from({ length: burst }, (_, n) => put(n)));
   } finally {
