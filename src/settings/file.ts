@@ -1,10 +1,9 @@
 import { closeSync, lstatSync, openSync, readSync } from "node:fs";
 import { resolve } from "node:path";
 import { UsageError } from "../base/errors.js";
-import { isSection } from "./key-path.js";
 import { decodeText, tooLarge, unreadable } from "./text-file.js";
 import { spelledOut } from "./wording.js";
-import { parseYaml, type YamlFile } from "./yaml.js";
+import { isSection, parseYaml, type YamlFile } from "./yaml.js";
 
 const MAX_SETTINGS_BYTES = 1_000_000;
 const USUAL_NAMES = ["coldthread.yaml", "coldthread.yml"];

@@ -1,12 +1,14 @@
 import { dirname, resolve } from "node:path";
+import type { z } from "zod";
 import { UsageError } from "../base/errors.js";
-import { describeIssue, explain } from "./explain.js";
+import { KEY } from "./fields.js";
 import { readSettingsFile, type SettingsFile } from "./file.js";
-import { formatPath, isSection, type KeyPath } from "./key-path.js";
+import { listKeys } from "./keys.js";
 import { isPattern } from "./patterns.js";
 import { type SettingsInput, settingsSchema } from "./schema.js";
 import type { Settings } from "./settings.js";
 import { closest, spelledOut } from "./wording.js";
+import { formatPath, isSection, type KeyPath } from "./yaml.js";
 
 export type { SettingsInput };
 
@@ -40,7 +42,7 @@ const REMOVE = "COLDTHREAD_REMOVE";
 const FLAGS = { databaseUrl: "--database-url", store: "--store", queueUrl: "--queue-url", schema: "--schema" };
 
 /** These may stand with nothing under them, as when their keys are commented out. */
-const MAY_BE_BARE = [
+const MAY_BE_EMPTY = [
   "policy",
   "retention",
   "limits",
@@ -78,7 +80,7 @@ export function loadSettings(input: LoadInput = {}): Settings {
 
   const merged = layers.map(({ data }): unknown => data).reduce(merge);
   const result = settingsSchema.safeParse(merged, { error: describeIssue, reportInput: true });
-  if (!result.success) throw explain(result.error.issues, (path) => sourceOf(path).locate(path));
+  if (!result.success) throw explainIssues(result.error.issues, (path) => sourceOf(path).locate(path));
 
   const { schema: named, schemas: listed, ...rest } = result.data;
   const schema = named ?? (listed?.length === 1 ? listed.find((name) => !isPattern(name)) : undefined) ?? "public";
@@ -109,7 +111,7 @@ function refuseMisspelt(env: NodeJS.ProcessEnv): void {
 
 function fileLayer(file: SettingsFile | undefined): Layer {
   const entries = Object.entries(file?.data ?? {}).filter(
-    ([key, value]) => value !== null || !MAY_BE_BARE.includes(key),
+    ([key, value]) => value !== null || !MAY_BE_EMPTY.includes(key),
   );
   return {
     data: Object.fromEntries(entries),
@@ -143,4 +145,51 @@ function valueAt(data: unknown, path: KeyPath): unknown {
       typeof value === "object" && value && Object.hasOwn(value, key) ? Reflect.get(value, key) : undefined,
     data,
   );
+}
+
+const TYPE_NAMES: Record<string, string> = {
+  object: 'a section of "key: value" lines',
+  record: 'a section of "key: value" lines',
+  array: "a list, such as [a, b]",
+  string: "text; put it in quotes",
+};
+
+/** Words for the issues that the schema has none of its own for. */
+function describeIssue(issue: z.core.$ZodRawIssue): string | undefined {
+  if (issue.code === "invalid_key") return "has an empty or unusable key";
+  return issue.code === "invalid_type" ? `must be ${TYPE_NAMES[issue.expected] ?? issue.expected}` : undefined;
+}
+
+/** One line for the first thing to fix. `locate` says where a key was set. */
+function explainIssues(issues: z.core.$ZodIssue[], locate: (path: KeyPath) => string): UsageError {
+  // A misspelt key comes first: it is often why another is missing.
+  const issue = issues.find(({ code }) => code === "unrecognized_keys") ?? (issues[0] as z.core.$ZodIssue);
+  if (issue.code === "unrecognized_keys") {
+    const key = issue.keys[0] ?? "";
+    return new UsageError(`${locate([...issue.path, key])}: is not a setting`, { hint: suggestKey(issue.path, key) });
+  }
+  const place = locate(issue.path);
+  if (issue.code === "custom") {
+    return new UsageError(`${place}: ${issue.message.replace(`${KEY}: `, "")}`, { hint: issue.params?.hint });
+  }
+  if (issue.input === undefined) return new UsageError(`${place}: is missing`, { hint: "Add it." });
+  if (issue.input === null) {
+    return new UsageError(`${place}: has no value`, { hint: "Give it one, or remove the key." });
+  }
+  return new UsageError(`${place}: ${issue.message}`, { hint: "The keys are described in docs/settings.md." });
+}
+
+function suggestKey(path: KeyPath, key: string): string {
+  if (closest(key, ["langgraphAesKey"])) return "Secrets come from the environment: set COLDTHREAD_LANGGRAPH_AES_KEY.";
+  if (/[:=]/.test(key)) return "Put a colon and a space between the key and its value.";
+
+  const section = formatPath(path).replace(/\[\d+\]/g, "[]");
+  const keys = listKeys();
+  const here = keys.filter((known) => known.section === section).map(({ name }) => name);
+  const near = closest(key, here);
+  if (near) return `Did you mean ${near}?`;
+  const homes = keys.filter(({ name }) => name === key).map((known) => known.section);
+  const home = homes.find((other) => other.startsWith(section)) ?? homes[0];
+  if (home !== undefined) return `It belongs ${home ? `under ${home}` : "at the top level"}: check the indentation.`;
+  return `The keys here are ${here.join(", ")}.`;
 }

@@ -5,7 +5,9 @@ import {
   flag,
   metadataValue,
   oneOf,
+  parseCron,
   parsed,
+  parseTimeZone,
   period,
   price,
   rate,
@@ -18,7 +20,6 @@ import {
 } from "./fields.js";
 import { idPatternFault, keyOf } from "./patterns.js";
 import { ROLES } from "./roles.js";
-import { parseCron, parseTimeZone } from "./schedule.js";
 import { DEFAULT_LABEL_KEY, PACES, type PolicyRule, REMOVALS, THREAD_STATES } from "./settings.js";
 
 const because = (error: string, hint: string, ...path: string[]): z.core.$ZodCustomParams => ({

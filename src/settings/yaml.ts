@@ -1,7 +1,6 @@
 import { createRequire } from "node:module";
 import type { CST, Document, ErrorCode, Node, YAMLMap } from "yaml";
 import { UsageError } from "../base/errors.js";
-import { formatPath, type KeyPath } from "./key-path.js";
 import { lineAt } from "./text-file.js";
 import { spelledOut } from "./wording.js";
 
@@ -152,4 +151,23 @@ function offsetOfKey(document: Document, path: KeyPath): number {
 
 function offsetOf(node: unknown): number {
   return (node as Node).range?.[0] ?? 0;
+}
+
+export type KeyPath = readonly PropertyKey[];
+
+export function isSection(value: unknown): value is Record<string, unknown> {
+  return typeof value === "object" && value !== null && !Array.isArray(value);
+}
+
+/** `policy.rules[0].match`. A key is cut at a colon: with the space after it forgotten, the value is part of the key. */
+export function formatPath(path: KeyPath): string {
+  const step = (key: PropertyKey): string =>
+    typeof key === "number"
+      ? `[${key}]`
+      : `.${spelledOut(
+          String(key)
+            .replace(/([:=]).+/s, "$1…")
+            .slice(0, 60),
+        )}`;
+  return path.map(step).join("").replace(/^\./, "");
 }

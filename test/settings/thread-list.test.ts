@@ -2,8 +2,7 @@ import { join } from "node:path";
 import { Readable } from "node:stream";
 import fc from "fast-check";
 import { expect, it, onTestFinished, vi } from "vitest";
-import { MAX_LIST_BYTES, readThreadList } from "../../src/settings/thread-list.js";
-import { parseThreadList } from "../../src/settings/thread-list-parser.js";
+import { MAX_LIST_BYTES, parseThreadList, readThreadList } from "../../src/settings/thread-list.js";
 import { folderWith, refusal, savedAs, savedUnreadably } from "./support.js";
 
 const read = (content: string | Buffer) => readThreadList(join(folderWith({ list: content }), "list"));
