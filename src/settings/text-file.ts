@@ -19,7 +19,7 @@ export function decodeText(bytes: Buffer, name: string): string {
   refuse(
     // The decoder puts U+FFFD for bytes that it cannot read, and a thread id must not change unseen.
     text.search(isUtf8(bytes) ? /\0/ : /[\0\ufffd]/),
-    "the file is not text in UTF-8, or in UTF-16 with a byte order mark",
+    "the file is not text in UTF-8, or in UTF-16 with a byte order mark: the line has a NUL or an unreadable byte",
     'Save it as UTF-8 text; a workbook (.xlsx), as "CSV UTF-8".',
   );
   refuse(text.search(/^```\w*$/m), "the line is a Markdown code fence", "Remove it.");

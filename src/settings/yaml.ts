@@ -20,6 +20,7 @@ const MAX_VALUES = 200_000;
 const OPTIONS = {
   schema: "failsafe",
   customTags: ["null" as const, "bool" as const],
+  resolveKnownTags: false,
   merge: true,
   stringKeys: true,
   // See `expandAliases`.
