@@ -289,8 +289,8 @@ export async function requireProtection(
   if (objectLock !== "off") {
     // Testing Object Lock leaves a locked object in the store, which a clone must not do.
     if ((await catalogVersion(context.db)) === CATALOG_VERSION && (await usesStore(context.db)))
-      await refuseIfClone(context);
-    await requireObjectLock(await context.store(), objectLock);
+      await refuseIfCopy(context);
+    await requireObjectLock(await context.store(), objectLock, context.log);
   }
   return { ...asked, encrypted, retention: { ...asked.retention, objectLock } };
 }

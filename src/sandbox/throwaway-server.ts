@@ -1,8 +1,8 @@
 import { type ChildProcess, spawn } from "node:child_process";
 import { appendFileSync, closeSync, existsSync, openSync, readFileSync, rmSync } from "node:fs";
 import { join } from "node:path";
-import { setTimeout as sleep } from "node:timers/promises";
 import { toProblem, UnavailableError } from "../base/errors.js";
+import { attempts } from "../base/retry.js";
 import type { Account } from "./account.js";
 import { onExit } from "./on-exit.js";
 import { bareEnvironment, lastLines } from "./run.js";
@@ -49,13 +49,12 @@ export class ThrowawayServer {
   async start(): Promise<void> {
     if (!this.running) this.spawn();
     const deadline = Date.now() + START_TIMEOUT_MS;
-    for (;;) {
+    for await (const _attempt of attempts({ first: 50, longest: 50 })) {
       try {
         await this.spec.probe();
         return;
       } catch (cause) {
         if (!this.running || Date.now() > deadline) throw this.startFailure(cause);
-        await sleep(50);
       }
     }
   }

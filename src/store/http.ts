@@ -1,8 +1,8 @@
 import type { Agent, ClientRequest, IncomingHttpHeaders, IncomingMessage } from "node:http";
 import https from "node:https";
-import { setTimeout as sleep } from "node:timers/promises";
 import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
 import { http, proxyAgent, proxyFor, proxyRefusal } from "../base/proxy.js";
+import { sleep, waitAfter } from "../base/retry.js";
 
 /** The parts of an SDK's signed request that go on the wire. */
 interface SignedRequest {
@@ -180,7 +180,7 @@ export class Retrier {
     if (thrown instanceof ColdthreadError) throw thrown;
     const { error, transient } = this.classify(thrown, action);
     if (!transient || attempt >= this.attempts || this.closed) throw error;
-    await sleep(Math.min(100 * 2 ** (attempt - 1), 5000) * (0.5 + Math.random() / 2));
+    await sleep(waitAfter(attempt, { first: 100, longest: 5000, jitter: true }));
   }
 
   close(): void {
