@@ -289,7 +289,7 @@ export async function requireProtection(
   if (objectLock !== "off") {
     // Testing Object Lock leaves a locked object in the store, which a clone must not do.
     if ((await catalogVersion(context.db)) === CATALOG_VERSION && (await usesStore(context.db)))
-      await refuseIfCopy(context);
+      await refuseIfClone(context);
     await requireObjectLock(await context.store(), objectLock, context.log);
   }
   return { ...asked, encrypted, retention: { ...asked.retention, objectLock } };

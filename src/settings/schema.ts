@@ -5,9 +5,7 @@ import {
   flag,
   metadataValue,
   oneOf,
-  parseCron,
   parsed,
-  parseTimeZone,
   period,
   price,
   rate,
@@ -20,6 +18,7 @@ import {
 } from "./fields.js";
 import { idPatternFault, keyOf } from "./patterns.js";
 import { ROLES } from "./roles.js";
+import { parseCron, parseTimeZone } from "./schedule.js";
 import { DEFAULT_LABEL_KEY, PACES, type PolicyRule, REMOVALS, THREAD_STATES } from "./settings.js";
 
 const because = (error: string, hint: string, ...path: string[]): z.core.$ZodCustomParams => ({

@@ -1,7 +1,7 @@
 import { createHash, randomBytes } from "node:crypto";
 import { type FileHandle, link, lstat, open, readdir, rename, stat, unlink } from "node:fs/promises";
 import { dirname, join } from "node:path";
-import { chunksOf } from "../base/chunks.js";
+import { chunksOf } from "../base/collections.js";
 import { RefusedError, toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import { Directories, errorCode, explainFileError, MountCheck, nullIfMissing } from "./folder-disk.js";
 import {

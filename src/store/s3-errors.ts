@@ -135,8 +135,8 @@ export function explain(cause: Failure, action: string, bucket: string): Coldthr
   }
   if (status === 403) {
     const hint = action.startsWith("read")
-      ? "Grant what docs/providers.md lists: without s3:ListBucket, a missing object is also denied."
-      : "Grant what docs/providers.md lists, and check for Object Lock.";
+      ? "Grant what docs/database-and-storage.md lists: without s3:ListBucket, a missing object is also denied."
+      : "Grant what docs/database-and-storage.md lists, and check for Object Lock.";
     return usage(`access denied (${code}: ${detail})`, hint);
   }
   return usage(`the store answered ${status} (${code}: ${detail})`, "Check AWS_ENDPOINT_URL and the s3 settings.");
