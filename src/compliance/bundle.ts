@@ -37,7 +37,7 @@ export interface Manifest {
   schema: string;
   /** What was asked for. */
   selection: Selection;
-  /** Threads that its labels could not judge, and that are not in the bundle. */
+  /** Threads that lack a label that was asked for, and that are not in the bundle. */
   unlabelled: number;
   /** The SHA-256 of the signer's public key. */
   signer: string | null;

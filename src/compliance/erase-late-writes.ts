@@ -5,15 +5,13 @@ import { quoted } from "../base/text.js";
 import { hasTombstones, readErasedThreads } from "../catalog/erasures.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { findLayout } from "../checkpoints/layout.js";
-import type { LateWriteKind } from "../checkpoints/lineage.js";
-import { findLateWrites } from "../checkpoints/lineage.js";
+import { findLateWrites, type LateWriteKind } from "../checkpoints/lineage.js";
 import type { Context } from "../core/context.js";
 import { threadIdPages } from "../core/find-threads.js";
 import { threadDigest } from "../store/object-names.js";
 import type { ErasureOptions } from "./erase-checks.js";
 import { eraseThread } from "./erase-thread.js";
-import type { Receipt } from "./receipts.js";
-import { newReceipt } from "./receipts.js";
+import { newReceipt, type Receipt } from "./receipts.js";
 
 interface LateWrittenThread extends ThreadName {
   lateness: LateWriteKind;

@@ -3,24 +3,26 @@
 import { RefusedError, toProblem } from "../base/errors.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import { readTombstones } from "../catalog/erasures.js";
-import type { Hold } from "../catalog/holds.js";
-import { readFilterHolds } from "../catalog/holds.js";
+import { type Hold, readFilterHolds } from "../catalog/holds.js";
 import { appendJournal } from "../catalog/journal.js";
 import { shareGlobalLock } from "../catalog/locks.js";
-import type { Labels } from "../checkpoints/labels.js";
-import { valuesOf } from "../checkpoints/labels.js";
+import { type Labels, valuesOf } from "../checkpoints/labels.js";
 import type { Context } from "../core/context.js";
 import { idsBySchema, schemasWithCheckpoints } from "../core/find-threads.js";
 import { casesOf, describeHold, readHoldCoverage } from "../core/hold-coverage.js";
-import type { Selection } from "../core/select.js";
-import { isNarrowed, openSelection, openSources, selectThreads } from "../core/select.js";
-import type { Sql } from "../db/database.js";
-import { databaseTime } from "../db/database.js";
+import { isNarrowed, openSelection, openSources, type Selection, selectThreads } from "../core/select.js";
+import { databaseTime, type Sql } from "../db/database.js";
 import { hasLabels } from "../policy/labels.js";
 import { keyOf } from "../settings/patterns.js";
 import type { Where } from "../settings/where.js";
-import type { LongTermStore, Namespace, StoreItems } from "./long-term-store.js";
-import { countOrDeleteNamespaces, findLongTermStores, isInvalidNamespacePart } from "./long-term-store.js";
+import {
+  countOrDeleteNamespaces,
+  findLongTermStores,
+  isInvalidNamespacePart,
+  type LongTermStore,
+  type Namespace,
+  type StoreItems,
+} from "./long-term-store.js";
 import type { ErasureOutcome, LongTermStoreErasure, Receipt } from "./receipts.js";
 
 /** The part of LangGraph's long-term store that a request covers. */

@@ -6,8 +6,8 @@ import { quoted } from "../base/text.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { threadsNotedWith } from "../catalog/labels.js";
 import { knownSchemas, readRestoredCopies } from "../catalog/threads.js";
-import type { CheckedTable } from "../checkpoints/application-tables.js";
 import {
+  type CheckedTable,
   checkTable,
   countThreadRowsIn,
   findRelatedTables,
@@ -15,12 +15,10 @@ import {
 } from "../checkpoints/application-tables.js";
 import { findLayout } from "../checkpoints/layout.js";
 import type { Context } from "../core/context.js";
-import type { ThreadSource } from "../core/find-threads.js";
-import { schemasWithCheckpoints, threadsWithContent } from "../core/find-threads.js";
+import { schemasWithCheckpoints, type ThreadSource, threadsWithContent } from "../core/find-threads.js";
 import { readLabels } from "../core/labels.js";
 import type { UnlabelledCount } from "../core/select.js";
-import type { Sql } from "../db/database.js";
-import { qualified } from "../db/database.js";
+import { qualified, type Sql } from "../db/database.js";
 import { isOwnedBy, matchLabels } from "../policy/labels.js";
 import type { Settings } from "../settings/settings.js";
 import type { Where } from "../settings/where.js";

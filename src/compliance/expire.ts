@@ -319,22 +319,20 @@ export async function readThreadExpiries(
         record.generation === null ? null : { generation: record.generation, since: statusTimes.get(threadId) ?? now },
       continuedLive: continued.has(threadId) && !untouched.has(threadId),
     };
-    const verdicts = decideExpiry(threadArchives, expiryStatus, settings.retention.grace, now);
+    const decisions = decideExpiry(threadArchives, expiryStatus, settings.retention.grace, now);
     return {
       record,
       unlabelled,
-      newestStateExpires: untouched.has(threadId) && verdicts.get(record.generation ?? 0) === "due",
+      newestStateExpires: untouched.has(threadId) && decisions.get(record.generation ?? 0) === "due",
       archives: threadArchives.map((archive) => ({
         ...archive,
-        verdict: verdicts.get(archive.generation) ?? "retained",
+        verdict: decisions.get(archive.generation) ?? "retained",
       })),
     };
   });
 }
 
-/**
- * The trimmed threads that nobody has written to since, and that the policy would archive whole if they had a wrapper.
- */
+/** The trimmed threads that nobody has written to since, and that the policy would archive if they had a wrapper. */
 async function untouchedSinceTrim(
   sql: Sql,
   settings: Settings,

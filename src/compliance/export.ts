@@ -99,10 +99,13 @@ export async function exportBundle(
     await sink.finish();
     return report;
   } catch (error) {
-    await sink.abort().catch((cause: NodeJS.ErrnoException) => {
+    try {
+      await sink.abort();
+    } catch (abortError) {
       // Only the code is logged, since the message may have a path with a thread's id in it.
-      context.log.warn({ error: cause.code }, "The files of the failed export could not all be removed");
-    });
+      const { code } = abortError as NodeJS.ErrnoException;
+      context.log.warn({ error: code }, "The files of the failed export could not all be removed");
+    }
     throw error;
   }
 }
@@ -252,10 +255,10 @@ async function packLiveRows(
     ...{ mode: "copy", schema: layout.schema, threadIds: [threadId], bytes: SIZE_HINT },
     ...{ rules: rulesOf(settings), choice: { olderThan: 0, include: "all" } },
   };
-  const [subject] = (await snapshotThreads(sql, layout, job, salt)).snapshots;
-  if (!subject) return null;
+  const [snapshot] = (await snapshotThreads(sql, layout, job, salt)).snapshots;
+  if (!snapshot) return null;
   const chunks: Uint8Array[] = [];
-  await writeArchive(subject.header, liveRows, async (chunk) => void chunks.push(chunk), SIZE_HINT);
+  await writeArchive(snapshot.header, liveRows, async (chunk) => void chunks.push(chunk), SIZE_HINT);
   return Buffer.concat(chunks);
 }
 

@@ -1,11 +1,9 @@
 import pLimit from "p-limit";
 import { UsageError } from "../base/errors.js";
 import { extendRetention, readArchives } from "../catalog/archives.js";
-import type { ThreadName } from "../catalog/journal.js";
-import { appendJournal } from "../catalog/journal.js";
+import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { lockThread } from "../catalog/locks.js";
-import type { Context } from "../core/context.js";
-import { storeWaitTimeouts } from "../core/context.js";
+import { type Context, storeWaitTimeouts } from "../core/context.js";
 import { claimStore, requireCatalog } from "../core/init.js";
 import { publishJournal, requireReason } from "../core/journal.js";
 import {
@@ -18,8 +16,7 @@ import {
   type Watch,
 } from "../core/outcomes.js";
 import { noSuchArchive } from "../core/read-archive.js";
-import type { Selection, UnlabelledCount } from "../core/select.js";
-import { openSelection, resolveThreads, selectedPages } from "../core/select.js";
+import { openSelection, resolveThreads, type Selection, selectedPages, type UnlabelledCount } from "../core/select.js";
 
 export interface ExtendRequest extends Omit<Selection, "since" | "until"> {
   /** Every archived thread. */

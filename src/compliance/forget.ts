@@ -22,8 +22,7 @@ import { publishJournal } from "../core/journal.js";
 import { requireOwnStore, requireStoreIdentity } from "../core/ownership.js";
 import { newestOf, noSuchThread } from "../core/read-archive.js";
 import { resolveThread } from "../core/select.js";
-import type { Database } from "../db/database.js";
-import { databaseTime, type Sql } from "../db/database.js";
+import { type Database, databaseTime, type Sql } from "../db/database.js";
 import type { Settings } from "../settings/settings.js";
 import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
 import { getBytes, putBytes } from "../store/small-objects.js";
@@ -53,10 +52,7 @@ const ERASURE_REASON = "The user deleted this chat.";
 /** The pools whose process has claimed the store. */
 const poolsThatClaimedStore = new WeakSet<Database>();
 
-/**
- * For a thread that its user deleted: archives it now, whatever its age, and marks it so that nothing restores it
- * unasked.
- */
+/** For a thread that its user deleted: archives it now, and marks it so that nothing restores it unasked. */
 export async function forget(
   context: Context,
   id: string,
@@ -127,9 +123,7 @@ async function archiveAndMark(
   }
 }
 
-/**
- * Marks the thread if it has no rows left, or if a pause keeps rows that its archive has too. Otherwise returns null.
- */
+/** Marks the thread forgotten if it has no rows, or if a pause keeps rows that its archive has too. Else null. */
 function markIfArchived(
   { db, author, settings }: Context,
   layout: Layout,
@@ -186,10 +180,7 @@ export async function writeForgottenMark(context: Context, archive: ArchiveRecor
   });
 }
 
-/**
- * For `retention.onForget: erase`. It is enough that the thread is out of reach: what remains in the store is no
- * failure.
- */
+/** For `retention.onForget: erase`. Once the thread is out of reach, objects left in the store are no failure. */
 export async function eraseForgotten(
   context: Context,
   thread: ThreadName,

@@ -38,8 +38,7 @@ import { requireStoreIdentity } from "../core/ownership.js";
 import { recordListedForLive } from "../core/reindex.js";
 import { selectedPages, type UnlabelledCount } from "../core/select.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
-import type { Transaction } from "../db/database.js";
-import { databaseTime } from "../db/database.js";
+import { databaseTime, type Transaction } from "../db/database.js";
 import { hasLabels } from "../policy/labels.js";
 import { HOLDS_PREFIX, threadDigest } from "../store/object-names.js";
 

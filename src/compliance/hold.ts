@@ -2,8 +2,8 @@ import { isDeepStrictEqual } from "node:util";
 import { NotFoundError, RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { readErasureRequests, readTombstones } from "../catalog/erasures.js";
-import type { FilterHold, ThreadHold } from "../catalog/holds.js";
 import {
+  type FilterHold,
   type Hold,
   type HoldFilter,
   holdPages,
@@ -12,9 +12,9 @@ import {
   type NewHold,
   readFilterHolds,
   readThreadHolds,
+  type ThreadHold,
 } from "../catalog/holds.js";
-import type { ThreadName } from "../catalog/journal.js";
-import { appendJournal } from "../catalog/journal.js";
+import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { addLabelKeys } from "../catalog/labels.js";
 import { waitForCommits } from "../catalog/locks.js";
 import { knownSchemas, readThreads } from "../catalog/threads.js";
@@ -29,20 +29,19 @@ import { findUnknownKey, requireKnownKeys } from "../core/labels.js";
 import { addUnfinishedThread, failed, noUnfinishedThreads, type UnfinishedThreads } from "../core/outcomes.js";
 import { requireStoreIdentity } from "../core/ownership.js";
 import { noSuchThread } from "../core/read-archive.js";
-import type { ReindexReport } from "../core/reindex.js";
-import { labelArchives, recordListedForLive } from "../core/reindex.js";
-import type { Selection, UnlabelledCount } from "../core/select.js";
+import { labelArchives, type ReindexReport, recordListedForLive } from "../core/reindex.js";
 import {
   checkSelection,
   isNarrowed,
   openSources,
   requireSelection,
   resolveThreads,
+  type Selection,
   schemaEntries,
+  type UnlabelledCount,
 } from "../core/select.js";
 import { matchesPattern } from "../settings/patterns.js";
-import type { Where } from "../settings/where.js";
-import { cleanWhere } from "../settings/where.js";
+import { cleanWhere, type Where } from "../settings/where.js";
 import { threadDigest } from "../store/object-names.js";
 import { copyLiveThreads, holdEntry, holdFilterMatches, holdThreads, publishHolds } from "./held-threads.js";
 

@@ -1,8 +1,7 @@
 // SQL on LangGraph's long-term store, for erasing a person's items.
 
 import { escapeRegExp } from "../base/text.js";
-import type { Sql } from "../db/database.js";
-import { qualified } from "../db/database.js";
+import { qualified, type Sql } from "../db/database.js";
 
 /**
  * LangGraph's long-term store in one schema. The two runtimes name the namespace's column, and join its parts,

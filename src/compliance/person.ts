@@ -2,19 +2,22 @@
 
 import { isDeepStrictEqual } from "node:util";
 import { readErasureRequests } from "../catalog/erasures.js";
-import type { FilterHold, Hold } from "../catalog/holds.js";
-import { readFilterHolds } from "../catalog/holds.js";
+import { type FilterHold, type Hold, readFilterHolds } from "../catalog/holds.js";
 import type { ThreadName } from "../catalog/journal.js";
 import type { Context } from "../core/context.js";
 import type { ThreadSummary } from "../core/describe-threads.js";
 import { threadNameKey } from "../core/find-threads.js";
 import { readHoldCoverage } from "../core/hold-coverage.js";
-import type { Selection, UnlabelledCount } from "../core/select.js";
-import { openSelection, requireSelection, selectedPages } from "../core/select.js";
+import {
+  openSelection,
+  requireSelection,
+  type Selection,
+  selectedPages,
+  type UnlabelledCount,
+} from "../core/select.js";
 import { isOwnedBy } from "../policy/labels.js";
 import { matchesPattern } from "../settings/patterns.js";
-import type { Where } from "../settings/where.js";
-import { cleanWhere } from "../settings/where.js";
+import { cleanWhere, type Where } from "../settings/where.js";
 
 export interface PersonThread extends ThreadSummary {
   /** Whether an erasure by these labels takes it. */

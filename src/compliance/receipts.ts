@@ -57,7 +57,7 @@ export interface Receipt {
   case: string | null;
   /** Of the whole request that it belongs to. Null in a dry run, and where only the thread's erasure is on record. */
   receiptId: string | null;
-  /** Threads that the request's labels could not judge. */
+  /** Threads that lack a label that the request asked for, and so may be the person's. */
   unlabelled: number;
   /** Cases whose filter hold may cover this unlabelled thread, if that is why it was refused. */
   mayBelongTo: string[];

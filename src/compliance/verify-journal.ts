@@ -165,17 +165,17 @@ async function checkCopies(context: Context, faults: FaultList): Promise<{ copie
 async function compareCopy(
   sql: Sql,
   copy: JournalCopy,
-  { entries: links, intact: sound }: JournalCopyContent,
+  { entries: inCopy, intact }: JournalCopyContent,
   faults: FaultList,
 ): Promise<void> {
-  const entries = await readEntryRange(sql, copy);
-  if (!sound) {
-    const differing = entries.find(({ seq, hash }) => links.get(seq)?.hash !== hash);
+  const inCatalog = await readEntryRange(sql, copy);
+  if (!intact) {
+    const differing = inCatalog.find(({ seq, hash }) => inCopy.get(seq)?.hash !== hash);
     return faults.add(differing?.seq ?? copy.first, "copy-edited", copy);
   }
-  const hashes = new Map(entries.map(({ seq, hash }) => [seq, hash]));
-  const end = (await readEntries(sql, copy.last, 1))[0]?.seq ?? entries.at(-1)?.seq ?? 0;
-  for (const { seq, hash } of links.values()) {
+  const hashes = new Map(inCatalog.map(({ seq, hash }) => [seq, hash]));
+  const end = (await readEntries(sql, copy.last, 1))[0]?.seq ?? inCatalog.at(-1)?.seq ?? 0;
+  for (const { seq, hash } of inCopy.values()) {
     if (hashes.get(seq) !== hash) faults.add(seq, hashes.has(seq) ? "rewritten" : seq > end ? "cut" : "removed");
   }
 }

@@ -46,12 +46,15 @@ export async function loadThread(
   const { db, settings } = context;
   const { schema, threadId } = await resolveThread(context, id);
   const source = await openSource(context, schema);
-  const all = source.hasCatalog ? await readArchives(db, schema, [threadId]) : [];
-  const archives = generation === undefined ? all : archiveWithParents({ schema, threadId }, all, generation).reverse();
+  const allArchives = source.hasCatalog ? await readArchives(db, schema, [threadId]) : [];
+  const archives =
+    generation === undefined
+      ? allArchives
+      : archiveWithParents({ schema, threadId }, allArchives, generation).reverse();
   if (generation !== undefined) await refuseIfErasedInStore(context, { schema, threadId });
-  const reading =
+  const pendingRows =
     generation === undefined ? readThreadRows(context, source, threadId) : readArchivedRows(context, archives);
-  const rows = await reading.catch(async (error: unknown) => {
+  const rows = await pendingRows.catch(async (error: unknown) => {
     throw error instanceof NotReadyError ? await startThaw(context, archives) : error;
   });
   if (rows.generations.size === 0) {

@@ -172,6 +172,18 @@ describe("a bundle of an archived, a trimmed and a live thread", () => {
     await exportBundle(context, { threadIds: ["live"] }, await openFolderSink(out));
     expect((await verifyBundle(out)).damaged).toBe(0);
   });
+
+  test("a clean-up that fails is logged without its path, and the export's own error is thrown", async () => {
+    const warnings = [];
+    const log = { ...context.log, warn: (fields) => warnings.push(fields) };
+    const sink = {
+      ...(await openFolderSink(join(temporaryFolder(), "bundle"))),
+      abort: () => Promise.reject(Object.assign(new Error("EIO: threads/0001-live"), { code: "EIO" })),
+    };
+    const exporting = exportBundle({ ...context, log }, { threadIds: ["nobody"] }, sink);
+    await expect(exporting).rejects.toMatchObject({ exitCode: 3 });
+    expect(warnings).toEqual([{ error: "EIO" }]);
+  });
 });
 
 test("a held thread is exported, an encrypted archive stays so, and a damaged one is named and left out", async () => {
