@@ -2,15 +2,12 @@ import { once } from "node:events";
 import { createServer } from "node:http";
 import { text } from "node:stream/consumers";
 import { describe, expect, test } from "vitest";
-import { readRuns } from "../../src/catalog/runs.js";
-import { readLayout } from "../../src/checkpoints/layout.js";
-import { estimateLiveBytes } from "../../src/checkpoints/measure.js";
-import { describeSweep } from "../../src/cli/commands/archive.js";
-import { archive, pause } from "../../src/index.js";
-import { isRepackWorthwhile } from "../../src/sweep/report.js";
+import { archive, pause, runs } from "../../src/index.js";
+import { forbidRecordingRuns, recordKilledRun } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
+import { describeSweep, isRepackWorthwhile } from "../support/internals.js";
 import { pad } from "../support/padding.js";
 
 const HOLD_ON = (threadId: string) => `
@@ -74,19 +71,6 @@ describe("the disk", () => {
     expect((disk?.reusableBytes ?? 0) / (before - (await size()))).toBeCloseTo(1.05, 0.5);
   });
 
-  test("a sample of pages estimates the whole", async () => {
-    const { db } = await databaseWith("a");
-    await pad(db, "a", 6000, 640);
-    const context = testContext(db);
-    const layout = await readLayout(context.db, "public");
-    const [whole, sampled] = [
-      await estimateLiveBytes(context.db, layout),
-      await estimateLiveBytes(context.db, layout, 200),
-    ];
-    expect(sampled).not.toBe(whole);
-    expect(Math.abs(sampled / whole - 1)).toBeLessThan(0.2);
-  });
-
   test("pg_repack is advised for over a gigabyte that is over half of the tables", () => {
     const cases = [
       [6e9, 10e9],
@@ -103,16 +87,14 @@ test("the history has each run, its outcome and its totals, and names no thread"
   await archive(context, { ...EVERYTHING, mode: "copy" });
   await db.query(HOLD_ON("ann@example.com"));
   await archive(context, EVERYTHING);
-  await db.admin(
-    "insert into coldthread.runs (mode, actor, seen_at) values ('trim', 'gone', now() - interval '1 hour')",
-  );
-  const runs = await readRuns(context.db, 10);
-  expect(runs).toMatchObject([
+  await recordKilledRun(db, "trim");
+  const history = await runs(context, 10);
+  expect(history).toMatchObject([
     { mode: "trim", outcome: "killed" },
     { mode: "archive", outcome: "failed", error: "1 of its threads failed", totals: { archived: 1, failed: 1 } },
     { mode: "copy", actor: "tester", outcome: "done", totals: { archived: 2 } },
   ]);
-  expect(JSON.stringify(runs)).not.toContain("example.com");
+  expect(JSON.stringify(history)).not.toContain("example.com");
 });
 
 describe("the heartbeat and the webhook", () => {
@@ -172,7 +154,7 @@ describe("the heartbeat and the webhook", () => {
     await db.query(HOLD_ON(THREAD));
     await archive(context, EVERYTHING);
     await expect(archive(context, { threadIds: ["bob@example.com"] })).rejects.toMatchObject({ exitCode: 3 });
-    await db.admin("revoke insert on coldthread.runs from archiver");
+    await forbidRecordingRuns(db);
     await expect(archive(context)).rejects.toThrow(/permission denied/);
     await pause(context, "<!channel>");
     await expect(archive(context)).rejects.toMatchObject({ exitCode: 4 });

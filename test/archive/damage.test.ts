@@ -1,13 +1,11 @@
 import { copyFileSync, readFileSync, writeFileSync } from "node:fs";
 import { describe, expect, test } from "vitest";
-import { readVerified } from "../../src/core/read-archive.js";
-import { Database } from "../../src/db/database.js";
 import { archive, list, restore, show, verify } from "../../src/index.js";
-import { scrub } from "../../src/maintenance/verify.js";
-import { onCleanup } from "../support/cleanup.js";
+import { daysAgo, setArchiveTimes } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { ARCHIVE_KEY, aroundStore, beforeReadBack } from "../support/interference.js";
+import { readVerified, scrub, withOneConnection } from "../support/internals.js";
 import { archiveKeys, pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 
@@ -106,8 +104,8 @@ test("a sample checks its share, rounded up", async () => {
 
 test("a scrub reads what is due, oldest check first, and reports damage until it is mended", async () => {
   const { db, context, path } = await archived("a", "b", "c");
-  await db.admin(`update coldthread.archives set checked_at = now() - interval '1 day' *
-    case thread_id when 'a' then 25 when 'b' then 40 else 5 end`);
+  for (const [id, days] of Object.entries({ a: 25, b: 40, c: 5 }))
+    await setArchiveTimes(db, { checked: daysAgo(days) }, [id]);
   const [damaged, sound] = [await path("a"), readFileSync(await path("a"))];
   RUINS["a flipped byte"](damaged);
   const errors: string[] = [];
@@ -128,9 +126,10 @@ test("a scrub reads what is due, oldest check first, and reports damage until it
 });
 
 test("restores of a lost archive fail, even when they have every connection of the pool", async () => {
-  const { db, context, path } = await archived("a");
+  const { context, path } = await archived("a");
   RUINS["a missing object"](await path("a"));
-  const lone = new Database({ databaseUrl: db.url }, context.settings.limits, 1);
-  onCleanup(() => void lone.close());
-  expect(await restore({ ...context, db: lone }, { threadIds: ["a"] })).toMatchObject({ failures: [{ exitCode: 5 }] });
+
+  expect(await restore(withOneConnection(context), { threadIds: ["a"] })).toMatchObject({
+    failures: [{ exitCode: 5 }],
+  });
 });

@@ -1,10 +1,9 @@
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { toProblem } from "../../src/base/errors.js";
 import { archive, doctor, pause, restore, resume, verify } from "../../src/index.js";
-import { type PostgresServer, startPostgres } from "../../src/sandbox/postgres.js";
-import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
+import { ownServer } from "../support/copies.js";
+import { toProblem } from "../support/internals.js";
 import { createDatabase, dumpRows, type TestDatabase, throughPgbouncer } from "../support/postgres.js";
 import { hasServer } from "../support/stores.js";
 
@@ -152,10 +151,9 @@ describe.skipIf(!hasServer("pgbouncer"))("pgbouncer in transaction mode", () => 
 });
 
 describe("TLS", () => {
-  let server: PostgresServer;
+  let server: Awaited<ReturnType<typeof ownServer>>;
   beforeAll(async () => {
-    server = await startPostgres({ tls: true });
-    onCleanup(() => server.destroy());
+    server = await ownServer({ tls: true });
   });
 
   test.each([

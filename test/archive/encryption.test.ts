@@ -1,8 +1,6 @@
 import { execFileSync } from "node:child_process";
 import { readFileSync, writeFileSync } from "node:fs";
 import { expect, test } from "vitest";
-import { archiveBatch } from "../../src/archive/archive-batch.js";
-import { rulesOf } from "../../src/core/decide-threads.js";
 import type { SettingsInput } from "../../src/index.js";
 import {
   archive,
@@ -10,6 +8,7 @@ import {
   drill,
   forget,
   init,
+  list,
   rebuild,
   replay,
   restore,
@@ -17,14 +16,14 @@ import {
   show,
   verify,
 } from "../../src/index.js";
-import { scrub } from "../../src/maintenance/verify.js";
-import { heal } from "../../src/restore/heal.js";
 import { newKey } from "../support/age.js";
+import { daysAgo, dropCatalog, setArchiveTimes } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
-import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
+import { collect, EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { hold } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { beforeReadBack } from "../support/interference.js";
+import { runOneBatch, scrub } from "../support/internals.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import { folderTarget } from "../support/stores.js";
@@ -95,7 +94,7 @@ test("every reader reads a store of plain archives, and of those under an old an
   const file = await runCli(["replay", "--file", await path("old")], { COLDTHREAD_AGE_IDENTITY_FILE: key.file });
   expect(file.stdout).toContain("hello from old");
 
-  await db.admin("drop schema coldthread cascade");
+  await dropCatalog(db);
   const lacking = await rebuild(first);
   expect(lacking).toMatchObject({ adopted: 2, damaged: 0, inService: false });
   expect(new Set(lacking.problems.map(({ code }) => code))).toEqual(new Set(["key"]));
@@ -105,7 +104,7 @@ test("every reader reads a store of plain archives, and of those under an old an
 
   agent.hooks.draft = () => archive(context, { ...EVERYTHING, threadIds: ["new"] });
   await agent.say("new", "again");
-  expect(await heal(context)).toMatchObject({ healed: 1, unhealed: 0 });
+  expect(await idleSweep(context)).toMatchObject({ healed: 1, unhealed: 0 });
   expect(await agent.transcript("new")).toContain("hello from new");
 });
 
@@ -122,14 +121,14 @@ test("a missing or wrong key is named as such, is not recorded as damage, and st
     const lacking = using({ ageIdentityFile, scrub: { every: "1s" } });
     const problem = { code: "key", exitCode: 2, message: expect.stringMatching(why) };
     expect(await verify(lacking)).toMatchObject({ checked: 1, damaged: 0, failures: [problem, problem] });
-    await db.admin("update coldthread.archives set checked_at = now() - interval '1 day'");
+    await setArchiveTimes(db, { checked: daysAgo(1) });
     expect(await scrub(lacking)).toMatchObject({ checked: 1, damaged: 0, failed: 2 });
     expect(await restore(lacking, { threadIds: ["a"] })).toMatchObject({ restored: 0, failures: [problem] });
     expect(await drill(lacking)).toMatchObject({ passed: false, drilled: 1, damaged: 0, failed: 2 });
     await expect(replay(lacking, "a")).rejects.toMatchObject(problem);
     expect((await findings(lacking)).join("\n")).toMatch(new RegExp(`failure: .*${why.source}`));
   }
-  expect(await db.admin("select from coldthread.archives where damage is not null")).toEqual([]);
+  expect((await collect(list(context))).map(({ damage }) => damage)).toEqual([null, null, null]);
 });
 
 test("a changed byte is damage, in the age header too, and even without the key", async () => {
@@ -173,8 +172,8 @@ test("nothing is archived without a key that was asked for", async () => {
   const { key, using, context } = await setUp("a");
   await expect(archive(using({ ageIdentityFile: `${key.file}.gone` }), EVERYTHING)).rejects.toThrow("no such file");
   await init(context);
-  const job = { schema: "public", threadIds: ["a"], bytes: 0, choice: EVERYTHING, rules: rulesOf(context.settings) };
-  expect(await archiveBatch(using(), { ...job, mode: "archive" })).toMatchObject([{ problem: { code: "key" } }]);
+
+  expect(await runOneBatch(using(), ["a"], { rules: context.settings })).toMatchObject([{ problem: { code: "key" } }]);
   expect(await archiveKeys(context)).toEqual([]);
 });
 

@@ -1,5 +1,6 @@
 import { describe, expect, test } from "vitest";
 import { archive } from "../../src/index.js";
+import { hasCatalog } from "../support/catalog.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { beforeReadBack } from "../support/interference.js";
@@ -28,7 +29,7 @@ describe.each([
       exitCode: 4,
       message: expect.stringMatching(message),
     });
-    expect(await db.admin("select from pg_namespace where nspname = 'coldthread'")).toEqual([]);
+    expect(await hasCatalog(db)).toBe(false);
   });
 
   test("is refused when it appears during a sweep", async () => {

@@ -1,9 +1,8 @@
 import { expect, test } from "vitest";
-import { readLayout, refuseSharedIds } from "../../src/checkpoints/layout.js";
-import { archive, restore } from "../../src/index.js";
-import { heal } from "../../src/restore/heal.js";
+import { archive, restore, show } from "../../src/index.js";
+import { threadRecords } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
-import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
+import { DAY, EVERYTHING, envOf, HOUR, idleSweep, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { loadInput } from "../support/corpus.js";
 import { beforeReadBack } from "../support/interference.js";
@@ -25,15 +24,12 @@ async function expectRefusals(db: TestDatabase, id: string, message: RegExp, exi
     ]);
   }
   expect(await dumpRows(db)).toEqual(before);
-  return context;
 }
 
 test("a tenant in the tables' keys is refused by name", async () => {
-  const context = await expectRefusals(await loadInput("tenant-in-key"), "1", /has "org" in its unique index/, 4);
-  const traces = ["archives", "threads", "tombstones", "erasure_requests"].map(
-    (table) => `select from coldthread.${table}`,
-  );
-  expect(await context.db.query(traces.join(" union all "))).toEqual([]);
+  const db = await loadInput("tenant-in-key");
+  await expectRefusals(db, "1", /has "org" in its unique index/, 4);
+  expect(await threadRecords(db)).toEqual([]);
 });
 
 test("views in place of the tables are refused by name", async () => {
@@ -42,36 +38,6 @@ test("views in place of the tables are refused by name", async () => {
     await db.query(`alter table ${table} rename to real_${table}; create view ${table} as table real_${table}`);
   }
   await expectRefusals(db, "a", /is a view/, 2);
-});
-
-test("only a key that lets conversations share an id is refused", async () => {
-  const { db } = await databaseWith();
-  const context = testContext(db);
-  await db.query("alter table checkpoints rename to stock");
-  const index = (columns: string) => `); create unique index on checkpoints (${columns})`;
-  const cases: [string | null, string][] = [
-    ["org", `, org text, primary key (org, ${KEY}))`],
-    ["org", `, org uuid default current_setting('app.org')::uuid, at date, primary key (${KEY}, org, at))`],
-    ["org", `, org text${index(`${KEY}, coalesce(org, '')`)}`],
-    ["org", `, org text${index(`${KEY}, org`)}; create unique index on checkpoints (${KEY}) where org is null`],
-    ["org", ", org int) partition by range (org)"],
-    ["metadata", index(`${KEY}, (metadata->>'org')`)],
-    ["metadata", `, org text generated always as (metadata->>'org') stored, primary key (${KEY}, org))`],
-    [null, `, id serial primary key, org text, unique (${KEY}))`],
-    [null, ", id text primary key)"],
-    [null, `, id int generated always as identity, primary key (${KEY}, id))`],
-    [null, ", id text, primary key (id, thread_id)) partition by hash (thread_id)"],
-    [null, `, org text, primary key (${KEY}), unique (org, ${KEY}))`],
-    [null, `, org text, primary key (${KEY}) include (org))`],
-    [null, index("thread_id, md5(checkpoint_ns), checkpoint_id")],
-    [null, `, at timestamptz, primary key (${KEY}, at)) partition by range (at)`],
-    [null, `, at bigint default extract(epoch from now()), primary key (${KEY}, at)) partition by range (at)`],
-  ];
-  for (const [column, rest] of cases) {
-    await db.query(`drop table if exists checkpoints; create table checkpoints (like stock ${rest}`);
-    const said = await refuseSharedIds(context.db, await readLayout(context.db, "public")).catch(String);
-    expect([rest, said]).toEqual([rest, column ? expect.stringContaining(`has "${column}" in`) : undefined]);
-  }
 });
 
 test("what was archived before a tenant joined the key still comes back", async () => {
@@ -120,7 +86,7 @@ test.each([2, 99])(
     await db.query("alter table checkpoints detach partition early");
     expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 1 });
     await db.query(attach);
-    expect(await heal(context)).toMatchObject({ healed: 1, unhealed: 0 });
+    expect(await idleSweep(context)).toMatchObject({ healed: 1, unhealed: 0 });
     expect(await dumpRows(db)).toEqual(before);
   },
 );
@@ -144,8 +110,10 @@ test.each(["9999-12-31T23:59:59.999-05:00", "0000-01-01T00:00:00Z"])("a ts of %s
   await db.query("update checkpoints set checkpoint = jsonb_set(checkpoint, '{ts}', to_jsonb($1::text))", [ts]);
   const context = testContext(db);
   expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 1, failures: [] });
-  expect(
-    await context.db.query(`select state, first_activity > now() - interval '1h' and last_activity <= now() as by_ids,
-      retain_until < now() + interval '100 years' as finite from coldthread.archives`),
-  ).toEqual([{ state: "unknown", by_ids: true, finite: true }]);
+  const { state, firstActivity, lastActivity, retainUntil } = await show(context, "a");
+  expect(state).toBe("unknown");
+  // The times come from the checkpoints' ids.
+  expect(Number(firstActivity)).toBeGreaterThan(Date.now() - HOUR);
+  expect(lastActivity?.getTime()).toBeLessThanOrEqual(Date.now());
+  expect(Number(retainUntil)).toBeLessThan(Date.now() + 36_500 * DAY);
 });

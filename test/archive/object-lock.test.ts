@@ -1,20 +1,18 @@
 import { DeleteObjectCommand } from "@aws-sdk/client-s3";
 import { describe, expect, test, vi } from "vitest";
-import { archiveBatch } from "../../src/archive/archive-batch.js";
-import { rulesOf } from "../../src/core/decide-threads.js";
 import { archive, doctor, forget, init, rebuild, restore, runWorker, show } from "../../src/index.js";
-import { requireObjectLock } from "../../src/store/lock-probe.js";
 import { keys, open, proxied, versionedTarget } from "../store/helpers.js";
-import { EVERYTHING, testContext } from "../support/coldthread.js";
+import { dropCatalog, intendedKeys } from "../support/catalog.js";
+import { DAY, EVERYTHING, testContext } from "../support/coldthread.js";
 import { eraseNow } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { beforeReadBack, mustInject } from "../support/interference.js";
+import { requireObjectLock, runOneBatch } from "../support/internals.js";
 import { archiveKeys } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import type { Hook } from "../support/store-proxy.js";
 import { hasServer, s3Target } from "../support/stores.js";
 
-const DAY = 86_400_000;
 type Mode = "off" | "governance" | "compliance";
 
 const refusesExtension: Hook = ({ key, query }) =>
@@ -51,7 +49,7 @@ for (const server of ["minio", "seaweedfs"] as const) {
       await expect(target.client.send(new DeleteObjectCommand(version))).rejects.toThrow(/WORM|Access Denied/);
       await restore(context, { threadIds: ["a", "b"], evenIfForgotten: true });
       expect(await dumpRows(db)).toEqual(before);
-      expect(await db.admin("select from coldthread.intents")).toEqual([]);
+      expect(await intendedKeys(db)).toEqual([]);
     },
   );
 }
@@ -92,7 +90,7 @@ describe.skipIf(!hasServer("minio"))("on MinIO", () => {
     inject(undefined);
     await archive(using("off"), EVERYTHING);
     expect(await lockOn("a")).toEqual(await fullLock("a"));
-    expect(await db.admin("select from coldthread.intents")).toEqual([]);
+    expect(await intendedKeys(db)).toEqual([]);
   });
 
   test("a lock that is still owed is not set once the thread has been erased", async () => {
@@ -128,16 +126,15 @@ describe.skipIf(!hasServer("minio"))("on MinIO", () => {
   test("a queued job gets the stricter of its own setting and the worker's", async () => {
     const { using, context, lockOn, fullLock } = await setUp("minio", "a", "b");
     await init(context);
-    const job = { mode: "archive", schema: "public", bytes: 0, choice: EVERYTHING } as const;
-    await archiveBatch(using("off"), { ...job, threadIds: ["a"], rules: rulesOf(context.settings) });
-    await archiveBatch(context, { ...job, threadIds: ["b"], rules: rulesOf(using("off").settings) });
+    await runOneBatch(using("off"), ["a"], { rules: context.settings });
+    await runOneBatch(context, ["b"], { rules: using("off").settings });
     for (const threadId of ["a", "b"]) expect(await lockOn(threadId)).toEqual(await fullLock(threadId));
   });
 
   test("what a rebuild adopts is locked by the next sweep", async () => {
     const { db, using, context, lockOn, fullLock } = await setUp("minio", "a");
     await archive(using("off"), EVERYTHING);
-    await db.admin("drop schema coldthread cascade");
+    await dropCatalog(db);
     await rebuild(context);
     await archive(context, EVERYTHING);
     expect(await lockOn("a")).toEqual(await fullLock("a"));

@@ -1,9 +1,8 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { describe, expect, test, vi } from "vitest";
-import { archiveBatch } from "../../src/archive/archive-batch.js";
-import { lockThread } from "../../src/catalog/locks.js";
 import { archive, init, pause, restore, resume, verify } from "../../src/index.js";
 import { take } from "../langgraph/support.js";
+import { CATALOG_SQL, doomIntents, expireIntents, insertHold, loseIntents, STATEMENT } from "../support/catalog.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import {
@@ -14,12 +13,10 @@ import {
   connect,
   untilBlocked,
 } from "../support/interference.js";
+import { eachBatch } from "../support/internals.js";
 import { archiveKeys } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 
-const DELETE = /deleted_checkpoints as/;
-const HOLD =
-  "insert into coldthread.holds (schema_name, thread_id, case_name, reason, placed_by) values ('public', 'a', 'c', 'r', 'p')";
 const NEW_WRITE = "insert into checkpoint_writes values ('a', '', 'late', 'task', 0, 'channel', 'json', '1')";
 
 /** Thread `a` is the one that is interfered with. Its neighbour in the batch shows that only `a` is spared. */
@@ -56,7 +53,7 @@ describe("a thread that changes between snapshot and delete stays whole", () => 
   test("a row committed after the others were locked", async () => {
     const { db, rowsOfA, expectOnlyASpared } = await setUp();
     let changed: unknown;
-    beforeStatement(DELETE, async () => {
+    beforeStatement(STATEMENT.deleteRows, async () => {
       await db.query(NEW_WRITE);
       changed = await rowsOfA();
     });
@@ -66,7 +63,7 @@ describe("a thread that changes between snapshot and delete stays whole", () => 
   test("a row committed while the delete ran", async () => {
     const { db, rowsOfA, expectOnlyASpared } = await setUp();
     let changed: unknown;
-    aroundStatement(DELETE, async (run) => {
+    aroundStatement(STATEMENT.deleteRows, async (run) => {
       const result = await run();
       await db.query(NEW_WRITE);
       changed = await rowsOfA();
@@ -85,7 +82,7 @@ describe("a thread that changes between snapshot and delete stays whole", () => 
   test("a column cannot be added between that check and the delete", async () => {
     const { db, context } = await setUp();
     let refusal: unknown;
-    beforeStatement(/has_any_column_privilege/, async () => {
+    beforeStatement(STATEMENT.checkPrivileges, async () => {
       refusal = await db
         .query("set lock_timeout = 50; alter table checkpoints add tier text default 'gold'")
         .catch(String);
@@ -99,7 +96,7 @@ describe("a thread that changes between snapshot and delete stays whole", () => 
     const report = await archive(
       context,
       {},
-      { runBatch: (job) => agent.say("a", "a refund, please").then(() => archiveBatch(context, job)) },
+      eachBatch(context, (run) => agent.say("a", "a refund, please").then(run)),
     );
     expect(report).toMatchObject({ archived: 1, skips: [{ threadId: "a", reason: expect.stringMatching(/waiting/) }] });
     await agent.answer("a", "yes");
@@ -109,7 +106,7 @@ describe("a thread that changes between snapshot and delete stays whole", () => 
   test("rows written during the copy are not in the snapshot", async () => {
     const { db, rowsOfA, expectOnlyASpared } = await setUp();
     let changed: unknown;
-    beforeStatement(/checkpoint_migrations" order by v/, async () => {
+    beforeStatement(STATEMENT.readSaverVersion, async () => {
       await db.query(NEW_WRITE);
       changed = await rowsOfA();
     });
@@ -131,7 +128,7 @@ describe("locks", () => {
     const application = await connect(db.ownerUrl);
     await application.query("begin; delete from checkpoint_writes where thread_id = 'a'");
     let waitLimit: unknown;
-    aroundStatement(DELETE, async (run, client) => {
+    aroundStatement(STATEMENT.deleteRows, async (run, client) => {
       waitLimit = (await client.query("show lock_timeout")).rows[0].lock_timeout;
       return run();
     });
@@ -147,7 +144,7 @@ describe("locks", () => {
     const { db, context, expectOnlyASpared } = await setUp();
     await init(context);
     const reader = await connect(db.url);
-    await reader.query("begin; select pg_advisory_xact_lock_shared(coldthread.thread_lock_key('public', 'a'))");
+    await reader.query(`begin; ${CATALOG_SQL.shareThreadLock("a")}`);
     await expectOnlyASpared(/in use/);
   });
 
@@ -160,11 +157,9 @@ describe("locks", () => {
   });
 
   test("a hold placed after the commit began is seen, even where the default is REPEATABLE READ", async () => {
-    const { db, context, expectOnlyASpared } = await setUp();
+    const { db, expectOnlyASpared } = await setUp();
     await db.admin(`alter database ${db.name} set default_transaction_isolation = 'repeatable read'`);
-    beforeStatement(/^select id .*pg_try_advisory_xact_lock/, () =>
-      context.db.transaction((tx) => lockThread(tx, "public", "a").then(() => tx.query(HOLD))),
-    );
+    beforeStatement(STATEMENT.tryThreadLocks, () => insertHold(db, "a"));
     await expectOnlyASpared(/legal hold/);
   });
 
@@ -223,7 +218,7 @@ describe("pause", () => {
   test("does not return while a commit that has already looked is in progress", async () => {
     const { db, context } = await setUp();
     let rowsWhenPaused: unknown;
-    beforeStatement(DELETE, async () => {
+    beforeStatement(STATEMENT.deleteRows, async () => {
       rowsWhenPaused = pause(context, "incident").then(() => dumpRows(db));
       await Promise.race([rowsWhenPaused, untilBlocked(db).catch(() => {})]);
     });
@@ -234,13 +229,13 @@ describe("pause", () => {
 
 describe("intents", () => {
   test.each([
-    ["lost in a failover", "delete from coldthread.intents"],
-    ["doomed by a clean-up", "update coldthread.intents set state = 'doomed'"],
-    ["expired", "update coldthread.intents set expires_at = now()"],
+    ["lost in a failover", loseIntents],
+    ["doomed by a clean-up", doomIntents],
+    ["expired", expireIntents],
   ])("one that was %s cannot be committed", async (_name, change) => {
     const { db, context } = await setUp();
     const all = await dumpRows(db);
-    await beforeReadBack(context, () => db.admin(change));
+    await beforeReadBack(context, () => change(db));
     expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 0, skipped: 2 });
     expect(await dumpRows(db)).toEqual(all);
   });
@@ -248,7 +243,7 @@ describe("intents", () => {
   test("one is on record, with its snapshot still open, before anything is uploaded", async () => {
     const { db, context } = await setUp();
     const snapshotsOpen = [];
-    beforeEachQuery(context, /^insert into coldthread.intents/, async () => {
+    beforeEachQuery(context, STATEMENT.recordIntents, async () => {
       expect(await archiveKeys(context)).toEqual([]);
       const idle =
         "select from pg_stat_activity where datname = current_database() and backend_xmin is not null and state ~ '^idle'";
@@ -262,9 +257,9 @@ describe("intents", () => {
     const { db, context } = await setUp();
     const all = await dumpRows(db);
     const lost = aroundStatement(
-      /^commit$/,
+      STATEMENT.commit,
       (run) => run().then(() => Promise.reject(new Error("Connection terminated"))),
-      DELETE,
+      STATEMENT.deleteRows,
     );
     expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 2, skipped: 0, failed: 0 });
     expect(lost.fired).toBe(true);
@@ -276,7 +271,11 @@ describe("intents", () => {
   test("a connection that dies before COMMIT deletes nothing, and the commit is tried again", async () => {
     const { db, context } = await setUp();
     const kill = "select pg_terminate_backend($1, 5000)";
-    aroundStatement(/^commit$/, (run, client) => db.admin(kill, [client.processID]).then(run), DELETE);
+    aroundStatement(
+      STATEMENT.commit,
+      (run, client) => db.admin(kill, [client.processID]).then(run),
+      STATEMENT.deleteRows,
+    );
     expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 2, failed: 0 });
     expect(await verify(context)).toMatchObject({ checked: 2, damaged: 0 });
   });

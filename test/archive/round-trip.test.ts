@@ -1,12 +1,13 @@
 import { randomBytes } from "node:crypto";
 import fc from "fast-check";
 import pg from "pg";
-import { expect, test, vi } from "vitest";
-import { archiveBatch } from "../../src/archive/archive-batch.js";
+import { expect, test } from "vitest";
 import { archive, restore } from "../../src/index.js";
+import { STATEMENT } from "../support/catalog.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { beforeEachQuery, connect } from "../support/interference.js";
+import { eachBatch } from "../support/internals.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { startStoreProxy } from "../support/store-proxy.js";
 import { hasServer, s3Target } from "../support/stores.js";
@@ -130,10 +131,11 @@ test.skipIf(!hasServer("seaweedfs"))("a large thread goes alone, as a multipart 
     if (request.operation === "UploadPart") parts.push(Number(request.headers["content-length"]));
   });
   const context = testContext(db, { store: target.url }, { ...target.env, AWS_ENDPOINT_URL: proxy.url });
-  const runBatch = vi.fn((job) => archiveBatch(context, job));
+  const batches: string[][] = [];
+  const noting = eachBatch(context, (run, { threadIds }) => batches.push(threadIds) && run());
 
-  expect(await archive(context, EVERYTHING, { runBatch })).toMatchObject({ archived: 3 });
-  expect(runBatch.mock.calls.map(([job]) => job.threadIds)).toEqual([["a"], ["large"], ["z"]]);
+  expect(await archive(context, EVERYTHING, noting)).toMatchObject({ archived: 3 });
+  expect(batches).toEqual([["a"], ["large"], ["z"]]);
   parts.sort((a, b) => b - a);
   expect(parts.length).toBeGreaterThan(2);
   expect(new Set(parts.slice(0, -1)).size).toBe(1);
@@ -148,7 +150,7 @@ test("a batch that is far larger than its estimate is streamed a thread at a tim
   const before = await dumpRows(db);
   const context = testContext(db, { limits: { batchBytes: "200KB" } });
   const uploadsPlanned: number[] = [];
-  beforeEachQuery(context, /^insert into coldthread.intents/, ([keys]) => uploadsPlanned.push(keys.length));
+  beforeEachQuery(context, STATEMENT.recordIntents, ([keys]) => uploadsPlanned.push(keys.length));
   expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 2, failures: [] });
   expect(uploadsPlanned).toEqual([2, 1, 1]);
   await restore(context, { all: true });

@@ -1,15 +1,14 @@
 import { HumanMessage } from "@langchain/core/messages";
 import { expect, test } from "vitest";
-import { NOTHING_TO_TRIM } from "../../src/checkpoints/trim.js";
 import { archive, restore, show } from "../../src/index.js";
-import { heal } from "../../src/restore/heal.js";
 import { afterNextRead } from "../langgraph/support.js";
-import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
+import { collect, EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
 import { beforeReadBack } from "../support/interference.js";
 import { dumpRows } from "../support/postgres.js";
 
+const NOTHING_TO_TRIM = "it has no history that its newest state can do without";
 const TRIM = { ...EVERYTHING, mode: "trim" } as const;
 
 test("the runtime carries on from a trimmed thread, and restore puts every generation back under it", async () => {
@@ -60,7 +59,7 @@ test("a fork from history that was trimmed under it is healed", async () => {
   afterNextRead(saver, () => archive(context, TRIM));
   await agent.graph.updateState(config, { messages: [new HumanMessage("edited")] }, "approve");
 
-  expect(await heal(context)).toMatchObject({ healed: 1 });
+  expect(await idleSweep(context)).toMatchObject({ healed: 1 });
   const history = await collect(agent.graph.getStateHistory(agent.config("a")));
   expect(history.map((state) => state.config)).toContainEqual(
     expect.objectContaining({ configurable: config.configurable }),
@@ -91,7 +90,7 @@ test.each(CORPUS_NAMES)("%s: each head keeps what it refers to, all comes back",
   expect(report.archived).toBeGreaterThan(0.8 * threads.length);
   expect(report.skips.filter(({ reason }) => reason !== NOTHING_TO_TRIM)).toEqual([]);
 
-  expect(await heal(context)).toMatchObject({ healed: 0, unhealed: 0 });
+  expect(await idleSweep(context)).toMatchObject({ healed: 0, unhealed: 0 });
   expect(await restore(context, { all: true })).toMatchObject({
     restored: report.archived,
     damaged: 0,

@@ -1,6 +1,10 @@
 import { expect, test } from "vitest";
-import { rowsOf, TABLE_NAMES } from "../../src/checkpoints/layout.js";
+import { readLayout, rowsOf, TABLE_NAMES } from "../../src/checkpoints/layout.js";
+import { estimateLiveBytes } from "../../src/checkpoints/measure.js";
+import { testContext } from "../support/coldthread.js";
+import { databaseWith } from "../support/conversations.js";
 import { expectedThreads, loadCorpus } from "../support/corpus.js";
+import { pad } from "../support/padding.js";
 import { emptyTables, readersOf, rowWriter } from "./surveying.js";
 
 test("bytes are within a tenth of what binary COPY sends", async () => {
@@ -28,4 +32,17 @@ test("a compressed blob counts whole in bytes and small on disk, and an absent t
     bytes: 0,
     diskBytes: 0,
   });
+});
+
+test("a sample of pages estimates the whole", async () => {
+  const { db } = await databaseWith("a");
+  await pad(db, "a", 6000, 640);
+  const context = testContext(db);
+  const layout = await readLayout(context.db, "public");
+  const [whole, sampled] = [
+    await estimateLiveBytes(context.db, layout),
+    await estimateLiveBytes(context.db, layout, 200),
+  ];
+  expect(sampled).not.toBe(whole);
+  expect(Math.abs(sampled / whole - 1)).toBeLessThan(0.2);
 });

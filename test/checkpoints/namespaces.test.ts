@@ -1,16 +1,14 @@
 import { Annotation, DeltaChannel, interrupt, START, StateGraph } from "@langchain/langgraph";
 import { expect, test } from "vitest";
-import { archive, init, rebuild, restore, show } from "../../src/index.js";
-import { describeSteps } from "../../src/replay/describe-steps.js";
-import { loadThread } from "../../src/replay/replay.js";
-import { heal } from "../../src/restore/heal.js";
+import { archive, init, rebuild, replay, restore, show } from "../../src/index.js";
 import { take, wrap } from "../langgraph/support.js";
-import { EVERYTHING, testContext } from "../support/coldthread.js";
+import { dropCatalog, standings } from "../support/catalog.js";
+import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
 import { loadInput } from "../support/corpus.js";
+import { describeSteps } from "../support/internals.js";
 import { underNamespace } from "../support/namespaces.js";
 import { dumpRows } from "../support/postgres.js";
-import { standings } from "../support/recovery.js";
 import { emptyTables, readersOf } from "./surveying.js";
 
 const Log = Annotation.Root({ log: new DeltaChannel<string[], string[]>((log, writes) => [...log, ...writes.flat()]) });
@@ -38,9 +36,9 @@ test("a thread under a namespace of the application's own is judged by it, and i
     },
   ]);
   const context = testContext(db);
-  const replay = (await loadThread(context, "named")).replay();
-  expect(replay).toMatchObject({ complete: true, messages: [{ content: "Please refund order 7" }] });
-  expect(replay.steps.map(({ depth }) => depth)).toEqual([0, 0]);
+  const story = await replay(context, "named");
+  expect(story).toMatchObject({ complete: true, messages: [{ content: "Please refund order 7" }] });
+  expect(story.steps.map(({ depth }) => depth)).toEqual([0, 0]);
 });
 
 test("a thread takes the most cautious state of its roots, whichever is newest", async () => {
@@ -107,7 +105,7 @@ test("each root carries on from a trim, a rebuild sees the trim, and all comes b
   const history = (await dumpRows(db)).checkpoints;
   expect(await archive(context, { ...EVERYTHING, mode: "trim" })).toMatchObject({ archived: 1 });
   expect(await db.query("table checkpoints")).toHaveLength(2);
-  await db.admin("drop schema coldthread cascade");
+  await dropCatalog(db);
   await rebuild(context);
   expect(await standings(context)).toEqual({ a: "trimmed@1" });
 
@@ -126,7 +124,7 @@ test("a new conversation in a named root is not taken for the archived one", asy
   await archive(context, EVERYTHING);
   await sales.say("a", "the second");
   const rows = await dumpRows(db);
-  expect(await heal(context)).toMatchObject({ healed: 0, unhealed: 1 });
+  expect(await idleSweep(context)).toMatchObject({ healed: 0, unhealed: 1 });
   expect(await restore(context, { threadIds: ["a"] })).toMatchObject({ failures: [{ exitCode: 4 }] });
   expect(await dumpRows(db)).toEqual(rows);
   await archive(context, EVERYTHING);
@@ -139,7 +137,7 @@ test("a run in flight in one root has every root put back under it", async () =>
   await billing.say("a", "hello");
   sales.hooks.draft = () => expect.poll(async () => (await archive(context, EVERYTHING)).archived).toBe(1);
   await sales.say("a", "again");
-  expect(await heal(context)).toMatchObject({ healed: 1, unhealed: 0 });
+  expect(await idleSweep(context)).toMatchObject({ healed: 1, unhealed: 0 });
   expect([await sales.transcript("a"), await billing.transcript("a")]).toMatchObject([{ length: 4 }, { length: 2 }]);
 });
 
@@ -147,10 +145,10 @@ test("a replay names each root, indents only subgraphs, and says that the state 
   const { saver, billing, context } = await twoAgents();
   await nested(underNamespace(saver, "x"), () => ({ log: ["done"] })).invoke({ log: ["hello"] }, config);
   await billing.say("a", "hello");
-  const replay = (await loadThread(context, "a")).replay();
-  const titles = describeSteps(replay).map(({ step, title }) => `${step.depth} ${title}`);
+  const story = await replay(context, "a");
+  const titles = describeSteps(story).map(({ step, title }) => `${step.depth} ${title}`);
   expect(titles).toEqual(expect.arrayContaining(["0 x › Input", "1 x › inner › work", "0 team:billing › approve"]));
-  expect(replay).toMatchObject({ messages: { length: 2 }, notes: [expect.stringContaining("Several graphs")] });
+  expect(story).toMatchObject({ messages: { length: 2 }, notes: [expect.stringContaining("Several graphs")] });
 });
 
 test("a subgraph's placeholder, written just after a sweep, is not taken for a new conversation", async () => {

@@ -1,9 +1,10 @@
 import { describe, expect, test } from "vitest";
-import { archive, show } from "../../src/index.js";
-import { freePort } from "../../src/sandbox/ports.js";
+import { archive, listJournal, show } from "../../src/index.js";
+import { hasCatalog } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
-import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
+import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
+import { freePort } from "../support/internals.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { folderTarget, hasServer, s3Target } from "../support/stores.js";
@@ -22,18 +23,17 @@ test("archive, list, show, verify and restore, with an id that looks like anythi
   );
   expect(archived).toMatchObject({ code: 0, stderr: "" });
   expect(archived.json()).toMatchObject({ archived: 1, skipped: 0, failed: 0, storedBytes: expect.any(Number) });
-  expect(await db.admin("select actor, case_name, action from coldthread.journal order by seq")).toEqual([
-    { actor: "ops", case_name: "T-1", action: "policy" },
-    { actor: "ops", case_name: "T-1", action: "archive" },
+  const entries = await collect(listJournal(testContext(db, { store: env.COLDTHREAD_STORE })));
+  expect(entries).toMatchObject([
+    { actor: "ops", case: "T-1", action: "policy" },
+    { actor: "ops", case: "T-1", action: "archive" },
   ]);
 
   const [listed, ...others] = (await runCli(["list", "--json"], env)).lines();
   expect(others).toEqual([]);
   expect(listed).toMatchObject({ threadId: AWKWARD, generation: 1, storedBytes: archived.json().storedBytes });
   expect(listed.key).toMatch(/^threads\/[0-9a-f]{2}\/[0-9a-f]{64}\/000001-[0-9a-f]{16}\.tar\.zst$/);
-  expect(await db.admin("select thread_digest from coldthread.journal where action = 'archive'")).toEqual([
-    { thread_digest: listed.key.split("/")[2] },
-  ]);
+  expect(entries[1].thread).toBe(listed.key.split("/")[2]);
 
   for (const args of [["list"], ["show", "--", AWKWARD]]) {
     const { stdout } = await runCli(args, env);
@@ -84,7 +84,7 @@ describe("a mistake gives one line and its exit code, and changes nothing", () =
     expect(result.stderr).toMatch(message);
     expect(result.stderr).not.toContain("s3cret");
     expect(await dumpRows(db)).toEqual(before);
-    expect(await db.admin("select from pg_namespace where nspname = 'coldthread'")).toEqual([]);
+    expect(await hasCatalog(db)).toBe(false);
   };
   test.each(Object.entries(mistakes))("%s", (name, mistake) => check(name, mistake));
   test.skipIf(!hasServer("seaweedfs")).each(Object.entries(storeMistakes))("%s", (name, mistake) =>

@@ -4,7 +4,6 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import pg from "pg";
 import { expect, test } from "vitest";
-import { buildSetupScript } from "../../src/doctor/privileges.js";
 import {
   addToken,
   archive,
@@ -21,9 +20,7 @@ import {
   verify,
   verifyJournal,
 } from "../../src/index.js";
-import { callForSaver } from "../../src/langgraph/saver-call.js";
-import { measureOverview } from "../../src/maintenance/overview-figures.js";
-import { freePort } from "../../src/sandbox/ports.js";
+import { CATALOG_SQL, setArchiveTimes } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli, startCli } from "../support/cli.js";
 import { withClient } from "../support/cluster.js";
@@ -31,6 +28,7 @@ import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { eraseNow, hold, release } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { connect, untilBlocked } from "../support/interference.js";
+import { buildSetupScript, callForSaver, freePort, measureOverview } from "../support/internals.js";
 import { dumpRows } from "../support/postgres.js";
 import { postgresTool } from "../support/postgres-tools.js";
 import { servers } from "../support/servers.js";
@@ -126,7 +124,7 @@ test("after an administrator has run --print-sql, a role with no other right doe
     extended: 2,
   });
   expect(await eraseNow(context, "b")).toMatchObject([{ outcome: "erased" }]);
-  await db.admin("update coldthread.archives set retain_until = now()");
+  await setArchiveTimes(db, { retainUntil: new Date() });
   const expiring = testContext(
     { url },
     { schema, store: context.settings.store, retention: { thenDelete: true, grace: "0s" } },
@@ -143,7 +141,7 @@ test("after an administrator has run --print-sql, a role with no other right doe
   ]);
   await pause(context, "incident");
   expect(await resume(context)).toMatchObject({ wasPaused: true });
-  for (const beyond of ["create schema more", "drop table coldthread.journal", "delete from coldthread.migrations"]) {
+  for (const beyond of ["create schema more", CATALOG_SQL.dropJournal, CATALOG_SQL.emptyMigrations]) {
     await expect(context.db.query(beyond)).rejects.toThrow(/permission denied|must be owner/);
   }
 });

@@ -4,14 +4,13 @@ import { dirname, join } from "node:path";
 import { HumanMessage } from "@langchain/core/messages";
 import { expect, test, vi } from "vitest";
 import { addToken } from "../../src/index.js";
-import { startPostgres } from "../../src/sandbox/postgres.js";
 import { wrap } from "../langgraph/support.js";
 import { pythonApplication } from "../python/support.js";
-import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";
 import { envOf, testContext } from "../support/coldthread.js";
 import { wholeDump } from "../support/compliance.js";
 import { openSaver, supportAgent } from "../support/conversations.js";
+import { ownServer } from "../support/copies.js";
 import { storeText } from "../support/journal.js";
 import { archiveKeys } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
@@ -32,8 +31,7 @@ const SETTINGS = {
 /** The shared server has no pgvector. */
 async function databaseWithVectors(postgres: string) {
   vi.stubEnv("SANDBOX_POSTGRES_BIN", dirname(postgres));
-  const server = await startPostgres();
-  onCleanup(() => server.destroy());
+  const server = await ownServer();
   const db = await createDatabase({ clusterUrl: server.url });
   await db.admin("create extension vector");
   return db;

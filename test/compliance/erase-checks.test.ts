@@ -11,6 +11,7 @@ import {
   reindex,
   restore,
 } from "../../src/index.js";
+import { STATEMENT } from "../support/catalog.js";
 import { collect } from "../support/coldthread.js";
 import { hold, tag } from "../support/compliance.js";
 import { ARCHIVE_KEY, beforeStatement, failStore } from "../support/interference.js";
@@ -53,7 +54,7 @@ test("a request is on record before its first thread goes", async () => {
   const { context, app } = await site();
   await (await app()).say("t", "hello", ALICE);
   let receipts: unknown;
-  beforeStatement(/^with gone_0/, async () => {
+  beforeStatement(STATEMENT.eraseRows, async () => {
     receipts = await erasureReceipts(context, { where: ALICE });
   });
   await eraseAll(context, HER);
@@ -84,7 +85,7 @@ describe("under an erased id, no late write is", () => {
     };
     await bare.say("t", "more");
     bare.hooks.draft = undefined;
-    const seen = beforeStatement(/^select pg_advisory_xact_lock\(coldthread/, () => bare.say("t", "a new turn"));
+    const seen = beforeStatement(STATEMENT.lockThread, () => bare.say("t", "a new turn"));
     await pending(context);
     expect([seen.fired, await bare.transcript("t")]).toEqual([true, expect.arrayContaining(["a new turn"])]);
   });

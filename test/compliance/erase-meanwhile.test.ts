@@ -1,5 +1,4 @@
 import { expect, test } from "vitest";
-import { archiveBatch } from "../../src/archive/archive-batch.js";
 import {
   archive,
   cancelErasure,
@@ -11,6 +10,7 @@ import {
   rebuild,
   restore,
 } from "../../src/index.js";
+import { cursorIds, STATEMENT, sightedIds, standings } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
@@ -23,10 +23,11 @@ import {
   THREAD_KEY,
   untilBlocked,
 } from "../support/interference.js";
+import { eachBatch } from "../support/internals.js";
 import { mustFire } from "../support/must-fire.js";
 import { archiveKeys } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
-import { abandonUpload, cloneOf, onStoreOf, standings } from "../support/recovery.js";
+import { abandonUpload, cloneOf, onStoreOf } from "../support/recovery.js";
 
 const AT_ONCE = { retention: { keep: "0s", grace: "0s", thenDelete: true } };
 
@@ -39,7 +40,7 @@ test.each(["free", "held"])("a cancellation stands against a run that had listed
   await hold(context, "a");
   await eraseNow(context, "a");
   if (state === "free") await release(context, "a");
-  const lastMoment = state === "free" ? /^select pg_advisory_xact_lock_shared/ : /^select statement_timestamp/;
+  const lastMoment = state === "free" ? STATEMENT.shareGlobalLock : STATEMENT.readClock;
   beforeStatement(lastMoment, () => cancelErasure(context, { threadId: "a", reason: "withdrawn" }));
   expect(await collect(erasePending(context))).toEqual([]);
   expect(await dumpRows(db)).toEqual(before);
@@ -113,7 +114,7 @@ test("a pause that comes after the rows have gone keeps the objects, and the era
   const { db } = await databaseWith("a");
   const context = testContext(db);
   await archiveOnly(context, "a");
-  beforeStatement(/^select pg_advisory_xact_lock_shared/, () => pause(context, "incident"), /coldthread.tombstones as/);
+  beforeStatement(STATEMENT.shareGlobalLock, () => pause(context, "incident"), STATEMENT.recordTombstone);
   expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "pending", destroyed: { archives: 1 } }]);
   expect(await archiveKeys(context)).toHaveLength(1);
 });
@@ -153,16 +154,16 @@ test("a rebuild finds an erased copy that a backup brought back in a schema that
 test("a row that is committed while the others are being deleted goes too", async () => {
   const { db } = await databaseWith("a");
   const late = "insert into checkpoint_writes values ('a', '', 'late', 'task', 0, 'channel', 'json', '1')";
-  const seen = aroundStatement(/^with gone_0/, (run) => run().finally(() => db.query(late)));
+  const seen = aroundStatement(STATEMENT.eraseRows, (run) => run().finally(() => db.query(late)));
   expect(await eraseNow(testContext(db), "a")).toMatchObject([{ outcome: "erased" }]);
   expect([seen.fired, (await dumpRows(db)).checkpoint_writes]).toEqual([true, []]);
 });
 
 test.each([
-  ["a pause", "rows", /^with gone_0/, (context) => pause(context, "incident")],
-  ["a hold", "rows", /^with gone_0/, (context) => hold(context, "a")],
-  ["a pause", "objects", /^update coldthread.tombstones set locked/, (context) => pause(context, "incident")],
-  ["a hold", "objects", /^update coldthread.tombstones set locked/, (context) => hold(context, "a")],
+  ["a pause", "rows", STATEMENT.eraseRows, (context) => pause(context, "incident")],
+  ["a hold", "rows", STATEMENT.eraseRows, (context) => hold(context, "a")],
+  ["a pause", "objects", STATEMENT.recordLockedObjects, (context) => pause(context, "incident")],
+  ["a hold", "objects", STATEMENT.recordLockedObjects, (context) => hold(context, "a")],
 ])("%s does not return while the %s are being destroyed", async (_who, _what, statement, arrive) => {
   const { db } = await databaseWith("a");
   const context = testContext(db);
@@ -182,7 +183,7 @@ test.each([{}, { as: "copy" }])("it waits for a restore, and takes what that bro
   const context = testContext(db);
   await archiveOnly(context, "a");
   let erasing: Promise<unknown> | undefined;
-  beforeStatement(/^insert into coldthread.journal/, async () => {
+  beforeStatement(STATEMENT.appendJournal, async () => {
     erasing = eraseNow(context, "a");
     await Promise.race([untilBlocked(db), erasing]);
   });
@@ -194,30 +195,29 @@ test.each([{}, { as: "copy" }])("it waits for a restore, and takes what that bro
 test("a sweep that stops at a thread does not note its id down once it has been erased", async () => {
   const { db } = await databaseWith("a", "b");
   const context = testContext(db);
-  const erased = mustFire("a batch");
-  const runBatch = (job) => archiveBatch(context, job).finally(() => eraseNow(context, "a").then(erased.fire));
-  expect(await archive(context, { ...EVERYTHING, limit: 1 }, { runBatch })).toMatchObject({ stopped: "limit" });
-  expect(await db.admin("select thread_id from coldthread.cursors")).toEqual([]);
+  const erasing = eachBatch(context, (run) => run().finally(() => eraseNow(context, "a")));
+  expect(await archive(context, { ...EVERYTHING, limit: 1 }, erasing)).toMatchObject({ stopped: "limit" });
+  expect(await cursorIds(db)).toEqual([]);
 });
 
 test("nor does it note when it first saw a thread that was erased after the scan", async () => {
   const { db } = await databaseWith("a", "b");
   await db.admin("delete from checkpoints; delete from checkpoint_writes");
   const context = testContext(db);
-  aroundStatement(/as "threadId", head.id/, (run) => run().finally(() => eraseNow(context, "a")));
+  aroundStatement(STATEMENT.surveyThreads, (run) => run().finally(() => eraseNow(context, "a")));
   await archive(context);
-  expect(await db.admin("select thread_id from coldthread.sightings")).toEqual([{ thread_id: "b" }]);
+  expect(await sightedIds(db)).toEqual(["b"]);
 });
 
 test("nor does it save, or hand to a worker, a thread that was erased while it waited its turn", async () => {
   const { db } = await databaseWith("a", "erased", "z");
   const context = testContext(db, { limits: { concurrency: 1, batchThreads: 1 } });
   const written = [];
-  const runBatch = async (job) => {
+  const { runBatch } = eachBatch(context, async (run, job) => {
     if (job.threadIds[0] === "a") await eraseNow(context, "erased");
     written.push(job);
-    return archiveBatch(context, job);
-  };
+    return run();
+  });
   const saved = mustFire("the sweep to save its place");
   const onPlace = async (place) => {
     saved.fire();

@@ -11,13 +11,14 @@ import {
   restore,
   setGuard,
 } from "../../src/index.js";
-import { readHealthFigures } from "../../src/monitoring/catalog-queries.js";
+import { CATALOG_SQL } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";
 import { collect, envOf, testContext } from "../support/coldthread.js";
 import { hold, rebuiltElsewhere, release, wholeDump } from "../support/compliance.js";
 import { loadInput } from "../support/corpus.js";
 import { ANY_KEY, aroundStore, THREAD_KEY } from "../support/interference.js";
+import { readHealthFigures } from "../support/internals.js";
 import { beforeUpload, storeText } from "../support/journal.js";
 import { archiveKeys } from "../support/objects.js";
 import { ALICE, BOB, gate, names, remember, site, sweep } from "../support/people.js";
@@ -254,9 +255,7 @@ test("everything works under a publication for all tables", async () => {
   await sweep(context);
   await restore(context, { threadIds: ["t"], as: "copy" });
   expect(await eraseAll(context, HER)).toMatchObject({ outcome: "erased", threads: [{ copy: false }, { copy: true }] });
-  const keyless =
-    await db.admin(`select relname from pg_class c where relnamespace = 'coldthread'::regnamespace and relkind = 'r'
-    and relreplident = 'd' and not exists (select from pg_index where indrelid = c.oid and indisprimary)`);
+  const keyless = await db.admin(CATALOG_SQL.keylessTables);
   expect(keyless).toEqual([]);
 });
 

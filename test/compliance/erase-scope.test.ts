@@ -8,6 +8,7 @@ import {
   expire,
   restore,
 } from "../../src/index.js";
+import { STATEMENT } from "../support/catalog.js";
 import { collect } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
 import { aroundStore, beforeStatement, THREAD_KEY } from "../support/interference.js";
@@ -258,7 +259,7 @@ describe("the application's tables", () => {
 test("an erasure that was interrupted before a thread's turn is not passed over in silence", async () => {
   const { context, app } = await site();
   await (await app()).say("t", "hello", ALICE);
-  const seen = beforeStatement(/^select pg_advisory_xact_lock\(coldthread/, () => Promise.reject(new Error("killed")));
+  const seen = beforeStatement(STATEMENT.lockThread, () => Promise.reject(new Error("killed")));
   expect([(await eraseAll(context, byId("t"))).outcome, seen.fired]).toEqual(["failed", true]);
   expect(await pending(context)).toMatchObject([{ threadId: "t", outcome: "failed" }]);
   await cancelErasure(context, { threadId: "t", reason: "withdrawn" });

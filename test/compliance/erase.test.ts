@@ -2,7 +2,6 @@ import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { dirname } from "node:path";
 import { GetObjectCommand, ListObjectVersionsCommand } from "@aws-sdk/client-s3";
 import { describe, expect, test } from "vitest";
-import { redactThreadId } from "../../src/compliance/erase-thread.js";
 import {
   archive,
   cancelErasure,
@@ -18,6 +17,7 @@ import {
   verifyJournal,
 } from "../../src/index.js";
 import { versionedTarget } from "../store/helpers.js";
+import { STATEMENT, standings } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release, tag, wholeDump } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
@@ -31,7 +31,7 @@ import {
 } from "../support/interference.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
-import { cloneOf, standings } from "../support/recovery.js";
+import { cloneOf } from "../support/recovery.js";
 import { hasServer } from "../support/stores.js";
 
 const ID = "subject@mail.example";
@@ -118,7 +118,7 @@ test("retention, a dry run, a pause, a cascade and a wrong id each leave everyth
     { outcome: "refused", problem: { message: expect.stringMatching(/foreign key/) } },
   ]);
   await db.query("drop table kept");
-  beforeStatement(/^select pg_advisory_xact_lock_shared/, () => pause(context, "incident"));
+  beforeStatement(STATEMENT.shareGlobalLock, () => pause(context, "incident"));
   expect(await eraseNow(context, "live")).toMatchObject([
     { outcome: "refused", problem: { message: expect.stringMatching(/paused/) } },
   ]);
@@ -162,7 +162,7 @@ describe("it wins a race with a sweep", () => {
     const { db } = await databaseWith("a");
     const context = testContext(db);
     const officer = testContext(db, { store: context.settings.store });
-    beforeEachQuery(context, /^insert into coldthread.intents/, () => eraseNow(officer, "a"));
+    beforeEachQuery(context, STATEMENT.recordIntents, () => eraseNow(officer, "a"));
     expect(await archive(context, { ...EVERYTHING, mode: "copy" })).toMatchObject({
       skips: [{ reason: "it was erased" }],
     });
@@ -267,11 +267,4 @@ test("with retention.onForget, forget erases", async () => {
   expect(await forget(context, "a")).toMatchObject({ generation: null });
   expect([await dumpRows(db), await archiveKeys(context)]).toEqual([NO_ROWS, []]);
   await expect(forget(context, "typo")).rejects.toMatchObject({ exitCode: 3 });
-});
-
-test.each([
-  ["7", "ticket 77 is about 7.", "ticket 77 is about [thread]."],
-  ["a+b@mail.example", "from:A+B@mail.examples", "from:[thread]s"],
-])("the id %s is taken out of a reason", (id, reason, expected) => {
-  expect(redactThreadId(reason, id)).toBe(expected);
 });

@@ -1,12 +1,13 @@
 import { expect, test } from "vitest";
 import { archive, expire, extend, forget, list, pause, rebuild, restore } from "../../src/index.js";
+import { CATALOG_SQL, daysAgo, STATEMENT, setArchiveTimes, setStatusTimes, standings } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, rebuiltElsewhere } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
 import { beforeStatement, connect, failStore, THREAD_KEY } from "../support/interference.js";
 import { archiveKeys } from "../support/objects.js";
-import { cloneOf, standings } from "../support/recovery.js";
+import { cloneOf } from "../support/recovery.js";
 
 const AT_ONCE = { keep: "0s", grace: "0s", thenDelete: true };
 const LATER = new Date("2099-01-01");
@@ -27,7 +28,7 @@ test("it takes only what is past its own date, and only when everything allows i
   expect(await expire(withRetention({ grace: "1h" }))).toMatchObject({ due: 0, kept: { grace: 1 } });
   expect(await expire(context, { dryRun: true })).toMatchObject({ due: 1, expired: 0 });
   const busy = await connect(db.url);
-  await busy.query("begin; select pg_advisory_xact_lock(coldthread.thread_lock_key('public', 'old'))");
+  await busy.query(`begin; ${CATALOG_SQL.lockThread("old")}`);
   expect(await expire(context)).toMatchObject({ expired: 0, skipped: 1 });
   await busy.query("commit");
   expect(await archiveKeys(context)).toHaveLength(2);
@@ -40,7 +41,7 @@ test("it takes only what is past its own date, and only when everything allows i
 test("a pause that arrives meanwhile stops it", async () => {
   const { context } = await setUp("a");
   await archiveOnly(context, "a");
-  beforeStatement(/^select pg_advisory_xact_lock_shared/, () => pause(context, "incident"));
+  beforeStatement(STATEMENT.shareGlobalLock, () => pause(context, "incident"));
   await expect(expire(context)).rejects.toThrow(/paused/);
   expect(await archiveKeys(context)).toHaveLength(1);
 });
@@ -48,8 +49,8 @@ test("a pause that arrives meanwhile stops it", async () => {
 test("the grace period starts again when an old copy's rows leave Postgres", async () => {
   const { db, context, withRetention } = await setUp("a");
   await archive(context, { ...EVERYTHING, mode: "copy" });
-  await db.admin(`update coldthread.archives set archived_at = now() - interval '2 days';
-    update coldthread.threads set changed_at = now() - interval '2 days'`);
+  await setArchiveTimes(db, { archived: daysAgo(2) });
+  await setStatusTimes(db, daysAgo(2));
   expect(await archiveOnly(context, "a")).toMatchObject({ reused: 1 });
   expect(await expire(withRetention({ grace: "1d" }))).toMatchObject({ expired: 0, kept: { grace: 1 } });
 });
@@ -77,7 +78,7 @@ test.each(["linked", "shallow"])("it stays under rows that came after its delete
   const [{ thread_id }] = await db.query("table late");
   await archiveOnly(context, thread_id);
   await db.query("insert into checkpoint_writes table late");
-  await db.admin("update coldthread.archives set retain_until = now() - interval '1 day'");
+  await setArchiveTimes(db, { retainUntil: daysAgo(1) });
   expect(await expire(context)).toMatchObject({ expired: 0, kept: { continued: 1 } });
 });
 

@@ -1,13 +1,13 @@
 import { rmSync } from "node:fs";
 import { beforeAll, expect, test } from "vitest";
-import { setMayLackThreads } from "../../src/catalog/control.js";
 import { archive, forget, pause, rebuild, replay, restore, resume, setGuard, show } from "../../src/index.js";
-import { heal } from "../../src/restore/heal.js";
 import { applicationWith, journalActions, NO_ROWS, take } from "../langgraph/support.js";
+import { dropCatalog, insertHold, STATEMENT } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf } from "../support/coldthread.js";
 import { beforeStatement } from "../support/interference.js";
+import { heal, pretendRebuilding } from "../support/internals.js";
 import { pathOf } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 
@@ -95,7 +95,7 @@ test.each(["the next read", "the next sweep"])("what a run in flight adds is for
 
 test("a thread that changes meanwhile is taken at the next try", async () => {
   await app.agent.say("moving", "first");
-  const raced = beforeStatement(/pg_try_advisory_xact_lock\(/, () => app.plain.say("moving", "second"));
+  const raced = beforeStatement(STATEMENT.tryAnyLock, () => app.plain.say("moving", "second"));
   await forget(app.context, "moving");
   expect(raced.fired).toBe(true);
   await expectForgotten("moving");
@@ -121,10 +121,7 @@ test.each(["live", "archived"])("a hold or a pause refuses it for a thread that 
     message: expect.stringMatching(/paused/),
   });
   await resume(context);
-  await db.admin(
-    "insert into coldthread.holds (schema_name, thread_id, case_name, reason, placed_by) values ('public', $1, 'c', 'r', 'p')",
-    [id],
-  );
+  await insertHold(db, id);
   await expect(forget(context, id)).rejects.toMatchObject({
     code: "refused",
     message: expect.stringMatching(/hold/),
@@ -150,8 +147,7 @@ test("while paused, asking again for what is already done is no error", async ()
 });
 
 test("during a rebuild, a thread that the catalog has yet to meet does not pass for unknown", async () => {
-  await setMayLackThreads(app.context.db, true);
-  onCleanup(() => setMayLackThreads(app.context.db, false));
+  await pretendRebuilding(app.context);
   await expect(app.wrapped.deleteThread("unmet")).rejects.toMatchObject({ code: "refused" });
 });
 
@@ -164,7 +160,7 @@ test("the mark outlives the catalog, and covers neither a new chat nor one that 
   await agent.say("reused", "a new chat");
   expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 3 });
 
-  await db.admin("drop schema coldthread cascade");
+  await dropCatalog(db);
   await rebuild(context);
   expect(await restore(context, { all: true })).toMatchObject({ restored: 2, skipped: 2 });
   const openings = ["gone", "late", "reused", "restored"].map(async (id) => (await agent.transcript(id))[0]);

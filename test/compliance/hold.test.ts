@@ -11,12 +11,13 @@ import {
   restore,
   verifyJournal,
 } from "../../src/index.js";
+import { clearArchiveLabels, insertHold, markAllDamaged, STATEMENT, standings } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release, tag } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { beforeReadBack, beforeStatement, failStore, untilBlocked } from "../support/interference.js";
 import { dumpRows } from "../support/postgres.js";
-import { cloneOf, standings } from "../support/recovery.js";
+import { cloneOf } from "../support/recovery.js";
 
 const DESTROY_AT_ONCE = { retention: { keep: "0s", grace: "0s", thenDelete: true } };
 const U1 = { where: { user: "u1" } };
@@ -114,7 +115,7 @@ describe("a filter", () => {
     await archiveOnly(context, "cold");
     await hold(context, U1);
     await tag(db, "live", { user: "u1" });
-    await db.admin("update coldthread.archives set labels = '{}', owners = '{}'");
+    await clearArchiveLabels(db);
     for (const id of ["cold", "live"]) await expect(forget(context, id)).rejects.toMatchObject({ exitCode: 4 });
   });
 
@@ -130,7 +131,8 @@ describe("a filter", () => {
     await tag(db, "a", { user: "u2" });
     await archiveOnly(context, "a");
     await hold(context, U1);
-    await db.admin("update coldthread.archives set labels = '{}', owners = '{}', damage = 'it cannot be read'");
+    await clearArchiveLabels(db);
+    await markAllDamaged(db);
     expect(await expire(context)).toMatchObject({ expired: 0, kept: { held: 1 } });
   });
 });
@@ -143,10 +145,7 @@ describe("a hold that arrives meanwhile", () => {
     const context = testContext(db);
     const officer = testContext(db, { store: context.settings.store });
     // Only the filter's own row is in the way: the sweep commits before the hold has looked for threads.
-    const arrive = () =>
-      db.admin(
-        `insert into coldthread.holds (schema_name, filter, case_name, reason, placed_by) values ('public', '{"user":"u1"}', 'c', 'r', 'p')`,
-      );
+    const arrive = () => insertHold(db, U1);
     await beforeReadBack(context, () => (threads === "a" ? hold(officer, "a") : arrive()));
     expect(await archive(context, EVERYTHING)).toMatchObject({
       archived: 0,
@@ -160,7 +159,7 @@ describe("a hold that arrives meanwhile", () => {
     const before = await dumpRows(db);
     const context = testContext(db);
     await archive(context, { ...EVERYTHING, mode: "copy" });
-    const placed = beforeStatement(/^select pg_advisory_xact_lock\(coldthread/, () => hold(context, "a"));
+    const placed = beforeStatement(STATEMENT.lockThread, () => hold(context, "a"));
     expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "pending", destroyed: { rows: 0 } }]);
     expect(placed.fired).toBe(true);
     expect(await dumpRows(db)).toEqual(before);
@@ -174,7 +173,7 @@ describe("a hold that arrives meanwhile", () => {
       const context = testContext(db, { ...DESTROY_AT_ONCE, index: ["user"] });
       await archiveOnly(context, "a");
       let holding: Promise<unknown> | undefined;
-      beforeStatement(/^delete from coldthread.archives/, async () => {
+      beforeStatement(STATEMENT.dropArchives, async () => {
         holding = hold(context, threads);
         await untilBlocked(db);
       });

@@ -2,28 +2,27 @@ import { execFileSync } from "node:child_process";
 import { rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, expect, test, vi } from "vitest";
-import { takeJournalLock } from "../../src/catalog/locks.js";
-import { COPY_DELAY } from "../../src/core/journal.js";
 import type { Context } from "../../src/index.js";
 import { init, pause, publishJournal, rebuild, replay, runWorker, verifyJournal } from "../../src/index.js";
 import { rehydrating } from "../../src/langgraph/index.js";
 import { wrap } from "../langgraph/support.js";
 import { proxied, versionedTarget } from "../store/helpers.js";
 import { newKey } from "../support/age.js";
+import { deleteEntries, forgeJournalCopy, unsealedEntries } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";
-import { collect, envOf, testContext } from "../support/coldthread.js";
+import { collect, DAY, envOf, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, rebuiltElsewhere } from "../support/compliance.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
 import { mustInject } from "../support/interference.js";
-import { beforeUpload, filesUnder, note, storeText, tamper } from "../support/journal.js";
+import { copyJournalAfter, finishCopying, whileJournalLocked } from "../support/internals.js";
+import { beforeUpload, filesUnder, note, storeText } from "../support/journal.js";
 import { pathOf } from "../support/objects.js";
 import { readOnlyUrl } from "../support/read-only.js";
 import { onStoreOf } from "../support/recovery.js";
 import { API_TOKEN, signIn, startServer, threadPath } from "../support/serving.js";
 import { hasServer, temporaryFolder } from "../support/stores.js";
 
-const DAY = 86_400_000;
 const built = (path: string) => new URL(`../../dist/src/${path}`, import.meta.url);
 
 async function setUp(overrides = {}, env = process.env) {
@@ -43,7 +42,7 @@ describe("every entrance copies its entries", () => {
   test("a command, so that deleting its reading shows", async () => {
     const { db, context } = await setUp();
     expect(await runCli(["replay", "live"], envOf(context))).toMatchObject({ code: 0, stderr: "" });
-    await tamper(db, "delete from journal where action = 'replay'");
+    await deleteEntries(db, "replay");
     expect(await verifyJournal(context)).toMatchObject({ sound: false, faults: [{ kind: "cut" }] });
   });
 
@@ -83,8 +82,8 @@ describe("every entrance copies its entries", () => {
 
   test("a server, with few objects for many requests", async () => {
     const { context } = await setUp();
-    context.copier.delay = COPY_DELAY;
-    await context.copier.finish();
+    const delay = copyJournalAfter(context);
+    await finishCopying(context);
     const before = (await keysUnder(context, "journal/chain/")).length;
     const server = await startServer(context, { workers: false });
     const started = Date.now();
@@ -92,13 +91,13 @@ describe("every entrance copies its entries", () => {
     for (let request = 0; request < 30; request++) await get(threadPath("live", "/replay"));
     await soon(() => [copied(context, "sign-in"), copied(context, "replay")]).toEqual([1, 30]);
     const written = (await keysUnder(context, "journal/chain/")).length - before;
-    expect(written).toBeLessThanOrEqual((Date.now() - started) / COPY_DELAY + 1);
+    expect(written).toBeLessThanOrEqual((Date.now() - started) / delay + 1);
   });
 
   test("a worker, also for a process that could not", async () => {
     const { db, context } = await setUp();
     const [worker, stop] = [onStoreOf(context, db), new AbortController()];
-    worker.copier.delay = 50;
+    copyJournalAfter(worker, 50);
     const onReady = vi.fn();
     const working = runWorker(worker, { signal: stop.signal, onReady });
     onCleanup(() => Promise.all([stop.abort(), working]));
@@ -122,11 +121,11 @@ describe("when copying is impossible", () => {
     for (const result of await Promise.all(commands.map((args) => runCli(args, { ...envOf(context), ...env })))) {
       expect(result).toMatchObject({ code: 0, stderr: expect.stringMatching(/not yet in the store.*5 seconds/) });
     }
-    expect(await db.admin("select from coldthread.journal where seq is null")).toEqual([]);
+    expect(await unsealedEntries(db)).toEqual([]);
 
     inject(mustInject(() => ({ answer: { status: 503 } })));
     const open = testContext(db, { store: target.url, s3: { attempts: 1 } }, env);
-    open.copier.delay = 50;
+    copyJournalAfter(open, 50);
     const sent = requests.length;
     await replay(open, "live");
     await soon(() => requests.length).toBeGreaterThan(sent + 1);
@@ -149,8 +148,7 @@ describe("when copying is impossible", () => {
 
   test("a rebuild that holds the journal's lock keeps no command waiting", async () => {
     const { context } = await setUp();
-    await context.db.transaction(async (tx) => {
-      await takeJournalLock(tx);
+    await whileJournalLocked(context, async () => {
       const result = await runCli(["pause", "--reason", "incident"], envOf(context));
       expect(result).toMatchObject({ code: 0, stderr: expect.stringContaining("not yet in the store") });
     });
@@ -173,7 +171,7 @@ describe("when copying is impossible", () => {
 
     // It waits for a busy process's next copy.
     const busy = onStoreOf(context, db);
-    busy.copier.delay = 1000;
+    copyJournalAfter(busy, 1000);
     await replay(busy, "live");
     expect(await verifyJournal(auditor)).toMatchObject({ sound: true, copiedThrough: 4 });
   });
@@ -181,7 +179,7 @@ describe("when copying is impossible", () => {
   test("the catalog's word that an entry is copied counts for nothing", async () => {
     const { db, context } = await setUp();
     await replay(context, "live");
-    await tamper(db, "insert into journal_copies values (1000, 1000, '', false)");
+    await forgeJournalCopy(db);
     const refusing = beforeUpload(context, "journal/", () => Promise.reject(new Error("denied")));
     expect(await verifyJournal(refusing)).toMatchObject({ sound: false, uncopied: 1 });
   });

@@ -1,12 +1,12 @@
 import { expect, test } from "vitest";
-import { inSchema } from "../../src/core/context.js";
-import { sealJournal } from "../../src/core/journal.js";
 import { type Context, expire, init, listJournal, replay, report } from "../../src/index.js";
+import { STATEMENT } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { collect, envOf, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, rebuiltElsewhere, wholeDump } from "../support/compliance.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { beforeEachQuery } from "../support/interference.js";
+import { sealJournal } from "../support/internals.js";
 import { readOnlyUrl } from "../support/read-only.js";
 import { onStoreOf } from "../support/recovery.js";
 import { startServer } from "../support/serving.js";
@@ -25,7 +25,7 @@ test("the list, the API and the report name live and archived threads with their
   const { db, saver, context } = await setUp(["same", "archived", "erased", "deleted"]);
   await supportAgent(await openSaver(db, "tenant")).say("same", "hello");
   await archiveOnly(context, "archived");
-  await replay(inSchema(context, "tenant"), "same");
+  await replay(onStoreOf(context, db, { schema: "tenant" }), "same");
   for (const id of ["same", "archived", "erased", "deleted"]) await replay(context, id);
   await eraseNow(context, "erased");
   await saver.deleteThread("deleted");
@@ -79,7 +79,7 @@ test("no id outlasts an erasure or an expiry, even one that a reading saved as i
 
   const erasures = [];
   const reader = onStoreOf(context, db);
-  beforeEachQuery(reader, /into coldthread.journal_names/, async () =>
+  beforeEachQuery(reader, STATEMENT.saveJournalNames, async () =>
     erasures.push(...(await eraseNow(context, "id-raced"))),
   );
   await replay(reader, "id-raced");

@@ -1,11 +1,6 @@
 import { createHash } from "node:crypto";
 import { readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { afterEach, beforeAll, describe, expect, test } from "vitest";
-import { appendJournal, eraseNotes } from "../../src/catalog/journal.js";
-import { EMPTY_CHAIN, entryHashOf, readEntries } from "../../src/catalog/journal-chain.js";
-import { journalPage } from "../../src/compliance/list-journal.js";
-import { sealJournal } from "../../src/core/journal.js";
-import { requireStoreIdentity } from "../../src/core/ownership.js";
 import type { Context } from "../../src/index.js";
 import {
   archive,
@@ -19,11 +14,12 @@ import {
   search,
   verifyJournal,
 } from "../../src/index.js";
-import { threadDigest } from "../../src/store/object-names.js";
+import { journalText, tamper } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
-import { beforeUpload, note, storeText, tamper } from "../support/journal.js";
+import { appendEntries, eraseNotesOf, journalPage, rechained, sealJournal } from "../support/internals.js";
+import { beforeUpload, note, storeText } from "../support/journal.js";
 import { pathOf } from "../support/objects.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
 import { readOnlyUrl } from "../support/read-only.js";
@@ -66,12 +62,10 @@ describe("tampering", () => {
   });
 
   async function recompute() {
-    let prev = EMPTY_CHAIN.hash;
-    const updates = (await readEntries(context.db, 0)).map((entry, at) => {
-      const before = prev;
-      prev = entryHashOf({ ...entry, seq: at + 1, prev });
-      return `update journal set seq = ${at + 1}, prev = '\\x${before}', hash = '\\x${prev}' where seq = ${entry.seq}`;
-    });
+    const updates = (await rechained(context)).map(
+      ({ was, seq, prev, hash }) =>
+        `update journal set seq = ${seq}, prev = '\\x${prev}', hash = '\\x${hash}' where seq = ${was}`,
+    );
     await tamper(db, updates.join(";"));
   }
   const sql = (text: string) => () => tamper(db, text);
@@ -176,8 +170,8 @@ describe("tampering", () => {
 test("an entry that commits late is chained late, and holds nobody up meanwhile", async () => {
   const { context } = await emptyJournal();
   await context.db.transaction(async (tx) => {
-    await appendJournal(tx, context.author, [{ action: "slow" }]);
-    await appendJournal(context.db, context.author, [{ action: "quick" }]);
+    await appendEntries(context, [{ action: "slow" }], tx);
+    await appendEntries(context, [{ action: "quick" }]);
     await publishJournal(context);
   });
   await publishJournal(context);
@@ -188,7 +182,7 @@ test("an entry that commits late is chained late, and holds nobody up meanwhile"
 test.each(["folder", "bucket"])("publishers that overlap make one chain in a %s", async (kind) => {
   const { db, context } = await emptyJournal(kind === "bucket" ? { store: s3Target().url } : {});
   const publishers = [1, 2, 3, 4].map(() => testContext(db, { store: context.settings.store }));
-  await appendJournal(context.db, context.author, Array(5001).fill({ action: "bulk" }));
+  await appendEntries(context, Array(5001).fill({ action: "bulk" }));
   await Promise.all(
     publishers.map(async (publisher, number) => {
       for (let round = 0; round < 3; round++) {
@@ -214,7 +208,7 @@ test("a copy that failed is written by the next publisher", async () => {
 
 test("an erased note leaves the database and the store, even one that was on its way there", async () => {
   const { db, context } = await emptyJournal();
-  const digest = threadDigest((await requireStoreIdentity(context)).salt, "public", "gone");
+
   await note(context, "gone", "secret one");
   await note(context, "kept", "harmless");
   await publishJournal(context);
@@ -223,11 +217,11 @@ test("an erased note leaves the database and the store, even one that was on its
   await note(context, "gone", "secret two");
   await publishJournal(
     beforeUpload(context, "threads/", async () => {
-      await context.db.transaction((tx) => eraseNotes(tx, digest));
+      await eraseNotesOf(context, "gone");
       await publishJournal(context);
     }),
   );
-  const everything = storeText(context) + JSON.stringify(await db.admin("table coldthread.journal"));
+  const everything = storeText(context) + (await journalText(db));
   expect(everything).not.toContain("secret");
   expect(storeText(context)).toContain("harmless");
   expect((await verifyJournal(context)).sound).toBe(true);

@@ -2,15 +2,13 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { parse } from "csv-parse/sync";
 import { expect, test } from "vitest";
-import { appendJournal } from "../../src/catalog/journal.js";
-import { AttachedCsv, csvRow, MAX_ATTACHED_BYTES, renderReport } from "../../src/compliance/report-files.js";
-import { databaseTime } from "../../src/db/database.js";
 import { archive, erase, placeHold, replay, report, verify } from "../../src/index.js";
+import { forgeActor, setArchiveTimes, setStatusTimes } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { hold, release, tag } from "../support/compliance.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
-import { tamper } from "../support/journal.js";
+import { appendEntries, renderReport } from "../support/internals.js";
 import { temporaryFolder } from "../support/stores.js";
 
 const HOSTILE = "=1+1<script>";
@@ -22,15 +20,15 @@ test("a report tells what was done in its period, and what stands now", async ()
   await verify(context, {});
   // A Date has no microseconds, so it must not share its millisecond with the last entry.
   await db.query("select pg_sleep(0.002)");
-  const since = await databaseTime(context.db);
+  const [{ since }] = await db.query("select statement_timestamp() as since");
   await agent.say("live", "hello");
   for (const id of [HOSTILE, "live"]) await replay(context, id);
   await placeHold(context, { threadIds: ["held"], case: "C-1", reason: "a dispute" });
   await collect(erase(context, { threadIds: ["held", "erased-id"], reason: "asked", overrideRetention: true }));
-  await db.admin(`update coldthread.archives set retain_until = '2001-01-01', archived_at = '2000-01-01'
-      where thread_id in ('old', 'held');
-    update coldthread.threads set changed_at = '2000-01-01';
-    update coldthread.archives set checked_at = '2000-01-01' where thread_id = 'old'`);
+  const longAgo = new Date("2000-01-01");
+  await setArchiveTimes(db, { retainUntil: new Date("2001-01-01"), archived: longAgo }, ["old", "held"]);
+  await setStatusTimes(db, longAgo);
+  await setArchiveTimes(db, { checked: longAgo }, ["old"]);
 
   const whole = await report(context);
   expect(whole).toMatchObject({ archived: 4, verified: 4, read: 2, held: 1, erased: 1, holdsInForce: 1, overdue: 3 });
@@ -42,8 +40,8 @@ test("a report tells what was done in its period, and what stands now", async ()
   expect(renderReport(whole, null)).toContain("=1+1&#60;script&#62;");
   expect(renderReport(whole, null)).not.toMatch(/<script|erased-id/);
 
-  await appendJournal(context.db, context.author, Array(600).fill({ action: "search" }));
-  await tamper(db, "update journal set actor = 'x' where seq = 2");
+  await appendEntries(context, Array(600).fill({ action: "search" }));
+  await forgeActor(db, 2);
   const cwd = temporaryFolder();
   const result = await runCli(["report", "--html", "r.html", "--csv", "r.csv", "--json"], envOf(context), { cwd });
   expect(result.code).toBe(5);
@@ -75,31 +73,4 @@ test("a hold on a filter counts once, whatever its threads and schemas", async (
 
   await release(context, customer, "LIT-2");
   expect(await report(context)).toMatchObject({ held: 3, released: 1, holdsInForce: 2 });
-});
-
-test("a CSV that is too large for the page is left out whole", () => {
-  const attached = new AttachedCsv();
-  const line = { section: "read", at: "2026-01-02T03:04:05Z", details: "x".repeat(MAX_ATTACHED_BYTES / 20) };
-  for (let added = 0; added < 21; added++) attached.add(line);
-  expect(attached.text).toBeNull();
-});
-
-test.each([
-  ["=HYPERLINK(1)", "'=HYPERLINK(1)"],
-  ["+1", "'+1"],
-  ["-1", "'-1"],
-  ["@x", "'@x"],
-  ["  =1", "'  =1"],
-  ["\t=1", "\\t=1"],
-  ["＝1", "'＝1"],
-  ['a;"=1', `a;'"=1`],
-  ["a\r\n=1", "a\\r\\n=1"],
-  ["007", "'007"],
-  ["1e5", "'1e5"],
-  ["'x", "''x"],
-  ['1f0c-2a, "b"', '1f0c-2a, "b"'],
-])("the CSV keeps %j as text", (text, cell) => {
-  const line = { section: "read", at: "2026-01-02T03:04:05.6Z", action: "replay", digest: null, entry: 1 } as const;
-  const [row] = parse(csvRow({ ...line, schema: text, threadId: text, actor: text, case: text, details: text }));
-  expect(row).toEqual(["read", "2026-01-02 03:04:05", "replay", ...Array(5).fill(cell), "1", ""]);
 });

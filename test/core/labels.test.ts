@@ -1,8 +1,7 @@
 import { HumanMessage } from "@langchain/core/messages";
-import fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { doctor, eraseAll, expire, list, reindex, restore, show } from "../../src/index.js";
-import { addLabels } from "../../src/policy/labels.js";
+import { wrapperNotes } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { collect, envOf, testContext } from "../support/coldthread.js";
 import { rebuiltElsewhere } from "../support/compliance.js";
@@ -30,7 +29,7 @@ test("the wrapper records labels from configurable, metadata and context, as tex
   expect(await names(context, { where: { user_id: "42" } })).toEqual(["configurable", "context", "metadata"]);
   expect(await names(context, { where: { tenant: "acme" } })).toEqual(["metadata"]);
   expect(await db.query("select from checkpoints where metadata ? 'user_id'")).toEqual([]);
-  expect(JSON.stringify(await db.admin("table coldthread.live_threads"))).not.toContain("sk-secret");
+  expect(JSON.stringify(await wrapperNotes(db))).not.toContain("sk-secret");
 });
 
 test("the first value owns a thread and later ones take part, through trim, archive, restore and rebuild", async () => {
@@ -212,29 +211,4 @@ test("every command says how many threads it could not judge, and refuses a key 
     status: "warning",
     message: expect.stringContaining("2 of 3 live threads, and 1 archived"),
   });
-});
-
-test("adding labels loses none, and never changes the owner", () => {
-  const label = fc.record({
-    key: fc.constantFrom("user_id", "__proto__"),
-    value: fc.constantFrom("a", "b", " c", ""),
-    origin: fc.constantFrom("listed", "input", "answer", "other"),
-    first: fc.constantFrom("1", "2", "3"),
-  });
-  fc.assert(
-    fc.property(fc.array(label), fc.array(label), (first, second) => {
-      const keys = ["user_id", "__proto__"];
-      const before = addLabels(undefined, first, keys);
-      const after = addLabels(before, second, keys);
-      for (const key of keys) {
-        const given = [...first, ...second]
-          .filter((each) => each.key === key && each.value)
-          .map(({ value }) => value.trim());
-        expect(after.labels[key].toSorted()).toEqual([...new Set(given)].sort());
-        if (before.owners[key] !== null)
-          expect([after.owners[key], after.labels[key][0]]).toEqual([before.owners[key], before.owners[key]]);
-      }
-    }),
-    { seed: 12 },
-  );
 });

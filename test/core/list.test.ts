@@ -1,14 +1,17 @@
 import { beforeAll, describe, expect, test } from "vitest";
-import type { ArchiveFilter } from "../../src/catalog/listing.js";
 import type { Context } from "../../src/index.js";
 import { archive, list, rebuild, reindex, search, show } from "../../src/index.js";
+import { addGenerations, clearArchiveLabels, clearArchiveMetadata, setArchiveTimes } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
 import { pathOf, RUINS } from "../support/objects.js";
+import type { TestDatabase } from "../support/postgres.js";
 import { createDatabase } from "../support/postgres.js";
 import { catalogOf, onStoreOf } from "../support/recovery.js";
+
+type ArchiveFilter = Parameters<typeof list>[1];
 
 const ids = async (context: Context, filter: ArchiveFilter) =>
   (await collect(list(context, filter))).map(({ threadId }) => threadId);
@@ -25,18 +28,24 @@ async function withMetadata(...threadIds: string[]) {
 }
 
 describe("list", () => {
+  let db: TestDatabase;
   let context: Context;
   beforeAll(async () => {
-    const { db, agent, say } = await withMetadata();
+    const made = await withMetadata();
+    const { agent, say } = made;
+    db = made.db;
     await say("a%1", "hello", { user: 7, tenant: "acme" });
     await say("a_2", "a refund, please", { user: "8", tenant: "acme" });
     await say("ab3", "hello", { user: "7" });
     await agent.say("timeless", "hello");
     context = testContext(db, { index: ["user", "tenant"] });
     await archive(context, EVERYTHING);
-    await db.admin(`update coldthread.archives set first_activity = f::timestamptz, last_activity = l::timestamptz
-      from (values ('a%1', '2025-01-01Z', '2025-01-10Z'), ('a_2', '2025-01-10Z', '2025-01-10Z'),
-        ('ab3', '2025-01-05Z', '2025-03-01Z'), ('timeless', null, null)) v(id, f, l) where thread_id = id`);
+    const active = (id: string, firstActivity: Date | null, lastActivity = firstActivity) =>
+      setArchiveTimes(db, { firstActivity, lastActivity }, [id]);
+    await active("a%1", day("01-01"), day("01-10"));
+    await active("a_2", day("01-10"));
+    await active("ab3", day("01-05"), day("03-01"));
+    await active("timeless", null);
   });
 
   const day = (text: string) => new Date(`2025-${text}`);
@@ -70,9 +79,7 @@ describe("list", () => {
   });
 
   test("pages skip and repeat nothing, also between the generations of one thread", async () => {
-    await context.db.query(`insert into coldthread.archives select (jsonb_populate_record(a,
-        jsonb_build_object('generation', n, 'key', a.key || n))).*
-      from coldthread.archives a, generate_series(2, 600) n where thread_id in ('a%1', 'ab3')`);
+    await addGenerations(db, ["a%1", "ab3"], 600);
     for (const schemas of [["public"], ["public", "other"]]) {
       const listed = await collect(list(context, { schemas, where: { user: "7" } }));
       expect(listed.map(({ generation }) => generation)).toEqual(Array.from({ length: 1200 }, (_, n) => (n % 600) + 1));
@@ -117,7 +124,8 @@ describe("reindex", () => {
       const context = testContext(db, { index: ["step", "source", "big", "o", "__proto__"] });
       await archive(context, EVERYTHING);
       const expected = await catalogOf(context);
-      await context.db.query("update coldthread.archives set metadata = '{}', labels = '{}', owners = '{}'");
+      await clearArchiveMetadata(db);
+      await clearArchiveLabels(db);
       expect(await reindex(context)).toMatchObject({ indexed: expected.length, failed: 0 });
       expect(await catalogOf(context)).toEqual(expected);
     },

@@ -1,12 +1,12 @@
 import { expect, test } from "vitest";
-import { CATALOG_VERSION } from "../../src/catalog/migrate.js";
-import { removeAbandonedUploads } from "../../src/core/finish-uploads.js";
 import { archive, forget, init, rebuild, restore, verify } from "../../src/index.js";
+import { ageIntents } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { beforeReadBack } from "../support/interference.js";
+import { removeAbandonedUploads } from "../support/internals.js";
 import { createDatabase } from "../support/postgres.js";
-import { abandonUpload, ageIntents, cloneOf, onStoreOf } from "../support/recovery.js";
+import { abandonUpload, cloneOf, onStoreOf } from "../support/recovery.js";
 import { folderTarget } from "../support/stores.js";
 
 const REFUSED = { exitCode: 4, hint: expect.stringContaining("coldthread rebuild") };
@@ -59,6 +59,8 @@ test("six connection pools that run init at once make one catalog and one marker
   const contexts = Array.from({ length: 6 }, () => testContext(db, { store }));
   const reports = await Promise.all(contexts.map((context) => init(context)));
   expect(new Set(reports.map(({ storeId }) => storeId)).size).toBe(1);
-  expect(reports.reduce((sum, { migrationsApplied }) => sum + migrationsApplied, 0)).toBe(CATALOG_VERSION);
+  const alone = await init(testContext(await createDatabase()));
+  expect(alone.migrationsApplied).toBeGreaterThan(0);
+  expect(reports.reduce((sum, { migrationsApplied }) => sum + migrationsApplied, 0)).toBe(alone.migrationsApplied);
   await Promise.all(contexts.map((context) => init(context)));
 });

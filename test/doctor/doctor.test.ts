@@ -2,18 +2,15 @@ import { once } from "node:events";
 import { readdirSync, rmSync, statSync } from "node:fs";
 import { createServer } from "node:net";
 import { describe, expect, test } from "vitest";
-import { createGuardSql } from "../../src/checkpoints/guard.js";
-import { readLayout, TABLE_NAMES } from "../../src/checkpoints/layout.js";
-import { Database } from "../../src/db/database.js";
-import { checkVersion } from "../../src/doctor/doctor.js";
-import { archive, doctor, init, pause, verify } from "../../src/index.js";
-import { freePort } from "../../src/sandbox/ports.js";
+import { archive, doctor, init, pause, setGuard, verify } from "../../src/index.js";
 import { wrap } from "../langgraph/support.js";
+import { loseClaims, setWrapperWriteTimes } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
 import { mustInject } from "../support/interference.js";
+import { checkVersion, Database, freePort } from "../support/internals.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { dumpRows, throughPgbouncer } from "../support/postgres.js";
 import { redisTarget } from "../support/redis.js";
@@ -129,12 +126,13 @@ test("a pause is a warning, and a damaged archive a failure", async () => {
 });
 
 test("a store that is another's, or not the one with the archives, fails", async () => {
-  const [mine, theirs] = [testContext((await databaseWith("a")).db), testContext((await databaseWith()).db)];
+  const { db } = await databaseWith("a");
+  const [mine, theirs] = [testContext(db), testContext((await databaseWith()).db)];
   await archive(mine, EVERYTHING);
   const failures = async (context, store) => failuresIn(await findings({ ...context.settings, store }));
   expect(await failures(theirs, mine.settings.store)).toEqual(like(/ownership: .*another catalog/));
   expect(await failures(mine, theirs.settings.store)).toEqual(like(/ownership: .*not the store that holds/));
-  await mine.db.query("delete from coldthread.claims");
+  await loseClaims(db);
   expect(await failures(mine, mine.settings.store)).toEqual(like(/ownership: .*Another database has used/));
 });
 
@@ -149,10 +147,9 @@ test("a recent read-through saver, or the guard, protects a returning user", asy
   ).toEqual(including(/^ok returning users: .*newest state stays/));
   await supportAgent(wrap(saver, context)).say("a", "hello");
   expect(await findings(context.settings)).toEqual(including(/^ok returning users: A wrapped saver/));
-  await db.query("update coldthread.live_threads set written_at = '2020-02-03 12:00Z'");
+  await setWrapperWriteTimes(db, new Date("2020-02-03T12:00Z"), ["a"]);
   expect(await findings(context.settings)).toEqual(including(/^warning returning users: .*since 2020-02-03/));
-  const layout = await readLayout(context.db, "public");
-  for (const table of TABLE_NAMES) await db.query(createGuardSql(layout, table));
+  await setGuard(context, "on");
   expect(await findings(context.settings)).toEqual(including(/^ok returning users: The guard/, /^ok hazards/));
   await db.query("alter table checkpoint_blobs disable trigger coldthread_guard");
   expect(await findings(context.settings)).toEqual(including(/^warning returning users: .*disabled.*guard on/));

@@ -1,10 +1,10 @@
 import { MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import { expect, test, vi } from "vitest";
 import { init, restore } from "../../src/index.js";
-import { heal } from "../../src/restore/heal.js";
+import { standings } from "../support/catalog.js";
+import { idleSweep } from "../support/coldthread.js";
 import { mustFire } from "../support/must-fire.js";
 import { dumpRows } from "../support/postgres.js";
-import { standings } from "../support/recovery.js";
 import { applicationWith, take } from "./support.js";
 
 test.each(["saver", "sweep"])(
@@ -35,7 +35,7 @@ test.each(["saver", "sweep"])(
     await outer.compile({ checkpointer: saver }).invoke({ messages: ["hello"] }, { configurable: { thread_id: "a" } });
 
     if (by === "saver") await wrapped.getTuple({ configurable: { thread_id: "a" } });
-    else await heal(context);
+    else await idleSweep(context);
     expect(await standings(context)).toEqual({ a: "live@1" });
     expect(await db.query("select checkpoint_id from checkpoints")).toEqual(expect.arrayContaining(archived));
   },

@@ -1,13 +1,14 @@
 import { emptyCheckpoint, MemorySaver } from "@langchain/langgraph-checkpoint";
 import pg from "pg";
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { lastWrapperWrite } from "../../src/catalog/labels.js";
 import { archive, init, restore, show } from "../../src/index.js";
 import { rehydrating } from "../../src/langgraph/index.js";
+import { CATALOG_SQL, dropCatalog, STATEMENT } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
 import { collect, EVERYTHING } from "../support/coldthread.js";
 import { openSaver, supportAgent } from "../support/conversations.js";
 import { beforeStatement, connect } from "../support/interference.js";
+import { lastWrapperWrite } from "../support/internals.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { createDatabase, dumpRows, throughPgbouncer } from "../support/postgres.js";
 import { hasServer } from "../support/stores.js";
@@ -90,7 +91,7 @@ describe("with a catalog", () => {
     const head = await saver.getTuple(plain.config("commit"));
     let writing: Promise<unknown> | undefined;
     const checks = spyOnQueries();
-    beforeStatement(/insert into coldthread.archives/, async () => {
+    beforeStatement(STATEMENT.recordArchives, async () => {
       let ended = false;
       writing = wrapped.putWrites(head.config, [["notes", "late"]], "task").finally(() => (ended = true));
       await vi.waitUntil(() => ended || checks().filter((text) => /saver_call/.test(text)).length > 1, 20_000);
@@ -226,11 +227,10 @@ describe("with a catalog", () => {
 
   test("the wrapper's query finds the thread by index", async () => {
     const client = await connect(app.db.adminUrl);
-    await client.query(`begin; insert into coldthread.threads (schema_name, thread_id, status)
-      select 'public', n, 'archived' from generate_series(1, 5000) n; analyze coldthread.threads`);
+    await client.query(`begin; ${CATALOG_SQL.addManyThreads}`);
     await client.query("select coldthread.saver_call('public', 'unknown', '{}')");
-    const scans = "select seq_scan::int, idx_scan::int from pg_stat_xact_user_tables where relname = 'threads'";
-    expect((await client.query(scans)).rows).toEqual([{ seq_scan: 0, idx_scan: 1 }]);
+
+    expect((await client.query(CATALOG_SQL.scansOfThreads)).rows).toEqual([{ seq_scan: 0, idx_scan: 1 }]);
   });
 
   test("it works in the saver's own schema, whatever its name", async () => {
@@ -279,7 +279,7 @@ test("it makes the catalog for an unused store, so that no label is lost, and re
   expect(await agent.transcript("a")).toHaveLength(2);
 
   await archive(context, EVERYTHING);
-  await db.admin("drop schema coldthread cascade");
+  await dropCatalog(db);
   for (const returning of [agent, supportAgent(wrap(saver, context))]) {
     await expect(returning.say("a", "again")).rejects.toMatchObject({ hint: expect.stringContaining("rebuild") });
   }

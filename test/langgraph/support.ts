@@ -1,11 +1,11 @@
 import type { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
-import { archiveBatch } from "../../src/archive/archive-batch.js";
-import { rulesOf } from "../../src/core/decide-threads.js";
 import type { Context } from "../../src/index.js";
+import { listJournal } from "../../src/index.js";
 import { rehydrating } from "../../src/langgraph/index.js";
 import { onCleanup } from "../support/cleanup.js";
-import { EVERYTHING, testContext } from "../support/coldthread.js";
+import { collect, testContext } from "../support/coldthread.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
+import { runOneBatch } from "../support/internals.js";
 import { mustFire } from "../support/must-fire.js";
 
 /** The read-through saver, on the context's database and store. */
@@ -23,16 +23,14 @@ export async function applicationWith(...threadIds: string[]) {
   return { db, saver, plain, context, wrapped, agent: supportAgent(wrapped) };
 }
 
-export async function journalActions({ db }: Context) {
-  const entries = await db.query("select action from coldthread.journal where thread_digest is not null order by id");
-  return entries.map(({ action }) => action);
+/** The actions of the journal's entries on threads. */
+export async function journalActions(context: Context) {
+  return (await collect(listJournal(context))).filter(({ thread }) => thread !== null).map(({ action }) => action);
 }
 
 /** One batch, without the rest of a sweep, whose healing would do the saver's work. Returns how many it took. */
 export async function take(context: Context, threadIds: string[], mode: "archive" | "trim" = "archive") {
-  const { schema } = context.settings;
-  const job = { mode, schema, threadIds, bytes: 0, choice: EVERYTHING, rules: rulesOf(context.settings) };
-  const outcomes = await archiveBatch(context, job);
+  const outcomes = await runOneBatch(context, threadIds, { mode });
   const failure = outcomes.find(({ result }) => result === "failed");
   if (failure) throw new Error(JSON.stringify(failure));
   return outcomes.filter(({ result }) => result === "archived").length;

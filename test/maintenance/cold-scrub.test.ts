@@ -1,13 +1,12 @@
 import { randomBytes } from "node:crypto";
 import { DeleteObjectCommand, GetObjectCommand, PutObjectCommand, type StorageClass } from "@aws-sdk/client-s3";
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { pagesToVerify } from "../../src/catalog/archives.js";
 import { archive, erase, list, report, restore, show, verify } from "../../src/index.js";
-import { scrub } from "../../src/maintenance/verify.js";
-import { readHealthFigures } from "../../src/monitoring/catalog-queries.js";
 import { proxied, versionedKeys, versionedTarget } from "../store/helpers.js";
+import { ageChecks } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
+import { pagesToVerify, readHealthFigures, scrub } from "../support/internals.js";
 import { dumpRows } from "../support/postgres.js";
 import { s3Target, useMoto } from "../support/stores.js";
 import { findTool } from "../support/tools.js";
@@ -47,9 +46,7 @@ async function archived(threadIds: string[], s3 = {}) {
           .sort(),
       };
     },
-    passDays: (days: number) =>
-      db.admin(`update coldthread.archives set checked_at = checked_at - interval '${days} days',
-        seen_cold_at = seen_cold_at - interval '${days} days'`),
+    passDays: (days: number) => ageChecks(db, days),
     async overdue() {
       const lines: string[] = [];
       await report(context, {}, (line) => line.section === "overdue" && lines.push(`${line.threadId} ${line.action}`));

@@ -1,8 +1,11 @@
 import { expect, test } from "vitest";
-import { archive, type DrillReport, drill } from "../../src/index.js";
+import { archive, type DrillReport, drill, show } from "../../src/index.js";
+import { miscountCheckpoints, threadRecords } from "../support/catalog.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { expectedThreads, loadCorpus } from "../support/corpus.js";
+import { damageRecorded } from "../support/internals.js";
+import { entriesOf } from "../support/journal.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { dumpRows, type TestDatabase } from "../support/postgres.js";
 
@@ -18,11 +21,7 @@ async function copied(...threadIds: string[]) {
 const verdicts = ({ threads }: DrillReport) => Object.fromEntries(threads.map((t) => [t.threadId, t.verdict]));
 
 function traces(db: TestDatabase) {
-  const catalog = ["threads", "archives", "copies"].map((table) => `select t::text from coldthread.${table} t`);
-  return Promise.all([
-    dumpRows(db),
-    db.admin(`select nspname::text from pg_namespace union ${catalog.join(" union ")} order by 1`),
-  ]);
+  return Promise.all([dumpRows(db), threadRecords(db), db.admin("select nspname from pg_namespace order by 1")]);
 }
 
 test.each(["python", "python-shallow"] as const)(
@@ -37,7 +36,7 @@ test.each(["python", "python-shallow"] as const)(
     const before = await traces(db);
     expect(await drill(context)).toMatchObject({ passed: true, identical: threads.length, matchedRows: rows });
     expect(await traces(db)).toEqual(before);
-    expect(await db.admin("select from coldthread.journal where action = 'drill'")).toHaveLength(threads.length);
+    expect(await entriesOf(context, "drill")).toHaveLength(threads.length);
   },
 );
 
@@ -101,16 +100,14 @@ test("an edited, extra or lacking row is a difference, even in a thread that has
 
 test("a damaged archive or a wrong count fails its thread alone, and leaves only the mark", async () => {
   const { db, context } = await copied("a", "b", "c");
-  const [{ key }] = await db.admin("select key from coldthread.archives where thread_id = 'a'");
+  const { key } = await show(context, "a");
   RUINS["a flipped byte"](pathOf(context, key));
-  await db.admin(
-    `update coldthread.archives set row_counts = row_counts || '{"checkpoints": 99}' where thread_id = 'b'`,
-  );
-  const [rows, catalog] = await traces(db);
+  await miscountCheckpoints(db, "b");
+  const [rows, records, schemas] = await traces(db);
   expect(verdicts(await drill(context))).toEqual({ a: "damaged", b: "different", c: "identical" });
-  await context.damage.settled();
-  const marked = { nspname: expect.stringMatching(/The archive is damaged/) };
-  expect(await traces(db)).toEqual([rows, catalog.map((row) => (row.nspname.includes(key) ? marked : row))]);
+  await damageRecorded(context);
+  const marked = expect.stringMatching(/The archive is damaged/);
+  expect(await traces(db)).toEqual([rows, records.map((row) => (row.includes(key) ? marked : row)), schemas]);
 });
 
 test("it samples, falls back to archived threads, and never passes on nothing", async () => {

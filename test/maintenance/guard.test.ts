@@ -1,17 +1,18 @@
 import { beforeAll, describe, expect, test } from "vitest";
 import { archive, guardStatus, init, restore, setGuard } from "../../src/index.js";
-import { guardSql } from "../../src/maintenance/guard.js";
 import { afterNextRead, NO_ROWS, take } from "../langgraph/support.js";
-import { runCli } from "../support/cli.js";
+import { CATALOG_SQL, STATEMENT } from "../support/catalog.js";
+import { printedGuardSql, runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { beforeReadBack, beforeStatement, connect, untilBlocked } from "../support/interference.js";
+import { entriesOf } from "../support/journal.js";
 import { dumpRows } from "../support/postgres.js";
 
 const GRANT = "grant trigger on all tables in schema public to archiver";
 const WRITE = `insert into checkpoint_writes (thread_id, checkpoint_id, task_id, idx, channel, blob)
   values ($1, 'c', 't', 0, 'notes', '')`;
-const SWITCHES = "select action from coldthread.journal where action like 'guard%' order by id";
+const switches = async (context) => (await entriesOf(context, "guard on", "guard off")).map(({ action }) => action);
 
 describe("with the guard on", () => {
   let app: Awaited<ReturnType<typeof databaseWith>>;
@@ -25,7 +26,7 @@ describe("with the guard on", () => {
 
   test("a write to an archived thread fails and says how to restore, and a restore passes", async () => {
     const { db, agent } = app;
-    await expect(db.query("table coldthread.threads")).rejects.toThrow("permission denied for table threads");
+    await expect(db.query(CATALOG_SQL.readThreads)).rejects.toThrow("permission denied for table threads");
     await take(context, ["back"]);
     await expect(agent.say("back", "again")).rejects.toMatchObject({
       code: "CT001",
@@ -45,7 +46,7 @@ describe("with the guard on", () => {
 
   test("a write that starts during the commit waits for it, and is then refused", async () => {
     let writing: Promise<unknown> | undefined;
-    beforeStatement(/insert into coldthread.archives/, async () => {
+    beforeStatement(STATEMENT.recordArchives, async () => {
       writing = app.db.query(WRITE, ["commit"]).catch((error) => error);
       await Promise.race([writing, untilBlocked(app.db)]);
     });
@@ -102,7 +103,7 @@ test("on and off can be repeated, mend a half-done switch, and are on record onc
   expect(await setGuard(context, "on")).toMatchObject({ guard: "on", changed: true });
   expect(await setGuard(context, "off")).toMatchObject({ guard: "off", changed: true });
   expect(await setGuard(context, "off")).toMatchObject({ guard: "off", changed: false });
-  expect(await db.query(SWITCHES)).toEqual([{ action: "guard on" }, { action: "guard off" }]);
+  expect(await switches(context)).toEqual(["guard on", "guard off"]);
 
   await take(context, ["a"]);
   await agent.say("a", "a new conversation");
@@ -122,12 +123,12 @@ test("a role that does not own the tables is told who can do it, and how", async
   expect(refused).toMatchObject({ code: 2, stderr: expect.stringMatching(/"app" grant it TRIGGER.*--print-sql/) });
 
   await init(context);
-  await db.admin(await guardSql(context, "on"));
+  await db.admin(await printedGuardSql(envOf(context), "on"));
   const recorded = await runCli(["guard", "on", "--json"], envOf(context));
   expect(recorded.json()).toEqual({ schema: "public", guard: "on", changed: false });
-  expect(await db.admin(SWITCHES)).toEqual([{ action: "guard on" }]);
+  expect(await switches(context)).toEqual(["guard on"]);
 
   await expect(setGuard(context, "off")).rejects.toThrow('Only "app", who owns');
-  await db.query(await guardSql(context, "off"));
+  await db.query(await printedGuardSql(envOf(context), "off"));
   expect(await guardStatus(context)).toMatchObject({ guard: "off" });
 });

@@ -1,5 +1,6 @@
 import { expect, test } from "vitest";
 import { archive, stats } from "../../src/index.js";
+import { backdateSweeps } from "../support/catalog.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
@@ -61,8 +62,7 @@ test("savings, cost and growth come from the catalog", async () => {
   const moved = await archive(context, { ...EVERYTHING, threadIds: ["a"] });
   const copied = await archive(context, { ...EVERYTHING, threadIds: ["b"], mode: "copy" });
   expect((await stats(context)).growth.bytesPerDay).toBeNull();
-  await db.admin(`update coldthread.runs set finished_at = now() - interval '240 hours',
-    totals = jsonb_set(totals, '{disk,bytesAfter}', '1000') where mode = 'archive'`);
+  await backdateSweeps(db, 10, 1000);
 
   const found = await stats(context);
   const [sourceBytes, storedBytes] = [moved.sourceBytes + copied.sourceBytes, moved.storedBytes + copied.storedBytes];

@@ -1,14 +1,14 @@
 // coldthread's side of the tests in python/tests, whose conftest.py starts this and sends one JSON line for each order.
+
 import { renameSync } from "node:fs";
 import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
-import { toProblem } from "../../src/base/errors.js";
 import * as library from "../../src/index.js";
-import { startPostgres } from "../../src/sandbox/postgres.js";
 import { take } from "../langgraph/support.js";
 import { cleanUp, onCleanup } from "../support/cleanup.js";
 import { collect, testContext } from "../support/coldthread.js";
 import { isolateEnvironment } from "../support/environment.js";
+import { startPostgres, toProblem } from "../support/internals.js";
 import { createDatabase } from "../support/postgres.js";
 import { keptServers, servers, useServers } from "../support/servers.js";
 

@@ -1,13 +1,12 @@
 import { writeFileSync } from "node:fs";
 import { beforeAll, describe, expect, test } from "vitest";
-import { removeAbandonedUploads } from "../../src/core/finish-uploads.js";
 import { archive, forget, rebuild, restore, show, verify } from "../../src/index.js";
-import { forgottenKeyOf } from "../../src/store/object-names.js";
-import { EVERYTHING, testContext } from "../support/coldthread.js";
+import { ageIntents, dropCatalog, intendedKeys, standings } from "../support/catalog.js";
+import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
-import { pathOf } from "../support/objects.js";
+import { markKeyOf, pathOf } from "../support/objects.js";
 import { dumpRows, type RowDump } from "../support/postgres.js";
-import { abandonUpload, ageIntents, cloneOf, onStoreOf, standings } from "../support/recovery.js";
+import { abandonUpload, cloneOf, onStoreOf } from "../support/recovery.js";
 
 type Step = "say" | "archive" | "trim" | "copy" | "restore" | "forget" | "ruin";
 
@@ -65,7 +64,7 @@ async function catchUpWithAWeek() {
   // That restore was only for the comparison, and took the forgotten marks away.
   for (const [id, [, after]] of Object.entries(HISTORIES)) {
     const { key } = await show(original, id);
-    if (after.at(-1) === "forget") writeFileSync(pathOf(original, forgottenKeyOf(key)), "");
+    if (after.at(-1) === "forget") writeFileSync(pathOf(original, markKeyOf(key)), "");
   }
   const context = onStoreOf(original, backup);
   const brought = await dumpRows(backup);
@@ -117,11 +116,11 @@ test("where only the catalog was lost, each thread stands as it did", async () =
   await archive(context, { ...EVERYTHING, mode: "copy", threadIds: ["copied"] });
   await archive(context, { ...EVERYTHING, threadIds: ["continued", "reused", "stale mark"] });
   await restore(context, { threadIds: ["continued", "stale mark"] });
-  writeFileSync(pathOf(context, forgottenKeyOf((await show(context, "stale mark")).key)), "");
+  writeFileSync(pathOf(context, markKeyOf((await show(context, "stale mark")).key)), "");
   for (const id of ["trimmed", "continued", "reused", "stale mark"]) await agent.say(id, "more");
   const [rows, standing] = [await dumpRows(db), await standings(context)];
 
-  await db.admin("drop schema coldthread cascade");
+  await dropCatalog(db);
   expect(await rebuild(context)).toMatchObject({ adopted: 5, merged: 0, problems: [], notices: [] });
   expect(await standings(context)).toEqual(standing);
   expect(await dumpRows(db)).toEqual(rows);
@@ -131,12 +130,12 @@ test("an intent that a backup holds as pending never leads to its object's remov
   const { db } = await databaseWith("sound", "unreadable");
   const context = testContext(db);
   await abandonUpload(context, "unreadable");
-  const [{ key }] = await context.db.query<{ key: string }>("select key from coldthread.intents");
+  const [key] = await intendedKeys(db);
   await abandonUpload(context, "sound");
   writeFileSync(pathOf(context, key), "rubbish");
 
   expect(await rebuild(context)).toMatchObject({ adopted: 1, damaged: 1 });
   await ageIntents(context);
-  expect(await removeAbandonedUploads(context)).toBe(0);
+  expect(await idleSweep(context)).toMatchObject({ leftovers: 0 });
   expect(await verify(context)).toMatchObject({ checked: 1, damaged: 0 });
 });

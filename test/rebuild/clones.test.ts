@@ -1,6 +1,5 @@
 import { readFileSync } from "node:fs";
 import { beforeAll, describe, expect, test } from "vitest";
-import { routeTo } from "../../src/db/connection-settings.js";
 import {
   archive,
   type Context,
@@ -21,15 +20,17 @@ import {
   verifyJournal,
 } from "../../src/index.js";
 import { wrap } from "../langgraph/support.js";
+import { standings } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release } from "../support/compliance.js";
 import { openSaver, supportAgent } from "../support/conversations.js";
 import { addressOf, on, ownServer, startCopy } from "../support/copies.js";
+import { pretendMachine } from "../support/internals.js";
 import { filesUnder } from "../support/journal.js";
 import { pathOf } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
-import { onStoreOf, standings } from "../support/recovery.js";
+import { onStoreOf } from "../support/recovery.js";
 
 const REFUSED = { exitCode: 4, message: expect.stringContaining("is a copy of") };
 
@@ -175,7 +176,7 @@ test("a local address vouches for a changed server only on the deployment's own 
   const production = testContext({ url: on(local, db.url) });
   const from = (machine: string, boot: string, address = local) => {
     const context = onStoreOf(production, { url: on(address, db.url) });
-    Object.assign(context.db.route, { machine, boot });
+    pretendMachine(context, machine, boot);
     return context;
   };
   await archive(from("db1", "1"), EVERYTHING);
@@ -195,24 +196,4 @@ test("a local address vouches for a changed server only on the deployment's own 
   await server.start();
   await init(from("db1", "after a reboot"));
   await init(from("laptop", "2", tunnel));
-});
-
-test.for([
-  ["db.example.com", undefined, "db.example.com", ""],
-  ["10.0.0.5", undefined, "10.0.0.5", ""],
-  ["2001:db8::1", undefined, "2001:db8::1", ""],
-  ["PG-rw", "prod.svc.cluster.local", "pg-rw.prod.svc.cluster.local", ""],
-  ["localhost", "prod.svc.cluster.local", "localhost", "here"],
-  ...["postgres", "127.0.0.1", "::1", "/run/postgresql", "host.docker.internal", "172.17.0.2"].map((host) => [
-    host,
-    undefined,
-    host,
-    "here",
-  ]),
-])("the host %s, with the services of %s, is %s on the machine %j", ([name, serviceDomain, host, machine]) => {
-  const target = { hosts: [{ name, port: 5432 }], user: "me", database: "app" };
-  expect(routeTo(target, { name: "here", boot: "1", serviceDomain })).toMatchObject({
-    address: `${host}:5432/app`,
-    machine,
-  });
 });

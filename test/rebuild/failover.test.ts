@@ -1,5 +1,4 @@
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { recogniseServer } from "../../src/catalog/control.js";
 import {
   archive,
   exportBundle,
@@ -14,13 +13,15 @@ import {
   search,
 } from "../../src/index.js";
 import { wrap } from "../langgraph/support.js";
+import { STATEMENT, standings } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, release } from "../support/compliance.js";
 import { openSaver, supportAgent } from "../support/conversations.js";
 import { addressOf, on, ownServer, promote, startCopy, stopFollowing } from "../support/copies.js";
 import { beforeStatement } from "../support/interference.js";
+import { copyAsService, copyJournalAfter, finishCopying, recognisesServer } from "../support/internals.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
-import { onStoreOf, standings } from "../support/recovery.js";
+import { onStoreOf } from "../support/recovery.js";
 import { startServer, threadPath } from "../support/serving.js";
 
 const ARCHIVED = ["continued", "forgotten", "erased", "untouched", "also untouched"];
@@ -78,10 +79,10 @@ describe("after the promotion of a replica that lagged", () => {
     const { idle, replica } = site;
     const direct = onStoreOf(idle.context, { url: on(replica, idle.db.url) });
     await expect(init(direct)).rejects.toMatchObject({ exitCode: 4 });
-    idle.context.copier.delay = 20;
-    await idle.context.copier.finish();
-    const stop = idle.context.copier.watch();
-    await vi.waitUntil(async () => (await recogniseServer(direct.db, direct.db.route)).recognised, 30_000);
+    copyJournalAfter(idle.context, 20);
+    await finishCopying(idle.context);
+    const stop = copyAsService(idle.context);
+    await vi.waitUntil(() => recognisesServer(direct), 30_000);
     stop();
     expect(await archive(direct, EVERYTHING)).toMatchObject({ archived: 1, error: null });
   });
@@ -126,7 +127,7 @@ describe("after the promotion of a replica that lagged", () => {
     const { context, saver, agent, rowsOf } = site;
     const wrapped = supportAgent(wrap(saver, context));
     const forkedRows = await rowsOf("forked");
-    const meanwhile = beforeStatement(/select pg_advisory_xact_lock\(1668246628, 20\)/, async () => {
+    const meanwhile = beforeStatement(STATEMENT.lockGlobally, async () => {
       await wrapped.say("new", "hello");
       await expect(wrapped.say("begun since", "I am back")).rejects.toThrow("being rebuilt");
     });

@@ -1,13 +1,11 @@
 import { readFileSync, rmSync, writeFileSync } from "node:fs";
 import { expect, test } from "vitest";
-import { eraseNotes } from "../../src/catalog/journal.js";
-import { copyJournal, sealJournal } from "../../src/core/journal.js";
-import { requireStoreIdentity } from "../../src/core/ownership.js";
 import { init, listJournal, pause, publishJournal, rebuild, verifyJournal } from "../../src/index.js";
-import { threadDigest } from "../../src/store/object-names.js";
 import { newKey } from "../support/age.js";
+import { CATALOG_SQL, deleteEntry, forgeActor } from "../support/catalog.js";
 import { collect, testContext } from "../support/coldthread.js";
-import { filesUnder, note, storeText, tamper } from "../support/journal.js";
+import { copyJournal, eraseNotesOf, sealJournal } from "../support/internals.js";
+import { filesUnder, note, storeText } from "../support/journal.js";
 import { pathOf } from "../support/objects.js";
 import { createDatabase } from "../support/postgres.js";
 import { cloneOf } from "../support/recovery.js";
@@ -51,8 +49,7 @@ test("an old backup keeps its own entries, gains the store's, repeats none, and 
   const backup = on(await cloneOf(db));
 
   const original = on(db);
-  const digest = threadDigest((await requireStoreIdentity(original)).salt, "public", "two");
-  await original.db.transaction((tx) => eraseNotes(tx, digest));
+  await eraseNotesOf(original, "two");
   await note(original, "five", "after the backup");
   await publishJournal(original);
   for (const text of ["own 1", "own 2", "own 3"]) await note(backup, "six", text);
@@ -65,7 +62,7 @@ test("an old backup keeps its own entries, gains the store's, repeats none, and 
   ]);
   expect(await verifyJournal(backup)).toMatchObject({ sound: true, copiedThrough: 12 });
   expect(storeText(backup)).not.toContain("reason two");
-  await expect(backup.db.query("delete from coldthread.journal")).rejects.toThrow(/append-only/);
+  await expect(backup.db.query(CATALOG_SQL.emptyJournal)).rejects.toThrow(/append-only/);
 });
 
 test("an entry that the backup caught unsealed takes its place in the store's chain", async () => {
@@ -80,7 +77,8 @@ test("an entry that the backup caught unsealed takes its place in the store's ch
 
 test("each side mends what the other has lost, on the record", async () => {
   const { db, context, copies } = await published();
-  await tamper(db, "delete from journal where seq = 3; update journal set actor = 'forged' where seq = 1");
+  await deleteEntry(db, 3);
+  await forgeActor(db, 1, "forged");
   rmSync(copies[1]);
   expect((await rebuild(context)).journal).toMatchObject({ recovered: 2, resealed: 1, recopied: 1, missing: 0 });
   expect((await verifyJournal(context)).sound).toBe(true);

@@ -2,14 +2,15 @@ import { cpSync, readFileSync } from "node:fs";
 import { gunzipSync } from "node:zlib";
 import { expect, test } from "vitest";
 import { archive, forget, init, rebuild } from "../../src/index.js";
-import { readQueuePrefix } from "../../src/queue/job-queue.js";
 import { wrap } from "../langgraph/support.js";
 import { fileHolding } from "../support/age.js";
+import { CATALOG_SQL, STATEMENT } from "../support/catalog.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, hold } from "../support/compliance.js";
 import { openSaver, supportAgent } from "../support/conversations.js";
 import { addressOf, on, ownServer, startCopy, upgrade } from "../support/copies.js";
 import { beforeStatement } from "../support/interference.js";
+import { readQueuePrefix } from "../support/internals.js";
 import { createDatabase, type TestDatabase } from "../support/postgres.js";
 import { onStoreOf } from "../support/recovery.js";
 import { folderTarget } from "../support/stores.js";
@@ -23,8 +24,7 @@ async function released(db: TestDatabase, cluster = CLUSTER) {
   const store = folderTarget();
   cpSync(new URL("store", RELEASED), store.path, { recursive: true });
   await db.query(gunzipSync(readFileSync(new URL("database.sql.gz", RELEASED))).toString());
-  await db.query(`update coldthread.control
-    set database_id = concat(${cluster}, '/', (select oid from pg_database where datname = current_database()))`);
+  await db.query(CATALOG_SQL.setBirthplace(cluster));
   const ageIdentityFile = fileHolding(readFileSync(new URL("test-only-key.txt", RELEASED)));
   return (url = db.ownerUrl) => testContext({ url }, { store: store.url, ageIdentityFile });
 }
@@ -60,7 +60,7 @@ test("after pg_upgrade everything carries on, with a catalog of the first releas
   const moved = onStoreOf(context, { url: on(await addressOf(server), db.url) });
   await expect(init(moved)).rejects.toMatchObject({ exitCode: 4 });
   const storeless = supportAgent(wrap(saver, context, { store: "file:///dev/null/none" }));
-  const meanwhile = beforeStatement(/pg_advisory_xact_lock\(1668246628, 20\)/, async () => {
+  const meanwhile = beforeStatement(STATEMENT.lockGlobally, async () => {
     await expect(archive(moved, EVERYTHING)).rejects.toThrow("being rebuilt");
     await storeless.say("new", "hello");
   });

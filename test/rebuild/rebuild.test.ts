@@ -1,18 +1,17 @@
 import { cpSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { dirname } from "node:path";
 import { expect, test } from "vitest";
-import { removeAbandonedUploads } from "../../src/core/finish-uploads.js";
-import { requireStoreIdentity } from "../../src/core/ownership.js";
 import { archive, forget, init, rebuild, restore, show, verify } from "../../src/index.js";
 import { rehydrating } from "../../src/langgraph/index.js";
+import { ageIntents, hasCatalog, STATEMENT, standings } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";
-import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
+import { EVERYTHING, envOf, idleSweep, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { beforeStatement, failStore } from "../support/interference.js";
-import { archiveKeys, pathOf, RUINS } from "../support/objects.js";
+import { archiveKeys, pathOf, RUINS, saltOf } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
-import { abandonUpload, ageIntents, catalogOf, copyOfStore, onStoreOf, standings } from "../support/recovery.js";
+import { abandonUpload, catalogOf, copyOfStore, onStoreOf } from "../support/recovery.js";
 
 /** Threads that were archived by a database that is now lost, and an empty database on the same store. */
 async function afterLoss(...threadIds: string[]) {
@@ -57,7 +56,7 @@ test("with the archives alone the salt is new, and a thread under two digests su
   await forget(lost, "c");
   const context = testContext({ url: empty.ownerUrl }, { store: copyOfStore(lost, "threads") });
   expect(await rebuild(context)).toMatchObject({ adopted: 3, saltLost: true, problems: [] });
-  expect((await requireStoreIdentity(context)).salt).not.toBe((await requireStoreIdentity(lost)).salt);
+  expect(saltOf(context)).not.toBe(saltOf(lost));
   await restore(context, { threadIds: ["a"] });
   await supportAgent(await openSaver(empty)).say("a", "again");
   await archive(context, EVERYTHING);
@@ -71,7 +70,7 @@ test("with the archives alone the salt is new, and a thread under two digests su
 test("a store with nothing in it, or with none of the catalog's archives, is refused untouched", async () => {
   const { db, lost, empty } = await afterLoss("a");
   await expect(rebuild(testContext(empty))).rejects.toMatchObject({ exitCode: 2 });
-  expect(await empty.admin("select from pg_namespace where nspname = 'coldthread'")).toEqual([]);
+  expect(await hasCatalog(empty)).toBe(false);
   const other = testContext(empty);
   await init(other);
   await expect(rebuild(onStoreOf(other, db))).rejects.toMatchObject({ exitCode: 4 });
@@ -142,7 +141,7 @@ test("of two objects that claim a generation, one is a leftover only if the othe
   expect((await supportAgent(await openSaver(empty)).transcript("earlier"))[0]).toBe("hello from replaced");
 
   await ageIntents(context);
-  expect(await removeAbandonedUploads(context)).toBe(1);
+  expect(await idleSweep(context)).toMatchObject({ leftovers: 1 });
   expect(await verify(context)).toMatchObject({ checked: 3, damaged: 0 });
   expect(await archiveKeys(context)).toHaveLength(3);
 });
@@ -153,7 +152,7 @@ test("until a stopped rebuild has been run again, sweeps are refused and no thre
     settings: { databaseUrl: empty.ownerUrl, store: context.settings.store },
   });
   onCleanup(() => saver.close());
-  beforeStatement(/insert into coldthread.threads/, () => Promise.reject(new Error("killed")));
+  beforeStatement(STATEMENT.recordThreads, () => Promise.reject(new Error("killed")));
   await expect(rebuild(context)).rejects.toThrow("killed");
   await expect(archive(context, EVERYTHING)).rejects.toThrow("being rebuilt");
   await expect(supportAgent(saver).transcript("a")).rejects.toThrow("being rebuilt");

@@ -19,18 +19,18 @@ import {
   verify,
   verifyJournal,
 } from "../../src/index.js";
-import { forgottenKeyOf } from "../../src/store/object-names.js";
 import { wrap } from "../langgraph/support.js";
 import { newKey } from "../support/age.js";
+import { hasCatalog, standings } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release } from "../support/compliance.js";
 import { databaseWith, supportAgent } from "../support/conversations.js";
 import { ANY_KEY, aroundStore } from "../support/interference.js";
 import { beforeUpload, filesUnder, note } from "../support/journal.js";
 import { mustFire } from "../support/must-fire.js";
-import { archiveKeys, pathOf } from "../support/objects.js";
+import { archiveKeys, markKeyOf, pathOf } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
-import { onStoreOf, standings } from "../support/recovery.js";
+import { onStoreOf } from "../support/recovery.js";
 import { folderTarget, temporaryFolder } from "../support/stores.js";
 
 function copyOf(context: Context) {
@@ -130,7 +130,7 @@ test("init on a folder that cannot be written leaves no catalog", async () => {
   // Root may write to any folder, whatever its mode. Every upload begins in this one.
   writeFileSync(join(path, ".unfinished"), "");
   await expect(init(testContext(db, { store: url }))).rejects.toMatchObject({ exitCode: 2 });
-  expect(await db.admin("select from pg_namespace where nspname = 'coldthread'")).toEqual([]);
+  expect(await hasCatalog(db)).toBe(false);
 });
 
 test("a key that opens nothing in the store may not write there, and one that comes with the old key may", async () => {
@@ -181,7 +181,7 @@ test.for(["in its place", "over it"])("an older copy of the store, put %s, is no
   await archiveOnly(context, "reused");
   const older = copyOf(context);
 
-  rmSync(join(older, forgottenKeyOf((await collect(list(context, { threadIds: ["reused"] })))[0].key)));
+  rmSync(join(older, markKeyOf((await collect(list(context, { threadIds: ["reused"] })))[0].key)));
   await hold(context, "held");
   await release(context, "released", "OLD");
   await forget(context, "forgotten");

@@ -2,12 +2,14 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
 import { archive, replay, search, show } from "../../src/index.js";
-import { loadThreadFromFile } from "../../src/replay/replay.js";
+import { journalText } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
 import { beforeReadBack } from "../support/interference.js";
+import { loadThreadFromFile } from "../support/internals.js";
+import { entriesOf } from "../support/journal.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import { temporaryFolder } from "../support/stores.js";
@@ -45,7 +47,7 @@ test("generations and live rows are told in order, no checkpoint is touched, and
   expect(contents(whole)).toEqual(await agent.transcript("a"));
   expect(await replay(context, "a", { generation: 1 })).toMatchObject({ generations: [1], messages: { length: 2 } });
   expect(await dumpRows(db)).toEqual(before);
-  expect(await db.admin("select actor from coldthread.journal where action = 'replay'")).toHaveLength(2);
+  expect(await entriesOf(context, "replay")).toHaveLength(2);
 
   await archive(context, EVERYTHING);
   const tail = await loadThreadFromFile(pathOf(context, (await show(context, "a")).key));
@@ -85,7 +87,7 @@ test("search finds live and archived threads once each, within the filters, and 
   expect(await find({ until: new Date(0) })).toEqual([]);
   expect(await find({ since: new Date(0), threadIds: ["live", "cold"] })).toEqual(["cold", "live"]);
   await expect(find({ where: { user: "1" } })).rejects.toMatchObject({ exitCode: 2 });
-  expect(JSON.stringify(await db.admin("table coldthread.journal"))).not.toMatch(/order 8841/i);
+  expect(await journalText(db)).not.toMatch(/order 8841/i);
 
   RUINS["a flipped byte"](pathOf(context, (await show(context, "cold")).key));
   expect(await search(context, "8841", {}, { onHit() {} })).toMatchObject({ found: 3, failures: [{ exitCode: 5 }] });

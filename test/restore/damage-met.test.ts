@@ -1,6 +1,4 @@
 import { expect, test } from "vitest";
-import { DamageRecorder } from "../../src/core/read-archive.js";
-import { Database } from "../../src/db/database.js";
 import type { Context } from "../../src/index.js";
 import {
   archive,
@@ -17,10 +15,10 @@ import {
 } from "../../src/index.js";
 import { applicationWith } from "../langgraph/support.js";
 import { proxied } from "../store/helpers.js";
-import { onCleanup } from "../support/cleanup.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { beforeReadBack, mustInject } from "../support/interference.js";
+import { damageRecorded, withOneConnection } from "../support/internals.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { temporaryFolder } from "../support/stores.js";
 
@@ -50,7 +48,7 @@ test.each<[string, (made: Awaited<ReturnType<typeof withDamage>>) => Promise<unk
   const made = await withDamage();
   const { context } = made;
   for (const _ of [1, 2]) await read(made).catch(() => {});
-  await Promise.all([context.damage.settled(), made.wrapped.close()]);
+  await Promise.all([damageRecorded(context), made.wrapped.close()]);
   expect((await show(context, "a")).damage).toEqual(expect.any(String));
   expect((await show(context, "sound")).damage).toBeNull();
   const actor = name === "the wrapper" ? "application" : "tester";
@@ -65,11 +63,9 @@ test("verify journals what it finds once", async () => {
 
 test("a restore that has the pool's only connection marks the archive after it has failed", async () => {
   const { context } = await withDamage();
-  const lone = new Database(context.settings, context.settings.limits, 1);
-  onCleanup(() => lone.close());
-  const starved = { ...context, db: lone, damage: new DamageRecorder(lone, context.log) };
+  const starved = withOneConnection(context);
   expect(await restore(starved, { threadIds: ["a"] })).toMatchObject({ failures: [{ exitCode: 5 }] });
-  await starved.damage.settled();
+  await damageRecorded(starved);
   expect(await damages(context)).toHaveLength(1);
 });
 
@@ -78,7 +74,7 @@ test("an upload that fails its read-back is not damage", async () => {
   const context = testContext(db);
   await beforeReadBack(context, async (key) => flip(pathOf(context, key)));
   expect(await archive(context, EVERYTHING)).toMatchObject({ failed: 1 });
-  await context.damage.settled();
+  await damageRecorded(context);
   expect(await damages(context)).toEqual([]);
 });
 
@@ -91,6 +87,6 @@ test("a download that was garbled on its way is not damage", async () => {
     mustInject(({ key }) => (key.endsWith(".tar.zst") && downloads++ === 0 ? { corrupt: "response" } : undefined)),
   );
   await expect(replay(context, "a")).rejects.toMatchObject({ exitCode: 5 });
-  await context.damage.settled();
+  await damageRecorded(context);
   expect([(await show(context, "a")).damage, await damages(context)]).toEqual([null, []]);
 });

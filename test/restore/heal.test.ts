@@ -1,11 +1,10 @@
 import { expect, test } from "vitest";
 import { archive, forget, restore, show } from "../../src/index.js";
-import { heal } from "../../src/restore/heal.js";
-import { restoreThread } from "../../src/restore/restore-thread.js";
 import { afterNextRead } from "../langgraph/support.js";
-import { EVERYTHING, testContext } from "../support/coldthread.js";
+import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
+import { restoreThread } from "../support/internals.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 
@@ -25,13 +24,13 @@ test("the next sweep heals a run that was in flight, and leaves it to rest", asy
   expect(await archive(context)).toMatchObject({ healed: 1, damaged: 0, unhealed: 0, archived: 0, kept: 1 });
   expect((await agent.state("a")).notes).toEqual({ first: "hello from a" });
   expect((await dumpRows(db)).checkpoints).toEqual(expect.arrayContaining(before.checkpoints));
-  expect(await heal(context)).toMatchObject({ healed: 0 });
+  expect(await idleSweep(context)).toMatchObject({ healed: 0 });
 });
 
 test("a turn that ran on missing values is reported as damaged", async () => {
   const { agent, context } = await interruptedByASweep();
   await agent.say("a", "third");
-  expect(await heal(context)).toMatchObject({ healed: 1, damaged: 1, healProblems: [{ threadId: "a" }] });
+  expect(await idleSweep(context)).toMatchObject({ healed: 1, damaged: 1, healProblems: [{ threadId: "a" }] });
 });
 
 test("a thread that cannot be healed is archived as a generation that needs its parent", async () => {
@@ -51,7 +50,7 @@ test("writes alone are enough, and where keys collide the live row wins", async 
   await archive(context, EVERYTHING);
   await db.query("insert into checkpoint_writes table kept");
 
-  expect(await heal(context)).toMatchObject({ healed: 1 });
+  expect(await idleSweep(context)).toMatchObject({ healed: 1 });
   expect(await db.query("table kept except table checkpoint_writes")).toEqual([]);
   await agent.answer("a", "yes");
   expect(await agent.transcript("a")).toHaveLength(2);
@@ -65,7 +64,7 @@ test("a new conversation is never mixed with the archived one, even beside a str
   await agent.say("a", "a new start");
   await db.query("insert into checkpoint_writes table kept");
   const live = await dumpRows(db);
-  expect(await heal(context)).toMatchObject({ healed: 0, unhealed: 1 });
+  expect(await idleSweep(context)).toMatchObject({ healed: 0, unhealed: 1 });
   expect(await restore(context, { threadIds: ["a"] })).toMatchObject({ failures: [{ exitCode: 4 }] });
   expect(await dumpRows(db)).toEqual(live);
 });
@@ -80,7 +79,7 @@ test("in the shallow layout only the archive's own rows may already be there", a
   await db.query("insert into checkpoints table kept");
   await db.query(`update checkpoints set metadata = '{"step": 99}' where thread_id = $1`, [changed]);
 
-  expect(await heal(context)).toMatchObject({ healed: 0, unhealed: 2 });
+  expect(await idleSweep(context)).toMatchObject({ healed: 0, unhealed: 2 });
   const report = await restore(context, { threadIds: [same, changed] });
   expect(report).toMatchObject({ restored: 1, failures: [{ threadId: changed, exitCode: 4 }] });
   expect(before.checkpoint_blobs).toEqual(
@@ -95,7 +94,7 @@ test("unasked, nothing comes back that no live row continues, or that was forgot
   await archive(context, EVERYTHING);
   await expect(restoreThread(context, { ...thread, cause: "heal" })).rejects.toMatchObject({ exitCode: 4 });
   await db.query("insert into checkpoint_writes values ('a', '', 'stray', 'task', 0, 'channel', 'json', '1')");
-  expect(await heal(context)).toMatchObject({ healed: 0, unhealed: 1 });
+  expect(await idleSweep(context)).toMatchObject({ healed: 0, unhealed: 1 });
   await db.query("delete from checkpoint_writes");
   await forget(context, "a");
   expect(await restoreThread(context, { ...thread, cause: "returning" })).toMatchObject({ result: "skipped" });

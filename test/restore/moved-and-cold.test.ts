@@ -1,20 +1,20 @@
 import { expect, test } from "vitest";
 import type { Context } from "../../src/index.js";
 import { archive, rebuild, reindex, restore, show, verify } from "../../src/index.js";
-import { putBytes } from "../../src/store/small-objects.js";
 import { keys, proxied, read, versionedTarget } from "../store/helpers.js";
+import { standings } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { mustInject } from "../support/interference.js";
+import { putObject } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
-import { standings } from "../support/recovery.js";
 import { coldStorage } from "../support/store-proxy.js";
 import { hasServer } from "../support/stores.js";
 
 async function copyObjects(from: Context, to: Context) {
-  const [source, target] = [await from.store(), await to.store()];
-  for (const key of await keys(source)) await putBytes(target, key, (await read(source, key)) as Buffer);
+  const source = await from.store();
+  for (const key of await keys(source)) await putObject(to, key, (await read(source, key)) as Buffer);
 }
 
 test.skipIf(!hasServer("minio"))("a catalog follows its store to another bucket, and then to a folder", async () => {

@@ -1,15 +1,14 @@
 import { expect, test, vi } from "vitest";
-import { Transaction } from "../../src/db/database.js";
 import { archive, forget, restore, show } from "../../src/index.js";
+import { STATEMENT, standings } from "../support/catalog.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { aroundStatement, beforeStatement } from "../support/interference.js";
+import { Transaction } from "../support/internals.js";
+import { entriesOf } from "../support/journal.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
-import { standings } from "../support/recovery.js";
-
-const TAKING_LOCKS = /^select id from .*pg_try_advisory_xact_lock/;
 
 async function archived(...threadIds: string[]) {
   const { db, agent } = await databaseWith(...threadIds);
@@ -35,12 +34,12 @@ test("many threads share one COPY for each table, and a damaged one stays out", 
   copies.mockRestore();
   for (const id of "abc") expect(await dumpRows(db, "public", id)).toEqual(rowsOf[id]);
   expect(await standings(context)).toEqual({ a: "live@1", b: "live@1", c: "live@1", damaged: "archived@1" });
-  expect(await db.admin("select from coldthread.journal where action = 'restore'")).toHaveLength(3);
+  expect(await entriesOf(context, "restore")).toHaveLength(3);
 });
 
 test("what happens to a thread after its archive was read wins", async () => {
   const { db, agent, context } = await archived("plain", "forgotten", "erased", "replaced");
-  beforeStatement(TAKING_LOCKS, async () => {
+  beforeStatement(STATEMENT.tryThreadLocks, async () => {
     await forget(context, "forgotten");
     await eraseNow(context, "erased");
     await agent.say("erased", "a new chat");
@@ -58,7 +57,7 @@ test("what happens to a thread after its archive was read wins", async () => {
 
 test("a conversation that starts during the COPY is not mixed with the archived one", async () => {
   const { agent, context } = await archived("a", "b");
-  beforeStatement(/^set local coldthread.restoring/, () => agent.say("b", "someone else"));
+  beforeStatement(STATEMENT.beginLoading, () => agent.say("b", "someone else"));
   expect(await restore(context, { all: true })).toMatchObject({
     restored: 1,
     failures: [{ threadId: "b", exitCode: 4 }],
@@ -70,7 +69,7 @@ test("what fails in a batch is logged without a thread's id, and is then tried t
   RUINS["a flipped byte"](pathOf(context, (await show(context, "damaged-id")).key));
   const warnings = [];
   context.log = { ...context.log, warn: (fields, message) => warnings.push({ ...fields, message }) };
-  aroundStatement(TAKING_LOCKS, (_run, client) => client.query("do $$ begin raise 'not first-id'; end $$"));
+  aroundStatement(STATEMENT.tryThreadLocks, (_run, client) => client.query("do $$ begin raise 'not first-id'; end $$"));
   expect(await restore(context, { all: true })).toMatchObject({
     restored: 2,
     failures: [{ threadId: "damaged-id", code: "damaged" }],

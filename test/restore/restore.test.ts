@@ -1,5 +1,6 @@
 import { describe, expect, test } from "vitest";
 import { archive, list, restore, show } from "../../src/index.js";
+import { STATEMENT } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { beforeStatement } from "../support/interference.js";
@@ -121,7 +122,7 @@ describe("a different conversation under the same id", () => {
   test("is noticed when it starts during the restore", async () => {
     const { db, agent, context } = await archivedA();
     let stranger: unknown;
-    beforeStatement(/^select \(\(select count/, async () => {
+    beforeStatement(STATEMENT.countRestoredRows, async () => {
       await db.query(`insert into checkpoints values ('a', '', 'ffffffff-new', null, null, '{}', '{}')`);
       stranger = await dumpRows(db);
     });

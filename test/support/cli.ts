@@ -111,3 +111,10 @@ function toResult(code: number | null, signal: NodeJS.Signals | null, stdout: st
   const lines = () => stdout.split("\n").filter(Boolean).map(parse);
   return { code, signal, stdout, stderr, json: () => parse(stdout), lines };
 }
+
+/** What `guard on --print-sql` or `guard off --print-sql` gives an administrator to run. */
+export async function printedGuardSql(env: CliEnvironment, state: "on" | "off") {
+  const { code, stdout, stderr } = await runCli(["guard", state, "--print-sql"], env);
+  if (code !== 0) throw new Error(stderr);
+  return stdout;
+}

@@ -19,8 +19,8 @@ import { listen } from "./proxies.js";
 
 type Reachable = { url: string; port: number };
 
-export async function ownServer() {
-  const server = await startPostgres();
+export async function ownServer(options: { tls?: boolean } = {}) {
+  const server = await startPostgres(options);
   onCleanup(() => server.destroy());
   return server;
 }

@@ -1,19 +1,20 @@
 import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { appendJournal } from "../../src/catalog/journal.js";
 import type { Context } from "../../src/index.js";
+import { listJournal } from "../../src/index.js";
+import { collect } from "./coldthread.js";
+import { appendEntries } from "./internals.js";
 import { mustFire } from "./must-fire.js";
 import { pathOf } from "./objects.js";
-import type { TestDatabase } from "./postgres.js";
 
 /** Appends an entry with free text. */
-export function note({ db, author }: Context, threadId: string, text: string) {
-  return appendJournal(db, author, [{ action: "hold", thread: { schema: "public", threadId }, note: text }]);
+export function note(context: Context, threadId: string, text: string) {
+  return appendEntries(context, [{ action: "hold", thread: { schema: "public", threadId }, note: text }]);
 }
 
-/** Runs SQL in the catalog as a superuser can: past the triggers. */
-export function tamper(db: TestDatabase, sql: string) {
-  return db.admin(`set session_replication_role = replica; set search_path = coldthread; ${sql}`);
+/** The journal's entries with one of those actions, oldest first. */
+export function entriesOf(context: Context, ...actions: string[]) {
+  return collect(listJournal(context, { actions }));
 }
 
 export function filesUnder(folder: string) {

@@ -14,6 +14,18 @@ export function pathOf(context: Context, key: string) {
   return join(fileURLToPath(context.settings.store ?? ""), key);
 }
 
+/** The key of the mark that says that an archive's thread was forgotten. */
+export const markKeyOf = (archiveKey: string) => archiveKey.replace(/-[^/]*$/, ".forgotten");
+
+/** The salt in a folder store's marker. */
+export const saltOf = (context: Context) => JSON.parse(readFileSync(pathOf(context, "coldthread.json"), "utf8")).salt;
+
+export async function putObject(context: Context, key: string, bytes: Uint8Array) {
+  const upload = (await context.store()).upload(key, bytes.length);
+  await upload.write(bytes);
+  await upload.finish();
+}
+
 /** Ways to ruin the archive at `path`. `other` is a sound archive of another thread. */
 export const RUINS = {
   "a flipped byte": (path: string) => {

@@ -2,6 +2,7 @@ import { cpSync } from "node:fs";
 import { expect } from "vitest";
 import type { Context, SettingsInput } from "../../src/index.js";
 import { archive, list } from "../../src/index.js";
+import { reopenIntents, STATEMENT } from "./catalog.js";
 import { withClient } from "./cluster.js";
 import { collect, EVERYTHING, testContext } from "./coldthread.js";
 import { aroundStore, beforeStatement, THREAD_KEY } from "./interference.js";
@@ -35,14 +36,6 @@ export async function catalogOf(context: Context) {
   return (await collect(list(context))).map(({ checkedAt, versionId, ...archive }) => archive);
 }
 
-/** `status@generation`, by thread. */
-export async function standings(context: Context) {
-  const rows = await context.db.query<{ id: string; standing: string }>(
-    "select thread_id as id, concat(status, '@', generation) as standing from coldthread.threads",
-  );
-  return Object.fromEntries(rows.map(({ id, standing }) => [id, standing]));
-}
-
 /** Runs `work` with a store that removes no upload. */
 async function leavingUploads<T>(context: Context, work: () => Promise<T>) {
   const mend = await aroundStore(context, "remove", THREAD_KEY, async () => {});
@@ -51,17 +44,10 @@ async function leavingUploads<T>(context: Context, work: () => Promise<T>) {
 
 /** Uploads the thread and never commits it. Its intent is left pending, as a killed process leaves it. */
 export async function abandonUpload(context: Context, threadId: string) {
-  const seen = beforeStatement(/^select id from unnest.*pg_try_advisory_xact_lock/, () =>
-    Promise.reject(new Error("killed")),
-  );
+  const seen = beforeStatement(STATEMENT.tryThreadLocks, () => Promise.reject(new Error("killed")));
   const report = await leavingUploads(context, () => archive(context, { ...EVERYTHING, threadIds: [threadId] }));
   expect([seen.fired, report.archived]).toEqual([true, 0]);
-  await context.db.query("update coldthread.intents set state = 'pending'");
-}
-
-/** Makes every intent old enough for a clean-up. */
-export function ageIntents(context: Context) {
-  return context.db.query("update coldthread.intents set expires_at = now() - interval '2 days'");
+  await reopenIntents(context);
 }
 
 /** Another database's context on the same store. */

@@ -1,11 +1,12 @@
 import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
 import { describe, expect, test } from "vitest";
 import { archive, erasePending, forget, pause, restore, resume, show } from "../../src/index.js";
-import { heal } from "../../src/restore/heal.js";
 import { versionedTarget } from "../store/helpers.js";
+import { daysAgo, STATEMENT, setWrapperWriteTimes, wrapperNotes } from "../support/catalog.js";
 import { collect, EVERYTHING } from "../support/coldthread.js";
 import { hold, rebuiltElsewhere, release } from "../support/compliance.js";
 import { aroundStatement, beforeStatement } from "../support/interference.js";
+import { heal } from "../support/internals.js";
 import { archiveKeys } from "../support/objects.js";
 import { ALICE, names, site, sweep, thread } from "../support/people.js";
 import { dumpRows, type TestDatabase } from "../support/postgres.js";
@@ -50,7 +51,7 @@ describe("a live chat is not taken for a deleted one", () => {
     await bare.say("t", "one");
     await sweep(context);
     const reload = await unload(db);
-    const race = aroundStatement(/pg_try_advisory_xact_lock/, (run) => reload().then(run));
+    const race = aroundStatement(STATEMENT.tryAnyLock, (run) => reload().then(run));
     expect(await archive(context)).toMatchObject({ forgotten: 0, healed: 0 });
     expect([race.fired, await archiveKeys(context)]).toMatchObject([true, { length: 1 }]);
   });
@@ -76,7 +77,7 @@ describe("a live chat is not taken for a deleted one", () => {
     await unload(db);
     expect(await sweep(context, "t")).toMatchObject({ forgotten: 0 });
     const stop = new AbortController();
-    const race = beforeStatement(/wanted.head limit 1/, async () => stop.abort());
+    const race = beforeStatement(STATEMENT.findKeptHeads, async () => stop.abort());
     expect([await archive(context, {}, { signal: stop.signal }), race.fired]).toMatchObject([{ forgotten: 0 }, true]);
   });
 
@@ -156,17 +157,11 @@ test("a day after a thread's rows have gone, so have the labels that a wrapper n
   const { say, saver } = await app();
   for (const id of ["gone", "just-gone", "live", "racing"]) await say(id, "one", ALICE);
   for (const id of ["gone", "just-gone", "racing"]) await saver.deleteThread(id);
-  await db.admin(
-    "update coldthread.live_threads set written_at = now() - interval '2 days' where thread_id <> 'just-gone'",
-  );
-  const race = beforeStatement(/delete from coldthread.live_threads/, () => say("racing", "new", ALICE));
+  await setWrapperWriteTimes(db, daysAgo(2), ["gone", "live", "racing"]);
+  const race = beforeStatement(STATEMENT.dropLiveLabels, () => say("racing", "new", ALICE));
   await archive(context);
   expect(race.fired).toBe(true);
-  expect(await db.admin("select thread_id as id from coldthread.live_threads order by 1")).toEqual([
-    { id: "just-gone" },
-    { id: "live" },
-    { id: "racing" },
-  ]);
+  expect((await wrapperNotes(db)).map((row) => row.thread_id)).toEqual(["just-gone", "live", "racing"]);
 });
 
 describe("a chat that the application deleted", () => {
@@ -251,9 +246,9 @@ describe("with onForget: erase", () => {
   test("so does one that is cut off after it has marked the chat", async () => {
     const context = await oneOfTwoDeleted();
     const cut = aroundStatement(
-      /^commit/i,
+      STATEMENT.commit,
       (run) => run().then(() => Promise.reject(new Error("cut off"))),
-      /insert into coldthread.threads/,
+      STATEMENT.recordThreads,
     );
     expect([(await archive(context)).error, cut.fired]).toMatchObject([{}, true]);
     await collect(erasePending(context));

@@ -3,19 +3,16 @@ import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { pathToFileURL } from "node:url";
 import { describe, expect, test, vi } from "vitest";
-import { archiveBatch } from "../../src/archive/archive-batch.js";
-import { Throttle } from "../../src/archive/batch.js";
-import { readReplicas } from "../../src/checkpoints/measure.js";
 import { archive, doctor, init } from "../../src/index.js";
-import { startPostgres } from "../../src/sandbox/postgres.js";
-import { ReplicaLag } from "../../src/sweep/run-batches.js";
 import { afterNextRead } from "../langgraph/support.js";
+import { STATEMENT } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
 import { withClient } from "../support/cluster.js";
 import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
-import { on, startCopy } from "../support/copies.js";
+import { on, ownServer, startCopy } from "../support/copies.js";
 import { beforeReadBack, beforeStatement, connect, untilBlocked } from "../support/interference.js";
+import { eachBatch, readReplicas, Throttle } from "../support/internals.js";
 import { mustFire } from "../support/must-fire.js";
 import { pad } from "../support/padding.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
@@ -24,23 +21,11 @@ import { temporaryFolder } from "../support/stores.js";
 vi.mock("node:timers/promises", { spy: true });
 
 const ONE_BY_ONE = { concurrency: 1, batchThreads: 1, maxLiveRead: "1min" };
-const PROBE = /with head as materialized/;
 
 const until = (holds) => vi.waitUntil(holds, { timeout: 40_000, interval: 10 });
 
 const liveThreads = async (db) =>
   (await db.admin("select distinct thread_id from checkpoints order by 1")).map((row) => row.thread_id);
-
-/** Calls `around` in place of each batch. */
-function eachBatch(context, around) {
-  const hook = mustFire("a batch");
-  return {
-    runBatch(job) {
-      hook.fire();
-      return around(() => archiveBatch(context, job), job);
-    },
-  };
-}
 
 function warningsOf(context) {
   const warnings: string[] = [];
@@ -182,7 +167,7 @@ describe("backing off", () => {
     const context = testContext(db, { limits });
     const warnings = warningsOf(context);
     const other = await connect(db.ownerUrl);
-    beforeStatement(PROBE, async () => {
+    beforeStatement(STATEMENT.probeLiveRead, async () => {
       await other.query("begin; lock table checkpoints");
       const held = limits.lockTimeout === "1min" ? untilBlocked(db).then(() => sleep(60)) : until(() => warnings[0]);
       void held.finally(() => other.query("commit"));
@@ -196,42 +181,8 @@ describe("backing off", () => {
     expect(report.backedOffSeconds).toBeGreaterThan(0);
   });
 
-  /** Returns the function that takes one look, in seconds, and gives the lag for which the sweep must wait. */
-  function watchingReplica() {
-    const lag = new ReplicaLag(30_000, () => {});
-    return (now: number, reached: number, written: number, reported = 0) => {
-      const replica = { id: "1", name: "r", lag: 1000 * reported, reached: BigInt(reached), written: BigInt(written) };
-      return (lag.tooSlow([replica], 1000 * now)?.lag ?? 0) / 1000;
-    };
-  }
-
-  test("lag grows while a replica is silent, and ends once it has caught up", () => {
-    const at = watchingReplica();
-    expect([at(0, 10, 20), at(1, 10, 30), at(35, 10, 30, 4), at(36, 20, 30)]).toEqual([0, 0, 35, 35]);
-    expect([at(37, 30, 30, 90), at(38, 30, 40), at(39, 30, 40, 70)]).toEqual([0, 0, 70]);
-  });
-
-  test("a slow replica holds the sweep for as long as it keeps moving", () => {
-    const at = watchingReplica();
-    expect([at(0, 1, 99), at(40, 2, 99), at(80, 3, 99), at(120, 4, 99), at(160, 99, 99)]).toEqual([0, 40, 80, 120, 0]);
-  });
-
-  test("a delayed replica holds the sweep only for what is added to its delay", () => {
-    const at = watchingReplica();
-    expect([at(0, 1, 99, 600), at(20, 2, 99, 601), at(60, 3, 99, 635), at(70, 9, 99, 600)]).toEqual([0, 0, 635, 0]);
-    // Once it has caught up, it has no lag of its own left.
-    expect([at(80, 99, 99), at(81, 99, 200), at(120, 100, 200)]).toEqual([0, 0, 39]);
-  });
-
-  test("a delayed replica that had nothing to replay holds the sweep only until it shows a standstill", () => {
-    const at = watchingReplica();
-    expect([at(0, 1, 1), at(100, 1, 9), at(140, 1, 20), at(150, 1, 20), at(700, 1, 90)]).toEqual([0, 0, 40, 0, 0]);
-    expect(at(710, 5, 99)).toBe(0);
-  });
-
   async function withStandby(...settings: string[]) {
-    const primary = await startPostgres();
-    onCleanup(() => primary.destroy());
+    const primary = await ownServer();
     const db = await createDatabase({ clusterUrl: primary.url });
     const agent = supportAgent(await openSaver(db));
     for (const id of ["a", "b", "c", "d", "e"]) await agent.say(id, "hello");

@@ -1,17 +1,15 @@
 import { expect, test } from "vitest";
 import type { Context, PlannedThread } from "../../src/index.js";
-import { archive, init, type PlanRequest, plan } from "../../src/index.js";
-import { DAY } from "../../src/settings/duration.js";
-import { EVERYTHING, testContext } from "../support/coldthread.js";
+import { archive, init, list, type PlanRequest, pause, plan } from "../../src/index.js";
+import { daysAgo, deleteHolds, forbidReadingHolds, insertHold, setSightingTimes } from "../support/catalog.js";
+import { collect, DAY, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
-import { dumpRows, type TestDatabase } from "../support/postgres.js";
+import { dumpRows } from "../support/postgres.js";
 import { readOnlyUrl } from "../support/read-only.js";
 
 const inDays = (days: number, from = Date.now()) => new Date(from + days * DAY);
 const daysTo = (time: Date | null) => Math.round((Number(time) - Date.now()) / DAY);
-const HOLD = `insert into coldthread.holds (schema_name, thread_id, case_name, reason, placed_by)
-  values ('public', 'a', 'c', 'r', 'p')`;
 
 async function planned(context: Context, request: PlanRequest = {}) {
   const threads: PlannedThread[] = [];
@@ -20,11 +18,9 @@ async function planned(context: Context, request: PlanRequest = {}) {
   return { summary, threads, going: going.map(({ schema, threadId }) => `${schema}/${threadId}`).sort() };
 }
 
-async function archivedIn(db: TestDatabase) {
-  const rows = await db.admin(
-    "select schema_name || '/' || thread_id as id from coldthread.threads where status = 'archived'",
-  );
-  return rows.map(({ id }) => id).sort();
+async function archivedIn(context: Context) {
+  const archived = (await collect(list(context))).filter(({ status }) => status === "archived");
+  return archived.map(({ schema, threadId }) => `${schema}/${threadId}`).sort();
 }
 
 test.each(CORPUS_NAMES)(
@@ -85,7 +81,7 @@ test("plan and archive choose the same threads under rules, --where, policy.tabl
   });
 
   const report = await archive(context, { where });
-  expect(await archivedIn(db)).toEqual(going);
+  expect(await archivedIn(context)).toEqual(going);
   expect(report).toMatchObject({ archived: summary.objects, kept: summary.keep, rows: summary.rows });
   expect(summary.bytes / report.sourceBytes).toBeCloseTo(1, 0.7);
 });
@@ -94,15 +90,15 @@ test("with a limit, it starts where the last sweep stopped", async () => {
   const { db } = await databaseWith("a", "b", "c", "d");
   const context = testContext(db);
   await init(context);
-  await db.admin(HOLD);
+  await insertHold(db, "a");
   await archive(context, { ...EVERYTHING, limit: 1 });
-  await db.admin("delete from coldthread.holds");
+  await deleteHolds(db);
 
   const { going, summary } = await planned(context, { ...EVERYTHING, limit: 1 });
   expect(going).toEqual(["public/c"]);
   expect(summary.causes).toMatchObject({ due: 1, limit: 2 });
   await archive(context, { ...EVERYTHING, limit: 1 });
-  expect(await archivedIn(db)).toEqual(["public/b", "public/c"]);
+  expect(await archivedIn(context)).toEqual(["public/b", "public/c"]);
 });
 
 test("a thread that the sweep will heal is planned to stay", async () => {
@@ -124,7 +120,7 @@ test("a thread with no time ages from when a sweep, not a plan, first saw it", a
   expect([await causeAt(400), await causeAt(400)]).toEqual(["no-time", "no-time"]);
   expect(await archive(context)).toMatchObject({ archived: 0 });
   expect([await causeAt(89), await causeAt(91)]).toEqual(["too-recent", "due"]);
-  await db.admin("update coldthread.sightings set first_seen_at = now() - interval '91 days'");
+  await setSightingTimes(db, daysAgo(91));
   expect(await archive(context)).toMatchObject({ archived: 1 });
 });
 
@@ -138,11 +134,11 @@ test("a read-only role can plan before init, without access to the catalog, and 
   await expect(plan(reader, { threadIds: ["typo"] })).rejects.toMatchObject({ exitCode: 3 });
 
   await init(testContext(db));
-  await db.admin(HOLD);
+  await insertHold(db, "a");
   expect(await plan(reader, request)).toMatchObject({ catalog: "denied", archive: 2, absences });
   await readOnlyUrl(db, "coldthread");
   expect(await plan(reader, request)).toMatchObject({ catalog: "readable", archive: 1, causes: { held: 1 } });
-  await db.admin("revoke select on coldthread.holds from reader");
+  await forbidReadingHolds(db);
   expect(await plan(reader, request)).toMatchObject({ catalog: "denied" });
   expect(await dumpRows(db)).toEqual(before);
 });
@@ -152,7 +148,7 @@ test("it says what would make the sweep refuse", async () => {
   const context = testContext(db);
   await init(context);
   expect((await plan(context)).refusals).toEqual([]);
-  await db.admin("update coldthread.control set paused_at = now(), paused_by = 'ops', pause_reason = 'incident'");
+  await pause(context, "incident");
   await db.query("create rule keep_all as on delete to checkpoints do instead nothing");
   expect((await plan(context)).refusals).toEqual([expect.stringMatching(/paused/), expect.stringMatching(/keep_all/)]);
 });

@@ -14,6 +14,7 @@ import {
   setGuard,
   show,
 } from "../../src/index.js";
+import { STATEMENT } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf } from "../support/coldthread.js";
 import { hold, rebuiltElsewhere, release } from "../support/compliance.js";
@@ -92,7 +93,7 @@ describe("by default", () => {
     await bare.say("waiting", "a refund, please");
     await sweep(context);
     await bare.say("back", "two");
-    const race = aroundStatement(/^lock table/, async (run) => bare.say("racing", "two").then(run));
+    const race = aroundStatement(STATEMENT.lockTables, async (run) => bare.say("racing", "two").then(run));
     expect(await expire(context)).toMatchObject({ expired: 1, kept: { continued: 2 }, skipped: 1 });
     expect(race.fired).toBe(true);
     expect(await dumpRows(db, "public", "idle")).toEqual(NO_ROWS);

@@ -3,8 +3,8 @@ import { join } from "node:path";
 import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
 import { describe, expect, test, vi } from "vitest";
 import { archive, expire, replay, setGuard, stats } from "../../src/index.js";
-import { guardSql } from "../../src/maintenance/guard.js";
-import { runCli } from "../support/cli.js";
+import { wrapperNotes } from "../support/catalog.js";
+import { printedGuardSql, runCli } from "../support/cli.js";
 import { collect, DEFAULT_REMOVAL, envOf, testContext } from "../support/coldthread.js";
 import { hold, tag } from "../support/compliance.js";
 import { loadCorpus } from "../support/corpus.js";
@@ -162,7 +162,7 @@ describe("behind the guard", () => {
       create table checkpoints (like plain including all) partition by hash (thread_id);
       create table parts.only_one partition of checkpoints for values with (modulus 1, remainder 0);
       grant all on all tables in schema public to ${new URL(db.url).username}`);
-    await db.admin(await guardSql(context, "on"));
+    await db.admin(await printedGuardSql(envOf(context), "on"));
     await bare.say("t", "one");
     await hold(context, "t");
     await expect(db.query("delete from checkpoints")).rejects.toMatchObject({ code: "CT004" });
@@ -196,7 +196,7 @@ test("the savers' function notes nothing for a schema that has no checkpoints", 
   const { db, app } = await site();
   await app();
   await db.query(`select coldthread.saver_call('later', 't', '{"write": "input", "own": "z"}')`);
-  expect(await db.admin("table coldthread.live_threads")).toEqual([]);
+  expect(await wrapperNotes(db)).toEqual([]);
 });
 
 test("the savers' function is not public, and answers no transaction that may miss an archive", async () => {

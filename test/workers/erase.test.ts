@@ -1,9 +1,10 @@
 import { describe, expect, it } from "vitest";
 import { archive, archiveOnQueue, forget, init, restoreOnQueue } from "../../src/index.js";
-import { eraseFromQueue } from "../../src/queue/erase.js";
+import { archivedIds } from "../support/catalog.js";
 import { EVERYTHING } from "../support/coldthread.js";
+import { eraseFromQueue } from "../support/internals.js";
 import { dumpRows } from "../support/postgres.js";
-import { archivedIds, BACKENDS, deployment, gate, onDownload, queuesOf, startWorker, until } from "./support.js";
+import { BACKENDS, deployment, gate, onDownload, queuesOf, startWorker, until } from "./support.js";
 
 const threadId = 'ada"@example.com';
 const thread = { schema: "public", threadId };

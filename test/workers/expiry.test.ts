@@ -1,14 +1,15 @@
 import { expect, it } from "vitest";
 import { restoreOnQueue } from "../../src/index.js";
+import { archivedIds, missSchedules } from "../support/catalog.js";
 import { archiveOnly, eraseNow, wholeDump } from "../support/compliance.js";
-import { archivedIds, deployment, queuesOf, startWorker, until } from "./support.js";
+import { deployment, queuesOf, startWorker, until } from "./support.js";
 
 it("workers expire archives once a day", async () => {
   const retention = { keep: "0s", grace: "0s", thenDelete: true };
   const { context, db } = await deployment("postgres", ["a"], { retention });
   await archiveOnly(context, "a");
   const { logged } = await startWorker(context, { tick: 50 });
-  await db.admin("update coldthread.schedules set settled_through = now() - interval '2 days' where name = 'expire'");
+  await missSchedules(db, 2, "expire");
   await until(() => logged("Expiry finished").length);
   expect(await archivedIds(db)).toEqual([]);
 });

@@ -1,24 +1,16 @@
 import { describe, expect, it } from "vitest";
-import { toProblem } from "../../src/base/errors.js";
 import { archive, archiveOnQueue, pause, restore, restoreOnQueue, show } from "../../src/index.js";
+import { archivedIds } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING } from "../support/coldthread.js";
+import { toProblem } from "../support/internals.js";
+import { entriesOf } from "../support/journal.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
-import {
-  archivedIds,
-  BACKENDS,
-  deployment,
-  ids,
-  queuesOf,
-  recording,
-  spawnWorker,
-  startWorker,
-  until,
-} from "./support.js";
+import { BACKENDS, deployment, ids, queuesOf, recording, spawnWorker, startWorker, until } from "./support.js";
 
 it("archives and restores from the command line, with a worker process", async () => {
-  const { db, env } = await deployment(BACKENDS.at(-1), ["a:1", "42", "ünï"]);
+  const { db, context, env } = await deployment(BACKENDS.at(-1), ["a:1", "42", "ünï"]);
   const before = await dumpRows(db);
   const worker = await spawnWorker(env);
   const archived = await runCli(
@@ -28,9 +20,7 @@ it("archives and restores from the command line, with a worker process", async (
   expect(archived).toMatchObject({ code: 0, stderr: "" });
   expect(archived.json()).toMatchObject({ archived: 3, skipped: 0, failed: 0 });
   expect((await dumpRows(db)).checkpoints).toEqual([]);
-  expect(await db.admin("select distinct actor, case_name from coldthread.journal where action = 'archive'")).toEqual([
-    { actor: "ada", case_name: "C-7" },
-  ]);
+  expect(await entriesOf(context, "archive")).toMatchObject(Array(3).fill({ actor: "ada", case: "C-7" }));
   const restored = await runCli(["restore", "--queue", "--all"], env);
   expect(restored).toMatchObject({ code: 0, stdout: expect.stringMatching(/^Restored 3 threads/) });
   expect(await dumpRows(db)).toEqual(before);

@@ -1,15 +1,12 @@
 import { fileURLToPath } from "node:url";
 import { describe, expect, it } from "vitest";
-import { readRuns } from "../../src/catalog/runs.js";
-import { archive, show } from "../../src/index.js";
-import { DAY, HOUR, MINUTE } from "../../src/settings/duration.js";
-import { cronTimes } from "../../workers/schedule.js";
-import { EVERYTHING } from "../support/coldthread.js";
+import { archive, runs, show } from "../../src/index.js";
+import { archivedIds, daysAgo, missSchedules, setArchiveTimes } from "../support/catalog.js";
+import { EVERYTHING, HOUR } from "../support/coldthread.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { createDatabase } from "../support/postgres.js";
 import { folderTarget } from "../support/stores.js";
 import {
-  archivedIds,
   BACKENDS,
   deployment,
   gate,
@@ -21,40 +18,6 @@ import {
   startWorker,
   until,
 } from "./support.js";
-
-it.each([
-  ["a skipped hour", "30 2 * * *", "America/New_York", "2026-03-07", ["07T07:30", "08T07:00", "09T06:30"]],
-  ["a repeated hour", "30 1 * * *", "America/New_York", "2026-10-31", ["31T05:30", "01T05:30", "02T06:30"]],
-  ["a skipped half hour", "15 2 * * *", "Australia/Lord_Howe", "2026-10-02", ["02T15:45", "03T15:30", "04T15:15"]],
-  ["no change", "30 2 * * *", "Asia/Kolkata", "2026-03-07", ["07T21:00", "08T21:00", "09T21:00"]],
-])("a nightly slot comes once across %s", (_name, cron, zone, day, expected) => {
-  const slots = cronTimes(cron, zone);
-  const start = Date.parse(day);
-  const times = Array.from({ length: (3 * DAY) / (30 * MINUTE) }, (_, step) => start + step * 30 * MINUTE);
-  const inRange = (found: number[]) =>
-    [...new Set(found)]
-      .filter((slot) => slot > start && slot < start + 3 * DAY)
-      .map((slot) => new Date(slot).toISOString().slice(8, 16));
-  expect(inRange(times.map(slots.latest))).toEqual(expected);
-  expect(inRange(times.map(slots.next))).toEqual(expected);
-  expect(times.filter((time) => slots.latest(time) > time || slots.next(time) <= time)).toEqual([]);
-});
-
-it.each([
-  ["30 1,2 * * *", "2026-11-01T04:59Z", ["05:30", "07:30"]],
-  ["30 2,3 * * *", "2026-03-08T04:59Z", ["07:00", "07:30"]],
-  ["0 * * * *", "2026-11-01T04:59Z", ["05:00", "06:00", "07:00"]],
-  ["5/30 * * * *", "2026-03-08T06:00Z", ["06:05", "06:35", "07:05"]],
-])("across a change of the clocks, %s names each time once or keeps its interval", (cron, from, expected) => {
-  const times = cronTimes(cron, "America/New_York");
-  let time = Date.parse(from);
-  for (const clock of expected) {
-    time = times.next(time);
-    expect(new Date(time).toISOString().slice(11, 16)).toBe(clock);
-    expect([times.latest(time), times.latest(time + 999)]).toEqual([time, time]);
-    expect(times.latest(time - 1)).toBeLessThan(time);
-  }
-});
 
 it("starts on an empty database with the compose file's settings, and sets itself up", async () => {
   const db = await createDatabase();
@@ -70,7 +33,6 @@ describe.each(BACKENDS)("on %s", (backend) => {
   const policy = { finished: "0s" };
   /** Half a day from now, so that no real slot comes during a test. */
   const nightly = () => `0 ${new Date(Date.now() + 12 * HOUR).getUTCHours()} * * *`;
-  const missNights = "update coldthread.schedules set settled_through = now() - interval '3 days'";
 
   it("makes up missed nights with one sweep among all workers, which ends at stopAfter", async () => {
     const schedule = { cron: nightly(), stopAfter: "1h" };
@@ -81,7 +43,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     const first = await startWorker(context, { tick: 50 });
     const queues = await queuesOf(context);
     expect(await queues.jobs()).toEqual([]);
-    await db.admin(missNights);
+    await missSchedules(db, 3);
     await until(() => held.waiting);
 
     // Its worker stops after one batch, and the hour runs out before another takes it up.
@@ -104,7 +66,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     await until(() => queues.sweeps.isIdle());
     expect(await archivedIds(db)).toEqual(["t00"]);
 
-    await db.admin(missNights);
+    await missSchedules(db, 3);
     await until(async () => finished().length === 2 && (await queues.sweeps.isIdle()));
     expect(await archivedIds(db)).toEqual(ids(3));
     expect(workers.flatMap(({ logged }) => logged("Sweep started"))).toHaveLength(1);
@@ -117,13 +79,13 @@ describe.each(BACKENDS)("on %s", (backend) => {
     await onDownload(workers, held.pass);
     for (const worker of workers) await startWorker(worker);
     await until(() => held.waiting);
-    const [{ slot }] = await readRuns(context.db, 9);
+    const [{ slot }] = await runs(context, 9);
     await until(() => Date.now() > Number(slot) + 1500);
-    const running = await readRuns(context.db, 9);
+    const running = await runs(context, 9);
     held.open();
     expect(running).toHaveLength(1);
-    await until(async () => (await readRuns(context.db, 9)).length > 1);
-    expect(Number((await readRuns(context.db, 9))[0].slot)).toBeGreaterThan(Number(slot));
+    await until(async () => (await runs(context, 9)).length > 1);
+    expect(Number((await runs(context, 9))[0].slot)).toBeGreaterThan(Number(slot));
   });
 
   it("scrubs what has fallen due, longest unchecked first, and reports damage", async () => {
@@ -131,14 +93,13 @@ describe.each(BACKENDS)("on %s", (backend) => {
     await archive(context, EVERYTHING);
     const keys = await Promise.all(ids(4).map(async (id) => (await show(context, id)).key));
     for (const [index, days] of [25, 40, 2, 29].entries()) {
-      const age = "update coldthread.archives set checked_at = now() - $2 * interval '1 day' where key = $1";
-      await db.admin(age, [keys[index], days]);
+      await setArchiveTimes(db, { checked: daysAgo(days) }, [ids(4)[index]]);
     }
     RUINS["a flipped byte"](pathOf(context, keys[3]));
     const read = new Set<string>();
     await onDownload(context, (key) => read.add(key));
     const worker = await startWorker(context, { tick: 50 });
-    await db.admin(missNights);
+    await missSchedules(db, 3);
     await until(() => worker.logged("Scrub finished").length);
     expect([...read]).toEqual([keys[1], keys[3], keys[0]]);
     expect(worker.logged("Scrub finished")[0]).toMatchObject({ checked: 3, damaged: 1 });

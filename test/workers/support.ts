@@ -1,14 +1,12 @@
 import { vi } from "vitest";
 import type { Context, SettingsInput } from "../../src/index.js";
 import { createContext, init, runWorker } from "../../src/index.js";
-import { openQueues } from "../../workers/queues.js";
-import type { Timing } from "../../workers/worker-context.js";
 import { onCleanup } from "../support/cleanup.js";
 import { type CliEnvironment, startCli } from "../support/cli.js";
 import { envOf, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { ARCHIVE_KEY, aroundStore } from "../support/interference.js";
-import type { TestDatabase } from "../support/postgres.js";
+import { openQueues, type Timing } from "../support/internals.js";
 import { redisTarget } from "../support/redis.js";
 import { hasServer } from "../support/servers.js";
 
@@ -66,10 +64,6 @@ export async function spawnWorker(env: CliEnvironment, args: string[] = []) {
 }
 
 export const until = (holds: () => unknown) => vi.waitUntil(holds, { timeout: 45_000, interval: 20 });
-
-export async function archivedIds(db: TestDatabase) {
-  return (await db.admin("select thread_id from coldthread.archives order by 1")).map((row) => row.thread_id);
-}
 
 /** The deployment's queues, for looking at. */
 export async function queuesOf(context: Context) {

@@ -1,18 +1,17 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, expect, it, vi } from "vitest";
-import { Throttle } from "../../src/archive/batch.js";
 import { archive, archiveOnQueue, RefusedError, restoreOnQueue, UnavailableError } from "../../src/index.js";
-import { loadThreadFromFile } from "../../src/replay/replay.js";
 import { afterNextRead } from "../langgraph/support.js";
+import { archivedIds, CATALOG_SQL } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { ANY_KEY, aroundStore, connect } from "../support/interference.js";
+import { loadThreadFromFile, Throttle } from "../support/internals.js";
 import { withRedis } from "../support/launch/redis.js";
 import { pathOf } from "../support/objects.js";
 import { temporaryFolder } from "../support/stores.js";
 import {
-  archivedIds,
   BACKENDS,
   deployment,
   gate,
@@ -111,10 +110,10 @@ describe.each(BACKENDS)("on %s", (backend) => {
     const lock = { COLDTHREAD_WORKER_LOCK: signal === "SIGKILL" ? "1s" : undefined };
     const worker = await spawnWorker({ ...env, ...lock }, ["--config", config]);
     const blocker = await connect(db.adminUrl);
-    await blocker.query("begin; lock coldthread.archives in exclusive mode");
+    await blocker.query(`begin; ${CATALOG_SQL.blockCommits}`);
     const report = archiveOnQueue(context, EVERYTHING);
-    const waiters = "select from pg_locks where relation = 'coldthread.archives'::regclass and not granted";
-    await until(async () => (await blocker.query(waiters)).rowCount);
+
+    await until(async () => (await blocker.query(CATALOG_SQL.blockedCommits)).rowCount);
     worker.signal(signal);
     await (signal === "SIGTERM" ? worker.waitForOutput("Stopping after the jobs in hand") : worker.exited);
     await blocker.query("commit");

@@ -1,10 +1,9 @@
 import { describe, expect, test } from "vitest";
 import { doctor } from "../../src/index.js";
-import { checkQueue } from "../../src/queue/job-queue.js";
-import { freePort, LOOPBACK } from "../../src/sandbox/ports.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";
 import { envOf, testContext } from "../support/coldthread.js";
+import { checkQueue, freePort, LOOPBACK } from "../support/internals.js";
 import { startRedis, withRedis } from "../support/launch/redis.js";
 import { createDatabase } from "../support/postgres.js";
 import { hasServer } from "../support/servers.js";
