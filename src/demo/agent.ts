@@ -4,7 +4,7 @@ import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import pg from "pg";
 import { rehydrating } from "../langgraph/saver.js";
 import type { SettingsInput } from "../settings/schema.js";
-import { LOST_ORDER } from "./conversations.js";
+import { FAILING_ORDER } from "./conversations.js";
 
 export interface Reply {
   text: string;
@@ -14,16 +14,16 @@ export interface Reply {
   ran: string[];
 }
 
-export interface Chat {
+export interface DemoThread {
   threadId: string;
   labels: Record<string, string>;
 }
 
 export interface SupportAgent {
-  say(chat: Chat, text: string): Promise<Reply>;
-  answer(chat: Chat, answer: Decision): Promise<Reply>;
+  say(thread: DemoThread, text: string): Promise<Reply>;
+  answer(thread: DemoThread, answer: Decision): Promise<Reply>;
   /** The user edits their last message, which forks the thread. */
-  sayInstead(chat: Chat, text: string): Promise<Reply>;
+  sayInstead(thread: DemoThread, text: string): Promise<Reply>;
   close(): Promise<void>;
 }
 
@@ -60,8 +60,8 @@ export async function supportAgent(pool: pg.Pool, settings: SettingsInput): Prom
     .addEdge("help_centre", "model")
     .compile({ checkpointer });
 
-  async function run(chat: Chat, input: Parameters<typeof graph.stream>[0], from: object = {}): Promise<Reply> {
-    const { threadId, labels } = chat;
+  async function run(thread: DemoThread, input: Parameters<typeof graph.stream>[0], from: object = {}): Promise<Reply> {
+    const { threadId, labels } = thread;
     const reply: Reply = { text: "", question: undefined, ran: [] };
     const config = { configurable: { thread_id: threadId, ...labels, ...from }, streamMode: "updates" } as const;
     for await (const update of await graph.stream(input, config)) {
@@ -74,12 +74,12 @@ export async function supportAgent(pool: pg.Pool, settings: SettingsInput): Prom
   }
   return {
     close: () => checkpointer.close(),
-    say: (chat, text) => run(chat, { messages: [new HumanMessage(text)] }),
-    answer: (chat, resume) => run(chat, new Command({ resume })),
-    async sayInstead(chat, text) {
+    say: (thread, text) => run(thread, { messages: [new HumanMessage(text)] }),
+    answer: (thread, resume) => run(thread, new Command({ resume })),
+    async sayInstead(thread, text) {
       const filter = { source: "input" };
-      for await (const turn of graph.getStateHistory({ configurable: { thread_id: chat.threadId } }, { filter })) {
-        return run(chat, { messages: [new HumanMessage(text)] }, turn.parentConfig?.configurable);
+      for await (const turn of graph.getStateHistory({ configurable: { thread_id: thread.threadId } }, { filter })) {
+        return run(thread, { messages: [new HumanMessage(text)] }, turn.parentConfig?.configurable);
       }
       throw new Error("There is no message to edit");
     },
@@ -99,7 +99,7 @@ function model({ messages }: State): Update {
 
 function trackOrder(state: State): Update {
   const order: number = toolCall(state)?.args.order;
-  if (order === LOST_ORDER) throw new Error("The carrier's API answered 503");
+  if (order === FAILING_ORDER) throw new Error("The carrier's API answered 503");
   const scans = Array.from({ length: 4 + (order % 5) }, (_, leg) => ({
     depot: CITIES[(order + leg) % CITIES.length],
     scan: ((order * 2_654_435_761 * (leg + 1)) % 2 ** 32).toString(16),

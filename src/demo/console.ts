@@ -2,7 +2,7 @@ import type { Context } from "../core/context.js";
 import { addToken } from "../maintenance/tokens.js";
 import { serve } from "../server/serve.js";
 import { DISPUTE } from "./conversations.js";
-import { furnish } from "./furnish.js";
+import { seedDemoHistory } from "./furnish.js";
 
 export interface DemoConsole {
   url: string;
@@ -13,9 +13,9 @@ export interface DemoConsole {
 }
 
 export async function openConsole(context: Context): Promise<DemoConsole> {
-  await furnish(context);
+  await seedDemoHistory(context);
   const { token } = await addToken(context, { name: "demo", roles: ["admin"] });
-  // The stage has its worker already.
+  // The demo's deployment has its worker already.
   const { url, stopped } = await serve(context, { workers: false });
   const replayLink = `${url}/#/replay?thread=${DISPUTE.threadId}`;
   return { url, signInLink: `${url}/#/sign-in?code=${token}`, replayLink, stopped };

@@ -18,9 +18,9 @@ const WEEKS = 7;
 /** The default policy's age for a finished thread. */
 const DUE_WEEKS = 2;
 
-/** Gives the stage a past, so that every page of the console has something to show. Sizes are real; dates are staged. */
-export async function furnish(context: Context): Promise<void> {
-  const [erased = "", held = "", unrestored = "", ...rest] = await liveThroughWeeks(context);
+/** Adds weeks of history, so that every page of the console has something to show. Sizes are real; dates are set back. */
+export async function seedDemoHistory(context: Context): Promise<void> {
+  const [erased = "", held = "", unrestored = "", ...rest] = await simulateWeeks(context);
   await placeHold(context, {
     threadIds: [DISPUTE.threadId],
     case: "DSP-2210",
@@ -34,9 +34,9 @@ export async function furnish(context: Context): Promise<void> {
   await measureOverview(context);
 }
 
-/** Each week has its chats, its sweep and its measurement. Returns the chats' ids, oldest first. */
-async function liveThroughWeeks(context: Context): Promise<string[]> {
-  const past = new Worker(new URL("./past.js", import.meta.url), {
+/** Each week has its threads, its sweep and its measurement. Returns the threads' ids, oldest first. */
+async function simulateWeeks(context: Context): Promise<string[]> {
+  const past = new Worker(new URL("./backdated-threads.js", import.meta.url), {
     workerData: { databaseUrl: context.settings.databaseUrl, store: context.settings.store },
   });
   const threadIds: string[] = [];

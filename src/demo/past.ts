@@ -1,10 +1,11 @@
-// Runs in a thread of its own, whose clock is set back: LangGraph takes each checkpoint's id and time from the clock.
+// Writes the old threads of the demo. It runs in a Node worker thread whose clock is set back, since
+// LangGraph takes each checkpoint's id and time from the clock.
 import { parentPort, workerData } from "node:worker_threads";
 import { DAY } from "../settings/duration.js";
 import { demoPool, supportAgent } from "./agent.js";
-import { chat, DISPUTE, LOST_ORDER, unlessCarrier } from "./conversations.js";
+import { DISPUTE, demoThread, FAILING_ORDER, ignoreSimulatedFailure } from "./conversations.js";
 
-const CHATS_A_WEEK = 6;
+const THREADS_A_WEEK = 6;
 const DISPUTE_WEEK = 6;
 
 let shift = 0;
@@ -22,10 +23,10 @@ parentPort?.on("message", async (weeksAgo: number) => parentPort?.postMessage(aw
 /** Returns the threads' ids. Ids only rise, so weeks must be asked for oldest first. */
 async function writeWeek(weeksAgo: number): Promise<string[]> {
   const threadIds: string[] = [];
-  for (let day = 0; day < CHATS_A_WEEK; day++) {
-    shift = -(7 * weeksAgo + CHATS_A_WEEK - day - 0.5) * DAY;
-    const number = 99 - CHATS_A_WEEK * weeksAgo - (CHATS_A_WEEK - day);
-    const customer = chat(`chat-0${number}`, number);
+  for (let day = 0; day < THREADS_A_WEEK; day++) {
+    shift = -(7 * weeksAgo + THREADS_A_WEEK - day - 0.5) * DAY;
+    const number = 99 - THREADS_A_WEEK * weeksAgo - (THREADS_A_WEEK - day);
+    const customer = demoThread(`chat-0${number}`, number);
     threadIds.push(customer.threadId);
     for (let turn = 0; turn <= number % 3; turn++) {
       await later(() =>
@@ -39,7 +40,7 @@ async function writeWeek(weeksAgo: number): Promise<string[]> {
 
 async function writeDispute(): Promise<void> {
   await later(() => agent.say(DISPUTE, "Hello, where is order 2210?"));
-  await later(() => agent.say(DISPUTE, `And the second parcel, order ${LOST_ORDER}?`).catch(unlessCarrier));
+  await later(() => agent.say(DISPUTE, `And the second parcel, order ${FAILING_ORDER}?`).catch(ignoreSimulatedFailure));
   await later(() => agent.say(DISPUTE, "Never mind. How do returns work?"));
   await later(() => agent.say(DISPUTE, "It came broken. Please refund order 2201."));
   await later(() => agent.sayInstead(DISPUTE, "Sorry, wrong number. Please refund order 2210."));

@@ -35,7 +35,7 @@ test("a server that cannot start is reported with its own words", async () => {
 
 test("a process that is terminated takes its Postgres with it", async () => {
   const script = `
-    const { startDemoPostgres } = await import("${new URL("../../dist/src/sandbox/demo-postgres.js", import.meta.url)}");
+    const { startDemoPostgres } = await import("${new URL("../../dist/src/cli/demo/postgres.js", import.meta.url)}");
     const { url, server: { logFile } } = await startDemoPostgres();
     console.log(JSON.stringify({ url, logFile }));`;
   const owner = startCli([], {}, { nodeArgs: ["--input-type=module", "--eval"], main: script });

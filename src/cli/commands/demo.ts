@@ -1,7 +1,7 @@
 import type { Command } from "commander";
 import { counted, quoted } from "../../base/text.js";
 import type { Context } from "../../core/context.js";
-import type { Census, Scene } from "../../demo/tour.js";
+import type { DemoStep, ThreadCounts } from "../../demo/tour.js";
 import { renderTranscript } from "../../replay/render-text.js";
 import { formatSize } from "../../settings/size.js";
 import { examples } from "../shared/flags.js";
@@ -20,16 +20,12 @@ export function addDemo(program: Command): void {
       const json = wantsJson(command);
       const color = process.stdout.isTTY && process.stdout.hasColors();
       if (!json) await print("Starting a throwaway Postgres, an archive folder and a worker.");
-      const [{ withStage }, { tour }, { describeScene }] = await Promise.all([
-        import("../../demo/stage.js"),
-        import("../../demo/tour.js"),
-        import("./demo.js"),
-      ]);
-      await withStage(async (stage) => {
-        for await (const scene of tour(stage)) {
-          await print(json ? JSON.stringify(scene) : describeScene(scene, color).join("\n"));
+      const { withDemoDeployment, runDemo } = await import("../../demo/tour.js");
+      await withDemoDeployment(async (deployment) => {
+        for await (const step of runDemo(deployment)) {
+          await print(json ? JSON.stringify(step) : describeStep(step, color).join("\n"));
         }
-        if (flags.serve) await leaveConsoleOpen(stage.context, json);
+        if (flags.serve) await leaveConsoleOpen(deployment.context, json);
       });
       if (json) return;
       await print(`\nDone in ${process.uptime().toFixed(0)} s. The database and the folder are removed.`);
@@ -37,7 +33,7 @@ export function addDemo(program: Command): void {
     });
 }
 
-/** Ctrl-C ends the process, and the stage clears itself away as it does. */
+/** Ctrl-C ends the process, and the deployment is removed as it exits. */
 async function leaveConsoleOpen(context: Context, json: boolean): Promise<void> {
   if (!json) await print("\nAdding two months of conversations, sweeps, holds and erasures for the console to show.");
   const { url, signInLink, replayLink, stopped } = await (await import("../../demo/console.js")).openConsole(context);
@@ -53,49 +49,49 @@ async function leaveConsoleOpen(context: Context, json: boolean): Promise<void> 
 const COLUMNS = [16, -7, -6, -9];
 const BAR = 24;
 
-export function describeScene(scene: Scene, color: boolean): string[] {
+export function describeStep(step: DemoStep, color: boolean): string[] {
   const paint = (style: number, text: string): string => (color ? `\x1b[${style}m${text}\x1b[0m` : text);
   const heading = (text: string): string => `\n${paint(1, `▸ ${text}`)}`;
   const command = (text: string): string => paint(36, `  $ coldthread ${text}`);
-  switch (scene.scene) {
+  switch (step.scene) {
     case "written":
       return [
         heading("A LangGraph support agent talks to its customers"),
-        `  ${counted(scene.live.threads, "thread")}, with tool calls, a subgraph, approvals and a crash. The model is scripted.`,
+        `  ${counted(step.live.threads, "thread")}, with tool calls, a subgraph, approvals and a crash. The model is scripted.`,
       ];
     case "archived": {
-      const line = (label: string, { threads, rows, bytes }: Census): string => {
+      const line = (label: string, { threads, rows, bytes }: ThreadCounts): string => {
         const cells = [label, `${threads}`, rows.toLocaleString("en-US"), formatSize(bytes)];
-        return `  ${formatRow(cells, COLUMNS)}  ${paint(32, bar(bytes / scene.before.bytes))}`;
+        return `  ${formatRow(cells, COLUMNS)}  ${paint(32, bar(bytes / step.before.bytes))}`;
       };
       return [
         heading("A worker archives them, reads each archive back, and only then deletes"),
         command("archive --queue --older-than 0s"),
         paint(2, `  ${formatRow(["", "threads", "rows", "size"], COLUMNS)}`),
-        line("Postgres before", scene.before),
-        line("Postgres after", scene.after),
-        line("Archive folder", scene.stored),
-        `  ${counted(scene.kept, "thread")} stayed, because they wait for a person's approval.`,
+        line("Postgres before", step.before),
+        line("Postgres after", step.after),
+        line("Archive folder", step.stored),
+        `  ${counted(step.kept, "thread")} stayed, because they wait for a person's approval.`,
       ];
     }
     case "frozen":
       return [
         heading("Even a paused approval can go, and come back"),
-        command(`archive --queue --older-than 0s --include waiting --thread ${scene.threadId}`),
-        `  Archived while asking ${quoted(scene.question ?? "")} Rows left: ${scene.rowsLeft}.`,
+        command(`archive --queue --older-than 0s --include waiting --thread ${step.threadId}`),
+        `  Archived while asking ${quoted(step.question ?? "")} Rows left: ${step.rowsLeft}.`,
       ];
     case "restored":
-      return [command(`restore --queue ${scene.threadId}`), `  ${counted(scene.rows, "row")} are back, all identical.`];
+      return [command(`restore --queue ${step.threadId}`), `  ${counted(step.rows, "row")} are back, all identical.`];
     case "resumed":
       return [
-        `  The answer is ${quoted(scene.answer)}, and LangGraph carries on: ${scene.ran.join(" → ")}.`,
-        `  The agent says ${paint(32, quoted(scene.reply))}`,
+        `  The answer is ${quoted(step.answer)}, and LangGraph carries on: ${step.ran.join(" → ")}.`,
+        `  The agent says ${paint(32, quoted(step.reply))}`,
       ];
     case "replayed":
       return [
         heading("Archived again, it is replayed for an auditor, with nothing executed"),
-        command(`replay ${scene.threadId}`),
-        renderTranscript(scene.replay, { color })
+        command(`replay ${step.threadId}`),
+        renderTranscript(step.replay, { color })
           .trimEnd()
           .replace(/^(?=.)/gm, "  "),
       ];
