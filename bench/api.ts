@@ -10,12 +10,12 @@ import { createContext } from "../src/core/create-context.js";
 import { requireStoreIdentity } from "../src/core/ownership.js";
 import { measureOverview } from "../src/maintenance/overview-figures.js";
 import { newSecret } from "../src/maintenance/tokens.js";
-import { startPostgres } from "../src/sandbox/postgres.js";
 import { type RunningServer, serve } from "../src/server/serve.js";
 import { loadSettings } from "../src/settings/load.js";
-import { threadDigest } from "../src/store/object-names.js";
+import { threadDigest } from "../src/store/layout.js";
 import { archive } from "../src/sweep/sweep.js";
 import { supportAgent } from "../test/support/conversations.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { insertion } from "./synthetic-catalog.js";
 
 const ARCHIVES = Number(process.argv[2] ?? 1_000_000);

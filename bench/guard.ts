@@ -4,11 +4,11 @@ import { randomUUID } from "node:crypto";
 import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
 import { init } from "../src/core/init.js";
 import { setGuard } from "../src/maintenance/guard.js";
-import { startPostgres } from "../src/sandbox/postgres.js";
 import { wrap } from "../test/langgraph/support.js";
 import { withCleanup } from "../test/support/cleanup.js";
 import { testContext } from "../test/support/coldthread.js";
 import { openSaver } from "../test/support/conversations.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { createDatabase } from "../test/support/postgres.js";
 import { median } from "./measure.js";
 

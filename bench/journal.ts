@@ -1,8 +1,8 @@
 // Time and peak memory of each command that goes through the whole journal.
 // Usage: npm run bench:journal -- [entries]
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
-import { startPostgres } from "../src/sandbox/postgres.js";
 import { withCleanup } from "../test/support/cleanup.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { createDatabase } from "../test/support/postgres.js";
 import { folderTarget } from "../test/support/stores.js";
 import { CLI, measure } from "./measure.js";

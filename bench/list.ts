@@ -4,8 +4,8 @@ import { type ArchiveFilter, archivePages } from "../src/catalog/listing.js";
 import { migrate } from "../src/catalog/migrate.js";
 import { list } from "../src/core/browse.js";
 import { createContext } from "../src/core/create-context.js";
-import { startPostgres } from "../src/sandbox/postgres.js";
 import { loadSettings } from "../src/settings/load.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { insertion } from "./synthetic-catalog.js";
 
 const ARCHIVES = Number(process.argv[2] ?? 1_000_000);

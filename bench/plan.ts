@@ -4,7 +4,7 @@ import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { text } from "node:stream/consumers";
 import { fileURLToPath } from "node:url";
-import { startPostgres } from "../src/sandbox/postgres.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { createThreads } from "./synthetic-threads.js";
 
 const MAIN = fileURLToPath(new URL("../dist/src/cli/main.js", import.meta.url));

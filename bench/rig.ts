@@ -3,7 +3,7 @@ import { randomUUID } from "node:crypto";
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
 import { TABLE_NAMES } from "../src/checkpoints/layout.js";
-import { startPostgres } from "../src/sandbox/postgres.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { s3Environment } from "../test/support/launch/s3-address.js";
 import { startSeaweedfs } from "../test/support/launch/seaweedfs.js";
 import { createDatabase, type TestDatabase } from "../test/support/postgres.js";

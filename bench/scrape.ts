@@ -3,9 +3,9 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { init } from "../src/core/init.js";
 import { Monitor } from "../src/monitoring/monitor.js";
-import { startPostgres } from "../src/sandbox/postgres.js";
 import { onCleanup, withCleanup } from "../test/support/cleanup.js";
 import { testContext } from "../test/support/coldthread.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { openQueues } from "../workers/queues.js";
 import { insertion } from "./synthetic-catalog.js";
 

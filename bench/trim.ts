@@ -1,10 +1,10 @@
 // How much smaller the tables are after a default sweep of threads that no wrapper wrote, and a VACUUM FULL.
 // Usage: npm run bench:trim -- [workload...]
 import { TABLE_NAMES } from "../src/checkpoints/layout.js";
-import { startPostgres } from "../src/sandbox/postgres.js";
 import { archive } from "../src/sweep/sweep.js";
 import { withCleanup } from "../test/support/cleanup.js";
 import { DEFAULT_REMOVAL, testContext } from "../test/support/coldthread.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { createDatabase, type TestDatabase } from "../test/support/postgres.js";
 import { dependencyProse } from "./prose.js";
 import { printTable } from "./rig.js";

@@ -6,11 +6,11 @@ import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { createContext } from "../src/core/create-context.js";
 import { init } from "../src/core/init.js";
-import { startPostgres } from "../src/sandbox/postgres.js";
 import { loadSettings } from "../src/settings/load.js";
-import { formatSize } from "../src/settings/size.js";
+import { formatSize } from "../src/settings/units.js";
 import { plan } from "../src/sweep/plan.js";
 import { archive } from "../src/sweep/sweep.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { createThreads, type Shape } from "./synthetic-threads.js";
 
 const CASES: (Shape & { limit?: number })[] = [

@@ -6,12 +6,12 @@ import { AIMessage, type BaseMessage, HumanMessage, ToolMessage } from "@langcha
 import { Annotation, DeltaChannel, MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import type { BaseCheckpointSaver } from "@langchain/langgraph-checkpoint";
 import { addToken } from "../src/maintenance/tokens.js";
-import { startPostgres } from "../src/sandbox/postgres.js";
 import { wrap } from "../test/langgraph/support.js";
 import { startPython } from "../test/python/support.js";
 import { withCleanup } from "../test/support/cleanup.js";
 import { testContext } from "../test/support/coldthread.js";
 import { openSaver } from "../test/support/conversations.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { ensurePython } from "../test/support/launch/python.js";
 import { createDatabase } from "../test/support/postgres.js";
 import { startServer } from "../test/support/serving.js";

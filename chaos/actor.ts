@@ -1,6 +1,6 @@
 import { type ChildProcess, spawn } from "node:child_process";
 import { once } from "node:events";
-import { onExit } from "../src/sandbox/on-exit.js";
+import { onExit } from "../src/cli/demo/processes.js";
 import { onCleanup } from "../test/support/cleanup.js";
 import { type Fault as Spoiling, startStoreProxy } from "../test/support/store-proxy.js";
 import { type Passing, startPostgresProxy } from "./postgres-proxy.js";

@@ -1,7 +1,7 @@
 import { spawnSync } from "node:child_process";
 import { appendFileSync, mkdirSync, rmSync } from "node:fs";
 import { join } from "node:path";
-import { onExit } from "../src/sandbox/on-exit.js";
+import { onExit } from "../src/cli/demo/processes.js";
 import { onCleanup } from "../test/support/cleanup.js";
 
 /** What a folder store lies on. */

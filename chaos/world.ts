@@ -1,15 +1,15 @@
 import { rmSync } from "node:fs";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
-import { onExit } from "../src/sandbox/on-exit.js";
-import { type PostgresServer, startPostgres } from "../src/sandbox/postgres.js";
-import type { ServerProcess } from "../src/sandbox/server-process.js";
+import { onExit } from "../src/cli/demo/processes.js";
 import { onCleanup } from "../test/support/cleanup.js";
 import { isolateEnvironment } from "../test/support/environment.js";
 import { startMinio } from "../test/support/launch/minio.js";
+import { type PostgresServer, startPostgres } from "../test/support/launch/postgres.js";
 import { startRedis } from "../test/support/launch/redis.js";
 import { s3Client } from "../test/support/launch/s3.js";
 import { s3Environment } from "../test/support/launch/s3-address.js";
+import type { ServerProcess } from "../test/support/launch/server-process.js";
 import { temporaryFolder } from "../test/support/stores.js";
 import { type Breakage, productMain } from "./breakage.js";
 import { bucketObjects, folderObjects } from "./check/objects.js";

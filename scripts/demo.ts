@@ -1,8 +1,7 @@
 // Runs `coldthread demo` from a clone, installing a Postgres first if this machine has none. Usage: npm run demo [-- --serve]
 import { dirname } from "node:path";
 import { toProblem } from "../src/base/errors.js";
-import { ensureProgram } from "../src/sandbox/install-program.js";
-import { POSTGRES } from "../src/sandbox/programs.js";
+import { ensureProgram, POSTGRES } from "./installers/programs.js";
 
 const postgres = await ensureProgram(POSTGRES).catch((error) => {
   const { message, exitCode } = toProblem(error);

@@ -3,7 +3,7 @@
 import { rmSync, writeFileSync } from "node:fs";
 import { resolve } from "node:path";
 import { toProblem } from "../src/base/errors.js";
-import { onExit } from "../src/sandbox/on-exit.js";
+import { onExit } from "../src/cli/demo/processes.js";
 import { startServers } from "../test/support/launch/all.js";
 
 const file = resolve(process.argv[2] ?? ".test-servers.json");

@@ -1,6 +1,6 @@
 // The JSON Schema and the key table in docs/settings.md, from the schema that validates settings.
 import { readFileSync } from "node:fs";
-import { jsonSchema, listKeys, type SettingsKey } from "../src/settings/keys.js";
+import { jsonSchema, listKeys, type SettingsKey } from "../src/settings/schema.js";
 
 const SCHEMA = new URL("../config/coldthread.schema.json", import.meta.url);
 const PAGE = new URL("../docs/settings.md", import.meta.url);

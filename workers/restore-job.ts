@@ -3,7 +3,7 @@ import { MAX_LISTED, type Progress } from "../src/core/outcomes.js";
 import type { ActiveJob, AttemptResult } from "../src/queue/consume.js";
 import { recordFailedRestores } from "../src/restore/failed-restores.js";
 import { type RestoreReport, type RestoreRequest, restore } from "../src/restore/restore.js";
-import { DAY } from "../src/settings/duration.js";
+import { DAY } from "../src/settings/units.js";
 import type { RestoreJobType } from "./queues.js";
 import { contextOfAuthor, progressSaver, retryDelay, type WorkerContext, withAnySignal } from "./worker-context.js";
 

@@ -1,8 +1,8 @@
 import { keepOnlySchedules, scheduleDoneThrough } from "../src/catalog/runs.js";
 import { rulesOf } from "../src/core/decide-threads.js";
 import { databaseTime } from "../src/db/database.js";
-import { DAY, SECOND } from "../src/settings/duration.js";
 import { compileCron } from "../src/settings/schedule.js";
+import { DAY, SECOND } from "../src/settings/units.js";
 import type { Occurrence } from "./queues.js";
 import type { WorkerContext } from "./worker-context.js";
 

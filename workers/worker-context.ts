@@ -5,7 +5,7 @@ import type { Author } from "../src/catalog/journal.js";
 import type { Context } from "../src/core/context.js";
 import type { Progress } from "../src/core/outcomes.js";
 import type { ActiveJob } from "../src/queue/consume.js";
-import { HOUR, MINUTE, SECOND } from "../src/settings/duration.js";
+import { HOUR, MINUTE, SECOND } from "../src/settings/units.js";
 import type { Queues, RestoreJobType, SweepJobType } from "./queues.js";
 
 /** In milliseconds. */

@@ -7,7 +7,7 @@ import { claimStore } from "../src/core/init.js";
 import { Database } from "../src/db/database.js";
 import { type ConsumeOptions, consume } from "../src/queue/consume.js";
 import { checkQueue, readQueuePrefix } from "../src/queue/job-queue.js";
-import { DAY, SECOND } from "../src/settings/duration.js";
+import { DAY, SECOND } from "../src/settings/units.js";
 import { runMaintenanceJob } from "./maintenance-job.js";
 import { openQueues, type Queues } from "./queues.js";
 import { runRestoreJob } from "./restore-job.js";

@@ -25,7 +25,7 @@ import { keyringOf } from "../format/age.js";
 import { writeArchive } from "../format/archive.js";
 import { type ArchiveHeader, type ArchiveKind, FORMAT_VERSION, MAX_MEMBER_BYTES } from "../format/header.js";
 import { type Removal, retainUntil } from "../policy/decide.js";
-import { isEncryptedKey, newArchiveKey, threadDigest } from "../store/object-names.js";
+import { isEncryptedKey, newArchiveKey, threadDigest } from "../store/layout.js";
 import type { Lock, Upload } from "../store/store.js";
 import { type BatchJob, Throttle } from "./batch.js";
 

@@ -5,7 +5,7 @@ import { RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import type { Route } from "../db/connection-settings.js";
 import type { Sql } from "../db/database.js";
-import type { StoreIdentity } from "../store/marker.js";
+import type { StoreIdentity } from "../store/layout.js";
 
 export async function readStoreIdentity(sql: Sql): Promise<StoreIdentity | null> {
   const [row] = await sql.query<StoreIdentity>(

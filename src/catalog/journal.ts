@@ -2,7 +2,7 @@
 
 import { randomBytes } from "node:crypto";
 import type { Sql } from "../db/database.js";
-import { threadPrefix } from "../store/object-names.js";
+import { threadPrefix } from "../store/layout.js";
 
 export interface Author {
   actor: string;

@@ -17,8 +17,8 @@ import { keysOfFilters, readLabels } from "../core/labels.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import { retainedByLabels, retainUntil } from "../policy/decide.js";
 import { isOwnedBy } from "../policy/labels.js";
-import { MINUTE } from "../settings/duration.js";
 import type { Settings } from "../settings/settings.js";
+import { MINUTE } from "../settings/units.js";
 import { openErasureTables, refuseSharedRows } from "./erase-tables.js";
 
 export interface ErasureOptions {

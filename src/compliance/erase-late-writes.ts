@@ -8,7 +8,7 @@ import { findLayout } from "../checkpoints/layout.js";
 import { findLateWrites, type LateWriteKind } from "../checkpoints/lineage.js";
 import type { Context } from "../core/context.js";
 import { threadIdPages } from "../core/find-threads.js";
-import { threadDigest } from "../store/object-names.js";
+import { threadDigest } from "../store/layout.js";
 import type { ErasureOptions } from "./erase-checks.js";
 import { eraseThread } from "./erase-thread.js";
 import { newReceipt, type Receipt } from "./receipts.js";

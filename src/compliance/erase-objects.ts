@@ -15,7 +15,7 @@ import { type Context, storeWaitTimeouts } from "../core/context.js";
 import { describeHold } from "../core/hold-coverage.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
 import { databaseTime, type Sql } from "../db/database.js";
-import { ERASURES_PREFIX, generationStem, threadPrefix } from "../store/object-names.js";
+import { ERASURES_PREFIX, generationStem, threadPrefix } from "../store/layout.js";
 import type { Destroyed, Remaining, Store } from "../store/store.js";
 import { holdsPrefix } from "./held-threads.js";
 

@@ -17,7 +17,7 @@ import { requireCatalog } from "../core/init.js";
 import { publishJournal, requireReason } from "../core/journal.js";
 import { checkSelection, requireSelection, resolveThread } from "../core/select.js";
 import type { Where } from "../settings/where.js";
-import { threadDigest } from "../store/object-names.js";
+import { threadDigest } from "../store/layout.js";
 import { eraseInPages, finishRequest, prepareErasure, toRecordedThreads } from "./erase.js";
 import { eraseLateWrites, findLateWrittenThreads } from "./erase-late-writes.js";
 import { planLongTermErasure } from "./erase-long-term-store.js";

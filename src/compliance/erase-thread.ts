@@ -38,7 +38,7 @@ import type { Context } from "../core/context.js";
 import { noSuchThread } from "../core/read-archive.js";
 import type { Sql } from "../db/database.js";
 import { eraseFromQueue } from "../queue/erase.js";
-import { parseThreadKey, threadDigest, threadPrefix } from "../store/object-names.js";
+import { parseThreadKey, threadDigest, threadPrefix } from "../store/layout.js";
 import {
   checkErasure,
   type ErasureBlocker,

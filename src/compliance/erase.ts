@@ -32,7 +32,7 @@ import {
 } from "../core/select.js";
 import { databaseTime, storableIds } from "../db/database.js";
 import { isOwnedBy } from "../policy/labels.js";
-import { threadDigest } from "../store/object-names.js";
+import { threadDigest } from "../store/layout.js";
 import type { ErasureOptions } from "./erase-checks.js";
 import { eraseLateWrites, findLateWrittenThreads } from "./erase-late-writes.js";
 import {

@@ -31,7 +31,7 @@ import { databaseTime, type Sql } from "../db/database.js";
 import { decideExpiry, type ExpiryDecision, retainedByLabels } from "../policy/decide.js";
 import { ruleKeys } from "../policy/labels.js";
 import type { Settings } from "../settings/settings.js";
-import { forgottenKeyOf } from "../store/object-names.js";
+import { forgottenKeyOf } from "../store/layout.js";
 import { erasePending } from "./erase-pending.js";
 import { writeForgottenMark } from "./forget.js";
 import type { Receipt } from "./receipts.js";

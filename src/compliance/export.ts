@@ -35,7 +35,7 @@ import { buildReplay } from "../replay/build.js";
 import { readRowsAndArchives } from "../replay/read-thread.js";
 import { renderHtml } from "../replay/render-html.js";
 import { renderTranscript } from "../replay/render-text.js";
-import { threadDigest } from "../store/object-names.js";
+import { threadDigest } from "../store/layout.js";
 import {
   type BundleSink,
   BundleWriter,

@@ -24,8 +24,8 @@ import { newestOf, noSuchThread } from "../core/read-archive.js";
 import { resolveThread } from "../core/select.js";
 import { type Database, databaseTime, type Sql } from "../db/database.js";
 import type { Settings } from "../settings/settings.js";
-import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
-import { getBytes, putBytes } from "../store/small-objects.js";
+import { forgottenKeyOf, threadDigest } from "../store/layout.js";
+import { getBytes, putBytes } from "../store/store.js";
 import { eraseThread, recordWaitingErasure } from "./erase-thread.js";
 import { copyLiveThreads, publishHolds } from "./held-threads.js";
 

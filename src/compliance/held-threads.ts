@@ -40,7 +40,7 @@ import { selectedPages, type UnlabelledCount } from "../core/select.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
 import { databaseTime, type Transaction } from "../db/database.js";
 import { hasLabels } from "../policy/labels.js";
-import { HOLDS_PREFIX, threadDigest } from "../store/object-names.js";
+import { HOLDS_PREFIX, threadDigest } from "../store/layout.js";
 
 /** Each thread takes two places in Postgres's shared lock table. */
 const THREADS_AT_ONCE = 100;

@@ -42,7 +42,7 @@ import {
 } from "../core/select.js";
 import { matchesPattern } from "../settings/patterns.js";
 import { cleanWhere, type Where } from "../settings/where.js";
-import { threadDigest } from "../store/object-names.js";
+import { threadDigest } from "../store/layout.js";
 import { copyLiveThreads, holdEntry, holdFilterMatches, holdThreads, publishHolds } from "./held-threads.js";
 
 /**

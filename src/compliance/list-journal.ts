@@ -12,9 +12,9 @@ import { requireStoreIdentity } from "../core/ownership.js";
 import { resolveThreads } from "../core/select.js";
 import type { Sql } from "../db/database.js";
 import type { PolicyOverrides } from "../policy/decide.js";
-import { formatDuration } from "../settings/duration.js";
 import { THREAD_STATES } from "../settings/settings.js";
-import { threadDigest } from "../store/object-names.js";
+import { formatDuration } from "../settings/units.js";
+import { threadDigest } from "../store/layout.js";
 
 export interface EntryFilter {
   digests?: string[] | undefined;

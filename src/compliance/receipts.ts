@@ -26,7 +26,7 @@ import { requireStoreIdentity } from "../core/ownership.js";
 import { checkSelection, requireSelection, type Selection, type UnlabelledCount } from "../core/select.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
 import type { Sql } from "../db/database.js";
-import { ERASURES_PREFIX, threadDigest } from "../store/object-names.js";
+import { ERASURES_PREFIX, threadDigest } from "../store/layout.js";
 import type { Remaining } from "../store/store.js";
 import type { ErasureOptions } from "./erase-checks.js";
 import type { StoreItems } from "./long-term-store.js";

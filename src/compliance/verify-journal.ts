@@ -28,7 +28,7 @@ import {
 import { MAX_LISTED } from "../core/outcomes.js";
 import { requireOwnMarker } from "../core/ownership.js";
 import type { Sql } from "../db/database.js";
-import { readMarker } from "../store/marker.js";
+import { readMarker } from "../store/layout.js";
 
 const FAULT_MESSAGES = {
   edited: "was edited",

@@ -10,8 +10,15 @@ import { readTombstones } from "../catalog/erasures.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { journalShowsForgotten } from "../catalog/journal.js";
 import type { Sql } from "../db/database.js";
-import { hasOneSalt, readMarker } from "../store/marker.js";
-import { ERASURES_PREFIX, forgottenKeyOf, parseThreadKey, threadDigest, threadPrefix } from "../store/object-names.js";
+import {
+  ERASURES_PREFIX,
+  forgottenKeyOf,
+  hasOneSalt,
+  parseThreadKey,
+  readMarker,
+  threadDigest,
+  threadPrefix,
+} from "../store/layout.js";
 import type { Store } from "../store/store.js";
 import type { Context } from "./context.js";
 import { beingRebuilt, compareWithStore, requireOwnMarker, requireStoreIdentity } from "./ownership.js";

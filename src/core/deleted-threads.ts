@@ -7,9 +7,9 @@ import { isShallow, type Layout } from "../checkpoints/layout.js";
 import { threadsContinuingArchive } from "../checkpoints/lineage.js";
 import { threadsWithHead, threadsWithRows } from "../checkpoints/scan.js";
 import type { Sql } from "../db/database.js";
-import { forgottenKeyOf } from "../store/object-names.js";
-import { getBytes } from "../store/small-objects.js";
+import { forgottenKeyOf } from "../store/layout.js";
 import type { Store } from "../store/store.js";
+import { getBytes } from "../store/store.js";
 
 /** Those of the threads that had an archive and rows, and whose checkpoints are gone or are now a new conversation. */
 export async function deletedByApplication(sql: Sql, layout: Layout, threadIds: string[]): Promise<Set<string>> {

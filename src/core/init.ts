@@ -18,9 +18,9 @@ import { addLabelKeys } from "../catalog/labels.js";
 import { takeSetupLock } from "../catalog/locks.js";
 import { CATALOG_VERSION, catalogVersion, grantToWriters, migrate } from "../catalog/migrate.js";
 import { labelKeys } from "../policy/labels.js";
-import { newIdentity, readMarker, writeMarker } from "../store/marker.js";
-import { putBytes } from "../store/small-objects.js";
+import { newIdentity, readMarker, writeMarker } from "../store/layout.js";
 import type { Store } from "../store/store.js";
+import { putBytes } from "../store/store.js";
 import type { Context } from "./context.js";
 import {
   refuseStrayArchives,

@@ -15,7 +15,7 @@ import {
   noteHashOf,
   type UnsyncedNote,
 } from "../catalog/journal-chain.js";
-import { THREADS_PREFIX } from "../store/object-names.js";
+import { THREADS_PREFIX } from "../store/layout.js";
 import type { Lock, Store } from "../store/store.js";
 import type { Context } from "./context.js";
 import { getDecrypted, putEncrypted } from "./stored-records.js";

@@ -18,8 +18,8 @@ import {
   sealPage,
   type UnsyncedNote,
 } from "../catalog/journal-chain.js";
-import { SECOND } from "../settings/duration.js";
-import { readMarker } from "../store/marker.js";
+import { SECOND } from "../settings/units.js";
+import { readMarker } from "../store/layout.js";
 import type { Context, JournalCopying } from "./context.js";
 import { requireCatalog } from "./init.js";
 import { noteKey, requireJournalKey, withJournalCopyLock, writeJournalCopy, writeNote } from "./journal-objects.js";

@@ -10,7 +10,7 @@ import {
   UsageError,
 } from "../base/errors.js";
 import { sqlState } from "../db/postgres-errors.js";
-import { readMarker } from "../store/marker.js";
+import { readMarker } from "../store/layout.js";
 import type { Context } from "./context.js";
 import { requireOwnMarker } from "./ownership.js";
 

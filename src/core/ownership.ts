@@ -23,10 +23,9 @@ import { asBuffer } from "../db/copy.js";
 import type { Sql } from "../db/database.js";
 import { decryptStream, keyringOf } from "../format/age.js";
 import type { Keyring } from "../format/age-keys.js";
-import { markerBytes, readMarker, type StoreIdentity } from "../store/marker.js";
-import { CLAIMS_PREFIX, THREADS_PREFIX } from "../store/object-names.js";
-import { putBytes } from "../store/small-objects.js";
+import { CLAIMS_PREFIX, markerBytes, readMarker, type StoreIdentity, THREADS_PREFIX } from "../store/layout.js";
 import type { ObjectRef, Store } from "../store/store.js";
+import { putBytes } from "../store/store.js";
 import type { Context } from "./context.js";
 import { journalCopyKey, listJournalCopies } from "./journal-objects.js";
 

@@ -21,7 +21,7 @@ import { RowFields } from "../checkpoints/row-fields.js";
 import { splitRows } from "../db/copy.js";
 import { labelsAndOwnersSchema } from "../format/header.js";
 import { addLabels, labelKeys } from "../policy/labels.js";
-import { newLabelFileKey } from "../store/object-names.js";
+import { newLabelFileKey } from "../store/layout.js";
 import type { Context } from "./context.js";
 import { openSource, resolveSchemas, type ThreadSource, threadIdPages, writeUnlessErased } from "./find-threads.js";
 import { removeLeftovers } from "./finish-uploads.js";

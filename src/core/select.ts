@@ -18,7 +18,7 @@ import { threadsWithRows } from "../checkpoints/scan.js";
 import { labelKeys, matchLabels } from "../policy/labels.js";
 import { matchesPattern } from "../settings/patterns.js";
 import type { ThreadState } from "../settings/settings.js";
-import { requirePeriod } from "../settings/time.js";
+import { requirePeriod } from "../settings/units.js";
 import { cleanWhere, describeWhere, type Where } from "../settings/where.js";
 import type { Context } from "./context.js";
 import { describeThreads, type ThreadSummary } from "./describe-threads.js";

@@ -4,8 +4,8 @@ import type { z } from "zod";
 import { DamagedError, KeyError, toProblem, UnavailableError } from "../base/errors.js";
 import { asBuffer } from "../db/copy.js";
 import { decryptBytes, encryptBytes, headerOpenerOf, keyringOf, MAX_AGE_HEADER_BYTES } from "../format/age.js";
-import { getBytes, putBytes } from "../store/small-objects.js";
 import type { ObjectRef, Protection } from "../store/store.js";
+import { getBytes, putBytes } from "../store/store.js";
 import type { Context } from "./context.js";
 
 /** The receipt for a whole tenant names every thread. */

@@ -11,10 +11,10 @@ import { refuseStrayArchives, refuseUnlessOwner, requireOwnMarker, unmarkedStore
 import { readWithoutMarking } from "../core/read-archive.js";
 import { keyringOf } from "../format/age.js";
 import type { Settings } from "../settings/settings.js";
+import { readMarker } from "../store/layout.js";
 import { requireObjectLock } from "../store/lock-probe.js";
-import { readMarker } from "../store/marker.js";
-import { getBytes, putBytes } from "../store/small-objects.js";
 import type { Store } from "../store/store.js";
+import { getBytes, putBytes } from "../store/store.js";
 import { type CheckResult, failure, failureFrom, ok, warning } from "./check.js";
 
 const PROBE_BYTES = 1024;

@@ -13,9 +13,8 @@ import {
 import { base64nopad, bech32 } from "@scure/base";
 import { Decrypter, Encrypter, type Identity, identityToRecipient, type Recipient, Stanza } from "age-encryption";
 import { KeyError, UsageError } from "../base/errors.js";
-import { readStart } from "../settings/file.js";
 import type { Settings } from "../settings/settings.js";
-import { decodeText, tooLarge } from "../settings/text-file.js";
+import { decodeText, readStart, tooLarge } from "../settings/text-file.js";
 import { spelledOut } from "../settings/wording.js";
 import { damaged } from "./bytes.js";
 

@@ -1,8 +1,7 @@
 import { UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import type { ContextOptions } from "../core/create-context.js";
-import { readSettingsFile } from "../settings/file.js";
-import { loadSettings, type SettingsInput } from "../settings/load.js";
+import { loadSettings, readSettingsFile, type SettingsInput } from "../settings/load.js";
 import { matchesPattern } from "../settings/patterns.js";
 import type { Settings } from "../settings/settings.js";
 

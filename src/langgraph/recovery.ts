@@ -10,7 +10,7 @@ import type { Context } from "../core/context.js";
 import { init, requireCatalog, setUpWrappers } from "../core/init.js";
 import { requireOwnMarker } from "../core/ownership.js";
 import { restoreThread } from "../restore/restore-thread.js";
-import { readMarker } from "../store/marker.js";
+import { readMarker } from "../store/layout.js";
 
 /** How long a failure to make the catalog stands, before the next call tries again. */
 const SET_UP_AGAIN = 10_000;

@@ -4,8 +4,8 @@ import { findLayout } from "../checkpoints/layout.js";
 import type { Context } from "../core/context.js";
 import { resolveSchemas } from "../core/find-threads.js";
 import type { Sql } from "../db/database.js";
-import { DAY } from "../settings/duration.js";
 import { THREAD_STATES, type ThreadState } from "../settings/settings.js";
+import { DAY } from "../settings/units.js";
 import { readArchiveTotals, stats } from "./stats.js";
 
 interface OverviewFigures {

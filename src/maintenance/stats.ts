@@ -16,8 +16,8 @@ import { type Candidate, candidatePages } from "../core/decide-threads.js";
 import { resolveSchemas } from "../core/find-threads.js";
 import { requireCatalog } from "../core/init.js";
 import type { Sql } from "../db/database.js";
-import { DAY } from "../settings/duration.js";
 import { type Settings, THREAD_STATES, type ThreadState } from "../settings/settings.js";
+import { DAY } from "../settings/units.js";
 import { type PlanInputs, readPlanInputs } from "../sweep/plan.js";
 import { measureTables } from "../sweep/report.js";
 

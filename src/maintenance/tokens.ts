@@ -8,7 +8,7 @@ import type { Context } from "../core/context.js";
 import { claimStore, requireCatalog } from "../core/init.js";
 import type { Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
-import { ROLES, type Role } from "../settings/roles.js";
+import { ROLES, type Role } from "../settings/settings.js";
 
 export interface Token {
   id: string;

@@ -6,7 +6,7 @@ import type { Context } from "../core/context.js";
 import { sweptSchemas } from "../core/find-threads.js";
 import type { Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
-import { MINUTE, SECOND } from "../settings/duration.js";
+import { MINUTE, SECOND } from "../settings/units.js";
 
 const EVERY = 3 * SECOND;
 const AFTER_LAST_SCRAPE = 5 * MINUTE;

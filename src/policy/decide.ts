@@ -3,7 +3,6 @@
 import { UsageError } from "../base/errors.js";
 import { type Labels, valuesOf } from "../checkpoints/labels.js";
 import type { ThreadFacts } from "../checkpoints/state.js";
-import { DAY, formatDuration } from "../settings/duration.js";
 import {
   type Age,
   type ApplicationTable,
@@ -15,6 +14,7 @@ import {
   THREAD_STATES,
   type ThreadState,
 } from "../settings/settings.js";
+import { DAY, formatDuration } from "../settings/units.js";
 import type { Where } from "../settings/where.js";
 import { closest, quote } from "../settings/wording.js";
 import { hasLabels, type LabelMatch, matchLabels, ruleKeys, type ThreadLabels } from "./labels.js";

@@ -17,16 +17,16 @@ import { headerOpenerOf } from "../format/age.js";
 import { readArchive } from "../format/archive.js";
 import { type ArchiveHeader, FORMAT_VERSION, labelsAndOwnersSchema } from "../format/header.js";
 import { verifyArchives } from "../maintenance/verify.js";
-import { hasOneSalt } from "../store/marker.js";
 import {
   archiveOfLabelFile,
   forgottenKeyOf,
+  hasOneSalt,
   parseSetAsideKey,
   parseThreadKey,
   THREADS_PREFIX,
   type ThreadKey,
   threadDigest,
-} from "../store/object-names.js";
+} from "../store/layout.js";
 import type { ListedObject, Store } from "../store/store.js";
 import {
   archivesMissingFromRange,

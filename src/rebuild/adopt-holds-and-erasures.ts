@@ -27,7 +27,7 @@ import {
   parseThreadKey,
   threadDigest,
   threadPrefix,
-} from "../store/object-names.js";
+} from "../store/layout.js";
 import {
   archivesUnderPrefix,
   dropFinishedErasureRequests,

@@ -21,7 +21,7 @@ import type { Context } from "../core/context.js";
 import { resolveSchemas, threadIdPages } from "../core/find-threads.js";
 import { readHoldCoverage } from "../core/hold-coverage.js";
 import { databaseTime } from "../db/database.js";
-import { threadDigest } from "../store/object-names.js";
+import { threadDigest } from "../store/layout.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
 const BROUGHT_BACK = "A backup or a replica brought it back.";

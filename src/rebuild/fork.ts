@@ -19,9 +19,9 @@ import {
   setAsideKey,
   THREADS_PREFIX,
   threadPrefix,
-} from "../store/object-names.js";
-import { getBytes, putBytes } from "../store/small-objects.js";
+} from "../store/layout.js";
 import type { Store } from "../store/store.js";
+import { getBytes, putBytes } from "../store/store.js";
 import {
   archivesUnderPrefix,
   type Fork,

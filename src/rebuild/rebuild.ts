@@ -29,8 +29,15 @@ import { labelArchives } from "../core/reindex.js";
 import type { Sql } from "../db/database.js";
 import { keyringOf } from "../format/age.js";
 import { labelKeys } from "../policy/labels.js";
-import { hasOneSalt, readMarker, replacementIdentity, type StoreIdentity, writeMarker } from "../store/marker.js";
-import { CLAIMS_PREFIX, newForkId } from "../store/object-names.js";
+import {
+  CLAIMS_PREFIX,
+  hasOneSalt,
+  newForkId,
+  readMarker,
+  replacementIdentity,
+  type StoreIdentity,
+  writeMarker,
+} from "../store/layout.js";
 import type { Store } from "../store/store.js";
 import { adoptArchives, storePages } from "./adopt-archives.js";
 import { adoptHoldsAndErasures, applyJournalledRetention } from "./adopt-holds-and-erasures.js";

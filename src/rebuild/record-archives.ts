@@ -21,7 +21,7 @@ import type { Context } from "../core/context.js";
 import { generationInKey, inOrderOfWriting, newestOf, readVerified } from "../core/read-archive.js";
 import { splitRows } from "../db/copy.js";
 import type { Sql } from "../db/database.js";
-import { forgottenKeyOf, parseThreadKey } from "../store/object-names.js";
+import { forgottenKeyOf, parseThreadKey } from "../store/layout.js";
 import { dropPlaceholders } from "./catalog-queries.js";
 import { addNotice, type Rebuild, type RebuildReport } from "./report.js";
 

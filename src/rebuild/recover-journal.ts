@@ -30,7 +30,7 @@ import {
   readNote,
 } from "../core/journal-objects.js";
 import type { Sql } from "../db/database.js";
-import { newForkId } from "../store/object-names.js";
+import { newForkId } from "../store/layout.js";
 import { isOwnEntry, newestFork } from "./catalog-queries.js";
 import { addNotice, addProblem, type JournalRecovery, type Rebuild } from "./report.js";
 

@@ -17,7 +17,7 @@ import { newestOf } from "../core/read-archive.js";
 import { writeRecord } from "../core/stored-records.js";
 import type { Sql } from "../db/database.js";
 import { labelsAndOwnersSchema } from "../format/header.js";
-import { forgottenKeyOf, threadDigest } from "../store/object-names.js";
+import { forgottenKeyOf, threadDigest } from "../store/layout.js";
 import { earlierForgottenArchives, labelFilePages, readRecordedObjects } from "./catalog-queries.js";
 import { addProblem, type Rebuild } from "./report.js";
 

@@ -3,7 +3,7 @@ import type { Problem } from "../base/errors.js";
 import type { RebuildState } from "../catalog/control.js";
 import type { Context } from "../core/context.js";
 import { MAX_LISTED, type Watch } from "../core/outcomes.js";
-import type { StoreIdentity } from "../store/marker.js";
+import type { StoreIdentity } from "../store/layout.js";
 import type { Store } from "../store/store.js";
 
 export interface RebuildRequest {

@@ -19,7 +19,7 @@ import { type Skipped, skipped } from "../core/outcomes.js";
 import { requireOwnStore } from "../core/ownership.js";
 import { archiveWithParents, explainReadFailure } from "../core/read-archive.js";
 import type { Database, Sql, Transaction, TransactionOptions } from "../db/database.js";
-import { forgottenKeyOf } from "../store/object-names.js";
+import { forgottenKeyOf } from "../store/layout.js";
 import { ConcurrentWriteError, idTaken, type Loaded, loadWithParents, type RestoreTarget } from "./load.js";
 
 interface ThreadRestoreRequest extends RestoreTarget {

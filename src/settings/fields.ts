@@ -1,9 +1,7 @@
 import { z } from "zod";
 import { UsageError } from "../base/errors.js";
-import { DAY, parseDuration, parseLongDuration } from "./duration.js";
-import { hasAmbiguousSeparator } from "./number.js";
 import type { Age } from "./settings.js";
-import { parseSize } from "./size.js";
+import { DAY, hasAmbiguousSeparator, parseDuration, parseLongDuration, parseSize } from "./units.js";
 import { closest, quote } from "./wording.js";
 
 /** A kind of value: what may be written, and what it becomes. */

@@ -1,14 +1,14 @@
+import { lstatSync } from "node:fs";
 import { dirname, resolve } from "node:path";
 import type { z } from "zod";
 import { UsageError } from "../base/errors.js";
 import { KEY } from "./fields.js";
-import { readSettingsFile, type SettingsFile } from "./file.js";
-import { listKeys } from "./keys.js";
 import { isPattern } from "./patterns.js";
-import { type SettingsInput, settingsSchema } from "./schema.js";
+import { listKeys, type SettingsInput, settingsSchema } from "./schema.js";
 import type { Settings } from "./settings.js";
+import { decodeText, readStart, tooLarge, unreadable } from "./text-file.js";
 import { closest, spelledOut } from "./wording.js";
-import { formatPath, isSection, type KeyPath } from "./yaml.js";
+import { formatPath, isSection, type KeyPath, parseYaml, type YamlFile } from "./yaml.js";
 
 export type { SettingsInput };
 
@@ -192,4 +192,49 @@ function suggestKey(path: KeyPath, key: string): string {
   const home = homes.find((other) => other.startsWith(section)) ?? homes[0];
   if (home !== undefined) return `It belongs ${home ? `under ${home}` : "at the top level"}: check the indentation.`;
   return `The keys here are ${here.join(", ")}.`;
+}
+
+const MAX_SETTINGS_BYTES = 1_000_000;
+const USUAL_NAMES = ["coldthread.yaml", "coldthread.yml"];
+
+export interface SettingsFile extends YamlFile {
+  data: Record<string, unknown>;
+  /** As the user gave it, for messages. */
+  name: string;
+  path: string;
+}
+
+/** The file named, which must exist, or else the usual one if there is one. */
+export function readSettingsFile(named: string | undefined, cwd: string): SettingsFile | undefined {
+  if (named === "") throw new UsageError("--config is empty", { hint: "Name a file, or leave the flag out." });
+  const given = named ?? findUsualFile(cwd);
+  if (given === undefined) return undefined;
+
+  const name = spelledOut(given);
+  const path = resolve(cwd, given);
+  const bytes = readStart(path, name, MAX_SETTINGS_BYTES + 1);
+  if (bytes.length > MAX_SETTINGS_BYTES)
+    throw tooLarge(name, MAX_SETTINGS_BYTES, "Check that it is the settings file.");
+  const { data, lineOf } = parseYaml(decodeText(bytes, name), name);
+  if (data !== null && !isSection(data)) {
+    throw new UsageError(`${name}:1: the file does not hold keys and values`, {
+      hint: 'Write each setting as "key: value", with a space after the colon.',
+    });
+  }
+  return { name, path, data: data ?? {}, lineOf };
+}
+
+function findUsualFile(cwd: string): string | undefined {
+  const found = USUAL_NAMES.filter((name) => {
+    try {
+      // A broken link counts: falling back to the default policy in silence would be worse than failing.
+      return lstatSync(resolve(cwd, name), { throwIfNoEntry: false }) !== undefined;
+    } catch (error) {
+      throw unreadable(name, error);
+    }
+  });
+  if (found.length > 1) {
+    throw new UsageError(`Both ${found.join(" and ")} exist`, { hint: "Remove one, or choose with --config." });
+  }
+  return found[0];
 }

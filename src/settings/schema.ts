@@ -17,9 +17,8 @@ import {
   url,
 } from "./fields.js";
 import { idPatternFault, keyOf } from "./patterns.js";
-import { ROLES } from "./roles.js";
 import { parseCron, parseTimeZone } from "./schedule.js";
-import { DEFAULT_LABEL_KEY, PACES, type PolicyRule, REMOVALS, THREAD_STATES } from "./settings.js";
+import { DEFAULT_LABEL_KEY, PACES, type PolicyRule, REMOVALS, ROLES, THREAD_STATES } from "./settings.js";
 
 const because = (error: string, hint: string, ...path: string[]): z.core.$ZodCustomParams => ({
   error,
@@ -287,3 +286,26 @@ export const settingsSchema = z.strictObject({
 
 /** Settings in the file's own shape: durations and sizes are text with a unit. */
 export type SettingsInput = z.input<typeof settingsSchema>;
+
+type JsonSchema = z.core.JSONSchema.JSONSchema;
+
+export interface SettingsKey {
+  /** The enclosing keys, with `[]` after a list: `policy.rules[].match`. Empty at the top. */
+  section: string;
+  name: string;
+  required: boolean;
+  schema: JsonSchema;
+}
+
+export function jsonSchema(): JsonSchema {
+  return z.toJSONSchema(settingsSchema, { io: "input", target: "draft-7" });
+}
+
+/** Every key that the file may have, in the schema's order. */
+export function listKeys(parent: JsonSchema = jsonSchema(), section = ""): SettingsKey[] {
+  return Object.entries((parent.properties ?? {}) as Record<string, JsonSchema>).flatMap(([name, schema]) => {
+    const path = section ? `${section}.${name}` : name;
+    const inner = schema.items ? listKeys(schema.items as JsonSchema, `${path}[]`) : listKeys(schema, path);
+    return [{ section, name, required: parent.required?.includes(name) ?? false, schema }, ...inner];
+  });
+}

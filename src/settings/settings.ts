@@ -1,5 +1,3 @@
-import type { Role } from "./roles.js";
-
 export const THREAD_STATES = ["finished", "waiting", "failed", "stopped", "unknown"] as const;
 export type ThreadState = (typeof THREAD_STATES)[number];
 
@@ -157,3 +155,7 @@ export interface Settings {
   prices: { postgres: number; store: number; currency: string };
   server: { url?: string; sessionLifetime: number; oidc?: OidcSettings };
 }
+
+/** Of those who call `serve`. docs/running.md says what each may do. */
+export const ROLES = ["viewer", "operator", "compliance", "admin", "restore", "application", "monitor"] as const;
+export type Role = (typeof ROLES)[number];

@@ -1,7 +1,8 @@
 import { isUtf8 } from "node:buffer";
+import { closeSync, openSync, readSync } from "node:fs";
 import { legacyHookDecode } from "@exodus/bytes/encoding-lite.js";
 import { UsageError } from "../base/errors.js";
-import { formatSize } from "./size.js";
+import { formatSize } from "./units.js";
 
 const READ_FAILURES: Record<string, string> = {
   ENOENT: "there is no such file",
@@ -42,4 +43,22 @@ export function unreadable(name: string, cause: unknown): UsageError {
     hint: "Check the path, and that this user may read it.",
     cause,
   });
+}
+
+/** Reads instead of asking for the size, which a pipe does not have. */
+export function readStart(path: string, name: string, limit: number): Buffer {
+  let file: number | undefined;
+  try {
+    file = openSync(path, "r");
+    const bytes = Buffer.alloc(limit);
+    let length = 0;
+    for (let read = -1; read !== 0 && length < limit; length += read) {
+      read = readSync(file, bytes, length, limit - length, null);
+    }
+    return bytes.subarray(0, length);
+  } catch (error) {
+    throw unreadable(name, error);
+  } finally {
+    if (file !== undefined) closeSync(file);
+  }
 }

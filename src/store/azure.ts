@@ -2,8 +2,8 @@ import type { Readable } from "node:stream";
 import type { BlobGetPropertiesResponse, BlobItem } from "@azure/storage-blob";
 import pLimit from "p-limit";
 import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
-import { DAY } from "../settings/duration.js";
 import type { S3Settings } from "../settings/settings.js";
+import { DAY } from "../settings/units.js";
 import { Container, createClient, nullOn } from "./azure-container.js";
 import { networkError, Transport } from "./http.js";
 import {

@@ -2,7 +2,7 @@ import { mkdir, open, stat } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { LRUCache } from "lru-cache";
 import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";
-import { MARKER_KEY } from "./object-names.js";
+import { MARKER_KEY } from "./layout.js";
 import type { FolderLocation } from "./store.js";
 
 /** Makes directories, and changes to their entries, survive a power cut. */

@@ -1,7 +1,7 @@
 import { randomBytes } from "node:crypto";
 import { toProblem, UsageError } from "../base/errors.js";
-import { putBytes } from "./small-objects.js";
 import type { Lock, Store, StoreLog } from "./store.js";
+import { putBytes } from "./store.js";
 
 const PREFIX = "lock-probes/";
 const MINUTE = 60_000;

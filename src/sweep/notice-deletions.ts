@@ -18,7 +18,7 @@ import { storeWaitTimeouts } from "../core/context.js";
 import { deletedByApplication, reloadedThreads, stillForgotten } from "../core/deleted-threads.js";
 import { addUnfinishedThread, failed, skipped } from "../core/outcomes.js";
 import { newestOf } from "../core/read-archive.js";
-import { forgottenKeyOf } from "../store/object-names.js";
+import { forgottenKeyOf } from "../store/layout.js";
 import type { SweepReport } from "./report.js";
 
 const IDS_PER_PAGE = 1000;

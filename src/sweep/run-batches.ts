@@ -19,8 +19,8 @@ import { databaseTime, type Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
 import type { PolicyOverrides } from "../policy/decide.js";
 import { type HealReport, healInto } from "../restore/heal.js";
-import { MINUTE } from "../settings/duration.js";
 import type { Pace } from "../settings/settings.js";
+import { MINUTE } from "../settings/units.js";
 import { addOutcome, type SweepReport } from "./report.js";
 
 /** A gentle sweep rests this many times as long as it worked. */

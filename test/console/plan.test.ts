@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import { runs } from "../../src/maintenance/stats.js";
 import { serve } from "../../src/server/serve.js";
-import { formatSize } from "../../src/settings/size.js";
+import { formatSize } from "../../src/settings/units.js";
 import { plan } from "../../src/sweep/plan.js";
 import { launchBrowser, watchedPage } from "../support/browser.js";
 import { onCleanup } from "../support/cleanup.js";

@@ -2,9 +2,9 @@ import { describe, expect, it } from "vitest";
 import type { ThreadFacts } from "../../src/checkpoints/state.js";
 import { type CatalogFacts, decide, type PolicyOverrides, parseInclude, retainUntil } from "../../src/policy/decide.js";
 import { labelKeys } from "../../src/policy/labels.js";
-import { DAY } from "../../src/settings/duration.js";
 import { type SettingsInput, settingsSchema } from "../../src/settings/schema.js";
 import { THREAD_STATES, type ThreadState } from "../../src/settings/settings.js";
+import { DAY } from "../../src/settings/units.js";
 
 const now = new Date("2026-06-01T00:00:00Z");
 const ago = (days: number) => new Date(now.getTime() - days * DAY);

@@ -1,8 +1,8 @@
 import fc from "fast-check";
 import { expect, it } from "vitest";
 import { decide } from "../../src/policy/decide.js";
-import { DAY } from "../../src/settings/duration.js";
 import { THREAD_STATES } from "../../src/settings/settings.js";
+import { DAY } from "../../src/settings/units.js";
 
 const maybe = <T>(value: fc.Arbitrary<T>) => fc.option(value, { nil: undefined, freq: 2 });
 const span = fc.constantFrom(0, 1, 14, 90).map((days) => days * DAY);

@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import { decision, isTrimDue, removalOf } from "../../src/policy/decide.js";
-import { DAY } from "../../src/settings/duration.js";
 import { settingsSchema } from "../../src/settings/schema.js";
+import { DAY } from "../../src/settings/units.js";
 
 const now = new Date("2026-06-01T00:00:00Z");
 const ago = (days: number) => new Date(now.getTime() - days * DAY);

@@ -1,11 +1,11 @@
 import { existsSync } from "node:fs";
 import { dirname } from "node:path";
 import { expect, test } from "vitest";
-import { probePostgres } from "../../src/sandbox/demo-postgres.js";
-import { startPostgres } from "../../src/sandbox/postgres.js";
+import { probePostgres } from "../../src/cli/demo/postgres.js";
 import { onCleanup } from "../support/cleanup.js";
 import { startCli } from "../support/cli.js";
 import { withClient } from "../support/cluster.js";
+import { startPostgres } from "../support/launch/postgres.js";
 import { createDatabase } from "../support/postgres.js";
 
 test("Postgres serves TLS, keeps its rows through a crash and a restart, and leaves nothing", async () => {

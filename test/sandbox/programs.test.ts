@@ -1,10 +1,9 @@
 import { existsSync, mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterEach, expect, test, vi } from "vitest";
-import { POSTGRES_FILES, startDemoPostgres } from "../../src/sandbox/demo-postgres.js";
-import { findProgram } from "../../src/sandbox/find-program.js";
-import { ensureProgram } from "../../src/sandbox/install-program.js";
-import type { Program } from "../../src/sandbox/programs.js";
+import type { Program } from "../../scripts/installers/programs.js";
+import { ensureProgram, findProgram } from "../../scripts/installers/programs.js";
+import { POSTGRES_FILES, startDemoPostgres } from "../../src/cli/demo/postgres.js";
 import { isolateEnvironment } from "../support/environment.js";
 import { temporaryFolder } from "../support/stores.js";
 

@@ -1,6 +1,6 @@
 import { beforeAll, expect, test } from "vitest";
 import { addToken } from "../../src/maintenance/tokens.js";
-import { ROLES, type Role } from "../../src/settings/roles.js";
+import { ROLES, type Role } from "../../src/settings/settings.js";
 import { testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { bearer, clientOf, signIn, startServer } from "../support/serving.js";

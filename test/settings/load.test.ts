@@ -1,8 +1,8 @@
 import { readFileSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { describe, expect, it } from "vitest";
-import { DAY } from "../../src/settings/duration.js";
 import { type LoadInput, loadSettings } from "../../src/settings/load.js";
+import { DAY } from "../../src/settings/units.js";
 import { folderWith, refusal, savedAs, savedUnreadably } from "./support.js";
 
 const load = (yaml: string | Buffer, input: LoadInput = {}) =>

@@ -1,8 +1,6 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
-import { DAY, formatDuration, parseDuration } from "../../src/settings/duration.js";
-import { formatSize, parseSize } from "../../src/settings/size.js";
-import { parseTime } from "../../src/settings/time.js";
+import { DAY, formatDuration, formatSize, parseDuration, parseSize, parseTime } from "../../src/settings/units.js";
 import { parseWhere } from "../../src/settings/where.js";
 import { refusal } from "./support.js";
 

@@ -9,7 +9,7 @@ import { beforeAll, describe, expect, it } from "vitest";
 import { NotReadyError, toProblem } from "../../src/base/errors.js";
 import { archive, erase, rebuild, restore, verify } from "../../src/index.js";
 import type { S3Settings } from "../../src/settings/settings.js";
-import { putBytes } from "../../src/store/small-objects.js";
+import { putBytes } from "../../src/store/store.js";
 import { azureTarget, useAzurite } from "../support/azure.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";

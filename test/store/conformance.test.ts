@@ -1,8 +1,8 @@
 import fc from "fast-check";
 import { beforeAll, describe, expect, it } from "vitest";
 import { DamagedError, UsageError } from "../../src/base/errors.js";
-import { getBytes, putBytes } from "../../src/store/small-objects.js";
 import type { Upload } from "../../src/store/store.js";
+import { getBytes, putBytes } from "../../src/store/store.js";
 import { azureTarget, useAzurite } from "../support/azure.js";
 import { folderTarget, hasServer, s3Target, useMoto } from "../support/stores.js";
 import { findTool } from "../support/tools.js";

@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { beforeEach, expect, it, vi } from "vitest";
 import { RefusedError, UnavailableError, UsageError } from "../../src/base/errors.js";
 import { Directories } from "../../src/store/folder-disk.js";
-import { putBytes } from "../../src/store/small-objects.js";
+import { putBytes } from "../../src/store/store.js";
 import { folderTarget } from "../support/stores.js";
 import { keys, MIB, noise, open, read } from "./helpers.js";
 

@@ -7,8 +7,8 @@ import {
 } from "@aws-sdk/client-s3";
 import type { S3Settings } from "../../src/settings/settings.js";
 import { openStore } from "../../src/store/open.js";
-import { getBytes } from "../../src/store/small-objects.js";
 import type { ObjectRef, Store, StoreLog } from "../../src/store/store.js";
+import { getBytes } from "../../src/store/store.js";
 import { onCleanup } from "../support/cleanup.js";
 import { type Hook, type ProxiedRequest, startStoreProxy } from "../support/store-proxy.js";
 import { type S3Server, type S3Target, s3Target } from "../support/stores.js";

@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { afterEach, describe, expect, it, vi } from "vitest";
 import { toProblem } from "../../src/base/errors.js";
 import { parseLocation } from "../../src/store/open.js";
-import { putBytes } from "../../src/store/small-objects.js";
+import { putBytes } from "../../src/store/store.js";
 import { folderTarget, hasServer } from "../support/stores.js";
 import { open, proxied, read } from "./helpers.js";
 

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { describe, expect, it } from "vitest";
 import { toProblem } from "../../src/base/errors.js";
 import { proxyFor } from "../../src/base/proxy.js";
-import { putBytes } from "../../src/store/small-objects.js";
+import { putBytes } from "../../src/store/store.js";
 import { runCli } from "../support/cli.js";
 import { databaseWith } from "../support/conversations.js";
 import { certificate, listen, startForwardProxy, withTls } from "../support/proxies.js";

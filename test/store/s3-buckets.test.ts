@@ -2,7 +2,7 @@ import { inspect } from "node:util";
 import { DeleteObjectCommand, ListBucketsCommand, PutObjectLegalHoldCommand } from "@aws-sdk/client-s3";
 import { describe, expect, it } from "vitest";
 import { RefusedError, UsageError } from "../../src/base/errors.js";
-import { putBytes } from "../../src/store/small-objects.js";
+import { putBytes } from "../../src/store/store.js";
 import { failing } from "../support/store-proxy.js";
 import { hasServer, s3Target } from "../support/stores.js";
 import { keys, MIB, noise, open, proxied, read, unusedBucketName, versionedKeys, versionedTarget } from "./helpers.js";

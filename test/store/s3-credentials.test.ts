@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { inspect } from "node:util";
 import { describe, expect, it, vi } from "vitest";
 import { toProblem } from "../../src/base/errors.js";
-import { putBytes } from "../../src/store/small-objects.js";
+import { putBytes } from "../../src/store/store.js";
 import { startCli } from "../support/cli.js";
 import { createDatabase } from "../support/postgres.js";
 import { listen } from "../support/proxies.js";

@@ -4,7 +4,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { describe, expect, it, vi } from "vitest";
 import { UnavailableError } from "../../src/base/errors.js";
 import type { S3Settings } from "../../src/settings/settings.js";
-import { putBytes } from "../../src/store/small-objects.js";
+import { putBytes } from "../../src/store/store.js";
 import { onCleanup } from "../support/cleanup.js";
 import { type Fault, failing } from "../support/store-proxy.js";
 import { hasServer } from "../support/stores.js";

@@ -1,6 +1,6 @@
 import { DeleteObjectCommand } from "@aws-sdk/client-s3";
 import { beforeAll, describe, expect, it } from "vitest";
-import { putBytes } from "../../src/store/small-objects.js";
+import { putBytes } from "../../src/store/store.js";
 import { failing } from "../support/store-proxy.js";
 import { hasServer, s3Target, useMoto } from "../support/stores.js";
 import { findTool } from "../support/tools.js";

@@ -1,6 +1,6 @@
 import { describe, expect, it } from "vitest";
 import { NotReadyError, toProblem, UsageError } from "../../src/base/errors.js";
-import { putBytes } from "../../src/store/small-objects.js";
+import { putBytes } from "../../src/store/store.js";
 import { coldStorage, failing } from "../support/store-proxy.js";
 import { hasServer } from "../support/stores.js";
 import { keys, MIB, noise, proxied, read } from "./helpers.js";

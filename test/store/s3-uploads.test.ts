@@ -2,7 +2,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import fc from "fast-check";
 import { describe, expect, it, vi } from "vitest";
 import { UnavailableError } from "../../src/base/errors.js";
-import { putBytes } from "../../src/store/small-objects.js";
+import { putBytes } from "../../src/store/store.js";
 import { partSizeFor } from "../../src/store/transfer.js";
 import { type Fault, failing } from "../support/store-proxy.js";
 import { hasServer, s3Target } from "../support/stores.js";

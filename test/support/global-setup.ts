@@ -1,6 +1,6 @@
 import type { TestProject } from "vitest/node";
 import { toProblem } from "../../src/base/errors.js";
-import { run } from "../../src/sandbox/run.js";
+import { run } from "../../src/cli/demo/processes.js";
 import type { RunningServers } from "./launch/all.js";
 import { ensurePython } from "./launch/python.js";
 import { keptServers } from "./servers.js";

@@ -11,7 +11,7 @@ import { requireStoreIdentity } from "../../src/core/ownership.js";
 import { DamageRecorder } from "../../src/core/read-archive.js";
 import { Database } from "../../src/db/database.js";
 import type { Context } from "../../src/index.js";
-import { threadDigest } from "../../src/store/object-names.js";
+import { threadDigest } from "../../src/store/layout.js";
 import { onCleanup } from "./cleanup.js";
 import { mustFire } from "./must-fire.js";
 
@@ -25,6 +25,8 @@ export { entryHashOf } from "../../src/catalog/journal-chain.js";
 export { lastWrapperWrite } from "../../src/catalog/labels.js";
 export { readReplicas } from "../../src/checkpoints/measure.js";
 export { describeSweep } from "../../src/cli/commands/archive.js";
+export { privateFolder } from "../../src/cli/demo/processes.js";
+export { freePort, LOOPBACK } from "../../src/cli/demo/throwaway-server.js";
 export { journalPage } from "../../src/compliance/list-journal.js";
 export { renderReport } from "../../src/compliance/report-files.js";
 export { hashPublicKey } from "../../src/compliance/signing-keys.js";
@@ -44,14 +46,12 @@ export { describeSteps } from "../../src/replay/describe-steps.js";
 export { loadThreadFromFile } from "../../src/replay/replay.js";
 export { heal } from "../../src/restore/heal.js";
 export { restoreThread } from "../../src/restore/restore-thread.js";
-export { privateFolder } from "../../src/sandbox/account.js";
-export { freePort, LOOPBACK } from "../../src/sandbox/ports.js";
-export { startPostgres } from "../../src/sandbox/postgres.js";
-export { ServerProcess } from "../../src/sandbox/server-process.js";
 export { requireObjectLock } from "../../src/store/lock-probe.js";
 export { isRepackWorthwhile } from "../../src/sweep/report.js";
 export { openQueues } from "../../workers/queues.js";
 export type { Timing } from "../../workers/worker-context.js";
+export { startPostgres } from "./launch/postgres.js";
+export { ServerProcess } from "./launch/server-process.js";
 
 /** Runs one batch of a sweep, as a worker does. `rules` are the settings of whoever queued it. */
 export function runOneBatch(

@@ -1,7 +1,6 @@
 import { realpathSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { ensureProgram } from "../../src/sandbox/install-program.js";
-import { POSTGRES } from "../../src/sandbox/programs.js";
+import { ensureProgram, POSTGRES } from "../../scripts/installers/programs.js";
 
 /** The path of a program that came with the server, which may itself be on PATH only as a link. */
 export async function postgresTool(

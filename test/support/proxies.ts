@@ -4,7 +4,7 @@ import http from "node:http";
 import { type AddressInfo, connect, type Server, type Socket } from "node:net";
 import { join } from "node:path";
 import tls from "node:tls";
-import { run } from "../../src/sandbox/run.js";
+import { run } from "../../src/cli/demo/processes.js";
 import { onCleanup } from "./cleanup.js";
 import { temporaryFolder } from "./stores.js";
 

@@ -1,7 +1,7 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import { cachePrefix, findProgram } from "../../src/sandbox/find-program.js";
-import type { Program } from "../../src/sandbox/programs.js";
+import type { Program } from "../../scripts/installers/programs.js";
+import { cachePrefix, findProgram } from "../../scripts/installers/programs.js";
 import { findPython } from "./launch/python.js";
 
 export type Tool = "promtool" | "python" | "azurite" | "moto" | "pgvector";

@@ -1,7 +1,7 @@
 import type { JSX } from "preact";
 import { counted } from "../../src/base/text.js";
 import type { Job } from "../../src/server/api/index.js";
-import { formatSize } from "../../src/settings/size.js";
+import { formatSize } from "../../src/settings/units.js";
 import { call } from "../api/client.js";
 import { sentence } from "../format.js";
 import type { Action, Attempt, Outcome } from "./dialog.js";

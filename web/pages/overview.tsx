@@ -1,7 +1,7 @@
 import type { JSX } from "preact";
 import { counted, printable } from "../../src/base/text.js";
 import type { Attention, Measurement, Overview as OverviewData, Thread } from "../../src/server/api/index.js";
-import { formatSize } from "../../src/settings/size.js";
+import { formatSize } from "../../src/settings/units.js";
 import { ActionButton } from "../actions/dialog.js";
 import { PAUSE, RESUME, SWEEP } from "../actions/jobs.js";
 import { call } from "../api/client.js";

@@ -2,7 +2,7 @@ import type { JSX } from "preact";
 import { useRef } from "preact/hooks";
 import { counted } from "../../src/base/text.js";
 import type { Plan as PlanData, PlannedThread } from "../../src/server/api/index.js";
-import { formatSize } from "../../src/settings/size.js";
+import { formatSize } from "../../src/settings/units.js";
 import { ActionButton } from "../actions/dialog.js";
 import { SWEEP } from "../actions/jobs.js";
 import { call } from "../api/client.js";

@@ -2,7 +2,7 @@ import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import { counted, printable } from "../../src/base/text.js";
 import type { QueryOf, ResponseOf, Thread } from "../../src/server/api/index.js";
-import { formatSize } from "../../src/settings/size.js";
+import { formatSize } from "../../src/settings/units.js";
 import { call } from "../api/client.js";
 import { usePages } from "../api/use-load.js";
 import { day } from "../format.js";

@@ -1,6 +1,6 @@
 import type { JSX } from "preact";
 import type { Generation, ThreadDetail } from "../../src/server/api/index.js";
-import { formatSize } from "../../src/settings/size.js";
+import { formatSize } from "../../src/settings/units.js";
 import { ActionButton } from "../actions/dialog.js";
 import { verify } from "../actions/thread.js";
 import { day } from "../format.js";

@@ -1,6 +1,6 @@
 import type { JSX } from "preact";
 import { HOW_TO_FREE_NEWEST_STATE } from "../../src/base/text.js";
-import { formatSize } from "../../src/settings/size.js";
+import { formatSize } from "../../src/settings/units.js";
 import { count } from "../format.js";
 import { Notice } from "./parts.js";
 

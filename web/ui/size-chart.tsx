@@ -1,7 +1,7 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import type { Overview } from "../../src/server/api/index.js";
-import { formatSize } from "../../src/settings/size.js";
+import { formatSize } from "../../src/settings/units.js";
 import { clock, day, moment } from "../format.js";
 import { Empty } from "./parts.js";
 

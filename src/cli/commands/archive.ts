@@ -3,9 +3,8 @@ import { type Command, Option } from "commander";
 import { UsageError } from "../../base/errors.js";
 import { counted, HOW_TO_FREE_NEWEST_STATE, quoted } from "../../base/text.js";
 import type { Run } from "../../catalog/runs.js";
-import { formatDuration, parseDuration } from "../../settings/duration.js";
 import { PACES } from "../../settings/settings.js";
-import { formatSize } from "../../settings/size.js";
+import { formatDuration, formatSize, parseDuration } from "../../settings/units.js";
 import type { DiskReport, SweepReport } from "../../sweep/report.js";
 import type { ArchiveRequest } from "../../sweep/sweep.js";
 import {

@@ -9,7 +9,7 @@ import type { ExportReport } from "../../compliance/export.js";
 import type { ListedEntry } from "../../compliance/list-journal.js";
 import type { Report } from "../../compliance/report.js";
 import type { JournalVerdict } from "../../compliance/verify-journal.js";
-import { formatSize } from "../../settings/size.js";
+import { formatSize } from "../../settings/units.js";
 import {
   examples,
   type PeriodFlags,

@@ -11,7 +11,7 @@ import type { ThreadSummary } from "../../core/describe-threads.js";
 import type { LoadedThread } from "../../replay/replay.js";
 import type { SearchHit } from "../../replay/search.js";
 import { coversSeveral } from "../../settings/patterns.js";
-import { formatSize } from "../../settings/size.js";
+import { formatSize } from "../../settings/units.js";
 import {
   examples,
   parseSelection,

@@ -1,9 +1,9 @@
 import type { Command } from "commander";
 import { counted, quoted } from "../../base/text.js";
 import type { Context } from "../../core/context.js";
-import type { DemoStep, ThreadCounts } from "../../demo/tour.js";
 import { renderTranscript } from "../../replay/render-text.js";
-import { formatSize } from "../../settings/size.js";
+import { formatSize } from "../../settings/units.js";
+import type { DemoStep, ThreadCounts } from "../demo/demo.js";
 import { examples } from "../shared/flags.js";
 import { formatRow, print } from "../shared/output.js";
 import { wantsJson } from "../shared/run-command.js";
@@ -20,7 +20,7 @@ export function addDemo(program: Command): void {
       const json = wantsJson(command);
       const color = process.stdout.isTTY && process.stdout.hasColors();
       if (!json) await print("Starting a throwaway Postgres, an archive folder and a worker.");
-      const { withDemoDeployment, runDemo } = await import("../../demo/tour.js");
+      const { withDemoDeployment, runDemo } = await import("../demo/demo.js");
       await withDemoDeployment(async (deployment) => {
         for await (const step of runDemo(deployment)) {
           await print(json ? JSON.stringify(step) : describeStep(step, color).join("\n"));
@@ -36,7 +36,7 @@ export function addDemo(program: Command): void {
 /** Ctrl-C ends the process, and the deployment is removed as it exits. */
 async function leaveConsoleOpen(context: Context, json: boolean): Promise<void> {
   if (!json) await print("\nAdding two months of conversations, sweeps, holds and erasures for the console to show.");
-  const { url, signInLink, replayLink, stopped } = await (await import("../../demo/console.js")).openConsole(context);
+  const { url, signInLink, replayLink, stopped } = await (await import("../demo/console.js")).openConsole(context);
   const lines = [
     `\nThe console is open. This link signs you in:\n  ${signInLink}`,
     `Then try a thread with a crash, a subgraph, a fork and an approval:\n  ${replayLink}`,

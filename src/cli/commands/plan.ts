@@ -1,9 +1,7 @@
 import type { Command } from "commander";
 import { counted, HOW_TO_FREE_NEWEST_STATE, quoted } from "../../base/text.js";
-import { formatDuration } from "../../settings/duration.js";
 import { coversSeveral } from "../../settings/patterns.js";
-import { formatSize } from "../../settings/size.js";
-import { parseTime } from "../../settings/time.js";
+import { formatDuration, formatSize, parseTime } from "../../settings/units.js";
 import type { PlanCause, PlannedThread, PlanSummary } from "../../sweep/plan.js";
 import {
   type ChoiceFlags,

@@ -5,7 +5,7 @@ import type { ReindexReport } from "../../core/reindex.js";
 
 import type { RebuildReport, RebuildRequest } from "../../rebuild/report.js";
 import type { RestoreReport, RestoreRequest } from "../../restore/restore.js";
-import { formatSize } from "../../settings/size.js";
+import { formatSize } from "../../settings/units.js";
 import {
   examples,
   parseSelection,

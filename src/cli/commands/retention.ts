@@ -4,8 +4,7 @@ import { counted, quoted } from "../../base/text.js";
 import type { Hold } from "../../catalog/holds.js";
 import type { ExpireOptions, ExpireReport } from "../../compliance/expire.js";
 import type { HoldReport, HoldRequest, ReleaseReport } from "../../compliance/hold.js";
-import { formatSize } from "../../settings/size.js";
-import { parseTime } from "../../settings/time.js";
+import { formatSize, parseTime } from "../../settings/units.js";
 import { describeWhere } from "../../settings/where.js";
 import {
   examples,

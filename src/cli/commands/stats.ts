@@ -1,7 +1,7 @@
 import type { Command } from "commander";
 import { counted } from "../../base/text.js";
 import type { ListedThread, Stats, Tally } from "../../maintenance/stats.js";
-import { formatSize } from "../../settings/size.js";
+import { formatSize } from "../../settings/units.js";
 import { examples } from "../shared/flags.js";
 import { formatRow, formatTime, printNotice, progressBar } from "../shared/output.js";
 import { printResult, withContext } from "../shared/run-command.js";

@@ -5,7 +5,7 @@ import { counted, quoted } from "../../base/text.js";
 import type { BundleVerdict } from "../../compliance/verify-bundle.js";
 import type { DrillReport, DrillRequest, DrillVerdict } from "../../maintenance/drill.js";
 import type { VerifyReport } from "../../maintenance/verify.js";
-import { formatSize } from "../../settings/size.js";
+import { formatSize } from "../../settings/units.js";
 import { examples, parseShare, readNamedThreads, type ThreadFlags, withThreadOptions } from "../shared/flags.js";
 import { formatRow, reportDamage, reportProblems } from "../shared/output.js";
 import { printResult, withContext, withProgress } from "../shared/run-command.js";

@@ -5,10 +5,9 @@ import { UsageError } from "../../base/errors.js";
 import { quoted } from "../../base/text.js";
 import type { Selection } from "../../core/select.js";
 import type { PolicyOverrides } from "../../policy/decide.js";
-import { parseLongDuration } from "../../settings/duration.js";
 import type { Remove, ThreadState } from "../../settings/settings.js";
 import { REMOVALS } from "../../settings/settings.js";
-import { parseTime, requirePeriod } from "../../settings/time.js";
+import { parseLongDuration, parseTime, requirePeriod } from "../../settings/units.js";
 import { parseWhere } from "../../settings/where.js";
 
 export interface ThreadFlags {

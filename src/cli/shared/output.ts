@@ -5,7 +5,7 @@ import { DamagedError, type Problem, toProblem } from "../../base/errors.js";
 import { printable, quoted } from "../../base/text.js";
 import type { Progress, UnfinishedThreads } from "../../core/outcomes.js";
 
-import { formatSize } from "../../settings/size.js";
+import { formatSize } from "../../settings/units.js";
 import { describeUnlabelled, type Where } from "../../settings/where.js";
 
 export const CLEAR_LINE = "\r\u001b[K";

@@ -1,5 +1,5 @@
 import { z } from "zod";
-import { ROLES, type Role } from "../../settings/roles.js";
+import { ROLES, type Role } from "../../settings/settings.js";
 import { time } from "./fields.js";
 
 export { ROLES, type Role };

@@ -16,7 +16,7 @@ import {
   readSizeHistory,
 } from "../../maintenance/overview-figures.js";
 import { METRICS_TYPE } from "../../monitoring/monitor.js";
-import { HOUR, SECOND } from "../../settings/duration.js";
+import { HOUR, SECOND } from "../../settings/units.js";
 import type { Attention } from "../api/sweeps.js";
 import { forLog } from "../http/problems.js";
 import { jsonReply, textReply } from "../http/replies.js";

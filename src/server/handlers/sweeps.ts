@@ -7,7 +7,7 @@ import type { Context } from "../../core/context.js";
 import { recordReason } from "../../core/journal.js";
 import { pause, resume } from "../../core/pause.js";
 import { databaseTime } from "../../db/database.js";
-import { MINUTE } from "../../settings/duration.js";
+import { MINUTE } from "../../settings/units.js";
 import type { PlannedThread } from "../../sweep/plan.js";
 import { type PlanSummary, plan } from "../../sweep/plan.js";
 import { hasPermission, requirePermission } from "../http/authenticator.js";

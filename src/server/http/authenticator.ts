@@ -10,8 +10,8 @@ import {
   readSession,
   useToken,
 } from "../../maintenance/tokens.js";
-import { HOUR, MINUTE } from "../../settings/duration.js";
 import type { Settings } from "../../settings/settings.js";
+import { HOUR, MINUTE } from "../../settings/units.js";
 import { type Permission, permissionsOf } from "../api/session.js";
 import { HttpError } from "./problems.js";
 import type { Caller, Http } from "./requests.js";

@@ -1,14 +1,14 @@
+import { ensureProgram } from "../../../scripts/installers/programs.js";
 import { toProblem } from "../../../src/base/errors.js";
-import { ensureProgram } from "../../../src/sandbox/install-program.js";
-import { type PostgresOptions, startPostgres } from "../../../src/sandbox/postgres.js";
-import type { ServerProcess } from "../../../src/sandbox/server-process.js";
 import { ARCHIVER, OWNER } from "../cluster.js";
 import type { OptionalServer, Servers } from "../servers.js";
 import { CHROMIUM } from "./chromium.js";
 import { startMinio } from "./minio.js";
 import { startPgbouncer } from "./pgbouncer.js";
+import { type PostgresOptions, startPostgres } from "./postgres.js";
 import { startRedis } from "./redis.js";
 import { startSeaweedfs } from "./seaweedfs.js";
+import type { ServerProcess } from "./server-process.js";
 
 export interface RunningServers {
   addresses: Servers;

@@ -2,10 +2,10 @@ import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { connect } from "node:net";
 import { dirname, join } from "node:path";
-import { privateFolder } from "../../../src/sandbox/account.js";
-import { freePort, LOOPBACK } from "../../../src/sandbox/ports.js";
-import { ServerProcess } from "../../../src/sandbox/server-process.js";
+import { privateFolder } from "../../../src/cli/demo/processes.js";
+import { freePort, LOOPBACK } from "../../../src/cli/demo/throwaway-server.js";
 import { requireTool } from "../tools.js";
+import { ServerProcess } from "./server-process.js";
 
 export interface AzureAddress {
   /** The account's endpoint. */

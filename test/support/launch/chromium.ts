@@ -1,4 +1,4 @@
-import type { Program } from "../../../src/sandbox/programs.js";
+import type { Program } from "../../../scripts/installers/programs.js";
 
 export const CHROMIUM: Program = {
   name: "Chromium",

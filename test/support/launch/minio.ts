@@ -1,11 +1,11 @@
 import { join } from "node:path";
-import { privateFolder } from "../../../src/sandbox/account.js";
-import { ensureProgram } from "../../../src/sandbox/install-program.js";
-import { freePort, LOOPBACK } from "../../../src/sandbox/ports.js";
-import type { Program } from "../../../src/sandbox/programs.js";
-import { ServerProcess } from "../../../src/sandbox/server-process.js";
+import type { Program } from "../../../scripts/installers/programs.js";
+import { ensureProgram } from "../../../scripts/installers/programs.js";
+import { privateFolder } from "../../../src/cli/demo/processes.js";
+import { freePort, LOOPBACK } from "../../../src/cli/demo/throwaway-server.js";
 import { probeS3 } from "./s3.js";
 import { newS3Address, type S3Address } from "./s3-address.js";
+import { ServerProcess } from "./server-process.js";
 
 export const MINIO: Program = {
   name: "MinIO",

@@ -1,9 +1,9 @@
-import { privateFolder } from "../../../src/sandbox/account.js";
-import { freePort, LOOPBACK } from "../../../src/sandbox/ports.js";
-import { ServerProcess } from "../../../src/sandbox/server-process.js";
+import { privateFolder } from "../../../src/cli/demo/processes.js";
+import { freePort, LOOPBACK } from "../../../src/cli/demo/throwaway-server.js";
 import { requireTool } from "../tools.js";
 import { probeS3 } from "./s3.js";
 import { newS3Address, type S3Address } from "./s3-address.js";
+import { ServerProcess } from "./server-process.js";
 
 /** Another reading of AWS. It checks no signature, and finishes a thaw at once. */
 export async function startMoto(): Promise<ServerProcess & { address: S3Address }> {

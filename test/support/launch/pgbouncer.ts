@@ -1,10 +1,10 @@
 import { join } from "node:path";
-import { privateFolder, unprivilegedAccount, writePrivateFile } from "../../../src/sandbox/account.js";
-import { probePostgres } from "../../../src/sandbox/demo-postgres.js";
-import { ensureProgram } from "../../../src/sandbox/install-program.js";
-import { freePort, LOOPBACK } from "../../../src/sandbox/ports.js";
-import type { Program } from "../../../src/sandbox/programs.js";
-import { ServerProcess } from "../../../src/sandbox/server-process.js";
+import type { Program } from "../../../scripts/installers/programs.js";
+import { ensureProgram } from "../../../scripts/installers/programs.js";
+import { probePostgres } from "../../../src/cli/demo/postgres.js";
+import { privateFolder, unprivilegedAccount, writePrivateFile } from "../../../src/cli/demo/processes.js";
+import { freePort, LOOPBACK } from "../../../src/cli/demo/throwaway-server.js";
+import { ServerProcess } from "./server-process.js";
 
 export const PGBOUNCER: Program = {
   name: "pgbouncer",

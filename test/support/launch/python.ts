@@ -3,9 +3,9 @@ import { createHash } from "node:crypto";
 import { existsSync, mkdirSync, mkdtempSync, readFileSync, renameSync, rmSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
+import { cachePrefix, onPath } from "../../../scripts/installers/programs.js";
 import { toProblem, UsageError } from "../../../src/base/errors.js";
-import { cachePrefix, onPath } from "../../../src/sandbox/find-program.js";
-import { run } from "../../../src/sandbox/run.js";
+import { run } from "../../../src/cli/demo/processes.js";
 
 const inProject = (path: string) => fileURLToPath(new URL(`../../../${path}`, import.meta.url));
 const inCache = (name: string) => cachePrefix({ name, executables: [name], variable: "", brew: "" });

@@ -1,5 +1,5 @@
 import { randomBytes } from "node:crypto";
-import { LOOPBACK } from "../../../src/sandbox/ports.js";
+import { LOOPBACK } from "../../../src/cli/demo/throwaway-server.js";
 
 export interface S3Address {
   /** The endpoint. */

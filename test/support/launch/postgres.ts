@@ -1,9 +1,8 @@
 import { join } from "node:path";
-import { NOT_DURABLE, planPostgres } from "./demo-postgres.js";
-import { ensureProgram } from "./install-program.js";
-import { LOOPBACK } from "./ports.js";
-import { POSTGRES } from "./programs.js";
-import { bareEnvironment, run } from "./run.js";
+import { ensureProgram, POSTGRES } from "../../../scripts/installers/programs.js";
+import { NOT_DURABLE, planPostgres } from "../../../src/cli/demo/postgres.js";
+import { bareEnvironment, run } from "../../../src/cli/demo/processes.js";
+import { LOOPBACK } from "../../../src/cli/demo/throwaway-server.js";
 import { ServerProcess } from "./server-process.js";
 
 export interface PostgresOptions {

@@ -1,21 +1,20 @@
 import { pathToFileURL } from "node:url";
-import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
-import { runWorker } from "../../workers/worker.js";
-import { ColdthreadError, fromProblem, UsageError } from "../base/errors.js";
-import { TABLE_NAMES } from "../checkpoints/layout.js";
-import type { Context } from "../core/context.js";
-import { createContext } from "../core/create-context.js";
-import type { Replay } from "../replay/model.js";
-import { replay } from "../replay/replay.js";
-import { privateFolder } from "../sandbox/account.js";
-import { startDemoPostgres } from "../sandbox/demo-postgres.js";
-import { onExit } from "../sandbox/on-exit.js";
-import { removeAll } from "../sandbox/throwaway-server.js";
-import { loadSettings } from "../settings/load.js";
-import type { SweepReport } from "../sweep/report.js";
-import type { ArchiveRequest } from "../sweep/sweep.js";
+import { archiveOnQueue, restoreOnQueue } from "../../../workers/requests.js";
+import { runWorker } from "../../../workers/worker.js";
+import { ColdthreadError, fromProblem, UsageError } from "../../base/errors.js";
+import { TABLE_NAMES } from "../../checkpoints/layout.js";
+import type { Context } from "../../core/context.js";
+import { createContext } from "../../core/create-context.js";
+import type { Replay } from "../../replay/model.js";
+import { replay } from "../../replay/replay.js";
+import { loadSettings } from "../../settings/load.js";
+import type { SweepReport } from "../../sweep/report.js";
+import type { ArchiveRequest } from "../../sweep/sweep.js";
 import type { SupportAgent } from "./agent.js";
-import { REFUND, writeThreads } from "./conversations.js";
+import { startDemoPostgres } from "./postgres.js";
+import { onExit, privateFolder } from "./processes.js";
+import { REFUND, writeThreads } from "./threads.js";
+import { removeAll } from "./throwaway-server.js";
 
 export interface ThreadCounts {
   threads: number;

@@ -3,16 +3,35 @@ import { rename } from "node:fs/promises";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { Worker } from "node:worker_threads";
-import { archiveOnQueue, restoreOnQueue } from "../../workers/requests.js";
-import { readArchives } from "../catalog/archives.js";
-import { TABLE_NAMES } from "../checkpoints/layout.js";
-import { erase } from "../compliance/erase.js";
-import { forget } from "../compliance/forget.js";
-import { placeHold } from "../compliance/hold.js";
-import type { Context } from "../core/context.js";
-import { measureOverview } from "../maintenance/overview-figures.js";
-import { DAY } from "../settings/duration.js";
-import { DISPUTE } from "./conversations.js";
+import { archiveOnQueue, restoreOnQueue } from "../../../workers/requests.js";
+import { readArchives } from "../../catalog/archives.js";
+import { TABLE_NAMES } from "../../checkpoints/layout.js";
+import { erase } from "../../compliance/erase.js";
+import { forget } from "../../compliance/forget.js";
+import { placeHold } from "../../compliance/hold.js";
+import type { Context } from "../../core/context.js";
+import { measureOverview } from "../../maintenance/overview-figures.js";
+import { addToken } from "../../maintenance/tokens.js";
+import { serve } from "../../server/serve.js";
+import { DAY } from "../../settings/units.js";
+import { DISPUTE } from "./threads.js";
+
+export interface DemoConsole {
+  url: string;
+  /** It carries a token of the throwaway database, so it works more than once. */
+  signInLink: string;
+  replayLink: string;
+  stopped: Promise<void>;
+}
+
+export async function openConsole(context: Context): Promise<DemoConsole> {
+  await seedDemoHistory(context);
+  const { token } = await addToken(context, { name: "demo", roles: ["admin"] });
+  // The demo's deployment has its worker already.
+  const { url, stopped } = await serve(context, { workers: false });
+  const replayLink = `${url}/#/replay?thread=${DISPUTE.threadId}`;
+  return { url, signInLink: `${url}/#/sign-in?code=${token}`, replayLink, stopped };
+}
 
 const WEEKS = 7;
 /** The default policy's age for a finished thread. */

@@ -1,9 +1,9 @@
 // Writes the old threads of the demo. It runs in a Node worker thread whose clock is set back, since
 // LangGraph takes each checkpoint's id and time from the clock.
 import { parentPort, workerData } from "node:worker_threads";
-import { DAY } from "../settings/duration.js";
+import { DAY } from "../../settings/units.js";
 import { demoPool, supportAgent } from "./agent.js";
-import { DISPUTE, demoThread, FAILING_ORDER, ignoreSimulatedFailure } from "./conversations.js";
+import { DISPUTE, demoThread, FAILING_ORDER, ignoreSimulatedFailure } from "./threads.js";
 
 const THREADS_A_WEEK = 6;
 const DISPUTE_WEEK = 6;

@@ -1,4 +1,4 @@
-import { removeAll, type ServerSpec, ThrowawayServer } from "./throwaway-server.js";
+import { removeAll, type ServerSpec, ThrowawayServer } from "../../../src/cli/demo/throwaway-server.js";
 
 interface TestServerSpec extends ServerSpec {
   stopSignal?: NodeJS.Signals;

@@ -1,11 +1,11 @@
 import { type ChildProcess, spawn } from "node:child_process";
+import { randomInt } from "node:crypto";
 import { appendFileSync, closeSync, existsSync, openSync, readFileSync, rmSync } from "node:fs";
+import { createServer } from "node:net";
 import { join } from "node:path";
-import { toProblem, UnavailableError } from "../base/errors.js";
-import { attempts } from "../base/retry.js";
-import type { Account } from "./account.js";
-import { onExit } from "./on-exit.js";
-import { bareEnvironment, lastLines } from "./run.js";
+import { toProblem, UnavailableError } from "../../base/errors.js";
+import { attempts } from "../../base/retry.js";
+import { type Account, bareEnvironment, lastLines, onExit } from "./processes.js";
 
 const START_TIMEOUT_MS = 90_000;
 const STOP_TIMEOUT_MS = 20_000;
@@ -122,4 +122,27 @@ export function removeAll(path: string): void {
   for (let attempt = 0; attempt < 10 && existsSync(path); attempt++) {
     rmSync(path, { recursive: true, force: true, maxRetries: 5 });
   }
+}
+
+export const LOOPBACK = "127.0.0.1";
+
+const handedOut = new Set<number>();
+
+/** Picks below the ephemeral range, so that no outgoing connection takes the port while its server restarts. */
+export async function freePort(): Promise<number> {
+  for (let attempt = 0; attempt < 200; attempt++) {
+    const port = randomInt(20_000, 32_000);
+    if (handedOut.has(port)) continue;
+    handedOut.add(port);
+    if (await canListen(port)) return port;
+  }
+  throw new UnavailableError(`Found no free port on ${LOOPBACK}.`);
+}
+
+function canListen(port: number): Promise<boolean> {
+  return new Promise((resolve) => {
+    const server = createServer();
+    server.once("error", () => resolve(false));
+    server.listen(port, LOOPBACK, () => server.close(() => resolve(true)));
+  });
 }

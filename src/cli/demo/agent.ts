@@ -2,9 +2,9 @@ import { AIMessage, type BaseMessage, HumanMessage, ToolMessage } from "@langcha
 import { Command, END, interrupt, MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import pg from "pg";
-import { rehydrating } from "../langgraph/saver.js";
-import type { SettingsInput } from "../settings/schema.js";
-import { FAILING_ORDER } from "./conversations.js";
+import { rehydrating } from "../../langgraph/saver.js";
+import type { SettingsInput } from "../../settings/schema.js";
+import { FAILING_ORDER } from "./threads.js";
 
 export interface Reply {
   text: string;
