@@ -1,3 +1,4 @@
+// Installs the servers that the tests and `npm run demo` need. None of this ships in the package.
 import { existsSync, rmSync, writeFileSync } from "node:fs";
 import { homedir } from "node:os";
 import { join } from "node:path";

@@ -1,3 +1,4 @@
+// Reads the file of `--threads-from`: finds the header if there is one, then takes an id from each row.
 import { createReadStream } from "node:fs";
 import { CsvError, parse } from "csv-parse/sync";
 import { UsageError } from "../base/errors.js";
@@ -60,7 +61,7 @@ export function parseThreadList(whole: string, name: string): string[] {
   const ids = new Set<string>();
   eachRow(body, { name, separator, firstLine: skipped + 1 }, (cells, line) => {
     // Exports that were joined end to end repeat their header.
-    const named = cells.findIndex(namesThreadIds);
+    const named = cells.findIndex(isThreadIdHeading);
     if (named < 0) ids.add(readId(cells, header, `${name}:${line}`));
     else if (named !== header?.column) {
       throw new UsageError(`${name}:${line}: this looks like another header`, {
@@ -132,7 +133,7 @@ function findHeader(text: string, declared: string | undefined, name: string): H
       .flatMap((separator) => asHeader(splitLine(line, separator), separator, index + 1))
       .sort((a, b) => b.cells.length - a.cells.length),
   );
-  const header = candidates.find(hasThreadIdName) ?? candidates[0];
+  const header = candidates.find(isNamedThreadId) ?? candidates[0];
   if (!header) return undefined;
 
   const refuse = (cause: string, hint: string): never => {
@@ -165,14 +166,14 @@ function asHeader(cells: string[], separator: string, line: number): Header[] {
   if (column === undefined) return [];
   const header = { line, separator, cells, column };
   // Ids such as "thread|42" are common, and files separated by bars are not.
-  return separator === "|" && !hasThreadIdName(header) ? [] : [header];
+  return separator === "|" && !isNamedThreadId(header) ? [] : [header];
 }
 
-function hasThreadIdName({ cells, column }: Header): boolean {
-  return namesThreadIds(cells[column] ?? "");
+function isNamedThreadId({ cells, column }: Header): boolean {
+  return isThreadIdHeading(cells[column] ?? "");
 }
 
-function namesThreadIds(cell: string): boolean {
+function isThreadIdHeading(cell: string): boolean {
   return cell.length < 16 && THREAD_ID_NAME.test(normalName(cell));
 }
 
@@ -188,7 +189,7 @@ function areTitles(lines: string[], header: Header): boolean {
   const titles = rows.filter((cells) => filled(cells) > 0);
   const prose = titles.every((cells) => isProse(cells[header.column]));
   if (titles.length === 0) return true;
-  return hasThreadIdName(header) ? prose || (setApart && titles.length === 1) : prose && setApart;
+  return isNamedThreadId(header) ? prose || (setApart && titles.length === 1) : prose && setApart;
 }
 
 /** The cells of one line; none where its quoting is broken. */

@@ -1,3 +1,4 @@
+// Durations, sizes and times, as users write them in settings and flags, and as they are shown.
 import { UsageError } from "../base/errors.js";
 import { quote } from "./wording.js";
 

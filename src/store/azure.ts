@@ -175,8 +175,8 @@ function uploadRequests(container: Container, key: string): UploadRequests {
 
 type Entry = BlobItem & { key: string };
 
-const AT_ONCE = 8;
-const EVERYTHING = {
+const DELETES_AT_ONCE = 8;
+const INCLUDE_EVERYTHING = {
   includeVersions: true,
   includeSnapshots: true,
   includeDeleted: true,
@@ -187,11 +187,11 @@ const EVERYTHING = {
  * Deletes every blob, version, snapshot and uncommitted block under `prefix`, or with `exact` of that key alone.
  * Nothing can purge what soft delete keeps, so that remains, as if locked until the account lets it go.
  */
-export async function destroy(container: Container, prefix: string, exact = false): Promise<Destroyed> {
-  const limit = pLimit(AT_ONCE);
+async function destroy(container: Container, prefix: string, exact = false): Promise<Destroyed> {
+  const limit = pLimit(DELETES_AT_ONCE);
   const list = async (): Promise<Entry[]> => {
     const entries: Entry[] = [];
-    for await (const entry of container.blobs(prefix, EVERYTHING)) {
+    for await (const entry of container.blobs(prefix, INCLUDE_EVERYTHING)) {
       // A key sorts before every other key that it is a prefix of.
       if (exact && entry.key !== prefix) break;
       entries.push(entry);

@@ -1,3 +1,4 @@
+// What the folder store must know of its disk: how to make a change durable, whether it is mounted, and what its errors mean.
 import { mkdir, open, stat } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { LRUCache } from "lru-cache";

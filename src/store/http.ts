@@ -1,3 +1,4 @@
+// What the S3 and Azure stores share of a request: sending it, repeating it, and explaining that no answer came.
 import type { Agent, ClientRequest, IncomingHttpHeaders, IncomingMessage } from "node:http";
 import https from "node:https";
 import { ColdthreadError, UnavailableError, UsageError } from "../base/errors.js";

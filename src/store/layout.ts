@@ -1,3 +1,4 @@
+// What lies where in a store: the keys of archives and their companions, and the marker that identifies the store.
 import { createHash, randomBytes, randomUUID } from "node:crypto";
 import { DamagedError, RefusedError } from "../base/errors.js";
 import { getBytes, putBytes, type Store } from "./store.js";
@@ -80,7 +81,7 @@ export function parseSetAsideKey(setAside: string): { key: string; fork: string 
 
 const FORMAT = "coldthread-store";
 const VERSION = 1;
-const RESALTED = "resalted-";
+const LOST_SALT_PREFIX = "resalted-";
 
 /** What makes a store the same store wherever its objects are copied to. */
 export interface StoreIdentity {
@@ -96,12 +97,12 @@ export function newIdentity(): StoreIdentity {
 /** For a store whose archives are named with a salt that is lost. */
 export function replacementIdentity(): StoreIdentity {
   const { id, salt } = newIdentity();
-  return { id: RESALTED + id, salt };
+  return { id: LOST_SALT_PREFIX + id, salt };
 }
 
 /** Whether every key in the store was made with this identity's salt. */
 export function hasOneSalt({ id }: StoreIdentity): boolean {
-  return !id.startsWith(RESALTED);
+  return !id.startsWith(LOST_SALT_PREFIX);
 }
 
 /** With `key`, reads a copy of the marker. */

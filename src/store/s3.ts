@@ -165,7 +165,7 @@ class S3UploadRequests implements UploadRequests {
 
   async put(body: Part): Promise<string | null> {
     await this.bucket.requireBucketOnce();
-    const input = { ...this.newObject(), ...content(body) };
+    const input = { ...this.newObject(), ...bodyWithMd5(body) };
     return versionOf(await this.create((s3) => s3.send(new PutObjectCommand(input))));
   }
 
@@ -178,7 +178,7 @@ class S3UploadRequests implements UploadRequests {
   }
 
   async putPart(PartNumber: number, body: Part): Promise<void> {
-    const input = { ...this.multipart(), PartNumber, ...content(body) };
+    const input = { ...this.multipart(), PartNumber, ...bodyWithMd5(body) };
     const { ETag } = await this.send((s3) => s3.send(new UploadPartCommand(input)));
     this.parts[PartNumber - 1] = { PartNumber, ETag };
   }
@@ -223,7 +223,7 @@ class S3UploadRequests implements UploadRequests {
   }
 }
 
-function content({ bytes, md5 }: Part): { Body: Uint8Array; ContentMD5: string } {
+function bodyWithMd5({ bytes, md5 }: Part): { Body: Uint8Array; ContentMD5: string } {
   return { Body: bytes, ContentMD5: md5.toString("base64") };
 }
 

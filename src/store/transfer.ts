@@ -1,3 +1,4 @@
+// What the S3 and Azure stores share of a transfer: an upload in parts, and a download that resumes.
 import { createHash } from "node:crypto";
 import type { Readable } from "node:stream";
 import { ColdthreadError, toProblem, UnavailableError } from "../base/errors.js";

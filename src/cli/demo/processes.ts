@@ -1,3 +1,4 @@
+// Running other programs for the demo: under which account, in which folder, and what to clear away at exit.
 import { type ExecFileOptions, execFile, execFileSync } from "node:child_process";
 import { chownSync, mkdtempSync, writeFileSync } from "node:fs";
 import { constants, tmpdir } from "node:os";
