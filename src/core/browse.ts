@@ -37,7 +37,7 @@ const LIVE_IDS_PER_PAGE = 100;
  * Where the next page starts. Schema by schema, the threads that the catalog can find come first, then the other live
  * ones. The two kinds are in different orders.
  */
-export interface PageCursor {
+interface PageCursor {
   schema?: string | undefined;
   among: "archived" | "live";
   after?: string | undefined;

@@ -27,7 +27,7 @@ import { generationInKey } from "./read-archive.js";
 
 const REBUILD_HINT = "After a failover or a restored backup, run `coldthread rebuild`.";
 
-export interface AllowedDifferences {
+interface AllowedDifferences {
   /** The caller means this very generation, newest or not. */
   evenIfOlder?: boolean;
   evenIfForgotten?: boolean;

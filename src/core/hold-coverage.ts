@@ -12,7 +12,7 @@ import type { LabelledThread } from "./labels.js";
 import { keysOfFilters, readLabels } from "./labels.js";
 
 /** Which legal holds cover one thread. */
-export interface HoldCoverage {
+interface HoldCoverage {
   /** Its own holds, and the filter holds that match it, even those that have not yet been applied to it. */
   holds: Hold[];
   /** Filter holds with a key that the thread has no value for, so that they may cover it. */

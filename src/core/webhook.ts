@@ -3,7 +3,7 @@ import type { Context } from "./context.js";
 
 const TIMEOUT = 10_000;
 
-export interface WebhookEvent {
+interface WebhookEvent {
   event: "sweep" | "scrub";
   /** Null when all is well. */
   error: string | null;

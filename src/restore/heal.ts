@@ -22,7 +22,7 @@ export interface HealReport {
   healProblems: { schema: string; threadId: string; message: string; cliMessage?: string }[];
 }
 
-export interface HealRequest {
+interface HealRequest {
   schemas?: string[] | undefined;
   threadIds?: string[] | undefined;
 }

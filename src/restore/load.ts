@@ -34,7 +34,7 @@ export interface Loaded {
   damagedTurn: boolean;
 }
 
-export interface LoadOptions {
+interface LoadOptions {
   /** Refuse unless the live rows show that they continue the archive. */
   onlyUnderContinuation: boolean;
   /** Go through temporary tables even when the thread has no rows. */

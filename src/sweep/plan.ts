@@ -90,7 +90,7 @@ export interface PlannedThread {
   retainUntil: Date | null;
 }
 
-export interface PlanTotals {
+interface PlanTotals {
   threads: number;
   archive: number;
   keep: number;
@@ -106,7 +106,7 @@ export interface PlanTotals {
   freedDiskBytes: number;
 }
 
-export interface RuleUsageReport {
+interface RuleUsageReport {
   /** Each rule in order, by name or number, and how many threads it applied to. */
   rules: { name: string; threads: number }[];
   /** Keys that a rule, `index` or `--where` needs, and that none of the threads has. The default key is left to `doctor`. */
@@ -126,7 +126,7 @@ interface RetainedSpan {
   alreadyPast: number;
 }
 
-export interface RetentionPreview extends Retention, RetainedSpan {
+interface RetentionPreview extends Retention, RetainedSpan {
   /** `expire` spares every archive of this sweep until then. */
   graceUntil: Date;
   /** From when `expire` may destroy the first of them. Null if it never may. */
@@ -137,7 +137,7 @@ export interface RetentionPreview extends Retention, RetainedSpan {
 export type PlanCause = Cause | "limit";
 
 /** The log that a sweep writes, before any vacuum. docs/performance.md has its measured error. */
-export interface WalEstimate {
+interface WalEstimate {
   /** If the deleted rows fill their pages together, as those of one period do. */
   bytes: number;
   /** If each shares its page with rows that stay. */
