@@ -20,7 +20,7 @@ await withCleanup(async () => {
   await context.db.query(insertion(1, ARCHIVES, ARCHIVES));
   await context.db.query("vacuum analyze");
 
-  const monitor = new Monitor(context, { patience: 60_000 });
+  const monitor = new Monitor(context, { timeout: 60_000 });
   onCleanup(() => monitor.close());
   const times: string[] = [];
   for (let scrape = 0; scrape < 8; scrape++) {

@@ -1,7 +1,7 @@
 """Makes sure that no read or write of a thread misses its archive.
 
 LangGraph takes no lock, so a thread may be archived before, during or after any call. Each call is therefore made
-first and checked afterwards, as in src/langgraph/read-through.ts.
+first and checked afterwards, as in src/langgraph/checked-calls.ts.
 """
 
 import json

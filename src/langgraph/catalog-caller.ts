@@ -7,11 +7,11 @@ import type { RunStatements, SaverAnswer, SaverCall } from "./saver-call.js";
 import { callForSaver, saverCallSql } from "./saver-call.js";
 
 const NO_CATALOG = { next: "ok", epoch: 0, bound: false, keys: [] } satisfies Partial<SaverAnswer>;
-/** No such schema or function, or no right to it. */
+/** Postgres's codes for no such schema, no such function, and no right to call it. */
 export const NOT_SET_UP = ["3F000", "42883", "42501"];
 const LONGEST_PAUSE = 200;
 
-/** Tells the catalog of each call of a saver, on the saver's own connection, and returns what the wrapper must do next. */
+/** Reports each read or write to the catalog, on the saver's own connection, and returns what the wrapper must do next. */
 export class CatalogCaller {
   private lastWorked = false;
 
@@ -22,7 +22,7 @@ export class CatalogCaller {
     private readonly setUp: () => Promise<boolean>,
   ) {}
 
-  /** Waits out an archive or a restore in progress, holding no connection meanwhile. */
+  /** Waits for an archive or a restore in progress, holding no connection meanwhile. */
   async call(threadId: string, call: SaverCall): Promise<SaverAnswer> {
     const deadline = performance.now() + this.settings.limits.statementTimeout;
     for (let wait = 2; ; wait = Math.min(2 * wait, LONGEST_PAUSE)) {
@@ -37,7 +37,10 @@ export class CatalogCaller {
     }
   }
 
-  /** The call as a statement for a write's own transaction. None while it would probably fail, and undo that write. */
+  /**
+   * The call as a statement for a write's own transaction. Undefined until a call has worked, since a
+   * statement that fails would undo the write.
+   */
   statementFor(threadId: string, call: SaverCall): string | undefined {
     return this.lastWorked ? saverCallSql(this.settings.schema, threadId, call) : undefined;
   }

@@ -6,5 +6,4 @@ export {
   UnavailableError,
   UsageError,
 } from "../base/errors.js";
-export type { RehydratingOptions } from "./options.js";
-export { RehydratingSaver, rehydrating } from "./saver.js";
+export { type RehydratingOptions, RehydratingSaver, rehydrating } from "./saver.js";

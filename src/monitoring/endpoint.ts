@@ -2,7 +2,7 @@ import { createHash, timingSafeEqual } from "node:crypto";
 import { once } from "node:events";
 import { createServer, type IncomingMessage, STATUS_CODES } from "node:http";
 import type { AddressInfo } from "node:net";
-import { UsageError } from "../base/errors.js";
+import { toProblem, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import type { Context } from "../core/context.js";
 import { METRICS_TYPE, Monitor } from "./monitor.js";
@@ -34,7 +34,10 @@ export async function withEndpoint<T>(
   requireProtected(address);
   const monitor = new Monitor(context);
   const server = createServer({ requestTimeout: 10_000 }, async (request, response) => {
-    const { status, headers, body } = await answer(monitor, token, request).catch(() => refusal(500));
+    const { status, headers, body } = await answer(monitor, token, request).catch((error: unknown) => {
+      context.log.error({ error: toProblem(error).message }, "A request for metrics failed");
+      return refusal(500);
+    });
     response.writeHead(status, { "cache-control": "no-store", ...headers }).end(body);
   });
   try {
@@ -77,7 +80,7 @@ async function answer(monitor: Monitor, token: string | undefined, request: Inco
 }
 
 function mayScrape({ headers }: IncomingMessage, token: string | undefined): boolean {
-  // A web page can reach loopback under a name of its own.
+  // With no token, the Host must be a loopback name: another site could point its own name at 127.0.0.1.
   if (token === undefined) return LOOPBACK.test(headers.host?.replace(/:\d+$/, "") ?? "");
   const digest = (text: string): Buffer => createHash("sha256").update(text).digest();
   return timingSafeEqual(digest(/^bearer +(\S+)$/i.exec(headers.authorization ?? "")?.[1] ?? ""), digest(token));

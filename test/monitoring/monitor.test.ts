@@ -5,8 +5,8 @@ import { readLayout } from "../../src/checkpoints/layout.js";
 import { show } from "../../src/core/browse.js";
 import { pause } from "../../src/core/pause.js";
 import { verify } from "../../src/maintenance/verify.js";
-import { LiveReads } from "../../src/monitoring/live-reads.js";
-import { Source } from "../../src/monitoring/source.js";
+import { CachedSource } from "../../src/monitoring/monitor.js";
+import { LiveReadSampler } from "../../src/monitoring/process-metrics.js";
 import { restore } from "../../src/restore/restore.js";
 import { archive } from "../../src/sweep/sweep.js";
 import { onCleanup } from "../support/cleanup.js";
@@ -137,11 +137,11 @@ test.each(["text", "uuid"])("live reads go round the threads, with %s ids", asyn
     await db.query(`alter table ${table} alter thread_id type ${type} using thread_id::${type}`);
   }
   const seconds: number[] = [];
-  const reads = new LiveReads(context, (sample) => seconds.push(sample));
+  const reads = new LiveReadSampler(context, (sample) => seconds.push(sample));
   const places = [];
   for (let count = 0; count < 5; count++) {
     await reads.sample();
-    places.push(Reflect.get(reads, "places").get("public"));
+    places.push(Reflect.get(reads, "nextThreadIds").get("public"));
   }
   expect(places.slice(1)).toEqual([...ids, places[0], ids[0]]);
   expect(seconds.filter((sample) => sample > 0)).toHaveLength(5);
@@ -172,7 +172,7 @@ test.skipIf(!hasServer("redis"))("so is a Redis", async () => {
   onCleanup(() => redis.destroy());
   const { context } = await deployment("postgres", [], { queueUrl: redis.url });
   await archive(context);
-  const { monitor } = monitoring(context, { patience: 500 });
+  const { monitor } = monitoring(context, { timeout: 500 });
   const parts = async () => (await monitor.readiness()).parts;
   await expect.poll(parts, { timeout: 30_000 }).toMatchObject({ queue: true });
   await redis.stop();
@@ -184,7 +184,7 @@ test.skipIf(!hasServer("redis"))("so is a Redis", async () => {
 test("callers share a reading that hangs, a good one is kept, and a failed one is not", async () => {
   const readings: { resolve(value: string): void; reject(error: Error): void }[] = [];
   const read = () => new Promise<string>((resolve, reject) => readings.push({ resolve, reject }));
-  const source = new Source("the part", read, { patience: 5, keepFor: () => 600_000 });
+  const source = new CachedSource("the part", read, { timeout: 5, keepFor: () => 600_000 });
   for (let count = 0; count < 3; count++) await expect(source.get()).rejects.toThrow("No answer from the part");
   expect(readings).toHaveLength(1);
   const failing = source.get();

@@ -9,7 +9,7 @@ export function samples(text: string): Record<string, number> {
 }
 
 export function monitoring(context: Context, options: MonitorOptions = {}) {
-  const monitor = new Monitor(context, { cache: false, patience: 40_000, ...options });
+  const monitor = new Monitor(context, { cache: false, timeout: 40_000, ...options });
   onCleanup(() => monitor.close());
   return { monitor, scrape: async () => samples(await monitor.metrics()) };
 }

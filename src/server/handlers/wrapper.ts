@@ -5,8 +5,8 @@ import { toProblem, UnavailableError, UsageError } from "../../base/errors.js";
 import { archiveBeforeRewrite, forget } from "../../compliance/forget.js";
 import type { Context } from "../../core/context.js";
 import { CatalogCaller } from "../../langgraph/catalog-caller.js";
-import { Recovery } from "../../langgraph/recovery.js";
 import { identifyRunningDatabase } from "../../langgraph/saver-call.js";
+import { SlowPaths } from "../../langgraph/slow-paths.js";
 import { recordFailedRestores } from "../../restore/failed-restores.js";
 import { hasPermission } from "../http/authenticator.js";
 import { forLog } from "../http/problems.js";
@@ -14,15 +14,15 @@ import type { Answer, Call, Handlers } from "./call.js";
 
 export function wrapperHandlers(): Handlers<"recall" | "forget" | "preserve"> {
   // One for each schema and caller, since a restore is journalled under its caller's name.
-  const recoveries = new LRUCache<string, Recovery>({ max: 1000 });
+  const slowPathsByCaller = new LRUCache<string, SlowPaths>({ max: 1000 });
   return {
     async recall(call) {
       const { context, body } = call;
       await requireWrappersDatabase(context, body.database);
       const key = JSON.stringify([context.settings.schema, context.author.actor]);
-      const recovery = recoveries.get(key) ?? new Recovery(context);
-      recoveries.set(key, recovery);
-      return restoreForWrapper(recovery, call);
+      const slowPaths = slowPathsByCaller.get(key) ?? new SlowPaths(context);
+      slowPathsByCaller.set(key, slowPaths);
+      return restoreForWrapper(slowPaths, call);
     },
 
     async forget({ context, caller, id, body }) {
@@ -38,37 +38,37 @@ export function wrapperHandlers(): Handlers<"recall" | "forget" | "preserve"> {
 }
 
 /** Restores the thread if the wrapper's last read or write needs that. The wrapper itself compares the epochs. */
-async function restoreForWrapper(recovery: Recovery, call: Call<"recall">): Promise<Answer<"recall">> {
+async function restoreForWrapper(slowPaths: SlowPaths, call: Call<"recall">): Promise<Answer<"recall">> {
   const { context, id: threadId } = call;
   const { namespace, needs, own, history, found, setUp } = call.body;
   const catalog = new CatalogCaller(
     (text) => context.db.query(text),
     context.settings,
-    () => recovery.setUp(),
+    () => slowPaths.setUp(),
   );
   const readEpoch = async (): Promise<number> => (await catalog.call(threadId, { namespace })).epoch;
 
   if (setUp) {
-    await recovery.setUp();
+    await slowPaths.setUp();
     return { outcome: "live", epoch: await readEpoch() };
   }
   const { next, epoch, bound } = await catalog.call(threadId, { namespace, needs, own, history });
   if (next === "archived" || next === "trimmed") {
-    await recovery.restore(threadId, next).catch(async (error: unknown) => {
+    await slowPaths.restore(threadId, next).catch(async (error: unknown) => {
       await recordFailedRestore(context, threadId, error);
       throw error;
     });
     return { outcome: "restored", epoch: await readEpoch() };
   }
   if (next === "forgotten") {
-    const rows = found && namespace === "" ? await recovery.forgetLateWrites(threadId) : "other";
+    const rows = found && namespace === "" ? await slowPaths.forgetLateWrites(threadId) : "other";
     return {
       outcome: "forgotten",
       epoch: rows === "removed" ? await readEpoch() : epoch,
       ...(rows === "hidden" && { hidden: true }),
     };
   }
-  if (!bound && !found && (await recovery.storeIsMarked(threadId))) {
+  if (!bound && !found && (await slowPaths.storeIsMarked(threadId))) {
     throw new UnavailableError("The catalog cannot yet tell a new thread from an archived one", { hint: "Try again." });
   }
   return { outcome: "live", epoch };

@@ -12,25 +12,28 @@ import { requireOwnMarker } from "../core/ownership.js";
 import { restoreThread } from "../restore/restore-thread.js";
 import { readMarker } from "../store/layout.js";
 
-/** How long a failure to make the catalog stands, before the next call tries again. */
-const SET_UP_AGAIN = 10_000;
+/** After a failure to create the catalog, calls go without one for this long. */
+const SET_UP_RETRY_DELAY = 10_000;
 
-/** The wrapper's rare, slow paths: all that needs the store, or coldthread's own role. Callers who want the same thing share one attempt. */
-export class Recovery {
+/**
+ * The wrapper's rare work: whatever needs the store, or coldthread's own database role. Callers who want the same thing
+ * at the same time share one attempt.
+ */
+export class SlowPaths {
   private readonly running = new Map<string, Promise<unknown>>();
-  private verified: Promise<void> | undefined;
+  private databaseChecked: Promise<void> | undefined;
   private withoutCatalogUntil = 0;
 
   constructor(
     private readonly context: Context,
     /** Throws unless the context's database is the saver's. */
-    private readonly verify: () => Promise<void> = async () => {},
+    private readonly checkDatabase: () => Promise<void> = async () => {},
   ) {}
 
-  /** An archived thread comes back whole, and a trimmed one gets its history. A forgotten one never does. */
+  /** Restores an archived thread whole, or the history of a trimmed one. Never restores a forgotten thread. */
   restore(threadId: string, status: "archived" | "trimmed"): Promise<void> {
     const { context } = this;
-    return this.shared(`${status}/${threadId}`, async () => {
+    return this.runOrJoin(`${status}/${threadId}`, async () => {
       const cause = status === "archived" ? "returning" : "heal";
       const outcome = await restoreThread(context, { schema: context.settings.schema, threadId, cause });
       if (outcome.result === "restored" && outcome.damagedTurn) {
@@ -40,13 +43,13 @@ export class Recovery {
   }
 
   /** A restore of the thread that this process has under way. */
-  restoring(threadId: string): Promise<unknown> | undefined {
+  restoreInProgress(threadId: string): Promise<unknown> | undefined {
     return this.running.get(`archived/${threadId}`);
   }
 
-  /** Whether its rows are still in Postgres, as under a pause. */
+  /** Returns whether the rows are still in Postgres, as under a pause. Forgetting an unknown thread is no error. */
   forget(threadId: string): Promise<boolean> {
-    return this.shared(undefined, () =>
+    return this.runOrJoin(undefined, () =>
       forget(this.context, threadId, this.context.settings.schema, { hide: true }).then(
         ({ hidden }) => hidden === true,
         (error: unknown) => {
@@ -57,10 +60,13 @@ export class Recovery {
     );
   }
 
-  /** Forgets what a run in flight wrote after its thread was forgotten. `other`: the live rows are not that. */
+  /**
+   * Forgets what a run in flight wrote after its thread was forgotten. `hidden`: those rows must stay in Postgres for
+   * now. `other`: the live rows do not continue the forgotten thread, and are left alone.
+   */
   forgetLateWrites(threadId: string): Promise<"removed" | "hidden" | "other"> {
     const { db, settings } = this.context;
-    return this.shared(`forgotten/${threadId}`, async () => {
+    return this.runOrJoin(`forgotten/${threadId}`, async () => {
       const late = await db.transaction(
         async (tx) => {
           const [archives, layout] = [
@@ -76,11 +82,14 @@ export class Recovery {
     });
   }
 
-  /** Returns whether there is a catalog. One is made only for a store that has never been used, so that no label is lost. */
+  /**
+   * Lets the saver's role use the catalog, and returns whether there is one. If the store has never been used it creates
+   * the catalog, so that labels are recorded from the first run on.
+   */
   async setUp(): Promise<boolean> {
     const { context } = this;
     if (performance.now() < this.withoutCatalogUntil) return false;
-    return this.shared("set-up", async () => {
+    return this.runOrJoin("set-up", async () => {
       if ((await catalogVersion(context.db)) > 0) {
         await requireCatalog(context);
         await setUpWrappers(context);
@@ -91,15 +100,18 @@ export class Recovery {
         return true;
       } catch (error) {
         context.log.warn({ error: toProblem(error).message }, "No labels are recorded until `coldthread init` has run");
-        this.withoutCatalogUntil = performance.now() + SET_UP_AGAIN;
+        this.withoutCatalogUntil = performance.now() + SET_UP_RETRY_DELAY;
         return false;
       }
     });
   }
 
-  /** With no catalog, only the store can tell a new thread from an archived one. Returns whether to ask the catalog again. */
+  /**
+   * With no catalog, only the store can tell a new thread from an archived one. Returns true if the store is in use, and
+   * the caller must therefore ask the catalog again.
+   */
   storeIsMarked(threadId: string): Promise<boolean> {
-    return this.shared(undefined, async () => {
+    return this.runOrJoin(undefined, async () => {
       const store = await this.context.store();
       const marker = await readMarker(store);
       if (marker) await requireOwnMarker(this.context, store, marker);
@@ -112,13 +124,14 @@ export class Recovery {
     });
   }
 
-  private shared<T>(key: string | undefined, work: () => Promise<T>): Promise<T> {
-    this.verified ??= this.verify().catch((error: unknown) => {
-      this.verified = undefined;
+  /** Runs `work` once the database has been checked, or joins the work that is running under the same key. */
+  private runOrJoin<T>(key: string | undefined, work: () => Promise<T>): Promise<T> {
+    this.databaseChecked ??= this.checkDatabase().catch((error: unknown) => {
+      this.databaseChecked = undefined;
       throw error;
     });
-    if (key === undefined) return this.verified.then(work);
-    const running = this.running.get(key) ?? this.verified.then(work).finally(() => this.running.delete(key));
+    if (key === undefined) return this.databaseChecked.then(work);
+    const running = this.running.get(key) ?? this.databaseChecked.then(work).finally(() => this.running.delete(key));
     this.running.set(key, running);
     return running as Promise<T>;
   }
