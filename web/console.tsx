@@ -2,8 +2,11 @@ import type { JSX } from "preact";
 import { useErrorBoundary, useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { Permission, Session } from "../src/server/api/index.js";
 import { Actions } from "./actions/dialog.js";
-import { call } from "./api/client.js";
-import { capital } from "./format.js";
+import { call } from "./base/client.js";
+import { capitalise } from "./base/format.js";
+import { href, type Route } from "./base/route.js";
+import { CurrentSession, useSession } from "./base/session.js";
+import { isDark, switchTheme } from "./base/theme.js";
 import { Holds } from "./pages/holds.js";
 import { Journal } from "./pages/journal.js";
 import { Overview } from "./pages/overview.js";
@@ -12,13 +15,10 @@ import { Plan } from "./pages/plan.js";
 import { ReplayPage } from "./pages/replay.js";
 import { Runs } from "./pages/runs.js";
 import { Threads } from "./pages/threads.js";
-import { href, type Route } from "./route.js";
-import { CurrentSession, useSession } from "./session.js";
-import { isDark, switchTheme } from "./theme.js";
 import { Icon, type IconName } from "./ui/icon.js";
 import { Failure } from "./ui/loaded.js";
 import { PageHead } from "./ui/parts.js";
-import { Name } from "./ui/text.js";
+import { UserText } from "./ui/text.js";
 
 interface Page {
   View(props: { query: URLSearchParams }): JSX.Element;
@@ -46,20 +46,20 @@ interface Props {
 export function Console({ session, route, onSignedOut }: Props): JSX.Element {
   const main = useRef<HTMLElement>(null);
   const [problem, setProblem] = useState<Error>();
-  const place =
+  const pageKey =
     route.page === "replay" ? `replay ${route.query.get("schema")} ${route.query.get("thread")}` : route.page;
   // As after a page load: a screen reader starts at the new content, and so does Tab.
   useLayoutEffect(() => {
     main.current?.focus({ preventScroll: true });
     scrollTo(0, 0);
-  }, [place]);
+  }, [pageKey]);
 
   return (
     <CurrentSession.Provider value={session}>
-      <Bar page={route.page} signOut={() => void call("signOut").then(onSignedOut, setProblem)} />
+      <MenuBar page={route.page} signOut={() => void call("signOut").then(onSignedOut, setProblem)} />
       <main ref={main} tabIndex={-1} class={route.page === "replay" ? "page wide" : "page"}>
         {problem && <Failure error={problem} title="You are still signed in" />}
-        <Actions key={place}>
+        <Actions key={pageKey}>
           <Content route={route} />
         </Actions>
       </main>
@@ -79,7 +79,7 @@ function Content({ route }: { route: Route }): JSX.Element {
   return <page.View query={route.query} />;
 }
 
-function Bar({ page, signOut }: { page: string; signOut(): void }): JSX.Element {
+function MenuBar({ page, signOut }: { page: string; signOut(): void }): JSX.Element {
   const { name, roles, may } = useSession();
   const [dark, setDark] = useState(isDark);
   const section = page === "replay" ? "threads" : page;
@@ -107,8 +107,8 @@ function Bar({ page, signOut }: { page: string; signOut(): void }): JSX.Element 
         )}
       </nav>
       <div class="who">
-        <Name text={name} />
-        <span class="muted">{capital(roles.join(", "))}</span>
+        <UserText text={name} />
+        <span class="muted">{capitalise(roles.join(", "))}</span>
       </div>
       <button type="button" class="square quiet" aria-label={themeLabel} title={themeLabel} onClick={toggle}>
         <Icon name={dark ? "sun" : "moon"} />

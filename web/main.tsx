@@ -1,23 +1,23 @@
 import { type JSX, render } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import type { Session } from "../src/server/api/index.js";
-import { ApiError, call, link } from "./api/client.js";
-import { useLoad } from "./api/use-load.js";
+import { ApiError, call, connection } from "./base/client.js";
+import { useRoute } from "./base/route.js";
+import { restoreTheme } from "./base/theme.js";
+import { useLoad } from "./base/use-load.js";
 import { SignIn } from "./pages/sign-in.js";
-import { useRoute } from "./route.js";
-import { restoreTheme } from "./theme.js";
 import { Loaded } from "./ui/loaded.js";
 
-/** Everything but the sign-in page is a file of its own, fetched once there is a session. */
-function Door(): JSX.Element {
+/** Shows the sign-in page or the console. The console is a bundle of its own, fetched once there is a session. */
+function App(): JSX.Element {
   const route = useRoute();
   const [visit, setVisit] = useState({ number: 0, ended: false });
   useEffect(() => {
-    link.onSignedOut = () => setVisit({ number: visit.number + 1, ended: true });
+    connection.onSignedOut = () => setVisit({ number: visit.number + 1, ended: true });
   }, [visit]);
   const entry = useLoad(String(visit.number), async () => {
     const session = await currentSession();
-    link.csrfToken = session?.csrfToken ?? null;
+    connection.csrfToken = session?.csrfToken ?? null;
     return session && { session, ...(await import("./console.js")) };
   });
   const again = (): void => setVisit({ number: visit.number + 1, ended: false });
@@ -42,4 +42,4 @@ function currentSession(): Promise<Session | null> {
 }
 
 restoreTheme();
-render(<Door />, document.body);
+render(<App />, document.body);

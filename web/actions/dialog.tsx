@@ -1,15 +1,16 @@
 import { type ComponentChildren, createContext, type JSX } from "preact";
 import { useContext, useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { Permission } from "../../src/server/api/index.js";
-import { Revision } from "../api/use-load.js";
-import { useSession } from "../session.js";
+import { useSession } from "../base/session.js";
+import { Revision } from "../base/use-load.js";
 import { Icon, type IconName } from "../ui/icon.js";
 import { Failure } from "../ui/loaded.js";
 import { Notice, type Tone } from "../ui/parts.js";
 
-export interface Attempt {
+/** What an action gets when the user confirms it. */
+export interface Submission {
   /** What goes into the journal. */
-  grounds: { reason: string; case: string | undefined };
+  reasonAndCase: { reason: string; case: string | undefined };
   form: FormData;
   /** Shows how the work is going. The work is then the server's, and the dialog may be closed. */
   show(progress: JSX.Element): void;
@@ -17,25 +18,28 @@ export interface Attempt {
   signal: AbortSignal;
 }
 
-export interface Stage {
+/** One confirmation in a dialog: the label of its button, and what that does. */
+export interface ActionStep {
   confirm: string;
   danger?: boolean;
-  run(attempt: Attempt): Promise<Outcome>;
+  run(submission: Submission): Promise<Outcome>;
 }
 
-export interface Action extends Stage {
-  /** Of the button that opens it. */
+/** Something that a user can do, through a dialog that explains it and asks for a reason. */
+export interface Action extends ActionStep {
+  /** The text of the button that opens the dialog. */
   label: string;
   icon?: IconName;
   needs: Permission;
   title: string;
   about: ComponentChildren;
-  /** For where the server records no reason. */
-  asksNothing?: boolean;
+  /** Set where the server records no reason, so that the dialog asks for none. */
+  noReason?: boolean;
   case?: "required" | { fixed: string };
   fields?: ComponentChildren;
 }
 
+/** What the dialog shows once a step has run. */
 export interface Outcome {
   tone: Tone;
   title: string;
@@ -44,30 +48,30 @@ export interface Outcome {
   /** Nothing was changed, so the form can be gone back to. */
   tentative?: boolean;
   /** A further step, behind a box that must be ticked. */
-  next?: Stage & { acknowledge: string };
-  /** Once the dialog is closed. */
+  next?: ActionStep & { acknowledge: string };
+  /** Runs once the dialog is closed. */
   afterwards?(): void;
 }
 
-const Open = createContext<(action: Action) => void>(() => {});
+const OpenAction = createContext<(action: Action) => void>(() => {});
 
-/** Holds the dialog above the page, which is read again under it. */
+/** Shows the open action's dialog above the page, and has the page load again after each step. */
 export function Actions({ children }: { children: ComponentChildren }): JSX.Element {
   const [action, setAction] = useState<Action>();
   const [revision, setRevision] = useState(0);
   return (
-    <Open.Provider value={setAction}>
+    <OpenAction.Provider value={setAction}>
       <Revision.Provider value={revision}>{children}</Revision.Provider>
       {action && (
         <Dialog action={action} onChange={() => setRevision((last) => last + 1)} onClose={() => setAction(undefined)} />
       )}
-    </Open.Provider>
+    </OpenAction.Provider>
   );
 }
 
-/** Absent for a role that may not do it. */
+/** Opens an action's dialog. It is not shown to a role that may not do the action. */
 export function ActionButton({ action, look }: { action: Action; look?: string }): JSX.Element | null {
-  const open = useContext(Open);
+  const open = useContext(OpenAction);
   if (!useSession().may(action.needs)) return null;
   return (
     <button type="button" class={look} aria-haspopup="dialog" onClick={() => open(action)}>
@@ -85,14 +89,14 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
   const [progress, show] = useState<JSX.Element>();
   const [outcome, setOutcome] = useState<Outcome>();
   const [error, setError] = useState<Error>();
-  const stage = outcome ? outcome.next : progress ? undefined : action;
+  const step = outcome ? outcome.next : progress ? undefined : action;
   const locked = busy && !progress;
 
   useLayoutEffect(() => {
     dialog.current?.showModal();
     return () => closed.abort();
   }, [closed]);
-  // Never on a button that destroys: a second Enter must do no harm.
+  // The focus never lands on a button that destroys: a second Enter must do no harm.
   useLayoutEffect(() => {
     if (!outcome && !progress) return;
     leave.current?.focus({ preventScroll: true });
@@ -101,14 +105,14 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
 
   const submit = async (event: Event): Promise<void> => {
     event.preventDefault();
-    if (busy || !stage) return;
+    if (busy || !step) return;
     const form = new FormData(event.currentTarget as HTMLFormElement);
     const text = (name: string): string => String(form.get(name) ?? "").trim();
     const fixed = typeof action.case === "object" ? action.case.fixed : undefined;
-    const grounds = { reason: text("reason"), case: fixed ?? (text("case") || undefined) };
+    const reasonAndCase = { reason: text("reason"), case: fixed ?? (text("case") || undefined) };
     setBusy(true);
     setError(undefined);
-    await stage.run({ grounds, form, show, signal: closed.signal }).then(setOutcome, setError);
+    await step.run({ reasonAndCase, form, show, signal: closed.signal }).then(setOutcome, setError);
     show(undefined);
     setBusy(false);
     onChange();
@@ -127,9 +131,9 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
     <dialog ref={dialog} aria-labelledby="dialog-title" onClose={close} onCancel={(e) => locked && e.preventDefault()}>
       <form onSubmit={submit}>
         <h2 id="dialog-title">{action.title}</h2>
-        <div class="stack" hidden={stage !== action}>
+        <div class="stack" hidden={step !== action}>
           <p class="muted">{action.about}</p>
-          {!action.asksNothing && <Grounds action={action} />}
+          {!action.noReason && <ReasonFields action={action} />}
           {action.fields}
         </div>
         <div class="stack" role="status">
@@ -151,12 +155,12 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
               </button>
             )}
             <button type="button" ref={leave} aria-disabled={locked} onClick={() => locked || dialog.current?.close()}>
-              {stage ? "Cancel" : "Close"}
+              {step ? "Cancel" : "Close"}
             </button>
-            {stage && (
-              <button type="submit" class={stage.danger ? "primary danger" : "primary"} aria-disabled={busy}>
+            {step && (
+              <button type="submit" class={step.danger ? "primary danger" : "primary"} aria-disabled={busy}>
                 {busy && <span class="spinner" />}
-                {stage.confirm}
+                {step.confirm}
               </button>
             )}
           </div>
@@ -166,7 +170,7 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
   );
 }
 
-function Grounds({ action }: { action: Action }): JSX.Element {
+function ReasonFields({ action }: { action: Action }): JSX.Element {
   const text = {
     maxLength: 2000,
     pattern: ".*\\S.*",

@@ -1,33 +1,36 @@
 import { quoted } from "../../src/base/text.js";
 import type { Erasure, Receipt } from "../../src/server/api/index.js";
-import { ApiError, call } from "../api/client.js";
-import { sentence } from "../format.js";
-import { go } from "../route.js";
-import { describeWhere, type PersonSelection, type Selection, type Where } from "../selection.js";
-import { Name } from "../ui/text.js";
-import { type Address, InSchema } from "../ui/threads.js";
-import type { Action, Attempt, Outcome } from "./dialog.js";
-import { Chosen } from "./parts.js";
-import { DownloadReceipt, ErasureView, ThreadReceipts, Unreached } from "./receipt.js";
+import { ApiError, call } from "../base/client.js";
+import { sentence } from "../base/format.js";
+import { go } from "../base/route.js";
+import { describeWhere, type PersonSelection, type Selection, type Where } from "../base/selection.js";
+import { UserText } from "../ui/text.js";
+import { InSchema, SelectionText, type ThreadName } from "../ui/threads.js";
+import type { Action, Outcome, Submission } from "./dialog.js";
+import { DownloadReceipt, ErasureView, ThreadReceipts, WhatRemains } from "./receipt.js";
 
 const CHECK = "Check what would be erased";
-const FIRST_SEE = "You will first see what would go, and nothing is changed until you confirm that.";
-const NOT_YET = { tone: "warn", title: "Nothing has been erased yet", tentative: true } as const;
-const FOR_GOOD = { confirm: "Erase for good", danger: true, acknowledge: "I understand that this cannot be undone" };
+const PREVIEW_FIRST = "You will first see what would go, and nothing is changed until you confirm that.";
+const NOT_ERASED_YET = { tone: "warn", title: "Nothing has been erased yet", tentative: true } as const;
+const CONFIRM_ERASURE = {
+  confirm: "Erase for good",
+  danger: true,
+  acknowledge: "I understand that this cannot be undone",
+};
 const ERASE = { label: "Erase", icon: "erase", needs: "erase", confirm: CHECK } as const;
 
-export function eraseThread({ schema, threadId }: Address): Action {
+export function eraseThread({ schema, threadId }: ThreadName): Action {
   return {
     ...ERASE,
     title: "Erase this thread",
     about: (
       <>
-        Destroys <Name text={threadId} />
-        <InSchema schema={schema} /> in the live database and in every archive. {FIRST_SEE}
+        Destroys <UserText text={threadId} />
+        <InSchema schema={schema} /> in the live database and in every archive. {PREVIEW_FIRST}
       </>
     ),
-    fields: early("Erase it even if its retention period has not ended"),
-    run: (attempt) => preview({ schema, threadIds: [threadId] }, attempt),
+    fields: overrideRetentionField("Erase it even if its retention period has not ended"),
+    run: (submission) => preview({ schema, threadIds: [threadId] }, submission),
   };
 }
 
@@ -37,16 +40,16 @@ export function erasePerson(selection: PersonSelection): Action {
     title: "Erase this person's threads",
     about: (
       <>
-        Destroys <Chosen selection={selection} />, whole: in the live database and in every archive. Those in which the
-        person only took part stay. {FIRST_SEE}
+        Destroys <SelectionText selection={selection} />, whole: in the live database and in every archive. Those in
+        which the person only took part stay. {PREVIEW_FIRST}
       </>
     ),
-    fields: early("Erase each even if its retention period has not ended"),
-    run: (attempt) => preview(selection, attempt),
+    fields: overrideRetentionField("Erase each even if its retention period has not ended"),
+    run: (submission) => preview(selection, submission),
   };
 }
 
-function early(label: string): Action["fields"] {
+function overrideRetentionField(label: string): Action["fields"] {
   return (
     <label class="check">
       <input type="checkbox" name="early" />
@@ -56,23 +59,28 @@ function early(label: string): Action["fields"] {
 }
 
 /** The dry run, and what can follow it. The confirmation repeats the same request, with the code of what was shown. */
-async function preview(selection: Selection, attempt: Attempt, unrelatedTo: string[] = []): Promise<Outcome> {
-  const request = { ...selection, ...attempt.grounds, overrideRetention: attempt.form.has("early"), unrelatedTo };
+async function preview(selection: Selection, submission: Submission, unrelatedTo: string[] = []): Promise<Outcome> {
+  const request = {
+    ...selection,
+    ...submission.reasonAndCase,
+    overrideRetention: submission.form.has("early"),
+    unrelatedTo,
+  };
   const erasure = await call("erase", { body: { ...request, dryRun: true } });
   const { receipts, longTermStore } = erasure;
   const body = <ErasureView erasure={erasure} />;
   const run = async (): Promise<Outcome> =>
-    concluded(await call("erase", { body: { ...request, preview: erasure.preview, dryRun: false } }));
+    erasureOutcome(await call("erase", { body: { ...request, preview: erasure.preview, dryRun: false } }));
 
-  const doubted = receipts.filter(({ mayBelongTo }) => mayBelongTo.length > 0);
-  const cases = [...new Set(doubted.flatMap(({ mayBelongTo }) => mayBelongTo))];
+  const maybeHeld = receipts.filter(({ mayBelongTo }) => mayBelongTo.length > 0);
+  const cases = [...new Set(maybeHeld.flatMap(({ mayBelongTo }) => mayBelongTo))];
   if (cases.length > 0) {
-    const which = doubted.length === 1 ? "this thread is" : `these ${doubted.length} threads are`;
+    const which = maybeHeld.length === 1 ? "this thread is" : `these ${maybeHeld.length} threads are`;
     return {
-      ...NOT_YET,
+      ...NOT_ERASED_YET,
       title: "A legal hold may apply",
       text: "A hold covers threads by a label that is missing here, so coldthread cannot tell. Nothing was changed.",
-      body: <ThreadReceipts receipts={doubted} />,
+      body: <ThreadReceipts receipts={maybeHeld} />,
       next: {
         confirm: CHECK,
         acknowledge: `I know that ${which} no part of case ${cases.map(quoted).join(" or ")}`,
@@ -88,12 +96,12 @@ async function preview(selection: Selection, attempt: Attempt, unrelatedTo: stri
   const onceFree = "will be erased for good once no hold applies";
   if (goesNow) {
     const text = erasure.outcome === "would-erase" ? undefined : "Only a part can be erased now.";
-    const acknowledge = `${FOR_GOOD.acknowledge}${waits ? `, and that what waits ${onceFree}` : ""}`;
-    return { ...NOT_YET, text, body, next: { ...FOR_GOOD, acknowledge, run } };
+    const acknowledge = `${CONFIRM_ERASURE.acknowledge}${waits ? `, and that what waits ${onceFree}` : ""}`;
+    return { ...NOT_ERASED_YET, text, body, next: { ...CONFIRM_ERASURE, acknowledge, run } };
   }
   if (erasure.outcome === "would-erase") {
     // A request that is still open is closed by asking again, and "nothing was found" is worth a receipt too.
-    const next = { ...FOR_GOOD, confirm: "Erase, and get a receipt", run };
+    const next = { ...CONFIRM_ERASURE, confirm: "Erase, and get a receipt", run };
     return { tone: "info", title: "Nothing was found to erase", body, tentative: true, next };
   }
   const alone = selection.where ? undefined : receipts[0]?.problem;
@@ -108,7 +116,7 @@ async function preview(selection: Selection, attempt: Attempt, unrelatedTo: stri
   };
 }
 
-function concluded(erasure: Erasure): Outcome {
+function erasureOutcome(erasure: Erasure): Outcome {
   const { outcome, receipts, selection, unlabelled, participated } = erasure;
   const gone = receipts.some(
     ({ outcome, copy, destroyed }) => !copy && (outcome === "erased" || destroyed.archives > 0),
@@ -119,10 +127,10 @@ function concluded(erasure: Erasure): Outcome {
   };
   if (outcome === "erased" && unlabelled + participated.length > 0)
     return { tone: "warn", title: "Erased, but other threads may still speak of the person", ...shown };
-  return { ...verdictOf([outcome]), ...shown };
+  return { ...overallOutcome([outcome]), ...shown };
 }
 
-function verdictOf(outcomes: Receipt["outcome"][]): Outcome {
+function overallOutcome(outcomes: Receipt["outcome"][]): Outcome {
   if (outcomes.every((outcome) => outcome === "erased")) return { tone: "good", title: "Erased" };
   if (outcomes.every((outcome) => outcome === "erased" || outcome === "pending")) {
     const text = "What is left is erased once nothing stands in its way.";
@@ -137,19 +145,20 @@ export const ERASE_PENDING: Action = {
   title: "Try every pending erasure again",
   about:
     "This covers every erasure that anyone has asked for, in every schema. Each one that no hold or lock stands in the way of any longer is completed. You will first see which.",
-  asksNothing: true,
+  noReason: true,
   confirm: CHECK,
   async run() {
-    const foresee = async (): Promise<Receipt[]> => (await call("erasePending", { body: { dryRun: true } })).receipts;
+    const dryRunReceipts = async (): Promise<Receipt[]> =>
+      (await call("erasePending", { body: { dryRun: true } })).receipts;
     const ready = (all: Receipt[]): string[] =>
       all.flatMap((one) => (one.outcome === "would-erase" ? one.digest || `${one.receiptId}` : []));
-    const foreseen = await foresee();
-    const shown = new Set(ready(foreseen));
-    const body = <ThreadReceipts receipts={foreseen} />;
+    const previewed = await dryRunReceipts();
+    const shown = new Set(ready(previewed));
+    const body = <ThreadReceipts receipts={previewed} />;
     if (shown.size === 0) return { tone: "info", title: "None can go ahead yet", body };
     const run = async (): Promise<Outcome> => {
       // The route takes no preview code, so the list is compared here.
-      if (ready(await foresee()).some((digest) => !shown.has(digest))) {
+      if (ready(await dryRunReceipts()).some((digest) => !shown.has(digest))) {
         throw new ApiError(
           "refused",
           "More could be erased now than was shown. Nothing was erased. Go back and check again.",
@@ -160,31 +169,31 @@ export const ERASE_PENDING: Action = {
       const body = (
         <>
           <ThreadReceipts receipts={receipts} />
-          <Unreached receipts={receipts} />
+          <WhatRemains receipts={receipts} />
           <DownloadReceipt content={{ receipts }} />
         </>
       );
-      return { ...verdictOf(receipts.map(({ outcome }) => outcome)), body };
+      return { ...overallOutcome(receipts.map(({ outcome }) => outcome)), body };
     };
     const text =
       "Where a pending request was for a person, their items in the long-term store go too, though they are not listed here. The whole receipt is on that person's page.";
-    return { ...NOT_YET, text, body, next: { ...FOR_GOOD, run } };
+    return { ...NOT_ERASED_YET, text, body, next: { ...CONFIRM_ERASURE, run } };
   },
 };
 
 const WITHDRAW = { label: "Withdraw", needs: "erase", title: "Withdraw this erasure", confirm: "Withdraw" } as const;
 
-export function withdrawThread({ schema, threadId }: Address): Action {
+export function withdrawThread({ schema, threadId }: ThreadName): Action {
   return {
     ...WITHDRAW,
     about: (
       <>
-        <Name text={threadId} />
+        <UserText text={threadId} />
         <InSchema schema={schema} /> will be kept as if its erasure had not been asked for.
       </>
     ),
-    async run({ grounds }) {
-      await call("cancelErasure", { body: { schema, threadId, ...grounds } });
+    async run({ reasonAndCase }) {
+      await call("cancelErasure", { body: { schema, threadId, ...reasonAndCase } });
       return { tone: "good", title: "Withdrawn" };
     },
   };
@@ -195,12 +204,12 @@ export function withdrawPerson(where: Where): Action {
     ...WITHDRAW,
     about: (
       <>
-        All that still waits of the requests where <Name text={describeWhere(where)} /> will be kept, whatever their
+        All that still waits of the requests where <UserText text={describeWhere(where)} /> will be kept, whatever their
         period or schema. What has been erased already cannot be brought back.
       </>
     ),
-    async run({ grounds }) {
-      await call("cancelErasure", { body: { where, ...grounds } });
+    async run({ reasonAndCase }) {
+      await call("cancelErasure", { body: { where, ...reasonAndCase } });
       return { tone: "good", title: "Withdrawn" };
     },
   };
@@ -212,7 +221,7 @@ export const FIND_RECEIPT: Action = {
   needs: "erase",
   title: "Find an erasure's receipt",
   about: "Shows a receipt as things stand now. Those of a person are also listed when you look the person up.",
-  asksNothing: true,
+  noReason: true,
   fields: (
     <label class="field">
       Receipt id
@@ -223,6 +232,6 @@ export const FIND_RECEIPT: Action = {
   async run({ form }) {
     const [erasure] = (await call("erasureReceipts", { body: { id: String(form.get("id")) } })).items;
     if (!erasure) throw new ApiError("not-found", "There is no receipt with that id.");
-    return { ...concluded(erasure), afterwards: undefined, tentative: true };
+    return { ...erasureOutcome(erasure), afterwards: undefined, tentative: true };
   },
 };

@@ -1,12 +1,11 @@
 import { counted, printable } from "../../src/base/text.js";
 import type { BodyOf, Hold, PersonHold, ResponseOf, Session } from "../../src/server/api/index.js";
-import { call } from "../api/client.js";
-import { sentence } from "../format.js";
-import { describeFilter, describePeriod, type PersonSelection, type Selection } from "../selection.js";
-import { Name } from "../ui/text.js";
-import { type Address, describeUnlabelled, InSchema } from "../ui/threads.js";
-import type { Action, Attempt, Outcome } from "./dialog.js";
-import { Chosen } from "./parts.js";
+import { call } from "../base/client.js";
+import { sentence } from "../base/format.js";
+import { describeFilter, describePeriod, type PersonSelection, type Selection } from "../base/selection.js";
+import { UserText } from "../ui/text.js";
+import { describeUnlabelled, InSchema, SelectionText, type ThreadName } from "../ui/threads.js";
+import type { Action, Outcome, Submission } from "./dialog.js";
 
 const HOLD = {
   label: "Place hold",
@@ -25,19 +24,19 @@ const RELEASE = {
 } as const;
 const EFFECT = "cannot be erased or expired, and does not leave the live database, until the hold is released.";
 const AFTER_RELEASE = "Unless another hold applies, erasure and expiry can then go ahead.";
-/** What the route takes. */
+/** The most ids that the API takes in one request. */
 const IDS_A_CALL = 1000;
 
-export function holdThread({ schema, threadId }: Address): Action {
+export function holdThread({ schema, threadId }: ThreadName): Action {
   return {
     ...HOLD,
     about: (
       <>
-        <Name text={threadId} />
+        <UserText text={threadId} />
         <InSchema schema={schema} /> {EFFECT}
       </>
     ),
-    run: (attempt) => place({ schema, threadIds: [threadId] }, attempt),
+    run: (submission) => placeHold({ schema, threadIds: [threadId] }, submission),
   };
 }
 
@@ -49,7 +48,7 @@ export function holdPerson(selection: PersonSelection): Action {
     ...HOLD,
     about: (
       <>
-        Holds <Chosen selection={{ schema, where }} />: those of any date, and future ones too. A thread on hold{" "}
+        Holds <SelectionText selection={{ schema, where }} />: those of any date, and future ones too. A thread on hold{" "}
         {EFFECT}
       </>
     ),
@@ -59,11 +58,11 @@ export function holdPerson(selection: PersonSelection): Action {
         Instead, hold only the threads that were active {period}, and no future ones
       </label>
     ),
-    run: (attempt) => place(attempt.form.has("narrow") ? selection : { schema, where }, attempt),
+    run: (submission) => placeHold(submission.form.has("narrow") ? selection : { schema, where }, submission),
   };
 }
 
-export function holdAny({ indexedKeys, schemas }: Session, schema: string | undefined): Action {
+export function holdByForm({ indexedKeys, schemas }: Session, schema: string | undefined): Action {
   const scope = schemas.length < 2 ? "" : ` This one is for ${schema ? `${printable(schema)} only` : "every schema"}.`;
   return {
     ...HOLD,
@@ -87,16 +86,16 @@ export function holdAny({ indexedKeys, schemas }: Session, schema: string | unde
         </label>
       </div>
     ),
-    run(attempt) {
-      const [key = "", value = ""] = ["key", "value"].map((name) => String(attempt.form.get(name)));
-      return place(key === "" ? { schema, threadIds: [value] } : { schema, where: { [key]: value } }, attempt);
+    run(submission) {
+      const [key = "", value = ""] = ["key", "value"].map((name) => String(submission.form.get(name)));
+      return placeHold(key === "" ? { schema, threadIds: [value] } : { schema, where: { [key]: value } }, submission);
     },
   };
 }
 
-async function place(selection: Selection, { grounds }: Attempt): Promise<Outcome> {
+async function placeHold(selection: Selection, { reasonAndCase }: Submission): Promise<Outcome> {
   const { where, since, until } = selection;
-  const body = { ...selection, ...grounds, case: grounds.case ?? "" };
+  const body = { ...selection, ...reasonAndCase, case: reasonAndCase.case ?? "" };
   const { held, unlabelled, failures } = await call("placeHold", { body });
   const isFilter = where && !since && !until;
   const remarks = [
@@ -121,7 +120,7 @@ export function release(hold: Hold, { schemas }: Session): Action {
     ...RELEASE,
     about: (
       <>
-        Case <Name text={hold.case} /> will no longer protect <Name text={threadId ?? describeFilter(filter)} />
+        Case <UserText text={hold.case} /> will no longer protect <UserText text={threadId ?? describeFilter(filter)} />
         {hasChoice ? ", in any schema" : <InSchema schema={schema} />}. {AFTER_RELEASE}
       </>
     ),
@@ -132,10 +131,10 @@ export function release(hold: Hold, { schemas }: Session): Action {
         Instead, release it only in {printable(schema)}
       </label>
     ),
-    run(attempt) {
-      if (threadId !== null) return releaseAll(hold.case, [{ schema, threadIds: [threadId] }], attempt);
-      const only = attempt.form.has("narrow") ? schema : undefined;
-      return releaseAll(hold.case, [{ schema: only, where: filter ?? {} }], attempt);
+    run(submission) {
+      if (threadId !== null) return releaseAll(hold.case, [{ schema, threadIds: [threadId] }], submission);
+      const only = submission.form.has("narrow") ? schema : undefined;
+      return releaseAll(hold.case, [{ schema: only, where: filter ?? {} }], submission);
     },
   };
 }
@@ -151,17 +150,25 @@ export function releasePerson(hold: PersonHold): Action {
     ...RELEASE,
     about: (
       <>
-        Case <Name text={hold.case} /> will no longer protect{" "}
-        {filter ? <Chosen selection={{ where: filter }} /> : `${counted(named.length, "thread")} of those on this page`}
+        Case <UserText text={hold.case} /> will no longer protect{" "}
+        {filter ? (
+          <SelectionText selection={{ where: filter }} />
+        ) : (
+          `${counted(named.length, "thread")} of those on this page`
+        )}
         . {AFTER_RELEASE}
       </>
     ),
     case: { fixed: hold.case },
-    run: (attempt) => releaseAll(hold.case, filter ? [{ where: filter }] : byName, attempt),
+    run: (submission) => releaseAll(hold.case, filter ? [{ where: filter }] : byName, submission),
   };
 }
 
-async function releaseAll(name: string, selections: Selection[], { grounds: { reason } }: Attempt): Promise<Outcome> {
+async function releaseAll(
+  name: string,
+  selections: Selection[],
+  { reasonAndCase: { reason } }: Submission,
+): Promise<Outcome> {
   const reports: ResponseOf<"releaseHold">[] = [];
   for (const selection of selections) {
     const body: BodyOf<"releaseHold"> = { ...selection, case: name, reason };

@@ -2,9 +2,9 @@ import type { JSX } from "preact";
 import { counted } from "../../src/base/text.js";
 import type { Job } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/units.js";
-import { call } from "../api/client.js";
-import { sentence } from "../format.js";
-import type { Action, Attempt, Outcome } from "./dialog.js";
+import { call } from "../base/client.js";
+import { sentence } from "../base/format.js";
+import type { Action, Outcome, Submission } from "./dialog.js";
 
 const POLL_MS = 400;
 
@@ -20,7 +20,7 @@ export function jobStatus({ status, kind }: Job): string {
 }
 
 /** Shows a job's progress until it ends, or the dialog is closed. */
-export async function follow(started: Job, { show, signal }: Attempt): Promise<Outcome> {
+export async function followJob(started: Job, { show, signal }: Submission): Promise<Outcome> {
   let job = started;
   while (job.status !== "done" && job.status !== "failed") {
     show(<Progress job={job} />);
@@ -68,7 +68,7 @@ export const SWEEP: Action = {
   about:
     "Archives every thread that is due under the policy, checks each archive, and only then deletes from the live database. The Plan page says which threads go whole, and which keep their newest state. Threads on hold stay.",
   confirm: "Start the sweep",
-  run: async (attempt) => follow(await call("sweep", { body: attempt.grounds }), attempt),
+  run: async (submission) => followJob(await call("sweep", { body: submission.reasonAndCase }), submission),
 };
 
 export const PAUSE: Action = {
@@ -78,8 +78,8 @@ export const PAUSE: Action = {
   title: "Pause all deletion",
   about: "Nothing is deleted, erased or expired until an operator resumes. Replay, restore and export keep working.",
   confirm: "Pause",
-  async run({ grounds }) {
-    await call("pause", { body: grounds });
+  async run({ reasonAndCase }) {
+    await call("pause", { body: reasonAndCase });
     return { tone: "good", title: "Deletion is paused" };
   },
 };
@@ -91,8 +91,8 @@ export const RESUME: Action = {
   title: "Resume deletion",
   about: "Sweeps, erasures and expiry may delete again, starting with the next scheduled sweep.",
   confirm: "Resume",
-  async run({ grounds }) {
-    await call("resume", { body: grounds });
+  async run({ reasonAndCase }) {
+    await call("resume", { body: reasonAndCase });
     return { tone: "good", title: "Deletion is allowed again" };
   },
 };
@@ -103,8 +103,8 @@ export function retry(job: Job): Action {
     needs: "operate",
     title: `Retry this ${job.kind}`,
     about: "It runs again as it was first asked for. Whatever it had already done is not done twice.",
-    asksNothing: true,
+    noReason: true,
     confirm: "Retry",
-    run: async (attempt) => follow(await call("retryJob", { jobId: job.id }), attempt),
+    run: async (submission) => followJob(await call("retryJob", { jobId: job.id }), submission),
   };
 }

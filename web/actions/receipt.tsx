@@ -1,36 +1,35 @@
 import type { JSX } from "preact";
 import { counted } from "../../src/base/text.js";
 import type { Erasure, Receipt } from "../../src/server/api/index.js";
-import { save } from "../api/client.js";
-import { capital, count, moment, sentence } from "../format.js";
-import { describePeriod, describeWhere } from "../selection.js";
+import { save } from "../base/client.js";
+import { capitalise, count, dateAndTime, sentence } from "../base/format.js";
+import { describePeriod, describeWhere } from "../base/selection.js";
 import { Icon } from "../ui/icon.js";
-import { Badge, Facts, Notice, type Tone } from "../ui/parts.js";
-import { Name } from "../ui/text.js";
+import { Badge, Facts, FoldedList, Notice, type Tone } from "../ui/parts.js";
+import { UserText } from "../ui/text.js";
 import { describeUnlabelled, InSchema } from "../ui/threads.js";
-import { Some } from "./parts.js";
 
-type Words = Record<Receipt["outcome"], [name: string, tone: Tone]>;
+type OutcomeNames = Record<Receipt["outcome"], [name: string, tone: Tone]>;
 
 /** Worst first, which is how threads are listed. */
-const DONE: Words = {
+const OUTCOME_NAMES: OutcomeNames = {
   failed: ["Failed", "bad"],
   refused: ["Not erased", "bad"],
   pending: ["Pending", "warn"],
   "would-erase": ["Would be erased", "info"],
   erased: ["Erased", "good"],
 };
-const FORESEEN: Words = {
-  ...DONE,
+const DRY_RUN_NAMES: OutcomeNames = {
+  ...OUTCOME_NAMES,
   failed: ["Could not be checked", "bad"],
   refused: ["Would stay", "bad"],
   pending: ["Would wait", "warn"],
   erased: ["Already erased", "good"],
 };
-const ORDER = Object.keys(DONE) as Receipt["outcome"][];
+const ORDER = Object.keys(OUTCOME_NAMES) as Receipt["outcome"][];
 
 export function ErasureBadge({ erasure: { outcome, receipts } }: { erasure: Erasure }): JSX.Element {
-  const [name, tone] = DONE[outcome];
+  const [name, tone] = OUTCOME_NAMES[outcome];
   const partly = outcome === "refused" && receipts.some((receipt) => receipt.outcome === "erased");
   return <Badge tone={tone}>{partly ? "Partly erased" : name}</Badge>;
 }
@@ -45,14 +44,14 @@ export function ErasureView({ erasure }: { erasure: Erasure }): JSX.Element {
       <div class="receipt">
         <Facts
           facts={[
-            ["Asked for", asked && <Name key="asked" text={asked.filter(Boolean).join(", ")} />],
-            ["Threads", where && tallyOf(receipts, dryRun)],
+            ["Asked for", asked && <UserText key="asked" text={asked.filter(Boolean).join(", ")} />],
+            ["Threads", where && countByOutcome(receipts, dryRun)],
             [dryRun ? "Would destroy" : "Destroyed", destroyedBy(receipts) || "Nothing"],
             [dryRun ? "Would remain" : "Remains", leftBy(receipts)],
             ["Long-term store", describeStore(erasure)],
-            ["When", !dryRun && moment(erasure.at)],
-            ["By", !dryRun && <Name key="by" text={erasure.actor} />],
-            ["Case", erasure.case && <Name key="case" text={erasure.case} />],
+            ["When", !dryRun && dateAndTime(erasure.at)],
+            ["By", !dryRun && <UserText key="by" text={erasure.actor} />],
+            ["Case", erasure.case && <UserText key="case" text={erasure.case} />],
             ["Receipt id", id && <code key="id">{id}</code>],
           ]}
         />
@@ -64,22 +63,22 @@ export function ErasureView({ erasure }: { erasure: Erasure }): JSX.Element {
         </Notice>
       )}
       <ThreadReceipts receipts={receipts} />
-      <Some
+      <FoldedList
         title="Left, because they are someone else's too"
         note="The person only took part, or others have used the same id. Each can be erased from its own page."
         items={participated}
       >
         {({ threadId, schema }) => (
           <>
-            <Name text={threadId} />
+            <UserText text={threadId} />
             <InSchema schema={schema} />
           </>
         )}
-      </Some>
-      <Some title="Left in the long-term store" items={longTermStore.notes}>
-        {(note) => <Name text={sentence(note)} />}
-      </Some>
-      <Unreached receipts={receipts} />
+      </FoldedList>
+      <FoldedList title="Left in the long-term store" items={longTermStore.notes}>
+        {(note) => <UserText text={sentence(note)} />}
+      </FoldedList>
+      <WhatRemains receipts={receipts} />
     </>
   );
 }
@@ -87,25 +86,25 @@ export function ErasureView({ erasure }: { erasure: Erasure }): JSX.Element {
 export function ThreadReceipts({ receipts }: { receipts: Receipt[] }): JSX.Element {
   const worstFirst = receipts.toSorted((a, b) => ORDER.indexOf(a.outcome) - ORDER.indexOf(b.outcome));
   return (
-    <Some title="Thread by thread" items={worstFirst}>
+    <FoldedList title="Thread by thread" items={worstFirst}>
       {(receipt) => <ThreadReceipt receipt={receipt} />}
-    </Some>
+    </FoldedList>
   );
 }
 
-export function Unreached({ receipts }: { receipts: Receipt[] }): JSX.Element {
+export function WhatRemains({ receipts }: { receipts: Receipt[] }): JSX.Element {
   const all = (part: "tables" | "untouched"): string[] => [
     ...new Set(receipts.flatMap(({ remains }) => remains[part])),
   ];
   return (
     <>
-      <Some
+      <FoldedList
         title="Other tables that may hold more"
         note="They are left as they are, since the settings do not name them under erasure.tables."
         items={all("tables")}
       >
-        {(table) => <Name text={table} />}
-      </Some>
+        {(table) => <UserText text={table} />}
+      </FoldedList>
       {receipts.length > 0 && <p class="muted fine">Out of coldthread's reach: {all("untouched").join("; ")}.</p>}
     </>
   );
@@ -125,7 +124,7 @@ export function DownloadReceipt({ name, content }: { name?: string | undefined; 
 
 function ThreadReceipt({ receipt }: { receipt: Receipt }): JSX.Element {
   const { threadId, schema, outcome, problem, dryRun, copy, digest } = receipt;
-  const [name, tone] = (dryRun ? FORESEEN : DONE)[outcome];
+  const [name, tone] = (dryRun ? DRY_RUN_NAMES : OUTCOME_NAMES)[outcome];
   const left = leftBy([receipt]);
   const amounts = [destroyedBy([receipt]), left && `${dryRun ? "would remain" : "remains"}: ${left}`].filter(Boolean);
   return (
@@ -133,7 +132,7 @@ function ThreadReceipt({ receipt }: { receipt: Receipt }): JSX.Element {
       <div class="spread">
         <span>
           {copy && "Restored copy "}
-          <Name
+          <UserText
             text={threadId ?? (digest ? "The rest of an erased thread" : "A person's items in the long-term store")}
           />
           <InSchema schema={schema} />
@@ -141,8 +140,8 @@ function ThreadReceipt({ receipt }: { receipt: Receipt }): JSX.Element {
         <Badge tone={tone}>{name}</Badge>
       </div>
       <div class="muted fine">
-        {amounts.length > 0 && <div>{capital(amounts.join("; "))}</div>}
-        {problem && <Name text={sentence(problem.message)} />}
+        {amounts.length > 0 && <div>{capitalise(amounts.join("; "))}</div>}
+        {problem && <UserText text={sentence(problem.message)} />}
         {!dryRun && outcome === "erased" && digest && (
           <div>
             In the journal as <code title={digest}>{digest.slice(0, 10)}…</code>
@@ -153,10 +152,10 @@ function ThreadReceipt({ receipt }: { receipt: Receipt }): JSX.Element {
   );
 }
 
-function tallyOf(receipts: Receipt[], dryRun: boolean): string {
+function countByOutcome(receipts: Receipt[], dryRun: boolean): string {
   const parts = ORDER.toReversed().flatMap((outcome) => {
     const threads = receipts.filter((receipt) => receipt.outcome === outcome).length;
-    return threads > 0 ? `${count(threads)} ${(dryRun ? FORESEEN : DONE)[outcome][0].toLowerCase()}` : [];
+    return threads > 0 ? `${count(threads)} ${(dryRun ? DRY_RUN_NAMES : OUTCOME_NAMES)[outcome][0].toLowerCase()}` : [];
   });
   return parts.join(", ") || "None that the person owns";
 }
@@ -164,7 +163,7 @@ function tallyOf(receipts: Receipt[], dryRun: boolean): string {
 function describeStore({ dryRun, longTermStore: { outcome, items, vectors, notes } }: Erasure): string | false {
   if (outcome === "left") return notes.length > 0 && "Left as it is";
   const taken = amounts([items, "item"], [vectors, "vector"]);
-  const [name] = (dryRun ? FORESEEN : DONE)[outcome];
+  const [name] = (dryRun ? DRY_RUN_NAMES : OUTCOME_NAMES)[outcome];
   if (outcome === "erased" || outcome === "would-erase")
     return taken ? `${taken} ${name.toLowerCase()}` : "Nothing of the person's was found";
   return taken ? `${name}, after ${taken} had gone` : name;
@@ -192,7 +191,7 @@ function leftBy(receipts: Receipt[]): string {
     [sum(receipts, ({ remains }) => remains.objectVersions.length), "stored file"],
     [sum(receipts, ({ remains }) => remains.copies.length), "restored duplicate"],
   );
-  return capital([stored, exports].filter(Boolean).join(", "));
+  return capitalise([stored, exports].filter(Boolean).join(", "));
 }
 
 function sum(receipts: Receipt[], amountOf: (receipt: Receipt) => number): number {

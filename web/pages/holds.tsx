@@ -3,18 +3,17 @@ import { printable } from "../../src/base/text.js";
 import type { Hold, ResponseOf } from "../../src/server/api/index.js";
 import { ActionButton } from "../actions/dialog.js";
 import { ERASE_PENDING, withdrawThread } from "../actions/erase.js";
-import { holdAny, release } from "../actions/holds.js";
-import { call } from "../api/client.js";
-import { useLoad, usePages } from "../api/use-load.js";
-import { capital, day } from "../format.js";
-import { go, href } from "../route.js";
-import { describeFilter, describeWhere } from "../selection.js";
-import { useSession } from "../session.js";
-import { given } from "../ui/filters.js";
+import { holdByForm, release } from "../actions/holds.js";
+import { call } from "../base/client.js";
+import { capitalise, day } from "../base/format.js";
+import { go, href } from "../base/route.js";
+import { describeFilter, describeWhere } from "../base/selection.js";
+import { useSession } from "../base/session.js";
+import { useLoad, usePages } from "../base/use-load.js";
+import { queryValue } from "../ui/filters.js";
 import { Loaded, Paged } from "../ui/loaded.js";
-import { Card, Empty, PageHead } from "../ui/parts.js";
-import { type Column, Table } from "../ui/table.js";
-import { By, Name } from "../ui/text.js";
+import { Card, type Column, Empty, PageHead, Table } from "../ui/parts.js";
+import { UserText, WhenAndWho } from "../ui/text.js";
 import { ReplayLink, SchemaTable } from "../ui/threads.js";
 
 type Pending = ResponseOf<"pendingErasures">;
@@ -24,7 +23,7 @@ const HOLD_COLUMNS: Column<Hold>[] = [
     title: "Case",
     cell: (hold) => (
       <a href={href("holds", { case: hold.case })}>
-        <Name text={hold.case} />
+        <UserText text={hold.case} />
       </a>
     ),
   },
@@ -37,8 +36,8 @@ const HOLD_COLUMNS: Column<Hold>[] = [
       </>
     ),
   },
-  { title: "Reason", kind: "main", cell: ({ reason }) => <Name text={reason} /> },
-  { title: "Placed", cell: ({ placedAt, placedBy }) => <By time={placedAt} actor={placedBy} /> },
+  { title: "Reason", kind: "main", cell: ({ reason }) => <UserText text={reason} /> },
+  { title: "Placed", cell: ({ placedAt, placedBy }) => <WhenAndWho time={placedAt} actor={placedBy} /> },
   {
     title: "Action",
     kind: "action",
@@ -48,9 +47,9 @@ const HOLD_COLUMNS: Column<Hold>[] = [
 
 const WAITING_COLUMNS: Column<Pending["waiting"][number]>[] = [
   { title: "Thread", cell: (request) => <ReplayLink {...request} /> },
-  { title: "Case", cell: (request) => request.case && <Name text={request.case} /> },
-  { title: "Reason", kind: "main", cell: ({ reason }) => <Name text={reason} /> },
-  { title: "Asked for", cell: ({ requestedAt, requestedBy }) => <By time={requestedAt} actor={requestedBy} /> },
+  { title: "Case", cell: (request) => request.case && <UserText text={request.case} /> },
+  { title: "Reason", kind: "main", cell: ({ reason }) => <UserText text={reason} /> },
+  { title: "Asked for", cell: ({ requestedAt, requestedBy }) => <WhenAndWho time={requestedAt} actor={requestedBy} /> },
   {
     title: "Action",
     kind: "action",
@@ -68,17 +67,17 @@ const STORE_COLUMNS: Column<Pending["storeItems"][number]>[] = [
   {
     title: "Items in the long-term store",
     kind: "main",
-    cell: ({ where }) => <Name text={capital(describeWhere(where))} />,
+    cell: ({ where }) => <UserText text={capitalise(describeWhere(where))} />,
   },
-  { title: "Case", cell: (request) => request.case && <Name text={request.case} /> },
-  { title: "Asked for", cell: ({ requestedAt, requestedBy }) => <By time={requestedAt} actor={requestedBy} /> },
+  { title: "Case", cell: (request) => request.case && <UserText text={request.case} /> },
+  { title: "Asked for", cell: ({ requestedAt, requestedBy }) => <WhenAndWho time={requestedAt} actor={requestedBy} /> },
 ];
 
 export function HoldsTable({ holds }: { holds: Hold[] }): JSX.Element {
   return <SchemaTable label="Holds" columns={HOLD_COLUMNS} rows={holds} />;
 }
 
-/** A thread that has only just come to match has no row of its own yet. The person's page has it. */
+/** A hold on a filter, with a link to what it covers. A thread that has only just come to match is not in this table yet. */
 function Filter({ filter }: Pick<Hold, "filter">): JSX.Element {
   const [[key, value] = [], ...others] = Object.entries(filter ?? {});
   const covered =
@@ -87,7 +86,7 @@ function Filter({ filter }: Pick<Hold, "filter">): JSX.Element {
       : href("threads", { by: `key:${key}`, q: value, only: "held" });
   return (
     <>
-      <Name text={capital(describeFilter(filter))} />
+      <UserText text={capitalise(describeFilter(filter))} />
       <div class="fine">
         <a href={covered}>See all that are held now</a>
       </div>
@@ -101,7 +100,7 @@ function Release({ hold }: { hold: Hold }): JSX.Element {
 
 export function Holds({ query }: { query: URLSearchParams }): JSX.Element {
   const session = useSession();
-  const [ofCase, schema] = [given(query, "case"), given(query, "schema")];
+  const [ofCase, schema] = [queryValue(query, "case"), queryValue(query, "schema")];
   const schemas = session.schemas.map((name) => [name, printable(name)] as const);
   const holds = usePages(`${query}`, (cursor, signal) =>
     call("holds", { query: { schema, case: ofCase, cursor, limit: 25 }, signal }),
@@ -130,7 +129,7 @@ export function Holds({ query }: { query: URLSearchParams }): JSX.Element {
             ))}
           </select>
         )}
-        <ActionButton action={holdAny(session, schema)} look="primary" />
+        <ActionButton action={holdByForm(session, schema)} look="primary" />
       </PageHead>
       <Card
         title={ofCase ? "Holds of one case" : "Holds in force"}

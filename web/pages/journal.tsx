@@ -1,15 +1,14 @@
 import type { JSX } from "preact";
 import type { JournalEntry } from "../../src/server/api/index.js";
 import { type Action, ActionButton } from "../actions/dialog.js";
-import { call, download } from "../api/client.js";
-import { usePages } from "../api/use-load.js";
-import { capital, clock, count, day, sentence } from "../format.js";
-import { Choice, Entry, Filters, given, periodOf } from "../ui/filters.js";
+import { call, download } from "../base/client.js";
+import { capitalise, clock, count, day, sentence } from "../base/format.js";
+import { usePages } from "../base/use-load.js";
+import { Filters, periodOf, queryValue, SelectFilter, TextFilter } from "../ui/filters.js";
 import { Paged } from "../ui/loaded.js";
-import { Empty, Facts, PageHead } from "../ui/parts.js";
-import { type Column, Table } from "../ui/table.js";
-import { Name } from "../ui/text.js";
-import { ThreadLink } from "../ui/thread-link.js";
+import { type Column, Empty, Facts, PageHead, Table } from "../ui/parts.js";
+import { UserText } from "../ui/text.js";
+import { ThreadLink } from "../ui/threads.js";
 
 const EVENTS = new Map([
   ["replay", "Replayed"],
@@ -46,10 +45,10 @@ const EVENTS = new Map([
 const COLUMNS: Column<JournalEntry>[] = [
   { title: "No.", kind: "number", cell: ({ seq }) => <span class="muted">{count(seq)}</span> },
   { title: "When (UTC)", cell: ({ at }) => <time dateTime={at}>{`${day(at)}, ${clock(at)}`}</time> },
-  { title: "Who", cell: ({ actor }) => <Name text={actor} /> },
+  { title: "Who", cell: ({ actor }) => <UserText text={actor} /> },
   {
     title: "What",
-    cell: ({ action }) => <strong>{EVENTS.get(action) ?? capital(action.replaceAll("-", " "))}</strong>,
+    cell: ({ action }) => <strong>{EVENTS.get(action) ?? capitalise(action.replaceAll("-", " "))}</strong>,
   },
   {
     title: "Thread",
@@ -60,7 +59,7 @@ const COLUMNS: Column<JournalEntry>[] = [
         <ThreadLink {...{ threadId, schema }} />
       ),
   },
-  { title: "Case", cell: (entry) => entry.case && <Name text={entry.case} /> },
+  { title: "Case", cell: (entry) => entry.case && <UserText text={entry.case} /> },
   { title: "Details", kind: "main", cell: (entry) => <Details entry={entry} /> },
 ];
 
@@ -75,10 +74,10 @@ function Details({ entry: { note, summary } }: { entry: JournalEntry }): JSX.Ele
     .replace("requestedBy", "asked for by");
   return (
     <>
-      {note !== null && <Name text={note} />}
+      {note !== null && <UserText text={note} />}
       {facts && (
         <div class="muted fine">
-          <Name text={facts} />
+          <UserText text={facts} />
         </div>
       )}
     </>
@@ -92,7 +91,7 @@ const CHECK: Action = {
   title: "Check the journal",
   about:
     "Each entry is chained to the one before it, and copied to the archive storage. This follows the whole chain and compares it with those copies.",
-  asksNothing: true,
+  noReason: true,
   confirm: "Check",
   async run() {
     const { sound, faults, entries, head, copiedThrough, uncopied, copyProblem } = await call("verifyJournal");
@@ -127,7 +126,7 @@ const FORMATS = {
 
 function report(query: URLSearchParams, format: keyof typeof FORMATS): Action {
   const [from = "the beginning", to = "today"] = ["from", "to"]
-    .map((name) => given(query, name))
+    .map((name) => queryValue(query, name))
     .map((date) => date && day(date));
   const { label, title, holds } = FORMATS[format];
   return {
@@ -136,7 +135,7 @@ function report(query: URLSearchParams, format: keyof typeof FORMATS): Action {
     needs: "audit",
     title,
     about: `${holds} what was done from ${from} to ${to}. To change the period, set the dates in the filters.`,
-    asksNothing: true,
+    noReason: true,
     confirm: "Download",
     async run() {
       let verdict: string | null = null;
@@ -158,16 +157,18 @@ function report(query: URLSearchParams, format: keyof typeof FORMATS): Action {
 }
 
 export function Journal({ query }: { query: URLSearchParams }): JSX.Element {
-  const [schema, threadId, actor, ofCase] = ["schema", "thread", "actor", "case"].map((name) => given(query, name));
+  const [schema, threadId, actor, ofCase] = ["schema", "thread", "actor", "case"].map((name) =>
+    queryValue(query, name),
+  );
   const filter = { schema, threadId, actor, case: ofCase, action: query.getAll("event"), ...periodOf(query) };
   const pages = usePages(`${query}`, (cursor, signal) =>
     call("journal", { query: { ...filter, cursor, limit: 25 }, signal }),
   );
   const lead = (
     <>
-      <Entry label="Thread id" name="thread" query={query} />
-      <Entry label="Who" name="actor" query={query} />
-      <Entry label="Case" name="case" query={query} />
+      <TextFilter label="Thread id" name="thread" query={query} />
+      <TextFilter label="Who" name="actor" query={query} />
+      <TextFilter label="Case" name="case" query={query} />
     </>
   );
   const empty = <Empty icon="journal" title={query.size > 0 ? "No entry matches" : "Nothing is on record yet"} />;
@@ -180,7 +181,7 @@ export function Journal({ query }: { query: URLSearchParams }): JSX.Element {
       </PageHead>
       <div class="card">
         <Filters page="journal" query={query} lead={lead}>
-          <Choice label="What" name="event" query={query} choices={[["", "Anything"], ...EVENTS]} />
+          <SelectFilter label="What" name="event" query={query} choices={[["", "Anything"], ...EVENTS]} />
         </Filters>
         <Paged load={pages} what="the journal" empty={empty}>
           {({ items }) => <Table label="Journal entries" columns={COLUMNS} rows={items} />}

@@ -1,21 +1,21 @@
 import type { JSX } from "preact";
+import { useState } from "preact/hooks";
 import { counted, printable } from "../../src/base/text.js";
 import type { Attention, Measurement, Overview as OverviewData, Thread } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/units.js";
 import { ActionButton } from "../actions/dialog.js";
 import { PAUSE, RESUME, SWEEP } from "../actions/jobs.js";
-import { call } from "../api/client.js";
-import { useLoad } from "../api/use-load.js";
-import { count, moment, money, percent, sentence } from "../format.js";
-import { href } from "../route.js";
+import { call } from "../base/client.js";
+import { clock, count, dateAndTime, day, money, percent, sentence } from "../base/format.js";
+import { href } from "../base/route.js";
+import { useLoad } from "../base/use-load.js";
 import { Loaded } from "../ui/loaded.js";
-import { Card, Facts, Figure, Loading, Notice, PageHead } from "../ui/parts.js";
-import { SizeChart } from "../ui/size-chart.js";
+import { Card, Empty, Facts, Figure, Loading, Notice, PageHead } from "../ui/parts.js";
 import { When } from "../ui/text.js";
-import { STATE_NAMES } from "../words.js";
+import { STATE_NAMES } from "../ui/threads.js";
 import { RunBadge, resultOf } from "./runs.js";
 
-const PLACES: Partial<Record<Attention["kind"], [label: string, href: string]>> = {
+const ATTENTION_LINKS: Partial<Record<Attention["kind"], [label: string, href: string]>> = {
   damage: ["See the threads", href("threads", { only: "damaged" })],
   "sweep-failed": ["See the runs", href("runs")],
   "sweep-overdue": ["See the runs", href("runs")],
@@ -36,7 +36,7 @@ export function Overview(): JSX.Element {
       <Loaded load={load} what="the overview">
         {(overview) => (
           <>
-            <Needs attention={overview.attention} />
+            <NeedsAttention attention={overview.attention} />
             {overview.measured ? <Figures measured={overview.measured} /> : <Loading what="Measuring the database" />}
             <div class="columns">
               <Card title="Size over time">
@@ -44,7 +44,7 @@ export function Overview(): JSX.Element {
               </Card>
               <div class="stack">
                 <Sweeps overview={overview} />
-                {overview.measured && <States measured={overview.measured} />}
+                {overview.measured && <ThreadsByState measured={overview.measured} />}
               </div>
             </div>
             {overview.measured && (
@@ -59,13 +59,13 @@ export function Overview(): JSX.Element {
   );
 }
 
-function Needs({ attention }: { attention: Attention[] }): JSX.Element {
+function NeedsAttention({ attention }: { attention: Attention[] }): JSX.Element {
   return (
     <section class="stack tight" aria-label="Needs attention">
       {attention.length === 0 && <Notice tone="good" title="Nothing needs attention" />}
       {attention.map(({ kind, severity, message }) => {
-        const place = PLACES[kind];
-        const action = place && <a href={place[1]}>{place[0]}</a>;
+        const link = ATTENTION_LINKS[kind];
+        const action = link && <a href={link[1]}>{link[0]}</a>;
         const tone = severity === "error" ? "bad" : "warn";
         return <Notice key={message} tone={tone} title={printable(sentence(message))} action={action} />;
       })}
@@ -75,8 +75,8 @@ function Needs({ attention }: { attention: Attention[] }): JSX.Element {
 
 function Figures({ measured }: { measured: Measurement }): JSX.Element {
   const { hotBytes, coldBytes, sourceBytes, archives, verifiedArchives, verifiedWithinDays } = measured;
-  const total = (place: "live" | "archived"): number =>
-    Object.values(measured.threadsByState).reduce((sum, state) => sum + state[place], 0);
+  const total = (where: "live" | "archived"): number =>
+    Object.values(measured.threadsByState).reduce((sum, state) => sum + state[where], 0);
   return (
     <dl class="figures">
       <Figure label="In the live database" value={formatSize(hotBytes)}>
@@ -108,7 +108,7 @@ function Sweeps({ overview: { lastSweep, nextSweep, pause, holds } }: { overview
   const next = nextSweep && (
     <>
       <When time={nextSweep} />
-      <div class="muted fine">{pause ? "It will not run while deletion is paused" : moment(nextSweep)}</div>
+      <div class="muted fine">{pause ? "It will not run while deletion is paused" : dateAndTime(nextSweep)}</div>
     </>
   );
   return (
@@ -124,7 +124,7 @@ function Sweeps({ overview: { lastSweep, nextSweep, pause, holds } }: { overview
   );
 }
 
-function States({ measured: { threadsByState } }: { measured: Measurement }): JSX.Element {
+function ThreadsByState({ measured: { threadsByState } }: { measured: Measurement }): JSX.Element {
   const states = Object.keys(STATE_NAMES) as Thread["state"][];
   return (
     <Card title="Threads by state">
@@ -154,4 +154,76 @@ function States({ measured: { threadsByState } }: { measured: Measurement }): JS
       </table>
     </Card>
   );
+}
+
+const SERIES = [
+  ["hotBytes", "hot", "Live database"],
+  ["coldBytes", "cold", "Archive"],
+] as const;
+const LINES = [4, 3, 2, 1, 0];
+
+function SizeChart({ history }: Pick<OverviewData, "history">): JSX.Element {
+  const [pointed, setPointed] = useState<number>();
+  const [first, last] = [history[0], history.at(-1)];
+  if (!first || !last || first.at === last.at) {
+    return (
+      <Empty icon="runs" title="No history yet">
+        Sizes are measured from time to time, and drawn here from the second measurement on.
+      </Empty>
+    );
+  }
+  const start = Date.parse(first.at);
+  const xs = history.map(({ at }) => (100 * (Date.parse(at) - start)) / (Date.parse(last.at) - start));
+  const step = roundedUp(Math.max(1000, ...history.flatMap(({ hotBytes, coldBytes }) => [hotBytes, coldBytes])) / 4);
+  const shown = history[pointed ?? -1] ?? last;
+  const label = day(first.at) === day(last.at) ? (time: string) => `${clock(time)} UTC` : day;
+  const summary = SERIES.map(([key, , name]) => `${name}: from ${formatSize(first[key])} to ${formatSize(last[key])}`);
+
+  const point = (event: PointerEvent): void => {
+    const { left, width } = (event.currentTarget as Element).getBoundingClientRect();
+    const distances = xs.map((x) => Math.abs(x - (100 * (event.clientX - left)) / width));
+    setPointed(distances.indexOf(Math.min(...distances)));
+  };
+
+  return (
+    <div class="chart">
+      <div class="legend">
+        {SERIES.map(([key, colour, name]) => (
+          <span key={key}>
+            <span class={`dot ${colour}`} /> {name} <strong>{formatSize(shown[key])}</strong>
+          </span>
+        ))}
+        <span class="muted">{dateAndTime(shown.at)}</span>
+      </div>
+      <div class="scale muted fine" aria-hidden="true">
+        {LINES.map((line) => (
+          <span key={line}>{formatSize(line * step)}</span>
+        ))}
+      </div>
+      <div class="plot" onPointerMove={point} onPointerLeave={() => setPointed(undefined)}>
+        <svg viewBox="0 0 100 100" preserveAspectRatio="none" role="img" aria-label={summary.join(". ")}>
+          <path class="grid" d={LINES.map((line) => `M0 ${25 * line}h100`).join("")} />
+          {SERIES.map(([key, colour]) => {
+            const line = history.map((size, index) => `${xs[index]} ${100 - (25 * size[key]) / step}`).join("L");
+            return (
+              <g key={key} class={colour}>
+                <path class="area" d={`M0 100L${line}V100z`} />
+                <path class="curve" d={`M${line}`} />
+              </g>
+            );
+          })}
+          {pointed !== undefined && <path class="pointer" d={`M${xs[pointed]} 0v100`} />}
+        </svg>
+      </div>
+      <div class="dates muted fine">
+        <span>{label(first.at)}</span>
+        <span>{label(last.at)}</span>
+      </div>
+    </div>
+  );
+}
+
+function roundedUp(value: number): number {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return power * ([1, 1.5, 2, 2.5, 5].find((factor) => factor * power >= value) ?? 10);
 }

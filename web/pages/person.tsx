@@ -7,31 +7,28 @@ import { erasePerson, FIND_RECEIPT, withdrawPerson } from "../actions/erase.js";
 import { exportPerson } from "../actions/export.js";
 import { holdPerson, releasePerson } from "../actions/holds.js";
 import { ErasureBadge, ErasureView } from "../actions/receipt.js";
-import { call } from "../api/client.js";
-import { useLoad } from "../api/use-load.js";
-import { capital, count, day, moment } from "../format.js";
-import { href } from "../route.js";
-import { checkSelection, describeFilter, describePeriod, type PersonSelection, pairsOf } from "../selection.js";
-import { useSession } from "../session.js";
-import { Choice, Entry, Filters, given, periodOf } from "../ui/filters.js";
+import { call } from "../base/client.js";
+import { capitalise, count, dateAndTime, day } from "../base/format.js";
+import { href } from "../base/route.js";
+import { checkSelection, describeFilter, describePeriod, type PersonSelection, wherePairs } from "../base/selection.js";
+import { useSession } from "../base/session.js";
+import { useLoad } from "../base/use-load.js";
+import { Filters, periodOf, queryValue, SelectFilter, TextFilter } from "../ui/filters.js";
 import { Loaded } from "../ui/loaded.js";
-import { Badge, Card, Empty, Figure, Notice, PageHead } from "../ui/parts.js";
-import { type Column, Table } from "../ui/table.js";
-import { By, Name } from "../ui/text.js";
-import { ThreadBadges } from "../ui/thread-link.js";
-import { Labels, ReplayLink, SchemaTable, Unlabelled } from "../ui/threads.js";
-import { STATE_NAMES } from "../words.js";
+import { Badge, Card, type Column, Empty, Figure, Notice, PageHead, Table } from "../ui/parts.js";
+import { UserText, WhenAndWho } from "../ui/text.js";
+import { Labels, ReplayLink, SchemaTable, STATE_NAMES, ThreadBadges, Unlabelled } from "../ui/threads.js";
 
 const FIRST_SHOWN = 25;
 
 export function PersonPage({ query }: { query: URLSearchParams }): JSX.Element {
   const { indexedKeys } = useSession();
-  const key = given(query, "key") ?? indexedKeys[0];
+  const key = queryValue(query, "key") ?? indexedKeys[0];
   const keys = [...new Set([...indexedKeys, ...(key === undefined ? [] : [key])])];
   const lead = (
     <>
-      <Choice label="Label" name="key" query={query} choices={keys.map((each) => [each, each])} waits />
-      <Entry label="Value" name="value" query={query} />
+      <SelectFilter label="Label" name="key" query={query} choices={keys.map((each) => [each, each])} waits />
+      <TextFilter label="Value" name="value" query={query} />
     </>
   );
   return (
@@ -59,14 +56,18 @@ export function PersonPage({ query }: { query: URLSearchParams }): JSX.Element {
 }
 
 function selectionOf(query: URLSearchParams, key: string): PersonSelection {
-  return { where: { [key]: query.get("value")?.trim() ?? "" }, schema: given(query, "schema"), ...periodOf(query) };
+  return {
+    where: { [key]: query.get("value")?.trim() ?? "" },
+    schema: queryValue(query, "schema"),
+    ...periodOf(query),
+  };
 }
 
 function Found({ selection }: { selection: PersonSelection }): JSX.Element {
   const { where } = selection;
   const person = useLoad("person", (signal) => {
     checkSelection(selection);
-    return call("person", { query: { ...selection, where: pairsOf(where) }, signal });
+    return call("person", { query: { ...selection, where: wherePairs(where) }, signal });
   });
   // Receipts do not wait for the threads: once the last with this label is erased, those give an error.
   const hasReceipts = useSession().may("erase") && !Object.values(where).includes("");
@@ -105,12 +106,12 @@ function Summary({ selection, person: { threads, owned, held, unlabelled, holds 
         <div>
           <h2>
             <span class="muted">
-              <Name text={key} />
+              <UserText text={key} />
             </span>{" "}
-            <Name text={value} />
+            <UserText text={value} />
           </h2>
           <p class="muted">
-            <Name text={`Threads ${scope.filter(Boolean).join(", ")}`} />
+            <UserText text={`Threads ${scope.filter(Boolean).join(", ")}`} />
           </p>
         </div>
         <div class="buttons">
@@ -127,7 +128,7 @@ function Summary({ selection, person: { threads, owned, held, unlabelled, holds 
           An erasure leaves these; holds and exports cover them
         </Figure>
         <Figure label="On hold" value={count(held)}>
-          <Name text={future} />
+          <UserText text={future} />
         </Figure>
         <Figure label="Could not be judged" value={count(unlabelled)}>
           {unlabelled > 0 ? "For want of this label" : "Every thread has this label"}
@@ -145,7 +146,7 @@ function Holds({ holds }: { holds: PersonHold[] }): JSX.Element {
       title: "Case",
       cell: (hold) => (
         <a href={href("holds", { case: hold.case })}>
-          <Name text={hold.case} />
+          <UserText text={hold.case} />
         </a>
       ),
     },
@@ -153,15 +154,15 @@ function Holds({ holds }: { holds: PersonHold[] }): JSX.Element {
       title: "Covers",
       cell: ({ filter, threads, schemas }) => (
         <>
-          <Name text={filter ? capital(describeFilter(filter)) : "Threads that were named"} />
+          <UserText text={filter ? capitalise(describeFilter(filter)) : "Threads that were named"} />
           <div class="muted fine">
-            <Name text={`${count(threads)} here${several ? `; in force in ${schemas.join(", ")}` : ""}`} />
+            <UserText text={`${count(threads)} here${several ? `; in force in ${schemas.join(", ")}` : ""}`} />
           </div>
         </>
       ),
     },
-    { title: "Reason", kind: "main", cell: ({ reason }) => <Name text={reason} /> },
-    { title: "Placed", cell: ({ placedAt, placedBy }) => <By time={placedAt} actor={placedBy} /> },
+    { title: "Reason", kind: "main", cell: ({ reason }) => <UserText text={reason} /> },
+    { title: "Placed", cell: ({ placedAt, placedBy }) => <WhenAndWho time={placedAt} actor={placedBy} /> },
     {
       title: "Action",
       kind: "action",
@@ -264,7 +265,7 @@ function EarlierReceipt({ erasure }: { erasure: Erasure }): JSX.Element {
       <summary>
         <ErasureBadge erasure={erasure} /> {counted(erasure.receipts.length, "thread")}{" "}
         <span class="muted">
-          asked for on {moment(erasure.at)} by <Name text={erasure.actor} />
+          asked for on {dateAndTime(erasure.at)} by <UserText text={erasure.actor} />
         </span>
       </summary>
       <div class="stack">

@@ -5,17 +5,14 @@ import type { Plan as PlanData, PlannedThread } from "../../src/server/api/index
 import { formatSize } from "../../src/settings/units.js";
 import { ActionButton } from "../actions/dialog.js";
 import { SWEEP } from "../actions/jobs.js";
-import { call } from "../api/client.js";
-import { usePages } from "../api/use-load.js";
-import { count, moment } from "../format.js";
-import { go } from "../route.js";
+import { call } from "../base/client.js";
+import { capitalise, count, dateAndTime } from "../base/format.js";
+import { go } from "../base/route.js";
+import { usePages } from "../base/use-load.js";
 import { Paged } from "../ui/loaded.js";
-import { Card, Empty, Figure, Notice, PageHead, Switch } from "../ui/parts.js";
-import { describeRemoval, FreesTheRest, freedOf } from "../ui/removal.js";
-import type { Column } from "../ui/table.js";
-import { Name, Trouble, When } from "../ui/text.js";
-import { ReplayLink, SchemaTable } from "../ui/threads.js";
-import { planReason } from "../words.js";
+import { Card, type Column, Empty, Figure, Notice, PageHead, Switch } from "../ui/parts.js";
+import { ErrorMessage, UserText, When } from "../ui/text.js";
+import { describeFreed, describeRemoval, ReplayLink, SchemaTable, TrimNotice } from "../ui/threads.js";
 
 const LISTS = [
   ["archive", "To be archived"],
@@ -38,7 +35,7 @@ const COLUMNS: Column<PlannedThread>[] = [
   {
     title: "Why, by then",
     kind: "main",
-    cell: ({ reason }) => <Name text={planReason(reason)} />,
+    cell: ({ reason }) => <UserText text={planReason(reason)} />,
   },
   { title: "Last active", cell: ({ lastActivity }) => <When time={lastActivity} /> },
 ];
@@ -48,7 +45,7 @@ const REMOVAL_COLUMNS: Column<PlannedThread>[] = [
   {
     title: "Frees",
     kind: "number",
-    cell: ({ freedDiskBytes, diskBytes }) => freedOf(freedDiskBytes ?? 0, diskBytes ?? 0),
+    cell: ({ freedDiskBytes, diskBytes }) => describeFreed(freedDiskBytes ?? 0, diskBytes ?? 0),
   },
 ];
 
@@ -96,13 +93,13 @@ function Totals({ plan }: { plan: PlanData }): JSX.Element {
       {plan.refusals.map((refusal) => (
         <Notice key={refusal} tone="warn" title="As things stand, the sweep would not start">
           <div>
-            <Trouble message={refusal} />
+            <ErrorMessage message={refusal} />
           </div>
         </Notice>
       ))}
       <dl class="figures">
         <Figure label="Would be archived" value={counted(plan.archive, "thread")}>
-          {plan.archive > 0 && `${describeRemoval(plan.archive, plan.trimmed)}. `}As of {moment(plan.asOf)}
+          {plan.archive > 0 && `${describeRemoval(plan.archive, plan.trimmed)}. `}As of {dateAndTime(plan.asOf)}
         </Figure>
         <Figure label="Would leave the live database" value={formatSize(plan.freedDiskBytes)}>
           {plan.trimmed > 0 && `Of the ${formatSize(plan.diskBytes)} that they take up. `}Each archive is read back and
@@ -112,7 +109,13 @@ function Totals({ plan }: { plan: PlanData }): JSX.Element {
           {kept.map(([cause, threads]) => `${count(threads)} ${CAUSES[cause] ?? cause}`).join(", ")}
         </Figure>
       </dl>
-      {plan.remove === "auto" && partlyStaying > 0 && <FreesTheRest />}
+      {plan.remove === "auto" && partlyStaying > 0 && <TrimNotice />}
     </>
   );
+}
+
+/** The policy's shorthand, such as "finished, idle 21d, past 14d". */
+function planReason(reason: string): string {
+  const spelt = reason.replace(/\b(\d+)d\b/g, (_, days) => counted(Number(days), "day"));
+  return capitalise(spelt.replace(/, past (?=\d)/, "; due after ").replace(/, under (?=\d)/, "; not due until "));
 }

@@ -1,29 +1,29 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
-import { printable } from "../../src/base/text.js";
+import { counted, printable } from "../../src/base/text.js";
 import { showReason, strayEntries } from "../../src/replay/describe-steps.js";
 import type { Replay } from "../../src/replay/model.js";
-import type { ThreadDetail } from "../../src/server/api/index.js";
-import { ActionButton } from "../actions/dialog.js";
+import type { Generation, Thread, ThreadDetail } from "../../src/server/api/index.js";
+import { formatSize } from "../../src/settings/units.js";
+import { type Action, ActionButton } from "../actions/dialog.js";
 import { eraseThread } from "../actions/erase.js";
 import { exportThread } from "../actions/export.js";
 import { holdThread } from "../actions/holds.js";
-import { restore } from "../actions/thread.js";
-import { ApiError, call } from "../api/client.js";
-import { useLoad } from "../api/use-load.js";
-import { day } from "../format.js";
-import { Entries } from "../replay/entries.js";
+import { followJob, RESTORED } from "../actions/jobs.js";
+import { ApiError, call } from "../base/client.js";
+import { day, sentence } from "../base/format.js";
+import { href } from "../base/route.js";
+import { useSession } from "../base/session.js";
+import { useLoad } from "../base/use-load.js";
+import { Entries } from "../replay/chat.js";
 import { Player } from "../replay/player.js";
-import { Record } from "../replay/record.js";
-import { href } from "../route.js";
-import { given } from "../ui/filters.js";
+import { queryValue } from "../ui/filters.js";
 import { Icon } from "../ui/icon.js";
 import { Loaded } from "../ui/loaded.js";
-import { Badge, Empty, Notice, Switch, useTitle } from "../ui/parts.js";
-import { Name } from "../ui/text.js";
-import { ThreadBadges } from "../ui/thread-link.js";
-import { InSchema, Labels } from "../ui/threads.js";
-import { STATE_NAMES } from "../words.js";
+import { Badge, Card, type Column, Empty, type Fact, Facts, Notice, Switch, Table, useTitle } from "../ui/parts.js";
+import { UserText, When } from "../ui/text.js";
+import { InSchema, Labels, STATE_NAMES, ThreadBadges, type ThreadName } from "../ui/threads.js";
+import { HoldsTable } from "./holds.js";
 
 const VIEWS = [
   ["replay", "Replay"],
@@ -31,7 +31,7 @@ const VIEWS = [
 ] as const;
 
 export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
-  const address = { threadId: query.get("thread") ?? "", schema: given(query, "schema") };
+  const address = { threadId: query.get("thread") ?? "", schema: queryValue(query, "schema") };
   useTitle("Replay");
   const [view, setView] = useState<(typeof VIEWS)[number][0]>("replay");
   const replay = useLoad("replay", (signal) => call("replay", { query: address, signal }), { once: true });
@@ -49,7 +49,7 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
               <Icon name="left" />
             </a>
             <h1>
-              <Name text={address.threadId} />
+              <UserText text={address.threadId} />
             </h1>
             <InSchema schema={thread?.schema ?? address.schema} />
             {thread && <ThreadBadges thread={thread} />}
@@ -64,13 +64,13 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
           <p class="muted">{thread && summaryOf(thread)}</p>
           {thread && <Labels thread={thread} />}
         </div>
-        {replay.data && <Verdict replay={replay.data} />}
+        {replay.data && <IntegrityBadges replay={replay.data} />}
       </div>
       <div class="replay" hidden={view !== "replay"}>
         <Loaded load={replay} what="the replay">
           {(loaded) => (
             <>
-              <Caveats replay={loaded} />
+              <ReplayWarnings replay={loaded} />
               {loaded.steps.length > 0 ? (
                 <Player replay={loaded} query={query} />
               ) : (
@@ -83,7 +83,7 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
       </div>
       {view === "record" && (
         <Loaded load={detail} what="the thread">
-          {(loaded) => <Record thread={loaded} />}
+          {(loaded) => <ThreadRecord thread={loaded} />}
         </Loaded>
       )}
     </>
@@ -109,8 +109,8 @@ function ThreadActions({ thread }: { thread: ThreadDetail }): JSX.Element {
   );
 }
 
-/** The server shows nothing from an archive that fails its checks, so a replay in hand is the proof. */
-function Verdict({ replay: { generations, complete } }: { replay: Replay }): JSX.Element {
+/** The server shows nothing from an archive that fails its checks, so a replay that loaded proves that they passed. */
+function IntegrityBadges({ replay: { generations, complete } }: { replay: Replay }): JSX.Element {
   const archives = generations.filter((generation) => generation !== "live").length;
   return (
     <div class="badges">
@@ -127,7 +127,7 @@ function Verdict({ replay: { generations, complete } }: { replay: Replay }): JSX
   );
 }
 
-function Caveats({ replay }: { replay: Replay }): JSX.Element {
+function ReplayWarnings({ replay }: { replay: Replay }): JSX.Element {
   const stray = strayEntries(replay);
   return (
     <>
@@ -143,12 +143,12 @@ function Caveats({ replay }: { replay: Replay }): JSX.Element {
       {replay.notes.map((note) => (
         <Notice key={note} tone="info" title={note} />
       ))}
-      {stray.length > 0 && <Stray entries={stray} />}
+      {stray.length > 0 && <StrayEntries entries={stray} />}
     </>
   );
 }
 
-function Stray({ entries }: { entries: ReturnType<typeof strayEntries> }): JSX.Element {
+function StrayEntries({ entries }: { entries: ReturnType<typeof strayEntries> }): JSX.Element {
   const [open, setOpen] = useState(false);
   return (
     <details class="stray" onToggle={(event) => setOpen(event.currentTarget.open)}>
@@ -156,4 +156,113 @@ function Stray({ entries }: { entries: ReturnType<typeof strayEntries> }): JSX.E
       <div class="scene">{open && <Entries entries={entries} />}</div>
     </details>
   );
+}
+
+const ARCHIVE_KINDS: Record<string, string> = {
+  whole: "The whole thread",
+  copy: "A copy of the live thread",
+  trim: "Its earlier history",
+  another: "Another conversation under this id",
+};
+
+const ARCHIVE_COLUMNS: Column<Generation>[] = [
+  { title: "Archive", cell: ({ generation, kind }) => `${generation}. ${ARCHIVE_KINDS[kind] ?? kind}` },
+  { title: "Made", cell: ({ archivedAt }) => day(archivedAt) },
+  { title: "Retained until", cell: ({ retainUntil }) => day(retainUntil) },
+  { title: "Size", kind: "number", cell: ({ storedBytes }) => formatSize(storedBytes) },
+  {
+    title: "Last check",
+    cell: ({ damage, checkedAt }) => (
+      <>
+        <Badge tone={damage ? "bad" : "good"}>{damage ? "Damaged" : "Intact"}</Badge> <When time={checkedAt} />
+      </>
+    ),
+  },
+  { title: "Checksum (SHA-256)", kind: "main", cell: ({ sha256 }) => <code>{sha256}</code> },
+];
+
+/** A thread's dates, labels, archives and holds. */
+function ThreadRecord({ thread }: { thread: ThreadDetail }): JSX.Element {
+  const { schema, threadId, generations, holds, restoredAt } = thread;
+  const journal = useSession().may("audit") && (
+    <a href={href("journal", { thread: threadId, schema })}>See its journal</a>
+  );
+  const facts: Fact[] = [
+    ["First active", <When key="first" time={thread.firstActivity} exact />],
+    ["Last active", <When key="last" time={thread.lastActivity} exact />],
+    ["Restored", restoredAt && <When key="restored" time={restoredAt} exact />],
+    ["Schema", <UserText key="schema" text={schema} />],
+    ["Labels", Object.values(thread.labels).flat().length > 0 ? <Labels key="labels" thread={thread} /> : "None"],
+  ];
+  return (
+    <>
+      <Card title="About this thread" aside={journal}>
+        <Facts facts={facts} />
+      </Card>
+      <Card title="Archives" aside={generations.length > 0 && <ActionButton action={verify(thread)} look="small" />}>
+        {generations.length > 0 ? (
+          <Table label="Archives" columns={ARCHIVE_COLUMNS} rows={generations} />
+        ) : (
+          <Empty icon="archive" title="This thread has not been archived" />
+        )}
+      </Card>
+      <Card title="Holds">
+        {holds.length > 0 ? <HoldsTable holds={holds} /> : <Empty icon="lock" title="No hold is on this thread" />}
+      </Card>
+    </>
+  );
+}
+
+function restore({ schema, threadId, status }: Thread): Action {
+  const forgotten = status === "forgotten";
+  return {
+    label: "Restore",
+    icon: "restore",
+    needs: "restore",
+    title: "Restore this thread",
+    about: (
+      <>
+        Puts <UserText text={threadId} /> back in the live database exactly as it was. You do not need this to read it.
+      </>
+    ),
+    fields: forgotten && (
+      <label class="check">
+        <input type="checkbox" required />I understand that its user deleted this chat, and will see it again
+      </label>
+    ),
+    confirm: "Restore",
+    async run(submission) {
+      const body = { schema, threadId, ...submission.reasonAndCase, evenIfForgotten: forgotten };
+      const { outcome, job } = await call("restore", { body });
+      if (job) return followJob(job, submission);
+      return outcome === "live" ? { tone: "good", title: "The thread is live already" } : RESTORED;
+    },
+  };
+}
+
+function verify({ schema, threadId }: ThreadName): Action {
+  return {
+    label: "Check again",
+    icon: "shield",
+    needs: "verify",
+    title: "Check the archives",
+    about:
+      "Reads every archive of this thread from storage, and compares it with the checksums taken when it was made.",
+    noReason: true,
+    confirm: "Check",
+    async run() {
+      const { checked, cold, damages, failures } = await call("verify", { body: { schema, threadId } });
+      const [fault] = [...damages, ...failures];
+      if (fault) {
+        const title = damages.length > 0 ? `${counted(damages.length, "archive")} damaged` : "The check did not finish";
+        return { tone: "bad", title, text: sentence(fault.message) };
+      }
+      const text = cold > 0 ? `${counted(cold, "archive")} in cold storage could not be read.` : undefined;
+      return {
+        tone: cold > 0 ? "warn" : "good",
+        title: `${counted(checked, "archive")} checked, no damage found`,
+        text,
+      };
+    },
+  };
 }

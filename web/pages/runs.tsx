@@ -4,15 +4,13 @@ import type { Job, Run } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/units.js";
 import { ActionButton } from "../actions/dialog.js";
 import { jobStatus, retry, SWEEP } from "../actions/jobs.js";
-import { call } from "../api/client.js";
-import { usePages } from "../api/use-load.js";
-import { capital, count, took } from "../format.js";
+import { call } from "../base/client.js";
+import { capitalise, count, took } from "../base/format.js";
+import { usePages } from "../base/use-load.js";
 import { Paged } from "../ui/loaded.js";
-import { Badge, Card, Empty, PageHead, type Tone } from "../ui/parts.js";
-import { describeRemoval, FreesTheRest, freedOf } from "../ui/removal.js";
-import { type Column, Table } from "../ui/table.js";
-import { By, Trouble } from "../ui/text.js";
-import { InSchema, ReplayLink } from "../ui/threads.js";
+import { Badge, Card, type Column, Empty, PageHead, Table, type Tone } from "../ui/parts.js";
+import { ErrorMessage, WhenAndWho } from "../ui/text.js";
+import { describeFreed, describeRemoval, InSchema, ReplayLink, TrimNotice } from "../ui/threads.js";
 
 const BUSY_MS = 2000;
 const IDLE_MS = 15_000;
@@ -23,14 +21,14 @@ const OUTCOMES: Record<Run["outcome"], [string, Tone]> = {
   failed: ["Failed", "bad"],
   killed: ["Interrupted", "warn"],
 };
-const DEEDS: Record<string, string> = { archive: "archived", copy: "copied", trim: "trimmed" };
+const MODE_VERBS: Record<string, string> = { archive: "archived", copy: "copied", trim: "trimmed" };
 
 const JOB_COLUMNS: Column<Job>[] = [
   {
     title: "Job",
     cell: ({ kind, threadId, schema }) => (
       <>
-        {capital(kind)} {threadId !== null && <ReplayLink {...{ threadId, schema }} />}
+        {capitalise(kind)} {threadId !== null && <ReplayLink {...{ threadId, schema }} />}
         <InSchema schema={schema} />
       </>
     ),
@@ -41,10 +39,14 @@ const JOB_COLUMNS: Column<Job>[] = [
     kind: "main",
     cell({ problem, result, progress }) {
       const fault = problem ?? result?.failures[0];
-      return fault ? <Trouble message={fault.message} /> : progress && `${counted(progress.done, "thread")} so far`;
+      return fault ? (
+        <ErrorMessage message={fault.message} />
+      ) : (
+        progress && `${counted(progress.done, "thread")} so far`
+      );
     },
   },
-  { title: "Asked for", cell: ({ createdAt, actor }) => <By time={createdAt} actor={actor} /> },
+  { title: "Asked for", cell: ({ createdAt, actor }) => <WhenAndWho time={createdAt} actor={actor} /> },
   {
     title: "Action",
     kind: "action",
@@ -55,7 +57,7 @@ const JOB_COLUMNS: Column<Job>[] = [
 const RUN_COLUMNS: Column<Run>[] = [
   {
     title: "Started",
-    cell: ({ startedAt, actor, slot }) => <By time={startedAt} actor={slot ? "the schedule" : actor} />,
+    cell: ({ startedAt, actor, slot }) => <WhenAndWho time={startedAt} actor={slot ? "the schedule" : actor} />,
   },
   { title: "Outcome", cell: (run) => <RunBadge run={run} /> },
   {
@@ -66,7 +68,7 @@ const RUN_COLUMNS: Column<Run>[] = [
         {resultOf(run)}
         {run.error && (
           <div class="muted fine">
-            <Trouble message={run.error} />
+            <ErrorMessage message={run.error} />
           </div>
         )}
       </>
@@ -81,7 +83,7 @@ const RUN_COLUMNS: Column<Run>[] = [
   {
     title: "Freed",
     kind: "number",
-    cell: ({ totals }) => (totals?.freedBytes ? freedOf(totals.freedBytes, totals.sourceBytes ?? 0) : ""),
+    cell: ({ totals }) => (totals?.freedBytes ? describeFreed(totals.freedBytes, totals.sourceBytes ?? 0) : ""),
   },
   { title: "Took", kind: "number", cell: ({ startedAt, finishedAt }) => finishedAt && took(startedAt, finishedAt) },
 ];
@@ -100,7 +102,7 @@ export function resultOf({ mode, totals }: Run): string {
   const { archived = 0, skipped = 0, failed = 0, trimmed = 0 } = totals;
   const rest = [skipped > 0 && `${count(skipped)} skipped`, failed > 0 && `${count(failed)} failed`];
   const how = keptNewestStates({ mode, totals }) ? ` (${describeRemoval(archived, trimmed)})` : "";
-  return [`${counted(archived, "thread")} ${DEEDS[mode] ?? mode}${how}`, ...rest].filter(Boolean).join(", ");
+  return [`${counted(archived, "thread")} ${MODE_VERBS[mode] ?? mode}${how}`, ...rest].filter(Boolean).join(", ");
 }
 
 export function Runs(): JSX.Element {
@@ -130,7 +132,7 @@ export function Runs(): JSX.Element {
         </Paged>
       </Card>
       <Card title="Sweeps">
-        {runs.data?.items.some(keptNewestStates) && <FreesTheRest />}
+        {runs.data?.items.some(keptNewestStates) && <TrimNotice />}
         <Paged load={runs} what="sweeps" empty={noRuns}>
           {({ items }) => <Table label="Sweeps" columns={RUN_COLUMNS} rows={items} />}
         </Paged>

@@ -1,8 +1,8 @@
 import type { JSX } from "preact";
 import { useEffect, useState } from "preact/hooks";
-import { ApiError, call } from "../api/client.js";
-import { useLoad } from "../api/use-load.js";
-import { href, queryString, type Route } from "../route.js";
+import { ApiError, call } from "../base/client.js";
+import { href, queryString, type Route } from "../base/route.js";
+import { useLoad } from "../base/use-load.js";
 import { Icon } from "../ui/icon.js";
 import { Notice, useTitle } from "../ui/parts.js";
 

@@ -3,20 +3,26 @@ import { useState } from "preact/hooks";
 import { counted, printable } from "../../src/base/text.js";
 import type { QueryOf, ResponseOf, Thread } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/units.js";
-import { call } from "../api/client.js";
-import { usePages } from "../api/use-load.js";
-import { day } from "../format.js";
-import { href } from "../route.js";
-import { checkSelection, pairsOf, type Where } from "../selection.js";
-import { useSession } from "../session.js";
-import { Choice, Entry, Filters, given, periodOf } from "../ui/filters.js";
+import { call } from "../base/client.js";
+import { day } from "../base/format.js";
+import { href } from "../base/route.js";
+import { checkSelection, type Where, wherePairs } from "../base/selection.js";
+import { useSession } from "../base/session.js";
+import { usePages } from "../base/use-load.js";
+import { Filters, periodOf, queryValue, SelectFilter, TextFilter } from "../ui/filters.js";
 import { Paged } from "../ui/loaded.js";
-import { Empty, Notice, PageHead } from "../ui/parts.js";
-import type { Column } from "../ui/table.js";
-import { Name, When } from "../ui/text.js";
-import { ThreadBadges } from "../ui/thread-link.js";
-import { InSchema, Labels, ReplayLink, SchemaTable, Unlabelled } from "../ui/threads.js";
-import { STATE_NAMES, STATUSES } from "../words.js";
+import { type Column, Empty, Notice, PageHead } from "../ui/parts.js";
+import { UserText, When } from "../ui/text.js";
+import {
+  InSchema,
+  Labels,
+  ReplayLink,
+  SchemaTable,
+  STATE_NAMES,
+  STATUSES,
+  ThreadBadges,
+  Unlabelled,
+} from "../ui/threads.js";
 
 type Filter = Omit<QueryOf<"search">, "cursor">;
 type Found = ResponseOf<"search">;
@@ -53,7 +59,7 @@ const COLUMNS: Column<Thread>[] = [
 
 export function Threads({ query }: { query: URLSearchParams }): JSX.Element {
   const { indexedKeys, may } = useSession();
-  const text = query.get("by") === "text" ? given(query, "q") : undefined;
+  const text = query.get("by") === "text" ? queryValue(query, "q") : undefined;
   const [chosen, choose] = useState<{ query: URLSearchParams; by: string }>();
   const by = chosen?.query === query ? chosen.by : query.get("by");
   const keys = new Set([...indexedKeys, ...Object.keys(whereOf(query))]);
@@ -66,11 +72,18 @@ export function Threads({ query }: { query: URLSearchParams }): JSX.Element {
   const flags = [ANY, ["held", "On hold"], ["damaged", "Damaged"]];
   const lead = (
     <>
-      <Choice label="Search by" name="by" query={query} choices={ways} waits onChoose={(by) => choose({ query, by })} />
-      <Entry label="Search for" name="q" query={query} />
+      <SelectFilter
+        label="Search by"
+        name="by"
+        query={query}
+        choices={ways}
+        waits
+        onChoose={(by) => choose({ query, by })}
+      />
+      <TextFilter label="Search for" name="q" query={query} />
       {by === "text" &&
         [...keys].map((key) => (
-          <Entry key={key} label={`Only with ${printable(key)}`} name={`${BY_KEY}${key}`} query={query} />
+          <TextFilter key={key} label={`Only with ${printable(key)}`} name={`${BY_KEY}${key}`} query={query} />
         ))}
     </>
   );
@@ -79,9 +92,9 @@ export function Threads({ query }: { query: URLSearchParams }): JSX.Element {
       <PageHead title="Threads" lead="Every conversation, live or archived. Open one to replay it." />
       <div class="card">
         <Filters page="threads" query={query} lead={lead}>
-          <Choice label="Status" name="status" query={query} choices={[ANY, ...statuses]} />
-          <Choice label="State" name="state" query={query} choices={[ANY, ...Object.entries(STATE_NAMES)]} />
-          <Choice label="Marked" name="only" query={query} choices={flags} />
+          <SelectFilter label="Status" name="status" query={query} choices={[ANY, ...statuses]} />
+          <SelectFilter label="State" name="state" query={query} choices={[ANY, ...Object.entries(STATE_NAMES)]} />
+          <SelectFilter label="Marked" name="only" query={query} choices={flags} />
         </Filters>
         {text === undefined ? (
           <List key={`${query}`} query={query} />
@@ -103,13 +116,13 @@ function whereOf(query: URLSearchParams): Where {
 
 /** Throws for what must not pass for "no filter" or "no match". */
 function filterOf(query: URLSearchParams): Filter {
-  const [by = "", sought, only] = ["by", "q", "only"].map((name) => given(query, name));
+  const [by = "", sought, only] = ["by", "q", "only"].map((name) => queryValue(query, name));
   const where = whereOf(query);
   checkSelection({ where, ...periodOf(query) });
   return {
-    schema: given(query, "schema"),
+    schema: queryValue(query, "schema"),
     prefix: by === "" ? sought?.trim() : undefined,
-    where: pairsOf(where),
+    where: wherePairs(where),
     status: query.getAll("status") as Thread["status"][],
     state: query.getAll("state") as Thread["state"][],
     held: only === "held" ? "true" : undefined,
@@ -207,7 +220,7 @@ function Match({ thread, matches }: Found["items"][number]): JSX.Element {
       </div>
       {matches.map(({ checkpointId, excerpt, time }, index) => (
         <a key={index} class="excerpt" href={href("replay", { thread: thread.threadId, schema, step: checkpointId })}>
-          <Name text={excerpt} />
+          <UserText text={excerpt} />
           <span class="muted">{time && day(time)}</span>
         </a>
       ))}

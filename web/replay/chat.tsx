@@ -1,43 +1,36 @@
 import type { JSX } from "preact";
 import { useMemo, useState } from "preact/hooks";
-import { clock, moment } from "../format.js";
-import { Icon } from "../ui/icon.js";
-import { LongList } from "../ui/long-list.js";
-import { Name } from "../ui/text.js";
-import { Entries } from "./entries.js";
-import type { Scene } from "./story.js";
+import type { TranscriptEntry } from "../../src/replay/describe-steps.js";
+import { clock, dateAndTime } from "../base/format.js";
+import { Icon, type IconName } from "../ui/icon.js";
+import { LongUserText, UserText } from "../ui/text.js";
+import { LongList } from "./long-list.js";
+import type { DescribedStep, StepCursor } from "./steps.js";
 
-export interface Cursor {
-  story: Scene[];
-  /** The `number` of the step in view. */
-  current: number;
-  goTo(step: number): void;
-}
-
-/** A step that brings in a long history is split, so that it is windowed too. */
+/** A step that brings in a long history is split, so that only the part in view is drawn. */
 const ENTRIES_A_ROW = 30;
 
-interface Row {
-  scene: Scene;
-  entries: Scene["entries"];
+interface ChatRow {
+  described: DescribedStep;
+  entries: DescribedStep["entries"];
   first: boolean;
 }
 
-export function Chat({ story, current, goTo }: Cursor): JSX.Element {
-  const [everything, setEverything] = useState(() => !story.some(({ mark }) => mark === "human" || mark === "ai"));
-  const rows = useMemo(() => story.flatMap((scene) => rowsOf(scene, everything)), [story, everything]);
-  const nearest = rows.findLastIndex(({ scene, first }) => first && scene.step.number <= current);
+export function Chat({ steps, current, goTo }: StepCursor): JSX.Element {
+  const [everything, setEverything] = useState(() => !steps.some(({ mark }) => mark === "human" || mark === "ai"));
+  const rows = useMemo(() => steps.flatMap((described) => rowsOf(described, everything)), [steps, everything]);
+  const nearest = rows.findLastIndex(({ described, first }) => first && described.step.number <= current);
 
   const row = (index: number): JSX.Element => {
-    const { scene, entries, first } = rows[index] as Row;
-    const { number, depth, superseded, time } = scene.step;
-    const newDay = time?.slice(0, 10) !== rows[index - 1]?.scene.step.time?.slice(0, 10);
+    const { described, entries, first } = rows[index] as ChatRow;
+    const { number, depth, superseded, time } = described.step;
+    const newDay = time?.slice(0, 10) !== rows[index - 1]?.described.step.time?.slice(0, 10);
     const passed = index === nearest && number !== current;
     const classes = ["scene", number === current && "current", depth > 0 && "nested", superseded && "superseded"];
     return (
       <>
         {first &&
-          scene.dividers.map((divider) => (
+          described.dividers.map((divider) => (
             <p key={divider} class="divider">
               {divider.startsWith("Branch") && <Icon name="branch" />}
               {divider}
@@ -46,8 +39,8 @@ export function Chat({ story, current, goTo }: Cursor): JSX.Element {
         <article class={classes.filter(Boolean).join(" ")} aria-current={number === current ? "step" : undefined}>
           {first && (
             <button type="button" class="scene-head" onClick={() => goTo(number)}>
-              Step {number} · <Name text={scene.title} />
-              {time && ` · ${newDay || number === current ? moment(time) : clock(time)}`}
+              Step {number} · <UserText text={described.title} />
+              {time && ` · ${newDay || number === current ? dateAndTime(time) : clock(time)}`}
             </button>
           )}
           <Entries entries={entries} />
@@ -78,12 +71,58 @@ export function Chat({ story, current, goTo }: Cursor): JSX.Element {
   );
 }
 
-function rowsOf(scene: Scene, everything: boolean): Row[] {
-  const entries = everything ? scene.entries : scene.said;
-  const least = everything || scene.dividers.length > 0 ? 1 : 0;
+function rowsOf(described: DescribedStep, everything: boolean): ChatRow[] {
+  const entries = everything ? described.entries : described.chatEntries;
+  const least = everything || described.dividers.length > 0 ? 1 : 0;
   return Array.from({ length: Math.max(least, Math.ceil(entries.length / ENTRIES_A_ROW)) }, (_, part) => ({
-    scene,
+    described,
     entries: entries.slice(part * ENTRIES_A_ROW, (part + 1) * ENTRIES_A_ROW),
     first: part === 0,
   }));
+}
+
+const ICONS: Partial<Record<TranscriptEntry["tone"], IconName>> = {
+  tool: "tool",
+  question: "question",
+  error: "warning",
+};
+
+/** Entries as a chat. A question and what became of it share one card. */
+export function Entries({ entries }: { entries: TranscriptEntry[] }): JSX.Element {
+  const groups: TranscriptEntry[][] = [];
+  for (const entry of entries) {
+    const last = groups.at(-1);
+    if (last?.[0]?.tone === "question" && isOutcome(entry)) last.push(entry);
+    else groups.push([entry]);
+  }
+  return (
+    <>
+      {groups.map((group, index) => (
+        <div key={index} class={`said ${group[0]?.tone}`}>
+          {group.map((entry) => (
+            <Line key={entry.label} entry={entry} />
+          ))}
+        </div>
+      ))}
+    </>
+  );
+}
+
+function isOutcome({ tone, label }: TranscriptEntry): boolean {
+  return tone === "answer" || (tone === "note" && label.startsWith("Answer"));
+}
+
+export function Line({ entry: { tone, label, text } }: { entry: TranscriptEntry }): JSX.Element {
+  const icon = ICONS[tone];
+  return (
+    <div class={`line ${tone}`}>
+      <div class="label">
+        {icon && <Icon name={icon} />}
+        <UserText text={label} />
+      </div>
+      <div class="body">
+        <LongUserText text={text} code={tone === "tool" || tone === "data" || tone === "removed"} />
+      </div>
+    </div>
+  );
 }

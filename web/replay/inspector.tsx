@@ -7,13 +7,11 @@ import { type TranscriptEntry, valueEntries } from "../../src/replay/describe-st
 import type { Change, State } from "../../src/replay/model.js";
 import { showValue } from "../../src/replay/plain-text.js";
 import { Icon } from "../ui/icon.js";
-import { LongList } from "../ui/long-list.js";
 import { Empty, type Fact, Facts, Notice, Switch } from "../ui/parts.js";
-import { Name, Prose, When } from "../ui/text.js";
-import type { Cursor } from "./chat.js";
-import { Line } from "./entries.js";
-import type { States } from "./states.js";
-import type { Scene } from "./story.js";
+import { LongUserText, UserText, When } from "../ui/text.js";
+import { Line } from "./chat.js";
+import { LongList } from "./long-list.js";
+import type { DescribedStep, StateCache, StepCursor } from "./steps.js";
 
 const VIEWS = [
   ["changes", "Changes"],
@@ -24,12 +22,12 @@ const VIEWS = [
 /** A heading, or a value under it. Only the rows in view are ever put into words. */
 type Row = { heading: string; remark: string } | { channel: string; value: Value; sign?: "added" | "removed" };
 
-export function Inspector({ states, link, ...cursor }: Cursor & { states: States; link: string }): JSX.Element {
+export function Inspector({ states, link, ...cursor }: StepCursor & { states: StateCache; link: string }): JSX.Element {
   const [view, setView] = useState<(typeof VIEWS)[number][0]>("changes");
   const [since, setSince] = useState("");
-  const scene = cursor.story[cursor.current - 1] as Scene;
-  const { step } = scene;
-  const base = cursor.story[Number(since) - 1]?.step.number;
+  const described = cursor.steps[cursor.current - 1] as DescribedStep;
+  const { step } = described;
+  const base = cursor.steps[Number(since) - 1]?.step.number;
 
   const rows = useMemo(() => {
     if (view === "state") return stateRows(states.at(step.number));
@@ -44,7 +42,7 @@ export function Inspector({ states, link, ...cursor }: Cursor & { states: States
         <h2 id="inspector-title">
           Step {step.number}{" "}
           <span class="muted">
-            <Name text={scene.title} />
+            <UserText text={described.title} />
           </span>
         </h2>
         <CopyLink key={link} link={link} />
@@ -57,7 +55,7 @@ export function Inspector({ states, link, ...cursor }: Cursor & { states: States
             <input
               type="number"
               min={1}
-              max={cursor.story.length}
+              max={cursor.steps.length}
               value={since}
               placeholder={String(step.previous ?? "")}
               onInput={(event) => setSince(event.currentTarget.value)}
@@ -121,12 +119,12 @@ function RowView({ row }: { row: Row }): JSX.Element {
   if ("heading" in row) {
     return (
       <h3 class="channel">
-        <Name text={row.heading} /> <span class="muted">{row.remark}</span>
+        <UserText text={row.heading} /> <span class="muted">{row.remark}</span>
       </h3>
     );
   }
   const show = (entry: TranscriptEntry, index: number): JSX.Element => (
-    <div key={index}>{entry.tone === "data" ? <Prose text={entry.text} code /> : <Line entry={entry} />}</div>
+    <div key={index}>{entry.tone === "data" ? <LongUserText text={entry.text} code /> : <Line entry={entry} />}</div>
   );
   return (
     <div class={`held ${row.sign ?? ""}`}>
@@ -136,15 +134,15 @@ function RowView({ row }: { row: Row }): JSX.Element {
   );
 }
 
-function About({ story, current, goTo }: Cursor): JSX.Element {
-  const { step } = story[current - 1] as Scene;
+function About({ steps, current, goTo }: StepCursor): JSX.Element {
+  const { step } = steps[current - 1] as DescribedStep;
   const jump = (number: number | null): JSX.Element | null =>
     number === null ? null : (
       <button type="button" class="link" onClick={() => goTo(number)}>
         Step {number}
       </button>
     );
-  const names = (list: string[]): JSX.Element | false => list.length > 0 && <Name text={list.join(", ")} />;
+  const names = (list: string[]): JSX.Element | false => list.length > 0 && <UserText text={list.join(", ")} />;
   const facts: Fact[] = [
     ["Saved", <When key="time" time={step.time} exact />],
     ["What ran", names(step.nodes)],
@@ -167,12 +165,12 @@ function About({ story, current, goTo }: Cursor): JSX.Element {
 
 function CopyLink({ link }: { link: string }): JSX.Element {
   const [copied, setCopied] = useState(false);
-  // Where the browser withholds the clipboard, following the link puts it in the address bar.
   const copy = (event: MouseEvent): void => {
     const { href } = event.currentTarget as HTMLAnchorElement;
     navigator.clipboard?.writeText(href).then(
       () => setCopied(true),
-      () => undefined,
+      // The click also follows the link, so it can still be copied from the address bar.
+      (error: unknown) => console.warn("The link could not be copied", error),
     );
   };
   return (

@@ -1,14 +1,16 @@
 import type { JSX } from "preact";
 import { useEffect, useMemo, useState } from "preact/hooks";
+import { counted, printable } from "../../src/base/text.js";
 import type { Replay } from "../../src/replay/model.js";
-import { href } from "../route.js";
+import { count } from "../base/format.js";
+import { href } from "../base/route.js";
+import { Icon, type IconName } from "../ui/icon.js";
 import { Notice, Switch } from "../ui/parts.js";
-import { Chat, type Cursor } from "./chat.js";
+import { UserText } from "../ui/text.js";
+import { Chat } from "./chat.js";
 import { Inspector } from "./inspector.js";
-import { Scrubber } from "./scrubber.js";
-import { States } from "./states.js";
-import { storyOf } from "./story.js";
-import { Timeline } from "./timeline.js";
+import { LongList } from "./long-list.js";
+import { type DescribedStep, MARK_NAMES, type Mark, StateCache, type StepCursor, stepsForPlayer } from "./steps.js";
 
 const PANES = [
   ["chat", "Conversation"],
@@ -21,18 +23,18 @@ const ADDRESS_DELAY_MS = 150;
 
 /** A link names its step by checkpoint, which stays the same when older archives expire. */
 export function Player({ replay, query }: { replay: Replay; query: URLSearchParams }): JSX.Element {
-  const story = useMemo(() => storyOf(replay), [replay]);
-  const states = useMemo(() => new States(replay.steps), [replay]);
+  const steps = useMemo(() => stepsForPlayer(replay), [replay]);
+  const states = useMemo(() => new StateCache(replay.steps), [replay]);
   const asked = query.get("step");
   const linked = useMemo(() => replay.steps.find((step) => step.checkpointId === asked)?.number, [replay, asked]);
   const [moved, setMoved] = useState<{ query: URLSearchParams; step: number }>();
   const [pane, setPane] = useState<(typeof PANES)[number][0]>("chat");
 
   const hasMoved = moved?.query === query;
-  const within = (step: number): number => Math.min(Math.max(step, 1), story.length);
-  const opening = linked ?? story.length;
+  const within = (step: number): number => Math.min(Math.max(step, 1), steps.length);
+  const opening = linked ?? steps.length;
   const current = within(hasMoved ? moved.step : opening);
-  const cursor: Cursor = { story, current, goTo: (step) => setMoved({ query, step: within(step) }) };
+  const cursor: StepCursor = { steps, current, goTo: (step) => setMoved({ query, step: within(step) }) };
   const link = href("replay", {
     thread: replay.threadId,
     schema: replay.schema,
@@ -57,7 +59,7 @@ export function Player({ replay, query }: { replay: Replay; query: URLSearchPara
     };
     addEventListener("keydown", onKey);
     return () => removeEventListener("keydown", onKey);
-  }, [query, opening, story]);
+  }, [query, opening, steps]);
 
   return (
     <>
@@ -72,5 +74,133 @@ export function Player({ replay, query }: { replay: Replay; query: URLSearchPara
         <Inspector {...cursor} states={states} link={link} />
       </div>
     </>
+  );
+}
+
+const NOTABLE: Mark[] = ["branch", "question", "error"];
+/** Marks that are closer than one part in this many are drawn as one. */
+const RESOLUTION = 400;
+
+function Scrubber({ steps, current, goTo }: StepCursor): JSX.Element {
+  const last = steps.length;
+  const ticks = useMemo(() => NOTABLE.map((mark) => ({ mark, path: ticksOf(steps, mark) })), [steps]);
+  const notable = useMemo(() => steps.filter(({ mark }) => NOTABLE.includes(mark)), [steps]);
+  const nextNotable = notable.find(({ step }) => step.number > current) ?? notable[0];
+
+  const move = (icon: IconName, label: string, target: number): JSX.Element => (
+    <button
+      type="button"
+      class="square"
+      aria-label={label}
+      title={label}
+      aria-disabled={target === current || target < 1 || target > last}
+      onClick={() => goTo(target)}
+    >
+      <Icon name={icon} />
+    </button>
+  );
+
+  return (
+    <div class="scrubber">
+      <div class="moves">
+        {move("first", "First step", 1)}
+        {move("left", "Previous step", current - 1)}
+        {move("right", "Next step", current + 1)}
+        {move("last", "Last step", last)}
+      </div>
+      <div class="track">
+        <svg viewBox={`0 0 ${RESOLUTION} 1`} preserveAspectRatio="none" aria-hidden="true">
+          {ticks.map(({ mark, path }) => (
+            <path key={mark} class={mark} d={path} />
+          ))}
+        </svg>
+        <input
+          type="range"
+          min={1}
+          max={last}
+          value={current}
+          aria-label="Step"
+          aria-valuetext={`Step ${current} of ${last}: ${printable(steps[current - 1]?.title ?? "")}`}
+          onInput={(event) => goTo(event.currentTarget.valueAsNumber)}
+        />
+      </div>
+      <span class="position" role="status">
+        Step {count(current)} of {count(last)}
+      </span>
+      {nextNotable && (
+        <button
+          type="button"
+          class="small"
+          title="Go to the next approval, error or branch"
+          onClick={() => goTo(nextNotable.step.number)}
+        >
+          Next key moment
+        </button>
+      )}
+    </div>
+  );
+}
+
+function ticksOf(steps: DescribedStep[], mark: Mark): string {
+  const positions = steps.flatMap((described, index) =>
+    described.mark === mark ? Math.round((RESOLUTION * index) / Math.max(1, steps.length - 1)) : [],
+  );
+  return [...new Set(positions)].map((position) => `M${position} 0v1`).join("");
+}
+
+const PAGE = 10;
+const MAX_INDENTS = 3;
+
+function Timeline({ steps, current, goTo }: StepCursor): JSX.Element {
+  const moves: Record<string, number> = {
+    ArrowUp: current - 1,
+    ArrowDown: current + 1,
+    PageUp: current - PAGE,
+    PageDown: current + PAGE,
+    Home: 1,
+    End: steps.length,
+  };
+  const onKeyDown = (event: KeyboardEvent): void => {
+    const target = moves[event.key];
+    if (target === undefined) return;
+    event.preventDefault();
+    goTo(target);
+  };
+
+  const row = (index: number): JSX.Element => {
+    const { step, title, mark } = steps[index] as DescribedStep;
+    return (
+      // biome-ignore lint/a11y/useKeyWithClickEvents lint/a11y/useFocusableInteractive: the list has the focus and the keys.
+      <div
+        id={`step-${step.number}`}
+        role="option"
+        aria-selected={step.number === current}
+        aria-posinset={step.number}
+        aria-setsize={steps.length}
+        class={`step depth-${Math.min(step.depth, MAX_INDENTS)}${step.superseded ? " superseded" : ""}`}
+        onClick={() => goTo(step.number)}
+      >
+        <span class="step-number">{step.number}</span>
+        <span class={`dot ${mark}`} />
+        <UserText text={title} />
+        <span class="step-kind">{step.complete ? MARK_NAMES[mark] : "Incomplete"}</span>
+      </div>
+    );
+  };
+
+  return (
+    <section class="pane timeline" aria-labelledby="timeline-title">
+      <header>
+        <h2 id="timeline-title">Timeline</h2>
+        <span class="muted">{counted(steps.length, "step")}</span>
+      </header>
+      <LongList
+        count={steps.length}
+        estimate={32}
+        current={current - 1}
+        row={row}
+        frame={{ role: "listbox", "aria-label": "Steps", "aria-activedescendant": `step-${current}`, onKeyDown }}
+      />
+    </section>
   );
 }

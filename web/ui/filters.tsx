@@ -1,7 +1,7 @@
 import type { ComponentChildren, JSX } from "preact";
 import { printable } from "../../src/base/text.js";
-import { go, href } from "../route.js";
-import { useSession } from "../session.js";
+import { go, href } from "../base/route.js";
+import { useSession } from "../base/session.js";
 
 const DAY_MS = 86_400_000;
 
@@ -35,7 +35,7 @@ export function Filters({ page, query, lead, children }: Props): JSX.Element {
         </div>
         <div class="more">
           {schemas.length > 1 && (
-            <Choice
+            <SelectFilter
               label="Schema"
               name="schema"
               query={query}
@@ -43,8 +43,8 @@ export function Filters({ page, query, lead, children }: Props): JSX.Element {
             />
           )}
           {children}
-          <Entry label="From" name="from" type="date" query={query} />
-          <Entry label="To" name="to" type="date" query={query} />
+          <TextFilter label="From" name="from" type="date" query={query} />
+          <TextFilter label="To" name="to" type="date" query={query} />
           {query.size > 0 && (
             <a class="button quiet" href={href(page)}>
               Clear
@@ -63,7 +63,10 @@ interface FieldProps {
 }
 
 /** Sets a field from the address when that changes, and otherwise leaves what is being typed alone. */
-function following(query: URLSearchParams, name: string): (field: HTMLInputElement | HTMLSelectElement | null) => void {
+function setFromQuery(
+  query: URLSearchParams,
+  name: string,
+): (field: HTMLInputElement | HTMLSelectElement | null) => void {
   return (field) => {
     if (!field || field.dataset.query === `${query}`) return;
     field.dataset.query = `${query}`;
@@ -72,11 +75,11 @@ function following(query: URLSearchParams, name: string): (field: HTMLInputEleme
   };
 }
 
-export function Entry({ label, name, query, type }: FieldProps & { type?: "date" }): JSX.Element {
+export function TextFilter({ label, name, query, type }: FieldProps & { type?: "date" }): JSX.Element {
   return (
     <label class="field">
       {label}
-      <input type={type as "date"} name={name} ref={following(query, name)} autocomplete="off" dir="auto" />
+      <input type={type as "date"} name={name} ref={setFromQuery(query, name)} autocomplete="off" dir="auto" />
     </label>
   );
 }
@@ -88,13 +91,13 @@ interface ChoiceProps extends FieldProps {
   onChoose?(value: string): void;
 }
 
-export function Choice({ label, name, query, choices, waits, onChoose }: ChoiceProps): JSX.Element {
+export function SelectFilter({ label, name, query, choices, waits, onChoose }: ChoiceProps): JSX.Element {
   return (
     <label class="field">
       {label}
       <select
         name={name}
-        ref={following(query, name)}
+        ref={setFromQuery(query, name)}
         data-applies={!waits || undefined}
         onChange={(event) => onChoose?.(event.currentTarget.value)}
       >
@@ -108,12 +111,15 @@ export function Choice({ label, name, query, choices, waits, onChoose }: ChoiceP
   );
 }
 
-export function given(query: URLSearchParams, name: string): string | undefined {
+export function queryValue(query: URLSearchParams, name: string): string | undefined {
   return query.get(name) ?? undefined;
 }
 
 /** Both days count, in UTC. The server's `until` leaves its own moment out. */
 export function periodOf(query: URLSearchParams): { since: string | undefined; until: string | undefined } {
   const end = new Date(Date.parse(query.get("to") ?? "") + DAY_MS);
-  return { since: given(query, "from"), until: Number.isNaN(end.getTime()) ? given(query, "to") : end.toISOString() };
+  return {
+    since: queryValue(query, "from"),
+    until: Number.isNaN(end.getTime()) ? queryValue(query, "to") : end.toISOString(),
+  };
 }

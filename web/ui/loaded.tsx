@@ -1,8 +1,8 @@
 import type { ComponentChildren, JSX } from "preact";
-import { ApiError } from "../api/client.js";
-import type { Load, Page, Pages } from "../api/use-load.js";
+import { ApiError } from "../base/client.js";
+import type { Load, Page, Pages } from "../base/use-load.js";
 import { Loading, Notice } from "./parts.js";
-import { Trouble } from "./text.js";
+import { ErrorMessage } from "./text.js";
 
 const TITLES: Record<string, string> = {
   forbidden: "Your role does not allow this",
@@ -24,7 +24,7 @@ export function Failure({ error, title, retry }: { error: Error; title: string; 
     <div role="alert">
       <Notice tone={code === "not-ready" ? "info" : "bad"} title={TITLES[code] ?? title} action={again}>
         <div>
-          <Trouble message={error.message} />
+          <ErrorMessage message={error.message} />
         </div>
       </Notice>
     </div>

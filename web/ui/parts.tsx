@@ -1,6 +1,7 @@
 import type { ComponentChildren, JSX } from "preact";
-import { useEffect } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 import { printable } from "../../src/base/text.js";
+import { count } from "../base/format.js";
 import { Icon, type IconName } from "./icon.js";
 
 export type Tone = "plain" | "info" | "good" | "warn" | "bad";
@@ -134,3 +135,75 @@ export function Switch<T extends string>({ label, choices, value, onChange }: Sw
     </fieldset>
   );
 }
+
+export interface Column<T> {
+  title: string;
+  cell(row: T): ComponentChildren;
+  /** `main` takes the spare width; `action` has a heading only for screen readers. */
+  kind?: "main" | "number" | "action";
+}
+
+export interface TableProps<T> {
+  label: string;
+  columns: Column<T>[];
+  rows: T[];
+}
+
+/** On a narrow screen each row becomes a small card. */
+export function Table<T>({ label, columns, rows }: TableProps<T>): JSX.Element {
+  return (
+    <table aria-label={label}>
+      <thead>
+        <tr>
+          {columns.map(({ title, kind }) => (
+            <th key={title} scope="col" class={kind}>
+              <span class={kind === "action" ? "unseen" : undefined}>{title}</span>
+            </th>
+          ))}
+        </tr>
+      </thead>
+      <tbody>
+        {rows.map((row, index) => (
+          <tr key={index}>
+            {columns.map(({ title, kind, cell }) => (
+              <td key={title} class={kind} data-title={title}>
+                <div>{cell(row)}</div>
+              </td>
+            ))}
+          </tr>
+        ))}
+      </tbody>
+    </table>
+  );
+}
+
+interface FoldedListProps<T> {
+  title: string;
+  note?: string;
+  items: T[];
+  children(item: T): ComponentChildren;
+}
+
+/** A list that may be long, under a heading. Nothing if it is empty. */
+export function FoldedList<T>({ title, note, items, children }: FoldedListProps<T>): JSX.Element | null {
+  const [whole, setWhole] = useState(false);
+  if (items.length === 0) return null;
+  return (
+    <div class="some">
+      <h3>{title}</h3>
+      {note && <p class="muted fine">{note}</p>}
+      <ul aria-label={title}>
+        {items.slice(0, whole ? undefined : FIRST_SHOWN).map((item, at) => (
+          <li key={at}>{children(item)}</li>
+        ))}
+      </ul>
+      {items.length > FIRST_SHOWN && (
+        <button type="button" class="link" aria-expanded={whole} onClick={() => setWhole(!whole)}>
+          {whole ? "Show fewer" : `Show all ${count(items.length)}`}
+        </button>
+      )}
+    </div>
+  );
+}
+
+const FIRST_SHOWN = 8;

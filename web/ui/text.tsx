@@ -2,17 +2,17 @@ import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import { printable } from "../../src/base/text.js";
 import { printableLines } from "../../src/replay/plain-text.js";
-import { count, moment, relative, sentence } from "../format.js";
+import { count, dateAndTime, relative, sentence } from "../base/format.js";
 
 const FOLDS = { prose: { characters: 1500, lines: 20 }, code: { characters: 240, lines: 8 } };
 
 /** Someone else's text on one line. It cannot reorder the words around it. */
-export function Name({ text }: { text: string }): JSX.Element {
+export function UserText({ text }: { text: string }): JSX.Element {
   return <bdi class="name">{text === "" ? "(empty)" : printable(text)}</bdi>;
 }
 
 /** Someone else's text at any length. A long one is folded until asked for. */
-export function Prose({ text, code = false }: { text: string; code?: boolean }): JSX.Element {
+export function LongUserText({ text, code = false }: { text: string; code?: boolean }): JSX.Element {
   const [whole, setWhole] = useState(false);
   const { characters, lines } = FOLDS[code ? "code" : "prose"];
   const start = text
@@ -38,24 +38,24 @@ export function Prose({ text, code = false }: { text: string; code?: boolean }):
 export function When({ time, exact = false }: { time: string | null | undefined; exact?: boolean }): JSX.Element {
   if (!time) return <span class="muted">Not recorded</span>;
   return (
-    <time dateTime={time} title={exact ? relative(time) : moment(time)}>
-      {exact ? moment(time) : relative(time)}
+    <time dateTime={time} title={exact ? relative(time) : dateAndTime(time)}>
+      {exact ? dateAndTime(time) : relative(time)}
     </time>
   );
 }
 
-export function By({ time, actor }: { time: string; actor: string }): JSX.Element {
+export function WhenAndWho({ time, actor }: { time: string; actor: string }): JSX.Element {
   return (
     <>
       <When time={time} />
       <div class="muted fine">
-        by <Name text={actor} />
+        by <UserText text={actor} />
       </div>
     </>
   );
 }
 
 /** The server's account of a failure. */
-export function Trouble({ message }: { message: string }): JSX.Element {
-  return <Name text={sentence(message)} />;
+export function ErrorMessage({ message }: { message: string }): JSX.Element {
+  return <UserText text={sentence(message)} />;
 }

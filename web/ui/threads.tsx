@@ -1,38 +1,39 @@
 import type { JSX } from "preact";
-import { counted, printable } from "../../src/base/text.js";
+import { counted, HOW_TO_FREE_NEWEST_STATE, printable } from "../../src/base/text.js";
 import type { Thread } from "../../src/server/api/index.js";
-import { href } from "../route.js";
-import type { Where } from "../selection.js";
-import { useSession } from "../session.js";
-import { Notice } from "./parts.js";
-import { type Column, Table, type TableProps } from "./table.js";
-import { Name } from "./text.js";
+import { formatSize } from "../../src/settings/units.js";
+import { count } from "../base/format.js";
+import { href } from "../base/route.js";
+import { describePeriod, describeWhere, type PersonSelection, type Where } from "../base/selection.js";
+import { useSession } from "../base/session.js";
+import { Badge, type Column, Notice, Table, type TableProps, type Tone } from "./parts.js";
+import { UserText } from "./text.js";
 
-export type Address = Pick<Thread, "schema" | "threadId">;
+export type ThreadName = Pick<Thread, "schema" | "threadId">;
 
-/** The address always has the schema, since another one may have a thread of the same id. */
+/** The link always names the schema, since another schema may have a thread of the same id. */
 export function ReplayLink({ threadId, schema }: { threadId: string; schema: string | null }): JSX.Element {
   return (
     <a class="thread-link" href={href("replay", { thread: threadId, schema })}>
-      <Name text={threadId} />
+      <UserText text={threadId} />
     </a>
   );
 }
 
-/** For after a thread's id. Nothing on a server with one schema. */
+/** "in SCHEMA", to follow a thread's id. Empty on a server with one schema. */
 export function InSchema({ schema }: { schema: string | null | undefined }): JSX.Element | null {
   if (useSession().schemas.length < 2 || !schema) return null;
   return (
     <span class="muted">
       {" in "}
-      <Name text={schema} />
+      <UserText text={schema} />
     </span>
   );
 }
 
 /** On a server with several schemas, the row's schema is the second column. */
 export function SchemaTable<T extends { schema: string }>({ columns, ...table }: TableProps<T>): JSX.Element {
-  const column: Column<T> = { title: "Schema", cell: ({ schema }) => <Name text={schema} /> };
+  const column: Column<T> = { title: "Schema", cell: ({ schema }) => <UserText text={schema} /> };
   return <Table {...table} columns={useSession().schemas.length > 1 ? columns.toSpliced(1, 0, column) : columns} />;
 }
 
@@ -43,12 +44,12 @@ export function Labels({ thread: { labels, owners } }: { thread: Thread }): JSX.
     <div class="muted fine tags">
       {given.map(([key, values]) => (
         <span key={key}>
-          <Name text={key} />:{" "}
+          <UserText text={key} />:{" "}
           {values.map((value, at) => (
             <span key={value}>
               {at > 0 && ", "}
               <a href={href("person", { key, value })}>
-                <Name text={value} />
+                <UserText text={value} />
               </a>
               {!owners[key]?.includes(value) && " (took part)"}
             </span>
@@ -64,7 +65,7 @@ export function describeUnlabelled(count: number, where: Where): string {
   return `${counted(count, "thread")} ${count === 1 ? "has" : "have"} no ${keys}, and could not be judged`;
 }
 
-/** Goes with every list that labels chose. */
+/** Warns, beside a list that was chosen by label, of the threads that lack the label. */
 export function Unlabelled({ count, where }: { count: number | null | undefined; where: Where }): JSX.Element | null {
   const { may } = useSession();
   if (!count) return null;
@@ -86,5 +87,96 @@ export function Unlabelled({ count, where }: { count: number | null | undefined;
         <code>labels.table</code> or <code>labels.idPattern</code>, then run <code>coldthread reindex</code>.
       </details>
     </Notice>
+  );
+}
+
+export const STATE_NAMES: Record<Thread["state"], string> = {
+  finished: "Finished",
+  waiting: "Waiting for a person",
+  failed: "Failed",
+  stopped: "Stopped midway",
+  unknown: "Unknown",
+};
+
+export const STATUSES: Record<Thread["status"], [name: string, tone: Tone]> = {
+  live: ["Live", "good"],
+  archived: ["Archived", "info"],
+  trimmed: ["History archived", "info"],
+  forgotten: ["Deleted by its user", "plain"],
+};
+
+/** For the journal: a link to a thread's replay, which shows the schema only if it is not the server's first. */
+export function ThreadLink({ threadId, schema }: { threadId: string; schema: string | null }): JSX.Element {
+  const [usual, ...others] = useSession().schemas;
+  const elsewhere = schema && schema !== usual ? schema : undefined;
+  return (
+    <>
+      <a
+        class="thread-link"
+        href={href("replay", { thread: threadId, schema: others.length > 0 ? schema : elsewhere })}
+      >
+        <UserText text={threadId} />
+      </a>
+      {elsewhere && (
+        <span class="muted">
+          {" in "}
+          <UserText text={elsewhere} />
+        </span>
+      )}
+    </>
+  );
+}
+
+export function ThreadBadges({ thread }: { thread: Thread }): JSX.Element {
+  const [name, tone] = STATUSES[thread.status];
+  return (
+    <>
+      <Badge tone={tone}>{name}</Badge>
+      {thread.held && (
+        <Badge tone="warn" icon="lock">
+          On hold
+        </Badge>
+      )}
+      {thread.damaged && (
+        <Badge tone="bad" icon="warning">
+          Damaged
+        </Badge>
+      )}
+    </>
+  );
+}
+
+export function describeRemoval(archived: number, trimmed: number): string {
+  if (trimmed === 0) return "All whole";
+  return `${count(archived - trimmed)} whole, ${count(trimmed)} keeping ${trimmed === 1 ? "its" : "their"} newest state`;
+}
+
+export function describeFreed(freed: number, all: number): string {
+  return freed < all ? `${formatSize(freed)} of ${formatSize(all)}` : formatSize(freed);
+}
+
+export function TrimNotice(): JSX.Element {
+  return (
+    <Notice tone="info" title="Some threads keep their newest state, so that their users can carry on">
+      <p>
+        {HOW_TO_FREE_NEWEST_STATE.split("`").map((part, at) => (at % 2 === 1 ? <code key={at}>{part}</code> : part))}
+      </p>
+    </Notice>
+  );
+}
+
+/** A selection within a sentence: "every thread whose user_id is alice, in every schema". */
+export function SelectionText({ selection }: { selection: PersonSelection }): JSX.Element {
+  const { where, schema } = selection;
+  const period = describePeriod(selection);
+  const several = useSession().schemas.length > 1;
+  return (
+    <>
+      every thread whose <UserText text={describeWhere(where)} />
+      {period && ` and that was active ${period}`}
+      {several && ", in "}
+      {several && (schema === undefined ? "every schema" : <UserText text={schema} />)}
+      {several && schema !== undefined && " only"}
+    </>
   );
 }

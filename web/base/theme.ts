@@ -21,7 +21,8 @@ export function switchTheme(): void {
 function withStorage(use: (storage: Storage) => void): void {
   try {
     use(localStorage);
-  } catch {
-    // A browser that withholds storage follows the system's theme at the next visit.
+  } catch (error) {
+    // Storage that is blocked or full only means that the next visit follows the system's theme.
+    if (!(error instanceof DOMException)) throw error;
   }
 }

@@ -30,7 +30,7 @@ export function clock(time: string): string {
   return isTime(time) ? new Date(time).toISOString().slice(-13, -5) : "";
 }
 
-export function moment(time: string): string {
+export function dateAndTime(time: string): string {
   return isTime(time) ? `${day(time)}, ${clock(time)} UTC` : time;
 }
 
@@ -47,12 +47,12 @@ export function took(from: string, to: string): string {
   return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-export function capital(text: string): string {
+export function capitalise(text: string): string {
   return text.charAt(0).toUpperCase() + text.slice(1);
 }
 
 export function sentence(text: string): string {
-  return capital(/[.!?]$/.test(text) ? text : `${text}.`);
+  return capitalise(/[.!?]$/.test(text) ? text : `${text}.`);
 }
 
 /** A checkpoint's time is whatever the application stored. */

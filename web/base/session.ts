@@ -1,6 +1,6 @@
 import { createContext } from "preact";
 import { useContext } from "preact/hooks";
-import type { Permission, Session } from "../src/server/api/index.js";
+import type { Permission, Session } from "../../src/server/api/index.js";
 
 export const CurrentSession = createContext<Session | undefined>(undefined);
 

@@ -2,7 +2,7 @@ import { elementScroll, observeElementOffset, observeElementRect, Virtualizer } 
 import type { ComponentChildren, HTMLAttributes, JSX } from "preact";
 import { useLayoutEffect, useReducer, useRef, useState } from "preact/hooks";
 
-interface Props {
+interface LongListProps {
   count: number;
   /** A guess at a row's height in pixels; each is measured once it is drawn. */
   estimate: number;
@@ -14,7 +14,7 @@ interface Props {
 }
 
 /** Draws only the rows in and near view, so that a list of any length stays quick. */
-export function LongList({ count, estimate, current, row, frame }: Props): JSX.Element {
+export function LongList({ count, estimate, current, row, frame }: LongListProps): JSX.Element {
   const scroller = useRef<HTMLDivElement>(null);
   const [, redraw] = useReducer<number, void>((times) => times + 1, 0);
   const options = {

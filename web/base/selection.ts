@@ -1,6 +1,6 @@
-import type { BodyOf } from "../src/server/api/index.js";
-import { ApiError } from "./api/client.js";
-import { day, moment } from "./format.js";
+import type { BodyOf } from "../../src/server/api/index.js";
+import { ApiError } from "./client.js";
+import { dateAndTime, day } from "./format.js";
 
 export type Where = Record<string, string>;
 
@@ -21,13 +21,14 @@ export function describeFilter(where: Where | null): string {
 /** Such as "from 1 Mar 2026 to 31 Mar 2026". Empty if there is no period. */
 export function describePeriod({ since, until }: Pick<Selection, "since" | "until">): string {
   const isMidnight = (time: string): boolean => Date.parse(time) % 86_400_000 === 0;
-  const from = since && `from ${isMidnight(since) ? day(since) : moment(since)}`;
+  const from = since && `from ${isMidnight(since) ? day(since) : dateAndTime(since)}`;
   const to =
-    until && (isMidnight(until) ? `up to ${day(new Date(Date.parse(until) - 1).toJSON())}` : `before ${moment(until)}`);
+    until &&
+    (isMidnight(until) ? `up to ${day(new Date(Date.parse(until) - 1).toJSON())}` : `before ${dateAndTime(until)}`);
   return [from, to].filter(Boolean).join(" ");
 }
 
-/** The server refuses these too, but in words about a shell and about an end that is left out. */
+/** The server refuses these too, but its words do not fit the console's form, whose period includes its last day. */
 export function checkSelection({ where = {}, since, until }: Selection): void {
   const refuse = (message: string): never => {
     throw new ApiError("usage", message);
@@ -38,7 +39,7 @@ export function checkSelection({ where = {}, since, until }: Selection): void {
   if (from !== undefined && to !== undefined && from >= to) refuse("The period ends before it starts. Swap its days.");
 }
 
-/** As a query has them. */
-export function pairsOf(where: Where): string[] {
+/** `KEY=VALUE`, as the API takes labels in a query. */
+export function wherePairs(where: Where): string[] {
   return Object.entries(where).map((pair) => pair.join("="));
 }

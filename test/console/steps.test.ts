@@ -1,7 +1,6 @@
 import { beforeAll, expect, test } from "vitest";
 import { buildReplay } from "../../src/replay/build.js";
-import { States } from "../../web/replay/states.js";
-import { storyOf } from "../../web/replay/story.js";
+import { StateCache, stepsForPlayer } from "../../web/replay/steps.js";
 import { connect, readRows } from "../replay/reading.js";
 import { expectedThreads, loadCorpus } from "../support/corpus.js";
 
@@ -22,7 +21,7 @@ beforeAll(async () => {
 test("the state that the console works out for each step is the stored one", () => {
   let compared = 0;
   for (const { label, replay, at } of threads) {
-    const states = new States(replay.steps);
+    const states = new StateCache(replay.steps);
     const stride = Math.ceil(replay.steps.length / 12);
     for (const step of replay.steps.filter((_, index) => index % stride === 0).reverse()) {
       expect(states.at(step.number), `${label}, step ${step.number}`).toEqual(at(step.checkpointId).state);
@@ -43,7 +42,7 @@ test("states kept along a long thread are not changed by later steps, whatever t
     previous: index || null,
     changes: changes(index),
   }));
-  const states = new States(steps);
+  const states = new StateCache(steps);
   for (const number of [300, 64, 65, 129, 1, 299]) {
     expect(Object.entries(states.at(number))).toEqual([
       ["__proto__", Array.from({ length: number - 1 }, (_, at) => at + 1)],
@@ -54,7 +53,7 @@ test("states kept along a long thread are not changed by later steps, whatever t
 test("the chat holds every message that a thread ends with", () => {
   let found = 0;
   for (const { label, replay } of threads) {
-    const said = storyOf(replay).flatMap((scene) => scene.said.map(({ text }) => text));
+    const said = stepsForPlayer(replay).flatMap((step) => step.chatEntries.map(({ text }) => text));
     for (const { content } of replay.messages.filter(({ content }) => typeof content === "string" && content)) {
       expect(said, label).toContain(content);
       found++;

@@ -13,7 +13,7 @@ export interface Load<T> {
 export interface LoadOptions<T> {
   /** Milliseconds until it is read again, if it should be. */
   again?(data: T): number | undefined;
-  /** For a reading that goes into the journal: only the user repeats it. */
+  /** For a read that is journalled: an action does not load it again. */
   once?: boolean;
 }
 
@@ -68,6 +68,7 @@ export interface Pages<P extends Page> extends Load<P> {
   turn(to: "back" | "on"): void;
 }
 
+/** Loads one page of a list at a time. The API may give empty pages before the end, and those are passed over. */
 export function usePages<P extends Page>(
   key: string,
   load: (cursor: string | undefined, signal: AbortSignal) => Promise<P>,

@@ -1,6 +1,6 @@
 import type { ApiProblem, BodyOf, QueryOf, ResponseOf, RouteName, Routes } from "../../src/server/api/index.js";
 
-/** The compiler holds these to the server's own table, none of whose code enters the bundle. */
+/** The compiler checks these against the server's `ROUTES`, none of whose code enters the bundle. */
 const ADDRESSES = {
   signInMethods: "get /auth/methods",
   signIn: "post /auth/sign-in",
@@ -36,9 +36,9 @@ const ADDRESSES = {
   report: "get /api/v1/report",
 } as const satisfies { [N in RouteName]?: `${Routes[N]["method"]} ${Routes[N]["path"]}` };
 
-type Name = keyof typeof ADDRESSES;
+type UserText = keyof typeof ADDRESSES;
 
-export interface Request<N extends Name> {
+export interface Request<N extends UserText> {
   query?: QueryOf<N>;
   body?: BodyOf<N>;
   jobId?: string;
@@ -49,19 +49,20 @@ export class ApiError extends Error {
   constructor(
     readonly code: string,
     message: string,
+    cause?: unknown,
   ) {
-    super(message);
+    super(message, { cause });
   }
 }
 
-/** Set by whoever keeps the session. */
-export const link: { csrfToken: string | null; onSignedOut(): void } = { csrfToken: null, onSignedOut() {} };
+/** What requests need from the current session. main.tsx sets it. */
+export const connection: { csrfToken: string | null; onSignedOut(): void } = { csrfToken: null, onSignedOut() {} };
 
-export async function call<N extends Name>(name: N, request: Request<N> = {}): Promise<ResponseOf<N>> {
+export async function call<N extends UserText>(name: N, request: Request<N> = {}): Promise<ResponseOf<N>> {
   return (await send(name, request)).json();
 }
 
-/** Returns the name of the file. */
+/** Fetches a file and saves it. Returns its name. */
 export async function download(
   name: "report",
   request: Request<"report">,
@@ -80,8 +81,8 @@ export async function fetchFile<N extends "export" | "report">(
   const response = await send(name, request);
   const { headers } = response;
   const file = /filename="([^"]+)"/.exec(headers.get("content-disposition") ?? "")?.[1] ?? name;
-  const content = await response.blob().catch(() => {
-    throw new ApiError("failed", "The download broke off, so nothing was saved. Try again.");
+  const content = await response.blob().catch((cause: unknown) => {
+    throw new ApiError("failed", "The download broke off, so nothing was saved. Try again.", cause);
   });
   return { file, content, headers };
 }
@@ -92,7 +93,7 @@ export function save(file: string, content: Blob): void {
   setTimeout(() => URL.revokeObjectURL(address), 60_000);
 }
 
-async function send<N extends Name>(name: N, { query, body, jobId = "", signal }: Request<N>): Promise<Response> {
+async function send<N extends UserText>(name: N, { query, body, jobId = "", signal }: Request<N>): Promise<Response> {
   const [method, template = ""] = ADDRESSES[name].split(" ");
   // A thread's id goes in the query or the body, since a path cannot carry every id.
   const path = template.replace("{id}", "-").replace("{jobId}", encodeURIComponent(jobId));
@@ -101,14 +102,18 @@ async function send<N extends Name>(name: N, { query, body, jobId = "", signal }
   );
   const posted = method === "post" && {
     body: JSON.stringify(body ?? {}),
-    headers: { "content-type": "application/json", "x-csrf-token": link.csrfToken ?? "" },
+    headers: { "content-type": "application/json", "x-csrf-token": connection.csrfToken ?? "" },
   };
   const address = pairs.length > 0 ? `${path}?${new URLSearchParams(pairs)}` : path;
-  const response = await fetch(address, { method, signal, ...posted }).catch(() => {
-    throw new ApiError("unreachable", "coldthread did not answer. Check your connection, and try again.");
+  const response = await fetch(address, { method, signal, ...posted }).catch((cause: unknown) => {
+    throw new ApiError("unreachable", "coldthread did not answer. Check your connection, and try again.", cause);
   });
   if (response.ok) return response;
-  if (response.status === 401 && name !== "signIn" && name !== "session") link.onSignedOut();
-  const problem: Partial<ApiProblem> = await response.json().catch(() => ({}));
-  throw new ApiError(problem.code ?? "failed", problem.detail ?? `The server answered with error ${response.status}.`);
+  if (response.status === 401 && name !== "signIn" && name !== "session") connection.onSignedOut();
+  // An error in any other form comes from a proxy.
+  if (!response.headers.get("content-type")?.startsWith("application/problem+json")) {
+    throw new ApiError("failed", `The server answered with error ${response.status}.`);
+  }
+  const { code, detail }: ApiProblem = await response.json();
+  throw new ApiError(code, detail);
 }
