@@ -5,13 +5,11 @@ import { fileURLToPath } from "node:url";
 import { uuid6 } from "@langchain/langgraph-checkpoint";
 import type { Browser, Page } from "playwright-core";
 import { afterEach, beforeAll, describe, expect, test } from "vitest";
-import { readArchives } from "../../src/catalog/archives.js";
 import { appendJournal } from "../../src/catalog/journal.js";
-import { addToken, revokeToken } from "../../src/maintenance/tokens.js";
-import { serve } from "../../src/server/serve.js";
+import { addToken, list, listJournal, revokeToken, serve, show } from "../../src/index.js";
 import { launchBrowser, watchedPage } from "../support/browser.js";
 import { onCleanup } from "../support/cleanup.js";
-import { testContext } from "../support/coldthread.js";
+import { collect, testContext } from "../support/coldthread.js";
 import { archiveOnly, hold } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import type { TestDatabase } from "../support/postgres.js";
@@ -38,11 +36,10 @@ describe.skipIf(!hasServer("chromium"))("the console in Chromium", { timeout: 18
   let context: ReturnType<typeof testContext>;
 
   const { button, dialog, sees, isAccessible, signIn, act, closesWith } = userOf(() => page);
-  const journalled = (action: string) =>
-    context.db.query("select actor, case_name, note from coldthread.journal where action = $1 order by id", [action]);
+  const journalled = (action: string) => collect(listJournal(context, { actions: [action] }));
 
   async function archiveFile(threadId: string) {
-    const [{ key }] = await readArchives(context.db, "public", [threadId]);
+    const { key } = await show(context, threadId);
     return join(fileURLToPath(context.settings.store), key);
   }
 
@@ -145,7 +142,7 @@ describe.skipIf(!hasServer("chromium"))("the console in Chromium", { timeout: 18
   });
 
   test("erasing shows a dry run first, needs a tick, and ends in a receipt", async () => {
-    const archives = () => readArchives(context.db, "public", ["gone"]);
+    const archives = () => collect(list(context, { threadIds: ["gone"] }));
     await page.goto(replayOf("gone"));
     await act("Erase", { Reason: "the customer asked" }, "Check what would be erased");
     await sees(/Erasure refused.*must be retained until/, dialog());

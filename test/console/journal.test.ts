@@ -5,11 +5,8 @@ import { parse } from "csv-parse/sync";
 import type { Browser, Page } from "playwright-core";
 import { beforeAll, describe, expect, test } from "vitest";
 import { appendJournal } from "../../src/catalog/journal.js";
-import { report } from "../../src/compliance/report.js";
 import { MAX_ATTACHED_BYTES, renderReport } from "../../src/compliance/report-files.js";
-import { show } from "../../src/core/browse.js";
-import { inSchema } from "../../src/core/context.js";
-import { replay } from "../../src/replay/replay.js";
+import { replay, report, show } from "../../src/index.js";
 import { launchBrowser, seriousFindings, watchedPage } from "../support/browser.js";
 import { tamper } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
@@ -52,9 +49,10 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
   }
 
   test("rows name live threads, and a link opens the thread of its own schema", async () => {
-    const { context, page, mishaps } = await signedIn("chat-1", "erased-id");
-    for (const id of ["chat-1", "erased-id"]) await replay(inSchema(context, "public"), id);
-    await replay(inSchema(context, "tenant"), "chat-1");
+    const { db, context, page, mishaps } = await signedIn("chat-1", "erased-id");
+    const inSchema = (schema: string) => testContext(db, { store: context.settings.store, schema });
+    for (const id of ["chat-1", "erased-id"]) await replay(inSchema("public"), id);
+    await replay(inSchema("tenant"), "chat-1");
     await eraseNow(context, "erased-id");
     await page.goto("/#/journal?event=replay");
     const threads = page.locator("tbody td:nth-child(5)");
@@ -83,7 +81,7 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
   });
 
   test("the check and the report are green only over a journal that is whole and copied", async () => {
-    const { db, context, store, page, mishaps } = await signedIn("chat-1");
+    const { db, context, store, page, mishaps } = await signedIn("read");
     await page.goto("/#/journal");
     const notice = page.getByRole("dialog").locator(".notice");
     const button = (name: string) => page.getByRole("button", { name, exact: true });
@@ -98,7 +96,7 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
       }
     };
     const readLongAgo = async () => {
-      await replay(inSchema(context, "public"), "chat-1");
+      await replay(context, "read");
       // So that no check waits for another process to copy it.
       await tamper(db, "update journal set at = at - interval '1 minute' where seq is null");
     };

@@ -8,16 +8,11 @@ import { Command } from "@langchain/langgraph";
 import { PostgresStore } from "@langchain/langgraph-checkpoint-postgres/store";
 import type { Browser, Page } from "playwright-core";
 import { afterEach, beforeAll, describe, expect, test } from "vitest";
-import { list, threads } from "../../src/core/browse.js";
-import { inSchema } from "../../src/core/context.js";
-import { init } from "../../src/core/init.js";
 import { decompress, defaultCodec } from "../../src/format/zstd.js";
-import { addToken } from "../../src/maintenance/tokens.js";
-import { ROUTES } from "../../src/server/api/routes.js";
-import { serve } from "../../src/server/serve.js";
-import { archive } from "../../src/sweep/sweep.js";
+import { addToken, archive, init, list, listJournal, serve, threads } from "../../src/index.js";
 import { wrap } from "../langgraph/support.js";
 import { pythonApplication } from "../python/support.js";
+import { describedApi } from "../server/support.js";
 import { versionedTarget } from "../store/helpers.js";
 import { launchBrowser, watchedPage } from "../support/browser.js";
 import { onCleanup } from "../support/cleanup.js";
@@ -136,7 +131,7 @@ describe.skipIf(!hasServer("chromium"))("a person in the console", { timeout: 24
       await archive(context, { ...EVERYTHING, mode: "trim", threadIds: ["trimmed", "py-trimmed"] });
       const managers = async () => ({
         rows: await dumpRows(db, "shop", "stock"),
-        archives: (await collect(list(inSchema(context, "public"), { threadIds: ["archived"] }))).map(
+        archives: (await collect(list(context, { schemas: ["public"], threadIds: ["archived"] }))).map(
           (it) => it.sha256,
         ),
       });
@@ -203,9 +198,9 @@ describe.skipIf(!hasServer("chromium"))("a person in the console", { timeout: 24
       expect(fileIn(tar).toString()).not.toMatch(/old: |the manager's|who knows/);
       const sum = createHash("sha256").update(fileIn(tar, "SHA256SUMS")).digest("hex");
       await sees(new RegExp(`Exported8 threadsLeft outNoneUnlabelled1 thread has no user_id.*SHA-256${sum}`), dialog());
-      expect(
-        await context.db.query("select details->>'sha256' as sum from coldthread.journal where action = 'bundle'"),
-      ).toEqual([{ sum }]);
+      expect(await collect(listJournal(context, { actions: ["bundle"] }))).toMatchObject([
+        { details: { sha256: sum } },
+      ]);
       await isAccessible();
       await closesWith("may not be all there is");
 
@@ -259,7 +254,7 @@ describe.skipIf(!hasServer("chromium"))("a person in the console", { timeout: 24
       expect(await managers()).toEqual(before);
       expect(await memory.get(["memories", MANAGER], "lunch")).not.toBeNull();
       expect(await desk.transcript("archived")).toContain("the manager's rota");
-      expect(await context.db.query("select from coldthread.journal where action in ('replay', 'search')")).toEqual([]);
+      expect(await collect(listJournal(context, { actions: ["replay", "search"] }))).toEqual([]);
 
       await page.setViewportSize({ width: 360, height: 720 });
       await page.reload();
@@ -366,7 +361,9 @@ describe.skipIf(!hasServer("chromium"))("a person in the console", { timeout: 24
     await rowsOf("Threads", 4).toEqual(["odd | public | Owner | LiveOn hold"]);
     expect(await page.locator("main :is(b, [aria-haspopup], [role=alert])").count()).toBe(0);
     const answer = await page.request.get("/api/v1/person", { params: { where: `user_id=${odd}` } });
-    expect(ROUTES.person.response.parse(await answer.json()).holds).toMatchObject([{ own: true, threads: 1 }]);
+    const person = await answer.json();
+    describedApi(await (await page.request.get("/api/v1/openapi.json")).text()).check("person", 200, person);
+    expect(person.holds).toMatchObject([{ own: true, threads: 1 }]);
   });
 
   test("a hold for a period, a bundle with a gap, and pending erasures say just what they cover", async () => {

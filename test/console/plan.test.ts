@@ -1,8 +1,6 @@
 import { expect, test } from "vitest";
-import { runs } from "../../src/maintenance/stats.js";
-import { serve } from "../../src/server/serve.js";
+import { plan, runs, serve } from "../../src/index.js";
 import { formatSize } from "../../src/settings/units.js";
-import { plan } from "../../src/sweep/plan.js";
 import { launchBrowser, watchedPage } from "../support/browser.js";
 import { onCleanup } from "../support/cleanup.js";
 import { site } from "../support/people.js";

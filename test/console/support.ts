@@ -1,7 +1,6 @@
 import type { Locator, Page } from "playwright-core";
 import { expect } from "vitest";
-import type { Context } from "../../src/core/context.js";
-import { addToken } from "../../src/maintenance/tokens.js";
+import { addToken, type Context } from "../../src/index.js";
 import { seriousFindings } from "../support/browser.js";
 
 /** What a user does on the page that `current` gives. */

@@ -2,12 +2,12 @@ import { spawnSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { beforeAll, describe, expect, test } from "vitest";
 import { parse } from "yaml";
-import { archive } from "../../src/sweep/sweep.js";
+import { archive } from "../../src/index.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { eraseNow, hold } from "../support/compliance.js";
 import { findTool } from "../support/tools.js";
-import { deployment, queuesOf } from "../workers/support.js";
-import { monitoring, samples } from "./support.js";
+import { deployment } from "../workers/support.js";
+import { metricsOf, samples } from "./support.js";
 
 const RULES = "config/alerts.yaml";
 const CASES = "test/monitoring/alerts.promtool.yaml";
@@ -17,11 +17,10 @@ let scraped: string;
 
 beforeAll(async () => {
   const { context } = await deployment("postgres", ["a", "b"]);
-  await queuesOf(context);
   await archive(context, EVERYTHING);
   await hold(context, "a");
   await eraseNow(context, "a");
-  scraped = await monitoring(context).monitor.metrics();
+  scraped = await metricsOf(context);
 });
 
 test.each(rules)("$alert names only series and labels that are exported", ({ expr }) => {

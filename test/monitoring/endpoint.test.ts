@@ -1,9 +1,8 @@
 import { once } from "node:events";
 import { get } from "node:http";
 import { expect, test } from "vitest";
+import { archive, restoreOnQueue } from "../../src/index.js";
 import { requireProtected, withEndpoint } from "../../src/monitoring/endpoint.js";
-import { archive } from "../../src/sweep/sweep.js";
-import { restoreOnQueue } from "../../workers/requests.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { startServer } from "../support/serving.js";

@@ -1,16 +1,11 @@
 import { renameSync, rmSync } from "node:fs";
 import pg from "pg";
 import { expect, test } from "vitest";
-import { readLayout } from "../../src/checkpoints/layout.js";
-import { show } from "../../src/core/browse.js";
-import { pause } from "../../src/core/pause.js";
-import { verify } from "../../src/maintenance/verify.js";
+import { archive, pause, restore, show, verify } from "../../src/index.js";
 import { CachedSource } from "../../src/monitoring/monitor.js";
 import { LiveReadSampler } from "../../src/monitoring/process-metrics.js";
-import { restore } from "../../src/restore/restore.js";
-import { archive } from "../../src/sweep/sweep.js";
 import { onCleanup } from "../support/cleanup.js";
-import { EVERYTHING } from "../support/coldthread.js";
+import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold } from "../support/compliance.js";
 import { beforeReadBack } from "../support/interference.js";
 import { startRedis } from "../support/launch/redis.js";
@@ -18,7 +13,7 @@ import { pathOf } from "../support/objects.js";
 import type { TestDatabase } from "../support/postgres.js";
 import { hasServer } from "../support/servers.js";
 import { BACKENDS, deployment, queuesOf, recording, sibling } from "../workers/support.js";
-import { monitoring } from "./support.js";
+import { metricsOf, monitoring, samples } from "./support.js";
 
 const DAY = 86_400;
 
@@ -32,7 +27,6 @@ async function lockTables(db: TestDatabase, tables: string) {
 
 test("a process that did none of the work reports the deployment's facts, and no thread id", async () => {
   const { context } = await deployment("postgres", ["ann@example.com", "bob@example.com", "cy@example.com"]);
-  await queuesOf(context);
   const report = await archive(context, EVERYTHING);
   await restore(context, { threadIds: ["cy@example.com"] });
   rmSync(pathOf(context, (await show(context, "bob@example.com")).key));
@@ -41,8 +35,8 @@ test("a process that did none of the work reports the deployment's facts, and no
   await eraseNow(context, "ann@example.com");
   await pause(context, "looking into it");
 
-  const { monitor, scrape } = monitoring(sibling(context));
-  const facts = await scrape();
+  const text = await metricsOf(sibling(context));
+  const facts = samples(text);
   expect(facts).toMatchObject({
     ...{ archives: 3, damaged_archives: 1, holds: 1, pending_erasures: 1, paused: 1, rebuilding: 0 },
     ...{ last_sweep_failed: 0, last_sweep_cut_short: 0, backlog_threads: 0, sweeps_running: 0 },
@@ -54,12 +48,12 @@ test("a process that did none of the work reports the deployment's facts, and no
   });
   expect(facts['table_bytes{table="checkpoints"}']).toBeGreaterThan(0);
   expect(facts.oldest_pending_erasure_timestamp_seconds).toBeGreaterThan(facts.last_sweep_timestamp_seconds ?? NaN);
-  expect(await monitor.metrics()).not.toContain("example.com");
+  expect(text).not.toContain("example.com");
 });
 
 test("only a full sweep with no failure counts as the last successful one", async () => {
   const { db, context, agent } = await deployment("postgres", ["a", "b", "c"]);
-  const { scrape } = monitoring(context);
+  const scrape = async (of = context) => samples(await metricsOf(of));
   await archiveOnly(context, "a");
   await archive(context, { ...EVERYTHING, mode: "copy", limit: 1 });
   const never = await scrape();
@@ -76,8 +70,8 @@ test("only a full sweep with no failure counts as the last successful one", asyn
   await beforeReadBack(context, async (key) => rmSync(pathOf(context, key)));
   const { failed } = await archive(context, EVERYTHING);
   expect(failed).toBeGreaterThan(0);
-  const schedule = { cron: "30 2 * * 0", timezone: "UTC", stopAfter: undefined };
-  expect(await monitoring({ ...context, settings: { ...context.settings, schedule } }).scrape()).toMatchObject({
+  const schedule = { cron: "30 2 * * 0", timezone: "UTC" };
+  expect(await scrape(testContext(db, { store: context.settings.store, schedule }))).toMatchObject({
     last_successful_sweep_timestamp_seconds: success,
     sweep_due_timestamp_seconds: Date.parse("2026-03-08T02:30Z") / 1000,
     last_sweep_failed: 1,
@@ -110,7 +104,7 @@ test.each(BACKENDS)("jobs that wait in %s are counted", async (backend) => {
   const order = { author: context.author, request: { threadIds: ["a"] } };
   await queues.restores.add("now", { order });
   await queues.restores.add("later", { order }, { delay: 600_000 });
-  expect(await monitoring(context).scrape()).toMatchObject({
+  expect(samples(await metricsOf(context))).toMatchObject({
     'queue_jobs{queue="restores",state="waiting"}': 1,
     'queue_jobs{queue="restores",state="delayed"}': 1,
     'queue_jobs{queue="sweeps",state="waiting"}': 0,
@@ -133,7 +127,7 @@ test("locked checkpoint tables show as slow reads, and leave the catalog's facts
 test.each(["text", "uuid"])("live reads go round the threads, with %s ids", async (type) => {
   const ids = ["00000000-0000-4000-8000-000000000001", "00000000-0000-4000-8000-000000000002"];
   const { db, context } = await deployment("postgres", ids);
-  for (const table of Object.keys((await readLayout(context.db, "public")).tables)) {
+  for (const table of ["checkpoints", "checkpoint_blobs", "checkpoint_writes"]) {
     await db.query(`alter table ${table} alter thread_id type ${type} using thread_id::${type}`);
   }
   const seconds: number[] = [];

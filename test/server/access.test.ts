@@ -1,7 +1,7 @@
 import { request } from "node:http";
+import { setTimeout as sleep } from "node:timers/promises";
 import { beforeAll, describe, expect, test } from "vitest";
-import { listJournal } from "../../src/compliance/list-journal.js";
-import { addToken, listTokens, revokeToken } from "../../src/maintenance/tokens.js";
+import { addToken, listJournal, listTokens, revokeToken } from "../../src/index.js";
 import { runCli, startCli } from "../support/cli.js";
 import { collect, envOf, testContext } from "../support/coldthread.js";
 import { wholeDump } from "../support/compliance.js";
@@ -71,8 +71,9 @@ describe("named tokens", () => {
   test("one that has expired is refused", async () => {
     const { token } = await addToken(context, { name: "temp", roles: ["viewer"], lifetime: 3_600_000 });
     expect((await bearer(server, token).get(SESSION)).status).toBe(200);
-    await context.db.query("update coldthread.tokens set expires_at = now() where name = 'temp'");
-    expect((await bearer(server, token).get(SESSION)).status).toBe(401);
+    const expired = await addToken(context, { name: "expired", roles: ["viewer"], lifetime: 1 });
+    await sleep(5);
+    expect((await bearer(server, expired.token).get(SESSION)).status).toBe(401);
   });
 
   test("bad names and roles are refused", async () => {
@@ -93,8 +94,10 @@ describe("sessions", () => {
   });
 
   test("one ends with its lifetime", async () => {
-    const session = await signIn(server, API_TOKEN);
-    await context.db.query("update coldthread.sessions set expires_at = now()");
+    const brief = testContext(db, { store: context.settings.store, server: { sessionLifetime: "1ms" } });
+    const session = await signIn(await startServer(brief, { workers: false }), API_TOKEN);
+    expect(session.answer.status).toBe(200);
+    await sleep(5);
     expect((await session.get(SESSION)).status).toBe(401);
   });
 

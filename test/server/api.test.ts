@@ -3,17 +3,13 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { beforeAll, describe, expect, test } from "vitest";
-import { z } from "zod";
-import { listJournal } from "../../src/compliance/list-journal.js";
-import { addToken } from "../../src/maintenance/tokens.js";
-import { restore } from "../../src/restore/restore.js";
-import { ROUTES, type RouteName } from "../../src/server/api/routes.js";
-import { archive } from "../../src/sweep/sweep.js";
+import { addToken, archive, listJournal, restore } from "../../src/index.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, tag, wholeDump } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { bearer, startServer, threadPath } from "../support/serving.js";
 import { temporaryFolder } from "../support/stores.js";
+import { describedApi } from "./support.js";
 
 const IN_A_PATH = ["a/b?c#d", "100%25 %zz", "line\nbreak", "<b>שלום</b>+", "-", "x".repeat(2500)];
 const NOT_IN_A_PATH = [".", "..", ""];
@@ -23,12 +19,14 @@ let context: ReturnType<typeof testContext>;
 let server: Awaited<ReturnType<typeof startServer>>;
 let admin: typeof server.admin;
 let restorer: typeof server.admin;
+let api: ReturnType<typeof describedApi>;
 
 beforeAll(async () => {
   world = await databaseWith();
   context = testContext(world.db, { index: ["tenant"], schedule: { cron: "0 0 1 1 *" } });
   server = await startServer(context);
   admin = server.admin;
+  api = describedApi((await admin.get("/api/v1/openapi.json")).bytes.toString());
   restorer = bearer(server, (await addToken(context, { name: "bot", roles: ["restore"] })).token);
 });
 
@@ -42,18 +40,17 @@ async function archived(...threadIds: string[]) {
 }
 
 /** The body of a good answer, which must be what the OpenAPI document says. */
-async function good(name: RouteName, answering: ReturnType<typeof admin.get>, status = 200) {
+async function good(name: string, answering: ReturnType<typeof admin.get>, status = 200) {
   const answer = await answering;
   expect(answer.status, answer.bytes.toString()).toBe(status);
-  const { response } = ROUTES[name];
-  if (response instanceof z.ZodType) response.parse(answer.body);
+  api.check(name, status, answer.body);
   return answer.body;
 }
 
-async function allOf(name: RouteName, query: string) {
+async function allOf(name: string, query: string) {
   const items = [];
   for (let cursor = ""; ; ) {
-    const page = await good(name, admin.get(`${ROUTES[name].path}?${query}${cursor}`));
+    const page = await good(name, admin.get(`${api.pathOf(name)}?${query}${cursor}`));
     items.push(...page.items);
     if (!page.nextCursor) return items;
     cursor = `&cursor=${page.nextCursor}`;
@@ -74,6 +71,13 @@ async function damage(threadId: string) {
   writeFileSync(path, Buffer.from(sound).fill(0, 100, 110));
   return () => writeFileSync(path, sound);
 }
+
+test("an answer that the document does not describe is noticed", async () => {
+  const { body } = await admin.get("/api/v1/session");
+  api.check("session", 200, body);
+  expect(() => api.check("session", 200, { ...body, roles: ["root"] })).toThrow("roles");
+  expect(() => api.check("threads", 200, { items: [{}], nextCursor: null, unlabelled: null })).toThrow("threadId");
+});
 
 describe("threads", () => {
   beforeAll(async () => {

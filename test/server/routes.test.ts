@@ -1,9 +1,11 @@
 import { beforeAll, expect, test } from "vitest";
-import { addToken } from "../../src/maintenance/tokens.js";
-import { ROLES, type Role } from "../../src/settings/settings.js";
+import { addToken } from "../../src/index.js";
 import { testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { bearer, clientOf, signIn, startServer } from "../support/serving.js";
+
+const ROLES = ["viewer", "operator", "compliance", "admin", "restore", "application", "monitor"] as const;
+type Role = (typeof ROLES)[number];
 
 const PEOPLE: Role[] = ["viewer", "operator", "compliance", "admin"];
 const OPERATORS: Role[] = ["operator", "admin"];
@@ -105,5 +107,6 @@ test("the OpenAPI document has every route, with its rule", async () => {
   );
   expect(documented.sort()).toEqual(Object.keys(ALLOWED).sort());
   expect(body.paths["/api/v1/erasures"].post["x-permission"]).toBe("erase");
+  expect(body.components.schemas.Session.properties.roles.items.enum.toSorted()).toEqual(ROLES.toSorted());
   expect(body.components.schemas.Thread.properties).toHaveProperty("threadId");
 });

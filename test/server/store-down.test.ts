@@ -1,5 +1,5 @@
 import { expect, test, vi } from "vitest";
-import { serve } from "../../src/server/serve.js";
+import { serve } from "../../src/index.js";
 import { onCleanup } from "../support/cleanup.js";
 import { testContext } from "../support/coldthread.js";
 import { archiveOnly } from "../support/compliance.js";
