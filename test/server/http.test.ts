@@ -1,6 +1,9 @@
+import { randomBytes } from "node:crypto";
+import { once } from "node:events";
 import { mkdirSync, writeFileSync } from "node:fs";
 import { type IncomingHttpHeaders, request } from "node:http";
 import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
 import { gunzipSync } from "node:zlib";
 import { beforeAll, describe, expect, test } from "vitest";
 import { testContext } from "../support/coldthread.js";
@@ -125,6 +128,20 @@ test("HEAD gives a download's headers, and is no failure", async () => {
   expect([status, headers["content-type"]]).toEqual([200, "text/csv; charset=utf-8"]);
   await expect.poll(() => JSON.stringify(server.logged.at(-1))).toContain('"route":"report"');
   expect(JSON.stringify(server.logged)).not.toContain("Request failed");
+});
+
+test("a download ends when its caller, who has stopped reading, goes away", async () => {
+  const { db, agent } = await databaseWith();
+  await agent.say("large", randomBytes(3_000_000).toString("base64"));
+  const own = await startServer(testContext(db), { workers: false });
+  const sent = request(`${own.url}/api/v1/exports`, { method: "POST", headers: ADMIN, agent: false });
+  const [response] = await once(sent.end('{"threadIds":["large"]}'), "response");
+  expect(response.statusCode).toBe(200);
+  // Time for the connection's buffers to fill.
+  await sleep(1000);
+  response.destroy();
+  const ended = () => own.logged.filter((line) => "route" in line);
+  await expect.poll(ended, { timeout: 30_000 }).toMatchObject([{ route: "export", message: "The caller went away" }]);
 });
 
 describe("the console's files", () => {
