@@ -2,8 +2,7 @@ import { LRUCache } from "lru-cache";
 import { RefusedError, UnavailableError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { THREAD_IS_ARCHIVED, THREAD_WAS_ERASED } from "../checkpoints/guard.js";
-import { type CatalogCaller, NOT_SET_UP } from "./catalog-caller.js";
-import type { SaverAnswer, SaverCall } from "./saver-call.js";
+import { type CatalogCaller, NOT_SET_UP, type SaverAnswer, type SaverCall } from "./saver-call.js";
 import type { SlowPaths } from "./slow-paths.js";
 
 /** What a read of the wrapped saver gave, and which checkpoints it involved. */

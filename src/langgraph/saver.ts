@@ -12,9 +12,8 @@ import { labelKeys } from "../policy/labels.js";
 import { loadSettings, readSettingsFile, type SettingsInput } from "../settings/load.js";
 import { matchesPattern } from "../settings/patterns.js";
 import type { Settings } from "../settings/settings.js";
-import { CatalogCaller } from "./catalog-caller.js";
 import { asStored, type BareSaver, type CheckBeforeCommit, CheckedCalls, HIDDEN } from "./checked-calls.js";
-import type { RunStatements } from "./saver-call.js";
+import { CatalogCaller, type RunStatements } from "./saver-call.js";
 import { SlowPaths } from "./slow-paths.js";
 
 type Config = CheckpointTuple["config"];
