@@ -25,20 +25,17 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
     browser = await launchBrowser();
   });
 
-  async function signedIn(...threadIds: string[]) {
+  async function signedIn(threadIds: string[], beforeJournalUpload?: () => Promise<void>) {
     const { db } = await databaseWith(...threadIds);
     await supportAgent(await openSaver(db, "tenant")).say("chat-1", "the tenant's own words");
     const context = testContext(db, { schemas: ["public", "tenant"] });
-    const store = { refuses: false };
-    const refusing = beforeUpload(context, "journal/", async () => {
-      if (store.refuses) throw new Error("The bucket is full");
-    });
-    const { url } = await startServer(refusing, { workers: false });
+    const served = beforeJournalUpload ? beforeUpload(context, "journal/", beforeJournalUpload) : context;
+    const { url } = await startServer(served, { workers: false });
     const { page, mishaps } = await watchedPage(browser, url);
     onCleanup(() => page.context().close());
     await page.goto(`/#/sign-in?code=${API_TOKEN}`);
     await page.getByRole("button", { name: "Sign out" }).waitFor();
-    return { db, context, store, page, mishaps };
+    return { db, context, page, mishaps };
   }
 
   async function downloaded(page: Page, click: () => Promise<void>) {
@@ -49,7 +46,7 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
   }
 
   test("rows name live threads, and a link opens the thread of its own schema", async () => {
-    const { db, context, page, mishaps } = await signedIn("chat-1", "erased-id");
+    const { db, context, page, mishaps } = await signedIn(["chat-1", "erased-id"]);
     const inSchema = (schema: string) => testContext(db, { store: context.settings.store, schema });
     for (const id of ["chat-1", "erased-id"]) await replay(inSchema("public"), id);
     await replay(inSchema("tenant"), "chat-1");
@@ -68,7 +65,7 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
   });
 
   test("an archive that a replay finds damaged is no longer shown as intact", async () => {
-    const { context, page } = await signedIn("broken");
+    const { context, page } = await signedIn(["broken"]);
     await archiveOnly(context, "broken");
     RUINS["a flipped byte"](pathOf(context, (await show(context, "broken")).key));
     await page.goto("/#/replay?thread=broken");
@@ -81,7 +78,10 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
   });
 
   test("the check and the report are green only over a journal that is whole and copied", async () => {
-    const { db, context, store, page, mishaps } = await signedIn("read");
+    const store = { refuses: false };
+    const { db, context, page, mishaps } = await signedIn(["read"], async () => {
+      if (store.refuses) throw new Error("The bucket is full");
+    });
     await page.goto("/#/journal");
     const notice = page.getByRole("dialog").locator(".notice");
     const button = (name: string) => page.getByRole("button", { name, exact: true });
@@ -122,7 +122,7 @@ describe.skipIf(!hasServer("chromium"))("the journal in the console", { timeout:
   });
 
   test("the report's page gives its whole CSV, with no server", async () => {
-    const { context, page } = await signedIn();
+    const { context, page } = await signedIn([]);
     await appendJournal(context.db, context.author, Array(600).fill({ action: "search" }));
     await page.goto("/#/journal");
     await page.getByRole("button", { name: "Download report" }).click();
