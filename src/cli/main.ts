@@ -16,8 +16,8 @@ process.stdout.on("error", async (error: NodeJS.ErrnoException) => {
 });
 
 // Node 24's V8 lets 64 MB of dead buffers gather before it collects the young ones, and by then it starts a full
-// collection instead: a fifth of the time that a large thread takes. This brings back the threshold of earlier versions.
-// It is set here, for the command's own process, and never in the library.
+// collection instead: a fifth of the time that a large thread takes. This brings back the threshold of earlier
+// versions. It is set here, for the command's own process, and never in the library.
 if (process.versions.v8.startsWith("13.6.")) setFlagsFromString("--scavenger-max-new-space-capacity-mb=8");
 
 try {

@@ -41,7 +41,7 @@ interface ArchiveGroup {
   verified: number;
 }
 
-/** Takes the overview's costly figures, in one pass over the live threads and two over the catalog, and records them. */
+/** Takes the figures, in one pass over the live threads and two over the catalog, and records them. */
 export async function measureOverview(context: Context, signal?: AbortSignal): Promise<void> {
   const { db, settings } = context;
   const { prices, scrub } = settings;

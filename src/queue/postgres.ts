@@ -8,7 +8,9 @@ import { identifier } from "../db/database.js";
 import { explainPostgresError } from "../db/postgres-errors.js";
 import { type Backend, bullmq, CONNECT_TIMEOUT, withTimeout } from "./backend.js";
 
-/** Where BullMQ keeps its tables when the queue is in Postgres. It makes them itself, so the role must be able to create in it. */
+/**
+ * Where BullMQ keeps its tables in Postgres. It makes them itself, so the role must be able to create in the schema.
+ */
 export const QUEUE_SCHEMA = "coldthread_queue";
 
 /** Each of a worker's four queues listens on one, and they share the rest. */

@@ -16,7 +16,8 @@ export function redisBackend(given: string): Backend {
     maxRetriesPerRequest: null,
     retryStrategy: (attempt) => waitAfter(attempt, { first: 100, longest: 2000 }),
   });
-  // The client reconnects by itself, and a call that waits for it times out. Without a listener, it would print each error.
+  // The client reconnects by itself, and a call that waits for it times out. Without a listener, it would print each
+  // error.
   client.setMaxListeners(0).on("error", () => {});
   const server = `${client.options.host}:${client.options.port}/${client.options.db}`;
 

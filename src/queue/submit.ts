@@ -1,3 +1,4 @@
+// Adds a job to a queue, and waits for its answer.
 import { once } from "node:events";
 import { ColdthreadError, fromProblem, toProblem, UnavailableError } from "../base/errors.js";
 import type { JobQueue } from "./job-queue.js";

@@ -76,7 +76,9 @@ interface ClassifiedObjects {
   suspects: ArchiveRecord[];
 }
 
-/** Walks the store a page at a time: adds the archives that the catalog lacks, and checks those that the store lacks. */
+/**
+ * Walks the store a page at a time: adds the archives that the catalog lacks, and checks those that the store lacks.
+ */
 export async function adoptArchives(rebuild: Rebuild): Promise<void> {
   const { context, store, report, watch } = rebuild;
   for await (const page of storePages(store)) {

@@ -39,7 +39,7 @@ export function expiredAsJournalled(sql: Sql): Promise<ArchiveRecord[]> {
   );
 }
 
-/** The keys of those archives that were forgotten, and that someone has asked to have restored in their own place since. */
+/** Of these keys, those of forgotten archives that someone has since asked to restore in their own place. */
 export async function restoredSinceForgotten(sql: Sql, keys: string[]): Promise<Set<string>> {
   const own = `from coldthread.journal e
     where thread_digest = coldthread.thread_digest(a.schema_name, a.thread_id) and ${isOwnEntry("e")}`;

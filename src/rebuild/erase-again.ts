@@ -1,3 +1,4 @@
+// The step of a rebuild that repeats erasures whose rows or objects have come back.
 import { RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { readPause } from "../catalog/control.js";

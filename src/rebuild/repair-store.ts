@@ -24,8 +24,8 @@ import { addProblem, type Rebuild } from "./report.js";
 const REPAIRS_AT_ONCE = 16;
 
 /**
- * Writes again all that the catalog knows and the store has lost, so that the next loss of the database loses none of it.
- * Only archives cannot be written again. The journal's copies follow when the rebuild ends.
+ * Writes again all that the catalog knows and the store has lost, so that the next loss of the database loses none of
+ * it. Only archives cannot be written again. The journal's copies follow when the rebuild ends.
  */
 export async function repairStore(rebuild: Rebuild): Promise<void> {
   const { context, identity, watch } = rebuild;
