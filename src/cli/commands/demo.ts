@@ -1,7 +1,6 @@
 import type { Command } from "commander";
 import { counted, quoted } from "../../base/text.js";
 import type { Context } from "../../core/context.js";
-import { renderTranscript } from "../../replay/render-text.js";
 import { formatSize } from "../../settings/units.js";
 import type { DemoStep, ThreadCounts } from "../demo/demo.js";
 import { examples } from "../shared/flags.js";
@@ -23,7 +22,7 @@ export function addDemo(program: Command): void {
       const { withDemoDeployment, runDemo } = await import("../demo/demo.js");
       await withDemoDeployment(async (deployment) => {
         for await (const step of runDemo(deployment)) {
-          await print(json ? JSON.stringify(step) : describeStep(step, color).join("\n"));
+          await print(json ? JSON.stringify(step) : (await describeStep(step, color)).join("\n"));
         }
         if (flags.serve) await leaveConsoleOpen(deployment.context, json);
       });
@@ -49,7 +48,8 @@ async function leaveConsoleOpen(context: Context, json: boolean): Promise<void> 
 const COLUMNS = [16, -7, -6, -9];
 const BAR = 24;
 
-export function describeStep(step: DemoStep, color: boolean): string[] {
+async function describeStep(step: DemoStep, color: boolean): Promise<string[]> {
+  const { renderTranscript } = await import("../../replay/render-text.js");
   const paint = (style: number, text: string): string => (color ? `\x1b[${style}m${text}\x1b[0m` : text);
   const heading = (text: string): string => `\n${paint(1, `▸ ${text}`)}`;
   const command = (text: string): string => paint(36, `  $ coldthread ${text}`);
