@@ -45,13 +45,13 @@ export class Director {
     private readonly random: Random,
   ) {}
 
-  /** Returns the faults that never found their step, which should be none. */
+  /** Returns the faults that never found their step or never ended, which should be none. */
   async run(onHit: (hits: number) => void): Promise<Fault[]> {
     for (let seen = 0; seen < this.deck.length; seen = this.hits.length) {
       this.arm();
       const moved = await eventually(() => this.hits.length > seen || this.failure !== undefined, GIVE_UP_AFTER);
       if (this.failure) throw this.failure;
-      if (!moved) return this.armed.splice(0);
+      if (!moved) return [...this.armed.splice(0), ...[...this.striking].map(({ fault }) => fault)];
       onHit(this.hits.length);
     }
     return [];

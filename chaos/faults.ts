@@ -8,7 +8,7 @@ import type { Crew } from "./crew.js";
 import type { Random } from "./random.js";
 import { JOB_LOCK } from "./site.js";
 import type { Step } from "./steps.js";
-import { eventually } from "./waiting.js";
+import { eventually, within } from "./waiting.js";
 import type { World } from "./world.js";
 
 /** The process is held at its step until the strike is over, or calls `release`. */
@@ -122,10 +122,12 @@ async function overtaken({ crew: { site, conversations }, threads }: Strike): Pr
   const sweep = restore(site.context, { schema: schemas[0], threadIds: threads }).then(() =>
     archive(site.context, { schemas, threadIds: threads, olderThan: 0, include: "all" }),
   );
-  return sweep.then(
+  const archivedSome = sweep.then(
     ({ archived }) => archived > 0,
     () => false,
   );
+  // The frozen worker may hold a lock that this sweep waits for. The strike is then a miss, and is tried again.
+  return (await within(archivedSome, 4 * JOB_LOCK)) && archivedSome;
 }
 
 const freezes = [

@@ -46,7 +46,7 @@ async function runChaos(flags: Flags): Promise<boolean> {
   say("Checking");
   const verdicts = await Promise.all(crews.map(judge));
   const problems = [
-    ...unfired.map(({ kind, variant }) => `This fault never found its step: ${kind}, ${variant}`),
+    ...unfired.map(({ kind, variant }) => `This fault never found its step, or never ended: ${kind}, ${variant}`),
     ...sites.flatMap(({ name, problems }) => problems.map((problem) => `With the ${name} store: ${problem}`)),
   ];
   const command = `npm run chaos -- --faults ${count} --seed ${flags.seed}${flags.break ? ` --break ${flags.break}` : ""}`;
