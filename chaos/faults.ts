@@ -6,10 +6,10 @@ import type { Moment } from "./actor.js";
 import { deleteFromOutside } from "./check/ledger.js";
 import type { Crew } from "./crew.js";
 import type { Random } from "./random.js";
+import type { World } from "./site.js";
 import { JOB_LOCK } from "./site.js";
 import type { Step } from "./steps.js";
 import { eventually, within } from "./waiting.js";
-import type { World } from "./world.js";
 
 /** The process is held at its step until the strike is over, or calls `release`. */
 export interface Strike extends Moment {

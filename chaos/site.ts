@@ -5,10 +5,12 @@ import pg from "pg";
 import { type Context, createContext, init, loadSettings, type SettingsInput } from "../src/index.js";
 import { setGuard } from "../src/maintenance/guard.js";
 import { onCleanup } from "../test/support/cleanup.js";
+import type { PostgresServer } from "../test/support/launch/postgres.js";
+import type { ServerProcess } from "../test/support/launch/server-process.js";
 import { createDatabase } from "../test/support/postgres.js";
 import { installLedger } from "./check/ledger.js";
 import type { Objects } from "./check/objects.js";
-import type { World } from "./world.js";
+import type { Disk } from "./disk.js";
 
 export const SCHEMAS = ["public", "guarded"];
 /** Milliseconds for which a worker holds a job without renewing it. */
@@ -82,4 +84,15 @@ function openPool(connectionString: string): pg.Pool {
   pool.on("error", () => {}).on("connect", (client) => client.on("error", () => {}));
   onCleanup(() => pool.end());
   return pool;
+}
+
+/** The servers, all this run's own. */
+export interface World {
+  postgres: PostgresServer;
+  redis: ServerProcess & { url: string };
+  disk: Disk;
+  scratch: string;
+  /** The command line's script. */
+  main: string;
+  log(text: string): void;
 }

@@ -5,7 +5,7 @@ import { onExit } from "../src/cli/demo/processes.js";
 import { onCleanup } from "../test/support/cleanup.js";
 import { isolateEnvironment } from "../test/support/environment.js";
 import { startMinio } from "../test/support/launch/minio.js";
-import { type PostgresServer, startPostgres } from "../test/support/launch/postgres.js";
+import { startPostgres } from "../test/support/launch/postgres.js";
 import { startRedis } from "../test/support/launch/redis.js";
 import { s3Client } from "../test/support/launch/s3.js";
 import { s3Environment } from "../test/support/launch/s3-address.js";
@@ -13,19 +13,8 @@ import type { ServerProcess } from "../test/support/launch/server-process.js";
 import { temporaryFolder } from "../test/support/stores.js";
 import { type Breakage, productMain } from "./breakage.js";
 import { bucketObjects, folderObjects } from "./check/objects.js";
-import { createDisk, type Disk } from "./disk.js";
-import { createSite, type Site } from "./site.js";
-
-/** The servers, all this run's own. */
-export interface World {
-  postgres: PostgresServer;
-  redis: ServerProcess & { url: string };
-  disk: Disk;
-  scratch: string;
-  /** The command line's script. */
-  main: string;
-  log(text: string): void;
-}
+import { createDisk } from "./disk.js";
+import { createSite, type Site, type World } from "./site.js";
 
 const DISK_MEGABYTES = 128;
 

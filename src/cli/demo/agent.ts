@@ -4,30 +4,7 @@ import { PostgresSaver } from "@langchain/langgraph-checkpoint-postgres";
 import pg from "pg";
 import { rehydrating } from "../../langgraph/saver.js";
 import type { SettingsInput } from "../../settings/schema.js";
-import { FAILING_ORDER } from "./threads.js";
-
-export interface Reply {
-  text: string;
-  /** What a person must answer before the thread goes on. */
-  question: string | undefined;
-  /** The nodes that this call ran, in order. */
-  ran: string[];
-}
-
-export interface DemoThread {
-  threadId: string;
-  labels: Record<string, string>;
-}
-
-export interface SupportAgent {
-  say(thread: DemoThread, text: string): Promise<Reply>;
-  answer(thread: DemoThread, answer: Decision): Promise<Reply>;
-  /** The user edits their last message, which forks the thread. */
-  sayInstead(thread: DemoThread, text: string): Promise<Reply>;
-  close(): Promise<void>;
-}
-
-type Decision = string | { decision: string; approved_by: string };
+import { type Decision, type DemoThread, FAILING_ORDER, type Reply, type SupportAgent } from "./threads.js";
 
 type State = typeof MessagesAnnotation.State;
 type Update = { messages: BaseMessage[] };

@@ -10,9 +10,9 @@ import { replay } from "../../replay/replay.js";
 import { loadSettings } from "../../settings/load.js";
 import type { SweepReport } from "../../sweep/report.js";
 import type { ArchiveRequest } from "../../sweep/sweep.js";
-import type { SupportAgent } from "./agent.js";
 import { startDemoPostgres } from "./postgres.js";
 import { onExit, privateFolder } from "./processes.js";
+import type { SupportAgent } from "./threads.js";
 import { REFUND, writeThreads } from "./threads.js";
 import { removeAll } from "./throwaway-server.js";
 

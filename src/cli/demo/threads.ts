@@ -1,6 +1,4 @@
 import pLimit from "p-limit";
-// Types only, so that a missing LangGraph is met where it can be explained.
-import type { DemoThread, SupportAgent } from "./agent.js";
 
 const TENANTS = ["acme", "globex", "initech"];
 const FINISHED_THREADS = 24;
@@ -39,3 +37,26 @@ export function demoThread(threadId: string, number: number): DemoThread {
 export function ignoreSimulatedFailure(error: Error): void {
   if (!error.message.includes("carrier")) throw error;
 }
+
+export interface Reply {
+  text: string;
+  /** What a person must answer before the thread goes on. */
+  question: string | undefined;
+  /** The nodes that this call ran, in order. */
+  ran: string[];
+}
+
+export interface DemoThread {
+  threadId: string;
+  labels: Record<string, string>;
+}
+
+export interface SupportAgent {
+  say(thread: DemoThread, text: string): Promise<Reply>;
+  answer(thread: DemoThread, answer: Decision): Promise<Reply>;
+  /** The user edits their last message, which forks the thread. */
+  sayInstead(thread: DemoThread, text: string): Promise<Reply>;
+  close(): Promise<void>;
+}
+
+export type Decision = string | { decision: string; approved_by: string };
