@@ -91,7 +91,8 @@ export function readId(route: Route, path: string, threadIds: unknown[]): string
 function decodeSegment(segment: string): string {
   try {
     return decodeURIComponent(segment);
-  } catch {
+  } catch (error) {
+    if (!(error instanceof URIError)) throw error;
     throw badRequest("The id in the path is not percent-encoded UTF-8", "Encode it, with %25 for a percent sign.");
   }
 }
