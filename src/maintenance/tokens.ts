@@ -1,10 +1,10 @@
 // Named tokens for `serve`, and the sessions of those who have signed in. The catalog holds only their hashes.
 
 import { createHash, randomBytes } from "node:crypto";
-import { NotFoundError, RefusedError, UsageError } from "../base/errors.js";
+import { NotFoundError, RefusedError, toProblem, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { appendJournal } from "../catalog/journal.js";
-import type { Context } from "../core/context.js";
+import type { Context, Log } from "../core/context.js";
 import { claimStore, requireCatalog } from "../core/init.js";
 import type { Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
@@ -115,19 +115,20 @@ export function readTokens(sql: Sql): Promise<Token[]> {
 }
 
 /** Returns the valid token with that hash, and records its use. */
-export async function useToken(sql: Sql, hash: Buffer): Promise<Token | undefined> {
+export async function useToken(sql: Sql, hash: Buffer, log: Log): Promise<Token | undefined> {
   const [token] = await sql.query<Token & { noted: boolean | null }>(
     `select ${TOKEN_FIELDS}, last_used_at > now() - interval '1 min' as noted from coldthread.tokens
       where hash = $1 and ${TOKEN_IS_VALID}`,
     [hash],
   );
   if (token && !token.noted) {
-    // The time of last use is only information, so the request goes on if it cannot be written: above READ COMMITTED
-    // two uses conflict (40001), and the database (25006) or the role (42501) may only read.
+    // The time of last use is only information, so the request goes on if it cannot be written. Three causes are
+    // no fault: above READ COMMITTED two uses conflict (40001), and the database (25006) or role (42501) may only read.
     await sql
       .query("update coldthread.tokens set last_used_at = now() where id = $1", [token.id])
       .catch((error: unknown) => {
-        if (!["40001", "25006", "42501"].includes(sqlState(error) ?? "")) throw error;
+        if (["40001", "25006", "42501"].includes(sqlState(error) ?? "")) return;
+        log.warn({ error: toProblem(error).message }, "A token's use could not be recorded");
       });
   }
   return token;

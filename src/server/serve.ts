@@ -103,7 +103,7 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
   const services: Services = {
     context: own,
     site,
-    authenticator: new Authenticator(authDb, site, settings.server, apiToken),
+    authenticator: new Authenticator(authDb, site, settings.server, apiToken, log),
     oidc: settings.server.oidc && new Oidc(settings.server.oidc, site, options.oidcClientSecret),
     jobs: new JobTracker(queues, closing.signal),
     monitor,

@@ -56,6 +56,23 @@ describe("named tokens", () => {
     expect((await listTokens(context)).find(({ name }) => name === "Priya N")?.lastUsedAt).toBeInstanceOf(Date);
   });
 
+  test("are accepted when their use cannot be recorded, as on a full disk", async () => {
+    const { token } = await addToken(context, { name: "on call", roles: ["viewer"] });
+    await db.admin(
+      `create function disk_full() returns trigger language plpgsql as
+        $$ begin raise 'No space left on device' using errcode = 'disk_full'; end $$`,
+    );
+    await db.admin(
+      `create trigger disk_full before update on coldthread.tokens
+        for each row when (new.name = 'on call') execute function disk_full()`,
+    );
+    expect((await bearer(server, token).get(SESSION)).status).toBe(200);
+    expect(server.logged).toContainEqual({
+      error: expect.stringContaining("No space left on device"),
+      message: "A token's use could not be recorded",
+    });
+  });
+
   test("revoking one ends its sessions, and frees its name", async () => {
     const { token } = await addToken(context, { name: "leaver", roles: ["viewer"] });
     const session = await signIn(server, token);

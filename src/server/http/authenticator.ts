@@ -1,5 +1,6 @@
 import { createHmac, timingSafeEqual } from "node:crypto";
 import { appendJournal } from "../../catalog/journal.js";
+import type { Log } from "../../core/context.js";
 import type { Database } from "../../db/database.js";
 import {
   dropSession,
@@ -39,6 +40,7 @@ export class Authenticator {
     private readonly site: Site,
     private readonly settings: Settings["server"],
     private readonly apiToken: string | undefined,
+    private readonly log: Log,
   ) {}
 
   /** Makes the one-time link that signs in an admin. Null if a token or an identity provider is set up. */
@@ -102,7 +104,7 @@ export class Authenticator {
       return { name: "env:api-token", roles: ["admin"], basis: { secret: `api-token ${apiToken}` } };
     }
     // Nothing is awaited before a guess is counted, or many could be made at once.
-    const named = /^ct_[\w-]{43}$/.test(token) ? await useToken(this.db, hashOfSecret(token)) : undefined;
+    const named = /^ct_[\w-]{43}$/.test(token) ? await useToken(this.db, hashOfSecret(token), this.log) : undefined;
     if (named) return { name: named.name, roles: named.roles, basis: { tokenId: named.id } };
     if (blocked) throw new HttpError("too-many", "Too many wrong tokens came from this address", "Wait a minute.");
     this.wrongTokens.add(address);
