@@ -2,7 +2,7 @@ import { once, setMaxListeners } from "node:events";
 import { RefusedError, toProblem } from "../src/base/errors.js";
 import { attempts, sleep } from "../src/base/retry.js";
 import type { Context } from "../src/core/context.js";
-import { requireProtection } from "../src/core/decide-threads.js";
+import { requireEncryptionAndLock } from "../src/core/decide-threads.js";
 import { claimStore } from "../src/core/init.js";
 import { Database } from "../src/db/database.js";
 import { type ConsumeOptions, consume } from "../src/queue/consume.js";
@@ -26,7 +26,7 @@ export interface WorkerOptions {
 export async function runWorker(context: Context, options: WorkerOptions): Promise<void> {
   const { settings, log } = context;
   const timing = { ...DEFAULT_TIMING, ...options.timing };
-  await retryUntilUp(context, timing, options.signal, () => requireProtection(context));
+  await retryUntilUp(context, timing, options.signal, () => requireEncryptionAndLock(context));
   const queues = await retryUntilUp(context, timing, options.signal, () => connect(context));
   if (!queues) return;
   const closing = new AbortController();

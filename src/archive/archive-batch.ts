@@ -6,7 +6,7 @@ import { markUploadsEnded, resolveIntents } from "../catalog/intents.js";
 import { type Layout, readLayout, totalOf } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import type { Context } from "../core/context.js";
-import { requireProtection } from "../core/decide-threads.js";
+import { requireEncryptionAndLock } from "../core/decide-threads.js";
 import { removeLeftovers, setPendingLocks } from "../core/finish-uploads.js";
 import { errorCodes, failed, skipped } from "../core/outcomes.js";
 import { requireOwnStore } from "../core/ownership.js";
@@ -23,7 +23,7 @@ const UPLOADS_AT_ONCE = 16;
  * The caller has made sure that the context's store is this catalog's.
  */
 export function archiveBatch(context: Context, job: BatchJob): Promise<ArchiveOutcome[]> {
-  return requireProtection(context, job.rules).then(
+  return requireEncryptionAndLock(context, job.rules).then(
     (rules) => context.batchSlots(() => runBatch(context, { ...job, rules })),
     (error: unknown) => job.threadIds.map((id) => failed(id, error)),
   );
@@ -53,7 +53,7 @@ async function runSteps(context: Context, job: BatchJob, batch: BatchState): Pro
   batch.outcomes.push(...(await commitIfInOwnStore(context, job, layout, batch.verified)));
 }
 
-/** How far the steps got. They fill it in as they go, since their uploads must be finished even if they throw. */
+/** How far the steps got. They fill it in as they go, since unused uploads must be removed even if they throw. */
 interface BatchState {
   intentKeys: string[];
   /** Uploads that failed, and whose object may still appear in the store. */
@@ -63,22 +63,25 @@ interface BatchState {
   outcomes: ArchiveOutcome[];
 }
 
-/** Runs the steps, and then finishes their uploads, whether or not they succeeded. */
+/** Runs the steps, and then removes the unused uploads, whether or not they succeeded. */
 async function runBatch(context: Context, job: BatchJob): Promise<ArchiveOutcome[]> {
   const batch: BatchState = { intentKeys: [], failedUploadKeys: [], verified: [], outcomes: [] };
   try {
     await runSteps(context, job, batch);
   } catch (error) {
-    await finishUploads(context, batch);
+    await resolveUploads(context, batch);
     if (!(await shouldRetrySingly(context, job, error))) return job.threadIds.map((id) => skippedOrFailed(id, error));
     for (const id of job.threadIds) batch.outcomes.push(...(await runBatch(context, { ...job, threadIds: [id] })));
     return finalOutcomes(batch);
   }
   // A COMMIT whose answer was lost may have happened all the same. The intents say whether it did.
-  const committed = await finishUploads(context, batch);
+  const committed = await resolveUploads(context, batch);
   if (job.rules.retention.objectLock !== "off") {
     await setPendingLocks(context, batch.intentKeys).catch((error: unknown) => {
-      context.log.warn({ error: toProblem(error).message }, "Some archives have only their first day's lock so far");
+      context.log.warn(
+        { error: toProblem(error).message },
+        "Some archives are not yet locked for their full retention. The next sweep tries again",
+      );
     });
   }
   batch.outcomes.push(...batch.verified.filter(({ snapshot }) => committed.has(snapshot.key)).map(archived));
@@ -133,7 +136,7 @@ async function readBackForReuse(context: Context, snapshot: ThreadSnapshot, arch
   }
 }
 
-/** An earlier archive is committed already, so it is locked in full at once. Says whether it is now safe to rely on. */
+/** Extends a reused archive's Object Lock to its full retention now, since it is already committed. Says whether it is now safe to rely on. */
 async function lockReusedArchive(context: Context, { lock }: ThreadSnapshot, archive: ArchiveRecord): Promise<boolean> {
   if (!lock || archive.retainUntil.getTime() <= Date.now()) return true;
   const store = await context.store();
@@ -193,7 +196,7 @@ async function shouldRetrySingly({ db, log }: Context, job: BatchJob, error: unk
 }
 
 /** Removes the uploads that were not committed, and returns the keys that were. A later sweep finishes what this cannot. */
-async function finishUploads(context: Context, { intentKeys, failedUploadKeys }: BatchState): Promise<Set<string>> {
+async function resolveUploads(context: Context, { intentKeys, failedUploadKeys }: BatchState): Promise<Set<string>> {
   if (intentKeys.length === 0) return new Set();
   let committed = new Set<string>();
   try {

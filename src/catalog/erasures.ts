@@ -186,7 +186,7 @@ export async function hasTombstones(sql: Sql): Promise<boolean> {
   return (await sql.query("select from coldthread.tombstones limit 1")).length > 0;
 }
 
-interface ErasureEntry {
+interface ErasureJournalEntry {
   action: "erase" | "erase-objects";
   at: Date;
   actor: string;
@@ -205,8 +205,8 @@ export async function wasErasureCancelled(sql: Sql, digest: string, since: Date)
 }
 
 /** The journal's entries on a thread's last erasure up to that time, oldest first. Its receipt is made from them. */
-export async function readErasureEntries(sql: Sql, digest: string, until?: Date): Promise<ErasureEntry[]> {
-  const entries = await sql.query<ErasureEntry>(
+export async function readErasureEntries(sql: Sql, digest: string, until?: Date): Promise<ErasureJournalEntry[]> {
+  const entries = await sql.query<ErasureJournalEntry>(
     `select action, at, actor, case_name as case, details from coldthread.journal
      where thread_digest = $1 and action in ('erase', 'erase-objects')
        and ($2::timestamptz is null or at < $2::timestamptz + interval '1 ms') order by at, id`,

@@ -16,9 +16,9 @@ export interface ArchiveFilter {
   threadIds?: string[];
   prefix?: string;
   states?: ThreadState[];
-  /** Threads that have these labels in any generation, or in one of the external sources in `lists`. */
+  /** Threads that have these labels in any generation, or in one of `externalSources`. */
   where?: Where;
-  lists?: ExternalLabelSources[];
+  externalSources?: ExternalLabelSources[];
   /** Threads whose activity reaches into this period. */
   since?: Date;
   until?: Date;
@@ -166,7 +166,7 @@ function anyGenerationSql(condition: string): string {
 
 /** SQL: whether the thread has this label or, for a value of null, any owner under this key. */
 function hasLabelSql(
-  { lists = [] }: ArchiveFilter,
+  { externalSources = [] }: ArchiveFilter,
   [key, value]: [string, string | null],
   bind: Conditions["bind"],
 ): string {
@@ -174,7 +174,7 @@ function hasLabelSql(
     value === null
       ? `b.owners->>${bind(key)}::text is not null`
       : `b.labels @> ${bind(JSON.stringify({ [key]: [value] }))}`;
-  const external = lists.flatMap((list) =>
+  const external = externalSources.flatMap((list) =>
     externalLabelSql(list, "a.thread_id", [key, value], bind).map(
       (term) => `(a.schema_name = ${bind(list.schema)} and ${term})`,
     ),

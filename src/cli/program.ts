@@ -1,5 +1,6 @@
 import { createRequire } from "node:module";
 import { Command } from "commander";
+import { STORE_FORMS } from "../settings/wording.js";
 import { addArchive, addForget, addPause, addResume, addRuns, addTrim } from "./commands/archive.js";
 import { addExport, addJournal, addReport } from "./commands/audit.js";
 import { addList, addReplay, addSearch, addShow, addThreads } from "./commands/browse.js";
@@ -70,7 +71,7 @@ export function createProgram(): Command {
     .version(version)
     .option("--config <file>", "settings file (default: ./coldthread.yaml)")
     .option("--database-url <url>", "the Postgres that holds the checkpoints (COLDTHREAD_DATABASE_URL)")
-    .option("--store <url>", "s3://bucket/prefix, az://container/prefix or file:///folder (COLDTHREAD_STORE)")
+    .option("--store <url>", `${STORE_FORMS} (COLDTHREAD_STORE)`)
     .option("--schema <name>", "the schema to act on (COLDTHREAD_SCHEMA, default: public)")
     .option("--queue-url <url>", "redis:// or a direct postgres:// URL for the queue (COLDTHREAD_QUEUE_URL)")
     .option("--actor <name>", "who is acting, for the journal (default: the system user)")

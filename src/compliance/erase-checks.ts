@@ -25,7 +25,7 @@ export interface ErasureOptions {
   salt: string;
   dryRun: boolean;
   /** The request is already in the catalog, so it is dropped if it has been cancelled there meanwhile. */
-  waiting?: boolean;
+  alreadyRecorded?: boolean;
   /** Erases the rows that a run wrote after the thread's erasure, and only if the thread has no others. */
   lateWrites?: boolean;
   /** The digests of the threads that this one is a restored copy of, the original first. */
@@ -176,6 +176,10 @@ function possibleHoldBlocker(threadId: string, undecided: FilterHold[]): Erasure
   };
 }
 
-export async function requireStillWanted(tx: Sql, request: ErasureRequest, { waiting }: ErasureOptions): Promise<void> {
-  if (waiting && !(await lockErasureRequest(tx, request))) throw new NoLongerWantedError();
+export async function requireStillWanted(
+  tx: Sql,
+  request: ErasureRequest,
+  { alreadyRecorded }: ErasureOptions,
+): Promise<void> {
+  if (alreadyRecorded && !(await lockErasureRequest(tx, request))) throw new NoLongerWantedError();
 }

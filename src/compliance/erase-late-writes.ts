@@ -63,6 +63,6 @@ export async function eraseLateWrites(
   return eraseThread(
     context,
     { schema, threadId, ...requestFields, requestedAt: new Date() },
-    { ...options, waiting: false, lateWrites: true },
+    { ...options, alreadyRecorded: false, lateWrites: true },
   );
 }

@@ -51,7 +51,7 @@ export async function* erasePending(context: Context, dryRun = false, signal?: A
   const receiptIds = await pendingReceiptIds(db);
   const lateWritten = await findLateWrittenThreads(context, await resolveSchemas(context));
   if (waiting.length + unfinished.length + receiptIds.length + lateWritten.length === 0) return;
-  const options = { ...(await prepareErasure(context, dryRun)), waiting: true };
+  const options = { ...(await prepareErasure(context, dryRun)), alreadyRecorded: true };
   const lateWrittenDigests = new Set(
     lateWritten.map(({ schema, threadId }) => threadDigest(options.salt, schema, threadId)),
   );

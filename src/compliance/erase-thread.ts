@@ -99,7 +99,8 @@ async function runErasureSteps(context: Context, erasure: ThreadErasure): Promis
   const { check, exists } = await findThread(context, erasure);
   if (exists && check.blocker) return stopAtBlocker(context, erasure, check.blocker);
   await refuseIfPaused(db);
-  await addWaitingCopies(db, erasure);
+  await addCopiesLeftByEarlierErasure(db, erasure);
+  // A dry run ends here. For a thread that is already erased it goes on, and only fills in the receipt.
   if (exists && options.dryRun) return previewErasure(context, erasure, check);
 
   // 2. Remove its id from the queue. If the queue is out of reach, this stops while the thread can still be found.
@@ -143,13 +144,13 @@ async function findThread(
   return { check, exists };
 }
 
-/** Puts the blocker on the receipt. An erasure that has only to wait stays on record, for `erasePending`. */
+/** Puts the blocker on the receipt. If only a hold blocks it, or it was already pending, the request is kept. */
 async function stopAtBlocker(
   context: Context,
   { request, options, receipt }: ThreadErasure,
   { error, waitsForRelease }: ErasureBlocker,
 ): Promise<void> {
-  const waits = waitsForRelease || options.waiting;
+  const waits = waitsForRelease || options.alreadyRecorded;
   if (options.lateWrites && !options.dryRun) await reopenTombstones(context.db, [receipt.digest]);
   else if (waits && !options.dryRun) await recordWaitingErasure(context, request, receipt.digest, options);
   if (error instanceof MayBeHeldError) receipt.mayBelongTo = error.cases;
@@ -175,7 +176,10 @@ export async function recordWaitingErasure(
 }
 
 /** Adds the restored copies that an earlier erasure of the thread had to leave. */
-async function addWaitingCopies(sql: Sql, { request, receipt, restoredCopies }: ThreadErasure): Promise<void> {
+async function addCopiesLeftByEarlierErasure(
+  sql: Sql,
+  { request, receipt, restoredCopies }: ThreadErasure,
+): Promise<void> {
   for (const copy of await readCopyRequests(sql, receipt.digest)) {
     restoredCopies.push({ ...copy, overrideRetention: copy.overrideRetention || request.overrideRetention });
   }
@@ -216,26 +220,18 @@ function deleteFromDatabase(
       await dropThreadFromCatalog(tx, schema, threadId);
       for (const copy of copies) await recordErasureRequest(tx, copy, options.copyOf?.[0] ?? digest);
 
-      // A store that once lost its salt has the thread's older objects under another digest.
-      const digests = [...new Set([digest, ...archives.flatMap(({ key }) => parseThreadKey(key)?.digest ?? [])])];
-      const earlierTombstones = await readTombstones(tx, digests);
-      let uploads = 0;
-      for (const objectDigest of digests) {
-        const earlier = earlierTombstones.get(objectDigest);
-        // The tombstone covers the next generation too: a batch that has already read the thread may be uploading it.
-        const next = Math.max(earlier?.throughGeneration ?? 0, archives.at(-1)?.generation ?? 0) + 1;
-        await recordTombstone(tx, {
-          ...{ digest: objectDigest, erasedAt: now, lastActivity, watchUntil, finishedAt: null },
-          throughGeneration: Math.max(next, await newestUncataloguedGeneration(tx, objectDigest)),
-          unreachedCopies: [...(earlier?.unreachedCopies ?? []), ...(objectDigest === digest ? unreachedCopies : [])],
-        });
-        uploads += await cancelIntentsUnder(tx, threadPrefix(objectDigest));
-        if (!options.lateWrites) await eraseNotes(tx, objectDigest);
-      }
+      const facts = { lastActivity, watchUntil, erasedAt: now, unreachedCopies };
+      const { digests, uploads } = await recordTombstones(tx, digest, archives, facts);
+      if (!options.lateWrites) for (const each of digests) await eraseNotes(tx, each);
       const counts = Object.fromEntries(Object.entries({ uploads, tableRows }).filter(([, count]) => count > 0));
       const details = {
-        ...{ rows, archives: archives.length, ...counts, overrideRetention, requestedBy: request.requestedBy },
-        ...{ late: options.lateWrites, unrelatedTo: request.unrelatedTo ?? undefined },
+        rows,
+        archives: archives.length,
+        ...counts,
+        overrideRetention,
+        requestedBy: request.requestedBy,
+        late: options.lateWrites,
+        unrelatedTo: request.unrelatedTo ?? undefined,
       };
       const entry = { action: "erase", thread: { digest }, details, note: redactThreadId(request.reason, threadId) };
       await appendJournal(tx, { ...author, case: request.case ?? undefined }, [entry]);
@@ -243,6 +239,33 @@ function deleteFromDatabase(
     },
     { lockTimeout: settings.limits.statementTimeout },
   );
+}
+
+/** Returns the digests that got a tombstone, and how many unfinished uploads under them were cancelled. */
+async function recordTombstones(
+  tx: Sql,
+  digest: string,
+  archives: ErasureCheck["archives"],
+  { unreachedCopies, ...times }: Pick<Tombstone, "erasedAt" | "lastActivity" | "watchUntil" | "unreachedCopies">,
+): Promise<{ digests: string[]; uploads: number }> {
+  // If the store's salt was ever replaced, the thread's older archives are under another digest.
+  const digests = [...new Set([digest, ...archives.flatMap(({ key }) => parseThreadKey(key)?.digest ?? [])])];
+  const earlierTombstones = await readTombstones(tx, digests);
+  let uploads = 0;
+  for (const objectDigest of digests) {
+    const earlier = earlierTombstones.get(objectDigest);
+    // The tombstone covers the next generation too: a batch that has already read the thread may be uploading it.
+    const next = Math.max(earlier?.throughGeneration ?? 0, archives.at(-1)?.generation ?? 0) + 1;
+    await recordTombstone(tx, {
+      ...times,
+      digest: objectDigest,
+      finishedAt: null,
+      throughGeneration: Math.max(next, await newestUncataloguedGeneration(tx, objectDigest)),
+      unreachedCopies: [...(earlier?.unreachedCopies ?? []), ...(objectDigest === digest ? unreachedCopies : [])],
+    });
+    uploads += await cancelIntentsUnder(tx, threadPrefix(objectDigest));
+  }
+  return { digests, uploads };
 }
 
 async function deleteRows(
@@ -306,7 +329,7 @@ async function waitForRunningJobs(context: Context, request: ErasureRequest): Pr
   for await (const _ of attempts({ first: 250, longest: 4000, limit: 6 })) {
     if ((await eraseFromQueue(context, request)).busy === 0) return;
   }
-  throw new UnavailableError("Its content is gone, but a job that a worker has in hand still has its id", {
+  throw new UnavailableError("Its content is gone, but a running job still holds its id", {
     hint: "Erase it again, by its id, once that job has ended.",
   });
 }
@@ -315,15 +338,15 @@ async function eraseRestoredCopies(
   context: Context,
   { options, receipt, restoredCopies }: ThreadErasure,
 ): Promise<Receipt[]> {
-  const copyOptions = { ...options, waiting: true, copyOf: [...(options.copyOf ?? []), receipt.digest] };
+  const copyOptions = { ...options, alreadyRecorded: true, copyOf: [...(options.copyOf ?? []), receipt.digest] };
   const receipts: Receipt[] = [];
   for (const copy of restoredCopies) receipts.push(...(await eraseThread(context, copy, copyOptions)));
   return receipts;
 }
 
 /**
- * Sorts the places that the thread was restored to. Only one that still has the same conversation is erased, since its
- * id may have been used again. The receipt lists the others as unreached.
+ * Divides the thread's restored copies into those to erase and those to report as unreached. Only a copy that still
+ * has the same conversation is erased, since its id may have been used again.
  */
 async function findRestoredCopies(
   sql: Sql,

@@ -48,7 +48,7 @@ import {
   buildRequestReceipt,
   dropErasureRecord,
   type ErasureReceipt,
-  type ErasureRecord,
+  type ErasureRequestRecord,
   findErasureRecords,
   isUnfinished,
   type Receipt,
@@ -70,7 +70,7 @@ export interface EraseRequest extends Selection {
 
 interface ErasurePlan {
   /** Lists `threads`, and also the threads of the earlier attempt that this one resumes. */
-  record: ErasureRecord;
+  record: ErasureRequestRecord;
   /** The threads that the selection chooses now. */
   threads: ThreadName[];
   /** The labels that were asked for, which a thread's owner must still have when it is erased. */
@@ -160,10 +160,10 @@ export async function planErasure(context: Context, requested: Selection, salt: 
   // A retry of a confirmed request repeats its preview code, though the threads have gone since.
   const preview =
     earlier && added.length === 0 ? earlier.preview : await previewCode(context, threads, [longTermPlan, items]);
-  const tables: ErasureRecord["tables"] = [];
+  const tables: ErasureRequestRecord["tables"] = [];
   for (const source of await openSources(context, selection))
     tables.push([source.schema, await tablesNotErased(context, source)]);
-  const record: ErasureRecord = {
+  const record: ErasureRequestRecord = {
     ...{ id: nextId, at: await databaseTime(db), actor: author.actor, case: author.case ?? null, selection },
     longTermStore: {
       outcome: coversNothing(longTermPlan) ? "left" : "failed",
@@ -270,7 +270,7 @@ async function* erasePlannedThreads(
     requestedAt: await databaseTime(db),
   };
   const chosen = new Set(threads.map(threadNameKey));
-  const eraseOrResume = (thread: ErasureRecord["threads"][number]): Promise<Receipt[]> =>
+  const eraseOrResume = (thread: ErasureRequestRecord["threads"][number]): Promise<Receipt[]> =>
     chosen.has(threadNameKey(thread)) && !thread.copy
       ? eraseThread(context, { ...requestFields, schema: thread.schema, threadId: thread.threadId }, options)
       : resumeThreadErasure(context, record, thread, options);
@@ -289,8 +289,8 @@ async function* erasePlannedThreads(
  */
 async function resumeThreadErasure(
   context: Context,
-  record: ErasureRecord,
-  thread: ErasureRecord["threads"][number],
+  record: ErasureRequestRecord,
+  thread: ErasureRequestRecord["threads"][number],
   options: ErasureOptions,
 ): Promise<Receipt[]> {
   const { schema, threadId, copy } = thread;
@@ -310,7 +310,7 @@ async function resumeThreadErasure(
  */
 export async function finishRequest(
   context: Context,
-  record: ErasureRecord,
+  record: ErasureRequestRecord,
   threads: Receipt[],
   { plan, dryRun, isRetry }: { plan: LongTermStorePlan | null; dryRun: boolean; isRetry: boolean },
 ): Promise<ErasureReceipt> {
@@ -350,7 +350,7 @@ export async function finishRequest(
   return receipt;
 }
 
-export function toRecordedThreads(receipts: Receipt[]): ErasureRecord["threads"] {
+export function toRecordedThreads(receipts: Receipt[]): ErasureRequestRecord["threads"] {
   return receipts.flatMap(({ schema, threadId, outcome, problem, copy }) =>
     schema === null || threadId === null ? [] : { schema, threadId, outcome, problem, copy },
   );

@@ -189,7 +189,7 @@ export async function eraseForgotten(
   const { db } = context;
   const request = await (mayWait ? requestErasureOfForgotten(context, thread) : newErasureRequest(context, thread));
   const options = { salt: (await requireStoreIdentity(context)).salt, dryRun: false };
-  const [receipt] = await eraseThread(context, request, { ...options, waiting: mayWait });
+  const [receipt] = await eraseThread(context, request, { ...options, alreadyRecorded: mayWait });
   await publishJournal(context);
   if (!receipt?.problem || mayWait) return;
   const stillThere = await db.transaction((tx) => catalogNamesThread(tx, thread.schema, thread.threadId));

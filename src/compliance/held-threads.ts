@@ -128,9 +128,9 @@ export async function holdFilterMatches(
   schema: string,
 ): Promise<UnlabelledCount & { threadIds: string[] }> {
   const source = await openSource(context, schema);
-  const lists = [await checkExternalLabelSources(context.db, context.settings.labels, source)];
+  const externalSources = [await checkExternalLabelSources(context.db, context.settings.labels, source)];
   const conditions = filters.length === 1 ? { where: filters[0]?.filter } : { held: true };
-  const archives = { ...conditions, schemas: [schema], lists, heldBy: filters.map(({ filter }) => filter) };
+  const archives = { ...conditions, schemas: [schema], externalSources, heldBy: filters.map(({ filter }) => filter) };
   const coverage = { unlabelled: 0 };
   const threadIds: string[] = [];
   // The selection is not checked: a hold that is in force must work whatever has become of its key.

@@ -109,7 +109,7 @@ export interface ErasureReceipt extends UnlabelledCount {
  * The record names a person and their threads, which must not outlive the erasure in plain text. So it is encrypted
  * under its id, and the id is derived from the labels or ids that were asked for, so that a retry finds it.
  */
-export interface ErasureRecord extends Omit<ErasureReceipt, "id" | "threads" | "dryRun"> {
+export interface ErasureRequestRecord extends Omit<ErasureReceipt, "id" | "threads" | "dryRun"> {
   id: string;
   threads: (ThreadName & Pick<Receipt, "outcome" | "problem" | "copy">)[];
   /** The tables that may hold more, by schema. */
@@ -177,7 +177,7 @@ export async function erasureReceipts(
 }
 
 /** The request's receipt, brought up to date from the tombstones, the waiting erasures and the journal. */
-export async function readCurrentReceipt(context: Context, record: ErasureRecord): Promise<ErasureReceipt> {
+export async function readCurrentReceipt(context: Context, record: ErasureRequestRecord): Promise<ErasureReceipt> {
   const { db } = context;
   const { salt } = await requireStoreIdentity(context);
   const threads: Receipt[] = [];
@@ -247,7 +247,10 @@ export async function fillFromJournal(
 }
 
 /** Adds to a thread's receipt the fields that come from the whole request. */
-export function withRequestFields(receipt: Receipt, { id, unlabelled, tables, erasesStore }: ErasureRecord): Receipt {
+export function withRequestFields(
+  receipt: Receipt,
+  { id, unlabelled, tables, erasesStore }: ErasureRequestRecord,
+): Receipt {
   const remains = {
     ...receipt.remains,
     tables: new Map(tables).get(receipt.schema ?? "") ?? [],
@@ -265,7 +268,7 @@ export function untouchedPlaces(erasesStore: boolean): string[] {
   ];
 }
 
-export function buildRequestReceipt(record: ErasureRecord, threads: Receipt[], dryRun: boolean): ErasureReceipt {
+export function buildRequestReceipt(record: ErasureRequestRecord, threads: Receipt[], dryRun: boolean): ErasureReceipt {
   const { id, preview, at, actor, selection, participated, unlabelled, longTermStore } = record;
   const outcomes = [...threads, longTermStore].map(({ outcome }) => outcome);
   const outcome =
@@ -291,7 +294,7 @@ export function isUnfinished({ outcome }: Pick<LongTermStoreErasure, "outcome">)
   return outcome === "pending" || outcome === "failed";
 }
 
-export async function* unfinishedRecords(sql: Sql): AsyncGenerator<ErasureRecord> {
+export async function* unfinishedRecords(sql: Sql): AsyncGenerator<ErasureRequestRecord> {
   for (const id of await pendingReceiptIds(sql)) {
     const record = await readErasureRecord(sql, id);
     // It may have been finished or cancelled since it was listed.
@@ -304,9 +307,9 @@ export async function findErasureRecords(
   sql: Sql,
   salt: string,
   { where, threadIds }: Selection,
-): Promise<{ records: ErasureRecord[]; nextId: string }> {
+): Promise<{ records: ErasureRequestRecord[]; nextId: string }> {
   const asked = canonicalJson(where ?? threadIds?.toSorted() ?? []);
-  const records: ErasureRecord[] = [];
+  const records: ErasureRequestRecord[] = [];
   for (;;) {
     const nextId = createHmac("sha256", salt).update(`${records.length}\0${asked}`).digest("hex").slice(0, 32);
     const record = await readErasureRecord(sql, nextId);
@@ -315,7 +318,7 @@ export async function findErasureRecords(
   }
 }
 
-export async function readErasureRecord(sql: Sql, id: string): Promise<ErasureRecord | undefined> {
+export async function readErasureRecord(sql: Sql, id: string): Promise<ErasureRequestRecord | undefined> {
   const stored = RECEIPT_ID.test(id) ? await readStoredReceipt(sql, hashReceiptId(id)) : undefined;
   if (!stored) return undefined;
   const bytes = Buffer.from(stored.content, "base64");
@@ -331,7 +334,7 @@ export async function readErasureRecord(sql: Sql, id: string): Promise<ErasureRe
 /** Writes the record to the catalog and, with `publish`, to the store, where `rebuild` finds it. */
 export async function saveErasureRecord(
   context: Context,
-  record: ErasureRecord,
+  record: ErasureRequestRecord,
   { publish }: { publish: boolean },
 ): Promise<void> {
   const { id } = record;
@@ -353,7 +356,7 @@ export async function writeReceiptObject(context: Context, stored: StoredReceipt
   if (!stored.pendingId) await (await context.store()).destroy(`${RECEIPTS_PREFIX}${stored.idDigest}.pending`);
 }
 
-export function dropErasureRecord(sql: Sql, { id }: ErasureRecord): Promise<void> {
+export function dropErasureRecord(sql: Sql, { id }: ErasureRequestRecord): Promise<void> {
   return dropStoredReceipt(sql, hashReceiptId(id));
 }
 

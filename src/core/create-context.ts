@@ -4,6 +4,7 @@ import { UsageError } from "../base/errors.js";
 import type { Author } from "../catalog/journal.js";
 import { Database } from "../db/database.js";
 import type { Settings } from "../settings/settings.js";
+import { STORE_FORMS } from "../settings/wording.js";
 import { openStore } from "../store/open.js";
 import type { Store } from "../store/store.js";
 import type { Context, Log } from "./context.js";
@@ -57,7 +58,7 @@ export function createContext(given: Settings, options: ContextOptions = {}): Co
     async store() {
       if (!settings.store) {
         throw new UsageError("No store is set", {
-          hint: "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.",
+          hint: `Set COLDTHREAD_STORE to ${STORE_FORMS}.`,
         });
       }
       opened ??= openStore(settings.store, settings.s3, options.env, log);

@@ -273,7 +273,7 @@ export function rulesOf({ policy, retention, index, labels, ageIdentityFile }: S
  * Throws unless this process can give the encryption and the Object Lock that its own settings or the job's rules ask
  * for, so that no archive is written without them. Returns the rules with the stricter of the two.
  */
-export async function requireProtection(
+export async function requireEncryptionAndLock(
   context: Context,
   asked: ArchiveRules = rulesOf(context.settings),
 ): Promise<ArchiveRules> {

@@ -72,13 +72,13 @@ async function setUp(
   await requireOwnership(context, store, { sweeps });
   await writeClaim(context, store);
   if (sweeps) await dropUnusedAddresses(db);
-  await setUpWrappers(context);
+  await prepareCatalogForWrappers(context);
   const { id } = await requireStoreIdentity(context);
   return { catalogVersion: CATALOG_VERSION, migrationsApplied, store: store.url, storeId: id };
 }
 
 /** Lets the application's roles call the catalog, and tells their wrappers which labels to record. Needs no store. */
-export async function setUpWrappers({ db, settings }: Context): Promise<void> {
+export async function prepareCatalogForWrappers({ db, settings }: Context): Promise<void> {
   await grantToWriters(db);
   await addLabelKeys(db, labelKeys(settings));
 }

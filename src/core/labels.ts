@@ -97,8 +97,8 @@ export async function readLabels(
             ? { ...label, origin: "answer" }
             : label,
       );
-    const lists = listed(threadId);
-    const live = addLabels(continued, [...fromRuns, ...lists, ...found], keys);
+    const external = listed(threadId);
+    const live = addLabels(continued, [...fromRuns, ...external, ...found], keys);
     const parts = [...conversationsByGeneration.values(), { ...live, first: continued?.first }];
     const owners = parts.map((each) => Object.fromEntries(keys.map((key) => [key, ownerOf(each, key)])));
     const all = unionOfLabels([...owners, ...parts.map(({ labels }) => labels)]);
@@ -108,9 +108,9 @@ export async function readLabels(
     );
     const ownersOf = (key: string): string[] => {
       const known = parts.flatMap((part) => ownerOf(part, key));
-      const inLists = lists.flatMap((label) => (label.key === key && label.value.trim()) || []);
+      const externalValues = external.flatMap((label) => (label.key === key && label.value.trim()) || []);
       const allOwned = conversations.every(([, itsParts]) => itsParts.some((part) => ownerOf(part, key).length > 0));
-      return allOwned ? known : inLists.length > 0 ? [...known, ...inLists] : [];
+      return allOwned ? known : externalValues.length > 0 ? [...known, ...externalValues] : [];
     };
     return {
       labels: Object.fromEntries(keys.map((key) => [key, valuesOf(all, key)])),
@@ -191,8 +191,8 @@ async function anyThreadHasKey({ db, settings }: Context, sources: ThreadSource[
   const catalogued = sources.filter(({ hasCatalog }) => hasCatalog).map(({ schema }) => schema);
   if (catalogued.length > 0 && (await archivesHaveKey(db, catalogued, key))) return true;
   for (const source of sources) {
-    const lists = await checkExternalLabelSources(db, settings.labels, source);
-    if (lists.table && Object.hasOwn(lists.table.columns, key)) return true;
+    const externalSources = await checkExternalLabelSources(db, settings.labels, source);
+    if (externalSources.table && Object.hasOwn(externalSources.table.columns, key)) return true;
     const pages = source.layout ? threadIdPages(db, { layouts: [source.layout] }) : [];
     for await (const { ids } of pages) {
       const labelsOf = await db.transaction(
@@ -201,9 +201,12 @@ async function anyThreadHasKey({ db, settings }: Context, sources: ThreadSource[
       );
       if (ids.some((id) => valuesOf(labelsOf(id).labels, key).length > 0)) return true;
     }
-    if (!source.hasCatalog || !externalLabelKeys(lists).includes(key)) continue;
+    if (!source.hasCatalog || !externalLabelKeys(externalSources).includes(key)) continue;
     const all = { schemas: [source.schema], current: true };
-    if ((await countUnlabelled(db, { ...all, lists: [lists], where: { [key]: "" } })) < (await countArchives(db, all)))
+    if (
+      (await countUnlabelled(db, { ...all, externalSources: [externalSources], where: { [key]: "" } })) <
+      (await countArchives(db, all))
+    )
       return true;
   }
   return false;

@@ -147,14 +147,14 @@ export async function openSelection(
       conditions.held && source.hasCatalog
         ? (await readFilterHolds(db, schema)).map(({ filter }) => filter)
         : undefined;
-    const lists =
+    const externalSources =
       conditions.where || heldBy ? [await checkExternalLabelSources(db, settings.labels, source)] : undefined;
     const own = { ...conditions, threadIds };
     // The catalog has yet to learn of a thread that the application deleted since the last sweep.
     const statuses = own.statuses?.flatMap((status): ThreadStatus[] =>
       status === "forgotten" ? [status, "live", "trimmed"] : [status],
     );
-    parts.push({ source, conditions: own, archives: { ...own, schemas: [schema], lists, heldBy, statuses } });
+    parts.push({ source, conditions: own, archives: { ...own, schemas: [schema], externalSources, heldBy, statuses } });
   }
   const keys = Object.keys(conditions.where ?? {});
   if (keys.length > 0) {
@@ -369,7 +369,7 @@ export async function archiveFilterOf(context: Context, filter: ArchiveFilter & 
     ...checkSelection(filter),
     threadIds,
     schemas: parts.map(({ source }) => source.schema),
-    lists: parts.flatMap(({ archives }) => archives.lists ?? []),
+    externalSources: parts.flatMap(({ archives }) => archives.externalSources ?? []),
     heldBy: parts.flatMap(({ archives }) => archives.heldBy ?? []),
   };
 }

@@ -370,7 +370,8 @@ export interface Route {
  * Hosts that mean something else on each machine: a socket, a name with no domain, loopback, and Docker's own
  * addresses.
  */
-const LOCAL_HOST = /^(\/.*|[^.:]*|127\..*|0\.0\.0\.0|::1?|172\.17\..*|.*\.(localhost|localdomain|docker\.internal))$/;
+const MACHINE_RELATIVE_HOST =
+  /^(\/.*|[^.:]*|127\..*|0\.0\.0\.0|::1?|172\.17\..*|.*\.(localhost|localdomain|docker\.internal))$/;
 const FILE_UNAVAILABLE = /^(ENOENT|ENOTDIR|EISDIR|EACCES|EPERM|ERR_ACCESS_DENIED)$/;
 const SHORT_NAME = /^(?!localhost$)[a-z][\w-]*$/;
 
@@ -381,7 +382,7 @@ export function routeTo({ hosts, user, database }: ConnectionTarget, machine: Ma
     return { host: machine.serviceDomain && SHORT_NAME.test(host) ? `${host}.${machine.serviceDomain}` : host, port };
   });
   const address = `${named.map(({ host, port }) => `${host}:${port}`).join()}/${database}`;
-  const isLocal = named.some(({ host }) => LOCAL_HOST.test(host));
+  const isLocal = named.some(({ host }) => MACHINE_RELATIVE_HOST.test(host));
   return { address, user, machine: isLocal ? machine.name : "", boot: isLocal ? machine.boot : "" };
 }
 

@@ -10,6 +10,7 @@ import { detectConnectionKind } from "../db/connector.js";
 import type { Sql } from "../db/database.js";
 import { checkQueue } from "../queue/job-queue.js";
 import type { Settings } from "../settings/settings.js";
+import { STORE_FORMS } from "../settings/wording.js";
 import { openStore } from "../store/open.js";
 import type { Store } from "../store/store.js";
 import {
@@ -78,11 +79,7 @@ export async function doctor(settings: Settings, env: NodeJS.ProcessEnv = proces
       runCheck("settings", () => ok("Valid")),
       checkDatabase(() => (opened.context = createContext(settings, { connectTimeout: ANSWER_TIMEOUT }))),
       runCheck("store", async () => {
-        if (!settings.store)
-          return failure(
-            "No store is set",
-            "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.",
-          );
+        if (!settings.store) return failure("No store is set", `Set COLDTHREAD_STORE to ${STORE_FORMS}.`);
         const requestTimeout = Math.min(settings.s3.requestTimeout, ANSWER_TIMEOUT);
         opened.store = await openStore(settings.store, { ...settings.s3, requestTimeout, attempts: 2 }, env);
         return probeStore(opened.store);

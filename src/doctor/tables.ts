@@ -255,12 +255,12 @@ async function checkLabels(context: Context, layout: Layout): Promise<CheckResul
   const { db, settings } = context;
   const keys = labelKeys(settings);
   const source = { schema: layout.schema, layout, hasCatalog: (await checkCatalogReadable(db)) === "readable" };
-  const lists = [await checkExternalLabelSources(db, settings.labels, source)];
+  const externalSources = [await checkExternalLabelSources(db, settings.labels, source)];
   const ids: string[] = (await scanThreadIds(db, layout, { pageSize: LABEL_SAMPLE }).next()).value ?? [];
   const labelsOf = await db.transaction((tx) => readLabels(tx, source, ids, { keys, sources: settings.labels }), {
     snapshot: true,
   });
-  const archived = { schemas: [layout.schema], statuses: ["archived" as const, "forgotten" as const], lists };
+  const archived = { schemas: [layout.schema], statuses: ["archived" as const, "forgotten" as const], externalSources };
   const results: CheckResult[] = [];
   for (const key of keys) {
     const live = ids.filter((id) => valuesOf(labelsOf(id).labels, key).length === 0).length;

@@ -12,6 +12,7 @@ import { labelKeys } from "../policy/labels.js";
 import { loadSettings, readSettingsFile, type SettingsInput } from "../settings/load.js";
 import { matchesPattern } from "../settings/patterns.js";
 import type { Settings } from "../settings/settings.js";
+import { STORE_FORMS } from "../settings/wording.js";
 import { asStored, type BareSaver, type CheckBeforeCommit, CheckedCalls, HIDDEN } from "./checked-calls.js";
 import { CatalogCaller, type RunStatements } from "./saver-call.js";
 import { SlowPaths } from "./slow-paths.js";
@@ -211,7 +212,7 @@ function settingsFor(schema: string, options: RehydratingOptions): Settings {
   // A missing store is better found at start-up than when the first user comes back.
   if (!settings.store) {
     throw new UsageError("No store is set", {
-      hint: "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.",
+      hint: `Set COLDTHREAD_STORE to ${STORE_FORMS}.`,
     });
   }
   return { ...settings, schema, schemas: [schema] };

@@ -7,7 +7,7 @@ import { threadsContinuingArchive } from "../checkpoints/lineage.js";
 import { forget } from "../compliance/forget.js";
 import { requireNewThread } from "../core/catalog-behind.js";
 import type { Context } from "../core/context.js";
-import { init, requireCatalog, setUpWrappers } from "../core/init.js";
+import { init, prepareCatalogForWrappers, requireCatalog } from "../core/init.js";
 import { requireOwnMarker } from "../core/ownership.js";
 import { restoreThread } from "../restore/restore-thread.js";
 import { readMarker } from "../store/layout.js";
@@ -92,7 +92,7 @@ export class SlowPaths {
     return this.runOrJoin("set-up", async () => {
       if ((await catalogVersion(context.db)) > 0) {
         await requireCatalog(context);
-        await setUpWrappers(context);
+        await prepareCatalogForWrappers(context);
         return true;
       }
       try {

@@ -95,7 +95,7 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
   await recordErasureRequest(db, request);
   if (!mayErase(rebuild))
     return refuse(`${erased}, and its rows have come back`, "Run this again once all can be read.");
-  const receipts = await eraseThread(context, request, { salt: identity.salt, dryRun: false, waiting: true });
+  const receipts = await eraseThread(context, request, { salt: identity.salt, dryRun: false, alreadyRecorded: true });
   for (const receipt of receipts) reportReceipt(rebuild, receipt);
   if (receipts[0]?.destroyed.rows) report.erasedAgain++;
 }

@@ -135,7 +135,7 @@ export function strayEntries({ strayTasks }: Replay): TranscriptEntry[] {
   return strayTasks.flatMap(({ tasks }) => tasks.flatMap((task) => taskEntries(task, [])));
 }
 
-export function stateTitle({ stateStep, steps, headCheckpointId, reasons }: Replay): string {
+export function graphStateTitle({ stateStep, steps, headCheckpointId, reasons }: Replay): string {
   const title =
     steps[(stateStep ?? 0) - 1]?.checkpointId === headCheckpointId ? "Final state" : `State at step ${stateStep}`;
   return reasons.some((reason) => reason.affectsState) ? `${title}, as far as it is known` : title;

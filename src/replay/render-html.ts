@@ -2,13 +2,13 @@ import { createHash } from "node:crypto";
 import { printable } from "../base/text.js";
 import {
   describeSteps,
+  graphStateTitle,
   interruptEntries,
   messageEntries,
   type StepText,
   showReason,
   showTime,
   stateEntries,
-  stateTitle,
   strayEntries,
   summaryRows,
   type TranscriptEntry,
@@ -20,13 +20,13 @@ const MAX_INDENTS = 3;
 
 /** One file that runs no script and loads nothing. */
 export function renderHtml(replay: Replay): string {
-  const at = stateTitle(replay).startsWith("Final") ? "" : ` at step ${replay.stateStep}`;
+  const at = graphStateTitle(replay).startsWith("Final") ? "" : ` at step ${replay.stateStep}`;
   const sections = [
     { id: "conversation", title: `Conversation${at}`, body: renderEntries(replay.messages.flatMap(messageEntries)) },
     { id: "approvals", title: "Questions and approvals", body: renderApprovals(replay) },
     { id: "steps", title: "Step by step", body: describeSteps(replay).map(renderStep).join("\n") },
     { id: "stray", title: "Writes whose checkpoint is gone", body: renderEntries(strayEntries(replay)) },
-    { id: "state", title: stateTitle(replay), body: renderEntries(stateEntries(replay)) },
+    { id: "state", title: graphStateTitle(replay), body: renderEntries(stateEntries(replay)) },
   ].filter(({ body }) => body !== "");
   const summary = summaryRows(replay).map(
     ([label, text]) => `<div><dt>${label}</dt><dd>${escapeLine(text)}</dd></div>`,

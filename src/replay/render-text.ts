@@ -2,12 +2,12 @@ import { printable } from "../base/text.js";
 import {
   changeEntries,
   describeSteps,
+  graphStateTitle,
   messageEntries,
   shortId,
   showReason,
   showTime,
   stateEntries,
-  stateTitle,
   strayEntries,
   summaryRows,
   type TranscriptEntry,
@@ -50,7 +50,7 @@ export function renderTranscript(replay: Replay, options: TerminalOptions = {}):
   output.section("Writes whose checkpoint is gone", strayEntries(replay));
   // The steps have just shown the messages, so those are repeated only for the state at an earlier step.
   const conversation = replay.stateStep === replay.steps.length ? [] : replay.messages.flatMap(messageEntries);
-  output.section(stateTitle(replay), [...conversation, ...stateEntries(replay)]);
+  output.section(graphStateTitle(replay), [...conversation, ...stateEntries(replay)]);
   return output.text();
 }
 

@@ -25,8 +25,10 @@ import { ConcurrentWriteError, idTaken, type Loaded, loadWithParents, type Resto
 interface ThreadRestoreRequest extends RestoreTarget {
   generation?: number | undefined;
   /**
-   * A forgotten thread is restored for `even if forgotten`, refused for `asked`, and otherwise skipped. `returning`: a
-   * user is back, so only if it is archived. `heal`: only under live rows that continue it.
+   * `asked`: named by id, and refused if forgotten, unless `even if forgotten`.
+   * `among others`: part of a wider selection, and skipped if forgotten.
+   * `returning`: its user is back, so it is restored only if archived.
+   * `heal`: restored only under live rows that continue it.
    */
   cause: "even if forgotten" | "asked" | "among others" | "returning" | "heal";
   to?: OtherTarget | undefined;
@@ -71,7 +73,7 @@ async function runSteps(
       if (reason) return skipped(threadId, reason);
       wasForgotten = thread.status === "forgotten";
 
-      // 2. Find its archive and the parents that it needs, and ask the store whether the catalog is behind.
+      // 2. Find its archive and the parents that it needs, and stop if the store knows of a later change.
       const archive = await findArchivesToLoad(tx, request, thread, attempt.archives);
       await refuseIfStoreDisagrees(context, tx, request, archive, attempt);
 
@@ -214,7 +216,7 @@ async function recordInPlace(
   const { schema, threadId } = request;
   const { generation } = restored;
   if (restored.rows === 0 && thread.status === "live") return skipped(threadId, "it is already live");
-  // An older generation put under newer rows still leaves out those in between, so the status stays.
+  // Merging an older generation into live rows leaves the generations between them missing, so the status stays.
   const isWhole = !restored.merged || generation === thread.generation;
   const after = isWhole ? { status: "live" as const, generation } : thread;
   await setStatuses(tx, schema, [{ ...after, threadId, restored: true }]);
@@ -248,7 +250,7 @@ export function restoreEntry(
   return { action: cause === "heal" ? "heal" : "restore", thread: { schema, threadId }, details };
 }
 
-/** If the mark stays, a rebuild from nothing errs towards not restoring the thread unasked. */
+/** Removes the store's forgotten marks. Failure is safe: a rebuilt catalog would only take the thread as forgotten. */
 async function unmarkForgotten(context: Context, archives: ArchiveRecord[]): Promise<void> {
   try {
     const store = await requireOwnStore(context);

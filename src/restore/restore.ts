@@ -298,11 +298,16 @@ async function restoreBatch(context: Context, schema: string, archives: ArchiveR
   return restored;
 }
 
+/** Wrong settings fail the restore of a single thread too, which reports them. A warning would only repeat that. */
+function levelOf(code: string): "info" | "warn" {
+  return code === "usage" || code === "key" ? "info" : "warn";
+}
+
 /** Returns the archives that could be read. Once the store has been unavailable, it starts on no more of them. */
 async function unpackAll(context: Context, archives: ArchiveRecord[]): Promise<UnpackedArchive[]> {
   const { log } = context;
   const isCurrent = await catalogIsCurrent(context).catch((error: unknown) => {
-    log.warn(
+    log[levelOf(toProblem(error).code)](
       { error: toProblem(error).message },
       "The catalog could not be compared with the store, so each thread is checked",
     );
@@ -322,7 +327,7 @@ async function unpackAll(context: Context, archives: ArchiveRecord[]): Promise<U
     }
   });
   for (const [code, alike] of groupBy(errors, (error) => toProblem(error).code))
-    log.warn(
+    log[levelOf(code)](
       { code, threads: alike.length },
       "Archives of a batch could not be read, and are tried again one at a time",
     );

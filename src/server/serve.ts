@@ -15,7 +15,7 @@ import { quoted } from "../base/text.js";
 import { readStoreIdentity } from "../catalog/control.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import type { Context } from "../core/context.js";
-import { claimStore, requireCatalog, setUpWrappers } from "../core/init.js";
+import { claimStore, prepareCatalogForWrappers, requireCatalog } from "../core/init.js";
 import { refuseIfClone } from "../core/ownership.js";
 import { Database } from "../db/database.js";
 import { Monitor } from "../monitoring/monitor.js";
@@ -185,7 +185,7 @@ async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
       await requireCatalog(context);
       // A clone of the database would share its original's queue in Redis.
       await refuseIfClone(context);
-      await setUpWrappers(context);
+      await prepareCatalogForWrappers(context);
       return false;
     }
   }

@@ -19,6 +19,7 @@ import {
 import { idPatternFault, keyOf } from "./patterns.js";
 import { parseCron, parseTimeZone } from "./schedule.js";
 import { DEFAULT_LABEL_KEY, PACES, type PolicyRule, REMOVALS, ROLES, THREAD_STATES } from "./settings.js";
+import { STORE_FORMS } from "./wording.js";
 
 const because = (error: string, hint: string, ...path: string[]): z.core.$ZodCustomParams => ({
   error,
@@ -235,10 +236,7 @@ export const settingsSchema = z.strictObject({
   databasePasswordCommand: text
     .optional()
     .describe("A shell command that prints the current password, for a Postgres URL that has none."),
-  store: url(
-    /^((s3|az):\/\/[^/@:\s]+(\/|$)|file:\/\/\/)/i,
-    "s3://bucket/prefix, az://container/prefix or file:///folder",
-  )
+  store: url(/^((s3|az):\/\/[^/@:\s]+(\/|$)|file:\/\/\/)/i, STORE_FORMS)
     .optional()
     .describe("Where archives go: `s3://bucket/prefix`, `az://container/prefix` or `file:///folder`."),
   queueUrl: url(/^(rediss?|postgres(ql)?):\/\//i, "redis://host:6379 or postgres://host/database")

@@ -38,3 +38,6 @@ function editDistance(a: string, b: string): number {
   }
   return at(a.length - 1, b.length - 1);
 }
+
+/** The kinds of store, as messages name them. */
+export const STORE_FORMS = "s3://bucket/prefix, az://container/prefix or file:///folder";

@@ -2,6 +2,7 @@ import { resolve } from "node:path";
 import { fileURLToPath, pathToFileURL } from "node:url";
 import { UsageError } from "../base/errors.js";
 import type { S3Settings } from "../settings/settings.js";
+import { STORE_FORMS } from "../settings/wording.js";
 import { type BucketLocation, type FolderLocation, isPortableKey, type Store, type StoreLog } from "./store.js";
 
 /** Opens `s3://bucket/prefix`, `az://container/prefix` or `file:///folder`. Makes no request and creates nothing. */
@@ -18,7 +19,7 @@ export async function openStore(
   return new (await import("./s3.js")).S3Store(location, s3, env, log);
 }
 
-const FORMS = "Set COLDTHREAD_STORE to s3://bucket/prefix, az://container/prefix or file:///folder.";
+const FORMS = `Set COLDTHREAD_STORE to ${STORE_FORMS}.`;
 
 /** Parsed by hand, because `URL` silently resolves `..` and drops tabs. No error repeats the URL: it may hold a secret. */
 export function parseLocation(url: string): BucketLocation | FolderLocation {

@@ -11,7 +11,7 @@ import { threadsWithRows } from "../checkpoints/scan.js";
 import { eraseLateWrites, findLateWrittenThreads } from "../compliance/erase-late-writes.js";
 import { publishHolds, refreshHolds } from "../compliance/held-threads.js";
 import type { Context } from "../core/context.js";
-import { type ArchiveMode, type ArchiveRules, recordPolicy, requireProtection } from "../core/decide-threads.js";
+import { type ArchiveMode, type ArchiveRules, recordPolicy, requireEncryptionAndLock } from "../core/decide-threads.js";
 import { locateIds, type ScanScope, sweptSchemas, threadIdPages } from "../core/find-threads.js";
 import { removeAbandonedUploads, setPendingLocks } from "../core/finish-uploads.js";
 import { claimStore, requireCatalog } from "../core/init.js";
@@ -139,7 +139,7 @@ export async function prepareSweep(context: Context, request: ArchiveRequest): P
   const where = cleanWhere(request.where);
   const threadIds = await checkIdsAndKeys(context, layouts, { threadIds: request.threadIds, where }, hasCatalog);
   const absent = await absentThreads(db, { layouts, threadIds });
-  const rules = await requireProtection(context, request.rules);
+  const rules = await requireEncryptionAndLock(context, request.rules);
   await claimStore(context, { sweeps: true });
   return { layouts, absent, rules, threadIds, where };
 }

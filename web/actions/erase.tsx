@@ -34,7 +34,7 @@ export function eraseThread({ schema, threadId }: ThreadName): Action {
   };
 }
 
-export function erasePerson(selection: PersonSelection): Action {
+export function erasePersonAction(selection: PersonSelection): Action {
   return {
     ...ERASE,
     title: "Erase this person's threads",

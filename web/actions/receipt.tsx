@@ -26,7 +26,7 @@ const DRY_RUN_NAMES: OutcomeNames = {
   pending: ["Would wait", "warn"],
   erased: ["Already erased", "good"],
 };
-const ORDER = Object.keys(OUTCOME_NAMES) as Receipt["outcome"][];
+const OUTCOMES_WORST_FIRST = Object.keys(OUTCOME_NAMES) as Receipt["outcome"][];
 
 export function ErasureBadge({ erasure: { outcome, receipts } }: { erasure: Erasure }): JSX.Element {
   const [name, tone] = OUTCOME_NAMES[outcome];
@@ -84,7 +84,9 @@ export function ErasureView({ erasure }: { erasure: Erasure }): JSX.Element {
 }
 
 export function ThreadReceipts({ receipts }: { receipts: Receipt[] }): JSX.Element {
-  const worstFirst = receipts.toSorted((a, b) => ORDER.indexOf(a.outcome) - ORDER.indexOf(b.outcome));
+  const worstFirst = receipts.toSorted(
+    (a, b) => OUTCOMES_WORST_FIRST.indexOf(a.outcome) - OUTCOMES_WORST_FIRST.indexOf(b.outcome),
+  );
   return (
     <FoldedList title="Thread by thread" items={worstFirst}>
       {(receipt) => <ThreadReceipt receipt={receipt} />}
@@ -153,7 +155,7 @@ function ThreadReceipt({ receipt }: { receipt: Receipt }): JSX.Element {
 }
 
 function countByOutcome(receipts: Receipt[], dryRun: boolean): string {
-  const parts = ORDER.toReversed().flatMap((outcome) => {
+  const parts = OUTCOMES_WORST_FIRST.toReversed().flatMap((outcome) => {
     const threads = receipts.filter((receipt) => receipt.outcome === outcome).length;
     return threads > 0 ? `${count(threads)} ${(dryRun ? DRY_RUN_NAMES : OUTCOME_NAMES)[outcome][0].toLowerCase()}` : [];
   });

@@ -36,9 +36,9 @@ const ADDRESSES = {
   report: "get /api/v1/report",
 } as const satisfies { [N in RouteName]?: `${Routes[N]["method"]} ${Routes[N]["path"]}` };
 
-type UserText = keyof typeof ADDRESSES;
+type ConsoleRoute = keyof typeof ADDRESSES;
 
-export interface Request<N extends UserText> {
+export interface Request<N extends ConsoleRoute> {
   query?: QueryOf<N>;
   body?: BodyOf<N>;
   jobId?: string;
@@ -58,7 +58,7 @@ export class ApiError extends Error {
 /** What requests need from the current session. main.tsx sets it. */
 export const connection: { csrfToken: string | null; onSignedOut(): void } = { csrfToken: null, onSignedOut() {} };
 
-export async function call<N extends UserText>(name: N, request: Request<N> = {}): Promise<ResponseOf<N>> {
+export async function call<N extends ConsoleRoute>(name: N, request: Request<N> = {}): Promise<ResponseOf<N>> {
   return (await send(name, request)).json();
 }
 
@@ -93,7 +93,10 @@ export function save(file: string, content: Blob): void {
   setTimeout(() => URL.revokeObjectURL(address), 60_000);
 }
 
-async function send<N extends UserText>(name: N, { query, body, jobId = "", signal }: Request<N>): Promise<Response> {
+async function send<N extends ConsoleRoute>(
+  name: N,
+  { query, body, jobId = "", signal }: Request<N>,
+): Promise<Response> {
   const [method, template = ""] = ADDRESSES[name].split(" ");
   // A thread's id goes in the query or the body, since a path cannot carry every id.
   const path = template.replace("{id}", "-").replace("{jobId}", encodeURIComponent(jobId));

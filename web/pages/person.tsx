@@ -3,7 +3,7 @@ import { useState } from "preact/hooks";
 import { counted } from "../../src/base/text.js";
 import type { Erasure, Person, PersonHold, PersonThread } from "../../src/server/api/index.js";
 import { ActionButton } from "../actions/dialog.js";
-import { erasePerson, FIND_RECEIPT, withdrawPerson } from "../actions/erase.js";
+import { erasePersonAction, FIND_RECEIPT, withdrawPerson } from "../actions/erase.js";
 import { exportPerson } from "../actions/export.js";
 import { holdPerson, releasePerson } from "../actions/holds.js";
 import { ErasureBadge, ErasureView } from "../actions/receipt.js";
@@ -116,7 +116,7 @@ function Summary({ selection, person: { threads, owned, held, unlabelled, holds 
         </div>
         <div class="buttons">
           <ActionButton action={holdPerson(selection)} />
-          <ActionButton action={erasePerson(selection)} look="danger" />
+          <ActionButton action={erasePersonAction(selection)} look="danger" />
           {threads > 0 && <ActionButton action={exportPerson(selection)} look="primary" />}
         </div>
       </header>
