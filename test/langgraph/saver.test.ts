@@ -175,6 +175,8 @@ describe("with a catalog", () => {
     });
     const agent = supportAgent(wrapped);
     await agent.transcript("warm-up");
+    // Or the journal entries of earlier tests would be copied in the middle of the count.
+    await app.context.copier.finish();
     const spies = (["getTuple", "list", "put", "putWrites"] as const).map((method) => vi.spyOn(saver, method));
     const outer = (["getTuple", "list", "put", "putWrites"] as const).map((method) => vi.spyOn(wrapped, method));
     const queries = spyOnQueries();
