@@ -1,5 +1,5 @@
+// Loaded before each test file, so it imports nothing from src: that would load modules before a test can mock them.
 import { randomBytes } from "node:crypto";
-import { LOOPBACK } from "../../../src/cli/demo/throwaway-server.js";
 
 export interface S3Address {
   /** The endpoint. */
@@ -13,7 +13,7 @@ export interface S3Address {
 
 export function newS3Address(port: number): S3Address {
   return {
-    url: `http://${LOOPBACK}:${port}`,
+    url: `http://127.0.0.1:${port}`,
     port,
     region: "us-east-1",
     bucket: "coldthread-test",
