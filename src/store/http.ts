@@ -6,7 +6,7 @@ import { http, proxyAgent, proxyFor, proxyRefusal } from "../base/proxy.js";
 import { sleep, waitAfter } from "../base/retry.js";
 
 /** The parts of an SDK's signed request that go on the wire. */
-interface SignedRequest {
+export interface SignedRequest {
   protocol: string;
   hostname: string;
   port?: number;
@@ -19,7 +19,7 @@ interface SignedRequest {
   isDownload?: boolean;
 }
 
-interface Answer {
+export interface Answer {
   statusCode: number;
   headers: IncomingHttpHeaders;
   body: IncomingMessage | Buffer;
@@ -41,6 +41,8 @@ export function networkError(code: string): Error {
  * which fails a download whose reader is slow; and an abort signal turns off its middleware cache.
  */
 export class Transport {
+  /** Told of each request that was answered with 200. */
+  onAccepted: ((request: SignedRequest) => void) | undefined;
   private readonly agents = new Map<string, Agent>();
   private readonly destroyed = new AbortController();
 
@@ -60,6 +62,7 @@ export class Transport {
         request.on("response", (message) => {
           progress();
           if (message.statusCode === 407) return reject(proxyRefusal(407));
+          if (message.statusCode === 200) this.onAccepted?.(signed);
           receive(message, signed.isDownload ?? signed.query?.["x-id"] === "GetObject", progress).then(resolve, reject);
         });
         send(request, typeof signed.body === "string" ? Buffer.from(signed.body) : signed.body, progress);
@@ -105,7 +108,7 @@ export class Transport {
   }
 }
 
-function targetOf(path: string, query: NonNullable<SignedRequest["query"]>): string {
+export function targetOf(path: string, query: NonNullable<SignedRequest["query"]>): string {
   const search = Object.entries(query)
     .flatMap(([name, values]) => [values].flat().map((value) => `${encode(name)}=${encode(value ?? "")}`))
     .join("&");

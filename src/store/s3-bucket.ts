@@ -12,6 +12,7 @@ import { UsageError } from "../base/errors.js";
 import type { S3Settings } from "../settings/settings.js";
 import { Retrier, Transport } from "./http.js";
 import { CredentialsError, explain, isTransient, nullOn, toFailure } from "./s3-errors.js";
+import { Shortcut } from "./s3-shortcut.js";
 import type { BucketLocation } from "./store.js";
 
 /** Google Cloud Storage names versions only when asked in this way. Other providers ignore the header. */
@@ -25,6 +26,7 @@ export function versionOf(answer: { VersionId?: string }): string | null {
 /** Sends requests about one bucket and prefix, retries them, and explains their failures. */
 export class Bucket {
   readonly retrier: Retrier;
+  readonly shortcut: Shortcut;
   private readonly client: S3Client;
   private confirmed = false;
   private confirming: Promise<void> | undefined;
@@ -34,7 +36,9 @@ export class Bucket {
     readonly settings: S3Settings,
     env: NodeJS.ProcessEnv,
   ) {
-    this.client = createClient(settings, env, new Transport(settings.requestTimeout, env));
+    const transport = new Transport(settings.requestTimeout, env);
+    this.client = createClient(settings, env, transport);
+    this.shortcut = new Shortcut(this.client, transport);
     this.retrier = new Retrier(location.url, settings.attempts, (thrown, action) => {
       const failure = toFailure(thrown);
       return { error: explain(failure, action, location.bucket), transient: isTransient(failure) };
@@ -90,7 +94,7 @@ export class Bucket {
     return this.confirming;
   }
 
-  /** SeaweedFS creates a missing bucket on a write, so a mistyped name would withoutVersionWarning become a new store. */
+  /** SeaweedFS creates a missing bucket on a write, so a mistyped name would quietly become a new store. */
   async requireBucketOnce(): Promise<void> {
     if (!this.confirmed) await this.requireBucket();
   }

@@ -5,7 +5,6 @@ import {
   CompleteMultipartUploadCommand,
   CreateMultipartUploadCommand,
   GetObjectCommand,
-  type GetObjectCommandOutput,
   HeadObjectCommand,
   PutObjectCommand,
   type PutObjectRequest,
@@ -20,6 +19,7 @@ import { Bucket, versionOf } from "./s3-bucket.js";
 import { destroy, remove } from "./s3-delete.js";
 import { failureOf, isUnsupported, nullOn } from "./s3-errors.js";
 import { explainNoLock, extendLock, type LockHeaders, lockHeaders, protectionOf, setLegalHold } from "./s3-lock.js";
+import type { ObjectResponse } from "./s3-shortcut.js";
 import {
   type BucketLocation,
   checkKey,
@@ -166,7 +166,13 @@ class S3UploadRequests implements UploadRequests {
   async put(body: Part): Promise<string | null> {
     await this.bucket.requireBucketOnce();
     const input = { ...this.newObject(), ...bodyWithMd5(body) };
-    return versionOf(await this.create((s3) => s3.send(new PutObjectCommand(input))));
+    // The shortcut sends no lock headers.
+    const isProtected = this.protection.lock || this.protection.legalHold;
+    const object = await this.create(
+      async (s3) =>
+        (!isProtected && (await this.bucket.shortcut.put(this.key, input))) || s3.send(new PutObjectCommand(input)),
+    );
+    return versionOf(object);
   }
 
   async begin(): Promise<void> {
@@ -270,11 +276,15 @@ async function getObject(
   bucket: Bucket,
   { key, versionId }: ObjectRef,
   range?: string,
-): Promise<GetObjectCommandOutput | null> {
+): Promise<ObjectResponse | null> {
   const input = { ...bucket.address(key), VersionId: versionId ?? undefined, Range: range };
   try {
     return await bucket
-      .send("read", key, (s3) => s3.send(new GetObjectCommand(input)))
+      .send<ObjectResponse>(
+        "read",
+        key,
+        async (s3) => (!range && (await bucket.shortcut.get(key, versionId))) || s3.send(new GetObjectCommand(input)),
+      )
       .catch(nullOn("NoSuchKey", "NoSuchVersion"));
   } catch (error) {
     // A provider without versions may still hand out an id, and then refuse to be asked for it.
@@ -283,6 +293,6 @@ async function getObject(
   }
 }
 
-function toResponsePart({ Body, ETag, ContentLength, ContentRange }: GetObjectCommandOutput): ResponsePart {
+function toResponsePart({ Body, ETag, ContentLength, ContentRange }: ObjectResponse): ResponsePart {
   return { body: Body as Readable, etag: ETag, length: ContentLength, range: ContentRange };
 }
