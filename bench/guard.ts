@@ -1,4 +1,4 @@
-// What the guard adds to a row and to a saver's write, and what the read-through saver adds to a call.
+// What the guard adds to a row and to a saver's write, and what the JavaScript wrapper adds to a call.
 // Usage: npm run bench:guard -- [calls in a round] [rounds]
 import { randomUUID } from "node:crypto";
 import { emptyCheckpoint } from "@langchain/langgraph-checkpoint";
@@ -58,8 +58,8 @@ await withCleanup(async () => {
       await setGuard(context, added ? "on" : "off");
       return microseconds(put(saver));
     },
-    "read-through saver: the same `put`": (added) => microseconds(put(added ? wrapped : saver)),
-    "read-through saver: `getTuple`": (added) => microseconds(get(added ? wrapped : saver)),
+    "JavaScript wrapper: the same `put`": (added) => microseconds(put(added ? wrapped : saver)),
+    "JavaScript wrapper: `getTuple`": (added) => microseconds(get(added ? wrapped : saver)),
   };
 
   const [{ server_version }] = await db.query("show server_version");
