@@ -7,7 +7,7 @@ import { type Agent, createAgent, type View } from "./agent.js";
 import type { Random } from "./random.js";
 import type { Site } from "./site.js";
 
-/** What stands between an application and an archived thread: the read-through saver, the guard, or nothing. */
+/** What stands between an application and an archived thread: the wrapper, the guard, or nothing. */
 export const PROTECTIONS = ["wrapped", "guarded", "plain"] as const;
 export type Protection = (typeof PROTECTIONS)[number];
 

@@ -18,7 +18,7 @@ export interface Run {
 }
 
 const PROTECTED_BY: Record<Protection, string> = {
-  wrapped: "the read-through saver",
+  wrapped: "the wrapper",
   guarded: "the guard",
   plain: "neither",
 };

@@ -103,7 +103,7 @@ async function requireReadCommitted({ db }: Context, owner: string): Promise<voi
   const level = await defaultIsolation(db, owner);
   if (level.startsWith("read ")) return;
   throw new RefusedError(`Transactions default to ${level.toUpperCase()} here, so the guard would refuse every write`, {
-    hint: "Have the application write at READ COMMITTED, then add --force; or use the read-through saver alone.",
+    hint: "Have the application write at READ COMMITTED, then add --force; or use the wrapper alone.",
   });
 }
 

@@ -136,7 +136,7 @@ test("a store that is another's, or not the one with the archives, fails", async
   expect(await failures(mine, mine.settings.store)).toEqual(like(/ownership: .*Another database has used/));
 });
 
-test("a recent read-through saver, or the guard, protects a returning user", async () => {
+test("a recent wrapper, or the guard, protects a returning user", async () => {
   const { db, saver } = await databaseWith();
   const context = testContext({ url: db.ownerUrl });
   await init(context);

@@ -8,14 +8,14 @@ import { databaseWith, supportAgent } from "../support/conversations.js";
 import { runOneBatch } from "../support/internals.js";
 import { mustFire } from "../support/must-fire.js";
 
-/** The read-through saver, on the context's database and store. */
+/** The wrapper, on the context's database and store. */
 export function wrap(saver: PostgresSaver, { settings: { databaseUrl, store } }: Context, settings = {}, env = {}) {
   const wrapped = rehydrating(saver, { env, actor: "application", settings: { databaseUrl, store, ...settings } });
   onCleanup(() => wrapped.close());
   return wrapped;
 }
 
-/** `agent` goes through the read-through saver, and `plain` does not. */
+/** `agent` goes through the wrapper, and `plain` does not. */
 export async function applicationWith(...threadIds: string[]) {
   const { db, saver, agent: plain } = await databaseWith(...threadIds);
   const context = testContext(db);
