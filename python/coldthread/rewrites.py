@@ -12,8 +12,8 @@ from functools import partial
 from psycopg import Rollback
 from psycopg.errors import SerializationFailure
 
+from coldthread.checked_calls import HIDDEN, CheckedCalls, SaverRead
 from coldthread.errors import ColdthreadError
-from coldthread.read_through import HIDDEN, Reading, ReadThrough
 from coldthread.session import TABLES, Session
 
 _log = logging.getLogger("coldthread")
@@ -30,61 +30,61 @@ _SPAN = """select min(checkpoint->>'id' collate "C") as oldest, max(checkpoint->
 _PASS_GUARD = "select set_config('coldthread.restoring', 'on', true)"
 
 
-async def prune(through: ReadThrough, thread_ids: Sequence[str], strategy: str) -> None:
+async def prune(calls: CheckedCalls, thread_ids: Sequence[str], strategy: str) -> None:
     """Restores nothing: pruning is for freeing Postgres."""
     if isinstance(thread_ids, str):
         raise TypeError("thread_ids must be a sequence of thread ids, not a str")
     for thread_id in map(str, thread_ids):
         if strategy == "delete":
-            await through.forget(thread_id)
-        elif not await _prune_thread(through, thread_id, strategy):
+            await calls.forget(thread_id)
+        elif not await _prune_thread(calls, thread_id, strategy):
             _log.warning("A thread was not pruned: coldthread must keep its rows for now")
 
 
-async def _prune_thread(through: ReadThrough, thread_id: str, strategy: str) -> bool:
+async def _prune_thread(calls: CheckedCalls, thread_id: str, strategy: str) -> bool:
     async def threads(_: Session) -> list[str]:
         return [thread_id]
 
-    return await _rewrite(through, threads, lambda on: on.invoke("prune", [thread_id], strategy=strategy), whole=False)
+    return await _rewrite(calls, threads, lambda on: on.invoke("prune", [thread_id], strategy=strategy), whole=False)
 
 
-async def delete_for_runs(through: ReadThrough, run_ids: Sequence[str]) -> None:
+async def delete_for_runs(calls: CheckedCalls, run_ids: Sequence[str]) -> None:
     async def threads(on: Session) -> list[str]:
         return [row["thread_id"] for row in await on.query(_THREADS_OF_RUNS, {"runs": [*map(str, run_ids)]})]
 
-    if not await _rewrite(through, threads, lambda on: on.invoke("delete_for_runs", run_ids), whole=True):
+    if not await _rewrite(calls, threads, lambda on: on.invoke("delete_for_runs", run_ids), whole=True):
         raise _not_now()
 
 
-async def copy_thread(through: ReadThrough, source: str, target: str) -> None:
+async def copy_thread(calls: CheckedCalls, source: str, target: str) -> None:
     async def threads(_: Session) -> list[str]:
         return [source, target]
 
     # The copy's checkpoints may be older than the deleted chat's, and would then be taken for its late writes.
-    if (await through.tell(target, {})).next == "forgotten":
+    if (await calls.call_catalog(target, {})).next == "forgotten":
         raise ColdthreadError(f"The id {json.dumps(target)} was a deleted chat's. Copy to another id.", "refused")
-    if not await _rewrite(through, threads, lambda on: on.invoke("copy_thread", source, target), whole=True):
+    if not await _rewrite(calls, threads, lambda on: on.invoke("copy_thread", source, target), whole=True):
         raise _not_now()
-    [span] = await through.session.query(_SPAN, {"id": target})
+    [span] = await calls.session.query(_SPAN, {"id": target})
     if span["head"]:
-        await through.tell(target, {"write": "other", "own": span["head"], "copyOf": (source, span["oldest"])})
+        await calls.call_catalog(target, {"write": "other", "own": span["head"], "copyOf": (source, span["oldest"])})
 
 
 async def _rewrite(
-    through: ReadThrough,
+    calls: CheckedCalls,
     threads: Callable[[Session], Awaitable[list[str]]],
     change: Callable[[Session], Awaitable[object]],
     *,
     whole: bool,
 ) -> bool:
     """Returns False, and changes nothing, under a hold or a pause. `whole`: restores the threads first."""
-    session = through.session
+    session = calls.session
     archived: dict[str, str | None] = {}
     for attempt in range(_ROUNDS):
         await session.sleep(0.05 * max(0, attempt - 1) ** 2)
         restored = {}
         for thread_id in await threads(session) if whole else []:
-            restored[thread_id] = await through.read(thread_id, partial(_read_whole, session, thread_id))
+            restored[thread_id] = await calls.read(thread_id, partial(_read_whole, session, thread_id))
         if HIDDEN in restored.values():
             return False
         try:
@@ -106,15 +106,15 @@ async def _rewrite(
         if not at_risk:
             return True
         for thread_id in at_risk:
-            if not (await through.post("preserve", await through.tell(thread_id, {})))["removable"]:
+            if not (await calls.post("preserve", await calls.call_catalog(thread_id, {})))["removable"]:
                 return False
             archived[thread_id] = before[thread_id]
     raise ColdthreadError("The thread keeps changing. Try again once its run has ended.", "unavailable", True)
 
 
-async def _read_whole(session: Session, thread_id: str) -> Reading[str | None]:
+async def _read_whole(session: Session, thread_id: str) -> SaverRead[str | None]:
     digest = await _fingerprint(session, thread_id)
-    return Reading(digest, digest is not None, {"history": True})
+    return SaverRead(digest, digest is not None, {"history": True})
 
 
 async def _fingerprint(session: Session, thread_id: str) -> str | None:

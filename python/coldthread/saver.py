@@ -1,4 +1,4 @@
-"""The saver's interface, each call of it passed through `ReadThrough`."""
+"""The saver's interface, each call of it passed through `CheckedCalls`."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from langgraph.checkpoint.postgres.base import BasePostgresSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from coldthread import rewrites
+from coldthread.checked_calls import HIDDEN, CheckedCalls, Hidden, SaverRead
 from coldthread.errors import ColdthreadError
-from coldthread.read_through import HIDDEN, Hidden, Reading, ReadThrough
 from coldthread.serve import Serve
 from coldthread.session import Call, Session, Write
 
@@ -63,7 +63,7 @@ class RehydratingSaver(BaseCheckpointSaver[str]):
                 "inside any other wrapper. from_conn_string() gives a context manager: wrap what its `with` yields.",
                 "usage",
             )
-        self._through = ReadThrough(Session(saver), Serve(url, token, timeout))
+        self._calls = CheckedCalls(Session(saver), Serve(url, token, timeout))
         #: When a thread was last read and had no conversation.
         self._empty_at: dict[str, float] = {}
 
@@ -96,8 +96,8 @@ class RehydratingSaver(BaseCheckpointSaver[str]):
 
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> RehydratingSaver:
         clone = copy.copy(self)
-        clone._through = copy.copy(self._through)
-        clone._through.session = Session(self.saver.with_allowlist(extra_allowlist))
+        clone._calls = copy.copy(self._calls)
+        clone._calls.session = Session(self.saver.with_allowlist(extra_allowlist))
         return clone
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -176,45 +176,45 @@ class RehydratingSaver(BaseCheckpointSaver[str]):
 
     def delete_thread(self, thread_id: str) -> None:
         """Archives the thread and marks it forgotten, also under a hold or a pause. It then reads as empty."""
-        self._session.wait(self._through.forget(str(thread_id)))
+        self._session.wait(self._calls.forget(str(thread_id)))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._session.run(self._through.forget(str(thread_id)))
+        await self._session.run(self._calls.forget(str(thread_id)))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """Archives the rows first. Under a hold or a pause it leaves the thread as it is."""
-        self._session.wait(rewrites.prune(self._through, thread_ids, strategy))
+        self._session.wait(rewrites.prune(self._calls, thread_ids, strategy))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await self._session.run(rewrites.prune(self._through, thread_ids, strategy))
+        await self._session.run(rewrites.prune(self._calls, thread_ids, strategy))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Archives the rows first. It finds only runs that have a checkpoint in Postgres."""
-        self._session.wait(rewrites.delete_for_runs(self._through, run_ids))
+        self._session.wait(rewrites.delete_for_runs(self._calls, run_ids))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await self._session.run(rewrites.delete_for_runs(self._through, run_ids))
+        await self._session.run(rewrites.delete_for_runs(self._calls, run_ids))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Restores the source first, and gives the copy its labels."""
-        self._session.wait(rewrites.copy_thread(self._through, str(source_thread_id), str(target_thread_id)))
+        self._session.wait(rewrites.copy_thread(self._calls, str(source_thread_id), str(target_thread_id)))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await self._session.run(rewrites.copy_thread(self._through, str(source_thread_id), str(target_thread_id)))
+        await self._session.run(rewrites.copy_thread(self._calls, str(source_thread_id), str(target_thread_id)))
 
     @property
     def _session(self) -> Session:
-        return self._through.session
+        return self._calls.session
 
     async def _get_tuple(self, config: RunnableConfig) -> CheckpointTuple | Literal[Hidden.HIDDEN] | None:
-        thread_id, namespace, asked = _place_of(config)
+        thread_id, namespace, asked = _address_of(config)
 
-        async def read() -> Reading[CheckpointTuple | None]:
+        async def read() -> SaverRead[CheckpointTuple | None]:
             found: CheckpointTuple | None = await self._session.invoke("get_tuple", config)
             call: Call = _call_for(namespace, found) if found else {"namespace": namespace, "needs": asked}
-            return Reading(found, found is not None, call)
+            return SaverRead(found, found is not None, call)
 
-        found = await self._through.read(thread_id, read)
+        found = await self._calls.read(thread_id, read)
         if found is None and not asked and not namespace:
             if len(self._empty_at) >= _NEW_THREADS:
                 self._empty_at.clear()
@@ -224,40 +224,40 @@ class RehydratingSaver(BaseCheckpointSaver[str]):
     async def _list(self, config: RunnableConfig | None, **options: Any) -> builtins.list[CheckpointTuple]:
         if not config or _setting(config, "thread_id") is None:
             return await self._session.history(config, **options)
-        thread_id, namespace, asked = _place_of(config)
+        thread_id, namespace, asked = _address_of(config)
 
-        async def read() -> Reading[builtins.list[CheckpointTuple]]:
+        async def read() -> SaverRead[builtins.list[CheckpointTuple]]:
             found = await self._session.history(config, **options)
             # A trim keeps each namespace's newest checkpoints, so a full page of one namespace misses none.
             full = _setting(config, "checkpoint_ns") is not None and len(found) == (1 if asked else options["limit"])
             call: Call = _call_for(namespace, found[-1]) if found else {"namespace": namespace}
-            return Reading(found, bool(found), {**call, "history": not full})
+            return SaverRead(found, bool(found), {**call, "history": not full})
 
-        found = await self._through.read(thread_id, read)
+        found = await self._calls.read(thread_id, read)
         return [] if found is HIDDEN else found
 
     async def _get_delta_channel_history(
         self, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         """A trim keeps all that the checkpoints which it keeps are rebuilt from."""
-        thread_id, namespace, asked = _place_of(config)
+        thread_id, namespace, asked = _address_of(config)
 
-        async def read() -> Reading[Mapping[str, DeltaChannelHistory]]:
+        async def read() -> SaverRead[Mapping[str, DeltaChannelHistory]]:
             histories = await self._session.invoke("get_delta_channel_history", config=config, channels=channels)
             found = any(history["writes"] or "seed" in history for history in histories.values())
-            return Reading(histories, found, {"namespace": namespace, "needs": asked})
+            return SaverRead(histories, found, {"namespace": namespace, "needs": asked})
 
-        histories = await self._through.read(thread_id, read)
+        histories = await self._calls.read(thread_id, read)
         return {channel: {"writes": []} for channel in channels} if histories is HIDDEN else histories
 
     async def _get_transcript(self, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
-        thread_id, namespace, asked = _place_of(config)
+        thread_id, namespace, asked = _address_of(config)
 
-        async def read() -> Reading[_Transcript]:
+        async def read() -> SaverRead[_Transcript]:
             transcript = await self._session.invoke("get_transcript", config=config, ref=ref)
-            return Reading(transcript, True, {"namespace": namespace, "needs": asked})
+            return SaverRead(transcript, True, {"namespace": namespace, "needs": asked})
 
-        transcript = await self._through.read(thread_id, read)
+        transcript = await self._calls.read(thread_id, read)
         if transcript is HIDDEN:
             raise ColdthreadError(f"Thread {json.dumps(thread_id)} was deleted.", "not-found")
         return transcript
@@ -269,7 +269,7 @@ class RehydratingSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        thread_id, namespace, parent = _place_of(config)
+        thread_id, namespace, parent = _address_of(config)
         # A first checkpoint would hide an archive for good, so this write alone is checked beforehand too.
         if not parent and not namespace and not self._was_just_empty(thread_id):
             if await self._get_tuple(config) is HIDDEN:
@@ -279,15 +279,15 @@ class RehydratingSaver(BaseCheckpointSaver[str]):
         call: Call = {"namespace": namespace, "needs": parent, "own": checkpoint["id"]}
         call["write"] = "input" if metadata.get("source") == "input" and not namespace else "other"
         write = Write("put", (config, checkpoint, metadata, new_versions))
-        return cast(RunnableConfig, await self._through.write(thread_id, call, config, write))
+        return cast(RunnableConfig, await self._calls.write(thread_id, call, config, write))
 
     async def _put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
     ) -> None:
-        thread_id, namespace, checkpoint_id = _place_of(config)
+        thread_id, namespace, checkpoint_id = _address_of(config)
         call: Call = {"namespace": namespace, "needs": checkpoint_id}
         call["write"] = "answer" if any(channel == "__resume__" for channel, _ in writes) else "other"
-        await self._through.write(thread_id, call, config, Write("put_writes", (config, writes, task_id, task_path)))
+        await self._calls.write(thread_id, call, config, Write("put_writes", (config, writes, task_id, task_path)))
 
     def _was_just_empty(self, thread_id: str) -> bool:
         since = self._empty_at.pop(thread_id, None)
@@ -309,7 +309,7 @@ def _setting(config: RunnableConfig, name: str) -> Any:
     return config.get("configurable", {}).get(name)
 
 
-def _place_of(config: RunnableConfig) -> tuple[str, str, str | None]:
+def _address_of(config: RunnableConfig) -> tuple[str, str, str | None]:
     """The thread, the namespace and the checkpoint."""
     checkpoint_id = _setting(config, "checkpoint_id")
     thread_id = str(config["configurable"]["thread_id"])
@@ -317,5 +317,5 @@ def _place_of(config: RunnableConfig) -> tuple[str, str, str | None]:
 
 
 def _call_for(namespace: str, found: CheckpointTuple) -> Call:
-    parent = _place_of(found.parent_config)[2] if found.parent_config else None
-    return {"namespace": namespace, "needs": parent, "own": _place_of(found.config)[2]}
+    parent = _address_of(found.parent_config)[2] if found.parent_config else None
+    return {"namespace": namespace, "needs": parent, "own": _address_of(found.config)[2]}

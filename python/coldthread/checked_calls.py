@@ -30,7 +30,7 @@ _LONGEST_PAUSE = 0.2
 #: The guard's refusals of a write to an archived thread, and to an erased one.
 _REFUSED_BY_GUARD = ("CT001", "CT003")
 
-_PLACE = f"""select {SCHEMA} as schema,
+_SCHEMA_AND_DATABASE = f"""select {SCHEMA} as schema,
   current_database() || '/' || extract(epoch from pg_postmaster_start_time()) as database"""
 _OWN_LOCK = """select from pg_locks where locktype = 'advisory' and pid = pg_backend_pid() and objsubid = 1
   and classid::bigint << 32 | objid::bigint = coldthread.thread_lock_key(%(schema)s, %(id)s)"""
@@ -46,13 +46,13 @@ HIDDEN: Final = Hidden.HIDDEN
 
 
 @dataclass(frozen=True)
-class Reading(Generic[T]):
+class SaverRead(Generic[T]):
     value: T
     found: bool
     call: Call
 
 
-class ReadThrough:
+class CheckedCalls:
     def __init__(self, session: Session, serve: Serve) -> None:
         self.session = session
         self._serve = serve
@@ -60,29 +60,29 @@ class ReadThrough:
         self._epochs: dict[str, tuple[str, int]] = {}
         self._keys: list[str] = []
 
-    async def read(self, thread_id: str, read: Callable[[], Awaitable[Reading[T]]]) -> T | Literal[Hidden.HIDDEN]:
-        """Returns a reading only if the thread's epoch was the same before and after it."""
+    async def read(self, thread_id: str, read: Callable[[], Awaitable[SaverRead[T]]]) -> T | Literal[Hidden.HIDDEN]:
+        """Returns what was read only if the thread's epoch was the same before and after it."""
         before = self._epochs.get(thread_id)
         for _ in range(_ROUNDS):
-            reading = await read()
-            answer = await self.tell(thread_id, reading.call)
+            result = await read()
+            answer = await self.call_catalog(thread_id, result.call)
             steady = before == (answer.schema, answer.epoch) or (before is None and answer.epoch == 0)
             epoch = answer.epoch
             if answer.next in ("archived", "trimmed"):
-                epoch = await self._restore(answer, reading.call)
+                epoch = await self._restore(answer, result.call)
             elif answer.next == "erased":
                 await self._delete_late_writes(thread_id)
             elif steady:
-                if not await self._is_doubtful(answer, reading.found):
-                    return reading.value
-                recalled = await self.post("recall", answer, found=reading.found)
+                if not await self._is_doubtful(answer, result.found):
+                    return result.value
+                recalled = await self.post("recall", answer, found=result.found)
                 if recalled.get("hidden"):
                     return HIDDEN
                 epoch = recalled["epoch"]
                 if epoch == answer.epoch:
-                    return reading.value
+                    return result.value
             before = (answer.schema, epoch)
-        raise _keeps_moving(thread_id)
+        raise _archived_too_often(thread_id)
 
     async def write(self, thread_id: str, call: Call, config: RunnableConfig, write: Write) -> Any:
         """A write that lands on an archived thread has the archive put back under it."""
@@ -100,21 +100,23 @@ class ReadThrough:
                 with _suppressing(*_REFUSED_BY_GUARD):
                     written = [await session.invoke(write.method, *write.args)]
             if not _lets_write_stand(answer, keys):
-                await self._settle(thread_id, call, lambda keys: session.call(thread_id, _labelled(call, config, keys)))
+                await self._call_until_write_stands(
+                    thread_id, call, lambda keys: session.call(thread_id, _labelled(call, config, keys))
+                )
             if written:
                 return written[0]
-        raise _keeps_moving(thread_id)
+        raise _archived_too_often(thread_id)
 
     async def forget(self, thread_id: str) -> None:
-        answer = await self.tell(thread_id, {})
+        answer = await self.call_catalog(thread_id, {})
         try:
             await self.post("forget", answer, hide=True)
         except ColdthreadError as error:
             if error.code != "not-found":
                 raise
 
-    async def tell(self, thread_id: str, call: Call) -> Answer:
-        return await self._ask(thread_id, lambda: self.session.call(thread_id, call))
+    async def call_catalog(self, thread_id: str, call: Call) -> Answer:
+        return await self._wait_for_answer(thread_id, lambda: self.session.call(thread_id, call))
 
     async def post(self, action: Action, thread: Answer, **fields: object) -> dict[str, Any]:
         # `serve` would wait for that lock, and the application for `serve`.
@@ -137,13 +139,15 @@ class ReadThrough:
                     written.append(await transaction.invoke(write.method, *write.args))
             return answer
 
-        await self._settle(thread_id, call, check_and_write)
+        await self._call_until_write_stands(thread_id, call, check_and_write)
         return written[0]
 
-    async def _settle(self, thread_id: str, call: Call, send: Callable[[list[str]], Awaitable[Answer | None]]) -> None:
+    async def _call_until_write_stands(
+        self, thread_id: str, call: Call, send: Callable[[list[str]], Awaitable[Answer | None]]
+    ) -> None:
         for _ in range(_ROUNDS):
             keys = self._keys
-            answer = await self._ask(thread_id, partial(send, keys))
+            answer = await self._wait_for_answer(thread_id, partial(send, keys))
             if _lets_write_stand(answer, keys):
                 return
             if answer.next == "erased":
@@ -152,9 +156,9 @@ class ReadThrough:
                 raise ColdthreadError(f"{message} Start a new conversation.", "refused")
             if answer.next in ("archived", "trimmed"):
                 await self._restore(answer, call)
-        raise _keeps_moving(thread_id)
+        raise _archived_too_often(thread_id)
 
-    async def _ask(self, thread_id: str, attempt: Callable[[], Awaitable[Answer | None]]) -> Answer:
+    async def _wait_for_answer(self, thread_id: str, attempt: Callable[[], Awaitable[Answer | None]]) -> Answer:
         """Waits out an archive or a restore in progress, holding no connection meanwhile."""
         deadline = time.monotonic() + self._serve.timeout
         pause = 0.002
@@ -206,8 +210,8 @@ class ReadThrough:
         await self.session.query(f"with {deletes} select 1", {"id": thread_id})
 
     async def _post(self, action: Action, thread_id: str, fields: dict[str, object]) -> dict[str, Any]:
-        [place] = await self.session.query(_PLACE)
-        body = {**place, "threadId": thread_id, **fields}
+        [database] = await self.session.query(_SCHEMA_AND_DATABASE)
+        body = {**database, "threadId": thread_id, **fields}
         return await self._serve.post(action, body, blocking=not self.session.is_async)
 
 
@@ -233,6 +237,6 @@ def _suppressing(*sqlstates: str) -> Iterator[None]:
             raise
 
 
-def _keeps_moving(thread_id: str) -> ColdthreadError:
+def _archived_too_often(thread_id: str) -> ColdthreadError:
     message = f"Thread {json.dumps(thread_id)} is archived again as fast as it is restored."
     return ColdthreadError(f"{message} Stop the sweep that takes threads of any age.", "unavailable", True)
