@@ -1,8 +1,19 @@
 import { availableParallelism } from "node:os";
 import { defineConfig } from "vitest/config";
+import { BaseSequencer, type TestSpecification } from "vitest/node";
 import { LeftOutReporter } from "./test/support/left-out-reporter.js";
 
 const MOCKING_MODULES = ["test/format/age-loading.test.ts", "test/sweep/pace.test.ts", "test/store/folder.test.ts"];
+
+/** Vitest starts the largest files first. These are small and slow, so they would run last, with the other workers idle. */
+const START_FIRST = /test\/(python\/(pytest|aegra)|demo\/demo)\.test\.ts$/;
+
+class SlowFirst extends BaseSequencer {
+  override async sort(files: TestSpecification[]): Promise<TestSpecification[]> {
+    const rank = ({ moduleId }: TestSpecification) => (START_FIRST.test(moduleId) ? 0 : 1);
+    return (await super.sort(files)).toSorted((a, b) => rank(a) - rank(b));
+  }
+}
 
 const common = {
   setupFiles: "test/support/file-setup.ts",
@@ -19,6 +30,7 @@ export default defineConfig({
     globalSetup: "test/support/global-setup.ts",
     reporters: ["default", new LeftOutReporter()],
     slowTestThreshold: 5000,
+    sequence: { sequencer: SlowFirst },
     projects: [
       // Loading LangGraph and the AWS SDK afresh for every file would take a third of the run.
       {
