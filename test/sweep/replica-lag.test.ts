@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import { ReplicaLag } from "../../src/sweep/run-batches.js";
+import { ReplicaLag } from "../../src/sweep/pace.js";
 
 /** Returns the function that takes one look, in seconds, and gives the lag for which the sweep must wait. */
 function watchingReplica() {
