@@ -1,4 +1,5 @@
 // Decodes the values that LangGraph stores, in any of its encodings, without running anything.
+// The values are for people to read, so credentials in their metadata are masked. Archiving and restoring decode nothing.
 
 import { createCipheriv, timingSafeEqual } from "node:crypto";
 import { UsageError } from "../base/errors.js";
@@ -55,7 +56,7 @@ export class Decoder {
       case "pickle":
         return unreadable("pickle", bytes);
       default:
-        return unreadable(type.includes("+") ? "encrypted" : "unknown-encoding", bytes);
+        return unreadable("unknown-encoding", bytes);
     }
   }
 

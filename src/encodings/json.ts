@@ -1,3 +1,4 @@
+import { maskIfMetadata } from "./credentials.js";
 import { fromArguments, fromKeywords } from "./instances.js";
 import { DecodeFailure, type Siblings, ValueReader } from "./reader.js";
 import { entriesOf, type Fields, field, fromEntries, isFields, type Value } from "./value.js";
@@ -56,7 +57,8 @@ export class JsonReader extends ValueReader {
       const key = this.#string();
       this.#expect(COLON);
       const escapes = key === ESCAPED && !this.#escaped;
-      entries.push([key, escapes ? this.#plainData(depth + 1) : this.readValue(depth + 1, siblings)]);
+      const value = escapes ? this.#plainData(depth + 1) : this.readValue(depth + 1, siblings);
+      entries.push([key, maskIfMetadata(key, value)]);
     } while (this.#take(COMMA));
     this.#expect(CLOSE_OBJECT);
 

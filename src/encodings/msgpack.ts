@@ -1,3 +1,4 @@
+import { maskIfMetadata } from "./credentials.js";
 import { fromArguments, fromKeywords } from "./instances.js";
 import { DecodeFailure, type Siblings, ValueReader } from "./reader.js";
 import { bytesValue, fromEntries, sha256, tagged, unreadable, type Value } from "./value.js";
@@ -42,7 +43,7 @@ export class MsgpackReader extends ValueReader {
     while (entries.length < length) {
       const key = this.readValue(depth + 1, siblings);
       if (typeof key !== "string") this.countMemory(64);
-      entries.push([key, this.readValue(depth + 1, siblings)]);
+      entries.push([key, maskIfMetadata(key, this.readValue(depth + 1, siblings))]);
     }
     return fromEntries(entries);
   }

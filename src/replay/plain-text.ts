@@ -1,6 +1,7 @@
 // Shows decoded values as text for people. It must also run in a browser.
 
 import { counted, printable } from "../base/text.js";
+import { folded } from "../encodings/fold.js";
 import { isFields, isTagged, type Repeat, type Tagged, type UnreadableReason, type Value } from "../encodings/value.js";
 
 const LINE_WIDTH = 72;
@@ -21,14 +22,16 @@ export function printableLines(text: string): string[] {
   return text.split(/\r?\n/).map((line) => line.split("\t").map(printable).join("\t"));
 }
 
-/** A value for a person to read: text as it is, and the rest much like JSON. It is not yet escaped. */
+/** A value for a person to read: text as it is, files described, and the rest much like JSON. It is not yet escaped. */
 export function showValue(value: Value): string {
-  return typeof value === "string" && value !== "" ? value : showIndented(value, "");
+  const shown = folded(value);
+  return typeof shown === "string" && shown !== "" ? shown : showIndented(shown, "");
 }
 
 /** Shows an object with one field to a line. */
 export function showFields(value: Value): string {
-  const fields = isFields(value) && !Object.hasOwn(value, "$class") ? Object.entries(value) : [];
+  const shown = folded(value);
+  const fields = isFields(shown) && !Object.hasOwn(shown, "$class") ? Object.entries(shown) : [];
   const lines = fields.map(([key, part]) => `${showKey(key)}: ${showValue(part).replaceAll("\n", "\n  ")}`);
   return lines.join("\n") || showValue(value);
 }
