@@ -80,15 +80,21 @@ export async function catalogIsCurrent(context: Context): Promise<boolean> {
 
 /** Before a thread is read. Live threads need no store on a server that has not changed since it last owned it. */
 export async function refuseIfErasedInStore(context: Context, thread: ThreadName): Promise<void> {
+  await (await openErasureCheck(context))(thread);
+}
+
+/** `refuseIfErasedInStore` for many threads. The function that it returns asks Postgres only about erased ones. */
+export async function openErasureCheck(context: Context): Promise<(thread: ThreadName) => Promise<void>> {
   const { db, settings } = context;
-  if (!settings.store || ((await recogniseServer(db, db.route)).unchanged && !(await isRebuilding(db)))) return;
-  const identity = await readStoreIdentity(db);
-  if (!identity) return;
+  const trusted = !settings.store || ((await recogniseServer(db, db.route)).unchanged && !(await isRebuilding(db)));
+  const identity = trusted ? null : await readStoreIdentity(db);
+  if (!identity) return async () => {};
   const store = await context.store();
-  const digest = threadDigest(identity.salt, thread.schema, thread.threadId);
-  const [marker, erasures] = await Promise.all([readMarker(store), erasureKeys(store, digest)]);
-  await requireOwnMarker(context, store, marker);
-  if (await hasUnknownTombstone(db, digest, erasures)) throw erasedInStore(thread);
+  await requireOwnMarker(context, store, await readMarker(store));
+  return async (thread) => {
+    const digest = threadDigest(identity.salt, thread.schema, thread.threadId);
+    if (await hasUnknownTombstone(db, digest, await erasureKeys(store, digest))) throw erasedInStore(thread);
+  };
 }
 
 /** For a thread with no rows that a catalog in mid-rebuild does not know: throws unless the store has no archive of it either. */
