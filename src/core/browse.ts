@@ -11,6 +11,7 @@ import {
 } from "../catalog/listing.js";
 import { readThread, type ThreadStatus } from "../catalog/threads.js";
 import { scanThreadIds, threadIdsWithPrefix } from "../checkpoints/scan.js";
+import { withMaskedLabels } from "../encodings/credentials.js";
 import type { Context } from "./context.js";
 import { describeThreads, type ThreadSummary } from "./describe-threads.js";
 import { openSource } from "./find-threads.js";
@@ -126,7 +127,8 @@ export async function readThreadDetails(context: Context, threadId: string): Pro
   if (!described) throw noSuchThread(schema, threadId);
   const { summary } = described;
   const generations: ListedArchive[] = [];
-  for await (const page of archivePages(db, { schemas: [schema], threadIds: [threadId] })) generations.push(...page);
+  for await (const page of archivePages(db, { schemas: [schema], threadIds: [threadId] }))
+    generations.push(...page.map(withMaskedLabels));
   return {
     ...summary,
     restoredAt: (await readThread(db, schema, threadId)).restoredAt,
@@ -172,7 +174,7 @@ export async function* list(
   filter: ArchiveFilter = {},
 ): AsyncGenerator<ListedArchive, UnlabelledCount> {
   const scoped = await archiveFilterOf(context, filter);
-  for await (const page of archivePages(context.db, scoped)) yield* page;
+  for await (const page of archivePages(context.db, scoped)) yield* page.map(withMaskedLabels);
   return { unlabelled: await countUnlabelled(context.db, scoped) };
 }
 

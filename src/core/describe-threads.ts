@@ -9,6 +9,7 @@ import { defaultThreadRecord, readThreads, type ThreadStatus } from "../catalog/
 import type { Layout } from "../checkpoints/layout.js";
 import { earliest, latest } from "../checkpoints/lineage.js";
 import { readThreadStates, type ThreadFacts } from "../checkpoints/state.js";
+import { withMaskedLabels } from "../encodings/credentials.js";
 import { matchHoldFilters } from "../policy/decide.js";
 import { labelKeys, type ThreadLabels } from "../policy/labels.js";
 import type { Context } from "./context.js";
@@ -34,7 +35,10 @@ export interface ThreadSummary
 }
 
 interface DescribedThread {
+  /** For people to read: labels that are credentials are masked. */
   summary: ThreadSummary;
+  /** As they are, to be matched against a filter. */
+  labels: ThreadLabels;
   /** Its archives and its live rows, each with the period that it covers. */
   parts: Pick<ThreadFacts, "firstActivity" | "lastActivity">[];
 }
@@ -103,7 +107,7 @@ export async function describeThreads(
           held: record.held || matchHoldFilters(thread, filters).holding.length > 0,
           ...{ damaged: damaged.has(threadId), generation, sourceBytes, storedBytes, archivedAt, retainUntil },
         };
-        return { summary, parts };
+        return { summary: withMaskedLabels(summary), labels: thread, parts };
       });
     },
     { snapshot: true },

@@ -231,7 +231,7 @@ export async function matchThreads(
             (!since || (lastActivity && lastActivity >= since)) && (!until || (firstActivity && firstActivity < until)),
         ),
     )
-    .map(({ summary }) => ({ summary, match: matchLabels(summary, where) }));
+    .map(({ summary, labels }) => ({ summary, match: matchLabels(labels, where) }));
   return {
     selected: inScope.filter(({ match }) => match === "yes").map(({ summary }) => summary),
     unlabelled: inScope.filter(({ match }) => match === "unlabelled" || match === "unread").length,

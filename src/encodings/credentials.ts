@@ -51,7 +51,7 @@ export function maskCredentials(value: Value): Value {
 }
 
 /** The value of one key of metadata, or of one label. */
-export function maskUnder(key: string, value: Value): Value {
+function maskUnder(key: string, value: Value): Value {
   if (value === null || value === "" || typeof value === "boolean") return value;
   const words = key
     .slice(-80)
@@ -62,3 +62,18 @@ export function maskUnder(key: string, value: Value): Value {
   const isToken = typeof value !== "number" && TOKEN_KEY.test(words) && !HARMLESS_TOKEN_KEY.test(words);
   return isToken || CREDENTIAL_KEY.test(words) ? MASK : maskCredentials(value);
 }
+
+/** A thread or an archive as it is shown. A label is a key of metadata, so it can be a credential too. */
+export function withMaskedLabels<T extends Record<"labels" | "owners" | "metadata", LabelValues>>(labelled: T): T {
+  const mask = (values: LabelValues): Fields =>
+    Object.fromEntries(
+      Object.entries(values).map(([key, value]) => [
+        key,
+        Array.isArray(value) ? value.map((each) => maskUnder(key, each)) : maskUnder(key, value),
+      ]),
+    );
+  const { labels, owners, metadata } = labelled;
+  return { ...labelled, labels: mask(labels), owners: mask(owners), metadata: mask(metadata) };
+}
+
+type LabelValues = Record<string, string[] | string | null>;
