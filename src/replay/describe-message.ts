@@ -1,6 +1,6 @@
 // Puts one message into words, for the terminal, the HTML file and the console. It must also run in a browser.
 
-import { type Attachment, describeAttachment } from "../encodings/attachments.js";
+import { type Attachment, describeAttachment, inertPictureUrl } from "../encodings/attachments.js";
 import { attachmentsIn } from "../encodings/fold.js";
 import { type Call, isMarkedSummary, type MessagePart, messageParts, speakerOf } from "../encodings/message-parts.js";
 import { type Message, textField, type Value } from "../encodings/value.js";
@@ -65,6 +65,14 @@ export function messageEntries(message: Message): TranscriptEntry[] {
 export function valueEntry(heading: Heading, value: Value): TranscriptEntry {
   const attachments = attachmentsIn(value);
   return { ...heading, text: showValue(value), ...(attachments.length > 0 && { attachments }) };
+}
+
+/** Those of the entry's files that a page may show as they are. */
+export function picturesOf({ attachments = [] }: TranscriptEntry): { url: string; description: string }[] {
+  return attachments.flatMap((attachment) => {
+    const url = inertPictureUrl(attachment);
+    return url === undefined ? [] : { url, description: describeAttachment(attachment) };
+  });
 }
 
 function partEntry(heading: Heading, part: Exclude<MessagePart, { kind: "call" }>): TranscriptEntry {

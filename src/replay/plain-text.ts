@@ -4,6 +4,8 @@ import { counted, printable } from "../base/text.js";
 import { folded } from "../encodings/fold.js";
 import { isFields, isTagged, type Repeat, type Tagged, type UnreadableReason, type Value } from "../encodings/value.js";
 
+export { isVector } from "../encodings/fold.js";
+
 const LINE_WIDTH = 72;
 const UNREADABLE: Record<UnreadableReason, string> = {
   pickle: "a Python pickle, not loaded",

@@ -1,10 +1,11 @@
 import type { JSX } from "preact";
 import { useMemo, useState } from "preact/hooks";
-import type { TranscriptEntry } from "../../src/replay/describe-steps.js";
+import type { TranscriptEntry } from "../../src/replay/describe-message.js";
 import { clock, dateAndTime } from "../base/format.js";
 import { Icon, type IconName } from "../ui/icon.js";
 import { LongUserText, UserText } from "../ui/text.js";
 import { LongList } from "./long-list.js";
+import { Pictures } from "./pictures.js";
 import type { DescribedStep, StepCursor } from "./steps.js";
 
 /** A step that brings in a long history is split, so that only the part in view is drawn. */
@@ -98,7 +99,7 @@ export function Entries({ entries }: { entries: TranscriptEntry[] }): JSX.Elemen
   return (
     <>
       {groups.map((group, index) => (
-        <div key={index} class={`said ${group[0]?.tone}`}>
+        <div key={index} class={`said ${group[0]?.tone}${group[0]?.aside ? " aside" : ""}`}>
           {group.map((entry) => (
             <Line key={entry.label} entry={entry} />
           ))}
@@ -112,7 +113,8 @@ function isOutcome({ tone, label }: TranscriptEntry): boolean {
   return tone === "answer" || (tone === "note" && label.startsWith("Answer"));
 }
 
-export function Line({ entry: { tone, label, text } }: { entry: TranscriptEntry }): JSX.Element {
+export function Line({ entry }: { entry: TranscriptEntry }): JSX.Element {
+  const { tone, label, text } = entry;
   const icon = ICONS[tone];
   return (
     <div class={`line ${tone}`}>
@@ -122,6 +124,7 @@ export function Line({ entry: { tone, label, text } }: { entry: TranscriptEntry 
       </div>
       <div class="body">
         <LongUserText text={text} code={tone === "tool" || tone === "data" || tone === "removed"} />
+        <Pictures entry={entry} />
       </div>
     </div>
   );

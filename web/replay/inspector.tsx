@@ -3,14 +3,16 @@ import { useMemo, useState } from "preact/hooks";
 import { counted } from "../../src/base/text.js";
 import type { Value } from "../../src/encodings/value.js";
 import { changesBetween } from "../../src/replay/changes.js";
-import { type TranscriptEntry, valueEntries } from "../../src/replay/describe-steps.js";
+import type { TranscriptEntry } from "../../src/replay/describe-message.js";
+import { valueEntries } from "../../src/replay/describe-steps.js";
 import type { Change, State } from "../../src/replay/model.js";
-import { showValue } from "../../src/replay/plain-text.js";
+import { isVector, showValue } from "../../src/replay/plain-text.js";
 import { Icon } from "../ui/icon.js";
 import { Empty, type Fact, Facts, Notice, Switch } from "../ui/parts.js";
 import { LongUserText, UserText, When } from "../ui/text.js";
 import { Line } from "./chat.js";
 import { LongList } from "./long-list.js";
+import { Pictures } from "./pictures.js";
 import type { DescribedStep, StateCache, StepCursor } from "./steps.js";
 
 const VIEWS = [
@@ -106,13 +108,14 @@ function changeRows(change: Change): Row[] {
     case "splice": {
       const { added, removed } = change;
       const remarks = [removed.length > 0 && `${removed.length} removed`, added.length > 0 && `${added.length} added`];
-      return rows(remarks.filter(Boolean).join(", "), removed, added);
+      const asRows = (items: Value[]): Value[] => (isVector(items) ? [items] : items);
+      return rows(remarks.filter(Boolean).join(", "), asRows(removed), asRows(added));
     }
   }
 }
 
 function itemsOf(value: Value): Value[] {
-  return Array.isArray(value) && value.length > 0 ? value : [value];
+  return Array.isArray(value) && value.length > 0 && !isVector(value) ? value : [value];
 }
 
 function RowView({ row }: { row: Row }): JSX.Element {
@@ -124,7 +127,16 @@ function RowView({ row }: { row: Row }): JSX.Element {
     );
   }
   const show = (entry: TranscriptEntry, index: number): JSX.Element => (
-    <div key={index}>{entry.tone === "data" ? <LongUserText text={entry.text} code /> : <Line entry={entry} />}</div>
+    <div key={index}>
+      {entry.tone === "data" ? (
+        <>
+          <LongUserText text={entry.text} code />
+          <Pictures entry={entry} />
+        </>
+      ) : (
+        <Line entry={entry} />
+      )}
+    </div>
   );
   return (
     <div class={`held ${row.sign ?? ""}`}>
