@@ -1,6 +1,5 @@
 // What a batch is, and how threads are grouped into batches within the limits.
 
-import { sleep } from "../base/retry.js";
 import type { ArchiveMode, ArchiveRules, Candidate } from "../core/decide-threads.js";
 import type { Failed, Skipped } from "../core/outcomes.js";
 import type { PolicyOverrides } from "../policy/decide.js";
@@ -61,20 +60,4 @@ export async function* intoBatches(
     }
   }
   if (batch) yield batch;
-}
-
-/** Keeps a flow to a number of bytes a second. With no rate it never waits. */
-export class Throttle {
-  private freeAt = 0;
-
-  constructor(private readonly bytesPerSecond: number | undefined) {}
-
-  /** Counts `bytes`, and waits until the rate allows for the bytes of earlier calls, or until `signal` aborts. */
-  async take(bytes: number, signal?: AbortSignal): Promise<void> {
-    if (!this.bytesPerSecond) return;
-    const now = performance.now();
-    const wait = this.freeAt - now;
-    this.freeAt = Math.max(this.freeAt, now) + (1000 * bytes) / this.bytesPerSecond;
-    if (wait > 0) await sleep(wait, signal);
-  }
 }

@@ -27,7 +27,8 @@ import { type ArchiveHeader, type ArchiveKind, FORMAT_VERSION, MAX_MEMBER_BYTES 
 import { type Removal, retainUntil } from "../policy/decide.js";
 import { isEncryptedKey, newArchiveKey, threadDigest } from "../store/layout.js";
 import type { Lock, Upload } from "../store/store.js";
-import { type BatchJob, Throttle } from "./batch.js";
+import type { BatchJob } from "./batch.js";
+import { Throttle } from "./throttle.js";
 
 /** How many times its estimated size a batch may take in memory: compressed jsonb grows when it is read. */
 const BUFFER_SLACK = 3;
@@ -75,7 +76,9 @@ export async function takeSnapshot(context: Context, job: BatchJob, intentKeys: 
   const { salt } = await requireStoreIdentity(context);
   const streaming = job.threadIds.length === 1;
   const options = { snapshot: true, byIndex: true, ...(streaming && streamingTimeouts(settings, job.bytes)) };
-  return db.transaction(async (tx) => {
+  const throttle = new Throttle(db, settings.limits.bytesPerSecond);
+  await throttle.expect(job.bytes);
+  const batch = await db.transaction(async (tx): Promise<BatchSnapshot> => {
     if (job.mode !== "copy") await refuseIfPaused(tx);
     const layout = await readLayout(tx, job.schema);
     const { snapshots, skips } = await snapshotThreads(tx, layout, job, salt);
@@ -87,16 +90,14 @@ export async function takeSnapshot(context: Context, job: BatchJob, intentKeys: 
     await recordIntents(db, intentKeys);
 
     if (streaming) {
-      const rows = throttled(
-        streamThread(tx, layout, first.threadId, MAX_MEMBER_BYTES),
-        new Throttle(settings.limits.bytesPerSecond),
-      );
+      const rows = throttled(streamThread(tx, layout, first.threadId, MAX_MEMBER_BYTES), throttle);
       const packed = await pack(context, first, rows, job.bytes);
       return { layout, skips, threads: [{ snapshot: first, pack: async () => packed }] };
     }
     const threadIds = snapshots.map((snapshot) => snapshot.threadId);
     const limit = BUFFER_SLACK * Math.max(job.bytes, settings.limits.batchBytes);
     const buffered = await bufferThreads(tx, layout, threadIds, limit);
+    for (const chunks of buffered.values()) throttle.count(bytesOf(chunks));
     const packBuffered = (snapshot: ThreadSnapshot): Promise<PackedThread> => {
       const chunks = buffered.get(snapshot.threadId) ?? [];
       buffered.delete(snapshot.threadId);
@@ -104,6 +105,8 @@ export async function takeSnapshot(context: Context, job: BatchJob, intentKeys: 
     };
     return { layout, skips, threads: snapshots.map((snapshot) => ({ snapshot, pack: () => packBuffered(snapshot) })) };
   }, options);
+  await throttle.settle();
+  return batch;
 }
 
 /**
@@ -274,7 +277,8 @@ function idsOf(decided: DecidedThread[]): string[] {
 
 async function* throttled(chunks: AsyncIterable<TableRows>, throttle: Throttle): AsyncGenerator<TableRows> {
   for await (const chunk of chunks) {
-    await throttle.take(bytesOf([chunk]));
+    throttle.count(bytesOf([chunk]));
+    await throttle.keepUp();
     yield chunk;
   }
 }

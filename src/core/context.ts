@@ -58,7 +58,8 @@ const BYTES_IN_FLIGHT = 48 << 20;
  * Timeouts for a transaction that streams to or from the store. They allow for the store's retries, and for `bytes`.
  */
 export function streamingTimeouts({ limits, s3 }: Settings, bytes: number): TransactionOptions {
-  const rate = Math.min(SLOWEST_BYTES_PER_SECOND, (limits.bytesPerSecond ?? Infinity) / 2);
+  // Streams share `bytesPerSecond`: allow for the workers' batches, and as many again from commands, at half speed.
+  const rate = Math.min(SLOWEST_BYTES_PER_SECOND, (limits.bytesPerSecond ?? Infinity) / (4 * limits.concurrency));
   const statementTimeout = Math.min(limits.statementTimeout + (1000 * bytes) / rate, 2 ** 31 - 1);
   const drain = (1000 * Math.min(bytes, BYTES_IN_FLIGHT)) / rate;
   return { statementTimeout, idleTimeout: Math.min(30_000 + 2 * s3.requestTimeout + drain, 2 ** 31 - 1) };

@@ -151,18 +151,20 @@ const schedule = z.strictObject({
   stopAfter: timeout.optional().describe("A scheduled sweep stops after this long; the next carries on."),
   pace: oneOf(PACES)
     .prefault("gentle")
-    .describe("`gentle` takes one batch at a time and rests nine times as long; `full` uses all of `limits`."),
+    .describe("`gentle` goes as fast as live reads stay fast; `full` uses all of `limits`."),
 });
 
 const limits = z.strictObject({
   concurrency: count(64).prefault(4).describe("Batches in progress at once; at most 64."),
   batchThreads: count(1000).prefault(200).describe("Threads in a batch; at most 1000."),
   batchBytes: size.prefault("8MB").describe("Bytes of rows in a batch."),
-  bytesPerSecond: rate.optional().describe("Bytes of rows read from Postgres each second, such as `20MB`."),
+  bytesPerSecond: rate.optional().describe("Bytes of rows archived each second by all processes, such as `20MB`."),
   lockTimeout: timeout.prefault("2s").describe("The longest wait for a Postgres lock."),
   statementTimeout: timeout.prefault("5min").describe("The longest that one statement may run."),
   maxReplicaLag: timeout.prefault("30s").describe("A sweep backs off while a replica is further behind."),
-  maxLiveRead: timeout.prefault("250ms").describe("A sweep backs off while reading a live thread takes longer."),
+  maxLiveRead: timeout
+    .prefault("250ms")
+    .describe("A sweep waits while a live read takes longer. A gentle one slows down at a 25th of it."),
 });
 
 const storageClass = parsed(text, (name) =>

@@ -1,18 +1,31 @@
-// How fast a sweep may go: it rests, and holds back while the database or its replicas show strain.
+// When a sweep may start its next batch: a gentle one follows live reads, and every one waits while the database is
+// strained.
 
-import { UnavailableError } from "../base/errors.js";
+import { toProblem, UnavailableError } from "../base/errors.js";
 import { sleep, waitAfter } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { type ReplicaProgress, readReplicas, timeLiveRead } from "../checkpoints/measure.js";
 import type { Context } from "../core/context.js";
+import type { Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
-import type { Pace } from "../settings/settings.js";
+import type { Limits, Pace } from "../settings/settings.js";
 
-/** A gentle sweep rests this many times as long as it worked. */
-const REST_PER_WORK = 9;
-/** A batch may have spent its time waiting for a worker or a retry, which calls for no long rest. */
-const LONGEST_REST = 30_000;
+/** Milliseconds between a gentle sweep's samples of live reads. */
+const SAMPLE_EVERY = 100;
+/** A resume is many statements in a row, and is late if any of them is. */
+const READS_PER_SAMPLE = 3;
+/** A gentle sweep changes its speed once in this many samples. */
+const SAMPLES_PER_STEP = 10;
+/** A sample is slow if it is held up for this part of `limits.maxLiveRead`: 10 ms by default. */
+const SLOW_PART = 1 / 25;
+/** Of a step's samples, this many may be slow by chance. */
+const SLOW_BY_CHANCE = 2;
+const FIRST_SPEED = 0.25;
+const LOWEST_SPEED = 0.01;
+/** A batch may have spent its time waiting for a worker or a retry, which calls for no longer rest than this. */
+const LONGEST_REST = 60_000;
+
 const PROBE_EVERY = 1000;
 const STRAIN_BACKOFF = { first: 250, longest: 30_000 };
 const LONGEST_STRAIN = 30 * 60_000;
@@ -22,40 +35,144 @@ const LONGEST_STRAIN = 30 * 60_000;
  */
 const LONGEST_STANDSTILL = 45_000;
 
-interface ReplicaState {
-  reached: bigint;
-  /** When it was first seen at that position. */
-  since: number;
-  /** The lag that it has with no sweep. */
-  ownLag: number;
-}
-
-/** At a gentle pace, leaves the machine to the live agent nine tenths of the time. */
+/** One sweep's pace. Close it when the sweep ends. */
 export class Pacer {
-  /** Batches at once. */
-  readonly concurrency: number;
-  private workingSince = performance.now();
+  private readonly gentle: GentleSpeed | undefined;
+  private readonly strain: StrainMonitor;
+  private readonly closing = new AbortController();
+  private sampling: Promise<void> | undefined;
+  private batchStartedAt: number | undefined;
+  /** Where live reads are sampled: at the threads that the sweep has reached. */
+  private place!: { layout: Layout; near: string };
 
   constructor(
-    private readonly pace: Pace,
-    concurrency: number,
+    private readonly context: Context,
+    pace: Pace,
   ) {
-    this.concurrency = pace === "gentle" ? 1 : concurrency;
+    this.gentle = pace === "gentle" ? new GentleSpeed(context.settings.limits) : undefined;
+    this.strain = new StrainMonitor(context);
   }
 
-  /** Rests for the work done since `startWork`, or until `signal` aborts. */
-  async rest(signal: AbortSignal): Promise<void> {
-    if (this.pace !== "gentle") return;
-    await sleep(Math.min(REST_PER_WORK * (performance.now() - this.workingSince), LONGEST_REST), signal);
+  /** How many batches may run at once, for now. */
+  get concurrency(): number {
+    return this.gentle?.concurrency ?? this.context.settings.limits.concurrency;
   }
 
-  startWork(): void {
-    this.workingSince = performance.now();
+  /** Milliseconds spent waiting for strain to end. */
+  get backedOff(): number {
+    return this.strain.waited;
+  }
+
+  /** Returns when the batch that ends at the thread `near` may start, or when `signal` aborts. */
+  async beforeBatch(layout: Layout, near: string, signal: AbortSignal): Promise<void> {
+    this.place = { layout, near };
+    if (this.gentle) {
+      this.sampling ??= this.sampleUntilClosed(this.gentle);
+      await this.rest(this.gentle, signal);
+    }
+    await this.strain.waitWhileStrained(layout, near, signal);
+    this.batchStartedAt = performance.now();
+  }
+
+  async close(): Promise<void> {
+    this.closing.abort();
+    await this.sampling;
+  }
+
+  /** The speed changes during a rest, so a long one ends soon after reads are fast again. */
+  private async rest(gentle: GentleSpeed, signal: AbortSignal): Promise<void> {
+    const since = performance.now();
+    const worked = since - (this.batchStartedAt ?? since);
+    while (!signal.aborted) {
+      const left = since + gentle.restAfter(worked) - performance.now();
+      if (left <= 0) return;
+      await sleep(Math.min(left, SAMPLE_EVERY), signal);
+    }
+  }
+
+  /** Never throws. A sample that fails counts as slow, and the next batch meets the cause and reports it. */
+  private async sampleUntilClosed(gentle: GentleSpeed): Promise<void> {
+    const { db, log } = this.context;
+    const { signal } = this.closing;
+    let warned = false;
+    while (!signal.aborted) {
+      const { layout, near } = this.place;
+      try {
+        gentle.note(await db.transaction((tx) => sampleLiveReads(tx, layout, near)));
+      } catch (error) {
+        gentle.note({ onServer: Infinity, waited: Infinity, elapsed: Infinity });
+        if (!warned) log.warn({ error: toProblem(error).message }, "A live read failed, so the sweep slows down");
+        warned = true;
+      }
+      await sleep(SAMPLE_EVERY, signal);
+    }
+  }
+}
+
+/** Milliseconds that a few live reads took. */
+export interface ReadSample {
+  /** On the server's clock, which misses the wait for a processor before a statement starts. */
+  onServer: number;
+  /** On this process's clock, which includes the network and this process's own work on batches. */
+  elapsed: number;
+  /** The part of `elapsed` in which this process had nothing to do but wait. */
+  waited: number;
+}
+
+async function sampleLiveReads(sql: Sql, layout: Layout, near: string): Promise<ReadSample> {
+  const before = performance.eventLoopUtilization();
+  let onServer = 0;
+  for (let read = 0; read < READS_PER_SAMPLE; read++) onServer += await timeLiveRead(sql, layout, near);
+  const { idle, active } = performance.eventLoopUtilization(before);
+  return { onServer, elapsed: idle + active, waited: idle };
+}
+
+/**
+ * The speed of a gentle sweep, as the average number of batches in progress: below 1 it rests between them. It rises
+ * while live reads are fast, to half of `limits.concurrency`, and falls faster than it rises when they are not.
+ */
+export class GentleSpeed {
+  private speed = FIRST_SPEED;
+  /** The quickest sample so far, which stands for the distance to the server. */
+  private quickest = Infinity;
+  private samples = 0;
+  private slow = 0;
+
+  constructor(private readonly limits: Pick<Limits, "concurrency" | "maxLiveRead">) {}
+
+  get concurrency(): number {
+    return Math.max(1, Math.floor(this.speed));
+  }
+
+  /** Milliseconds to rest after `worked` of them. */
+  restAfter(worked: number): number {
+    return Math.min(worked * Math.max(0, 1 / this.speed - 1), LONGEST_REST);
+  }
+
+  note({ onServer, elapsed, waited }: ReadSample): void {
+    this.quickest = Math.min(this.quickest, elapsed);
+    const heldUp = Math.max(onServer, waited > this.quickest ? waited - this.quickest : 0);
+    this.samples++;
+    if (heldUp > SLOW_PART * this.limits.maxLiveRead) this.slow++;
+    // Slow samples also come further apart, so it does not wait for the step's end to give way.
+    if (this.slow > SLOW_BY_CHANCE || heldUp > this.limits.maxLiveRead) this.step(Math.min(this.speed, 2) / 2);
+    else if (this.samples === SAMPLES_PER_STEP) this.step(this.raised());
+  }
+
+  /** A second batch at once doubles the load in one move, so it takes eight steps with no slow sample. */
+  private raised(): number {
+    if (this.speed < 1) return Math.min(2 * this.speed, 1);
+    if (this.slow > 0) return Math.max(1, this.speed - this.slow / 4);
+    return Math.min(this.speed + 1 / 8, Math.ceil(this.limits.concurrency / 2));
+  }
+
+  private step(speed: number): void {
+    [this.speed, this.samples, this.slow] = [Math.max(speed, LOWEST_SPEED), 0, 0];
   }
 }
 
 /** Holds a sweep back while the database shows strain. */
-export class StrainMonitor {
+class StrainMonitor {
   /** Milliseconds so far. */
   waited = 0;
   private probedAt = -Infinity;
@@ -107,6 +224,14 @@ export class StrainMonitor {
       throw error;
     }
   }
+}
+
+interface ReplicaState {
+  reached: bigint;
+  /** When it was first seen at that position. */
+  since: number;
+  /** The lag that it has with no sweep. */
+  ownLag: number;
 }
 
 /**

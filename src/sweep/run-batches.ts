@@ -1,6 +1,6 @@
 // The middle of a sweep: scans for due threads and runs their batches, at a pace that spares the database.
 
-import { type ArchiveOutcome, type Batch, type BatchJob, intoBatches, Throttle } from "../archive/batch.js";
+import { type ArchiveOutcome, type Batch, type BatchJob, intoBatches } from "../archive/batch.js";
 import { checkBeforeArchiving } from "../archive/commit.js";
 import { toProblem } from "../base/errors.js";
 import { clearCursors, readCursor, type SweepCursor, saveCursor } from "../catalog/runs.js";
@@ -17,7 +17,7 @@ import type { PolicyOverrides } from "../policy/decide.js";
 import { type HealReport, healInto } from "../restore/heal.js";
 import type { Pace } from "../settings/settings.js";
 import { MINUTE } from "../settings/units.js";
-import { Pacer, StrainMonitor } from "./pace.js";
+import { Pacer } from "./pace.js";
 import { addOutcome, type SweepReport } from "./report.js";
 
 interface SweepRequest {
@@ -70,9 +70,7 @@ export class BatchRunner {
     const { db, settings } = this.context;
     const { mode, layouts, threadIds, stop, resume, onPlace, pace } = this.request;
     const cursor = resume || threadIds ? resume?.cursor : await readCursor(db, mode, this.schemas());
-    const pacer = new Pacer(pace, settings.limits.concurrency);
-    const throttle = new Throttle(settings.limits.bytesPerSecond);
-    const strainMonitor = new StrainMonitor(this.context);
+    const pacer = new Pacer(this.context, pace);
     let last = resume?.after;
     let taken = resume?.taken ?? 0;
     const saveResumePoint = async (...starting: Batch[]): Promise<void> => {
@@ -87,18 +85,11 @@ export class BatchRunner {
         await this.healer.healDue(stop.signal);
         // An erasure waits while a saved resume point names its thread, so finished batches are dropped before a rest.
         if (pace === "gentle") await saveResumePoint();
-        await pacer.rest(stop.signal);
-        await throttle.take(planned.bytes, stop.signal);
-        await strainMonitor.waitWhileStrained(
-          this.layoutOf(planned.schema),
-          planned.threadIds.at(-1) ?? "",
-          stop.signal,
-        );
+        await pacer.beforeBatch(this.layoutOf(planned.schema), planned.threadIds.at(-1) ?? "", stop.signal);
         if (stop.signal.aborted) {
           this.report.stopped = stop.signal.reason;
           break;
         }
-        pacer.startWork();
         taken += planned.threadIds.length;
         const batch = onPlace ? await this.withoutErased(planned) : planned;
         const threadId = batch.threadIds.at(-1);
@@ -108,8 +99,9 @@ export class BatchRunner {
         this.start(batch);
       }
     } finally {
+      await pacer.close();
       await Promise.all(this.running.keys());
-      this.report.backedOffSeconds = Math.round(strainMonitor.waited) / 1000;
+      this.report.backedOffSeconds = Math.round(pacer.backedOff) / 1000;
     }
     if (threadIds) return;
     if (!this.report.stopped) await clearCursors(db, mode, this.schemas());

@@ -4,6 +4,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { pathToFileURL } from "node:url";
 import { describe, expect, test, vi } from "vitest";
 import { archive, doctor, init } from "../../src/index.js";
+import { GentleSpeed, type ReadSample } from "../../src/sweep/pace.js";
 import { afterNextRead } from "../langgraph/support.js";
 import { STATEMENT } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
@@ -12,11 +13,11 @@ import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { on, ownServer, startCopy } from "../support/copies.js";
 import { beforeReadBack, beforeStatement, connect, untilBlocked } from "../support/interference.js";
-import { eachBatch, readReplicas, Throttle } from "../support/internals.js";
+import { eachBatch, readReplicas } from "../support/internals.js";
 import { mustFire } from "../support/must-fire.js";
 import { pad } from "../support/padding.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
-import { temporaryFolder } from "../support/stores.js";
+import { folderTarget, temporaryFolder } from "../support/stores.js";
 
 vi.mock("node:timers/promises", { spy: true });
 
@@ -63,39 +64,39 @@ describe("limits", () => {
     expect(most).toBe(2);
   });
 
-  test("batches keep to bytesPerSecond, and none holds more than a second's worth", async () => {
+  test("bytesPerSecond holds for several processes together, for batches and for a streamed thread", async () => {
     const ids = ["a", "b", "c", "d", "e", "f"];
-    const { db } = await databaseWith(...ids);
-    for (const id of ids) await pad(db, id, 1, 40_000);
-    const context = testContext(db, { limits: { bytesPerSecond: "100kB", maxLiveRead: "1min" } });
-    const now = virtualTime();
-    const starts: { at: number; bytes: number }[] = [];
-    const timing = eachBatch(context, (run, { bytes }) => starts.push({ at: now(), bytes }) && run());
-    expect(await archive(context, EVERYTHING, timing)).toMatchObject({ archived: 6 });
-    expect(starts).toHaveLength(3);
-    let read = 0;
-    for (const { at, bytes } of starts) {
-      expect(at).toBeCloseTo(read / 100, 3);
-      read += bytes;
-    }
-  });
-
-  test.each([
-    ["gentle", [0, 1000, 2000, 36_000]],
-    ["full", [0, 100, 200, 4200]],
-  ])("at a %s pace, batches start at %j", async (pace, expected) => {
-    const { db } = await databaseWith("a", "b", "c", "d");
-    const context = testContext(db, { limits: { ...ONE_BY_ONE, concurrency: pace === "gentle" ? 4 : 1 } });
-    const now = virtualTime();
-    const [starts, lengths] = [[], [100, 100, 4000, 100]];
-    const timing = eachBatch(context, async (run) => {
-      starts.push(now());
-      const outcomes = await run();
-      await sleep(lengths.shift());
-      return outcomes;
+    const { db } = await databaseWith(...ids, "large");
+    for (const id of ids) await pad(db, id, 1, 4000);
+    await pad(db, "large", 20, 4000);
+    const rate = 20_000;
+    const settings = { store: folderTarget().url, limits: { bytesPerSecond: "20kB", maxLiveRead: "1min" } };
+    const contexts = [0, 1, 2].map(() => testContext(db, settings));
+    await init(contexts[0]);
+    // Nobody waits, so each wait reaches to where all the reads before it would have ended.
+    let lastTurn = 0;
+    vi.mocked(sleep).mockImplementation(async (wait = 0) => {
+      lastTurn = Math.max(lastTurn, performance.now() + wait);
     });
-    expect(await archive(context, { ...EVERYTHING, pace }, timing)).toMatchObject({ archived: 4 });
-    expect(starts).toEqual(expected);
+    onCleanup(() => vi.mocked(sleep).mockReset());
+    const start = performance.now();
+    const sizes: number[] = [];
+    const reports = await Promise.all(
+      [ids.slice(0, 3), ids.slice(3), ["large"]].map((threadIds, at) => {
+        const noting = eachBatch(contexts[at], (run, job) => {
+          if (job.threadIds.length > 1) sizes.push(job.bytes);
+          return run();
+        });
+        return archive(contexts[at], { ...EVERYTHING, threadIds }, noting);
+      }),
+    );
+    const took = performance.now() - start;
+    expect(reports.map(({ archived }) => archived)).toEqual([3, 3, 1]);
+    const seconds = reports.reduce((sum, { sourceBytes }) => sum + sourceBytes, 0) / rate;
+    expect(lastTurn - start).toBeGreaterThan(1000 * (seconds - 1));
+    expect(lastTurn - start).toBeLessThan(1000 * seconds + took);
+    expect(sizes.length).toBeGreaterThan(0);
+    expect(Math.max(...sizes)).toBeLessThanOrEqual(rate);
   });
 
   test("a long sweep heals a run that was in flight during one of its own batches", async () => {
@@ -117,25 +118,6 @@ describe("limits", () => {
     expect((await agent.state("a")).notes).toEqual({ first: "hello from a" });
   });
 
-  test("one large thread is streamed at bytesPerSecond", async () => {
-    const { db } = await databaseWith("large");
-    await pad(db, "large", 100, 64_000);
-    const now = virtualTime();
-    const report = await archive(
-      testContext(db, { limits: { bytesPerSecond: "100kB", maxLiveRead: "1min" } }),
-      EVERYTHING,
-    );
-    expect(report).toMatchObject({ archived: 1 });
-    expect(now()).toBeGreaterThan((0.95 * report.sourceBytes) / 100);
-    expect(now()).toBeLessThanOrEqual(report.sourceBytes / 100);
-  });
-
-  test("a stop cuts a wait short", async () => {
-    const throttle = new Throttle(1);
-    await throttle.take(1e9);
-    await expect(throttle.take(1, AbortSignal.timeout(1))).resolves.toBeUndefined();
-  });
-
   test.each([
     ["lockTimeout", /lock timeout.*limits.lockTimeout/],
     ["statementTimeout", /statement timeout.*limits.statementTimeout/],
@@ -155,6 +137,74 @@ describe("limits", () => {
       failures: [{ retryable: true, message: expect.stringMatching(message) }],
     });
     expect(await dumpRows(db)).toEqual(before);
+  });
+});
+
+describe("a gentle pace", () => {
+  const LIMITS = { concurrency: 4, maxLiveRead: 250 };
+  const read = (onServer: number, waited = onServer + 1, elapsed = waited) => ({ onServer, waited, elapsed });
+
+  /** Gives it a sample every 100 ms, and returns the average number of batches that it then allows. */
+  function speedAfter(gentle: GentleSpeed, seconds: number, sample: (count: number) => ReadSample): number {
+    for (let [now, count] = [0, 0]; now < 1000 * seconds; now += 100 + sample(count++).elapsed)
+      gentle.note(sample(count));
+    return (gentle.concurrency * 100) / (100 + gentle.restAfter(100));
+  }
+
+  test.each([
+    ["near", () => read(1)],
+    ["far away", () => read(1, 90)],
+    ["near, while this process is busy with its own batch", (count) => read(1, 1, count % 2 ? 2 : 300)],
+  ])("reaches half of limits.concurrency while reads are fast, and the server is %s", (_, sample) => {
+    const gentle = new GentleSpeed(LIMITS);
+    expect(speedAfter(gentle, 6, sample)).toBe(1);
+    expect(speedAfter(gentle, 600, sample)).toBe(2);
+  });
+
+  test("a slow read now and then costs the second batch, and no more", () => {
+    const gentle = new GentleSpeed(LIMITS);
+    speedAfter(gentle, 60, () => read(1));
+    expect(speedAfter(gentle, 60, (count) => read(count % 10 ? 1 : 40))).toBe(1);
+  });
+
+  test.each([
+    ["are slow on the server", read(30)],
+    ["wait for a processor", read(1, 30)],
+    ["take half a second", read(500)],
+  ])("is all but silent within seconds when reads %s, and comes back", (_, slow) => {
+    const gentle = new GentleSpeed({ ...LIMITS, concurrency: 64 });
+    expect(speedAfter(gentle, 600, () => read(1))).toBe(32);
+    expect(speedAfter(gentle, 1, () => slow)).toBeLessThanOrEqual(0.5);
+    expect(speedAfter(gentle, 4, () => slow)).toBeCloseTo(0.01);
+    expect(speedAfter(gentle, 8, () => read(1))).toBe(1);
+  });
+
+  test("a sweep rests longer once real live reads are held up", async () => {
+    const { db } = await databaseWith("a", "b");
+    // No read is slow but one that fails, and a lock makes it fail at once.
+    const context = testContext(db, { limits: { ...ONE_BY_ONE, maxLiveRead: "1h" } });
+    const warnings = warningsOf(context);
+    const rests = vi.spyOn(GentleSpeed.prototype, "restAfter");
+    const notes = vi.spyOn(GentleSpeed.prototype, "note");
+    onCleanup(() => [rests, notes].map((spy) => spy.mockRestore()));
+    const other = await connect(db.ownerUrl);
+    const limits = Reflect.get(context.db, "limits");
+    const locking = eachBatch(context, async (run) => {
+      const outcomes = await run();
+      limits.lockTimeout = 1;
+      await other.query("begin; lock table checkpoints");
+      await until(() => (notes.mock.contexts[0] as GentleSpeed).restAfter(1) > 90);
+      limits.lockTimeout = 60_000;
+      await other.query("commit");
+      return outcomes;
+    });
+    const stop = new AbortController();
+    const sweeping = archive(context, { ...EVERYTHING, pace: "gentle" }, { ...locking, signal: stop.signal });
+    // The rest that follows the first batch would last for most of a minute. A stop cuts it short.
+    await until(() => rests.mock.results.filter(({ value }) => value > 5000).length > 1);
+    stop.abort();
+    expect(await sweeping).toMatchObject({ archived: 1, stopped: "signal" });
+    expect(warnings).toEqual(["A live read failed, so the sweep slows down"]);
   });
 });
 

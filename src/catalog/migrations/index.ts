@@ -7,6 +7,7 @@ import { labels } from "./006-labels.js";
 import { coldArchives } from "./007-cold-archives.js";
 import { savers } from "./008-savers.js";
 import { addresses } from "./009-addresses.js";
+import { throttle } from "./010-throttle.js";
 
 /** Migration N is entry N - 1. Add to the end; never change one that has been released. */
 export const MIGRATIONS: readonly string[] = [
@@ -19,4 +20,5 @@ export const MIGRATIONS: readonly string[] = [
   coldArchives,
   savers,
   addresses,
+  throttle,
 ];
