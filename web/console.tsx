@@ -4,6 +4,7 @@ import type { Permission, Session } from "../src/server/api/index.js";
 import { Actions } from "./actions/dialog.js";
 import { call } from "./base/client.js";
 import { capitalise } from "./base/format.js";
+import { CurrentPlace, restoreScroll } from "./base/place.js";
 import { href, type Route } from "./base/route.js";
 import { CurrentSession, useSession } from "./base/session.js";
 import { isDark, switchTheme } from "./base/theme.js";
@@ -15,6 +16,7 @@ import { Plan } from "./pages/plan.js";
 import { ReplayPage } from "./pages/replay.js";
 import { Runs } from "./pages/runs.js";
 import { Threads } from "./pages/threads.js";
+import { Freshness } from "./ui/freshness.js";
 import { Icon, type IconName } from "./ui/icon.js";
 import { Failure } from "./ui/loaded.js";
 import { PageHead } from "./ui/parts.js";
@@ -53,25 +55,34 @@ export function Console({ session, route, onSignedOut }: Props): JSX.Element {
     main.current?.focus({ preventScroll: true });
     scrollTo(0, 0);
   }, [pageKey]);
+  useLayoutEffect(() => restoreScroll(route.place), [route.place]);
 
   return (
     <CurrentSession.Provider value={session}>
       <MenuBar page={route.page} signOut={() => void call("signOut").then(onSignedOut, setProblem)} />
       <main ref={main} tabIndex={-1} class={route.page === "replay" ? "page wide" : "page"}>
         {problem && <Failure error={problem} title="You are still signed in" />}
-        <Actions key={pageKey}>
-          <Content route={route} />
-        </Actions>
+        <CurrentPlace.Provider value={route.place}>
+          <Freshness>
+            <Actions key={pageKey}>
+              <Content route={route} />
+            </Actions>
+          </Freshness>
+        </CurrentPlace.Provider>
       </main>
     </CurrentSession.Provider>
   );
 }
 
 function Content({ route }: { route: Route }): JSX.Element {
-  const { may } = useSession();
+  const { may, roles } = useSession();
   const [crash, retry] = useErrorBoundary();
   const page = PAGES.get(route.page);
   if (crash) return <Failure error={crash} title="This page could not be shown" retry={retry} />;
+  if (![...PAGES.values()].some(({ needs }) => may(needs))) {
+    const lead = `It is for programs that call the API (${roles.join(", ")}). Sign out, and ask whoever runs coldthread for a viewer, operator or compliance role.`;
+    return <PageHead title="You are signed in, but your role has no pages" lead={lead} />;
+  }
   if (!page) return <PageHead title="There is no such page" lead="Check the address, or choose a page above." />;
   if (!may(page.needs)) {
     return <PageHead title="Your role does not include this page" lead="Ask whoever runs coldthread for access." />;

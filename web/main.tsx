@@ -1,7 +1,7 @@
 import { type JSX, render } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import type { Session } from "../src/server/api/index.js";
-import { ApiError, call, connection } from "./base/client.js";
+import { ApiError, call, connection, noAnswer } from "./base/client.js";
 import { useRoute } from "./base/route.js";
 import { restoreTheme } from "./base/theme.js";
 import { useLoad } from "./base/use-load.js";
@@ -18,7 +18,7 @@ function App(): JSX.Element {
   const entry = useLoad(String(visit.number), async () => {
     const session = await currentSession();
     connection.csrfToken = session?.csrfToken ?? null;
-    return session && { session, ...(await import("./console.js")) };
+    return session && { session, ...(await import("./console.js").catch(reloadWhenBack)) };
   });
   const again = (): void => setVisit({ number: visit.number + 1, ended: false });
 
@@ -40,6 +40,14 @@ function currentSession(): Promise<Session | null> {
     throw error;
   });
 }
+
+/** A browser never fetches a module again that it once failed to, so only a new page load can recover. */
+function reloadWhenBack(cause: unknown): never {
+  if (bundleFailed) location.reload();
+  bundleFailed = true;
+  throw noAnswer(cause);
+}
+let bundleFailed = false;
 
 restoreTheme();
 render(<App />, document.body);

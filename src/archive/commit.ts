@@ -15,7 +15,7 @@ import {
 } from "../catalog/intents.js";
 import { appendJournal, type JournalEntry } from "../catalog/journal.js";
 import { bypassGuard, shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
-import { catalogVersion } from "../catalog/migrate.js";
+import { catalogVersion, migrate } from "../catalog/migrate.js";
 import { readThreads, type StatusChange, setStatuses } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintText, fingerprintThreads } from "../checkpoints/copy-out.js";
 import { deleteThreads, lockTableDefinitions, refuseUnsafeDeletes, removeUnchanged } from "../checkpoints/delete.js";
@@ -186,11 +186,14 @@ function keysOf(verified: VerifiedThread[]): string[] {
 }
 
 /** Finds, before anything is uploaded, what would stop every batch. The commit checks again under its locks. */
-export function checkBeforeArchiving(
+export async function checkBeforeArchiving(
   { db, settings }: Context,
   schemas: string[],
   mode: ArchiveMode,
 ): Promise<Layout[]> {
+  const hasCatalog = (await catalogVersion(db)) > 0;
+  // An older catalog keeps its pause elsewhere.
+  if (hasCatalog) await migrate(db);
   return db.transaction(async (tx) => {
     const layouts: Layout[] = [];
     for (const schema of schemas) {
@@ -204,7 +207,7 @@ export function checkBeforeArchiving(
       }
       layouts.push(layout);
     }
-    if (mode !== "copy" && (await catalogVersion(tx)) > 0) await refuseIfPaused(tx);
+    if (mode !== "copy" && hasCatalog) await refuseIfPaused(tx);
     return layouts;
   });
 }

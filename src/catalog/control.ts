@@ -2,7 +2,7 @@
 // server that the catalog runs on, and its claims.
 
 import { RefusedError } from "../base/errors.js";
-import { quoted } from "../base/text.js";
+import { printable, quoted } from "../base/text.js";
 import type { Route } from "../db/connection-settings.js";
 import type { Sql } from "../db/database.js";
 import type { StoreIdentity } from "../store/layout.js";
@@ -74,39 +74,59 @@ export async function setMayLackThreads(sql: Sql, may: boolean): Promise<void> {
 }
 
 export interface Pause {
+  id: number;
   since: Date;
   by: string;
   reason: string;
 }
 
+export class PausedError extends RefusedError {}
+
+/** The pauses that stand, oldest first. */
+export function readPauses(sql: Sql): Promise<Pause[]> {
+  return sql.query<Pause>("select id, paused_at as since, paused_by as by, reason from coldthread.pauses order by id");
+}
+
+/** The oldest, for a caller that asks only whether deletion is paused. */
 export async function readPause(sql: Sql): Promise<Pause | null> {
-  const [pause] = await sql.query<Pause>(
-    "select paused_at as since, paused_by as by, pause_reason as reason from coldthread.control where paused_at is not null",
+  return (await readPauses(sql))[0] ?? null;
+}
+
+/** For a message. No reason is cut short: its last sentence may be the one that matters. */
+export function describePauses(pauses: Pause[]): string {
+  const each = pauses.map(
+    ({ id, by, since, reason }) =>
+      `by ${quoted(by)} at ${since.toISOString()}: ${printable(JSON.stringify(reason))} (pause ${id})`,
   );
-  return pause ?? null;
+  return `Deletion was paused ${each.join(", and ")}`;
 }
 
 export async function refuseIfPaused(sql: Sql): Promise<void> {
-  const pause = await readPause(sql);
-  if (!pause) return;
-  const message = `Deletion was paused by ${quoted(pause.by)} at ${pause.since.toISOString()}: ${quoted(pause.reason)}`;
-  throw new RefusedError(message, { hint: "Run `coldthread resume` to allow it again." });
+  const pauses = await readPauses(sql);
+  if (pauses.length === 0) return;
+  const hint =
+    pauses.length === 1
+      ? "Run `coldthread resume` to allow it again."
+      : "Run `coldthread resume NUMBER` for each to allow it again.";
+  throw new PausedError(describePauses(pauses), { hint });
 }
 
-export async function setPause(sql: Sql, by: string, reason: string): Promise<void> {
-  await sql.query(
-    "update coldthread.control set paused_at = coalesce(paused_at, now()), paused_by = $1, pause_reason = $2",
+/** Returns its id. The same person's same reason is the same pause, so a command that is repeated adds none. */
+export async function addPause(sql: Sql, by: string, reason: string): Promise<number> {
+  // The row lock keeps that pause from being lifted before this transaction ends.
+  const [row] = await sql.query<{ id: number }>(
+    `with same as (select id from coldthread.pauses where paused_by = $1 and reason = $2 limit 1 for share),
+        added as (insert into coldthread.pauses (paused_by, reason) select $1, $2 where not exists (table same) returning id)
+      table same union all table added`,
     [by, reason],
   );
+  if (!row) throw new Error("A pause was neither found nor added");
+  return row.id;
 }
 
-/** Returns whether there was a pause to lift. */
-export async function clearPause(sql: Sql): Promise<boolean> {
-  const cleared = await sql.query(
-    `update coldthread.control set paused_at = null, paused_by = null, pause_reason = null
-      where paused_at is not null returning singleton`,
-  );
-  return cleared.length > 0;
+/** Returns whether it still stood. */
+export async function removePause(sql: Sql, id: number): Promise<boolean> {
+  return (await sql.query("delete from coldthread.pauses where id = $1 returning id", [id])).length > 0;
 }
 
 // A clone and a promoted replica look alike from inside. What differs is the address that leads to them.

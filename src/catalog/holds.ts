@@ -17,7 +17,7 @@ export interface Hold {
   placedAt: Date;
 }
 
-type HoldCursor = Pick<Hold, "schema" | "threadId" | "id">;
+type HoldCursor = Pick<Hold, "schema" | "threadId" | "id"> & { placedAt?: Date | undefined };
 export type FilterHold = Hold & { filter: Record<string, string> };
 export type ThreadHold = Hold & { threadId: string };
 export type NewHold = Pick<Hold, "schema" | "case" | "reason" | "placedBy" | "filterId">;
@@ -28,6 +28,10 @@ export interface HoldFilter {
   case?: string | undefined;
   /** Holds on filters that have these values, and on the threads that they brought in. */
   where?: Record<string, string> | undefined;
+  /** Part of the case, the thread's id, a filter's `KEY=VALUE`, the reason or who placed it, in any letter case. */
+  search?: string | undefined;
+  /** By when they were placed. */
+  order?: "newest" | "oldest" | undefined;
 }
 
 const FIELDS = `id, schema_name as schema, thread_id as "threadId", filter, filter_id as "filterId", case_name as case,
@@ -63,16 +67,26 @@ export async function casesHoldingDigest(sql: Sql, digest: string): Promise<stri
   return rows.map(({ name }) => name);
 }
 
-/** Holds in force, in order of schema and thread, with filters first. */
+/** Holds in force. By default in order of schema and thread, with filters first. */
 export async function* holdPages(sql: Sql, filter: HoldFilter, after?: HoldCursor): AsyncGenerator<Hold[]> {
-  const order = "schema_name, coalesce(thread_id, ''), id";
+  // To the millisecond, as a cursor has it.
+  const dateKey = (time: string): string =>
+    filter.order ? `${filter.order === "newest" ? "-" : ""}floor(1000 * extract(epoch from ${time})), ` : "";
+  const order = `${dateKey("placed_at")}schema_name, coalesce(thread_id, ''), id`;
+  const searched = `concat_ws(E'\\n', case_name, thread_id, reason, placed_by,
+    (select string_agg(key || '=' || value, E'\\n') from jsonb_each_text(filter)))`;
   for (let last = after; ; ) {
     const page = await sql.query<Hold>(
       `${IN_FORCE} and ($1::text[] is null or ${ofSchemas("$1")}) and ($2::text[] is null or thread_id = any($2))
-        and ($3::text is null or case_name = $3) and ($4::text is null or (${order}) > ($4, $5, $6::uuid))
+        and ($3::text is null or case_name = $3)
+        and ($4::text is null or (${order}) > (${dateKey("$9::timestamptz")}$4, $5, $6::uuid))
         and ($7::jsonb is null or coalesce(filter_id, id) in (select id from coldthread.holds where filter @> $7))
+        and ($8::text is null or strpos(lower(${searched} collate "default"), lower($8)) > 0)
         order by ${order} limit ${PAGE}`,
-      [filter.schemas, filter.threadIds, filter.case, last?.schema, last?.threadId ?? "", last?.id, filter.where],
+      [
+        ...[filter.schemas, filter.threadIds, filter.case, last?.schema, last?.threadId ?? "", last?.id],
+        ...[filter.where, filter.search, ...(filter.order ? [last?.placedAt] : [])],
+      ],
     );
     if (page.length > 0) yield page;
     if (page.length < PAGE) return;

@@ -102,6 +102,35 @@ export async function archivedThreadIds(
   return rows.map(({ id }) => id);
 }
 
+interface ThreadActivity {
+  schema: string;
+  threadId: string;
+  lastActivity: Date | null;
+}
+
+/** One page of the threads of which any archive matches, by the last activity in all their archives, then by name. */
+export function archivedThreadsByActivity(
+  sql: Sql,
+  schema: string,
+  filter: ArchiveFilter,
+  { order, after, limit }: { order: "newest" | "oldest"; after?: ThreadActivity | undefined; limit: number },
+): Promise<ThreadActivity[]> {
+  const { terms, values, bind } = filterConditions({ ...filter, schemas: [schema] });
+  // To the millisecond, as a cursor has it.
+  const rank = (time: string): string =>
+    `coalesce(${order === "newest" ? "-" : ""}floor(1000 * extract(epoch from ${time}))::float8, 'infinity')`;
+  const place = `${rank("max(last_activity)")}, schema_name, thread_id`;
+  const from =
+    after && `${rank(`${bind(after.lastActivity)}::timestamptz`)}, ${bind(after.schema)}, ${bind(after.threadId)}`;
+  return sql.query<ThreadActivity>(
+    `select schema_name as schema, thread_id as "threadId", max(last_activity) as "lastActivity" from coldthread.archives
+      where schema_name = ${bind(schema)}
+        and thread_id in (select a.thread_id ${fromClause(filter)} where ${terms.join(" and ")})
+      group by 1, 2 ${from ? `having (${place}) > (${from})` : ""} order by ${place} limit ${bind(limit)}`,
+    values,
+  );
+}
+
 export async function countArchives(sql: Sql, filter: ArchiveFilter): Promise<number> {
   const { terms, values } = filterConditions(filter);
   const [row] = await sql.query<{ count: number }>(

@@ -1,11 +1,12 @@
 import { createRequire } from "node:module";
 import { Command } from "commander";
 import { STORE_FORMS } from "../settings/wording.js";
-import { addArchive, addForget, addPause, addResume, addRuns, addTrim } from "./commands/archive.js";
+import { addArchive, addForget, addRuns, addTrim } from "./commands/archive.js";
 import { addExport, addJournal, addReport } from "./commands/audit.js";
 import { addList, addReplay, addSearch, addShow, addThreads } from "./commands/browse.js";
 import { addDemo } from "./commands/demo.js";
 import { addErase, addReceipt } from "./commands/erase.js";
+import { addPause, addResume } from "./commands/pause.js";
 import { addPlan } from "./commands/plan.js";
 import { addRebuild, addReindex, addRestore } from "./commands/recovery.js";
 import { addExpire, addExtend, addHold } from "./commands/retention.js";

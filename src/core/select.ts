@@ -239,7 +239,7 @@ export async function matchThreads(
 }
 
 /** The selected threads that have rows. It also counts the unlabelled ones among all threads, archived ones too. */
-async function* livePages(
+export async function* livePages(
   context: Context,
   part: SchemaSelection,
   count: UnlabelledCount,

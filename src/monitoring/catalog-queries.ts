@@ -18,7 +18,7 @@ interface HealthFigures {
 export async function readHealthFigures(sql: Sql): Promise<HealthFigures> {
   const [figures] = await sql.query<HealthFigures>(
     `select (select date_part('epoch', min(applied_at)) from coldthread.migrations) as "createdAt",
-        paused_at is not null as paused, rebuilding or rebuild is not null as rebuilding,
+        exists (select from coldthread.pauses) as paused, rebuilding or rebuild is not null as rebuilding,
         (select count(*)::int from coldthread.archives where damage is not null) as damaged,
         (select date_part('epoch', min(${LAST_LOOK})) from coldthread.archives) as "oldestCheckAt",
         (select count(*)::int from coldthread.journal where seq is null) as "unsealedEntries", erasures.*

@@ -13,8 +13,10 @@ import type { Rule } from "./api/session.js";
 import type { Call, Handlers, Services } from "./handlers/call.js";
 import { complianceHandlers } from "./handlers/compliance.js";
 import { type OverviewRefresher, overviewHandlers } from "./handlers/overview.js";
+import { pauseHandlers } from "./handlers/pauses.js";
+import { PlanCache, planHandlers } from "./handlers/plan.js";
 import { sessionHandlers } from "./handlers/session.js";
-import { PlanCache, sweepHandlers } from "./handlers/sweeps.js";
+import { sweepHandlers } from "./handlers/sweeps.js";
 import { threadHandlers } from "./handlers/threads.js";
 import { wrapperHandlers } from "./handlers/wrapper.js";
 import { requirePermission } from "./http/authenticator.js";
@@ -25,7 +27,7 @@ import { acceptBody, type Caller, type Http, type HttpEnv, invalidInput, readId 
 export type App = OpenAPIHono<HttpEnv>;
 
 /** These routes are called so often that only their failures are logged. */
-const UNLOGGED_ROUTES: string[] = ["health", "readiness", "metrics", "recall", "job", "console"];
+const UNLOGGED_ROUTES: string[] = ["health", "readiness", "metrics", "recall", "job", "session", "console"];
 /** A route with one of these rules may change what the next sweep would do. */
 const RULES_THAT_CHANGE_THE_PLAN: Rule[] = ["hold", "erase", "pause", "operate", "forget"];
 /** Of the console's files, the bundle of web/console.tsx is not part of the sign-in page. */
@@ -51,7 +53,9 @@ export function createApp(services: Services, refresher: OverviewRefresher, cons
     ...threadHandlers(services),
     ...wrapperHandlers(),
     ...complianceHandlers(services),
-    ...sweepHandlers(services, plans),
+    ...sweepHandlers(services),
+    ...planHandlers(plans),
+    ...pauseHandlers(),
     openApi: () => describeApi(app),
   };
   app.openAPIRegistry.registerComponent("securitySchemes", "bearer", { type: "http", scheme: "bearer" });

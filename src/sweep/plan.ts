@@ -1,5 +1,5 @@
-import { RefusedError, toProblem } from "../base/errors.js";
-import { refuseIfPaused } from "../catalog/control.js";
+import { RefusedError, toProblem, UsageError } from "../base/errors.js";
+import { PausedError, refuseIfPaused } from "../catalog/control.js";
 import { type CatalogReadability, checkCatalogReadable, unlessDenied } from "../catalog/migrate.js";
 import { readCursor } from "../catalog/runs.js";
 import { findUnsafeDeletes } from "../checkpoints/delete.js";
@@ -16,6 +16,7 @@ import {
   CAUSES,
   type Cause,
   decide,
+  isTrimDue,
   matchingRules,
   type PolicyOverrides,
   type Removal,
@@ -24,16 +25,19 @@ import {
 } from "../policy/decide.js";
 import { ruleKeys } from "../policy/labels.js";
 import { findThreadsToHeal } from "../restore/heal.js";
+import { compileCron } from "../settings/schedule.js";
 import {
   DEFAULT_LABEL_KEY,
   type Policy,
   type PolicyRule,
   type Remove,
   type Retention,
+  type Settings,
   THREAD_STATES,
   type ThreadState,
 } from "../settings/settings.js";
 import { cleanWhere } from "../settings/where.js";
+import { type Duration, estimateDuration, readTimedSweeps } from "./duration.js";
 import { isRepackWorthwhile, measureTables } from "./report.js";
 import { absentThreads, checkIdsAndKeys } from "./sweep.js";
 
@@ -54,8 +58,18 @@ export interface PlanRequest extends PolicyOverrides {
   asOf?: Date;
 }
 
-export interface PlanSummary extends PlanTotals, RuleUsageReport {
+/** What a sweep would do at one time. */
+export interface PlanOutlook extends PlanTotals {
   asOf: Date;
+  duration: Duration | null;
+}
+
+export interface PlanSummary extends PlanOutlook, RuleUsageReport {
+  /**
+   * The same threads at the next scheduled sweep, if none is used until then. It would stop after `stopAfter` seconds.
+   * Null with no schedule, and for a request that differs from the policy.
+   */
+  nextSweep: (PlanOutlook & { stopAfter: number | null }) | null;
   remove: Remove;
   /** At most: an earlier archive that is still right is reused. */
   objects: number;
@@ -150,11 +164,14 @@ interface Deletion {
   diskBytes: number;
 }
 
-/** What a sweep would do. Writes nothing. `onPage` is given every thread, kept ones too, and is waited for. */
+/**
+ * What a sweep would do. Writes nothing. `onPage` is given every thread, kept ones too, and is waited for. If the
+ * summary has `nextSweep`, it also gets the same threads in the same order, as they would be judged then.
+ */
 export async function plan(
   context: Context,
   request: PlanRequest = {},
-  onPage: (threads: PlannedThread[]) => unknown = () => {},
+  onPage: (threads: PlannedThread[], atNextSweep?: PlannedThread[]) => unknown = () => {},
 ): Promise<PlanSummary> {
   const { db, settings } = context;
   const { olderThan, include, remove, limit = Infinity } = request;
@@ -182,7 +199,11 @@ export async function plan(
       )
     : undefined;
 
-  const totals = noTotals();
+  const byPolicy = [olderThan, include, remove, where, threadIds, request.limit, request.asOf].every(
+    (given) => given === undefined,
+  );
+  const nextSweepAt = byPolicy ? nextSweepTime(settings, decisionInputs.now) : null;
+  const [totals, laterTotals] = [noTotals(), noTotals()];
   const retained = noSpan();
   const ruleUsage = new RuleUsage(decisionInputs);
   for await (const page of candidatePages(db, { layouts, threadIds, cursor }, decisionInputs)) {
@@ -194,8 +215,15 @@ export async function plan(
       if (thread.retainUntil) extendSpan(retained, thread.retainUntil, decisionInputs.now);
       return thread;
     });
-    await onPage(threads);
+    const later = nextSweepAt ? await planPageAt(context, inputs, page, nextSweepAt) : undefined;
+    for (const thread of later ?? []) addThread(laterTotals, thread);
+    await onPage(threads, later);
   }
+
+  const timed = (catalog === "readable" && (await unlessDenied(readTimedSweeps(db)))) || [];
+  const durationOf = ({ archive, bytes }: PlanTotals, scheduled: boolean): Duration | null =>
+    estimateDuration({ threads: archive, bytes, scheduled }, timed, settings.limits);
+  const stopAfter = settings.schedule?.stopAfter;
 
   const sizes = await measureTables(context, layouts);
   const { archive, freedRows: rows, freedDiskBytes: diskBytes } = totals;
@@ -205,6 +233,13 @@ export async function plan(
     asOf: decisionInputs.now,
     remove: remove ?? settings.policy.remove,
     ...totals,
+    duration: durationOf(totals, false),
+    nextSweep: nextSweepAt && {
+      asOf: nextSweepAt,
+      ...laterTotals,
+      duration: durationOf(laterTotals, true),
+      stopAfter: stopAfter === undefined ? null : stopAfter / 1000,
+    },
     ...ruleUsage.report(),
     objects: archive,
     wal: await estimateWal(db, { threads: archive, rows, diskBytes }, withoutIndexes),
@@ -232,6 +267,30 @@ export async function readPlanInputs(
     catalog,
     decisionInputs: { rules: rulesOf(settings), choice, now, withoutCatalog: catalog !== "readable" },
   };
+}
+
+/** Null if there is no schedule. */
+export function nextSweepTime({ schedule }: Pick<Settings, "schedule">, now: Date): Date | null {
+  return schedule ? compileCron(schedule.cron, schedule.timezone).nextRun(now) : null;
+}
+
+/** A page as it would be judged at a later time. Only the threads that pass an age by then are read again. */
+async function planPageAt(context: Context, inputs: PlanInputs, page: Candidate[], at: Date): Promise<PlannedThread[]> {
+  const { choice, rules, now } = inputs.decisionInputs;
+  const later = { ...inputs, decisionInputs: { ...inputs.decisionInputs, now: at } };
+  const verdict = (candidate: Candidate, time: Date): string => {
+    const thread = { ...candidate, labels: candidate.labels.labels, catalog: { ...candidate.record, held: false } };
+    const due = decide(thread, choice, rules.policy, time);
+    return isTrimDue(thread, due, rules.policy, time) ? "trim" : due.cause;
+  };
+  const threadIds = page.filter((it) => verdict(it, now) !== verdict(it, at)).map(({ facts }) => facts.threadId);
+  const layouts = inputs.layouts.filter(({ schema }) => schema === page[0]?.schema);
+  const changed = new Map<string, Candidate>();
+  for await (const again of candidatePages(context.db, { layouts, threadIds }, later.decisionInputs)) {
+    await previewHealing(context, later, again);
+    for (const candidate of again) changed.set(candidate.facts.threadId, candidate);
+  }
+  return page.map((it) => toPlannedThread(changed.get(it.facts.threadId) ?? it, later.decisionInputs, false));
 }
 
 function toPlannedThread(
@@ -297,18 +356,36 @@ async function previewHealing(
 }
 
 async function findRefusals({ db, settings }: Context, { layouts, catalog }: PlanInputs): Promise<string[]> {
-  const errors: unknown[] = [];
+  const refusals: string[] = [];
   if (catalog === "readable") {
     await unlessDenied(refuseIfPaused(db)).catch((error: unknown) => {
-      if (!(error instanceof RefusedError)) throw error;
-      errors.push(error);
+      if (!(error instanceof PausedError)) throw error;
+      refusals.push(toProblem(error).message);
     });
   }
-  for (const layout of layouts) {
-    const hazards = await findUnsafeDeletes(db, layout, settings.allowTriggers);
-    errors.push(...hazards.map(({ message, hint }) => new RefusedError(message, { hint })));
+  for (const layout of layouts) refusals.push(...(await describeUnsafeDeletes({ db, settings }, layout)));
+  return refusals;
+}
+
+/** What in LangGraph's tables would keep a sweep from starting: one that is missing, say, or a trigger. */
+export async function findSweepObstacles({ db, settings }: Context): Promise<string[]> {
+  try {
+    const obstacles: string[] = [];
+    for (const schema of await sweptSchemas({ db, settings }))
+      obstacles.push(...(await describeUnsafeDeletes({ db, settings }, await readLayout(db, schema))));
+    return obstacles;
+  } catch (error) {
+    if (!(error instanceof UsageError)) throw error;
+    return [toProblem(error).message];
   }
-  return errors.map((error) => toProblem(error).message);
+}
+
+async function describeUnsafeDeletes(
+  { db, settings }: Pick<Context, "db" | "settings">,
+  layout: Layout,
+): Promise<string[]> {
+  const hazards = await findUnsafeDeletes(db, layout, settings.allowTriggers);
+  return hazards.map(({ message, hint }) => toProblem(new RefusedError(message, { hint })).message);
 }
 
 /** A rule that matches nothing is no error, yet leaves its threads to the default ages and retention. */

@@ -202,10 +202,10 @@ describe.skipIf(!hasServer("chromium"))("the console in Chromium", { timeout: 18
     await page.goto("/#/");
     await act("Pause deletion", { Reason: "incident 12" }, "Pause");
     await closesWith("Deletion is paused");
-    await sees(/paused by officer: incident 12/);
+    await sees(/incident 12Pause 1, by officer/);
     await sees("Archives verified");
     await isAccessible();
-    await act("Resume deletion", { Reason: "over" }, "Resume");
+    await act("Lift this pause", { Reason: "over" }, "Lift");
     await closesWith("Deletion is allowed again");
 
     await page.getByRole("link", { name: "See the jobs" }).click();

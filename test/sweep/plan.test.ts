@@ -172,3 +172,31 @@ test("with thenDelete, the first destruction waits for both retention and the gr
   expect(await outlookAt(95)).toEqual([0, 105, 105]);
   expect(await outlookAt(200)).toEqual([1, 210, 210]);
 });
+
+test("it tells what is due now from what will be by the next sweep, and times both by earlier sweeps", async () => {
+  const { db } = await databaseWith("timed", "now-1", "now-2", "soon", "trim-first", "late");
+  const rules = [
+    { match: { prefix: "soon" }, finished: "1h" },
+    { match: { prefix: "trim" }, finished: "1h" },
+    { match: { prefix: "late" }, finished: "30d" },
+  ];
+  const schedule = { cron: `0 ${inDays(0.5).getUTCHours()} * * *` };
+  const context = testContext(db, { policy: { finished: "0s", rules }, schedule });
+  expect(await plan(context)).toMatchObject({ archive: 3, duration: null, nextSweep: { archive: 5, duration: null } });
+
+  await archive(context, { threadIds: ["timed"] });
+  const { duration, nextSweep } = await plan(context);
+  expect(duration.measured.threads).toBe(1);
+  expect(duration.seconds / duration.measured.seconds).toBeCloseTo(2, 0);
+  expect(nextSweep.duration.seconds / duration.measured.seconds).toBeCloseTo(4, 0);
+  expect((await plan(context, { limit: 1 })).nextSweep).toBeNull();
+
+  for (const trim of ["never", "0s", "2h"]) {
+    const trimming = testContext(db, { policy: { finished: "0s", rules, trim }, schedule });
+    const { duration: _, stopAfter: __, ...outlook } = (await plan(trimming)).nextSweep;
+    expect(await plan(trimming, { asOf: outlook.asOf })).toMatchObject(outlook);
+  }
+  const slowed = testContext(db, { policy: { finished: "0s" }, limits: { bytesPerSecond: "1kB" } });
+  const limited = await plan(slowed);
+  expect(limited.duration.seconds).toBeGreaterThanOrEqual(limited.bytes / 1000);
+});

@@ -1,6 +1,7 @@
 import { type ComponentChildren, createContext, type JSX } from "preact";
 import { useContext, useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { Permission } from "../../src/server/api/index.js";
+import { sentence } from "../base/format.js";
 import { useSession } from "../base/session.js";
 import { Revision } from "../base/use-load.js";
 import { Icon, type IconName } from "../ui/icon.js";
@@ -32,6 +33,8 @@ export interface Action extends ActionStep {
   icon?: IconName;
   needs: Permission;
   title: string;
+  /** What it acts on, where the title does not say. */
+  subject?: JSX.Element;
   about: ComponentChildren;
   /** Set where the server records no reason, so that the dialog asks for none. */
   noReason?: boolean;
@@ -59,11 +62,25 @@ const OpenAction = createContext<(action: Action) => void>(() => {});
 export function Actions({ children }: { children: ComponentChildren }): JSX.Element {
   const [action, setAction] = useState<Action>();
   const [revision, setRevision] = useState(0);
+  const [late, setLate] = useState<Outcome>();
+  const dismiss = (
+    <button type="button" class="small" onClick={() => setLate(undefined)}>
+      Dismiss
+    </button>
+  );
   return (
     <OpenAction.Provider value={setAction}>
-      <Revision.Provider value={revision}>{children}</Revision.Provider>
+      <div class="stack" role="status">
+        {late && <Result outcome={late} action={dismiss} />}
+      </div>
+      <Revision.Provider value={useContext(Revision) + revision}>{children}</Revision.Provider>
       {action && (
-        <Dialog action={action} onChange={() => setRevision((last) => last + 1)} onClose={() => setAction(undefined)} />
+        <Dialog
+          action={action}
+          onChange={() => setRevision((last) => last + 1)}
+          onLate={setLate}
+          onClose={() => setAction(undefined)}
+        />
       )}
     </OpenAction.Provider>
   );
@@ -81,7 +98,16 @@ export function ActionButton({ action, look }: { action: Action; look?: string }
   );
 }
 
-function Dialog({ action, onChange, onClose }: { action: Action; onChange(): void; onClose(): void }): JSX.Element {
+interface DialogProps {
+  action: Action;
+  onChange(): void;
+  /** Gets the outcome of a step that ended after the dialog was closed. */
+  onLate(outcome: Outcome): void;
+  onClose(): void;
+}
+
+/** It can always be closed: a request may hang for minutes, and Pause is behind it. */
+function Dialog({ action, onChange, onLate, onClose }: DialogProps): JSX.Element {
   const dialog = useRef<HTMLDialogElement>(null);
   const leave = useRef<HTMLButtonElement>(null);
   const [closed] = useState(() => new AbortController());
@@ -90,7 +116,7 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
   const [outcome, setOutcome] = useState<Outcome>();
   const [error, setError] = useState<Error>();
   const step = outcome ? outcome.next : progress ? undefined : action;
-  const locked = busy && !progress;
+  const awaitingAnswer = busy && !progress;
 
   useLayoutEffect(() => {
     dialog.current?.showModal();
@@ -112,7 +138,15 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
     const reasonAndCase = { reason: text("reason"), case: fixed ?? (text("case") || undefined) };
     setBusy(true);
     setError(undefined);
-    await step.run({ reasonAndCase, form, show, signal: closed.signal }).then(setOutcome, setError);
+    try {
+      const ended = await step.run({ reasonAndCase, form, show, signal: closed.signal });
+      if (!closed.signal.aborted) setOutcome(ended);
+      else if (!ended.tentative) onLate({ ...ended, title: `${action.label}: ${ended.title}` });
+    } catch (error) {
+      if (!closed.signal.aborted) setError(error as Error);
+      else if (error !== closed.signal.reason)
+        onLate({ tone: "bad", title: `${action.label} did not succeed`, text: sentence((error as Error).message) });
+    }
     show(undefined);
     setBusy(false);
     onChange();
@@ -128,10 +162,11 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
   };
 
   return (
-    <dialog ref={dialog} aria-labelledby="dialog-title" onClose={close} onCancel={(e) => locked && e.preventDefault()}>
+    <dialog ref={dialog} aria-labelledby="dialog-title" onClose={close}>
       <form onSubmit={submit}>
         <h2 id="dialog-title">{action.title}</h2>
         <div class="stack" hidden={step !== action}>
+          {action.subject}
           <p class="muted">{action.about}</p>
           {!action.noReason && <ReasonFields action={action} />}
           {action.fields}
@@ -147,6 +182,11 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
               {outcome.next.acknowledge}
             </label>
           )}
+          {awaitingAnswer && (
+            <p class="muted fine">
+              This has been sent. Closing does not stop it, and its result will show on the page.
+            </p>
+          )}
           {error && <Failure error={error} title="That did not succeed" />}
           <div class="buttons">
             {outcome?.tentative && !busy && (
@@ -154,8 +194,8 @@ function Dialog({ action, onChange, onClose }: { action: Action; onChange(): voi
                 Back
               </button>
             )}
-            <button type="button" ref={leave} aria-disabled={locked} onClick={() => locked || dialog.current?.close()}>
-              {step ? "Cancel" : "Close"}
+            <button type="button" ref={leave} onClick={() => dialog.current?.close()}>
+              {step && !busy ? "Cancel" : "Close"}
             </button>
             {step && (
               <button type="submit" class={step.danger ? "primary danger" : "primary"} aria-disabled={busy}>
@@ -199,10 +239,11 @@ function ReasonFields({ action }: { action: Action }): JSX.Element {
   );
 }
 
-function Result({ outcome: { tone, title, text, body } }: { outcome: Outcome }): JSX.Element {
+function Result({ outcome, action }: { outcome: Outcome; action?: JSX.Element }): JSX.Element {
+  const { tone, title, text, body } = outcome;
   return (
     <>
-      <Notice tone={tone} title={title}>
+      <Notice tone={tone} title={title} action={action}>
         {text && <p>{text}</p>}
       </Notice>
       {body}

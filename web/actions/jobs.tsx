@@ -1,9 +1,10 @@
 import type { JSX } from "preact";
 import { counted } from "../../src/base/text.js";
-import type { Job } from "../../src/server/api/index.js";
+import type { Job, Plan } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/units.js";
-import { call } from "../base/client.js";
-import { sentence } from "../base/format.js";
+import { call, isOutage } from "../base/client.js";
+import { count, sentence } from "../base/format.js";
+import { Notice } from "../ui/parts.js";
 import type { Action, Outcome, Submission } from "./dialog.js";
 
 const POLL_MS = 400;
@@ -22,10 +23,18 @@ export function jobStatus({ status, kind }: Job): string {
 /** Shows a job's progress until it ends, or the dialog is closed. */
 export async function followJob(started: Job, { show, signal }: Submission): Promise<Outcome> {
   let job = started;
+  let lost = false;
   while (job.status !== "done" && job.status !== "failed") {
-    show(<Progress job={job} />);
+    show(<Progress job={job} lost={lost} />);
     await new Promise((resolve) => setTimeout(resolve, job.status === "thawing" ? 10 * POLL_MS : POLL_MS));
-    job = await call("job", { jobId: job.id, signal });
+    signal.throwIfAborted();
+    try {
+      job = await call("job", { jobId: job.id, signal });
+      lost = false;
+    } catch (error) {
+      if (!isOutage(error)) throw error;
+      lost = true;
+    }
   }
   const { threads = 0, skipped = 0, failures = [] } = job.result ?? {};
   const problem = job.problem ?? failures[0];
@@ -48,54 +57,42 @@ export const RESTORED: Outcome = {
   text: "The thread is back in the live database, and its user can carry on. The archive is kept.",
 };
 
-function Progress({ job }: { job: Job }): JSX.Element {
+function Progress({ job, lost }: { job: Job; lost: boolean }): JSX.Element {
   const { done = 0, total = null, bytes = 0 } = job.progress ?? {};
   const facts = [done > 0 && counted(done, "thread"), bytes > 0 && formatSize(bytes)].filter(Boolean);
   return (
     <>
       <strong>{[`${jobStatus(job)}…`, ...facts].join(" · ")}</strong>
       {total && done ? <progress aria-label="Progress" value={done} max={total} /> : <progress aria-label="Progress" />}
+      {lost && <Notice tone="warn" title="No connection, so this is out of date. Trying again…" />}
       <p class="muted">This carries on if you close the window. You can follow it under Runs.</p>
     </>
   );
 }
 
-export const SWEEP: Action = {
-  label: "Sweep now",
-  icon: "archive",
-  needs: "operate",
-  title: "Sweep now",
-  about:
-    "Archives every thread that is due under the policy, checks each archive, and only then deletes from the live database. The Plan page says which threads go whole, and which keep their newest state. Threads on hold stay.",
-  confirm: "Start the sweep",
-  run: async (submission) => followJob(await call("sweep", { body: submission.reasonAndCase }), submission),
-};
+export const SWEEP: Action = sweep();
 
-export const PAUSE: Action = {
-  label: "Pause deletion",
-  icon: "pause",
-  needs: "pause",
-  title: "Pause all deletion",
-  about: "Nothing is deleted, erased or expired until an operator resumes. Replay, restore and export keep working.",
-  confirm: "Pause",
-  async run({ reasonAndCase }) {
-    await call("pause", { body: reasonAndCase });
-    return { tone: "good", title: "Deletion is paused" };
-  },
-};
-
-export const RESUME: Action = {
-  label: "Resume deletion",
-  icon: "play",
-  needs: "operate",
-  title: "Resume deletion",
-  about: "Sweeps, erasures and expiry may delete again, starting with the next scheduled sweep.",
-  confirm: "Resume",
-  async run({ reasonAndCase }) {
-    await call("resume", { body: reasonAndCase });
-    return { tone: "good", title: "Deletion is allowed again" };
-  },
-};
+/** `planned` is what the Plan page shows. */
+export function sweep(planned?: Plan): Action {
+  const later = planned ? planned.archive - planned.now.archive : 0;
+  return {
+    label: "Sweep now",
+    icon: "archive",
+    needs: "operate",
+    title: "Sweep now",
+    about: [
+      planned
+        ? `Archives what is due now: ${counted(planned.now.archive, "thread")}.`
+        : "Archives every thread that is due now.",
+      later > 0 && `It leaves the ${count(later)} that will fall due by the next scheduled sweep.`,
+      "Each archive is checked before anything is deleted from the live database. Threads on hold stay.",
+    ]
+      .filter(Boolean)
+      .join(" "),
+    confirm: "Start the sweep",
+    run: async (submission) => followJob(await call("sweep", { body: submission.reasonAndCase }), submission),
+  };
+}
 
 export function retry(job: Job): Action {
   return {

@@ -55,11 +55,22 @@ export class ApiError extends Error {
   }
 }
 
+/** Whether the server, or something behind it, could not be reached. The same request may then succeed later. */
+export function isOutage(error: unknown): boolean {
+  return error instanceof ApiError && ["unreachable", "unavailable"].includes(error.code);
+}
+
+export function noAnswer(cause?: unknown): ApiError {
+  return new ApiError("unreachable", "coldthread did not answer. Check your connection, and try again.", cause);
+}
+
 /** What requests need from the current session. main.tsx sets it. */
 export const connection: { csrfToken: string | null; onSignedOut(): void } = { csrfToken: null, onSignedOut() {} };
 
 export async function call<N extends ConsoleRoute>(name: N, request: Request<N> = {}): Promise<ResponseOf<N>> {
-  return (await send(name, request)).json();
+  return (await send(name, request)).json().catch((cause: unknown) => {
+    throw noAnswer(cause);
+  });
 }
 
 /** Fetches a file and saves it. Returns its name. */
@@ -109,13 +120,16 @@ async function send<N extends ConsoleRoute>(
   };
   const address = pairs.length > 0 ? `${path}?${new URLSearchParams(pairs)}` : path;
   const response = await fetch(address, { method, signal, ...posted }).catch((cause: unknown) => {
-    throw new ApiError("unreachable", "coldthread did not answer. Check your connection, and try again.", cause);
+    throw noAnswer(cause);
   });
   if (response.ok) return response;
   if (response.status === 401 && name !== "signIn" && name !== "session") connection.onSignedOut();
   // An error in any other form comes from a proxy.
   if (!response.headers.get("content-type")?.startsWith("application/problem+json")) {
-    throw new ApiError("failed", `The server answered with error ${response.status}.`);
+    throw new ApiError(
+      response.status >= 500 ? "unavailable" : "failed",
+      `The server answered with error ${response.status}.`,
+    );
   }
   const { code, detail }: ApiProblem = await response.json();
   throw new ApiError(code, detail);

@@ -1,3 +1,5 @@
+import { roughTime } from "../../src/base/text.js";
+
 const DAY = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeZone: "UTC" });
 const RELATIVE = new Intl.RelativeTimeFormat("en", { numeric: "always" });
 const SPANS = [
@@ -42,9 +44,8 @@ export function relative(time: string): string {
 }
 
 export function took(from: string, to: string): string {
-  const seconds = Math.round((Date.parse(to) - Date.parse(from)) / 1000);
-  if (seconds < 90) return seconds < 1 ? "under 1 s" : `${seconds} s`;
-  return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+  const seconds = (Date.parse(to) - Date.parse(from)) / 1000;
+  return seconds < 0.5 ? "under 1 s" : roughTime(seconds);
 }
 
 export function capitalise(text: string): string {

@@ -1,10 +1,12 @@
 import { useEffect, useState } from "preact/hooks";
+import { currentPlace, type Place, returnTo } from "./place.js";
 
 export type Query = Record<string, string | number | boolean | null | undefined>;
 
 export interface Route {
   page: string;
   query: URLSearchParams;
+  place: Place;
 }
 
 export function queryString(query: Query): string {
@@ -22,10 +24,25 @@ export function go(page: string, query: Query = {}): void {
   location.hash = href(page, query);
 }
 
+const lastAddresses = new Map<string, Route>();
+
+/** A link back to a page as the reader last had it: its filters, and its place in the list. */
+export function linkBack(page: string): { href: string; onClick(): void } {
+  const last = lastAddresses.get(page);
+  return { href: href(page, Object.fromEntries(last?.query ?? [])), onClick: () => last && returnTo(last.place) };
+}
+
 export function useRoute(): Route {
   const [route, setRoute] = useState(currentRoute);
   useEffect(() => {
-    const follow = (): void => setRoute(currentRoute());
+    history.scrollRestoration = "manual";
+    let shown = route;
+    const follow = (): void => {
+      shown.place.scrollY = scrollY;
+      lastAddresses.set(shown.page, shown);
+      shown = currentRoute();
+      setRoute(shown);
+    };
     addEventListener("hashchange", follow);
     return () => removeEventListener("hashchange", follow);
   }, []);
@@ -34,5 +51,5 @@ export function useRoute(): Route {
 
 function currentRoute(): Route {
   const [, page = "", query = ""] = /^#\/([^?]*)\??(.*)$/s.exec(location.hash) ?? [];
-  return { page, query: new URLSearchParams(query) };
+  return { page, query: new URLSearchParams(query), place: currentPlace() };
 }

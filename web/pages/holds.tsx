@@ -1,16 +1,15 @@
 import type { JSX } from "preact";
-import { printable } from "../../src/base/text.js";
 import type { Hold, ResponseOf } from "../../src/server/api/index.js";
 import { ActionButton } from "../actions/dialog.js";
 import { ERASE_PENDING, withdrawThread } from "../actions/erase.js";
 import { holdByForm, release } from "../actions/holds.js";
 import { call } from "../base/client.js";
 import { capitalise, day } from "../base/format.js";
-import { go, href } from "../base/route.js";
+import { href } from "../base/route.js";
 import { describeFilter, describeWhere } from "../base/selection.js";
 import { useSession } from "../base/session.js";
 import { useLoad, usePages } from "../base/use-load.js";
-import { queryValue } from "../ui/filters.js";
+import { Filters, OrderFilter, orderOf, queryValue, TextFilter } from "../ui/filters.js";
 import { Loaded, Paged } from "../ui/loaded.js";
 import { Card, type Column, Empty, PageHead, Table } from "../ui/parts.js";
 import { UserText, WhenAndWho } from "../ui/text.js";
@@ -101,13 +100,17 @@ function Release({ hold }: { hold: Hold }): JSX.Element {
 export function Holds({ query }: { query: URLSearchParams }): JSX.Element {
   const session = useSession();
   const [ofCase, schema] = [queryValue(query, "case"), queryValue(query, "schema")];
-  const schemas = session.schemas.map((name) => [name, printable(name)] as const);
+  const search = query.get("q")?.trim() || undefined;
   const holds = usePages(`${query}`, (cursor, signal) =>
-    call("holds", { query: { schema, case: ofCase, cursor, limit: 25 }, signal }),
+    call("holds", { query: { schema, case: ofCase, search, order: orderOf(query), cursor, limit: 25 }, signal }),
   );
   const pending = useLoad("pending", (signal) => call("pendingErasures", { signal }));
   const anyPending = pending.data !== undefined && Object.values(pending.data).flat().length > 0;
-  const noHolds = (
+  const noHolds = search ? (
+    <Empty icon="search" title="No hold matches">
+      A person's page shows the holds on all of their threads.
+    </Empty>
+  ) : (
     <Empty icon="lock" title="No hold is in force">
       Place one here, or from the page of a person or a thread.
     </Empty>
@@ -115,26 +118,21 @@ export function Holds({ query }: { query: URLSearchParams }): JSX.Element {
   return (
     <>
       <PageHead title="Holds" lead="A thread on legal hold cannot be erased or expired until its case releases it.">
-        {schemas.length > 1 && (
-          <select
-            aria-label="Schema"
-            value={schema ?? ""}
-            onChange={(event) => go("holds", { case: ofCase, schema: event.currentTarget.value || undefined })}
-          >
-            <option value="">All schemas</option>
-            {schemas.map(([name, text]) => (
-              <option key={name} value={name}>
-                {text}
-              </option>
-            ))}
-          </select>
-        )}
         <ActionButton action={holdByForm(session, schema)} look="primary" />
       </PageHead>
       <Card
         title={ofCase ? "Holds of one case" : "Holds in force"}
         aside={ofCase && <a href={href("holds", { schema })}>Show all cases</a>}
       >
+        <Filters
+          page="holds"
+          query={query}
+          noPeriod
+          lead={<TextFilter label="Case, thread, label, reason or who placed it" name="q" query={query} />}
+        >
+          {ofCase && <input type="hidden" name="case" value={ofCase} />}
+          <OrderFilter query={query} usual="Thread id" date="Placed" />
+        </Filters>
         <Paged load={holds} what="holds" empty={noHolds}>
           {({ items }) => <HoldsTable holds={items} />}
         </Paged>

@@ -1,14 +1,16 @@
 import type { JSX } from "preact";
-import { useState } from "preact/hooks";
+import { useContext, useState } from "preact/hooks";
 import { counted, printable } from "../../src/base/text.js";
 import type { Attention, Measurement, Overview as OverviewData, Thread } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/units.js";
 import { ActionButton } from "../actions/dialog.js";
-import { PAUSE, RESUME, SWEEP } from "../actions/jobs.js";
+import { SWEEP } from "../actions/jobs.js";
+import { lift, PAUSE, PauseText } from "../actions/pauses.js";
 import { call } from "../base/client.js";
 import { clock, count, dateAndTime, day, money, percent, sentence } from "../base/format.js";
 import { href } from "../base/route.js";
 import { useLoad } from "../base/use-load.js";
+import { PageIsStale } from "../ui/freshness.js";
 import { Loaded } from "../ui/loaded.js";
 import { Card, Empty, Facts, Figure, Loading, Notice, PageHead } from "../ui/parts.js";
 import { When } from "../ui/text.js";
@@ -25,19 +27,24 @@ const ATTENTION_LINKS: Partial<Record<Attention["kind"], [label: string, href: s
 
 export function Overview(): JSX.Element {
   const load = useLoad("overview", (signal) => call("overview", { signal }), {
-    again: ({ measured }) => (measured ? 30_000 : 1000),
+    again: ({ measured, attention }) => (measured || hasNoFigures(attention) ? 15_000 : 1000),
   });
+  const stale = useContext(PageIsStale);
   return (
     <>
       <PageHead title="Overview" lead="Where your conversations are kept, and whether anything needs you.">
-        {load.data && <ActionButton action={load.data.pause ? RESUME : PAUSE} />}
+        <ActionButton action={PAUSE} />
         <ActionButton action={SWEEP} look="primary" />
       </PageHead>
       <Loaded load={load} what="the overview">
         {(overview) => (
           <>
-            <NeedsAttention attention={overview.attention} />
-            {overview.measured ? <Figures measured={overview.measured} /> : <Loading what="Measuring the database" />}
+            <NeedsAttention overview={overview} stale={stale} />
+            {overview.measured ? (
+              <Figures measured={overview.measured} />
+            ) : (
+              !hasNoFigures(overview.attention) && <Loading what="Measuring the database" />
+            )}
             <div class="columns">
               <Card title="Size over time">
                 <SizeChart history={overview.history} />
@@ -59,15 +66,32 @@ export function Overview(): JSX.Element {
   );
 }
 
-function NeedsAttention({ attention }: { attention: Attention[] }): JSX.Element {
+function hasNoFigures(attention: Attention[]): boolean {
+  return attention.some(({ kind }) => kind === "not-measured" || kind === "cannot-sweep");
+}
+
+function NeedsAttention({ overview, stale }: { overview: OverviewData; stale: boolean }): JSX.Element {
+  const { attention, pauses } = overview;
   return (
     <section class="stack tight" aria-label="Needs attention">
-      {attention.length === 0 && <Notice tone="good" title="Nothing needs attention" />}
+      {attention.length === 0 && !stale && <Notice tone="good" title="Nothing needs attention" />}
+      {pauses.map((pause) => (
+        <Notice
+          key={pause.id}
+          tone="warn"
+          title="Deletion is paused"
+          action={<ActionButton action={lift(pause, pauses.length - 1)} look="small" />}
+        >
+          <PauseText pause={pause} />
+        </Notice>
+      ))}
       {attention.map(({ kind, severity, message }) => {
         const link = ATTENTION_LINKS[kind];
         const action = link && <a href={link[1]}>{link[0]}</a>;
         const tone = severity === "error" ? "bad" : "warn";
-        return <Notice key={message} tone={tone} title={printable(sentence(message))} action={action} />;
+        return (
+          kind !== "paused" && <Notice key={message} tone={tone} title={printable(sentence(message))} action={action} />
+        );
       })}
     </section>
   );

@@ -1,10 +1,10 @@
 import type { JSX } from "preact";
 import { useRef } from "preact/hooks";
-import { counted } from "../../src/base/text.js";
+import { counted, roughTime } from "../../src/base/text.js";
 import type { Plan as PlanData, PlannedThread } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/units.js";
 import { ActionButton } from "../actions/dialog.js";
-import { SWEEP } from "../actions/jobs.js";
+import { sweep } from "../actions/jobs.js";
 import { call } from "../base/client.js";
 import { capitalise, count, dateAndTime } from "../base/format.js";
 import { go } from "../base/route.js";
@@ -15,9 +15,17 @@ import { ErrorMessage, UserText, When } from "../ui/text.js";
 import { describeFreed, describeRemoval, ReplayLink, SchemaTable, TrimNotice } from "../ui/threads.js";
 
 const LISTS = [
-  ["archive", "To be archived"],
+  ["now", "Due now"],
+  ["later", "Due by the next sweep"],
   ["keep", "Staying"],
 ] as const;
+type List = (typeof LISTS)[number][0];
+
+const EMPTY_TITLES: Record<List, string> = {
+  now: "No thread is due",
+  later: "No more threads fall due by the next sweep",
+  keep: "No thread would stay",
+};
 
 const CAUSES: Record<string, string> = {
   "too-recent": "used too recently",
@@ -33,7 +41,7 @@ const CAUSES: Record<string, string> = {
 const COLUMNS: Column<PlannedThread>[] = [
   { title: "Thread", cell: (thread) => <ReplayLink {...thread} /> },
   {
-    title: "Why, by then",
+    title: "Why",
     kind: "main",
     cell: ({ reason }) => <UserText text={planReason(reason)} />,
   },
@@ -50,35 +58,38 @@ const REMOVAL_COLUMNS: Column<PlannedThread>[] = [
 ];
 
 export function Plan({ query }: { query: URLSearchParams }): JSX.Element {
-  const action = query.get("list") === "keep" ? "keep" : "archive";
+  const [action] = LISTS.find(([list]) => list === query.get("list")) ?? LISTS[0];
   const pages = usePages(action, (cursor, signal) => call("plan", { query: { action, cursor, limit: 25 }, signal }));
   // The totals stay while another page of the list loads.
   const latest = useRef<PlanData | undefined>(undefined);
-  latest.current = pages.data ?? latest.current;
-  const lists = <Switch label="List" choices={LISTS} value={action} onChange={(list) => go("plan", { list })} />;
-  const empty = <Empty icon="plan" title={action === "archive" ? "No thread is due" : "No thread would stay"} />;
+  latest.current = pages.error ? undefined : (pages.data ?? latest.current);
+  const choices = LISTS.filter(([list]) => list !== "later" || latest.current?.scheduled);
+  const lists = <Switch label="List" choices={choices} value={action} onChange={(list) => go("plan", { list })} />;
   return (
     <>
-      <PageHead title="Tonight's plan" lead="What the next sweep would do. Looking at it changes nothing.">
-        <ActionButton action={SWEEP} look="primary" />
+      <PageHead title="Plan" lead="What a sweep would do now, and what the next one will. Looking changes nothing.">
+        <ActionButton action={sweep(latest.current)} look="primary" />
       </PageHead>
       {latest.current && <Totals plan={latest.current} />}
       <Card title="Threads" aside={lists}>
-        <Paged load={pages} what="the plan" empty={empty}>
-          {(plan) => (
-            <>
-              <SchemaTable
-                label="Planned threads"
-                columns={action === "archive" ? [...COLUMNS, ...REMOVAL_COLUMNS] : COLUMNS}
-                rows={plan.items}
-              />
-              {plan.listed < plan[action] && (
-                <p class="muted remark">
-                  The first {count(plan.listed)} of {count(plan[action])} are listed.
-                </p>
-              )}
-            </>
-          )}
+        <Paged load={pages} what="the plan" empty={<Empty icon="plan" title={EMPTY_TITLES[action]} />}>
+          {(plan) => {
+            const total = { now: plan.now.archive, later: plan.archive - plan.now.archive, keep: plan.keep }[action];
+            return (
+              <>
+                <SchemaTable
+                  label="Planned threads"
+                  columns={action === "keep" ? COLUMNS : [...COLUMNS, ...REMOVAL_COLUMNS]}
+                  rows={plan.items}
+                />
+                {plan.listed < total && (
+                  <p class="muted remark">
+                    The first {count(plan.listed)} of {count(total)} are listed.
+                  </p>
+                )}
+              </>
+            );
+          }}
         </Paged>
       </Card>
     </>
@@ -86,24 +97,39 @@ export function Plan({ query }: { query: URLSearchParams }): JSX.Element {
 }
 
 function Totals({ plan }: { plan: PlanData }): JSX.Element {
+  const { now, scheduled, duration, stopAfter } = plan;
   const kept = Object.entries(plan.causes).filter(([cause, threads]) => cause !== "due" && threads > 0);
   const partlyStaying = plan.trimmed + (plan.causes.trimmed ?? 0) + (plan.causes.untrimmable ?? 0);
   return (
     <>
       {plan.refusals.map((refusal) => (
-        <Notice key={refusal} tone="warn" title="As things stand, the sweep would not start">
+        <Notice key={refusal} tone="warn" title="As things stand, a sweep would not start">
           <div>
             <ErrorMessage message={refusal} />
           </div>
         </Notice>
       ))}
+      {duration && stopAfter !== null && duration.seconds > stopAfter && (
+        <Notice tone="warn" title="The next sweep may not finish">
+          <p>
+            It should take about {roughTime(duration.seconds)}, and <code>schedule.stopAfter</code> ends it after{" "}
+            {roughTime(stopAfter)}. The sweep after it would carry on.
+          </p>
+        </Notice>
+      )}
       <dl class="figures">
-        <Figure label="Would be archived" value={counted(plan.archive, "thread")}>
-          {plan.archive > 0 && `${describeRemoval(plan.archive, plan.trimmed)}. `}As of {dateAndTime(plan.asOf)}
+        <Figure label="Due now" value={counted(now.archive, "thread")}>
+          {now.archive > 0 && `${describeRemoval(now.archive, now.trimmed)}. ${describeDuration(now)}`}
         </Figure>
-        <Figure label="Would leave the live database" value={formatSize(plan.freedDiskBytes)}>
-          {plan.trimmed > 0 && `Of the ${formatSize(plan.diskBytes)} that they take up. `}Each archive is read back and
-          checked first
+        <Figure label="Due by the next sweep" value={scheduled ? counted(plan.archive, "thread") : "No schedule"}>
+          {scheduled
+            ? `${count(plan.archive - now.archive)} more by ${dateAndTime(plan.asOf)}, unless they are used. ${describeDuration(plan)}`
+            : "Sweeps run only when asked for"}
+        </Figure>
+        <Figure label="Would leave the live database" value={formatSize(now.freedDiskBytes)}>
+          {now.trimmed > 0 && `Of the ${formatSize(now.diskBytes)} that they take up. `}
+          {scheduled && `${formatSize(plan.freedDiskBytes)} by the next sweep. `}Each archive is read back and checked
+          first
         </Figure>
         <Figure label="Would stay" value={counted(plan.keep, "thread")}>
           {kept.map(([cause, threads]) => `${count(threads)} ${CAUSES[cause] ?? cause}`).join(", ")}
@@ -112,6 +138,13 @@ function Totals({ plan }: { plan: PlanData }): JSX.Element {
       {plan.remove === "auto" && partlyStaying > 0 && <TrimNotice />}
     </>
   );
+}
+
+function describeDuration({ archive, duration }: PlanData["now"]): string {
+  if (archive === 0) return "";
+  if (!duration) return "No sweep has been timed yet";
+  const { threads, seconds } = duration.measured;
+  return `Should take about ${roughTime(duration.seconds)}, as recent sweeps took ${roughTime(seconds)} for ${counted(threads, "thread")}`;
 }
 
 /** The policy's shorthand, such as "finished, idle 21d, past 14d". */

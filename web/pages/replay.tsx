@@ -12,7 +12,7 @@ import { holdThread } from "../actions/holds.js";
 import { followJob, RESTORED } from "../actions/jobs.js";
 import { ApiError, call } from "../base/client.js";
 import { day, sentence } from "../base/format.js";
-import { href } from "../base/route.js";
+import { href, linkBack } from "../base/route.js";
 import { useSession } from "../base/session.js";
 import { useLoad } from "../base/use-load.js";
 import { Entries } from "../replay/chat.js";
@@ -34,6 +34,7 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
   const address = { threadId: query.get("thread") ?? "", schema: queryValue(query, "schema") };
   useTitle("Replay");
   const [view, setView] = useState<(typeof VIEWS)[number][0]>("replay");
+  const back = linkBack("threads");
   const replay = useLoad("replay", (signal) => call("replay", { query: address, signal }), { once: true });
   // A replay that fails may have marked an archive as damaged.
   const detail = useLoad(replay.error ? "failed" : "thread", (signal) => call("thread", { query: address, signal }));
@@ -45,7 +46,13 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
       <header class="page-head thread-head">
         <div>
           <div class="title">
-            <a class="button square quiet" href={href("threads")} aria-label="All threads" title="All threads">
+            <a
+              class="button square quiet"
+              href={back.href}
+              onClick={back.onClick}
+              aria-label="All threads"
+              title="All threads"
+            >
               <Icon name="left" />
             </a>
             <h1>

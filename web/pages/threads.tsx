@@ -5,11 +5,12 @@ import type { QueryOf, ResponseOf, Thread } from "../../src/server/api/index.js"
 import { formatSize } from "../../src/settings/units.js";
 import { call } from "../base/client.js";
 import { day } from "../base/format.js";
+import { usePlaceState } from "../base/place.js";
 import { href } from "../base/route.js";
 import { checkSelection, type Where, wherePairs } from "../base/selection.js";
 import { useSession } from "../base/session.js";
 import { usePages } from "../base/use-load.js";
-import { Filters, periodOf, queryValue, SelectFilter, TextFilter } from "../ui/filters.js";
+import { Filters, OrderFilter, orderOf, periodOf, queryValue, SelectFilter, TextFilter } from "../ui/filters.js";
 import { Paged } from "../ui/loaded.js";
 import { type Column, Empty, Notice, PageHead } from "../ui/parts.js";
 import { UserText, When } from "../ui/text.js";
@@ -95,6 +96,7 @@ export function Threads({ query }: { query: URLSearchParams }): JSX.Element {
           <SelectFilter label="Status" name="status" query={query} choices={[ANY, ...statuses]} />
           <SelectFilter label="State" name="state" query={query} choices={[ANY, ...Object.entries(STATE_NAMES)]} />
           <SelectFilter label="Marked" name="only" query={query} choices={flags} />
+          {by !== "text" && <OrderFilter query={query} usual="Thread id" date="Last active" />}
         </Filters>
         {text === undefined ? (
           <List key={`${query}`} query={query} />
@@ -133,9 +135,12 @@ function filterOf(query: URLSearchParams): Filter {
 
 function List({ query }: { query: URLSearchParams }): JSX.Element {
   // Only the first page has the count, and that page may be passed over as empty.
-  const [unlabelled, setUnlabelled] = useState(0);
+  const [unlabelled, setUnlabelled] = usePlaceState("unlabelled", 0);
   const pages = usePages("threads", async (cursor, signal) => {
-    const page = await call("threads", { query: { ...filterOf(query), cursor, limit: 25 }, signal });
+    const page = await call("threads", {
+      query: { ...filterOf(query), order: orderOf(query), cursor, limit: 25 },
+      signal,
+    });
     if (page.unlabelled !== null) setUnlabelled(page.unlabelled);
     return page;
   });
@@ -161,8 +166,8 @@ function List({ query }: { query: URLSearchParams }): JSX.Element {
 
 /** The server keeps no index of conversations, and reads a few at each call. */
 function Matches({ query, text }: { query: URLSearchParams; text: string }): JSX.Element {
-  const [tally, setTally] = useState<Record<string, { searched: number; unread: number }>>({});
-  const [unlabelled, setUnlabelled] = useState(0);
+  const [tally, setTally] = usePlaceState<Record<string, { searched: number; unread: number }>>("tally", {});
+  const [unlabelled, setUnlabelled] = usePlaceState("unlabelled", 0);
   const search = async (
     start: string | undefined,
     signal: AbortSignal,

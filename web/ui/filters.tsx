@@ -10,11 +10,13 @@ interface Props {
   query: URLSearchParams;
   /** The first row, which ends in the button. */
   lead: ComponentChildren;
+  /** For a list that cannot be narrowed to a period. */
+  noPeriod?: boolean;
   children?: ComponentChildren;
 }
 
 /** Filters live in the address, so that a list can be linked to and gone back to. */
-export function Filters({ page, query, lead, children }: Props): JSX.Element {
+export function Filters({ page, query, lead, noPeriod, children }: Props): JSX.Element {
   const { schemas } = useSession();
   const apply = (event: Event): void => {
     event.preventDefault();
@@ -43,8 +45,8 @@ export function Filters({ page, query, lead, children }: Props): JSX.Element {
             />
           )}
           {children}
-          <TextFilter label="From" name="from" type="date" query={query} />
-          <TextFilter label="To" name="to" type="date" query={query} />
+          {!noPeriod && <TextFilter label="From" name="from" type="date" query={query} />}
+          {!noPeriod && <TextFilter label="To" name="to" type="date" query={query} />}
           {query.size > 0 && (
             <a class="button quiet" href={href(page)}>
               Clear
@@ -109,6 +111,28 @@ export function SelectFilter({ label, name, query, choices, waits, onChoose }: C
       </select>
     </label>
   );
+}
+
+/** Chooses a list's order. `usual` names the one that it has otherwise, and `date` the date to sort by. */
+export function OrderFilter({
+  query,
+  usual,
+  date,
+}: {
+  query: URLSearchParams;
+  usual: string;
+  date: string;
+}): JSX.Element {
+  const choices = [
+    ["", usual],
+    ["newest", `${date}, newest first`],
+    ["oldest", `${date}, oldest first`],
+  ];
+  return <SelectFilter label="Sort by" name="order" query={query} choices={choices} />;
+}
+
+export function orderOf(query: URLSearchParams): "newest" | "oldest" | undefined {
+  return (["newest", "oldest"] as const).find((order) => order === query.get("order"));
 }
 
 export function queryValue(query: URLSearchParams, name: string): string | undefined {

@@ -1,5 +1,5 @@
 import type { ComponentChildren, JSX } from "preact";
-import { ApiError } from "../base/client.js";
+import { ApiError, isOutage } from "../base/client.js";
 import type { Load, Page, Pages } from "../base/use-load.js";
 import { Loading, Notice } from "./parts.js";
 import { ErrorMessage } from "./text.js";
@@ -25,6 +25,7 @@ export function Failure({ error, title, retry }: { error: Error; title: string; 
       <Notice tone={code === "not-ready" ? "info" : "bad"} title={TITLES[code] ?? title} action={again}>
         <div>
           <ErrorMessage message={error.message} />
+          {retry && isOutage(error) && " This page keeps trying by itself."}
         </div>
       </Notice>
     </div>

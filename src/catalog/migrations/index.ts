@@ -8,6 +8,7 @@ import { coldArchives } from "./007-cold-archives.js";
 import { savers } from "./008-savers.js";
 import { addresses } from "./009-addresses.js";
 import { throttle } from "./010-throttle.js";
+import { pauses } from "./011-pauses.js";
 
 /** Migration N is entry N - 1. Add to the end; never change one that has been released. */
 export const MIGRATIONS: readonly string[] = [
@@ -21,4 +22,5 @@ export const MIGRATIONS: readonly string[] = [
   savers,
   addresses,
   throttle,
+  pauses,
 ];

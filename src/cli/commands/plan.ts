@@ -1,8 +1,8 @@
 import type { Command } from "commander";
-import { counted, HOW_TO_FREE_NEWEST_STATE, quoted } from "../../base/text.js";
+import { counted, HOW_TO_FREE_NEWEST_STATE, quoted, roughTime } from "../../base/text.js";
 import { coversSeveral } from "../../settings/patterns.js";
 import { formatDuration, formatSize, parseTime } from "../../settings/units.js";
-import type { PlanCause, PlannedThread, PlanSummary } from "../../sweep/plan.js";
+import type { PlanCause, PlannedThread, PlanOutlook, PlanSummary } from "../../sweep/plan.js";
 import {
   type ChoiceFlags,
   examples,
@@ -121,10 +121,29 @@ function describePlan(summary: PlanSummary): string[] {
       "Rules",
       rules.map(({ name, threads }) => `rule ${name} applies to ${counted(threads, "thread")}`),
     ),
-    ...(archive > 0 ? describeEffects(summary) : []),
+    ...(archive > 0 ? [...withLabel("Takes", [describeDuration(summary)]), ...describeEffects(summary)] : []),
+    ...withLabel("Next", describeNextSweep(summary)),
     ...(trimmed + causes.trimmed + causes.untrimmable > 0 && summary.remove === "auto"
       ? [HOW_TO_FREE_NEWEST_STATE]
       : []),
+  ];
+}
+
+function describeDuration({ duration }: PlanOutlook): string {
+  if (!duration) return "an unknown time, until a first sweep has been timed";
+  const { threads, seconds } = duration.measured;
+  return `about ${roughTime(duration.seconds)}, as recent sweeps took ${roughTime(seconds)} for ${counted(threads, "thread")}`;
+}
+
+function describeNextSweep({ archive, nextSweep: next }: PlanSummary): string[] {
+  if (!next) return [];
+  const more = next.archive - archive;
+  const stopsEarly = next.stopAfter !== null && next.duration !== null && next.duration.seconds > next.stopAfter;
+  return [
+    `the scheduled sweep at ${formatTime(next.asOf)} UTC would archive ${counted(next.archive, "thread")}` +
+      (more > 0 ? `, of which ${more.toLocaleString("en-US")} will have fallen due by then` : ""),
+    ...(next.duration ? [`it should take ${describeDuration(next)}`] : []),
+    ...(stopsEarly ? ["that is longer than schedule.stopAfter, so it would leave some for the sweep after"] : []),
   ];
 }
 

@@ -18,6 +18,7 @@ export const unlabelled = count.describe(
   "Threads that have no value for a key of `where`, and so could not be judged.",
 );
 export const flag = z.stringbool();
+export const dateOrder = z.enum(["newest", "oldest"]).optional();
 export const dateOrTime = z.union([z.iso.datetime({ offset: true }), z.iso.date()], "is not an ISO 8601 date or time");
 
 /** A query parameter that may be given more than once. Hono makes an array only of one that is. */

@@ -1,6 +1,7 @@
 import { z } from "zod";
 import * as compliance from "./compliance.js";
 import {
+  dateOrder,
   flag,
   page,
   paging,
@@ -12,6 +13,9 @@ import {
   threadAddress,
   unlabelled,
 } from "./fields.js";
+import { overview } from "./overview.js";
+import * as pauses from "./pauses.js";
+import { plan, planRequest } from "./plan.js";
 import { type Rule, session, signIn, signInMethods } from "./session.js";
 import * as sweeps from "./sweeps.js";
 import * as threads from "./threads.js";
@@ -112,14 +116,18 @@ export const ROUTES = {
     path: "/api/v1/overview",
     rule: "view",
     summary: "Sizes, savings, sweeps, and what needs attention",
-    response: sweeps.overview,
+    response: overview,
   },
   threads: {
     method: "get",
     path: "/api/v1/threads",
     rule: "view",
     summary: "Schema by schema: threads that have an archive, in order of id, then the others",
-    query: z.strictObject({ ...threads.threadFilter, ...paging }),
+    query: z.strictObject({
+      ...threads.threadFilter,
+      order: dateOrder.describe("By last activity instead. Each page then takes a pass over the live threads."),
+      ...paging,
+    }),
     response: page(threads.thread).extend({
       unlabelled: unlabelled.nullable().describe("Given with the first page only."),
     }),
@@ -231,7 +239,16 @@ export const ROUTES = {
     path: "/api/v1/holds",
     rule: "view",
     summary: "The holds in force",
-    query: z.strictObject({ ...schemaChoice, case: text.optional(), threadId: text.optional(), ...paging }),
+    query: z.strictObject({
+      ...schemaChoice,
+      case: text.optional(),
+      threadId: text.optional(),
+      search: shortText
+        .optional()
+        .describe("Part of the case, thread id, label, reason or placer, in any letter case."),
+      order: dateOrder.describe("By when it was placed. By default, by schema and thread."),
+      ...paging,
+    }),
     response: page(compliance.hold),
   },
   placeHold: {
@@ -311,17 +328,17 @@ export const ROUTES = {
     method: "post",
     path: "/api/v1/pause",
     rule: "pause",
-    summary: "Stop every deletion, on all workers",
+    summary: "Stop every deletion, on all workers, until this pause is lifted",
     body: z.strictObject({ ...reasonAndCase, reason: shortText }),
-    response: z.object({ paused: z.boolean() }),
+    response: pauses.paused,
   },
   resume: {
     method: "post",
     path: "/api/v1/resume",
     rule: "operate",
-    summary: "Allow deletion again",
-    body: z.strictObject(reasonAndCase),
-    response: z.object({ paused: z.boolean(), wasPaused: z.boolean() }),
+    summary: "Lift one pause. Deletion is allowed again once none stands",
+    body: pauses.resumeRequest,
+    response: pauses.resumed,
   },
   sweep: {
     method: "post",
@@ -338,9 +355,9 @@ export const ROUTES = {
     method: "get",
     path: "/api/v1/plan",
     rule: "view",
-    summary: "What the next sweep would do",
-    query: z.strictObject({ action: z.enum(["archive", "keep"]).default("archive"), ...paging }),
-    response: sweeps.plan,
+    summary: "What a sweep would do now, and what the next scheduled one would",
+    query: planRequest,
+    response: plan,
   },
   runs: {
     method: "get",

@@ -26,7 +26,12 @@ type HoldRoute = "holds" | "placeHold" | "releaseHold";
 type ErasureRoute = "erase" | "erasureReceipts" | "erasePending" | "pendingErasures" | "cancelErasure";
 type AuditRoute = "person" | "export" | "journal" | "verifyJournal" | "report";
 
-const holdCursor = z.object({ schema: text, threadId: text.nullable(), id: z.guid() });
+const holdCursor = z.object({
+  schema: text,
+  threadId: text.nullable(),
+  id: z.guid(),
+  placedAt: z.coerce.date().optional(),
+});
 const journalCursor = z.object({ seq: z.int().min(0) });
 const REPORT_TYPES = { json: "application/json", html: "text/html; charset=utf-8", csv: "text/csv; charset=utf-8" };
 
@@ -37,8 +42,8 @@ export function complianceHandlers({ signingKey }: Services): Handlers<HoldRoute
     },
 
     async holds({ context: { db, settings }, query }) {
-      const { limit, threadId } = query;
-      const filter = { schemas: settings.schemas, case: query.case, threadIds: asList(threadId) };
+      const { limit, threadId, search, order } = query;
+      const filter = { schemas: settings.schemas, case: query.case, threadIds: asList(threadId), search, order };
       const holds: Hold[] = (await holdPages(db, filter, fromCursor(holdCursor, query.cursor)).next()).value ?? [];
       const last = holds.length > limit ? holds[limit - 1] : undefined;
       return { items: holds.slice(0, limit), nextCursor: last ? toCursor(holdCursor.parse(last)) : null };

@@ -2,7 +2,7 @@ import type { JobTracker } from "../../../workers/job-tracker.js";
 import { cronTimes } from "../../../workers/schedule.js";
 import { sleep } from "../../base/retry.js";
 import { counted } from "../../base/text.js";
-import { type Pause, readPause } from "../../catalog/control.js";
+import { type Pause, readPauses } from "../../catalog/control.js";
 import { countHolds } from "../../catalog/holds.js";
 import { countDamaged } from "../../catalog/listing.js";
 import { lastScheduledSweep, type Run, readRuns } from "../../catalog/runs.js";
@@ -17,11 +17,11 @@ import {
 } from "../../maintenance/overview-figures.js";
 import { METRICS_TYPE } from "../../monitoring/monitor.js";
 import { HOUR, SECOND } from "../../settings/units.js";
-import type { Attention } from "../api/sweeps.js";
-import { forLog } from "../http/problems.js";
+import { findSweepObstacles, nextSweepTime } from "../../sweep/plan.js";
+import type { Attention } from "../api/overview.js";
+import { forCaller, forLog } from "../http/problems.js";
 import { jsonReply, textReply } from "../http/replies.js";
 import type { Handlers, Services } from "./call.js";
-import { nextSweepTime } from "./sweeps.js";
 
 /** The routes that say how the deployment is doing. */
 export function overviewHandlers(
@@ -43,15 +43,16 @@ export function overviewHandlers(
       const { db, settings } = context;
       const measured = await refresher.latest();
       const [lastSweep = null] = await readRuns(db, 1, { mode: "archive" });
-      const pause = await readPause(db);
+      const pauses = await readPauses(db);
       return {
         measured: measured ? { at: measured.at, ...measured.figures, currency: settings.prices.currency } : null,
         history: await readSizeHistory(db, settings.schemas),
         lastSweep,
-        nextSweep: await nextSweepTime(context),
-        pause,
+        nextSweep: nextSweepTime(settings, await databaseTime(db)),
+        pause: pauses[0] ?? null,
+        pauses,
         holds: await countHolds(db, settings.schemas),
-        attention: await findWhatNeedsAttention(context, jobs, lastSweep, pause),
+        attention: await findWhatNeedsAttention(context, jobs, refresher, lastSweep, pauses),
       };
     },
   };
@@ -60,8 +61,9 @@ export function overviewHandlers(
 async function findWhatNeedsAttention(
   context: Context,
   jobs: JobTracker,
+  refresher: OverviewRefresher,
   lastSweep: Run | null,
-  pause: Pause | null,
+  pauses: Pause[],
 ): Promise<Attention[]> {
   const found: Attention[] = [];
   const add = (kind: Attention["kind"], severity: Attention["severity"], message: string): void => {
@@ -74,11 +76,17 @@ async function findWhatNeedsAttention(
   if (lastSweep?.outcome !== "running" && (await isSweepOverdue(context))) {
     add("sweep-overdue", "error", "A scheduled sweep is more than an hour late.");
   }
-  if (pause) add("paused", "warning", `Deletion was paused by ${pause.by}: ${pause.reason}`);
+  const obstacles = await refresher.sweepObstacles();
+  for (const obstacle of obstacles) add("cannot-sweep", "error", `No sweep can start. ${obstacle}`);
+  if (refresher.failure && obstacles.length === 0) {
+    add("not-measured", "warning", `The sizes and counts could not be measured. ${refresher.failure}`);
+  }
+  for (const { by, reason } of pauses) add("paused", "warning", `Deletion was paused by ${by}: ${reason}`);
   // The rest of the overview is most needed while the queue is down.
   const hasWorkers = await jobs.hasWorkers().catch((error: unknown) => {
     context.log.warn({ error: forLog(error) }, "Cannot tell whether a worker is running");
   });
+  if (hasWorkers === undefined) add("no-worker", "error", "The queue does not answer, so no job can start.");
   if (hasWorkers === false) add("no-worker", "error", "No worker is running, so restores and sweeps are waiting.");
   const failed = (await jobs.failures(context)).filter(({ kind }) => kind === "restore").length;
   if (failed > 0) add("failed-jobs", "error", `${counted(failed, "thread")} could not be restored.`);
@@ -105,8 +113,9 @@ const QUICK_MEASUREMENT = SECOND;
 /** Keeps the overview's sizes and counts up to date. They need a pass over every thread, so it runs in the background. */
 export class OverviewRefresher {
   private measuring: Promise<void> | undefined;
-  /** After a failure, only a request starts another measurement. */
-  private lastFailed = false;
+  /** Why the last measurement failed. After a failure, only a request starts another. */
+  failure: string | undefined;
+  private obstacles: { found: string[]; freshUntil: number } | undefined;
 
   constructor(
     private readonly context: Context,
@@ -131,8 +140,18 @@ export class OverviewRefresher {
     return this.readLast();
   }
 
+  /** Finding them takes a few queries for each schema, so where that is slow they are kept for a while. */
+  async sweepObstacles(): Promise<string[]> {
+    const started = performance.now();
+    if (this.obstacles && started < this.obstacles.freshUntil) return this.obstacles.found;
+    const found = await findSweepObstacles(this.context);
+    const took = performance.now() - started;
+    this.obstacles = { found, freshUntil: took > QUICK_MEASUREMENT ? started + took / MAX_SHARE_OF_TIME : 0 };
+    return found;
+  }
+
   private async measureIfDue(): Promise<void> {
-    if (((await this.readLast())?.age ?? Infinity) > MEASURE_EVERY && !this.lastFailed) void this.measure();
+    if (((await this.readLast())?.age ?? Infinity) > MEASURE_EVERY && !this.failure) void this.measure();
   }
 
   /** Starts a measurement, or joins the one that is running. A failure is logged, never thrown. */
@@ -140,9 +159,9 @@ export class OverviewRefresher {
     this.measuring ??= (async () => {
       try {
         await measureOverview(this.context, this.closing);
-        this.lastFailed = false;
+        this.failure = undefined;
       } catch (error) {
-        this.lastFailed = true;
+        this.failure = forCaller(error);
         this.logFailure(error);
       } finally {
         this.measuring = undefined;

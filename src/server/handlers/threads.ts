@@ -8,6 +8,7 @@ import { idsBySchema, threadNameKey } from "../../core/find-threads.js";
 import { noUnfinishedThreads } from "../../core/outcomes.js";
 import { requireStoreIdentity } from "../../core/ownership.js";
 import type { Selection } from "../../core/select.js";
+import { readThreadPageByDate } from "../../core/threads-by-date.js";
 import { verify } from "../../maintenance/verify.js";
 import { noSuchStep } from "../../replay/build.js";
 import type { Replay } from "../../replay/model.js";
@@ -26,6 +27,7 @@ import type { Answer, Call, Handlers, Services } from "./call.js";
 type ThreadRoute = "threads" | "search" | "thread" | "replay" | "replayStep" | "verify" | "restore";
 
 const threadCursor = z.object({ schema: text.optional(), among: z.enum(["archived", "live"]), after: text.optional() });
+const dateCursor = z.object({ schema: text, threadId: text, lastActivity: z.coerce.date().nullable() });
 /** A search reads each thread whole. */
 const THREADS_PER_SEARCH = 100;
 
@@ -33,7 +35,14 @@ export function threadHandlers({ jobs }: Services): Handlers<ThreadRoute> {
   const replays = new ReplayCache();
   return {
     async threads(call) {
-      const { threads, next, unlabelled } = await readRequestedPage(call, call.query.limit);
+      const { order, limit, cursor } = call.query;
+      const { threads, next, unlabelled } = order
+        ? await readThreadPageByDate(call.context, selectionOf(call), {
+            order,
+            limit,
+            after: fromCursor(dateCursor, cursor),
+          })
+        : await readRequestedPage(call, limit);
       return { items: threads, unlabelled, nextCursor: next && toCursor(next) };
     },
 
@@ -64,13 +73,16 @@ export function threadHandlers({ jobs }: Services): Handlers<ThreadRoute> {
   };
 }
 
-function readRequestedPage({ context, query }: Call<"threads"> | Call<"search">, limit: number): Promise<ThreadPage> {
+function readRequestedPage(call: Call<"threads"> | Call<"search">, limit: number): Promise<ThreadPage> {
+  return readThreadPage(call.context, selectionOf(call), limit, fromCursor(threadCursor, call.query.cursor));
+}
+
+function selectionOf({ query }: Call<"threads"> | Call<"search">): Selection {
   const { prefix, status, state, where, held, damaged } = query;
-  const filter: Selection = {
+  return {
     ...{ prefix, statuses: status, states: state, held, damaged, ...periodOf(query) },
     where: where && parseWhere(where),
   };
-  return readThreadPage(context, filter, limit, fromCursor(threadCursor, query.cursor));
 }
 
 async function searchThreadPage(call: Call<"search">): Promise<Answer<"search">> {

@@ -40,16 +40,22 @@ export class HttpError extends ColdthreadError {
   }
 }
 
-/** The answer for an error, as `application/problem+json`. Only the log has the message of an unexpected one. */
+/** The answer for an error, as `application/problem+json`. */
 export function problemResponse(error: unknown): Response {
-  const { code, retryable, message } = toProblem(error);
+  const { code, retryable } = toProblem(error);
   const status = STATUSES[code] ?? 500;
-  const detail = code === "unexpected" ? "The server failed unexpectedly. See its log." : message;
+  const detail = forCaller(error);
   const body: ApiProblem = { type: "about:blank", title: STATUS_CODES[status] ?? "", status, detail, code, retryable };
   const headers = new Headers({ "Content-Type": "application/problem+json" });
   if (status === 401) headers.set("WWW-Authenticate", 'Bearer realm="coldthread"');
   if (RETRY_AFTER[code]) headers.set("Retry-After", RETRY_AFTER[code]);
   return new Response(JSON.stringify(body), { status, headers });
+}
+
+/** An error's message for an answer. Only the log has that of an unexpected one. */
+export function forCaller(error: unknown): string {
+  const { code, message } = toProblem(error);
+  return code === "unexpected" ? "The server failed unexpectedly. See its log." : message;
 }
 
 /** An error's message with all quoted text left out. A thread id may be personal data, and messages always quote it. */
