@@ -1,34 +1,29 @@
 // Builds a replay from a thread's rows: its steps, the state at one of them, or the difference between two.
 
 import { NotFoundError } from "../base/errors.js";
-import { MAX_DEPTH, MAX_ENCODED_BYTES } from "../encodings/reader.js";
-import {
-  entriesOf,
-  field,
-  isFields,
-  type Message,
-  sameValue,
-  tagged,
-  textField,
-  type UnreadableReason,
-  type Value,
-} from "../encodings/value.js";
+import { entriesOf, field, type Message, sameValue, tagged, textField, type Value } from "../encodings/value.js";
+import { type BranchPosition, branchPositions } from "./branches.js";
 import { changesBetween } from "./changes.js";
 import { compareText, INTERRUPT, isStateChannel, SENDS, START, triggeredNode } from "./channels.js";
 import {
   type Conversation,
-  depthOf,
   findCheckpoint,
   type History,
+  hasDeletedParent,
   type LinkedCheckpoint,
   readHistory,
   runtimeStepOf,
+  sourceOf,
+  strayWrites,
   timeOf,
   versionsAt,
 } from "./history.js";
-import type { Change, CheckpointDiff, DecodeOptions, Reason, ReasonCode, Replay, State, Step, Task } from "./model.js";
-import { blobAt, channelsAt, messagesOf, stateAt, withoutRepeats } from "./state.js";
-import { asList, buildTasks, firstChild, groupTasksByOutcome, sourceOf, type TasksByOutcome } from "./tasks.js";
+import type { Change, CheckpointDiff, DecodeOptions, Replay, State, Step, Task } from "./model.js";
+import { IncompleteReasons } from "./reasons.js";
+import { deltaReducers } from "./reducers.js";
+import { latestState, messageChannelOf, messagesOf, stateAt, withoutRepeats } from "./state.js";
+import { blobAt, channelsAt, channelsWithLostWrites } from "./stored-values.js";
+import { asList, buildTasks, firstChild, groupTasksByOutcome, lastRerun, type TasksByOutcome } from "./tasks.js";
 import { rowKey, type ThreadRows, tooLargeToReplay } from "./thread-rows.js";
 
 interface ReplayOptions extends DecodeOptions {
@@ -44,8 +39,6 @@ export interface StateAtStep {
   changes: Change[];
 }
 
-type BranchPosition = Pick<Step, "depth" | "branch" | "forkedFrom" | "superseded">;
-
 const MAX_OUTPUT_MIB = 128;
 const SHALLOW_NOTE = "The application's saver keeps only the latest checkpoint, so earlier steps were not recorded.";
 const ROOTS_NOTE =
@@ -59,26 +52,6 @@ const RUNTIME_METADATA = new Set([
   "delta_writes_versioned",
 ]);
 const NOT_NODES = new Set(["__input__", INTERRUPT, "__snapshot_bumps__"]);
-const ALL_READABLE: UnreadableReason[] = [];
-
-const EXPLANATIONS: Record<ReasonCode, string> = {
-  "no-checkpoint": "The thread has no checkpoint of its own, so its state is not known.",
-  "pruned-history": "Some checkpoints were deleted, so part of the history is missing.",
-  "damaged-checkpoint": "A checkpoint is not in the form that LangGraph writes.",
-  "pending-writes":
-    "Some tasks finished after the last checkpoint. Their writes are shown, but only the application can merge them into the state.",
-  "missing-blob": "A checkpoint refers to a value that is not stored.",
-  "delta-channel":
-    "A DeltaChannel stores its writes, not its value. The writes are shown, but only the application can merge them.",
-  encrypted: "The application encrypted some values, and its key was not given (COLDTHREAD_LANGGRAPH_AES_KEY).",
-  "wrong-key":
-    "COLDTHREAD_LANGGRAPH_AES_KEY is not the key that some values were encrypted with, or they have been altered.",
-  pickle: "Some values are Python pickles, which are never loaded, because loading one runs code.",
-  malformed: "Some values are not valid in the encoding that they claim.",
-  "unknown-encoding": "Some values are in an encoding that coldthread does not know.",
-  "too-deep": `Some values are nested more than ${MAX_DEPTH} levels deep.`,
-  "too-large": `Some values are too large to decode: over ${MAX_ENCODED_BYTES / 2 ** 20} MiB, or of too many parts.`,
-};
 
 /** Runs nothing, so the same rows always give the same replay. */
 export function buildReplay(rows: ThreadRows, options: ReplayOptions): Replay {
@@ -88,9 +61,15 @@ export function buildReplay(rows: ThreadRows, options: ReplayOptions): Replay {
   const limit = new OutputLimit();
   if (!shown) reasons.add("no-checkpoint", true);
 
-  const steps = history.conversations.flatMap((conversation) => buildSteps(conversation, shown, reasons, limit));
+  // As LangGraph does, merge pending writes into the latest state, and not into that of a checkpoint asked for by id.
+  const latest = shown && options.at === undefined ? latestState(shown) : undefined;
+  const merged = latest?.merged ?? new Set<string>();
+  const steps = history.conversations.flatMap((conversation) =>
+    buildSteps(conversation, shown, merged, reasons, limit),
+  );
   const strayTasks = history.conversations.flatMap((conversation) => buildStrayTasks(conversation, reasons));
-  const state = stateAt(shown);
+  const state = latest?.state ?? stateAt(shown);
+  for (const channel of merged) reasons.checkValue(state.get(channel) ?? null, true, channel);
   const reasonList = reasons.list();
   return {
     threadId: options.threadId,
@@ -101,20 +80,38 @@ export function buildReplay(rows: ThreadRows, options: ReplayOptions): Replay {
     stateStep: shown?.number ?? null,
     state: limit.count(Object.fromEntries(state)),
     messages: limit.count(messagesOf(state)),
+    messageChannel: messageChannelOf(state),
     complete: reasonList.length === 0,
     reasons: reasonList,
     notes: [
-      ...(history.checkpoints.some((checkpoint) => checkpoint.shallowVersion) ? [SHALLOW_NOTE] : []),
+      ...(history.conversations.some(({ shallow }) => shallow) ? [SHALLOW_NOTE] : []),
       ...(history.conversations.some(({ roots }) => roots.size > 1) ? [ROOTS_NOTE] : []),
+      ...clockNote(history),
+      ...reducerNote(history),
     ],
     steps,
     strayTasks: limit.count(strayTasks),
   };
 }
 
+function clockNote({ head }: History): string[] {
+  if (!head || head.children.length === 0) return [];
+  return [
+    `A clock went back while this thread ran. LangGraph takes step ${head.number} for the latest, though steps follow it, so the final state is that step's.`,
+  ];
+}
+
+/** The rows do not name a reducer, so a reader should know which values were worked out, and how. */
+function reducerNote({ conversations }: History): string[] {
+  const rebuilt = new Set(conversations.flatMap(deltaReducers).map(([channel, { name }]) => `${channel} (as ${name})`));
+  if (rebuilt.size === 0) return [];
+  return [`Rebuilt from the writes of a DeltaChannel: ${[...rebuilt].sort(compareText).join(", ")}.`];
+}
+
 function buildSteps(
   conversation: Conversation,
   shown: LinkedCheckpoint | undefined,
+  merged: ReadonlySet<string>,
   reasons: IncompleteReasons,
   limit: OutputLimit,
 ): Step[] {
@@ -129,13 +126,13 @@ function buildSteps(
   return positioned.map(([checkpoint, position]) => {
     const step = buildStep(checkpoint, position, tasksFrom);
     const stateIsComplete = reasons.checkState(checkpoint, checkpoint === shown);
-    // LangGraph merges pending writes into the latest state when it is asked for it. Replay runs no reducer, so cannot.
     const isLatest =
       checkpoint.children.length === 0 && (checkpoint === shown || (position.depth === 0 && !position.superseded));
-    const unmerged = isLatest ? channelsWritten(step.pending) : [];
+    const unmerged = (isLatest ? channelsWritten(step.pending) : []).filter(
+      (channel) => checkpoint !== shown || !merged.has(channel),
+    );
     for (const channel of unmerged) reasons.add("pending-writes", checkpoint === shown, channel);
-    if (hasDeletedParent(checkpoint)) reasons.add("pruned-history", false);
-    if (checkpoint.cyclic) reasons.add("damaged-checkpoint", false);
+    reasons.checkLinks(checkpoint);
     reasons.checkValue(checkpoint.metadata, false);
     if (step.input !== undefined) reasons.checkValue(step.input, false);
     return limit.count({ ...step, notes: notesOn(checkpoint), complete: stateIsComplete && unmerged.length === 0 });
@@ -151,12 +148,9 @@ function buildStrayTasks(conversation: Conversation, reasons: IncompleteReasons)
   for (const { channel, stored } of conversation.writes.values()) {
     reasons.checkValue(conversation.decode(stored), false, isStateChannel(channel) ? channel : undefined);
   }
-  const shallow = [...conversation.checkpoints.values()].some((checkpoint) => checkpoint.shallowVersion);
-  const stray = [...conversation.writesAt.keys()].filter((key) => !conversation.checkpoints.has(key)).sort();
-  // The shallow saver overwrites its checkpoint at each step, so its stray writes are no sign of a deletion.
-  if (stray.length > 0 && !shallow) reasons.add("pruned-history", false);
-  return stray.map((key) => {
-    const writes = conversation.writesAt.get(key) ?? [];
+  const stray = strayWrites(conversation);
+  if (stray.length > 0 && !conversation.shallow) reasons.add("pruned-history", false);
+  return stray.map((writes) => {
     const { checkpointId = "", namespace = "" } = writes[0] ?? {};
     return { checkpointId, namespace, conversation: conversation.number, tasks: buildTasks(conversation, writes) };
   });
@@ -200,6 +194,7 @@ export function applicationMetadata(checkpoint: LinkedCheckpoint): State {
 
 function tasksLeadingTo(checkpoint: LinkedCheckpoint, parent: LinkedCheckpoint, tasks: TasksByOutcome): Task[] {
   if (checkpoint === firstChild(parent, "loop")) return tasks.run;
+  if (checkpoint === lastRerun(parent)) return tasks.rerun;
   return checkpoint === firstChild(parent, "update") ? tasks.update : [];
 }
 
@@ -252,39 +247,6 @@ function isJoinComplete(channel: string, value: Value): boolean {
   );
 }
 
-/** A checkpoint's first child continues its branch, and every other child begins a new one. */
-function branchPositions(conversation: Conversation): Map<LinkedCheckpoint, BranchPosition> {
-  const checkpoints = [...conversation.checkpoints.values()];
-  const current = new Set<LinkedCheckpoint>();
-  const newest = new Map(checkpoints.map((checkpoint) => [checkpoint.namespace, checkpoint]));
-  for (const tip of newest.values()) {
-    for (let checkpoint: LinkedCheckpoint | undefined = tip; checkpoint; checkpoint = checkpoint.parent)
-      current.add(checkpoint);
-  }
-  const forked = checkpoints.some((checkpoint) => checkpoint.children.length > 1);
-
-  // A caller's namespace is shorter, so it has its position before its subgraph needs it.
-  const starts = checkpoints.filter((checkpoint) => checkpoint.parent?.children[0] !== checkpoint);
-  starts.sort((a, b) => a.namespace.length - b.namespace.length || a.number - b.number);
-  const positions = new Map<LinkedCheckpoint, BranchPosition>();
-  let branches = 1;
-  for (const start of starts) {
-    const ownBranch = start.parent ? ++branches : undefined;
-    for (let checkpoint: LinkedCheckpoint | undefined = start; checkpoint; checkpoint = checkpoint.children[0]) {
-      // A subgraph belongs with the step into which its result went.
-      const resultStep = checkpoint.caller && (checkpoint.caller.children[0] ?? checkpoint.caller);
-      const outer = resultStep && positions.get(resultStep);
-      positions.set(checkpoint, {
-        depth: depthOf(start),
-        branch: ownBranch ?? outer?.branch ?? 1,
-        forkedFrom: checkpoint === start ? (checkpoint.parent?.number ?? null) : null,
-        superseded: (forked && !current.has(checkpoint)) || (outer?.superseded ?? false),
-      });
-    }
-  }
-  return positions;
-}
-
 /** Returns a function that says what a reader could not tell from a step alone. Call it for each step in order. */
 function createStepNotes(): (checkpoint: LinkedCheckpoint) => string[] {
   const versionsMade = new Set<string>();
@@ -304,6 +266,9 @@ function createStepNotes(): (checkpoint: LinkedCheckpoint) => string[] {
     if (parent && sourceOf(checkpoint) === "loop" && checkpoint !== firstChild(parent, "loop")) {
       notes.push(`This ran again from step ${parent.number}. One set of writes is stored for all runs from there.`);
     }
+    for (const channel of channelsWithLostWrites(checkpoint)) {
+      notes.push(`What this step wrote to ${channel} is not stored, so LangGraph too has lost it.`);
+    }
 
     const before = versionsAt(parent);
     for (const [channel, version] of parent ? versionsAt(checkpoint) : []) {
@@ -318,10 +283,6 @@ function createStepNotes(): (checkpoint: LinkedCheckpoint) => string[] {
     }
     return notes;
   };
-}
-
-function hasDeletedParent(checkpoint: LinkedCheckpoint): boolean {
-  return checkpoint.parentId !== null && !checkpoint.parent && !checkpoint.cyclic;
 }
 
 /** The state at one step, and what turns that of step `from`, or the empty state, into it. */
@@ -385,58 +346,5 @@ class OutputLimit {
     if (Array.isArray(part)) for (const item of part) this.count(item);
     else if (typeof part === "object" && part !== null) for (const entry of Object.entries(part)) this.count(entry);
     return part;
-  }
-}
-
-/** Gathers why a replay is incomplete, one entry for each kind of reason. */
-class IncompleteReasons {
-  readonly #found = new Map<ReasonCode, { channels: Set<string>; affectsState: boolean }>();
-  readonly #unreadableByValue = new WeakMap<object, UnreadableReason[]>();
-
-  add(code: ReasonCode, affectsState: boolean, channel?: string): void {
-    const entry = this.#found.get(code) ?? { channels: new Set(), affectsState };
-    entry.affectsState ||= affectsState;
-    if (channel !== undefined) entry.channels.add(channel);
-    this.#found.set(code, entry);
-  }
-
-  /** Returns whether every part of the value is readable. */
-  checkValue(value: Value, affectsState: boolean, channel?: string): boolean {
-    const codes = this.#unreadableIn(value);
-    for (const code of codes) this.add(code, affectsState, channel);
-    return codes.length === 0;
-  }
-
-  /** Returns whether the state at this checkpoint is known in full. */
-  checkState(checkpoint: LinkedCheckpoint, affectsState: boolean): boolean {
-    const versions = field(checkpoint.body, "channel_versions");
-    const intact = isFields(versions) || tagged(versions, "map") !== undefined;
-    if (!intact) this.add("damaged-checkpoint", affectsState);
-    const readable = [...stateAt(checkpoint)].map(([channel, value]) => this.checkValue(value, affectsState, channel));
-    return intact && !readable.includes(false);
-  }
-
-  list(): Reason[] {
-    return (Object.keys(EXPLANATIONS) as ReasonCode[]).flatMap((code) => {
-      const entry = this.#found.get(code);
-      if (!entry) return [];
-      const channels = [...entry.channels].sort(compareText);
-      return { code, message: EXPLANATIONS[code], channels, affectsState: entry.affectsState };
-    });
-  }
-
-  #unreadableIn(value: Value): readonly UnreadableReason[] {
-    if (typeof value !== "object" || value === null) return ALL_READABLE;
-    const own = tagged(value, "unreadable");
-    if (own) return [own.reason];
-    let codes = this.#unreadableByValue.get(value);
-    if (codes) return codes;
-    codes = ALL_READABLE;
-    for (const part of Array.isArray(value) ? value : Object.values(value)) {
-      const found = this.#unreadableIn(part);
-      if (found.length > 0) codes = [...new Set([...codes, ...found])];
-    }
-    this.#unreadableByValue.set(value, codes);
-    return codes;
   }
 }

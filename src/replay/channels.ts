@@ -1,5 +1,6 @@
 // The names of the channels that LangGraph itself writes to.
 
+export const MESSAGES = "messages";
 export const START = "__start__";
 export const SENDS = "__pregel_tasks";
 export const INTERRUPT = "__interrupt__";

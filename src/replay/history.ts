@@ -22,11 +22,13 @@ export interface Conversation extends RowsByTable {
   decode(stored: StoredValue): Value;
   /** By `rowKey(namespace, checkpoint id)`, whether or not that checkpoint exists. */
   writesAt: Map<string, WriteRow[]>;
-  /** The checkpoints of subgraphs, by the id of the task that ran them. */
+  /** The checkpoints of subgraphs, by the id of the task that ran them. Read it through `subgraphOf`. */
   subgraphs: Map<string, LinkedCheckpoint[]>;
-  /** By `rowKey(namespace, channel)`. */
-  deltaChannels: Set<string>;
-  /** Oldest first. */
+  /** The names of each namespace's DeltaChannels. */
+  deltaChannels: Map<string, Set<string>>;
+  /** Whether the saver overwrites its one checkpoint at each step, so that stray writes are no sign of a deletion. */
+  shallow: boolean;
+  /** In the order of their steps. */
   checkpoints: Map<string, LinkedCheckpoint>;
   /** The namespaces of graphs that no other graph called. */
   roots: Set<string>;
@@ -42,13 +44,15 @@ export interface LinkedCheckpoint extends CheckpointRow {
   children: LinkedCheckpoint[];
   /** In a subgraph: the checkpoint of the enclosing graph that it was started from. */
   caller?: LinkedCheckpoint | undefined;
+  /** The checkpoints whose `caller` this is. */
+  called: LinkedCheckpoint[];
   /** Its parent would have closed a cycle, so `parent` is left unset. */
   cyclic: boolean;
 }
 
 export interface History {
   conversations: Conversation[];
-  /** Conversation by conversation, oldest first. */
+  /** Conversation by conversation, in the order of their steps. */
   checkpoints: LinkedCheckpoint[];
   head: LinkedCheckpoint | undefined;
 }
@@ -56,6 +60,7 @@ export interface History {
 export function readHistory(rows: ThreadRows, { aesKey }: DecodeOptions): History {
   const decode = rows.valueDecoder(aesKey);
   const checkpoints: LinkedCheckpoint[] = [];
+  let head: LinkedCheckpoint | undefined;
   const conversations = groupIntoConversations(rows).map((rowsByTable, index) => {
     const conversation: Conversation = {
       ...rowsByTable,
@@ -63,29 +68,34 @@ export function readHistory(rows: ThreadRows, { aesKey }: DecodeOptions): Histor
       decode,
       writesAt: groupWrites(rowsByTable),
       subgraphs: new Map(),
-      deltaChannels: new Set(),
+      deltaChannels: new Map(),
+      shallow: [...rowsByTable.checkpoints.values()].some((row) => row.shallowVersion),
       checkpoints: new Map(),
       roots: new Set([...rowsByTable.checkpoints.values()].filter(isOfRootGraph).map(({ namespace }) => namespace)),
     };
-    const ordered = [...rowsByTable.checkpoints].sort(([a, x], [b, y]) => compareText(x.id, y.id) || compareText(a, b));
-    for (const [key, row] of ordered) {
+    const byId = [...rowsByTable.checkpoints].sort(([a, x], [b, y]) => compareText(x.id, y.id) || compareText(a, b));
+    for (const [key, row] of byId) {
       const writes = conversation.writesAt.get(key) ?? [];
-      const checkpoint: LinkedCheckpoint = {
+      conversation.checkpoints.set(key, {
         ...row,
-        number: checkpoints.length + 1,
+        number: 0,
         conversation,
         writes,
         children: [],
+        called: [],
         cyclic: false,
-      };
-      checkpoints.push(checkpoint);
-      conversation.checkpoints.set(key, checkpoint);
+      });
     }
     linkCheckpoints(conversation);
+    const linked = [...conversation.checkpoints.values()];
+    // LangGraph takes the greatest id for the latest, whatever the parents say.
+    head = linked.findLast(({ namespace }) => conversation.roots.has(namespace));
+    const ordered = inStepOrder(linked);
+    for (const checkpoint of ordered) checkpoint.number = checkpoints.push(checkpoint);
+    conversation.checkpoints = new Map(ordered.map((each) => [rowKey(each.namespace, each.id), each]));
     return conversation;
   });
-  const newest = conversations.at(-1);
-  return { conversations, checkpoints, head: newest && headOf(newest) };
+  return { conversations, checkpoints, head };
 }
 
 /** Merges the generations of each conversation. The conversation with the newest generation comes last. */
@@ -155,13 +165,17 @@ function linkCheckpoints({ checkpoints, subgraphs, deltaChannels }: Conversation
     latest.set(namespace, checkpoint);
 
     for (const [channel] of entriesOf(field(metadata, "counters_since_delta_snapshot"))) {
-      deltaChannels.add(rowKey(namespace, channel));
+      deltaChannels.set(namespace, (deltaChannels.get(namespace) ?? new Set<string>()).add(channel));
     }
-    // A namespace is `node:task id`, joined by `|` when nested. A second call from one task adds a counter.
-    addToGroup(subgraphs, namespace.slice(namespace.lastIndexOf(":") + 1).replace(/\|.*/s, ""), checkpoint);
     const enclosing = entriesOf(field(metadata, "parents")).filter(([outer]) => outer.length < namespace.length);
     const [outer, id] = enclosing.sort(([a], [b]) => b.length - a.length)[0] ?? [];
     if (outer !== undefined && typeof id === "string") checkpoint.caller = checkpoints.get(rowKey(outer, id));
+    checkpoint.caller?.called.push(checkpoint);
+    if (namespace === "") continue;
+    // A namespace is `node:task id`, joined by `|` when nested. A second call from one task adds a counter. A subgraph
+    // that keeps its state from call to call has the node's name alone.
+    const [node = "", taskId] = (namespace.split("|").findLast((part) => !/^\d+$/.test(part)) ?? "").split(":");
+    addToGroup(subgraphs, taskId ?? rowKey(checkpoint.caller?.id ?? "", node), checkpoint);
   }
   breakCycles([...checkpoints.values()]);
   for (const checkpoint of checkpoints.values()) checkpoint.parent?.children.push(checkpoint);
@@ -177,8 +191,69 @@ function breakCycles(checkpoints: LinkedCheckpoint[]): void {
   }
 }
 
-function headOf(conversation: Conversation): LinkedCheckpoint | undefined {
-  return [...conversation.checkpoints.values()].findLast((checkpoint) => conversation.roots.has(checkpoint.namespace));
+/**
+ * Ids come from the clocks of the application's machines, which can disagree. So a checkpoint waits for what it must
+ * follow: its parent, its caller, and the subgraphs whose result it holds. Ids only settle the rest.
+ */
+function inStepOrder(byId: LinkedCheckpoint[]): LinkedCheckpoint[] {
+  const subgraphEnds = new Map<LinkedCheckpoint | undefined, LinkedCheckpoint[]>();
+  const calls = new Set<string>();
+  for (const start of byId) {
+    const { caller, parent, namespace } = start;
+    if (!caller || parent?.caller === caller || calls.has(rowKey(namespace, caller.id))) continue;
+    calls.add(rowKey(namespace, caller.id));
+    let end = start;
+    while (end.children[0]?.caller === caller && sourceOf(end.children[0]) === "loop") end = end.children[0];
+    addToGroup(
+      subgraphEnds,
+      caller.children.find((child) => sourceOf(child) === "loop"),
+      end,
+    );
+  }
+  const ordered = afterPrerequisites(byId, (each) => [each.parent, each.caller, ...(subgraphEnds.get(each) ?? [])]);
+  // Damaged rows can make callers wait for one another. Parents cannot: their cycles have been cut.
+  return ordered.length === byId.length ? ordered : afterPrerequisites(byId, ({ parent }) => [parent]);
+}
+
+/** Keeps the order, but holds each item back until its prerequisites have come. Those in a cycle are left out. */
+function afterPrerequisites<T>(items: T[], prerequisitesOf: (item: T) => (T | undefined)[]): T[] {
+  const placed = new Set<T>();
+  const waitingFor = new Map<T, T[]>();
+  for (const first of items) {
+    const due = [first];
+    for (let item = due.pop(); item !== undefined; item = due.pop()) {
+      const missing = prerequisitesOf(item).findLast((other) => other !== undefined && !placed.has(other));
+      if (missing !== undefined) addToGroup(waitingFor, missing, item);
+      else {
+        placed.add(item);
+        for (const released of waitingFor.get(item)?.reverse() ?? []) due.push(released);
+      }
+    }
+  }
+  return [...placed];
+}
+
+/** The checkpoints of the subgraphs that a task ran itself. `from` is the checkpoint that the task started from. */
+export function subgraphOf(
+  { subgraphs }: Conversation,
+  from: LinkedCheckpoint | undefined,
+  task: { id: string; node: string | null },
+): LinkedCheckpoint[] {
+  return subgraphs.get(task.id) ?? (from && task.node !== null ? subgraphs.get(rowKey(from.id, task.node)) : []) ?? [];
+}
+
+/** The writes whose checkpoint is gone, checkpoint by checkpoint. */
+export function strayWrites({ writesAt, checkpoints }: Conversation): WriteRow[][] {
+  const keys = [...writesAt.keys()].filter((key) => !checkpoints.has(key)).sort();
+  return keys.map((key) => writesAt.get(key) ?? []);
+}
+
+export function hasDeletedParent(checkpoint: LinkedCheckpoint): boolean {
+  return checkpoint.parentId !== null && !checkpoint.parent && !checkpoint.cyclic;
+}
+
+export function sourceOf(checkpoint: LinkedCheckpoint): string | null {
+  return textField(checkpoint.metadata, "source") ?? null;
 }
 
 /** Finds a checkpoint by its id, or by a beginning or end that only one id has. */
@@ -214,6 +289,11 @@ export function depthOf({ namespace, conversation }: LinkedCheckpoint): number {
 export function versionsAt(checkpoint: LinkedCheckpoint | undefined): Map<string, string> {
   const versions = entriesOf(field(checkpoint?.body, "channel_versions"));
   return new Map(versions.map(([channel, version]) => [channel, versionText(version)]));
+}
+
+export function versionAt(checkpoint: LinkedCheckpoint | undefined, channel: string): string | undefined {
+  const version = field(field(checkpoint?.body, "channel_versions"), channel);
+  return version === undefined ? undefined : versionText(version);
 }
 
 function versionText(version: Value): string {

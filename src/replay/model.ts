@@ -19,6 +19,8 @@ export interface Replay {
   stateStep: number | null;
   state: State;
   messages: Message[];
+  /** The channel of `state` that `messages` are from. */
+  messageChannel: string | null;
   complete: boolean;
   reasons: Reason[];
   notes: string[];
@@ -81,6 +83,10 @@ export interface Task {
   interrupts: Interrupt[];
   /** On a finished task, the error of an earlier attempt. */
   error?: Value;
+  /** The error was only passed up from a subgraph, whose own step has it. */
+  errorRelayed?: true;
+  /** On a pending task that ran a subgraph: the last step of that. The task's outcome came after it. */
+  afterStep?: number;
 }
 
 export interface Interrupt {
@@ -93,6 +99,8 @@ export interface Interrupt {
   answeredBy: Value;
   /** Only passed up from a subgraph, whose own step has the question and its answer. */
   relayed?: true;
+  /** The question had been answered before. LangGraph may have gone on with the earlier answer. */
+  again?: true;
 }
 
 /** Applied in order, a step's changes turn the previous state into its own. A path begins with the channel. */

@@ -1,116 +1,97 @@
 // The application's state at a checkpoint, and references in place of values that repeat an earlier state.
 
 import { asMessage } from "../encodings/messages.js";
-import {
-  entriesOf,
-  field,
-  isFields,
-  isObject,
-  type Message,
-  type Repeat,
-  sameValue,
-  tagged,
-  unreadable,
-  type Value,
-} from "../encodings/value.js";
-import { compareText, isStateChannel } from "./channels.js";
-import { type Conversation, type LinkedCheckpoint, runtimeStepOf, versionsAt } from "./history.js";
-import { type BlobRow, rowKey } from "./thread-rows.js";
+import { isFields, isObject, type Message, type Repeat, sameValue, tagged, type Value } from "../encodings/value.js";
+import { compareText, isStateChannel, MESSAGES } from "./channels.js";
+import type { Conversation, LinkedCheckpoint } from "./history.js";
+import { deltaValue, withPendingWrites } from "./reducers.js";
+import { deltaChannelsAt, storedAt } from "./stored-values.js";
+
+export { channelsAt, storedAt } from "./stored-values.js";
 
 /** Channel name to value, in order of name. */
 export type Channels = ReadonlyMap<string, Value>;
 
+/** The one channel of a graph whose state is not an object. */
+const ROOT = "__root__";
 const MAX_REPEAT_DEPTH = 3;
 /** A smaller value is easier to read than a reference to it. */
 const MIN_REPEAT = { plainItems: 8, characters: 400 };
 
-const stateByCheckpoint = new WeakMap<LinkedCheckpoint, Channels>();
-const emptyVersionsByConversation = new WeakMap<Conversation, Set<string>>();
+/** A rebuilt list is a copy, so keeping every step's would take memory as steps times messages. */
+const STATES_KEPT = 64;
 
-/** The application's state as this checkpoint stored it. What is not known is `unreadable`, never a guess. */
+const recentStates = new WeakMap<Conversation, Map<LinkedCheckpoint, Channels>>();
+
+/** The application's state at this checkpoint. What is not known is `unreadable`, never a guess. */
 export function stateAt(checkpoint: LinkedCheckpoint | undefined): Channels {
   if (!checkpoint) return new Map();
-  const cached = stateByCheckpoint.get(checkpoint);
-  if (cached) return cached;
-
-  const counters = new Map(entriesOf(field(checkpoint.metadata, "counters_since_delta_snapshot")));
-  const state = new Map<string, Value>();
-  const stored = channelsAt(checkpoint);
-  for (const channel of [...new Set([...stored.keys(), ...counters.keys()])].filter(isStateChannel).sort(compareText)) {
-    // JS stores an untracked channel as `undefined`.
-    const value = tagged(stored.get(channel), "undefined") ? undefined : stored.get(channel);
-    const isDelta = checkpoint.conversation.deltaChannels.has(rowKey(checkpoint.namespace, channel));
-    const counter = counters.get(channel);
-    const everWritten = stored.has(channel) || (Array.isArray(counter) && counter[0] !== 0);
-    const absent = value === undefined || tagged(value, "unreadable")?.reason === "missing-blob";
-    if (absent && isDelta && everWritten) state.set(channel, unreadable("delta-channel"));
-    else if (value !== undefined && !isNodeMarker(checkpoint, channel, value)) state.set(channel, value);
-  }
-  stateByCheckpoint.set(checkpoint, state);
+  const recent = recentStates.get(checkpoint.conversation) ?? new Map<LinkedCheckpoint, Channels>();
+  recentStates.set(checkpoint.conversation, recent);
+  const state = recent.get(checkpoint) ?? withDeltaChannels(checkpoint, recent);
+  recent.delete(checkpoint);
+  recent.set(checkpoint, state);
+  const [oldest] = recent.keys();
+  if (oldest && recent.size > STATES_KEPT) recent.delete(oldest);
   return state;
 }
 
-/** Every channel that the checkpoint lists, the runtime's own too; undefined where it is empty. */
-export function channelsAt(checkpoint: LinkedCheckpoint): Map<string, Value | undefined> {
-  const channels = new Map<string, Value | undefined>(entriesOf(field(checkpoint.body, "channel_values")));
-  for (const [channel, version] of versionsAt(checkpoint)) {
-    const blob = blobAt(checkpoint, channel, version);
-    if (blob?.stored) channels.set(channel, checkpoint.conversation.decode(blob.stored));
-    else if (!channels.has(channel)) {
-      const empty = blob !== undefined || wasLeftEmpty(checkpoint, channel, version);
-      channels.set(channel, empty ? undefined : unreadable("missing-blob"));
-    }
+function withDeltaChannels(checkpoint: LinkedCheckpoint, known: Map<LinkedCheckpoint, Channels>): Channels {
+  const state = storedAt(checkpoint);
+  const rebuilt = deltaChannelsAt(checkpoint).filter((channel) => !state.has(channel));
+  for (const channel of rebuilt) {
+    const value = deltaValue(checkpoint, channel, known);
+    if (value !== undefined) state.set(channel, value);
   }
-  return channels;
+  return rebuilt.length > 0 ? sortedByName(state) : state;
 }
 
-export function blobAt(checkpoint: LinkedCheckpoint, channel: string, version: string): BlobRow | undefined {
-  return checkpoint.conversation.blobs.get(rowKey(checkpoint.namespace, channel, checkpoint.shallowVersion ?? version));
-}
-
-/** Before format 3 each node had a channel of its own name, into which it wrote that name. */
-export function isNodeMarker(checkpoint: LinkedCheckpoint, channel: string, value: Value): boolean {
-  return value === channel && (field(checkpoint.body, "v") === 1 || field(checkpoint.body, "v") === 2);
+function sortedByName(state: Channels): Channels {
+  return new Map([...state].sort(([a], [b]) => compareText(a, b)));
 }
 
 /**
- * Python's saver, which keeps simple values in the checkpoint, writes no blob for a channel that was emptied or is not
- * tracked. Such a version differs from a lost blob in that the step that made it wrote nothing to the channel.
+ * The head's state as `getState` reports it: with what finished tasks have written since. `merged` and `unmerged` are
+ * the channels that they wrote to, by whether the reducer is a known one.
  */
-function wasLeftEmpty({ conversation, namespace }: LinkedCheckpoint, channel: string, version: string): boolean {
-  const versions = emptyVersionsByConversation.get(conversation) ?? findEmptyVersions(conversation);
-  emptyVersionsByConversation.set(conversation, versions);
-  return versions.has(rowKey(namespace, channel, version));
-}
-
-function findEmptyVersions({ checkpoints, blobs, writes }: Conversation): Set<string> {
-  const everStored = new Set([...blobs.values(), ...writes.values()].map(({ channel }) => channel));
-  const empty = new Set<string>();
-  for (const checkpoint of checkpoints.values()) {
-    const { parent, body } = checkpoint;
-    if (!parent || field(body, "channel_values") === undefined) continue;
-    if (runtimeStepOf(checkpoint) !== runtimeStepOf(parent) + 1) continue;
-    const before = versionsAt(parent);
-    const written = new Set(parent.writes.map(({ channel }) => channel));
-    const updatedChannels = field(body, "updated_channels");
-    const updated = Array.isArray(updatedChannels) ? new Set(updatedChannels) : undefined;
-    for (const [channel, version] of versionsAt(checkpoint)) {
-      if (before.get(channel) === version || written.has(channel)) continue;
-      const writesShowEmpty = written.size > 0 && (!updated || !everStored.has(channel));
-      if (writesShowEmpty || updated?.has(channel) === false) empty.add(rowKey(checkpoint.namespace, channel, version));
-    }
+export function latestState(head: LinkedCheckpoint): { state: Channels; merged: Set<string>; unmerged: Set<string> } {
+  const state = new Map(stateAt(head));
+  const [merged, unmerged] = [new Set<string>(), new Set<string>()];
+  for (const channel of new Set(head.writes.map((write) => write.channel).filter(isStateChannel))) {
+    const value = withPendingWrites(head, channel, state.get(channel));
+    (value === undefined ? unmerged : merged).add(channel);
+    if (value !== undefined) state.set(channel, value);
   }
-  return empty;
+  return { state: sortedByName(state), merged, unmerged };
 }
 
-/** The conversation: the `messages` channel, or the whole state of a graph that is only a list of messages. */
+/** The channel that has the conversation: `messages`, unless that is empty and another is a list of messages. */
+export function messageChannelOf(state: Channels): string | null {
+  const named = state.get(MESSAGES);
+  const isText = (item: Value): boolean => typeof item === "string";
+  if (tagged(named, "unreadable") || (Array.isArray(named) && !named.every(isText))) return MESSAGES;
+  let [longest, most]: [string | null, number] = [null, 0];
+  for (const [channel, value] of state) {
+    const items = channel === MESSAGES || channel === ROOT ? itemsOf(value) : value;
+    if (!Array.isArray(items) || items.length <= most) continue;
+    // The whole state of a graph may be a list with other things among its messages.
+    if (channel === ROOT ? items.some(asMessage) : items.every(asMessage)) [longest, most] = [channel, items.length];
+  }
+  return longest ?? (Array.isArray(named) ? MESSAGES : null);
+}
+
+/** The messages of `messageChannelOf`. */
 export function messagesOf(state: Channels): Message[] {
-  const listed = state.get("messages");
-  if (Array.isArray(listed)) {
-    return listed.map((item) => asMessage(item) ?? { $type: "message", type: "unknown", content: item });
-  }
-  const other = listed ?? state.get("__root__") ?? [];
-  return (Array.isArray(other) ? other : [other]).flatMap((item) => asMessage(item) ?? []);
+  const channel = messageChannelOf(state);
+  const value = channel === null ? undefined : state.get(channel);
+  if (value === undefined || tagged(value, "unreadable")) return [];
+  const unknown = (content: Value): Message[] =>
+    channel === MESSAGES ? [{ $type: "message", type: "unknown", content }] : [];
+  return itemsOf(value).flatMap((item) => asMessage(item) ?? unknown(item));
+}
+
+function itemsOf(value: Value): Value[] {
+  return Array.isArray(value) ? value : [value];
 }
 
 /**

@@ -13,15 +13,20 @@ import {
   SENDS,
   triggeredNode,
 } from "./channels.js";
-import { addToGroup, type Conversation, type LinkedCheckpoint } from "./history.js";
+import { addToGroup, type Conversation, type LinkedCheckpoint, sourceOf, subgraphOf, versionAt } from "./history.js";
 import type { Interrupt, Task } from "./model.js";
-import { channelsAt, isNodeMarker, withoutRepeats } from "./state.js";
+import { withoutRepeats } from "./state.js";
+import { channelAt, channelsAt, isNodeMarker, writtenFrom } from "./stored-values.js";
 import type { WriteRow } from "./thread-rows.js";
+
+export { sourceOf } from "./history.js";
 
 /** A checkpoint is stored with the writes of the tasks that started from it. These are grouped by where they led. */
 export interface TasksByOutcome {
   /** To the first child that the graph itself made. */
   run: Task[];
+  /** To the last child that the graph made, if it ran from here again: what the application sent that time. */
+  rerun: Task[];
   /** To the first child that `updateState` made. */
   update: Task[];
   /** To no checkpoint. */
@@ -37,7 +42,36 @@ const [PULL, PUSH] = ["__pregel_pull", "__pregel_push"];
 const APPROVER_KEY = /^((approved|answered|reviewed|decided|rejected)_?by|approver|reviewer)(_?(id|name|email))?$/i;
 
 export function groupTasksByOutcome(checkpoint: LinkedCheckpoint): TasksByOutcome {
+  const { conversation, writes } = checkpoint;
+  const outcomeOf = createOutcomeFinder(checkpoint);
+  const tasksOf = (outcome: keyof TasksByOutcome): Task[] => {
+    const own = writes.filter((write) => outcomeOf(write) === outcome);
+    return buildTasks(conversation, own, checkpoint, outcome !== "pending");
+  };
+  const [run, rerun] = [tasksOf("run"), tasksOf("rerun")];
+  // A second answer is to the question that the first run stored, if that run stored only one.
+  const asked = run.flatMap(({ node, interrupts }) =>
+    interrupts.flatMap(({ question }) => (question === undefined ? [] : { node, question })),
+  );
+  const only = asked.length === 1 ? asked[0] : undefined;
+  for (const task of rerun.filter(({ interrupts }) => interrupts.length > 0)) {
+    task.node = only?.node ?? null;
+    // LangGraph JS keeps all the answers to one interrupt in one row.
+    task.interrupts = task.interrupts
+      .slice(-1)
+      .map((interrupt) => ({ ...interrupt, ...(only && { question: only.question }), again: true }));
+  }
+  const pending = tasksOf("pending").map((task) => {
+    const last = lastStepOfSubgraph(checkpoint, task);
+    return last ? { ...task, afterStep: last.number } : task;
+  });
+  return { run, rerun, update: tasksOf("update"), pending };
+}
+
+/** Returns a function that tells where one of this checkpoint's writes led. */
+function createOutcomeFinder(checkpoint: LinkedCheckpoint): (write: WriteRow) => keyof TasksByOutcome {
   const [ran, updated] = [firstChild(checkpoint, "loop"), firstChild(checkpoint, "update")];
+  const ranAgain = lastRerun(checkpoint) !== undefined;
   const nameOf = createTaskNamer(checkpoint);
   // LangGraph JS gives the writes of `updateState` a task path of their own. Other runtimes store no path, so if the
   // graph ran from here too, the edit is the task that matches no node.
@@ -46,18 +80,75 @@ export function groupTasksByOutcome(checkpoint: LinkedCheckpoint): TasksByOutcom
     if (path) return path.startsWith(`~${INTERRUPT}`);
     return !ran || nameOf(taskId, path).node === null;
   };
-  const nonEdits = buildTasks(
-    checkpoint.conversation,
-    checkpoint.writes.filter((write) => !isEdit(write)),
-    checkpoint,
-    ran !== undefined,
-  );
-  const update = buildTasks(checkpoint.conversation, checkpoint.writes.filter(isEdit), checkpoint, true);
-  return ran ? { run: nonEdits, update, pending: [] } : { run: [], update, pending: nonEdits };
+  // The application's answer is overwritten by its next, while a node's rows keep the first run's.
+  const isOfRerun = ({ taskId, channel, stored }: WriteRow): boolean => {
+    if (!ranAgain || !isCallerTask(taskId)) return false;
+    if (channel !== RESUME)
+      return isStateChannel(channel) && versionAt(ran, channel) === versionAt(checkpoint, channel);
+    const answer = answersOfCaller(taskId, checkpoint.conversation.decode(stored)).at(-1);
+    const taken = answersTaken(checkpoint);
+    return taken.length > 0 && !taken.some((other) => sameValue(other, answer));
+  };
+  return (write) => {
+    if (isEdit(write)) return "update";
+    if (!ran) return "pending";
+    return isOfRerun(write) ? "rerun" : "run";
+  };
 }
 
-export function sourceOf(checkpoint: LinkedCheckpoint): string | null {
-  return textField(checkpoint.metadata, "source") ?? null;
+/** Returns a function that gives the step which shows one of this checkpoint's writes, and whether it is pending. */
+export function createStepFinder(
+  checkpoint: LinkedCheckpoint,
+): (write: WriteRow) => { step: LinkedCheckpoint; pending: boolean } {
+  const outcomeOf = createOutcomeFinder(checkpoint);
+  const nameOf = createTaskNamer(checkpoint);
+  return (write) => {
+    const outcome = outcomeOf(write);
+    if (outcome === "pending") {
+      const task = { id: write.taskId, node: nameOf(write.taskId, write.path).node };
+      return { step: lastStepOfSubgraph(checkpoint, task) ?? checkpoint, pending: true };
+    }
+    const step =
+      outcome === "rerun" ? lastRerun(checkpoint) : firstChild(checkpoint, outcome === "run" ? "loop" : "update");
+    return { step: step ?? checkpoint, pending: false };
+  };
+}
+
+/** The step that shows one of this checkpoint's writes. */
+export function stepOfWrite(checkpoint: LinkedCheckpoint, write: WriteRow): LinkedCheckpoint {
+  return createStepFinder(checkpoint)(write).step;
+}
+
+/** The checkpoints of a task's subgraphs, and of theirs in turn. */
+function stepsWithin(from: LinkedCheckpoint, task: Pick<Task, "id" | "node">): Set<LinkedCheckpoint> {
+  const steps = new Set(subgraphOf(from.conversation, from, task));
+  for (const step of steps) for (const inner of step.called) steps.add(inner);
+  return steps;
+}
+
+function lastStepOfSubgraph(from: LinkedCheckpoint, task: Pick<Task, "id" | "node">): LinkedCheckpoint | undefined {
+  let last = from;
+  for (const step of stepsWithin(from, task)) if (step.number > last.number) last = step;
+  return last === from ? undefined : last;
+}
+
+/** The answers that the nodes which started from this checkpoint took, in subgraphs too. */
+function answersTaken(checkpoint: LinkedCheckpoint): Value[] {
+  const steps = new Set([checkpoint]);
+  for (const step of steps) for (const inner of step.called) steps.add(inner);
+  return [...steps]
+    .flatMap(({ writes }) => writes.filter(({ channel, taskId }) => channel === RESUME && !isCallerTask(taskId)))
+    .flatMap(({ stored }) => asList(checkpoint.conversation.decode(stored)));
+}
+
+function answersOfCaller(taskId: string, resumed: Value | undefined): Value[] {
+  return taskId === CALLER_TASK_ID && resumed !== undefined ? [resumed] : asList(resumed);
+}
+
+/** The last child that the graph itself made, if it made several. */
+export function lastRerun(checkpoint: LinkedCheckpoint): LinkedCheckpoint | undefined {
+  const last = checkpoint.children.findLast((child) => !child.shallowVersion && sourceOf(child) === "loop");
+  return last === firstChild(checkpoint, "loop") ? undefined : last;
 }
 
 export function firstChild(checkpoint: LinkedCheckpoint, source: "loop" | "update"): LinkedCheckpoint | undefined {
@@ -81,11 +172,16 @@ export function buildTasks(
   });
 
   const [callers, nodes] = [tasks.filter(({ id }) => isCallerTask(id)), tasks.filter(({ id }) => !isCallerTask(id))];
-  for (const caller of callers) caller.interrupts = withoutDuplicateAnswers(caller.interrupts, nodes);
+  // LangGraph JS passes an answer down to a subgraph that has finished. The enclosing graph's step tells of it.
+  const passedDown = from?.caller !== undefined && nodes.length === 0 && !runContinued;
+  for (const caller of callers) caller.interrupts = passedDown ? [] : withoutDuplicateAnswers(caller.interrupts, nodes);
   const nonEmptyCallers = callers.filter(({ writes, goto, interrupts, error }) => {
     return writes.length + goto.length + interrupts.length > 0 || error !== undefined;
   });
-  return [...nonEmptyCallers, ...nodes];
+  // What the application writes comes before the nodes run. An answer that none of them took came after those they did.
+  const tookAnswer = nodes.some(({ interrupts }) => interrupts.some(({ status }) => status === "answered"));
+  const late = nonEmptyCallers.filter(({ interrupts }) => tookAnswer && interrupts.length > 0);
+  return [...nonEmptyCallers.filter((caller) => !late.includes(caller)), ...nodes, ...late];
 }
 
 /**
@@ -118,11 +214,13 @@ function buildTask(
   }
 
   const [asked, resumed, error] = [signals.get(INTERRUPT), signals.get(RESUME), signals.get(ERROR)];
+  const inSubgraph = (signal: string): Value[] =>
+    subgraphOf(conversation, from, { id, node }).flatMap((checkpoint) => writtenFrom(checkpoint, signal));
   const finished = runContinued || isCallerTask(id) || rows.some(({ channel }) => !isSignal(channel));
   const failedAfterAnswer = error !== undefined && resumed !== undefined;
   const interrupts = isCallerTask(id)
-    ? asList(id === CALLER_TASK_ID && resumed !== undefined ? [resumed] : resumed).map(toAnsweredInterrupt)
-    : pairAnswers(asked, resumed, finished || failedAfterAnswer, subgraphQuestions(conversation, id));
+    ? answersOfCaller(id, resumed).map(toAnsweredInterrupt)
+    : pairAnswers(asked, resumed, finished || failedAfterAnswer, inSubgraph(INTERRUPT).flatMap(questionsIn));
   const waits = error === undefined || interrupts.some(({ status }) => status === "unanswered");
   return {
     id,
@@ -133,19 +231,21 @@ function buildTask(
     goto,
     interrupts,
     ...(error !== undefined && { error }),
+    ...(error !== undefined && inSubgraph(ERROR).some((inner) => sameValue(inner, error)) && { errorRelayed: true }),
   };
 }
 
 /** Returns a function that tells which node a task that ran from this checkpoint was. */
 function createTaskNamer(checkpoint: LinkedCheckpoint | undefined): (taskId: string, path: string | null) => TaskName {
-  const channels = checkpoint ? channelsAt(checkpoint) : new Map<string, Value | undefined>();
-  const sends = checkpoint ? sendsAt(checkpoint, channels.get(SENDS)) : [];
+  let sends: TaskName[] | undefined;
   let byId: Map<string, TaskName> | undefined;
   return (taskId, path) => {
     if (path?.startsWith(`~${PULL}, `)) return { node: path.slice(PULL.length + 3) };
+    if (!checkpoint) return { node: null };
+    sends ??= sendsAt(checkpoint, channelAt(checkpoint, SENDS));
     const sendIndex = /^~__pregel_push, (\d+)/.exec(path ?? "")?.[1];
     if (sendIndex !== undefined) return sends[Number(sendIndex)] ?? { node: null };
-    byId ??= checkpoint ? possibleTasks(checkpoint, channels, sends) : new Map();
+    byId ??= possibleTasks(checkpoint, channelsAt(checkpoint), sends);
     return byId.get(taskId) ?? { node: null };
   };
 }
@@ -217,13 +317,6 @@ export function questionsIn(asked: Value | undefined): Value[] {
     const question = field(entry, "value");
     return question === undefined ? entry : question;
   });
-}
-
-/** The questions asked inside a task's subgraphs, to tell those that the task passed up from its own. */
-function subgraphQuestions(conversation: Conversation, taskId: string): Value[] {
-  return (conversation.subgraphs.get(taskId) ?? [])
-    .flatMap((checkpoint) => checkpoint.writes.filter(({ channel }) => channel === INTERRUPT))
-    .flatMap(({ stored }) => questionsIn(conversation.decode(stored)));
 }
 
 /**

@@ -1,5 +1,6 @@
 import { beforeAll, describe, expect, test } from "vitest";
 import { buildReplay } from "../../src/replay/build.js";
+import { readDialogue } from "../../src/replay/dialogue.js";
 import { renderHtml } from "../../src/replay/render-html.js";
 import { renderTranscript } from "../../src/replay/render-text.js";
 import { searchRows } from "../../src/replay/search.js";
@@ -15,11 +16,9 @@ const WHY_INCOMPLETE = {
   parallel_interrupts_one_answered: ["pending-writes"],
   orphan_all_checkpoints_deleted: ["no-checkpoint", "pruned-history"],
   orphan_old_checkpoints_deleted: ["pruned-history"],
-  delta_no_snapshot: ["delta-channel"],
-  delta_with_snapshots: ["delta-channel"],
   pickle_fallback: ["pickle"],
 };
-const INCOMPLETE = { js: 9, "js-legacy": 6, python: 10, "python-shallow": 6 };
+const INCOMPLETE = { js: 7, "js-legacy": 6, python: 8, "python-shallow": 6 };
 
 /** What the runtimes print for values that JSON cannot hold, and what each must decode to. */
 const REPRS = {
@@ -131,17 +130,22 @@ describe.each(CORPUS_NAMES)("%s", (name) => {
     expect(threads.filter(({ replay }) => !replay.complete)).toHaveLength(INCOMPLETE[name]);
   });
 
-  test("messages and values are the runtime's, in every channel that no reason names", () => {
+  test("every thread's final messages are the runtime's, and the dialogue has each once", () => {
+    const words = ({ type, content }) => ({ type, content });
+    each(({ expected, replay, rows, options }, label) => {
+      expect.soft(replay.messages.map(words), label).toEqual(expected.messages ?? []);
+      const { messages } = readDialogue(rows, options);
+      const final = messages.filter(({ final }) => final).map(({ message }) => message);
+      expect.soft(final, label).toEqual(replay.messages);
+      // No graph of the corpus removes a message, so any other is a duplicate, unless a fork or a deletion left it.
+      const others = messages.filter(({ final, superseded, step }) => !final && !superseded && step !== null);
+      expect.soft(others, label).toEqual([]);
+    });
+  });
+
+  test("values are the runtime's, in every channel that no reason names", () => {
     each(({ expected, replay }, label) => {
       const unknown = replay.reasons.filter((reason) => reason.affectsState).flatMap((reason) => reason.channels);
-      if (!unknown.includes("messages")) {
-        expect
-          .soft(
-            replay.messages.map(({ type, content }) => ({ type, content })),
-            label,
-          )
-          .toEqual(expected.messages ?? []);
-      }
       if (expected.scenario.startsWith("functional")) {
         expect(replay.state.__end__ ?? null, label).toEqual(expected.values);
         return;

@@ -121,7 +121,8 @@ test("a cycle of parents is cut and reported; a parent from a fast clock is foll
   expect(cyclic.reasons).toMatchObject([{ code: "damaged-checkpoint" }]);
   expect(build(collect([checkpoint("a", "b", {}), checkpoint("b", null, {})]))).toMatchObject({
     complete: true,
-    steps: [{ previous: 2 }, {}],
+    steps: [{ checkpointId: "b" }, { checkpointId: "a", previous: 1 }],
+    notes: [expect.stringMatching(/clock went back.*step 1/)],
   });
 });
 
