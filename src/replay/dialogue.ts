@@ -1,6 +1,7 @@
 // What was said in a thread: each message once, with its tool calls and their results. Search and extract read threads
 // through this in bulk, so it builds no step and no state but the last.
 
+import { type Call, messageParts, toolCallsOf } from "../encodings/message-parts.js";
 import { asMessage } from "../encodings/messages.js";
 import { entriesOf, isFields, type Message, sameValue, tagged, type Value } from "../encodings/value.js";
 import { type BranchPosition, branchPositions } from "./branches.js";
@@ -56,15 +57,14 @@ export interface DialogueMessage extends Origin {
   final: boolean;
 }
 
-export interface DialogueToolCall extends Origin {
-  id: string | null;
-  name: string;
-  args: Value;
+export interface DialogueToolCall extends Origin, Call {
   final: boolean;
   /** The message that makes the call. */
   message: DialogueMessage;
   /** Null if none is stored: the call awaits approval, or the run ended first. */
   result: DialogueMessage | null;
+  /** What a `builtIn` tool returned, which is part of the message that calls it. */
+  builtInResult?: Value;
 }
 
 export function readDialogue(rows: ThreadRows, options: DecodeOptions = {}): Dialogue {
@@ -396,13 +396,25 @@ function pairToolCalls(messages: DialogueMessage[]): DialogueToolCall[] {
   const byKey = new Map<string, DialogueToolCall[]>();
   for (const said of messages) {
     const { message, channel, ...origin } = said;
-    for (const { id, name, args } of message.toolCalls ?? []) {
+    for (const made of message.type === "ai" ? toolCallsOf(message) : []) {
+      const { id, name } = made;
+      if (made.builtIn) {
+        const part = messageParts(message).find((each) => each.kind === "result" && each.callId === id);
+        calls.push({
+          ...origin,
+          ...made,
+          message: said,
+          result: null,
+          ...(part && "value" in part && { builtInResult: part.value }),
+        });
+        continue;
+      }
       const sameKey = byKey.get(id ?? name);
       // A message that is edited after its tools ran keeps their results.
       const earlier = sameKey?.at(-1);
       const isEdit = message.id !== undefined && earlier?.message.message.id === message.id && earlier.message !== said;
       const result = isEdit && earlier.result?.superseded === false ? earlier.result : null;
-      const call = { ...origin, id, name, args, message: said, result };
+      const call = { ...origin, ...made, message: said, result };
       calls.push(call);
       addToGroup(byKey, id ?? name, call);
     }

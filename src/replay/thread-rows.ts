@@ -4,6 +4,7 @@ import { RefusedError } from "../base/errors.js";
 import { hasColumn, type TableName, type TableShape } from "../checkpoints/layout.js";
 import { RowFields } from "../checkpoints/row-fields.js";
 import type { CopyRow } from "../db/copy.js";
+import { maskCredentials, maskIfMetadata } from "../encodings/credentials.js";
 import { Decoder, isEncrypted } from "../encodings/decoder.js";
 import { MAX_ENCODED_BYTES } from "../encodings/reader.js";
 import { textField, type Value } from "../encodings/value.js";
@@ -15,7 +16,7 @@ const ROW_OVERHEAD_BYTES = 400;
 const NO_BYTES = Buffer.alloc(0);
 
 /** A row's value. It is decoded on arrival unless it is encrypted, since the key is given later. */
-export type StoredValue = { value: Value } | { type: string; ciphertext: Buffer };
+export type StoredValue = { value: Value } | { type: string; ciphertext: Buffer; channel: string };
 
 export interface CheckpointRow {
   namespace: string;
@@ -101,24 +102,25 @@ export class ThreadRows {
         parentId: text("parent_checkpoint_id") || null,
         generation,
         body,
-        metadata: this.#decodeJson(fields.bytes("metadata")),
+        metadata: maskCredentials(this.#decodeJson(fields.bytes("metadata"))),
         shallowVersion: shallow ? shallowVersion : null,
       });
     } else if (table === "checkpoint_blobs") {
       const channel = text("channel");
       const version = hasColumn(shape, "version") ? text("version") : shallowVersion;
-      const stored = fields.text("type") === "empty" ? null : this.#readValue(fields);
+      const stored = fields.text("type") === "empty" ? null : this.#readValue(fields, channel);
       rows.blobs.set(rowKey(namespace, channel, version), { namespace, channel, stored });
     } else {
       const [checkpointId, taskId, index] = [text("checkpoint_id"), text("task_id"), Number(text("idx"))];
+      const channel = text("channel");
       rows.writes.set(rowKey(namespace, checkpointId, taskId, index), {
         namespace,
         checkpointId,
         taskId,
         index,
         path: hasColumn(shape, "task_path") ? text("task_path") : null,
-        channel: text("channel"),
-        stored: this.#readValue(fields),
+        channel,
+        stored: this.#readValue(fields, channel),
       });
     }
     this.#rowBytes += ROW_OVERHEAD_BYTES;
@@ -131,7 +133,8 @@ export class ThreadRows {
     const decrypted = new Map<StoredValue, Value>();
     return (stored) => {
       if ("value" in stored) return stored.value;
-      if (!decrypted.has(stored)) decrypted.set(stored, decoder.decode(stored.type, stored.ciphertext, aesKey));
+      if (!decrypted.has(stored))
+        decrypted.set(stored, maskIfMetadata(stored.channel, decoder.decode(stored.type, stored.ciphertext, aesKey)));
       this.#checkSize(decoder.weight);
       return decrypted.get(stored) ?? null;
     };
@@ -147,11 +150,12 @@ export class ThreadRows {
     return bytes && this.#decoder.decode("json", bytes);
   }
 
-  #readValue(fields: RowFields): StoredValue {
+  #readValue(fields: RowFields, channel: string): StoredValue {
     const [type, bytes] = [fields.text("type") ?? "", fields.bytes("blob") ?? NO_BYTES];
-    if (!isEncrypted(type) || bytes.length > MAX_ENCODED_BYTES) return { value: this.#decoder.decode(type, bytes) };
+    if (!isEncrypted(type) || bytes.length > MAX_ENCODED_BYTES)
+      return { value: maskIfMetadata(channel, this.#decoder.decode(type, bytes)) };
     this.#rowBytes += bytes.length;
-    return { type: this.#countText(type), ciphertext: Buffer.from(bytes) };
+    return { type: this.#countText(type), ciphertext: Buffer.from(bytes), channel };
   }
 
   /** Counts the text towards the limit twice: once in the row, and once in the row's key. */

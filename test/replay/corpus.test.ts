@@ -137,9 +137,11 @@ describe.each(CORPUS_NAMES)("%s", (name) => {
       const { messages } = readDialogue(rows, options);
       const final = messages.filter(({ final }) => final).map(({ message }) => message);
       expect.soft(final, label).toEqual(replay.messages);
-      // No graph of the corpus removes a message, so any other is a duplicate, unless a fork or a deletion left it.
+      // Any other is a duplicate, unless a fork, a deletion or the graph itself left it out.
       const others = messages.filter(({ final, superseded, step }) => !final && !superseded && step !== null);
-      expect.soft(others, label).toEqual([]);
+      if (expected.scenario !== "long_chat_trimmed") expect.soft(others, label).toEqual([]);
+      const pages = messages.map(({ message }) => message.content).filter((text) => /^Page \d+$/.test(text));
+      expect.soft(pages, label).toEqual(pages.map((_, at) => `Page ${at + 1}`));
     });
   });
 
