@@ -46,6 +46,7 @@ export { pause, resume } from "./core/pause.js";
 export { type ReindexReport, reindex } from "./core/reindex.js";
 export type { Selection } from "./core/select.js";
 export { type DoctorReport, doctor } from "./doctor/doctor.js";
+export { type ExtractReport, type ExtractRequest, extract } from "./extract/extract.js";
 export { type DrillReport, type DrillRequest, drill } from "./maintenance/drill.js";
 export { type GuardStatus, guardStatus, setGuard } from "./maintenance/guard.js";
 export { runs, type Stats, stats } from "./maintenance/stats.js";

@@ -79,6 +79,13 @@ async function tryEach(sql: Sql, lockFunction: string, schema: string, threadIds
   return rows.map((row) => row.id);
 }
 
+/** Returns whether no other run has the extract's folder. `key` is a hash of its place or its id. */
+export async function tryLockExtract(sql: Sql, key: bigint): Promise<boolean> {
+  // A statement with parameters would leave its portal open, and so hold vacuum back for as long as the run takes.
+  const [high, low] = [NAMESPACE + 0x100 + Number(BigInt.asUintN(8, key >> 32n)), BigInt.asIntN(32, key)];
+  return (await sql.query(`select where pg_try_advisory_xact_lock(${high}, '${low}'::int)`)).length > 0;
+}
+
 /** Lets this transaction write to archived threads, and delete held ones' rows, which the guard would refuse. */
 export async function bypassGuard(tx: Sql): Promise<void> {
   await tx.query("set local coldthread.restoring = on");

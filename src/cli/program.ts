@@ -6,6 +6,7 @@ import { addExport, addJournal, addReport } from "./commands/audit.js";
 import { addList, addReplay, addSearch, addShow, addThreads } from "./commands/browse.js";
 import { addDemo } from "./commands/demo.js";
 import { addErase, addReceipt } from "./commands/erase.js";
+import { addExtract } from "./commands/extract.js";
 import { addPause, addResume } from "./commands/pause.js";
 import { addPlan } from "./commands/plan.js";
 import { addRebuild, addReindex, addRestore } from "./commands/recovery.js";
@@ -40,6 +41,7 @@ const COMMANDS: ((program: Command) => void)[] = [
   addShow,
   addSearch,
   addReplay,
+  addExtract,
   addVerify,
 
   addHold,

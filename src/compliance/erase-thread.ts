@@ -16,6 +16,7 @@ import {
   type Tombstone,
   type UnreachedCopy,
 } from "../catalog/erasures.js";
+import { extractsWithThread } from "../catalog/extracts.js";
 import { cancelIntentsUnder, intentsUnder } from "../catalog/intents.js";
 import { appendJournal, countEntries, eraseNotes } from "../catalog/journal.js";
 import { bypassGuard, lockThread, shareGlobalLock } from "../catalog/locks.js";
@@ -195,6 +196,7 @@ async function previewErasure(
   Object.assign(receipt.destroyed, { rows: check.rows, archives: check.archives.length, tableRows: check.tableRows });
   receipt.remains.copies = unreachedCopies;
   receipt.remains.exportedBundles = await countEntries(db, receipt.digest, "export");
+  receipt.remains.extracts = await extractsWithThread(db, receipt.digest);
   restoredCopies.push(...copies);
 }
 
@@ -405,9 +407,9 @@ async function hasOnlyLateWrites(sql: Sql, layout: Layout | null, threadId: stri
 }
 
 /** Removes the id from text that outlives the erased thread, such as the reason, where people often put it. */
-export function redactThreadId(text: string, threadId: string): string {
+export function redactThreadId(text: string, threadId: string, placeholder = "[thread]"): string {
   const id = escapeRegExp(threadId);
   // A short id, such as 7, is also part of many unrelated words.
   const pattern = threadId.length < 8 ? `(?<![\\p{L}\\p{N}])${id}(?![\\p{L}\\p{N}])` : id;
-  return threadId ? text.replace(new RegExp(pattern, "giu"), "[thread]") : text;
+  return threadId ? text.replace(new RegExp(pattern, "giu"), placeholder) : text;
 }

@@ -17,6 +17,7 @@ import {
   wasErasureCancelled,
   writeStoredReceipt,
 } from "../catalog/erasures.js";
+import { type ExtractCopy, extractsWithThread } from "../catalog/extracts.js";
 import { countEntries, type ThreadName } from "../catalog/journal.js";
 import { canonicalJson } from "../catalog/journal-chain.js";
 import type { Context } from "../core/context.js";
@@ -67,6 +68,8 @@ export interface Receipt {
     objectVersions: Remaining[];
     copies: UnreachedCopy[];
     exportedBundles: number;
+    /** Extracts that still have it. A folder leaves the list once `extract` has run on it again. */
+    extracts: ExtractCopy[];
     /** Tables that may hold something of the thread, and that `erasure.tables` does not name. */
     tables: string[];
     /** Places that coldthread never touches. */
@@ -220,7 +223,14 @@ export function newReceipt(
     ...{ copy: copyOf !== undefined, at: new Date(), actor: author.actor, case: author.case ?? null },
     ...{ receiptId: null, unlabelled: 0, mayBelongTo: [] },
     destroyed: { ...NOTHING_DESTROYED },
-    remains: { objectVersions: [], copies: [], exportedBundles: 0, tables: [], untouched: untouchedPlaces(false) },
+    remains: {
+      objectVersions: [],
+      copies: [],
+      exportedBundles: 0,
+      extracts: [],
+      tables: [],
+      untouched: untouchedPlaces(false),
+    },
   };
 }
 
@@ -242,6 +252,7 @@ export async function fillFromJournal(
     if (first?.action === "erase") Object.assign(receipt, { at: first.at, actor: first.actor, case: first.case });
     receipt.remains.copies.push(...unreachedCopies);
     receipt.remains.exportedBundles += await countEntries(sql, digest, "export");
+    receipt.remains.extracts.push(...(await extractsWithThread(sql, digest, until)));
   }
   receipt.destroyed = destroyed;
 }

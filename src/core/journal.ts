@@ -276,7 +276,7 @@ export function requireReason(texts: Record<string, string | undefined>): void {
  */
 export async function recordReason(
   { db, author }: Context,
-  action: "restore" | "export" | "sweep" | "resume",
+  action: "restore" | "export" | "extract" | "sweep" | "resume",
   reason: string | undefined,
   threads?: { schema: string; threadId: string }[],
 ): Promise<void> {

@@ -9,7 +9,7 @@ const words = (text: string) => text.trim().split(/\s+/).sort();
 // Users' code relies on these. Add a name only on purpose, and never take one away.
 const ERRORS = "ColdthreadError DamagedError NotReadyError RefusedError UnavailableError UsageError";
 const PROMISED = `${ERRORS} KeyError NotFoundError loadSettings createContext
-  init doctor stats plan archive forget drill runs restore rebuild reindex list show search replay verify
+  init doctor stats plan archive forget drill runs restore rebuild reindex list show search replay extract verify
   placeHold releaseHold listHolds erase erasePending pendingErasures cancelErasure expire extend
   threads eraseAll cancelErasures erasureReceipt erasureReceipts
   listJournal verifyJournal publishJournal exportBundle openFolderSink verifyBundle report

@@ -46,6 +46,7 @@ const ALLOWED: Record<string, readonly Role[] | "anyone"> = {
   "POST /api/v1/erasures/cancel": OFFICERS,
   "POST /api/v1/erasures/receipts": OFFICERS,
   "POST /api/v1/exports": OFFICERS,
+  "POST /api/v1/extracts": OFFICERS,
   "POST /api/v1/pause": BOTH,
   "POST /api/v1/resume": OPERATORS,
   "POST /api/v1/sweeps": OPERATORS,

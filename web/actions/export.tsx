@@ -119,7 +119,7 @@ async function readBundle(tar: Blob): Promise<Bundle> {
 }
 
 /** Only for the server's own tar files, which have short names and plain files. */
-async function filesOf(tar: Blob): Promise<Map<string, Blob>> {
+export async function filesOf(tar: Blob): Promise<Map<string, Blob>> {
   const files = new Map<string, Blob>();
   const decoder = new TextDecoder();
   let read = { from: 0, bytes: new Uint8Array() };

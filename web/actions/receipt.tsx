@@ -101,6 +101,20 @@ export function WhatRemains({ receipts }: { receipts: Receipt[] }): JSX.Element 
   return (
     <>
       <FoldedList
+        title="Extracts that have these threads"
+        note="An erasure cannot reach them. A folder drops the threads when extract runs on it again; a download must be deleted by whoever has it."
+        items={extractsOf(receipts)}
+      >
+        {({ id, folder, at, actor }) => (
+          <>
+            <UserText text={folder ?? "A download"} />
+            <div class="muted fine">
+              By <UserText text={actor} />, {dateAndTime(at)}. In the journal as <code>{id}</code>
+            </div>
+          </>
+        )}
+      </FoldedList>
+      <FoldedList
         title="Other tables that may hold more"
         note="They are left as they are, since the settings do not name them under erasure.tables."
         items={all("tables")}
@@ -192,8 +206,14 @@ function leftBy(receipts: Receipt[]): string {
   const stored = amounts(
     [sum(receipts, ({ remains }) => remains.objectVersions.length), "stored file"],
     [sum(receipts, ({ remains }) => remains.copies.length), "restored duplicate"],
+    [extractsOf(receipts).length, "extract"],
   );
   return capitalise([stored, exports].filter(Boolean).join(", "));
+}
+
+/** Each once, however many of the threads it has. */
+function extractsOf(receipts: Receipt[]): Receipt["remains"]["extracts"] {
+  return [...new Map(receipts.flatMap(({ remains }) => remains.extracts).map((found) => [found.id, found])).values()];
 }
 
 function sum(receipts: Receipt[], amountOf: (receipt: Receipt) => number): number {

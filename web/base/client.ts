@@ -23,6 +23,7 @@ const ADDRESSES = {
   cancelErasure: "post /api/v1/erasures/cancel",
   erasePending: "post /api/v1/erasures/pending",
   export: "post /api/v1/exports",
+  extract: "post /api/v1/extracts",
   pause: "post /api/v1/pause",
   resume: "post /api/v1/resume",
   sweep: "post /api/v1/sweeps",
@@ -85,7 +86,7 @@ export async function download(
   return file;
 }
 
-export async function fetchFile<N extends "export" | "report">(
+export async function fetchFile<N extends "export" | "extract" | "report">(
   name: N,
   request: Request<N>,
 ): Promise<{ file: string; content: Blob; headers: Headers }> {

@@ -190,6 +190,11 @@ function describeReceipt(receipt: Receipt): string[] {
       return server ? `a copy restored to ${server}, ${place}` : `perhaps a copy ${place}, which holds other rows now`;
     }),
     ...(remains.exportedBundles > 0 ? [counted(remains.exportedBundles, "exported bundle")] : []),
+    ...remains.extracts.map(({ id, folder, at, actor }) =>
+      folder === null
+        ? `extract ${id}, which ${quoted(actor)} downloaded at ${formatTime(at)} UTC`
+        : `extract ${id} in ${folder}, until \`coldthread extract\` runs on it again`,
+    ),
     ...(remains.tables.length > 0
       ? [`perhaps rows in ${remains.tables.join(", ")}, which erasure.tables does not name`]
       : []),

@@ -5,10 +5,13 @@ import {
   failure,
   failures,
   metadata,
+  reasonAndCase,
   repeatable,
   schemaChoice,
   shortText,
   text,
+  threadState,
+  threadStatus,
   time,
   unlabelled,
 } from "./fields.js";
@@ -35,6 +38,17 @@ export const selection = {
   since: dateOrTime.optional().describe("Only threads active at or after this time."),
   until: dateOrTime.optional().describe("Only threads active before this time."),
 };
+
+export const extractRequest = z.strictObject({
+  ...selection,
+  prefix: text.optional().describe("The beginning of the id."),
+  statuses: z.array(threadStatus).min(1).optional(),
+  states: z.array(threadState).min(1).optional(),
+  held: z.boolean().optional().describe("`true`: only threads under a hold."),
+  damaged: z.boolean().optional().describe("`true`: only threads with a damaged archive."),
+  format: z.enum(["parquet", "jsonl"]).default("parquet"),
+  ...reasonAndCase,
+});
 
 export const holdRequest = z.strictObject({ ...selection, case: shortText, reason: shortText });
 export const holdReport = z.object({
@@ -89,6 +103,9 @@ export const receipt = z
       objectVersions: z.array(z.unknown()),
       copies: z.array(z.unknown()),
       exportedBundles: count,
+      extracts: z
+        .array(z.object({ id: z.string(), folder: z.string().nullable(), at: time, actor: z.string() }))
+        .describe("Extracts that still have the thread. `folder` is null for a download."),
       tables: z.array(z.string()).describe("Tables that may hold more of the thread."),
       untouched: z.array(z.string()),
     }),

@@ -324,6 +324,14 @@ export const ROUTES = {
     body: z.strictObject({ ...compliance.selection, ...reasonAndCase }),
     response: ["application/x-tar"],
   },
+  extract: {
+    method: "post",
+    path: "/api/v1/extracts",
+    rule: "export",
+    summary: "Download threads, messages and tool calls as tables, in one tar file that ends with report.json",
+    body: compliance.extractRequest,
+    response: ["application/x-tar"],
+  },
   pause: {
     method: "post",
     path: "/api/v1/pause",

@@ -15,6 +15,7 @@ import { report } from "../../compliance/report.js";
 import { AttachedCsv, CSV_HEADER, csvRow, renderReport } from "../../compliance/report-files.js";
 import { verifyJournal } from "../../compliance/verify-journal.js";
 import type { UnfinishedThreads } from "../../core/outcomes.js";
+import { downloadExtract } from "../../extract/download.js";
 import { TAR_END, tarHeader, tarPadding } from "../../format/tar.js";
 import { parseWhere } from "../../settings/where.js";
 import { text } from "../api/fields.js";
@@ -24,7 +25,7 @@ import type { Answer, Call, Handlers, Services } from "./call.js";
 
 type HoldRoute = "holds" | "placeHold" | "releaseHold";
 type ErasureRoute = "erase" | "erasureReceipts" | "erasePending" | "pendingErasures" | "cancelErasure";
-type AuditRoute = "person" | "export" | "journal" | "verifyJournal" | "report";
+type AuditRoute = "person" | "export" | "extract" | "journal" | "verifyJournal" | "report";
 
 const holdCursor = z.object({
   schema: text,
@@ -85,6 +86,12 @@ export function complianceHandlers({ signingKey }: Services): Handlers<HoldRoute
     export({ context, body, http }) {
       return download(http, { kind: "evidence", extension: "tar", type: "application/x-tar" }, (write, signal) =>
         exportBundle(context, { ...body, ...periodOf(body), signingKey }, tarSink(write), { signal }),
+      );
+    },
+
+    extract({ context, body, http }) {
+      return download(http, { kind: "extract", extension: "tar", type: "application/x-tar" }, (write, signal) =>
+        downloadExtract(context, { ...body, ...periodOf(body) }, tarSink(write), { signal }),
       );
     },
 
