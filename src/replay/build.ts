@@ -5,6 +5,7 @@ import { entriesOf, field, type Message, sameValue, tagged, textField, type Valu
 import { type BranchPosition, branchPositions } from "./branches.js";
 import { changesBetween } from "./changes.js";
 import { compareText, INTERRUPT, isStateChannel, SENDS, START, triggeredNode } from "./channels.js";
+import { dialogueOf } from "./dialogue.js";
 import {
   type Conversation,
   findCheckpoint,
@@ -67,6 +68,10 @@ export function buildReplay(rows: ThreadRows, options: ReplayOptions): Replay {
   const steps = history.conversations.flatMap((conversation) =>
     buildSteps(conversation, shown, merged, reasons, limit),
   );
+  for (const { step, message, pending } of dialogueOf(history).messages) {
+    // What is in `messages` and is no message shows as a change of data.
+    if (message.type !== "unknown") steps[(step ?? 0) - 1]?.said.push(limit.count({ message, pending }));
+  }
   const strayTasks = history.conversations.flatMap((conversation) => buildStrayTasks(conversation, reasons));
   const state = latest?.state ?? stateAt(shown);
   for (const channel of merged) reasons.checkValue(state.get(channel) ?? null, true, channel);
@@ -182,6 +187,7 @@ function buildStep(
     ...(input !== undefined && { input: withoutRepeats(input, [parent, caller]) }),
     tasks,
     changes: changesBetween(stateAt(parent), stateAt(checkpoint)).map((change) => withoutCallerState(change, caller)),
+    said: [],
     pending,
     next: checkpoint.children.length === 0 ? nodesStillToRun(checkpoint, channels, pending) : [],
     metadata: applicationMetadata(checkpoint),

@@ -1,7 +1,7 @@
 // Puts a replay into words, for the terminal, the HTML file and the console. It must also run in a browser.
 
 import { counted } from "../base/text.js";
-import { asMessage } from "../encodings/messages.js";
+import { isVector } from "../encodings/fold.js";
 import {
   entriesOf,
   field,
@@ -10,12 +10,15 @@ import {
   type Message,
   sameValue,
   tagged,
-  textField,
   type Value,
 } from "../encodings/value.js";
 import { RETURN, START } from "./channels.js";
+import { messageEntries, type TranscriptEntry, valueEntry } from "./describe-message.js";
+import { itemsOf, messageOf } from "./find-messages.js";
 import type { Change, Interrupt, Reason, Replay, Step, Task } from "./model.js";
 import { showFields, showValue } from "./plain-text.js";
+
+export { messageEntries, type TranscriptEntry };
 
 /** A step in words. Its text is not yet escaped for a terminal or a page. */
 export interface StepText {
@@ -26,27 +29,27 @@ export interface StepText {
   entries: TranscriptEntry[];
 }
 
-/** One labelled piece of a transcript. Neither `label` nor `text` is escaped yet. */
-export interface TranscriptEntry {
-  tone: "human" | "ai" | "tool" | "system" | "question" | "answer" | "error" | "data" | "removed" | "note";
-  label: string;
-  text: string;
-}
-
-const SPEAKERS = new Map<string, Pick<TranscriptEntry, "tone" | "label">>([
-  ["human", { tone: "human", label: "User" }],
-  ["ai", { tone: "ai", label: "Assistant" }],
-  ["tool", { tone: "tool", label: "Tool result" }],
-  ["system", { tone: "system", label: "System" }],
-]);
+/** More removed messages than this are counted, not listed. */
+const MAX_REMOVALS_LISTED = 4;
+const EXCERPT_LENGTH = 60;
+const SECOND_ANSWER =
+  "This question already had an answer, and LangGraph may have kept that one. What follows shows which it acted on.";
 
 export function describeSteps(replay: Replay): StepText[] {
   const stepAt = (number: number | null): Step | undefined => replay.steps[(number ?? 0) - 1];
+  const endingAt = new Map<number, Task[]>();
+  // The innermost task ends first.
+  for (const task of replay.steps.toReversed().flatMap((step) => step.pending)) {
+    if (task.afterStep !== undefined) endingAt.set(task.afterStep, [...(endingAt.get(task.afterStep) ?? []), task]);
+  }
   return replay.steps.map((step, index) => ({
     step,
     dividers: dividersBefore(step, replay.steps[index - 1], replay),
     title: stepTitle(step),
-    entries: stepEntries(step, stepAt(step.previous), stepAt(step.previous ?? step.calledFrom)),
+    entries: [
+      ...stepEntries(step, stepAt(step.previous), stepAt(step.previous ?? step.calledFrom)),
+      ...pendingEntries(step, endingAt.get(step.number) ?? []),
+    ],
   }));
 }
 
@@ -78,30 +81,106 @@ function stepAction({ source, nodes }: Step): string {
   return nodes.map((node) => (node === START ? "Start" : node)).join(", ") || "Checkpoint";
 }
 
+/** Messages are told from `said` alone. The input, the writes and the changes hold copies of them. */
 function stepEntries(step: Step, previous: Step | undefined, enclosing: Step | undefined): TranscriptEntry[] {
   // A run's first step mostly copies the input into the state.
   const copiedInput = step.nodes.length === 1 && step.nodes[0] === START ? previous?.input : undefined;
-  const inputShown = copiedInput === undefined ? [] : inputEntries(copiedInput);
-  const alreadyShown = new Set(inputShown.map(({ tone, text }) => `${tone} ${text}`));
-  const outcome = [
-    ...step.tasks.flatMap((task) => taskEntries(task, step.changes)),
-    ...step.changes.flatMap(changeEntries),
-  ];
+  const alreadyShown = new Set(inputEntries(copiedInput).map(textOf));
+  const isNew = (entry: TranscriptEntry): boolean => !alreadyShown.has(textOf(entry));
   const metadata = Object.entries(step.metadata).filter(([key, value]) => !sameValue(enclosing?.metadata[key], value));
-  const pending = step.pending.flatMap((task) => taskEntries(task, []));
-  const nodes = [...new Set(step.pending.flatMap((task) => task.node ?? []))].join(", ");
   return [
     ...step.notes.map(noteEntry),
     ...metadata.flatMap(([key, value]) => valueEntries(`${key} (metadata)`, value)),
-    ...(step.input === undefined ? [] : inputEntries(step.input)),
-    ...outcome.filter(({ tone, text }) => !alreadyShown.has(`${tone} ${text}`)),
+    ...step.tasks
+      .flatMap((task) => [...sentEntries(task), ...taskEntries(task, step.changes, dataEntries)])
+      .filter(isNew),
+    ...messageChangeEntries(step, copiedInput !== undefined),
+    ...inputEntries(step.input),
+    ...step.changes
+      .flatMap((change) => describeChange(change, isInDialogue(change) ? dataEntries : valueEntries))
+      .filter(isNew),
     ...(step.source === "update" ? [noteEntry("LangGraph does not record who made an edit.")] : []),
-    ...(pending.length > 0
-      ? [{ ...noteEntry(`The next step${nodes && ` (${nodes})`} began, and did not finish.`), label: "Then" }]
-      : []),
-    ...pending,
-    ...(step.next.length > 0 ? [{ ...noteEntry(step.next.join(", ")), label: "Still to run" }] : []),
   ];
+}
+
+/** `ending`: the tasks of enclosing graphs whose subgraph ends with this step. */
+function pendingEntries({ pending, said, next }: Step, ending: Task[]): TranscriptEntry[] {
+  const nodes = [...new Set(pending.flatMap((task) => task.node ?? []))].join(", ");
+  const began = { ...noteEntry(`The next step${nodes && ` (${nodes})`} began, and did not finish.`), label: "Then" };
+  return [
+    ...(pending.length > 0 ? [began] : []),
+    ...pending.flatMap((task) => [
+      ...sentEntries(task),
+      ...(task.afterStep === undefined ? taskEntries(task, [], dataEntries) : []),
+    ]),
+    ...ending.flatMap((task) => taskEntries(task, [], dataEntries)),
+    ...said.flatMap(({ message, pending }) => (pending ? messageEntries(message) : [])),
+    ...(next.length > 0 ? [{ ...noteEntry(next.join(", ")), label: "Still to run" }] : []),
+  ];
+}
+
+/** What the step said, after what it took out of the conversation. `copiesInput`: it adds what the input step told. */
+function messageChangeEntries(step: Step, copiesInput: boolean): TranscriptEntry[] {
+  const said = step.said.flatMap(({ message, pending }) => (pending ? [] : message));
+  const [added, removed]: [Message[], Message[]] = [[], []];
+  for (const change of step.changes.filter(isInDialogue)) {
+    const messagesIn = (value: Value): Message[] =>
+      itemsOf(value, change.path.at(-1) ?? "").flatMap(({ message }) => message ?? []);
+    if (change.op !== "splice" && change.op !== "set") continue;
+    for (const message of messagesIn(change.op === "set" ? change.after : change.added)) added.push(message);
+    if (change.op === "splice") for (const message of messagesIn(change.removed)) removed.push(message);
+  }
+  const wording = (message: Message): string => messageEntries(message).map(textOf).join("\n");
+  const [saidNow, kept] = [new Set(said.map(wording)), new Set(added.map(wording))];
+  const editedIds = new Set(added.flatMap(({ id }) => id ?? []));
+  const gone = removed.filter((message) => !kept.has(wording(message)));
+  const isEdited = ({ id }: Message): boolean => id !== undefined && editedIds.has(id);
+  const copies = copiesInput ? [] : added.filter((message) => !saidNow.has(wording(message)));
+  // A new branch may take over what an abandoned one said, and its reader should not have to look there.
+  const followsUnknown = step.changes.some((change) => change.op === "set" && tagged(change.before, "unreadable"));
+  const isRetold = step.forkedFrom !== null && !followsUnknown;
+  const count: TranscriptEntry = {
+    tone: "data",
+    label: "Added",
+    text: `${counted(copies.length, "message")}, told above`,
+  };
+  return [
+    ...removalEntries(gone.filter((message) => !isEdited(message))),
+    ...gone
+      .filter(isEdited)
+      .flatMap(messageEntries)
+      .map((entry): TranscriptEntry => ({ ...entry, tone: "removed", label: `${entry.label} was` })),
+    ...(isRetold ? copies.flatMap(messageEntries) : copies.length > 0 ? [count] : []),
+    ...said.flatMap(messageEntries),
+  ];
+}
+
+/** Each has been told in full, so its beginning is enough. */
+function removalEntries(messages: Message[]): TranscriptEntry[] {
+  const entries = messages
+    .flatMap((message) => {
+      const parts = messageEntries(message);
+      return parts.find(({ aside }) => !aside) ?? parts.slice(0, 1);
+    })
+    .map(({ label, text }): TranscriptEntry => ({ tone: "removed", label: `${label} removed`, text: excerptOf(text) }));
+  if (entries.length <= MAX_REMOVALS_LISTED) return entries;
+  const text = `${entries.length} messages removed, from “${entries[0]?.text}” to “${entries.at(-1)?.text}”`;
+  return [{ tone: "removed", label: "Message list", text }];
+}
+
+function excerptOf(text: string): string {
+  const start = [...text.slice(0, 2 * EXCERPT_LENGTH)].slice(0, EXCERPT_LENGTH).join("");
+  return `${start.replace(/\s+/g, " ")}${start.length < text.length ? "…" : ""}`;
+}
+
+/** Whether the dialogue has the messages of this change: it reads each channel, and the lists directly inside one. */
+function isInDialogue(change: Change): boolean {
+  const isList = change.op === "splice" || (change.op === "set" && Array.isArray(change.after));
+  return change.path.length === 1 || (change.path.length === 2 && isList);
+}
+
+function textOf({ tone, text }: TranscriptEntry): string {
+  return `${tone} ${text}`;
 }
 
 export function summaryRows(replay: Replay): [label: string, text: string][] {
@@ -132,7 +211,7 @@ export function shortId(checkpointId: string): string {
 }
 
 export function strayEntries({ strayTasks }: Replay): TranscriptEntry[] {
-  return strayTasks.flatMap(({ tasks }) => tasks.flatMap((task) => taskEntries(task, [])));
+  return strayTasks.flatMap(({ tasks }) => tasks.flatMap((task) => taskEntries(task, [], valueEntries)));
 }
 
 export function graphStateTitle({ stateStep, steps, headCheckpointId, reasons }: Replay): string {
@@ -142,85 +221,101 @@ export function graphStateTitle({ stateStep, steps, headCheckpointId, reasons }:
 }
 
 /** The state without its messages, which are shown separately. */
-export function stateEntries({ state, messages }: Replay): TranscriptEntry[] {
-  const channels = Object.entries(state).filter(([channel]) => channel !== "messages" || messages.length === 0);
-  return channels.flatMap(([channel, value]) => valueEntries(channel, value));
+export function stateEntries({ state, messages, messageChannel }: Replay): TranscriptEntry[] {
+  const channels = Object.entries(state);
+  return channels.flatMap(([channel, value]) =>
+    (channel === messageChannel && messages.length > 0 ? dataEntries : valueEntries)(channel, value),
+  );
 }
 
 function noteEntry(text: string): TranscriptEntry {
   return { tone: "note", label: "Note", text };
 }
 
-export function messageEntries(message: Message): TranscriptEntry[] {
-  if (message.type === "remove") return [{ tone: "removed", label: "Remove message", text: message.id ?? "" }];
-  const { tone, label } = SPEAKERS.get(message.type) ?? { tone: "system", label: `Message (${message.type})` };
-  const calls = (message.toolCalls ?? []).map(
-    ({ name, args }): TranscriptEntry => ({ tone: "tool", label: "Tool call", text: `${name} ${showValue(args)}` }),
-  );
-  if (message.content === "" && calls.length > 0) return calls;
-  const failed = textField(message.extra, "status") === "error";
-  const remarks = [message.name ?? [], failed ? "failed" : []].flat().join(", ");
-  const blocks = Array.isArray(message.content) ? message.content : [message.content];
-  const text = blocks.map((block) => showValue(plainTextOf(block) ?? block)).join("\n");
-  return [{ tone: failed ? "error" : tone, label: remarks ? `${label} (${remarks})` : label, text }, ...calls];
-}
-
-function plainTextOf(block: Value): string | undefined {
-  return textField(block, "type") === "text" && entriesOf(block).length === 2 ? textField(block, "text") : undefined;
-}
+type DescribeValue = (label: string, value: Value, channel?: string) => TranscriptEntry[];
 
 /** Shows messages under their speakers, and any other value under the label. */
 export function valueEntries(label: string, value: Value, channel = label): TranscriptEntry[] {
-  const messageOf = (item: Value): Message | undefined =>
-    channel === "messages" ? asMessage(item) : tagged(item, "message");
-  const items = Array.isArray(value) && !messageOf(value) ? value : [value];
-  if (!items.some(messageOf)) return [{ tone: "data", label, text: showValue(value) }];
-  return items.flatMap((item) => {
-    const message = messageOf(item);
-    return message ? messageEntries(message) : { tone: "data", label, text: showValue(item) };
-  });
+  return entriesByItem(label, value, channel, messageEntries);
 }
 
-function inputEntries(input: Value): TranscriptEntry[] {
-  const fields = isFields(input) ? entriesOf(input).filter(([key]) => key !== "$class") : [];
-  return fields.length > 0 ? fields.flatMap(([key, value]) => valueEntries(key, value)) : valueEntries("Input", input);
+/** Like `valueEntries`, without the messages. A removal is no message, and nothing else tells of one that is pending. */
+function dataEntries(label: string, value: Value, channel = label): TranscriptEntry[] {
+  return entriesByItem(label, value, channel, (message) => (message.type === "remove" ? messageEntries(message) : []));
 }
 
+function entriesByItem(
+  label: string,
+  value: Value,
+  channel: string,
+  describe: (message: Message) => TranscriptEntry[],
+): TranscriptEntry[] {
+  const items = itemsOf(value, channel);
+  if (!items.some(({ message }) => message)) return [valueEntry({ tone: "data", label }, value)];
+  return items.flatMap(({ item, message }) =>
+    message ? describe(message) : valueEntry({ tone: "data", label }, item),
+  );
+}
+
+function inputEntries(input: Value | undefined): TranscriptEntry[] {
+  if (input === undefined) return [];
+  const fields = isFields(input) && !messageOf(input) ? entriesOf(input).filter(([key]) => key !== "$class") : [];
+  return fields.length > 0 ? fields.flatMap(([key, value]) => dataEntries(key, value)) : dataEntries("Input", input);
+}
+
+/** A change in full, messages too. */
 export function changeEntries(change: Change): TranscriptEntry[] {
-  const path = change.path.join(".");
+  return describeChange(change, valueEntries);
+}
+
+function describeChange(change: Change, describe: DescribeValue): TranscriptEntry[] {
+  const [path, channel] = [change.path.join("."), change.path.at(-1)];
   switch (change.op) {
     case "set": {
       const { before, after } = change;
-      if (before === undefined || tagged(before, "unreadable")) return valueEntries(path, after);
+      // A value that is no longer known has not been taken away, so the earlier one is not shown as removed.
+      if (before === undefined || tagged(before, "unreadable") || tagged(after, "unreadable"))
+        return describe(path, after, channel);
+      // The step that said the earlier message has shown it.
+      if (describe === dataEntries && messageOf(before) && messageOf(after)) return [];
       const [old, now] = [showValue(before), showValue(after)];
       if (old.length + now.length < 60) return [{ tone: "data", label: path, text: `${old} → ${now}` }];
-      return [{ tone: "removed", label: `${path} was`, text: old }, ...valueEntries(path, after)];
+      return [valueEntry({ tone: "removed", label: `${path} was` }, before), ...describe(path, after, channel)];
     }
     case "remove":
-      return [{ tone: "removed", label: `${path} cleared`, text: showValue(change.before) }];
+      return [valueEntry({ tone: "removed", label: `${path} cleared` }, change.before)];
     case "append":
-      return [{ tone: "data", label: `${path} continued`, text: change.text }];
+      return [valueEntry({ tone: "data", label: `${path} continued` }, change.text)];
     case "splice": {
-      const itemEntries = (label: string, items: Value[]): TranscriptEntry[] =>
-        items.flatMap((item) => valueEntries(label, item, path));
+      const itemEntries = (label: string, items: Value[]): TranscriptEntry[] => {
+        if (isVector(items)) return [valueEntry({ tone: "data", label }, items)];
+        return itemsOf(items, channel ?? "").flatMap(({ item, message }) =>
+          message ? describe(label, message) : valueEntries(label, item),
+        );
+      };
       const removed = itemEntries(path, change.removed);
       return [
-        ...removed.map(({ label, text }): TranscriptEntry => ({ tone: "removed", label: `${label} removed`, text })),
+        ...removed.map((entry): TranscriptEntry => ({ ...entry, tone: "removed", label: `${entry.label} removed` })),
         ...itemEntries(`${path} added`, change.added),
       ];
     }
   }
 }
 
+function sentEntries({ node, input }: Task): TranscriptEntry[] {
+  return input === undefined ? [] : valueEntries(`Sent to ${node ?? "a task"}`, input);
+}
+
 /** `changes`: those that the task led to. A write that they already show is not repeated. */
-function taskEntries(task: Task, changes: Change[]): TranscriptEntry[] {
+function taskEntries(task: Task, changes: Change[], describe: DescribeValue): TranscriptEntry[] {
   const node = task.node ?? "a task";
-  const entries = task.input === undefined ? [] : valueEntries(`Sent to ${node}`, task.input);
+  const entries = interruptEntries(task);
   if (task.interrupts.some(({ relayed, status }) => relayed && status === "unanswered")) {
-    entries.push(noteEntry(`${node} paused on a question from its subgraph.`));
+    entries.unshift(noteEntry(`${node} paused on a question from its subgraph.`));
   }
-  for (const entry of interruptEntries(task)) entries.push(entry);
-  if (task.error !== undefined) {
+  if (task.errorRelayed) {
+    if (task.status !== "finished") entries.push(noteEntry(`That error ended ${node} too.`));
+  } else if (task.error !== undefined) {
     const label = task.status === "finished" ? `Error in ${node}, at an earlier try` : `Error in ${node}`;
     entries.push({ tone: "error", label, text: showError(task.error) });
   }
@@ -229,7 +324,7 @@ function taskEntries(task: Task, changes: Change[]): TranscriptEntry[] {
   );
   return entries.concat(
     notShown.flatMap(({ channel, value }) => {
-      return valueEntries(channel === RETURN ? "Task returned" : `Wrote to ${channel}`, value, channel);
+      return describe(channel === RETURN ? "Task returned" : `Wrote to ${channel}`, value, channel);
     }),
   );
 }
@@ -255,7 +350,7 @@ export function interruptEntries({ node, interrupts }: Task): TranscriptEntry[] 
 
 function questionAndAnswerEntries(
   label: string,
-  { status, question, answer, answeredBy }: Interrupt,
+  { status, question, answer, answeredBy, again }: Interrupt,
 ): TranscriptEntry[] {
   const asked = question === undefined ? "‹the question is not stored›" : showFields(question);
   const entries: TranscriptEntry[] = [{ tone: "question", label, text: asked }];
@@ -272,11 +367,12 @@ function questionAndAnswerEntries(
     ...entries,
     { tone: "answer", label: "Answer", text: showFields(answer) },
     { tone: "note", label: "Answered by", text: who },
+    ...(again ? [{ tone: "note" as const, label: "Answered again", text: SECOND_ANSWER }] : []),
   ];
 }
 
 function showError(error: Value): string {
   const [name, message] = [field(error, "name"), field(error, "message")];
   const plain = typeof name === "string" && typeof message === "string" && entriesOf(error).length === 2;
-  return plain ? `${name}: ${message}` : showValue(error);
+  return showValue(plain ? `${name}: ${message}` : error);
 }

@@ -2,10 +2,10 @@
 // through this in bulk, so it builds no step and no state but the last.
 
 import { type Call, messageParts, toolCallsOf } from "../encodings/message-parts.js";
-import { asMessage } from "../encodings/messages.js";
 import { entriesOf, isFields, type Message, sameValue, tagged, type Value } from "../encodings/value.js";
 import { type BranchPosition, branchPositions } from "./branches.js";
 import { compareText, isStateChannel, MESSAGES, RETURN, START } from "./channels.js";
+import { itemsWithin, messageOf } from "./find-messages.js";
 import {
   addToGroup,
   type Conversation,
@@ -20,7 +20,7 @@ import {
 } from "./history.js";
 import type { DecodeOptions, Reason } from "./model.js";
 import { IncompleteReasons } from "./reasons.js";
-import { itemsWritten, overwriteOf, toMessage } from "./reducers.js";
+import { hasMessageReducer, overwriteOf, toMessage } from "./reducers.js";
 import { latestState, messageChannelOf, messagesOf } from "./state.js";
 import { channelAt, channelNames, isDelta, storedValue } from "./stored-values.js";
 import { createStepFinder } from "./tasks.js";
@@ -159,7 +159,7 @@ class DialogueReader {
   #readStored(step: LinkedCheckpoint, channel: string, value: Value): void {
     const before = step.parent && storedValue(step.parent, channel);
     const kept = Array.isArray(before) && Array.isArray(value) ? sharedStart(before, value) : 0;
-    const messages = this.#messagesIn(kept > 0 ? (value as Value[]).slice(kept) : value, channel, false);
+    const messages = this.#messagesIn(kept > 0 ? (value as Value[]).slice(kept) : value, channel);
     if (messages.length === 0) return;
     const origin = this.#originOf(step, false);
     // With no earlier value to compare with, any of these may have been said before.
@@ -168,7 +168,7 @@ class DialogueReader {
       this.#meetAll(messages, origin, channel, ANY);
       return;
     }
-    const earlier = this.#messagesIn(kept > 0 ? (before as Value[]).slice(kept) : (before ?? []), channel, false);
+    const earlier = this.#messagesIn(kept > 0 ? (before as Value[]).slice(kept) : (before ?? []), channel);
     const stays = alignWith(earlier);
     const [copy, claimed] = [this.#copiesAt(step, channel), new Set<DialogueMessage>()];
     for (const message of messages) this.#meet(message, origin, channel, stays(message) ? ANY : copy, claimed);
@@ -177,7 +177,9 @@ class DialogueReader {
   #readWrite(step: LinkedCheckpoint, { channel, stored, namespace }: WriteRow, pending: boolean): void {
     const written = this.conversation.decode(stored);
     const overwrite = overwriteOf(written);
-    const messages = this.#messagesIn(overwrite ?? written, channel, overwrite === undefined && isDelta(step, channel));
+    const takesText = (): boolean =>
+      overwrite === undefined && isDelta(step, channel) && hasMessageReducer(step, channel);
+    const messages = this.#messagesIn(overwrite ?? written, channel, takesText);
     if (messages.length === 0) return;
     const origin = { ...this.#originOf(step, pending), namespace };
     const count = this.#said.length;
@@ -192,10 +194,10 @@ class DialogueReader {
   #readInput(step: LinkedCheckpoint): void {
     const input = channelAt(step, START);
     if (input === undefined) return;
-    const isState = isFields(input) && !asMessage(input);
+    const isState = isFields(input) && !messageOf(input);
     const count = this.#said.length;
     for (const [channel, value] of isState ? entriesOf(input) : [[START, input] as const]) {
-      const messages = this.#messagesIn(overwriteOf(value) ?? value, channel, false);
+      const messages = this.#messagesIn(overwriteOf(value) ?? value, channel);
       if (messages.length === 0) continue;
       const origin = this.#originOf(step, false);
       // A subgraph is given what its caller has, and some clients send the whole conversation with each turn.
@@ -216,7 +218,7 @@ class DialogueReader {
       if (!stored || !(channel === RETURN || isStateChannel(channel))) continue;
       const value = conversation.decode(stored);
       const origin = { step: null, checkpointId: null, time: null, namespace, conversation: conversation.number };
-      const messages = this.#messagesIn(overwriteOf(value) ?? value, channel, false);
+      const messages = this.#messagesIn(overwriteOf(value) ?? value, channel);
       this.#meetAll(messages, { ...origin, branch: 1, superseded: false, pending: false }, channel, ANY);
     }
   }
@@ -274,19 +276,14 @@ class DialogueReader {
     return said;
   }
 
-  /** `textIsMessage`: a reducer is known to take a bare text for the user's. */
-  #messagesIn(value: Value, channel: string, textIsMessage: boolean): Message[] {
-    const isChat = channel === MESSAGES;
-    const lists = isFields(value) && !(isChat && asMessage(value)) ? Object.values(value).filter(Array.isArray) : [];
-    const items =
-      lists.length > 0 ? lists.flat() : isChat ? itemsWritten(value) : Array.isArray(value) ? value : [value];
+  /** `takesText`: whether the reducer is known to take a bare text for the user's. */
+  #messagesIn(value: Value, channel: string, takesText?: () => boolean): Message[] {
     const messages: Message[] = [];
-    for (const item of items) {
-      if (tagged(item, "unreadable")) this.reasons.checkValue(item, false, channel === START ? undefined : channel);
-      const mayBeMessage = typeof item === "object" ? item !== null : isChat && textIsMessage;
-      const message = mayBeMessage ? toMessage(item) : undefined;
-      if (message && message.type !== "remove" && message.content !== item) messages.push(message);
-      else if (message?.type === "human") messages.push(message);
+    for (const { item, message } of itemsWithin(value, channel)) {
+      if (message && message.type !== "remove") messages.push(message);
+      else if (typeof item === "string" && takesText?.()) messages.push(toMessage(item));
+      else if (tagged(item, "unreadable"))
+        this.reasons.checkValue(item, false, channel === START ? undefined : channel);
     }
     return messages;
   }

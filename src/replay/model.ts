@@ -59,6 +59,8 @@ export interface Step {
   /** What ran between `previous` and this step. */
   tasks: Task[];
   changes: Change[];
+  /** The messages that this step is the first to say. `pending`: a task said it afterwards, and reached no checkpoint. */
+  said: { message: Message; pending: boolean }[];
   /** What began after this step and reached no later one. */
   pending: Task[];
   /** Where no step follows: the nodes that were still due to run. */

@@ -2,13 +2,11 @@
 // pending writes. The rows name no reducer, so one is taken only if the writes have its form and every stored value
 // that can test it agrees.
 
-import { asMessage } from "../encodings/messages.js";
 import {
   entriesOf,
   field,
   fromEntries,
   isFields,
-  isTagged,
   type Message,
   sameValue,
   tagged,
@@ -17,6 +15,7 @@ import {
   type Value,
 } from "../encodings/value.js";
 import { isSignal, MESSAGES } from "./channels.js";
+import { itemsWritten, messageOf } from "./find-messages.js";
 import {
   addToGroup,
   type Conversation,
@@ -48,7 +47,7 @@ const MESSAGE_LIST: Reducer = {
   fits(channel, values) {
     const items = values.flatMap(itemsWritten);
     const isText = (item: Value): boolean => channel === MESSAGES && typeof item === "string";
-    return items.every((item) => asMessage(item) || isText(item)) && (items.length === 0 || !items.every(isText));
+    return items.every((item) => messageOf(item) || isText(item)) && (items.length === 0 || !items.every(isText));
   },
   reduce(base, writes) {
     const added = writes.flatMap(itemsWritten).map(toMessage);
@@ -69,7 +68,7 @@ const MESSAGE_LIST: Reducer = {
   agrees(predicted, stored) {
     if (!Array.isArray(predicted) || !Array.isArray(stored) || predicted.length !== stored.length) return false;
     return predicted.map(toMessage).every(({ id, type }, at) => {
-      const other = asMessage(stored[at] ?? null);
+      const other = messageOf(stored[at] ?? null);
       return other?.type === type && (id === undefined || id === other.id);
     });
   },
@@ -90,22 +89,9 @@ const FILES: Reducer = {
   agrees: sameValue,
 };
 
-/** A write is one message or a list of them. Python stores the pair `("user", "text")` as a list too. */
-export function itemsWritten(value: Value): Value[] {
-  return Array.isArray(value) && !asMessage(value) ? value : [value];
-}
-
-const messageByShorthand = new WeakMap<object, Message>();
-
-/** The message that a reducer makes of an item. The same item gives the same object, which keeps comparing cheap. */
+/** The message that a reducer makes of an item. */
 export function toMessage(item: Value): Message {
-  if (typeof item === "string") return { $type: "message", type: "human", content: item };
-  const unknown: Message = { $type: "message", type: "unknown", content: item };
-  if (typeof item !== "object" || item === null) return unknown;
-  if (isTagged(item)) return item.$type === "message" ? item : unknown;
-  const message = messageByShorthand.get(item) ?? asMessage(item) ?? unknown;
-  messageByShorthand.set(item, message);
-  return message;
+  return messageOf(item) ?? { $type: "message", type: typeof item === "string" ? "human" : "unknown", content: item };
 }
 
 /** What an `Overwrite` puts in place of the channel's value; undefined for any other write. */
@@ -160,10 +146,14 @@ function isVersionedAlike(a: LinkedCheckpoint, b: LinkedCheckpoint): boolean {
 export function withPendingWrites(head: LinkedCheckpoint, channel: string, base: Value | undefined): Value | undefined {
   const { reducer, confirmed } = judge(head, channel) ?? {};
   // Most channels have no reducer, so the form of the writes is not enough. LangGraph's gives every message an id.
-  const hasIds = Array.isArray(base) && base.every((item) => asMessage(item)?.id !== undefined);
+  const hasIds = Array.isArray(base) && base.every((item) => messageOf(item)?.id !== undefined);
   if (!reducer || !(confirmed || hasIds || base === undefined || isDelta(head, channel))) return undefined;
   const value = apply(reducer, base, writtenFrom(head, channel));
   return tagged(value, "unreadable") ? undefined : value;
+}
+
+export function hasMessageReducer(checkpoint: LinkedCheckpoint, channel: string): boolean {
+  return judge(checkpoint, channel)?.reducer === MESSAGE_LIST;
 }
 
 /** The DeltaChannels whose values have been rebuilt so far, each with its reducer. */

@@ -200,7 +200,8 @@ function buildTask(
   from: LinkedCheckpoint | undefined,
   runContinued: boolean,
 ): Task {
-  const shorten = (value: Value): Value => withoutRepeats(value, [from, from?.caller]);
+  const subgraph = subgraphOf(conversation, from, { id, node });
+  const earlier = [from, from?.caller];
   const signals = new Map<string, Value>();
   const writes: Task["writes"] = [];
   const goto: string[] = [];
@@ -210,12 +211,12 @@ function buildTask(
     if (isSignal(channel)) signals.set(channel, value);
     else if (target !== undefined) goto.push(target);
     else if (from && isNodeMarker(from, channel, value)) continue;
-    else if (isStateChannel(channel) || channel === RETURN) writes.push({ channel, value: shorten(value) });
+    else if (isStateChannel(channel) || channel === RETURN)
+      writes.push({ channel, value: withoutRepeats(value, [...earlier, subgraph.at(-1)]) });
   }
 
   const [asked, resumed, error] = [signals.get(INTERRUPT), signals.get(RESUME), signals.get(ERROR)];
-  const inSubgraph = (signal: string): Value[] =>
-    subgraphOf(conversation, from, { id, node }).flatMap((checkpoint) => writtenFrom(checkpoint, signal));
+  const inSubgraph = (signal: string): Value[] => subgraph.flatMap((checkpoint) => writtenFrom(checkpoint, signal));
   const finished = runContinued || isCallerTask(id) || rows.some(({ channel }) => !isSignal(channel));
   const failedAfterAnswer = error !== undefined && resumed !== undefined;
   const interrupts = isCallerTask(id)
@@ -226,7 +227,7 @@ function buildTask(
     id,
     node,
     status: finished ? "finished" : waits ? "waiting" : "failed",
-    ...(input !== undefined && { input: shorten(input) }),
+    ...(input !== undefined && { input: withoutRepeats(input, earlier) }),
     writes,
     goto,
     interrupts,
