@@ -3,10 +3,10 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { init } from "../src/core/init.js";
 import { Monitor } from "../src/monitoring/monitor.js";
+import { openQueues } from "../src/queue/queues.js";
 import { onCleanup, withCleanup } from "../test/support/cleanup.js";
 import { testContext } from "../test/support/coldthread.js";
 import { startPostgres } from "../test/support/launch/postgres.js";
-import { openQueues } from "../workers/queues.js";
 import { insertion } from "./synthetic-catalog.js";
 
 const ARCHIVES = Number(process.argv[2] ?? 1_000_000);

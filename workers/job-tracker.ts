@@ -1,5 +1,3 @@
-import { randomUUID } from "node:crypto";
-import pLimit from "p-limit";
 import {
   ColdthreadError,
   fromProblem,
@@ -9,24 +7,31 @@ import {
   toProblem,
 } from "../src/base/errors.js";
 import { quoted } from "../src/base/text.js";
-import { type Run, readFailuresSinceLastSuccess } from "../src/catalog/runs.js";
+import { type Job, readJob, readUnfinishedJobs } from "../src/catalog/jobs.js";
+import { type Run, readFailedRuns, readRun } from "../src/catalog/runs.js";
 import { readThread } from "../src/catalog/threads.js";
 import { findLayout } from "../src/checkpoints/layout.js";
 import { threadsWithRows } from "../src/checkpoints/scan.js";
 import { type Context, inSchema } from "../src/core/context.js";
-import { rulesOf } from "../src/core/decide-threads.js";
 import { resolveSchemas } from "../src/core/find-threads.js";
+import { type JobOrder, submitJob } from "../src/core/jobs.js";
 import { recordReason } from "../src/core/journal.js";
 import type { Progress, UnfinishedThreads } from "../src/core/outcomes.js";
+import { requireStoreIdentity } from "../src/core/ownership.js";
 import { noSuchThread } from "../src/core/read-archive.js";
-import { decodePayload, type JobQueue, type JobType, type StoredJob, shortHash } from "../src/queue/job-queue.js";
-import { submitAndWait } from "../src/queue/submit.js";
-import { type FailedRestore, readFailedRestores } from "../src/restore/failed-restores.js";
+import { databaseTime, type Sql } from "../src/db/database.js";
+import type { Queues } from "../src/queue/queues.js";
+import { readFailedRestores } from "../src/restore/failed-restores.js";
+import type { RestoreReport } from "../src/restore/restore.js";
 import { threadForgotten } from "../src/restore/restore-thread.js";
-import { prepareSweep } from "../src/sweep/sweep.js";
-import type { Queues, RestoreJobType, SweepJobType } from "./queues.js";
+import { threadDigest } from "../src/store/layout.js";
+import { type SweepJob, sweepOrder, threadsByCause } from "../src/sweep/record.js";
+import type { SweepReport, ThreadsOfCause } from "../src/sweep/report.js";
+import { checkSweep } from "../src/sweep/sweep.js";
+import { recordingRefusal, waitForJob } from "./requests.js";
+import type { RestoreJob } from "./restore-job.js";
 
-/** A job on the queue, or a failure that the catalog remembers. */
+/** A sweep, a restore, or a thread whose restore failed. */
 export interface JobView {
   id: string;
   kind: "restore" | "sweep";
@@ -37,24 +42,22 @@ export interface JobView {
   createdAt: Date;
   finishedAt: Date | null;
   progress: Progress | null;
-  result: ({ threads: number } & Omit<UnfinishedThreads, "skips">) | null;
+  result: ({ threads: number } & UnfinishedThreads) | null;
   problem: Problem | null;
+  run: Run | null;
+  causes: ThreadsOfCause[];
 }
 
 interface JobRequest {
   reason?: string | undefined;
-  /** Returns once the job has ended, and throws if it could not run. */
+  /** Returns once the job has ended. */
   wait?: boolean | undefined;
 }
 
-/** The ids that jobs have. On Redis, any other id could name one of the queue's own keys. */
-const QUEUED_ID = /^(scheduled|restore-[0-9a-f]{20}|(sweep-)?[0-9a-f-]{36})$/;
+const KINDS = ["sweep", "restore"];
 
-/** Adds and follows jobs for `serve`, which has many callers. A finished job stays until the workers remove it. */
+/** Submits and follows jobs for `serve`. It never waits for the store, and reads only the catalog. */
 export class JobTracker {
-  private readonly waits = new Map<string, Promise<JobView>>();
-  private readonly oneAtATime = pLimit(1);
-
   constructor(
     private readonly queues: Queues,
     /** Ends every wait, and leaves the jobs as they are. */
@@ -68,7 +71,7 @@ export class JobTracker {
     { reason, wait, evenIfForgotten }: JobRequest & { evenIfForgotten?: boolean },
   ): Promise<JobView | null> {
     const { schema } = context.settings;
-    const queue = this.queues.restores;
+    const since = await databaseTime(context.db);
     // Rows are looked for before the catalog is read and after, since the thread may be archived or restored in
     // between.
     const hasRows = await hasLiveRows(context, threadId);
@@ -82,108 +85,72 @@ export class JobTracker {
       throw threadForgotten(threadId);
     await recordReason(context, "restore", reason, [{ schema, threadId }]);
 
-    const id = `restore-${shortHash([schema, threadId, epoch])}`;
+    const { salt } = await requireStoreIdentity(context);
+    const key = `restore ${threadDigest(salt, schema, threadId)} ${epoch} ${Boolean(evenIfForgotten)}`;
     const request = { schema, threadIds: [threadId], evenIfForgotten };
-    const order = { author: context.author, request, watched: true };
-    // An earlier job with this id that ended without restoring the thread must not answer for this request.
-    const finishedOn = (await queue.find(id))?.finishedOn;
-    if (finishedOn && (await readThread(context.db, schema, threadId)).epoch === epoch) await queue.remove(id);
-    const job = await this.add(queue, id, order, wait);
-    if (!wait) return job;
-    if (job.problem) throw fromProblem(job.problem);
+    const job = await this.submit(context, { kind: "restore", request, key, since }, wait);
+    if (wait && job.problem) throw fromProblem(job.problem);
     return job;
   }
 
-  /**
-   * Sweeps by the settings' policy. While a sweep that was added here is unfinished, it is returned in place of a new
-   * one.
-   */
+  /** Sweeps by the settings' policy. While a sweep that was asked for here is unfinished, it answers in its place. */
   async sweep(context: Context, { reason, wait }: JobRequest): Promise<JobView> {
-    const { settings, author } = context;
-    const queue = this.queues.sweeps;
-    const request = { schemas: settings.schemas, rules: rulesOf(settings) };
-    const order = { author, request, watched: true };
-    await prepareSweep(context, request);
+    await recordingRefusal(context, {}, () => checkSweep(context, {}));
     await recordReason(context, "sweep", reason);
-    const job = await this.oneAtATime(async () => {
-      const unfinished = (await queue.all()).find(({ id, finishedOn }) => id?.startsWith("sweep-") && !finishedOn);
-      return this.add(queue, unfinished?.id ?? `sweep-${randomUUID()}`, order, false);
-    });
-    return wait ? this.add(queue, job.id, order, true) : job;
+    return this.submit(context, { ...sweepOrder(context.settings, {}), key: "sweep by the policy" }, wait);
   }
 
-  /** Unfinished jobs, and failures that no later success has made good. Newest first. */
+  /** Unfinished jobs, and failures that nothing has made good. Newest first. */
   async list(context: Context): Promise<JobView[]> {
-    const { sweeps, restores } = this.queues;
-    const queued = [
-      ...(await sweeps.all()).map((job) => describeJob("sweep", job)),
-      ...(await restores.all()).map((job) => describeJob("restore", job)),
-    ];
-    const unfinished = queued.filter(({ finishedAt }) => !finishedAt);
-    const unfinishedKeys = new Set(unfinished.map(({ kind, schema, threadId }) => shortHash([kind, schema, threadId])));
+    const unfinished = await Promise.all(
+      (await readUnfinishedJobs(context.db, KINDS)).map((job) => view(context.db, job)),
+    );
     const failed = (await this.failures(context)).filter(
-      ({ kind, schema, threadId }) => !unfinishedKeys.has(shortHash([kind, schema, threadId])),
+      ({ schema, threadId }) =>
+        threadId === null || !unfinished.some((job) => job.threadId === threadId && job.schema === schema),
     );
     return [...unfinished, ...failed].sort((a, b) => b.createdAt.getTime() - a.createdAt.getTime());
   }
 
   async find(context: Context, id: string): Promise<JobView> {
-    const { sweeps, restores } = this.queues;
-    const job = QUEUED_ID.test(id)
-      ? ((await this.view(restores, id)) ?? (await this.view(sweeps, id)))
-      : (await this.failures(context)).find((failure) => failure.id === id);
-    if (job) return job;
-    throw new NotFoundError(`There is no job ${quoted(id)}`, { hint: "A finished job is kept for only a short time." });
+    const job = id.includes("\0") ? undefined : await readJob(context.db, id);
+    if (job && KINDS.includes(job.kind)) return view(context.db, job);
+    const failure = (await failedRestores(context)).find((each) => each.id === id);
+    if (failure) return failure;
+    throw new NotFoundError(`There is no job ${quoted(id)}`, {
+      hint: "A finished restore is kept for only a short time.",
+    });
   }
 
+  /** Submits the very request that the job had, in the caller's name. */
   async retry(context: Context, id: string): Promise<JobView> {
     const job = await this.find(context, id);
-    if (job.status !== "failed") throw new RefusedError("That job has not failed", { hint: "Look at it again." });
-    if (job.kind === "sweep") return this.sweep(context, {});
-    if (job.schema === null || job.threadId === null) {
-      throw new RefusedError("That job is not the restore of one thread", { hint: "Retry each of its failures." });
+    if (job.status !== "failed" && job.run?.status !== "partial")
+      throw new RefusedError("That job has not failed", { hint: "Look at it again." });
+    const request = (await readJob<SweepJob>(context.db, id))?.request;
+    if (!request && job.schema !== null && job.threadId !== null) {
+      const again = await this.restore(inSchema(context, job.schema), job.threadId, {});
+      return again ?? { ...job, status: "done", problem: null };
     }
-    const again = await this.restore(inSchema(context, job.schema), job.threadId, {});
-    return again ?? { ...job, status: "done", problem: null };
+    if (!request) throw new RefusedError("That job's request is no longer on record", { hint: "Ask for it anew." });
+    if (job.run) await recordingRefusal(context, request, () => checkSweep(context, request));
+    const order: JobOrder = job.run ? sweepOrder(context.settings, request) : { kind: "restore", request };
+    return this.submit(context, { ...order, retryOf: id, key: `retry ${id}` });
   }
 
-  /** Reads only the catalog, so it works while the queue is down. */
-  async failures({ db, settings }: Context): Promise<JobView[]> {
-    return [
-      ...(await readFailuresSinceLastSuccess(db)).map(describeFailedRun),
-      ...(await readFailedRestores(db, await resolveSchemas({ db, settings }))).map(describeFailedRestore),
-    ];
+  async failures(context: Context): Promise<JobView[]> {
+    const sweeps = (await readFailedRuns(context.db)).map(({ jobId }) => this.find(context, jobId));
+    return [...(await Promise.all(sweeps)), ...(await failedRestores(context))];
   }
 
   hasWorkers(): Promise<boolean> {
-    return this.queues.restores.hasWorkers();
+    return this.queues.hasWorkers();
   }
 
-  private async add<T extends JobType>(
-    queue: JobQueue<T>,
-    id: string,
-    order: T["order"],
-    wait = false,
-  ): Promise<JobView> {
-    const describeAdded = async (): Promise<JobView> => {
-      const job = await this.view(queue, id);
-      // Another request for the same thread may have just removed the failed job with this id, which `add` took for
-      // ours.
-      return job ?? this.add(queue, id, order, false);
-    };
-    if (!wait) return queue.add(id, { order }, { awaited: true }).then(describeAdded);
-    const waiting =
-      this.waits.get(id) ??
-      submitAndWait(queue, id, order, { abandon: this.abandon })
-        .then(describeAdded)
-        .finally(() => this.waits.delete(id));
-    this.waits.set(id, waiting);
-    return waiting;
-  }
-
-  private async view(queue: JobQueue<JobType>, id: string): Promise<JobView | undefined> {
-    const job = await queue.find(id);
-    return job && describeJob(queue === this.queues.sweeps ? "sweep" : "restore", job);
+  private async submit(context: Context, order: JobOrder, wait = false): Promise<JobView> {
+    const id = await submitJob(context, { ...order, watched: true }, this.queues);
+    if (!wait) return this.find(context, id);
+    return view(context.db, await waitForJob(context, this.queues, id, { abandon: this.abandon }));
   }
 }
 
@@ -192,56 +159,28 @@ async function hasLiveRows({ db, settings }: Context, threadId: string): Promise
   return layout !== null && (await db.transaction((tx) => threadsWithRows(tx, layout, [threadId]))).size > 0;
 }
 
-function describeJob(kind: JobView["kind"], job: StoredJob): JobView {
-  const { order, state, answer, early } = decodePayload<SweepJobType | RestoreJobType>(job);
-  const report = answer && "result" in answer ? answer.result : null;
-  const abandoned =
-    job.finishedOn && (!answer || early) ? problemWithMessage(`The workers gave up: ${job.failedReason}`) : null;
-  const problem =
-    abandoned ??
-    (answer && "problem" in answer ? answer.problem : null) ??
-    (report && "error" in report ? report.error : null) ??
-    report?.failures[0] ??
-    null;
-  const { threadIds = [] } = order.request;
-  const unfinished = early ? "thawing" : job.processedOn ? "running" : "waiting";
+async function view(sql: Sql, job: Job): Promise<JobView> {
+  const { id, status, author, createdAt, finishedAt, progress } = job;
+  const run = (job.run !== null && (await readRun(sql, job.run))) || null;
+  const { schema = null, threadIds = [] } = (!run && (job as Job<RestoreJob>).request) || {};
+  // A sweep's totals outlast its report.
+  const report = (job.result ?? (finishedAt && run?.totals)) as Partial<SweepReport & RestoreReport> | null;
+  const { archived, restored, skipped = 0, failed = 0, skips = [], failures = [] } = report ?? {};
+  const problem = job.problem ?? failures[0] ?? (run?.error ? toProblem(new ColdthreadError(run.error)) : null);
+  const unfinished = report ? "thawing" : status === "running" ? "running" : "waiting";
   return {
-    id: job.id ?? "",
-    kind,
-    status: job.finishedOn ? (problem ? "failed" : "done") : unfinished,
-    actor: order.author.actor,
-    schema: "schema" in order.request ? (order.request.schema ?? null) : null,
-    threadId: kind === "restore" && threadIds.length === 1 ? (threadIds[0] ?? null) : null,
-    createdAt: new Date(job.timestamp),
-    finishedAt: job.finishedOn ? new Date(job.finishedOn) : null,
-    progress: state?.progress ?? null,
-    result: report && {
-      threads: "restored" in report ? report.restored : report.archived,
-      ...{ skipped: report.skipped, failed: report.failed, failures: report.failures },
-    },
-    problem,
+    ...{ id, actor: author.actor, schema, createdAt, finishedAt, progress, problem, run },
+    kind: run ? "sweep" : "restore",
+    status: status === "waiting" || status === "running" ? unfinished : problem ? "failed" : "done",
+    threadId: threadIds.length === 1 ? (threadIds[0] ?? null) : null,
+    result: report ? { threads: archived ?? restored ?? 0, skipped, failed, skips, failures } : null,
+    causes: run ? threadsByCause(run, job as Job<SweepJob>) : [],
   };
 }
 
-function describeFailedRestore({ id, failedAt, ...failed }: FailedRestore): JobView {
-  return { ...failedJobFields(failedAt, failedAt), ...failed, id: `failed-restore-${id}`, kind: "restore" };
-}
-
-function describeFailedRun({ id, actor, startedAt, finishedAt, error }: Run): JobView {
-  return {
-    ...failedJobFields(startedAt, finishedAt ?? startedAt),
-    ...{ id: `failed-run-${id}`, kind: "sweep", actor, schema: null, threadId: null },
-    problem: problemWithMessage(error ?? "Its process ended before it did"),
-  };
-}
-
-function failedJobFields(
-  createdAt: Date,
-  finishedAt: Date,
-): Pick<JobView, "status" | "createdAt" | "finishedAt" | "progress" | "result"> {
-  return { status: "failed", createdAt, finishedAt, progress: null, result: null };
-}
-
-function problemWithMessage(message: string): Problem {
-  return toProblem(new ColdthreadError(message));
+async function failedRestores(context: Context): Promise<JobView[]> {
+  return (await readFailedRestores(context.db, await resolveSchemas(context))).map(({ id, failedAt, ...failed }) => ({
+    ...{ ...failed, id: `failed-restore-${id}`, kind: "restore", status: "failed" },
+    ...{ createdAt: failedAt, finishedAt: failedAt, progress: null, result: null, run: null, causes: [] },
+  }));
 }

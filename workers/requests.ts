@@ -1,29 +1,31 @@
-// `archive --queue` and `restore --queue`: hand a request to the workers, and wait for its report.
-import { randomUUID } from "node:crypto";
-import { ColdthreadError, RefusedError, toProblem, UsageError } from "../src/base/errors.js";
-import { recogniseServer } from "../src/catalog/control.js";
+// Hands a request to the workers, and waits for its report.
+import { once } from "node:events";
+import { fromProblem, RefusedError, toProblem, UnavailableError, UsageError } from "../src/base/errors.js";
+import { readStoreIdentity, recogniseServer } from "../src/catalog/control.js";
+import { dropJobDetails, type Job, type JobType, readJob, stopJob } from "../src/catalog/jobs.js";
+import { catalogVersion } from "../src/catalog/migrate.js";
 import type { Context } from "../src/core/context.js";
-import { rulesOf } from "../src/core/decide-threads.js";
 import { requireCatalog } from "../src/core/init.js";
+import { type JobOrder, submitJob } from "../src/core/jobs.js";
 import type { Watch } from "../src/core/outcomes.js";
+import { refuseIfClone } from "../src/core/ownership.js";
 import { schemaEntries } from "../src/core/select.js";
-import type { JobQueue } from "../src/queue/job-queue.js";
-import { submitAndWait } from "../src/queue/submit.js";
+import { openQueues, type Queues } from "../src/queue/queues.js";
 import { checkRestoreRequest, type RestoreReport, type RestoreRequest } from "../src/restore/restore.js";
 import { coversSeveral } from "../src/settings/patterns.js";
+import { MINUTE, SECOND } from "../src/settings/units.js";
+import { endSweepHere, MOST_THREAD_IDS, type SweepJob, startSweepHere, sweepOrder } from "../src/sweep/record.js";
 import type { SweepReport } from "../src/sweep/report.js";
-import { type ArchiveRequest, prepareSweep } from "../src/sweep/sweep.js";
-import type { RestoreJobType, SweepJobType } from "./queues.js";
-import { openQueues, type Queues } from "./queues.js";
+import { type ArchiveRequest, checkSweep, prepareSweep } from "../src/sweep/sweep.js";
+import type { RestoreJob } from "./restore-job.js";
 
-/** A job's payload, with all its thread ids, is written again whenever the job makes progress. */
-const MOST_THREAD_IDS = 10_000;
-
-interface SubmitOptions<Result> extends Watch {
-  failIfLost?: boolean;
-  /** Whether the job has more to do after this answer. */
-  carriesOn?: (result: Result) => boolean;
+interface WaitOptions extends Watch {
+  /** Gives up the wait, and leaves the job as it is. `signal` withdraws or stops the job instead. */
+  abandon?: AbortSignal;
 }
+
+/** How long the catalog may be out of reach before a wait fails. */
+const LONGEST_OUTAGE = 3 * MINUTE;
 
 /** `archive`, done by the workers under the caller's schemas and rules. */
 export async function archiveOnQueue(
@@ -31,21 +33,25 @@ export async function archiveOnQueue(
   request: ArchiveRequest = {},
   watch: Watch = {},
 ): Promise<SweepReport> {
-  const { settings } = context;
   refuseLongList(request.threadIds);
-  const fullRequest = {
-    ...request,
-    schemas: request.schemas ?? settings.schemas,
-    rules: request.rules ?? rulesOf(settings),
-  };
-  await prepareSweep(context, fullRequest);
-  // A sweep that is added again cannot know how much of its limit is spent.
-  const failIfLost = request.limit !== undefined;
-  const report = await withQueues(context, ({ sweeps }) =>
-    submitRequest(context, sweeps, fullRequest, { ...watch, failIfLost }),
+  const queues = await recordingRefusal(context, request, async () => {
+    await checkSweep(context, request);
+    // The workers check the store. Only the first use of a database needs it here, to set the catalog up.
+    const isSetUp = (await catalogVersion(context.db)) > 0 && (await readStoreIdentity(context.db));
+    await (isSetUp ? refuseIfClone(context) : prepareSweep(context, request));
+    return openQueues(context);
+  });
+  return runOnWorkers<SweepJob>(context, queues, sweepOrder(context.settings, request), watch).finally(() =>
+    queues.close(),
   );
-  if (!report) throw new ColdthreadError("The workers did not run the sweep", { hint: "See their logs." });
-  return report;
+}
+
+/** A sweep that `check` refuses never reaches the workers, and is a run all the same. */
+export function recordingRefusal<R>(context: Context, request: ArchiveRequest, check: () => Promise<R>): Promise<R> {
+  return check().catch(async (error: unknown) => {
+    await endSweepHere(context, await startSweepHere(context, request).catch(() => undefined), request, { error });
+    throw error;
+  });
 }
 
 /** `restore`, done by the workers. It returns while an archive is thawing, and the job carries on. */
@@ -69,54 +75,87 @@ export async function restoreOnQueue(
   }
   const schemas = schemaEntries(context, request);
   const fullRequest = { ...request, schemas, schema: coversSeveral({ schemas }) ? undefined : schemas[0] };
-  const carriesOn = ({ failures }: RestoreReport): boolean =>
-    failures.some(({ code }) => code === "not-ready") && !watch.signal?.aborted;
-  const report = await withQueues(context, ({ restores }) =>
-    submitRequest(context, restores, fullRequest, { ...watch, carriesOn }),
-  );
-  if (carriesOn(report))
+  const queues = await openQueues(context);
+  const order: JobOrder = { kind: "restore", request: fullRequest };
+  const report = await runOnWorkers<RestoreJob>(context, queues, order, watch).finally(() => queues.close());
+  if (report.failures.some(({ code }) => code === "not-ready") && !watch.signal?.aborted)
     context.log.warn({}, "The job stays on the queue, and restores the rest once the thaw is over.");
   return report;
 }
 
-/** Waits for the job's answer, and then removes the job, since it names threads. */
-async function submitRequest<T extends SweepJobType | RestoreJobType>(
-  { author, log }: Context,
-  queue: JobQueue<T>,
-  request: T["order"]["request"],
-  { onProgress, signal, failIfLost, carriesOn }: SubmitOptions<T["result"]>,
+/** Submits a job and waits for its result. Once it has ended, what names threads is dropped from its record. */
+export async function runOnWorkers<T extends JobType>(
+  context: Context,
+  queues: Queues,
+  order: JobOrder,
+  watch: Watch = {},
 ): Promise<T["result"]> {
-  const id = randomUUID();
-  const warnNotRemoved = (error: unknown): void =>
-    log.warn({ error: toProblem(error).message }, "The job could not be removed from the queue");
-  let keep: boolean | undefined;
+  const { db, log } = context;
+  const id = await submitJob(context, { ...order, watched: watch.onProgress !== undefined }, queues);
+  let present = true;
+  const warnIfNoWorker = async (): Promise<void> => {
+    const before = present;
+    // A managed Redis may refuse to list its clients, which must not end the wait.
+    present = await queues.hasWorkers().catch(() => before);
+    const missing = `No worker is running on the queue at ${queues.backend.server}`;
+    if (before && !present) log.warn({}, `${missing}. Waiting for one: start \`coldthread worker\`.`);
+  };
+  const timer = setInterval(warnIfNoWorker, SECOND);
   try {
-    const result = await submitAndWait(
-      queue,
-      id,
-      { author, request, watched: onProgress !== undefined },
-      {
-        failIfLost,
-        stop: signal,
-        onState: ({ progress }) => progress && onProgress?.(progress),
-        warn: (message) => log.warn({}, message),
-      },
-    );
-    keep = carriesOn?.(result);
-    return result;
+    return await waitForResult<T>(context, queues, id, watch);
   } finally {
-    // A failure here must not replace the job's answer. The workers remove a finished job in time.
-    if (!keep) await queue.remove(id).catch(warnNotRemoved);
+    clearInterval(timer);
+    // A failure here must not replace the job's answer. The workers drop the details in time.
+    await dropJobDetails(db, undefined, id).catch((error: unknown) =>
+      log.warn({ error: toProblem(error).message }, "The job's details stay on record for now"),
+    );
   }
 }
 
-async function withQueues<R>(context: Context, work: (queues: Queues) => Promise<R>): Promise<R> {
-  const queues = await openQueues(context);
-  try {
-    return await work(queues);
-  } finally {
-    await queues.close();
+/** Throws the job's problem if it ended with no result. */
+export async function waitForResult<T extends JobType>(
+  context: Context,
+  queues: Queues,
+  id: string,
+  options: WaitOptions,
+): Promise<T["result"]> {
+  const { result, problem } = await waitForJob<T>(context, queues, id, options);
+  if (result !== null) return result;
+  throw problem ? fromProblem(problem) : goneError();
+}
+
+/** Returns once the job has ended, or has an early result. */
+export async function waitForJob<T extends JobType>(
+  { db }: Context,
+  { endedHere }: Queues,
+  id: string,
+  { onProgress, signal, abandon }: WaitOptions,
+): Promise<Job<T>> {
+  const started = performance.now();
+  for (let answeredAt = started; ; ) {
+    // Polls are frequent at first, so that polling adds about a hundredth to any wait.
+    const wait = Math.min(Math.max((performance.now() - started) / 100, 40), SECOND);
+    const timer = setTimeout(() => endedHere.emit(id), wait);
+    await once(endedHere, id);
+    clearTimeout(timer);
+    abandon?.throwIfAborted();
+    const job = await readJob<T>(db, id).catch((error: unknown) => {
+      if (!toProblem(error).retryable || performance.now() - answeredAt > LONGEST_OUTAGE) throw error;
+      return null;
+    });
+    if (job === null) continue;
+    if (!job) throw goneError();
+    answeredAt = performance.now();
+    if (job.progress?.total) onProgress?.(job.progress);
+    if (signal?.aborted && !job.finishedAt) await stopJob(db, job);
+    else if (job.finishedAt || job.result !== null) return job;
   }
+}
+
+function goneError(): UnavailableError {
+  return new UnavailableError("The job's result is no longer on record", {
+    hint: "See `coldthread runs` and the workers' logs.",
+  });
 }
 
 function refuseLongList(threadIds: string[] = []): void {

@@ -1,12 +1,10 @@
-// What the code of every job shares: the worker's connections and timing, and helpers for retries and progress.
-import { toProblem } from "../src/base/errors.js";
+// What the code of every job shares: the worker's connections and timing, and the rules for trying again.
 import { waitAfter } from "../src/base/retry.js";
-import type { Author } from "../src/catalog/journal.js";
+import type { JobChanges, JobType } from "../src/catalog/jobs.js";
 import type { Context } from "../src/core/context.js";
-import type { Progress } from "../src/core/outcomes.js";
-import type { ActiveJob } from "../src/queue/consume.js";
+import type { ActiveJob } from "../src/core/jobs.js";
+import type { Queues } from "../src/queue/queues.js";
 import { HOUR, MINUTE, SECOND } from "../src/settings/units.js";
-import type { Queues, RestoreJobType, SweepJobType } from "./queues.js";
 
 /** In milliseconds. */
 export interface Timing {
@@ -18,7 +16,7 @@ export interface Timing {
   thaw: number;
   /** From a sweep to its first heal. The second comes fifteen times as late. */
   heal: number;
-  /** The longest between checks of the schedule. */
+  /** The longest between checks of the schedule, and for jobs that the queue has lost. */
   tick: number;
   /** How long a finished job waits for whoever asked for it. */
   collect: number;
@@ -42,49 +40,27 @@ export interface WorkerContext {
   closing: AbortSignal;
 }
 
-/** Milliseconds until a job runs again. Up to a quarter is added at random, so that jobs do not return together. */
-export function retryDelay({ timing }: WorkerContext, failures: number): number {
-  // Two doublings for each failure.
-  const wait = waitAfter(2 * failures - 1, { first: timing.retry, longest: HOUR / 4 });
-  return Math.round(wait * (1 + Math.random() / 4));
-}
-
-/** The journal names whoever asked for the job, and not the worker. */
-export function contextOfAuthor({ context }: WorkerContext, { author }: { author: Author }): Context {
-  return { ...context, author };
-}
+/** One attempt at a job. It returns what to record. If it throws, the job fails or is tried again. */
+export type JobRunner<T extends JobType> = (
+  worker: WorkerContext,
+  job: ActiveJob<T>,
+  request: T["request"],
+  /** Aborts when the worker is closing, or the job is stopped or lost. */
+  signal: AbortSignal,
+) => Promise<JobChanges<T>>;
 
 /**
- * Gives `work` a signal that aborts with any of `signals`. `AbortSignal.any` would leak memory through a signal that
- * lasts as long as the worker does.
+ * The changes that have a job tried again after a failure. Undefined if it has had its `retries`. Up to a quarter is
+ * added to the wait at random, so that jobs do not return together.
  */
-export async function withAnySignal<R>(signals: AbortSignal[], work: (signal: AbortSignal) => Promise<R>): Promise<R> {
-  const combined = new AbortController();
-  const abort = (): void => combined.abort();
-  for (const signal of signals) signal.aborted ? abort() : signal.addEventListener("abort", abort);
-  try {
-    return await work(combined.signal);
-  } finally {
-    for (const signal of signals) signal.removeEventListener("abort", abort);
-  }
-}
-
-/** Saves progress with the job a few times a second, if anyone is looking. */
-export function progressSaver<T extends SweepJobType | RestoreJobType>(
-  { context }: WorkerContext,
-  job: ActiveJob<T>,
-): ((progress: Progress) => void) | undefined {
-  if (!job.order.watched) return undefined;
-  let savedAt = -Infinity;
-  let warned = false;
-  const warnOnce = (error: unknown): void => {
-    if (warned || job.lost.aborted) return;
-    warned = true;
-    context.log.warn({ job: job.id, error: toProblem(error).message }, "A job's progress could not be saved");
-  };
-  return (progress) => {
-    if (performance.now() - savedAt < 250 || !job.state) return;
-    savedAt = performance.now();
-    job.save({ ...job.state, progress }).catch(warnOnce);
-  };
+export function tryAgain(
+  { timing }: WorkerContext,
+  { record, stopped }: ActiveJob<JobType>,
+  retries: number,
+): { status: "waiting"; failures: number; later: number } | undefined {
+  const failures = record.failures + 1;
+  if (failures > retries || stopped.signal.aborted) return undefined;
+  // Two doublings for each failure.
+  const wait = waitAfter(2 * failures - 1, { first: timing.retry, longest: HOUR / 4 });
+  return { status: "waiting", failures, later: Math.round(wait * (1 + Math.random() / 4)) };
 }

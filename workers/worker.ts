@@ -1,19 +1,48 @@
 import { once, setMaxListeners } from "node:events";
-import { RefusedError, toProblem } from "../src/base/errors.js";
-import { attempts, sleep } from "../src/base/retry.js";
+import { ColdthreadError, RefusedError, toProblem } from "../src/base/errors.js";
+import { sleep, waitAfter } from "../src/base/retry.js";
+import { readStoreIdentity } from "../src/catalog/control.js";
+import {
+  dropJobDetails,
+  type JobChanges,
+  type JobType,
+  readJobsToDeliver,
+  takeJob,
+  updateJob,
+} from "../src/catalog/jobs.js";
+import { catalogVersion } from "../src/catalog/migrate.js";
 import type { Context } from "../src/core/context.js";
 import { requireEncryptionAndLock } from "../src/core/decide-threads.js";
-import { claimStore } from "../src/core/init.js";
+import { claimStore, requireCatalog } from "../src/core/init.js";
+import { ActiveJob } from "../src/core/jobs.js";
+import { refuseIfClone } from "../src/core/ownership.js";
 import { Database } from "../src/db/database.js";
-import { type ConsumeOptions, consume } from "../src/queue/consume.js";
-import { checkQueue, readQueuePrefix } from "../src/queue/job-queue.js";
-import { DAY, SECOND } from "../src/settings/units.js";
+import { consume } from "../src/queue/consume.js";
+import {
+  checkQueue,
+  type JobKind,
+  openQueues,
+  type QueueName,
+  type Queues,
+  readQueuePrefix,
+} from "../src/queue/queues.js";
+import { SECOND } from "../src/settings/units.js";
+import { adoptEarlierJobs } from "./earlier-jobs.js";
 import { runMaintenanceJob } from "./maintenance-job.js";
-import { openQueues, type Queues } from "./queues.js";
 import { runRestoreJob } from "./restore-job.js";
-import { Scheduler } from "./schedule.js";
-import { batchProcessor, runSweepJob } from "./sweep-job.js";
-import { DEFAULT_TIMING, type Timing, type WorkerContext } from "./worker-context.js";
+import { registerSchedules, submitDueJobs } from "./schedule.js";
+import { runBatchJob, runSweepJob } from "./sweep-job.js";
+import { DEFAULT_TIMING, type JobRunner, type Timing, tryAgain, type WorkerContext } from "./worker-context.js";
+
+/** `retries` follow a retryable error that `run` throws. A job is given up once `crashes` workers have died with it. */
+const KINDS: Record<JobKind, { run: unknown; retries: number; crashes?: number }> = {
+  sweep: { run: runSweepJob, retries: 3, crashes: 1000 },
+  batch: { run: runBatchJob, retries: 3 },
+  restore: { run: runRestoreJob, retries: 3 },
+  heal: { run: runMaintenanceJob, retries: 5 },
+  scrub: { run: runMaintenanceJob, retries: 5 },
+  expire: { run: runMaintenanceJob, retries: 5 },
+};
 
 export interface WorkerOptions {
   /** Stops the worker once the jobs in progress are done. A sweep goes back on the queue. */
@@ -26,7 +55,6 @@ export interface WorkerOptions {
 export async function runWorker(context: Context, options: WorkerOptions): Promise<void> {
   const { settings, log } = context;
   const timing = { ...DEFAULT_TIMING, ...options.timing };
-  await retryUntilUp(context, timing, options.signal, () => requireEncryptionAndLock(context));
   const queues = await retryUntilUp(context, timing, options.signal, () => connect(context));
   if (!queues) return;
   const closing = new AbortController();
@@ -36,30 +64,19 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
   const db = new Database(settings, settings.limits, 2 * settings.limits.concurrency);
   const restoreWorker: WorkerContext = { ...worker, context: { ...context, db } };
   const onError = errorLogger(context);
-  const consumeOptions = (concurrency: number, mostCrashes: number): ConsumeOptions => ({
-    concurrency,
-    mostCrashes,
-    lockDuration: timing.lock,
-    onError,
-  });
-  const scheduler = new Scheduler(worker);
-  await retryUntilUp(context, timing, options.signal, () => scheduler.registerSchedules());
+  await retryUntilUp(context, timing, options.signal, () => adoptEarlierJobs(worker));
+  await retryUntilUp(context, timing, options.signal, () => registerSchedules(worker));
 
-  const batches = consume(queues.batches, batchProcessor(worker), consumeOptions(settings.limits.concurrency, 20));
-  const others = [
-    consume(queues.sweeps, (job) => runSweepJob(worker, job), consumeOptions(4, 1000)),
-    consume(queues.restores, (job) => runRestoreJob(restoreWorker, job), consumeOptions(8, 20)),
-    consume(queues.maintenance, (job) => runMaintenanceJob(worker, job), consumeOptions(2, 20)),
-  ];
+  const take = (name: QueueName, concurrency: number, by = worker): ReturnType<typeof consume> =>
+    consume(queues, name, (id) => runJob(by, id), { concurrency, lockDuration: timing.lock, onError });
+  const batches = take("batches", settings.limits.concurrency);
+  const others = [take("sweeps", 4), take("restores", 8, restoreWorker), take("chores", 2)];
   const stopWatching = context.copier.watch();
   try {
     await Promise.all([batches, ...others].map(({ ready }) => ready.catch(onError)));
     log.info({ queue: queues.backend.kind, server: queues.backend.server, name: queues.prefix }, "Worker ready");
     options.onReady?.();
-    await Promise.race([
-      runScheduler(worker, scheduler, onError),
-      options.signal.aborted || once(options.signal, "abort"),
-    ]);
+    await Promise.race([runScheduler(worker, onError), options.signal.aborted || once(options.signal, "abort")]);
   } finally {
     log.info({}, "Stopping after the jobs in hand");
     closing.abort();
@@ -72,50 +89,107 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
   }
 }
 
+/** One attempt. Returns the milliseconds until the next, if there is to be one. */
+async function runJob(worker: WorkerContext, id: string): Promise<number | undefined> {
+  const { context, queues, timing, closing } = worker;
+  const record = await takeJob(context.db, id);
+  if (!record) return undefined;
+  const job = new ActiveJob({ ...context, author: record.author }, record);
+  const { run, retries, crashes = 20 } = KINDS[record.kind as JobKind];
+  // `AbortSignal.any` would leak memory through a signal that lasts as long as the worker does.
+  const ending = new AbortController();
+  const signals = [closing, job.stopped.signal, job.lost.signal];
+  const abort = (): void => ending.abort();
+  for (const signal of signals) signal.aborted ? abort() : signal.addEventListener("abort", abort);
+  const attempt = async (): Promise<JobChanges> => {
+    if (record.crashes <= crashes) return (run as JobRunner<JobType>)(worker, job, record.request, ending.signal);
+    throw new ColdthreadError(`${crashes} workers have died while running the job`, { hint: "See their logs." });
+  };
+  try {
+    const changes = await job
+      .withHeartbeat(Math.min(SECOND / 2, timing.lock / 3), attempt)
+      .catch((error: unknown): JobChanges => {
+        job.lost.signal.throwIfAborted();
+        const problem = toProblem(error);
+        const retry = problem.retryable && tryAgain(worker, job, retries);
+        const fields = { job: id, error: problem.message.replace(/"(?:[^"\\]|\\.)*"/g, '"…"') };
+        context.log[retry ? "warn" : "error"](fields, `The ${record.kind} ${retry ? "will be tried again" : "failed"}`);
+        return retry ? { ...retry, problem } : { status: "failed", problem, result: null };
+      });
+    // What a batch has done would be counted as skipped by a second attempt, so its record waits for the database.
+    await retryUntilUp(context, timing, closing, () => job.save(changes), "Waiting to record a job");
+    queues.endedHere.emit(id);
+    await job.afterSave?.();
+    return changes.later;
+  } catch (error) {
+    if (!job.lost.signal.aborted) throw error;
+    context.log.warn({ job: id }, toProblem(job.lost.signal.reason).message);
+    return undefined;
+  } finally {
+    closing.removeEventListener("abort", abort);
+  }
+}
+
+/** A store that has answered before may be down: each job checks it, and a sweep that cannot start is then a run. */
 async function connect(context: Context): Promise<Queues> {
-  for (const warning of (await checkQueue(context.settings)).warnings) context.log.warn({}, warning);
-  await claimStore(context, { sweeps: true });
+  const { db, log } = context;
+  for (const warning of (await checkQueue(context.settings)).warnings) log.warn({}, warning);
+  try {
+    await requireEncryptionAndLock(context);
+    await claimStore(context, { sweeps: true });
+  } catch (error) {
+    const { retryable, message } = toProblem(error);
+    if (!retryable || (await catalogVersion(db)) === 0) throw error;
+    await requireCatalog(context);
+    if (!(await readStoreIdentity(db))) throw error;
+    await refuseIfClone(context);
+    log.warn({ error: message }, "Taking jobs without the store. Those that need it fail or wait until it is back");
+  }
   return openQueues(context);
 }
 
-/** Repeats `work` while its failure is retryable. Undefined if `signal` aborts first. */
+/** Repeats `work` while its failure is retryable. Undefined if `signal` aborts first, though it has one attempt. */
 async function retryUntilUp<T>(
   { log }: Context,
   timing: Timing,
   signal: AbortSignal,
   work: () => Promise<T>,
+  waiting = "Waiting to start",
 ): Promise<T | undefined> {
-  for await (const _ of attempts({ first: timing.retry, longest: 15 * timing.retry, signal })) {
+  for (let attempt = 1; attempt === 1 || !signal.aborted; attempt++) {
     try {
       return await work();
     } catch (error) {
       const { retryable, message } = toProblem(error);
       if (!retryable) throw error;
-      log.warn({ error: message }, "Waiting to start");
+      log.warn({ error: message }, waiting);
+      await sleep(waitAfter(attempt, { first: timing.retry, longest: 15 * timing.retry }), signal);
     }
   }
   return undefined;
 }
 
-/** Adds the jobs that are due, and removes finished ones, until the worker stops. */
-async function runScheduler(
-  worker: WorkerContext,
-  scheduler: Scheduler,
-  onError: (error: unknown) => void,
-): Promise<void> {
+/** Submits the jobs that are due, and delivers those that the queue may have lost, until the worker stops. */
+async function runScheduler(worker: WorkerContext, onError: (error: unknown) => void): Promise<void> {
   const { context, queues, timing, closing } = worker;
+  const { db } = context;
+  const problem = toProblem(
+    new RefusedError("The catalog was rebuilt before the job ended", { hint: "Ask for it again." }),
+  );
   while (!closing.aborted) {
     let wait = timing.tick;
     try {
-      if ((await readQueuePrefix(context.db)) !== queues.prefix) {
+      const jobs = await readJobsToDeliver(db, timing.lock);
+      if ((await readQueuePrefix(db)) !== queues.prefix) {
         throw new RefusedError("The catalog was bound anew while this worker ran", { hint: "Start the worker again." });
       }
-      wait = Math.min(wait, await scheduler.addDueJobs());
-      // Finished jobs hold thread ids, so they are removed. A batch's outcomes may have to wait for its sweep's next
-      // worker.
-      await queues.sweeps.removeFinished(timing.collect);
-      await queues.restores.removeFinished(timing.collect);
-      await queues.batches.removeFinished((await queues.sweeps.isIdle()) ? timing.collect : DAY);
+      wait = Math.min(wait, await submitDueJobs(worker));
+      await dropJobDetails(db, timing.collect);
+      for (const job of jobs) {
+        // A restored backup has jobs that were carried out, or withdrawn, after it was taken.
+        if (job.queue !== queues.prefix) await updateJob(db, job, { status: "failed", problem, result: null });
+        else await queues.deliver(job.kind as JobKind, job.id, job.delay);
+      }
     } catch (error) {
       if (error instanceof RefusedError) throw error;
       if (!closing.aborted) onError(error);

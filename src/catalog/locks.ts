@@ -1,5 +1,6 @@
-// Advisory transaction locks. Take them in this order: global, threads, erased objects, setup. Check what one protects
-// in a later statement than the one that takes it: a statement's snapshot is older than any lock that it waits for.
+// Advisory transaction locks. Take them in this order: global, threads, erased objects, setup, jobs. Check what one
+// protects in a later statement than the one that takes it: a statement's snapshot is older than any lock that it waits
+// for.
 
 import type { Database, Sql } from "../db/database.js";
 
@@ -8,6 +9,11 @@ const NAMESPACE = 0x636f6c64;
 const GLOBAL = `${NAMESPACE}, 1`;
 const SETUP = `${NAMESPACE}, 2`;
 const JOURNAL = `${NAMESPACE}, 20`;
+const JOBS = `${NAMESPACE}, 30`;
+const SUBMIT = `${NAMESPACE}, 31`;
+const ADOPT = `${NAMESPACE}, 32`;
+/** The keys of the one lock that a session holds, for as long as `reclaim` runs. It is only ever tried. */
+export const RECLAIM_LOCK: string = `${NAMESPACE}, 40`;
 
 /** Held by every commit. */
 export async function shareGlobalLock(sql: Sql): Promise<void> {
@@ -32,6 +38,26 @@ export async function takeSetupLock(sql: Sql): Promise<void> {
 /** For extending the journal's chain. Appending an entry does not need it. */
 export async function takeJournalLock(sql: Sql): Promise<void> {
   await sql.query(`select pg_advisory_xact_lock(${JOURNAL})`);
+}
+
+/** Held by whoever writes thread ids to a job's record. */
+export async function shareJobsLock(sql: Sql): Promise<void> {
+  await sql.query(`select pg_advisory_xact_lock_shared(${JOBS})`);
+}
+
+/** For an erasure: until it commits, no job writes a thread id. */
+export async function takeJobsLock(sql: Sql): Promise<void> {
+  await sql.query(`select pg_advisory_xact_lock(${JOBS})`);
+}
+
+/** For submitting a job that has a key or a run's number. */
+export async function takeSubmitLock(sql: Sql): Promise<void> {
+  await sql.query(`select pg_advisory_xact_lock(${SUBMIT})`);
+}
+
+/** For taking over the jobs that an earlier release queued. Its transaction takes no other lock. */
+export async function takeAdoptLock(sql: Sql): Promise<void> {
+  await sql.query(`select pg_advisory_xact_lock(${ADOPT})`);
 }
 
 export async function lockThread(sql: Sql, schema: string, threadId: string): Promise<void> {

@@ -1,7 +1,6 @@
 // Erases one thread. erase.ts turns a request into calls of `eraseThread`.
 
 import { RefusedError, toProblem, UnavailableError } from "../base/errors.js";
-import { attempts } from "../base/retry.js";
 import { escapeRegExp, quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { refuseIfPaused } from "../catalog/control.js";
@@ -36,9 +35,9 @@ import { findLayout, type Layout } from "../checkpoints/layout.js";
 import { findLateWrites } from "../checkpoints/lineage.js";
 import { readThreadStates } from "../checkpoints/state.js";
 import type { Context } from "../core/context.js";
+import { eraseFromJobs } from "../core/erase-from-jobs.js";
 import { noSuchThread } from "../core/read-archive.js";
 import type { Sql } from "../db/database.js";
-import { eraseFromQueue } from "../queue/erase.js";
 import { parseThreadKey, threadDigest, threadPrefix } from "../store/layout.js";
 import {
   checkErasure,
@@ -104,22 +103,17 @@ async function runErasureSteps(context: Context, erasure: ThreadErasure): Promis
   // A dry run ends here. For a thread that is already erased it goes on, and only fills in the receipt.
   if (exists && options.dryRun) return previewErasure(context, erasure, check);
 
-  // 2. Remove its id from the queue. If the queue is out of reach, this stops while the thread can still be found.
-  const hasRunningJob = !options.dryRun && (await eraseFromQueue(context, request)).busy > 0;
-
-  // 3. Check again under its lock, delete its rows and catalog records, and leave a tombstone. This cannot be undone.
+  // 2. Check again under its lock, delete its rows and catalog records, and leave a tombstone. This cannot be undone.
   const deletion = exists ? await deleteFromDatabase(context, erasure) : { digests: [receipt.digest], copies: [] };
   if ("blocker" in deletion) return stopAtBlocker(context, erasure, deletion.blocker);
   erasure.restoredCopies.push(...deletion.copies);
+  if (!exists && !options.dryRun) await db.transaction((tx) => eraseFromJobs(tx, request));
 
-  // 4. Destroy every version of its objects in the store. The tombstone lets a later call finish this step.
+  // 3. Destroy every version of its objects in the store. The tombstone lets a later call finish this step.
   await destroyObjectsAndFillReceipt(context, [...(await readTombstones(db, deletion.digests)).values()], receipt);
-
-  // 5. Wait for the jobs that were running in step 2, and remove its id from those too.
-  if (hasRunningJob) await waitForRunningJobs(context, request);
 }
 
-/** Repeats step 4 for a thread whose rows are already deleted. Never throws. */
+/** Repeats step 3 for a thread whose rows are already deleted. Never throws. */
 export async function finishErasure(context: Context, tombstone: Tombstone, options: ErasureOptions): Promise<Receipt> {
   const receipt = newReceipt(context, tombstone.digest, options);
   await destroyObjectsAndFillReceipt(context, [tombstone], receipt).catch((error: unknown) =>
@@ -186,7 +180,7 @@ async function addCopiesLeftByEarlierErasure(
   }
 }
 
-/** For a dry run: fills in what steps 3 and 4 would destroy, and what they would leave. */
+/** For a dry run: fills in what steps 2 and 3 would destroy, and what they would leave. */
 async function previewErasure(
   { db }: Context,
   { request, receipt, restoredCopies }: ThreadErasure,
@@ -200,7 +194,7 @@ async function previewErasure(
   restoredCopies.push(...copies);
 }
 
-/** Step 3, in one transaction. It changes nothing if it returns a blocker. */
+/** Step 2, in one transaction. It changes nothing if it returns a blocker. */
 function deleteFromDatabase(
   context: Context,
   { request, options, receipt: { digest } }: ThreadErasure,
@@ -225,6 +219,7 @@ function deleteFromDatabase(
       const facts = { lastActivity, watchUntil, erasedAt: now, unreachedCopies };
       const { digests, uploads } = await recordTombstones(tx, digest, archives, facts);
       if (!options.lateWrites) for (const each of digests) await eraseNotes(tx, each);
+      await eraseFromJobs(tx, request);
       const counts = Object.fromEntries(Object.entries({ uploads, tableRows }).filter(([, count]) => count > 0));
       const details = {
         rows,
@@ -325,15 +320,6 @@ async function destroyObjectsAndFillReceipt(
     await fillFromJournal(context.db, receipt, tombstones);
     if (receipt.dryRun) receipt.destroyed = { ...NOTHING_DESTROYED };
   }
-}
-
-async function waitForRunningJobs(context: Context, request: ErasureRequest): Promise<void> {
-  for await (const _ of attempts({ first: 250, longest: 4000, limit: 6 })) {
-    if ((await eraseFromQueue(context, request)).busy === 0) return;
-  }
-  throw new UnavailableError("Its content is gone, but a running job still holds its id", {
-    hint: "Erase it again, by its id, once that job has ended.",
-  });
 }
 
 async function eraseRestoredCopies(

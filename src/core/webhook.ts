@@ -5,21 +5,27 @@ const TIMEOUT = 10_000;
 
 interface WebhookEvent {
   event: "sweep" | "scrub";
-  /** Null when all is well. */
+  /** Null when nothing failed or was refused. */
   error: string | null;
   /** Counts only. */
   totals: object | null;
+  /** A sweep's number in `runs`, and its status there. */
+  run?: number | null;
+  status?: keyof typeof ENDINGS;
   /** Whether this run does the job that the heartbeat watches. */
   nightly?: boolean;
 }
 
+const ENDINGS = { done: "succeeded", partial: "stopped early", paused: "was paused", failed: "failed" };
+
 /** Posts to the webhook. Only a healthy nightly sweep pings the heartbeat, so that a stalled archiver shows as silence. */
-export async function notify(context: Context, { event, error, totals, nightly }: WebhookEvent): Promise<void> {
+export async function notify(context: Context, { nightly, ...fields }: WebhookEvent): Promise<void> {
   const { heartbeatUrl, webhookUrl } = context.settings.afterSweep;
+  const { event, error, status = error === null ? "done" : "failed" } = fields;
   const ok = error === null;
   // Chat services show `text`, and would read angle brackets in it as links and mentions.
-  const text = `coldthread ${event} ${ok ? "succeeded" : `failed: ${error.replace(/</g, "‹").replace(/>/g, "›")}`}`;
-  const body = JSON.stringify({ event, ok, text, error, totals });
+  const text = `coldthread ${event} ${ENDINGS[status]}${ok ? "" : `: ${error.replace(/</g, "‹").replace(/>/g, "›")}`}`;
+  const body = JSON.stringify({ ...fields, status, ok, text });
   await Promise.all([
     webhookUrl && sendRequest(context, "webhook", webhookUrl, { method: "POST", body }),
     heartbeatUrl && ok && nightly && sendRequest(context, "heartbeat", heartbeatUrl, { method: "GET" }),

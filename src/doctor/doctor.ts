@@ -8,7 +8,7 @@ import { createContext } from "../core/create-context.js";
 import { sweptSchemas } from "../core/find-threads.js";
 import { detectConnectionKind } from "../db/connector.js";
 import type { Sql } from "../db/database.js";
-import { checkQueue } from "../queue/job-queue.js";
+import { checkQueue } from "../queue/queues.js";
 import type { Settings } from "../settings/settings.js";
 import { STORE_FORMS } from "../settings/wording.js";
 import { openStore } from "../store/open.js";

@@ -1,6 +1,9 @@
 // `coldthread stats` and `coldthread runs`.
+
+import { NotFoundError } from "../base/errors.js";
+import { readJob } from "../catalog/jobs.js";
 import { type CatalogReadability, unlessDenied } from "../catalog/migrate.js";
-import { type Run, readRuns } from "../catalog/runs.js";
+import { type Run, readRun, readRuns } from "../catalog/runs.js";
 import { totalOf } from "../checkpoints/layout.js";
 import {
   bytesOnDisk,
@@ -19,6 +22,8 @@ import type { Sql } from "../db/database.js";
 import { type Settings, THREAD_STATES, type ThreadState } from "../settings/settings.js";
 import { DAY } from "../settings/units.js";
 import { type PlanInputs, readPlanInputs } from "../sweep/plan.js";
+import { type SweepJob, threadsByCause } from "../sweep/record.js";
+import type { ThreadsOfCause } from "../sweep/report.js";
 import { measureTables } from "../sweep/report.js";
 
 export interface Stats extends Omit<ThreadCounts, "begunLast30Days" | "withoutCheckpoint"> {
@@ -157,6 +162,18 @@ export async function runs(context: Context, limit = 20): Promise<Run[]> {
   return readRuns(context.db, limit);
 }
 
+/** One run, with the threads that failed for each cause. */
+export async function runWithThreads(
+  context: Context,
+  id: number,
+): Promise<Omit<Run, "causes"> & { causes: ThreadsOfCause[] }> {
+  await requireCatalog(context);
+  const run = await readRun(context.db, id);
+  const job = run && (await readJob<SweepJob>(context.db, run.jobId));
+  if (!run || !job) throw new NotFoundError(`There is no run ${id}`, { hint: "Run `coldthread runs` to list them." });
+  return { ...run, causes: threadsByCause(run, job) };
+}
+
 async function countLiveThreads(
   { db }: Context,
   { layouts, decisionInputs }: PlanInputs,
@@ -279,8 +296,8 @@ export async function readArchiveTotals(sql: Sql, schemas: string[]): Promise<Ar
 /** The size on disk of the tables after each of the last sweeps that deleted rows, oldest first. */
 export async function readRecordedSizes(sql: Sql, limit: number): Promise<RecordedSize[]> {
   const sizes = await sql.query<RecordedSize>(
-    `select finished_at as at, (totals#>>'{disk,bytesAfter}')::float8 as bytes from coldthread.runs
-      where finished_at is not null and totals#>>'{disk,bytesAfter}' is not null order by id desc limit $1`,
+    `select finished_at as at, (totals#>>'{disk,bytesAfter}')::float8 as bytes from coldthread.jobs
+      where run is not null and totals#>>'{disk,bytesAfter}' is not null order by run desc limit $1`,
     [limit],
   );
   return sizes.reverse();

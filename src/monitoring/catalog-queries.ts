@@ -32,25 +32,6 @@ export async function readHealthFigures(sql: Sql): Promise<HealthFigures> {
   return figures;
 }
 
-interface NightlyRun<Totals> {
-  startedAt: number;
-  finishedAt: number;
-  failed: boolean;
-  totals: Totals;
-}
-
-export async function lastNightlyRun<Totals>(
-  sql: Sql,
-  which: "any" | "successful",
-): Promise<NightlyRun<Totals> | undefined> {
-  const [run] = await sql.query<NightlyRun<Totals>>(
-    `select date_part('epoch', started_at) as "startedAt", date_part('epoch', finished_at) as "finishedAt",
-        error is not null as failed, totals
-      from coldthread.runs where nightly ${which === "successful" ? "and error is null" : ""} order by id desc limit 1`,
-  );
-  return run;
-}
-
 export interface CatalogCounts {
   takenAt: number;
   archives: number;

@@ -2,18 +2,18 @@
 // the same values.
 import { Gauge, Registry } from "prom-client";
 import { cronTimes } from "../../workers/schedule.js";
-import { readRuns } from "../catalog/runs.js";
+import { type Run, readLastRun, readRuns } from "../catalog/runs.js";
 import { findLayout, TABLE_NAMES } from "../checkpoints/layout.js";
 import { readTableSizes } from "../checkpoints/measure.js";
 import type { Context } from "../core/context.js";
 import { sweptSchemas } from "../core/find-threads.js";
 import type { Sql } from "../db/database.js";
-import type { Backend } from "../queue/backend.js";
-import { closeQueues, JobQueue, type JobType, openBackend, queueNames, readQueuePrefix } from "../queue/job-queue.js";
+import { openBackend, QUEUE_NAMES, Queues, readQueuePrefix } from "../queue/queues.js";
 import type { Settings } from "../settings/settings.js";
 import { DAY, SECOND } from "../settings/units.js";
-import type { SweepTotals } from "../sweep/report.js";
-import { type CatalogCounts, lastNightlyRun, readHealthFigures } from "./catalog-queries.js";
+import { emptyReport, type SweepTotals } from "../sweep/report.js";
+import { type CatalogCounts, readHealthFigures } from "./catalog-queries.js";
+import { judgeSweeps, SWEEP_STATES } from "./sweep-health.js";
 
 /** One gauge of the deployment, named without `coldthread_`. One with no value is left out of the scrape. */
 export interface GaugeValue {
@@ -48,18 +48,24 @@ export function toRegistry(gauges: GaugeValue[]): Registry {
 
 export async function catalogGauges(sql: Sql, settings: Settings): Promise<GaugeValue[]> {
   const vitals = await readHealthFigures(sql);
-  const success = await lastNightlyRun(sql, "successful");
-  const running = (await readRuns(sql, RECENT_SWEEPS)).filter(({ outcome }) => outcome === "running");
-  const due = nextSweep(settings, (success?.startedAt ?? vitals.createdAt) * SECOND) / SECOND;
+  const success = await readLastRun(sql, "successful");
+  const health = await judgeSweeps(sql, settings);
+  const running = (await readRuns(sql, RECENT_SWEEPS)).filter(({ status }) => status === "running");
+  const due = nextSweep(settings, success?.startedAt.getTime() ?? vitals.createdAt * SECOND) / SECOND;
   return [
     gauge(
       "last_successful_sweep_timestamp_seconds",
       "When a full sweep last ended with no failure; 0 if none has.",
-      success?.finishedAt ?? 0,
+      Number(success?.finishedAt ?? 0) / SECOND,
     ),
     gauge("sweep_due_timestamp_seconds", "When the sweep after the last successful one is, or was, to start.", due),
     gauge("sweeps_running", "Sweeps of any kind that are under way.", running.length),
-    ...(await lastSweepGauges(sql)),
+    gauge(
+      "sweep_health",
+      "1 for the state that the Overview gives the last scheduled sweep.",
+      byLabel("state", Object.fromEntries(SWEEP_STATES.map((state) => [state, state === health.state]))),
+    ),
+    ...(health.run ? lastSweepGauges(health.run) : []),
     gauge("damaged_archives", "Archives that failed their last check.", vitals.damaged),
     gauge(
       "oldest_check_timestamp_seconds",
@@ -79,16 +85,24 @@ function nextSweep({ schedule }: Settings, after: number): number {
   return schedule ? cronTimes(schedule.cron, schedule.timezone).next(Math.floor(after)) : after + DAY;
 }
 
-async function lastSweepGauges(sql: Sql): Promise<GaugeValue[]> {
-  const last = await lastNightlyRun<SweepTotals>(sql, "any");
-  if (!last) return [];
-  const { archived, skipped, failed, kept, healed, unhealed, damaged, ...totals } = last.totals;
+function lastSweepGauges(last: Run): GaugeValue[] {
+  // A sweep that could not start has no totals.
+  const counted: SweepTotals = { ...emptyReport("archive"), ...last.totals };
+  const { archived, skipped, failed, kept, healed, unhealed, damaged, ...totals } = counted;
   const threads = { archived, skipped, failed, kept, healed, unhealed, damaged };
   const bytes = { source: totals.sourceBytes, stored: totals.storedBytes };
   return [
-    gauge("last_sweep_timestamp_seconds", "When the last full sweep ended.", last.finishedAt),
-    gauge("last_sweep_failed", "1 if it, or any of its threads, failed.", last.failed),
-    gauge("last_sweep_cut_short", "1 if it stopped before the last thread.", totals.stopped !== null),
+    gauge(
+      "last_sweep_timestamp_seconds",
+      "When the last full sweep ended.",
+      Number(last.finishedAt ?? last.startedAt) / SECOND,
+    ),
+    gauge("last_sweep_failed", "1 if it, or any of its threads, failed.", last.status === "failed"),
+    gauge(
+      "last_sweep_cut_short",
+      "1 if it stopped before the last thread.",
+      totals.stopped !== null || last.status === "paused",
+    ),
     gauge("last_sweep_duration_seconds", "How long it ran.", totals.seconds),
     gauge("last_sweep_backed_off_seconds", "How long it waited for a strained database.", totals.backedOffSeconds),
     gauge("last_sweep_threads", "Its threads, by what became of them.", byLabel("result", threads)),
@@ -127,29 +141,25 @@ export async function tableSizeGauges(sql: Sql, settings: Settings): Promise<Gau
   return [gauge("table_bytes", "Size on disk of LangGraph's tables, with their indexes.", byLabel("table", bytes))];
 }
 
-interface OpenQueues {
-  name: string;
-  backend: Backend;
-  queues: Map<string, JobQueue<JobType>>;
-}
+const UNFINISHED = ["waiting", "delayed", "active"] as const;
 
 /** Counts unfinished jobs over connections of its own, and creates nothing. */
 export class QueueGauges {
-  private opened: OpenQueues | undefined;
+  private opened: Queues | undefined;
 
   constructor(private readonly context: Context) {}
 
   async read(): Promise<GaugeValue[]> {
     // A rebuild renames the queues. With the database down, the last known name will do.
-    const name = await readQueuePrefix(this.context.db).catch(
-      (error: unknown) => this.opened?.name ?? Promise.reject(error),
+    const prefix = await readQueuePrefix(this.context.db).catch(
+      (error: unknown) => this.opened?.prefix ?? Promise.reject(error),
     );
     try {
-      const { queues } = this.opened?.name === name ? this.opened : await this.open(name);
+      const queues = this.opened?.prefix === prefix ? this.opened : await this.open(prefix);
       const series: [Record<string, string>, number][] = [];
-      for (const [queue, jobQueue] of queues) {
-        for (const [state, jobs] of Object.entries(await jobQueue.countUnfinished()))
-          series.push([{ queue, state }, jobs]);
+      for (const queue of QUEUE_NAMES) {
+        const counts = await queues.use(queue, (each) => each.getJobCounts(...UNFINISHED));
+        for (const state of UNFINISHED) series.push([{ queue, state }, counts[state] ?? 0]);
       }
       return [gauge("queue_jobs", "Unfinished jobs.", series)];
     } catch (error) {
@@ -161,17 +171,15 @@ export class QueueGauges {
   async close(): Promise<void> {
     const { opened } = this;
     this.opened = undefined;
-    if (opened) await closeQueues(opened.backend, [...opened.queues.values()]);
+    await opened?.close();
   }
 
-  private async open(name: string): Promise<OpenQueues> {
+  private async open(prefix: string): Promise<Queues> {
     await this.close();
     const backend = await openBackend(this.context.settings);
-    const opened: OpenQueues = { name, backend, queues: new Map() };
+    const opened = new Queues(backend, prefix);
     this.opened = opened;
     await backend.check().catch((error: unknown) => Promise.reject(backend.explain(error)));
-    for (const [queue, fullName] of Object.entries(queueNames(name)))
-      opened.queues.set(queue, new JobQueue(backend, fullName));
     return opened;
   }
 }

@@ -6,7 +6,6 @@ import { getRequestListener, RequestError } from "@hono/node-server";
 import { Hono } from "hono";
 import pLimit from "p-limit";
 import { JobTracker } from "../../workers/job-tracker.js";
-import { openQueues } from "../../workers/queues.js";
 import { runWorker } from "../../workers/worker.js";
 import type { Timing } from "../../workers/worker-context.js";
 import { toProblem, UsageError } from "../base/errors.js";
@@ -19,6 +18,7 @@ import { claimStore, prepareCatalogForWrappers, requireCatalog } from "../core/i
 import { refuseIfClone } from "../core/ownership.js";
 import { Database } from "../db/database.js";
 import { Monitor } from "../monitoring/monitor.js";
+import { openQueues } from "../queue/queues.js";
 import { MINUTE, SECOND } from "../settings/units.js";
 import { readMarker } from "../store/layout.js";
 import { type App, createApp, listRoutes } from "./app.js";

@@ -1,10 +1,21 @@
 import type { ArchiveOutcome } from "../archive/batch.js";
 import { type Problem, toProblem } from "../base/errors.js";
+import { printable, quoted } from "../base/text.js";
+import { PausedError } from "../catalog/control.js";
+import type { ThreadName } from "../catalog/journal.js";
+import type { FailureCause } from "../catalog/runs.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { bytesOnDisk, estimateLiveBytes, readTableSizes, type TableSize } from "../checkpoints/measure.js";
+import { redactThreadId } from "../compliance/erase-thread.js";
 import type { Context } from "../core/context.js";
 import type { ArchiveMode } from "../core/decide-threads.js";
-import { addUnfinishedThread, noUnfinishedThreads, type UnfinishedThreads } from "../core/outcomes.js";
+import {
+  addUnfinishedThread,
+  type Failed,
+  MAX_LISTED,
+  noUnfinishedThreads,
+  type UnfinishedThreads,
+} from "../core/outcomes.js";
 import { qualified } from "../db/database.js";
 import { emptyHealReport, type HealReport } from "../restore/heal.js";
 
@@ -34,11 +45,25 @@ export interface SweepReport extends UnfinishedThreads, HealReport {
   stopped: "limit" | "time" | "signal" | "error" | null;
   /** What ended it, if `stopped` is `error`. */
   error: Problem | null;
+  /** Whether that was a pause. */
+  paused: boolean;
+  /** The failed threads by cause, the largest first. */
+  causes: ThreadsOfCause[];
   /** Null if no row was deleted. */
   disk: DiskReport | null;
 }
 
-export type SweepTotals = Omit<SweepReport, "skips" | "failures" | "error" | "healProblems">;
+export interface ThreadsOfCause extends FailureCause {
+  /** The first `MAX_LISTED`. */
+  threads: ThreadName[];
+}
+
+export type SweepTotals = Omit<SweepReport, "skips" | "failures" | "error" | "healProblems" | "causes"> & {
+  causes: FailureCause[];
+};
+
+const MOST_CAUSES = 20;
+const OTHER_CAUSES = { code: "failed", retryable: false, message: "Other causes. Mend those above, and run it again." };
 
 /** Deleting rows frees no disk. This says what did come back, and what only became reusable. */
 export interface DiskReport {
@@ -61,12 +86,14 @@ export function emptyReport(mode: ArchiveMode): SweepReport {
     ...{ trimmed: 0, freedBytes: 0, forgotten: 0 },
     ...emptyHealReport(),
     ...{ seconds: 0, backedOffSeconds: 0, stopped: null, error: null, disk: null },
+    ...{ paused: false, causes: [] },
   };
 }
 
 export function addOutcome(report: SweepReport, schema: string, outcome: ArchiveOutcome): void {
   if (outcome.result !== "archived") {
     addUnfinishedThread(report, schema, outcome);
+    if (outcome.result === "failed") addToCause(report.causes, schema, outcome);
     return;
   }
   report.archived++;
@@ -78,15 +105,38 @@ export function addOutcome(report: SweepReport, schema: string, outcome: Archive
   report.storedBytes += outcome.storedBytes;
 }
 
+/** Keeps the first error. */
+export function stopForError(report: SweepReport, error: unknown): void {
+  if (!report.error) Object.assign(report, { error: toProblem(error), paused: error instanceof PausedError });
+}
+
+function addToCause(causes: ThreadsOfCause[], schema: string, { threadId, problem }: Failed): void {
+  const own = { code: problem.code, retryable: problem.retryable, message: describeCause(problem, [threadId]) };
+  const find = ({ message }: { message: string }): ThreadsOfCause | undefined =>
+    causes.find((each) => each.message === message);
+  const kind = find(own) || causes.length < MOST_CAUSES ? own : OTHER_CAUSES;
+  const cause = find(kind) ?? { ...kind, count: 0, threads: [] };
+  if (cause.count === 0) causes.push(cause);
+  if (cause.count++ < MAX_LISTED) cause.threads.push({ schema, threadId });
+  causes.sort((a, b) => b.count - a.count);
+}
+
+/** A problem's cause and next step, without the threads' ids or their objects' keys. */
+export function describeCause({ code, message }: Problem, threadIds: string[]): string {
+  let cause = message.replace(/threads\/[0-9a-f]{2}\/[\w/.-]*\w/g, "an archive");
+  for (const id of threadIds) {
+    cause = cause.replaceAll(quoted(id), "[thread]");
+    // Others' words, such as a trigger's, may name it without quotes.
+    if ((code === "failed" || code === "unexpected") && cause.includes(id)) cause = redactThreadId(cause, id);
+  }
+  const nextStep = code === "unexpected" ? ". Run `coldthread doctor`, then run it again." : "";
+  return printable(cause).replace(/\p{Cs}/gu, "\ufffd") + nextStep;
+}
+
 /** The report without anything that names a thread: for the history of runs and for webhooks. */
 export function totalsOf(report: SweepReport): SweepTotals {
   const { skips: _skips, failures: _failures, error: _error, healProblems: _problems, ...totals } = report;
-  return totals;
-}
-
-/** Why the sweep counts as failed, or null if it does not. Names no thread. */
-export function describeSweepError(report: SweepReport): string | null {
-  return report.error?.message ?? (report.failed > 0 ? `${report.failed} of its threads failed` : null);
+  return { ...totals, causes: totals.causes.map(({ threads: _threads, ...cause }) => cause) };
 }
 
 /** Below a gigabyte, or half of the tables, new rows will soon fill the room anyway. */

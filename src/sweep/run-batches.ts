@@ -2,7 +2,6 @@
 
 import { type ArchiveOutcome, type Batch, type BatchJob, intoBatches } from "../archive/batch.js";
 import { checkBeforeArchiving } from "../archive/commit.js";
-import { toProblem } from "../base/errors.js";
 import { clearCursors, readCursor, type SweepCursor, saveCursor } from "../catalog/runs.js";
 import { recordFirstSeen } from "../catalog/threads.js";
 import type { Layout } from "../checkpoints/layout.js";
@@ -18,7 +17,7 @@ import { type HealReport, healInto } from "../restore/heal.js";
 import type { Pace } from "../settings/settings.js";
 import { MINUTE } from "../settings/units.js";
 import { Pacer } from "./pace.js";
-import { addOutcome, type SweepReport } from "./report.js";
+import { addOutcome, type SweepReport, stopForError } from "./report.js";
 
 interface SweepRequest {
   mode: ArchiveMode;
@@ -28,7 +27,7 @@ interface SweepRequest {
   rules: ArchiveRules;
   limit: number;
   pace: Pace;
-  runBatch(job: BatchJob): Promise<ArchiveOutcome[]>;
+  runBatch(job: BatchJob, number: number): Promise<ArchiveOutcome[]>;
   resume?: ResumePoint | undefined;
   onPlace?: ((place: ResumePoint) => Promise<void>) | undefined;
   /** Called whenever the report has changed. */
@@ -41,21 +40,27 @@ interface SweepRequest {
 export interface ResumePoint {
   /** The thread after which its scan began. */
   cursor: SweepCursor | undefined;
-  /** The last thread that it put in a batch, unless that has been erased since. */
+  /** The last thread that is in `report` or in `running`. */
   after: SweepCursor | undefined;
   /** Threads put in batches, which is what a limit counts. */
   taken: number;
   /** Batches whose outcomes are not in `report` yet. */
-  running: Batch[];
+  running: NumberedBatch[];
   report: SweepReport;
 }
+
+/** No other batch of its sweep has its number, even after a restart. */
+type NumberedBatch = Batch & { number: number };
 
 /** Thread ids by schema. */
 type IdsBySchema = Map<string, string[]>;
 
 /** Scans, chooses, and keeps a bounded number of batches going, at the pace that the limits allow. */
 export class BatchRunner {
-  private readonly running = new Map<Promise<void>, Batch>();
+  private readonly running = new Set<Promise<void>>();
+  private readonly uncounted = new Set<NumberedBatch>();
+  /** The last two threads that the scan has passed on or kept. The last may be waiting for the next batch. */
+  private scanned: (SweepCursor & { due: boolean })[] = [];
   private readonly healer: DelayedHealer;
 
   constructor(
@@ -73,39 +78,47 @@ export class BatchRunner {
     const pacer = new Pacer(this.context, pace);
     let last = resume?.after;
     let taken = resume?.taken ?? 0;
-    const saveResumePoint = async (...starting: Batch[]): Promise<void> => {
-      const running = [...this.running.values(), ...starting];
-      await onPlace?.({ cursor, after: last, taken, running, report: structuredClone(this.report) });
-    };
     try {
       for (const batch of resume?.running ?? []) this.start(batch);
       const due = this.dueThreads({ layouts, threadIds, cursor, after: last });
       for await (const planned of intoBatches(due, settings.limits)) {
-        while (this.running.size >= pacer.concurrency) await Promise.race(this.running.keys());
+        while (this.running.size >= pacer.concurrency) await Promise.race(this.running);
         await this.healer.healDue(stop.signal);
-        // An erasure waits while a saved resume point names its thread, so finished batches are dropped before a rest.
-        if (pace === "gentle") await saveResumePoint();
         await pacer.beforeBatch(this.layoutOf(planned.schema), planned.threadIds.at(-1) ?? "", stop.signal);
         if (stop.signal.aborted) {
           this.report.stopped = stop.signal.reason;
           break;
         }
         taken += planned.threadIds.length;
-        const batch = onPlace ? await this.withoutErased(planned) : planned;
+        const batch = { ...(onPlace ? await this.withoutErased(planned) : planned), number: taken };
         const threadId = batch.threadIds.at(-1);
         if (threadId === undefined) continue;
         last = { schema: batch.schema, threadId };
-        await saveResumePoint(batch);
+        const running = [...this.uncounted, batch];
+        await onPlace?.({
+          cursor,
+          after: this.placeAfter(planned),
+          taken,
+          running,
+          report: structuredClone(this.report),
+        });
         this.start(batch);
       }
     } finally {
       await pacer.close();
-      await Promise.all(this.running.keys());
+      await Promise.all(this.running);
       this.report.backedOffSeconds = Math.round(pacer.backedOff) / 1000;
     }
     if (threadIds) return;
     if (!this.report.stopped) await clearCursors(db, mode, this.schemas());
     else if (last) await this.saveCursorUnlessErased(last);
+  }
+
+  /** The scan runs ahead of the batches, and a sweep that is carried on must not count the threads it kept again. */
+  private placeAfter({ schema, threadIds }: Batch): SweepCursor | undefined {
+    const isTaken = (thread: SweepCursor): boolean => thread.schema === schema && threadIds.includes(thread.threadId);
+    const after = this.scanned.findLast((thread) => !thread.due || isTaken(thread));
+    return after && { schema: after.schema, threadId: after.threadId };
   }
 
   /** A resume point must not name a thread that has been erased since the scan. */
@@ -129,13 +142,17 @@ export class BatchRunner {
     for await (const page of candidatePages(db, scope, { mode, rules, choice, now: await databaseTime(db) })) {
       await this.noteFirstSeen(page);
       for (const candidate of page) {
-        if (candidate.decision.action === "keep") this.countKept(candidate);
-        else if (stop.signal.aborted || count++ === limit) {
+        const due = candidate.decision.action !== "keep";
+        if (due && (stop.signal.aborted || count++ === limit)) {
           this.report.stopped = stop.signal.reason ?? "limit";
           return;
-        } else {
-          yield candidate;
         }
+        this.scanned = [
+          ...this.scanned.slice(-1),
+          { schema: candidate.schema, threadId: candidate.facts.threadId, due },
+        ];
+        if (due) yield candidate;
+        else this.countKept(candidate);
       }
       this.request.onChange();
       if (stop.signal.aborted) {
@@ -162,16 +179,20 @@ export class BatchRunner {
     );
   }
 
-  private start(batch: Batch): void {
+  private start(numbered: NumberedBatch): void {
     const { mode, choice, rules, runBatch } = this.request;
-    const done = runBatch({ ...batch, mode, choice, rules })
+    const { number, ...batch } = numbered;
+    const done = runBatch({ ...batch, mode, choice, rules }, number)
       .catch((error: unknown) => batch.threadIds.map((threadId) => failed(threadId, error)))
-      .then((outcomes) => this.finish(batch.schema, outcomes))
+      .then((outcomes) => this.finish(numbered, outcomes))
       .finally(() => this.running.delete(done));
-    this.running.set(done, batch);
+    this.running.add(done);
+    this.uncounted.add(numbered);
   }
 
-  private async finish(schema: string, outcomes: ArchiveOutcome[]): Promise<void> {
+  private async finish(batch: NumberedBatch, outcomes: ArchiveOutcome[]): Promise<void> {
+    const { schema } = batch;
+    this.uncounted.delete(batch);
     for (const outcome of outcomes) {
       addOutcome(this.report, schema, outcome);
       if (outcome.result === "archived" && this.request.mode !== "copy") this.healer.note(schema, outcome.threadId);
@@ -184,7 +205,7 @@ export class BatchRunner {
       if (outcomes.some(({ result }) => result === "failed"))
         await writeClaim(this.context, await requireOwnStore(this.context));
     } catch (error) {
-      this.report.error ??= toProblem(error);
+      stopForError(this.report, error);
       this.request.stop.abort("error");
     }
   }

@@ -3,151 +3,142 @@ import type { ArchiveOutcome, BatchJob } from "../archive/batch.js";
 import { checkBeforeArchiving } from "../archive/commit.js";
 import { NotFoundError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
+import { HEARTBEAT_INTERVAL } from "../catalog/jobs.js";
 import { catalogVersion } from "../catalog/migrate.js";
-import { finishRun, RUN_HEARTBEAT_INTERVAL, recordRunHeartbeat, startRun } from "../catalog/runs.js";
 import { readThreads } from "../catalog/threads.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { eraseLateWrites, findLateWrittenThreads } from "../compliance/erase-late-writes.js";
 import { publishHolds, refreshHolds } from "../compliance/held-threads.js";
 import type { Context } from "../core/context.js";
-import { type ArchiveMode, type ArchiveRules, recordPolicy, requireEncryptionAndLock } from "../core/decide-threads.js";
+import { type ArchiveRules, recordPolicy, requireEncryptionAndLock } from "../core/decide-threads.js";
 import { locateIds, type ScanScope, sweptSchemas, threadIdPages } from "../core/find-threads.js";
 import { removeAbandonedUploads, setPendingLocks } from "../core/finish-uploads.js";
 import { claimStore, requireCatalog } from "../core/init.js";
+import type { ActiveJob } from "../core/jobs.js";
 import { publishJournal } from "../core/journal.js";
 import { requireKnownKeys } from "../core/labels.js";
-import { addUnfinishedThread, type Skipped, skipped, type Watch } from "../core/outcomes.js";
+import { type Skipped, skipped, type Watch } from "../core/outcomes.js";
 import { requireOwnStore, requireStoreIdentity, writeClaim } from "../core/ownership.js";
 import type { Selection } from "../core/select.js";
-import { notify } from "../core/webhook.js";
 import type { Database } from "../db/database.js";
-import type { PolicyOverrides } from "../policy/decide.js";
 import { healInto } from "../restore/heal.js";
-import type { Pace } from "../settings/settings.js";
 import { cleanWhere } from "../settings/where.js";
 import { noticeDeletedThreads } from "./notice-deletions.js";
+import { type ArchiveRequest, endSweepHere, type SweepJob, startSweepHere } from "./record.js";
 import {
   addOutcome,
-  describeSweepError,
   emptyReport,
   measureTables,
   type SweepReport,
+  stopForError,
   totalsOf,
   vacuumAndMeasure,
 } from "./report.js";
 import { BatchRunner, type ResumePoint } from "./run-batches.js";
 
-/** Plain JSON, so that it can wait in a queue. What is left out comes from the settings. */
-export interface ArchiveRequest extends PolicyOverrides {
-  /** `archive` by default. */
-  mode?: Exclude<ArchiveMode, "forget">;
-  /** Narrows the choice to these threads. */
-  threadIds?: string[];
-  /** The most threads to take. */
-  limit?: number;
-  /** Milliseconds after which no further batch starts. */
-  stopAfter?: number;
-  /** `full` by default. */
-  pace?: Pace;
-  schemas?: string[];
-  rules?: ArchiveRules;
-  /** The scheduled time that this sweep stands for, in ISO 8601. */
-  slot?: string;
-}
+export type { ArchiveRequest };
 
 export interface ArchiveOptions extends Watch {
-  /** Where batches run: in this process, unless a worker hands them to the queue. */
-  runBatch?: (job: BatchJob) => Promise<ArchiveOutcome[]>;
-  /** Saves a point to `resume` from. Awaited before each batch starts, and before each rest. */
+  /** Where batches run: in this process, unless a worker hands them to the queue. Each has a number of its own. */
+  runBatch?: (job: BatchJob, number: number) => Promise<ArchiveOutcome[]>;
+  /** Saves a point to `resume` from. Awaited before each batch starts. */
   onPlace?: (place: ResumePoint) => Promise<void>;
   /** Carries on the same request from there, totals and limit included. */
   resume?: ResumePoint | undefined;
 }
 
-interface PreparedSweep extends Pick<ArchiveRequest, "threadIds" | "where"> {
+interface CheckedSweep extends Pick<ArchiveRequest, "threadIds" | "where"> {
   layouts: Layout[];
   absent: Skipped[];
+}
+
+export interface PreparedSweep extends CheckedSweep {
   /** With the protection that this process insists on. */
   rules: ArchiveRules;
 }
 
 /**
- * One sweep: heal, then archive what the policy chooses. Throws if it cannot start, and nothing has changed then.
- * Once it has started it always returns its report, with `error` set if it could not go on.
+ * One sweep: heal, then archive what the policy chooses. Throws if it cannot start, and no thread has changed then.
+ * Once it has started it always returns its report, with `error` set if it could not go on. Either way it is a run.
  */
 export async function archive(
   context: Context,
   request: ArchiveRequest = {},
   options: ArchiveOptions = {},
 ): Promise<SweepReport> {
-  const { db, author } = context;
-  const started = performance.now();
-  const report = structuredClone(options.resume?.report) ?? emptyReport(request.mode ?? "archive");
-  const slot = request.slot ? new Date(request.slot) : null;
-  const begin = async (): Promise<PreparedSweep & { runId: number }> => ({
-    ...(await prepareSweep(context, request)),
-    runId: await startRun(db, { mode: report.mode, actor: author.actor, slot }),
-  });
-  const { layouts, absent, rules, threadIds, where, runId } = await begin().catch(async (error: unknown) => {
-    await notify(context, {
-      event: "sweep",
-      error: request.threadIds ? "it could not start" : toProblem(error).message,
-      totals: null,
-    });
+  // Before its first sweep a database may have no catalog. And why a sweep cannot start matters more than why it
+  // cannot be recorded, so a failure here is met again below.
+  let job = await startSweepHere(context, request).catch(() => undefined);
+  const start = async (): Promise<[ActiveJob<SweepJob>, PreparedSweep]> => {
+    const preparing = (): Promise<PreparedSweep> => prepareSweep(context, request);
+    const prepared = await (job?.withHeartbeat(HEARTBEAT_INTERVAL, preparing) ?? preparing());
+    job ??= await startSweepHere(context, request);
+    return [job, prepared];
+  };
+  const [started, prepared] = await start().catch(async (error: unknown) => {
+    await endSweepHere(context, job, request, { error });
     throw error;
   });
-  const schema = layouts[0]?.schema ?? context.settings.schema;
-  if (!options.resume) for (const outcome of absent) addOutcome(report, schema, outcome);
-
-  const heartbeat = setInterval(
-    () =>
-      recordRunHeartbeat(db, runId, totalsOf(report)).catch(
-        logWarning(context, "The sweep's progress was not recorded"),
-      ),
-    RUN_HEARTBEAT_INTERVAL,
-  ).unref();
-  try {
-    await recordPolicy(context, request);
-    await runSweepSteps(context, { ...request, rules, threadIds, where }, options, layouts, report);
-  } catch (error) {
-    report.error ??= toProblem(error);
-  }
-  await publishJournal(context).catch((error: unknown) => {
-    report.error ??= toProblem(error);
-  });
-  clearInterval(heartbeat);
-  if (report.error) report.stopped = "error";
-  report.seconds = Math.round(performance.now() - started) / 1000;
-  const nightly = isNightly(request, report);
-  await finishRun(db, runId, totalsOf(report), describeSweepError(report), nightly).catch(
-    logWarning(context, "The run was not recorded"),
-  );
-  await notify(context, { event: "sweep", error: describeSweepError(report), totals: totalsOf(report), nightly });
+  const report = await started.withHeartbeat(HEARTBEAT_INTERVAL, () => runSweep(started, request, prepared, options));
+  await endSweepHere(context, started, request, { report });
   return report;
+}
+
+/** Throws what the database alone has against a sweep. Changes nothing, and needs no store. */
+export async function checkSweep(context: Context, request: ArchiveRequest): Promise<CheckedSweep> {
+  const { db } = context;
+  const hasCatalog = (await catalogVersion(db)) > 0;
+  if (hasCatalog) await requireCatalog(context);
+  const schemas = await sweptSchemas(context, request.schemas);
+  const layouts = await checkBeforeArchiving(context, schemas, request.mode ?? "archive");
+  const where = cleanWhere(request.where);
+  const threadIds = await checkIdsAndKeys(context, layouts, { threadIds: request.threadIds, where }, hasCatalog);
+  return { layouts, absent: await absentThreads(db, { layouts, threadIds }), threadIds, where };
 }
 
 /** Everything that can refuse comes before `claimStore`, which is the first thing to write. */
 export async function prepareSweep(context: Context, request: ArchiveRequest): Promise<PreparedSweep> {
-  const { db } = context;
-  const [layouts] = await Promise.all([
-    checkBeforeArchiving(context, await sweptSchemas(context, request.schemas), request.mode ?? "archive"),
-    context.store(),
-  ]);
-  const hasCatalog = (await catalogVersion(db)) > 0;
-  if (hasCatalog) await requireCatalog(context);
-  const where = cleanWhere(request.where);
-  const threadIds = await checkIdsAndKeys(context, layouts, { threadIds: request.threadIds, where }, hasCatalog);
-  const absent = await absentThreads(db, { layouts, threadIds });
+  const [checked] = await Promise.all([checkSweep(context, request), context.store()]);
   const rules = await requireEncryptionAndLock(context, request.rules);
   await claimStore(context, { sweeps: true });
-  return { layouts, absent, rules, threadIds, where };
+  return { ...checked, rules };
+}
+
+/** Never throws. The job's heartbeats carry the totals so far. */
+export async function runSweep(
+  job: ActiveJob<SweepJob>,
+  request: ArchiveRequest,
+  { layouts, absent, ...prepared }: PreparedSweep,
+  options: ArchiveOptions,
+): Promise<SweepReport> {
+  const { context } = job;
+  const started = performance.now();
+  const report = structuredClone(options.resume?.report) ?? emptyReport(request.mode ?? "archive");
+  const schema = layouts[0]?.schema ?? context.settings.schema;
+  if (!options.resume) for (const outcome of absent) addOutcome(report, schema, outcome);
+  try {
+    await recordPolicy(context, request);
+    const reportProgress = await createProgressReporter(context, { ...request, ...prepared }, options, layouts, report);
+    const onChange = (): void => {
+      job.latest.totals = totalsOf(report);
+      reportProgress();
+    };
+    onChange();
+    await runSweepSteps(context, { ...request, ...prepared }, { ...options, onChange }, layouts, report);
+  } catch (error) {
+    stopForError(report, error);
+  }
+  await publishJournal(context).catch((error: unknown) => stopForError(report, error));
+  if (report.error) report.stopped = "error";
+  report.seconds = Math.round(performance.now() - started) / 1000;
+  return report;
 }
 
 async function runSweepSteps(
   context: Context,
   request: ArchiveRequest & { rules: ArchiveRules },
-  options: ArchiveOptions,
+  options: ArchiveOptions & { onChange(): void },
   layouts: Layout[],
   report: SweepReport,
 ): Promise<void> {
@@ -171,7 +162,7 @@ async function runSweepSteps(
         limit: request.limit ?? Infinity,
         pace: request.pace ?? "full",
         runBatch: options.runBatch ?? ((job) => archiveBatch(context, job)),
-        onChange: await createProgressReporter(context, request, options, layouts, report),
+        onChange: options.onChange,
       },
       report,
     );
@@ -193,18 +184,13 @@ async function runSweepSteps(
   }
 }
 
-/** Whether the sweep pings the heartbeat. A copy, a trim or a few named threads must not hide that the full sweeps have stopped. */
-function isNightly({ threadIds, where }: ArchiveRequest, { mode, stopped }: SweepReport): boolean {
-  return mode === "archive" && !threadIds && !where && stopped !== "signal";
-}
-
 /** What a run wrote back after an erasure must not wait for the next `expire`, nor be archived. */
 async function eraseAllLateWrites(context: Context, schemas: string[], report: SweepReport): Promise<void> {
   const erasing = { salt: (await requireStoreIdentity(context)).salt, dryRun: false };
   for (const thread of await findLateWrittenThreads(context, schemas)) {
     for (const { outcome, problem } of await eraseLateWrites(context, thread, erasing)) {
       if (outcome === "failed" && problem)
-        addUnfinishedThread(report, thread.schema, { result: "failed", threadId: thread.threadId, problem });
+        addOutcome(report, thread.schema, { result: "failed", threadId: thread.threadId, problem });
     }
   }
 }
@@ -240,8 +226,10 @@ async function createProgressReporter(
   let total = limit ?? threadIds?.length ?? 0;
   if (!limit && !threadIds) for await (const { ids } of threadIdPages(db, { layouts })) total += ids.length;
   return () => {
-    const done = report.archived + report.skipped + report.failed + (limit ? 0 : report.kept);
-    onProgress({ done, total: Math.max(done, total), bytes: report.sourceBytes });
+    const { archived: done, skipped, failed, kept } = report;
+    // The total is of the threads that may yet be archived, so it falls as others are kept.
+    const left = total - skipped - failed - (limit ? 0 : kept);
+    onProgress({ done, total: Math.max(done, left), bytes: report.sourceBytes });
   };
 }
 

@@ -90,8 +90,13 @@ test("the history has each run, its outcome and its totals, and names no thread"
   await recordKilledRun(db, "trim");
   const history = await runs(context, 10);
   expect(history).toMatchObject([
-    { mode: "trim", outcome: "killed" },
-    { mode: "archive", outcome: "failed", error: "1 of its threads failed", totals: { archived: 1, failed: 1 } },
+    { mode: "trim", outcome: "killed", status: "failed" },
+    {
+      mode: "archive",
+      outcome: "failed",
+      error: expect.stringMatching(/^1 of its threads failed: .*"feedback"/),
+      totals: { archived: 1, failed: 1 },
+    },
     { mode: "copy", actor: "tester", outcome: "done", totals: { archived: 2 } },
   ]);
   expect(JSON.stringify(history)).not.toContain("example.com");
@@ -163,7 +168,7 @@ describe("the heartbeat and the webhook", () => {
 
     const causes = [
       /1 of its threads failed/,
-      /could not start/,
+      /There is no thread \[thread\]/,
       /permission denied/,
       /paused.*‹!channel›/,
       /refused the connection/,

@@ -62,7 +62,7 @@ test("only a full sweep with no failure counts as the last successful one", asyn
   expect(never.sweep_due_timestamp_seconds).toBeCloseTo(Date.now() / 1000 + DAY, -3);
 
   await archive(context, { ...EVERYTHING, limit: 1 });
-  await db.admin("update coldthread.runs set started_at = '2026-03-03T02:30:01Z', finished_at = '2026-03-03T03:00Z'");
+  await db.admin("update coldthread.jobs set started_at = '2026-03-03T02:30:01Z', finished_at = '2026-03-03T03:00Z'");
   const success = Date.parse("2026-03-03T03:00Z") / 1000;
   expect(await scrape()).toMatchObject({ last_successful_sweep_timestamp_seconds: success, last_sweep_cut_short: 1 });
 
@@ -100,10 +100,9 @@ test("restores are counted by result, and timed if they restored", async () => {
 
 test.each(BACKENDS)("jobs that wait in %s are counted", async (backend) => {
   const { context } = await deployment(backend, []);
-  const queues = await queuesOf(context);
-  const order = { author: context.author, request: { threadIds: ["a"] } };
-  await queues.restores.add("now", { order });
-  await queues.restores.add("later", { order }, { delay: 600_000 });
+  const { queues } = await queuesOf(context);
+  await queues.deliver("restore", "now", 0);
+  await queues.deliver("restore", "later", 600_000);
   expect(samples(await metricsOf(context))).toMatchObject({
     'queue_jobs{queue="restores",state="waiting"}': 1,
     'queue_jobs{queue="restores",state="delayed"}': 1,

@@ -136,7 +136,7 @@ export function missSchedules(db: Database, days: number, name?: string) {
 
 /** As if every sweep that archived had ended so many days ago, and left tables of that size. */
 export function backdateSweeps(db: Database, days: number, bytesAfter: number) {
-  return db.admin(`update coldthread.runs set finished_at = now() - interval '${24 * days} hours',
+  return db.admin(`update coldthread.jobs set finished_at = now() - interval '${24 * days} hours',
     totals = jsonb_set(totals, '{disk,bytesAfter}', '${bytesAfter}') where mode = 'archive'`);
 }
 
@@ -157,12 +157,12 @@ export const reopenIntents = ({ db }: Context) => db.query("update coldthread.in
 
 /** The run of a sweep whose process died an hour ago. */
 export function recordKilledRun(db: Database, mode: string) {
-  return db.admin("insert into coldthread.runs (mode, actor, seen_at) values ($1, 'gone', now() - interval '1 hour')", [
-    mode,
-  ]);
+  const sql = `insert into coldthread.jobs (id, kind, run, mode, actor, status, seen_at)
+    select 'killed', 'sweep', coalesce(max(run), 0) + 1, $1, 'gone', 'running', now() - interval '1 hour' from coldthread.jobs`;
+  return db.admin(sql, [mode]);
 }
 
-export const forbidRecordingRuns = (db: Database) => db.admin("revoke insert on coldthread.runs from archiver");
+export const forbidRecordingRuns = (db: Database) => db.admin("revoke insert on coldthread.jobs from archiver");
 
 export const forbidReadingHolds = (db: Database) => db.admin("revoke select on coldthread.holds from reader");
 

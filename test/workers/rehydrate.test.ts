@@ -7,7 +7,7 @@ import { pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import { coldStorage, startStoreProxy } from "../support/store-proxy.js";
 import { hasServer, s3Target } from "../support/stores.js";
-import { BACKENDS, deployment, onDownload, queuesOf, startWorker, until } from "./support.js";
+import { BACKENDS, deployment, onDownload, startWorker, until } from "./support.js";
 
 describe.each(BACKENDS)("on %s", (backend) => {
   it.skipIf(!hasServer("seaweedfs"))("answers at once, waits for a thaw, finishes, and leaves no job", async () => {
@@ -21,7 +21,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     const { key } = await show(context, "cold");
     const glacier = coldStorage((asked) => asked.endsWith(key));
     proxy.hook = mustInject(glacier.hook);
-    const worker = await startWorker(context, { thaw: 20, tick: 100, collect: 10 });
+    const worker = await startWorker(context, { thaw: 20, tick: 100, collect: 1000 });
 
     const answer = await restoreOnQueue(context, { all: true });
     expect(answer).toMatchObject({ restored: 1, failures: [{ threadId: "cold", exitCode: 6 }] });
@@ -31,8 +31,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     await until(() => worker.logged("Restore finished").length);
     expect(worker.logged("Restore finished")).toMatchObject([{ restored: 2, skipped: 0, failed: 0 }]);
     expect(await dumpRows(db)).toEqual(before);
-    const queues = await queuesOf(context);
-    await until(async () => (await queues.jobs()).length === 0);
+    await until(async () => (await db.admin("select from coldthread.jobs where kind = 'restore'")).length === 0);
   });
 
   it("retries a read that failed, and not an archive that is damaged", async () => {

@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { archive, archiveOnQueue, pause, restore, restoreOnQueue, show } from "../../src/index.js";
+import { archive, archiveOnQueue, pause, restore, restoreOnQueue, runs, show } from "../../src/index.js";
 import { archivedIds } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING } from "../support/coldthread.js";
@@ -53,7 +53,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
       outcomes.push(await get(context, { where: { unindexed: "x" } }).catch(toProblem));
       await pause(context, "incident");
       outcomes.push(await put(context, EVERYTHING).catch(toProblem));
-      if (queued) expect(await (await queuesOf(context)).jobs()).toEqual([]);
+      outcomes.push((await runs(context)).map(({ status }) => status));
       const varying = ["seconds", "backedOffSeconds", "disk", "storedBytes", "sourceBytes", "freedBytes", "message"];
       const steady = (key: string, value: { threadId: string }[]) =>
         varying.includes(key)
@@ -77,12 +77,13 @@ describe.each(BACKENDS)("on %s", (backend) => {
       { restored: 1, failures: [{ exitCode: 3 }, { exitCode: 5 }] },
       { exitCode: 2 },
       { exitCode: 4 },
+      ["paused", "failed", "done", "partial", "done"],
     ]);
   });
 
   it("says that no worker is running, withdraws a job on Ctrl-C, and runs another when one starts", async () => {
     const made = await deployment(backend, ids(2));
-    const queues = await queuesOf(made.context);
+    const { queues } = await queuesOf(made.context);
     const { context, logged } = recording(made.context);
     const interrupt = new AbortController();
     const withdrawn = archiveOnQueue(context, { ...EVERYTHING, threadIds: ["t00"] }, { signal: interrupt.signal });
@@ -93,6 +94,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     await startWorker(made.context);
     expect(await patient).toMatchObject({ archived: 1 });
     expect(await archivedIds(made.db)).toEqual(["t01"]);
-    await until(() => queues.sweeps.hasWorkers());
+    expect((await runs(context)).map(({ status }) => status).sort()).toEqual(["done", "partial"]);
+    expect(await queues.hasWorkers()).toBe(true);
   });
 });

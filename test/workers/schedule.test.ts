@@ -1,6 +1,9 @@
 import { fileURLToPath } from "node:url";
 import { describe, expect, it } from "vitest";
+import { submitJob } from "../../src/core/jobs.js";
 import { archive, runs, show } from "../../src/index.js";
+import { judgeSweeps } from "../../src/monitoring/sweep-health.js";
+import { sweepOrder } from "../../src/sweep/record.js";
 import { archivedIds, daysAgo, missSchedules, setArchiveTimes } from "../support/catalog.js";
 import { EVERYTHING, HOUR } from "../support/coldthread.js";
 import { pathOf, RUINS } from "../support/objects.js";
@@ -51,25 +54,28 @@ describe.each(BACKENDS)("on %s", (backend) => {
     await until(() => first.logged("Stopping").length);
     held.open();
     await stopped;
-    const [job] = await queues.sweeps.all();
-    const envelope = JSON.parse(job.data.json);
-    expect(envelope.order.request.pace).toBe("gentle");
-    envelope.state.startedAt -= HOUR;
-    await job.updateData({ json: JSON.stringify(envelope) });
+    expect(await queues.jobs("sweep")).toMatchObject([{ request: { pace: "gentle" } }]);
+    await db.admin("update coldthread.jobs set started_at = started_at - interval '1 hour'");
     const workers = await Promise.all([0, 1].map(() => startWorker(sibling(context), { tick: 50 })));
     const finished = () => workers.flatMap(({ logged }) => logged("Sweep finished"));
     await until(async () => finished().length && (await queues.jobs()).length === 0);
     expect(finished()).toMatchObject([{ archived: 1, stopped: "time" }]);
 
-    // A worker that read the timetable just before the slot was settled adds its job late.
-    await queues.sweeps.add("scheduled", { order: envelope.order });
-    await until(() => queues.sweeps.isIdle());
+    expect(await runs(context)).toMatchObject([{ status: "partial", totals: { archived: 1 } }]);
+    expect(await judgeSweeps(context.db, context.settings)).toMatchObject({ state: "partial", severity: "warning" });
+
+    // A worker that read the schedule just before the slot had its job submits one late.
+    const [{ slot }] = await runs(context);
+    const late = { ...sweepOrder(context.settings, {}), key: `sweep at ${schedule.cron} UTC`, slot };
+    await submitJob(context, late, queues.queues);
+    expect(await runs(context)).toHaveLength(1);
     expect(await archivedIds(db)).toEqual(["t00"]);
 
     await missSchedules(db, 3);
-    await until(async () => finished().length === 2 && (await queues.sweeps.isIdle()));
+    await until(async () => finished().length === 2 && (await queues.jobs()).length === 0);
     expect(await archivedIds(db)).toEqual(ids(3));
     expect(workers.flatMap(({ logged }) => logged("Sweep started"))).toHaveLength(1);
+    expect(await judgeSweeps(context.db, context.settings)).toMatchObject({ state: "late", run: { status: "done" } });
   });
 
   it("starts no scheduled sweep while the last is running", async () => {

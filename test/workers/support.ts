@@ -1,4 +1,5 @@
 import { vi } from "vitest";
+import { readUnfinishedJobs } from "../../src/catalog/jobs.js";
 import type { Context, SettingsInput } from "../../src/index.js";
 import { createContext, init, runWorker } from "../../src/index.js";
 import { onCleanup } from "../support/cleanup.js";
@@ -70,9 +71,12 @@ export async function queuesOf(context: Context) {
   await init(context);
   const queues = await openQueues(context);
   onCleanup(() => queues.close());
-  const { sweeps, batches, restores } = queues;
-  const jobs = async () => (await Promise.all([sweeps.all(), batches.all(), restores.all()])).flat();
-  return { ...queues, jobs };
+  /** What BullMQ has in one queue. */
+  const delivered = (name: string) => queues.use(name, (queue) => queue.getJobs());
+  /** The records of unfinished jobs. */
+  const jobs = (...kinds: string[]) =>
+    readUnfinishedJobs(context.db, kinds.length > 0 ? kinds : ["sweep", "batch", "restore"]);
+  return { queues, delivered, jobs };
 }
 
 /** Calls `act` before each read of an archive through these contexts. What it throws is the store's failure. */

@@ -1,13 +1,13 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { describe, expect, it, vi } from "vitest";
-import { archive, archiveOnQueue, RefusedError, restoreOnQueue, UnavailableError } from "../../src/index.js";
+import { describe, expect, it } from "vitest";
+import { archive, archiveOnQueue, RefusedError, restoreOnQueue, runs, UnavailableError } from "../../src/index.js";
 import { afterNextRead } from "../langgraph/support.js";
 import { archivedIds, CATALOG_SQL } from "../support/catalog.js";
-import { onCleanup } from "../support/cleanup.js";
 import { EVERYTHING } from "../support/coldthread.js";
+import { hold } from "../support/compliance.js";
 import { ANY_KEY, aroundStore, connect } from "../support/interference.js";
-import { loadThreadFromFile, Throttle } from "../support/internals.js";
+import { loadThreadFromFile } from "../support/internals.js";
 import { withRedis } from "../support/launch/redis.js";
 import { pathOf } from "../support/objects.js";
 import { temporaryFolder } from "../support/stores.js";
@@ -25,37 +25,32 @@ import {
 } from "./support.js";
 
 describe.each(BACKENDS)("on %s", (backend) => {
-  it("shares a sweep between workers, under one limit on batches and one on bytes", async () => {
-    const limits = { concurrency: 2, batchThreads: 1, bytesPerSecond: "1MB" };
+  it("shares a sweep between workers, under one limit on batches", async () => {
+    const limits = { concurrency: 2, batchThreads: 1 };
     const { context } = await deployment(backend, ids(6), { limits });
-    const take = vi.spyOn(Throttle.prototype, "take");
-    onCleanup(() => take.mockRestore());
-    const queues = await queuesOf(context);
+    const { queues, delivered } = await queuesOf(context);
     const [first, second] = [gate(), gate()];
     await onDownload(context, first.pass);
     await startWorker(context);
     // Two batches of another sweep fill the first worker, so that it can lead the next sweep but run none of it.
     const filler = archiveOnQueue(context, { ...EVERYTHING, threadIds: ["t00", "t01"] });
     await until(() => first.waiting === 2);
-    take.mockClear();
     // That worker keeps its two places, and the next sweep allows four in all.
     context.settings.limits.concurrency = 4;
     const report = archiveOnQueue(context, { ...EVERYTHING, threadIds: ids(6).slice(2) });
-    await until(async () => (await queues.batches.all()).length === 6);
+    await until(async () => (await delivered("batches")).length === 6);
     const helpers = [sibling(context), sibling(context)];
     await onDownload(helpers, second.pass);
     for (const helper of helpers) await startWorker(helper);
     await until(() => second.waiting >= 2);
-    expect(await queues.batches.countUnfinished()).toEqual({ active: 4, waiting: 2, delayed: 0 });
+    const counts = await queues.use("batches", (queue) => queue.getJobCounts("active", "waiting"));
+    expect(counts).toMatchObject({ active: 4, waiting: 2 });
+    for (const job of [...(await delivered("batches")), ...(await delivered("sweeps"))]) expect(job.data).toEqual({});
     second.open();
     expect(await report).toMatchObject({ archived: 4, failed: 0 });
     expect([first.waiting, second.waiting]).toEqual([2, 4]);
     first.open();
     await filler;
-    // All four batches were paid for at one throttle. Those without a signal pace a single thread's stream.
-    const throttles = take.mock.contexts.filter((_, call) => take.mock.calls[call][1]);
-    expect(throttles).toHaveLength(4);
-    expect([...new Set(throttles)]).toMatchObject([{ bytesPerSecond: 1e6 }]);
   });
 
   it("restores while a sweep fills every place for batches", async () => {
@@ -121,6 +116,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     expect(await archivedIds(db)).toEqual(signal === "SIGTERM" ? ["t00"] : []);
     await startWorker(context, signal === "SIGKILL" ? { lock: 1000 } : {});
     expect(await report).toMatchObject({ archived: 3, skipped: 0, failed: 0, stopped: null });
+    expect(await runs(context)).toMatchObject([{ status: "done", totals: { archived: 3 } }]);
   });
 
   it("heals, soon after a sweep, a run that was in flight during it", async () => {
@@ -130,7 +126,7 @@ describe.each(BACKENDS)("on %s", (backend) => {
     afterNextRead(saver, () => archiveOnQueue(context, EVERYTHING));
     await agent.say("a", "second");
     expect((await agent.state("a")).notes).toBeUndefined();
-    const [soon, late] = (await queues.maintenance.all()).sort((a, b) => a.delay - b.delay);
+    const [soon, late] = (await queues.delivered("chores")).sort((a, b) => a.delay - b.delay);
     expect(soon.delay).toBeLessThanOrEqual(90_000);
     expect(late.delay).toBeGreaterThan(14 * 60_000);
     await soon.promote();
@@ -139,14 +135,34 @@ describe.each(BACKENDS)("on %s", (backend) => {
   });
 });
 
-it.skipIf(!BACKENDS.includes("redis"))("adds its job again when Redis loses it, unless it has a limit", async () => {
-  const { context } = await deployment("redis", ids(2));
-  const queues = await queuesOf(context);
-  const limited = archiveOnQueue(context, { ...EVERYTHING, limit: 1 }).catch((error) => error.message);
-  const report = archiveOnQueue(context, EVERYTHING);
-  await until(async () => (await queues.jobs()).length === 2);
-  await withRedis(context.settings.queueUrl, (redis) => redis.flushdb());
-  expect(await limited).toContain("has lost the job");
-  await startWorker(context);
-  expect(await report).toMatchObject({ archived: 2 });
+it.skipIf(!BACKENDS.includes("redis"))("loses no job with Redis, nor runs one twice", async () => {
+  const { context } = await deployment("redis", ids(3), { limits: { concurrency: 1, batchThreads: 1 } });
+  const { delivered } = await queuesOf(context);
+  const flush = () => withRedis(context.settings.queueUrl, (redis) => redis.flushdb());
+  const report = archiveOnQueue(context, { ...EVERYTHING, limit: 2 });
+  await until(async () => (await delivered("sweeps")).length === 1);
+  await flush();
+  const held = gate();
+  await onDownload(context, held.pass);
+  const worker = await startWorker(context, { tick: 50 });
+  await until(() => held.waiting);
+  await flush();
+  held.open();
+  expect(await report).toMatchObject({ archived: 2, skipped: 0, stopped: "limit" });
+  // Its lock has gone, which is no fault of Redis.
+  await until(() => worker.logged("A job is no longer this worker's").length);
+  expect(worker.logged("Cannot use Redis")).toEqual([]);
+});
+
+it("counts each thread once, from whichever of its places a sweep is carried on", async () => {
+  const { context } = await deployment("postgres", ids(8), { limits: { concurrency: 2, batchThreads: 2 } });
+  for (const id of ["t01", "t04", "t07"]) await hold(context, id);
+  // Batches only report here, so that every attempt finds the same threads.
+  const runBatch = async ({ threadIds }) => threadIds.map((id) => ({ result: "skipped", threadId: id, reason: "" }));
+  const places = [];
+  const onPlace = async (place) => void places.push(place);
+  const whole = { kept: 3, skipped: 5 };
+  expect(await archive(context, EVERYTHING, { runBatch, onPlace })).toMatchObject(whole);
+  expect(places).toHaveLength(3);
+  for (const resume of places) expect(await archive(context, EVERYTHING, { runBatch, resume })).toMatchObject(whole);
 });

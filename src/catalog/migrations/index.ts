@@ -9,6 +9,7 @@ import { savers } from "./008-savers.js";
 import { addresses } from "./009-addresses.js";
 import { throttle } from "./010-throttle.js";
 import { pauses } from "./011-pauses.js";
+import { jobs } from "./012-jobs.js";
 
 /** Migration N is entry N - 1. Add to the end; never change one that has been released. */
 export const MIGRATIONS: readonly string[] = [
@@ -23,4 +24,5 @@ export const MIGRATIONS: readonly string[] = [
   addresses,
   throttle,
   pauses,
+  jobs,
 ];

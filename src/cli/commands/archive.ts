@@ -1,11 +1,11 @@
 // The commands `archive`, `trim`, `forget` and `runs`.
 import { type Command, Option } from "commander";
 import { UsageError } from "../../base/errors.js";
-import { counted, HOW_TO_FREE_NEWEST_STATE, quoted } from "../../base/text.js";
-import type { Run } from "../../catalog/runs.js";
+import { counted, HOW_TO_FREE_NEWEST_STATE, printable, quoted } from "../../base/text.js";
+import type { FailureCause, Run } from "../../catalog/runs.js";
 import { PACES } from "../../settings/settings.js";
 import { formatDuration, formatSize, parseDuration } from "../../settings/units.js";
-import type { DiskReport, SweepReport } from "../../sweep/report.js";
+import type { DiskReport, SweepReport, ThreadsOfCause } from "../../sweep/report.js";
 import type { ArchiveRequest } from "../../sweep/sweep.js";
 import {
   type ChoiceFlags,
@@ -50,9 +50,7 @@ function sweepCommand(program: Command, name: string): Command {
     .option("--limit <count>", "take at most this many threads; the next run carries on", positiveInteger("--limit"))
     .option("--stop-after <duration>", "start no batch after this long; the next run carries on")
     .addOption(
-      new Option("--pace <pace>", "gentle takes one batch at a time and rests between them (default: full)").choices(
-        PACES,
-      ),
+      new Option("--pace <pace>", "gentle goes as fast as live reads stay fast (default: full)").choices(PACES),
     )
     .option("--queue", "have the workers do it, and wait for them")
     .addOption(new Option("--dry-run").hideHelp())
@@ -151,35 +149,56 @@ export function addForget(program: Command): void {
     });
 }
 
-const RUN_HEADINGS = ["RUN", "STARTED", "TOOK", "MODE", "OUTCOME", "ARCHIVED", "SKIPPED", "FAILED", "SIZE", "BY"];
+const RUN_HEADINGS = ["RUN", "STARTED", "TOOK", "MODE", "STATUS", "ARCHIVED", "SKIPPED", "FAILED", "SIZE", "BY"];
 const RUN_WIDTHS = [-4, 16, -9, 7, 7, -8, -7, -6, -8];
 
 export function addRuns(program: Command): void {
   program
     .command("runs")
-    .description("list past sweeps, newest first")
+    .argument("[run]", "one run's number, to see its failed threads by cause", positiveInteger("The run's number"))
+    .description("list sweeps, newest first, also those that could not start")
     .option("--limit <count>", "at most this many (default: 20)", positiveInteger("--limit"))
-    .addHelpText("after", examples("runs", "runs --limit 1 --json"))
-    .action(async (flags: { limit?: number }, command: Command) => {
-      const { runs } = await import("../../maintenance/stats.js");
-      const history = await withContext(command, (context) => runs(context, flags.limit));
+    .addHelpText("after", examples("runs", "runs 42", "runs --limit 1 --json"))
+    .action(async (id: number | undefined, flags: { limit?: number }, command: Command) => {
+      const { runs, runWithThreads } = await import("../../maintenance/stats.js");
+      const history = await withContext(command, async (context) =>
+        id === undefined ? runs(context, flags.limit) : [await runWithThreads(context, id)],
+      );
       if (wantsJson(command)) for (const run of history) await print(JSON.stringify(run));
       else if (history.length === 0) await print("No sweep has run yet.");
-      else
-        await print([RUN_HEADINGS, ...history.map(runCells)].map((cells) => formatRow(cells, RUN_WIDTHS)).join("\n"));
+      else {
+        const lines = history.flatMap((run) => [formatRow(runCells(run), RUN_WIDTHS), ...describeCauses(run)]);
+        await print([formatRow(RUN_HEADINGS, RUN_WIDTHS), ...lines].join("\n"));
+      }
     });
 }
 
-function runCells({ id, startedAt, finishedAt, mode, outcome, totals, actor, slot, error }: Run): string[] {
+function describeCauses({ id, causes }: { id: number; causes: (FailureCause & Partial<ThreadsOfCause>)[] }): string[] {
+  const lines = causes.flatMap(({ count, message, threads }) => [
+    `      ${counted(count, "thread")}: ${message}`,
+    ...(threads ?? []).map(({ schema, threadId }) => `        ${quoted(threadId)} in ${printable(schema)}`),
+    ...(threads && threads.length < count ? [`        and ${count - threads.length} not on record`] : []),
+  ]);
+  return causes[0] && !causes[0].threads ? [...lines, `      \`coldthread runs ${id}\` names them.`] : lines;
+}
+
+function runCells({ id, startedAt, finishedAt, mode, status, totals, actor, slot, ...run }: Run): string[] {
   const total = (name: string, format: (value: number) => string): string =>
     typeof totals?.[name] === "number" ? format(totals[name]) : "-";
-  const note = error ?? (totals?.stopped ? `stopped early (${totals.stopped})` : null);
+  // The lines below the row have the causes of failed threads.
+  const error = run.causes.length > 0 && totals?.stopped !== "error" ? null : run.error;
+  const note = [
+    error ?? (totals?.stopped ? `stopped early (${totals.stopped})` : null),
+    run.waitingSince ? "waiting for a worker" : run.retryAt && `next attempt at ${formatTime(run.retryAt)}`,
+  ]
+    .filter(Boolean)
+    .join("; ");
   return [
     String(id),
     formatTime(startedAt),
     finishedAt ? formatDuration(finishedAt.getTime() - startedAt.getTime()) : "-",
     mode,
-    outcome,
+    status,
     ...["archived", "skipped", "failed"].map((name) => total(name, (count) => count.toLocaleString("en-US"))),
     total("sourceBytes", formatSize),
     `${actor}${slot ? ", on schedule" : ""}${note ? `: ${note}` : ""}`,

@@ -1,11 +1,10 @@
 import type { JobTracker } from "../../../workers/job-tracker.js";
-import { cronTimes } from "../../../workers/schedule.js";
 import { sleep } from "../../base/retry.js";
 import { counted } from "../../base/text.js";
 import { type Pause, readPauses } from "../../catalog/control.js";
 import { countHolds } from "../../catalog/holds.js";
 import { countDamaged } from "../../catalog/listing.js";
-import { lastScheduledSweep, type Run, readRuns } from "../../catalog/runs.js";
+import { readRuns } from "../../catalog/runs.js";
 import { pendingErasures } from "../../compliance/erase-pending.js";
 import type { Context } from "../../core/context.js";
 import { databaseTime } from "../../db/database.js";
@@ -16,6 +15,7 @@ import {
   readSizeHistory,
 } from "../../maintenance/overview-figures.js";
 import { METRICS_TYPE } from "../../monitoring/monitor.js";
+import { judgeSweeps } from "../../monitoring/sweep-health.js";
 import { HOUR, SECOND } from "../../settings/units.js";
 import { findSweepObstacles, nextSweepTime } from "../../sweep/plan.js";
 import type { Attention } from "../api/overview.js";
@@ -52,7 +52,7 @@ export function overviewHandlers(
         pause: pauses[0] ?? null,
         pauses,
         holds: await countHolds(db, settings.schemas),
-        attention: await findWhatNeedsAttention(context, jobs, refresher, lastSweep, pauses),
+        attention: await findWhatNeedsAttention(context, jobs, refresher, pauses),
       };
     },
   };
@@ -62,7 +62,6 @@ async function findWhatNeedsAttention(
   context: Context,
   jobs: JobTracker,
   refresher: OverviewRefresher,
-  lastSweep: Run | null,
   pauses: Pause[],
 ): Promise<Attention[]> {
   const found: Attention[] = [];
@@ -71,11 +70,8 @@ async function findWhatNeedsAttention(
   };
   const damaged = await countDamaged(context.db);
   if (damaged > 0) add("damage", "error", `The last check found damage in ${counted(damaged, "archive")}.`);
-  if (lastSweep?.outcome === "failed") add("sweep-failed", "error", `The last sweep failed: ${lastSweep.error}`);
-  if (lastSweep?.outcome === "killed") add("sweep-failed", "warning", "The last sweep was cut short.");
-  if (lastSweep?.outcome !== "running" && (await isSweepOverdue(context))) {
-    add("sweep-overdue", "error", "A scheduled sweep is more than an hour late.");
-  }
+  const { state, severity, message } = await judgeSweeps(context.db, context.settings);
+  if (severity) add(state === "failed" ? "sweep-failed" : "sweep-overdue", severity, message);
   const obstacles = await refresher.sweepObstacles();
   for (const obstacle of obstacles) add("cannot-sweep", "error", `No sweep can start. ${obstacle}`);
   if (refresher.failure && obstacles.length === 0) {
@@ -93,13 +89,6 @@ async function findWhatNeedsAttention(
   const pending = Object.values(await pendingErasures(context)).flat().length;
   if (pending > 0) add("erasures-pending", "warning", `${counted(pending, "erasure")} could not be finished yet.`);
   return found;
-}
-
-async function isSweepOverdue({ db, settings: { schedule } }: Context): Promise<boolean> {
-  const lastScheduled = schedule && (await lastScheduledSweep(db));
-  if (!schedule || !lastScheduled) return false;
-  const due = cronTimes(schedule.cron, schedule.timezone).next(lastScheduled.getTime());
-  return (await databaseTime(db)).getTime() - due > HOUR;
 }
 
 const CHECK_EVERY = 15 * SECOND;
