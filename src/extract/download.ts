@@ -39,7 +39,7 @@ export async function downloadExtract(
     parts.push(builder.counts());
     for (const table of TABLES) {
       const content = builder.encode(format, table);
-      await addFile(sink, tableFile(table, parts.length, format), content);
+      await addFile(sink, tableFile({ id, format }, table, parts.length), content);
       totals.bytes += content.length;
     }
     builder = new PartBuilder();

@@ -76,6 +76,7 @@ interface Run {
   context: Context;
   folder: ExtractFolder;
   reader: ExtractReader;
+  watch: Watch;
 }
 
 const DIGESTS_PER_QUERY = 1000;
@@ -121,7 +122,7 @@ export async function extract(context: Context, request: ExtractRequest, watch: 
       });
       if (folder.journalMayDiffer && state !== fresh) await reconcileJournal(context, folder);
       const reader = new ExtractReader(context, { id: state.id, salt }, watch);
-      const outcome = await update({ context, folder, reader }, selection);
+      const outcome = await update({ context, folder, reader, watch }, selection);
       const { failed, failures } = reader.unfinished;
       if (outcome.finished) await folder.finish({ failed, unlabelled: outcome.unlabelled });
       const counts = { ...folder.totals, read: reader.read, removed, failed, failures };
@@ -186,7 +187,8 @@ async function removeThreads(folder: ExtractFolder, digests: Set<string>): Promi
 }
 
 async function planUpdate(run: Run, selections: SchemaSelection[]): Promise<Plan> {
-  const { context, folder, reader } = run;
+  const { context, folder, reader, watch } = run;
+  let compared = 0;
   const plan: Plan = { gone: new Set(folder.threads.keys()), changed: new Set(), added: new Map(), unlabelled: 0 };
   const seen = new Set<string>();
   const compare = (selection: SchemaSelection, { summary, version }: CurrentThread): void => {
@@ -208,6 +210,8 @@ async function planUpdate(run: Run, selections: SchemaSelection[]): Promise<Plan
       const known = groupBy(page, (thread) => folder.threads.has(reader.digestOf(thread)));
       added.push(...(known.get(false) ?? []).map(({ threadId }) => threadId));
       for (const thread of await reader.versionsOf(selection.source, known.get(true) ?? [])) compare(selection, thread);
+      compared += page.length;
+      watch.onProgress?.({ done: compared, total: null, bytes: 0 });
     }
   }
 
@@ -224,9 +228,10 @@ async function planUpdate(run: Run, selections: SchemaSelection[]): Promise<Plan
       const { selected, unlabelled } = await matchThreads(context, selection, wanted);
       for (const thread of await reader.versionsOf(selection.source, selected)) compare(selection, thread);
       if (unlabelled === 0) continue;
-      for (const { summary } of await describeThreads(context, selection.source, wanted, Object.keys(where ?? {}))) {
+      const described = await describeThreads(context, selection.source, wanted, Object.keys(where ?? {}));
+      for (const { summary, labels } of described) {
         const earlier = folder.threads.get(reader.digestOf(summary)) as ThreadVersion;
-        const unjudged = ["unlabelled", "unread"].includes(matchLabels(summary, where));
+        const unjudged = ["unlabelled", "unread"].includes(matchLabels(labels, where));
         if (unjudged && !hasLostItsStart(earlier, summary.firstActivity)) plan.gone.delete(earlier.digest);
       }
     }

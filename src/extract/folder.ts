@@ -19,13 +19,16 @@ import { COLUMNS, type Row, TABLES, type Table } from "./tables.js";
 const STATE_FILE = "extract.json";
 /** Has each part's list of threads, and files that are not yet committed. Engines pass over a name with a dot. */
 const OWN_FOLDER = ".extract";
-const PART_FILE = /^part-\d+\./;
 /** An extract has conversations, so only the user who made it may read it. */
 export const PRIVATE_FOLDER = { recursive: true, mode: 0o700 } as const;
 const PRIVATE_FILE = 0o600;
 /** A part's files: one for each table, and the `ThreadVersion` of each row of `threads`. */
 const FILES = [...TABLES, "versions"] as const;
 type PartFile = (typeof FILES)[number];
+/** With any id: `rm -r folder/*` leaves these behind, and the next run then begins a new extract. */
+const STAGED_FILE = new RegExp(`^part-\\d{6,}-[0-9a-f]{8}\\.(${FILES.join("|")})$`);
+/** A commit takes longer the more parts there are, so a large extract commits this share of them at once. */
+const SHARE_PER_COMMIT = 0.02;
 
 const count = z.int().min(0);
 const partSchema = z.object({
@@ -162,9 +165,10 @@ export class ExtractFolder {
     if (this.building.builder.fill >= 1) await this.stage();
   }
 
-  /** Waits for more threads while those that were added would fill less of a part than `minFill`. */
+  /** Waits for more threads while those that were added would fill fewer parts than `minFill`. */
   async commit(minFill = 0): Promise<void> {
-    if (this.staged.length === 0 && this.building.builder.fill < minFill) return;
+    const scale = Math.max(1, Math.ceil(this.parts.length * SHARE_PER_COMMIT));
+    if (this.staged.length + this.building.builder.fill < minFill * scale) return;
     const kept = this.parts.filter(({ number }) => !this.taken.has(number));
     // Engines fail on a pattern that matches no file, so an empty extract has one empty part.
     if (this.building.versions.length > 0 || kept.length + this.staged.length === 0) await this.stage();
@@ -190,7 +194,7 @@ export class ExtractFolder {
     const part = { number: this.state.nextPart++, fill: builder.fill, bytes: 0, counts: builder.counts(), sha256 };
     for (const file of FILES) {
       const content = file === "versions" ? JSON.stringify(versions) : builder.encode(this.state.format, file);
-      await writeDurably(join(this.path, stagedFile(part, file)), content);
+      await writeDurably(join(this.path, this.stagedFile(part, file)), content);
       sha256[file] = checksum(content);
       if (file !== "versions") part.bytes += content.length;
     }
@@ -211,14 +215,16 @@ export class ExtractFolder {
   /** Deletes the parts that are not listed, and only then moves in those that are, so that no row is ever there twice. */
   private async settle(): Promise<void> {
     const places = new Map(
-      this.parts.flatMap((part) => FILES.map((file) => [stagedFile(part, file), this.placeOf(part, file)] as const)),
+      this.parts.flatMap((part) =>
+        FILES.map((file) => [this.stagedFile(part, file), this.placeOf(part, file)] as const),
+      ),
     );
     const wanted = new Set([...places].flat());
     const present: string[] = [];
-    for (const folder of [...TABLES, OWN_FOLDER]) {
+    for (const folder of [...TABLES, OWN_FOLDER] as const) {
       await mkdir(join(this.path, folder), PRIVATE_FOLDER);
       for (const name of await readdir(join(this.path, folder)))
-        if (PART_FILE.test(name)) present.push(`${folder}/${name}`);
+        if (this.isOwnFile(folder, name)) present.push(`${folder}/${name}`);
     }
     for (const name of present) if (!wanted.has(name)) await rm(join(this.path, name));
     for (const name of present) {
@@ -229,7 +235,17 @@ export class ExtractFolder {
   }
 
   private placeOf(part: Part, file: PartFile): string {
-    return file === "versions" ? stagedFile(part, file) : tableFile(file, part.number, this.state.format);
+    return file === "versions" ? this.stagedFile(part, file) : tableFile(this.state, file, part.number);
+  }
+
+  private stagedFile({ number }: Part, file: PartFile): string {
+    return `${OWN_FOLDER}/${partName(this.id, number)}.${file}`;
+  }
+
+  /** No other file is ever deleted. */
+  private isOwnFile(folder: Table | typeof OWN_FOLDER, name: string): boolean {
+    if (folder === OWN_FOLDER) return STAGED_FILE.test(name);
+    return `${folder}/${name}` === tableFile(this.state, folder, Number(name.split("-")[1]));
   }
 
   /** Returns whether the part is sound. */
@@ -263,10 +279,6 @@ export class ExtractFolder {
     const content = await readFile(join(this.path, this.placeOf(part, file))).catch(nullIfMissing);
     return content && checksum(content) === part.sha256[file] ? content : null;
   }
-}
-
-function stagedFile({ number }: Part, file: PartFile): string {
-  return `${OWN_FOLDER}/${partName(number)}.${file}`;
 }
 
 function nameOf(row: { schema: string; thread_id: string }): ThreadName {

@@ -58,10 +58,11 @@ export function addCounts(counts: RowCounts[]): RowCounts {
   };
 }
 
-export function partName(number: number): string {
-  return `part-${String(number).padStart(6, "0")}`;
+/** Other programs name their files `part-…` too. The start of the extract's id tells its own from theirs. */
+export function partName(extractId: string, number: number): string {
+  return `part-${String(number).padStart(6, "0")}-${extractId.slice(0, 8)}`;
 }
 
-export function tableFile(table: Table, part: number, format: ExtractFormat): string {
-  return `${table}/${partName(part)}.${format}`;
+export function tableFile({ id, format }: { id: string; format: ExtractFormat }, table: Table, part: number): string {
+  return `${table}/${partName(id, part)}.${format}`;
 }

@@ -23,10 +23,12 @@ import { refuseIfRebuilding, requireStoreIdentity } from "../core/ownership.js";
 import { startThaw } from "../core/read-archive.js";
 import { matchThreads, openSelection, resolveThreads, type SchemaSelection, type Selection } from "../core/select.js";
 import type { Sql } from "../db/database.js";
-import { readDialogue } from "../replay/dialogue.js";
+import { dialogueOf, readDialogue } from "../replay/dialogue.js";
+import { readHistory } from "../replay/history.js";
 import { readEachThread, type ThreadOutcome } from "../replay/read-threads.js";
 import { ThreadRows } from "../replay/thread-rows.js";
 import { threadDigest } from "../store/layout.js";
+import { distinctCalls } from "./calls.js";
 import { type Rows, threadRow, threadRows, unreadThreadRows } from "./tables.js";
 
 /** Also how many thread locks one transaction holds. */
@@ -222,7 +224,8 @@ export class ExtractReader {
     earlier?: ExtractedThread,
   ): ExtractedThread {
     const { schema, threadId } = summary;
-    const dialogue = readDialogue(stored, { aesKey: this.context.settings.langgraphAesKey });
+    const history = readHistory(stored, { aesKey: this.context.settings.langgraphAesKey });
+    const dialogue = dialogueOf(history);
     const lacksKey = dialogue.reasons.some(({ code }) => code === "encrypted" || code === "wrong-key");
     if (lacksKey && earlier && !earlier.version.failedKey && earlier.rows.messages.length > 0) {
       throw new KeyError(`Thread ${quoted(threadId)} has changed, and its values no longer open`, {
@@ -230,7 +233,8 @@ export class ExtractReader {
       });
     }
     const failedKey = lacksKey ? this.keyHash : undefined;
-    return { schema, threadId, version: { ...version, failedKey }, rows: threadRows(summary, dialogue) };
+    const rows = threadRows(summary, dialogue, distinctCalls(history, dialogue));
+    return { schema, threadId, version: { ...version, failedKey }, rows };
   }
 
   private async noteFailure(

@@ -6,6 +6,7 @@ import { plainJson } from "../encodings/fold.js";
 import { messageText, speakerOf } from "../encodings/message-parts.js";
 import { textField, type Value } from "../encodings/value.js";
 import type { Dialogue, DialogueToolCall } from "../replay/dialogue.js";
+import type { DistinctCall } from "./calls.js";
 
 /** JSON is a `string` too: that is the one type for it that every engine reads, whatever shapes it takes. */
 export const COLUMNS = {
@@ -42,6 +43,8 @@ export const COLUMNS = {
     args: "string",
     result: "string",
     outcome: "string",
+    result_count: "integer",
+    edited_from: "string",
     call_id: "string",
     namespace: "string",
     superseded: "boolean",
@@ -67,7 +70,7 @@ export type Rows = { [T in Table]: Row<T>[] };
 /** What a cell costs in memory beside its text, roughly. */
 const CELL_BYTES = 16;
 
-export function threadRows(summary: ThreadSummary, dialogue: Dialogue): Rows {
+export function threadRows(summary: ThreadSummary, dialogue: Dialogue, calls: DistinctCall[]): Rows {
   const key = { schema: summary.schema, thread_id: summary.threadId };
   const positions = new Map(dialogue.messages.map((said, index) => [said, index + 1]));
   const reasons = dialogue.reasons.map(({ code }) => code);
@@ -84,13 +87,15 @@ export function threadRows(summary: ThreadSummary, dialogue: Dialogue): Rows {
       final,
       superseded,
     })),
-    tool_calls: dialogue.toolCalls.map((call) => ({
+    tool_calls: calls.map(({ call, editedFrom, results }) => ({
       ...key,
       position: positions.get(call.message) ?? null,
       at: toTime(call.time),
       name: toText(call.name),
       args: toJson(plainJson(call.args)),
       ...resultOf(call),
+      result_count: call.builtInResult === undefined ? results.size : 1,
+      edited_from: editedFrom === undefined ? null : toJson(plainJson(editedFrom)),
       call_id: toText(call.id),
       namespace: call.namespace,
       superseded: call.superseded,

@@ -1,15 +1,12 @@
 import { execFileSync } from "node:child_process";
 import { readFileSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { BaseChatModel } from "@langchain/core/language_models/chat_models";
-import { AIMessage, type BaseMessage, RemoveMessage } from "@langchain/core/messages";
-import { tool } from "@langchain/core/tools";
+import { RemoveMessage } from "@langchain/core/messages";
 import { MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import { createDeepAgent } from "deepagents";
 import fc from "fast-check";
 import { createAgent, humanInTheLoopMiddleware } from "langchain";
 import { expect, test } from "vitest";
-import { z } from "zod";
 import { decodeTable, encodeTable, FORMATS } from "../../src/extract/formats.js";
 import { toJson } from "../../src/extract/tables.js";
 import { extract } from "../../src/index.js";
@@ -21,37 +18,13 @@ import { archiveKeys, pathOf, RUINS } from "../support/objects.js";
 import { site, sweep, trim } from "../support/people.js";
 import { startServer } from "../support/serving.js";
 import { temporaryFolder } from "../support/stores.js";
+import { refundParts } from "./refunds.js";
 import { duckDb, idsIn, newFolder } from "./support.js";
-
-/** Refunds the amount that the user names. It hands a request that begins with "delegate" to a subagent. */
-class RefundModel extends BaseChatModel {
-  override bindTools = () => this;
-
-  _llmType() {
-    return "scripted";
-  }
-
-  async _generate(messages: BaseMessage[]) {
-    const { type, text } = messages.at(-1) as BaseMessage;
-    const call = text.startsWith("delegate")
-      ? { name: "task", args: { description: text.slice(9), subagent_type: "general-purpose" } }
-      : { name: "refund", args: { amount: Number(/\d+/.exec(text)?.[0]), note: "half \ud83d, \\ud83d and \0" } };
-    const message = new AIMessage(
-      type === "human" ? { content: "", tool_calls: [{ ...call, id: crypto.randomUUID() }] } : "Done \udc00\0.",
-    );
-    return { generations: [{ text: message.text, message }] };
-  }
-}
-
-const refund = tool(({ amount }) => (amount === 666 ? Promise.reject(new Error("no funds")) : `paid ${amount}`), {
-  name: "refund",
-  schema: z.object({ amount: z.number(), note: z.string() }),
-});
 
 test("the manual's questions, on what agents, Deep Agents and subgraphs wrote", async () => {
   const { context, app } = await site();
   const { wrapped: checkpointer } = await app();
-  const parts = { model: new RefundModel({}), tools: [refund] };
+  const { parts } = refundParts();
   const agents = {
     plain: createAgent({ ...parts, checkpointer }),
     deep: createDeepAgent({ ...parts, checkpointer }),
@@ -86,7 +59,7 @@ test("the manual's questions, on what agents, Deep Agents and subgraphs wrote", 
 
   const out = newFolder();
   const run = await runCli(["extract", "--out", out, "--json"], envOf(context));
-  expect([run.code, run.json()]).toMatchObject([5, { threads: 7, toolCalls: 9, failed: 1, incomplete: 1 }]);
+  expect([run.code, run.json()]).toMatchObject([1, { threads: 7, toolCalls: 9, failed: 1, incomplete: 1 }]);
   expect(run.stderr).toContain('"broken"');
   const manual = readFileSync("docs/sql.md", "utf8");
   const [views, ...questions] = [...manual.matchAll(/```sql\n(.*?)```/gs)].map(([, sql]) => sql);

@@ -1,9 +1,10 @@
 import { cpSync, existsSync, mkdirSync, readFileSync, rmSync, statSync, writeFileSync } from "node:fs";
-import { dirname, join } from "node:path";
+import { basename, dirname, join } from "node:path";
 import { afterEach, expect, test, vi } from "vitest";
 import { type Context, erasureReceipt, expire, extract, type Receipt, verifyJournal } from "../../src/index.js";
 import { CATALOG_SQL } from "../support/catalog.js";
-import { testContext } from "../support/coldthread.js";
+import { runCli } from "../support/cli.js";
+import { envOf, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, wholeDump } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import {
@@ -192,6 +193,56 @@ test("after a kill at any instant, the next run leaves each row once and nothing
     expect(Object.values(contentOf(folder)).join()).not.toContain("erased-");
   };
   for (const folder of instants) await recover(folder);
+});
+
+test("it writes again only the parts that changed, and leaves every file that is not its own", async () => {
+  const { db, agent } = await databaseWith("b-small");
+  // With its answer, this fills a part.
+  await agent.say("a-large", "x".repeat(4.5e6));
+  const context = testContext(db);
+  const [out, other] = [newFolder(), newFolder()];
+  await extract(context, { out, format });
+  await extract(context, { out: other, format, threadIds: ["b-small"] });
+  const [large, small] = filesUnder(join(out, "messages")).sort();
+  const { ino } = statSync(large);
+  const names = ["part-00000-c000.snappy.parquet", "part-000003.jsonl", `${basename(small)}.bak`, "notes.txt"];
+  const foreign = [...names, basename(filesUnder(join(other, "messages"))[0])].flatMap((name) =>
+    ["", "messages", ".extract"].map((folder) => join(out, folder, name)),
+  );
+  for (const path of foreign) writeFileSync(path, "");
+
+  await agent.say("b-small", "again");
+  expect(await extract(context, { out })).toMatchObject({ read: 1, threads: 2, messages: 6 });
+  expect([statSync(large).ino, existsSync(small)]).toEqual([ino, false]);
+  expect(foreign.filter((path) => !existsSync(path))).toEqual([]);
+  expect(rowsOf(out, "messages")).toHaveLength(6);
+});
+
+test("it takes every schema, masks credentials, and removes nothing of a schema that it cannot read", async () => {
+  const { db, context, app } = await site({ schemas: ["public", "tenant_*"], index: ["user_id", "api_key"] });
+  const [main, tenant] = [await app(), await app("tenant_b")];
+  await main.say("same", "in public", { user_id: "alice", api_key: "sk-secret" });
+  await tenant.say("same", "in the tenant", { user_id: "bob" });
+  const out = newFolder();
+  expect(await extract(context, { out, format })).toMatchObject({ threads: 2, unlabelled: 0 });
+  expect(rowsOf(out, "threads").map(({ schema, labels }) => [schema, JSON.parse(labels)])).toEqual([
+    ["public", { user_id: ["alice"], api_key: ["‹masked›"] }],
+    ["tenant_b", { user_id: ["bob"] }],
+  ]);
+  expect(JSON.stringify(contentOf(out))).not.toContain("sk-secret");
+  const cwd = dirname(out);
+  writeFileSync(join(cwd, "coldthread.yaml"), 'schemas: [public, "tenant_*"]');
+  const args = ["extract", "--out", "filtered", "--where", "api_key=sk-secret", "--json"];
+  const filtered = await runCli(args, envOf(context), { cwd });
+  expect([filtered.code, filtered.json()]).toMatchObject([0, { threads: 1, unlabelled: 1 }]);
+
+  await db.admin("alter table tenant_b.checkpoints enable row level security");
+  await expect(extract(context, { out })).rejects.toThrow("row-level security");
+  expect(textsIn(out, "same")).toHaveLength(4);
+  await db.admin("alter table tenant_b.checkpoints disable row level security");
+  await main.saver.deleteThread("same");
+  expect(await extract(context, { out })).toMatchObject({ read: 0, removed: 1 });
+  expect(textsIn(out, "same")).toEqual(["in the tenant", expect.any(String)]);
 });
 
 test("it refuses what would mix two extracts, and changes nothing", async () => {

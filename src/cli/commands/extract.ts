@@ -25,6 +25,8 @@ export function addExtract(program: Command): void {
         ...unlabelledLines(report.unlabelled, request.where),
       ]);
       reportProblems(report.failures);
+      // The folder has been changed, so no one thread's code, such as 2 or 4, may say that the run was refused.
+      if (report.failed > 0) process.exitCode = 1;
     });
 }
 
