@@ -4,7 +4,7 @@ import { entriesOf, field, isFields, tagged, textField, type Value } from "./val
 
 /** A picture or a file. It is either stored, as `base64`, or only referred to, by `location`. */
 export interface Attachment {
-  kind: "picture" | "audio" | "video" | "file" | "encoded data";
+  kind: "picture" | "audio" | "video" | "file" | "binary data";
   mediaType?: string | undefined;
   name?: string | undefined;
   base64?: string | undefined;
@@ -66,11 +66,13 @@ const NOT_BASE64 = /[^\w+/-]/g;
 /** Without a data URL or a known beginning, a shorter run is more likely an id that someone will look for. */
 const MIN_UNMARKED_LENGTH = 256;
 const MIN_WRAPPED_LINE = 60;
+/** Fewer numbers under the keys 0, 1, 2 are more likely counts, such as one for each minute. */
+const MIN_INDEXED_BYTES = 64;
 
 /** The picture or file that a content block, a data URL or stored bytes stand for. */
 export function attachmentOf(value: Value): Attachment | undefined {
-  const bytes = tagged(value, "bytes");
-  if (bytes) return stored(bytes.base64, "file");
+  const bytes = bytesAsBase64(value);
+  if (bytes !== undefined) return stored(bytes, "binary data");
   if (typeof value === "string") {
     const [only, ...others] = WHOLE_DATA_URL.test(value) ? splitAtBase64(value) : [];
     return typeof only === "object" && others.length === 0 ? only : undefined;
@@ -81,6 +83,25 @@ export function attachmentOf(value: Value): Attachment | undefined {
   const type = textField(value, "type") ?? (keys.length === 1 && isFields(field(value, keys[0] ?? "")) ? keys[0] : "");
   const kind = KIND_OF_BLOCK.get(type ?? "");
   return kind && attachmentOfBlock(value, type ?? "", kind);
+}
+
+function bytesAsBase64(value: Value): string | undefined {
+  const numbers = byteNumbers(value);
+  if (!numbers) return tagged(value, "bytes")?.base64;
+  return btoa(numbers.map((byte) => String.fromCharCode(byte)).join(""));
+}
+
+function isBytes(value: Value): boolean {
+  return tagged(value, "bytes") !== undefined || byteNumbers(value) !== undefined;
+}
+
+/** Within a message, JavaScript stores a Uint8Array as `{"0": 137, ...}`, and a Buffer as `{type, data}`. */
+function byteNumbers(value: Value): number[] | undefined {
+  if (!isFields(value)) return undefined;
+  const isIndexed = field(value, "0") !== undefined && field(value, String(MIN_INDEXED_BYTES - 1)) !== undefined;
+  const items = isIndexed ? Object.values(value) : field(value, "type") === "Buffer" && field(value, "data");
+  if (!Array.isArray(items) || (isIndexed && field(value, String(items.length - 1)) === undefined)) return undefined;
+  return items.every((item): item is number => typeof item === "number" && (item & 0xff) === item) ? items : undefined;
 }
 
 function attachmentOfBlock(block: Value, type: string, kind: Attachment["kind"]): Attachment | undefined {
@@ -98,18 +119,28 @@ function attachmentOfBlock(block: Value, type: string, kind: Attachment["kind"])
   const mediaType = text(KEYS.mediaType) ?? (format && family ? `${family}/${format}` : format);
   const name = text(KEYS.name);
   for (const source of all([...KEYS.data, ...KEYS.location])) {
-    const found = typeof source === "string" || tagged(source, "bytes") ? attachmentOf(source) : undefined;
+    const found = typeof source === "string" || isBytes(source) ? attachmentOf(source) : undefined;
     if (found?.base64 !== undefined) return { ...stored(found.base64, kind, found.mediaType ?? mediaType), name };
   }
   const data = text(KEYS.data);
-  if (data !== undefined && !/[^\w+/=\r\n-]/.test(data)) return { ...stored(data, kind, mediaType), name };
+  // A single word would pass for base64, so something else must say that it is.
+  const isEncoded = data !== undefined && (mediaType || actualType(data) || data.length >= MIN_UNMARKED_LENGTH);
+  if (isEncoded && !/[^\w+/=\r\n-]/.test(data)) return { ...stored(data, kind, mediaType), name };
   const location = text(KEYS.location) ?? (field(block, "source_type") === "id" ? textField(block, "id") : undefined);
-  return location === undefined ? undefined : { kind: kindOf(mediaType) ?? kind, mediaType, name, location };
+  if (location === undefined) return undefined;
+  const plainUrl = /^data:([^;,]{0,100})[^,]{0,100},/i.exec(location);
+  if (!plainUrl) return { kind: kindOf(mediaType) ?? kind, mediaType, name, location };
+  return { ...stored(percentToBase64(location.slice(plainUrl[0].length)), kind, plainUrl[1]), name };
 }
 
-/** Whether the object has no fields but those of a content block, so that describing it hides nothing. */
-export function isOnlyAttachment(value: Value): boolean {
-  return entriesOf(value).every(([key]) => BLOCK_KEYS.has(key));
+function percentToBase64(text: string): string {
+  const byte = (_: string, hex?: string): string => (hex ? String.fromCharCode(Number.parseInt(hex, 16)) : "?");
+  return btoa(text.replace(/%([\da-f]{2})|[^ -~]/gi, byte));
+}
+
+/** The fields of a block that its description does not account for. */
+export function otherFields(block: Value): [string, Value][] {
+  return isBytes(block) ? [] : entriesOf(block).filter(([key]) => !BLOCK_KEYS.has(key));
 }
 
 const BLOCK_KEYS = new Set([
@@ -174,7 +205,7 @@ export function splitAtBase64(text: string): (string | Attachment)[] {
     const [data, isUrl] = [text.slice(start, end), match[0] !== ""];
     if (isUrl ? data === "" : actualType(data) === undefined && !looksRandom(data)) continue;
     if (match.index > done) pieces.push(text.slice(done, match.index));
-    pieces.push(stored(data, isUrl ? "file" : "encoded data", match[1]));
+    pieces.push(stored(data, isUrl ? "file" : "binary data", match[1]));
     done = end;
   }
   return done === 0 ? [text] : done < text.length ? [...pieces, text.slice(done)] : pieces;
@@ -202,7 +233,10 @@ function endOfBase64(text: string, start: number): number {
 /** Tells base64 from other long runs: hexadecimal, paths, slugs, gene sequences, rules of dashes. */
 function looksRandom(run: string): boolean {
   if (run.length < MIN_UNMARKED_LENGTH) return false;
-  const sample = run.slice(0, 4 * MIN_UNMARKED_LENGTH);
-  const share = (characters: RegExp): number => 1 - sample.replace(characters, "").length / sample.length;
-  return share(/[A-Z]/g) > 0.2 && share(/[a-z]/g) > 0.1 && share(/[/_-]/g) < 0.1 && new Set(sample).size > 24;
+  // Sound and bitmaps can begin with a long stretch of one value.
+  return [0, Math.floor(run.length / 2)].some((from) => {
+    const sample = run.slice(from, from + 4 * MIN_UNMARKED_LENGTH);
+    const share = (characters: RegExp): number => 1 - sample.replace(characters, "").length / sample.length;
+    return share(/[A-Z]/g) > 0.2 && share(/[a-z]/g) > 0.1 && share(/[/_-]/g) < 0.1 && new Set(sample).size > 24;
+  });
 }

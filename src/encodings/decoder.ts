@@ -56,7 +56,7 @@ export class Decoder {
       case "pickle":
         return unreadable("pickle", bytes);
       default:
-        return unreadable("unknown-encoding", bytes);
+        return { ...unreadable("unknown-encoding", bytes), encoding: type.slice(0, 80) };
     }
   }
 

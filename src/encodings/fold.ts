@@ -4,7 +4,7 @@ import {
   type Attachment,
   attachmentOf,
   describeAttachment,
-  isOnlyAttachment,
+  otherFields,
   splitAtBase64,
   withoutBase64,
 } from "./attachments.js";
@@ -12,13 +12,14 @@ import { type Fields, isFields, isTagged, tagged, type Value } from "./value.js"
 
 const SIGNATURE_KEY = /signatures?_*$|^encrypted_?(content|index)$|^redacted_?content$/i;
 const SIGNATURE = /^[\w+/-]{40}[\w+/=-]*$/;
+const NUMBER_LIST = /\[[\d.,eE \n-]{128}[\d.,eE \n-]*\]/g;
 const MIN_VECTOR = { ofUnitLength: 32, any: 256 };
 
 const foldedValues = new WeakMap<object, Value>();
 
 /** The value as people read and search it. A part with nothing to fold stays the same object. */
 export function folded(value: Value): Value {
-  if (typeof value === "string") return withoutBase64(value);
+  if (typeof value === "string") return foldedText(value);
   if (typeof value !== "object" || value === null) return value;
   let result = foldedValues.get(value);
   if (result === undefined) {
@@ -28,9 +29,21 @@ export function folded(value: Value): Value {
   return result;
 }
 
+/** A tool's result is often JSON as text, vectors and all. */
+export function foldedText(text: string): string {
+  return withoutBase64(text).replace(NUMBER_LIST, (list) => {
+    const numbers = list.slice(1, -1).split(",").map(Number);
+    return !numbers.includes(Number.NaN) && isVector(numbers) ? describeVector(numbers) : list;
+  });
+}
+
+function describeVector(numbers: Value[]): string {
+  return `‹vector of ${numbers.length.toLocaleString("en-US")} numbers›`;
+}
+
 function foldObject(value: Extract<Value, object>): Value {
   if (Array.isArray(value)) {
-    if (isVector(value)) return `‹vector of ${value.length.toLocaleString("en-US")} numbers›`;
+    if (isVector(value)) return describeVector(value);
     const items = value.map(folded);
     return items.every((item, at) => item === value[at]) ? value : items;
   }
@@ -53,7 +66,7 @@ export function isVector(value: Value): boolean {
 /** An application's own record may resemble a block, and its other fields must still be read. */
 function wholeAttachment(value: Value): Attachment | undefined {
   const attachment = attachmentOf(value);
-  return attachment?.base64 !== undefined && isOnlyAttachment(value) ? attachment : undefined;
+  return attachment?.base64 !== undefined && otherFields(value).length === 0 ? attachment : undefined;
 }
 
 /** The stored pictures and files anywhere in a value. */

@@ -1,5 +1,6 @@
 // Turns a stored constructor call into a value. It is only described: no class is looked up, and nothing is called.
 
+import { MASK } from "./credentials.js";
 import { messageOfClass } from "./messages.js";
 import { bytesValue, isFields, type Value } from "./value.js";
 
@@ -19,6 +20,10 @@ function fromKnownClass(name: string, args: Value[]): Value | undefined {
     case "builtins.set":
     case "builtins.frozenset":
       return Array.isArray(only) ? { $type: "set", items: only } : undefined;
+    case "pydantic.types.SecretStr":
+    case "pydantic.types.SecretBytes":
+    case "pydantic.v1.types.SecretStr":
+      return MASK;
     case "collections.deque":
       return Array.isArray(only) ? only : undefined;
     case "Map":

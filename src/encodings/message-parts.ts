@@ -1,7 +1,7 @@
 // Reads what a message says, in whichever form its provider's integration stored it. It must also run in a browser.
 
-import { type Attachment, attachmentOf, describeAttachment, splitAtBase64, withoutBase64 } from "./attachments.js";
-import { plainJson } from "./fold.js";
+import { type Attachment, attachmentOf, describeAttachment, otherFields, splitAtBase64 } from "./attachments.js";
+import { foldedText, plainJson } from "./fold.js";
 import { entriesOf, field, isFields, type Message, type ToolCall, tagged, textField, type Value } from "./value.js";
 
 export type Call = ToolCall & {
@@ -25,19 +25,25 @@ const SUMMARY_OPENING =
 const HIDDEN_REASONING = "‹withheld by the provider›";
 const TEXT_BLOCKS = new Set(["text", "input_text", "output_text", "text_delta", "text-plain"]);
 const CALL_BLOCKS = new Set(["tool_use", "tool_call", "tool_call_chunk", "function_call", "custom_tool_call"]);
+const STOP_KEYS = ["finish_reason", "finishReason", "stop_reason", "stopReason", "reason", "normalized_finish_reason"];
+const REFUSING_STOP =
+  /^(refusal|content_filter(ed)?|guardrail_intervened|(image_)?safety|prohibited_content|blocklist|recitation|spii)$/i;
 
 const partsOfMessage = new WeakMap<Message, MessagePart[]>();
 
-/** The message's `type`, or `summary` for what summarisation wrote in the user's name. */
+/** The message's `type`, except that what middleware wrote in the user's name is `summary` or `system`. */
 export function speakerOf(message: Message): string {
-  const marked = isMarkedSummary(message);
-  const opens =
-    message.type === "human" && typeof message.content === "string" && SUMMARY_OPENING.test(message.content);
-  return marked || opens ? "summary" : message.type;
+  const { type, content } = message;
+  const middleware = middlewareOf(message);
+  if (middleware === "summarization") return "summary";
+  if (type !== "human") return type;
+  if (middleware !== undefined) return "system";
+  return typeof content === "string" && SUMMARY_OPENING.test(content) ? "summary" : type;
 }
 
-export function isMarkedSummary({ extra }: Message): boolean {
-  return field(field(extra, "additional_kwargs"), "lc_source") === "summarization";
+/** The middleware that wrote the message, if it left its mark. */
+export function middlewareOf({ extra }: Message): string | undefined {
+  return textField(field(extra, "additional_kwargs"), "lc_source");
 }
 
 /** What the message said to its reader, with a description of each file. Reasoning and tool calls are not in it. */
@@ -64,19 +70,26 @@ export function messageParts(message: Message): MessagePart[] {
 }
 
 function readParts(message: Message): MessagePart[] {
-  const { content, extra } = message;
+  const { type, content, extra } = message;
   const kwargs = field(extra, "additional_kwargs");
-  const blocks = Array.isArray(content) ? content : [content];
-  const inContent = joinTexts(blocks.flatMap(blockParts));
-  const hasReasoning = inContent.some(({ kind }) => kind === "reasoning");
+  const inContent = (Array.isArray(content) ? content : [content]).flatMap(blockParts);
   const artifact = field(extra, "artifact");
-  return withoutRepeats(parsedCalls(message), [
-    ...(hasReasoning ? [] : reasoningBeside(kwargs)),
-    ...listOf(field(kwargs, "tool_outputs")).flatMap(blockParts),
-    ...inContent,
+  if (type !== "ai") {
+    const calls = parsedCalls(message).map((call): MessagePart => ({ kind: "call", call }));
+    return [
+      ...inContent,
+      ...calls,
+      ...(artifact === undefined ? [] : [{ kind: "artifact" as const, value: artifact }]),
+    ];
+  }
+  const has = (kind: MessagePart["kind"]): boolean => inContent.some((part) => part.kind === kind);
+  const parts = withoutRepeats(parsedCalls(message), [
+    ...(has("reasoning") ? [] : reasoningBeside(kwargs)),
+    ...(has("result") ? [] : listOf(field(kwargs, "tool_outputs")).flatMap(blockParts)),
+    ...joinPieces(inContent),
     ...partsBeside(kwargs),
-    ...(artifact === undefined ? [] : [{ kind: "artifact" as const, value: artifact }]),
   ]);
+  return parts.some(({ kind }) => kind === "refusal") ? parts : [...parts, ...stoppedByProvider(extra)];
 }
 
 function blockParts(block: Value): MessagePart[] {
@@ -85,7 +98,15 @@ function blockParts(block: Value): MessagePart[] {
   const attachment = attachmentOf(block);
   if (attachment) {
     const transcript = textField(block, "transcript") ?? textField(field(block, "extras"), "transcript");
-    return [{ kind: "attachment", attachment }, ...textPart("transcript", transcript)];
+    // Such as a caption. The other fields are settings, of one word each.
+    const prose = otherFields(block).filter(
+      ([key, part]) => key !== "transcript" && typeof part === "string" && part.includes(" "),
+    );
+    return [
+      { kind: "attachment", attachment },
+      ...(prose.length > 0 ? [{ kind: "data" as const, value: Object.fromEntries(prose) }] : []),
+      ...textPart("transcript", transcript),
+    ];
   }
   const type = textField(block, "type") ?? "";
   const text = textField(block, "text");
@@ -101,12 +122,12 @@ function blockParts(block: Value): MessagePart[] {
 function proseParts(text: string): MessagePart[] {
   if (text === "") return [];
   return splitAtBase64(text).map((piece) =>
-    typeof piece === "string" ? { kind: "text", text: piece } : { kind: "attachment", attachment: piece },
+    typeof piece === "string" ? { kind: "text", text: foldedText(piece) } : { kind: "attachment", attachment: piece },
   );
 }
 
 function textPart(kind: Extract<MessagePart, { text: string }>["kind"], text: string | undefined): MessagePart[] {
-  return text ? [{ kind, text: withoutBase64(text) }] : [];
+  return text ? [{ kind, text: foldedText(text) }] : [];
 }
 
 function sourceParts(block: Value): MessagePart[] {
@@ -131,10 +152,11 @@ function toolParts(block: Value, type: string): MessagePart[] | undefined {
   const gemini = field(block, "functionCall");
   if (CALL_BLOCKS.has(type) || gemini) return callPart(gemini ?? block);
   if (type === "invalid_tool_call") return [{ kind: "call", call: malformedCall(block) }];
-  const callId = textField(block, "tool_use_id") ?? textField(block, "tool_call_id") ?? null;
   if (/_result$|^codeExecutionResult$/.test(type)) {
-    const value = ["content", "output", type].map((key) => field(block, key)).find((found) => found !== undefined);
-    return [{ kind: "result", callId, value: value ?? block }];
+    const callId = ["tool_use_id", "tool_call_id", "toolCallId"].map((key) => textField(block, key)).find(Boolean);
+    return [
+      { kind: "result", callId: callId ?? null, value: firstOf(block, ["content", "output", type, "status"]) ?? block },
+    ];
   }
   if (!/_tool_use$|_call$|^executable_?code$/i.test(type)) return undefined;
   const id = textField(block, "id") ?? null;
@@ -186,10 +208,9 @@ function parsedCalls({ toolCalls = [], extra }: Message): Call[] {
 }
 
 function reasoningBeside(kwargs: Value | undefined): MessagePart[] {
-  const reasoning = field(kwargs, "reasoning_content") ?? field(kwargs, "reasoning");
-  return isFields(reasoning)
-    ? reasoningParts(reasoning)
-    : textPart("reasoning", textField({ reasoning: reasoning ?? null }, "reasoning"));
+  const reasoning = firstOf(kwargs, ["reasoning_content", "reasoning"]);
+  if (typeof reasoning === "string") return textPart("reasoning", reasoning);
+  return isFields(reasoning) ? reasoningParts(reasoning) : [];
 }
 
 /** What OpenAI's integration, and those modelled on it, keep outside `content`. */
@@ -204,35 +225,54 @@ function partsBeside(kwargs: Value | undefined): MessagePart[] {
   ];
 }
 
-/** Providers cut one answer into several blocks, at each citation or streamed piece. */
-function joinTexts(parts: MessagePart[]): MessagePart[] {
+/** A filter leaves no words, and some integrations drop those of a refusal that is streamed. */
+function stoppedByProvider(extra: Value | undefined): MessagePart[] {
+  const metadata = field(extra, "response_metadata");
+  const holders = [
+    metadata,
+    field(metadata, "messageStop"),
+    field(metadata, "incomplete_details"),
+    field(extra, "additional_kwargs"),
+  ];
+  const reasons = holders.flatMap((holder) => STOP_KEYS.flatMap((key) => textField(holder, key) ?? []));
+  const reason = reasons.find((candidate) => REFUSING_STOP.test(candidate));
+  return textPart("refusal", reason && `‹no words are stored, only the reason: ${reason}›`);
+}
+
+/** Providers cut one answer into blocks at each citation or streamed piece, also within a word. */
+function joinPieces(parts: MessagePart[]): MessagePart[] {
   const joined: MessagePart[] = [];
+  let ending = "";
   for (const part of parts) {
     if (part.kind === "source") continue;
     const last = joined.at(-1);
-    if (last?.kind === "text" && part.kind === "text") {
-      const continues = /\s$/.test(last.text.slice(-1)) || /^[\s.,;:!?)]/.test(part.text);
-      joined[joined.length - 1] = { kind: "text", text: `${last.text}${continues ? "" : "\n"}${part.text}` };
+    if ((part.kind === "text" || part.kind === "reasoning") && last?.kind === part.kind) {
+      const newSentence = /[.!?:›]/.test(ending) && /^[\p{Lu}‹]/u.test(part.text);
+      joined[joined.length - 1] = { kind: part.kind, text: `${last.text}${newSentence ? "\n" : ""}${part.text}` };
     } else joined.push(part);
+    ending = "text" in part ? part.text.slice(-1) : "";
   }
   return [...joined, ...parts.filter(({ kind }) => kind === "source")];
 }
 
-/** An integration keeps the provider's own form of a call or a refusal beside LangChain's. */
+/** An integration keeps the provider's own form of a call, a refusal or a picture beside LangChain's. */
 function withoutRepeats(parsed: Call[], parts: MessagePart[]): MessagePart[] {
-  const ids = new Set(parsed.map(({ id }) => id));
+  const seen = new Set(parsed.map(({ id }) => id));
   const names = new Set(parsed.map(({ name }) => name));
-  const said = new Set<string>();
+  const isFirst = (identity: string | undefined): boolean =>
+    identity === undefined || seen.size < seen.add(identity).size;
   const kept = parts.filter((part) => {
-    if (part.kind === "call") {
-      const { id, name, builtIn } = part.call;
-      if (id === null) return builtIn || parsed.length === 0 || (names.has(name) ? false : parsed.length === 1);
-      return !ids.has(id) && ids.add(id);
-    }
-    if (part.kind !== "refusal" && part.kind !== "source" && part.kind !== "transcript") return true;
-    return !said.has(part.text) && said.add(part.text);
+    if (part.kind === "attachment") return isFirst(part.attachment.base64);
+    if (part.kind === "refusal" || part.kind === "source" || part.kind === "transcript") return isFirst(part.text);
+    if (part.kind !== "call") return true;
+    const { id, name, builtIn } = part.call;
+    // Gemini's calls have no id, and in `function_call` the names of several are run together.
+    return id === null ? builtIn || !(names.has(name) || parsed.length > 1) : isFirst(id);
   });
-  return [...kept, ...parsed.map((call): MessagePart => ({ kind: "call", call }))];
+  // Streaming takes the arguments of a built-in tool for those of a call without a name.
+  const hasBuiltIn = kept.some((part) => part.kind === "call" && part.call.builtIn);
+  const calls = parsed.filter(({ name, id }) => !(hasBuiltIn && name === "" && id === null));
+  return [...kept, ...calls.map((call): MessagePart => ({ kind: "call", call }))];
 }
 
 function firstOf(value: Value | undefined, keys: string[]): Value | undefined {

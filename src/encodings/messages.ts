@@ -6,6 +6,7 @@ import {
   field,
   isFields,
   type Message,
+  sameValue,
   type ToolCall,
   tagged,
   textField,
@@ -24,6 +25,11 @@ const TYPE_OF_ROLE = new Map([
   ["function", "function"],
   ["remove", "remove"],
 ]);
+
+/** A JavaScript message that was made from `contentBlocks` is stored without `content`. */
+const CONTENT_KEYS = ["content", "content_blocks", "contentBlocks"];
+/** The `lc_` fields are LangChain.js's own bookkeeping, and hold another copy of the whole message. */
+const NOT_EXTRA = new Set(["content", "type", "role", "lc_kwargs", "lc_namespace", "lc_serializable"]);
 
 /** One of LangChain's message classes, or an application's subclass of one. */
 export function messageOfClass(module: string, name: string, fields: Fields): Message | undefined {
@@ -45,14 +51,20 @@ export function asMessage(value: Value): Message | undefined {
   }
   if (!isFields(value)) return tagged(value, "message");
   const type = TYPE_OF_ROLE.get(textField(value, "role") ?? textField(value, "type") ?? "");
-  return type !== undefined && ("content" in value || "tool_calls" in value) ? toMessage(type, value) : undefined;
+  return type !== undefined && [...CONTENT_KEYS, "tool_calls"].some((key) => key in value)
+    ? toMessage(type, value)
+    : undefined;
 }
 
 function toMessage(type: string, fields: Fields): Message {
-  const message: Message = { $type: "message", type, content: fields.content ?? "" };
+  const contents = CONTENT_KEYS.map((key) => withoutUndefined(fields[key] ?? null));
+  const content = contents.find((given) => given !== null && !tagged(given, "undefined")) ?? "";
+  const message: Message = { $type: "message", type, content };
   const extra: [string, Value][] = [];
-  for (const [key, value] of Object.entries(fields)) {
-    if (key === "content" || key === "type" || key === "role" || isEmpty(value)) continue;
+  for (const [key, stored] of Object.entries(fields)) {
+    if (NOT_EXTRA.has(key)) continue;
+    const value = withoutUndefined(stored);
+    if (isEmpty(value) || (CONTENT_KEYS.includes(key) && sameValue(value, content))) continue;
     const calls = key === "tool_calls" ? toolCalls(value) : undefined;
     if (calls) message.toolCalls = calls;
     else if ((key === "id" || key === "name") && typeof value === "string") message[key] = value;
@@ -75,6 +87,21 @@ function toolCalls(value: Value): ToolCall[] | undefined {
     calls.push({ id: textField(call, "id") ?? null, name, args });
   }
   return calls;
+}
+
+/** JavaScript stores a new message's undefined fields, and loses them at the next turn; that is no change. */
+function withoutUndefined(value: Value): Value {
+  if (Array.isArray(value)) {
+    const items = value.map(withoutUndefined);
+    return items.every((item, at) => item === value[at]) ? value : items;
+  }
+  if (!isFields(value)) return value;
+  const entries = Object.entries(value);
+  const kept = entries.flatMap(([key, part]) =>
+    tagged(part, "undefined") ? [] : [[key, withoutUndefined(part)] as const],
+  );
+  const same = kept.length === entries.length && kept.every(([key, part]) => part === (value as Fields)[key]);
+  return same ? value : Object.fromEntries(kept);
 }
 
 /** The runtimes add and drop empty fields when they store a message again; that is no change. */

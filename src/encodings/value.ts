@@ -49,8 +49,14 @@ export type UnreadableReason =
   | "missing-blob"
   | "delta-channel";
 
-/** The digest tells one unreadable value from another. */
-type Unreadable = { $type: "unreadable"; reason: UnreadableReason; length?: number; sha256?: string };
+/** The digest tells one unreadable value from another. `encoding` is the row's name for one that is not known. */
+type Unreadable = {
+  $type: "unreadable";
+  reason: UnreadableReason;
+  length?: number;
+  sha256?: string;
+  encoding?: string;
+};
 
 /** Made by replay, never by a decoder: a channel's value at an earlier step, or in a list its first `count` items. */
 export type Repeat = { $type: "repeat"; step: number; channel: string; count: number | null };

@@ -1,9 +1,9 @@
 // Puts one message into words, for the terminal, the HTML file and the console. It must also run in a browser.
 
-import { type Attachment, describeAttachment, inertPictureUrl } from "../encodings/attachments.js";
+import { type Attachment, describeAttachment, inertPictureUrl, withoutBase64 } from "../encodings/attachments.js";
 import { attachmentsIn } from "../encodings/fold.js";
-import { type Call, isMarkedSummary, type MessagePart, messageParts, speakerOf } from "../encodings/message-parts.js";
-import { type Message, textField, type Value } from "../encodings/value.js";
+import { type Call, type MessagePart, messageParts, middlewareOf, speakerOf } from "../encodings/message-parts.js";
+import { entriesOf, type Message, tagged, textField, type Value } from "../encodings/value.js";
 import { showValue } from "./plain-text.js";
 
 /** One labelled piece of a transcript. Neither `label` nor `text` is escaped yet. */
@@ -58,13 +58,24 @@ export function messageEntries(message: Message): TranscriptEntry[] {
       }
     }
   }
-  return entries.length > 0 ? entries : [{ ...headingOf(message), text: '""' }];
+  return entries.length > 0 ? entries : [{ ...headingOf(message), text: "‹empty›" }];
 }
 
 /** Any value under a heading, with the files that it holds. */
 export function valueEntry(heading: Heading, value: Value): TranscriptEntry {
   const attachments = attachmentsIn(value);
   return { ...heading, text: showValue(value), ...(attachments.length > 0 && { attachments }) };
+}
+
+/** As `valueEntry`, but a summary among the value's fields is told as one. Deep Agents keep theirs outside the messages. */
+export function entriesWithSummary(heading: Heading, value: Value): TranscriptEntry[] {
+  const fields = entriesOf(value);
+  for (const [key, part] of fields) {
+    const message = tagged(part, "message");
+    if (message && speakerOf(message) === "summary")
+      return [...messageEntries(message), valueEntry(heading, Object.fromEntries(fields.filter(([at]) => at !== key)))];
+  }
+  return [valueEntry(heading, value)];
 }
 
 /** Those of the entry's files that a page may show as they are. */
@@ -93,9 +104,9 @@ function headingOf(message: Message, remark?: string): Heading {
   const speaker = speakerOf(message);
   const { tone, label } = SPEAKERS.get(speaker) ?? { tone: "system", label: `Message (${speaker})` };
   const failed = textField(message.extra, "status") === "error";
-  // A user could type the same opening words.
-  const guessed = speaker === "summary" && !isMarkedSummary(message);
-  const remarks = [message.name, failed && "failed", guessed && "by its wording", remark];
+  // A summary without a mark is known by words that a user could also type.
+  const origin = speaker === "summary" ? !middlewareOf(message) && "by its wording" : middlewareOf(message);
+  const remarks = [message.name === origin ? undefined : message.name, origin, failed && "failed", remark];
   return { tone: failed ? "error" : tone, label: withRemarks(label, remarks) };
 }
 
@@ -103,10 +114,10 @@ function callEntry({ name, args, malformed, builtIn }: Call): TranscriptEntry {
   const label = withRemarks("Tool call", [malformed && "malformed", builtIn && "built-in"]);
   const entry = valueEntry({ tone: malformed ? "error" : "tool", label }, args);
   const error = malformed?.error ? `\n${showValue(malformed.error)}` : "";
-  return { ...entry, text: `${name} ${entry.text}${error}` };
+  return { ...entry, text: `${withoutBase64(name)} ${entry.text}${error}` };
 }
 
 function withRemarks(label: string, remarks: (string | false | undefined)[]): string {
   const given = remarks.filter(Boolean);
-  return given.length > 0 ? `${label} (${given.join(", ")})` : label;
+  return given.length > 0 ? withoutBase64(`${label} (${given.join(", ")})`) : label;
 }

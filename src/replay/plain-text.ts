@@ -2,6 +2,7 @@
 
 import { counted, printable } from "../base/text.js";
 import { folded } from "../encodings/fold.js";
+import { speakerOf } from "../encodings/message-parts.js";
 import { isFields, isTagged, type Repeat, type Tagged, type UnreadableReason, type Value } from "../encodings/value.js";
 
 export { isVector } from "../encodings/fold.js";
@@ -59,7 +60,7 @@ function showTagged(value: Tagged, indent: string, inner: string): string {
   switch (value.$type) {
     case "message": {
       const { $type, type, id, ...fields } = value;
-      return `${type} message ${showIndented(fields, indent)}`;
+      return `${speakerOf(value)} message ${showIndented(fields, indent)}`;
     }
     case "undefined":
       return "undefined";
@@ -67,7 +68,7 @@ function showTagged(value: Tagged, indent: string, inner: string): string {
     case "date":
       return value.text;
     case "bytes":
-      return `‹${counted(value.length, "byte")} of binary data›`;
+      return showValue(value);
     case "set":
       return enclose("set [", each(value.items), "]", indent);
     case "map":
@@ -84,7 +85,7 @@ function showTagged(value: Tagged, indent: string, inner: string): string {
     case "repeat":
       return `‹${showRepeat(value)}›`;
     case "unreadable":
-      return `‹${UNREADABLE[value.reason]}›`;
+      return `‹${UNREADABLE[value.reason]}${value.encoding ? `, ${value.encoding}` : ""}›`;
   }
 }
 

@@ -120,6 +120,7 @@ test("__proto__ and imitations of our own tags stay data", () => {
 test("what cannot be read is labelled", () => {
   expect(decode("pickle", "cos\nsystem\n(S'true'\ntR.")).toEqual(unreadable("pickle"));
   expect(decode("cbor", "x")).toEqual(unreadable("unknown-encoding"));
+  expect(decode("msgpack+zstd", "x")).toMatchObject({ reason: "unknown-encoding", encoding: "msgpack+zstd" });
   expect(decode("msgpack+aes", Buffer.alloc(40))).toEqual(unreadable("encrypted"));
   expect(decode("msgpack+aes", Buffer.alloc(40), "k".repeat(16))).toEqual(unreadable("wrong-key"));
   expect(() => decode("msgpack+aes", Buffer.alloc(40), "short")).toThrow(UsageError);
