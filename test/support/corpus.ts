@@ -39,7 +39,10 @@ export interface ExpectedThread {
 }
 
 /** A database of its own that holds the dump, dropped as `createDatabase` drops one. */
-export function loadCorpus(name: CorpusName, options: Pick<DatabaseOptions, "clusterUrl"> = {}): Promise<TestDatabase> {
+export function loadCorpus(
+  name: CorpusName | "providers",
+  options: Pick<DatabaseOptions, "clusterUrl"> = {},
+): Promise<TestDatabase> {
   const content = fixture(`${name}.sql.gz`);
   const fill = (owner: pg.Client) => runDump(owner, gunzipSync(content).toString());
   return createDatabase({ ...options, template: { content, fill } });
