@@ -65,7 +65,7 @@ async function resumesAround(db: TestDatabase, baseEnv: Record<string, string>, 
   });
   const idle = [...before, ...(await resumes((all) => all.length === 300))];
   await saver.end();
-  const [{ totals }] = await db.admin("select totals from coldthread.runs");
+  const [{ totals }] = await db.admin("select totals from coldthread.jobs where run is not null");
   if (totals.archived === 0) throw new Error("The sweep archived nothing");
   return { seconds: totals.seconds, idle: p95(idle), during: p95(during), ratio: p95(during) / p95(idle) };
 }
