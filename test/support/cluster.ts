@@ -1,4 +1,4 @@
-import { createHash } from "node:crypto";
+import { createHash, createHmac, pbkdf2Sync, randomBytes } from "node:crypto";
 import pg from "pg";
 
 /** The application's role, which owns LangGraph's tables. */
@@ -8,8 +8,19 @@ export const ARCHIVER = { name: "archiver", password: "archiver-password" };
 
 const ROLES = [OWNER, ARCHIVER].map(
   ({ name, password }) =>
-    `DO $$ BEGIN CREATE ROLE ${name} LOGIN PASSWORD '${password}'; EXCEPTION WHEN duplicate_object THEN END $$`,
+    `DO $$ BEGIN CREATE ROLE ${name} LOGIN PASSWORD '${quickSecret(password)}'; EXCEPTION WHEN duplicate_object THEN END $$`,
 );
+
+/** A password as Postgres stores it, hashed once where the default is 4,096 times: the tests sign in very often. */
+export function quickSecret(password: string): string {
+  const salt = randomBytes(16);
+  const key = (name: string) =>
+    createHmac("sha256", pbkdf2Sync(password, salt, 1, 32, "sha256"))
+      .update(name)
+      .digest();
+  const stored = createHash("sha256").update(key("Client Key")).digest("base64");
+  return `SCRAM-SHA-256$1:${salt.toString("base64")}$${stored}:${key("Server Key").toString("base64")}`;
+}
 
 const GRANTS = `
   ALTER SCHEMA public OWNER TO ${OWNER.name};
@@ -50,7 +61,10 @@ export async function cloneDatabase(clusterUrl: string, name: string, template: 
     if (rowCount === 0) await makeTemplate(admin, clusterUrl, source, template);
     await admin.query("SELECT pg_advisory_unlock(1)");
 
-    await admin.query(`CREATE DATABASE ${name} TEMPLATE ${source} OWNER ${OWNER.name}`);
+    // From Postgres 15 on, a copy goes through the write-ahead log unless told otherwise, which takes twice as long.
+    const { rows } = await admin.query("SHOW server_version_num");
+    const strategy = rows[0].server_version_num >= 150_000 ? "STRATEGY file_copy" : "";
+    await admin.query(`CREATE DATABASE ${name} TEMPLATE ${source} OWNER ${OWNER.name} ${strategy}`);
     await admin.query(`GRANT CREATE ON DATABASE ${name} TO ${ARCHIVER.name}`);
   });
 }

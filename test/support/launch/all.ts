@@ -1,6 +1,6 @@
 import { ensureProgram } from "../../../scripts/installers/programs.js";
 import { toProblem } from "../../../src/base/errors.js";
-import { ARCHIVER, OWNER } from "../cluster.js";
+import { ARCHIVER, OWNER, quickSecret, withClient } from "../cluster.js";
 import type { OptionalServer, Servers } from "../servers.js";
 import { CHROMIUM } from "./chromium.js";
 import { startMinio } from "./minio.js";
@@ -46,6 +46,8 @@ export async function startServers(options: PostgresOptions = {}): Promise<Runni
     await destroy();
     throw error;
   });
+  const secret = quickSecret(new URL(postgres.url).password);
+  await withClient(postgres.url, (admin) => admin.query(`ALTER ROLE postgres PASSWORD '${secret}'`));
 
   const addresses = {
     postgres: { url: postgres.url, port: postgres.port },
