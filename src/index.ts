@@ -54,6 +54,7 @@ export { addToken, listTokens, revokeToken } from "./maintenance/tokens.js";
 export { type VerifyReport, type VerifyRequest, verify } from "./maintenance/verify.js";
 export { type RebuildRequest, rebuild } from "./rebuild/rebuild.js";
 export type { RebuildReport } from "./rebuild/report.js";
+export { type ReclaimReport, type ReclaimRequest, reclaim } from "./reclaim/reclaim.js";
 export type { Replay } from "./replay/model.js";
 export { replay } from "./replay/replay.js";
 export { type SearchHit, search } from "./replay/search.js";

@@ -5,6 +5,7 @@ import type { Sql } from "../db/database.js";
 import { type CheckedTable, threadRowsSql } from "./application-tables.js";
 import { type Fingerprint, fingerprintColumns, queryFingerprints, sameFingerprint } from "./copy-out.js";
 import { type Layout, rowsOf, TABLE_NAMES, tableOf, totalOf } from "./layout.js";
+import { REPACK_TRIGGER_FUNCTION } from "./repack.js";
 import { threadsWithRows } from "./scan.js";
 
 /**
@@ -148,6 +149,7 @@ const UNSAFE_DELETES = `
     where tgrelid in (table family) and not tgisinternal and tgenabled <> 'D'
       and tgtype & ${DELETE_TRIGGER_BIT} > 0 and tgname <> all($2::name[])
     and tgfoid not in (select p.oid from pg_proc p join pg_namespace n on n.oid = pronamespace where nspname = 'coldthread')
+    and tgfoid not in (${REPACK_TRIGGER_FUNCTION})
   union all select 'rule', rulename, ev_class::regclass::text from pg_rewrite
     where ev_class in (table family) and ev_type = '4'
   union all select 'child table', relname, inhparent::regclass::text from pg_inherits join pg_class c on c.oid = inhrelid

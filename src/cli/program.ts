@@ -9,6 +9,7 @@ import { addErase, addReceipt } from "./commands/erase.js";
 import { addExtract } from "./commands/extract.js";
 import { addPause, addResume } from "./commands/pause.js";
 import { addPlan } from "./commands/plan.js";
+import { addReclaim } from "./commands/reclaim.js";
 import { addRebuild, addReindex, addRestore } from "./commands/recovery.js";
 import { addExpire, addExtend, addHold } from "./commands/retention.js";
 import { addServe, addTokenCommands, addWorker } from "./commands/services.js";
@@ -29,6 +30,7 @@ const COMMANDS: ((program: Command) => void)[] = [
   addArchive,
   addTrim,
   addForget,
+  addReclaim,
   addDrill,
   addRuns,
 

@@ -11,6 +11,7 @@ import { cancelledUploadsUnder, markUploadsEnded } from "../catalog/intents.js";
 import { appendJournal } from "../catalog/journal.js";
 import { lockErasedObjects, shareGlobalLock } from "../catalog/locks.js";
 import { latest } from "../checkpoints/lineage.js";
+import { tablesCopiedByRepack } from "../checkpoints/repack.js";
 import { type Context, storeWaitTimeouts } from "../core/context.js";
 import { describeHold } from "../core/hold-coverage.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
@@ -77,7 +78,8 @@ export async function destroyStoredObjects(context: Context, tombstone: Tombston
     const error =
       remaining.length > 0
         ? remainingObjectsError(remaining, lockedUntil)
-        : expectedWriteError(tombstone, uploadDeadlines, await databaseTime(tx));
+        : (expectedWriteError(tombstone, uploadDeadlines, await databaseTime(tx)) ??
+          (await repackCopyError(tx, tombstone)));
     await recordTombstoneProgress(tx, tombstone, { finished: error === null, lockedUntil });
     if (
       removed > 0 ||
@@ -145,6 +147,16 @@ function expectedWriteError({ watchUntil }: Tombstone, uploadDeadlines: Date[], 
   return new RefusedError(
     `Its content is gone, but ${what}`,
     hintToFinish(`Wait until that has ended, at the latest until ${until.toISOString()}`),
+  );
+}
+
+/** Keeps the erasure pending while pg_repack's copy or log, which only a superuser can reach, may have its rows. */
+async function repackCopyError(sql: Sql, { finishedAt }: Tombstone): Promise<RefusedError | null> {
+  const [copied] = finishedAt === null ? await tablesCopiedByRepack(sql) : [];
+  if (!copied) return null;
+  return new RefusedError(
+    `Its content is gone, but pg_repack has a copy of ${copied.name} that may still hold some`,
+    hintToFinish("Let `coldthread reclaim` finish, or run it again if it was killed"),
   );
 }
 

@@ -221,6 +221,14 @@ export function tlsOptions(parameters: ConnectionParameters, host: string): Conn
   };
 }
 
+/** What makes libpq check a server's certificate as `tlsOptions` does. */
+export function libpqSslMode(parameters: ConnectionParameters): { sslmode: string; usesNodeAuthorities: boolean } {
+  const { ca, rejectUnauthorized } = tlsOptions(parameters, "");
+  if (!rejectUnauthorized) return { sslmode: "require", usesNodeAuthorities: false };
+  const checksName = ca === undefined || sslModeOf(parameters) === "verify-full";
+  return { sslmode: checksName ? "verify-full" : "verify-ca", usesNodeAuthorities: ca === undefined };
+}
+
 /** libpq's default is `prefer`. Whoever names a certificate expects TLS, so then there is no falling back. */
 function sslModeOf({ sslmode, sslrootcert, sslcert, sslnegotiation }: ConnectionParameters): string {
   if (sslrootcert === "system") return "verify-full";

@@ -32,6 +32,13 @@ interface Host {
   port: number;
 }
 
+/** How a connection was made. */
+interface Login {
+  host: Host;
+  withTls: boolean;
+  password: string | undefined;
+}
+
 /** Where Debian, Red Hat and Postgres's own build keep the socket. */
 const SOCKET_FOLDERS = ["/var/run/postgresql", "/tmp"];
 
@@ -43,10 +50,11 @@ export class Connector {
   /** Host, port and database name, for messages. */
   readonly server: string;
   readonly target: ConnectionTarget;
-  private readonly parameters: ConnectionParameters;
+  readonly parameters: ConnectionParameters;
   private readonly hosts: Host[];
   private readonly user: string;
   private readonly database: string;
+  private readonly logins = new WeakMap<pg.Client, Login>();
 
   constructor(
     private readonly settings: DatabaseSettings,
@@ -73,6 +81,13 @@ export class Connector {
       }
     }
     throw failure;
+  }
+
+  /** Connects, to find a login that works now. */
+  async findLogin(): Promise<Login> {
+    const client = await this.connect();
+    await client.end();
+    return this.logins.get(client) as Login;
   }
 
   pool(config: Pick<pg.PoolConfig, "max" | "allowExitOnIdle" | "connectionTimeoutMillis" | "onConnect">): pg.Pool {
@@ -161,6 +176,7 @@ export class Connector {
     try {
       await client.connect();
       if (binding === "require" && !channelBinding.proved) throw this.noChannelBinding();
+      this.logins.set(client, { host, withTls, password });
       return client;
     } catch (error) {
       client.connection.stream.destroy();

@@ -79,7 +79,7 @@ export class Database implements Sql {
       journalled = true;
     };
     try {
-      await tx.query(this.begin(options));
+      await (options.snapshot ? beginSnapshot(tx, this.begin(options)) : tx.query(this.begin(options)));
       const result = await work(tx);
       await tx.query("commit");
       return result;
@@ -109,6 +109,24 @@ export class Database implements Sql {
   }
 }
 
+const TABLES_IN_REPACK = `select c.oid::regclass::text as name
+  from pg_trigger join pg_class c on c.oid = coalesce(pg_partition_root(tgrelid), tgrelid)
+  where tgname = 'repack_trigger' and has_schema_privilege(relnamespace, 'usage') and has_table_privilege(c.oid, 'select')`;
+
+/**
+ * pg_repack gives every row a new `xmin`, so to a snapshot from before its swap the table lacks rows, or all of them.
+ * It waits for transactions that are older than its trigger. A younger one must lock the table before its snapshot.
+ */
+async function beginSnapshot(tx: Sql, begin: string): Promise<void> {
+  const locked = new Set<string>();
+  for (let start = begin; ; ) {
+    const found = await tx.query<{ name: string }>(`${start}; ${TABLES_IN_REPACK}`);
+    if (found.every(({ name }) => locked.has(name))) return;
+    for (const { name } of found) locked.add(name);
+    start = `rollback; ${begin}; lock table ${[...locked].join(", ")} in access share mode`;
+  }
+}
+
 /** One open transaction. Its connection must not be used again once `reusable` is false. */
 export class Transaction implements Sql {
   reusable = true;
@@ -121,9 +139,10 @@ export class Transaction implements Sql {
     private readonly lost: AbortSignal,
   ) {}
 
+  /** Of several statements, the last one's rows. */
   async query<Row = Record<string, unknown>>(text: string, values?: unknown[]): Promise<Row[]> {
     try {
-      return (await this.client.query(text, values)).rows;
+      return [await this.client.query(text, values)].flat().at(-1)?.rows ?? [];
     } catch (error) {
       throw explainPostgresError(this.lost.reason ?? error, this.server);
     }

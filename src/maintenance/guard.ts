@@ -44,6 +44,8 @@ export async function setGuard(
   wanted: GuardSwitch,
   { schema = context.settings.schema, force = false }: GuardRequest = {},
 ): Promise<GuardStatus & { changed: boolean }> {
+  // From JavaScript, `true` would otherwise turn it off.
+  if (wanted !== "on" && wanted !== "off") throw new UsageError('setGuard takes "on" or "off"');
   const { db } = context;
   const layout = await readLayout(db, schema);
   const pending = (await readGuard(db, layout)).filter((table) => needsChange(table, wanted));

@@ -4,12 +4,15 @@ import { findLayout } from "../checkpoints/layout.js";
 import type { Context } from "../core/context.js";
 import { resolveSchemas } from "../core/find-threads.js";
 import type { Sql } from "../db/database.js";
+import { estimateReclaim } from "../reclaim/estimate.js";
 import { THREAD_STATES, type ThreadState } from "../settings/settings.js";
 import { DAY } from "../settings/units.js";
 import { readArchiveTotals, stats } from "./stats.js";
 
 interface OverviewFigures {
   hotBytes: number;
+  /** Older measurements lack it. */
+  reclaimableBytes?: number;
   coldBytes: number;
   sourceBytes: number;
   coldSourceBytes: number;
@@ -57,6 +60,7 @@ export async function measureOverview(context: Context, signal?: AbortSignal): P
   const byState = THREAD_STATES.map((state) => [state, { live: live?.byState[state].threads ?? 0, archived: 0 }]);
   const figures: OverviewFigures = {
     hotBytes: live?.bytesOnDisk ?? 0,
+    reclaimableBytes: await estimateReclaim(db, present),
     coldBytes: archived.storedBytes,
     sourceBytes: archived.sourceBytes,
     coldSourceBytes: archived.coldSourceBytes,

@@ -24,6 +24,7 @@ import {
   retainUntil,
 } from "../policy/decide.js";
 import { ruleKeys } from "../policy/labels.js";
+import { estimateReclaim } from "../reclaim/estimate.js";
 import { findThreadsToHeal } from "../restore/heal.js";
 import { compileCron } from "../settings/schedule.js";
 import {
@@ -74,7 +75,8 @@ export interface PlanSummary extends PlanOutlook, RuleUsageReport {
   /** At most: an earlier archive that is still right is reused. */
   objects: number;
   wal: WalEstimate;
-  disk: { tableBytes: number; reusableBytes: number; repackWorthwhile: boolean };
+  /** `reusableBytes` is what this sweep would free, and `reclaimableBytes` about what `reclaim` would return before it. */
+  disk: { tableBytes: number; reusableBytes: number; reclaimableBytes: number; repackWorthwhile: boolean };
   retention: RetentionPreview;
   /** If `denied`, the plan knows nothing of holds, recent restores, first-seen times or a pause. */
   catalog: CatalogReadability;
@@ -243,7 +245,15 @@ export async function plan(
     ...ruleUsage.report(),
     objects: archive,
     wal: await estimateWal(db, { threads: archive, rows, diskBytes }, withoutIndexes),
-    disk: { tableBytes, reusableBytes: diskBytes, repackWorthwhile: isRepackWorthwhile(diskBytes, withoutIndexes) },
+    disk: {
+      tableBytes,
+      reusableBytes: diskBytes,
+      reclaimableBytes: await estimateReclaim(
+        db,
+        layouts.map(({ schema }) => schema),
+      ),
+      repackWorthwhile: isRepackWorthwhile(diskBytes, withoutIndexes),
+    },
     retention: previewRetention(settings.retention, retained, decisionInputs.now),
     catalog,
     refusals: await findRefusals(context, inputs),

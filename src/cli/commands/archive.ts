@@ -117,7 +117,9 @@ function describeDisk({ returnedBytes, reusableBytes, vacuum, repackWorthwhile }
   }[vacuum];
   return [
     `Disk returned: ${formatSize(returnedBytes)}. About ${formatSize(reusableBytes)} inside the tables ${when}.`,
-    ...(repackWorthwhile ? ["That is over half of the tables: pg_repack would give it back to the disk."] : []),
+    ...(repackWorthwhile
+      ? ["That is over half of the tables: `coldthread reclaim` would give it back to the disk."]
+      : []),
   ];
 }
 

@@ -122,11 +122,20 @@ function describePlan(summary: PlanSummary): string[] {
       rules.map(({ name, threads }) => `rule ${name} applies to ${counted(threads, "thread")}`),
     ),
     ...(archive > 0 ? [...withLabel("Takes", [describeDuration(summary)]), ...describeEffects(summary)] : []),
+    ...withLabel("Reclaim", describeReclaim(summary)),
     ...withLabel("Next", describeNextSweep(summary)),
     ...(trimmed + causes.trimmed + causes.untrimmable > 0 && summary.remove === "auto"
       ? [HOW_TO_FREE_NEWEST_STATE]
       : []),
   ];
+}
+
+function describeReclaim({ disk: { reclaimableBytes, reusableBytes } }: PlanSummary): string[] {
+  const amounts = [
+    ...(reclaimableBytes > 0 ? [`${formatSize(reclaimableBytes)} now`] : []),
+    ...(reusableBytes > 0 ? [`${formatSize(reclaimableBytes + reusableBytes)} after this sweep`] : []),
+  ];
+  return amounts.length > 0 ? [`\`coldthread reclaim\` would return about ${amounts.join(", and ")}`] : [];
 }
 
 function describeDuration({ duration }: PlanOutlook): string {
@@ -160,7 +169,6 @@ function describeEffects({ rows, bytes, objects, wal, disk, retention }: PlanSum
     ...withLabel("Disk", [
       `about ${formatSize(disk.reusableBytes)} becomes free for new rows, once vacuumed`,
       `the files (${formatSize(disk.tableBytes)} with indexes) will not shrink, but for empty pages at a table's end`,
-      ...(disk.repackWorthwhile ? ["over half of them would be empty: pg_repack would give that back"] : []),
     ]),
     ...withLabel("Retention", describeRetention(retention)),
   ];
