@@ -14,6 +14,7 @@ import { Overview } from "./pages/overview.js";
 import { PersonPage } from "./pages/person.js";
 import { Plan } from "./pages/plan.js";
 import { ReplayPage } from "./pages/replay.js";
+import { RunPage } from "./pages/run.js";
 import { Runs } from "./pages/runs.js";
 import { Threads } from "./pages/threads.js";
 import { Freshness } from "./ui/freshness.js";
@@ -35,8 +36,20 @@ const PAGES = new Map<string, Page>([
   ["person", { View: PersonPage, needs: "view", menu: ["People", "person"] }],
   ["plan", { View: Plan, needs: "view", menu: ["Plan", "plan"] }],
   ["runs", { View: Runs, needs: "view", menu: ["Runs", "runs"] }],
+  ["run", { View: RunPage, needs: "view" }],
   ["holds", { View: Holds, needs: "view", menu: ["Holds", "lock"] }],
   ["journal", { View: Journal, needs: "audit", menu: ["Journal", "journal"] }],
+]);
+
+/** The menu entry that a page without one belongs to. */
+const SECTIONS = new Map([
+  ["replay", "threads"],
+  ["run", "runs"],
+]);
+/** The parts of a page's address that name what it is about. With other values it is another page. */
+const SUBJECTS = new Map([
+  ["replay", ["schema", "thread"]],
+  ["run", ["job"]],
 ]);
 
 interface Props {
@@ -48,8 +61,7 @@ interface Props {
 export function Console({ session, route, onSignedOut }: Props): JSX.Element {
   const main = useRef<HTMLElement>(null);
   const [problem, setProblem] = useState<Error>();
-  const pageKey =
-    route.page === "replay" ? `replay ${route.query.get("schema")} ${route.query.get("thread")}` : route.page;
+  const pageKey = [route.page, ...(SUBJECTS.get(route.page) ?? []).map((name) => route.query.get(name))].join(" ");
   // As after a page load: a screen reader starts at the new content, and so does Tab.
   useLayoutEffect(() => {
     main.current?.focus({ preventScroll: true });
@@ -93,7 +105,7 @@ function Content({ route }: { route: Route }): JSX.Element {
 function MenuBar({ page, signOut }: { page: string; signOut(): void }): JSX.Element {
   const { name, roles, may } = useSession();
   const [dark, setDark] = useState(isDark);
-  const section = page === "replay" ? "threads" : page;
+  const section = SECTIONS.get(page) ?? page;
   const themeLabel = dark ? "Use the light theme" : "Use the dark theme";
   const toggle = (): void => {
     switchTheme();

@@ -213,7 +213,7 @@ describe.skipIf(!hasServer("chromium"))("the console in Chromium", { timeout: 18
     await isAccessible();
     await act("Retry", {});
     await closesWith("Restored");
-    await sees("nothing has failed");
+    await sees("no failure is outstanding");
 
     await page.goto("/#/plan?list=keep");
     await sees(/live-1Finished, idle/);

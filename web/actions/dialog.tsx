@@ -129,6 +129,11 @@ function Dialog({ action, onChange, onLate, onClose }: DialogProps): JSX.Element
     dialog.current?.scrollTo(0, 0);
   }, [outcome, progress === undefined]);
 
+  // The page behind lists the work from when it begins.
+  useLayoutEffect(() => {
+    if (progress) onChange();
+  }, [progress === undefined]);
+
   const submit = async (event: Event): Promise<void> => {
     event.preventDefault();
     if (busy || !step) return;

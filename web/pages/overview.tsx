@@ -1,25 +1,24 @@
 import type { JSX } from "preact";
 import { useContext, useState } from "preact/hooks";
 import { counted, printable } from "../../src/base/text.js";
-import type { Attention, Measurement, Overview as OverviewData, Thread } from "../../src/server/api/index.js";
+import type { Attention, Measurement, Overview as OverviewData, Run, Thread } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/units.js";
 import { ActionButton } from "../actions/dialog.js";
 import { SWEEP } from "../actions/jobs.js";
 import { lift, PAUSE, PauseText } from "../actions/pauses.js";
 import { call } from "../base/client.js";
-import { clock, count, dateAndTime, day, money, percent, sentence } from "../base/format.js";
+import { clock, count, dateAndTime, day, money, percent } from "../base/format.js";
 import { href } from "../base/route.js";
 import { useLoad } from "../base/use-load.js";
 import { PageIsStale } from "../ui/freshness.js";
 import { Loaded } from "../ui/loaded.js";
 import { Card, Empty, Facts, Figure, Loading, Notice, PageHead } from "../ui/parts.js";
-import { When } from "../ui/text.js";
+import { nextAttemptOf, RunBadge, resultOf, runHref } from "../ui/runs.js";
+import { ErrorMessage, When } from "../ui/text.js";
 import { STATE_NAMES } from "../ui/threads.js";
-import { RunBadge, resultOf } from "./runs.js";
 
 const ATTENTION_LINKS: Partial<Record<Attention["kind"], [label: string, href: string]>> = {
   damage: ["See the threads", href("threads", { only: "damaged" })],
-  "sweep-failed": ["See the runs", href("runs")],
   "sweep-overdue": ["See the runs", href("runs")],
   "failed-jobs": ["See the jobs", href("runs")],
   "erasures-pending": ["See the erasures", href("holds")],
@@ -71,10 +70,10 @@ function hasNoFigures(attention: Attention[]): boolean {
 }
 
 function NeedsAttention({ overview, stale }: { overview: OverviewData; stale: boolean }): JSX.Element {
-  const { attention, pauses } = overview;
+  const { attention, pauses, sweeps } = overview;
   return (
     <section class="stack tight" aria-label="Needs attention">
-      {attention.length === 0 && !stale && <Notice tone="good" title="Nothing needs attention" />}
+      {attention.length === 0 && !stale && <AllClear sweeps={sweeps} />}
       {pauses.map((pause) => (
         <Notice
           key={pause.id}
@@ -86,25 +85,65 @@ function NeedsAttention({ overview, stale }: { overview: OverviewData; stale: bo
         </Notice>
       ))}
       {attention.map(({ kind, severity, message }) => {
-        const link = ATTENTION_LINKS[kind];
+        if (kind === "paused") return null;
+        const ofRun = (kind === "sweep-failed" || kind === "sweep-unfinished") && sweeps.run;
+        const [title, detail] = splitHeadline(message);
+        const link = ofRun ? ["See the run", runHref(ofRun)] : ATTENTION_LINKS[kind];
         const action = link && <a href={link[1]}>{link[0]}</a>;
         const tone = severity === "error" ? "bad" : "warn";
         return (
-          kind !== "paused" && <Notice key={message} tone={tone} title={printable(sentence(message))} action={action} />
+          <Notice key={message} tone={tone} title={title} action={action}>
+            {detail && (
+              <div>
+                <ErrorMessage message={detail} /> {ofRun && nextAttemptOf(ofRun)}
+              </div>
+            )}
+          </Notice>
         );
       })}
     </section>
   );
 }
 
+/** What happened, and then its cause and the next step. */
+function splitHeadline(message: string): [title: string, detail: string] {
+  const [, title = message, detail = ""] = /^(.*?)(?:[.:] (.*)|\.)?$/s.exec(message) ?? [];
+  return [printable(title), detail];
+}
+
+/** Green only once a sweep has shown that sweeping works. */
+function AllClear({ sweeps: { state, message } }: Pick<OverviewData, "sweeps">): JSX.Element {
+  if (state !== "ok") {
+    return <Notice tone="info" title={message} action={<a href={href("plan")}>See what it would do</a>} />;
+  }
+  return (
+    <Notice tone="good" title="Nothing needs attention">
+      <p>{message}</p>
+    </Notice>
+  );
+}
+
 function Figures({ measured }: { measured: Measurement }): JSX.Element {
-  const { hotBytes, coldBytes, sourceBytes, archives, verifiedArchives, verifiedWithinDays } = measured;
+  const {
+    hotBytes,
+    reclaimableBytes = 0,
+    coldBytes,
+    sourceBytes,
+    archives,
+    verifiedArchives,
+    verifiedWithinDays,
+  } = measured;
   const total = (where: "live" | "archived"): number =>
     Object.values(measured.threadsByState).reduce((sum, state) => sum + state[where], 0);
   return (
     <dl class="figures">
       <Figure label="In the live database" value={formatSize(hotBytes)}>
         {counted(total("live"), "thread")}, as sized on disk
+        {reclaimableBytes > 0 && (
+          <>
+            . <code>coldthread reclaim</code> would return about {formatSize(reclaimableBytes)}
+          </>
+        )}
       </Figure>
       <Figure label="In the archive" value={formatSize(coldBytes)}>
         {counted(total("archived"), "thread")}
@@ -116,19 +155,28 @@ function Figures({ measured }: { measured: Measurement }): JSX.Element {
           : "No saving yet"}
       </Figure>
       <Figure label="Archives verified" value={archives > 0 ? percent(verifiedArchives, archives) : "None yet"}>
-        {count(verifiedArchives)} of {count(archives)} in the last {counted(verifiedWithinDays, "day")}
+        {archives > 0 &&
+          `${count(verifiedArchives)} of ${count(archives)} in the last ${counted(verifiedWithinDays, "day")}`}
       </Figure>
     </dl>
   );
 }
 
-function Sweeps({ overview: { lastSweep, nextSweep, pause, holds } }: { overview: OverviewData }): JSX.Element {
-  const last = lastSweep && (
+function RunSummary({ run }: { run: Run }): JSX.Element {
+  return (
     <>
-      <When time={lastSweep.startedAt} /> <RunBadge run={lastSweep} />
-      <div class="muted fine">{resultOf(lastSweep)}</div>
+      <a href={runHref(run)}>
+        <When time={run.startedAt} />
+      </a>{" "}
+      <RunBadge run={run} />
+      <div class="muted fine">{resultOf(run)}</div>
     </>
   );
+}
+
+function Sweeps({ overview }: { overview: OverviewData }): JSX.Element {
+  const { lastSweep, nextSweep, pause, holds, sweeps } = overview;
+  const judged = sweeps.run?.id === lastSweep?.id ? null : sweeps.run;
   const next = nextSweep && (
     <>
       <When time={nextSweep} />
@@ -139,7 +187,11 @@ function Sweeps({ overview: { lastSweep, nextSweep, pause, holds } }: { overview
     <Card title="Sweeps" aside={<a href={href("plan")}>See the plan</a>}>
       <Facts
         facts={[
-          ["Last", last ?? "None has run yet"],
+          ["Last", lastSweep ? <RunSummary run={lastSweep} /> : "None has run yet"],
+          [
+            judged?.slot ? "Last scheduled" : judged?.status === "done" ? "Last finished" : "Last full",
+            judged && <RunSummary run={judged} />,
+          ],
           ["Next", next ?? "None is scheduled"],
           ["Holds in force", count(holds)],
         ]}

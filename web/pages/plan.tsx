@@ -82,6 +82,11 @@ export function Plan({ query }: { query: URLSearchParams }): JSX.Element {
                   columns={action === "keep" ? COLUMNS : [...COLUMNS, ...REMOVAL_COLUMNS]}
                   rows={plan.items}
                 />
+                {action !== "now" && plan.scheduled && (
+                  <p class="muted remark">
+                    Idle times are as they will be at the next sweep, {dateAndTime(plan.asOf)}.
+                  </p>
+                )}
                 {plan.listed < total && (
                   <p class="muted remark">
                     The first {count(plan.listed)} of {count(total)} are listed.
@@ -128,10 +133,9 @@ function Totals({ plan }: { plan: PlanData }): JSX.Element {
         </Figure>
         <Figure label="Would leave the live database" value={formatSize(now.freedDiskBytes)}>
           {now.trimmed > 0 && `Of the ${formatSize(now.diskBytes)} that they take up. `}
-          {scheduled && `${formatSize(plan.freedDiskBytes)} by the next sweep. `}Each archive is read back and checked
-          first
+          {scheduled && `${formatSize(plan.freedDiskBytes)} by the next sweep`}
         </Figure>
-        <Figure label="Would stay" value={counted(plan.keep, "thread")}>
+        <Figure label={scheduled ? "Staying after the next sweep" : "Would stay"} value={counted(plan.keep, "thread")}>
           {kept.map(([cause, threads]) => `${count(threads)} ${CAUSES[cause] ?? cause}`).join(", ")}
         </Figure>
       </dl>

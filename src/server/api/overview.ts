@@ -6,6 +6,9 @@ import { run } from "./sweeps.js";
 export const measurement = z.object({
   at: time,
   hotBytes: count.describe("The checkpoint tables on disk."),
+  reclaimableBytes: count
+    .optional()
+    .describe("About what `reclaim` would return to the disk. Older measurements lack it."),
   coldBytes: count.describe("Every archive, as stored."),
   sourceBytes: count.describe("Every archive's rows, uncompressed."),
   coldSourceBytes: count.describe("The rows that have left Postgres, uncompressed."),
@@ -26,6 +29,7 @@ export const attention = z.object({
     "cannot-sweep",
     "not-measured",
     "sweep-failed",
+    "sweep-unfinished",
     "sweep-overdue",
     "no-worker",
     "failed-jobs",
@@ -40,6 +44,13 @@ export const overview = z.object({
   measured: measurement.nullable().describe("Taken in the background. Null until the first is done: ask again."),
   history: z.array(measurement.pick({ at: true, hotBytes: true, coldBytes: true })).describe("Oldest first."),
   lastSweep: run.nullable(),
+  sweeps: z.object({
+    state: z
+      .enum(["ok", "none", "late", "partial", "paused", "failed", "missed"])
+      .describe("`ok`: the last scheduled sweep ran on time and left nothing due. `none`: no sweep has ended yet."),
+    message: z.string(),
+    run: run.nullable().describe("The last scheduled sweep, or a later one that did all its work."),
+  }),
   nextSweep: time.nullable(),
   pause: pause.nullable().describe("The oldest of `pauses`."),
   pauses: standing,

@@ -15,7 +15,7 @@ import {
   readSizeHistory,
 } from "../../maintenance/overview-figures.js";
 import { METRICS_TYPE } from "../../monitoring/monitor.js";
-import { judgeSweeps } from "../../monitoring/sweep-health.js";
+import { judgeSweeps, type SweepHealth } from "../../monitoring/sweep-health.js";
 import { HOUR, SECOND } from "../../settings/units.js";
 import { findSweepObstacles, nextSweepTime } from "../../sweep/plan.js";
 import type { Attention } from "../api/overview.js";
@@ -44,25 +44,34 @@ export function overviewHandlers(
       const measured = await refresher.latest();
       const [lastSweep = null] = await readRuns(db, 1, { mode: "archive" });
       const pauses = await readPauses(db);
+      const sweeps = await judgeSweeps(db, settings);
       return {
         measured: measured ? { at: measured.at, ...measured.figures, currency: settings.prices.currency } : null,
         history: await readSizeHistory(db, settings.schemas),
         lastSweep,
+        sweeps: { state: sweeps.state, message: sweeps.message, run: sweeps.run },
         nextSweep: nextSweepTime(settings, await databaseTime(db)),
         pause: pauses[0] ?? null,
         pauses,
         holds: await countHolds(db, settings.schemas),
-        attention: await findWhatNeedsAttention(context, jobs, refresher, pauses),
+        attention: await findWhatNeedsAttention(context, jobs, refresher, pauses, sweeps),
       };
     },
   };
 }
+
+const SWEEP_ATTENTION: Partial<Record<SweepHealth["state"], Attention["kind"]>> = {
+  failed: "sweep-failed",
+  missed: "sweep-overdue",
+  late: "sweep-overdue",
+};
 
 async function findWhatNeedsAttention(
   context: Context,
   jobs: JobTracker,
   refresher: OverviewRefresher,
   pauses: Pause[],
+  { state, severity, message, run }: SweepHealth,
 ): Promise<Attention[]> {
   const found: Attention[] = [];
   const add = (kind: Attention["kind"], severity: Attention["severity"], message: string): void => {
@@ -70,8 +79,7 @@ async function findWhatNeedsAttention(
   };
   const damaged = await countDamaged(context.db);
   if (damaged > 0) add("damage", "error", `The last check found damage in ${counted(damaged, "archive")}.`);
-  const { state, severity, message } = await judgeSweeps(context.db, context.settings);
-  if (severity) add(state === "failed" ? "sweep-failed" : "sweep-overdue", severity, message);
+  if (severity) add(SWEEP_ATTENTION[state] ?? "sweep-unfinished", severity, message);
   const obstacles = await refresher.sweepObstacles();
   for (const obstacle of obstacles) add("cannot-sweep", "error", `No sweep can start. ${obstacle}`);
   if (refresher.failure && obstacles.length === 0) {
@@ -84,8 +92,15 @@ async function findWhatNeedsAttention(
   });
   if (hasWorkers === undefined) add("no-worker", "error", "The queue does not answer, so no job can start.");
   if (hasWorkers === false) add("no-worker", "error", "No worker is running, so restores and sweeps are waiting.");
-  const failed = (await jobs.failures(context)).filter(({ kind }) => kind === "restore").length;
-  if (failed > 0) add("failed-jobs", "error", `${counted(failed, "thread")} could not be restored.`);
+  const failures = await jobs.failures(context);
+  const restores = failures.filter(({ kind }) => kind === "restore").length;
+  if (restores > 0) add("failed-jobs", "error", `${counted(restores, "thread")} could not be restored.`);
+  // While the last sweep's failure stands, the scheduled ones before it are the same news.
+  const sweeps = failures.filter((job) => job.run && job.run.id !== run?.id && !(state === "failed" && job.run.slot));
+  if (sweeps.length > 0) {
+    const which = counted(sweeps.length, state === "failed" ? "other sweep" : "sweep");
+    add("failed-jobs", "error", `${which} failed, and no later one has done the work.`);
+  }
   const pending = Object.values(await pendingErasures(context)).flat().length;
   if (pending > 0) add("erasures-pending", "warning", `${counted(pending, "erasure")} could not be finished yet.`);
   return found;
