@@ -169,11 +169,12 @@ test("the commands: token add, then serve on a free port until SIGTERM", async (
   await running.waitForOutput(/Listening on http:\/\/127\.0\.0\.1:\d+\n/, 60_000);
   const url = /http:\S+/.exec(running.stdout)?.[0] ?? "";
   expect((await bearer({ url }, added.stdout.trim()).get(SESSION)).body.roles).toEqual(["viewer", "restore"]);
+  expect((await bearer({ url }, added.stdout.trim()).get("/api/v1/runs")).status).toBe(200);
   const { code, stdout, stderr } = await running.stop();
   expect([code, stdout]).toEqual([0, `Listening on ${url}\n`]);
   const lines = stderr.trim().split("\n");
   expect(lines.map((line) => JSON.parse(line))).toContainEqual(
-    expect.objectContaining({ route: "session", caller: "cli" }),
+    expect.objectContaining({ route: "runs", caller: "cli" }),
   );
 });
 
