@@ -21,10 +21,18 @@ import {
 } from "./history.js";
 import type { Change, CheckpointDiff, DecodeOptions, Replay, State, Step, Task } from "./model.js";
 import { IncompleteReasons } from "./reasons.js";
-import { deltaReducers } from "./reducers.js";
+import { rebuiltChannels } from "./reducers.js";
 import { latestState, messageChannelOf, messagesOf, stateAt, withoutRepeats } from "./state.js";
 import { blobAt, channelsAt, channelsWithLostWrites } from "./stored-values.js";
-import { asList, buildTasks, firstChild, groupTasksByOutcome, lastRerun, type TasksByOutcome } from "./tasks.js";
+import {
+  asList,
+  buildTasks,
+  firstChild,
+  groupTasksByOutcome,
+  lastRerun,
+  laterStepOfCaller,
+  type TasksByOutcome,
+} from "./tasks.js";
 import { rowKey, type ThreadRows, tooLargeToReplay } from "./thread-rows.js";
 
 interface ReplayOptions extends DecodeOptions {
@@ -108,9 +116,13 @@ function clockNote({ head }: History): string[] {
 
 /** The rows do not name a reducer, so a reader should know which values were worked out, and how. */
 function reducerNote({ conversations }: History): string[] {
-  const rebuilt = new Set(conversations.flatMap(deltaReducers).map(([channel, { name }]) => `${channel} (as ${name})`));
-  if (rebuilt.size === 0) return [];
-  return [`Rebuilt from the writes of a DeltaChannel: ${[...rebuilt].sort(compareText).join(", ")}.`];
+  const rebuilt = conversations.flatMap(rebuiltChannels);
+  const listed = (texts: string[]): string => [...new Set(texts)].sort(compareText).join(", ");
+  if (rebuilt.length === 0) return [];
+  const assumed = listed(rebuilt.flatMap(({ channel, assumed }) => (assumed ? channel : [])));
+  const how = listed(rebuilt.map(({ channel, as }) => `${channel} (as ${as})`));
+  const doubt = ` No snapshot confirms the reducer of ${assumed}: if it is the application's own, the value may differ.`;
+  return [`Rebuilt from the writes of a DeltaChannel: ${how}.${assumed && doubt}`];
 }
 
 function buildSteps(
@@ -189,7 +201,10 @@ function buildStep(
     changes: changesBetween(stateAt(parent), stateAt(checkpoint)).map((change) => withoutCallerState(change, caller)),
     said: [],
     pending,
-    next: checkpoint.children.length === 0 ? nodesStillToRun(checkpoint, channels, pending) : [],
+    next:
+      checkpoint.children.length === 0 && !laterStepOfCaller(checkpoint)
+        ? nodesStillToRun(checkpoint, channels, pending)
+        : [],
     metadata: applicationMetadata(checkpoint),
   };
 }

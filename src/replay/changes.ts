@@ -70,3 +70,10 @@ function compareLists(before: Value[], after: Value[], path: string[], changes: 
   }
   spliceUpTo(oldEnd, newEnd);
 }
+
+/** How many items two lists begin with that are one object, as the decoder makes of equal bytes. */
+export function sharedStart(a: Value[], b: Value[]): number {
+  let count = 0;
+  while (count < a.length && count < b.length && a[count] === b[count]) count++;
+  return count;
+}

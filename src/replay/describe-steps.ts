@@ -13,7 +13,7 @@ import {
   type Value,
 } from "../encodings/value.js";
 import { RETURN, START } from "./channels.js";
-import { messageEntries, type TranscriptEntry, valueEntry } from "./describe-message.js";
+import { entriesWithSummary, messageEntries, type TranscriptEntry, valueEntry } from "./describe-message.js";
 import { itemsOf, messageOf } from "./find-messages.js";
 import type { Change, Interrupt, Reason, Replay, Step, Task } from "./model.js";
 import { showFields, showValue } from "./plain-text.js";
@@ -106,7 +106,10 @@ function stepEntries(step: Step, previous: Step | undefined, enclosing: Step | u
 /** `ending`: the tasks of enclosing graphs whose subgraph ends with this step. */
 function pendingEntries({ pending, said, next }: Step, ending: Task[]): TranscriptEntry[] {
   const nodes = [...new Set(pending.flatMap((task) => task.node ?? []))].join(", ");
-  const began = { ...noteEntry(`The next step${nodes && ` (${nodes})`} began, and did not finish.`), label: "Then" };
+  const wentOn = pending.some(({ interrupts }) => interrupts.some(({ status }) => status === "passed"));
+  const end =
+    wentOn && pending.every(({ status }) => status === "finished") ? "its end was not saved" : "did not finish";
+  const began = { ...noteEntry(`The next step${nodes && ` (${nodes})`} began, and ${end}.`), label: "Then" };
   return [
     ...(pending.length > 0 ? [began] : []),
     ...pending.flatMap((task) => [
@@ -151,8 +154,13 @@ function messageChangeEntries(step: Step, copiesInput: boolean): TranscriptEntry
       .flatMap(messageEntries)
       .map((entry): TranscriptEntry => ({ ...entry, tone: "removed", label: `${entry.label} was` })),
     ...(isRetold ? copies.flatMap(messageEntries) : copies.length > 0 ? [count] : []),
-    ...said.flatMap(messageEntries),
+    ...said.flatMap(messageEntries).map(step.depth > 0 && step.source === "input" ? asPrompt : (entry) => entry),
   ];
+}
+
+/** What a subgraph is the first to hear came from its caller, as an agent's task for a subagent does. */
+function asPrompt(entry: TranscriptEntry): TranscriptEntry {
+  return entry.tone === "human" ? { ...entry, tone: "system", label: entry.label.replace(/^User/, "Prompt") } : entry;
 }
 
 /** Each has been told in full, so its beginning is enough. */
@@ -214,10 +222,14 @@ export function strayEntries({ strayTasks }: Replay): TranscriptEntry[] {
   return strayTasks.flatMap(({ tasks }) => tasks.flatMap((task) => taskEntries(task, [], valueEntries)));
 }
 
-export function graphStateTitle({ stateStep, steps, headCheckpointId, reasons }: Replay): string {
-  const title =
-    steps[(stateStep ?? 0) - 1]?.checkpointId === headCheckpointId ? "Final state" : `State at step ${stateStep}`;
-  return reasons.some((reason) => reason.affectsState) ? `${title}, as far as it is known` : title;
+/** False if the state at an earlier step was asked for. */
+export function hasFinalState({ stateStep, steps, headCheckpointId }: Replay): boolean {
+  return (steps[(stateStep ?? 0) - 1]?.checkpointId ?? null) === headCheckpointId;
+}
+
+export function graphStateTitle(replay: Replay): string {
+  const title = hasFinalState(replay) ? "Final state" : `State at step ${replay.stateStep}`;
+  return replay.reasons.some((reason) => reason.affectsState) ? `${title}, as far as it is known` : title;
 }
 
 /** The state without its messages, which are shown separately. */
@@ -251,7 +263,7 @@ function entriesByItem(
   describe: (message: Message) => TranscriptEntry[],
 ): TranscriptEntry[] {
   const items = itemsOf(value, channel);
-  if (!items.some(({ message }) => message)) return [valueEntry({ tone: "data", label }, value)];
+  if (!items.some(({ message }) => message)) return entriesWithSummary({ tone: "data", label }, value);
   return items.flatMap(({ item, message }) =>
     message ? describe(message) : valueEntry({ tone: "data", label }, item),
   );

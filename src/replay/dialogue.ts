@@ -4,6 +4,7 @@
 import { type Call, messageParts, toolCallsOf } from "../encodings/message-parts.js";
 import { entriesOf, isFields, type Message, sameValue, tagged, type Value } from "../encodings/value.js";
 import { type BranchPosition, branchPositions } from "./branches.js";
+import { sharedStart } from "./changes.js";
 import { compareText, isStateChannel, MESSAGES, RETURN, START } from "./channels.js";
 import { itemsWithin, messageOf } from "./find-messages.js";
 import {
@@ -84,9 +85,39 @@ export function dialogueOf({ conversations, head }: History): Dialogue {
   };
 }
 
-/** Whether a message that has been said may be the one that is met again. */
-type Match = (said: DialogueMessage) => boolean;
-const ANY: Match = () => true;
+/** Which of the messages said so far may be the one that is met again. */
+interface Match {
+  /** None of an earlier step may. */
+  since: number;
+  accepts(said: DialogueMessage): boolean;
+}
+
+const ANY: Match = { since: 0, accepts: () => true };
+const NONE: Match = { since: Number.POSITIVE_INFINITY, accepts: () => false };
+
+/** Finds what the items of one list are copies of, by their words. No two are copies of the same message. */
+class CopyFinder {
+  readonly claimed = new Set<DialogueMessage>();
+  /** Where each search stopped, so that many messages with the same words are passed only once. */
+  readonly #reached = new Map<Match, Map<string, number>>();
+
+  find(message: Message, sameWords: DialogueMessage[], match: Match): DialogueMessage | undefined {
+    const hasId = message.id !== undefined;
+    const key = `${hasId} ${wordsOf(message)}`;
+    const reached = this.#reached.get(match) ?? new Map<string, number>();
+    this.#reached.set(match, reached);
+    let at = reached.get(key) ?? sameWords.length;
+    let found: DialogueMessage | undefined;
+    while (!found && at > 0) {
+      const said = sameWords[--at] as DialogueMessage;
+      if ((said.step ?? 0) < match.since) at = 0;
+      else if (!(hasId && said.message.id !== undefined) && !this.claimed.has(said) && match.accepts(said))
+        found = said;
+    }
+    reached.set(key, at);
+    return found;
+  }
+}
 
 interface PlacedWrite {
   write: WriteRow;
@@ -105,6 +136,8 @@ class DialogueReader {
   readonly #byWords = new Map<string, DialogueMessage[]>();
   /** Said as an input or a pending write, so that the next state may have them. */
   readonly #awaitingState = new Set<DialogueMessage>();
+  /** What each input step was the first to say, as it was given. */
+  readonly #inputs = new Map<LinkedCheckpoint | undefined, [DialogueMessage, Message][]>();
   readonly #positions: Map<LinkedCheckpoint, BranchPosition>;
 
   constructor(
@@ -148,6 +181,10 @@ class DialogueReader {
       channel === MESSAGES ? 0 : Array.isArray(value) ? 1 : 2;
     values.sort((a, b) => rank(a) - rank(b) || compareText(a.channel, b.channel));
 
+    // Each run from one input gives its messages new ids.
+    const inputs = sourceOf(step) === "loop" ? this.#inputs.get(startOf(step)) : undefined;
+    for (const [said, given] of inputs ?? []) said.message = given;
+
     const applied = writes.filter(({ pending }) => !pending).map(({ write }) => write);
     for (const write of applied) if (isDelta(step, write.channel)) this.#readWrite(step, write, false);
     for (const { channel, value } of values) if (value !== undefined) this.#readStored(step, channel, value);
@@ -170,8 +207,8 @@ class DialogueReader {
     }
     const earlier = this.#messagesIn(kept > 0 ? (before as Value[]).slice(kept) : (before ?? []), channel);
     const stays = alignWith(earlier);
-    const [copy, claimed] = [this.#copiesAt(step, channel), new Set<DialogueMessage>()];
-    for (const message of messages) this.#meet(message, origin, channel, stays(message) ? ANY : copy, claimed);
+    const [copy, finder] = [this.#copiesAt(step, channel), new CopyFinder()];
+    for (const message of messages) this.#meet(message, origin, channel, stays(message) ? ANY : copy, finder);
   }
 
   #readWrite(step: LinkedCheckpoint, { channel, stored, namespace }: WriteRow, pending: boolean): void {
@@ -202,9 +239,12 @@ class DialogueReader {
       const origin = this.#originOf(step, false);
       // A subgraph is given what its caller has, and some clients send the whole conversation with each turn.
       if (this.#positions.get(step)?.depth) this.#meetAll(messages, origin, channel, ANY);
-      else this.#meetAll(withoutCopyOfState(messages, step, channel), origin, channel, () => false);
+      else this.#meetAll(withoutCopyOfState(messages, step, channel), origin, channel, NONE);
     }
-    for (const said of this.#said.slice(count)) this.#awaitingState.add(said);
+    for (const said of this.#said.slice(count)) {
+      this.#awaitingState.add(said);
+      addToGroup(this.#inputs, step, [said, said.message]);
+    }
   }
 
   #readStrayRows(): void {
@@ -225,40 +265,35 @@ class DialogueReader {
 
   /** What this step may copy: the input before it, what its subgraphs said, and what it put in another channel. */
   #copiesAt(step: LinkedCheckpoint, channel: string): Match {
-    const { parent, namespace, number } = step;
+    const [{ namespace, number }, parent] = [step, startOf(step)];
     if (!parent || (sourceOf(parent) === "input" && this.#positions.get(step)?.depth)) return ANY;
-    return (said) => {
+    const accepts = (said: DialogueMessage): boolean => {
       if (said.step === parent.number) return this.#awaitingState.has(said);
       if (said.step === number) return said.channel !== channel;
-      return (said.step ?? 0) > parent.number && said.namespace !== namespace;
+      return (said.step ?? 0) > (step.parent ?? parent).number && said.namespace !== namespace;
     };
+    return { since: parent.number, accepts };
   }
 
   #inputAt(step: LinkedCheckpoint): Match {
-    return (said) => said.step === step.number && !said.pending && this.#awaitingState.has(said);
+    return { since: step.number, accepts: (said) => !said.pending && this.#awaitingState.has(said) };
   }
 
   #meetAll(messages: Message[], origin: Origin, channel: string, match: Match): void {
-    const claimed = new Set<DialogueMessage>();
-    for (const message of messages) this.#meet(message, origin, channel, match, claimed);
+    const finder = new CopyFinder();
+    for (const message of messages) this.#meet(message, origin, channel, match, finder);
   }
 
-  /** Lists the message unless it is a copy. `claimed` has those that other items of the same list are copies of. */
-  #meet(message: Message, origin: Origin, channel: string, match: Match, claimed: Set<DialogueMessage>): void {
+  /** Lists the message unless it is a copy. */
+  #meet(message: Message, origin: Origin, channel: string, match: Match, finder: CopyFinder): void {
     const { id } = message;
     const wordings = id === undefined ? undefined : this.#byId.get(id);
+    const sameWords = wordings ? undefined : this.#byWords.get(wordsOf(message));
     const known = wordings
       ? wordings.findLast((said) => sameWording(said.message, message))
-      : this.#byWords
-          .get(wordsOf(message))
-          ?.findLast(
-            (said) => (id === undefined || said.message.id === undefined) && !claimed.has(said) && match(said),
-          );
-    if (!known) {
-      claimed.add(this.#add(message, origin, channel));
-      return;
-    }
-    claimed.add(known);
+      : sameWords && finder.find(message, sameWords, match);
+    finder.claimed.add(known ?? this.#add(message, origin, channel));
+    if (!known) return;
     if (id !== undefined && !wordings) {
       known.message = message;
       this.#byId.set(id, [known]);
@@ -309,14 +344,20 @@ class DialogueReader {
     if (channel === null) return;
     this.reasons.checkValue(state.get(channel) ?? null, true, channel);
     if (unmerged.has(channel)) this.reasons.add("pending-writes", true, channel);
+    const likeliestLast = new Map<string, DialogueMessage[]>();
+    const takeByWords = (words: string): DialogueMessage | undefined => {
+      const rank = (said: DialogueMessage): number => Number(!said.superseded && said.channel === channel);
+      const left = likeliestLast.get(words) ?? this.#byWords.get(words)?.toSorted((a, b) => rank(a) - rank(b)) ?? [];
+      likeliestLast.set(words, left);
+      while (left.at(-1)?.final) left.pop();
+      return left.pop();
+    };
     const unmatched: Message[] = [];
     for (const message of messagesOf(state).reverse()) {
-      const byId = message.id === undefined ? [] : (this.#byId.get(message.id) ?? []);
-      const byWords = message.id === undefined ? (this.#byWords.get(wordsOf(message)) ?? []) : [];
       const said =
-        byId.findLast((each) => !each.final && sameWording(each.message, message)) ??
-        byWords.findLast((each) => !each.final && !each.superseded && each.channel === channel) ??
-        byWords.findLast((each) => !each.final);
+        message.id === undefined
+          ? takeByWords(wordsOf(message))
+          : this.#byId.get(message.id)?.findLast((each) => !each.final && sameWording(each.message, message));
       if (said) Object.assign(said, { message, final: true, superseded: false });
       else unmatched.push(message);
     }
@@ -332,11 +373,11 @@ class DialogueReader {
   }
 }
 
-/** How many items two lists begin with that are one object, as the decoder makes of equal bytes. */
-function sharedStart(a: Value[], b: Value[]): number {
-  let count = 0;
-  while (count < a.length && count < b.length && a[count] === b[count]) count++;
-  return count;
+/** The checkpoint that the step ran from. To run from an earlier one again, LangGraph first saves a copy of it. */
+function startOf({ parent }: LinkedCheckpoint): LinkedCheckpoint | undefined {
+  let start = parent;
+  while (start?.parent && sourceOf(start) === "fork") start = start.parent;
+  return start;
 }
 
 /** Returns a function to call with each message of a later list in turn. It tells whether `earlier` had that one. */

@@ -2,6 +2,7 @@
 
 import { MAX_DEPTH, MAX_ENCODED_BYTES } from "../encodings/reader.js";
 import { field, isFields, tagged, type UnreadableReason, type Value } from "../encodings/value.js";
+import { sharedStart } from "./changes.js";
 import { compareText } from "./channels.js";
 import { hasDeletedParent, type LinkedCheckpoint } from "./history.js";
 import type { Reason, ReasonCode } from "./model.js";
@@ -33,6 +34,8 @@ const EXPLANATIONS: Record<ReasonCode, string> = {
 export class IncompleteReasons {
   readonly #found = new Map<ReasonCode, { channels: Set<string>; affectsState: boolean }>();
   readonly #unreadableByValue = new WeakMap<object, UnreadableReason[]>();
+  /** By channel. The next step's list mostly begins with it. */
+  readonly #lastReadableList = new Map<string, Value[]>();
 
   add(code: ReasonCode, affectsState: boolean, channel?: string): void {
     const entry = this.#found.get(code) ?? { channels: new Set(), affectsState };
@@ -66,7 +69,13 @@ export class IncompleteReasons {
   /** Returns whether the state at this checkpoint is known in full. */
   checkState(checkpoint: LinkedCheckpoint, affectsState: boolean): boolean {
     const intact = this.checkForm(checkpoint, affectsState);
-    const readable = [...stateAt(checkpoint)].map(([channel, value]) => this.checkValue(value, affectsState, channel));
+    const readable = [...stateAt(checkpoint)].map(([channel, value]) => {
+      if (!Array.isArray(value)) return this.checkValue(value, affectsState, channel);
+      const checked = sharedStart(this.#lastReadableList.get(channel) ?? [], value);
+      const isReadable = this.checkValue(value.slice(checked), affectsState, channel);
+      if (isReadable) this.#lastReadableList.set(channel, value);
+      return isReadable;
+    });
     return intact && !readable.includes(false);
   }
 

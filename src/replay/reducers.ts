@@ -41,6 +41,9 @@ interface Reducer {
 const OVERWRITE = "__overwrite__";
 const REMOVE_ALL = "__remove_all__";
 
+/** For each list that was rebuilt, at least its ids. With them, a step that only appends need not search the list. */
+const idsInList = new WeakMap<Value[], Set<string | undefined>>();
+
 /** LangGraph's reducers for messages, and that of Deep Agents: append, replace by id, remove by id, or remove all. */
 const MESSAGE_LIST: Reducer = {
   name: "a list of messages",
@@ -51,18 +54,17 @@ const MESSAGE_LIST: Reducer = {
   },
   reduce(base, writes) {
     const added = writes.flatMap(itemsWritten).map(toMessage);
-    const cleared = added.findLastIndex(({ type, id }) => type === "remove" && id === REMOVE_ALL);
-    const list: (Message | null)[] = cleared < 0 && Array.isArray(base) ? base.map(toMessage) : [];
-    // Indexing only the ids that are written keeps a step from hashing the whole conversation into a new table.
-    const indexes = new Map<string | undefined, number>(added.map(({ id }) => [id, -1]));
-    for (const [at, message] of list.entries()) if (indexes.has(message?.id)) indexes.set(message?.id, at);
-    for (const message of added.slice(cleared + 1)) {
-      const at = message.id === undefined ? -1 : (indexes.get(message.id) ?? -1);
-      if (at >= 0) list[at] = message.type === "remove" ? null : message;
-      if (message.type === "remove") indexes.delete(message.id);
-      else if (at < 0) indexes.set(message.id, list.push(message) - 1);
+    const before = Array.isArray(base) ? base : [];
+    const known = idsInList.get(before);
+    const ids = known ?? new Set(before.map((item) => toMessage(item).id));
+    let onlyAppends = known !== undefined;
+    for (const { id, type } of added) {
+      if (type === "remove" || (id !== undefined && ids.has(id))) onlyAppends = false;
+      ids.add(id);
     }
-    return list.filter((message) => message !== null);
+    const list = onlyAppends ? before.concat(added) : mergeMessages(before, added);
+    idsInList.set(list, ids);
+    return list;
   },
   // By id alone, since a node may change a message in place, which no write shows.
   agrees(predicted, stored) {
@@ -73,6 +75,21 @@ const MESSAGE_LIST: Reducer = {
     });
   },
 };
+
+function mergeMessages(before: Value[], added: Message[]): Message[] {
+  const cleared = added.findLastIndex(({ type, id }) => type === "remove" && id === REMOVE_ALL);
+  const list: (Message | null)[] = cleared < 0 ? before.map(toMessage) : [];
+  // Indexing only the ids that are written keeps a step from hashing the whole conversation into a new table.
+  const indexes = new Map<string | undefined, number>(added.map(({ id }) => [id, -1]));
+  for (const [at, message] of list.entries()) if (indexes.has(message?.id)) indexes.set(message?.id, at);
+  for (const message of added.slice(cleared + 1)) {
+    const at = message.id === undefined ? -1 : (indexes.get(message.id) ?? -1);
+    if (at >= 0) list[at] = message.type === "remove" ? null : message;
+    if (message.type === "remove") indexes.delete(message.id);
+    else if (at < 0) indexes.set(message.id, list.push(message) - 1);
+  }
+  return list.filter((message) => message !== null);
+}
 
 /** The `files` of Deep Agents: a write replaces the paths that it names, and null deletes one. */
 const FILES: Reducer = {
@@ -156,14 +173,30 @@ export function hasMessageReducer(checkpoint: LinkedCheckpoint, channel: string)
   return judge(checkpoint, channel)?.reducer === MESSAGE_LIST;
 }
 
-/** The DeltaChannels whose values have been rebuilt so far, each with its reducer. */
-export function deltaReducers(conversation: Conversation): [channel: string, reducer: Reducer][] {
-  return [...conversation.deltaChannels].flatMap(([namespace, channels]) =>
-    [...channels].flatMap((channel): [string, Reducer][] => {
-      const reducer = findings.get(conversation)?.verdicts.get(rowKey(namespace, channel))?.reducer;
-      return reducer ? [[channel, reducer]] : [];
+export interface RebuiltChannel {
+  channel: string;
+  /** The reducer's name. */
+  as: string;
+  /** Only the form of the writes speaks for that reducer. */
+  assumed: boolean;
+}
+
+/** The DeltaChannels whose values have been rebuilt so far. */
+export function rebuiltChannels(conversation: Conversation): RebuiltChannel[] {
+  const found = findings.get(conversation);
+  const isOfDeepAgent = [...conversation.checkpoints.values()].some(
+    ({ metadata }) => textField(metadata, "ls_integration") === "deepagents",
+  );
+  const rebuilt = [...conversation.deltaChannels].flatMap(([namespace, channels]) =>
+    [...channels].flatMap((channel) => {
+      const verdict = found?.verdicts.get(rowKey(namespace, channel));
+      return verdict ? { channel, ...verdict } : [];
     }),
   );
+  // A subgraph is mostly too short for a snapshot, and shares its caller's reducer.
+  const known = new Set(rebuilt.flatMap(({ channel, confirmed }) => (confirmed ? channel : [])));
+  if (isOfDeepAgent) known.add(MESSAGES).add("files");
+  return rebuilt.map(({ channel, reducer }) => ({ channel, as: reducer.name, assumed: !known.has(channel) }));
 }
 
 interface Verdict {

@@ -3,6 +3,7 @@ import { printable } from "../base/text.js";
 import {
   describeSteps,
   graphStateTitle,
+  hasFinalState,
   interruptEntries,
   messageEntries,
   type StepText,
@@ -20,7 +21,7 @@ const MAX_INDENTS = 3;
 
 /** One file that runs no script and loads nothing. */
 export function renderHtml(replay: Replay): string {
-  const at = graphStateTitle(replay).startsWith("Final") ? "" : ` at step ${replay.stateStep}`;
+  const at = hasFinalState(replay) ? "" : ` at step ${replay.stateStep}`;
   const sections = [
     { id: "conversation", title: `Conversation${at}`, body: renderEntries(replay.messages.flatMap(messageEntries)) },
     { id: "approvals", title: "Questions and approvals", body: renderApprovals(replay) },

@@ -3,6 +3,7 @@ import {
   changeEntries,
   describeSteps,
   graphStateTitle,
+  hasFinalState,
   messageEntries,
   shortId,
   showReason,
@@ -20,6 +21,8 @@ export interface TerminalOptions {
 }
 
 const LABEL_WIDTH = 14;
+/** A label that is wider than its column pushes its own text aside, by this much at most. */
+const MAX_LABEL_ALIGNED = 64;
 const MAX_INDENTS = 8;
 const ANSI_CODES = {
   heading: 1,
@@ -49,7 +52,7 @@ export function renderTranscript(replay: Replay, options: TerminalOptions = {}):
   }
   output.section("Writes whose checkpoint is gone", strayEntries(replay));
   // The steps have just shown the messages, so those are repeated only for the state at an earlier step.
-  const conversation = replay.stateStep === replay.steps.length ? [] : replay.messages.flatMap(messageEntries);
+  const conversation = hasFinalState(replay) ? [] : replay.messages.flatMap(messageEntries);
   output.section(graphStateTitle(replay), [...conversation, ...stateEntries(replay)]);
   return output.text();
 }
@@ -88,9 +91,10 @@ class TerminalText {
     const bar = this.#colored("note", "│");
     for (const { tone, label, text } of entries) {
       let margin = this.#colored(tone, printable(label).padEnd(width));
+      const blank = " ".repeat(Math.max(width, Math.min(label.length, MAX_LABEL_ALIGNED)));
       for (const line of printableLines(text)) {
         this.#lines.push(`${indent}  ${margin} ${bar} ${line}`);
-        margin = " ".repeat(width);
+        margin = blank;
       }
     }
   }

@@ -61,11 +61,34 @@ export function groupTasksByOutcome(checkpoint: LinkedCheckpoint): TasksByOutcom
       .slice(-1)
       .map((interrupt) => ({ ...interrupt, ...(only && { question: only.question }), again: true }));
   }
-  const pending = tasksOf("pending").map((task) => {
+  const pending = tasksOf("pending").map((stored) => {
+    const task = stored.status === "waiting" && ranOnUnsaved(checkpoint) ? asPassed(stored) : stored;
     const last = lastStepOfSubgraph(checkpoint, task);
     return last ? { ...task, afterStep: last.number } : task;
   });
   return { run, rerun, update: tasksOf("update"), pending };
+}
+
+/** The step with which an enclosing graph went on after this step of a subgraph. */
+export function laterStepOfCaller({ caller, number }: LinkedCheckpoint): LinkedCheckpoint | undefined {
+  for (let outer = caller; outer; outer = outer.caller) {
+    const later = outer.children.find((child) => child.number > number);
+    if (later) return later;
+  }
+  return undefined;
+}
+
+/** Under durability `exit`, a subgraph that is resumed and ends saves nothing, so its last rows still show it waiting. */
+function ranOnUnsaved(checkpoint: LinkedCheckpoint): boolean {
+  const later = checkpoint.children.length === 0 ? laterStepOfCaller(checkpoint) : undefined;
+  return later !== undefined && sourceOf(later) === "loop";
+}
+
+function asPassed(task: Task): Task {
+  const interrupts = task.interrupts.map(
+    (interrupt): Interrupt => (interrupt.status === "unanswered" ? { ...interrupt, status: "passed" } : interrupt),
+  );
+  return { ...task, status: "finished", interrupts };
 }
 
 /** Returns a function that tells where one of this checkpoint's writes led. */
