@@ -30,6 +30,7 @@ import {
   type UnlabelledCount,
 } from "../core/select.js";
 import { databaseTime, type Sql } from "../db/database.js";
+import { withMaskedFilter } from "../encodings/credentials.js";
 import { writeArchive } from "../format/archive.js";
 import { buildReplay } from "../replay/build.js";
 import { readRowsAndArchives } from "../replay/read-thread.js";
@@ -159,7 +160,7 @@ async function writeBundle(
   const manifest: Manifest = {
     ...{ format: "coldthread-bundle", version: 1, bundle, createdAt: new Date().toISOString() },
     ...{ actor: author.actor, case: author.case ?? null, schema: threads[0]?.schema ?? settings.schema, signer },
-    ...{ selection: { ...selection, schema: undefined, schemas: [...sources.keys()] }, unlabelled },
+    ...{ selection: { ...withMaskedFilter(selection), schema: undefined, schemas: [...sources.keys()] }, unlabelled },
     ...{
       journalHead: await readChainHead(db),
       threads,

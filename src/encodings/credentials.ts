@@ -122,4 +122,9 @@ export function withMaskedLabels<T extends Record<"labels" | "owners" | "metadat
   return { ...labelled, labels: mask(labels), owners: mask(owners), metadata: mask(metadata) };
 }
 
+/** A selection as it is told to someone who did not make it. */
+export function withMaskedFilter<T extends { where?: Record<string, string> | undefined }>(selection: T): T {
+  return selection.where ? { ...selection, where: maskCredentials(selection.where) } : selection;
+}
+
 type LabelValues = Record<string, string[] | string | null>;

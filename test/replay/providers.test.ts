@@ -107,15 +107,16 @@ test("credentials are masked in all that people read, and come back from the arc
   expect(JSON.stringify(before)).toContain(`${SECRET}-key`);
   await archive(context, { ...EVERYTHING, threadIds: [threadId] });
 
+  const selection = { threadIds: [threadId], where: { openai_api_key: `${SECRET}-key` } };
   const [bundle, tables] = [join(temporaryFolder(), "bundle"), join(temporaryFolder(), "tables")];
-  await exportBundle(context, { threadIds: [threadId] }, await openFolderSink(bundle));
-  await extract(context, { threadIds: [threadId], out: tables, format: "jsonl" });
+  await exportBundle(context, selection, await openFolderSink(bundle));
+  await extract(context, { ...selection, out: tables, format: "jsonl" });
   const { admin } = await startServer(context, { workers: false });
   const readings = [
     await replay(context, threadId),
     await show(context, threadId),
     await collect(list(context)),
-    await collect(threads(context, { threadIds: [threadId], where: { openai_api_key: `${SECRET}-key` } })),
+    await collect(threads(context, selection)),
     (await admin.get(threadPath(threadId))).body,
     (await admin.get(threadPath(threadId, "/replay"))).body,
     ...[bundle, tables].map((folder) =>
