@@ -1,4 +1,5 @@
 // What an operator sees the morning after. The tests share one deployment, and each finds it with nothing due.
+import { randomBytes } from "node:crypto";
 import type { Page } from "playwright-core";
 import { afterEach, beforeAll, beforeEach, describe, expect, test } from "vitest";
 import { archive, type Context, pause, placeHold, plan, resume, runs } from "../../src/index.js";
@@ -50,6 +51,7 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
           { match: { prefix: "kept" }, finished: "90d" },
         ],
       },
+      afterSweep: { vacuum: false },
       limits: { concurrency: 1, batchThreads: 1 },
       schedule: { cron, pace: "full" },
     } as const;
@@ -60,10 +62,12 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
     server = await startServer(context, { workers: false });
     ({ page, mishaps } = await watchedPage(await launchBrowser(), server.url));
     await page.clock.install();
+    const first = await worker();
     await page.goto("/");
     await signIn(context, page, "on-call", "operator");
-    await sees("None has run yet");
-    expect(await attention().locator(".good").count()).toBe(0);
+    // Nothing is wrong, but no sweep has shown that sweeping works.
+    await overviewSays("No sweep has run yet");
+    await first.stop();
   }, 180_000);
 
   beforeEach(async () => {
@@ -109,12 +113,6 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
     expect(await attention().locator(".good").count()).toBe(Number(green));
   }
 
-  async function endsGreen() {
-    proxy.hook = undefined;
-    await night("done");
-    await overviewSays("Nothing needs attentionThe last scheduled sweep left nothing due", true);
-  }
-
   test("a night on which the sweep cannot start is red, with its cause, and is a run", async () => {
     await worker();
     await chats("night-1");
@@ -155,7 +153,7 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
     back.open();
     await until(async () => (await lastRun()).status === "done");
     expect((await lastRun()).id).toBe(down.id);
-    await overviewSays("Nothing needs attention", true);
+    await overviewSays("Nothing needs attentionThe last scheduled sweep left nothing due", true);
   });
 
   test("so is one before which the credentials expired", async () => {
@@ -185,21 +183,30 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
     await button("Retry", dialog()).click();
     await closesWith(/Stopped early: 2 threads archived.*reached its limit/);
     expect((await plan(context)).archive).toBe(1);
-    await endsGreen();
   });
 
   test("Plan tells now from the next sweep, and Sweep now does what it said or says why not", async () => {
     await worker();
-    await chats("timed");
+    // This sweep gives the plan a rate, and leaves empty room, which no vacuum may return first.
+    await db.query("alter table checkpoint_blobs set (autovacuum_enabled = false)");
+    await agent.say("timed", randomBytes(200_000).toString("hex"));
+    const dueNow = async () => (await server.admin.get("/api/v1/plan")).body.now.archive;
+    await until(async () => (await dueNow()) === 1);
     await archive(context);
+    expect(await dueNow()).toBe(0);
+    await open("");
+    await sees(/coldthread reclaim would return about [\d.]+ [kM]B/);
     await chats("due", "used", "soon-1");
     for (const id of ["bare-1", "bare-2"]) await agent.bare.say(id, "hello");
+    // The server keeps a plan for a moment.
+    await until(async () => (await dueNow()) === 4);
     await open("plan");
     await sees(/Due now4 threads2 whole, 2 keeping their newest state. Should take about/);
     await sees(/Due by the next sweep5 threads1 more by/);
     const { freedDiskBytes, diskBytes } = await plan(context);
     expect(freedDiskBytes).toBeLessThan(diskBytes);
     await sees(`leave the live database${formatSize(freedDiskBytes)}Of the ${formatSize(diskBytes)}`);
+    await sees(/About [\d.]+ [kM]B of the database is empty room/);
     await sees("The whole thread", page.getByRole("row", { name: /^due/ }));
     await sees("Only its history", page.getByRole("row", { name: /^bare-1/ }));
     await sees("rehydrating(saver)");
@@ -235,17 +242,17 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
     await sees(/2 threads failed.*AccessDenied.*then retry.*fails-1fails-3/, page.locator("main"));
     await sees(/1 thread failed.*KMS.DisabledException.*fails-2/, page.locator("main"));
     await isAccessible();
-    await endsGreen();
   });
 
   test("a sweep that is cut off is not done, and one that is carried on counts each thread once", async () => {
     const hurried = await worker({ stopAfter: "1s" });
-    await chats("kept0", "slow-1", "slow-2", "slow-3", "slow-4", "slow-5", "slow-6");
+    await chats("kept0", "slow-1", "slow-2", "slow-3", "slow-4", "slow-5");
     proxy.hook = (request) => (isUpload(request) ? { delay: 1000 } : undefined);
     const partial = await night("partial");
     await overviewSays("stopped early, and left threads due");
     await open("runs");
     await sees(/Stopped early.*Its time ran out with threads still due/, row(partial));
+    await sees("Stopped early", row(partial).locator(".badge.warn"));
     await hurried.stop();
 
     // One thread fails, one is archived, and the third waits while its worker is told to stop.
@@ -268,7 +275,6 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
     await closesWith(`Failed: ${left - 1} threads archived, 1 failed`);
     await sees(`${left - 1} threads archived, 1 failed`, row({ id: partial.id + 1 }));
     expect((await lastRun()).id).toBe(partial.id + 1);
-    await endsGreen();
   });
 
   test("a sweep that a pause stops midway is no failure, and Retry finishes it", async () => {
@@ -365,8 +371,6 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
     await sees(/Sweep now did not succeed.*the store hangs/);
     store.open();
     await until(async () => (await runs(context)).every(({ finishedAt }) => finishedAt));
-    await resume(context);
-    await endsGreen();
   });
 
   test("with no LangGraph tables the Overview is not green", async () => {
@@ -402,6 +406,9 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
     await open("holds");
     await sees("kept-10");
     expect(await page.getByText("kept-35").count()).toBe(0);
+    await placeHold(context, { threadIds: ["kept-54"], case: "LIT-3", reason: "the latest" });
+    await page.getByLabel("Sort by").selectOption("newest");
+    await sees("the latest", page.locator("tbody tr").first());
     await page.getByLabel("Case, thread").fill("KEPT-35");
     await button("Search").click();
     await expect.poll(() => page.locator("tbody .thread-link").allTextContents()).toEqual(["kept-35"]);

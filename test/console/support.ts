@@ -25,7 +25,9 @@ export function userOf(current: () => Page) {
   }
 
   async function closesWith(text: string | RegExp) {
-    await sees(text, dialog().locator(".notice"));
+    // Plain text would match in any case, and so "Erased" would match "Nothing has been erased yet".
+    const pattern = typeof text === "string" ? new RegExp(text.replace(/[^\w ]/g, "\\$&")) : text;
+    await sees(pattern, dialog().locator(".notice"));
     await button("Close", dialog()).click();
     await dialog().waitFor({ state: "detached" });
   }

@@ -52,7 +52,7 @@ export interface Outcome {
   tentative?: boolean;
   /** A further step, behind a box that must be ticked. */
   next?: ActionStep & { acknowledge: string };
-  /** Runs once the dialog is closed. */
+  /** Runs once the reader has closed the dialog, or dismissed the outcome that came after that. */
   afterwards?(): void;
 }
 
@@ -64,7 +64,14 @@ export function Actions({ children }: { children: ComponentChildren }): JSX.Elem
   const [revision, setRevision] = useState(0);
   const [late, setLate] = useState<Outcome>();
   const dismiss = (
-    <button type="button" class="small" onClick={() => setLate(undefined)}>
+    <button
+      type="button"
+      class="small"
+      onClick={() => {
+        setLate(undefined);
+        late?.afterwards?.();
+      }}
+    >
       Dismiss
     </button>
   );

@@ -62,7 +62,7 @@ export function isOutage(error: unknown): boolean {
 }
 
 export function noAnswer(cause?: unknown): ApiError {
-  return new ApiError("unreachable", "coldthread did not answer. Check your connection, and try again.", cause);
+  return new ApiError("unreachable", "The server did not answer. Check your connection, and try again.", cause);
 }
 
 /** What requests need from the current session. main.tsx sets it. */

@@ -139,6 +139,14 @@ function Totals({ plan }: { plan: PlanData }): JSX.Element {
           {kept.map(([cause, threads]) => `${count(threads)} ${CAUSES[cause] ?? cause}`).join(", ")}
         </Figure>
       </dl>
+      {plan.reclaimableBytes > 0 && (
+        <Notice tone="info" title={`About ${formatSize(plan.reclaimableBytes)} of the database is empty room`}>
+          <p>
+            A sweep frees room for new rows, but the files do not shrink. <code>coldthread reclaim</code> returns it to
+            the disk.
+          </p>
+        </Notice>
+      )}
       {plan.remove === "auto" && partlyStaying > 0 && <TrimNotice />}
     </>
   );

@@ -26,7 +26,7 @@ import { describeFreed, InSchema, ReplayLink } from "../ui/threads.js";
 const BUSY_MS = 1000;
 
 export function RunPage({ query }: { query: URLSearchParams }): JSX.Element {
-  const jobId = query.get("job") ?? "";
+  const jobId = query.get("job") || "none";
   const load = useLoad(jobId, (signal) => call("job", { jobId, signal }), {
     again: ({ status }) => (status === "done" || status === "failed" ? undefined : BUSY_MS),
   });

@@ -43,12 +43,16 @@ export function keptNewestStates({ mode, totals }: Pick<Run, "mode" | "totals">)
 }
 
 /** What it did. */
-export function resultOf({ mode, totals, status }: Run): string {
-  if (!totals) return status === "running" ? "" : "It never started";
+export function resultOf({ mode, totals, status, outcome }: Run): string {
+  // A process that is killed may have done work since it last saved its totals.
+  const killed = outcome === "killed";
+  if (!totals) return status === "running" ? "" : killed ? "No totals were recorded" : "It never started";
   const { archived = 0, skipped = 0, failed = 0, trimmed = 0 } = totals;
   const rest = [skipped > 0 && `${count(skipped)} skipped`, failed > 0 && `${count(failed)} failed`];
   const how = keptNewestStates({ mode, totals }) ? ` (${describeRemoval(archived, trimmed)})` : "";
-  return [`${counted(archived, "thread")} ${MODE_VERBS[mode] ?? mode}${how}`, ...rest].filter(Boolean).join(", ");
+  return [`${killed ? "At least " : ""}${counted(archived, "thread")} ${MODE_VERBS[mode] ?? mode}${how}`, ...rest]
+    .filter(Boolean)
+    .join(", ");
 }
 
 /** Why it did not do everything, and what comes next. Empty if it did. */

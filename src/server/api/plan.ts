@@ -51,6 +51,7 @@ export const plan = page(plannedThread).extend({
   stopAfter: count.nullable().describe("The seconds after which the scheduled sweep would stop."),
   now: totals.describe("What a sweep that started at `madeAt` would do."),
   remove: z.enum(["auto", "history", "whole"]).describe("The setting `policy.remove`."),
+  reclaimableBytes: count.describe("About what `reclaim` would return to the disk now."),
   refusals: z.array(z.string()).describe("Why a sweep would not start now."),
   listed: count.describe("How many threads of this action the pages hold: the first 5,000 at most."),
 });

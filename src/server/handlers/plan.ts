@@ -1,5 +1,6 @@
 import { LRUCache } from "lru-cache";
 import { z } from "zod";
+import { readRuns } from "../../catalog/runs.js";
 import type { Context } from "../../core/context.js";
 import { MINUTE } from "../../settings/units.js";
 import { type PlannedThread, type PlanOutlook, type PlanSummary, plan } from "../../sweep/plan.js";
@@ -12,13 +13,14 @@ export function planHandlers(plans: PlanCache): Handlers<"plan"> {
   return {
     async plan({ query: { action, cursor, limit } }) {
       const { summary, lists } = await plans.get({ firstPage: cursor === undefined });
-      const { asOf: madeAt, nextSweep, remove, refusals } = summary;
+      const { asOf: madeAt, nextSweep, remove, refusals, disk } = summary;
       const listed = lists[action];
       const from = fromCursor(offsetCursor, cursor)?.offset ?? 0;
       return {
         ...totalsOf(nextSweep ?? summary),
         ...{ madeAt, now: totalsOf(summary), scheduled: nextSweep !== null, stopAfter: nextSweep?.stopAfter ?? null },
         ...{ remove, refusals, listed: listed.length, items: listed.slice(from, from + limit) },
+        reclaimableBytes: disk.reclaimableBytes,
         nextCursor: from + limit < listed.length ? toCursor({ offset: from + limit }) : null,
       };
     },
@@ -36,8 +38,11 @@ interface CachedPlan {
   lists: Record<"archive" | "keep" | "now" | "later", PlannedThread[]>;
   /** On the clock of `performance.now()`. */
   freshUntil: number;
+  /** How the recent sweeps stood when it was begun. */
+  sweeps: string;
 }
 
+const RECENT_SWEEPS = 10;
 const MAX_LISTED_THREADS = 5000;
 /** A plan stays fresh for this many times as long as it took to make, so a small database's is always new. */
 const FRESH_FOR_TIMES_COST = 10;
@@ -56,8 +61,13 @@ export class PlanCache {
   /** Only a first page needs a fresh plan. Later pages come from the same plan for as long as it is cached. */
   async get({ firstPage }: { firstPage: boolean }): Promise<CachedPlan> {
     const cached = this.cache.get("plan");
-    if (cached && (!firstPage || performance.now() < cached.freshUntil)) return cached;
-    this.making ??= this.make().finally(() => {
+    if (cached && !firstPage) return cached;
+    // A sweep may end in any process, and a plan from before its end lists threads that it has archived.
+    const sweeps = await this.describeSweeps();
+    if (cached?.sweeps === sweeps && performance.now() < cached.freshUntil) return cached;
+    const joined = await this.making;
+    if (joined?.sweeps === sweeps) return joined;
+    this.making ??= this.make(sweeps).finally(() => {
       this.making = undefined;
     });
     return this.making;
@@ -69,7 +79,11 @@ export class PlanCache {
     this.cache.clear();
   }
 
-  private async make(): Promise<CachedPlan> {
+  private async describeSweeps(): Promise<string> {
+    return (await readRuns(this.context.db, RECENT_SWEEPS)).map(({ id, status }) => `${id} ${status}`).join();
+  }
+
+  private async make(sweeps: string): Promise<CachedPlan> {
     const [started, changesBefore] = [performance.now(), this.changes];
     const lists: CachedPlan["lists"] = { archive: [], keep: [], now: [], later: [] };
     const add = (list: PlannedThread[], thread: PlannedThread): unknown =>
@@ -85,7 +99,7 @@ export class PlanCache {
     });
     const now = performance.now();
     const freshFor = this.changes === changesBefore ? FRESH_FOR_TIMES_COST * (now - started) : 0;
-    const made = { summary, lists, freshUntil: now + freshFor };
+    const made = { summary, lists, sweeps, freshUntil: now + freshFor };
     this.cache.set("plan", made);
     return made;
   }
