@@ -104,7 +104,13 @@ export const replayStep = z.object({
     .describe("From the step before, or from step `from`."),
 });
 
+export const searchQuery = {
+  text: text.optional().describe("Found whatever its letter case, quotes, spacing or emphasis."),
+  tool: text.optional().describe("Only calls of this tool. `text` must then be in a call's arguments or result."),
+};
+
 const match = z.object({
+  step: count.nullable().describe("The replay's step that says it. Null if its checkpoint is gone."),
   checkpointId: z.string().nullable(),
   namespace: z.string(),
   time: time.nullable(),
@@ -117,7 +123,8 @@ export const searchResults = z.object({
   nextCursor: z.string().nullable().describe("Each call reads only so many threads. Go on until this is null."),
   unlabelled: unlabelled.nullable().describe("As in the list of threads."),
   searched: count,
-  incomplete: count,
+  incomplete: count.describe("Threads with a value that could not be read, which may match unseen."),
+  incompleteThreads: z.array(thread.pick({ schema: true, threadId: true })),
   failures,
 });
 

@@ -1,11 +1,12 @@
 import { LRUCache } from "lru-cache";
 import { z } from "zod";
 import { readTombstones } from "../../catalog/erasures.js";
+import type { ThreadName } from "../../catalog/journal.js";
 import { readThread } from "../../catalog/threads.js";
 import { readThreadDetails, readThreadPage, type ThreadPage } from "../../core/browse.js";
 import type { Context } from "../../core/context.js";
 import { idsBySchema, threadNameKey } from "../../core/find-threads.js";
-import { noUnfinishedThreads } from "../../core/outcomes.js";
+import { MAX_LISTED, noUnfinishedThreads } from "../../core/outcomes.js";
 import { requireStoreIdentity } from "../../core/ownership.js";
 import type { Selection } from "../../core/select.js";
 import { readThreadPageByDate } from "../../core/threads-by-date.js";
@@ -28,8 +29,8 @@ type ThreadRoute = "threads" | "search" | "thread" | "replay" | "replayStep" | "
 
 const threadCursor = z.object({ schema: text.optional(), among: z.enum(["archived", "live"]), after: text.optional() });
 const dateCursor = z.object({ schema: text, threadId: text, lastActivity: z.coerce.date().nullable() });
-/** A search reads each thread whole. */
-const THREADS_PER_SEARCH = 100;
+/** A search reads each thread whole. Its report names this many threads that it could not read, so it names them all. */
+const THREADS_PER_SEARCH = MAX_LISTED;
 
 export function threadHandlers({ jobs }: Services): Handlers<ThreadRoute> {
   const replays = new ReplayCache();
@@ -90,13 +91,19 @@ async function searchThreadPage(call: Call<"search">): Promise<Answer<"search">>
   const { threads, next, unlabelled } = await readRequestedPage(call, THREADS_PER_SEARCH);
   const hits = new Map<string, SearchHit>();
   const onHit = (hit: SearchHit): void => void hits.set(threadNameKey(hit), hit);
-  const totals = { searched: 0, incomplete: 0, failures: noUnfinishedThreads().failures };
+  const totals = {
+    searched: 0,
+    incomplete: 0,
+    incompleteThreads: [] as ThreadName[],
+    failures: noUnfinishedThreads().failures,
+  };
   const groups = idsBySchema(threads);
   // An empty page is searched too, so that a text which `search` refuses is refused on every page.
   for (const [schema, threadIds] of groups.length > 0 ? groups : [[undefined, []] as [undefined, string[]]]) {
-    const report = await search(context, body.text, { schema, threadIds }, { onHit });
+    const report = await search(context, { text: body.text, tool: body.tool }, { schema, threadIds }, { onHit });
     totals.searched += report.searched;
     totals.incomplete += report.incomplete;
+    totals.incompleteThreads.push(...report.incompleteThreads);
     totals.failures.push(...report.failures);
   }
   const items = threads
