@@ -1,5 +1,5 @@
 import type { JSX } from "preact";
-import { useState } from "preact/hooks";
+import { useMemo, useState } from "preact/hooks";
 import { counted, printable } from "../../src/base/text.js";
 import { showReason, strayEntries } from "../../src/replay/describe-steps.js";
 import type { Replay } from "../../src/replay/model.js";
@@ -16,6 +16,7 @@ import { href, linkBack } from "../base/route.js";
 import { useSession } from "../base/session.js";
 import { useLoad } from "../base/use-load.js";
 import { Entries } from "../replay/chat.js";
+import { findIn, Marked } from "../replay/find.js";
 import { Player } from "../replay/player.js";
 import { queryValue } from "../ui/filters.js";
 import { Icon } from "../ui/icon.js";
@@ -77,7 +78,7 @@ export function ReplayPage({ query }: { query: URLSearchParams }): JSX.Element {
         <Loaded load={replay} what="the replay">
           {(loaded) => (
             <>
-              <ReplayWarnings replay={loaded} />
+              <ReplayWarnings replay={loaded} find={query.has("step") ? "" : (query.get("find") ?? "")} />
               {loaded.steps.length > 0 ? (
                 <Player replay={loaded} query={query} />
               ) : (
@@ -134,8 +135,8 @@ function IntegrityBadges({ replay: { generations, complete } }: { replay: Replay
   );
 }
 
-function ReplayWarnings({ replay }: { replay: Replay }): JSX.Element {
-  const stray = strayEntries(replay);
+function ReplayWarnings({ replay, find }: { replay: Replay; find: string }): JSX.Element {
+  const stray = useMemo(() => strayEntries(replay), [replay]);
   return (
     <>
       {!replay.complete && (
@@ -150,17 +151,21 @@ function ReplayWarnings({ replay }: { replay: Replay }): JSX.Element {
       {replay.notes.map((note) => (
         <Notice key={note} tone="info" title={note} />
       ))}
-      {stray.length > 0 && <StrayEntries entries={stray} />}
+      {stray.length > 0 && <StrayEntries key={find} entries={stray} find={find} />}
     </>
   );
 }
 
-function StrayEntries({ entries }: { entries: ReturnType<typeof strayEntries> }): JSX.Element {
-  const [open, setOpen] = useState(false);
+/** A hit that no step says is among these, so `find` opens them. */
+function StrayEntries({ entries, find }: { entries: ReturnType<typeof strayEntries>; find: string }): JSX.Element {
+  const { spans, occurrences } = useMemo(() => findIn([{ step: 0, entries }], find), [entries, find]);
+  const [open, setOpen] = useState(occurrences.length > 0);
   return (
-    <details class="stray" onToggle={(event) => setOpen(event.currentTarget.open)}>
+    <details class="stray" open={open} onToggle={(event) => setOpen(event.currentTarget.open)}>
       <summary>Recorded, but the step that it belongs to is gone</summary>
-      <div class="scene">{open && <Entries entries={entries} />}</div>
+      <Marked.Provider value={{ spans, current: occurrences[0] }}>
+        <div class="scene">{open && <Entries entries={entries} />}</div>
+      </Marked.Provider>
     </details>
   );
 }

@@ -1,9 +1,10 @@
 import type { JSX } from "preact";
-import { useMemo, useState } from "preact/hooks";
+import { useContext, useMemo, useState } from "preact/hooks";
 import type { TranscriptEntry } from "../../src/replay/describe-message.js";
 import { clock, dateAndTime } from "../base/format.js";
 import { Icon, type IconName } from "../ui/icon.js";
 import { LongUserText, UserText } from "../ui/text.js";
+import { type Found, Marked } from "./find.js";
 import { LongList } from "./long-list.js";
 import { Pictures } from "./pictures.js";
 import type { DescribedStep, StepCursor } from "./steps.js";
@@ -19,7 +20,11 @@ interface ChatRow {
 
 export function Chat({ steps, current, goTo }: StepCursor): JSX.Element {
   const [everything, setEverything] = useState(() => !steps.some(({ mark }) => mark === "human" || mark === "ai"));
-  const rows = useMemo(() => steps.flatMap((described) => rowsOf(described, everything)), [steps, everything]);
+  const { spans, current: occurrence } = useContext(Marked);
+  const rows = useMemo(
+    () => steps.flatMap((described) => rowsOf(described, everything, spans)),
+    [steps, everything, spans],
+  );
   const nearest = rows.findLastIndex(({ described, first }) => first && described.step.number <= current);
 
   const row = (index: number): JSX.Element => {
@@ -64,7 +69,8 @@ export function Chat({ steps, current, goTo }: StepCursor): JSX.Element {
         key={everything}
         count={rows.length}
         estimate={110}
-        current={nearest}
+        current={occurrence ? rows.findIndex(({ entries }) => entries.includes(occurrence.entry)) : nearest}
+        mark={occurrence}
         row={row}
         frame={{ role: "group", "aria-label": "Messages" }}
       />
@@ -72,8 +78,10 @@ export function Chat({ steps, current, goTo }: StepCursor): JSX.Element {
   );
 }
 
-function rowsOf(described: DescribedStep, everything: boolean): ChatRow[] {
-  const entries = everything ? described.entries : described.chatEntries;
+/** A change of data that has a match is shown, whatever is chosen. */
+function rowsOf(described: DescribedStep, everything: boolean, spans: Found["spans"]): ChatRow[] {
+  const inChat = new Set(described.chatEntries);
+  const entries = described.entries.filter((entry) => everything || inChat.has(entry) || spans.has(entry));
   const least = everything || described.dividers.length > 0 ? 1 : 0;
   return Array.from({ length: Math.max(least, Math.ceil(entries.length / ENTRIES_A_ROW)) }, (_, part) => ({
     described,
@@ -116,6 +124,7 @@ function isOutcome({ tone, label }: TranscriptEntry): boolean {
 export function Line({ entry }: { entry: TranscriptEntry }): JSX.Element {
   const { tone, label, text } = entry;
   const icon = ICONS[tone];
+  const { spans, current } = useContext(Marked);
   return (
     <div class={`line ${tone}`}>
       <div class="label">
@@ -123,7 +132,12 @@ export function Line({ entry }: { entry: TranscriptEntry }): JSX.Element {
         <UserText text={label} />
       </div>
       <div class="body">
-        <LongUserText text={text} code={tone === "tool" || tone === "data" || tone === "removed"} />
+        <LongUserText
+          text={text}
+          code={tone === "tool" || tone === "data" || tone === "removed"}
+          spans={spans.get(entry)}
+          current={current?.entry === entry ? current.span : undefined}
+        />
         <Pictures entry={entry} />
       </div>
     </div>

@@ -1,4 +1,4 @@
-import type { JSX } from "preact";
+import type { ComponentChildren, JSX } from "preact";
 import { useEffect, useMemo, useState } from "preact/hooks";
 import { counted, printable } from "../../src/base/text.js";
 import type { Replay } from "../../src/replay/model.js";
@@ -8,6 +8,7 @@ import { Icon, type IconName } from "../ui/icon.js";
 import { Notice, Switch } from "../ui/parts.js";
 import { UserText } from "../ui/text.js";
 import { Chat } from "./chat.js";
+import { FindBar, type Found, findIn, Marked, nearestOccurrence, type Occurrence } from "./find.js";
 import { Inspector } from "./inspector.js";
 import { LongList } from "./long-list.js";
 import { type DescribedStep, MARK_NAMES, type Mark, StateCache, type StepCursor, stepsForPlayer } from "./steps.js";
@@ -21,7 +22,15 @@ const KEYS: Record<string, number> = { ArrowLeft: -1, ArrowRight: 1 };
 /** Browsers refuse an address that changes many times a second. */
 const ADDRESS_DELAY_MS = 150;
 
-/** A link names its step by checkpoint, which stays the same when older archives expire. */
+/** The words in the find field, for the address `query`, and the occurrence that was gone to last. */
+interface Finding {
+  query: URLSearchParams;
+  text: string;
+  found: Found;
+  at: Occurrence | undefined;
+}
+
+/** A link names its step by checkpoint, which stays the same when older archives expire. It may name words to find there. */
 export function Player({ replay, query }: { replay: Replay; query: URLSearchParams }): JSX.Element {
   const steps = useMemo(() => stepsForPlayer(replay), [replay]);
   const states = useMemo(() => new StateCache(replay.steps), [replay]);
@@ -32,7 +41,19 @@ export function Player({ replay, query }: { replay: Replay; query: URLSearchPara
 
   const hasMoved = moved?.query === query;
   const within = (step: number): number => Math.min(Math.max(step, 1), steps.length);
-  const opening = linked ?? steps.length;
+  const findText = (text: string): Found =>
+    findIn(
+      steps.map(({ step, entries }) => ({ step: step.number, entries })),
+      text,
+    );
+  const linkedFind = useMemo((): Finding => {
+    const text = query.get("find") ?? "";
+    const found = findText(text);
+    return { query, text, found, at: nearestOccurrence(found, linked ?? 1) };
+  }, [steps, query, linked]);
+  const [typedFind, setFind] = useState<Finding>();
+  const finding = typedFind?.query === query ? typedFind : linkedFind;
+  const opening = linked ?? (asked === null ? linkedFind.at?.step : undefined) ?? steps.length;
   const current = within(hasMoved ? moved.step : opening);
   const cursor: StepCursor = { steps, current, goTo: (step) => setMoved({ query, step: within(step) }) };
   const link = href("replay", {
@@ -41,10 +62,31 @@ export function Player({ replay, query }: { replay: Replay; query: URLSearchPara
     step: replay.steps[current - 1]?.checkpointId,
   });
 
+  const occurrence = finding.at?.step === current ? finding.at : undefined;
+  const marked = useMemo(() => ({ spans: finding.found.spans, current: occurrence }), [finding, occurrence]);
+  const goToOccurrence = (next: Finding): void => {
+    setFind(next);
+    if (!next.at) return;
+    cursor.goTo(next.at.step);
+    setPane("chat");
+  };
+  const onText = (text: string): void => {
+    const found = findText(text);
+    goToOccurrence({ query, text, found, at: nearestOccurrence(found, current) });
+  };
+  const onMove = (by: 1 | -1): void => {
+    const { occurrences } = finding.found;
+    const next = occurrence && occurrences.at((occurrences.indexOf(occurrence) + by) % occurrences.length);
+    goToOccurrence({ ...finding, at: next ?? nearestOccurrence(finding.found, current, by) });
+  };
+
   useEffect(() => {
     if (!hasMoved) return;
     const from = location.hash;
-    const timer = setTimeout(() => location.hash === from && history.replaceState(null, "", link), ADDRESS_DELAY_MS);
+    const timer = setTimeout(
+      () => location.hash === from && history.replaceState(history.state, "", link),
+      ADDRESS_DELAY_MS,
+    );
     return () => clearTimeout(timer);
   }, [hasMoved, link]);
 
@@ -67,10 +109,14 @@ export function Player({ replay, query }: { replay: Replay; query: URLSearchPara
         <Notice tone="warn" title="The step in this link is not in the thread. The last step is shown instead." />
       )}
       <div class={`player show-${pane}`}>
-        <Scrubber {...cursor} />
+        <Scrubber {...cursor}>
+          <FindBar text={finding.text} found={finding.found} current={occurrence} onText={onText} onMove={onMove} />
+        </Scrubber>
         <Switch label="Part of the replay" choices={PANES} value={pane} onChange={setPane} />
         <Timeline {...cursor} />
-        <Chat {...cursor} />
+        <Marked.Provider value={marked}>
+          <Chat {...cursor} />
+        </Marked.Provider>
         <Inspector {...cursor} states={states} link={link} />
       </div>
     </>
@@ -81,7 +127,7 @@ const NOTABLE: Mark[] = ["branch", "question", "error"];
 /** Marks that are closer than one part in this many are drawn as one. */
 const RESOLUTION = 400;
 
-function Scrubber({ steps, current, goTo }: StepCursor): JSX.Element {
+function Scrubber({ steps, current, goTo, children }: StepCursor & { children: ComponentChildren }): JSX.Element {
   const last = steps.length;
   const ticks = useMemo(() => NOTABLE.map((mark) => ({ mark, path: ticksOf(steps, mark) })), [steps]);
   const notable = useMemo(() => steps.filter(({ mark }) => NOTABLE.includes(mark)), [steps]);
@@ -137,6 +183,7 @@ function Scrubber({ steps, current, goTo }: StepCursor): JSX.Element {
           Next key moment
         </button>
       )}
+      {children}
     </div>
   );
 }

@@ -6,42 +6,24 @@ import type { Change, Replay, State, Step } from "../../src/replay/model.js";
 export type Mark = "error" | "question" | "branch" | "human" | "ai" | "tool" | "quiet";
 
 export interface DescribedStep extends StepText {
-  /** What belongs in a chat: the entries without changes of data, and without what a subgraph has already shown. */
+  /** What belongs in a chat: the entries without changes of data. */
   chatEntries: TranscriptEntry[];
   /** The most notable thing in the step. */
   mark: Mark;
 }
 
 const MARKS = ["error", "question", "human", "ai", "tool"] as const;
-const ABOUT_A_MESSAGE = /^(User|Assistant|Tool|System|Message|Remove message)\b/;
+const ABOUT_A_MESSAGE = /^(User|Assistant|Tool|System|Summary|Message|Remove message)\b/;
 
 export function stepsForPlayer(replay: Replay): DescribedStep[] {
-  // The messages that each subgraph has shown, by the step that started it. Its parent's next step repeats them.
-  const shownBySubgraph = new Map<number | null, Set<string>>();
   return describeSteps(replay).map((text) => {
-    const { step, entries } = text;
-    const inChat = entries.filter(belongsInChat);
-    const shown = step.previous === null ? undefined : shownBySubgraph.get(step.previous);
-    const chatEntries = inChat.filter((entry) => !(isMessage(entry) && shown?.has(keyOf(entry))));
-    if (step.calledFrom !== null) {
-      const all = shownBySubgraph.get(step.calledFrom) ?? new Set();
-      for (const entry of inChat) all.add(keyOf(entry));
-      shownBySubgraph.set(step.calledFrom, all);
-    }
-    return { ...text, chatEntries, mark: markOf(step, chatEntries) };
+    const chatEntries = text.entries.filter(belongsInChat);
+    return { ...text, chatEntries, mark: markOf(text.step, chatEntries) };
   });
 }
 
 function belongsInChat({ tone, label }: TranscriptEntry): boolean {
   return tone === "removed" ? ABOUT_A_MESSAGE.test(label) : tone !== "data";
-}
-
-function isMessage({ tone }: TranscriptEntry): boolean {
-  return tone === "human" || tone === "ai" || tone === "tool" || tone === "system";
-}
-
-function keyOf({ label, text }: TranscriptEntry): string {
-  return `${label}\n${text}`;
 }
 
 function markOf(step: Step, chatEntries: TranscriptEntry[]): Mark {

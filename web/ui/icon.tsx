@@ -29,6 +29,8 @@ const PATHS = {
   archive: "M3 5h18v4H3zM5 9v11h14V9M10 13h4",
   left: "M15 6l-6 6 6 6",
   right: "M9 6l6 6-6 6",
+  up: "M6 15l6-6 6 6",
+  down: "M6 9l6 6 6-6",
   first: "M17 6l-6 6 6 6M7 6v12",
   last: "M7 6l6 6-6 6M17 6v12",
   leave: "M10 4H5v16h5M15 8l4 4-4 4M19 12H9",
