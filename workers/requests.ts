@@ -21,7 +21,7 @@ import type { RestoreJob } from "./restore-job.js";
 
 interface WaitOptions extends Watch {
   /** Gives up the wait, and leaves the job as it is. `signal` withdraws or stops the job instead. */
-  abandon?: AbortSignal;
+  abandon?: AbortSignal | undefined;
 }
 
 /** How long the catalog may be out of reach before a wait fails. */
@@ -67,20 +67,25 @@ export async function restoreOnQueue(
       hint: "Leave out --queue.",
     });
   }
+  const schemas = schemaEntries(context, request);
+  const fullRequest = { ...request, schemas, schema: coversSeveral({ schemas }) ? undefined : schemas[0] };
+  const queues = await openOwnQueues(context);
+  const order: JobOrder = { kind: "restore", request: fullRequest };
+  const report = await runOnWorkers<RestoreJob>(context, queues, order, watch).finally(() => queues.close());
+  if (report.failures.some(({ code }) => code === "not-ready") && !watch.signal?.aborted)
+    context.log.warn({}, "The job stays on the queue, and restores the rest once the thaw is over.");
+  return report;
+}
+
+/** For a request that a clone may carry out itself. */
+export async function openOwnQueues(context: Context): Promise<Queues> {
   await requireCatalog(context);
   if (!(await recogniseServer(context.db, context.db.route)).recognised) {
     throw new RefusedError("This database is a copy of another, and has no workers of its own", {
       hint: "Leave out --queue.",
     });
   }
-  const schemas = schemaEntries(context, request);
-  const fullRequest = { ...request, schemas, schema: coversSeveral({ schemas }) ? undefined : schemas[0] };
-  const queues = await openQueues(context);
-  const order: JobOrder = { kind: "restore", request: fullRequest };
-  const report = await runOnWorkers<RestoreJob>(context, queues, order, watch).finally(() => queues.close());
-  if (report.failures.some(({ code }) => code === "not-ready") && !watch.signal?.aborted)
-    context.log.warn({}, "The job stays on the queue, and restores the rest once the thaw is over.");
-  return report;
+  return openQueues(context);
 }
 
 /** Submits a job and waits for its result. Once it has ended, what names threads is dropped from its record. */
@@ -92,6 +97,18 @@ export async function runOnWorkers<T extends JobType>(
 ): Promise<T["result"]> {
   const { db, log } = context;
   const id = await submitJob(context, { ...order, watched: watch.onProgress !== undefined }, queues);
+  try {
+    return await warningIfNoWorker(context, queues, () => waitForResult<T>(context, queues, id, watch));
+  } finally {
+    // A failure here must not replace the job's answer. The workers drop the details in time.
+    await dropJobDetails(db, undefined, id).catch((error: unknown) =>
+      log.warn({ error: toProblem(error).message }, "The job's details stay on record for now"),
+    );
+  }
+}
+
+/** Warns whenever the last worker is gone while `wait` runs. */
+export function warningIfNoWorker<R>({ log }: Context, queues: Queues, wait: () => Promise<R>): Promise<R> {
   let present = true;
   const warnIfNoWorker = async (): Promise<void> => {
     const before = present;
@@ -101,15 +118,7 @@ export async function runOnWorkers<T extends JobType>(
     if (before && !present) log.warn({}, `${missing}. Waiting for one: start \`coldthread worker\`.`);
   };
   const timer = setInterval(warnIfNoWorker, SECOND);
-  try {
-    return await waitForResult<T>(context, queues, id, watch);
-  } finally {
-    clearInterval(timer);
-    // A failure here must not replace the job's answer. The workers drop the details in time.
-    await dropJobDetails(db, undefined, id).catch((error: unknown) =>
-      log.warn({ error: toProblem(error).message }, "The job's details stay on record for now"),
-    );
-  }
+  return wait().finally(() => clearInterval(timer));
 }
 
 /** Throws the job's problem if it ended with no result. */
@@ -127,15 +136,15 @@ export async function waitForResult<T extends JobType>(
 /** Returns once the job has ended, or has an early result. */
 export async function waitForJob<T extends JobType>(
   { db }: Context,
-  { endedHere }: Queues,
+  { endedHere, runningHere }: Queues,
   id: string,
   { onProgress, signal, abandon }: WaitOptions,
 ): Promise<Job<T>> {
   const started = performance.now();
   for (let answeredAt = started; ; ) {
     // Polls are frequent at first, so that polling adds about a hundredth to any wait.
-    const wait = Math.min(Math.max((performance.now() - started) / 100, 40), SECOND);
-    const timer = setTimeout(() => endedHere.emit(id), wait);
+    const wait = Math.min(Math.max((performance.now() - started) / 50, 50), SECOND);
+    const timer = setTimeout(() => endedHere.emit(id), runningHere.has(id) && !onProgress ? SECOND : wait);
     await once(endedHere, id);
     clearTimeout(timer);
     abandon?.throwIfAborted();

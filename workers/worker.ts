@@ -4,6 +4,7 @@ import { sleep, waitAfter } from "../src/base/retry.js";
 import { readStoreIdentity } from "../src/catalog/control.js";
 import {
   dropJobDetails,
+  HEARTBEAT_INTERVAL,
   type JobChanges,
   type JobType,
   readJobsToDeliver,
@@ -31,6 +32,7 @@ import { adoptEarlierJobs } from "./earlier-jobs.js";
 import { runMaintenanceJob } from "./maintenance-job.js";
 import { runRestoreJob } from "./restore-job.js";
 import { registerSchedules, submitDueJobs } from "./schedule.js";
+import { runSearchJob, SEARCH_RETRIES } from "./search-job.js";
 import { runBatchJob, runSweepJob } from "./sweep-job.js";
 import { DEFAULT_TIMING, type JobRunner, type Timing, tryAgain, type WorkerContext } from "./worker-context.js";
 
@@ -39,6 +41,7 @@ const KINDS: Record<JobKind, { run: unknown; retries: number; crashes?: number }
   sweep: { run: runSweepJob, retries: 3, crashes: 1000 },
   batch: { run: runBatchJob, retries: 3 },
   restore: { run: runRestoreJob, retries: 3 },
+  search: { run: runSearchJob, retries: SEARCH_RETRIES, crashes: 3 },
   heal: { run: runMaintenanceJob, retries: 5 },
   scrub: { run: runMaintenanceJob, retries: 5 },
   expire: { run: runMaintenanceJob, retries: 5 },
@@ -70,7 +73,7 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
   const take = (name: QueueName, concurrency: number, by = worker): ReturnType<typeof consume> =>
     consume(queues, name, (id) => runJob(by, id), { concurrency, lockDuration: timing.lock, onError });
   const batches = take("batches", settings.limits.concurrency);
-  const others = [take("sweeps", 4), take("restores", 8, restoreWorker), take("chores", 2)];
+  const others = [take("sweeps", 4), take("restores", 8, restoreWorker), take("searches", 2), take("chores", 2)];
   const stopWatching = context.copier.watch();
   try {
     await Promise.all([batches, ...others].map(({ ready }) => ready.catch(onError)));
@@ -105,19 +108,21 @@ async function runJob(worker: WorkerContext, id: string): Promise<number | undef
     if (record.crashes <= crashes) return (run as JobRunner<JobType>)(worker, job, record.request, ending.signal);
     throw new ColdthreadError(`${crashes} workers have died while running the job`, { hint: "See their logs." });
   };
+  // A heartbeat also saves progress and hears of a stop, and a batch has neither.
+  const heartbeat = Math.min(record.kind === "batch" ? HEARTBEAT_INTERVAL : SECOND / 2, timing.lock / 3);
   try {
-    const changes = await job
-      .withHeartbeat(Math.min(SECOND / 2, timing.lock / 3), attempt)
-      .catch((error: unknown): JobChanges => {
-        job.lost.signal.throwIfAborted();
-        const problem = toProblem(error);
-        const retry = problem.retryable && tryAgain(worker, job, retries);
-        const fields = { job: id, error: problem.message.replace(/"(?:[^"\\]|\\.)*"/g, '"…"') };
-        context.log[retry ? "warn" : "error"](fields, `The ${record.kind} ${retry ? "will be tried again" : "failed"}`);
-        return retry ? { ...retry, problem } : { status: "failed", problem, result: null };
-      });
+    queues.runningHere.add(id);
+    const changes = await job.withHeartbeat(heartbeat, attempt).catch((error: unknown): JobChanges => {
+      job.lost.signal.throwIfAborted();
+      const problem = toProblem(error);
+      const retry = problem.retryable && tryAgain(worker, job, retries);
+      const fields = { job: id, error: problem.message.replace(/"(?:[^"\\]|\\.)*"/g, '"…"') };
+      context.log[retry ? "warn" : "error"](fields, `The ${record.kind} ${retry ? "will be tried again" : "failed"}`);
+      return retry ? { ...retry, problem } : { status: "failed", problem, result: null };
+    });
     // What a batch has done would be counted as skipped by a second attempt, so its record waits for the database.
     await retryUntilUp(context, timing, closing, () => job.save(changes), "Waiting to record a job");
+    queues.runningHere.delete(id);
     queues.endedHere.emit(id);
     await job.afterSave?.();
     return changes.later;
@@ -126,6 +131,7 @@ async function runJob(worker: WorkerContext, id: string): Promise<number | undef
     context.log.warn({ job: id }, toProblem(job.lost.signal.reason).message);
     return undefined;
   } finally {
+    queues.runningHere.delete(id);
     closing.removeEventListener("abort", abort);
   }
 }

@@ -78,7 +78,10 @@ export async function takeJob<T extends JobType>(sql: Sql, id: string): Promise<
   return job;
 }
 
-/** Undefined if the job has ended, or has been taken since that attempt. An end drops its state and its batches. */
+/**
+ * Undefined if the job has ended, or has been taken since that attempt. An end drops its state, its batches
+ * and a search's request.
+ */
 export async function updateJob(
   sql: Sql,
   { id, attempt }: Pick<Job, "id" | "attempt">,
@@ -88,8 +91,10 @@ export async function updateJob(
   const columns = Object.entries({ ...changes, is_full: full, ...(ends && { state: null }) }).filter(
     ([, value]) => value !== undefined,
   );
+  const dropsSearchText = ends && changes.request === undefined;
   const [row] = await sql.query<{ stop: boolean }>(
     `with job as (update coldthread.jobs set ${columns.map(([name], index) => `${name} = $${index + 5},`).join(" ")}
+          ${dropsSearchText ? "request = case when kind <> 'search' then request end," : ""}
           seen_at = now(), finished_at = case when $3 then now() end,
           due_at = coalesce(now() + $4 * interval '1 ms', due_at)
         where id = $1 and attempt = $2 and finished_at is null returning id, stop),

@@ -45,8 +45,9 @@ export async function submitJob(context: Context, order: JobOrder, queues?: Queu
           )
         : [];
       if (same || (key && slot && !(await settleSlot(tx, key, slot)))) return { id: same?.id ?? newId, isNew: false };
-      // A batch has threads that were found a while ago.
-      const { request } = batch ? await withoutErasedThreads(tx, { request: order.request }) : order;
+      // A batch and a search have threads that were found a while ago.
+      const { request } =
+        batch || kind === "search" ? await withoutErasedThreads(tx, { request: order.request }) : order;
       const added = await tx.query(
         `insert into coldthread.jobs (id, kind, parent_id, retry_of, key, queue, actor, case_name, request, progress,
             due_at, slot, mode, schemas, is_full, asked, run)

@@ -9,6 +9,7 @@ import {
   generateKeyPairSync,
   hkdfSync,
   type KeyObject,
+  randomBytes,
 } from "node:crypto";
 import { base64nopad, bech32 } from "@scure/base";
 import { Decrypter, Encrypter, type Identity, identityToRecipient, type Recipient, Stanza } from "age-encryption";
@@ -68,6 +69,20 @@ export async function loadKeys(settings: KeySettings): Promise<Keyring> {
     openHeader: headerOpener([...current, ...old], files),
     openWithCurrent: headerOpener(current, "the current identity file"),
   };
+}
+
+/** A key that lives only in this process, for what another process sends to it. */
+export async function temporaryKey(): Promise<{ recipient: string; openHeader: OpenHeader }> {
+  const identity = bech32.encodeFromBytes("AGE-SECRET-KEY-", randomBytes(32)).toUpperCase();
+  const recipient = await identityToRecipient(identity);
+  return { recipient, openHeader: headerOpener([{ identity, recipient }], "this process") };
+}
+
+/** Encrypts to that one public key. */
+export function keyringFor(recipient: string): Keyring {
+  const openHeader = headerOpener([], "this process");
+  const imported = [recipientOf(recipient)];
+  return { recipients: [recipient], newHeader: () => newHeader(imported), openHeader, openWithCurrent: openHeader };
 }
 
 function headerOpener(keys: KeyPair[], source: string): OpenHeader {

@@ -13,8 +13,8 @@ import { type Backend, bullmq, CONNECT_TIMEOUT, withTimeout } from "./backend.js
  */
 export const QUEUE_SCHEMA = "coldthread_queue";
 
-/** Each of a worker's four queues listens on one, and they share the rest. */
-const CONNECTIONS = 8;
+/** Each of a worker's five queues listens on one, and they share the rest. */
+const CONNECTIONS = 9;
 const NOTIFY_WITHIN = 2000;
 /** `checkPostgres` checks the version. On Postgres 13, BullMQ's check prints plain text among the JSON logs. */
 const SKIP_VERSION_CHECK = { skipVersionCheck: true };

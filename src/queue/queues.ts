@@ -9,13 +9,14 @@ import type { Sql } from "../db/database.js";
 import { type Backend, bullmq, CONNECT_TIMEOUT, type QueueSettings, withTimeout } from "./backend.js";
 
 /** Several queues, so that a restore never waits behind a sweep, nor a batch behind its own sweep. */
-export const QUEUE_NAMES = ["sweeps", "batches", "restores", "chores"] as const;
+export const QUEUE_NAMES = ["sweeps", "batches", "restores", "searches", "chores"] as const;
 export type QueueName = (typeof QUEUE_NAMES)[number];
 
 const QUEUE_OF = {
   sweep: "sweeps",
   batch: "batches",
   restore: "restores",
+  search: "searches",
   heal: "chores",
   scrub: "chores",
   expire: "chores",
@@ -74,6 +75,8 @@ export async function openQueues({ db, settings }: { db: Sql; settings: QueueSet
 export class Queues {
   /** Emits the id of each job that this process ends, which spares a waiter here its next poll. */
   readonly endedHere: EventEmitter = new EventEmitter().setMaxListeners(0);
+  /** The jobs that this process is running, for which a waiter here hardly needs to poll. */
+  readonly runningHere: Set<string> = new Set();
   private readonly opened = new Map<string, Queue>();
 
   constructor(

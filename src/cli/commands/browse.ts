@@ -9,7 +9,7 @@ import type { Labels } from "../../checkpoints/labels.js";
 import type { ArchiveDetails } from "../../core/browse.js";
 import type { ThreadSummary } from "../../core/describe-threads.js";
 import type { LoadedThread } from "../../replay/replay.js";
-import type { SearchHit } from "../../replay/search.js";
+import type { SearchHit, SearchReport } from "../../replay/search.js";
 import { coversSeveral } from "../../settings/patterns.js";
 import { formatSize } from "../../settings/units.js";
 import {
@@ -157,39 +157,66 @@ function describeLabels(labels: Labels): string {
     .join("; ");
 }
 
+interface SearchFlags extends SelectionFlags {
+  tool?: string;
+  queue?: boolean;
+}
+
 export function addSearch(program: Command): void {
-  withSelectionOptions(program.command("search").argument("<text>", "what to look for, in any letter case"))
-    .description("find the live and archived threads that contain a text")
+  const search = program
+    .command("search")
+    .argument("[text]", "what to look for, whatever its letter case, quotes, spacing or emphasis")
+    .option("--tool <name>", "find calls of this tool; the text must then be in a call's arguments or result")
+    .option("--queue", "have the workers do it, and wait for them");
+  withSelectionOptions(search)
+    .description("find the live and archived threads that contain a text, or that called a tool")
     .addHelpText(
       "after",
-      examples('search "order 8841"', "search refund --since 2026-03-01 --where tenant=acme --json"),
+      examples(
+        'search "order 8841"',
+        "search refund --since 2026-03-01 --where tenant=acme --json",
+        "search --tool issue_refund 8841",
+      ),
     )
-    .action(async (text: string, flags: SelectionFlags, command: Command) => {
+    .action(async (text: string | undefined, flags: SearchFlags, command: Command) => {
       const filter = await parseSelection(flags);
-      const { search } = await import("../../replay/search.js");
+      const search = flags.queue
+        ? (await import("../../../workers/search-job.js")).searchOnQueue
+        : (await import("../../replay/search.js")).search;
       const json = wantsJson(command);
       const onHit = (hit: SearchHit): Promise<void> => {
         if (process.stderr.isTTY) process.stderr.write(CLEAR_LINE);
         return print(json ? JSON.stringify(hit) : describeHit(hit));
       };
-      const { searched, found, incomplete, failures, unlabelled } = await withContext(command, (context) =>
-        withProgress("Searching", (watch) => search(context, text, filter, { ...watch, onHit })),
+      const report = await withContext(command, (context) =>
+        withProgress("Searching", (watch) => search(context, { text, tool: flags.tool }, filter, { ...watch, onHit })),
       );
+      const { searched, found, failures, unlabelled } = report;
       if (!json) await print(`Found in ${found.toLocaleString("en-US")} of ${counted(searched, "thread")}.`);
       await printUnlabelled(json, unlabelled, filter.where);
-      if (incomplete > 0) {
-        printNotice(
-          `In ${counted(incomplete, "thread")} some value is encrypted, pickled or unreadable, and was not searched.`,
-        );
-      }
+      for (const notice of describeUnsearched(report)) printNotice(notice);
       reportProblems(failures);
     });
 }
 
+const NAMED_INCOMPLETE = 5;
+
+function describeUnsearched({ incomplete, incompleteThreads, failed, stopped }: SearchReport): string[] {
+  const named = incompleteThreads.slice(0, NAMED_INCOMPLETE).map(({ threadId }) => quoted(threadId));
+  const names = `${named.join(", ")}${incomplete > named.length ? " and more" : ""}`;
+  return [
+    incomplete > 0 &&
+      `In ${counted(incomplete, "thread")} some value could not be read, and was not searched: ${names}. \`coldthread replay\` says why.`,
+    failed > 0 && `${counted(failed, "thread")} could not be read, and may match too.`,
+    stopped && "The search stopped early, so other threads may match too.",
+  ].filter((notice) => notice !== false);
+}
+
 function describeHit({ schema, threadId, matches, more }: SearchHit): string {
-  const lines = matches.map(({ time, channel, excerpt }) =>
-    printable(`  ${formatTime(time === null ? null : new Date(time))}  ${channel}: ${excerpt}`),
-  );
+  const lines = matches.map(({ time, step, channel, excerpt }) => {
+    const place = step === null ? channel : `step ${step}, ${channel}`;
+    return printable(`  ${formatTime(time === null ? null : new Date(time))}  ${place}: ${excerpt}`);
+  });
   return [`Thread ${quoted(threadId)} in ${quoted(schema)}`, ...lines, ...(more ? ["  and more"] : []), ""].join("\n");
 }
 

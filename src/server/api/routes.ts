@@ -144,9 +144,9 @@ export const ROUTES = {
     method: "post",
     path: "/api/v1/search",
     rule: "read",
-    summary: "Look for a text in the conversations that the filters choose",
+    summary: "Look for a text, or for calls of a tool, in the conversations that the filters choose",
     query: z.strictObject({ ...threads.threadFilter, cursor: paging.cursor }),
-    body: z.strictObject({ text, case: reasonAndCase.case }),
+    body: z.strictObject({ ...threads.searchQuery, case: reasonAndCase.case }),
     response: threads.searchResults,
   },
   thread: {
