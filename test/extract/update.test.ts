@@ -135,7 +135,7 @@ test("with the store down it still removes, but never a thread that is there", a
 });
 
 test("an erasure during a run either keeps the thread out or lists the extract", async () => {
-  const { db } = await databaseWith("before", "after", "busy");
+  const { db, agent } = await databaseWith("before", "after", "busy");
   const context = testContext(db);
   await sweep(context, "busy");
   const out = newFolder();
@@ -154,6 +154,16 @@ test("an erasure during a run either keeps the thread out or lists the extract",
   expect(idsIn(out)).toEqual(["busy"]);
   expect(await entriesOf(context, "extract")).toHaveLength(2);
   expect(await listedNow(context, receipts[1])).toEqual([]);
+
+  // What a turn in flight writes after an erasure has the whole conversation again.
+  await agent.say("late", "my secret");
+  agent.hooks.draft = async () => {
+    await vi.waitUntil(async () => (await db.query("select from checkpoints where thread_id = 'late'")).length === 6);
+    await eraseNow(context, "late");
+  };
+  await agent.say("late", "more");
+  await extract(context, { out });
+  expect(idsIn(out)).toEqual(["busy"]);
 });
 
 test("after a kill at any instant, the next run leaves each row once and nothing erased", async () => {
@@ -236,13 +246,31 @@ test("it takes every schema, masks credentials, and removes nothing of a schema 
   const filtered = await runCli(args, envOf(context), { cwd });
   expect([filtered.code, filtered.json()]).toMatchObject([0, { threads: 1, unlabelled: 1 }]);
 
+  await eraseNow(context, "same", { schema: "public" });
   await db.admin("alter table tenant_b.checkpoints enable row level security");
   await expect(extract(context, { out })).rejects.toThrow("row-level security");
-  expect(textsIn(out, "same")).toHaveLength(4);
-  await db.admin("alter table tenant_b.checkpoints disable row level security");
-  await main.saver.deleteThread("same");
-  expect(await extract(context, { out })).toMatchObject({ read: 0, removed: 1 });
   expect(textsIn(out, "same")).toEqual(["in the tenant", expect.any(String)]);
+});
+
+test("a run that is stopped, or loses its lock, takes nothing away", async () => {
+  const { db, agent } = await databaseWith("same", "talks");
+  const context = testContext(db);
+  const out = newFolder();
+  await extract(context, { out, format });
+  await agent.say("talks", "again");
+  const untouched = { threads: 2, messages: 4, removed: 0, finished: false };
+  expect(await extract(context, { out }, { signal: AbortSignal.abort() })).toMatchObject(untouched);
+  const stop = new AbortController();
+  beforeStatement(/select asked.as_text as id, \(select/, async () => stop.abort());
+  expect(await extract(context, { out }, { signal: stop.signal })).toMatchObject(untouched);
+
+  const before = rowsOf(out, "messages");
+  beforeStatement(/pg_try_advisory_xact_lock_shared/, () =>
+    db.admin(`select pg_terminate_backend(pid) from pg_stat_activity
+      where datname = current_database() and state = 'idle in transaction' and query = 'select'`),
+  );
+  await expect(extract(context, { out })).rejects.toThrow();
+  expect(rowsOf(out, "messages")).toEqual(before);
 });
 
 test("it refuses what would mix two extracts, and changes nothing", async () => {
