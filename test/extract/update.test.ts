@@ -261,7 +261,7 @@ test("a run that is stopped, or loses its lock, takes nothing away", async () =>
   const untouched = { threads: 2, messages: 4, removed: 0, finished: false };
   expect(await extract(context, { out }, { signal: AbortSignal.abort() })).toMatchObject(untouched);
   const stop = new AbortController();
-  beforeStatement(/select asked.as_text as id, \(select/, async () => stop.abort());
+  beforeStatement(/to_json\(array\[count/, async () => stop.abort());
   expect(await extract(context, { out }, { signal: stop.signal })).toMatchObject(untouched);
 
   const before = rowsOf(out, "messages");
