@@ -7,8 +7,6 @@ import type { Conversation, LinkedCheckpoint } from "./history.js";
 import { deltaValue, withPendingWrites } from "./reducers.js";
 import { deltaChannelsAt, storedAt } from "./stored-values.js";
 
-export { channelsAt, storedAt } from "./stored-values.js";
-
 /** Channel name to value, in order of name. */
 export type Channels = ReadonlyMap<string, Value>;
 

@@ -19,8 +19,6 @@ import { withoutRepeats } from "./state.js";
 import { channelAt, channelsAt, isNodeMarker, writtenFrom } from "./stored-values.js";
 import type { WriteRow } from "./thread-rows.js";
 
-export { sourceOf } from "./history.js";
-
 /** A checkpoint is stored with the writes of the tasks that started from it. These are grouped by where they led. */
 export interface TasksByOutcome {
   /** To the first child that the graph itself made. */
@@ -135,11 +133,6 @@ export function createStepFinder(
       outcome === "rerun" ? lastRerun(checkpoint) : firstChild(checkpoint, outcome === "run" ? "loop" : "update");
     return { step: step ?? checkpoint, pending: false };
   };
-}
-
-/** The step that shows one of this checkpoint's writes. */
-export function stepOfWrite(checkpoint: LinkedCheckpoint, write: WriteRow): LinkedCheckpoint {
-  return createStepFinder(checkpoint)(write).step;
 }
 
 /** The checkpoints of a task's subgraphs, and of theirs in turn. */

@@ -1,13 +1,13 @@
 import fc from "fast-check";
 import { beforeAll, describe, expect, test, vi } from "vitest";
-import { type Context, extract, init, type Replay, replay } from "../../src/index.js";
+import { archive, type Context, extract, init, type Replay, replay, search } from "../../src/index.js";
 import { describeSteps } from "../../src/replay/describe-steps.js";
 import { renderHtml } from "../../src/replay/render-html.js";
 import { renderTranscript } from "../../src/replay/render-text.js";
 import { stepsForPlayer } from "../../web/replay/steps.js";
 import { newFolder, rowsOf } from "../extract/support.js";
 import { onCleanup } from "../support/cleanup.js";
-import { testContext } from "../support/coldthread.js";
+import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { loadInput } from "../support/corpus.js";
 import { trim } from "../support/people.js";
 import { createDatabase } from "../support/postgres.js";
@@ -74,7 +74,7 @@ for (const runtime of ["JS", "Python"] as const) {
       }
     }
 
-    test("a Deep Agent, through approvals, a subagent and trims, is the same in replay and extract", async () => {
+    test("a Deep Agent, through approvals, a subagent and archives, is the same in replay, search and extract", async () => {
       const chat = newChat("deep agent");
       const task = { subagent_type: "general-purpose", description: JSON.stringify([["refund", { amount: 5 }]]) };
       await chat.send(calls(["write_file", { file_path: "/a", content: "first" }], ["task", task]));
@@ -83,14 +83,16 @@ for (const runtime of ["JS", "Python"] as const) {
       expect(Object.keys(waiting.state.files)).toEqual(["/a"]);
       expect(timesIn(renderTranscript(waiting), String(waiting.messages[1]?.content))).toBe(1);
       await chat.send(decide("approve"));
-      expect(await trim(context, chat.id)).toMatchObject({ failed: 0 });
+      await archive(context, { ...EVERYTHING, threadIds: [chat.id], mode: "copy" });
       await chat.send(calls(["refund", { amount: 700 }]), decide("reject"));
       await chat.send(calls(["edit_file", { file_path: "/a", old_string: "first", new_string: "second" }]));
-      await trim(context, chat.id);
+      // Python's agent has no snapshot yet, so a trim finds nothing that can go.
+      expect(await trim(context, chat.id)).toMatchObject({ trimmed: runtime === "JS" ? 1 : 0 });
       await chat.send({ do: "say", text: "Thanks", durability: "exit" });
 
       const told = await chat.checked();
       expect(told).toMatchObject({ messages: { length: 15 }, state: { files: { "/a": { content: "second" } } } });
+      expect(told.generations).toEqual(runtime === "JS" ? [1, 2, "live"] : [1, "live"]);
       expect(told.notes.join()).not.toMatch(/may differ/);
       const ofRoot = told.steps.filter(({ depth }) => depth === 0);
       expect(words(saidIn({ ...told, steps: ofRoot }))).toEqual(words(told.messages));
@@ -100,6 +102,16 @@ for (const runtime of ["JS", "Python"] as const) {
       const out = newFolder();
       await extract(context, { threadIds: [chat.id], out, format: "jsonl" });
       expect(rowsOf(out, "messages").map(({ type, text }) => ({ type, content: text }))).toEqual(words(saidIn(told)));
+      for (const { number, said } of told.steps.filter((step) => /^Calling/.test(step.said[0]?.message.content))) {
+        const hits = [];
+        await search(
+          context,
+          said[0].message.content,
+          { threadIds: [chat.id] },
+          { onHit: (hit) => void hits.push(hit) },
+        );
+        expect(hits).toMatchObject([{ matches: [{ step: number }] }]);
+      }
     });
 
     test("a DeltaChannel that was trimmed at its snapshots is whole again from its generations", async () => {
