@@ -39,8 +39,9 @@ function onCopy<T>(source: TestDatabase, pace: Pace, work: Measurement<T>): Prom
 async function besideAgent(db: TestDatabase, env: Record<string, string>, pace: Pace) {
   const agent = liveAgent(db);
   await agent.resumes(20);
-  const idle = p95(await agent.resumes(100));
+  const before = await agent.resumes(60);
   const { result, resumes } = await agent.beside(measure(CLI, ["archive", "--pace", pace, "--json"], env));
+  const idle = p95([...before, ...(await agent.resumes(60))]);
   const { archived, seconds } = JSON.parse(result.stdout);
   if (archived !== workload.threads) throw new Error(`Only ${archived} threads were archived`);
   return { perSecond: archived / seconds, idle, during: p95(resumes) };

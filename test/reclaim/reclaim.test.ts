@@ -1,6 +1,6 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { promises as fs, readFileSync } from "node:fs";
+import { existsSync, promises as fs, readFileSync } from "node:fs";
 import { syncBuiltinESMExports } from "node:module";
 import { setTimeout as sleep } from "node:timers/promises";
 import { describe, expect, test, vi } from "vitest";
@@ -250,6 +250,9 @@ describe.skipIf(!findTool("pg_repack"))("reclaim", () => {
       expect(readFileSync(`/proc/${child}/cmdline`, "utf8")).toMatch(
         new RegExp(`^(?!.*${password}).*--no-kill-backend`),
       );
+      // Its sessions then outlive the kill, as they do in the middle of a long copy.
+      process.kill(Number(child), "SIGSTOP");
+      onCleanup(() => existsSync(`/proc/${child}`) && process.kill(Number(child), "SIGKILL"));
     }
     await killed.stop("SIGKILL");
     expect(await repackObjects(db)).toEqual(["log_", "pk_", "repack_trigger", "table_"]);
