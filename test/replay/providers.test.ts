@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { beforeAll, describe, expect, test } from "vitest";
 import script from "../../scripts/provider-threads/script.json" with { type: "json" };
 import { MASK } from "../../src/encodings/credentials.js";
-import { messageText, toolCallsOf } from "../../src/encodings/message-parts.js";
+import { messageText, speakerOf, toolCallsOf } from "../../src/encodings/message-parts.js";
 import {
   archive,
   exportBundle,
@@ -12,6 +12,7 @@ import {
   openFolderSink,
   replay,
   restore,
+  search,
   show,
   threads,
 } from "../../src/index.js";
@@ -51,7 +52,7 @@ const ANSWERS = {
   draw: [expect.toBeOneOf([`Assistant: Here is the label.\n${PICTURE}`, `Assistant: ${PICTURE}\nHere is the label.`])],
   malformed: [expect.stringContaining('Tool call (malformed): wire_money {"amount": nine hundred}')],
 };
-/** Where the integration itself stored something else. */
+/** Where the integration itself stored something else: it dropped words, or it made one call twice. */
 const STORED_INSTEAD = {
   "js openai-chat/streamed": { refuse: ["Assistant: ‹empty›"] },
   "js gemini.google/v1": { refund: ANSWERS.refund.toSpliced(2, 0, ANSWERS.refund[2]) },
@@ -97,6 +98,26 @@ test.each(THREADS)("%s %s reads as the provider answered", async (schema, thread
     expect(shown).not.toMatch(/[\w+/]{60}/);
   }
   expect(JSON.stringify(replayed)).not.toContain(SECRET);
+});
+
+test.each(["js", "python"])("%s: a summary is not the user speaking", async (schema) => {
+  expect((await replay(contexts[schema], "summary/middleware")).messages.map(speakerOf)).toEqual([
+    "summary",
+    "human",
+    "ai",
+  ]);
+  for (const threadId of ["summary/middleware", "summary/deep-agent"]) {
+    const text = renderTranscript(await replay(contexts[schema], threadId));
+    expect(text).toMatch(/^ +Summary +│ (Here is a summary|You are in the middle)/m);
+    expect(text).not.toMatch(/human message|User +│ (Here is a summary|You are in the middle)/);
+  }
+});
+
+test("search finds reasoning and refusals, and neither base64 nor a credential", async () => {
+  const found = async (text) =>
+    (await search(contexts.python, text, { threadIds: ["openai-responses/whole"] }, { onHit() {} })).found;
+  const texts = ["receipt shows", "cannot share", "nine hundred}", script.png.slice(40, 60), SECRET];
+  expect(await Promise.all(texts.map(found))).toEqual([1, 1, 1, 0, 0]);
 });
 
 test("credentials are masked in all that people read, and come back from the archive exactly", async () => {
