@@ -1,3 +1,5 @@
+import { copyGrants } from "./grants.js";
+
 export const journalNames: string = `
 -- The ids of threads that the journal speaks of and that have no archive. Hashing every live id would be too slow.
 create table coldthread.journal_names (
@@ -7,17 +9,7 @@ create table coldthread.journal_names (
 );
 
 -- Whoever could read or write the journal must still be able to.
-do $$
-declare
-  held record;
-begin
-  for held in
-    select distinct privilege_type, case grantee when 0 then 'public' else grantee::regrole::text end as role
-    from pg_class, aclexplode(relacl) where oid = 'coldthread.journal'::regclass
-  loop
-    execute format('grant %s on coldthread.journal_names to %s', held.privilege_type, held.role);
-  end loop;
-end $$;
+${copyGrants("coldthread.journal", "coldthread.journal_names")}
 
 create index journal_policies on coldthread.journal (id) where action = 'policy';
 `;

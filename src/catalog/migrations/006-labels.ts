@@ -1,3 +1,5 @@
+import { copyGrants } from "./grants.js";
+
 /** Stands for the set of keys that an archive has been read for. A query must repeat it to use its index. */
 export const LABEL_KEYS = "hashtextextended(jsonb_path_query_array(owners, '$.keyvalue().key')::text, 0)";
 
@@ -49,18 +51,7 @@ create table coldthread.receipts (
 );
 create index receipts_pending on coldthread.receipts (id_digest) where pending_id is not null;
 
--- Whoever may read or write the catalog may do so in the new tables too.
-do $$
-declare
-  held record;
-begin
-  for held in
-    select distinct privilege_type, case grantee when 0 then 'public' else grantee::regrole::text end as role
-    from pg_class, aclexplode(relacl) where oid = 'coldthread.threads'::regclass
-  loop
-    execute format('grant %s on coldthread.live_threads, coldthread.receipts to %s', held.privilege_type, held.role);
-  end loop;
-end $$;
+${copyGrants("coldthread.threads", "coldthread.live_threads", "coldthread.receipts")}
 
 -- A table with no key refuses DELETE once a publication covers it.
 alter table coldthread.copies replica identity full;

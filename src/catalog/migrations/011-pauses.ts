@@ -1,3 +1,5 @@
+import { copyGrants } from "./grants.js";
+
 export const pauses: string = `
 -- The pauses that stand. One that is lifted is left only in the journal.
 create table coldthread.pauses (
@@ -7,18 +9,7 @@ create table coldthread.pauses (
   reason text not null
 );
 
--- Whoever may read or write the catalog may do so in the new table too.
-do $$
-declare
-  held record;
-begin
-  for held in
-    select distinct privilege_type, case grantee when 0 then 'public' else grantee::regrole::text end as role
-    from pg_class, aclexplode(relacl) where oid = 'coldthread.control'::regclass
-  loop
-    execute format('grant %s on coldthread.pauses to %s', held.privilege_type, held.role);
-  end loop;
-end $$;
+${copyGrants("coldthread.control", "coldthread.pauses")}
 
 -- An earlier release may be pausing at this moment.
 lock table coldthread.control;
