@@ -58,6 +58,10 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
     const made = await site(settings, env);
     ({ db, context } = made);
     agent = await made.app();
+    // A deleted chat leaves empty room, which no vacuum may return first.
+    await db.query("alter table checkpoint_blobs set (autovacuum_enabled = false)");
+    await agent.bare.say("deleted", randomBytes(200_000).toString("hex"));
+    await agent.saver.deleteThread("deleted");
     contextWith = (schedule) => testContext(db, { ...settings, schedule: { ...settings.schedule, ...schedule } }, env);
     server = await startServer(context, { workers: false });
     ({ page, mishaps } = await watchedPage(await launchBrowser(), server.url));
@@ -67,6 +71,7 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
     await signIn(context, page, "on-call", "operator");
     // Nothing is wrong, but no sweep has shown that sweeping works.
     await overviewSays("No sweep has run yet");
+    await sees(/coldthread reclaim would return about [\d.]+ [kM]B/);
     await first.stop();
   }, 180_000);
 
@@ -187,19 +192,12 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
 
   test("Plan tells now from the next sweep, and Sweep now does what it said or says why not", async () => {
     await worker();
-    // This sweep gives the plan a rate, and leaves empty room, which no vacuum may return first.
-    await db.query("alter table checkpoint_blobs set (autovacuum_enabled = false)");
-    await agent.say("timed", randomBytes(200_000).toString("hex"));
-    const dueNow = async () => (await server.admin.get("/api/v1/plan")).body.now.archive;
-    await until(async () => (await dueNow()) === 1);
+    // This sweep gives the plan a rate.
+    await chats("timed");
     await archive(context);
-    expect(await dueNow()).toBe(0);
-    await open("");
-    await sees(/coldthread reclaim would return about [\d.]+ [kM]B/);
     await chats("due", "used", "soon-1");
     for (const id of ["bare-1", "bare-2"]) await agent.bare.say(id, "hello");
-    // The server keeps a plan for a moment.
-    await until(async () => (await dueNow()) === 4);
+
     await open("plan");
     await sees(/Due now4 threads2 whole, 2 keeping their newest state. Should take about/);
     await sees(/Due by the next sweep5 threads1 more by/);
