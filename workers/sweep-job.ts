@@ -23,7 +23,7 @@ interface BatchJobType {
 /** Nobody waits for a scheduled sweep, so it retries through an outage of about an hour. */
 const RETRIES = { asked: 3, scheduled: 8, batch: 3 };
 /** Batches that start this soon after the store's owner was confirmed do not check again. */
-const TRUST_STORE_FOR = 1000;
+const TRUST_STORE_FOR = 10_000;
 const trustedUntil = new WeakMap<WorkerContext, number>();
 
 export const runSweepJob: JobRunner<SweepJob> = async (worker, job, request, signal) => {
@@ -62,6 +62,7 @@ async function sweepInBatchJobs(
   const { context, record } = job;
   const { queues } = worker;
   const prepared = await prepareSweep(context, request);
+  trustedUntil.set(worker, performance.now() + TRUST_STORE_FOR);
   await queues.use("batches", (queue) => queue.setGlobalConcurrency(context.settings.limits.concurrency));
   await job.save({ problem: null });
   const elapsed = (): number => Date.now() - Number(record.startedAt);
