@@ -218,7 +218,9 @@ function finalOutcomes({ outcomes }: BatchState): ArchiveOutcome[] {
 }
 
 function skippedOrFailed(threadId: string, error: unknown): ArchiveOutcome {
-  return error instanceof RefusedError ? skipped(threadId, error.message) : failed(threadId, error);
+  return error instanceof RefusedError
+    ? { ...skipped(threadId, error.message), leftDue: true }
+    : failed(threadId, error);
 }
 
 function archived({ snapshot: { removal, trimmedBytes }, archive, reused }: VerifiedThread): Archived {

@@ -37,6 +37,13 @@ export interface VerifiedThread {
   reused: boolean;
 }
 
+/** The reasons for a skip that leave the next sweep nothing to do. */
+const NO_LONGER_DUE = {
+  erased: "it was erased",
+  held: "it is under a legal hold",
+  taken: "another process dealt with it first",
+};
+
 /**
  * The only place, but for an erasure, where rows are deleted: one short READ COMMITTED transaction that also writes the
  * catalog and the journal. Returns the threads that it left whole; all the others are committed.
@@ -59,7 +66,10 @@ export function commit(
       }
     }
     await recordInCatalog(context, tx, mode, layout, remaining());
-    return [...reasons].map(([threadId, reason]) => skipped(threadId, reason));
+    return [...reasons].map(([threadId, reason]) => ({
+      ...skipped(threadId, reason),
+      leftDue: !Object.values(NO_LONGER_DUE).includes(reason),
+    }));
   };
   return context.db.transaction(work, { byIndex: true });
 }
@@ -84,11 +94,11 @@ async function recheckUnderLocks(
   for (const { threadId, digest, key, record, header, filterHoldIds } of verified.map(({ snapshot }) => snapshot)) {
     if (!locked.has(threadId)) reasons.set(threadId, "it is in use");
     else if (header.generation <= (tombstones.get(digest)?.throughGeneration ?? 0))
-      reasons.set(threadId, "it was erased");
-    else if (holdForbids && recordOf(threadId).held) reasons.set(threadId, "it is under a legal hold");
+      reasons.set(threadId, NO_LONGER_DUE.erased);
+    else if (holdForbids && recordOf(threadId).held) reasons.set(threadId, NO_LONGER_DUE.held);
     else if (filters.some(({ id }) => !filterHoldIds.includes(id)))
       reasons.set(threadId, "a new legal hold may cover it");
-    else if (recordOf(threadId).epoch !== record.epoch) reasons.set(threadId, "another process dealt with it first");
+    else if (recordOf(threadId).epoch !== record.epoch) reasons.set(threadId, NO_LONGER_DUE.taken);
     else if (recordOf(threadId).notedLabels !== record.notedLabels)
       reasons.set(threadId, "it gained a label while it was being archived");
     else if (!openIntents.has(key)) reasons.set(threadId, "its upload expired or was withdrawn");

@@ -20,6 +20,8 @@ export interface Skipped {
   result: "skipped";
   threadId: string;
   reason: string;
+  /** The policy chose it for archiving, and may well choose it again. */
+  leftDue?: boolean;
 }
 
 export interface Failed {

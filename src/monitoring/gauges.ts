@@ -107,7 +107,7 @@ function lastSweepGauges(last: Run): GaugeValue[] {
     gauge("last_sweep_backed_off_seconds", "How long it waited for a strained database.", totals.backedOffSeconds),
     gauge("last_sweep_threads", "Its threads, by what became of them.", byLabel("result", threads)),
     gauge("last_sweep_bytes", "What it archived, as rows and as objects.", byLabel("kind", bytes)),
-    gauge("backlog_threads", "Threads that it found due and did not archive.", skipped + failed),
+    gauge("backlog_threads", "Threads that it found due and left due.", totals.leftDue + failed),
   ];
 }
 

@@ -1,6 +1,7 @@
 // Judges whether the last scheduled sweep ran on time and left nothing due, for the Overview and the metrics alike.
 
 import { cronTimes } from "../../workers/schedule.js";
+import { counted } from "../base/text.js";
 import { type Run, readLastRun, readRunThatMadeGood, sweepsOwedSince } from "../catalog/runs.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import type { Settings } from "../settings/settings.js";
@@ -45,13 +46,26 @@ export async function judgeSweeps(sql: Sql, { schedule }: Pick<Settings, "schedu
   }
   if (!run) return verdict("none", null, "No sweep has run yet.");
   if (run.status === "paused")
-    return verdict("paused", "warning", `${sweep} met a pause, so threads may be due. Sweep again once it is lifted.`);
+    return verdict(
+      "paused",
+      "warning",
+      `${sweep} met a pause, so threads may be due. A sweep after the pause does the rest.`,
+    );
   if (run.status === "partial")
     return verdict(
       "partial",
       "warning",
       `${sweep} stopped early, and left threads due. The next carries on from there.`,
     );
+  const leftDue = Number(run.totals?.leftDue ?? 0);
+  if (leftDue > 0) {
+    const threads = counted(leftDue, "thread");
+    return verdict(
+      "partial",
+      "warning",
+      `${sweep} had to skip ${threads} that may still be due. The next tries again.`,
+    );
+  }
   if (run.slot && Number(run.startedAt) - Number(run.slot) > HOUR)
     return verdict("late", "warning", `${sweep} left nothing due, but began over an hour late. Keep a worker running.`);
   return verdict("ok", null, `${sweep} left nothing due.`);

@@ -32,6 +32,8 @@ export interface SweepReport extends UnfinishedThreads, HealReport {
   forgotten: number;
   /** Threads that the policy did not choose. */
   kept: number;
+  /** Of those skipped, the ones that may still be due, such as one whose rows were locked. */
+  leftDue: number;
   /** Held threads that had changed, and were copied again. */
   heldCopies: number;
   rows: number;
@@ -83,7 +85,7 @@ export function emptyReport(mode: ArchiveMode): SweepReport {
     archived: 0,
     ...noUnfinishedThreads(),
     ...{ reused: 0, kept: 0, heldCopies: 0, rows: 0, sourceBytes: 0, storedBytes: 0, leftovers: 0 },
-    ...{ trimmed: 0, freedBytes: 0, forgotten: 0 },
+    ...{ trimmed: 0, freedBytes: 0, forgotten: 0, leftDue: 0 },
     ...emptyHealReport(),
     ...{ seconds: 0, backedOffSeconds: 0, stopped: null, error: null, disk: null },
     ...{ paused: false, causes: [] },
@@ -94,6 +96,7 @@ export function addOutcome(report: SweepReport, schema: string, outcome: Archive
   if (outcome.result !== "archived") {
     addUnfinishedThread(report, schema, outcome);
     if (outcome.result === "failed") addToCause(report.causes, schema, outcome);
+    else if (outcome.leftDue) report.leftDue++;
     return;
   }
   report.archived++;

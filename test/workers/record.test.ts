@@ -4,7 +4,9 @@ import { createServer } from "node:http";
 import type { AddressInfo } from "node:net";
 import { json } from "node:stream/consumers";
 import { expect, it } from "vitest";
+import { lockThread } from "../../src/catalog/locks.js";
 import { archive, pause, resume, runs, type SettingsInput, UnavailableError, UsageError } from "../../src/index.js";
+import { catalogGauges } from "../../src/monitoring/gauges.js";
 import { judgeSweeps } from "../../src/monitoring/sweep-health.js";
 import { archivedIds, missSchedules } from "../support/catalog.js";
 import { onCleanup } from "../support/cleanup.js";
@@ -13,7 +15,7 @@ import { EVERYTHING, HOUR } from "../support/coldthread.js";
 import { archiveOnly, hold } from "../support/compliance.js";
 import { ANY_KEY, aroundStore } from "../support/interference.js";
 import { startServer } from "../support/serving.js";
-import { deployment, gate, ids, onDownload, queuesOf, startWorker, until } from "./support.js";
+import { deployment, gate, ids, onDownload, queuesOf, sibling, startWorker, until } from "./support.js";
 
 /** Half a day from now, so that no real slot comes during a test. */
 const schedule = { cron: `0 ${new Date(Date.now() + 12 * HOUR).getUTCHours()} * * *`, pace: "full" } as const;
@@ -107,6 +109,24 @@ it("misses a slot while no worker runs, and a day while cron does not", async ()
   store.fault = failWith(new UsageError("The credentials were refused"));
   await expect(archive(context)).rejects.toThrow("refused");
   expect(await withCron()).toMatchObject({ state: "failed", severity: "error" });
+});
+
+it("is not green after a sweep that skipped a thread which is still due", async () => {
+  const { context, health } = await site(["busy", "free", "held"]);
+  await queuesOf(context);
+  let held: Promise<unknown> | undefined;
+  await onDownload(context, () => (held ??= hold(sibling(context), "held")));
+  const report = await context.db.transaction(async (tx) => {
+    await lockThread(tx, "public", "busy");
+    return archive(context);
+  });
+  expect(report).toMatchObject({ archived: 1, skipped: 2, leftDue: 1 });
+  expect(await health()).toMatchObject({ state: "partial", message: expect.stringContaining("skip 1 thread ") });
+  expect(await catalogGauges(context.db, context.settings)).toContainEqual(
+    expect.objectContaining({ name: "backlog_threads", value: 1 }),
+  );
+  await archive(context);
+  expect(await health()).toMatchObject({ state: "ok" });
 });
 
 it("groups failed threads by cause, and retries exactly the request that failed", async () => {
