@@ -41,7 +41,7 @@ import {
 import type { Store } from "../store/store.js";
 import { adoptArchives, storePages } from "./adopt-archives.js";
 import { adoptHoldsAndErasures, applyJournalledRetention } from "./adopt-holds-and-erasures.js";
-import { hasArchives, readRecordedObjects } from "./catalog-queries.js";
+import { endOutdatedJobs, hasArchives, readRecordedObjects } from "./catalog-queries.js";
 import { catchUp } from "./catch-up.js";
 import { eraseAgain } from "./erase-again.js";
 import { acceptFork, reportFork } from "./fork.js";
@@ -137,6 +137,7 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
       const tookOver = !sameStore || !server.recognised || strangeClaims;
       if (tookOver || catalogBehind || storeBehind) await writeRebuildState(tx, state);
       if (!sameStore || catalogBehind) await setMayLackThreads(tx, true);
+      if (catalogBehind) await endOutdatedJobs(tx);
       if (tookOver) await appendJournal(tx, author, [{ action: "take over", details: { storeId: identity.id } }]);
       return { identity, tookOver, state };
     },
