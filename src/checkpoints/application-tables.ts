@@ -164,6 +164,7 @@ export async function findRelatedTables(
        covered as (table own union select to_regclass(name) from unnest($3::text[]) name)
      select nspname as schema, relname as name from pg_class c join pg_namespace n on n.oid = relnamespace
      where relkind in ('r', 'p', 'm', 'f') and not relispartition and relpersistence <> 't' and nspname <> 'coldthread'
+       and not (nspname = 'repack' and relname ~ '^(table|log)_[0-9]+$')
        and not exists (select from covered where oid = c.oid)
        and (c.oid in (select to_regclass(name) from unnest($4::text[]) name)
          or exists (select from pg_constraint where contype = 'f' and (conrelid = c.oid and confrelid in (table covered)

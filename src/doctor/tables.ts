@@ -17,6 +17,7 @@ import {
   TABLE_NAMES,
   tableOf,
 } from "../checkpoints/layout.js";
+import { REPACK_TRIGGER_FUNCTION, tablesCopiedByRepack } from "../checkpoints/repack.js";
 import { scanThreadIds } from "../checkpoints/scan.js";
 import { openErasureTables, tablesNotErased } from "../compliance/erase-tables.js";
 import { findLongTermStores } from "../compliance/long-term-store.js";
@@ -281,6 +282,15 @@ async function checkLabels(context: Context, layout: Layout): Promise<CheckResul
 async function checkErasure(context: Context, layout: Layout): Promise<CheckResult[]> {
   const { db, settings } = context;
   const results: CheckResult[] = [];
+  const copied = (await tablesCopiedByRepack(db)).map(({ name }) => name);
+  if (copied.length > 0) {
+    results.push(
+      warning(
+        `pg_repack has a copy of ${copied.join(", ")}, and logs each write there. No erasure finishes until that is gone`,
+        "Unless pg_repack is running now, run `coldthread reclaim`, which removes what a killed one has left.",
+      ),
+    );
+  }
   const others = await tablesNotErased(context, { schema: layout.schema, layout });
   if (others.length > 0) {
     results.push(
@@ -348,6 +358,7 @@ function findTableWarnings(sql: Sql, layout: Layout): Promise<TableWarning[]> {
         from pg_trigger join pg_proc p on p.oid = tgfoid join pg_namespace n on n.oid = p.pronamespace
         where tgrelid in (table family) and not tgisinternal and tgenabled in ('O', 'A') and tgparentid = 0
           and tgtype & ${INSERT_TRIGGER_BIT} > 0 and n.nspname <> 'coldthread'
+          and tgfoid not in (${REPACK_TRIGGER_FUNCTION})
       order by 1, 2`,
     [TABLE_NAMES.map((table) => tableOf(layout, table))],
   );

@@ -4,7 +4,7 @@ import { existsSync, promises as fs, readFileSync } from "node:fs";
 import { syncBuiltinESMExports } from "node:module";
 import { setTimeout as sleep } from "node:timers/promises";
 import { describe, expect, test, vi } from "vitest";
-import { archive, eraseAll, erasePending, init, plan, reclaim, restore, setGuard } from "../../src/index.js";
+import { archive, doctor, eraseAll, erasePending, init, plan, reclaim, restore, setGuard } from "../../src/index.js";
 import { TableLocks } from "../../src/reclaim/locks.js";
 import { onCleanup } from "../support/cleanup.js";
 import { runCli, startCli } from "../support/cli.js";
@@ -93,6 +93,10 @@ describe.skipIf(!findTool("pg_repack"))("reclaim", () => {
     const erasure = await eraseAll(context, { threadIds: ["erased"], reason: "asked", overrideRetention: true });
     expect(erasure.threads).toMatchObject([
       { outcome: "pending", problem: { message: expect.stringMatching(/pg_repack has a copy/) } },
+    ]);
+    const { checks } = await doctor(context.settings);
+    expect(checks.filter(({ message }) => /repack/.test(message))).toMatchObject([
+      { status: "warning", message: expect.stringMatching(/has a copy of public.checkpoint_blobs/) },
     ]);
     const expected = await dumpRows(db);
 
