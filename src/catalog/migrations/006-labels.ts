@@ -51,6 +51,7 @@ create table coldthread.receipts (
 );
 create index receipts_pending on coldthread.receipts (id_digest) where pending_id is not null;
 
+-- Whoever may read or write the catalog may do so in the new tables too.
 ${copyGrants("coldthread.threads", "coldthread.live_threads", "coldthread.receipts")}
 
 -- A table with no key refuses DELETE once a publication covers it.
