@@ -41,7 +41,7 @@ async function site(threadIds: string[], settings: SettingsInput = {}) {
 const failWith = (error: Error) => () => Promise.reject(error);
 
 it("records each scheduled sweep that cannot start, and only a sweep that does its work clears it", async () => {
-  const { context, db, hooks, store, health } = await site(ids(3), { schedule });
+  const { context, db, hooks, store, health } = await site(ids(4), { schedule });
   const { admin } = await startServer(context, { timing: { tick: 50, retry: 300 } });
   expect(await health()).toMatchObject({ state: "none", severity: null });
   const failedJobs = async () => (await admin.get("/api/v1/jobs?status=failed")).body.items.map(({ run }) => run.id);
@@ -72,6 +72,7 @@ it("records each scheduled sweep that cannot start, and only a sweep that does i
   expect(await night()).toMatchObject({ status: "failed", error: "The credentials were refused. Check them." });
   store.fault = undefined;
   await archiveOnly(context, "t00");
+  await archive(context, { threadIds: ["t01"] });
   await archive(context, { limit: 1 });
   await archive(context, { olderThan: 1000 * HOUR });
   expect([await health(), await failedJobs()]).toMatchObject([{ state: "failed", run: { id: 3 } }, [3, 2]]);
