@@ -8,7 +8,7 @@ import { RefusedError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { recogniseServer } from "../catalog/control.js";
 import { EXTRACT_RUN, THREAD_REMOVED, threadsInExtract } from "../catalog/extracts.js";
-import { appendJournal } from "../catalog/journal.js";
+import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { canonicalJson } from "../catalog/journal-chain.js";
 import { tryLockExtract } from "../catalog/locks.js";
 import { redactThreadId } from "../compliance/erase-thread.js";
@@ -16,7 +16,7 @@ import type { Context } from "../core/context.js";
 import { describeThreads } from "../core/describe-threads.js";
 import { idsBySchema } from "../core/find-threads.js";
 import { recordReason } from "../core/journal.js";
-import type { UnfinishedThreads, Watch } from "../core/outcomes.js";
+import { addUnfinishedThread, failed, type UnfinishedThreads, type Watch } from "../core/outcomes.js";
 import { compareWithStore } from "../core/ownership.js";
 import {
   checkSelection,
@@ -37,6 +37,7 @@ import type { RowCounts } from "./part.js";
 import {
   type CurrentThread,
   ExtractReader,
+  isLive,
   keyedHash,
   openNewSelection,
   prepareCatalog,
@@ -191,6 +192,14 @@ async function planUpdate(run: Run, selections: SchemaSelection[]): Promise<Plan
   let compared = 0;
   const plan: Plan = { gone: new Set(folder.threads.keys()), changed: new Set(), added: new Map(), unlabelled: 0 };
   const seen = new Set<string>();
+  // A schema's tables are also missing during a reload or a migration, so that does not show that its threads have gone.
+  const keepWithoutTables = ({ schema, threadId }: ThreadName): void => {
+    plan.gone.delete(reader.digestOf({ schema, threadId }));
+    const problem = new UsageError(`LangGraph's tables are no longer in the schema ${quoted(schema)}`, {
+      hint: "The extract keeps its live threads as they were. If the tables are gone for good, give a new folder.",
+    });
+    addUnfinishedThread(reader.unfinished, schema, failed(threadId, problem));
+  };
   const compare = (selection: SchemaSelection, { summary, version }: CurrentThread): void => {
     const earlier = folder.threads.get(version.digest) as ThreadVersion;
     seen.add(version.digest);
@@ -200,7 +209,8 @@ async function planUpdate(run: Run, selections: SchemaSelection[]): Promise<Plan
       return;
     }
     plan.gone.delete(version.digest);
-    if (!reader.isUnchanged(earlier, version)) plan.changed.add(version.digest);
+    if (earlier.live && !selection.source.layout && isLive(summary)) keepWithoutTables(summary);
+    else if (!reader.isUnchanged(earlier, version)) plan.changed.add(version.digest);
   };
   for (const selection of selections) {
     const added: string[] = [];
@@ -221,6 +231,10 @@ async function planUpdate(run: Run, selections: SchemaSelection[]): Promise<Plan
     const names = (await folder.readNames(part)).filter(({ version }) => unseen.has(version.digest));
     for (const [schema, ids] of idsBySchema(names)) {
       const selection = selections.find(({ source }) => source.schema === schema);
+      if (!selection?.source.layout) {
+        const live = ids.filter((threadId) => folder.threads.get(reader.digestOf({ schema, threadId }))?.live);
+        for (const threadId of live) keepWithoutTables({ schema, threadId });
+      }
       if (!selection) continue;
       const { threadIds, where } = selection.conditions;
       const named = threadIds && new Set(threadIds);

@@ -45,6 +45,8 @@ export interface ThreadVersion {
   erasedThrough: number;
   /** In milliseconds. It moves on when the thread's oldest archive expires. */
   firstActivity: number | null;
+  /** Whether it had rows in LangGraph's tables. */
+  live: boolean;
   /** If some values did not open: a hash of the application's key that was tried. */
   failedKey?: string | undefined;
 }
@@ -81,6 +83,10 @@ export async function openNewSelection(context: Context, selection: Selection): 
   throw new NotFoundError(`There is no thread ${quoted(unknown.threadId)}, live or archived${others}`, {
     hint: "Nothing was extracted. Run `coldthread threads` to find the threads.",
   });
+}
+
+export function isLive({ status }: ThreadSummary): boolean {
+  return status === "live" || status === "trimmed";
 }
 
 export function keyedHash(salt: string, value: unknown): string {
@@ -146,6 +152,7 @@ export class ExtractReader {
             hash: keyedHash(this.extract.salt, madeFrom),
             erasedThrough: erasedThrough(digest),
             firstActivity: summary.firstActivity?.getTime() ?? null,
+            live: layout !== null && isLive(summary),
           };
           return { summary, version };
         });

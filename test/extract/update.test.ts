@@ -17,7 +17,7 @@ import {
 } from "../support/interference.js";
 import { entriesOf, filesUnder } from "../support/journal.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
-import { site, sweep } from "../support/people.js";
+import { site, sweep, trim } from "../support/people.js";
 import { cloneOf, onStoreOf } from "../support/recovery.js";
 import { contentOf, idsIn, newFolder, rowsOf, textsIn } from "./support.js";
 
@@ -245,6 +245,16 @@ test("it takes every schema, masks credentials, and removes nothing of a schema 
   const args = ["extract", "--out", "filtered", "--where", "api_key=sk-secret", "--json"];
   const filtered = await runCli(args, envOf(context), { cwd });
   expect([filtered.code, filtered.json()]).toMatchObject([0, { threads: 1, unlabelled: 1 }]);
+
+  await tenant.say("trimmed", "first");
+  await trim(context, "trimmed");
+  await tenant.say("trimmed", "second");
+  await extract(context, { out });
+  const whole = rowsOf(out, "messages");
+  await db.admin("alter schema tenant_b rename to reloading");
+  expect(await extract(context, { out })).toMatchObject({ threads: 3, removed: 0, failed: 2 });
+  expect(rowsOf(out, "messages")).toEqual(whole);
+  await db.admin("alter schema reloading rename to tenant_b");
 
   await eraseNow(context, "same", { schema: "public" });
   await db.admin("alter table tenant_b.checkpoints enable row level security");
