@@ -89,7 +89,8 @@ describe("in threads of the real runtime", () => {
     const labelling = Object.create(checkpointer);
     labelling.put = (config, checkpoint, metadata, versions) =>
       checkpointer.put(config, checkpoint, { ...metadata, authorization: API_KEY, desk: "north tower" }, versions);
-    const secret = graphOf({ saved }, MessagesAnnotation, { checkpointer: labelling });
+    const Uploads = Annotation.Root({ ...MessagesAnnotation.spec, uploads: Annotation() });
+    const secret = graphOf({ saved, keep: () => ({ uploads: [PICTURE] }) }, Uploads, { checkpointer: labelling });
     await say(secret, "secret", picture, { api_key: API_KEY, campaign: "spring sale" });
 
     const fanOut = new StateGraph(MessagesAnnotation)
