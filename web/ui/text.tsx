@@ -78,7 +78,8 @@ export function WhenAndWho({ time, actor }: { time: string; actor: string }): JS
   );
 }
 
-/** The server's account of a failure. */
+/** The server's account of a failure, with the commands that it suggests set as code. */
 export function ErrorMessage({ message }: { message: string }): JSX.Element {
-  return <UserText text={sentence(message)} />;
+  const parts = printable(sentence(message)).split(/`(coldthread [^`]+)`/);
+  return <bdi class="name">{parts.map((part, at) => (at % 2 === 1 ? <code key={at}>{part}</code> : part))}</bdi>;
 }
