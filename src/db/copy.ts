@@ -148,7 +148,9 @@ export function fieldOf(row: CopyRow, index: number): Buffer | null {
 
 export function fieldsOf(row: CopyRow): (Buffer | null)[] {
   const cursor = new RowCursor(row);
-  return Array.from({ length: cursor.integer(2) }, () => cursor.field());
+  const fields: (Buffer | null)[] = [];
+  for (let left = cursor.integer(2); left > 0; left--) fields.push(cursor.field());
+  return fields;
 }
 
 class RowCursor {

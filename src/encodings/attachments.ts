@@ -60,8 +60,10 @@ const KEYS = {
 
 const DATA_URL = String.raw`data:([\w.+-]{1,60}/[\w.+-]{1,100})?(?:;[\w.+-]{1,40}=[\w.+%-]{1,200}){0,4};base64,`;
 const WHOLE_DATA_URL = new RegExp(`^${DATA_URL}`, "i");
+const MIN_RUN = 60;
 /** The start of a data URL, or of a run of characters that is longer than any word. */
-const ENCODED_START = new RegExp(`${DATA_URL}|(?<![\\w+/-])(?=[\\w+/-]{60})`, "gi");
+const ENCODED_START = new RegExp(`${DATA_URL}|(?<![\\w+/-])(?=[\\w+/-]{${MIN_RUN}})`, "gi");
+const IS_BASE64 = Array.from({ length: 128 }, (_, code) => /[\w+/-]/.test(String.fromCharCode(code)));
 const NOT_BASE64 = /[^\w+/-]/g;
 /** Without a data URL or a known beginning, a shorter run is more likely an id that someone will look for. */
 const MIN_UNMARKED_LENGTH = 256;
@@ -195,6 +197,7 @@ export function withoutBase64(text: string): string {
 
 /** A text as its prose and the files that are encoded in it, in order. */
 export function splitAtBase64(text: string): (string | Attachment)[] {
+  if (!hasLongRun(text) && !/;base64,/i.test(text)) return [text];
   const pieces: (string | Attachment)[] = [];
   let done = 0;
   ENCODED_START.lastIndex = 0;
@@ -209,6 +212,16 @@ export function splitAtBase64(text: string): (string | Attachment)[] {
     done = end;
   }
   return done === 0 ? [text] : done < text.length ? [...pieces, text.slice(done)] : pieces;
+}
+
+/** Reads each possible run from its end, and so only a tenth of a prose text. */
+function hasLongRun(text: string): boolean {
+  for (let start = 0, at = MIN_RUN - 1; at < text.length; at = start + MIN_RUN - 1) {
+    while (at >= start && IS_BASE64[text.charCodeAt(at)]) at--;
+    if (at < start) return true;
+    start = at + 1;
+  }
+  return false;
 }
 
 /** Base64 may be wrapped into lines of one length, as in mail, and those line breaks may be escaped, as in JSON. */

@@ -1,5 +1,5 @@
 import { isUtf8 } from "node:buffer";
-import { createHash } from "node:crypto";
+import crypto from "node:crypto";
 import type { Value } from "./value.js";
 
 const MIB = 1024 * 1024;
@@ -120,6 +120,14 @@ interface SharedPart {
 const OCCURRENCES_TO_KEEP_BYTES = 3;
 const MAX_KEPT_BYTES = 32 * 1024 * 1024;
 const MAX_SHORT_TEXTS = 100_000;
+/** A part this small is its own key. It is longer than any digest, since it has `MIN_SHARED_BYTES`. */
+const MAX_UNHASHED_BYTES = 128;
+
+/** Most parts are so small that making a `Hash` costs more than hashing them. Node has `hash` from 20.12 on. */
+const digestOf: (bytes: Buffer) => string =
+  typeof crypto.hash === "function"
+    ? (bytes) => crypto.hash("sha256", bytes, "base64")
+    : (bytes) => crypto.createHash("sha256").update(bytes).digest("base64");
 
 /**
  * The parts seen so far in one encoding of one thread. Nothing is evicted: the decoded values hold on to them anyway.
@@ -131,9 +139,9 @@ export class PartCache {
 
   /** The part with these bytes; `value` is taken only if there is none yet. */
   share(bytes: Buffer, value: Value, depth: number): SharedPart {
-    const digest = createHash("sha256").update(bytes).digest("binary");
-    const part = this.#parts.get(digest) ?? { value, occurrences: 0, depth };
-    this.#parts.set(digest, part);
+    const key = bytes.length <= MAX_UNHASHED_BYTES ? bytes.toString("latin1") : digestOf(bytes);
+    const part = this.#parts.get(key) ?? { value, occurrences: 0, depth };
+    this.#parts.set(key, part);
     part.depth = Math.max(part.depth, depth);
     if (++part.occurrences === OCCURRENCES_TO_KEEP_BYTES && this.#keptBytes + bytes.length <= MAX_KEPT_BYTES) {
       part.bytes = Buffer.from(bytes);

@@ -82,9 +82,15 @@ export function tagged<T extends Tagged["$type"]>(
 
 /** An object if that keeps every key as data, else a `map`. */
 export function fromEntries(entries: [Value, Value][]): Value {
-  const plain = entries.every(([key]) => typeof key === "string" && key !== "$type" && key !== "$class");
-  // Object.fromEntries defines its keys, so `__proto__` is one like any other.
-  return plain ? Object.fromEntries(entries) : { $type: "map", entries };
+  const fields: Fields = {};
+  for (const entry of entries) {
+    const key = entry[0];
+    if (typeof key !== "string" || key === "$type" || key === "$class") return { $type: "map", entries };
+    // Assigning is several times as fast as defining, but would take `__proto__` for the prototype.
+    if (!(key in Object.prototype)) fields[key] = entry[1];
+    else Object.defineProperty(fields, key, { value: entry[1], enumerable: true, writable: true, configurable: true });
+  }
+  return fields;
 }
 
 /** The entries with text keys of an object or a `map`; none for any other value. */

@@ -63,7 +63,8 @@ export function readHistory(rows: ThreadRows, { aesKey }: DecodeOptions): Histor
   let head: LinkedCheckpoint | undefined;
   const conversations = groupIntoConversations(rows).map((rowsByTable, index) => {
     const conversation: Conversation = {
-      ...rowsByTable,
+      blobs: rowsByTable.blobs,
+      writes: rowsByTable.writes,
       number: index + 1,
       decode,
       writesAt: groupWrites(rowsByTable),
@@ -76,8 +77,18 @@ export function readHistory(rows: ThreadRows, { aesKey }: DecodeOptions): Histor
     const byId = [...rowsByTable.checkpoints].sort(([a, x], [b, y]) => compareText(x.id, y.id) || compareText(a, b));
     for (const [key, row] of byId) {
       const writes = conversation.writesAt.get(key) ?? [];
+      // V8 is slow to add fields to a spread object, so each is named.
+      const { namespace, id, parentId, generation, body, metadata, shallowVersion } = row;
       conversation.checkpoints.set(key, {
-        ...row,
+        namespace,
+        id,
+        parentId,
+        generation,
+        body,
+        metadata,
+        shallowVersion,
+        parent: undefined,
+        caller: undefined,
         number: 0,
         conversation,
         writes,

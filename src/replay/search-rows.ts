@@ -51,7 +51,7 @@ interface Placed {
   value: Value;
   namespace: string;
   channel: string;
-  checkpoint?: LinkedCheckpoint;
+  checkpoint?: LinkedCheckpoint | undefined;
   /** Set if it is one of the checkpoint's writes, which a later step shows. */
   write?: WriteRow;
 }
@@ -101,7 +101,7 @@ function storedValues({ conversations }: History): Placed[] {
       const { namespace, channel, stored } = write;
       if (!isSearched(channel)) return;
       const value = withoutBookkeeping(channel, conversation.decode(stored));
-      values.push({ value, namespace, channel, ...(checkpoint && { checkpoint, write }) });
+      values.push({ value, namespace, channel, checkpoint, write });
     };
     for (const checkpoint of conversation.checkpoints.values()) {
       const add = (channel: string, value: Value | undefined): void => {
@@ -164,16 +164,18 @@ function* textMatches(candidates: Placed[], find: Finder | null, scan: Scan): Ge
     stepFinders.set(checkpoint, finder);
     return finder(write).step;
   };
-  const ordered = candidates.map((placed) => ({ ...placed, step: stepOf(placed) }));
+  const ordered = candidates.map((placed) => ({ placed, step: stepOf(placed) }));
   ordered.sort((a, b) => (a.step?.number ?? Number.MAX_VALUE) - (b.step?.number ?? Number.MAX_VALUE));
 
   const [seen, excerpts] = [new Set<Value>(), new Set<string>()];
-  for (const { value, step, namespace, channel } of ordered) {
+  for (const { placed, step } of ordered) {
+    const { value, namespace, channel } = placed;
     for (const excerpt of find ? excerptsIn(value, find, scan, seen) : []) {
       if (excerpts.has(excerpt)) continue;
       excerpts.add(excerpt);
-      const where = { step: step?.number ?? null, checkpointId: step?.id ?? null };
-      yield { ...where, namespace: step?.namespace ?? namespace, time: step ? timeOf(step) : null, channel, excerpt };
+      yield step
+        ? { step: step.number, checkpointId: step.id, namespace: step.namespace, time: timeOf(step), channel, excerpt }
+        : { step: null, checkpointId: null, namespace, time: null, channel, excerpt };
     }
   }
 }

@@ -1,5 +1,6 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
+import { withoutBase64 } from "../../src/encodings/attachments.js";
 import { finderOf, normalise } from "../../src/replay/search-text.js";
 
 const found = (phrase: string, text: string) => finderOf(phrase)(text).map((span) => text.slice(...span));
@@ -113,4 +114,12 @@ test("Unicode's canonical forms normalise alike, and each part maps back to what
         );
     }),
   );
+});
+
+test("the shortest run of base64 is folded wherever it stands in a text", () => {
+  const picture = Buffer.concat([Buffer.from("89504e470d0a1a0a", "hex"), Buffer.alloc(37, 7)]).toString("base64");
+  for (let offset = 0; offset < 130; offset++) {
+    const before = offset === 0 ? "" : `${"some words ".repeat(12).slice(0, offset - 1)} `;
+    for (const after of ["", " and more"]) expect(withoutBase64(before + picture + after)).not.toContain(picture);
+  }
 });
