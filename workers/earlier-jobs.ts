@@ -2,7 +2,9 @@
 import { ColdthreadError } from "../src/base/errors.js";
 import type { Author } from "../src/catalog/journal.js";
 import { takeAdoptLock } from "../src/catalog/locks.js";
+import type { Context } from "../src/core/context.js";
 import { rulesOf } from "../src/core/decide-threads.js";
+import { withoutErasedThreads } from "../src/core/erase-from-jobs.js";
 import { submitJob } from "../src/core/jobs.js";
 import type { Sql } from "../src/db/database.js";
 import { type ArchiveRequest, endSweepHere, startSweepHere } from "../src/sweep/record.js";
@@ -11,7 +13,7 @@ import type { WorkerContext } from "./worker-context.js";
 interface EarlierOrder {
   author: Author;
   /** A restore's is passed on as it is. */
-  request: ArchiveRequest;
+  request: ArchiveRequest & { schema?: string };
   /** Set for a scheduled job, whose time is still due. */
   turn?: object;
   schemas?: string[];
@@ -31,8 +33,9 @@ async function emptyEarlierQueues({ context, queues }: WorkerContext): Promise<v
   for (const name of ["rehydrate", "chore", "sweep", "batch"]) {
     for (const job of await queues.use(name, (queue) => queue.getJobs(["waiting", "delayed", "active"]))) {
       if (!job?.data.json || name === "batch") continue;
-      const { author, request, turn, schemas }: EarlierOrder = JSON.parse(job.data.json).order;
+      const { author, request: queued, turn, schemas }: EarlierOrder = JSON.parse(job.data.json).order;
       if (turn) continue;
+      const request = queued && (await withoutErasedIds(context, queued));
       const asker = { ...context, author };
       const key = `earlier ${job.timestamp} ${name} ${job.id}`;
       if (name === "rehydrate") await submitJob(asker, { kind: "restore", request, key }, queues);
@@ -51,4 +54,15 @@ async function emptyEarlierQueues({ context, queues }: WorkerContext): Promise<v
     }
     await queues.use(name, (queue) => queue.obliterate({ force: true }));
   }
+}
+
+/** An erasure since the upgrade has not reached these queues. */
+async function withoutErasedIds({ db, settings }: Context, request: EarlierOrder["request"]): Promise<ArchiveRequest> {
+  let { threadIds } = request;
+  if (!threadIds) return request;
+  for (const schema of request.schemas ?? [request.schema ?? settings.schema]) {
+    const named: { schema: string; threadIds: string[] } = { schema, threadIds };
+    ({ threadIds } = await db.transaction((tx) => withoutErasedThreads(tx, named)));
+  }
+  return { ...request, threadIds };
 }

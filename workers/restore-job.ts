@@ -30,7 +30,9 @@ export const runRestoreJob: JobRunner<RestoreJob> = async (worker, job, asked, s
   const { db, log, author } = context;
   const state = record.state ?? {};
   const period = { since: asked.since && new Date(asked.since), until: asked.until && new Date(asked.until) };
-  const request = { ...asked, ...period, ...(state.left && { ...state.left, all: undefined, where: undefined }) };
+  // An erasure of the copy's id has emptied the request. What is left would be restored under its own id.
+  const left = asked.threadIds?.length === 0 ? undefined : state.left;
+  const request = { ...asked, ...period, ...(left && { ...left, all: undefined, where: undefined }) };
   const onProgress = (progress: Progress): void => void Object.assign(job.latest, { progress });
   const report = await restore(context, request, { signal, onProgress });
   const total = job.latest.progress?.total ?? (signal.aborted ? Infinity : 0);

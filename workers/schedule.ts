@@ -1,9 +1,14 @@
+import { isDeepStrictEqual } from "node:util";
+import { RefusedError, toProblem } from "../src/base/errors.js";
+import { type Job, readUnfinishedJobs, updateJob } from "../src/catalog/jobs.js";
 import { keepOnlySchedules, scheduleDoneThrough } from "../src/catalog/runs.js";
+import type { Context } from "../src/core/context.js";
+import { rulesOf } from "../src/core/decide-threads.js";
 import { type JobOrder, submitJob } from "../src/core/jobs.js";
 import { databaseTime } from "../src/db/database.js";
 import { compileCron } from "../src/settings/schedule.js";
 import { DAY, SECOND } from "../src/settings/units.js";
-import { sweepOrder } from "../src/sweep/record.js";
+import { type SweepJob, sweepOrder } from "../src/sweep/record.js";
 import type { WorkerContext } from "./worker-context.js";
 
 /** When something recurs. Times are milliseconds since the epoch. */
@@ -43,10 +48,28 @@ export async function registerSchedules(worker: WorkerContext): Promise<void> {
   for (const schedule of await keepOnlySchedules(db, names))
     log.info({ schedule }, "Removed a schedule that the settings no longer have");
   for (const name of names) await scheduleDoneThrough(db, name);
+  await endSweepsOfOtherSettings(worker.context);
   if (!settings.schedule) return log.info({}, "No schedule is set: sweeps run only when asked for");
   const { cron, timezone } = settings.schedule;
   const next = new Date(cronTimes(cron, timezone).next((await databaseTime(db)).getTime()));
   log.info({ cron, timezone, next }, "Sweeps are scheduled");
+}
+
+/** Whoever mends the settings and restarts the workers must not have a scheduled sweep carry on by the old ones. */
+async function endSweepsOfOtherSettings({ db, log, settings }: Context): Promise<void> {
+  const own: unknown = JSON.parse(JSON.stringify([settings.schemas, rulesOf(settings)]));
+  const problem = toProblem(
+    new RefusedError("The settings changed before the sweep ended", { hint: "The next sweep follows the new ones." }),
+  );
+  for (;;) {
+    const job = ((await readUnfinishedJobs(db, ["sweep"])) as Job<SweepJob>[]).find(
+      ({ slot, request }) => slot && !isDeepStrictEqual([request?.schemas, request?.rules], own),
+    );
+    if (!job) return;
+    // This also removes its batches. If a worker has taken it meanwhile, it is found again.
+    if (await updateJob(db, job, { status: "partial", problem, request: null, full: false }))
+      log.warn({ run: job.run }, "Ended a scheduled sweep that was begun under other settings");
+  }
 }
 
 /**

@@ -50,6 +50,10 @@ export type JobChanges<T extends JobType = JobType> = Partial<
 /** SQL: a running job that has missed four of its slowest heartbeats. */
 export const KILLED = "(status = 'running' and seen_at < now() - interval '1 minute')";
 export const HEARTBEAT_INTERVAL = 15_000;
+/** The field that marks a request which must not outlast its job. */
+export const DROP_AT_END = "dropAtEnd";
+/** SQL. It searches the text, since JSON's operators refuse a document that has a NUL. */
+const REQUEST_AT_END = `case when kind <> 'search' and strpos(request::text, '"${DROP_AT_END}":true') = 0 then request end`;
 
 const COLUMNS = `id, kind, queue, json_strip_nulls(json_build_object('actor', actor, 'case', case_name)) as author,
   case when ${KILLED} then case when queue is null then 'failed' else 'waiting' end else status end as status,
@@ -80,7 +84,7 @@ export async function takeJob<T extends JobType>(sql: Sql, id: string): Promise<
 
 /**
  * Undefined if the job has ended, or has been taken since that attempt. An end drops its state, its batches
- * and a search's request.
+ * and a request that is a search's or is marked `DROP_AT_END`.
  */
 export async function updateJob(
   sql: Sql,
@@ -91,10 +95,10 @@ export async function updateJob(
   const columns = Object.entries({ ...changes, is_full: full, ...(ends && { state: null }) }).filter(
     ([, value]) => value !== undefined,
   );
-  const dropsSearchText = ends && changes.request === undefined;
+  const mayDropRequest = ends && changes.request === undefined;
   const [row] = await sql.query<{ stop: boolean }>(
     `with job as (update coldthread.jobs set ${columns.map(([name], index) => `${name} = $${index + 5},`).join(" ")}
-          ${dropsSearchText ? "request = case when kind <> 'search' then request end," : ""}
+          ${mayDropRequest ? `request = ${REQUEST_AT_END},` : ""}
           seen_at = now(), finished_at = case when $3 then now() end,
           due_at = coalesce(now() + $4 * interval '1 ms', due_at)
         where id = $1 and attempt = $2 and finished_at is null returning id, stop),

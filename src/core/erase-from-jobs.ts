@@ -1,6 +1,7 @@
 // Keeps erased threads out of the records of jobs. A job names a thread in a field `threadId`, or in a list
 // `threadIds`, beside or below the field `schema`.
 import { quoted } from "../base/text.js";
+import { DROP_AT_END } from "../catalog/jobs.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { shareJobsLock, takeJobsLock } from "../catalog/locks.js";
 import { findLayout } from "../checkpoints/layout.js";
@@ -35,7 +36,7 @@ export async function eraseFromJobs(tx: Sql, { schema, threadId }: ThreadName): 
     const blanked = blank(details, undefined, (of = schema, each) => of === schema && each === threadId) as Fields;
     if (request?.as === threadId) blanked.request = { ...request, as: undefined, threadIds: [] };
     // A label may name the person whose thread this was.
-    if (ended && request?.where) blanked.request = null;
+    if (request?.where) blanked.request = ended ? null : { ...(blanked.request as Fields), [DROP_AT_END]: true };
     const unquote = (key: string, value: unknown): unknown =>
       typeof value === "string" && SENTENCES.includes(key) ? value.replaceAll(quoted(threadId), ERASED) : value;
     const values = DETAILS.map((name) => blanked[name] && JSON.stringify(blanked[name], unquote));
