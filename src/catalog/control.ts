@@ -112,13 +112,14 @@ export async function refuseIfPaused(sql: Sql): Promise<void> {
 }
 
 /** Returns its id. The same person's same reason is the same pause, so a command that is repeated adds none. */
-export async function addPause(sql: Sql, by: string, reason: string): Promise<number> {
+export async function addPause(sql: Sql, by: string, reason: string, at?: string): Promise<number> {
   // The row lock keeps that pause from being lifted before this transaction ends.
   const [row] = await sql.query<{ id: number }>(
     `with same as (select id from coldthread.pauses where paused_by = $1 and reason = $2 limit 1 for share),
-        added as (insert into coldthread.pauses (paused_by, reason) select $1, $2 where not exists (table same) returning id)
+        added as (insert into coldthread.pauses (paused_by, reason, paused_at)
+          select $1, $2, coalesce($3, now()) where not exists (table same) returning id)
       table same union all table added`,
-    [by, reason],
+    [by, reason, at ?? null],
   );
   if (!row) throw new Error("A pause was neither found nor added");
   return row.id;

@@ -32,6 +32,7 @@ import {
 import type { Sql } from "../db/database.js";
 import { newForkId } from "../store/layout.js";
 import { isOwnEntry, newestFork } from "./catalog-queries.js";
+import { RecoveredPauses } from "./recover-pauses.js";
 import { addNotice, addProblem, type JournalRecovery, type Rebuild } from "./report.js";
 
 /** The entries that only the store had. */
@@ -40,6 +41,7 @@ interface RecoveredEntries {
   span: { first: number; last: number } | null;
   /** One of them says that a rebuild took the store over. */
   takenOver: boolean;
+  pauses: RecoveredPauses;
 }
 
 const NOTES_AT_ONCE = 16;
@@ -48,8 +50,12 @@ const WHILE_DOWNLOADING = { lockTimeout: 0, statementTimeout: 0, idleTimeout: 3_
 /** A journal that is cold, or that no key opens, must not keep the archives that can be read from coming back. */
 export async function recoverJournal(rebuild: Rebuild): Promise<void> {
   const { context, store, report, state, request } = rebuild;
+  let pauses = 0;
   try {
-    report.journal = await mergeJournals(context, (tx, entries) => recordFork(rebuild, tx, entries));
+    report.journal = await mergeJournals(context, async (tx, entries) => {
+      await recordFork(rebuild, tx, entries);
+      pauses = await entries.pauses.save(tx);
+    });
   } catch (error) {
     if (error instanceof KeyError) report.failed++;
     else if (error instanceof NotReadyError) {
@@ -62,6 +68,7 @@ export async function recoverJournal(rebuild: Rebuild): Promise<void> {
   }
   const { resealed, missing, lostNotes, recopied, strayCopies } = report.journal;
   const notices: [number, string][] = [
+    [pauses, "Pauses that were never lifted, and stand again until `coldthread resume`"],
     [resealed, "Journal entries that this database had sealed otherwise than the store, and that were sealed again"],
     [lostNotes, "Reasons of journal entries that could not be brought back"],
     [recopied, "Copies of the journal that the store had lost, and that were written again"],
@@ -106,9 +113,11 @@ function mergeJournals(
 
     const resealed = await unsealConflicts(context, tx, copies);
     let recovered = 0;
-    const entries: RecoveredEntries = { span: null, takenOver: false };
+    const entries: RecoveredEntries = { span: null, takenOver: false, pauses: new RecoveredPauses() };
     for await (const { copy, entries: copied } of readJournalCopies(context, copiesWithMissingEntries(tx, copies))) {
-      for (const { seq, action } of await insertMissingEntries(context, tx, copy, copied)) {
+      for (const entry of await insertMissingEntries(context, tx, copy, copied)) {
+        const { seq, action } = entry;
+        entries.pauses.read(entry);
         recovered++;
         entries.span = { first: entries.span?.first ?? seq, last: seq };
         entries.takenOver ||= action === "take over";
@@ -185,14 +194,14 @@ async function insertMissingEntries(
   tx: Sql,
   copy: JournalCopy,
   copied: Map<number, ChainedEntry>,
-): Promise<ChainedEntry[]> {
+): Promise<(ChainedEntry & { note?: string })[]> {
   for (const { seq } of await readEntryRange(tx, copy)) copied.delete(seq);
   const absent = await sealOwnEntries(tx, [...copied.values()]);
   const noted = await pLimit(NOTES_AT_ONCE).map(absent, async (entry) =>
     entry.noteHash ? { ...entry, ...(await readNote(context, entry)) } : entry,
   );
   await insertSealed(tx, noted);
-  return absent;
+  return noted;
 }
 
 // The SQL below runs in the transaction of `mergeJournals`, which holds the journal's lock.

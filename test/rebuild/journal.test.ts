@@ -1,6 +1,6 @@
 import { readFileSync, rmSync, writeFileSync } from "node:fs";
 import { expect, test } from "vitest";
-import { init, listJournal, pause, publishJournal, rebuild, verifyJournal } from "../../src/index.js";
+import { init, listJournal, pause, publishJournal, rebuild, resume, verifyJournal } from "../../src/index.js";
 import { newKey } from "../support/age.js";
 import { CATALOG_SQL, deleteEntry, forgeActor } from "../support/catalog.js";
 import { collect, testContext } from "../support/coldthread.js";
@@ -36,11 +36,35 @@ test("an empty database gets the same chain and its reasons from an encrypted st
   const empty = await createDatabase();
   expect(await rebuild(on(empty, {}))).toMatchObject({ journal: null, inService: false, problems: [{ code: "key" }] });
   const heir = on(empty);
-  expect(await rebuild(heir)).toMatchObject({ journal: { recovered: 4 }, foreign: 0, problems: [], notices: [] });
+  expect(await rebuild(heir)).toMatchObject({
+    journal: { recovered: 4 },
+    foreign: 0,
+    problems: [],
+    notices: [expect.stringMatching(/^Pauses/)],
+  });
   expect((await collect(listJournal(heir))).slice(0, 4)).toEqual(before);
   expect(await verifyJournal(heir)).toMatchObject({ sound: true, entries: 8, copiedThrough: 8 });
   expect((await rebuild(heir)).journal).toMatchObject({ recovered: 0, resealed: 0 });
   await init(heir);
+});
+
+test("the pauses that were never lifted stand again after each loss of the database", async () => {
+  const { context, on } = await published();
+  await resume(context, await pause(context, "over"));
+  await pause(context, "db slow");
+  const { pauses } = await pause(context, "Legal: preserve everything");
+  await publishJournal(context);
+
+  const heir = on(await createDatabase());
+  await rebuild(heir);
+  const [slow, legal] = pauses.map(({ by, reason }) => ({ by, reason }));
+  // The new numbers start at 1 again, which was once another pause's.
+  expect(await resume(heir, { pauseId: 1 })).toMatchObject({ lifted: slow, pauses: [legal] });
+  await publishJournal(heir);
+
+  const next = on(await createDatabase());
+  await rebuild(next);
+  expect(await resume(next)).toMatchObject({ lifted: legal, paused: false });
 });
 
 test("an old backup keeps its own entries, gains the store's, repeats none, and obeys a later erasure", async () => {
