@@ -3,7 +3,12 @@ import { defineConfig } from "vitest/config";
 import { BaseSequencer, type TestSpecification } from "vitest/node";
 import { LeftOutReporter } from "./test/support/left-out-reporter.js";
 
-const MOCKING_MODULES = ["test/format/age-loading.test.ts", "test/sweep/pace.test.ts", "test/store/folder.test.ts"];
+const MOCKING_MODULES = [
+  "test/extract/update.test.ts",
+  "test/format/age-loading.test.ts",
+  "test/sweep/pace.test.ts",
+  "test/store/folder.test.ts",
+];
 
 /** Vitest starts the largest files first. These are small and slow, so they would run last, with the other workers idle. */
 const START_FIRST = /test\/(python\/(pytest|aegra)|demo\/demo)\.test\.ts$/;
