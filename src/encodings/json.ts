@@ -3,7 +3,7 @@ import { fromArguments, fromKeywords } from "./instances.js";
 import { DecodeFailure, type Siblings, ValueReader } from "./reader.js";
 import { entriesOf, type Fields, field, fromEntries, isFields, type Value } from "./value.js";
 
-const [QUOTE, BACKSLASH, COMMA, COLON] = [0x22, 0x5c, 0x2c, 0x3a];
+const [QUOTE, BACKSLASH, COMMA, COLON, ZERO] = [0x22, 0x5c, 0x2c, 0x3a, 0x30];
 const [OPEN_LIST, CLOSE_LIST, OPEN_OBJECT, CLOSE_OBJECT] = [0x5b, 0x5d, 0x7b, 0x7d];
 const NUMBER = /^-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?$/;
 /** Python's `json` writes the last three. */
@@ -99,6 +99,9 @@ export class JsonReader extends ValueReader {
   #word(): Value {
     const start = this.at;
     while (isWordByte(this.bytes[this.at])) this.at++;
+    // A checkpoint is mostly versions of one digit.
+    const digit = (this.bytes[start] ?? 0) - ZERO;
+    if (this.at === start + 1 && digit >= 0 && digit <= 9) return digit;
     const text = this.bytes.toString("latin1", start, this.at);
     const word = WORDS.get(text);
     if (word !== undefined) return word;

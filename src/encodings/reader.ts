@@ -13,6 +13,8 @@ const MAX_DECODED_BYTES = 128 * MIB;
 const MIN_SHARED_BYTES = 48;
 /** Every level that is shared hashes its bytes once more. */
 const MAX_SHARED_DEPTH = 12;
+/** Where a channel's messages are. */
+const ITEM_DEPTH = 1;
 /** Rough costs in memory, in bytes. */
 const MEMORY_COST = { slot: 8, text: 24, object: 56, part: 160 };
 
@@ -66,7 +68,14 @@ export abstract class ValueReader {
       return guess.value;
     }
 
-    const [start, weightBefore] = [this.at, this.weight];
+    const start = this.at;
+    const recent = depth <= ITEM_DEPTH && this.sharing ? this.cache.recentAt(this.bytes, start) : undefined;
+    if (recent) {
+      this.at += recent.bytes.length;
+      return follow(siblings, recent.part);
+    }
+
+    const weightBefore = this.weight;
     const value = this.parse(depth);
     if (typeof value === "object" && value !== null) this.countMemory(MEMORY_COST.object);
     if (this.at - start < MIN_SHARED_BYTES || depth > MAX_SHARED_DEPTH || !this.sharing) return value;
@@ -74,9 +83,7 @@ export abstract class ValueReader {
 
     const part = this.cache.share(this.bytes.subarray(start, this.at), value, depth);
     this.weight = part.occurrences === 1 ? this.weight + MEMORY_COST.part : weightBefore;
-    if (siblings.last) siblings.last.next = part;
-    siblings.last = part;
-    return part.value;
+    return follow(siblings, part);
   }
 
   /** Whether the bytes just parsed could not also be the beginning of a longer value. */
@@ -104,6 +111,12 @@ export abstract class ValueReader {
   }
 }
 
+function follow(siblings: Siblings, part: SharedPart): Value {
+  if (siblings.last) siblings.last.next = part;
+  siblings.last = part;
+  return part.value;
+}
+
 /** A part of some stored value, decoded once however often its bytes recur. */
 interface SharedPart {
   value: Value;
@@ -120,6 +133,7 @@ interface SharedPart {
 const OCCURRENCES_TO_KEEP_BYTES = 3;
 const MAX_KEPT_BYTES = 32 * 1024 * 1024;
 const MAX_SHORT_TEXTS = 100_000;
+const RECENT = { items: 12, maxBytes: 16 * 1024 };
 /** A part this small is its own key. It is longer than any digest, since it has `MIN_SHARED_BYTES`. */
 const MAX_UNHASHED_BYTES = 128;
 
@@ -135,6 +149,7 @@ const digestOf: (bytes: Buffer) => string =
 export class PartCache {
   readonly #parts = new Map<string, SharedPart>();
   readonly #shortTexts = new Map<string, string>();
+  readonly #recent: { part: SharedPart; bytes: Buffer }[] = [];
   #keptBytes = 0;
 
   /** The part with these bytes; `value` is taken only if there is none yet. */
@@ -143,11 +158,36 @@ export class PartCache {
     const part = this.#parts.get(key) ?? { value, occurrences: 0, depth };
     this.#parts.set(key, part);
     part.depth = Math.max(part.depth, depth);
+    this.#countOccurrence(part, bytes);
+    if (depth === ITEM_DEPTH && bytes.length > MAX_UNHASHED_BYTES && bytes.length <= RECENT.maxBytes) {
+      if (this.#recent.push({ part, bytes: part.bytes ?? Buffer.from(bytes) }) > RECENT.items) this.#recent.shift();
+    }
+    return part;
+  }
+
+  /**
+   * The recent item whose bytes come at that place. A short thread ends before its items have recurred often enough to
+   * be guessed, and would otherwise have each parsed three times.
+   */
+  recentAt(source: Buffer, at: number): { part: SharedPart; bytes: Buffer } | undefined {
+    for (const recent of this.#recent) {
+      const { bytes } = recent;
+      const { length } = bytes;
+      // A few bytes rule out most, at far less cost than a call into Node.
+      if (at + length > source.length || source[at] !== bytes[0] || source[at + length - 1] !== bytes[length - 1])
+        continue;
+      if (bytes.compare(source, at, at + length) !== 0) continue;
+      this.#countOccurrence(recent.part, bytes);
+      return recent;
+    }
+    return undefined;
+  }
+
+  #countOccurrence(part: SharedPart, bytes: Buffer): void {
     if (++part.occurrences === OCCURRENCES_TO_KEEP_BYTES && this.#keptBytes + bytes.length <= MAX_KEPT_BYTES) {
       part.bytes = Buffer.from(bytes);
       this.#keptBytes += bytes.length;
     }
-    return part;
   }
 
   /** An earlier copy of the text, if there is one. */

@@ -2,7 +2,7 @@
 
 import { UsageError } from "../base/errors.js";
 import { withoutBase64 } from "../encodings/attachments.js";
-import { folded } from "../encodings/fold.js";
+import { folded, isVector } from "../encodings/fold.js";
 import { type MessagePart, messageParts } from "../encodings/message-parts.js";
 import { entriesOf, field, isTagged, type Message, type Tagged, type Value } from "../encodings/value.js";
 import { applicationMetadata } from "./build.js";
@@ -227,10 +227,11 @@ function* excerptsIn(value: Value, find: Finder, scan: Scan, seen: Set<Value>): 
 /** The parts of a value to search. Field names, class names and message ids are storage, not conversation. */
 function partsOf(value: Extract<Value, object>, fold = false): Value[] {
   if (isTagged(value)) return taggedParts(value);
+  // Folding a list would read every message in it to the end.
+  if (Array.isArray(value)) return fold && isVector(value) ? [] : value;
   const shown = fold ? folded(value) : value;
-  // A file or a vector has become its description.
+  // A file has become its description.
   if (typeof shown !== "object" || shown === null) return [shown];
-  if (Array.isArray(value)) return value;
   const parts: Value[] = [];
   for (const [key, part] of entriesOf(value)) {
     if (key === "$class") continue;

@@ -140,6 +140,19 @@ test("limits on nesting and size", () => {
   expect(decode("msgpack", emptyLists)).toEqual(unreadable("too-large"));
 });
 
+test("a recent item is reused only for the very same bytes, and never inside escaped data", () => {
+  const item = (middle: string) => ({ text: `${"a".repeat(100)}${middle}${"a".repeat(100)}` });
+  for (const [type, write] of Object.entries({ json: JSON.stringify, msgpack: encode })) {
+    const decoder = new Decoder();
+    for (const value of [[item("x")], [item("y"), item("x")], item("z"), item("y"), [item("xx")]])
+      expect(decoder.decode(type, Buffer.from(write(value)))).toEqual(value);
+  }
+  const decoder = new Decoder();
+  const stored = JSON.stringify(new HumanMessage(item("x").text));
+  expect(decoder.decode("json", Buffer.from(`[${stored}]`))).toMatchObject([{ $type: "message" }]);
+  expect(decoder.decode("json", Buffer.from(`{"__lc_escaped__":${stored}}`))).toEqual(JSON.parse(stored));
+});
+
 test("a known part cannot carry a value past the nesting limit", () => {
   const decoder = new Decoder();
   const pair = `["${"a".repeat(60)}",${"[".repeat(MAX_DEPTH - 2)}0${"]".repeat(MAX_DEPTH - 2)}]`;
