@@ -1,5 +1,6 @@
 // Each name here is a promise: docs/library.md describes it, and test/docs/library.test.ts pins it.
 export { archiveOnQueue, restoreOnQueue } from "../workers/requests.js";
+export { searchOnQueue } from "../workers/search-job.js";
 export { runWorker, type WorkerOptions } from "../workers/worker.js";
 export {
   ColdthreadError,

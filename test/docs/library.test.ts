@@ -13,7 +13,7 @@ const PROMISED = `${ERRORS} KeyError NotFoundError loadSettings createContext
   placeHold releaseHold listHolds erase erasePending pendingErasures cancelErasure expire extend
   threads eraseAll cancelErasures erasureReceipt erasureReceipts
   listJournal verifyJournal publishJournal exportBundle openFolderSink verifyBundle report
-  reclaim pause resume guardStatus setGuard runWorker archiveOnQueue restoreOnQueue serve addToken listTokens revokeToken`;
+  reclaim pause resume guardStatus setGuard runWorker archiveOnQueue restoreOnQueue searchOnQueue serve addToken listTokens revokeToken`;
 
 test("the entry points export what is promised, and no more", () => {
   expect(Object.keys(library).sort()).toEqual(words(PROMISED));

@@ -1,8 +1,7 @@
 import { expect, test } from "vitest";
 import { UnavailableError } from "../../src/base/errors.js";
 import { dropJobDetails } from "../../src/catalog/jobs.js";
-import { archive, type Context, type SearchHit, search } from "../../src/index.js";
-import { searchOnQueue } from "../../workers/search-job.js";
+import { archive, type Context, type SearchHit, search, searchOnQueue } from "../../src/index.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING } from "../support/coldthread.js";
 import { eraseNow } from "../support/compliance.js";
