@@ -1,3 +1,5 @@
+import { copyGrants } from "./grants.js";
+
 export const jobs: string = `
 create table coldthread.jobs (
   id text primary key,
@@ -53,17 +55,7 @@ insert into coldthread.jobs (id, kind, run, mode, actor, slot, is_full, created_
       when error is not null then 'failed' when totals->>'stopped' is not null then 'partial' else 'done' end
   from coldthread.runs;
 
-do $$
-declare
-  held record;
-begin
-  for held in
-    select distinct privilege_type, case grantee when 0 then 'public' else grantee::regrole::text end as role
-    from pg_class, aclexplode(relacl) where oid = 'coldthread.runs'::regclass
-  loop
-    execute format('grant %s on coldthread.jobs to %s', held.privilege_type, held.role);
-  end loop;
-end $$;
+${copyGrants("coldthread.runs", "coldthread.jobs")}
 
 drop table coldthread.runs;
 `;
