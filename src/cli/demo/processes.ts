@@ -1,5 +1,5 @@
 // Running other programs for the demo: under which account, in which folder, and what to clear away at exit.
-import { type ExecFileOptions, execFile, execFileSync } from "node:child_process";
+import { type ExecFileOptions, execFile, execFileSync, spawnSync } from "node:child_process";
 import { chownSync, mkdtempSync, writeFileSync } from "node:fs";
 import { constants, tmpdir } from "node:os";
 import { basename, join } from "node:path";
@@ -45,7 +45,9 @@ export function unprivilegedAccount(): Account {
 /** A new temporary folder that only the account can enter. */
 export function privateFolder(name: string, account: Account = {}): string {
   // Root's own TMPDIR may be closed to other users.
-  const folder = mkdtempSync(join(account.uid === undefined ? tmpdir() : "/tmp", `coldthread-${name}-`));
+  const isOpen =
+    account.uid === undefined || spawnSync("test", ["-x", tmpdir()], { ...account, cwd: "/" }).status === 0;
+  const folder = mkdtempSync(join(isOpen ? tmpdir() : "/tmp", `coldthread-${name}-`));
   handOver(folder, account);
   return folder;
 }
