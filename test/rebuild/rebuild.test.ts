@@ -108,7 +108,8 @@ test("an archive that the catalog pins is reported when it is missing or rewritt
   const [missing, rewritten] = await Promise.all(["missing", "rewritten"].map((id) => show(lost, id)));
   // The same thread id and generation under the same salt, with other content.
   const { db: elsewhere, agent } = await databaseWith();
-  await agent.say("rewritten", "something else entirely");
+  // Long enough that the two archives cannot be of one size by chance: only `verify` would then read the object.
+  await agent.say("rewritten", `something else entirely: ${Array.from({ length: 1000 }, (_, n) => n * n)}`);
   const forger = testContext(elsewhere, { store: copyOfStore(lost, "coldthread.json") });
   await rebuild(forger);
   await archive(forger, EVERYTHING);
