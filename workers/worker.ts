@@ -1,5 +1,5 @@
 import { once, setMaxListeners } from "node:events";
-import { ColdthreadError, RefusedError, toProblem } from "../src/base/errors.js";
+import { ColdthreadError, forLog, RefusedError, toProblem } from "../src/base/errors.js";
 import { sleep, waitAfter } from "../src/base/retry.js";
 import { readStoreIdentity } from "../src/catalog/control.js";
 import {
@@ -7,6 +7,7 @@ import {
   HEARTBEAT_INTERVAL,
   type JobChanges,
   type JobType,
+  OUTDATED_BY_REBUILD,
   readJobsToDeliver,
   takeJob,
   updateJob,
@@ -116,7 +117,7 @@ async function runJob(worker: WorkerContext, id: string): Promise<number | undef
       job.lost.signal.throwIfAborted();
       const problem = toProblem(error);
       const retry = problem.retryable && tryAgain(worker, job, retries);
-      const fields = { job: id, error: problem.message.replace(/"(?:[^"\\]|\\.)*"/g, '"…"') };
+      const fields = { job: id, error: forLog(error) };
       context.log[retry ? "warn" : "error"](fields, `The ${record.kind} ${retry ? "will be tried again" : "failed"}`);
       return retry ? { ...retry, problem } : { status: "failed", problem, result: null };
     });
@@ -179,9 +180,6 @@ async function retryUntilUp<T>(
 async function runScheduler(worker: WorkerContext, onError: (error: unknown) => void): Promise<void> {
   const { context, queues, timing, closing } = worker;
   const { db } = context;
-  const problem = toProblem(
-    new RefusedError("The catalog was rebuilt before the job ended", { hint: "Ask for it again." }),
-  );
   while (!closing.aborted) {
     let wait = timing.tick;
     try {
@@ -193,7 +191,8 @@ async function runScheduler(worker: WorkerContext, onError: (error: unknown) => 
       await dropJobDetails(db, timing.collect);
       for (const job of jobs) {
         // A restored backup has jobs that were carried out, or withdrawn, after it was taken.
-        if (job.queue !== queues.prefix) await updateJob(db, job, { status: "failed", problem, result: null });
+        if (job.queue !== queues.prefix)
+          await updateJob(db, job, { status: "failed", problem: OUTDATED_BY_REBUILD, result: null });
         else await queues.deliver(job.kind as JobKind, job.id, job.delay);
       }
     } catch (error) {

@@ -123,3 +123,8 @@ export function fromProblem({ code, message, cliMessage }: Problem): ColdthreadE
   const errors = ERROR_CLASSES.map((Kind) => new Kind(message, { cliMessage }));
   return errors.find((error) => error.code === code) ?? new ColdthreadError(message, { cliMessage });
 }
+
+/** An error's message with all quoted text left out. A thread id may be personal data, and messages always quote it. */
+export function forLog(error: unknown): string {
+  return toProblem(error).message.replace(/"(?:[^"\\]|\\.)*"/g, '"…"');
+}

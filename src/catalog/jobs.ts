@@ -1,5 +1,5 @@
 // The record of each job, from when it is asked for. The queue carries only its id.
-import { ColdthreadError, type Problem, toProblem } from "../base/errors.js";
+import { ColdthreadError, type Problem, RefusedError, toProblem } from "../base/errors.js";
 import type { Sql } from "../db/database.js";
 import type { Author } from "./journal.js";
 
@@ -50,6 +50,10 @@ export type JobChanges<T extends JobType = JobType> = Partial<
 /** SQL: a running job that has missed four of its slowest heartbeats. */
 export const KILLED = "(status = 'running' and seen_at < now() - interval '1 minute')";
 export const HEARTBEAT_INTERVAL = 15_000;
+/** Why a job from before a rebuild has failed. */
+export const OUTDATED_BY_REBUILD: Problem = toProblem(
+  new RefusedError("The catalog was rebuilt before the job ended", { hint: "Ask for it again." }),
+);
 /** The field that marks a request which must not outlast its job. */
 export const DROP_AT_END = "dropAtEnd";
 /** SQL. It searches the text, since JSON's operators refuse a document that has a NUL. */

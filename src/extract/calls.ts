@@ -1,7 +1,7 @@
 // Each tool call once, with the arguments that it ran with. A dialogue has the calls as messages word them: an edited
 // message repeats all its calls, and in Python a reviewer's edit is in no message at all.
 
-import { groupBy } from "../base/collections.js";
+import { addToGroup, groupBy } from "../base/collections.js";
 import { field, sameValue, textField, type Value } from "../encodings/value.js";
 import { MESSAGES, RESUME } from "../replay/channels.js";
 import type { Dialogue, DialogueMessage, DialogueToolCall } from "../replay/dialogue.js";
@@ -65,7 +65,7 @@ function findReruns(
     for (const call of callsOf.get(said) ?? []) latest.set(call.id, call);
     const { toolCallId } = said.message;
     const call = toolCallId && !paired.has(identityOf(said)) ? latest.get(toolCallId) : undefined;
-    if (call?.result && call.result.branch !== said.branch) reruns.set(call, [...(reruns.get(call) ?? []), said]);
+    if (call?.result && call.result.branch !== said.branch) addToGroup(reruns, call, said);
   }
   return reruns;
 }

@@ -1,6 +1,5 @@
-// The catalog SQL that only a rebuild uses.
-import { RefusedError, toProblem } from "../base/errors.js";
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "../catalog/archives.js";
+import { OUTDATED_BY_REBUILD } from "../catalog/jobs.js";
 import type { Sql } from "../db/database.js";
 import type { ObjectRef } from "../store/store.js";
 
@@ -9,14 +8,13 @@ import type { ObjectRef } from "../store/store.js";
  * name a thread that has been erased since. Heals, scrubs and expiries stay: they name none, and are safe to repeat.
  */
 export async function endOutdatedJobs(sql: Sql): Promise<void> {
-  const error = new RefusedError("The catalog was rebuilt before the job ended", { hint: "Ask for it again." });
   await sql.query(
     "delete from coldthread.jobs where kind = 'batch' or kind in ('restore', 'search') and finished_at is not null",
   );
   await sql.query(
     `update coldthread.jobs set status = 'failed', problem = $1, finished_at = now()
       where kind in ('sweep', 'restore', 'search') and queue is not null and finished_at is null`,
-    [JSON.stringify(toProblem(error))],
+    [JSON.stringify(OUTDATED_BY_REBUILD)],
   );
   await sql.query(
     `update coldthread.jobs set request = null, state = null, result = null

@@ -1,5 +1,6 @@
 // Puts a replay into words, for the terminal, the HTML file and the console. It must also run in a browser.
 
+import { addToGroup } from "../base/collections.js";
 import { counted } from "../base/text.js";
 import { isVector } from "../encodings/fold.js";
 import {
@@ -40,7 +41,7 @@ export function describeSteps(replay: Replay): StepText[] {
   const endingAt = new Map<number, Task[]>();
   // The innermost task ends first.
   for (const task of replay.steps.toReversed().flatMap((step) => step.pending)) {
-    if (task.afterStep !== undefined) endingAt.set(task.afterStep, [...(endingAt.get(task.afterStep) ?? []), task]);
+    if (task.afterStep !== undefined) addToGroup(endingAt, task.afterStep, task);
   }
   return replay.steps.map((step, index) => ({
     step,

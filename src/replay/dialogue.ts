@@ -1,6 +1,7 @@
 // What was said in a thread: each message once, with its tool calls and their results. Search and extract read threads
 // through this in bulk, so it builds no step and no state but the last.
 
+import { addToGroup } from "../base/collections.js";
 import { type Call, messageParts, toolCallsOf } from "../encodings/message-parts.js";
 import { entriesOf, isFields, type Message, sameValue, tagged, type Value } from "../encodings/value.js";
 import { type BranchPosition, branchPositions } from "./branches.js";
@@ -8,7 +9,6 @@ import { sharedStart } from "./changes.js";
 import { compareText, isStateChannel, MESSAGES, RETURN, START } from "./channels.js";
 import { itemsWithin, messageOf } from "./find-messages.js";
 import {
-  addToGroup,
   type Conversation,
   type History,
   hasDeletedParent,

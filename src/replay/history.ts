@@ -1,5 +1,6 @@
 // Groups a thread's rows into conversations, and links each checkpoint to its parent, children and writes.
 
+import { addToGroup } from "../base/collections.js";
 import { NotFoundError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { timeOfTs } from "../checkpoints/lineage.js";
@@ -322,10 +323,4 @@ export function timeOf(checkpoint: LinkedCheckpoint): string | null {
   const stored = textField(checkpoint.body, "ts") ?? "";
   const time = /^\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)$/.test(stored) ? timeOfTs(stored) : null;
   return time?.toISOString() ?? null;
-}
-
-export function addToGroup<K, V>(groups: Map<K, V[]>, key: K, item: V): void {
-  const group = groups.get(key);
-  if (group) group.push(item);
-  else groups.set(key, [item]);
 }

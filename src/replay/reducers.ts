@@ -2,6 +2,7 @@
 // pending writes. The rows name no reducer, so one is taken only if the writes have its form and every stored value
 // that can test it agrees.
 
+import { addToGroup } from "../base/collections.js";
 import {
   entriesOf,
   field,
@@ -17,7 +18,6 @@ import {
 import { isSignal, MESSAGES } from "./channels.js";
 import { itemsWritten, messageOf } from "./find-messages.js";
 import {
-  addToGroup,
   type Conversation,
   hasDeletedParent,
   type LinkedCheckpoint,

@@ -60,10 +60,6 @@ const EXCERPT_MARGIN = 40;
 const MAX_TEXT_LENGTH = 1000;
 const SEARCHED_RUNTIME_CHANNELS = new Set([START, SENDS, INTERRUPT, RESUME, ERROR, RETURN]);
 
-export function searchRows(rows: ThreadRows, query: string | SearchQuery, options: SearcherOptions = {}): SearchResult {
-  return createSearcher(typeof query === "string" ? { text: query } : query, options)(rows);
-}
-
 /** Throws for a query that cannot be used. Matches come in the order of the steps, and a passage that recurs comes once. */
 export function createSearcher({ text, tool }: SearchQuery, { aesKey, limit = 20 }: SearcherOptions): Searcher {
   if (text === undefined && tool === undefined) {

@@ -18,8 +18,6 @@ import { readEachThread } from "./read-threads.js";
 import { createSearcher, type Searcher, type SearchQuery, type SearchResult } from "./search-rows.js";
 import { ThreadRows } from "./thread-rows.js";
 
-export { searchRows } from "./search-rows.js";
-
 export interface SearchHit extends SearchResult, ThreadName {}
 
 export interface SearchReport extends Pick<UnfinishedThreads, "failed" | "failures">, UnlabelledCount {

@@ -1,6 +1,7 @@
 // Works out from a checkpoint's writes which nodes ran, what they wrote, and what they asked and were answered.
 
 import { createHash } from "node:crypto";
+import { addToGroup } from "../base/collections.js";
 import { entriesOf, field, sameValue, textField, type Value } from "../encodings/value.js";
 import {
   CALLER_TASK_ID,
@@ -13,7 +14,7 @@ import {
   SENDS,
   triggeredNode,
 } from "./channels.js";
-import { addToGroup, type Conversation, type LinkedCheckpoint, sourceOf, subgraphOf, versionAt } from "./history.js";
+import { type Conversation, type LinkedCheckpoint, sourceOf, subgraphOf, versionAt } from "./history.js";
 import type { Interrupt, Task } from "./model.js";
 import { withoutRepeats } from "./state.js";
 import { channelAt, channelsAt, isNodeMarker, writtenFrom } from "./stored-values.js";
@@ -135,24 +136,23 @@ export function createStepFinder(
   };
 }
 
-/** The checkpoints of a task's subgraphs, and of theirs in turn. */
-function stepsWithin(from: LinkedCheckpoint, task: Pick<Task, "id" | "node">): Set<LinkedCheckpoint> {
-  const steps = new Set(subgraphOf(from.conversation, from, task));
+/** These checkpoints, those of their subgraphs, and of theirs in turn. */
+function withSubgraphs(checkpoints: LinkedCheckpoint[]): Set<LinkedCheckpoint> {
+  const steps = new Set(checkpoints);
   for (const step of steps) for (const inner of step.called) steps.add(inner);
   return steps;
 }
 
 function lastStepOfSubgraph(from: LinkedCheckpoint, task: Pick<Task, "id" | "node">): LinkedCheckpoint | undefined {
   let last = from;
-  for (const step of stepsWithin(from, task)) if (step.number > last.number) last = step;
+  for (const step of withSubgraphs(subgraphOf(from.conversation, from, task)))
+    if (step.number > last.number) last = step;
   return last === from ? undefined : last;
 }
 
 /** The answers that the nodes which started from this checkpoint took, in subgraphs too. */
 function answersTaken(checkpoint: LinkedCheckpoint): Value[] {
-  const steps = new Set([checkpoint]);
-  for (const step of steps) for (const inner of step.called) steps.add(inner);
-  return [...steps]
+  return [...withSubgraphs([checkpoint])]
     .flatMap(({ writes }) => writes.filter(({ channel, taskId }) => channel === RESUME && !isCallerTask(taskId)))
     .flatMap(({ stored }) => asList(checkpoint.conversation.decode(stored)));
 }

@@ -2,7 +2,7 @@ import { createRequire } from "node:module";
 import { OpenAPIHono, type RouteConfig } from "@hono/zod-openapi";
 import type { MiddlewareHandler } from "hono";
 import { z } from "zod";
-import { UnavailableError, UsageError } from "../base/errors.js";
+import { forLog, UnavailableError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { type Context, inSchema } from "../core/context.js";
 import { resolveThread } from "../core/select.js";
@@ -20,7 +20,7 @@ import { sweepHandlers } from "./handlers/sweeps.js";
 import { threadHandlers } from "./handlers/threads.js";
 import { wrapperHandlers } from "./handlers/wrapper.js";
 import { requirePermission } from "./http/authenticator.js";
-import { forLog, HttpError, problemResponse } from "./http/problems.js";
+import { HttpError, problemResponse } from "./http/problems.js";
 import { commonHeaders, compressLargeAnswers, consoleFiles, jsonReply } from "./http/replies.js";
 import { acceptBody, type Caller, type Http, type HttpEnv, invalidInput, readId } from "./http/requests.js";
 

@@ -8,7 +8,7 @@ import pLimit from "p-limit";
 import { JobTracker } from "../../workers/job-tracker.js";
 import { runWorker } from "../../workers/worker.js";
 import type { Timing } from "../../workers/worker-context.js";
-import { toProblem, UsageError } from "../base/errors.js";
+import { forLog, toProblem, UsageError } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import { readStoreIdentity } from "../catalog/control.js";
@@ -26,7 +26,7 @@ import type { Services } from "./handlers/call.js";
 import { OverviewRefresher } from "./handlers/overview.js";
 import { Authenticator, STRONG_TOKEN_LENGTH } from "./http/authenticator.js";
 import { Oidc } from "./http/oidc.js";
-import { forLog, problemResponse } from "./http/problems.js";
+import { problemResponse } from "./http/problems.js";
 import { commonHeaders } from "./http/replies.js";
 import { isLoopback, Site } from "./http/site.js";
 

@@ -3,9 +3,8 @@ import { buildReplay } from "../../src/replay/build.js";
 import { readDialogue } from "../../src/replay/dialogue.js";
 import { renderHtml } from "../../src/replay/render-html.js";
 import { renderTranscript } from "../../src/replay/render-text.js";
-import { searchRows } from "../../src/replay/search.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
-import { connect, readRows, statesFromChanges } from "./reading.js";
+import { connect, readRows, searchRows, statesFromChanges } from "./reading.js";
 
 /** Every thread that is not complete, by scenario, with its reasons. All others must equal the runtime's report. */
 const WHY_INCOMPLETE = {

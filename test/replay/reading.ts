@@ -3,6 +3,7 @@ import { readLayout } from "../../src/checkpoints/layout.js";
 import { Database } from "../../src/db/database.js";
 import type { Replay } from "../../src/index.js";
 import type { Generation } from "../../src/replay/model.js";
+import { createSearcher } from "../../src/replay/search-rows.js";
 import { ThreadRows } from "../../src/replay/thread-rows.js";
 
 export function connect(url: string) {
@@ -64,3 +65,5 @@ export function applyChanges(before, changes, expand = (value) => value) {
   }
   return state;
 }
+
+export const searchRows = (rows, text: string, options = {}) => createSearcher({ text }, options)(rows);

@@ -5,9 +5,8 @@ import { buildReplay, diffCheckpoints } from "../../src/replay/build.js";
 import { changesBetween } from "../../src/replay/changes.js";
 import { renderHtml } from "../../src/replay/render-html.js";
 import { renderDiff, renderTranscript } from "../../src/replay/render-text.js";
-import { searchRows } from "../../src/replay/search.js";
 import { ThreadRows } from "../../src/replay/thread-rows.js";
-import { applyChanges } from "./reading.js";
+import { applyChanges, searchRows } from "./reading.js";
 
 // Rows that no runtime here writes, put together as binary COPY.
 const TYPES = { checkpoint: "jsonb", metadata: "jsonb", blob: "bytea", idx: "integer" };

@@ -6,9 +6,8 @@ import { NotFoundError, UsageError } from "../../src/index.js";
 import { buildReplay, diffCheckpoints } from "../../src/replay/build.js";
 import { renderHtml } from "../../src/replay/render-html.js";
 import { renderDiff, renderTranscript } from "../../src/replay/render-text.js";
-import { searchRows } from "../../src/replay/search.js";
 import { createDatabase, type TestDatabase } from "../support/postgres.js";
-import { connect, readRows, statesFromChanges } from "./reading.js";
+import { connect, readRows, searchRows, statesFromChanges } from "./reading.js";
 
 const State = Annotation.Root({ ...MessagesAnnotation.spec, total: Annotation() });
 let database: TestDatabase;

@@ -1,11 +1,10 @@
 import { expect, test } from "vitest";
 import { buildReplay } from "../../src/replay/build.js";
 import { describeSteps } from "../../src/replay/describe-steps.js";
-import { searchRows } from "../../src/replay/search.js";
 import { finderOf } from "../../src/replay/search-text.js";
 import { onCleanup } from "../support/cleanup.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
-import { connect, readRows } from "./reading.js";
+import { connect, readRows, searchRows } from "./reading.js";
 
 test.each(CORPUS_NAMES)("%s: each message that the runtime reports is found, at a step that shows it", async (name) => {
   const db = connect((await loadCorpus(name)).url);

@@ -3,11 +3,10 @@ import { bytesToHex } from "@noble/hashes/utils.js";
 import type { ComponentChildren } from "preact";
 import { counted } from "../../src/base/text.js";
 import { ApiError, fetchFile, save } from "../base/client.js";
-import { sentence } from "../base/format.js";
 import type { PersonSelection, Selection } from "../base/selection.js";
-import { Facts, FoldedList } from "../ui/parts.js";
+import { Facts } from "../ui/parts.js";
 import { UserText } from "../ui/text.js";
-import { describeUnlabelled, InSchema, SelectionText, type ThreadName } from "../ui/threads.js";
+import { describeUnlabelled, FailedThreads, SelectionText, type ThreadName } from "../ui/threads.js";
 import type { Action, Outcome } from "./dialog.js";
 
 export function exportThread({ schema, threadId }: ThreadName): Action {
@@ -66,17 +65,7 @@ function outcomeOf(file: string, { sha256, manifest }: Bundle): Outcome {
           ]}
         />
       </div>
-      <FoldedList title="Left out" items={omitted}>
-        {({ threadId, schema, message }) => (
-          <>
-            <UserText text={threadId} />
-            <InSchema schema={schema} />
-            <div class="muted fine">
-              <UserText text={sentence(message)} />
-            </div>
-          </>
-        )}
-      </FoldedList>
+      <FailedThreads title="Left out" threads={omitted} />
       <p class="muted fine">
         The SHA-256 is that of the bundle's SHA256SUMS file, and stands for all of it. Give it to the recipient by
         another way than the file, so that they can tell that nothing was changed. The journal has it too.

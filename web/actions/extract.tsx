@@ -1,11 +1,10 @@
 import { counted } from "../../src/base/text.js";
 import type { BodyOf, QueryOf } from "../../src/server/api/index.js";
 import { ApiError, fetchFile, save } from "../base/client.js";
-import { count, sentence } from "../base/format.js";
+import { count } from "../base/format.js";
 import type { Where } from "../base/selection.js";
-import { Facts, FoldedList } from "../ui/parts.js";
-import { UserText } from "../ui/text.js";
-import { describeUnlabelled, InSchema } from "../ui/threads.js";
+import { Facts } from "../ui/parts.js";
+import { describeUnlabelled, FailedThreads } from "../ui/threads.js";
 import type { Action, Outcome } from "./dialog.js";
 import { filesOf } from "./export.js";
 
@@ -75,17 +74,7 @@ function outcomeOf(file: string, report: Report, where: Where): Outcome {
           ]}
         />
       </div>
-      <FoldedList title="Could not be read" items={failures}>
-        {({ threadId, schema, message }) => (
-          <>
-            <UserText text={threadId} />
-            <InSchema schema={schema} />
-            <div class="muted fine">
-              <UserText text={sentence(message)} />
-            </div>
-          </>
-        )}
-      </FoldedList>
+      <FailedThreads title="Could not be read" threads={failures} />
     </>
   );
   const text = `Look for ${file} among your downloads.`;

@@ -2,11 +2,11 @@ import type { JSX } from "preact";
 import { counted, HOW_TO_FREE_NEWEST_STATE, printable } from "../../src/base/text.js";
 import type { Thread } from "../../src/server/api/index.js";
 import { formatSize } from "../../src/settings/units.js";
-import { count } from "../base/format.js";
+import { count, sentence } from "../base/format.js";
 import { href } from "../base/route.js";
 import { describePeriod, describeWhere, type PersonSelection, type Where } from "../base/selection.js";
 import { useSession } from "../base/session.js";
-import { Badge, type Column, Notice, Table, type TableProps, type Tone } from "./parts.js";
+import { Badge, type Column, FoldedList, Notice, Table, type TableProps, type Tone } from "./parts.js";
 import { UserText } from "./text.js";
 
 export type ThreadName = Pick<Thread, "schema" | "threadId">;
@@ -28,6 +28,29 @@ export function InSchema({ schema }: { schema: string | null | undefined }): JSX
       {" in "}
       <UserText text={schema} />
     </span>
+  );
+}
+
+/** The threads that a download lacks, each with why. */
+export function FailedThreads({
+  title,
+  threads,
+}: {
+  title: string;
+  threads: (ThreadName & { message: string })[];
+}): JSX.Element {
+  return (
+    <FoldedList title={title} items={threads}>
+      {({ threadId, schema, message }) => (
+        <>
+          <UserText text={threadId} />
+          <InSchema schema={schema} />
+          <div class="muted fine">
+            <UserText text={sentence(message)} />
+          </div>
+        </>
+      )}
+    </FoldedList>
   );
 }
 

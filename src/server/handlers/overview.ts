@@ -1,4 +1,5 @@
 import type { JobTracker } from "../../../workers/job-tracker.js";
+import { forLog } from "../../base/errors.js";
 import { sleep } from "../../base/retry.js";
 import { counted } from "../../base/text.js";
 import { type Pause, readPauses } from "../../catalog/control.js";
@@ -19,7 +20,7 @@ import { judgeSweeps, type SweepHealth } from "../../monitoring/sweep-health.js"
 import { HOUR, SECOND } from "../../settings/units.js";
 import { findSweepObstacles, nextSweepTime } from "../../sweep/plan.js";
 import type { Attention } from "../api/overview.js";
-import { forCaller, forLog } from "../http/problems.js";
+import { forCaller } from "../http/problems.js";
 import { jsonReply, textReply } from "../http/replies.js";
 import type { Handlers, Services } from "./call.js";
 

@@ -1,13 +1,10 @@
 import { LRUCache } from "lru-cache";
-import { z } from "zod";
 import { readRuns } from "../../catalog/runs.js";
 import type { Context } from "../../core/context.js";
 import { MINUTE } from "../../settings/units.js";
 import { type PlannedThread, type PlanOutlook, type PlanSummary, plan } from "../../sweep/plan.js";
-import { fromCursor, toCursor } from "../http/requests.js";
+import { slicePage } from "../http/requests.js";
 import type { Answer, Handlers } from "./call.js";
-
-const offsetCursor = z.object({ offset: z.int32().min(0) });
 
 export function planHandlers(plans: PlanCache): Handlers<"plan"> {
   return {
@@ -15,13 +12,11 @@ export function planHandlers(plans: PlanCache): Handlers<"plan"> {
       const { summary, lists } = await plans.get({ firstPage: cursor === undefined });
       const { asOf: madeAt, nextSweep, remove, refusals, disk } = summary;
       const listed = lists[action];
-      const from = fromCursor(offsetCursor, cursor)?.offset ?? 0;
       return {
         ...totalsOf(nextSweep ?? summary),
         ...{ madeAt, now: totalsOf(summary), scheduled: nextSweep !== null, stopAfter: nextSweep?.stopAfter ?? null },
-        ...{ remove, refusals, listed: listed.length, items: listed.slice(from, from + limit) },
+        ...{ remove, refusals, listed: listed.length, ...slicePage(listed, { cursor, limit }) },
         reclaimableBytes: disk.reclaimableBytes,
-        nextCursor: from + limit < listed.length ? toCursor({ offset: from + limit }) : null,
       };
     },
   };

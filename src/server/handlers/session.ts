@@ -1,10 +1,10 @@
+import { forLog } from "../../base/errors.js";
 import type { Context } from "../../core/context.js";
 import { resolveSchemas } from "../../core/find-threads.js";
 import { schemaEntries } from "../../core/select.js";
 import { labelKeys } from "../../policy/labels.js";
 import { ROUTES } from "../api/routes.js";
 import { permissionsOf } from "../api/session.js";
-import { forLog } from "../http/problems.js";
 import type { Caller, Http } from "../http/requests.js";
 import type { Answer, Handlers, Services } from "./call.js";
 

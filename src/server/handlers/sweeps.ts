@@ -3,13 +3,12 @@ import type { JobView } from "../../../workers/job-tracker.js";
 import { readRuns } from "../../catalog/runs.js";
 import { hasPermission, requirePermission } from "../http/authenticator.js";
 import { jsonReply } from "../http/replies.js";
-import { fromCursor, type Http, toCursor } from "../http/requests.js";
+import { fromCursor, type Http, slicePage, toCursor } from "../http/requests.js";
 import type { Answer, Handlers, Services } from "./call.js";
 
 type SweepRoute = "sweep" | "runs" | "jobs" | "job" | "retryJob";
 
 const runCursor = z.object({ before: z.int32() });
-const offsetCursor = z.object({ offset: z.int32().min(0) });
 
 export function sweepHandlers({ jobs }: Services): Handlers<SweepRoute> {
   return {
@@ -41,14 +40,4 @@ export function sweepHandlers({ jobs }: Services): Handlers<SweepRoute> {
 
 function jobReply(http: Http, job: JobView): Response {
   return jsonReply(http, job satisfies Answer<"job">, job.finishedAt ? 200 : 202);
-}
-
-/** One page of a list that is in memory. */
-function slicePage<T>(
-  all: T[],
-  { cursor, limit }: { cursor?: string | undefined; limit: number },
-): { items: T[]; nextCursor: string | null } {
-  const from = fromCursor(offsetCursor, cursor)?.offset ?? 0;
-  const to = from + limit;
-  return { items: all.slice(from, to), nextCursor: to < all.length ? toCursor({ offset: to }) : null };
 }

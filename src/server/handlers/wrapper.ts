@@ -1,14 +1,13 @@
 // The routes behind a wrapper in another process, such as the Python package's. They run the same code as the
 // JavaScript wrapper's slow paths.
 import { LRUCache } from "lru-cache";
-import { toProblem, UnavailableError, UsageError } from "../../base/errors.js";
+import { forLog, toProblem, UnavailableError, UsageError } from "../../base/errors.js";
 import { archiveBeforeRewrite, forget } from "../../compliance/forget.js";
 import type { Context } from "../../core/context.js";
 import { CatalogCaller, identifyRunningDatabase } from "../../langgraph/saver-call.js";
 import { SlowPaths } from "../../langgraph/slow-paths.js";
 import { recordFailedRestores } from "../../restore/failed-restores.js";
 import { hasPermission } from "../http/authenticator.js";
-import { forLog } from "../http/problems.js";
 import type { Answer, Call, Handlers } from "./call.js";
 
 export function wrapperHandlers(): Handlers<"recall" | "forget" | "preserve"> {

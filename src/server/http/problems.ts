@@ -57,8 +57,3 @@ export function forCaller(error: unknown): string {
   const { code, message } = toProblem(error);
   return code === "unexpected" ? "The server failed unexpectedly. See its log." : message;
 }
-
-/** An error's message with all quoted text left out. A thread id may be personal data, and messages always quote it. */
-export function forLog(error: unknown): string {
-  return toProblem(error).message.replace(/"(?:[^"\\]|\\.)*"/g, '"…"');
-}

@@ -1,7 +1,7 @@
 import type { HttpBindings } from "@hono/node-server";
 import type { Context as HonoContext, MiddlewareHandler } from "hono";
 import { bodyLimit } from "hono/body-limit";
-import type { z } from "zod";
+import { z } from "zod";
 import { NotFoundError, UsageError } from "../../base/errors.js";
 import { quoted } from "../../base/text.js";
 import type { Route } from "../api/routes.js";
@@ -108,6 +108,18 @@ export function fromCursor<T>(shape: z.ZodType<T>, cursor: string | undefined): 
   const parsed = shape.safeParse(parseJsonObject(Buffer.from(cursor, "base64url")));
   if (parsed.success) return parsed.data;
   throw badRequest("The cursor is not one that this route gave", "Start again from the first page.");
+}
+
+const offsetCursor = z.object({ offset: z.int32().min(0) });
+
+/** One page of a list that is in memory. */
+export function slicePage<T>(
+  all: T[],
+  { cursor, limit }: { cursor?: string | undefined; limit: number },
+): { items: T[]; nextCursor: string | null } {
+  const from = fromCursor(offsetCursor, cursor)?.offset ?? 0;
+  const to = from + limit;
+  return { items: all.slice(from, to), nextCursor: to < all.length ? toCursor({ offset: to }) : null };
 }
 
 /** A request's `since` and `until` as dates. A date with no time is its midnight in UTC. */
