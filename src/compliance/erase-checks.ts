@@ -30,6 +30,8 @@ export interface ErasureOptions {
   lateWrites?: boolean;
   /** The digests of the threads that this one is a restored copy of, the original first. */
   copyOf?: string[];
+  /** The keys with an unfinished upload when the command began. Without it, each thread's erasure lists them. */
+  uploads?: string[] | undefined;
 }
 
 /** What there is of a thread, and what protects it. */

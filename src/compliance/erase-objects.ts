@@ -1,23 +1,23 @@
 // An erasure's work in the store: destroys the thread's objects, and keeps its tombstone and request there.
 
-import pLimit from "p-limit";
 import { z } from "zod";
 import { type ColdthreadError, type ErrorDetails, RefusedError, UnavailableError } from "../base/errors.js";
 import { counted } from "../base/text.js";
 import { readPause } from "../catalog/control.js";
 import { type ErasureRequest, recordTombstoneProgress, type Tombstone } from "../catalog/erasures.js";
 import { casesHoldingDigest } from "../catalog/holds.js";
-import { cancelledUploadsUnder, markUploadsEnded } from "../catalog/intents.js";
-import { appendJournal } from "../catalog/journal.js";
+import { cancelledUploadsUnder, intentsUnder, markUploadsEnded } from "../catalog/intents.js";
+import { appendJournal, countEntries } from "../catalog/journal.js";
 import { lockErasedObjects, shareGlobalLock } from "../catalog/locks.js";
 import { latest } from "../checkpoints/lineage.js";
 import { tablesCopiedByRepack } from "../checkpoints/repack.js";
 import { type Context, storeWaitTimeouts } from "../core/context.js";
+import { listThreadUploads } from "../core/destroy-archives.js";
 import { describeHold } from "../core/hold-coverage.js";
 import { readRecord, writeRecord } from "../core/stored-records.js";
 import { databaseTime, type Sql } from "../db/database.js";
-import { ERASURES_PREFIX, generationStem, threadPrefix } from "../store/layout.js";
-import type { Destroyed, Remaining, Store } from "../store/store.js";
+import { ERASURES_PREFIX, threadPrefix } from "../store/layout.js";
+import { type Destroyed, NO_UPLOADS, type Remaining, type Store } from "../store/store.js";
 import { holdsPrefix } from "./held-threads.js";
 
 interface DestroyResult extends Destroyed {
@@ -25,9 +25,14 @@ interface DestroyResult extends Destroyed {
   error: ColdthreadError | null;
 }
 
-export type StoredTombstone = Omit<Tombstone, "finishedAt" | "lockedUntil" | "watchUntil">;
+export interface DestroyOptions {
+  /** This process has just recorded the tombstone, so the store cannot have it from an earlier attempt. */
+  isNew: boolean;
+  /** From `listThreadUploads`, if the caller has asked for many threads at once. */
+  uploads: string[] | undefined;
+}
 
-const PREFIXES_AT_ONCE = 8;
+export type StoredTombstone = Omit<Tombstone, "finishedAt" | "lockedUntil" | "watchUntil">;
 
 const tombstoneSchema = z.object({
   digest: z.string().regex(/^[0-9a-f]{64}$/),
@@ -54,26 +59,32 @@ const requestSchema = z.object({
  * Puts the tombstone in the store, then destroys every version of the objects that it covers. It destroys by
  * generation, so that a new conversation under the same id keeps its archives.
  */
-export async function destroyStoredObjects(context: Context, tombstone: Tombstone): Promise<DestroyResult> {
+export async function destroyStoredObjects(
+  context: Context,
+  tombstone: Tombstone,
+  { isNew, uploads }: DestroyOptions,
+): Promise<DestroyResult> {
   const { db, settings, author } = context;
-  const { digest, throughGeneration } = tombstone;
+  const { digest } = tombstone;
   const store = await context.store();
-  await writeTombstoneObject(context, tombstone);
+  await writeTombstoneObject(context, tombstone, { isNew });
+  const listedUploads = uploads ?? (await listThreadUploads(context));
   return db.transaction(async (tx) => {
     await shareGlobalLock(tx);
     await lockErasedObjects(tx, [digest]);
     const refusal = await pauseOrHoldError(tx, digest);
     if (refusal) return { removed: 0, remaining: [], error: refusal };
     const uploadDeadlines = await cancelledUploadDeadlines(tx, store, tombstone);
-    const stems = Array.from({ length: throughGeneration }, (_, index) => generationStem(digest, index + 1));
-    const prefixes = [...stems, holdsPrefix(digest), requestsPrefix(digest)];
-    const results = await pLimit(PREFIXES_AT_ONCE).map(prefixes, (prefix) => store.destroy(prefix));
+    const results = [
+      await destroyGenerations(tx, store, tombstone, listedUploads),
+      await destroyRequestObjects(store, digest),
+      // A hold in force would have stopped the erasure, so only a released one can have left its object.
+      ...((await countEntries(tx, digest, "release")) > 0
+        ? [await store.destroy(holdsPrefix(digest), NO_UPLOADS)]
+        : []),
+    ];
     const removed = results.reduce((sum, result) => sum + result.removed, 0);
     const remaining = results.flatMap((result) => result.remaining);
-    for (const key of await keysStillListed(store, tombstone)) {
-      if (!remaining.some((object) => object.key === key))
-        remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
-    }
     const lockedUntil = latestLockEnd(remaining);
     const error =
       remaining.length > 0
@@ -114,13 +125,29 @@ async function cancelledUploadDeadlines(sql: Sql, store: Store, { digest }: Tomb
   return uploads.filter(({ key }) => !arrived.includes(key)).map(({ until }) => until);
 }
 
-/** Some gateways answer a listing of versions with nothing, so a plain listing must agree that all is gone. */
-async function keysStillListed(store: Store, { digest, throughGeneration }: Tombstone): Promise<string[]> {
-  const keys: string[] = [];
+/** Destroys the archives that the tombstone covers, with their marks, label files and unfinished uploads. */
+async function destroyGenerations(
+  sql: Sql,
+  store: Store,
+  { digest, throughGeneration }: Tombstone,
+  listedUploads: string[],
+): Promise<Destroyed> {
   const prefix = threadPrefix(digest);
+  const only = (key: string): boolean => Number(/^\d{6,}/.exec(key.slice(prefix.length))?.[0]) <= throughGeneration;
+  // The intents have the uploads that began after the listing, and those that MinIO leaves out of it.
+  const uploads = [...listedUploads, ...(await intentsUnder(sql, prefix))];
+  const { removed, remaining } = await store.destroy(prefix, { only, uploads });
+  if (removed + remaining.length > 0) return { removed, remaining };
+  // A listing of versions that finds nothing may be one that does not work, so a plain listing must agree.
   for await (const { key } of store.list(prefix))
-    if (Number(/^\d{6,}/.exec(key.slice(prefix.length))?.[0]) <= throughGeneration) keys.push(key);
-  return keys;
+    if (only(key)) remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
+  return { removed, remaining };
+}
+
+/** It lists the tombstones too, since a listing that shows one needs no second listing to confirm it. */
+export function destroyRequestObjects(store: Store, digest: string): Promise<Destroyed> {
+  const only = (key: string): boolean => key.startsWith(requestsPrefix(digest));
+  return store.destroy(`${ERASURES_PREFIX}${digest}/`, { ...NO_UPLOADS, only });
 }
 
 function latestLockEnd(remaining: Remaining[]): Date | null {
@@ -167,7 +194,7 @@ function hintToFinish(step: string): ErrorDetails {
   };
 }
 
-export function requestsPrefix(digest: string): string {
+function requestsPrefix(digest: string): string {
   return `${ERASURES_PREFIX}${digest}/request`;
 }
 
@@ -179,8 +206,8 @@ export function requestKey(digest: string, request: ErasureRequest): string {
   return `${requestsPrefix(digest)}${request.overrideRetention ? "-override" : ""}.json`;
 }
 
-export function writeTombstoneObject(context: Context, tombstone: Tombstone): Promise<void> {
-  return writeRecord(context, tombstoneKey(tombstone), tombstoneSchema, tombstone);
+export function writeTombstoneObject(context: Context, tombstone: Tombstone, { isNew = false } = {}): Promise<void> {
+  return writeRecord(context, tombstoneKey(tombstone), tombstoneSchema, tombstone, { isNew });
 }
 
 export function writeRequestObject(context: Context, digest: string, request: ErasureRequest): Promise<void> {

@@ -21,7 +21,7 @@ import { threadDigest } from "../store/layout.js";
 import { eraseInPages, finishRequest, prepareErasure, toRecordedThreads } from "./erase.js";
 import { eraseLateWrites, findLateWrittenThreads } from "./erase-late-writes.js";
 import { planLongTermErasure } from "./erase-long-term-store.js";
-import { requestsPrefix } from "./erase-objects.js";
+import { destroyRequestObjects } from "./erase-objects.js";
 import { eraseThread, finishErasure } from "./erase-thread.js";
 import {
   findErasureRecords,
@@ -180,7 +180,7 @@ export async function cancelWaitingThreads(
       cancelled++;
     });
     await publishJournal(context);
-    await (await context.store()).destroy(requestsPrefix(digest));
+    await destroyRequestObjects(await context.store(), digest);
   }
   return cancelled;
 }

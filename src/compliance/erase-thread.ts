@@ -48,7 +48,7 @@ import {
   NoLongerWantedError,
   requireStillWanted,
 } from "./erase-checks.js";
-import { destroyStoredObjects, writeRequestObject } from "./erase-objects.js";
+import { type DestroyOptions, destroyStoredObjects, writeRequestObject } from "./erase-objects.js";
 import { fillFromJournal, NOTHING_DESTROYED, newReceipt, type Receipt } from "./receipts.js";
 
 /** One thread's erasure in progress. Its steps fill in `receipt` and `restoredCopies`. */
@@ -110,14 +110,15 @@ async function runErasureSteps(context: Context, erasure: ThreadErasure): Promis
   if (!exists && !options.dryRun) await db.transaction((tx) => eraseFromJobs(tx, request));
 
   // 3. Destroy every version of its objects in the store. The tombstone lets a later call finish this step.
-  await destroyObjectsAndFillReceipt(context, [...(await readTombstones(db, deletion.digests)).values()], receipt);
+  const tombstones = [...(await readTombstones(db, deletion.digests)).values()];
+  await destroyObjectsAndFillReceipt(context, tombstones, receipt, { isNew: exists, uploads: options.uploads });
 }
 
 /** Repeats step 3 for a thread whose rows are already deleted. Never throws. */
 export async function finishErasure(context: Context, tombstone: Tombstone, options: ErasureOptions): Promise<Receipt> {
   const receipt = newReceipt(context, tombstone.digest, options);
-  await destroyObjectsAndFillReceipt(context, [tombstone], receipt).catch((error: unknown) =>
-    recordError(receipt, error),
+  await destroyObjectsAndFillReceipt(context, [tombstone], receipt, { isNew: false, uploads: options.uploads }).catch(
+    (error: unknown) => recordError(receipt, error),
   );
   return receipt;
 }
@@ -304,10 +305,11 @@ async function destroyObjectsAndFillReceipt(
   context: Context,
   tombstones: Tombstone[],
   receipt: Receipt,
+  options: DestroyOptions,
 ): Promise<void> {
   try {
     for (const tombstone of receipt.dryRun ? [] : tombstones) {
-      const { remaining, error } = await destroyStoredObjects(context, tombstone);
+      const { remaining, error } = await destroyStoredObjects(context, tombstone, options);
       receipt.remains.objectVersions.push(...remaining);
       if (!error) continue;
       Object.assign(receipt, {

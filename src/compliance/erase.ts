@@ -14,6 +14,7 @@ import { findLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import type { Context } from "../core/context.js";
 import { describeThreads } from "../core/describe-threads.js";
+import { listThreadUploads } from "../core/destroy-archives.js";
 import { idsBySchema, openSource, threadNameKey } from "../core/find-threads.js";
 import { claimStore, requireCatalog } from "../core/init.js";
 import { publishJournal, requireReason } from "../core/journal.js";
@@ -130,10 +131,11 @@ export async function eraseAll(context: Context, request: EraseRequest): Promise
   }
 }
 
-/** Checks that this database may change the store, unless it is a dry run, and reads the store's salt. */
+/** Checks that this database may change the store, unless it is a dry run, and reads what all threads need. */
 export async function prepareErasure(context: Context, dryRun: boolean): Promise<ErasureOptions> {
   await (dryRun ? requireCatalog(context) : claimStore(context));
-  return { salt: (await requireStoreIdentity(context)).salt, dryRun };
+  const { salt } = await requireStoreIdentity(context);
+  return { salt, dryRun, uploads: dryRun ? undefined : await listThreadUploads(context) };
 }
 
 /**

@@ -1,16 +1,7 @@
-import pLimit from "p-limit";
-import {
-  type ArchiveRecord,
-  dropArchives,
-  readArchives,
-  readStatusTimes,
-  threadsPastRetention,
-} from "../catalog/archives.js";
+import { type ArchiveRecord, readArchives, readStatusTimes, threadsPastRetention } from "../catalog/archives.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import { readFilterHolds } from "../catalog/holds.js";
-import { dropIntents, markForCleanup } from "../catalog/intents.js";
 import { appendJournal } from "../catalog/journal.js";
-import { labelFilesOf } from "../catalog/labels.js";
 import { shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
 import { dropStatuses, readThreads, setStatuses, type ThreadRecord } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
@@ -20,6 +11,7 @@ import { threadsContinuingArchive } from "../checkpoints/lineage.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import type { Context } from "../core/context.js";
 import { decideThreads, recordPolicy, rulesOf } from "../core/decide-threads.js";
+import { destroyRetired, retireArchives } from "../core/destroy-archives.js";
 import { resolveSchemas } from "../core/find-threads.js";
 import { readHoldCoverage } from "../core/hold-coverage.js";
 import { claimStore, requireCatalog } from "../core/init.js";
@@ -86,8 +78,6 @@ export interface ExpiredInCatalog {
   /** Archives that now end a forgotten thread, and need their mark in the store. */
   forgotten: ArchiveRecord[];
 }
-
-const OBJECTS_AT_ONCE = 16;
 
 /** Retries pending erasures. Then destroys archives that are past their date, if `retention.thenDelete` is set. */
 export async function expire(context: Context, options: ExpireOptions = {}): Promise<ExpireReport> {
@@ -207,7 +197,7 @@ async function destroyDueArchives(
   // The journal reaches the store first, so that a rebuild from an old backup can learn why the objects are gone.
   await publishJournal(context);
   for (const archive of forgotten) await writeForgottenMark(context, archive);
-  const errors = await removeObjects(context, keys);
+  const errors = await destroyRetired(context, keys);
   for (const { threadId, key, verdict } of threads.flatMap(({ archives }) => archives)) {
     if (errors.has(key)) addUnfinishedThread(report, schema, failed(threadId, errors.get(key)));
     else report.expired += Number(verdict === "due");
@@ -223,12 +213,8 @@ export async function expireInCatalog(
 ): Promise<ExpiredInCatalog> {
   const affected = threads.filter(({ expiring }) => expiring.length > 0);
   const expiring = affected.flatMap((thread) => thread.expiring);
-  const labelFiles = await labelFilesOf(
-    sql,
-    expiring.map(({ key }) => key),
-  );
-  const keys = [...expiring.flatMap(({ key }) => [key, forgottenKeyOf(key)]), ...labelFiles];
-  await dropArchives(sql, expiring);
+  const marks = expiring.map(({ key }) => forgottenKeyOf(key));
+  const keys = await retireArchives(sql, expiring, marks);
   await dropStatuses(
     sql,
     schema,
@@ -240,7 +226,6 @@ export async function expireInCatalog(
     schema,
     forgotten.map(({ threadId, generation }) => ({ threadId, generation, status: "forgotten" })),
   );
-  await markForCleanup(sql, keys);
   return { keys, forgotten };
 }
 
@@ -258,18 +243,6 @@ async function deleteNewestStates(
   await lockTableDefinitions(sql, layout);
   await refuseUnsafeDeletes(sql, layout, settings.allowTriggers);
   return removeUnchanged(sql, layout, expected, deleteThreads);
-}
-
-/** Returns the error for each object that could not be removed. A later sweep's clean-up tries those again. */
-async function removeObjects(context: Context, keys: string[]): Promise<Map<string, unknown>> {
-  const store = await context.store();
-  const errors = new Map<string, unknown>();
-  await pLimit(OBJECTS_AT_ONCE).map(keys, (key) => store.remove(key).catch((error: unknown) => errors.set(key, error)));
-  await dropIntents(
-    context.db,
-    keys.filter((key) => !errors.has(key)),
-  );
-  return errors;
 }
 
 /** Decides for every archive of these threads whether it expires. A dry run decides here too, so the two agree. */

@@ -41,6 +41,7 @@ import { readRecord, writeRecord } from "../core/stored-records.js";
 import { databaseTime, type Transaction } from "../db/database.js";
 import { hasLabels } from "../policy/labels.js";
 import { HOLDS_PREFIX, threadDigest } from "../store/layout.js";
+import { NO_UPLOADS } from "../store/store.js";
 
 /** Each thread takes two places in Postgres's shared lock table. */
 const THREADS_AT_ONCE = 100;
@@ -253,7 +254,7 @@ export async function publishHolds(context: Context): Promise<void> {
     if (released.length === 0) continue;
     // The journal comes first, so that a rebuild can tell a released hold from one that only an old backup has.
     await publishJournal(context);
-    await limit.map(released, (hold) => store.destroy(holdKey(salt, hold)));
+    await limit.map(released, (hold) => store.destroy(holdKey(salt, hold), NO_UPLOADS));
     await dropReleasedHolds(
       db,
       released.map(({ id }) => id),

@@ -364,7 +364,11 @@ export function receiptKey({ idDigest, pendingId }: StoredReceipt): string {
 
 export async function writeReceiptObject(context: Context, stored: StoredReceipt): Promise<void> {
   await writeRecord(context, receiptKey(stored), receiptSchema, stored);
-  if (!stored.pendingId) await (await context.store()).destroy(`${RECEIPTS_PREFIX}${stored.idDigest}.pending`);
+  if (stored.pendingId) return;
+  const stem = `${RECEIPTS_PREFIX}${stored.idDigest}.`;
+  const only = (key: string): boolean => key.startsWith(`${stem}pending`);
+  // A large request's receipt is uploaded in parts.
+  await (await context.store()).destroy(stem, { only, uploads: [`${stem}pending.receipt`] });
 }
 
 export function dropErasureRecord(sql: Sql, { id }: ErasureRequestRecord): Promise<void> {

@@ -125,10 +125,9 @@ export async function recordServerIfChanged(context: Context): Promise<void> {
 }
 
 export async function compareWithStore(sql: Sql, store: Store): Promise<StoreComparison> {
-  const [claims, ahead, lost] = await Promise.all([
+  const [claims, { ahead, lost }] = await Promise.all([
     compareClaimsUntilStable(sql, store),
-    hasUnknownCopy(sql, store),
-    lacksLastCopy(sql, store),
+    compareJournalCopies(sql, store),
   ]);
   return {
     unknownClaims: claims.strange,
@@ -145,18 +144,19 @@ async function compareClaimsUntilStable(sql: Sql, store: Store): Promise<ClaimCo
 }
 
 /** The journal's copies have no gaps, so it is enough to look where the catalog's last one begins, and just after it. */
-async function hasUnknownCopy(sql: Sql, store: Store): Promise<boolean> {
-  const last = await lastJournalCopy(sql);
+async function compareJournalCopies(sql: Sql, store: Store): Promise<{ ahead: boolean; lost: boolean }> {
+  const [stored, last] = await Promise.all([lastJournalCopy(sql, "stored"), lastJournalCopy(sql)]);
+  let ahead = false;
+  const listed = new Set<string>();
   for (const first of last ? [last.first, last.last + 1] : [1]) {
-    // The catalog is asked after the store, since another process may have made this copy a moment ago.
-    for await (const copy of listJournalCopies(store, first)) if (!(await knowsJournalCopy(sql, copy))) return true;
+    for await (const copy of listJournalCopies(store, first)) {
+      listed.add(journalCopyKey(copy));
+      // The catalog is asked after the store, since another process may have made this copy a moment ago.
+      ahead ||= !(await knowsJournalCopy(sql, copy));
+    }
   }
-  return false;
-}
-
-async function lacksLastCopy(sql: Sql, store: Store): Promise<boolean> {
-  const last = await lastJournalCopy(sql, "stored");
-  return last !== undefined && (await store.inspect({ key: journalCopyKey(last) })) === null;
+  const key = stored && journalCopyKey(stored);
+  return { ahead, lost: key !== undefined && !listed.has(key) && (await store.inspect({ key })) === null };
 }
 
 export async function refuseIfRebuilding(sql: Sql): Promise<void> {

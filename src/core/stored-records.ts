@@ -26,9 +26,18 @@ export async function readRecord<T>(context: Context, key: string, shape: z.ZodT
   }
 }
 
-/** Keeps only the fields of `shape`. A key always has the same record, so one that is there already is left alone. */
-export function writeRecord(context: Context, key: string, shape: z.ZodType, record: unknown): Promise<void> {
-  return putEncryptedOnce(context, key, Buffer.from(JSON.stringify(shape.parse(record))));
+/**
+ * Keeps only the fields of `shape`. A key always has the same record, so one that is there already is left alone.
+ * `isNew` spares the look for it, where the caller has only just made the record.
+ */
+export function writeRecord(
+  context: Context,
+  key: string,
+  shape: z.ZodType,
+  record: unknown,
+  { isNew = false } = {},
+): Promise<void> {
+  return putEncryptedOnce(context, key, Buffer.from(JSON.stringify(shape.parse(record))), isNew);
 }
 
 /**
@@ -82,7 +91,7 @@ export async function getDecrypted(
 }
 
 /** For a key that always has the same content, and that a retry or another process may have written. */
-async function putEncryptedOnce(context: Context, key: string, bytes: Uint8Array): Promise<void> {
+async function putEncryptedOnce(context: Context, key: string, bytes: Uint8Array, isNew: boolean): Promise<void> {
   const isReadable = async (): Promise<boolean> => {
     try {
       return (await getDecrypted(context, key, Math.max(1 << 20, 2 * bytes.length))) !== null;
@@ -94,7 +103,7 @@ async function putEncryptedOnce(context: Context, key: string, bytes: Uint8Array
       return false;
     }
   };
-  if (await isReadable()) return;
+  if (!isNew && (await isReadable())) return;
   await putEncrypted(context, key, bytes).catch(async (error: unknown) => {
     if (!(await isReadable())) throw error;
   });

@@ -1,8 +1,9 @@
 import pLimit from "p-limit";
 import { toProblem } from "../base/errors.js";
-import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
+import { type ArchiveRecord, readArchives, unknownKeys } from "../catalog/archives.js";
 import { readErasureRequests, receiptPages, tombstonePages } from "../catalog/erasures.js";
 import { holdPages } from "../catalog/holds.js";
+import { markForLaterCleanup } from "../catalog/intents.js";
 import { markNoteUnsynced, notePages } from "../catalog/journal-chain.js";
 import { archivePages } from "../catalog/listing.js";
 import { lockThread } from "../catalog/locks.js";
@@ -17,7 +18,7 @@ import { newestOf } from "../core/read-archive.js";
 import { writeRecord } from "../core/stored-records.js";
 import type { Sql } from "../db/database.js";
 import { labelsAndOwnersSchema } from "../format/header.js";
-import { forgottenKeyOf, threadDigest } from "../store/layout.js";
+import { forgottenKeyOf, parseThreadKey, threadDigest } from "../store/layout.js";
 import { earlierForgottenArchives, labelFilePages, readRecordedObjects } from "./catalog-queries.js";
 import { addProblem, type Rebuild } from "./report.js";
 
@@ -31,6 +32,7 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
   const { context, identity, watch } = rebuild;
   const { db } = context;
   if (!rebuild.mayWrite) return;
+  await adoptUnfinishedUploads(rebuild);
   const repairEach = async <T>(
     pages: AsyncIterable<T[]> | T[][],
     repair: (item: T) => Promise<void>,
@@ -82,6 +84,12 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
     const stored = (await rebuild.store.inspect({ key: noteKey(entry) })) !== null;
     if (stored === entry.erased) await markNoteUnsynced(db, entry.id);
   });
+}
+
+/** Clean-ups and erasures go by intents, and those of a sweep that was lost with its database are gone. */
+async function adoptUnfinishedUploads({ context: { db }, store }: Rebuild): Promise<void> {
+  const keys = ((await store.listUploads?.("")) ?? []).filter((key) => parseThreadKey(key));
+  await markForLaterCleanup(db, await unknownKeys(db, keys));
 }
 
 /** A failure keeps the catalog out of service, since nothing else would try again. */

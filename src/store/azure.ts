@@ -12,6 +12,7 @@ import {
   checkPrefix,
   checkPrefixToDestroy,
   type Destroyed,
+  type DestroyScope,
   type Download,
   isPortableKey,
   type ListedObject,
@@ -95,13 +96,13 @@ class AzureStore implements Store {
   }
 
   async remove(key: string): Promise<void> {
-    const { remaining } = await destroy(this.container, checkKey(key), true);
+    const { remaining } = await destroy(this.container, checkKey(key), { exact: true });
     if (remaining.every(({ lockedUntil }) => lockedUntil)) return;
     throw new UnavailableError(`${key} is still in ${this.url} after it was deleted`, { hint: "Run it again." });
   }
 
-  async destroy(prefix: string): Promise<Destroyed> {
-    return destroy(this.container, checkPrefixToDestroy(prefix));
+  async destroy(prefix: string, scope: DestroyScope = {}): Promise<Destroyed> {
+    return destroy(this.container, checkPrefixToDestroy(prefix), scope);
   }
 
   async extendLock(_object: ObjectRef, lock: Lock): Promise<void> {
@@ -187,14 +188,18 @@ const INCLUDE_EVERYTHING = {
  * Deletes every blob, version, snapshot and uncommitted block under `prefix`, or with `exact` of that key alone.
  * Nothing can purge what soft delete keeps, so that remains, as if locked until the account lets it go.
  */
-async function destroy(container: Container, prefix: string, exact = false): Promise<Destroyed> {
+async function destroy(
+  container: Container,
+  prefix: string,
+  { exact = false, only = () => true }: DestroyScope & { exact?: boolean },
+): Promise<Destroyed> {
   const limit = pLimit(DELETES_AT_ONCE);
   const list = async (): Promise<Entry[]> => {
     const entries: Entry[] = [];
     for await (const entry of container.blobs(prefix, INCLUDE_EVERYTHING)) {
       // A key sorts before every other key that it is a prefix of.
       if (exact && entry.key !== prefix) break;
-      entries.push(entry);
+      if (only(entry.key)) entries.push(entry);
     }
     return entries;
   };

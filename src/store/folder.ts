@@ -1,6 +1,7 @@
 import { createHash, randomBytes } from "node:crypto";
 import { type FileHandle, link, lstat, open, readdir, rename, stat, unlink } from "node:fs/promises";
 import { dirname, join } from "node:path";
+import { unescape as unescapeUrl } from "node:querystring";
 import { chunksOf } from "../base/collections.js";
 import { RefusedError, toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import { Directories, errorCode, explainFileError, MountCheck, nullIfMissing } from "./folder-disk.js";
@@ -9,6 +10,7 @@ import {
   checkPrefix,
   checkPrefixToDestroy,
   type Destroyed,
+  type DestroyScope,
   type Download,
   type FolderLocation,
   isPortableKey,
@@ -91,16 +93,17 @@ export class FolderStore implements Store {
     await this.removeFile(join(this.folder.path, key));
   }
 
-  async destroy(prefix: string): Promise<Destroyed> {
+  async destroy(prefix: string, { only = () => true }: DestroyScope = {}): Promise<Destroyed> {
     checkPrefixToDestroy(prefix);
-    await this.removeTemporaries((name) => isTemporaryUnder(name, prefix));
+    await this.removeTemporaries((name) => isTemporaryUnder(name, prefix) && only(keyOfTemporary(name)));
     const destroyed: Destroyed = { removed: 0, remaining: [] };
     for await (const { key } of this.list(prefix)) {
+      if (!only(key)) continue;
       await this.removeFile(join(this.folder.path, key));
       destroyed.removed++;
     }
     for await (const { key } of this.list(prefix)) {
-      destroyed.remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
+      if (only(key)) destroyed.remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
     }
     return destroyed;
   }
@@ -177,8 +180,17 @@ function temporaryLabel(key: string): string {
   return encodeURIComponent(key).slice(0, 170);
 }
 
+function labelOfTemporary(name: string): string {
+  return name.split(".").slice(2).join(".");
+}
+
 function isTemporaryUnder(name: string, prefix: string): boolean {
-  return name.split(".").slice(2).join(".").startsWith(temporaryLabel(prefix));
+  return labelOfTemporary(name).startsWith(temporaryLabel(prefix));
+}
+
+/** As much of the key as the name has room for, which is all of any key that coldthread writes. */
+function keyOfTemporary(name: string): string {
+  return unescapeUrl(labelOfTemporary(name));
 }
 
 /** Writes to a temporary file, and gives it the key's name only once it is on disk. */

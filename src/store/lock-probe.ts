@@ -1,7 +1,7 @@
 import { randomBytes } from "node:crypto";
 import { toProblem, UsageError } from "../base/errors.js";
 import type { Lock, Store, StoreLog } from "./store.js";
-import { putBytes } from "./store.js";
+import { NO_UPLOADS, putBytes } from "./store.js";
 
 const PREFIX = "lock-probes/";
 const MINUTE = 60_000;
@@ -29,7 +29,7 @@ async function probe(store: Store, mode: Lock["mode"], log?: StoreLog): Promise<
     });
 
   const object = await putBytes(store, key, Buffer.from("coldthread\n"), { lock: lockFor(4) });
-  const { remaining } = await store.destroy(key);
+  const { remaining } = await store.destroy(key, NO_UPLOADS);
   if (remaining.length === 0) throw refusal("let a locked object be deleted");
   const longer = lockFor(5);
   await store.extendLock(object, longer);

@@ -65,6 +65,7 @@ export class Bucket {
         hint: "Check that AWS_ENDPOINT_URL names the S3 port.",
       });
     }
+    this.confirmed = true;
     return page;
   }
 

@@ -10,7 +10,7 @@ import { ColdthreadError, RefusedError, UnavailableError } from "../base/errors.
 import { type Bucket, versionOf } from "./s3-bucket.js";
 import { failureOf, isUnsupported, nullOn } from "./s3-errors.js";
 import { protectionOf } from "./s3-lock.js";
-import type { Destroyed, ListedObject, Remaining } from "./store.js";
+import type { Destroyed, DestroyScope, ListedObject, Remaining } from "./store.js";
 
 const DELETES_AT_ONCE = 8;
 
@@ -19,16 +19,12 @@ export async function remove(bucket: Bucket, key: string): Promise<void> {
   const address = bucket.address(key);
   await bucket.requireBucketOnce();
   // Unfinished uploads go first, so that none of them can still become the object.
-  for (const UploadId of await uploadIdsOf(bucket, key).catch(noneIfUnsupported)) {
-    await bucket
-      .send("remove", key, (s3) => s3.send(new AbortMultipartUploadCommand({ ...address, UploadId })))
-      .catch(nullOn("NoSuchUpload"));
-  }
+  await abortUploads(bucket, await uploadsOf(bucket, key));
   const deleteVersion = (VersionId: string | undefined): Promise<DeleteObjectCommandOutput | null> =>
     bucket
       .send("remove", key, (s3) => s3.send(new DeleteObjectCommand({ ...address, VersionId })))
       .catch(nullOn("NoSuchKey", "NoSuchVersion"));
-  for (const id of await versionIdsOf(bucket, key).catch(noneIfUnsupported)) await deleteVersion(id);
+  for (const id of (await versionIdsOf(bucket, key).catch(nullIfUnsupported)) ?? []) await deleteVersion(id);
   if (await isGone(bucket, key)) return;
 
   // Still there, so this provider does not list versions.
@@ -53,21 +49,46 @@ async function isGone(bucket: Bucket, key: string): Promise<boolean> {
 }
 
 /** Only for a provider that lacks the listing. One that denies it may be hiding versions. */
-function noneIfUnsupported(error: unknown): never[] {
-  if (isUnsupported(error)) return [];
+function nullIfUnsupported(error: unknown): null {
+  if (isUnsupported(error)) return null;
   throw error;
 }
 
-async function uploadIdsOf(bucket: Bucket, key: string): Promise<(string | undefined)[]> {
-  const { Bucket, Key } = bucket.address(key);
-  const ids: (string | undefined)[] = [];
-  let after = {};
-  for (;;) {
-    const input = { Bucket, Prefix: Key, ...after };
-    const page = await bucket.send("remove", key, (s3) => s3.send(new ListMultipartUploadsCommand(input)));
-    for (const upload of page.Uploads ?? []) if (upload.Key === Key) ids.push(upload.UploadId);
-    if (!hasMoreOf(Key, page)) return ids;
-    after = { KeyMarker: page.NextKeyMarker, UploadIdMarker: page.NextUploadIdMarker };
+interface UnfinishedUpload {
+  key: string;
+  UploadId: string | undefined;
+}
+
+/** `Store.listUploads`. */
+export async function listUploads(bucket: Bucket, prefix: string): Promise<string[]> {
+  return [...new Set((await uploadsUnder(bucket, prefix)).map(({ key }) => key))];
+}
+
+async function uploadsOf(bucket: Bucket, key: string): Promise<UnfinishedUpload[]> {
+  return (await uploadsUnder(bucket, key)).filter((upload) => upload.key === key);
+}
+
+/** MinIO takes a prefix here for a whole key, so the empty one asks for the whole bucket's. */
+async function uploadsUnder(bucket: Bucket, prefix: string): Promise<UnfinishedUpload[]> {
+  const { Bucket, Key: start } = bucket.address(prefix);
+  const uploads: UnfinishedUpload[] = [];
+  for (let after = {}; ; ) {
+    const input = { Bucket, Prefix: prefix ? start : undefined, ...after };
+    const page = await bucket
+      .send("list the unfinished uploads of", prefix, (s3) => s3.send(new ListMultipartUploadsCommand(input)))
+      .catch(nullIfUnsupported);
+    for (const { Key, UploadId } of page?.Uploads ?? [])
+      if (Key?.startsWith(start)) uploads.push({ key: Key.slice(bucket.location.prefix.length), UploadId });
+    if (!page?.IsTruncated) return uploads;
+    after = requireProgress(bucket, after, { KeyMarker: page.NextKeyMarker, UploadIdMarker: page.NextUploadIdMarker });
+  }
+}
+
+async function abortUploads(bucket: Bucket, uploads: UnfinishedUpload[]): Promise<void> {
+  for (const { key, UploadId } of uploads) {
+    await bucket
+      .send("remove", key, (s3) => s3.send(new AbortMultipartUploadCommand({ ...bucket.address(key), UploadId })))
+      .catch(nullOn("NoSuchUpload"));
   }
 }
 
@@ -96,20 +117,28 @@ interface Version {
   key: string;
   VersionId: string | undefined;
   isMarker: boolean;
+  isLatest: boolean;
 }
 
-/** `Store.destroy`: every version of every key under `prefix`. `list` lists their current versions. */
+/**
+ * `Store.destroy`: one listing, one request for each version, and a listing that proves them gone. `list` lists the
+ * current versions under `prefix`.
+ */
 export async function destroy(
   bucket: Bucket,
   prefix: string,
+  { only = () => true, uploads }: DestroyScope,
   list: () => AsyncIterable<ListedObject>,
 ): Promise<Destroyed> {
   await bucket.requireBucketOnce();
   // Unfinished uploads go first, so that none of them can still become an object.
-  await abortUploadsUnder(bucket, prefix).catch(noneIfUnsupported);
-  const found = await listVersionsUnder(bucket, prefix).catch(noneIfUnsupported);
+  for (const key of new Set(uploads ?? (await listUploads(bucket, ""))))
+    if (key.startsWith(prefix) && only(key)) await abortUploads(bucket, await uploadsOf(bucket, key));
+  const listed = await listVersionsUnder(bucket, prefix).catch(nullIfUnsupported);
   // Some gateways answer every listing of versions with an empty one.
-  if (found.length === 0) return destroyUnversioned(bucket, list);
+  if (!listed?.length) return destroyUnversioned(bucket, only, list);
+  const found = listed.filter(({ key }) => only(key));
+  if (found.length === 0) return { removed: 0, remaining: [] };
 
   const limit = pLimit(DELETES_AT_ONCE);
   const refusals = new Map<string, unknown>();
@@ -130,7 +159,7 @@ export async function destroy(
   // Markers come last, so that a failure brings back nothing that was deleted.
   for (const versions of [objects, markers]) await limit.map(versions, deleteVersion).finally(limit.clearQueue);
 
-  const left = await listVersionsUnder(bucket, prefix);
+  const left = (await listVersionsUnder(bucket, prefix)).filter(({ key }) => only(key));
   const remaining = await limit.map(left, async (version): Promise<Remaining> => {
     const object = { key: version.key, versionId: versionOf(version) };
     const { lock, legalHold = false } = version.isMarker ? {} : await protectionOf(bucket, object);
@@ -147,48 +176,55 @@ function versionName({ key, VersionId }: Version): string {
 }
 
 /** `remove` notices a provider that keeps versions and does not list them. */
-async function destroyUnversioned(bucket: Bucket, list: () => AsyncIterable<ListedObject>): Promise<Destroyed> {
+async function destroyUnversioned(
+  bucket: Bucket,
+  only: (key: string) => boolean,
+  list: () => AsyncIterable<ListedObject>,
+): Promise<Destroyed> {
   const keys: string[] = [];
-  for await (const { key } of list()) keys.push(key);
+  for await (const { key } of list()) if (only(key)) keys.push(key);
   if (keys.length === 0) return { removed: 0, remaining: [] };
   for (const key of keys) await remove(bucket, key);
   const remaining: Remaining[] = [];
-  for await (const { key } of list()) remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
+  for await (const { key } of list())
+    if (only(key)) remaining.push({ key, versionId: null, lockedUntil: null, legalHold: false });
   return { removed: keys.filter((key) => !remaining.some((left) => left.key === key)).length, remaining };
 }
 
-/** Lists the whole bucket's, because MinIO takes a prefix here for a whole key. */
-async function abortUploadsUnder(bucket: Bucket, prefix: string): Promise<void> {
-  const { Bucket, Key: start } = bucket.address(prefix);
-  for (let after = {}; ; ) {
-    const input = { Bucket, ...after };
-    const page = await bucket.send("remove", prefix, (s3) => s3.send(new ListMultipartUploadsCommand(input)));
-    for (const { Key, UploadId } of page.Uploads ?? []) {
-      if (!Key?.startsWith(start)) continue;
-      await bucket
-        .send("remove", prefix, (s3) => s3.send(new AbortMultipartUploadCommand({ Bucket, Key, UploadId })))
-        .catch(nullOn("NoSuchUpload"));
+/** `Store.listHidden`. A key's versions may span pages, and within a page they come apart from its markers. */
+export async function* listHidden(bucket: Bucket, prefix: string): AsyncGenerator<string> {
+  const marked = new Set<string>();
+  try {
+    for await (const page of versionPages(bucket, prefix)) {
+      for (const { key, isMarker, isLatest } of page) if (isMarker && isLatest) marked.add(key);
+      for (const { key, isMarker } of page) if (!isMarker && marked.delete(key)) yield key;
     }
-    if (!page.IsTruncated) return;
-    after = requireProgress(bucket, after, { KeyMarker: page.NextKeyMarker, UploadIdMarker: page.NextUploadIdMarker });
+  } catch (error) {
+    nullIfUnsupported(error);
   }
 }
 
 async function listVersionsUnder(bucket: Bucket, prefix: string): Promise<Version[]> {
+  const pages: Version[][] = [];
+  for await (const page of versionPages(bucket, prefix)) pages.push(page);
+  return pages.flat();
+}
+
+async function* versionPages(bucket: Bucket, prefix: string): AsyncGenerator<Version[]> {
   const { Bucket, Key: Prefix } = bucket.address(prefix);
-  const versions: Version[] = [];
   for (let after = {}; ; ) {
-    const input = { Bucket, Prefix, ...after };
-    const page = await bucket.versionsPage(prefix, input);
+    const page = await bucket.versionsPage(prefix, { Bucket, Prefix, ...after });
+    const versions: Version[] = [];
     for (const entries of [page.Versions, page.DeleteMarkers]) {
-      for (const { Key, VersionId } of entries ?? []) {
+      for (const { Key, VersionId, IsLatest: isLatest = false } of entries ?? []) {
         // SeaweedFS lists its directories, which hold nothing.
         if (!Key?.startsWith(Prefix) || Key.endsWith("/")) continue;
         const key = Key.slice(bucket.location.prefix.length);
-        versions.push({ key, VersionId, isMarker: entries === page.DeleteMarkers });
+        versions.push({ key, VersionId, isMarker: entries === page.DeleteMarkers, isLatest });
       }
     }
-    if (!page.IsTruncated) return versions;
+    yield versions;
+    if (!page.IsTruncated) return;
     after = requireProgress(bucket, after, {
       KeyMarker: page.NextKeyMarker,
       VersionIdMarker: page.NextVersionIdMarker,

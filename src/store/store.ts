@@ -67,6 +67,17 @@ export interface Destroyed {
   remaining: Remaining[];
 }
 
+/** Narrows `Store.destroy`, so that one listing can serve several keys. */
+export interface DestroyScope {
+  /** Of the keys under the prefix, only these are touched or reported. */
+  only?: (key: string) => boolean;
+  /** Every key that may have an unfinished upload. Without this, S3 has to list those of the whole bucket. */
+  uploads?: string[];
+}
+
+/** For objects that are too small to have been uploaded in parts. */
+export const NO_UPLOADS: DestroyScope = { uploads: [] };
+
 /** One object being written. Nothing shows under its key until `finish`. */
 export interface Upload {
   /** Resolves when there is room for more. The chunk must not be changed afterwards. */
@@ -106,7 +117,14 @@ export interface Store {
    * Removes every version, delete marker and unfinished upload whose key starts with `prefix`, which must not be empty.
    * It bypasses no lock, and lists again to say what remains.
    */
-  destroy(prefix: string): Promise<Destroyed>;
+  destroy(prefix: string, scope?: DestroyScope): Promise<Destroyed>;
+  /**
+   * The keys under `prefix` that have an unfinished upload, in a store where `destroy` needs a request of its own to
+   * find them. MinIO answers only for a whole key, or for the empty prefix, which lists the whole bucket's.
+   */
+  listUploads?(prefix: string): Promise<string[]>;
+  /** The keys under `prefix` whose versions a delete marker hides from `list`, in a store that has such markers. */
+  listHidden?(prefix: string): AsyncIterable<string>;
   /** Never shortens a lock, and a running lock keeps its mode. Does nothing for a date that has passed. */
   extendLock(object: ObjectRef, lock: Lock): Promise<void>;
   setLegalHold(object: ObjectRef, on: boolean): Promise<void>;

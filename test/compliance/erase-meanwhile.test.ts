@@ -31,7 +31,7 @@ import { abandonUpload, cloneOf, onStoreOf } from "../support/recovery.js";
 
 const AT_ONCE = { retention: { keep: "0s", grace: "0s", thenDelete: true } };
 
-const failToRemove = (context) => failStore(context, "remove", THREAD_KEY);
+const failToDestroy = (context) => failStore(context, "destroy", THREAD_KEY);
 
 test.each(["free", "held"])("a cancellation stands against a run that had listed the erasure: %s", async (state) => {
   const { db } = await databaseWith("a");
@@ -83,7 +83,7 @@ test("it takes the objects that an expiry could not remove", async () => {
   await restore(context, { all: true });
   await agent.say("a", "again");
   await archiveOnly(context, "a");
-  const mend = await failToRemove(context);
+  const mend = await failToDestroy(context);
   expect(await expire(context)).toMatchObject({ expired: 0, due: 2 });
   mend();
   expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "erased", destroyed: { objectVersions: 2 } }]);
@@ -104,7 +104,7 @@ test("a thread is not called erased while the store has a reason that was given 
   const context = testContext(db);
   await hold(context, "a");
   await release(context, "a");
-  const mend = await failToRemove(context);
+  const mend = await failStore(context, "remove", THREAD_KEY);
   expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "failed", problem: { retryable: true } }]);
   mend();
   expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "erased" }]);
@@ -134,7 +134,7 @@ test("a rebuild does not adopt what has expired, only to destroy it under a late
   const { db } = await databaseWith("a");
   const context = testContext(db, AT_ONCE);
   await archiveOnly(context, "a");
-  await failToRemove(context);
+  await failToDestroy(context);
   await expire(context);
   const rebuilt = (await rebuiltElsewhere(context)).context;
   expect(await hold(rebuilt, "a")).toMatchObject({ held: 0, failures: [{ exitCode: 3 }] });

@@ -97,7 +97,7 @@ test("an older generation that outlasts the newest is not given to a returning u
 test("an object that could not be removed is removed by the next sweep", async () => {
   const { context } = await setUp("a");
   await archiveOnly(context, "a");
-  const mend = await failStore(context, "remove", THREAD_KEY);
+  const mend = await failStore(context, "destroy", THREAD_KEY);
   expect(await expire(context)).toMatchObject({ expired: 0, failed: 1 });
   mend();
   await archive(context, EVERYTHING);

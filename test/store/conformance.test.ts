@@ -125,6 +125,18 @@ for (const { kind, there, start, target } of STORES) {
       expect(await keys(store)).toEqual(["t/ab/1", "t/ab/3"]);
     });
 
+    it("destroys only the chosen keys under a prefix, and their unfinished uploads", async () => {
+      const store = await fresh();
+      await Promise.all(["t/1", "t/1x", "t/2"].map((key) => putBytes(store, key, hello)));
+      const [doomed, other] = [store.upload("t/3"), store.upload("t/4")];
+      await Promise.all([begin(doomed), begin(other)]);
+      const scope = { only: (key: string) => ["t/1", "t/3"].includes(key), uploads: ["t/3", "t/4"] };
+      expect(await store.destroy("t/", scope)).toEqual({ removed: 1, remaining: [] });
+      await expect(doomed.finish()).rejects.toMatchObject({ retryable: true });
+      await other.finish();
+      expect(await keys(store)).toEqual(["t/1x", "t/2", "t/4"]);
+    });
+
     it("refuses locks and legal holds where there is no Object Lock", async () => {
       const store = await fresh();
       const object = await putBytes(store, "k", hello);
