@@ -16,7 +16,7 @@ import {
 import { NotReadyError, UnavailableError, UsageError } from "../base/errors.js";
 import type { S3Settings } from "../settings/settings.js";
 import { Bucket, versionOf } from "./s3-bucket.js";
-import { destroy, remove } from "./s3-delete.js";
+import { destroy, listHidden, listUploads, remove } from "./s3-delete.js";
 import { failureOf, isUnsupported, nullOn } from "./s3-errors.js";
 import { explainNoLock, extendLock, type LockHeaders, lockHeaders, protectionOf, setLegalHold } from "./s3-lock.js";
 import type { ObjectResponse } from "./s3-shortcut.js";
@@ -26,6 +26,7 @@ import {
   checkPrefix,
   checkPrefixToDestroy,
   type Destroyed,
+  type DestroyScope,
   type Download,
   isPortableKey,
   type ListedObject,
@@ -107,8 +108,16 @@ export class S3Store implements Store {
     await remove(this.bucket, checkKey(key));
   }
 
-  async destroy(prefix: string): Promise<Destroyed> {
-    return destroy(this.bucket, checkPrefixToDestroy(prefix), () => this.list(prefix));
+  async destroy(prefix: string, scope: DestroyScope = {}): Promise<Destroyed> {
+    return destroy(this.bucket, checkPrefixToDestroy(prefix), scope, () => this.list(prefix));
+  }
+
+  async listUploads(prefix: string): Promise<string[]> {
+    return listUploads(this.bucket, checkPrefix(prefix));
+  }
+
+  listHidden(prefix: string): AsyncIterable<string> {
+    return listHidden(this.bucket, checkPrefix(prefix));
   }
 
   async extendLock(object: ObjectRef, lock: Lock): Promise<void> {
