@@ -54,6 +54,26 @@ describe("by default", () => {
     ]);
   });
 
+  test("a run that waits at a static breakpoint goes on after a sweep, with or without a wrapper", async () => {
+    const { context, app } = await site();
+    const wrapped = await app();
+    const agents = Object.entries({ wrapped, bare: wrapped.bare });
+    for (const [id, { graph, config, say }] of agents) {
+      await say(id, "one");
+      await graph.invoke({ messages: [["user", "two"]] }, { ...config(id), interruptBefore: ["approve"] });
+    }
+    expect(await archive(context, { olderThan: 0 })).toMatchObject({ archived: 2 });
+    for (const [id, { graph, config, transcript }] of agents) {
+      await graph.invoke(null, config(id));
+      expect(await transcript(id)).toEqual([
+        "one",
+        expect.stringMatching(/^Done: one/),
+        "two",
+        expect.stringMatching(/^Done: two/),
+      ]);
+    }
+  });
+
   test("a trimmed thread is not archived again, carries on, and goes whole once that is allowed", async () => {
     const { db, context, app } = await site();
     const { bare, say, transcript } = await app();

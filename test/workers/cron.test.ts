@@ -6,6 +6,8 @@ it.each([
   ["a skipped hour", "30 2 * * *", "America/New_York", "2026-03-07", ["07T07:30", "08T07:00", "09T06:30"]],
   ["a repeated hour", "30 1 * * *", "America/New_York", "2026-10-31", ["31T05:30", "01T05:30", "02T06:30"]],
   ["a skipped half hour", "15 2 * * *", "Australia/Lord_Howe", "2026-10-02", ["02T15:45", "03T15:30", "04T15:15"]],
+  ["a skipped midnight", "0 0 * * *", "America/Santiago", "2026-09-05", ["05T04:00", "06T04:00", "07T03:00"]],
+  ["a repeated midnight", "0 0 * * *", "America/Havana", "2026-10-31", ["31T04:00", "01T04:00", "02T05:00"]],
   ["no change", "30 2 * * *", "Asia/Kolkata", "2026-03-07", ["07T21:00", "08T21:00", "09T21:00"]],
 ])("a nightly slot comes once across %s", (_name, cron, zone, day, expected) => {
   const slots = cronTimes(cron, zone);
