@@ -50,6 +50,8 @@ export interface RebuildState {
   strangeClaims: boolean;
   /** Set once it is clear that this was another database, and no lost part of this one's own past. */
   fork: string | null;
+  /** The time of the last erasure that this database had carried out itself. Later ones are known only from the store. */
+  erasedThrough?: string | undefined;
 }
 
 /** Null while the catalog is in service. */

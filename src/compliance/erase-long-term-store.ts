@@ -32,6 +32,8 @@ export interface LongTermStorePlan {
   templates: string[][];
   /** The templates, filled in with the person's labels. */
   namespaces: Namespace[];
+  /** For an erasure that is repeated: items made since this time are no part of it. */
+  until?: Date;
   /** What is left out, and why. */
   notes: string[];
 }
@@ -180,7 +182,7 @@ export async function countOrDeleteItems(
 ): Promise<StoreItems> {
   const total = { items: 0, vectors: 0 };
   for (const store of plan.stores) {
-    const { items, vectors } = await countOrDeleteNamespaces(sql, store, plan.namespaces, verb);
+    const { items, vectors } = await countOrDeleteNamespaces(sql, store, plan.namespaces, verb, plan.until);
     total.items += items;
     total.vectors += vectors;
   }

@@ -112,7 +112,12 @@ export function findLeftoverThreads(
   );
 }
 
-async function idsWithoutThread(sql: Sql, table: CheckedTable, { schema, layout }: ThreadSource): Promise<string[]> {
+/** The ids in the table that have neither checkpoints nor an archive. */
+export async function idsWithoutThread(
+  sql: Sql,
+  table: CheckedTable,
+  { schema, layout }: ThreadSource,
+): Promise<string[]> {
   const schemas = table.shared ? await schemasWithCheckpoints(sql, { readable: true }) : layout ? [schema] : [];
   const threadTables = [
     ...schemas.map((name) => qualified(name, "checkpoints")),

@@ -317,6 +317,7 @@ export async function finishRequest(
   { plan, dryRun, isRetry }: { plan: LongTermStorePlan | null; dryRun: boolean; isRetry: boolean },
 ): Promise<ErasureReceipt> {
   const earlierAttempts = dryRun ? { items: 0, vectors: 0 } : record.longTermStore;
+  const began = await databaseTime(context.db);
   const thisAttempt = plan
     ? await eraseLongTermItems(context, record.selection, threads, { plan, dryRun, isRetry })
     : { ...record.longTermStore, items: 0, vectors: 0 };
@@ -343,9 +344,17 @@ export async function finishRequest(
     false,
   ).outcome;
   const settledAt = recordedOutcome === "erased" ? await databaseTime(context.db) : undefined;
+  const itemsErasedAt = plan && thisAttempt.outcome === "erased" ? began : record.itemsErasedAt;
   await saveErasureRecord(
     context,
-    { ...record, longTermStore, outcome: recordedOutcome, settledAt, threads: toRecordedThreads(threads) },
+    {
+      ...record,
+      longTermStore,
+      outcome: recordedOutcome,
+      itemsErasedAt,
+      settledAt,
+      threads: toRecordedThreads(threads),
+    },
     { publish: recordedOutcome !== "failed" },
   );
   if (thisAttempt.items + thisAttempt.vectors > 0) await publishJournal(context);

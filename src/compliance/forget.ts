@@ -72,9 +72,7 @@ export async function forget(
     return { ...thread, generation: null };
   }
 
-  const outcome = await archiveAndMark(context, layout, threadId, hide);
-  const archive = newestOf(await readArchives(context.db, schema, [threadId]));
-  if (archive) await writeForgottenMark(context, archive);
+  const outcome = await forgetWithoutErasing(context, layout, threadId, hide);
   if (erases) await eraseForgotten(context, thread, { mayWait: true });
   if (hide && (await readThread(context.db, schema, threadId)).held) await publishHolds(context);
   await publishJournal(context);
@@ -89,6 +87,19 @@ export async function claimStoreOnce(context: Context): Promise<void> {
     return;
   }
   await requireOwnStore(context);
+}
+
+/** `forget` as `retention.onForget: archive` has it, for a caller that has claimed the store. */
+export async function forgetWithoutErasing(
+  context: Context,
+  layout: Layout,
+  threadId: string,
+  hide: boolean,
+): Promise<ForgetResult> {
+  const outcome = await archiveAndMark(context, layout, threadId, hide);
+  const archive = newestOf(await readArchives(context.db, layout.schema, [threadId]));
+  if (archive) await writeForgottenMark(context, archive);
+  return outcome;
 }
 
 async function archiveAndMark(

@@ -24,6 +24,7 @@ export interface StoreItems {
 export type Namespace = (string | null)[];
 
 const SEPARATORS = { prefix: ".", namespace_path: ":" };
+const NAMESPACES_PER_PAGE = 5000;
 
 /** Both runtimes refuse a part with a period, and each one with its own separator. */
 export function isInvalidNamespacePart({ column }: LongTermStore, part: string): boolean {
@@ -41,12 +42,25 @@ export function findLongTermStores(sql: Sql): Promise<LongTermStore[]> {
   );
 }
 
-/** Counts, or deletes, the items in these namespaces and in all below them. */
+/** Every namespace that has an item, as its parts. */
+export async function* listNamespaces(sql: Sql, { schema, column }: LongTermStore): AsyncGenerator<string[]> {
+  for (let after: string | undefined = ""; after !== undefined; ) {
+    const page: { path: string }[] = await sql.query(
+      `select distinct ${column} as path from ${qualified(schema, "store")} where ${column} > $1 order by 1 limit $2`,
+      [after, NAMESPACES_PER_PAGE],
+    );
+    for (const { path } of page) yield path.split(SEPARATORS[column]);
+    after = page.at(-1)?.path;
+  }
+}
+
+/** Counts, or deletes, the items in these namespaces and in all below them. Those made after `until` stay out. */
 export async function countOrDeleteNamespaces(
   sql: Sql,
   store: LongTermStore,
   namespaces: Namespace[],
   verb: "select" | "delete",
+  until?: Date,
 ): Promise<StoreItems> {
   const separator = SEPARATORS[store.column];
   // The runtime refuses a part with its separator, so such a namespace is empty. Joined, it would name another person's.
@@ -56,13 +70,16 @@ export async function countOrDeleteNamespaces(
       parts.map((part) => (part === null ? `[^${separator}]+` : escapeRegExp(part))).join(`[${separator}]`),
     )
     .map((path) => `^${path}([${separator}]|$)`);
+  const madeInTime = until
+    ? `and (${store.column}, key) in (select ${store.column}, key from ${qualified(store.schema, "store")} where created_at <= $3)`
+    : "";
   const countOrDeleteIn = async (table: string): Promise<number> => {
     let count = 0;
     for (const path of paths.filter((path, at) => paths.indexOf(path) === at)) {
-      const rows = `from ${qualified(store.schema, table)} where ${store.column} ~ $1 and ${store.column} !~ all($2)`;
+      const rows = `from ${qualified(store.schema, table)} where ${store.column} ~ $1 and ${store.column} !~ all($2) ${madeInTime}`;
       const [taken] = await sql.query<{ count: number }>(
         `with taken as (${verb === "delete" ? `delete ${rows} returning 1` : `select ${rows}`}) select count(*)::int from taken`,
-        [path, paths.slice(0, paths.indexOf(path))],
+        [path, paths.slice(0, paths.indexOf(path)), ...(until ? [until] : [])],
       );
       count += taken?.count ?? 0;
     }

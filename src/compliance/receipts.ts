@@ -120,6 +120,8 @@ export interface ErasureRequestRecord extends Omit<ErasureReceipt, "id" | "threa
   /** `erasure.store`, as it was set when the request was made. */
   namespaces: string[][];
   erasesStore: boolean;
+  /** When the person's items in the long-term store were last erased. */
+  itemsErasedAt?: Date | undefined;
   /** When the request was finished. Later erasures under the same ids are left out of its receipt. */
   settledAt?: Date | undefined;
 }
@@ -147,7 +149,7 @@ const RESTORED_COPY_WAITS = toProblem(
 
 const RECEIPTS_PREFIX = `${ERASURES_PREFIX}receipts/`;
 const RECEIPT_ID = /^[0-9a-f]{32}$/;
-const DATE_FIELDS = ["at", "settledAt", "since", "until"];
+const DATE_FIELDS = ["at", "itemsErasedAt", "settledAt", "since", "until"];
 const [NONCE_BYTES, TAG_BYTES] = [12, 16];
 
 const receiptSchema = z.object({ idDigest: z.string(), content: z.string(), pendingId: z.string().nullable() });
@@ -317,16 +319,21 @@ export async function* unfinishedRecords(sql: Sql): AsyncGenerator<ErasureReques
 export async function findErasureRecords(
   sql: Sql,
   salt: string,
-  { where, threadIds }: Selection,
+  selection: Selection,
 ): Promise<{ records: ErasureRequestRecord[]; nextId: string }> {
-  const asked = canonicalJson(where ?? threadIds?.toSorted() ?? []);
   const records: ErasureRequestRecord[] = [];
   for (;;) {
-    const nextId = createHmac("sha256", salt).update(`${records.length}\0${asked}`).digest("hex").slice(0, 32);
+    const nextId = receiptIdOf(salt, selection, records.length);
     const record = await readErasureRecord(sql, nextId);
     if (!record) return { records, nextId };
     records.push(record);
   }
+}
+
+/** The id of the request for these labels or, with none, these ids, that follows `earlier` others. */
+export function receiptIdOf(salt: string, { where, threadIds }: Selection, earlier: number): string {
+  const asked = canonicalJson(where ?? threadIds?.toSorted() ?? []);
+  return createHmac("sha256", salt).update(`${earlier}\0${asked}`).digest("hex").slice(0, 32);
 }
 
 export async function readErasureRecord(sql: Sql, id: string): Promise<ErasureRequestRecord | undefined> {
@@ -380,6 +387,6 @@ export async function readReceiptObject(context: Context, key: string): Promise<
   return key.startsWith(RECEIPTS_PREFIX) ? readRecord(context, key, receiptSchema) : null;
 }
 
-function hashReceiptId(id: string): string {
+export function hashReceiptId(id: string): string {
   return createHash("sha256").update(id).digest("hex");
 }

@@ -66,7 +66,8 @@ async function catchUpThread(rebuild: Rebuild, thread: ThreadWithRows): Promise<
   const name = `${quoted(threadId)} in schema ${quoted(schema)}`;
   if (!shallow && (await context.db.transaction((tx) => startedAnew(tx, schema, threadId)))) return;
   if (thread.status === "forgotten") {
-    return addNotice(report, `Thread ${name} was forgotten, and has rows. Run \`coldthread forget\` on it again.`);
+    rebuild.forgottenWithRows.push({ schema, threadId });
+    return;
   }
   const { reached, rows, forked } = await mergeNewest(rebuild, thread);
   if (reached === thread.generation) {

@@ -1,4 +1,5 @@
 // The step of a rebuild that repeats erasures whose rows or objects have come back.
+import { chunksOf } from "../base/collections.js";
 import { RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { readPause } from "../catalog/control.js";
@@ -9,23 +10,25 @@ import {
   type Tombstone,
   unfinishedTombstones,
 } from "../catalog/erasures.js";
-import { appendJournal } from "../catalog/journal.js";
+import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { bypassGuard, lockThread, shareGlobalLock } from "../catalog/locks.js";
 import { knownSchemas, readThread } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
 import { deleteThreads, lockTableDefinitions, refuseUnsafeDeletes, removeUnchanged } from "../checkpoints/delete.js";
 import { findLayout, type Layout } from "../checkpoints/layout.js";
 import { readThreadStates } from "../checkpoints/state.js";
+import { idsWithoutThread, openErasureTables } from "../compliance/erase-tables.js";
 import { eraseThread, finishErasure } from "../compliance/erase-thread.js";
 import type { Receipt } from "../compliance/receipts.js";
 import type { Context } from "../core/context.js";
-import { resolveSchemas, threadIdPages } from "../core/find-threads.js";
+import { resolveSchemas, type ThreadSource, threadIdPages } from "../core/find-threads.js";
 import { readHoldCoverage } from "../core/hold-coverage.js";
-import { databaseTime } from "../db/database.js";
+import { databaseTime, type Sql } from "../db/database.js";
 import { threadDigest } from "../store/layout.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
 const BROUGHT_BACK = "A backup or a replica brought it back.";
+const IDS_PER_PAGE = 1000;
 
 /** Carries out again the erasures that a backup, a replica or an older copy of the store has undone. */
 export async function eraseAgain(rebuild: Rebuild): Promise<void> {
@@ -34,6 +37,7 @@ export async function eraseAgain(rebuild: Rebuild): Promise<void> {
   if (!(await hasTombstones(db)) && erasedElsewhere.size === 0) return;
   for (const schema of new Set([...(await resolveSchemas(context)), ...(await knownSchemas(db))])) {
     const layout = await findLayout(db, schema);
+    await eraseTableRowsAgain(rebuild, { schema, layout, hasCatalog: true });
     if (!layout) continue;
     const digestOf = (threadId: string): string => threadDigest(identity.salt, schema, threadId);
     for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
@@ -55,14 +59,46 @@ export async function eraseAgain(rebuild: Rebuild): Promise<void> {
   }
 }
 
-function mayErase({ mayWrite, knowsHolds }: Rebuild): boolean {
+export async function timeOfLastErasure(sql: Sql): Promise<string | undefined> {
+  const [row] = await sql.query<{ at: Date | null }>("select max(erased_at) as at from coldthread.tombstones");
+  return row?.at?.toISOString();
+}
+
+/**
+ * For erased threads of which only rows in `erasure.tables` have come back. Those rows have no time, so they are taken
+ * only for an erasure that this database has missed: after one that it made itself, they are a new conversation's.
+ */
+async function eraseTableRowsAgain(rebuild: Rebuild, source: ThreadSource): Promise<void> {
+  const { context, identity, state, report } = rebuild;
+  const { db, settings } = context;
+  const { schema } = source;
+  const ids = new Set<string>();
+  await db.transaction(
+    async (tx) => {
+      for (const table of await openErasureTables(tx, settings, source))
+        for (const id of await idsWithoutThread(tx, table, source)) ids.add(id);
+    },
+    { snapshot: true, statementTimeout: 0 },
+  );
+  const digestOf = (threadId: string): string => threadDigest(identity.salt, schema, threadId);
+  for (const page of chunksOf([...ids], IDS_PER_PAGE)) {
+    const tombstones = await readTombstones(db, page.map(digestOf));
+    for (const threadId of page) {
+      const erasedAt = tombstones.get(digestOf(threadId))?.erasedAt;
+      if (!erasedAt || erasedAt <= new Date(state.erasedThrough ?? 0) || rebuild.watch.signal?.aborted) continue;
+      if ((await eraseWholeAgain(rebuild, { schema, threadId }))?.destroyed.tableRows) report.erasedAgain++;
+    }
+  }
+}
+
+export function mayErase({ mayWrite, knowsHolds }: Rebuild): boolean {
   return mayWrite && knowsHolds;
 }
 
 /** The id may have started a new thread since, so only rows that the erasure would have taken are deleted. */
 async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string, tombstone: Tombstone): Promise<void> {
-  const { context, identity, report } = rebuild;
-  const { db, author } = context;
+  const { context, report } = rebuild;
+  const { db } = context;
   const { schema } = layout;
   const erased = `Thread ${nameOf(schema, threadId)} was erased`;
   const refuse = (message: string, hint: string): void =>
@@ -88,16 +124,28 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
     else refuse(`${erased}, and its old rows could not be removed`, "End any pause or hold, and run this again.");
     return;
   }
+  if ((await eraseWholeAgain(rebuild, { schema, threadId }))?.destroyed.rows) report.erasedAgain++;
+}
+
+/** Records the request first, so that one which has to wait is carried out later. */
+async function eraseWholeAgain(rebuild: Rebuild, { schema, threadId }: ThreadName): Promise<Receipt | undefined> {
+  const { context, identity } = rebuild;
+  const { db, author } = context;
   const request = {
     ...{ schema, threadId, reason: BROUGHT_BACK, overrideRetention: true, requestedBy: author.actor },
     ...{ case: author.case ?? null, requestedAt: await databaseTime(db) },
   };
   await recordErasureRequest(db, request);
-  if (!mayErase(rebuild))
-    return refuse(`${erased}, and its rows have come back`, "Run this again once all can be read.");
+  if (!mayErase(rebuild)) {
+    const error = new RefusedError(`Thread ${nameOf(schema, threadId)} was erased, and its rows have come back`, {
+      hint: "Run this again once all can be read.",
+    });
+    addProblem(rebuild.report, { ...toProblem(error), schema, threadId });
+    return undefined;
+  }
   const receipts = await eraseThread(context, request, { salt: identity.salt, dryRun: false, alreadyRecorded: true });
   for (const receipt of receipts) reportReceipt(rebuild, receipt);
-  if (receipts[0]?.destroyed.rows) report.erasedAgain++;
+  return receipts[0];
 }
 
 /**

@@ -113,7 +113,7 @@ export async function acceptFork(rebuild: Rebuild): Promise<void> {
     if (!fork.accepted)
       await appendJournal(tx, context.author, [{ action: "fork-accepted", details: { fork: fork.id } }]);
     await eraseNotesAgain(tx);
-    if (state.fork) await writeRebuildState(tx, { strangeClaims: false, fork: null });
+    if (state.fork) await writeRebuildState(tx, { ...state, strangeClaims: false, fork: null });
   });
   [state.fork, report.fork] = [null, null];
   for (const prefix of [ERASURES_PREFIX, THREADS_PREFIX]) {

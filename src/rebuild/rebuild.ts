@@ -41,10 +41,13 @@ import {
 import type { Store } from "../store/store.js";
 import { adoptArchives, storePages } from "./adopt-archives.js";
 import { adoptHoldsAndErasures, applyJournalledRetention } from "./adopt-holds-and-erasures.js";
-import { endOutdatedJobs, hasArchives, readRecordedObjects } from "./catalog-queries.js";
+import { endOutdatedJobs, hasArchives, isOwnEntry, readRecordedObjects } from "./catalog-queries.js";
 import { catchUp } from "./catch-up.js";
-import { eraseAgain } from "./erase-again.js";
+import { eraseAgain, timeOfLastErasure } from "./erase-again.js";
+import { eraseItemsAgain } from "./erase-items-again.js";
+import { forgetAgain } from "./forget-again.js";
 import { acceptFork, reportFork } from "./fork.js";
+import { refuseHiddenObjects } from "./hidden-objects.js";
 import { recoverJournal } from "./recover-journal.js";
 import { repairStore } from "./repair-store.js";
 import { addProblem, newReport, type Rebuild, type RebuildReport, type RebuildRequest } from "./report.js";
@@ -61,6 +64,7 @@ export interface TakeOverResult {
 /** Each step can be run again, and finds what is left to do from the store and the catalog alone. */
 const STEPS: ((rebuild: Rebuild) => Promise<void>)[] = [
   acceptFork,
+  revokeTokensAgain,
   adoptHoldsAndErasures,
   adoptArchives,
   applyJournalledRetention,
@@ -68,9 +72,11 @@ const STEPS: ((rebuild: Rebuild) => Promise<void>)[] = [
   eraseAgain,
   catchUp,
   indexAgain,
+  eraseItemsAgain,
   repairStore,
   reportFork,
   finish,
+  forgetAgain,
 ];
 
 /**
@@ -84,11 +90,18 @@ export async function rebuild(
 ): Promise<RebuildReport> {
   // A key file that cannot be read would fail every archive, one download at a time.
   const [store] = await Promise.all([context.store(), keyringOf(context.settings)]);
+  if (!request.partial) await refuseHiddenObjects(store);
   const { identity, tookOver, saltLost, state } = await takeOver(context, store);
   const report = newReport({ store: store.url, tookOver, saltLost });
   const rebuild: Rebuild = {
     ...{ context, store, identity, report, watch, request, state },
-    ...{ mayWrite: false, knowsHolds: false, archivesSetAside: new Set(), erasedElsewhere: new Set() },
+    ...{
+      mayWrite: false,
+      knowsHolds: false,
+      archivesSetAside: new Set(),
+      erasedElsewhere: new Set(),
+      forgottenWithRows: [],
+    },
   };
   if (!watch.signal?.aborted) await recoverJournal(rebuild);
   if (state.fork) report.fork = { erasures: 0, releases: 0, deletions: 0, archives: 0 };
@@ -127,6 +140,7 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
         strangeClaims: strangeClaims || unfinished?.strangeClaims === true,
         // A database that has lost no commit cannot have made a claim that it does not know.
         fork: unfinished?.fork ?? (strangeClaims && server.continuous ? newForkId() : null),
+        erasedThrough: unfinished ? unfinished.erasedThrough : await timeOfLastErasure(tx),
       };
       if (!sameStore || !server.recognised) {
         await writeStoreIdentity(tx, identity);
@@ -175,6 +189,15 @@ async function requireCatalogFitsStore(sql: Sql, store: Store, known: StoreIdent
   throw new RefusedError(`This catalog has archives, and none of them is in ${store.url}`, {
     hint: "Check COLDTHREAD_STORE. To read that store's threads, rebuild its catalog in another database.",
   });
+}
+
+/** A backup has the tokens that were revoked after it, as valid. */
+async function revokeTokensAgain({ context }: Rebuild): Promise<void> {
+  await context.db.query(
+    `update coldthread.tokens set revoked_at = e.at from coldthread.journal e
+      where revoked_at is null and e.action = 'token revoke' and e.details->>'name' = name and e.at > created_at
+        and ${isOwnEntry("e")}`,
+  );
 }
 
 /** This step follows the archives, since a new catalog has no archive to try the key on before. */

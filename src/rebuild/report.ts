@@ -1,6 +1,7 @@
 // What the steps of a rebuild share: its request, its state and its report.
 import type { Problem } from "../base/errors.js";
 import type { RebuildState } from "../catalog/control.js";
+import type { ThreadName } from "../catalog/journal.js";
 import type { Context } from "../core/context.js";
 import { MAX_LISTED, type Watch } from "../core/outcomes.js";
 import type { StoreIdentity } from "../store/layout.js";
@@ -30,6 +31,8 @@ export interface Rebuild {
   archivesSetAside: Set<string>;
   /** The digests of the threads that only the other side of this run's fork has erased. */
   erasedElsewhere: Set<string>;
+  /** Forgotten threads whose rows a backup or a replica has brought back. */
+  forgottenWithRows: ThreadName[];
 }
 
 /** The counts are complete; the lists stop at `LISTED`. */

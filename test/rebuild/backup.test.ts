@@ -23,7 +23,7 @@ const HISTORIES: Record<string, [before: Step[], after: Step[], standing: string
   "trimmed, then continued and archived": [["trim"], ["say", "archive"], "live@2"],
   "trimmed twice since": [[], ["say", "trim", "say", "trim"], "live@2"],
   "archived, then forgotten": [["archive"], ["forget"], "forgotten@1"],
-  "forgotten since": [[], ["say", "forget"], "forgotten@1"],
+  "forgotten since": [[], ["say", "forget"], "forgotten@2"],
   "forgotten, then restored and continued": [["forget"], ["restore", "say", "archive"], "archived@2"],
   "forgotten, then its id used again": [["forget"], ["say", "archive"], "archived@2"],
   "archived since, then its id used again": [[], ["archive", "say", "archive"], "live@1"],
@@ -84,26 +84,24 @@ describe("last week's backup", () => {
 
   test("says what a person has to decide, and a second run changes nothing", async () => {
     expect(week.report.problems).toMatchObject([{ exitCode: 5 }, { exitCode: 4, threadId: IRRECONCILABLE[0] }]);
-    expect([...week.report.notices].sort()).toEqual([
-      expect.stringContaining("stays live"),
-      expect.stringContaining('"forgotten since" in schema "public" was forgotten, and has rows'),
-    ]);
+    expect(week.report.notices).toEqual([expect.stringContaining("stays live")]);
     expect(await rebuild(week.context)).toMatchObject({ adopted: 0, merged: 0 });
     expect(await standings(week.context)).toEqual(week.standing);
   });
 
-  test("keeps every row that the backup brought, and lacks none that was archived since", async () => {
+  test("keeps every row that the backup brought but a deleted chat's, and lacks none that was archived since", async () => {
     const rowsOf = (dump: RowDump, wanted: (id: string) => boolean) =>
       Object.values(dump)
         .flat()
         .filter((row) => wanted(/^\("([^"]*)"/.exec(row)?.[1] ?? ""));
     const rebuilt = await dumpRows(week.backup);
-    expect(Object.values(rebuilt).flat()).toEqual(expect.arrayContaining(Object.values(week.brought).flat()));
+    const wanted = (id: string) => id !== "forgotten since";
+    expect(Object.values(rebuilt).flat()).toEqual(expect.arrayContaining(rowsOf(week.brought, wanted)));
+    expect(rowsOf(rebuilt, (id) => !wanted(id))).toEqual([]);
     const reconcilable = (id: string) => !IRRECONCILABLE.includes(id);
     const isLive = (id: string) => reconcilable(id) && week.standing[id].startsWith("live");
     expect(rowsOf(rebuilt, isLive)).toEqual(rowsOf(week.truth, isLive));
 
-    await forget(week.context, "forgotten since");
     await restore(week.context, { threadIds: Object.keys(HISTORIES).filter(reconcilable) });
     expect(rowsOf(await dumpRows(week.backup), reconcilable)).toEqual(rowsOf(week.truth, reconcilable));
   });

@@ -60,6 +60,8 @@ export function gate() {
 /** LangGraph's own store, with a memory for each of three people whose ids begin alike. Call it for what is left. */
 export async function remember(db: TestDatabase, schema = "public") {
   const store = PostgresStore.fromConnString(db.ownerUrl, { schema });
+  // Taking a backup ends its connections.
+  store.core.pool.on("error", () => {});
   onCleanup(() => store.stop());
   await store.setup();
   for (const user of ["alice", "alice2", "bob"])

@@ -1,0 +1,163 @@
+// What a backup undoes, or a delete marker hides, and a rebuild must not leave so.
+import { DeleteObjectCommand } from "@aws-sdk/client-s3";
+import { describe, expect, test } from "vitest";
+import {
+  addToken,
+  archive,
+  type Context,
+  eraseAll,
+  forget,
+  listTokens,
+  pause,
+  publishJournal,
+  rebuild,
+  restore,
+  resume,
+  revokeToken,
+  type SettingsInput,
+  show,
+} from "../../src/index.js";
+import { versionedTarget } from "../store/helpers.js";
+import { hasCatalog } from "../support/catalog.js";
+import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
+import { hold, release } from "../support/compliance.js";
+import { databaseWith } from "../support/conversations.js";
+import { ALICE, BOB, remember, site, sweep, trim } from "../support/people.js";
+import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
+import { cloneOf, onStoreOf } from "../support/recovery.js";
+import { hasServer } from "../support/stores.js";
+
+const ERASE = { reason: "asked", overrideRetention: true };
+
+async function column(db: TestDatabase, query: string) {
+  return (await db.query(query)).map((row) => Object.values(row)[0]);
+}
+
+/** Takes a backup, does `meanwhile` in the original, and returns the backup as the database. */
+async function backupBefore(
+  db: TestDatabase,
+  original: Context,
+  meanwhile: () => Promise<unknown>,
+  settings: SettingsInput = {},
+) {
+  const backup = await cloneOf(db);
+  await meanwhile();
+  await publishJournal(original);
+  return { backup, context: onStoreOf(original, backup, settings) };
+}
+
+test("a token that was revoked after the backup stays revoked, and a later one of its name stays valid", async () => {
+  const { db } = await databaseWith();
+  const original = testContext(db);
+  const add = (name: string) => addToken(original, { name, roles: ["admin"] });
+  for (const name of ["leaked", "replaced", "sound"]) await add(name);
+  await revokeToken(original, "replaced");
+  await add("replaced");
+  const { context } = await backupBefore(db, original, () => revokeToken(original, "LEAKED"));
+
+  await rebuild(context);
+  const valid = (await listTokens(context)).filter(({ revokedAt }) => !revokedAt);
+  expect(valid.map(({ name }) => name)).toEqual(["replaced", "sound"]);
+});
+
+test("a chat that was forgotten after the backup leaves Postgres again, but not one that a sweep only found gone", async () => {
+  const { db, agent } = await databaseWith("deleted", "lost", "other");
+  const original = testContext(db);
+  await trim(original, "lost");
+  let before = await dumpRows(db);
+  // Whatever the settings say by now, a rebuild erases nothing that was only forgotten.
+  const erasing = { retention: { onForget: "erase" } } as const;
+  const meanwhile = async () => {
+    await agent.say("deleted", "a turn that the backup lacks");
+    before = await dumpRows(db);
+    await forget(original, "deleted");
+    await agent.graph.checkpointer.deleteThread("lost");
+    expect(await idleSweep(original)).toMatchObject({ forgotten: 1 });
+  };
+  const { backup, context } = await backupBefore(db, original, meanwhile, erasing);
+
+  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [expect.stringContaining('"lost"')] });
+  expect(await column(backup, "select distinct thread_id from checkpoints order by 1")).toEqual(["lost", "other"]);
+  await restore(context, { threadIds: ["deleted"], evenIfForgotten: true });
+  expect(await dumpRows(backup)).toEqual(before);
+});
+
+describe("an erasure that the backup has missed", () => {
+  const erasure = {
+    store: [
+      ["memories", "{user_id}", "{tenant}"],
+      ["memories", "{user_id}"],
+    ],
+    tables: [{ name: "runs" }],
+  };
+  const ITEMS = "select namespace_path || '/' || key from store order by namespace_path, key";
+
+  async function afterErasure() {
+    const { db, context: original, app } = await site({ erasure });
+    const { say } = await app();
+    const memory = await remember(db);
+    await db.query("create table runs (thread_id text, input text); grant all on runs to public");
+    const run = async (id: string, labels: object) => {
+      await db.query("insert into runs values ($1, 'my secret')", [id]);
+      await say(id, "my secret", labels);
+    };
+    await run("reused", BOB);
+    await eraseAll(original, { ...ERASE, threadIds: ["reused"] });
+    await db.query("insert into runs values ('reused', 'queued')");
+    for (const id of ["archived", "live"]) await run(id, ALICE);
+    await run("his", BOB);
+    await sweep(original, "archived", "his");
+    const eraseHer = async () =>
+      expect(await eraseAll(original, { ...ERASE, where: ALICE })).toMatchObject({ outcome: "erased" });
+    return { memory, ...(await backupBefore(db, original, eraseHer, { erasure })) };
+  }
+
+  test("takes the person's items and table rows again, and nothing newer", async () => {
+    const { backup, context } = await afterErasure();
+    const { put } = await remember(backup, "returned");
+    await put("memories", "alice");
+    const later = await column(backup, "select count(*)::int from returned.store");
+
+    expect(await rebuild(context)).toMatchObject({ problems: [], erasedAgain: 2 });
+    expect(await column(backup, ITEMS)).toEqual(["memories:alice2/iban", "memories:bob/iban"]);
+    expect(await column(backup, "select count(*)::int from returned.store")).toEqual(later);
+    expect(await column(backup, "select thread_id from runs order by 1")).toEqual(["his", "reused"]);
+    expect(await rebuild(context)).toMatchObject({ problems: [], erasedAgain: 0, notices: [] });
+  });
+
+  test("says so while a pause or a hold keeps the items", async () => {
+    const { backup, context } = await afterErasure();
+    const before = await column(backup, ITEMS);
+    const refusal = { code: "refused", message: expect.stringContaining("long-term store have come back") };
+    await pause(context, "incident");
+    expect((await rebuild(context)).problems).toContainEqual(expect.objectContaining(refusal));
+    await hold(context, { where: ALICE });
+    await resume(context);
+    expect((await rebuild(context)).problems).toContainEqual(expect.objectContaining(refusal));
+    expect(await column(backup, ITEMS)).toEqual(before);
+    await release(context, { where: ALICE });
+    await rebuild(context);
+    expect(await column(backup, ITEMS)).toEqual(["memories:alice2/iban", "memories:bob/iban"]);
+  });
+});
+
+for (const server of ["minio", "seaweedfs"] as const) {
+  test.skipIf(!hasServer(server))(`on ${server}, an archive behind a delete marker stops a rebuild`, async () => {
+    const [{ db }, target] = await Promise.all([databaseWith("hidden", "other"), versionedTarget(server)]);
+    const original = testContext(db, { store: target.url }, target.env);
+    await archive(original, EVERYTHING);
+    const object = { Bucket: target.bucket, Key: `${target.prefix}/${(await show(original, "hidden")).key}` };
+    const { VersionId } = await target.client.send(new DeleteObjectCommand(object));
+
+    const empty = await createDatabase();
+    const context = testContext({ url: empty.ownerUrl }, { store: target.url }, target.env);
+    await expect(rebuild(context)).rejects.toMatchObject({
+      code: "refused",
+      message: expect.stringContaining("threads/"),
+    });
+    expect(await hasCatalog(empty)).toBe(false);
+    expect(await rebuild(context, { partial: true })).toMatchObject({ adopted: 1 });
+    await target.client.send(new DeleteObjectCommand({ ...object, VersionId }));
+    expect(await rebuild(context)).toMatchObject({ adopted: 1, problems: [] });
+  });
+}
