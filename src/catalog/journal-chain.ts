@@ -1,8 +1,9 @@
 // Seals journal entries into the hash chain, and tracks which entries and notes are in the store.
 
 import { createHash } from "node:crypto";
+import { inflateSync } from "node:zlib";
 import type { Sql } from "../db/database.js";
-import { dropUnneededNames, NOTE_LOST } from "./journal.js";
+import { BATCH, dropUnneededNames, MAX_BATCH_ENTRIES, NOTE_LOST } from "./journal.js";
 import { takeJournalLock } from "./locks.js";
 
 /** What an entry says, whatever its position in the chain. */
@@ -34,13 +35,40 @@ export interface SealedEntry extends ChainedEntry {
   noteSalt: string | null;
 }
 
+/** What a row of the table says: one entry, or what the entries of its batch share. */
+export interface RowContent extends EntryContent {
+  entries: number;
+  batch: Buffer | null;
+}
+
+type SealedRow = RowContent & SealedEntry;
+
+/** Both ends are in it. */
+export interface EntryRange {
+  first: number;
+  last: number;
+}
+
+export interface EntryFilter {
+  /** Whole digests, or their beginnings. */
+  digests?: string[] | undefined;
+  actor?: string | undefined;
+  actions?: string[] | undefined;
+  case?: string | undefined;
+  since?: Date | undefined;
+  /** Exclusive. */
+  until?: Date | undefined;
+}
+
+/** It begins below 1, so that a forged entry cannot hide there. */
+export const WHOLE_CHAIN: EntryRange = { first: Number.MIN_SAFE_INTEGER, last: Number.MAX_SAFE_INTEGER };
 export const EMPTY_CHAIN: ChainHead = { seq: 0, hash: "0".repeat(64) };
 export const JOURNAL_PAGE = 2000;
 
 export const CONTENT_COLUMNS: string = `to_char(at at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') as at, actor,
-  case_name as "case", action, thread_digest as thread, details, encode(note_hash, 'hex') as "noteHash"`;
+  case_name as "case", action, thread_digest as thread, details, encode(note_hash, 'hex') as "noteHash", entries, batch`;
 /** Sort by `journal.seq`: the plain name would mean the converted column, which has no index. */
-export const ENTRY_COLUMNS: string = `seq::float8 as seq, ${CONTENT_COLUMNS}, encode(prev, 'hex') as prev,
+const ENTRY_COLUMNS = `seq::float8 as seq, ${CONTENT_COLUMNS}, encode(prev, 'hex') as prev,
   encode(hash, 'hex') as hash, note, encode(note_salt, 'hex') as "noteSalt"`;
 
 /** RFC 8785, for values that came from JSON. */
@@ -85,22 +113,119 @@ export async function readChainHead(sql: Sql): Promise<ChainHead> {
   return head ?? EMPTY_CHAIN;
 }
 
-export function readEntries(sql: Sql, after: number, limit: number = JOURNAL_PAGE): Promise<SealedEntry[]> {
-  return sql.query(`select ${ENTRY_COLUMNS} from coldthread.journal where seq > $1 order by journal.seq limit $2`, [
-    after,
-    limit,
-  ]);
+/** The entries that a row of the table holds: itself, or a batch. */
+export function contentsOfRow(row: RowContent): EntryContent[] {
+  if (!row.batch) return [entryContentOf(row)];
+  const batch = parseBatch(row.batch);
+  return Array.from({ length: row.entries }, (_, at) => entryContentOf({ ...row, ...batch[at] }));
 }
 
-export function readEntryRange(sql: Sql, { first, last }: { first: number; last: number }): Promise<SealedEntry[]> {
-  return sql.query(`select ${ENTRY_COLUMNS} from coldthread.journal where seq between $1 and $2 order by journal.seq`, [
-    first,
-    last,
-  ]);
+function parseBatch(bytes: Buffer): Partial<EntryContent>[] {
+  try {
+    return [...JSON.parse(inflateSync(bytes).toString())];
+  } catch {
+    // Each of its entries then reads as the row itself, and the batch fails its hash like any that was edited.
+    return [];
+  }
+}
+
+function chainAfter(head: ChainHead, contents: EntryContent[]): ChainedEntry[] {
+  let { seq, hash } = head;
+  return contents.map((content) => {
+    const entry = { seq: ++seq, ...entryContentOf(content), prev: hash };
+    hash = entryHashOf(entry);
+    return { ...entry, hash };
+  });
+}
+
+/** A batch's last entry has the row's hash, whatever its content, so that a change to the batch shows there. */
+function entriesOfRow(row: SealedRow): SealedEntry[] {
+  if (!row.batch) return [{ ...chainedEntryOf(row), note: row.note, noteSalt: row.noteSalt }];
+  const contents = contentsOfRow(row);
+  return chainAfter({ seq: row.seq - contents.length, hash: row.prev }, contents).map((entry) => ({
+    ...entry,
+    ...(entry.seq === row.seq && { hash: row.hash }),
+    note: row.note,
+    noteSalt: row.noteSalt,
+  }));
+}
+
+/** True for a row with an entry between $1 and $2. */
+export const ROW_IN_RANGE: string = `seq between $1 and $2::bigint + ${MAX_BATCH_ENTRIES} and seq - entries < $2`;
+
+/** Those of the range's entries that the table has. */
+export async function readEntryRange(sql: Sql, { first, last }: EntryRange): Promise<SealedEntry[]> {
+  const rows = await sql.query<SealedRow>(
+    `select ${ENTRY_COLUMNS} from coldthread.journal where ${ROW_IN_RANGE} order by journal.seq`,
+    [first, last],
+  );
+  return rows.flatMap(entriesOfRow).filter(({ seq }) => seq >= first && seq <= last);
+}
+
+export interface EntryPage {
+  /** In order. A batch comes whole, so some may be outside the filter or the range. */
+  entries: SealedEntry[];
+  /** The part of the range whose matching rows are all here. */
+  covered: EntryRange;
+  /** Null at the end. */
+  rest: EntryRange | null;
+}
+
+/** The table's first entries in the range that may match. */
+export async function findEntryPage(
+  sql: Sql,
+  filter: EntryFilter,
+  range: EntryRange,
+  { newestFirst, pageSize = JOURNAL_PAGE }: { newestFirst?: boolean | undefined; pageSize?: number } = {},
+): Promise<EntryPage> {
+  const values: unknown[] = [range.first, range.last, pageSize];
+  const terms = [ROW_IN_RANGE];
+  const where = (value: unknown, term: (bound: string) => string): void => {
+    if (value !== undefined) terms.push(term(`$${values.push(value)}`));
+  };
+  const digests = filter.digests && (await completeDigests(sql, filter.digests));
+  where(digests, (list) => `(thread_digest = any(${list}) or thread_digest is null and action = '${BATCH}')`);
+  where(filter.actor, (actor) => `actor = ${actor}`);
+  where(filter.actions && [...filter.actions, BATCH], (actions) => `action = any(${actions})`);
+  where(filter.case, (name) => `case_name = ${name}`);
+  where(filter.since, (time) => `at >= ${time}`);
+  where(filter.until, (time) => `at < ${time}`);
+  const order = `order by journal.seq ${newestFirst ? "desc" : "asc"}`;
+  const rows = await sql.query<SealedRow>(
+    `select ${ENTRY_COLUMNS} from (select *, sum(entries) over (${order}) - entries as before from (
+        select * from coldthread.journal where ${terms.join(" and ")} ${order} limit $3) journal) journal
+      where before < $3 ${order}`,
+    values,
+  );
+  const entries = rows.flatMap((row) => (newestFirst ? entriesOfRow(row).reverse() : entriesOfRow(row)));
+  const end = rows.at(-1);
+  if (!end || rows.reduce((sum, row) => sum + row.entries, 0) < pageSize)
+    return { entries, covered: range, rest: null };
+  const cut = newestFirst ? Math.max(end.seq - end.entries, range.first - 1) : Math.min(end.seq, range.last);
+  const parts = [
+    { ...range, last: cut },
+    { ...range, first: cut + 1 },
+  ];
+  const [covered, rest] = (newestFirst ? parts.reverse() : parts) as [EntryRange, EntryRange];
+  return { entries, covered, rest: rest.first <= rest.last ? rest : null };
+}
+
+/** The whole digests, and those in the table that begin with any of the others. */
+async function completeDigests(sql: Sql, digests: string[]): Promise<string[]> {
+  const starts = digests.filter(({ length }) => length < 64);
+  if (starts.length === 0) return digests;
+  const rows = await sql.query<{ digest: string }>(
+    `select distinct thread_digest as digest from unnest($1::text[]) start
+      join coldthread.journal on thread_digest >= start and thread_digest < start || 'g'`,
+    [starts],
+  );
+  return [...digests, ...rows.map(({ digest }) => digest)];
 }
 
 export async function countUnsealed(sql: Sql): Promise<number> {
-  const [row] = await sql.query<{ count: number }>("select count(*)::int from coldthread.journal where seq is null");
+  const [row] = await sql.query<{ count: number }>(
+    "select sum(entries)::int as count from coldthread.journal where seq is null",
+  );
   return row?.count ?? 0;
 }
 
@@ -112,26 +237,30 @@ export async function countUnsealed(sql: Sql): Promise<number> {
 export async function sealPage(tx: Sql, floor: ChainHead = EMPTY_CHAIN): Promise<number> {
   await takeJournalLock(tx);
   // A locked entry is having its note erased, and whoever does that seals next.
-  const unsealed = await tx.query<EntryContent & { id: string }>(
-    `select id, ${CONTENT_COLUMNS} from coldthread.journal where seq is null order by id limit $1 for update skip locked`,
+  const unsealed = await tx.query<RowContent & { id: string }>(
+    `select id, ${CONTENT_COLUMNS} from (select *, sum(entries) over (order by id) - entries as before from (
+        select * from coldthread.journal where seq is null order by id limit $1 for update skip locked) locked) journal
+      where before < $1 order by id`,
     [JOURNAL_PAGE],
   );
   let head = await readChainHead(tx);
   if (head.seq < floor.seq) head = floor;
-  const positions = unsealed.map((entry) => {
-    const position = { seq: head.seq + 1, prev: head.hash };
-    head = { seq: position.seq, hash: entryHashOf({ ...entry, ...position }) };
-    return { id: entry.id, prev: position.prev, ...head };
+  const sealed: EntryContent[] = [];
+  const positions = unsealed.map((row) => {
+    const [prev, contents] = [head.hash, contentsOfRow(row)];
+    sealed.push(...contents);
+    head = chainAfter(head, contents).at(-1) ?? head;
+    return { id: row.id, prev, seq: head.seq, hash: head.hash };
   });
   await writeChainPositions(tx, positions);
   await dropUnneededNames(
     tx,
-    unsealed.flatMap(({ thread }) => thread ?? []),
+    sealed.flatMap(({ thread }) => thread ?? []),
   );
-  return positions.length;
+  return sealed.length;
 }
 
-/** Gives unsealed entries their positions in the chain, and makes their notes due for the store. */
+/** Gives unsealed rows their positions in the chain, and makes their notes due for the store. */
 export async function writeChainPositions(
   tx: Sql,
   positions: (ChainHead & { id: string; prev: string })[],
@@ -148,9 +277,7 @@ export async function writeChainPositions(
 }
 
 /** A range of the chain that is one object in the store. */
-export interface JournalCopy {
-  first: number;
-  last: number;
+export interface JournalCopy extends EntryRange {
   lastHash: string;
 }
 
@@ -167,7 +294,7 @@ export interface UnsyncedNote {
 const COPY_ENTRIES = 5000;
 /** A copy ends with the entry that takes it past this. */
 const COPY_TEXT_BYTES = 4 << 20;
-const JOURNAL_COPY_COLUMNS = `first_seq::float8 as first, last_seq::float8 as last, encode(last_hash, 'hex') as "lastHash"`;
+export const JOURNAL_COPY_COLUMNS: string = `first_seq::float8 as first, last_seq::float8 as last, encode(last_hash, 'hex') as "lastHash"`;
 
 /** The oldest copy that is not known to be stored; else a new one, if any sealed entry is in none. */
 export async function nextJournalCopy(tx: Sql): Promise<JournalCopy | undefined> {
@@ -180,7 +307,7 @@ export async function nextJournalCopy(tx: Sql): Promise<JournalCopy | undefined>
   const [fresh] = await tx.query<JournalCopy>(
     `insert into coldthread.journal_copies (first_seq, last_seq, last_hash)
       select $1::bigint, seq, hash from (
-        select seq, hash, sum(octet_length(concat(actor, case_name, details)))
+        select seq, hash, sum(entries::bigint * octet_length(concat(actor, case_name, details)))
           over (order by seq rows between unbounded preceding and 1 preceding) as before
         from coldthread.journal where seq >= $1 and seq < $1 + ${COPY_ENTRIES}) entries
       where coalesce(before, 0) < ${COPY_TEXT_BYTES} order by seq desc limit 1
@@ -231,7 +358,7 @@ export interface JournalCopyProgress {
 /** Without `id`, of all entries so far. */
 export async function readJournalCopyProgress(sql: Sql, id?: string): Promise<JournalCopyProgress> {
   const [progress] = await sql.query<JournalCopyProgress>(
-    `select last as id, (select count(*)::int from coldthread.journal where seq is null and id <= last) as unsealed,
+    `select last as id, (select coalesce(sum(entries), 0)::int from coldthread.journal where seq is null and id <= last) as unsealed,
         coalesce((select seq from coldthread.journal where seq is not null and id + 0 <= last order by seq desc limit 1),
           0)::float8 as "sealedThrough",
         ${COPIED_THROUGH}::float8 as "copiedThrough"
@@ -249,6 +376,20 @@ export async function knowsJournalCopy(sql: Sql, { first, last, lastHash }: Jour
     [first, last, lastHash],
   );
   return known.length > 0;
+}
+
+/** The copies that the catalog has stored, of those that begin in the range. */
+export async function* storedJournalCopies(sql: Sql, { first, last }: EntryRange): AsyncGenerator<JournalCopy> {
+  for (let from: number | undefined = first; from !== undefined; ) {
+    const page: JournalCopy[] = await sql.query<JournalCopy>(
+      `select ${JOURNAL_COPY_COLUMNS} from coldthread.journal_copies
+        where first_seq between $1 and $2 and stored order by first_seq limit ${JOURNAL_PAGE}`,
+      [from, last],
+    );
+    yield* page;
+    const end = page.at(JOURNAL_PAGE - 1);
+    from = end && end.first + 1;
+  }
 }
 
 /** Marks the whole journal as not yet copied, for a catalog that turns to another store. */
@@ -309,6 +450,19 @@ export async function recordRemovedNote(sql: Sql, id: string): Promise<void> {
 
 export async function hasNote(sql: Sql, id: string): Promise<boolean> {
   return (await sql.query("select from coldthread.journal where id = $1 and note is not null", [id])).length > 0;
+}
+
+/** Whether another entry on an erasure still has this note, and so needs the object that the two share. */
+export async function isNoteShared(
+  sql: Sql,
+  { action, noteHash }: Pick<UnsyncedNote, "action" | "noteHash">,
+): Promise<boolean> {
+  if (action !== "erase") return false;
+  const others = await sql.query(
+    "select from coldthread.journal where note_hash = decode($1, 'hex') and note is not null limit 1",
+    [noteHash],
+  );
+  return others.length > 0;
 }
 
 /** Those of the threads, by digest, of which the store may still have a note that was erased. */

@@ -1,8 +1,10 @@
 // Appends to the journal, erases its notes, and finds the ids of the threads that it names by digest.
 
 import { randomBytes } from "node:crypto";
+import { constants, deflateSync } from "node:zlib";
+import { chunksOf } from "../base/collections.js";
 import type { Sql } from "../db/database.js";
-import { threadPrefix } from "../store/layout.js";
+import { threadDigest, threadPrefix } from "../store/layout.js";
 
 export interface Author {
   actor: string;
@@ -16,10 +18,40 @@ export interface JournalEntry {
   details?: Record<string, unknown>;
   /** Free text, such as a reason. */
   note?: string;
+  /**
+   * 16 bytes in hex; random by default. Entries with the same note and salt share one object in the store, if their
+   * notes lie under `journal/`.
+   */
+  noteSalt?: string;
 }
 
 /** Actions on a thread that has an archive. The archive's record has the thread's id, so `journal_names` need not. */
-const ACTIONS_ON_ARCHIVES = new Set("archive trim copy forget restore heal drill damage extend expire".split(" "));
+const ACTIONS_ON_ARCHIVES = new Set(
+  "archive trim copy forget restore heal drill damage extend expire supersede fold".split(" "),
+);
+
+/** Actions that no query on the table looks for, so that many of them can be one row. */
+export const BATCHED_ACTIONS: ReadonlySet<string> = new Set(
+  "archive trim copy heal drill replay search search-hit verify damage".split(" "),
+);
+
+/**
+ * Actions that leave the table once the store has them. The others are the catalog's only record of something that it
+ * acts on, such as a release, an erasure or what an extract holds. No action may be taken off this list: its old
+ * entries would count as removed.
+ */
+export const ROUTINE_ACTIONS: ReadonlySet<string> = new Set([
+  ...BATCHED_ACTIONS,
+  "restore",
+  "expire",
+  "supersede",
+  "fold",
+  "sign-in",
+]);
+
+/** The action of a row that holds many entries, compressed. Sealing it writes one short row again, not one for each. */
+export const BATCH = "batch";
+export const MAX_BATCH_ENTRIES = 500;
 
 /** Appends in the caller's transaction, taking no lock that another batch could wait for. */
 export async function appendJournal(sql: Sql, author: Author, entries: JournalEntry[]): Promise<void> {
@@ -30,6 +62,37 @@ export async function appendJournal(sql: Sql, author: Author, entries: JournalEn
       thread && "threadId" in thread && !ACTIONS_ON_ARCHIVES.has(action) ? thread : [],
     ),
   );
+  const batched =
+    entries.length > 1 && entries.every(({ action, note }) => BATCHED_ACTIONS.has(action) && note === undefined);
+  await (batched ? insertBatches : insertEntries)(sql, author, entries);
+  sql.onJournalled?.();
+}
+
+async function insertBatches(sql: Sql, author: Author, entries: JournalEntry[]): Promise<void> {
+  const [control] = await sql.query<{ salt: string }>("select encode(salt, 'hex') as salt from coldthread.control");
+  if (!control) return;
+  const digestOf = (thread: NonNullable<JournalEntry["thread"]>): string =>
+    "digest" in thread ? thread.digest : threadDigest(control.salt, thread.schema, thread.threadId);
+  for (const batch of chunksOf(entries, MAX_BATCH_ENTRIES)) {
+    const own = batch.map(({ action, thread, details = {} }) => ({
+      action,
+      thread: thread ? digestOf(thread) : null,
+      details,
+    }));
+    await sql.query(
+      `insert into coldthread.journal (actor, case_name, action, details, entries, batch) values ($1, $2, '${BATCH}', '{}', $3, $4)`,
+      // Most of the text is hashes, in which the short matches that deflate would otherwise use cost more than they save.
+      [
+        author.actor,
+        author.case ?? null,
+        batch.length,
+        deflateSync(JSON.stringify(own), { strategy: constants.Z_FILTERED }),
+      ],
+    );
+  }
+}
+
+async function insertEntries(sql: Sql, author: Author, entries: JournalEntry[]): Promise<void> {
   await sql.query(
     `insert into coldthread.journal (actor, case_name, action, thread_digest, details, note, note_salt, note_hash)
       select $1, $2, action, coalesce(thread->>'digest', ${threadDigestSql("thread->>'schema'", "thread->>'threadId'")}),
@@ -38,11 +101,12 @@ export async function appendJournal(sql: Sql, author: Author, entries: JournalEn
         coldthread.control`,
     [author.actor, author.case ?? null, JSON.stringify(entries.map(withNoteSalt))],
   );
-  sql.onJournalled?.();
 }
 
 function withNoteSalt(entry: JournalEntry): JournalEntry & { note_salt?: string } {
-  return typeof entry.note === "string" ? { ...entry, note_salt: randomBytes(16).toString("hex") } : entry;
+  return typeof entry.note === "string"
+    ? { ...entry, note_salt: entry.noteSalt ?? randomBytes(16).toString("hex") }
+    : entry;
 }
 
 /** The action that explains why a thread's earlier notes are gone. */
@@ -57,12 +121,16 @@ export const NOTE_IS_MISSING: string = `e.note_hash is not null and e.note is nu
   and not exists (select from coldthread.journal x
     where x.action = '${NOTE_LOST}' and x.details->>'noteHash' = encode(e.note_hash, 'hex'))`;
 
-/** The positions of the first `limit` entries for which `NOTE_IS_MISSING` holds. */
-export async function entriesWithMissingNotes(sql: Sql, limit: number): Promise<number[]> {
+/** The positions of the first `limit` entries of the range for which `NOTE_IS_MISSING` holds. */
+export async function entriesWithMissingNotes(
+  sql: Sql,
+  { first, last }: { first: number; last: number },
+  limit: number,
+): Promise<number[]> {
   const rows = await sql.query<{ seq: string }>(
-    `with found as materialized (select seq from coldthread.journal e where seq is not null and ${NOTE_IS_MISSING})
+    `with found as materialized (select seq from coldthread.journal e where seq between $2 and $3 and ${NOTE_IS_MISSING})
       select seq from found order by seq limit $1`,
-    [limit],
+    [limit, first, last],
   );
   return rows.map(({ seq }) => Number(seq));
 }
@@ -104,6 +172,7 @@ export async function eraseNotes(sql: Sql, threadDigest: string): Promise<void> 
   sql.onJournalled?.();
 }
 
+/** For an action that is not routine: those of `ROUTINE_ACTIONS` may have left the table. */
 export async function countEntries(sql: Sql, threadDigest: string, action: string): Promise<number> {
   const [row] = await sql.query<{ count: number }>(
     "select count(*)::int from coldthread.journal where thread_digest = $1 and action = $2",
@@ -142,10 +211,6 @@ export interface ThreadName {
   schema: string;
   threadId: string;
 }
-
-/** True for a row of `journal` whose thread was erased. A new conversation under the same id is another thread. */
-export const OF_ERASED_THREAD = `exists (select from coldthread.tombstones t where t.thread_digest = journal.thread_digest
-  and (journal.at <= t.erased_at or journal.action in ('erase', 'erase-objects', 'notes-erased')))`;
 
 /** Saves the threads' ids in `journal_names`, in order of digest, so that two callers cannot deadlock. */
 async function saveNames(sql: Sql, threads: ThreadName[]): Promise<void> {
@@ -199,13 +264,18 @@ export async function catalogNames(sql: Sql, digests: string[]): Promise<Map<str
   );
 }
 
-/** Those of the entries whose thread was erased. */
-export async function erasedEntries(sql: Sql, seqs: number[]): Promise<Set<number>> {
-  const rows = await sql.query<{ seq: string }>(
-    `select seq from coldthread.journal where seq = any($1) and ${OF_ERASED_THREAD}`,
-    [seqs],
+/** The positions of those entries whose thread was erased. A new conversation under the same id is another thread. */
+export async function erasedEntries(
+  sql: Sql,
+  entries: { seq: number; at: string; action: string; thread: string | null }[],
+): Promise<Set<number>> {
+  const rows = await sql.query<{ seq: number }>(
+    `select seq from json_to_recordset($1) e(seq float8, at timestamptz, action text, thread text)
+      where exists (select from coldthread.tombstones where thread_digest = thread
+        and (at <= erased_at or action in ('erase', 'erase-objects', '${NOTES_ERASED}')) offset 0)`,
+    [JSON.stringify(entries, ["seq", "at", "action", "thread"])],
   );
-  return new Set(rows.map(({ seq }) => Number(seq)));
+  return new Set(rows.map(({ seq }) => seq));
 }
 
 function byDigest(rows: (ThreadName & { digest: string })[]): Map<string, ThreadName> {

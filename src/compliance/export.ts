@@ -7,7 +7,7 @@ import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { readStoreIdentity } from "../catalog/control.js";
 import { readTombstones } from "../catalog/erasures.js";
 import { appendJournal } from "../catalog/journal.js";
-import { canonicalJson, JOURNAL_PAGE, readChainHead, type SealedEntry } from "../catalog/journal-chain.js";
+import { canonicalJson, readChainHead, type SealedEntry } from "../catalog/journal-chain.js";
 import { lockThread } from "../catalog/locks.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import type { TableRows } from "../checkpoints/copy-out.js";
@@ -20,6 +20,7 @@ import { publishJournal, recordReason, sealJournal } from "../core/journal.js";
 import { stopsEveryThread, type Watch } from "../core/outcomes.js";
 import { refuseIfRebuilding, requireStoreIdentity } from "../core/ownership.js";
 import { markIfDamaged, startThaw } from "../core/read-archive.js";
+import { openThreadJournals } from "../core/read-journal.js";
 import {
   checkSelection,
   openSources,
@@ -46,7 +47,6 @@ import {
   renderReadme,
   threadFolder,
 } from "./bundle.js";
-import { findEntries } from "./list-journal.js";
 import { hashPublicKey } from "./signing-keys.js";
 
 export interface ExportRequest extends Selection {
@@ -123,6 +123,10 @@ async function writeBundle(
   await recordReason(context, "export", request.reason, selection.threadIds && chosen);
   const { salt } = await requireStoreIdentity(context);
   const sources = new Map((await openSources(context, selection)).map((source) => [source.schema, source]));
+  const journalOf = await openThreadJournals(
+    context,
+    chosen.map(({ schema, threadId }) => threadDigest(salt, schema, threadId)),
+  );
   const bundle = randomUUID();
   const threads: Manifest["threads"] = [];
   const omitted: Manifest["omitted"] = [];
@@ -143,7 +147,7 @@ async function writeBundle(
       continue;
     }
     const folder = threadFolder(threads.length + 1, threadId);
-    const archives = await addThread(context, writer, folder, threadExport, digest);
+    const archives = await addThread(context, writer, folder, threadExport, await journalOf(digest));
     threads.push({
       schema,
       threadId,
@@ -299,7 +303,7 @@ export async function addThread(
   writer: BundleWriter,
   folder: string,
   { archives, live, html, text }: ThreadExport,
-  digest: string,
+  journal: SealedEntry[],
 ): Promise<string[]> {
   const names: string[] = [];
   for (const archive of archives) {
@@ -316,11 +320,7 @@ export async function addThread(
   }
   await writer.addWhole(`${folder}/transcript.html`, html);
   await writer.addWhole(`${folder}/transcript.txt`, text);
-  const lines: string[] = [];
-  for (let page: SealedEntry[] | undefined; !page || page.length === JOURNAL_PAGE; ) {
-    page = await findEntries(context.db, { digests: [digest] }, { after: page?.at(-1)?.seq, limit: JOURNAL_PAGE });
-    lines.push(...page.map((entry) => `${canonicalJson(entry)}\n`));
-  }
+  const lines = journal.map((entry) => `${canonicalJson(entry)}\n`);
   await writer.addWhole(`${folder}/journal.jsonl`, lines.join(""));
   return names;
 }

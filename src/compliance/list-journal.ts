@@ -1,6 +1,12 @@
 import { toProblem, UsageError } from "../base/errors.js";
 import { catalogNames, erasedEntries, savedNames, type ThreadName } from "../catalog/journal.js";
-import { countUnsealed, ENTRY_COLUMNS, JOURNAL_PAGE, type SealedEntry } from "../catalog/journal-chain.js";
+import {
+  countUnsealed,
+  type EntryFilter,
+  JOURNAL_PAGE,
+  type SealedEntry,
+  WHOLE_CHAIN,
+} from "../catalog/journal-chain.js";
 import { findLayout } from "../checkpoints/layout.js";
 import { scanThreadIds, threadsWithRows } from "../checkpoints/scan.js";
 import type { Context } from "../core/context.js";
@@ -9,26 +15,14 @@ import { resolveSchemas } from "../core/find-threads.js";
 import { requireCatalog } from "../core/init.js";
 import { sealJournal } from "../core/journal.js";
 import { requireStoreIdentity } from "../core/ownership.js";
+import { pagesOf, readJournal } from "../core/read-journal.js";
 import { resolveThreads } from "../core/select.js";
-import type { Sql } from "../db/database.js";
 import type { PolicyOverrides } from "../policy/decide.js";
 import { THREAD_STATES } from "../settings/settings.js";
 import { formatDuration } from "../settings/units.js";
 import { threadDigest } from "../store/layout.js";
 
-export interface EntryFilter {
-  digests?: string[] | undefined;
-  actor?: string | undefined;
-  actions?: string[] | undefined;
-  case?: string | undefined;
-  since?: Date | undefined;
-  /** Exclusive. */
-  until?: Date | undefined;
-}
-
 export interface JournalFilter extends EntryFilter {
-  /** Whole digests, or their beginnings. */
-  digests?: string[] | undefined;
   /** In the context's schema. An erased thread's entries are found too. */
   threadIds?: string[] | undefined;
   /** The threads, live or archived, that have these labels. */
@@ -70,21 +64,23 @@ export async function* listJournal(
   await requireCatalog(context);
   await sealForListing(context);
   const selected = await digestsOfSelectedThreads(context, filter);
-  const given = filter.digests && (await completeDigests(context.db, filter.digests));
-  const digests = selected ? [...selected.keys(), ...(given ?? [])] : given;
-  for (let left = limit, from = after; left > 0; ) {
-    const paging = { after: from, limit: Math.min(left, JOURNAL_PAGE), newestFirst };
-    const page = await findEntries(context.db, { ...filter, digests }, paging);
+  const digests = selected ? [...selected.keys(), ...(filter.digests ?? [])] : filter.digests;
+  const range = {
+    ...WHOLE_CHAIN,
+    ...(after !== undefined && (newestFirst ? { last: after - 1 } : { first: after + 1 })),
+  };
+  const pageSize = Math.min(limit, JOURNAL_PAGE);
+  const entries = readJournal(context, { ...filter, digests }, { range, newestFirst, pageSize });
+  for await (const page of pagesOf(entries, pageSize, limit)) {
     const names = await nameEntries(
       context,
       page.filter(({ thread }) => !selected?.has(thread ?? "")),
+      MAX_ID_PAGES_SCANNED,
     );
     for (const entry of page) {
       const name = selected?.get(entry.thread ?? "") ?? names.get(entry.seq);
       yield { ...entry, schema: name?.schema ?? null, threadId: name?.threadId ?? null };
     }
-    left = page.length < paging.limit ? 0 : left - page.length;
-    from = page.at(-1)?.seq;
   }
 }
 
@@ -127,19 +123,20 @@ async function digestsOfSelectedThreads(
   );
 }
 
-/** The thread of each entry, by `seq`, where it still exists. The cost does not grow with the database. */
-export async function nameEntries(context: Context, entries: SealedEntry[]): Promise<Map<number, ThreadName>> {
+/** The thread of each entry, by `seq`, where it still exists. See `nameLiveThreads` for `maxPages`. */
+export async function nameEntries(
+  context: Context,
+  entries: SealedEntry[],
+  maxPages: number,
+): Promise<Map<number, ThreadName>> {
   const { db } = context;
-  const onThreads = entries.flatMap(({ seq, thread }) => (thread ? { seq, thread } : []));
-  const erased = await erasedEntries(
-    db,
-    onThreads.map(({ seq }) => seq),
-  );
+  const onThreads = entries.flatMap(({ seq, at, action, thread }) => (thread ? { seq, at, action, thread } : []));
+  const erased = await erasedEntries(db, onThreads);
   const wanted = onThreads.filter(({ seq }) => !erased.has(seq));
   const digests = [...new Set(wanted.map(({ thread }) => thread))];
   const known = await catalogNames(db, digests);
   const others = digests.filter((digest) => !known.has(digest));
-  const live = await nameLiveThreads(context, others, MAX_ID_PAGES_SCANNED);
+  const live = await nameLiveThreads(context, others, maxPages);
   return new Map(
     wanted.flatMap(({ seq, thread }) => {
       const name = known.get(thread) ?? live.get(thread);
@@ -152,7 +149,7 @@ export async function nameEntries(context: Context, entries: SealedEntry[]): Pro
  * Names the digests' threads that are live. An entry from an earlier release or from a rebuild has no saved name,
  * and is looked for by hashing live ids, `maxPages` pages of them at most.
  */
-export async function nameLiveThreads(
+async function nameLiveThreads(
   context: Context,
   digests: string[],
   maxPages: number,
@@ -205,40 +202,11 @@ async function findNamesByHashing(
   }
 }
 
-/** The digests in the journal that begin with any of these hex digits. */
-export async function completeDigests(sql: Sql, starts: string[]): Promise<string[]> {
-  const rows = await sql.query<{ digest: string }>(
-    `select distinct thread_digest as digest from unnest($1::text[]) start
-      join coldthread.journal on thread_digest >= start and thread_digest < start || 'g'`,
-    [starts],
-  );
-  return rows.map(({ digest }) => digest);
-}
-
-/** Sealed entries, in the chain's order. */
-export function findEntries(sql: Sql, filter: EntryFilter, paging: Paging): Promise<SealedEntry[]> {
-  const values: unknown[] = [];
-  const terms = ["seq is not null"];
-  const where = (value: unknown, term: (bound: string) => string): void => {
-    if (value !== undefined) terms.push(term(`$${values.push(value)}`));
-  };
-  where(filter.digests, (digests) => `thread_digest = any(${digests})`);
-  where(filter.actor, (actor) => `actor = ${actor}`);
-  where(filter.actions, (actions) => `action = any(${actions})`);
-  where(filter.case, (name) => `case_name = ${name}`);
-  where(filter.since, (time) => `at >= ${time}`);
-  where(filter.until, (time) => `at < ${time}`);
-  where(paging.after, (seq) => `seq ${paging.newestFirst ? "<" : ">"} ${seq}`);
-  return sql.query(
-    `select ${ENTRY_COLUMNS} from coldthread.journal where ${terms.join(" and ")}
-      order by journal.seq ${paging.newestFirst ? "desc" : "asc"} limit $${values.push(paging.limit)}`,
-    values,
-  );
-}
-
 /** An entry's note and its short details, as one line for people. Keys, hashes and tables are left to the JSON. */
 export function describeDetails({ action, details, note, noteHash }: Omit<SealedEntry, "prev" | "hash">): string {
-  const shortDetails = Object.entries(action === "policy" ? policyDetails(details) : details).flatMap(
+  // The table and the store each keep an entry's details in an order of their own.
+  const sorted = Object.entries(details).sort(([a], [b]) => a.length - b.length || (a < b ? -1 : 1));
+  const shortDetails = (action === "policy" ? Object.entries(policyDetails(details)) : sorted).flatMap(
     ([name, value]) => {
       if (value === true) return [name];
       const plain = Array.isArray(value) && value.every((item) => typeof item !== "object") ? value.join("+") : value;

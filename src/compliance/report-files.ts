@@ -4,6 +4,7 @@ import { printable } from "../base/text.js";
 import { escapeLine, htmlHead, PAGE_STYLE } from "../replay/render-html.js";
 import {
   describePeriod,
+  describeSoundJournal,
   formatTotals,
   type Report,
   type ReportLine,
@@ -87,10 +88,11 @@ function renderCsvLink({ since, until }: Report, csv: string | null): string {
   return `The CSV of every line is too large to come with this page. Download it from the console's Journal page, or run <code>coldthread report ${period} --csv FILE</code>.`;
 }
 
-function renderJournalCheck({ journal }: Report): string {
+function renderJournalCheck(report: Report): string {
+  const { journal, journalPart } = report;
   const { sound, faults, head, copiedThrough } = journal;
   if (sound) {
-    return `<div class="verdict"><p><strong>The journal is sound.</strong> Its chain holds through entry ${head.seq}, and agrees with its copies in the store, which reach entry ${copiedThrough}.</p><p class="soft">Head: ${head.seq}:${escapeLine(head.hash)}</p></div>`;
+    return `<div class="verdict"><p><strong>${describeSoundJournal(report)}</strong> Its chain holds ${journalPart ? `from entry ${journalPart.first} ` : ""}through entry ${head.seq}, and agrees with its copies in the store, which reach entry ${copiedThrough}.</p><p class="soft">${journalPart ? "Last entry checked" : "Head"}: ${head.seq}:${escapeLine(head.hash)}</p></div>`;
   }
   if (faults.length === 0) {
     return `<div class="verdict incomplete"><p><strong>The journal is not fully checked, so this report may be incomplete.</strong></p><p>${describeUncopied(journal)}.</p></div>`;

@@ -3,18 +3,19 @@
 import { pagesToVerify } from "../catalog/archives.js";
 import { readErasureRequests, unfinishedTombstones } from "../catalog/erasures.js";
 import { type FilterHold, holdPages, readFilterHolds } from "../catalog/holds.js";
-import { OF_ERASED_THREAD, threadDigestSql } from "../catalog/journal.js";
-import { ENTRY_COLUMNS, type SealedEntry } from "../catalog/journal-chain.js";
+import type { ThreadName } from "../catalog/journal.js";
+import type { EntryRange, SealedEntry } from "../catalog/journal-chain.js";
 import { archivePages } from "../catalog/listing.js";
 import type { Context } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
 import { requireStoreIdentity } from "../core/ownership.js";
-import { databaseTime, type Sql, type Transaction } from "../db/database.js";
+import { pagesOf, readJournal } from "../core/read-journal.js";
+import { databaseTime } from "../db/database.js";
 import { formatDuration } from "../settings/units.js";
 import { threadDigest } from "../store/layout.js";
 import { expire } from "./expire.js";
-import { describeDetails, nameLiveThreads, sealForListing } from "./list-journal.js";
-import { describeUncopied, type JournalVerdict, verifyJournal } from "./verify-journal.js";
+import { describeDetails, nameEntries, sealForListing } from "./list-journal.js";
+import { checkJournal, describeUncopied, type JournalVerdict } from "./verify-journal.js";
 
 export interface Period {
   since?: Date | undefined;
@@ -45,18 +46,14 @@ export interface Report extends Record<keyof typeof TOTALS, number> {
   until: Date;
   madeAt: Date;
   journal: JournalVerdict;
+  /** The entries that the verdict is about, which include the period's. Null if it is about the whole journal. */
+  journalPart: EntryRange | null;
   /** `count` is whole; `lines` stops at `LINES_KEPT`. */
   sections: Record<Section, { count: number; lines: ReportLine[] }>;
 }
 
 /** A line on how things are when the report is made, as opposed to one from the journal. */
 type CurrentLine = Pick<ReportLine, "section" | "action" | "details"> & Partial<Omit<ReportLine, "at">> & { at: Date };
-
-export interface NamedEntry extends SealedEntry {
-  schema: string | null;
-  threadId: string | null;
-  erased: boolean;
-}
 
 export const SECTIONS = ["archived", "verified", "read", "held", "erased", "overdue", "other"] as const;
 export type Section = (typeof SECTIONS)[number];
@@ -82,6 +79,8 @@ const ACTIONS = new Map<string, [Section, Total?]>([
   ["trim", ["archived", "archived"]],
   ["copy", ["archived", "archived"]],
   ["forget", ["archived"]],
+  ["fold", ["archived"]],
+  ["supersede", ["archived"]],
   ["verify", ["verified"]],
   ["drill", ["verified"]],
   ["damage", ["verified", "damaged"]],
@@ -107,19 +106,12 @@ const ACTIONS = new Map<string, [Section, Total?]>([
 ]);
 
 export const LINES_KEPT = 500;
-const MAX_LIVE_NAMES = 200_000;
-/** One query streams the whole period, as slowly as `onLine` takes its lines, so it has no statement timeout. */
-const STREAMING = { snapshot: true, statementTimeout: 0, idleTimeout: 600_000 };
-
-const WITHIN_PERIOD = `seq is not null and at >= coalesce($1::timestamptz, '-infinity') and at < coalesce($2::timestamptz, 'infinity')`;
-const THREAD_NAMES = `(select schema_name, thread_id, ${threadDigestSql("schema_name", "thread_id")} collate "C" as digest
-    from coldthread.control, (select schema_name, thread_id from coldthread.threads
-      union select schema_name, thread_id from coldthread.holds where thread_id is not null
-      union select schema_name, thread_id from coldthread.erasure_requests) known) names`;
+/** Naming them may take a pass over the ids of all live threads, so many are named at once. */
+const ENTRIES_NAMED_AT_ONCE = 20_000;
 
 /**
- * Sums up a period for an auditor, from a journal that it has checked. `onVerdict` is told of that check first.
- * `onLine` is then given every line, and waited for.
+ * Sums up a period for an auditor, once it has checked that part of the journal. `onVerdict` is told of the check
+ * first. `onLine` is then given every line, and waited for.
  */
 export async function report(
   context: Context,
@@ -132,12 +124,13 @@ export async function report(
   const { salt } = await requireStoreIdentity(context);
   const madeAt = await databaseTime(db);
   await sealForListing(context);
-  const journal = await verifyJournal(context);
+  const { verdict: journal, part } = await checkJournal(context, period);
   onVerdict(journal);
   const result: Report = {
     ...{ since: period.since ?? null, until: period.until ?? madeAt, madeAt },
     ...recordOf(Object.keys(TOTALS) as Total[], () => 0),
     journal,
+    journalPart: part,
     sections: recordOf(SECTIONS, () => ({ count: 0, lines: [] })),
   };
   const add = async (line: ReportLine): Promise<void> => {
@@ -148,53 +141,36 @@ export async function report(
 
   result.holdsInForce = await reportCurrentFacts(context, { salt, now: madeAt, journal }, add);
   result.overdue = result.sections.overdue.count;
-  const liveNames = await nameLiveThreads(context, await digestsWithoutName(db, period, MAX_LIVE_NAMES), Infinity);
-  await db.transaction(async (tx) => {
-    for await (const entry of streamPeriod(tx, period, journal.head.seq)) {
+  const range = part ?? { first: 1, last: journal.head.seq };
+  // A lost copy is among the faults already. One that is lost only now must fail the report.
+  const onLost = journal.faults.length > 0 ? () => {} : undefined;
+  for await (const page of pagesOf(readJournal(context, period, { range, onLost }), ENTRIES_NAMED_AT_ONCE)) {
+    const names = await nameEntries(context, page, Infinity);
+    for (const entry of page) {
       const [section, total] = ACTIONS.get(entry.action) ?? ["other"];
       if (total && !isPartOfFilter(entry)) result[total]++;
       if (entry.action === "verify") result.verified += Number(entry.details.checked) || 0;
       // A thread that was already archived is forgotten without a new archive.
       if (entry.action === "forget" && "key" in entry.details) result.archived++;
-      await add(toReportLine(section, { ...entry, ...liveNames.get(entry.thread ?? "") }));
+      await add(toReportLine(section, entry, names.get(entry.seq)));
     }
-  }, STREAMING);
+  }
   return result;
 }
 
-/** A period's entries in order, up to `last`, each with its thread's id where the catalog still has that. */
-export function streamPeriod(tx: Transaction, { since, until }: Period, last: number): AsyncGenerator<NamedEntry> {
-  return tx.stream(
-    `select ${ENTRY_COLUMNS}, schema_name as schema, thread_id as "threadId", ${OF_ERASED_THREAD} as erased
-      from coldthread.journal left join ${THREAD_NAMES} on digest = thread_digest
-      where ${WITHIN_PERIOD} and seq <= $3 order by journal.seq`,
-    [since, until, last],
-  );
-}
-
-/** The period's threads that the catalog cannot name and has not erased: mostly live ones that were only read. */
-export async function digestsWithoutName(sql: Sql, { since, until }: Period, limit: number): Promise<string[]> {
-  const rows = await sql.query<{ digest: string }>(
-    `select thread_digest as digest from coldthread.journal where ${WITHIN_PERIOD} and thread_digest is not null
-      and not ${OF_ERASED_THREAD} except select digest from ${THREAD_NAMES} limit $3`,
-    [since, until, limit],
-  );
-  return rows.map(({ digest }) => digest);
-}
-
 /** A hold on a filter also has an entry for each further schema, and for each thread that it brought in. */
-function isPartOfFilter({ details }: NamedEntry): boolean {
+function isPartOfFilter({ details }: SealedEntry): boolean {
   return details.sameFilter === true || "filterHold" in details;
 }
 
-function toReportLine(section: Section, entry: NamedEntry): ReportLine {
-  const { at, action, schema, threadId, thread: digest, actor, seq, erased } = entry;
+function toReportLine(section: Section, entry: SealedEntry, name: ThreadName | undefined): ReportLine {
+  const { at, action, thread: digest, actor, seq } = entry;
   return {
     section,
     at,
     action,
-    schema: erased ? null : schema,
-    threadId: erased ? null : threadId,
+    schema: name?.schema ?? null,
+    threadId: name?.threadId ?? null,
     digest,
     actor,
     case: entry.case,
@@ -260,9 +236,9 @@ export async function reportCurrentFacts(
       await addOverdue("past retention", { at, schema, threadId, details: `generation ${generation}${why}` });
     },
   });
-  for await (const page of archivePages(db, {})) {
+  for await (const page of archivePages(db, { damaged: true })) {
     for (const { schema, threadId, generation, checkedAt: at, damage } of page) {
-      if (damage) await addOverdue("damaged", { at, schema, threadId, details: `generation ${generation}: ${damage}` });
+      await addOverdue("damaged", { at, schema, threadId, details: `generation ${generation}: ${damage}` });
     }
   }
   const { every } = settings.scrub;
@@ -301,6 +277,13 @@ export function formatTotals(report: Report): [label: string, count: string][] {
 
 export function describePeriod({ since, until }: Report): string {
   return `${since ? `From ${showTime(since.toISOString())}` : "From the beginning"} until ${showTime(until.toISOString())} UTC`;
+}
+
+/** What a check that found no fault allows one to say. */
+export function describeSoundJournal({ journalPart }: Report): string {
+  if (!journalPart) return "The journal is sound.";
+  const { first, last } = journalPart;
+  return `The journal is sound for this period: entries ${first} to ${last} were checked, and no others.`;
 }
 
 export function showTime(iso: string): string {

@@ -1,20 +1,25 @@
+import { isDeepStrictEqual } from "node:util";
 import { toProblem } from "../base/errors.js";
 import { attempts } from "../base/retry.js";
+import { indexOfEntries, isRoutine, rangeAroundPeriod, readCopyIndex } from "../catalog/dropped-entries.js";
 import { entriesWithMissingNotes } from "../catalog/journal.js";
 import {
   backlogAge,
   type ChainHead,
   EMPTY_CHAIN,
+  type EntryFilter,
+  type EntryRange,
   entryHashOf,
-  JOURNAL_PAGE,
   type JournalCopy,
   type JournalCopyProgress,
   lastJournalCopy,
   noteHashOf,
-  readEntries,
+  readChainHead,
   readEntryRange,
   readJournalCopyProgress,
   type SealedEntry,
+  storedJournalCopies,
+  WHOLE_CHAIN,
 } from "../catalog/journal-chain.js";
 import type { Context } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
@@ -26,7 +31,8 @@ import {
   readJournalCopies,
 } from "../core/journal-objects.js";
 import { MAX_LISTED } from "../core/outcomes.js";
-import { requireOwnMarker } from "../core/ownership.js";
+import { compareWithStore, requireOwnMarker } from "../core/ownership.js";
+import { readJournal } from "../core/read-journal.js";
 import type { Sql } from "../db/database.js";
 import { readMarker } from "../store/layout.js";
 
@@ -41,6 +47,8 @@ const FAULT_MESSAGES = {
   "copy-removed": "was copied to the store, and that copy is gone",
   "copy-edited": "is damaged in the store's copy",
   "copy-forked": "is in two copies in the store",
+  lost: "was in the store alone, and its copy there is gone or damaged",
+  misindexed: "begins a copy that the database describes wrongly, so a search could miss its entries",
   unexpected: "is missing, or has another hash than the one expected",
 } as const;
 /** Within this time, whoever appended an entry should have copied it. */
@@ -78,27 +86,46 @@ export async function verifyJournal(
   context: Context,
   { expect }: { expect?: ChainHead } = {},
 ): Promise<JournalVerdict> {
+  return (await checkJournal(context, {}, expect)).verdict;
+}
+
+/**
+ * Checks a part of the journal that has all of the period, and returns which part that was. A catalog and a store that
+ * disagree on where the journal ends are checked whole, since neither can then say what belongs to the period.
+ */
+export async function checkJournal(
+  context: Context,
+  period: Pick<EntryFilter, "since" | "until">,
+  expect?: ChainHead,
+): Promise<{ verdict: JournalVerdict; part: EntryRange | null }> {
   const { db } = context;
   await requireCatalog(context);
   const store = await context.store();
   await requireOwnMarker(context, store, await readMarker(store));
   const { unsealed, sealedThrough, problem } = await copyBacklog(context);
+  const ends = (period.since ?? period.until) && (await compareWithStore(db, store));
+  const part = ends && !ends.catalogBehind && !ends.storeBehind ? await rangeAroundPeriod(db, period) : null;
   const [inChain, inCopies] = [new FaultList(), new FaultList()];
-  const copied = await checkCopies(context, inCopies);
+  const copied = await checkCopies(context, inCopies, part);
   const uncopied = unsealed + Math.max(0, sealedThrough - copied.copiedThrough);
   // Entries that came during the check are left to the next, so that none counts as checked without its copy.
-  const chain = await checkChain(db, inChain, uncopied === 0 ? copied.copiedThrough : Infinity);
-  const others = (await entriesWithMissingNotes(db, MAX_LISTED)).map((entry) => newFault(entry, "note-removed"));
-  if (expect && (await readEntryRange(db, { first: expect.seq, last: expect.seq }))[0]?.hash !== expect.hash) {
-    others.push(newFault(expect.seq, "unexpected"));
-  }
+  const { first, last } = part ?? WHOLE_CHAIN;
+  const range = { first, last: uncopied === 0 ? Math.min(last, copied.copiedThrough) : last };
+  const { found, ...chain } = await checkChain(context, inChain, range, expect?.seq);
+  const others = (await entriesWithMissingNotes(db, { first, last }, MAX_LISTED)).map((entry) =>
+    newFault(entry, "note-removed"),
+  );
+  if (expect && found !== expect.hash) others.push(newFault(expect.seq, "unexpected"));
   // Where the chain and a copy both show a fault in one entry, the chain's is the more exact.
   const faultyInChain = new Set(inChain.list.map(({ entry }) => entry));
   const faults = [...inChain.list, ...inCopies.list.filter(({ entry }) => !faultyInChain.has(entry)), ...others]
     .sort((a, b) => a.entry - b.entry)
     .slice(0, MAX_LISTED);
   const verdict = { sound: faults.length + uncopied === 0, firstBadEntry: faults[0]?.entry ?? null, faults };
-  return { ...verdict, ...chain, ...copied, uncopied, unsealed, copyProblem: uncopied > 0 ? problem : null };
+  return {
+    verdict: { ...verdict, ...chain, ...copied, uncopied, unsealed, copyProblem: uncopied > 0 ? problem : null },
+    part: part && { first, last: chain.head.seq },
+  };
 }
 
 /** Copies the entries so far to the store. If this process may not, it waits a moment for another process to. */
@@ -122,20 +149,32 @@ async function copyBacklog(context: Context): Promise<JournalCopyProgress & { pr
   return { ...progress, problem };
 }
 
-async function checkChain(sql: Sql, faults: FaultList, through: number): Promise<{ entries: number; head: ChainHead }> {
-  let head = EMPTY_CHAIN;
+/** `found` is the hash of the entry `wanted`. */
+async function checkChain(
+  context: Context,
+  faults: FaultList,
+  range: EntryRange,
+  wanted: number | undefined,
+): Promise<{ entries: number; head: ChainHead; found: string | undefined }> {
+  let head: ChainHead | undefined = range.first > 1 ? undefined : EMPTY_CHAIN;
   let entries = 0;
-  for (let after = Number.MIN_SAFE_INTEGER; ; after = head.seq) {
-    const page = (await readEntries(sql, after)).filter(({ seq }) => seq <= through);
-    for (const entry of page) {
-      if (entry.seq > head.seq + 1) faults.add(head.seq + 1, "removed");
-      const kind = faultOf(entry, head);
-      if (kind) faults.add(entry.seq, kind);
-      head = { seq: entry.seq, hash: entry.hash };
+  let found: string | undefined;
+  const lost: JournalCopy[] = [];
+  for await (const entry of readJournal(context, {}, { range, onLost: (copy) => lost.push(copy) })) {
+    // A part of the chain is taken up where its first entry says; the copy vouches for that entry.
+    head ??= { seq: range.first - 1, hash: entry.prev };
+    if (entry.seq > head.seq + 1) {
+      const missing = head.seq + 1;
+      const copy = lost.findLast(({ first, last }) => first <= missing && missing <= last);
+      faults.add(missing, copy ? "lost" : "removed", copy);
     }
-    entries += page.length;
-    if (page.length < JOURNAL_PAGE) return { entries, head };
+    const kind = faultOf(entry, head);
+    if (kind) faults.add(entry.seq, kind);
+    head = { seq: entry.seq, hash: entry.hash };
+    if (entry.seq === wanted) found = entry.hash;
+    entries++;
   }
+  return { entries, head: head ?? EMPTY_CHAIN, found };
 }
 
 function faultOf(entry: SealedEntry, before: ChainHead): JournalFault["kind"] | null {
@@ -145,21 +184,27 @@ function faultOf(entry: SealedEntry, before: ChainHead): JournalFault["kind"] | 
   return entry.note !== null && noteHashOf(entry.noteSalt ?? "", entry.note) !== entry.noteHash ? "note-edited" : null;
 }
 
-async function checkCopies(context: Context, faults: FaultList): Promise<{ copies: number; copiedThrough: number }> {
+/** Those that the store lists or, for a part of the journal, those that the catalog put there. */
+async function checkCopies(
+  context: Context,
+  faults: FaultList,
+  part: EntryRange | null,
+): Promise<{ copies: number; copiedThrough: number }> {
   const { db } = context;
   // Read before the listing, so that a copy made meanwhile cannot seem to be missing.
   const recorded = (await lastJournalCopy(db, "stored"))?.last ?? 0;
+  const listed = part ? storedJournalCopies(db, part) : listJournalCopies(await context.store());
   let copies = 0;
-  let through = 0;
-  for await (const { copy, ...content } of readJournalCopies(context, listJournalCopies(await context.store()))) {
+  let through = (part?.first ?? 1) - 1;
+  for await (const { copy, ...content } of readJournalCopies(context, listed)) {
     if (copy.first > through + 1) faults.add(through + 1, "copy-removed");
     if (copy.first <= through) faults.add(copy.first, "copy-forked", copy);
     else await compareCopy(db, copy, content, faults);
     through = Math.max(through, copy.last);
     copies++;
   }
-  if (recorded > through) faults.add(through + 1, "copy-removed");
-  return { copies, copiedThrough: through };
+  if (Math.min(recorded, part?.last ?? Infinity) > through) faults.add(through + 1, "copy-removed");
+  return { copies, copiedThrough: part ? Math.max(through, recorded) : through };
 }
 
 async function compareCopy(
@@ -173,10 +218,16 @@ async function compareCopy(
     const differing = inCatalog.find(({ seq, hash }) => inCopy.get(seq)?.hash !== hash);
     return faults.add(differing?.seq ?? copy.first, "copy-edited", copy);
   }
+  // Read after the rows, so that entries which were dropped meanwhile cannot seem to be removed.
+  const index = await readCopyIndex(sql, copy);
+  if (index && !isDeepStrictEqual(index, indexOfEntries([...inCopy.values()])))
+    faults.add(copy.first, "misindexed", copy);
   const hashes = new Map(inCatalog.map(({ seq, hash }) => [seq, hash]));
-  const end = (await readEntries(sql, copy.last, 1))[0]?.seq ?? inCatalog.at(-1)?.seq ?? 0;
-  for (const { seq, hash } of inCopy.values()) {
-    if (hashes.get(seq) !== hash) faults.add(seq, hashes.has(seq) ? "rewritten" : seq > end ? "cut" : "removed");
+  const end = (await readChainHead(sql)).seq;
+  for (const entry of inCopy.values()) {
+    const { seq, hash } = entry;
+    if (hashes.get(seq) === hash || (index && !hashes.has(seq) && isRoutine(entry))) continue;
+    faults.add(seq, hashes.has(seq) ? "rewritten" : seq > end ? "cut" : "removed");
   }
 }
 

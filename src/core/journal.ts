@@ -7,6 +7,7 @@ import { appendJournal } from "../catalog/journal.js";
 import {
   backlogAge,
   hasNote,
+  isNoteShared,
   JOURNAL_PAGE,
   nextJournalCopy,
   readChainHead,
@@ -21,6 +22,7 @@ import {
 import { SECOND } from "../settings/units.js";
 import { readMarker } from "../store/layout.js";
 import type { Context, JournalCopying } from "./context.js";
+import { dropOldEntries } from "./drop-entries.js";
 import { requireCatalog } from "./init.js";
 import { noteKey, requireJournalKey, withJournalCopyLock, writeJournalCopy, writeNote } from "./journal-objects.js";
 import { recordServerIfChanged, requireOwnership, requireOwnMarker } from "./ownership.js";
@@ -33,12 +35,14 @@ const LONGEST_RETRY = 15 * SECOND;
 const WAIT_AT_EXIT = 5 * SECOND;
 /** A rebuild may hold the journal's lock for hours. */
 const LOCK_TIMEOUT = 2 * SECOND;
+/** How long each round of copying may then spend on dropping old entries. */
+const DROP_TIME = SECOND;
 const copiersWithBacklog = new Set<JournalCopier>();
 const MAX_REASON_LENGTH = 2000;
 
 /** Chains every entry that has been committed. It needs no store. Sealers queue behind one another, a page at a time. */
 export async function sealJournal({ db }: Context, lockTimeout = 0): Promise<void> {
-  while ((await db.transaction(sealPage, { lockTimeout })) === JOURNAL_PAGE);
+  while ((await db.transaction(sealPage, { lockTimeout })) >= JOURNAL_PAGE);
 }
 
 /**
@@ -76,19 +80,22 @@ export async function copyJournal(context: Context, lockTimeout = 0): Promise<vo
 async function syncNotes(context: Context, requireKey: () => Promise<void>): Promise<void> {
   for (let after: string | undefined = "0"; after; ) {
     const notes = await readUnsyncedNotes(context.db, after);
+    const writes = new Map<string, Promise<void>>();
     if (notes.some(({ note }) => note !== null)) await requireKey();
-    await pLimit(NOTES_AT_ONCE).map(notes, (note) => syncNote(context, note));
+    await pLimit(NOTES_AT_ONCE).map(notes, (note) => syncNote(context, note, writes));
     after = notes.at(-1)?.id;
   }
 }
 
-/** Writes a note to the store, or removes it from there if it has been erased. */
-async function syncNote(context: Context, entry: UnsyncedNote): Promise<void> {
+/** Writes a note to the store, or removes it from there if it has been erased. `writes` are those begun, by key. */
+async function syncNote(context: Context, entry: UnsyncedNote, writes: Map<string, Promise<void>>): Promise<void> {
   const { db, log } = context;
   const key = noteKey(entry);
   if (entry.note !== null) {
+    const write = writes.get(key) ?? writeNote(context, entry);
+    writes.set(key, write);
     // An erasure may remove the note before it is read back. The write then fails, which is no fault if the note is gone.
-    const failure = await writeNote(context, entry).then(
+    const failure = await write.then(
       () => null,
       (error: unknown) => ({ error }),
     );
@@ -96,7 +103,7 @@ async function syncNote(context: Context, entry: UnsyncedNote): Promise<void> {
     if (!failure && (await recordStoredNote(db, entry.id))) return;
   }
   try {
-    await (await context.store()).remove(key);
+    if (!(await isNoteShared(db, entry))) await (await context.store()).remove(key);
     await recordRemovedNote(db, entry.id);
   } catch (error) {
     // A locked bucket refuses, and that must not keep the chain from being copied.
@@ -124,6 +131,8 @@ export class JournalCopier implements JournalCopying {
   private timer: NodeJS.Timeout | undefined;
   private running: Promise<void> | undefined;
   private finishing = Promise.resolve();
+  private dropping: AbortController | undefined;
+  private droppedThrough = 0;
 
   constructor(
     private readonly context: () => Context,
@@ -149,6 +158,7 @@ export class JournalCopier implements JournalCopying {
     this.finishing = this.finishing.then(async () => {
       clearTimeout(this.timer);
       this.timer = undefined;
+      this.dropping?.abort();
       if (!this.due && !this.running) return;
       this.due = false;
       await this.copyRemaining().catch((error: unknown) => this.warn(error));
@@ -188,6 +198,7 @@ export class JournalCopier implements JournalCopying {
       if (age !== null) {
         await upgradeAndSeal(context);
         await publishJournal(context, LOCK_TIMEOUT);
+        this.startDropping();
       }
       [this.failures, this.lastCopyError] = [0, undefined];
       return this.delay;
@@ -196,6 +207,18 @@ export class JournalCopier implements JournalCopying {
       if (!this.closed) this.warn(error);
       return waitAfter(++this.failures, { first: this.delay, longest: LONGEST_RETRY });
     }
+  }
+
+  /** Copying does not wait for this, and neither does a process that ends: the next round or sweep carries on. */
+  private startDropping(): void {
+    if (this.dropping || this.closed) return;
+    this.dropping = new AbortController();
+    const { signal } = this.dropping;
+    const timer = setTimeout(() => this.dropping?.abort(), DROP_TIME).unref();
+    void dropOldEntries(this.context(), { signal, after: this.droppedThrough }).then((reached) => {
+      clearTimeout(timer);
+      [this.dropping, this.droppedThrough] = [undefined, reached];
+    });
   }
 
   /** A failure here must not stop the copying. It is logged once, until it changes or ends. */

@@ -1,5 +1,6 @@
 // The steps of a rebuild that bring holds, erasures and changes of retention back into the catalog.
 import pLimit from "p-limit";
+import { groupBy } from "../base/collections.js";
 import { toProblem } from "../base/errors.js";
 import { dropArchives, readArchives } from "../catalog/archives.js";
 import {
@@ -12,6 +13,7 @@ import {
   writeStoredReceipt,
 } from "../catalog/erasures.js";
 import { adoptHolds } from "../catalog/holds.js";
+import type { SealedEntry } from "../catalog/journal-chain.js";
 import { lockThread, lockThreads } from "../catalog/locks.js";
 import { dropThreadFromCatalog, readThreads } from "../catalog/threads.js";
 import { readErasureObject, type StoredTombstone } from "../compliance/erase-objects.js";
@@ -31,11 +33,12 @@ import {
 import {
   archivesUnderPrefix,
   dropFinishedErasureRequests,
-  expiredAsJournalled,
   extendAsJournalled,
+  readRecordedObjects,
   releaseAsJournalled,
 } from "./catalog-queries.js";
 import { setAside } from "./fork.js";
+import { ownEntryPages } from "./recover-journal.js";
 import { addProblem, type Rebuild } from "./report.js";
 
 const READS_AT_ONCE = 16;
@@ -54,13 +57,13 @@ export async function adoptHoldsAndErasures(rebuild: Rebuild): Promise<void> {
   rebuild.knowsHolds = report.failed === failedBefore;
   await releaseAsJournalled(db);
   await (rebuild.state.fork ? setAsideErasures(rebuild, rebuild.state.fork) : adoptErasures(rebuild));
-  await dropExpired(db);
+  await dropExpired(rebuild);
 }
 
 /** Applies the journal's expiries and extensions to the archives just adopted, whose headers know of neither. */
-export async function applyJournalledRetention({ context }: Rebuild): Promise<void> {
-  await dropExpired(context.db);
-  await extendAsJournalled(context.db);
+export async function applyJournalledRetention(rebuild: Rebuild): Promise<void> {
+  await dropExpired(rebuild);
+  await extendAsJournalled(rebuild.context.db);
 }
 
 /**
@@ -151,11 +154,18 @@ async function forEachObject(
 }
 
 /** An old backup's catalog still lists archives that have expired since, and they would pass for lost. */
-async function dropExpired(db: Database): Promise<void> {
-  for (let page = await expiredAsJournalled(db); page[0]; page = await expiredAsJournalled(db)) {
-    const { schema } = page[0];
+async function dropExpired(rebuild: Rebuild): Promise<void> {
+  for await (const entries of ownEntryPages(rebuild, "expire")) await dropArchivesOf(rebuild.context.db, entries);
+}
+
+async function dropArchivesOf(db: Database, entries: SealedEntry[]): Promise<void> {
+  const recorded = await readRecordedObjects(
+    db,
+    entries.map(({ details }) => String(details.key)),
+  );
+  for (const [schema, page] of groupBy(recorded.values(), (archive) => archive.schema)) {
     const keys = new Set(page.map(({ key }) => key));
-    const threadIds = [...new Set(page.filter((archive) => archive.schema === schema).map(({ threadId }) => threadId))];
+    const threadIds = [...new Set(page.map(({ threadId }) => threadId))];
     await db.transaction(async (tx) => {
       await lockThreads(tx, schema, threadIds);
       const recordOf = await readThreads(tx, schema, threadIds);

@@ -2,33 +2,58 @@
 import pLimit from "p-limit";
 import { KeyError, NotReadyError, toProblem, UsageError } from "../base/errors.js";
 import { writeRebuildState } from "../catalog/control.js";
-import { type Author, appendJournal, NOTE_IS_MISSING, NOTE_LOST, NOTES_ERASED } from "../catalog/journal.js";
+import {
+  clearCopyIndex,
+  droppedCopyPages,
+  dropRoutineEntries,
+  isRoutine,
+  readCopyIndex,
+} from "../catalog/dropped-entries.js";
+import {
+  type Author,
+  appendJournal,
+  BATCHED_ACTIONS,
+  NOTE_IS_MISSING,
+  NOTE_LOST,
+  NOTES_ERASED,
+} from "../catalog/journal.js";
 import {
   type ChainedEntry,
+  type ChainHead,
   CONTENT_COLUMNS,
   canonicalJson,
+  contentsOfRow,
   EMPTY_CHAIN,
   type EntryContent,
+  type EntryRange,
   entryContentOf,
   entryHashOf,
+  findEntryPage,
   JOURNAL_PAGE,
   type JournalCopy,
+  knowsJournalCopy,
+  ROW_IN_RANGE,
+  type RowContent,
   readChainHead,
-  readEntries,
   readEntryRange,
   recordStoredJournalCopy,
+  type SealedEntry,
   sealPage,
+  WHOLE_CHAIN,
   writeChainPositions,
 } from "../catalog/journal-chain.js";
 import { takeJournalLock } from "../catalog/locks.js";
 import type { Context } from "../core/context.js";
+import { ENTRIES_KEPT } from "../core/drop-entries.js";
 import {
+  type JournalCopyContent,
   journalCopyKey,
   listJournalCopies,
   readJournalCopies,
   readJournalCopy,
   readNote,
 } from "../core/journal-objects.js";
+import { pagesOf, readJournal } from "../core/read-journal.js";
 import type { Sql } from "../db/database.js";
 import { newForkId } from "../store/layout.js";
 import { isOwnEntry, newestFork } from "./catalog-queries.js";
@@ -44,6 +69,15 @@ interface RecoveredEntries {
   pauses: RecoveredPauses;
 }
 
+/** The copies that had entries dropped from the table, and that the store has lost. */
+interface LostCopies {
+  copies: JournalCopy[];
+  /** How many of their entries nobody has. */
+  entries: number;
+}
+
+/** A caller may lock the threads of a page in one transaction. */
+const OWN_ENTRIES_A_PAGE = 200;
 const NOTES_AT_ONCE = 16;
 const WHILE_DOWNLOADING = { lockTimeout: 0, statementTimeout: 0, idleTimeout: 3_600_000 };
 
@@ -80,6 +114,20 @@ export async function recoverJournal(rebuild: Rebuild): Promise<void> {
   addProblem(report, { code: "damaged", exitCode: 5, retryable: false, message });
 }
 
+/** The entries with that action which this database is to act on, for an action whose entries leave the table. */
+export async function* ownEntryPages({ context, report }: Rebuild, action: string): AsyncGenerator<SealedEntry[]> {
+  // A journal that could not be read, and each copy that is lost, is among the rebuild's problems already.
+  const entries = readJournal(context, { actions: [action] }, { tableOnly: !report.journal, onLost() {} });
+  for await (const page of pagesOf(entries, OWN_ENTRIES_A_PAGE)) {
+    const own = await context.db.query<{ seq: number }>(
+      `select seq::float8 from unnest($1::bigint[]) e(seq) where ${isOwnEntry("e")}`,
+      [page.map(({ seq }) => seq)],
+    );
+    const seqs = new Set(own.map(({ seq }) => seq));
+    yield page.filter(({ seq }) => seqs.has(seq));
+  }
+}
+
 /**
  * Journals the fork, if there is one. A recovered `take over` entry proves one: whoever had to take the store over was
  * another database, even if this one has been through a crash since.
@@ -111,11 +159,16 @@ function mergeJournals(
     const lastCopy = copies.at(-1);
     const end = lastCopy ? { seq: lastCopy.last, hash: lastCopy.lastHash } : EMPTY_CHAIN;
 
-    const resealed = await unsealConflicts(context, tx, copies);
+    const lost = await takeBackDroppedEntries(context, tx, copies);
+    const resealed = await unsealConflicts(context, tx, copies, lost);
+    const recopied = await recordStoredCopies(tx, copies, lost);
     let recovered = 0;
+    let inStoreAlone = 0;
     const entries: RecoveredEntries = { span: null, takenOver: false, pauses: new RecoveredPauses() };
-    for await (const { copy, entries: copied } of readJournalCopies(context, copiesWithMissingEntries(tx, copies))) {
-      for (const entry of await insertMissingEntries(context, tx, copy, copied)) {
+    for await (const { copy, ...content } of readJournalCopies(context, copiesWithMissingEntries(tx, copies))) {
+      const { added, dropped } = await recoverCopy(context, tx, copy, content, end);
+      inStoreAlone += dropped;
+      for (const entry of added) {
         const { seq, action } = entry;
         entries.pauses.read(entry);
         recovered++;
@@ -124,16 +177,18 @@ function mergeJournals(
       }
     }
     await onRecovered(tx, entries);
-    const present = await countRange(tx, { first: 1, last: end.seq });
+    const last = Math.max(end.seq, (await readChainHead(tx)).seq);
+    const gaps = last - inStoreAlone - (await countRange(tx, { first: 1, last }));
+    // Entries that were lost from a history which the store's has replaced leave no gap.
+    const missing = Math.max(gaps, lost.entries);
     await eraseNotesAgain(tx);
     const lostNotes = await recordLostNotes(tx, context.author);
-    const recopied = await recordStoredCopies(tx, copies);
 
-    const details = { recovered, resealed, missing: end.seq - present, lostNotes, recopied, strayCopies };
+    const details = { recovered, resealed, missing, lostNotes, recopied, strayCopies };
     if (Object.values(details).some((count) => count > 0)) {
       await appendJournal(tx, context.author, [{ action: "journal-recovered", details }]);
     }
-    while ((await sealPage(tx, end)) === JOURNAL_PAGE);
+    while ((await sealPage(tx, end)) >= JOURNAL_PAGE);
     return details;
   }, WHILE_DOWNLOADING);
 }
@@ -160,10 +215,31 @@ async function longestHistory(context: Context): Promise<{ copies: JournalCopy[]
 }
 
 /**
+ * Puts dropped entries back into the table wherever their copy is not an intact part of the store's history, as far as
+ * they can still be read. The rest of the merge then treats them as any that only this database has.
+ */
+async function takeBackDroppedEntries(context: Context, tx: Sql, history: JournalCopy[]): Promise<LostCopies> {
+  const inHistory = new Set(history.map(journalCopyKey));
+  const lost: LostCopies = { copies: [], entries: 0 };
+  for await (const page of droppedCopyPages(tx, WHOLE_CHAIN)) {
+    for await (const { copy, entries, intact } of readJournalCopies(context, page)) {
+      if (intact && inHistory.has(journalCopyKey(copy))) continue;
+      for (const { seq } of await readEntryRange(tx, copy)) entries.delete(seq);
+      await insertSealed(tx, [...entries.values()].filter(isRoutine));
+      await clearCopyIndex(tx, copy);
+      if (intact) continue;
+      lost.copies.push(copy);
+      lost.entries += sizeOf(copy) - (await countRange(tx, copy));
+    }
+  }
+  return lost;
+}
+
+/**
  * Unseals each entry that has a number which the store gives to another, and those that follow such an entry past the
  * last copy.
  */
-async function unsealConflicts(context: Context, tx: Sql, copies: JournalCopy[]): Promise<number> {
+async function unsealConflicts(context: Context, tx: Sql, copies: JournalCopy[], lost: LostCopies): Promise<number> {
   const head = await readChainHead(tx);
   let unsealed = 0;
   const overlapping = copies.filter(({ first }) => first <= head.seq);
@@ -178,30 +254,54 @@ async function unsealConflicts(context: Context, tx: Sql, copies: JournalCopy[])
     if (intact && seqs.length > 0) unsealed += await unseal(tx, seqs);
   }
   const lastCopy = copies.at(-1);
-  const [next] = lastCopy ? await readEntries(tx, lastCopy.last, 1) : [];
-  if (lastCopy && next && next.prev !== lastCopy.lastHash) unsealed += await unseal(tx, [], lastCopy.last);
+  if (!lastCopy) return unsealed;
+  // A store that went back in time ends at a copy of this catalog's. Sealing the rest again would hide what was lost.
+  const followedByLoss = lost.copies.some(({ first }) => first === lastCopy.last + 1);
+  if (followedByLoss && (await knowsJournalCopy(tx, lastCopy))) return unsealed;
+  const beyond = { ...WHOLE_CHAIN, first: lastCopy.last + 1 };
+  const next = (await findEntryPage(tx, {}, beyond, { pageSize: 1 })).entries.find(({ seq }) => seq >= beyond.first);
+  if (next && next.prev !== lastCopy.lastHash) unsealed += await unseal(tx, [], lastCopy.last);
   return unsealed;
 }
 
 /** The copies that have entries which the database lacks. */
 async function* copiesWithMissingEntries(tx: Sql, copies: JournalCopy[]): AsyncGenerator<JournalCopy> {
-  for (const copy of copies) if ((await countRange(tx, copy)) <= copy.last - copy.first) yield copy;
+  for (const copy of copies) if ((await countRange(tx, copy)) < sizeOf(copy)) yield copy;
 }
 
-/** Returns those of the copy's entries that were new to the database. */
-async function insertMissingEntries(
+function sizeOf({ first, last }: EntryRange): number {
+  return last - first + 1;
+}
+
+/**
+ * Returns those of the copy's entries that were new to the database, and how many of all are left to the store. Routine
+ * entries of an old copy are not brought into the table, which would grow by the whole history.
+ */
+async function recoverCopy(
   context: Context,
   tx: Sql,
   copy: JournalCopy,
-  copied: Map<number, ChainedEntry>,
-): Promise<(ChainedEntry & { note?: string })[]> {
-  for (const { seq } of await readEntryRange(tx, copy)) copied.delete(seq);
-  const absent = await sealOwnEntries(tx, [...copied.values()]);
-  const noted = await pLimit(NOTES_AT_ONCE).map(absent, async (entry) =>
+  { entries, intact }: JournalCopyContent,
+  end: ChainHead,
+): Promise<{ added: (ChainedEntry & { note?: string })[]; dropped: number }> {
+  const all = [...entries.values()];
+  const wasDropped = (await readCopyIndex(tx, copy)) !== undefined;
+  const present = new Set((await readEntryRange(tx, copy)).map(({ seq }) => seq));
+  const lacking = all.filter((entry) => !present.has(entry.seq) && !(wasDropped && isRoutine(entry)));
+  const added = await pLimit(NOTES_AT_ONCE).map(await sealOwnEntries(tx, lacking), async (entry) =>
     entry.noteHash ? { ...entry, ...(await readNote(context, entry)) } : entry,
   );
-  await insertSealed(tx, noted);
-  return noted;
+  if (!intact || (!wasDropped && copy.last > end.seq - ENTRIES_KEPT)) {
+    await insertSealed(tx, added);
+    return { added, dropped: 0 };
+  }
+  // Whether a restore or an expiry may leave depends on the thread's other entries, so the table decides that.
+  await insertSealed(
+    tx,
+    added.filter((entry) => !(isRoutine(entry) && BATCHED_ACTIONS.has(entry.action))),
+  );
+  await dropRoutineEntries(tx, copy, all);
+  return { added, dropped: all.length - (await countRange(tx, copy)) };
 }
 
 // The SQL below runs in the transaction of `mergeJournals`, which holds the journal's lock.
@@ -220,17 +320,19 @@ async function unseal(tx: Sql, seqs: number[], beyond: number | null = null): Pr
   await tx.query("alter table coldthread.journal disable trigger append_only");
   const [moved] = await tx.query<{ count: number }>(
     `with moved as (update coldthread.journal set seq = null, prev = null, hash = null
-        where seq = any($1) or seq > $2 returning 1)
-      select count(*)::int from moved`,
+        where seq = any($1) or seq > $2
+          or entries > 1 and exists (select from unnest($1::bigint[]) taken where taken between seq - entries + 1 and seq)
+        returning entries)
+      select sum(entries)::int as count from moved`,
     [seqs, beyond],
   );
   await tx.query("alter table coldthread.journal enable trigger append_only");
   return moved?.count ?? 0;
 }
 
-async function countRange(tx: Sql, { first, last }: { first: number; last: number }): Promise<number> {
+async function countRange(tx: Sql, { first, last }: EntryRange): Promise<number> {
   const [row] = await tx.query<{ count: number }>(
-    "select count(*)::int from coldthread.journal where seq between $1 and $2",
+    `select sum(least(seq, $2) - greatest(seq - entries, $1 - 1))::float8 as count from coldthread.journal where ${ROW_IN_RANGE}`,
     [first, last],
   );
   return row?.count ?? 0;
@@ -240,21 +342,28 @@ async function countRange(tx: Sql, { first, last }: { first: number; last: numbe
  * Seals, as the store has them, the entries that a backup caught unsealed. Returns the entries that the database lacks.
  */
 async function sealOwnEntries(tx: Sql, copied: ChainedEntry[]): Promise<ChainedEntry[]> {
-  const rows = await tx.query<EntryContent & { id: string }>(
+  const rows = await tx.query<RowContent & { id: string }>(
     `select id, ${CONTENT_COLUMNS} from coldthread.journal where seq is null and at = any($1::timestamptz[])`,
     [copied.map(({ at }) => at)],
   );
   if (rows.length === 0) return copied;
-  const own = new Map(rows.map((row) => [canonicalJson(entryContentOf(row)), row.id]));
+  const textOf = (entry: EntryContent | undefined): string => canonicalJson(entry ? entryContentOf(entry) : null);
+  const own = new Map(rows.map((row) => [textOf(contentsOfRow(row)[0]), row]));
   const places: Parameters<typeof writeChainPositions>[1] = [];
-  const others = copied.filter((entry) => {
-    const content = canonicalJson(entryContentOf(entry));
-    const id = own.get(content);
-    if (id) places.push({ id, seq: entry.seq, prev: entry.prev, hash: entry.hash });
-    return !own.delete(content);
-  });
+  const placed = new Set<ChainedEntry>();
+  for (const [at, entry] of copied.entries()) {
+    const row = placed.has(entry) ? undefined : own.get(textOf(entry));
+    if (!row) continue;
+    const contents = contentsOfRow(row);
+    const same = copied.slice(at, at + contents.length);
+    const last = same.at(-1) ?? entry;
+    if (!contents.every((content, index) => textOf(content) === textOf(same[index]))) continue;
+    places.push({ id: row.id, seq: last.seq, prev: entry.prev, hash: last.hash });
+    own.delete(textOf(entry));
+    for (const each of same) placed.add(each);
+  }
   await writeChainPositions(tx, places);
-  return others;
+  return copied.filter((entry) => !placed.has(entry));
 }
 
 async function insertSealed(tx: Sql, entries: (ChainedEntry & { note?: string; noteSalt?: string })[]): Promise<void> {
@@ -297,15 +406,20 @@ async function recordLostNotes(tx: Sql, author: Author): Promise<number> {
   return lost?.count ?? 0;
 }
 
-/** A copy that the store has lost stays on record, to be written again, if the journal still ends it the same way. */
-async function recordStoredCopies(tx: Sql, stored: JournalCopy[]): Promise<number> {
+/**
+ * A copy that the store has lost stays on record, to be written again, if the journal still ends it the same way.
+ * So does one that had entries dropped, if the journal goes on after it: the store must get those that are left.
+ */
+async function recordStoredCopies(tx: Sql, stored: JournalCopy[], lost: LostCopies): Promise<number> {
   await tx.query("update coldthread.journal_copies set stored = false");
   for (const copy of stored) await recordStoredJournalCopy(tx, copy);
   await tx.query(
     `delete from coldthread.journal_copies lost where not stored
       and (not exists (select from coldthread.journal where seq = lost.last_seq and hash = lost.last_hash)
+          and not (first_seq = any($1) and exists (select from coldthread.journal where seq > lost.last_seq))
         or lost.first_seq <= (select last_seq from coldthread.journal_copies
           where stored and first_seq <= lost.last_seq order by first_seq desc limit 1))`,
+    [lost.copies.map(({ first }) => first)],
   );
   const [due] = await tx.query<{ count: number }>(
     "select count(*)::int from coldthread.journal_copies where not stored",

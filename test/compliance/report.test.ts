@@ -41,14 +41,14 @@ test("a report tells what was done in its period, and what stands now", async ()
   expect(renderReport(whole, null)).not.toMatch(/<script|erased-id/);
 
   await appendEntries(context, Array(600).fill({ action: "search" }));
-  await forgeActor(db, 2);
+  await forgeActor(db, 1);
   const cwd = temporaryFolder();
   const result = await runCli(["report", "--html", "r.html", "--csv", "r.csv", "--json"], envOf(context), { cwd });
   expect(result.code).toBe(5);
-  expect(result.json()).toMatchObject({ archived: 4, journal: { firstBadEntry: 2 } });
+  expect(result.json()).toMatchObject({ archived: 4, journal: { firstBadEntry: 1 } });
   expect(readFileSync(join(cwd, "r.html"), "utf8")).toMatch(/journal is damaged[\s\S]*first 500 of 602 lines/);
   const rows = parse(readFileSync(join(cwd, "r.csv")), { bom: true, columns: true });
-  expect(rows[0]).toMatchObject({ action: "journal damaged", details: "Journal entry 2 was edited" });
+  expect(rows[0]).toMatchObject({ action: "journal damaged", details: "Journal entry 1 was edited" });
   const [, attached] = /href="data:text\/csv[^,]*,([^"]*)"/.exec(readFileSync(join(cwd, "r.html"), "utf8"));
   expect(Buffer.from(attached, "base64").toString()).toBe(readFileSync(join(cwd, "r.csv"), "utf8"));
   const read = rows.filter(({ section }) => section === "read");

@@ -3,7 +3,7 @@ import { archiveBatch } from "../../src/archive/archive-batch.js";
 import { recogniseServer, setMayLackThreads } from "../../src/catalog/control.js";
 import { recordIntents } from "../../src/catalog/intents.js";
 import { appendJournal, eraseNotes } from "../../src/catalog/journal.js";
-import { EMPTY_CHAIN, entryHashOf, readEntries } from "../../src/catalog/journal-chain.js";
+import { EMPTY_CHAIN, entryHashOf, readEntryRange, WHOLE_CHAIN } from "../../src/catalog/journal-chain.js";
 import { takeJournalLock } from "../../src/catalog/locks.js";
 import { rulesOf } from "../../src/core/decide-threads.js";
 import { COPY_DELAY } from "../../src/core/journal.js";
@@ -29,6 +29,7 @@ export { freePort, LOOPBACK } from "../../src/cli/demo/throwaway-server.js";
 export { journalPage } from "../../src/compliance/list-journal.js";
 export { renderReport } from "../../src/compliance/report-files.js";
 export { hashPublicKey } from "../../src/compliance/signing-keys.js";
+export { dropOldEntries, ENTRIES_KEPT } from "../../src/core/drop-entries.js";
 export { removeAbandonedUploads } from "../../src/core/finish-uploads.js";
 export { copyJournal, sealJournal } from "../../src/core/journal.js";
 export { readVerified } from "../../src/core/read-archive.js";
@@ -130,7 +131,7 @@ export function whileJournalLocked({ db }: Context, work: () => Promise<unknown>
 /** The journal as a forger would chain it again: each entry's present `seq`, with its new place and hashes. */
 export async function rechained({ db }: Context) {
   let hash = EMPTY_CHAIN.hash;
-  return (await readEntries(db, 0)).map((entry, at) => {
+  return (await readEntryRange(db, WHOLE_CHAIN)).map((entry, at) => {
     const place = { seq: at + 1, prev: hash };
     hash = entryHashOf({ ...entry, ...place });
     return { was: entry.seq, ...place, hash };

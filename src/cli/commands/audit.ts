@@ -224,11 +224,11 @@ export function addReport(program: Command): void {
 }
 
 async function describeReport(report: Report, { html, csv }: ReportFlags): Promise<string[]> {
-  const { describePeriod, formatTotals } = await import("../../compliance/report.js");
+  const { describePeriod, describeSoundJournal, formatTotals } = await import("../../compliance/report.js");
   const files = [html, csv].flatMap((file) => (file ? quoted(file) : []));
   return [
     describePeriod(report),
-    describeJournalInReport(report),
+    report.journal.sound ? describeSoundJournal(report) : describeUnsoundJournal(report),
     ...formatTotals(report).map(([label, count]) => formatRow([count, label], [-9])),
     files.length > 0
       ? `Wrote ${files.join(" and ")}.`
@@ -236,8 +236,7 @@ async function describeReport(report: Report, { html, csv }: ReportFlags): Promi
   ];
 }
 
-function describeJournalInReport({ journal }: Report): string {
-  if (journal.sound) return "The journal is sound.";
+function describeUnsoundJournal({ journal }: Report): string {
   if (journal.faults.length > 0) return "The journal is damaged, so these figures may be wrong.";
   return "The journal is not fully checked, so these figures may be incomplete.";
 }
