@@ -30,6 +30,7 @@ export async function usesStore(sql: Sql): Promise<boolean> {
   const tests = ["archives", "intents", "holds", "tombstones"].map(
     (table) => `exists (select from coldthread.${table})`,
   );
+  tests.push("exists (select from coldthread.journal_copies where terms is not null)");
   return (await sql.query(`select where ${tests.join(" or ")}`)).length > 0;
 }
 

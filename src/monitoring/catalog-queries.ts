@@ -21,7 +21,7 @@ export async function readHealthFigures(sql: Sql): Promise<HealthFigures> {
         exists (select from coldthread.pauses) as paused, rebuilding or rebuild is not null as rebuilding,
         (select count(*)::int from coldthread.archives where damage is not null) as damaged,
         (select date_part('epoch', min(${LAST_LOOK})) from coldthread.archives) as "oldestCheckAt",
-        (select count(*)::int from coldthread.journal where seq is null) as "unsealedEntries", erasures.*
+        (select coalesce(sum(entries), 0)::int from coldthread.journal where seq is null) as "unsealedEntries", erasures.*
       from coldthread.control, (select -- A request may be waiting for the long-term store alone.
           greatest(count(*), (select count(*) from coldthread.receipts where pending_id is not null))::int as "pendingErasures",
           date_part('epoch', min(at)) as "oldestErasureAt"

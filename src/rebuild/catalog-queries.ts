@@ -49,15 +49,6 @@ export async function extendAsJournalled(sql: Sql): Promise<void> {
   );
 }
 
-/** Up to 200 of the archives that the journal says have expired, and that the catalog still has. */
-export function expiredAsJournalled(sql: Sql): Promise<ArchiveRecord[]> {
-  return sql.query<ArchiveRecord>(
-    `select ${ARCHIVE_FIELDS} from coldthread.archives a
-      where key in (select details->>'key' from coldthread.journal e where action = 'expire' and ${isOwnEntry("e")})
-      limit 200`,
-  );
-}
-
 /** Of these keys, those of forgotten archives that someone has since asked to restore in their own place. */
 export async function restoredSinceForgotten(sql: Sql, keys: string[]): Promise<Set<string>> {
   const own = `from coldthread.journal e

@@ -12,6 +12,7 @@ import { eraseLateWrites, findLateWrittenThreads } from "../compliance/erase-lat
 import { publishHolds, refreshHolds } from "../compliance/held-threads.js";
 import type { Context } from "../core/context.js";
 import { type ArchiveRules, recordPolicy, requireEncryptionAndLock } from "../core/decide-threads.js";
+import { dropOldEntries } from "../core/drop-entries.js";
 import { locateIds, type ScanScope, sweptSchemas, threadIdPages } from "../core/find-threads.js";
 import { removeAbandonedUploads, setPendingLocks } from "../core/finish-uploads.js";
 import { claimStore, requireCatalog } from "../core/init.js";
@@ -130,6 +131,7 @@ export async function runSweep(
     stopForError(report, error);
   }
   await publishJournal(context).catch((error: unknown) => stopForError(report, error));
+  if (!report.error) await dropOldEntries(context, { signal: options.signal });
   if (report.error) report.stopped = "error";
   report.seconds = Math.round(performance.now() - started) / 1000;
   return report;

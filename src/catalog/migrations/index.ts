@@ -10,6 +10,7 @@ import { addresses } from "./009-addresses.js";
 import { throttle } from "./010-throttle.js";
 import { pauses } from "./011-pauses.js";
 import { jobs } from "./012-jobs.js";
+import { journalInStore } from "./013-journal-in-store.js";
 
 /** Migration N is entry N - 1. Add to the end; never change one that has been released. */
 export const MIGRATIONS: readonly string[] = [
@@ -25,4 +26,5 @@ export const MIGRATIONS: readonly string[] = [
   throttle,
   pauses,
   jobs,
+  journalInStore,
 ];
