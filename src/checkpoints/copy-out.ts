@@ -2,7 +2,7 @@
 
 import { createHash } from "node:crypto";
 import { ColdthreadError } from "../base/errors.js";
-import { CopyMessages, type CopyRow, fieldOf, splitRows } from "../db/copy.js";
+import { type CopyRow, fieldOf } from "../db/copy.js";
 import type { Transaction } from "../db/database.js";
 import { identifier, identifiers, type Sql } from "../db/database.js";
 import {
@@ -30,9 +30,7 @@ export async function* streamThread(
   partsAbove?: number,
 ): AsyncGenerator<TableRows> {
   for (const table of TABLE_NAMES) {
-    const messages = partsAbove === undefined ? undefined : new CopyMessages(partsAbove);
-    const file = tx.copyOut(selectRows(layout, table, [threadId]), messages);
-    for await (const rows of splitRows(file, messages)) yield { table, rows };
+    for await (const rows of tx.copyOut(selectRows(layout, table, [threadId]), partsAbove)) yield { table, rows };
   }
 }
 
@@ -45,17 +43,13 @@ export async function bufferThreads(
 ): Promise<Map<string, TableRows[]>> {
   const threads = new Map<string, TableRows[]>();
   let bytes = 0;
-  async function* limited(file: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
-    for await (const chunk of file) {
-      bytes += chunk.length;
-      if (bytes > maxBytes) throw new ColdthreadError("The batch is larger than its rows' sizes suggested");
-      yield chunk;
-    }
-  }
   for (const table of TABLE_NAMES) {
     const threadIdOf = threadIdReader(layout.tables[table]);
-    for await (const rows of splitRows(limited(tx.copyOut(selectRows(layout, table, threadIds))))) {
+    for await (const rows of tx.copyOut(selectRows(layout, table, threadIds), maxBytes)) {
       for (const row of rows) {
+        // Only a row that is itself over the limit comes in parts, so it is refused before it has all arrived.
+        bytes += row.bytes + (row.rest ?? 0);
+        if (bytes > maxBytes) throw new ColdthreadError("The batch is larger than its rows' sizes suggested");
         const threadId = threadIdOf(row);
         const tables = threads.get(threadId) ?? [];
         const last = tables.at(-1);

@@ -102,15 +102,11 @@ export class CopyScanner {
   }
 }
 
-/**
- * The rows that each chunk completes. They are views of the chunks, which must not be written to again. Given the
- * file's `messages`, it passes a large row on in parts, as they arrive.
- */
-export async function* splitRows(file: AsyncIterable<Uint8Array>, messages?: CopyMessages): AsyncGenerator<CopyRow[]> {
+/** The rows that each chunk completes. They are views of the chunks, which must not be written to again. */
+export async function* splitRows(file: AsyncIterable<Uint8Array>): AsyncGenerator<CopyRow[]> {
   const scanner = new CopyScanner((why) => new ColdthreadError(`A COPY stream ${why}`, { hint: "Run it again." }));
   let headerLeft = COPY_HEADER.length;
   let row: CopyRow = { pieces: [], bytes: 0 };
-  let offset = 0;
   for await (const bytes of file) {
     const chunk = asBuffer(bytes);
     const rows: CopyRow[] = [];
@@ -127,12 +123,6 @@ export async function* splitRows(file: AsyncIterable<Uint8Array>, messages?: Cop
       row = { pieces: [], bytes: 0 };
     });
     if (start < chunk.length) extendTo(chunk.length);
-    offset += chunk.length;
-    const rest = messages?.restOfLargeRow(offset);
-    if (messages && rest && row.bytes > 0 && (row.rest === 0 || row.bytes + rest > messages.largeBytes)) {
-      rows.push({ ...row, rest });
-      row = { pieces: [], bytes: 0, rest: 0 };
-    }
     if (rows.length > 0) yield rows;
   }
   scanner.finish();
@@ -216,50 +206,4 @@ export function* joinCopyFiles(files: Buffer[][]): Generator<Buffer> {
     [pieces, bytes] = [[], 0];
   }
   yield Buffer.concat([...pieces, COPY_TRAILER]);
-}
-
-const COPY_DATA = "d".charCodeAt(0);
-/** A message begins with its type and its length, which counts the length's own four bytes. */
-const MESSAGE_HEADER_BYTES = 5;
-
-/**
- * Follows the messages in which Postgres sends a `COPY`. It sends one for each row, so a message's head tells where a
- * row will end before the row has arrived. The driver passes on only their content.
- */
-export class CopyMessages {
-  private readonly head = Buffer.alloc(MESSAGE_HEADER_BYTES);
-  private headBytes = 0;
-  private left = 0;
-  /** Offsets in the `COPY` file. */
-  private offset = 0;
-  private readonly large: { start: number; end: number }[] = [];
-
-  /** Only messages of more than `largeBytes` are remembered. */
-  constructor(readonly largeBytes: number) {}
-
-  /** Takes everything that the connection receives, from the start of a message on. */
-  add(chunk: Buffer): void {
-    for (let at = 0; at < chunk.length; ) {
-      if (this.left > 0) {
-        const passed = Math.min(this.left, chunk.length - at);
-        this.left -= passed;
-        at += passed;
-        continue;
-      }
-      this.head[this.headBytes++] = chunk[at++] as number;
-      if (this.headBytes < MESSAGE_HEADER_BYTES) continue;
-      this.headBytes = 0;
-      this.left = this.head.readUInt32BE(1) - 4;
-      if (this.head[0] !== COPY_DATA) continue;
-      if (this.left > this.largeBytes) this.large.push({ start: this.offset, end: this.offset + this.left });
-      this.offset += this.left;
-    }
-  }
-
-  /** How many bytes follow this offset of the file in its row, if that is a large one. Offsets may not go back. */
-  restOfLargeRow(offset: number): number | undefined {
-    while (this.large[0] && this.large[0].end <= offset) this.large.shift();
-    const [message] = this.large;
-    return message && message.start < offset ? message.end - offset : undefined;
-  }
 }

@@ -8,7 +8,8 @@ import QueryStream from "pg-query-stream";
 import type { Limits } from "../settings/settings.js";
 import { type Route, routeTo } from "./connection-settings.js";
 import { Connector, type DatabaseSettings } from "./connector.js";
-import type { CopyMessages } from "./copy.js";
+import type { CopyRow } from "./copy.js";
+import { CopyMessages, CopyReader } from "./copy-reader.js";
 import { explainPostgresError } from "./postgres-errors.js";
 
 /** Runs one statement and returns its rows. */
@@ -153,24 +154,10 @@ export class Transaction implements Sql {
     return this.read(() => this.client.query(new QueryStream(text, values, { batchSize: 1000 })));
   }
 
-  /** The result of a query as one binary `COPY` file, in chunks. `messages` sees each chunk before it is yielded. */
-  async *copyOut(select: string, messages?: CopyMessages): AsyncGenerator<Buffer> {
-    // A byte stream would copy its waiting chunks into one at each read.
-    const copy = copyStreams.to(`copy (${select}) to stdout (format binary)`, { objectMode: true });
-    let socket: Readable | undefined;
-    const follow = (chunk: Buffer): void => messages?.add(chunk);
-    const submit = copy.submit.bind(copy);
-    // Listen only after pg-copy-streams has taken the socket over from the driver: it expects to find no other
-    // listener.
-    copy.submit = (connection): void => {
-      submit(connection);
-      if (messages) socket = connection.stream.on("data", follow);
-    };
-    try {
-      yield* this.read<Buffer>(() => this.client.query(copy));
-    } finally {
-      socket?.off("data", follow);
-    }
+  /** A query's rows, as binary `COPY` sends them. A row of more than `partsAbove` bytes comes in parts. */
+  copyOut(select: string, partsAbove?: number): AsyncGenerator<CopyRow[]> {
+    const text = `copy (${select}) to stdout (format binary)`;
+    return this.read(() => this.client.query(new CopyReader(text, new CopyMessages(partsAbove))));
   }
 
   /** Loads one binary `COPY` file into `table (columns)`, and returns the number of rows. */

@@ -183,6 +183,8 @@ export async function readArchive(
     const manifest = contents.manifest();
     await checkManifest(tar, manifest);
     await readTarEnd(tar);
+    // Only a visitor of members may have kept a view of the content.
+    if (!visitor.member) tar.freeLastChunk();
     const { sourceBytes, rows } = contents;
     const { contentDigest } = manifest;
     return { header, summary: { storedBytes, sha256: storedHash.digest("hex"), sourceBytes, rows, contentDigest } };

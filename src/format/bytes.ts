@@ -58,6 +58,16 @@ export class ByteReader {
     for (let filled = 0; filled < bytes; ) filled += (await this.some(bytes - filled)).copy(whole, filled);
     return whole;
   }
+
+  /**
+   * Frees the last chunk now, if it is a large one, and so empties every view of it. Left to V8, each 64 MB of such
+   * chunks cost a full collection. Node 20 cannot do this.
+   */
+  freeLastChunk(): void {
+    const memory = this.chunk.buffer as ArrayBuffer & { transfer?(bytes: number): unknown };
+    // A smaller buffer may share its memory with others.
+    if (this.chunk.length > Buffer.poolSize) memory.transfer?.(0);
+  }
 }
 
 /** Makes the error for a broken rule. `why` is a clause that quotes nothing from the archive. */

@@ -1,5 +1,6 @@
 // Writes and reads the one zstd frame of an archive, in batches of bounded size, on either codec.
 
+import pLimit from "p-limit";
 import { ByteReader, damaged, unwritable } from "./bytes.js";
 import { MAX_WINDOW_LOG } from "./header.js";
 import {
@@ -18,6 +19,18 @@ export const defaultCodec: Codec = nativeCodec ?? wasmCodec;
 /** On a 20 KB archive, level 7 saves 7% for a tenth of a millisecond. */
 function levelFor(bytes: number): number {
   return bytes <= INLINE_BYTES ? 7 : 3;
+}
+
+/** As many as Node has threads for them. More would only wait, each with a copy of its content. */
+const oneShotSlots = pLimit(4);
+const idleScratch: Buffer[] = [];
+
+/**
+ * Content is gathered in reused buffers, since V8 answers every 64 MB of new buffers with a full collection. They are
+ * shared memory, so the WebAssembly thread reads them without a copy.
+ */
+function newScratch(): Buffer {
+  return Buffer.from(new SharedArrayBuffer(BATCH_BYTES));
 }
 
 /** Writes one zstd frame. One batch is compressed while the next is gathered. */
@@ -48,10 +61,7 @@ export class ZstdWriter {
   }
 
   async end(): Promise<void> {
-    if (!this.stream) {
-      const content = Buffer.concat(this.batch);
-      return this.sink(await this.codec.compress(content, levelFor(content.length)));
-    }
+    if (!this.stream) return this.sink(await this.compressWhole());
     await this.compressBatch(true);
     await this.emit(await this.running);
   }
@@ -60,23 +70,30 @@ export class ZstdWriter {
     this.stream?.close();
   }
 
-  /**
-   * Copies the batch into one reused buffer, since V8 answers every 64 MB of new buffers with a full collection. The
-   * buffer is shared memory, so the WebAssembly thread reads it without a copy.
-   */
-  private takeBatch(): Buffer {
-    this.scratch ??= Buffer.from(new SharedArrayBuffer(BATCH_BYTES));
+  private compressWhole(): Promise<Buffer> {
+    const level = levelFor(this.bytes);
+    if (this.bytes <= INLINE_BYTES) return this.codec.compress(Buffer.concat(this.batch), level);
+    return oneShotSlots(async () => {
+      const scratch = idleScratch.pop() ?? newScratch();
+      const frame = await this.codec.compress(this.takeBatch(scratch), level);
+      idleScratch.push(scratch);
+      return frame;
+    });
+  }
+
+  private takeBatch(scratch: Buffer): Buffer {
     let at = 0;
-    for (const piece of this.batch) at += piece.copy(this.scratch, at);
+    for (const piece of this.batch) at += piece.copy(scratch, at);
     this.batch = [];
     this.bytes = 0;
-    return this.scratch.subarray(0, at);
+    return scratch.subarray(0, at);
   }
 
   private async compressBatch(last: boolean): Promise<void> {
     const output = await this.running;
     this.stream ??= this.codec.compressor(this.sizeHint);
-    this.running = this.stream.push(this.takeBatch(), last);
+    this.scratch ??= newScratch();
+    this.running = this.stream.push(this.takeBatch(this.scratch), last);
     // A later await throws its error. This only keeps it from being unhandled if another error comes first.
     this.running.catch(() => {});
     await this.emit(output);

@@ -14,7 +14,8 @@ test("bytes are within a tenth of what binary COPY sends", async () => {
   let sent = 0;
   await db.transaction(async (tx) => {
     for (const table of TABLE_NAMES) {
-      for await (const chunk of tx.copyOut(`select * ${rowsOf(tables, table, ids)}`)) sent += chunk.length;
+      for await (const rows of tx.copyOut(`select * ${rowsOf(tables, table, ids)}`))
+        for (const row of rows) sent += row.bytes;
     }
   });
   const measured = [...(await measure(ids)).values()].reduce((sum, size) => sum + size.bytes, 0);
