@@ -2,6 +2,7 @@ import { type ChildProcess, spawn } from "node:child_process";
 import { randomUUID } from "node:crypto";
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
+import { fileURLToPath } from "node:url";
 import { TABLE_NAMES } from "../src/checkpoints/layout.js";
 import { startPostgres } from "../test/support/launch/postgres.js";
 import { s3Environment } from "../test/support/launch/s3-address.js";
@@ -41,6 +42,15 @@ export async function startRig(proseFile?: string) {
       return work(db, this.envFor(db)).finally(() => db.drop());
     },
 
+    /** A proxy that adds so many milliseconds to each request to the store, and the variable that leads to it. */
+    async delayedStore(delay: number) {
+      const script = fileURLToPath(new URL("delay-proxy.mjs", import.meta.url));
+      const args = [script, String(seaweedfs.address.port), String(delay)];
+      const proxy = spawn(process.execPath, args, { stdio: ["ignore", "pipe", "inherit"] });
+      const port = Number(await once(proxy.stdout, "data"));
+      return { env: { AWS_ENDPOINT_URL: `http://127.0.0.1:${port}` }, stop: () => void proxy.kill() };
+    },
+
     envFor: (db: TestDatabase) => ({
       ...aws,
       DATABASE_URL: db.url,
@@ -76,7 +86,7 @@ export async function withWorker<T>(
   }
 }
 
-function untilLogged(worker: ChildProcess, text: string): Promise<void> {
+export function untilLogged(worker: ChildProcess, text: string): Promise<void> {
   return new Promise((resolve, reject) => {
     worker.stderr?.on("data", (chunk) => String(chunk).includes(text) && resolve());
     worker.on("exit", () => reject(new Error(`The worker ended before it logged "${text}"`)));

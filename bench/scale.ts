@@ -1,9 +1,6 @@
 // How a sweep bears ten times the threads, a distant store and the queue, and, only when named, a backlog at full scale.
 // Usage: npm run bench:scale -- [--rounds 3] [--threads 34000] [growth] [distance] [queue] [full]
 import { deepStrictEqual } from "node:assert";
-import { spawn } from "node:child_process";
-import { once } from "node:events";
-import { fileURLToPath } from "node:url";
 import { parseArgs } from "node:util";
 import { TABLE_NAMES } from "../src/checkpoints/layout.js";
 import { dumpRows, type TestDatabase } from "../test/support/postgres.js";
@@ -65,18 +62,8 @@ const CASES = {
 
   async distance() {
     const source = await rig.databaseWith(WORKLOADS.chat);
-    const args = [
-      fileURLToPath(new URL("delay-proxy.mjs", import.meta.url)),
-      new URL(rig.aws.AWS_ENDPOINT_URL).port,
-      "30",
-    ];
-    const proxy = spawn(process.execPath, args, { stdio: ["ignore", "pipe", "inherit"] });
-    try {
-      const env = { AWS_ENDPOINT_URL: `http://127.0.0.1:${Number(await once(proxy.stdout, "data"))}` };
-      await compare({ name: "on loopback", source }, { name: "30 ms away", source, env });
-    } finally {
-      proxy.kill();
-    }
+    const { env, stop } = await rig.delayedStore(30);
+    await compare({ name: "on loopback", source }, { name: "30 ms away", source, env }).finally(stop);
   },
 
   async queue() {

@@ -24,6 +24,10 @@ interface BatchJobType {
 const RETRIES = { asked: 3, scheduled: 8, batch: 3 };
 /** Batches that start this soon after the store's owner was confirmed do not check again. */
 const TRUST_STORE_FOR = 10_000;
+/** Milliseconds. A sweep takes workers that start meanwhile into use this soon. */
+const COUNT_WORKERS_EVERY = 2000;
+/** Each batch locks its threads at its commit. By default Postgres has room for 6,400 locks: 32 full batches. */
+const MOST_BATCHES_BY_DEFAULT = 16;
 const trustedUntil = new WeakMap<WorkerContext, number>();
 
 export const runSweepJob: JobRunner<SweepJob> = async (worker, job, request, signal) => {
@@ -63,7 +67,8 @@ async function sweepInBatchJobs(
   const { queues } = worker;
   const prepared = await prepareSweep(context, request);
   trustedUntil.set(worker, performance.now() + TRUST_STORE_FOR);
-  await queues.use("batches", (queue) => queue.setGlobalConcurrency(context.settings.limits.concurrency));
+  let concurrency = await limitBatches(worker);
+  let countedAt = performance.now();
   await job.save({ problem: null });
   const elapsed = (): number => Date.now() - Number(record.startedAt);
   const stopAfter = request.stopAfter && Math.max(0, request.stopAfter - elapsed());
@@ -74,7 +79,13 @@ async function sweepInBatchJobs(
     signal,
     resume: state ? { ...state, ...(lostPlace && { cursor: undefined, after: undefined }) } : undefined,
     onProgress: record.progress ? (progress) => Object.assign(job.latest, { progress }) : undefined,
+    concurrency: () => concurrency,
     async onPlace(place) {
+      if (!context.settings.concurrencyIsNamed && performance.now() - countedAt > COUNT_WORKERS_EVERY) {
+        // If the queue is away, the last count stands. Its outage is met, and reported, by the batches.
+        concurrency = await limitBatches(worker).catch(() => concurrency);
+        countedAt = performance.now();
+      }
       await job.save({ state: place });
       const counted = [...ended].filter(([number]) => !place.running.some((batch) => batch.number === number));
       for (const [number] of counted) ended.delete(number);
@@ -95,6 +106,17 @@ async function sweepInBatchJobs(
   if (report.error) await deleteJobs(context.db, whollyFailed);
   if (report.archived > 0 && report.mode !== "copy") await submitHeals(worker, context, request.schemas);
   return { ...report, seconds: elapsed() / 1000 };
+}
+
+/** Tells the queue how many batches may run at once, in all workers and sweeps together, and returns that number. */
+function limitBatches({ context: { settings }, queues }: WorkerContext): Promise<number> {
+  return queues.use("batches", async (queue) => {
+    let { concurrency } = settings.limits;
+    if (!settings.concurrencyIsNamed)
+      concurrency = Math.min(concurrency * Math.max(1, await queue.getWorkersCount()), MOST_BATCHES_BY_DEFAULT);
+    await queue.setGlobalConcurrency(concurrency);
+    return concurrency;
+  });
 }
 
 /** Later attempts take only the threads whose failure is retryable. */

@@ -91,6 +91,7 @@ export function loadSettings(input: LoadInput = {}): Settings {
     ...rest,
     schema,
     schemaIsNamed: named !== undefined,
+    concurrencyIsNamed: valueAt(merged, ["limits", "concurrency"]) !== undefined,
     schemas: listed && !narrowed ? listed : [schema],
     ageIdentityFile: pathOf("ageIdentityFile"),
     ageOldIdentityFile: pathOf("ageOldIdentityFile"),

@@ -155,9 +155,13 @@ const schedule = z.strictObject({
 });
 
 const limits = z.strictObject({
-  concurrency: count(64).prefault(4).describe("Batches in progress at once; at most 64."),
+  concurrency: count(64)
+    .prefault(4)
+    .describe(
+      "Batches in progress at once, in all workers together; at most 64. If not set, each worker adds 4, up to 16.",
+    ),
   batchThreads: count(1000).prefault(200).describe("Threads in a batch; at most 1000."),
-  batchBytes: size.prefault("8MB").describe("Bytes of rows in a batch."),
+  batchBytes: size.prefault("32MB").describe("Bytes of rows in a batch."),
   bytesPerSecond: rate.optional().describe("Bytes of rows archived each second by all processes, such as `20MB`."),
   lockTimeout: timeout.prefault("2s").describe("The longest wait for a Postgres lock."),
   statementTimeout: timeout.prefault("5min").describe("The longest that one statement may run."),

@@ -126,6 +126,8 @@ export interface Settings {
   schema: string;
   /** Whether `schema` was given, and is no default. */
   schemaIsNamed: boolean;
+  /** Whether `limits.concurrency` was given. Its default is for each worker, and a given one for all together. */
+  concurrencyIsNamed: boolean;
   /** `[schema]` unless the file lists several and nothing overrides it. An entry may be a pattern: see `schemasOf`. */
   schemas: string[];
   /** New objects are encrypted to each of its keys. */

@@ -9,7 +9,7 @@ import { type ReplicaProgress, readReplicas, timeLiveRead } from "../checkpoints
 import type { Context } from "../core/context.js";
 import type { Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
-import type { Limits, Pace } from "../settings/settings.js";
+import type { Pace } from "../settings/settings.js";
 
 /** Milliseconds between a gentle sweep's samples of live reads. */
 const SAMPLE_EVERY = 100;
@@ -45,17 +45,19 @@ export class Pacer {
   /** Where live reads are sampled: at the threads that the sweep has reached. */
   private place!: { layout: Layout; near: string };
 
+  /** `fullConcurrency` tells how many batches may run at once at full pace, which changes with the workers. */
   constructor(
     private readonly context: Context,
     pace: Pace,
+    private readonly fullConcurrency: () => number,
   ) {
-    this.gentle = pace === "gentle" ? new GentleSpeed(context.settings.limits) : undefined;
+    this.gentle = pace === "gentle" ? new GentleSpeed(context.settings.limits.maxLiveRead, fullConcurrency) : undefined;
     this.strain = new StrainMonitor(context);
   }
 
   /** How many batches may run at once, for now. */
   get concurrency(): number {
-    return this.gentle?.concurrency ?? this.context.settings.limits.concurrency;
+    return this.gentle?.concurrency ?? this.fullConcurrency();
   }
 
   /** Milliseconds spent waiting for strain to end. */
@@ -138,7 +140,10 @@ export class GentleSpeed {
   private samples = 0;
   private slow = 0;
 
-  constructor(private readonly limits: Pick<Limits, "concurrency" | "maxLiveRead">) {}
+  constructor(
+    private readonly maxLiveRead: number,
+    private readonly fullConcurrency: () => number,
+  ) {}
 
   get concurrency(): number {
     return Math.max(1, Math.floor(this.speed));
@@ -153,9 +158,9 @@ export class GentleSpeed {
     this.quickest = Math.min(this.quickest, elapsed);
     const heldUp = Math.max(onServer, waited > this.quickest ? waited - this.quickest : 0);
     this.samples++;
-    if (heldUp > SLOW_PART * this.limits.maxLiveRead) this.slow++;
+    if (heldUp > SLOW_PART * this.maxLiveRead) this.slow++;
     // Slow samples also come further apart, so it does not wait for the step's end to give way.
-    if (this.slow > SLOW_BY_CHANCE || heldUp > this.limits.maxLiveRead) this.step(Math.min(this.speed, 2) / 2);
+    if (this.slow > SLOW_BY_CHANCE || heldUp > this.maxLiveRead) this.step(Math.min(this.speed, 2) / 2);
     else if (this.samples === SAMPLES_PER_STEP) this.step(this.raised());
   }
 
@@ -163,7 +168,7 @@ export class GentleSpeed {
   private raised(): number {
     if (this.speed < 1) return Math.min(2 * this.speed, 1);
     if (this.slow > 0) return Math.max(1, this.speed - this.slow / 4);
-    return Math.min(this.speed + 1 / 8, Math.ceil(this.limits.concurrency / 2));
+    return Math.min(this.speed + 1 / 8, Math.ceil(this.fullConcurrency() / 2));
   }
 
   private step(speed: number): void {

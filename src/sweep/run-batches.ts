@@ -27,6 +27,7 @@ interface SweepRequest {
   rules: ArchiveRules;
   limit: number;
   pace: Pace;
+  concurrency(): number;
   runBatch(job: BatchJob, number: number): Promise<ArchiveOutcome[]>;
   resume?: ResumePoint | undefined;
   onPlace?: ((place: ResumePoint) => Promise<void>) | undefined;
@@ -73,9 +74,9 @@ export class BatchRunner {
 
   async run(): Promise<void> {
     const { db, settings } = this.context;
-    const { mode, layouts, threadIds, stop, resume, onPlace, pace } = this.request;
+    const { mode, layouts, threadIds, stop, resume, onPlace, pace, concurrency } = this.request;
     const cursor = resume || threadIds ? resume?.cursor : await readCursor(db, mode, this.schemas());
-    const pacer = new Pacer(this.context, pace);
+    const pacer = new Pacer(this.context, pace, concurrency);
     let last = resume?.after;
     let taken = resume?.taken ?? 0;
     try {

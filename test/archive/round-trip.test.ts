@@ -130,7 +130,11 @@ test.skipIf(!hasServer("seaweedfs"))("a large thread goes alone, as a multipart 
   const proxy = await startStoreProxy(target.env.AWS_ENDPOINT_URL, (request) => {
     if (request.operation === "UploadPart") parts.push(Number(request.headers["content-length"]));
   });
-  const context = testContext(db, { store: target.url }, { ...target.env, AWS_ENDPOINT_URL: proxy.url });
+  const context = testContext(
+    db,
+    { limits: { batchBytes: "8MB" }, store: target.url },
+    { ...target.env, AWS_ENDPOINT_URL: proxy.url },
+  );
   const batches: string[][] = [];
   const noting = eachBatch(context, (run, { threadIds }) => batches.push(threadIds) && run());
 

@@ -14,6 +14,7 @@ describe("sources", () => {
     expect(defaults).toEqual({
       schema: "public",
       schemaIsNamed: false,
+      concurrencyIsNamed: false,
       labels: {},
       erasure: { store: [], tables: [] },
       schemas: ["public"],
@@ -42,7 +43,7 @@ describe("sources", () => {
       limits: {
         concurrency: 4,
         batchThreads: 200,
-        batchBytes: 8e6,
+        batchBytes: 32e6,
         lockTimeout: 2000,
         statementTimeout: 300_000,
         maxReplicaLag: 30_000,

@@ -141,7 +141,7 @@ describe("limits", () => {
 });
 
 describe("a gentle pace", () => {
-  const LIMITS = { concurrency: 4, maxLiveRead: 250 };
+  const gentleSpeed = (concurrency = 4) => new GentleSpeed(250, () => concurrency);
   const read = (onServer: number, waited = onServer + 1, elapsed = waited) => ({ onServer, waited, elapsed });
 
   /** Gives it a sample every 100 ms, and returns the average number of batches that it then allows. */
@@ -156,13 +156,13 @@ describe("a gentle pace", () => {
     ["far away", () => read(1, 90)],
     ["near, while this process is busy with its own batch", (count) => read(1, 1, count % 2 ? 2 : 300)],
   ])("reaches half of limits.concurrency while reads are fast, and the server is %s", (_, sample) => {
-    const gentle = new GentleSpeed(LIMITS);
+    const gentle = gentleSpeed();
     expect(speedAfter(gentle, 6, sample)).toBe(1);
     expect(speedAfter(gentle, 600, sample)).toBe(2);
   });
 
   test("a slow read now and then costs the second batch, and no more", () => {
-    const gentle = new GentleSpeed(LIMITS);
+    const gentle = gentleSpeed();
     speedAfter(gentle, 60, () => read(1));
     expect(speedAfter(gentle, 60, (count) => read(count % 10 ? 1 : 40))).toBe(1);
   });
@@ -172,7 +172,7 @@ describe("a gentle pace", () => {
     ["wait for a processor", read(1, 30)],
     ["take half a second", read(500)],
   ])("is all but silent within seconds when reads %s, and comes back", (_, slow) => {
-    const gentle = new GentleSpeed({ ...LIMITS, concurrency: 64 });
+    const gentle = gentleSpeed(64);
     expect(speedAfter(gentle, 600, () => read(1))).toBe(32);
     expect(speedAfter(gentle, 1, () => slow)).toBeLessThanOrEqual(0.5);
     expect(speedAfter(gentle, 4, () => slow)).toBeCloseTo(0.01);

@@ -53,6 +53,24 @@ describe.each(BACKENDS)("on %s", (backend) => {
     await filler;
   });
 
+  it.each([
+    ["four batches at once for each worker", {}, 8],
+    ["no more batches at once than a limit that was set", { concurrency: 4 }, 4],
+  ])("runs %s", async (_, limit, most) => {
+    const { context } = await deployment(backend, ids(9), { limits: { ...limit, batchThreads: 1 } });
+    const { queues } = await queuesOf(context);
+    const workers = [context, sibling(context)];
+    const held = gate();
+    await onDownload(workers, held.pass);
+    for (const worker of workers) await startWorker(worker);
+    await until(async () => (await queues.use("batches", (queue) => queue.getWorkersCount())) === 2);
+    const report = archiveOnQueue(context, EVERYTHING);
+    await until(() => held.waiting >= most);
+    expect(await queues.use("batches", (queue) => queue.getGlobalConcurrency())).toBe(most);
+    held.open();
+    expect(await report).toMatchObject({ archived: 9, failed: 0 });
+  });
+
   it("restores while a sweep fills every place for batches", async () => {
     const { context } = await deployment(backend, ids(4), { limits: { concurrency: 1, batchThreads: 1 } });
     await archive(context, { ...EVERYTHING, threadIds: ["t00"] });
