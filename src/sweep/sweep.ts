@@ -43,6 +43,8 @@ export type { ArchiveRequest };
 export interface ArchiveOptions extends Watch {
   /** Where batches run: in this process, unless a worker hands them to the queue. Each has a number of its own. */
   runBatch?: (job: BatchJob, number: number) => Promise<ArchiveOutcome[]>;
+  /** How many batches `runBatch` can run at once, for now. By default, `limits.concurrency`. */
+  concurrency?: () => number;
   /** Saves a point to `resume` from. Awaited before each batch starts. */
   onPlace?: (place: ResumePoint) => Promise<void>;
   /** Carries on the same request from there, totals and limit included. */
@@ -163,6 +165,7 @@ async function runSweepSteps(
         rules,
         limit: request.limit ?? Infinity,
         pace: request.pace ?? "full",
+        concurrency: options.concurrency ?? (() => context.settings.limits.concurrency),
         runBatch: options.runBatch ?? ((job) => archiveBatch(context, job)),
         onChange: options.onChange,
       },
