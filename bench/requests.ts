@@ -8,7 +8,8 @@ import { startPostgres } from "../test/support/launch/postgres.js";
 import { countingSite, listsEverything } from "../test/support/requests.js";
 import { useServers } from "../test/support/servers.js";
 import { s3Target } from "../test/support/stores.js";
-import { printTable } from "./rig.js";
+import { readByExpire } from "../test/support/work-done.js";
+import { printTable, times } from "./rig.js";
 
 const many = Number(process.argv[2] ?? 200);
 const [postgres, minio] = await Promise.all([startPostgres(), startMinio()]);
@@ -35,4 +36,13 @@ async function countRequests(bucket: "plain" | "versioned") {
 
 await withCleanup(async () => {
   printTable([...(await countRequests("plain")), ...(await countRequests("versioned"))]);
+  const [small, large] = [await readByExpire(10_000), await readByExpire(100_000)];
+  printTable(
+    (["rows", "buffers"] as const).map((what) => ({
+      "read to expire two archives": what,
+      "10,000 kept": small[what],
+      "100,000 kept": large[what],
+      ratio: times(large[what] / small[what]),
+    })),
+  );
 }).finally(() => Promise.all([postgres.destroy(), minio.destroy()]));

@@ -186,6 +186,28 @@ export async function hasTombstones(sql: Sql): Promise<boolean> {
   return (await sql.query("select from coldthread.tombstones limit 1")).length > 0;
 }
 
+/** Whether an erasure is newer than the day before the last whole sweep of these schemas, which looked for late writes. */
+export async function erasedSinceLastSweep(sql: Sql, schemas: string[]): Promise<boolean> {
+  const found = await sql.query(
+    `select where (select max(erased_at) from coldthread.tombstones) > coalesce((
+       select created_at - interval '1 day' from coldthread.jobs
+       where run is not null and is_full and status in ('done', 'partial') and schemas @> $1 order by run desc limit 1
+     ), '-infinity')`,
+    [schemas],
+  );
+  return found.length > 0;
+}
+
+/** Whether the journal has a reason for the thread, or an export of it. Both outlast the thread itself. */
+export async function journalHasTraces(sql: Sql, digest: string): Promise<boolean> {
+  const found = await sql.query(
+    `select from coldthread.journal
+     where thread_digest = $1 and (note is not null or action = 'export') limit 1`,
+    [digest],
+  );
+  return found.length > 0;
+}
+
 interface ErasureJournalEntry {
   action: "erase" | "erase-objects";
   at: Date;

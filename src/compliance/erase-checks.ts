@@ -32,6 +32,8 @@ export interface ErasureOptions {
   copyOf?: string[];
   /** The keys with an unfinished upload when the command began. Without it, each thread's erasure lists them. */
   uploads?: string[] | undefined;
+  /** Random, and one command's own. Its threads that are erased for the same reason then share one note in the store. */
+  noteSecret?: Buffer;
 }
 
 /** What there is of a thread, and what protects it. */

@@ -5,6 +5,7 @@ import { quoted } from "../base/text.js";
 import {
   dropErasureRequest,
   type ErasureRequest,
+  erasedSinceLastSweep,
   pendingReceiptIds,
   readErasureRequests,
   type Tombstone,
@@ -44,12 +45,21 @@ export interface PendingErasures {
   storeItems: { where: Where; requestedBy: string; case: string | null; requestedAt: Date }[];
 }
 
-/** Retries every erasure that a hold, a lock, a run or a failure has left pending, and erases late writes. */
-export async function* erasePending(context: Context, dryRun = false, signal?: AbortSignal): AsyncGenerator<Receipt> {
-  const { db } = context;
+/**
+ * Retries every erasure that a hold, a lock, a run or a failure has left pending, and erases late writes. Finding those
+ * takes a pass over all live ids, which `trustSweeps` leaves to the sweeps unless an erasure is recent or unfinished.
+ */
+export async function* erasePending(
+  context: Context,
+  dryRun = false,
+  signal?: AbortSignal,
+  { trustSweeps = false } = {},
+): AsyncGenerator<Receipt> {
+  const { db, settings } = context;
   const { waiting, unfinished } = await pendingErasures(context);
   const receiptIds = await pendingReceiptIds(db);
-  const lateWritten = await findLateWrittenThreads(context, await resolveSchemas(context));
+  const looks = !trustSweeps || unfinished.length > 0 || (await erasedSinceLastSweep(db, settings.schemas));
+  const lateWritten = looks ? await findLateWrittenThreads(context, await resolveSchemas(context)) : [];
   if (waiting.length + unfinished.length + receiptIds.length + lateWritten.length === 0) return;
   const options = { ...(await prepareErasure(context, dryRun)), alreadyRecorded: true };
   const lateWrittenDigests = new Set(

@@ -1,11 +1,13 @@
 // Erases one thread. erase.ts turns a request into calls of `eraseThread`.
 
+import { createHmac } from "node:crypto";
 import { RefusedError, toProblem, UnavailableError } from "../base/errors.js";
 import { escapeRegExp, quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import {
   type ErasureRequest,
+  journalHasTraces,
   readCopyRequests,
   readErasedThreads,
   readTombstones,
@@ -135,6 +137,7 @@ async function findThread(
   const exists =
     check.rows + check.tableRows > 0 ||
     (await catalogNamesThread(db, schema, threadId)) ||
+    (!tombstone && (await journalHasTraces(db, digest))) ||
     (await newestUncataloguedGeneration(db, digest)) > (tombstone?.throughGeneration ?? 0);
   if (!exists && !tombstone) throw noSuchThread(schema, threadId);
   return { check, exists };
@@ -231,12 +234,18 @@ function deleteFromDatabase(
         late: options.lateWrites,
         unrelatedTo: request.unrelatedTo ?? undefined,
       };
-      const entry = { action: "erase", thread: { digest }, details, note: redactThreadId(request.reason, threadId) };
+      const note = redactThreadId(request.reason, threadId);
+      const entry = { action: "erase", thread: { digest }, details, note, noteSalt: noteSaltOf(note, options) };
       await appendJournal(tx, { ...author, case: request.case ?? undefined }, [entry]);
       return { digests, copies };
     },
     { lockTimeout: settings.limits.statementTimeout },
   );
+}
+
+/** Each text has its own salt, so that a note which stays confirms no guess at one that has been erased. */
+function noteSaltOf(note: string, { noteSecret }: ErasureOptions): string | undefined {
+  return noteSecret && createHmac("sha256", noteSecret).update(note).digest("hex").slice(0, 32);
 }
 
 /** Returns the digests that got a tombstone, and how many unfinished uploads under them were cancelled. */

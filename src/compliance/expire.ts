@@ -103,7 +103,8 @@ export async function expire(context: Context, options: ExpireOptions = {}): Pro
     await claimStore(context);
     await recordPolicy(context);
   }
-  for await (const receipt of erasePending(context, dryRun, signal)) countErasure(report, receipt, settings.schema);
+  for await (const receipt of erasePending(context, dryRun, signal, { trustSweeps: true }))
+    countErasure(report, receipt, settings.schema);
   for (const schema of await resolveSchemas(context)) {
     for await (const threadIds of threadsPastRetention(db, schema)) {
       if (signal?.aborted) return report;

@@ -1,6 +1,15 @@
 import { CreateMultipartUploadCommand, DeleteObjectCommand, PutObjectCommand } from "@aws-sdk/client-s3";
 import { describe, expect, test } from "vitest";
-import { type Context, expire, forget, list, UnavailableError } from "../../src/index.js";
+import {
+  type Context,
+  eraseAll,
+  expire,
+  forget,
+  list,
+  listJournal,
+  UnavailableError,
+  verifyJournal,
+} from "../../src/index.js";
 import { keys, proxied, unfinishedUploads, versionedKeys, versionedTarget } from "../store/helpers.js";
 import { collect, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, rebuiltElsewhere, release } from "../support/compliance.js";
@@ -27,7 +36,7 @@ async function site(target: S3Target, ...threadIds: string[]) {
 test.skipIf(!hasServer("seaweedfs") || !hasServer("minio")).each([
   ["plain", async () => s3Target("seaweedfs")],
   ["versioned", () => versionedTarget("minio")],
-])("in a %s bucket, an expired archive costs 3 requests and an erased thread 8", async (_kind, open) => {
+])("in a %s bucket, an expired archive costs 3 requests and an erased thread 6", async (_kind, open) => {
   const target = await open();
   const counting = await countingSite((await databaseWith(..."abcdefghi")).db, target);
   const sent = [
@@ -37,13 +46,13 @@ test.skipIf(!hasServer("seaweedfs") || !hasServer("minio")).each([
     await counting.toErase(["f", "g", "h"]),
     await counting.toErase(["i"], { live: true }),
   ];
-  const [expiring, erasing] = [18, 24];
+  const [expiring, erasing] = [18, 26];
   expect(sent.map(({ length }) => length)).toEqual([
     expiring + 3,
     expiring + 9,
-    erasing + 8,
-    erasing + 24,
-    erasing + 8,
+    erasing + 6,
+    erasing + 18,
+    erasing + 6,
   ]);
   expect(sent.flat().filter((request) => listsEverything(request, target))).toEqual([]);
   expect(await threadVersions(target)).toEqual([]);
@@ -111,4 +120,16 @@ test("erase takes the object of a hold whose release was interrupted", async () 
   expect(await keys(store, "holds/")).toHaveLength(1);
   expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "erased" }]);
   expect(await keys(store, "holds/")).toEqual([]);
+});
+
+test("the reason that a request's threads share stays for the others when one of them is erased again", async () => {
+  const { db, agent } = await databaseWith("a", "b");
+  const context = testContext(db);
+  await eraseAll(context, { threadIds: ["a", "b"], reason: "request 881", overrideRetention: true });
+  await agent.say("a", "a new chat");
+  await eraseNow(context, "a", { reason: "request 882" });
+  const heir = (await rebuiltElsewhere(context)).context;
+  const notes = (await collect(listJournal(heir, { actions: ["erase"] }))).map(({ note }) => note);
+  expect(notes.sort()).toEqual([null, "request 881", "request 882"]);
+  expect(await verifyJournal(heir)).toMatchObject({ faults: [] });
 });
