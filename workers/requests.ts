@@ -1,4 +1,5 @@
 // Hands a request to the workers, and waits for its report.
+
 import { once } from "node:events";
 import { fromProblem, RefusedError, toProblem, UnavailableError, UsageError } from "../src/base/errors.js";
 import { readStoreIdentity, recogniseServer } from "../src/catalog/control.js";
@@ -12,6 +13,7 @@ import { refuseIfClone } from "../src/core/ownership.js";
 import { schemaEntries } from "../src/core/select.js";
 import { openQueues, type Queues } from "../src/queue/queues.js";
 import { checkRestoreRequest, type RestoreReport, type RestoreRequest } from "../src/restore/restore.js";
+import { requireFewIds } from "../src/settings/id-limits.js";
 import { coversSeveral } from "../src/settings/patterns.js";
 import { MINUTE, SECOND } from "../src/settings/units.js";
 import { endSweepHere, MOST_THREAD_IDS, type SweepJob, startSweepHere, sweepOrder } from "../src/sweep/record.js";
@@ -130,7 +132,7 @@ export async function waitForResult<T extends JobType>(
 ): Promise<T["result"]> {
   const { result, problem } = await waitForJob<T>(context, queues, id, options);
   if (result !== null) return result;
-  throw problem ? fromProblem(problem) : goneError();
+  throw problem ? fromProblem(problem) : new JobGoneError();
 }
 
 /** Returns once the job has ended, or has an early result. */
@@ -153,7 +155,7 @@ export async function waitForJob<T extends JobType>(
       return null;
     });
     if (job === null) continue;
-    if (!job) throw goneError();
+    if (!job) throw new JobGoneError();
     answeredAt = performance.now();
     if (job.progress?.total) onProgress?.(job.progress);
     if (signal?.aborted && !job.finishedAt) await stopJob(db, job);
@@ -161,15 +163,13 @@ export async function waitForJob<T extends JobType>(
   }
 }
 
-function goneError(): UnavailableError {
-  return new UnavailableError("The job's result is no longer on record", {
-    hint: "See `coldthread runs` and the workers' logs.",
-  });
+export class JobGoneError extends UnavailableError {
+  constructor() {
+    super("The job's result is no longer on record", { hint: "See `coldthread runs` and the workers' logs." });
+  }
 }
 
 function refuseLongList(threadIds: string[] = []): void {
-  if (threadIds.length <= MOST_THREAD_IDS) return;
-  throw new UsageError(`--queue takes at most ${MOST_THREAD_IDS.toLocaleString("en-US")} thread ids`, {
-    hint: "Split the list, or leave out --queue.",
-  });
+  const hint = "Split the list, or leave out --queue.";
+  requireFewIds(threadIds.length, { what: "--queue", limit: MOST_THREAD_IDS, hint });
 }

@@ -19,7 +19,7 @@ import {
   searchBatches,
 } from "../src/replay/search.js";
 import type { SearchQuery } from "../src/replay/search-rows.js";
-import { openOwnQueues, waitForResult, warningIfNoWorker } from "./requests.js";
+import { JobGoneError, openOwnQueues, waitForResult, warningIfNoWorker } from "./requests.js";
 import { type JobRunner, tryAgain } from "./worker-context.js";
 
 /** Threads are named in the fields that an erasure looks for. The request is dropped however the job ends. */
@@ -92,17 +92,26 @@ export async function searchOnQueue(
   return tally.report;
 }
 
-/** A result is kept for only so long, which a caller that is piped into a pager can outlast. Then it asks again. */
+/**
+ * It asks again if the job's record has gone: an erasure deletes unfinished searches, and a result is kept for only so
+ * long, which a caller that is piped into a pager can outlast.
+ */
 async function collect(
   context: Context,
   queues: Queues,
   job: Submitted,
   signal: AbortSignal | undefined,
 ): Promise<SearchJob["result"]> {
-  signal?.throwIfAborted();
-  const record = await readJob<SearchJob>(context.db, job.id);
-  if (!record) job.id = await submitJob(context, { kind: "search", request: job.request }, queues);
-  return record?.result ?? waitForResult<SearchJob>(context, queues, job.id, { abandon: signal });
+  for (;;) {
+    signal?.throwIfAborted();
+    const record = await readJob<SearchJob>(context.db, job.id);
+    if (!record) job.id = await submitJob(context, { kind: "search", request: job.request }, queues);
+    try {
+      return record?.result ?? (await waitForResult<SearchJob>(context, queues, job.id, { abandon: signal }));
+    } catch (error) {
+      if (!(error instanceof JobGoneError)) throw error;
+    }
+  }
 }
 
 async function batchOf(result: SearchJob["result"], openHeader: OpenHeader): Promise<BatchResult> {

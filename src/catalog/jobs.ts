@@ -130,6 +130,14 @@ export async function deleteJobs(sql: Sql, ids: string[]): Promise<void> {
 }
 
 /**
+ * For an erasure. A search's phrase may name the person, and stays for as long as no worker runs if its command was
+ * killed. A command that is still waiting submits its jobs again.
+ */
+export async function deleteUnfinishedSearches(sql: Sql): Promise<void> {
+  await sql.query("delete from coldthread.jobs where finished_at is null and kind = 'search'");
+}
+
+/**
  * Drops what names threads from the jobs that ended `age` milliseconds ago, and from the one that has been `collected`.
  * Only a sweep's row stays, and one that did not end well keeps its request and its failed threads for 30 days.
  */

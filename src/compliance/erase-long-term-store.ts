@@ -151,7 +151,7 @@ async function deleteItemsUnlessHeld(
         for (const hold of await readFilterHolds(tx, source.schema))
           if (await filterCoversItems(tx, plan, where, hold.filter)) holds.push(hold);
         const holdCoverageOf = await readHoldCoverage(tx, settings, source, threadIds);
-        holds.push(...threadIds.flatMap((id) => holdCoverageOf(id).holds));
+        for (const id of threadIds) holds.push(...holdCoverageOf(id).holds);
       }
       if (holds.length > 0) {
         const note = `The person's items in the long-term store are ${describeHold(casesOf(holds))}, and go when that is released.`;

@@ -1,11 +1,12 @@
 // Carries out a request to erase: chooses its threads, erases each with erase-thread.ts, and keeps its receipt.
 
-import { createHash } from "node:crypto";
+import { createHash, randomBytes } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import pLimit from "p-limit";
 import { chunksOf } from "../base/collections.js";
 import { RefusedError, toProblem, UnavailableError } from "../base/errors.js";
 import { hasErasureRequest, readTombstones } from "../catalog/erasures.js";
+import { deleteUnfinishedSearches } from "../catalog/jobs.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { digestsWithErasedNotes } from "../catalog/journal-chain.js";
 import { catalogNamesThread, readRestoredCopies } from "../catalog/threads.js";
@@ -33,6 +34,7 @@ import {
 } from "../core/select.js";
 import { databaseTime, storableIds } from "../db/database.js";
 import { isOwnedBy } from "../policy/labels.js";
+import { MAX_IDS_IN_ONE_RECORD, requireFewIds } from "../settings/id-limits.js";
 import { threadDigest } from "../store/layout.js";
 import type { ErasureOptions } from "./erase-checks.js";
 import { eraseLateWrites, findLateWrittenThreads } from "./erase-late-writes.js";
@@ -98,6 +100,7 @@ export async function* erase(
   const { reason, dryRun = false } = request;
   requireReason({ reason });
   requireSelection(request);
+  requireFewIds(request.threadIds?.length, { what: "An erasure", limit: MAX_IDS_IN_ONE_RECORD });
   const selection = checkSelection(request);
   const options = await prepareErasure(context, dryRun);
 
@@ -111,7 +114,10 @@ export async function* erase(
   }
 
   // 2. Record the request. After a crash, labels would no longer lead to the threads that are half erased.
-  if (!dryRun) await saveErasureRecord(context, record, { publish: false });
+  if (!dryRun) {
+    await saveErasureRecord(context, record, { publish: false });
+    await deleteUnfinishedSearches(context.db);
+  }
 
   // 3. Erase each thread, and give out its receipt.
   const receipts = yield* erasePlannedThreads(context, request, plan, options, signal);
@@ -135,7 +141,7 @@ export async function eraseAll(context: Context, request: EraseRequest): Promise
 export async function prepareErasure(context: Context, dryRun: boolean): Promise<ErasureOptions> {
   await (dryRun ? requireCatalog(context) : claimStore(context));
   const { salt } = await requireStoreIdentity(context);
-  return { salt, dryRun, uploads: dryRun ? undefined : await listThreadUploads(context) };
+  return { salt, dryRun, uploads: dryRun ? undefined : await listThreadUploads(context), noteSecret: randomBytes(16) };
 }
 
 /**

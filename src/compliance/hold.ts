@@ -1,4 +1,5 @@
 import { isDeepStrictEqual } from "node:util";
+import { chunksOf } from "../base/collections.js";
 import { NotFoundError, RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { readErasureRequests, readTombstones } from "../catalog/erasures.js";
@@ -74,6 +75,8 @@ export interface ReleaseReport extends UnfinishedThreads {
   erasuresFreed: number;
 }
 
+const THREADS_PER_QUERY = 1000;
+
 type HoldFields = Omit<NewHold, "schema">;
 
 /** Places a legal hold. When this returns, the store knows of it too. Safe to repeat. */
@@ -126,20 +129,26 @@ export async function releaseHold(context: Context, request: HoldRequest): Promi
   try {
     const holds = await findHoldsToRelease(context, selection, request.case, report);
     const released = await db.transaction(async (tx) => {
-      const all = await markHoldsReleased(
-        tx,
-        holds.map(({ id }) => id),
-      );
+      const pages: Hold[][] = [];
+      for (const some of chunksOf(holds, THREADS_PER_QUERY))
+        pages.push(
+          await markHoldsReleased(
+            tx,
+            some.map(({ id }) => id),
+          ),
+        );
+      const all = pages.flat();
       const first = all.find(({ filter }) => filter);
       const entries = all.map((hold) =>
         holdEntry("release", hold, hold.filterId ? undefined : request.reason, hold.filter !== null && hold !== first),
       );
-      await appendJournal(tx, { ...author, case: request.case }, entries);
+      for (const some of chunksOf(entries, THREADS_PER_QUERY))
+        await appendJournal(tx, { ...author, case: request.case }, some);
       return all.flatMap(({ schema, threadId }) => (threadId === null ? [] : { schema, threadId }));
     });
     const waiting = new Set((await readErasureRequests(db)).map(threadNameKey));
-    for (const [schema, ids] of idsBySchema(released)) {
-      const [source, threadIds] = [await openSource(context, schema), [...new Set(ids)]];
+    for (const [schema, threadIds] of pagesBySchema(released)) {
+      const source = await openSource(context, schema);
       const holdCoverageOf = await db.transaction((tx) => readHoldCoverage(tx, context.settings, source, threadIds), {
         snapshot: true,
       });
@@ -159,15 +168,13 @@ export async function* listHolds(context: Context, filter: HoldFilter = {}): Asy
   await requireCatalog(context);
   const { schemas, threadIds } = filter;
   const named = threadIds ? (await resolveThreads(context, { schemas, threadIds }, { everywhere: true })).threads : [];
-  const allSpellings = threadIds && [...threadIds, ...named.map(({ threadId }) => threadId)];
-  for await (const page of holdPages(context.db, {
-    ...filter,
-    threadIds: allSpellings,
-    where: cleanWhere(filter.where),
-  }))
-    yield* page;
+  const allSpellings = threadIds && [...new Set([...threadIds, ...named.map(({ threadId }) => threadId)])].sort();
+  for (const some of allSpellings ? chunksOf(allSpellings, THREADS_PER_QUERY) : [undefined]) {
+    for await (const page of holdPages(context.db, { ...filter, threadIds: some, where: cleanWhere(filter.where) }))
+      yield* page;
+  }
   // A thread that has only now come to match a filter is held by it all the same.
-  for (const [schema, ids] of idsBySchema(named)) {
+  for (const [schema, ids] of pagesBySchema(named)) {
     const source = await openSource(context, schema);
     const holdCoverageOf = await context.db.transaction((tx) => readHoldCoverage(tx, context.settings, source, ids), {
       snapshot: true,
@@ -179,6 +186,13 @@ export async function* listHolds(context: Context, filter: HoldFilter = {}): Asy
       for (const hold of filters) yield { ...hold, schema, threadId, filter: null, filterId: hold.id };
     }
   }
+}
+
+/** The threads' ids by schema, each once, and few enough at a time for one query. */
+function pagesBySchema(threads: ThreadName[]): [schema: string, threadIds: string[]][] {
+  return idsBySchema(threads).flatMap(([schema, ids]) =>
+    [...chunksOf([...new Set(ids)], THREADS_PER_QUERY)].map((page): [string, string[]] => [schema, page]),
+  );
 }
 
 function checkRequest(request: HoldRequest): Selection {
@@ -303,7 +317,7 @@ async function findHoldsToRelease(
 
   const { threads, unknown } = await resolveThreads(context, selection, { everywhere: true });
   const holds: ThreadHold[] = [];
-  for (const [schema, threadIds] of idsBySchema(threads))
+  for (const [schema, threadIds] of pagesBySchema(threads))
     holds.push(...(await readThreadHolds(context.db, schema, threadIds)).filter(ofCase));
   const direct = holds.filter(({ filterId }) => !filterId);
   const [covered, heldDirectly] = [new Set(holds.map(threadNameKey)), new Set(direct.map(({ threadId }) => threadId))];

@@ -52,7 +52,7 @@ export async function withoutErasedThreads<T>(tx: Sql, details: T): Promise<T> {
     if (schema !== undefined) named.set(schema, (named.get(schema) ?? new Set<string>()).add(threadId));
     return false;
   });
-  const erased = new Map<string | undefined, string[]>();
+  const erased = new Map<string | undefined, Set<string>>();
   for (const [schema, threadIds] of named) {
     const rows = await tx.query<{ id: string }>(
       `select id from unnest($2::text[]) id where exists (select from coldthread.tombstones)
@@ -63,13 +63,10 @@ export async function withoutErasedThreads<T>(tx: Sql, details: T): Promise<T> {
     // An erased thread's id may have been used again.
     const ids = rows.map(({ id }) => id);
     const inUse = await threadsWithContent(tx, { schema, hasCatalog: true, layout: await findLayout(tx, schema) }, ids);
-    erased.set(
-      schema,
-      ids.filter((id) => !inUse.has(id)),
-    );
+    erased.set(schema, new Set(ids.filter((id) => !inUse.has(id))));
   }
   if (erased.size === 0) return details;
-  return blank(details, undefined, (schema, threadId) => erased.get(schema)?.includes(threadId) ?? false) as T;
+  return blank(details, undefined, (schema, threadId) => erased.get(schema)?.has(threadId) ?? false) as T;
 }
 
 /** An entry about an erased thread stays in its list, so that totals stay right, with no text but its `KINDS`. */

@@ -11,6 +11,7 @@ import { defaultThreadRecord, knownSchemas, readThreads, threadsHeldOrErased } f
 import { canHoldId, findLayout, idType, type Layout, readLayout, TABLE_NAMES } from "../checkpoints/layout.js";
 import { comesLaterInScan, type ScanOptions, scanThreadIds, threadsWithRows } from "../checkpoints/scan.js";
 import { asUuid, type Database, type Sql, storableIds } from "../db/database.js";
+import { requireFewIds } from "../settings/id-limits.js";
 import { isPattern, matchesPattern } from "../settings/patterns.js";
 import type { Settings } from "../settings/settings.js";
 import type { Context } from "./context.js";
@@ -166,6 +167,7 @@ export async function locateIds(
   sources: ThreadSource[],
   threadIds: string[],
 ): Promise<Map<string, ThreadName[]>> {
+  requireFewIds(threadIds.length);
   const located = new Map<string, ThreadName[]>(threadIds.map((id) => [id, []]));
   for (const normalise of [(id: string) => id, (id: string) => id.trim()]) {
     for (const exists of [threadsWithContent, threadsWithCatalogTrace]) {

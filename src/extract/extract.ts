@@ -227,6 +227,7 @@ async function planUpdate(run: Run, selections: SchemaSelection[]): Promise<Plan
 
   // The scan is no snapshot, and leaves out what it cannot judge. So a thread goes only once it has been looked up.
   const unseen = new Set([...plan.gone].filter((digest) => !seen.has(digest)));
+  const namedIn = new Map(selections.map(({ source, conditions }) => [source.schema, new Set(conditions.threadIds)]));
   for (const part of folder.partsWith(unseen)) {
     const names = (await folder.readNames(part)).filter(({ version }) => unseen.has(version.digest));
     for (const [schema, ids] of idsBySchema(names)) {
@@ -237,8 +238,7 @@ async function planUpdate(run: Run, selections: SchemaSelection[]): Promise<Plan
       }
       if (!selection) continue;
       const { threadIds, where } = selection.conditions;
-      const named = threadIds && new Set(threadIds);
-      const wanted = ids.filter((id) => named?.has(id) ?? true);
+      const wanted = threadIds ? ids.filter((id) => namedIn.get(schema)?.has(id)) : ids;
       const { selected, unlabelled } = await matchThreads(context, selection, wanted);
       for (const thread of await reader.versionsOf(selection.source, selected)) compare(selection, thread);
       if (unlabelled === 0) continue;

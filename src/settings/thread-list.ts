@@ -1,7 +1,9 @@
 // Reads the file of `--threads-from`: finds the header if there is one, then takes an id from each row.
+
 import { createReadStream } from "node:fs";
 import { CsvError, parse } from "csv-parse/sync";
 import { UsageError } from "../base/errors.js";
+import { MAX_THREAD_IDS } from "./id-limits.js";
 import { decodeText, lineAt, tooLarge, unreadable } from "./text-file.js";
 import { quote, spelledOut } from "./wording.js";
 
@@ -50,6 +52,7 @@ const UNLIKELY_IDS: [pattern: RegExp, cause: string, hint: string][] = [
 
 /** The ids in the text of a plain list or a CSV, in order and each once. `name` names the file in errors. */
 export function parseThreadList(whole: string, name: string): string[] {
+  refuseTooManyLines(whole, name);
   const declaration = /^"?sep=(.)"?[,;\t]*$/im.exec(whole.slice(0, 200).split("\n", 1)[0] ?? "");
   const text = whole.slice(declaration?.[0].length ?? 0);
   const header = findHeader(text, declaration?.[1], name);
@@ -72,6 +75,17 @@ export function parseThreadList(whole: string, name: string): string[] {
   if (ids.size === 0)
     throw new UsageError(`${name} lists no thread ids`, { hint: "Give at least one id, one a line." });
   return [...ids];
+}
+
+/** It counts lines, since parsing millions of them only to refuse them would take many seconds. */
+function refuseTooManyLines(text: string, name: string): void {
+  const filledLine = /\S[^\n]*/g;
+  for (let lines = 1; filledLine.test(text); lines++) {
+    if (lines <= MAX_THREAD_IDS + MAX_HEADER_LINE) continue;
+    throw new UsageError(`${name} has more than ${MAX_THREAD_IDS.toLocaleString("en-US")} lines`, {
+      hint: "Split the list, or choose threads by label or age.",
+    });
+  }
 }
 
 /** With no header, a separator outside quotes may divide columns or be part of an id. */

@@ -5,7 +5,7 @@
 import pLimit from "p-limit";
 import { chunksOf, groupBy } from "../base/collections.js";
 import { readArchives, readCurrentArchives } from "../catalog/archives.js";
-import { appendJournal } from "../catalog/journal.js";
+import { appendJournal, dropSavedNames, savedNamesAfter } from "../catalog/journal.js";
 import { dropNotedThreads, idleNotedThreadIds } from "../catalog/labels.js";
 import { tryLockThreads } from "../catalog/locks.js";
 import { forgottenThreadsWithRows, setStatuses, threadsToCheckForDeletion } from "../catalog/threads.js";
@@ -61,6 +61,7 @@ export async function noticeDeletedThreads(
   if (named || report.mode === "copy") return;
   await removeHiddenRows(context, layout, report);
   await dropWrapperRecordsOfDeleted(context, layout);
+  await dropSavedNamesOfDeleted(context, layout);
 }
 
 /**
@@ -181,5 +182,25 @@ async function dropWrapperRecordsOfDeleted({ db }: Context, layout: Layout): Pro
         ids.filter((id) => !present.has(id)),
       );
     });
+  }
+}
+
+/** Removes the ids that the journal saved of threads that were read while live, and have been deleted since. */
+async function dropSavedNamesOfDeleted({ db }: Context, layout: Layout): Promise<void> {
+  for (let after: string | undefined = ""; after !== undefined; ) {
+    const names = await savedNamesAfter(db, layout.schema, after, IDS_PER_PAGE);
+    if (names.length === 0) return;
+    await db.transaction(async (tx) => {
+      const present = await threadsWithRows(
+        tx,
+        layout,
+        names.map(({ threadId }) => threadId),
+      );
+      await dropSavedNames(
+        tx,
+        names.filter(({ threadId }) => !present.has(threadId)).map(({ digest }) => digest),
+      );
+    });
+    after = names[IDS_PER_PAGE - 1]?.digest;
   }
 }

@@ -82,6 +82,14 @@ it("stops reading at the size limit", async () => {
   expect(await refusal(() => readThreadList("-"))).toContain("standard input is larger than the limit of 50 MB");
 });
 
+it("refuses six million ids without parsing them, and does not count blank lines", () => {
+  // The first line would be refused too, if it were parsed.
+  expect(() => parseThreadList(`a,b\n${"7\n".repeat(6_000_000)}`, "list")).toThrow(
+    "list has more than 1,000,000 lines",
+  );
+  expect(parseThreadList(`a${"\n".repeat(1_100_000)}b`, "list")).toEqual(["a", "b"]);
+});
+
 it("returns any ids that were quoted as CSV", () => {
   const id = fc
     .string({ unit: fc.constantFrom(...'ab0é,;"\t |\\😀'), minLength: 1 })

@@ -1,6 +1,7 @@
 import { expect, test } from "vitest";
 import { UnavailableError } from "../../src/base/errors.js";
 import { dropJobDetails } from "../../src/catalog/jobs.js";
+import { submitJob } from "../../src/core/jobs.js";
 import { archive, type Context, type SearchHit, search, searchOnQueue } from "../../src/index.js";
 import { runCli } from "../support/cli.js";
 import { EVERYTHING } from "../support/coldthread.js";
@@ -74,6 +75,24 @@ test("a result that has waited is asked for again if it is gone, and loses a thr
   expect(await foundAfter(() => dropJobDetails(context.db, 0))).toEqual(["a", "b", "c", "d"]);
   const eraseOne = async () => expect(await eraseNow(context, "c")).toMatchObject([{ outcome: "erased" }]);
   expect(await foundAfter(eraseOne)).toEqual(["a", "b", "d"]);
+});
+
+test("an erasure takes the phrase of a search that no worker has run, and a caller that still waits asks again", async () => {
+  const { context, records } = await twoSchemas();
+  const ids = async () =>
+    (await context.db.query("select id from coldthread.jobs where kind = 'search'")).map(({ id }) => id);
+  // A command that was killed leaves this: a job that nobody collects.
+  const request = { query: { text: "Ann Other" }, schema: "shop", threadIds: ["d"], recipient: "" };
+  await submitJob(context, { kind: "search", request }, (await queuesOf(context)).queues);
+  const waiting = run(searchOnQueue, context);
+  await until(async () => (await records()).length === 5);
+  const before = await ids();
+
+  expect(await eraseNow(context, "b")).toMatchObject([{ outcome: "erased" }]);
+  expect(JSON.stringify(await records())).not.toMatch(/Ann Other/);
+  await until(async () => (await ids()).some((id) => !before.includes(id)));
+  await startWorker(sibling(context));
+  expect(await waiting).toMatchObject({ found: 3, failed: 0 });
 });
 
 test("a search that is stopped withdraws its jobs, and an outage is retried and then reported", async () => {

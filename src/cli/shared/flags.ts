@@ -5,6 +5,7 @@ import { UsageError } from "../../base/errors.js";
 import { quoted } from "../../base/text.js";
 import type { Selection } from "../../core/select.js";
 import type { PolicyOverrides } from "../../policy/decide.js";
+import { requireFewIds } from "../../settings/id-limits.js";
 import type { Remove, ThreadState } from "../../settings/settings.js";
 import { REMOVALS } from "../../settings/settings.js";
 import { parseLongDuration, parseTime, requirePeriod } from "../../settings/units.js";
@@ -94,12 +95,12 @@ export function parsePeriod(flags: PeriodFlags): { since: Date | undefined; unti
 }
 
 export async function readNamedThreads(flags: ThreadFlags, positional: string[] = []): Promise<NamedThreads> {
-  const lists = [positional, flags.thread ?? []];
+  const ids = new Set([...positional, ...(flags.thread ?? [])]);
   for (const file of flags.threadsFrom ?? []) {
-    lists.push(await (await import("../../settings/thread-list.js")).readThreadList(file));
+    for (const id of await (await import("../../settings/thread-list.js")).readThreadList(file)) ids.add(id);
+    requireFewIds(ids.size);
   }
-  const threadIds = [...new Set(lists.flat())];
-  return { threadIds: threadIds.length > 0 ? threadIds : undefined, where: flags.where && parseWhere(flags.where) };
+  return { threadIds: ids.size > 0 ? [...ids] : undefined, where: flags.where && parseWhere(flags.where) };
 }
 
 export async function parseChoice(flags: ChoiceFlags): Promise<PolicyOverrides & NamedThreads> {
