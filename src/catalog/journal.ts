@@ -252,6 +252,29 @@ export async function savedNames(sql: Sql, digests: string[]): Promise<Map<strin
   );
 }
 
+/** A page of one schema's saved ids, in order of digest. */
+export function savedNamesAfter(
+  sql: Sql,
+  schema: string,
+  after: string,
+  limit: number,
+): Promise<{ digest: string; threadId: string }[]> {
+  return sql.query(
+    `select thread_digest as digest, thread_id as "threadId" from coldthread.journal_names
+      where schema_name = $1 and thread_digest > $2 order by thread_digest limit $3`,
+    [schema, after, limit],
+  );
+}
+
+export async function dropSavedNames(sql: Sql, digests: string[]): Promise<void> {
+  if (digests.length === 0) return;
+  await sql.query(
+    `delete from coldthread.journal_names where thread_digest = any(array(
+      select thread_digest from coldthread.journal_names where thread_digest = any($1) for update skip locked))`,
+    [digests],
+  );
+}
+
 /** By digest, those of the threads that have an archive or a hold. */
 export async function catalogNames(sql: Sql, digests: string[]): Promise<Map<string, ThreadName>> {
   return byDigest(

@@ -1,5 +1,6 @@
 // Lists and counts the archives that pass a filter.
 
+import { chunksOf } from "../base/collections.js";
 import type { ExternalLabelSources } from "../checkpoints/labels.js";
 import { externalLabelSql } from "../checkpoints/labels.js";
 import { likePrefix, type Sql, storableIds } from "../db/database.js";
@@ -43,6 +44,7 @@ export interface ListedArchive extends ArchiveRecord {
 }
 
 const PAGE = 500;
+const IDS_PER_FILTER = 1000;
 /** Smaller, because under a filter that few archives pass, the work before the first answer grows with the page. */
 const FIRST_PAGE = 100;
 // A subquery is run for the rows of one page. Given a join, the planner often reads every thread instead.
@@ -59,8 +61,20 @@ function fromClause(filter: ArchiveFilter): string {
   return `from coldthread.archives a ${join}`;
 }
 
+/** Filters that together pass what this one does, in order. Each page's query would otherwise carry the whole list. */
+export function splitByIds(filter: ArchiveFilter): ArchiveFilter[] {
+  if (!filter.threadIds || filter.threadIds.length <= IDS_PER_FILTER) return [filter];
+  const lists = [...chunksOf([...new Set(filter.threadIds)].sort(), IDS_PER_FILTER)];
+  const scopes = filter.schemas?.toSorted().map((schema) => [schema]) ?? [undefined];
+  return scopes.flatMap((schemas) => lists.map((threadIds) => ({ ...filter, schemas, threadIds })));
+}
+
 /** In order of schema, thread and generation. No transaction spans the pages. */
 export async function* archivePages(sql: Sql, filter: ArchiveFilter): AsyncGenerator<ListedArchive[]> {
+  for (const part of splitByIds(filter)) yield* pagesOfFilter(sql, part);
+}
+
+async function* pagesOfFilter(sql: Sql, filter: ArchiveFilter): AsyncGenerator<ListedArchive[]> {
   for (let last: ListedArchive | undefined; ; ) {
     const { terms, values, bind } = filterConditions(filter);
     if (last) {

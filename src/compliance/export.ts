@@ -37,6 +37,7 @@ import { buildReplay } from "../replay/build.js";
 import { readRowsAndArchives } from "../replay/read-thread.js";
 import { renderHtml } from "../replay/render-html.js";
 import { renderTranscript } from "../replay/render-text.js";
+import { MAX_IDS_IN_ONE_RECORD, requireFewIds } from "../settings/id-limits.js";
 import { threadDigest } from "../store/layout.js";
 import {
   type BundleSink,
@@ -118,6 +119,7 @@ async function writeBundle(
   { onProgress, signal }: Watch,
 ): Promise<ExportReport> {
   const { db, author, settings } = context;
+  requireFewIds(request.threadIds?.length, { what: "An export", limit: MAX_IDS_IN_ONE_RECORD });
   const selection = checkSelection(request);
   const { threads: chosen, unlabelled } = await chooseThreadsToExport(context, selection);
   await recordReason(context, "export", request.reason, selection.threadIds && chosen);
@@ -210,7 +212,7 @@ async function chooseThreadsToExport(context: Context, selection: Selection): Pr
   for (const [schema, threadIds] of selection.threadIds ? idsBySchema(chosen.threads) : []) {
     const source = await openSource(context, schema);
     const present = await db.transaction((tx) => threadsWithContent(tx, source, threadIds));
-    absent.push(...threadIds.filter((id) => !present.has(id)).map((threadId) => ({ schema, threadId })));
+    for (const threadId of threadIds) if (!present.has(threadId)) absent.push({ schema, threadId });
   }
   if (absent[0]) {
     const more = absent.length > 1 ? `, nor ${absent.length - 1} more of those named` : "";

@@ -18,6 +18,7 @@ import { requireStoreIdentity } from "../core/ownership.js";
 import { pagesOf, readJournal } from "../core/read-journal.js";
 import { resolveThreads } from "../core/select.js";
 import type { PolicyOverrides } from "../policy/decide.js";
+import { requireFewIds } from "../settings/id-limits.js";
 import { THREAD_STATES } from "../settings/settings.js";
 import { formatDuration } from "../settings/units.js";
 import { threadDigest } from "../store/layout.js";
@@ -113,6 +114,8 @@ async function digestsOfSelectedThreads(
   { threadIds, where }: JournalFilter,
 ): Promise<Map<string, ThreadName> | undefined> {
   if (!threadIds && !where) return undefined;
+  // Entries are listed in the journal's order, so the query for each page carries every thread.
+  requireFewIds(threadIds?.length, { what: "A listing of the journal", limit: 10_000 });
   const { threads, unknown } = await resolveThreads(context, { threadIds, where }, { everywhere: true });
   const { salt } = await requireStoreIdentity(context);
   return new Map(

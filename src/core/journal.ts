@@ -1,6 +1,7 @@
 // Seals the journal and copies it to the store, on request or in the background.
 
 import pLimit from "p-limit";
+import { chunksOf } from "../base/collections.js";
 import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import { sleep, waitAfter } from "../base/retry.js";
 import { appendJournal } from "../catalog/journal.js";
@@ -306,5 +307,5 @@ export async function recordReason(
   if (reason === undefined) return;
   const entry = { action: `${action}-asked`, note: reason };
   const entries = threads?.map(({ schema, threadId }) => ({ ...entry, thread: { schema, threadId } })) ?? [entry];
-  await appendJournal(db, author, entries);
+  for (const page of chunksOf(entries, JOURNAL_PAGE)) await appendJournal(db, author, page);
 }

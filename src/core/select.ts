@@ -10,12 +10,14 @@ import {
   archivePages,
   countArchives,
   countUnlabelled,
+  splitByIds,
   unreadLabelKeys,
 } from "../catalog/listing.js";
 import type { ThreadStatus } from "../catalog/threads.js";
 import { checkExternalLabelSources } from "../checkpoints/labels.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { labelKeys, matchLabels } from "../policy/labels.js";
+import { requireFewIds } from "../settings/id-limits.js";
 import { matchesPattern } from "../settings/patterns.js";
 import type { ThreadState } from "../settings/settings.js";
 import { requirePeriod } from "../settings/units.js";
@@ -97,6 +99,7 @@ export function checkSelection(selection: Selection): Selection {
   const { schema, schemas, threadIds, prefix, states, statuses, held, damaged } = selection;
   const [since, until] = [selection.since && new Date(selection.since), selection.until && new Date(selection.until)];
   requirePeriod({ since, until });
+  requireFewIds(threadIds?.length);
   return {
     schema,
     schemas,
@@ -182,14 +185,13 @@ export async function* selectedPages(
       for (const { threadId } of threads) yielded.add(threadId);
       if (threads.length > 0) yield threads;
     }
-    for (let after: string | undefined, more = part.source.hasCatalog; more; ) {
-      const ids = await archivedThreadIds(context.db, part.source.schema, part.archives, {
-        after,
-        limit: IDS_PER_PAGE,
-      });
-      const threads = fresh((await matchThreads(context, part, ids)).selected);
-      if (threads.length > 0) yield threads;
-      [after, more] = [ids.at(-1), ids.length === IDS_PER_PAGE];
+    for (const filter of part.source.hasCatalog ? splitByIds(part.archives) : []) {
+      for (let after: string | undefined, more = true; more; ) {
+        const ids = await archivedThreadIds(context.db, part.source.schema, filter, { after, limit: IDS_PER_PAGE });
+        const threads = fresh((await matchThreads(context, part, ids)).selected);
+        if (threads.length > 0) yield threads;
+        [after, more] = [ids.at(-1), ids.length === IDS_PER_PAGE];
+      }
     }
   }
 }

@@ -4,7 +4,7 @@ import { DamagedError, toProblem, UnavailableError, UsageError } from "../base/e
 import { type ArchiveRecord, readCurrentArchives } from "../catalog/archives.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { archivePages, newestArchive } from "../catalog/listing.js";
-import { bypassGuard, tryLockThreads } from "../catalog/locks.js";
+import { bypassGuard, lockThreads, tryLockThreads } from "../catalog/locks.js";
 import { readThreads, setStatuses } from "../catalog/threads.js";
 import {
   canHoldId,
@@ -287,15 +287,30 @@ function groupIntoBatches(archives: ArchiveRecord[], { batchThreads, batchBytes 
 async function restoreBatch(context: Context, schema: string, archives: ArchiveRecord[]): Promise<Restored[]> {
   const started = performance.now();
   const unpacked = await unpackAll(context, archives);
+  let loaded: Restored[] = [];
   const restored = await context.db
-    .transaction((tx) => loadBatch(context, tx, schema, unpacked))
-    .catch((error: unknown) => {
+    .transaction(async (tx) => (loaded = await loadBatch(context, tx, schema, unpacked)))
+    .catch(async (error: unknown) => {
+      const committed = await committedAfterAll(context, schema, loaded);
+      if (committed.length > 0) return committed;
       const fields = { ...errorCodes(error), threads: unpacked.length };
       context.log.warn(fields, "A batch could not be loaded, so its threads are restored one at a time");
       return [];
     });
   for (const { result } of restored) context.onRestore?.(result, (performance.now() - started) / 1000);
   return restored;
+}
+
+/** The answer to a COMMIT can be lost. Those that this cannot confirm are tried again, which reports what is wrong. */
+async function committedAfterAll(context: Context, schema: string, loaded: Restored[]): Promise<Restored[]> {
+  if (loaded.length === 0) return [];
+  const threadIds = loaded.map(({ threadId }) => threadId);
+  // The locks are free once the transaction in doubt has ended.
+  const live = await context.db
+    .transaction((tx) => lockThreads(tx, schema, threadIds))
+    .then(() => alreadyLive(context, schema, threadIds))
+    .catch(() => new Set<string>());
+  return loaded.filter(({ threadId }) => live.has(threadId));
 }
 
 /** Wrong settings fail the restore of a single thread too, which reports them. A warning would only repeat that. */
