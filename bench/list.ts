@@ -11,7 +11,9 @@ import { insertion } from "./synthetic-catalog.js";
 const ARCHIVES = Number(process.argv[2] ?? 1_000_000);
 const TARGET_MS = 100;
 const ADDED = 5000;
-const FILTER_INDEXES = ["state", "labels", "activity", "label_keys"].map((name) => `coldthread.archives_${name}`);
+const FILTER_INDEXES = ["state", "labels", "activity", "label_keys"].map(
+  (name) => `coldthread.packed_archives_${name}`,
+);
 
 const period = (since: string, until: string): ArchiveFilter => ({ since: new Date(since), until: new Date(until) });
 const FILTERS: Record<string, ArchiveFilter> = {

@@ -1,11 +1,14 @@
-// The table `archives`: one record for each generation of each thread.
+// One record for each generation of each thread. The table `packed_archives` stores them, and the view `archives` reads them.
 
+import { chunksOf, groupBy } from "../base/collections.js";
 import type { LabelsAndOwners } from "../checkpoints/labels.js";
-import { type Sql, storableIds } from "../db/database.js";
+import { type Database, type Sql, storableIds } from "../db/database.js";
 import type { ArchiveHeader, ArchiveKind, ArchiveSummary } from "../format/header.js";
 import type { ThreadState } from "../settings/settings.js";
 import type { ObjectRef } from "../store/store.js";
+import { keyIsAmong } from "./archive-keys.js";
 import { LAST_LOOK } from "./migrations/007-cold-archives.js";
+import { dayOf, insertPacked } from "./migrations/014-packed-archives.js";
 import type { ThreadStatus } from "./threads.js";
 
 export interface ArchiveId {
@@ -89,21 +92,22 @@ export function isPlaceholder({ sha256 }: ArchiveRecord): boolean {
   return sha256 === "";
 }
 
+// In order of key, since Postgres leaves an index's pages fuller when it is added to at the end.
+const INSERT_ARCHIVES = `${insertPacked(
+  `select ${FIELDS.map(([field, [column]]) => `"${field}" as ${column}`).join()}, now() as checked_at,
+      null::timestamptz as seen_cold_at, null as damage, false as legal_hold, null::text[] as label_files
+    from json_to_recordset($1) given(${FIELDS.map(([field, [, type]]) => `"${field}" ${type}`).join()})`,
+)} order by r.thread_id collate "C"`;
+
 export async function insertArchives(sql: Sql, records: ArchiveRecord[]): Promise<void> {
-  if (records.length === 0) return;
-  await sql.query(
-    `insert into coldthread.archives (${FIELDS.map(([, [column]]) => column).join()})
-      select * from json_to_recordset($1) r(${FIELDS.map(([field, [, type]]) => `"${field}" ${type}`).join()})`,
-    [JSON.stringify(records)],
-  );
+  if (records.length > 0) await sql.query(INSERT_ARCHIVES, [JSON.stringify(records)]);
 }
 
+/** SQL: whether a row of `archives` is past its date. The index holds only the day. */
+export const PAST_RETENTION = `retain_day <= ${dayOf("now()")} and retain_until < now()`;
+
 export async function dropArchives(sql: Sql, archives: ArchiveId[]): Promise<void> {
-  await sql.query(
-    `delete from coldthread.archives a using json_to_recordset($1) gone(schema text, "threadId" text, generation int)
-      where (a.schema_name, a.thread_id, a.generation) = (gone.schema, gone."threadId", gone.generation)`,
-    [JSON.stringify(archives.map(({ schema, threadId, generation }) => ({ schema, threadId, generation })))],
-  );
+  await sql.query(`delete from coldthread.archives a using ${GIVEN_IDS} where ${IS_GIVEN}`, [idsAsJson(archives)]);
 }
 
 /** Every generation of the threads, oldest first. */
@@ -132,7 +136,7 @@ export async function readCurrentArchives(
 }
 
 /** SQL: the condition on a row of `archives`. */
-export const IS_ENCRYPTED = "key like '%.age'";
+export const IS_ENCRYPTED = "encrypted";
 
 export async function hasEncryptedArchives(sql: Sql): Promise<boolean> {
   return (
@@ -150,7 +154,7 @@ export function sampleEncryptedArchives(sql: Sql): Promise<ObjectRef[]> {
 export async function unknownKeys(sql: Sql, keys: string[]): Promise<string[]> {
   if (keys.length === 0) return [];
   const rows = await sql.query<{ key: string }>(
-    `select unnest($1::text[]) collate "C" as key except select key from coldthread.archives where key = any($1)
+    `select unnest($1::text[]) collate "C" as key except select key from coldthread.archives where ${keyIsAmong("$1")}
       except select key from coldthread.intents where key = any($1)`,
     [keys],
   );
@@ -162,18 +166,37 @@ export interface VerifyResult extends ArchiveId {
   damage: string | null;
 }
 
+const GIVEN_IDS = `json_to_recordset($1) given(schema text, "threadId" text, generation int, damage text)`;
+const IS_GIVEN = `(a.schema_name, a.thread_id, a.generation) = (given.schema, given."threadId", given.generation)`;
+
+function idsAsJson(archives: (ArchiveId & Partial<VerifyResult>)[]): string {
+  return JSON.stringify(
+    archives.map(({ schema, threadId, generation, damage }) => ({ schema, threadId, generation, damage })),
+  );
+}
+
 export async function recordVerifyResults(sql: Sql, results: VerifyResult[]): Promise<void> {
   if (results.length === 0) return;
   await sql.query(
-    `update coldthread.archives a set checked_at = now(), damage = c.damage
-      from json_to_recordset($1) c(schema text, "threadId" text, generation int, damage text)
-      where (a.schema_name, a.thread_id, a.generation) = (c.schema, c."threadId", c.generation)`,
-    [
-      JSON.stringify(
-        results.map(({ schema, threadId, generation, damage }) => ({ schema, threadId, generation, damage })),
-      ),
-    ],
+    `update coldthread.archives a set checked_at = now(), damage = given.damage from ${GIVEN_IDS} where ${IS_GIVEN}`,
+    [idsAsJson(results)],
   );
+}
+
+/**
+ * Records that many archives are intact. A row's new version costs little WAL, and no room or index entry, only if it
+ * fits on the old one's page. So each transaction takes one row from each page, and the next reuses the room it left.
+ */
+export async function recordIntact(db: Database, archives: ArchiveId[]): Promise<void> {
+  const rows = await db.query<ArchiveId & { turn: string }>(
+    `select given.*, row_number() over (partition by (a.ctid::text::point)[0]) as turn
+      from ${GIVEN_IDS}, lateral (select ctid from coldthread.packed_archives a where ${IS_GIVEN} limit 1) a`,
+    [idsAsJson(archives)],
+  );
+  for (const turn of groupBy(rows, (row) => row.turn).values()) {
+    const results = turn.map((archive) => ({ ...archive, damage: null }));
+    await db.transaction((tx) => recordVerifyResults(tx, results), { byIndex: true });
+  }
 }
 
 export interface ArchiveToVerify extends ArchiveRecord {
@@ -183,22 +206,35 @@ export interface ArchiveToVerify extends ArchiveRecord {
   damaged: boolean;
 }
 
-/** The archives of every schema that nothing has looked at since `time`, longest ago first. Each comes once. */
-export async function* pagesToVerify(sql: Sql, time: Date, size = 500): AsyncGenerator<ArchiveToVerify[]> {
-  for (let after = ["-infinity", ""]; ; ) {
+/** How many of the archives that are due, for a check or to expire, one query finds. It reads them all to do so. */
+const DUE_PER_SCAN = 50_000;
+
+/** The archives of every schema that nothing has looked at since `time`, longest ago first. Each comes once. No index has that time, so this reads the table once for each `perScan`. */
+export async function* pagesToVerify(
+  sql: Sql,
+  time: Date,
+  pageSize = 500,
+  perScan = DUE_PER_SCAN,
+): AsyncGenerator<ArchiveToVerify[]> {
+  const order = `${LAST_LOOK}, schema_name, thread_id, generation`;
+  for (let after: unknown[] = ["-infinity", "", "", 0]; ; ) {
     // The position travels as JSON, since a `Date` would lose the microseconds.
-    const page = await sql.query<ArchiveToVerify & { position: string }>(
-      `select ${ARCHIVE_FIELDS}, ${LAST_LOOK} as "lookedAt", to_json(${LAST_LOOK}) as position,
-          seen_cold_at is not null as "wasCold", damage is not null as damaged
-        from coldthread.archives a
-        where ${LAST_LOOK} >= $2 and ${LAST_LOOK} < $1 and (${LAST_LOOK} > $2 or a.key > $3)
-        order by ${LAST_LOOK}, a.key limit ${size}`,
+    const due = await sql.query<ArchiveId & { position: string }>(
+      `select schema_name as schema, thread_id as "threadId", generation, to_json(${LAST_LOOK}) as position
+        from coldthread.archives where ${LAST_LOOK} < $1 and (${order}) > ($2, $3, $4, $5) order by ${order} limit ${perScan}`,
       [time, ...after],
     );
-    const last = page.at(-1);
+    for (const page of chunksOf(due, pageSize)) {
+      yield await sql.query<ArchiveToVerify>(
+        `select ${ARCHIVE_FIELDS}, ${LAST_LOOK} as "lookedAt", seen_cold_at is not null as "wasCold", a.damage is not null as damaged
+          from ${GIVEN_IDS}, lateral (select * from coldthread.archives a where ${IS_GIVEN} limit 1) a
+          where ${LAST_LOOK} < $2 order by ${LAST_LOOK}`,
+        [idsAsJson(page), time],
+      );
+    }
+    const last = due[perScan - 1];
     if (!last) return;
-    yield page;
-    after = [last.position, last.key];
+    after = [last.position, last.schema, last.threadId, last.generation];
   }
 }
 
@@ -217,14 +253,16 @@ const EXPIRY_PAGE = 100;
 /** The threads that have an archive past its date, in pages. */
 export async function* threadsPastRetention(sql: Sql, schema: string): AsyncGenerator<string[]> {
   for (let after: string | null = null; ; ) {
+    // Materialized, or the planner would walk the whole primary key to avoid a sort.
     const rows: { id: string }[] = await sql.query(
-      `select distinct thread_id as id from coldthread.archives
-        where schema_name = $1 and retain_until < now() and ($2::text is null or thread_id > $2) order by 1 limit ${EXPIRY_PAGE}`,
+      `with due as materialized (select thread_id as id from coldthread.archives where schema_name = $1 and ${PAST_RETENTION})
+        select distinct id from due where $2::text is null or id > $2 order by 1 limit ${DUE_PER_SCAN}`,
       [schema, after],
     );
-    if (rows.length > 0) yield rows.map(({ id }) => id);
-    if (rows.length < EXPIRY_PAGE) return;
-    after = rows.at(-1)?.id ?? null;
+    const ids = rows.map(({ id }) => id);
+    yield* chunksOf(ids, EXPIRY_PAGE);
+    if (ids.length < DUE_PER_SCAN) return;
+    after = ids.at(-1) ?? null;
   }
 }
 

@@ -3,6 +3,7 @@
 
 import type { Sql } from "../db/database.js";
 import type { Lock } from "../store/store.js";
+import { keyIs } from "./archive-keys.js";
 
 /** The longest that a batch may take from its snapshot to its commit. */
 const LIFETIME_HOURS = 12;
@@ -65,7 +66,7 @@ export interface IntentOutcomes {
 export async function resolveIntents(sql: Sql, keys: string[]): Promise<IntentOutcomes> {
   await sql.query("update coldthread.intents set state = 'doomed' where key = any($1) and state = 'pending'", [keys]);
   const outcomes = await sql.query<{ key: string; kept: boolean }>(
-    `select key, state = 'committed' or exists (select from coldthread.archives a where a.key = i.key) as kept
+    `select key, state = 'committed' or exists (select from coldthread.archives where ${keyIs("i.key")}) as kept
       from coldthread.intents i where key = any($1) and state <> 'pending'`,
     [keys],
   );

@@ -3,7 +3,9 @@
 import { type FoundLabel, joinLabels, type LabelsAndOwners } from "../checkpoints/labels.js";
 import { type Sql, storableIds } from "../db/database.js";
 import type { Where } from "../settings/where.js";
+import { keyIs, keyIsAmong } from "./archive-keys.js";
 import type { ArchiveRecord } from "./archives.js";
+import { packLabels } from "./migrations/014-packed-archives.js";
 
 /** What has been noted for those of the threads that have any label in `live_threads`. */
 export async function readNotedLabels(
@@ -54,7 +56,7 @@ export async function addLabelKeys(sql: Sql, keys: string[]): Promise<void> {
 /** Whether any archive of the schemas has a value for the key. */
 export async function archivesHaveKey(sql: Sql, schemas: string[], key: string): Promise<boolean> {
   const found = await sql.query(
-    "select from coldthread.archives where schema_name = any($1) and labels->$2::text->>0 is not null limit 1",
+    "select from coldthread.archives where schema_name = any($1) and label_values->$2::text not in ('null', '[]') limit 1",
     [schemas, key],
   );
   return found.length > 0;
@@ -68,7 +70,7 @@ export interface AddedLabels extends LabelsAndOwners, Pick<ArchiveRecord, "key" 
 /** Adds to what the catalog has of the archives. Returns the keys of those that are still there. */
 export async function addArchiveLabels(tx: Sql, additions: AddedLabels[]): Promise<Set<string>> {
   const rows = await tx.query<LabelsAndOwners & { key: string }>(
-    "select key, labels, owners from coldthread.archives where key = any($1) order by key for update",
+    `select key, labels, owners from coldthread.archives where ${keyIsAmong("$1")} order by key for update`,
     [additions.map(({ key }) => key)],
   );
   const known = new Map(rows.map((row) => [row.key, row]));
@@ -76,10 +78,13 @@ export async function addArchiveLabels(tx: Sql, additions: AddedLabels[]): Promi
     const before = known.get(added.key);
     return before ? { ...added, ...joinLabels(before, added) } : [];
   });
+  const { labels, metadata } = packLabels("added.labels", "added.owners", "added.metadata || old.metadata");
   await tx.query(
-    `update coldthread.archives a set labels = added.labels, owners = added.owners, metadata = added.metadata || a.metadata,
+    `update coldthread.packed_archives a set labels = ${labels}, owners = added.owners, metadata = ${metadata},
        label_files = case when file is null or file = any(label_files) then label_files else label_files || file end
-     from json_to_recordset($1) added(key text, labels jsonb, owners jsonb, metadata jsonb, file text) where a.key = added.key`,
+     from json_to_recordset($1) added(key text, labels jsonb, owners jsonb, metadata jsonb, file text), lateral (
+       select schema_name, thread_id, generation, metadata from coldthread.archives where ${keyIs("added.key")} limit 1) old
+     where (a.schema_name, a.thread_id, a.generation) = (old.schema_name, old.thread_id, old.generation)`,
     [JSON.stringify(joined)],
   );
   return new Set(known.keys());
@@ -87,7 +92,7 @@ export async function addArchiveLabels(tx: Sql, additions: AddedLabels[]): Promi
 
 export async function labelFilesOf(sql: Sql, archiveKeys: string[]): Promise<string[]> {
   const rows = await sql.query<{ file: string }>(
-    "select unnest(label_files) as file from coldthread.archives where key = any($1)",
+    `select unnest(label_files) as file from coldthread.archives where ${keyIsAmong("$1")}`,
     [archiveKeys],
   );
   return rows.map(({ file }) => file);

@@ -7,8 +7,7 @@ import { likePrefix, type Sql, storableIds } from "../db/database.js";
 import type { ThreadState } from "../settings/settings.js";
 import type { Where } from "../settings/where.js";
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
-import { ACTIVITY } from "./migrations/001-catalog.js";
-import { LABEL_KEYS } from "./migrations/006-labels.js";
+import { BIN_LENGTHS, BINS_PER_LEVEL } from "./migrations/014-packed-archives.js";
 import type { ThreadStatus } from "./threads.js";
 
 export interface ArchiveFilter {
@@ -170,7 +169,7 @@ export async function unreadLabelKeys(sql: Sql, filter: ArchiveFilter, keys: str
     const lacking = keySets.filter(({ sample }) => !Object.hasOwn(sample, key));
     if (lacking.length === 0) continue;
     const { terms, values, bind } = filterConditions(filter);
-    terms.push(`${LABEL_KEYS} = any(${bind(lacking.map(({ id }) => id))})`);
+    terms.push(`label_keys = any(${bind(lacking.map(({ id }) => id))})`);
     if ((await sql.query(`select ${fromClause(filter)} where ${terms.join(" and ")} limit 1`, values)).length > 0)
       unread.push(key);
   }
@@ -216,7 +215,7 @@ function hasLabelSql(
   const archived =
     value === null
       ? `b.owners->>${bind(key)}::text is not null`
-      : `b.labels @> ${bind(JSON.stringify({ [key]: [value] }))}`;
+      : `(${[[value], value].map((held) => `b.label_values @> ${bind(JSON.stringify({ [key]: held }))}`).join(" or ")})`;
   const external = externalSources.flatMap((list) =>
     externalLabelSql(list, "a.thread_id", [key, value], bind).map(
       (term) => `(a.schema_name = ${bind(list.schema)} and ${term})`,
@@ -237,10 +236,10 @@ interface KeySet {
  */
 function readKeySets(sql: Sql): Promise<KeySet[]> {
   const first = (condition: string): string =>
-    `(select ${LABEL_KEYS} as id, owners as sample from coldthread.archives where ${condition} order by 1 limit 1)`;
+    `(select label_keys as id, owners as sample from coldthread.archives where ${condition} order by 1 limit 1)`;
   return sql.query<KeySet>(
     `with recursive sets as (${first("true")}
-        union all select next.* from sets, lateral ${first(`${LABEL_KEYS} > sets.id`)} next)
+        union all select next.* from sets, lateral ${first("label_keys > sets.id")} next)
       select * from sets`,
   );
 }
@@ -272,12 +271,7 @@ function filterConditions(filter: ArchiveFilter): Conditions {
   if (filter.lacking) terms.push(`not a.owners ?& ${bind(filter.lacking)}`);
   if (filter.since) terms.push(`a.last_activity >= ${bind(filter.since)}`);
   if (filter.until) terms.push(`a.first_activity < ${bind(filter.until)}`);
-  if (filter.since || filter.until) {
-    // This adds no condition. It gives the planner an index, and an estimate that knows how the two times are related.
-    const { since = null, until = null } = filter;
-    const [from, to] = since && until && since > until ? [until, since] : [since, until];
-    terms.push(`${ACTIVITY} && tstzrange(${bind(from)}, ${bind(to)}, '[]')`);
-  }
+  if (filter.since || filter.until) terms.push(inActivityBins(filter));
   if (filter.statuses) terms.push(`t.status = any(${bind(filter.statuses)})`);
   if (filter.held) {
     const byFilter = (filter.heldBy ?? []).map(
@@ -288,4 +282,19 @@ function filterConditions(filter: ArchiveFilter): Conditions {
   if (filter.damaged) terms.push("a.damage is not null");
   if (filter.current) terms.push("a.generation = t.generation");
   return { terms, values, bind };
+}
+
+/**
+ * SQL that holds for every archive whose activity reaches into the period, and for few others. It gives the planner an
+ * index, and an estimate that knows how an archive's two times are related.
+ */
+function inActivityBins({ since, until }: ArchiveFilter): string {
+  const ranges = BIN_LENGTHS.map((length, level) => {
+    const binOf = (time: Date): number => Math.floor(time.getTime() / 1000 / length);
+    const first = since ? binOf(since) : -BINS_PER_LEVEL / 2;
+    // What began before `until` ended at most one length later, except on the last level.
+    const last = until && level < BIN_LENGTHS.length - 1 ? binOf(until) + 1 : BINS_PER_LEVEL / 2 - 1;
+    return `a.activity_bin between ${level * BINS_PER_LEVEL + first} and ${level * BINS_PER_LEVEL + last}`;
+  });
+  return `(${ranges.join(" or ")})`;
 }

@@ -30,9 +30,11 @@ export function waitForCommits(db: Database): Promise<void> {
   return db.transaction(takeGlobalLock, { lockTimeout: 0, statementTimeout: 0 });
 }
 
+export const TAKE_SETUP_LOCK = `select pg_advisory_xact_lock(${SETUP})`;
+
 /** For creating tables. It needs no catalog. */
 export async function takeSetupLock(sql: Sql): Promise<void> {
-  await sql.query(`select pg_advisory_xact_lock(${SETUP})`);
+  await sql.query(TAKE_SETUP_LOCK);
 }
 
 /** For extending the journal's chain. Appending an entry does not need it. */

@@ -4,8 +4,10 @@
 import { RefusedError } from "../base/errors.js";
 import type { Database, Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
-import { takeSetupLock } from "./locks.js";
+import { TAKE_SETUP_LOCK, takeSetupLock } from "./locks.js";
+import { EMPTY_OLD_ARCHIVES, IS_PACKED, PACKING_STEP, packedArchives } from "./migrations/014-packed-archives.js";
 import { MIGRATIONS } from "./migrations/index.js";
+import { lockInTurns } from "./migrations/locking.js";
 import { readThreads } from "./threads.js";
 
 export const CATALOG_VERSION: number = MIGRATIONS.length;
@@ -27,29 +29,75 @@ export async function catalogVersion(sql: Sql): Promise<number> {
   return version;
 }
 
-/** Creates or upgrades the catalog, all or nothing. Returns how many migrations this call applied. */
+const PACKED_VERSION = MIGRATIONS.indexOf(packedArchives) + 1;
+const NO_TIMEOUTS = { lockTimeout: 0, statementTimeout: 0 };
+
+const needsPacking = (version: number): boolean => version > 0 && version < PACKED_VERSION;
+
+/**
+ * Creates or upgrades the catalog. Returns how many migrations this call applied. The long work comes first, in steps
+ * that leave the catalog at its old version and in use. One short transaction then applies every migration. Several
+ * processes may do this at once, and share the steps.
+ */
 export async function migrate(db: Database): Promise<number> {
   if ((await catalogVersion(db)) === CATALOG_VERSION) return 0;
-  return db.transaction(
-    async (tx) => {
-      await takeSetupLock(tx);
-      const version = await catalogVersion(tx);
-      // IF NOT EXISTS would still ask for CREATE on the database, which a DBA may have kept back.
-      const [schema] = await tx.query("select from pg_namespace where nspname = 'coldthread'");
-      if (!schema) await tx.query("create schema coldthread");
-      for (const statements of migrationsAfter(version)) await tx.query(statements);
-      return CATALOG_VERSION - version;
-    },
-    { lockTimeout: 0, statementTimeout: 0 },
-  );
+  while (await db.transaction(packNextRows, NO_TIMEOUTS));
+  return db.transaction(async (tx) => {
+    await takeSetupLock(tx);
+    const version = await catalogVersion(tx);
+    if (version === CATALOG_VERSION) return 0;
+    // IF NOT EXISTS would still ask for CREATE on the database, which a DBA may have kept back.
+    const [schema] = await tx.query("select from pg_namespace where nspname = 'coldthread'");
+    if (!schema) await tx.query("create schema coldthread");
+    for (const statements of migrationsAfter(version)) await tx.query(statements);
+    // A wrapper must not find its function before it may call it.
+    if (await ownsSaverCall(tx)) await tx.query(GRANT_TO_WRITERS);
+    return CATALOG_VERSION - version;
+  }, NO_TIMEOUTS);
 }
 
-/** The SQL that takes a catalog from `version` to the current one. */
+/** Returns whether another step is needed. */
+async function packNextRows(tx: Sql): Promise<boolean> {
+  await takeSetupLock(tx);
+  if (!needsPacking(await catalogVersion(tx))) return false;
+  return (await tx.query(`do $step$ begin ${PACKING_STEP} end $step$; select where not ${IS_PACKED}`)).length > 0;
+}
+
+/** The steps of `migrate` as a script for `psql`, which must run them outside any transaction. */
+export function stepsBeforeMigrations(version: number): string[] {
+  if (!needsPacking(version)) return [];
+  return [
+    `do $step$ begin loop
+commit;
+set transaction isolation level read committed;
+set local jit = off;
+execute '${TAKE_SETUP_LOCK}';
+exit when (select max(version) from coldthread.migrations) >= ${PACKED_VERSION};
+${PACKING_STEP}
+exit when ${IS_PACKED};
+end loop; end $step$;`,
+  ];
+}
+
+/**
+ * Takes all that the migrations will lock, at once: a chat that holds one table and waits for another would otherwise
+ * deadlock with them. Chats begin with these three, so most of them wait while they hold nothing.
+ */
+const LOCK_CATALOG = `do $$ ${lockInTurns(
+  `array(select oid from pg_class where relnamespace = 'coldthread'::regnamespace and relkind in ('r', 'v')
+    and relname <> 'migrations' order by array_position('{control,threads,archives}', relname), relname)`,
+  "access exclusive",
+)} $$;`;
+
+/** The SQL that takes a catalog from `version` to the current one, in one transaction. */
 export function migrationsAfter(version: number): string[] {
-  const createVersionTable =
-    "create table coldthread.migrations (version int primary key, applied_at timestamptz default now());";
+  if (version === CATALOG_VERSION) return [];
+  const first =
+    version === 0
+      ? "create table coldthread.migrations (version int primary key, applied_at timestamptz default now());"
+      : [`${TAKE_SETUP_LOCK};`, LOCK_CATALOG, ...(needsPacking(version) ? [EMPTY_OLD_ARCHIVES] : [])].join("\n");
   const steps = MIGRATIONS.map((sql, index) => `${sql}\ninsert into coldthread.migrations values (${index + 1});`);
-  return version === 0 ? [createVersionTable, ...steps] : steps.slice(version);
+  return [first, ...steps.slice(version)];
 }
 
 /** Grants `saver_call` to each role that may write checkpoints, and lacks it. Its owner must run this. */
@@ -69,10 +117,7 @@ end $$;`;
 
 /** Does nothing where an administrator owns the catalog: `init --print-sql` has the grant for them. */
 export async function grantToWriters(db: Database): Promise<void> {
-  const owned = await db.query(
-    "select from pg_proc where oid = 'coldthread.saver_call(text, text, jsonb)'::regprocedure and pg_has_role(proowner, 'usage')",
-  );
-  if (owned.length === 0) return;
+  if (!(await ownsSaverCall(db))) return;
   await db.transaction(
     async (tx) => {
       // Two grants on one object at once would conflict.
@@ -81,6 +126,13 @@ export async function grantToWriters(db: Database): Promise<void> {
     },
     { lockTimeout: 0 },
   );
+}
+
+async function ownsSaverCall(sql: Sql): Promise<boolean> {
+  const owned = await sql.query(
+    "select from pg_proc where oid = 'coldthread.saver_call(text, text, jsonb)'::regprocedure and pg_has_role(proowner, 'usage')",
+  );
+  return owned.length > 0;
 }
 
 /** `absent`: `init` has not run. `denied`: this role may not read the catalog. `outdated`: it needs upgrading first. */

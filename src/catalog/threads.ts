@@ -89,6 +89,31 @@ export interface StatusChange {
   noticed?: boolean;
 }
 
+/**
+ * Drops what a wrapper noted of each thread that is now archived, if the archive says it all: the wrapper wrote its newest
+ * checkpoint, and it has every label and an owner for each.
+ */
+const DROP_NOTES = `delete from coldthread.live_threads l
+  where schema_name = $1 and thread_id = any(array(select "threadId" from changes where status = 'archived'))
+    and exists (select from changes c, coldthread.archives a
+      where c."threadId" = l.thread_id and (a.schema_name, a.thread_id, a.generation) = ($1, l.thread_id, c.generation)
+        and a.head_checkpoint_id = l.wrapped_checkpoint_id
+        and not exists (select from jsonb_to_recordset(l.labels) noted(key text, value text)
+          where a.owners->>noted.key is null or a.labels->noted.key ? noted.value is not true) offset 0)
+  returning thread_id`;
+
+/** Notes it again for each such thread that has rows again, since they may outlive the archive. */
+const RESTORE_NOTES = `insert into coldthread.live_threads as l
+  select $1, c."threadId", coalesce((select jsonb_agg(jsonb_build_object('key', label.key, 'value', each_value,
+        'first', a.head_checkpoint_id, 'origin', case when a.owners->>label.key = each_value then 'input' else 'answer' end))
+      from jsonb_each(a.labels) label, jsonb_array_elements_text(label.value) each_value), '[]'),
+    case when a.wrapped then a.head_checkpoint_id end, coalesce(a.last_activity, a.archived_at)
+  from changes c, lateral (select * from coldthread.threads join coldthread.archives using (schema_name, thread_id, generation)
+    where schema_name = $1 and thread_id = c."threadId" and wrapped is not null and head_checkpoint_id is not null limit 1) a
+  where c.status in ('live', 'trimmed')
+  on conflict (schema_name, thread_id) do update set labels = excluded.labels || l.labels,
+    wrapped_checkpoint_id = greatest(l.wrapped_checkpoint_id, excluded.wrapped_checkpoint_id)`;
+
 /** The caller holds each thread's lock. */
 export async function setStatuses(sql: Sql, schema: string, changes: StatusChange[]): Promise<void> {
   await sql.query(
@@ -96,11 +121,16 @@ export async function setStatuses(sql: Sql, schema: string, changes: StatusChang
         select * from json_to_recordset($2) c("threadId" text, status text, generation int, restored boolean, copied text, noticed boolean)),
       gone as (
         delete from coldthread.sightings where schema_name = $1
-          and thread_id = any(array(select "threadId" from changes where status in ('archived', 'forgotten'))))
-      insert into coldthread.threads as t (schema_name, thread_id, status, generation, restored_at, copied_fingerprint, noticed)
-      select $1, "threadId", status, generation, case when restored then now() end, copied, noticed and status = 'forgotten' from changes
+          and thread_id = any(array(select "threadId" from changes where status in ('archived', 'forgotten')))),
+      dropped_notes as (${DROP_NOTES}), restored_notes as (${RESTORE_NOTES})
+      insert into coldthread.threads as t (schema_name, thread_id, status, generation, restored_at, copied_fingerprint, noticed, wrapped)
+      select $1, "threadId", status, generation, case when restored then now() end, copied,
+        nullif(noticed and status = 'forgotten', false), nullif("threadId" in (table dropped_notes), false)
+      from changes order by "threadId" collate "C"
       on conflict (schema_name, thread_id) do update set status = excluded.status, generation = excluded.generation,
         copied_fingerprint = excluded.copied_fingerprint, noticed = excluded.noticed,
+        wrapped = coalesce(excluded.wrapped, case when t.wrapped is not null and excluded.status in ('archived', 'forgotten')
+          then t.wrapped and t.generation is not distinct from excluded.generation end),
         epoch = t.epoch + 1, changed_at = now(), restored_at = coalesce(excluded.restored_at, t.restored_at)`,
     [schema, JSON.stringify(changes)],
   );

@@ -1,7 +1,7 @@
 // Finishes uploads after their commit, or their failure: removes unused objects, and locks committed ones in full.
 
 import pLimit from "p-limit";
-import { NotFoundError, RefusedError } from "../base/errors.js";
+import { NotFoundError, RefusedError, toProblem } from "../base/errors.js";
 import {
   abandonedIntents,
   clearPendingObjectLocks,
@@ -10,12 +10,17 @@ import {
   readPendingObjectLocks,
   resolveIntents,
 } from "../catalog/intents.js";
+import { vacuumCatalog } from "../catalog/vacuum.js";
+import type { Database } from "../db/database.js";
 import type { Context } from "./context.js";
 import { requireOwnStore } from "./ownership.js";
 
 const REQUESTS_AT_ONCE = 16;
 const INTENTS_PER_PAGE = 200;
 const LOCKS_PER_PAGE = 200;
+const INTENTS_PER_VACUUM = 200;
+
+const droppedSinceVacuum = new WeakMap<Database, number>();
 
 /**
  * Removes the objects and unfinished uploads of processes that died, and returns how many keys that was. It goes by
@@ -41,6 +46,7 @@ export async function removeLeftovers(
   { final }: { final: boolean },
 ): Promise<number> {
   await dropIntents(context.db, [...committed]);
+  await vacuumIntents(context, committed.size);
   const store = await context.store();
   // A database that has taken the store over since this work began may have adopted these objects.
   if (doomed.size > 0) await requireOwnStore(context);
@@ -60,6 +66,16 @@ export async function removeLeftovers(
   if (final) await dropIntents(context.db, removed);
   if (lastError !== undefined) throw lastError;
   return removed.length;
+}
+
+/** Lets the next batches' intents take the room of those that were dropped. */
+async function vacuumIntents({ db, log }: Context, dropped: number): Promise<void> {
+  const dead = (droppedSinceVacuum.get(db) ?? 0) + dropped;
+  droppedSinceVacuum.set(db, dead < INTENTS_PER_VACUUM ? dead : 0);
+  if (dead < INTENTS_PER_VACUUM) return;
+  await vacuumCatalog(db, ["intents"]).catch((error: unknown) => {
+    log.warn({ error: toProblem(error).message }, "The catalog was not vacuumed");
+  });
 }
 
 /**

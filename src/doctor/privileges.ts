@@ -1,7 +1,13 @@
 // The SQL that gives a role what coldthread needs, and what the current role lacks on the catalog.
 import { ColdthreadError, RefusedError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { CATALOG_VERSION, catalogVersion, GRANT_TO_WRITERS, migrationsAfter } from "../catalog/migrate.js";
+import {
+  CATALOG_VERSION,
+  catalogVersion,
+  GRANT_TO_WRITERS,
+  migrationsAfter,
+  stepsBeforeMigrations,
+} from "../catalog/migrate.js";
 import { TABLE_NAMES } from "../checkpoints/layout.js";
 import { findLongTermStores, type LongTermStore } from "../compliance/long-term-store.js";
 import { sweptSchemas } from "../core/find-threads.js";
@@ -97,10 +103,11 @@ function requireRoleName(role: string): void {
   });
 }
 
-/** One transaction for an administrator, after which the role can work without owning any of these tables. */
+/** A script for an administrator, after which the role can work without owning any of these tables. */
 export function setupSql({ role, version, queue, schemas, policy, labels, erasure, stores }: SetupInputs): string {
   const to = `to ${identifier(role)};`;
   const migrations = migrationsAfter(version).map((statements) => statements.trim());
+  const steps = stepsBeforeMigrations(version);
   const grantOn = (setting: string, privileges: string, tables: (Omit<ThreadTable, "id"> | undefined)[]): string[] => {
     const grants = tables.flatMap((table) =>
       (table ? schemas : []).flatMap((own) => [
@@ -114,11 +121,15 @@ export function setupSql({ role, version, queue, schemas, policy, labels, erasur
     ["store", ...(hasVectors ? ["store_vectors"] : [])].map((name) => ({ schema, name })),
   );
   const sections = [
-    [
-      "-- Run this as an administrator, in the database that holds the checkpoints.",
-      "set client_encoding = 'UTF8';",
-      "begin;",
-    ],
+    ["-- Run this as an administrator, in the database that holds the checkpoints.", "set client_encoding = 'UTF8';"],
+    steps.length > 0
+      ? [
+          "-- This commits as it goes, so use psql without --single-transaction. It is safe to repeat.",
+          "set statement_timeout = 0;",
+          ...steps,
+        ]
+      : [],
+    ["begin isolation level read committed;"],
     migrations.length > 0 ? ["-- The catalog.", "create schema if not exists coldthread;", ...migrations] : [],
     [
       "-- The role uses the catalog, and cannot change its definition.",
@@ -165,7 +176,7 @@ export async function readCatalogPrivileges(sql: Sql): Promise<CatalogPrivileges
   const [access] = await sql.query<CatalogPrivileges>(
     `select has_schema_privilege(n.oid, 'usage') as usable,
         array(select distinct relname::text from pg_class c, unnest('{select,insert,update,delete}'::text[]) p
-          where relnamespace = n.oid and relkind = 'r' and (relname <> 'migrations' or p = 'select')
+          where relnamespace = n.oid and relkind in ('r', 'v') and (relname <> 'migrations' or p = 'select')
             and not (has_schema_privilege(n.oid, 'usage') and has_table_privilege(c.oid, p)) order by 1) as denied,
         has_schema_privilege(n.oid, 'usage') and has_schema_privilege(n.oid, 'create') and not exists (
           select from pg_class where relnamespace = n.oid and not pg_has_role(relowner, 'usage')) as "mayMigrate"

@@ -7,6 +7,7 @@ import {
   type ArchiveRecord,
   type ArchiveToVerify,
   pagesToVerify,
+  recordIntact,
   recordSeenCold,
   recordVerifyResults,
   type VerifyResult,
@@ -154,7 +155,7 @@ async function recordResults({ db, author }: Context, results: VerifyResult[]): 
   if (results.length === 0) return;
   const damaged = results.filter(({ damage }) => damage !== null);
   await db.transaction(async (tx) => {
-    await recordVerifyResults(tx, results);
+    await recordVerifyResults(tx, damaged);
     await appendJournal(tx, author, [
       { action: "verify", details: { checked: results.length, damaged: damaged.length } },
       ...damaged.map(({ schema, threadId, generation }) => ({
@@ -164,6 +165,10 @@ async function recordResults({ db, author }: Context, results: VerifyResult[]): 
       })),
     ]);
   });
+  await recordIntact(
+    db,
+    results.filter(({ damage }) => damage === null),
+  );
 }
 
 /** Exactly `wanted` of the `population`, each as likely as any other, in one pass. */

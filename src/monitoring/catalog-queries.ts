@@ -8,7 +8,6 @@ interface HealthFigures {
   paused: boolean;
   rebuilding: boolean;
   damaged: number;
-  oldestCheckAt: number | null;
   pendingErasures: number;
   oldestErasureAt: number | null;
   unsealedEntries: number;
@@ -20,7 +19,6 @@ export async function readHealthFigures(sql: Sql): Promise<HealthFigures> {
     `select (select date_part('epoch', min(applied_at)) from coldthread.migrations) as "createdAt",
         exists (select from coldthread.pauses) as paused, rebuilding or rebuild is not null as rebuilding,
         (select count(*)::int from coldthread.archives where damage is not null) as damaged,
-        (select date_part('epoch', min(${LAST_LOOK})) from coldthread.archives) as "oldestCheckAt",
         (select coalesce(sum(entries), 0)::int from coldthread.journal where seq is null) as "unsealedEntries", erasures.*
       from coldthread.control, (select -- A request may be waiting for the long-term store alone.
           greatest(count(*), (select count(*) from coldthread.receipts where pending_id is not null))::int as "pendingErasures",
@@ -37,6 +35,7 @@ export interface CatalogCounts {
   archives: number;
   sourceBytes: number;
   storedBytes: number;
+  oldestCheckAt: number | null;
   holds: number;
   threads: Record<"archived" | "trimmed" | "forgotten", number>;
 }
@@ -44,7 +43,7 @@ export interface CatalogCounts {
 /** Reads every row of the catalog's two large tables. */
 export async function countCatalog(sql: Sql): Promise<CatalogCounts> {
   const [counts] = await sql.query<CatalogCounts>(
-    `select date_part('epoch', now()) as "takenAt", count(*)::int as archives,
+    `select date_part('epoch', now()) as "takenAt", count(*)::int as archives, date_part('epoch', min(${LAST_LOOK})) as "oldestCheckAt",
         coalesce(sum(source_bytes), 0)::float8 as "sourceBytes", coalesce(sum(stored_bytes), 0)::float8 as "storedBytes",
         (select count(*)::int from coldthread.holds where released_at is null and filter_id is null) as holds,
         (select json_build_object('archived', count(*) filter (where status = 'archived'),

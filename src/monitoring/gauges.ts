@@ -67,11 +67,6 @@ export async function catalogGauges(sql: Sql, settings: Settings): Promise<Gauge
     ),
     ...(health.run ? lastSweepGauges(health.run) : []),
     gauge("damaged_archives", "Archives that failed their last check.", vitals.damaged),
-    gauge(
-      "oldest_check_timestamp_seconds",
-      "When the longest unchecked archive was read back, or seen in cold storage.",
-      vitals.oldestCheckAt,
-    ),
     gauge("paused", "1 while deletion is paused.", vitals.paused),
     gauge("rebuilding", "1 while a rebuild of the catalog is unfinished.", vitals.rebuilding),
     gauge("pending_erasures", "Erasures that were asked for and are not finished.", vitals.pendingErasures),
@@ -116,6 +111,7 @@ export function catalogCountGauges({
   archives,
   sourceBytes,
   storedBytes,
+  oldestCheckAt,
   holds,
   threads,
 }: CatalogCounts): GaugeValue[] {
@@ -124,6 +120,11 @@ export function catalogCountGauges({
     gauge("archives", "Archives, of every generation.", archives),
     gauge("archive_bytes", "Their size, as rows and as objects.", byLabel("kind", bytes)),
     gauge("cold_threads", "Threads whose rows have left Postgres, in whole or part.", byLabel("status", threads)),
+    gauge(
+      "oldest_check_timestamp_seconds",
+      "When the longest unchecked archive was read back, or seen in cold storage.",
+      oldestCheckAt,
+    ),
     gauge("holds", "Legal holds in force.", holds),
     gauge("inventory_timestamp_seconds", "When archives, their bytes, cold threads and holds were counted.", takenAt),
   ];

@@ -1,3 +1,4 @@
+import { keyIs, keyIsAmong, keyIsUnder, keyStartOf } from "../catalog/archive-keys.js";
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "../catalog/archives.js";
 import { OUTDATED_BY_REBUILD } from "../catalog/jobs.js";
 import type { Sql } from "../db/database.js";
@@ -45,7 +46,7 @@ export async function extendAsJournalled(sql: Sql): Promise<void> {
     `update coldthread.archives a set retain_until = e.until
       from (select key, max((details->>'until')::timestamptz) as until
         from coldthread.journal, jsonb_array_elements_text(details->'keys') key where action = 'extend' group by key) e
-      where a.key = e.key and a.retain_until < e.until`,
+      where a.key_start = ${keyStartOf("e.key")} and a.key = e.key and a.retain_until < e.until`,
   );
 }
 
@@ -55,7 +56,7 @@ export async function restoredSinceForgotten(sql: Sql, keys: string[]): Promise<
     where thread_digest = coldthread.thread_digest(a.schema_name, a.thread_id) and ${isOwnEntry("e")}`;
   const ofArchive = "details->'generation' = to_jsonb(a.generation)";
   const rows = await sql.query<{ key: string }>(
-    `select key from coldthread.archives a where key = any($1)
+    `select key from coldthread.archives a where ${keyIsAmong("$1")}
       and exists (select ${own} and action = 'forget' and ${ofArchive})
       and (select max(at) ${own} and action = 'restore' and ${ofArchive} and details->'elsewhere' = 'false'
           and details->>'cause' in ('even if forgotten', 'asked'))
@@ -129,7 +130,7 @@ export interface RecordedObject extends ArchiveRecord {
 
 export async function readRecordedObjects(sql: Sql, keys: string[]): Promise<Map<string, RecordedObject>> {
   const archives = await sql.query<RecordedObject>(
-    `select ${ARCHIVE_FIELDS}, a.damage from coldthread.archives a where key = any($1)`,
+    `select ${ARCHIVE_FIELDS}, a.damage from coldthread.archives a where ${keyIsAmong("$1")}`,
     [keys],
   );
   return new Map(archives.map((archive) => [archive.key, archive]));
@@ -149,6 +150,11 @@ export interface KeyRange {
 
 const PAGE_SIZE = 500;
 
+/** The `key_start` of whatever sorts beside this key. Undefined for a key that is in no thread's folder. */
+function startOfDigest(key: string): string | undefined {
+  return /^threads\/([0-9a-f]{2})\/(\1[0-9a-f]{5})/.exec(key)?.[2];
+}
+
 /** The catalog's archives whose keys fall in the range, and that the store did not list. */
 export async function* archivesMissingFromRange(
   sql: Sql,
@@ -157,8 +163,9 @@ export async function* archivesMissingFromRange(
   for (let from: string | undefined = after; from !== undefined; ) {
     const page: ArchiveRecord[] = await sql.query<ArchiveRecord>(
       `select ${ARCHIVE_FIELDS} from coldthread.archives a
-        where key > $1 and ($2::text is null or key <= $2) and key <> all($3) order by key limit ${PAGE_SIZE}`,
-      [from, through, keys],
+        where key_start between $4 and $5 and key > $1 and ($2::text is null or key <= $2) and key <> all($3)
+        order by key_start, key limit ${PAGE_SIZE}`,
+      [from, through, keys, startOfDigest(from) ?? "", startOfDigest(through ?? "") ?? "~"],
     );
     if (page.length > 0) yield page;
     from = page.at(PAGE_SIZE - 1)?.key;
@@ -172,18 +179,18 @@ export async function* archivesMissingFromRange(
 export async function updateVersionId(sql: Sql, { key, versionId }: ObjectRef): Promise<void> {
   await sql.query(
     `update coldthread.archives set version_id = $2, checked_at = now(), damage = null,
-      legal_hold = legal_hold and version_id is not distinct from $2 where key = $1`,
+      legal_hold = legal_hold and version_id is not distinct from $2 where ${keyIs("$1")}`,
     [key, versionId],
   );
 }
 
 /** Makes way for the real records of objects that can now be read. */
 export async function dropPlaceholders(sql: Sql, keys: string[]): Promise<void> {
-  await sql.query("delete from coldthread.archives where key = any($1) and sha256 = ''", [keys]);
+  await sql.query(`delete from coldthread.archives where ${keyIsAmong("$1")} and sha256 = ''`, [keys]);
 }
 
 export function archivesUnderPrefix(sql: Sql, prefix: string): Promise<ArchiveRecord[]> {
-  return sql.query(`select ${ARCHIVE_FIELDS} from coldthread.archives a where key > $1 and key < $1 || '~'`, [prefix]);
+  return sql.query(`select ${ARCHIVE_FIELDS} from coldthread.archives a where ${keyIsUnder("$1")}`, [prefix]);
 }
 
 type LabelFile = Pick<ArchiveRecord, "schema" | "threadId" | "key"> & { file: string };
@@ -192,7 +199,8 @@ export async function* labelFilePages(sql: Sql): AsyncGenerator<LabelFile[]> {
   for (let after: string | undefined = ""; after !== undefined; ) {
     const page: LabelFile[] = await sql.query<LabelFile>(
       `select schema_name as schema, thread_id as "threadId", key, unnest(label_files) as file from (
-        select * from coldthread.archives where key > $1 and label_files is not null order by key limit ${PAGE_SIZE}) a order by key`,
+        select * from coldthread.archives where key_start >= ${keyStartOf("$1")} and key > $1 and label_files is not null
+        order by key_start, key limit ${PAGE_SIZE}) a order by key`,
       [after],
     );
     yield page;

@@ -1,4 +1,3 @@
-import { execFileSync } from "node:child_process";
 import { randomBytes } from "node:crypto";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
@@ -30,16 +29,11 @@ import { databaseWith } from "../support/conversations.js";
 import { connect, untilBlocked } from "../support/interference.js";
 import { buildSetupScript, callForSaver, freePort, measureOverview } from "../support/internals.js";
 import { dumpRows } from "../support/postgres.js";
-import { postgresTool } from "../support/postgres-tools.js";
+import { psql } from "../support/postgres-tools.js";
 import { servers } from "../support/servers.js";
 import { signIn, startServer } from "../support/serving.js";
 import { temporaryFolder } from "../support/stores.js";
 import { startWorker } from "../workers/support.js";
-
-async function psql(url: string, input: string) {
-  const program = await postgresTool("psql");
-  execFileSync(program, ["-X", "-q", "-v", "ON_ERROR_STOP=1", url], { input, stdio: "pipe" });
-}
 
 test("doctor exits 0 with only warnings, 1 with a failure, and 2 for settings that cannot be loaded", async () => {
   const env = envOf(testContext((await databaseWith()).db));

@@ -6,7 +6,7 @@ import { proxied, versionedKeys, versionedTarget } from "../store/helpers.js";
 import { ageChecks } from "../support/catalog.js";
 import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
-import { pagesToVerify, readHealthFigures, scrub } from "../support/internals.js";
+import { countCatalog, pagesToVerify, scrub } from "../support/internals.js";
 import { dumpRows } from "../support/postgres.js";
 import { s3Target, useMoto } from "../support/stores.js";
 import { findTool } from "../support/tools.js";
@@ -68,7 +68,7 @@ describe.skipIf(!findTool("moto"))("on moto", () => {
     expect(await scrub(context)).toMatchObject({ checked: 1, cold: 2, damaged: 0, failed: 0 });
     expect(await scrub(context)).toMatchObject({ checked: 0, cold: 0 });
     expect([await overdue(), (await show(context, "large")).checkedAt]).toEqual([[], checkedAt]);
-    expect((await readHealthFigures(context.db)).oldestCheckAt).toBeGreaterThan(Date.now() / 1000 - 3600);
+    expect((await countCatalog(context.db)).oldestCheckAt).toBeGreaterThan(Date.now() / 1000 - 3600);
     expect(await scrubAll()).toMatchObject({ checked: 1, cold: 2, asked: ["GET", "HEAD", "HEAD"] });
 
     await passDays(40);
@@ -122,7 +122,7 @@ test("pages of due archives give each once, though none gets a verdict and many 
   await Promise.all(Array.from({ length: 7 }, (_, n) => agent.say(`t${n}`, "hello")));
   const context = testContext(db, { limits: { batchThreads: 3 } });
   await archive(context, EVERYTHING);
-  const pages = await collect(pagesToVerify(context.db, new Date(Date.now() + 60_000), 2));
+  const pages = await collect(pagesToVerify(context.db, new Date(Date.now() + 60_000), 2, 4));
   expect(pages.map((page) => page.length)).toEqual([2, 2, 2, 1]);
   expect(new Set(pages.flat().map(({ threadId }) => threadId)).size).toBe(7);
 });

@@ -25,7 +25,7 @@ export const STATEMENT = {
   beginLoading: /^set local coldthread.restoring/,
   countRestoredRows: /^select \(\(select count/,
   recordIntents: /^insert into coldthread.intents/,
-  recordArchives: /insert into coldthread.archives/,
+  recordArchives: /insert into coldthread.packed_archives/,
   recordThreads: /insert into coldthread.threads/,
   dropArchives: /^delete from coldthread.archives/,
   dropLiveLabels: /delete from coldthread.live_threads/,
@@ -179,23 +179,23 @@ export const deleteHolds = (db: Database) => db.admin("delete from coldthread.ho
 
 /** As if no archive had been read for any label. */
 export const clearArchiveLabels = (db: Database) =>
-  db.admin("update coldthread.archives set labels = '{}', owners = '{}'");
+  db.admin("update coldthread.packed_archives set metadata = coalesce(metadata, owners), labels = null, owners = '{}'");
 
-export const clearArchiveMetadata = (db: Database) => db.admin("update coldthread.archives set metadata = '{}'");
+export const clearArchiveMetadata = (db: Database) => db.admin("update coldthread.packed_archives set metadata = '{}'");
 
 export const markAllDamaged = (db: Database) => db.admin("update coldthread.archives set damage = 'it cannot be read'");
 
 export function miscountCheckpoints(db: Database, threadId: string) {
-  const sql = `update coldthread.archives set row_counts = row_counts || '{"checkpoints": 99}' where thread_id = $1`;
+  const sql = "update coldthread.packed_archives set checkpoint_rows = 99 where thread_id = $1";
   return db.admin(sql, [threadId]);
 }
 
 /** Repeats the only archive of each thread, up to that generation. The store gets no objects for them. */
 export function addGenerations(db: Database, threadIds: string[], last: number) {
   return db.admin(
-    `insert into coldthread.archives
-     select (jsonb_populate_record(a, jsonb_build_object('generation', n, 'key', a.key || n))).*
-       from coldthread.archives a, generate_series(2, $2::int) n where thread_id = any($1)`,
+    `insert into coldthread.packed_archives
+     select (jsonb_populate_record(a, jsonb_build_object('generation', n))).*
+       from coldthread.packed_archives a, generate_series(2, $2::int) n where thread_id = any($1)`,
     [threadIds, last],
   );
 }
@@ -227,8 +227,8 @@ export const CATALOG_SQL = {
   emptyMigrations: "delete from coldthread.migrations",
   lockThread: (id: string) => `select pg_advisory_xact_lock(coldthread.thread_lock_key('public', '${id}'))`,
   shareThreadLock: (id: string) => `select pg_advisory_xact_lock_shared(coldthread.thread_lock_key('public', '${id}'))`,
-  blockCommits: "lock coldthread.archives in exclusive mode",
-  blockedCommits: "select from pg_locks where relation = 'coldthread.archives'::regclass and not granted",
+  blockCommits: "lock coldthread.packed_archives in exclusive mode",
+  blockedCommits: "select from pg_locks where relation = 'coldthread.packed_archives'::regclass and not granted",
   addManyThreads: `insert into coldthread.threads (schema_name, thread_id, status)
     select 'public', n, 'archived' from generate_series(1, 5000) n; analyze coldthread.threads`,
   scansOfThreads: "select seq_scan::int, idx_scan::int from pg_stat_xact_user_tables where relname = 'threads'",
