@@ -5,6 +5,7 @@ import { constants, deflateSync } from "node:zlib";
 import { chunksOf } from "../base/collections.js";
 import type { Sql } from "../db/database.js";
 import { threadDigest, threadPrefix } from "../store/layout.js";
+import { keyIsUnder } from "./archive-keys.js";
 
 export interface Author {
   actor: string;
@@ -280,7 +281,7 @@ export async function catalogNames(sql: Sql, digests: string[]): Promise<Map<str
   return byDigest(
     await sql.query(
       `select digest, schema_name as schema, thread_id as "threadId" from unnest($1::text[], $2::text[]) wanted(digest, prefix),
-        lateral ((select schema_name, thread_id from coldthread.archives where key > prefix and key < prefix || '~' limit 1)
+        lateral ((select schema_name, thread_id from coldthread.archives where ${keyIsUnder("prefix")} limit 1)
           union all select schema_name, thread_id from coldthread.holds where thread_digest = digest limit 1) found`,
       [digests, digests.map(threadPrefix)],
     ),

@@ -146,8 +146,10 @@ export function sameFingerprint(a: Fingerprint | undefined, b: Fingerprint | und
   return a !== undefined && b !== undefined && TABLE_NAMES.every((table) => a.digests[table] === b.digests[table]);
 }
 
+/** The catalog keeps one for every trimmed thread. It is only ever compared with one other, so 84 bits are enough. */
 export function fingerprintText({ digests }: Fingerprint): string {
   return createHash("sha256")
     .update(TABLE_NAMES.map((table) => digests[table]).join())
-    .digest("base64");
+    .digest("base64")
+    .slice(0, 14);
 }

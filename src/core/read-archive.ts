@@ -12,6 +12,7 @@ import {
 } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
+import { keyIs } from "../catalog/archive-keys.js";
 import { type ArchiveRecord, isPlaceholder } from "../catalog/archives.js";
 import { type Author, appendJournal, type ThreadName } from "../catalog/journal.js";
 import type { Database, Sql } from "../db/database.js";
@@ -274,7 +275,7 @@ export class DamageRecorder implements DamageRecording {
       async (tx) => {
         const marked = await tx.query(
           `update coldthread.archives set damage = $3, checked_at = now()
-            where key = $1 and version_id is not distinct from $2 and damage is null returning 1`,
+            where ${keyIs("$1")} and version_id is not distinct from $2 and damage is null returning 1`,
           [key, versionId, damage],
         );
         if (marked.length === 0) return;

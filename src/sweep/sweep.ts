@@ -6,6 +6,7 @@ import { quoted } from "../base/text.js";
 import { HEARTBEAT_INTERVAL } from "../catalog/jobs.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import { readThreads } from "../catalog/threads.js";
+import { vacuumCatalog } from "../catalog/vacuum.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { eraseLateWrites, findLateWrittenThreads } from "../compliance/erase-late-writes.js";
@@ -181,6 +182,9 @@ async function runSweepSteps(
     report.leftovers =
       (await removeAbandonedUploads(context).catch(logWarning(context, "Leftovers were not all removed"))) ?? 0;
     if (report.archived > 0 && report.mode !== "copy") {
+      await vacuumCatalog(context.db, ["intents", "live_threads"], { shrink: true }).catch(
+        logWarning(context, "The catalog was not vacuumed"),
+      );
       const measured = vacuumAndMeasure(context, layouts, before);
       report.disk = (await measured.catch(logWarning(context, "The tables were not vacuumed or measured"))) ?? null;
     }

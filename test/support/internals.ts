@@ -39,7 +39,7 @@ export { buildSetupScript } from "../../src/doctor/privileges.js";
 export { callForSaver } from "../../src/langgraph/saver-call.js";
 export { measureOverview } from "../../src/maintenance/overview-figures.js";
 export { scrub } from "../../src/maintenance/verify.js";
-export { readHealthFigures } from "../../src/monitoring/catalog-queries.js";
+export { countCatalog, readHealthFigures } from "../../src/monitoring/catalog-queries.js";
 export { checkQueue, openQueues, readQueuePrefix } from "../../src/queue/queues.js";
 export { describeSteps } from "../../src/replay/describe-steps.js";
 export { loadThreadFromFile } from "../../src/replay/replay.js";

@@ -11,6 +11,7 @@ import { throttle } from "./010-throttle.js";
 import { pauses } from "./011-pauses.js";
 import { jobs } from "./012-jobs.js";
 import { journalInStore } from "./013-journal-in-store.js";
+import { packedArchives } from "./014-packed-archives.js";
 
 /** Migration N is entry N - 1. Add to the end; never change one that has been released. */
 export const MIGRATIONS: readonly string[] = [
@@ -27,4 +28,5 @@ export const MIGRATIONS: readonly string[] = [
   pauses,
   jobs,
   journalInStore,
+  packedArchives,
 ];
