@@ -1,5 +1,5 @@
 // Earlier releases kept whole jobs, thread ids and all, in queues of other names.
-import { ColdthreadError } from "../src/base/errors.js";
+import { ColdthreadError, toProblem } from "../src/base/errors.js";
 import type { Author } from "../src/catalog/journal.js";
 import { takeAdoptLock } from "../src/catalog/locks.js";
 import type { Context } from "../src/core/context.js";
@@ -7,29 +7,60 @@ import { rulesOf } from "../src/core/decide-threads.js";
 import { withoutErasedThreads } from "../src/core/erase-from-jobs.js";
 import { submitJob } from "../src/core/jobs.js";
 import type { Sql } from "../src/db/database.js";
+import { QUEUE_SCHEMA } from "../src/queue/postgres.js";
+import { openQueues, type Queues } from "../src/queue/queues.js";
 import { type ArchiveRequest, endSweepHere, startSweepHere } from "../src/sweep/record.js";
-import type { WorkerContext } from "./worker-context.js";
+
+/** A restore's is passed on as it is. */
+type EarlierRequest = ArchiveRequest & { schema?: string; toSchema?: string; as?: string | undefined };
 
 interface EarlierOrder {
   author: Author;
-  /** A restore's is passed on as it is. */
-  request: ArchiveRequest & { schema?: string };
+  request: EarlierRequest;
   /** Set for a scheduled job, whose time is still due. */
   turn?: object;
   schemas?: string[];
 }
 
+/**
+ * For `init`, since an erasure reaches only the jobs that are in the catalog, and a worker may not start for days. A
+ * queue that cannot be used does not undo the upgrade, so that is a warning.
+ */
+export async function adoptEarlierJobsAtUpgrade(context: Context): Promise<void> {
+  if (!(await mayHaveEarlierJobs(context))) return;
+  try {
+    const queues = await openQueues(context);
+    await adoptEarlierJobs(context, queues).finally(() => queues.close());
+  } catch (error) {
+    context.log.warn(
+      { error: toProblem(error).message },
+      "The earlier release's queue may still name threads, and no erasure reaches it. Run `coldthread init` again, or start a worker",
+    );
+  }
+}
+
+/** Not if the catalog has had its table of jobs from the start, nor if no queue was ever made. */
+async function mayHaveEarlierJobs({ db, settings }: Context): Promise<boolean> {
+  const rows = await db.query(
+    `select from coldthread.migrations first, coldthread.migrations jobs
+      where first.version = 1 and jobs.version = 12 and jobs.applied_at > first.applied_at
+        and ($1 or exists (select from pg_tables where schemaname = $2))`,
+    [Boolean(settings.queueUrl), QUEUE_SCHEMA],
+  );
+  return rows.length > 0;
+}
+
 /** Workers that start together take turns, or each would record the same sweep. */
-export function adoptEarlierJobs(worker: WorkerContext): Promise<void> {
-  const inTurn = (tx: Sql): Promise<void> => takeAdoptLock(tx).then(() => emptyEarlierQueues(worker));
-  return worker.context.db.transaction(inTurn, { lockTimeout: 0, statementTimeout: 0 });
+export function adoptEarlierJobs(context: Context, queues: Queues): Promise<void> {
+  const inTurn = (tx: Sql): Promise<void> => takeAdoptLock(tx).then(() => emptyEarlierQueues(context, queues));
+  return context.db.transaction(inTurn, { lockTimeout: 0, statementTimeout: 0 });
 }
 
 /**
  * Submits their unfinished restores and heals again, and then removes those queues. A sweep becomes a failed run that
  * can be retried: part of its limit may be spent, and what a sweep removes has changed since it was asked for.
  */
-async function emptyEarlierQueues({ context, queues }: WorkerContext): Promise<void> {
+async function emptyEarlierQueues(context: Context, queues: Queues): Promise<void> {
   for (const name of ["rehydrate", "chore", "sweep", "batch"]) {
     for (const job of await queues.use(name, (queue) => queue.getJobs(["waiting", "delayed", "active"]))) {
       if (!job?.data.json || name === "batch") continue;
@@ -56,13 +87,16 @@ async function emptyEarlierQueues({ context, queues }: WorkerContext): Promise<v
   }
 }
 
-/** An erasure since the upgrade has not reached these queues. */
-async function withoutErasedIds({ db, settings }: Context, request: EarlierOrder["request"]): Promise<ArchiveRequest> {
+/** An erasure since the upgrade has not reached these queues. A restore under an erased id is left with nothing to do. */
+async function withoutErasedIds({ db, settings }: Context, request: EarlierRequest): Promise<EarlierRequest> {
+  const notErased = async (schema: string, threadIds: string[]): Promise<string[]> =>
+    (await db.transaction((tx) => withoutErasedThreads(tx, { schema, threadIds }))).threadIds;
+  const { schema = settings.schema, schemas = [schema], toSchema = schema, as } = request;
+  if (as !== undefined && (await notErased(toSchema, [as])).length === 0) {
+    return { ...request, as: undefined, threadIds: [] };
+  }
   let { threadIds } = request;
   if (!threadIds) return request;
-  for (const schema of request.schemas ?? [request.schema ?? settings.schema]) {
-    const named: { schema: string; threadIds: string[] } = { schema, threadIds };
-    ({ threadIds } = await db.transaction((tx) => withoutErasedThreads(tx, named)));
-  }
+  for (const each of schemas) threadIds = await notErased(each, threadIds);
   return { ...request, threadIds };
 }

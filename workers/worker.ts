@@ -68,7 +68,7 @@ export async function runWorker(context: Context, options: WorkerOptions): Promi
   const db = new Database(settings, settings.limits, 2 * settings.limits.concurrency);
   const restoreWorker: WorkerContext = { ...worker, context: { ...context, db } };
   const onError = errorLogger(context);
-  await retryUntilUp(context, timing, options.signal, () => adoptEarlierJobs(worker));
+  await retryUntilUp(context, timing, options.signal, () => adoptEarlierJobs(context, queues));
   await retryUntilUp(context, timing, options.signal, () => registerSchedules(worker));
 
   const take = (name: QueueName, concurrency: number, by = worker): ReturnType<typeof consume> =>

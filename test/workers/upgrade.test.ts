@@ -2,7 +2,7 @@ import { expect, it } from "vitest";
 import { MIGRATIONS } from "../../src/catalog/migrations/index.js";
 import { runs } from "../../src/index.js";
 import { testContext } from "../support/coldthread.js";
-import { archiveOnly } from "../support/compliance.js";
+import { archiveOnly, eraseNow, wholeDump } from "../support/compliance.js";
 import { createDatabase } from "../support/postgres.js";
 import { BACKENDS, deployment, queuesOf, sibling, startWorker, until } from "./support.js";
 
@@ -51,4 +51,16 @@ it.each(BACKENDS)("finishes or names what an earlier release queued in %s, and l
     { status: "done" },
   ]);
   for (const name of Object.keys(orders)) expect(await delivered(name)).toEqual([]);
+});
+
+it("does not restore a copy under an id that was erased while an earlier release's queue had the job", async () => {
+  const { context, db } = await deployment("postgres", ["original", "ada's copy"]);
+  await archiveOnly(context, "original");
+  const { queues } = await queuesOf(context);
+  const order = { author: { actor: "bo" }, request: { schema: "public", threadIds: ["original"], as: "ada's copy" } };
+  await queues.use("rehydrate", (queue) => queue.add("job", { json: JSON.stringify({ order }) }));
+  expect(await eraseNow(context, "ada's copy")).toMatchObject([{ outcome: "erased" }]);
+  const worker = await startWorker(context);
+  await until(() => worker.logged("Restore finished").length);
+  expect(await wholeDump(db)).not.toContain("ada's copy");
 });

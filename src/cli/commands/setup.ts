@@ -29,9 +29,14 @@ export function addInit(program: Command): void {
 async function runInit({ role }: InitFlags, command: Command): Promise<void> {
   if (role !== undefined) throw new UsageError("--role has no effect on its own", { hint: "Add --print-sql." });
   const { init } = await import("../../core/init.js");
+  const { adoptEarlierJobsAtUpgrade } = await import("../../../workers/earlier-jobs.js");
   await printResult(
     command,
-    await withContext(command, init),
+    await withContext(command, async (context) => {
+      const report = await init(context);
+      await adoptEarlierJobsAtUpgrade(context);
+      return report;
+    }),
     ({ catalogVersion, store }) => `The catalog is at version ${catalogVersion}, and its store is ${store}.`,
   );
 }
