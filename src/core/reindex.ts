@@ -75,12 +75,39 @@ export async function reindex(
   ]);
   await addLabelKeys(db, keys);
   const report = await labelArchives(context, { lacking: keys }, keys, watch);
-  for (const schema of hasExternalKeys ? await resolveSchemas(context) : []) {
+  for (const schema of await resolveSchemas(context)) {
     const source = await openSource(context, schema);
+    await saveMissingJournalNames(context, source, watch.signal);
+    if (!hasExternalKeys) continue;
     report.indexed += await recordExternalLabelsOfArchives(context, source, keys, watch.signal);
     report.labelled += await recordListedForLive(context, source, watch.signal);
   }
   return report;
+}
+
+/**
+ * The journal names a thread by its digest, and saves the id of one that has no archive. The first release saved none,
+ * and a rebuild finds none, so their live threads are found by hashing every id, which is too slow for a listing.
+ */
+async function saveMissingJournalNames({ db }: Context, { layout }: ThreadSource, signal?: AbortSignal): Promise<void> {
+  if (!layout) return;
+  const withDigests = "unnest($2::text[]) as live(id), coldthread.thread_digest($1, live.id) digest";
+  for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
+    if (signal?.aborted) return;
+    const rows = await db.query<{ id: string }>(
+      `select id from ${withDigests}
+        where exists (select from coldthread.journal where thread_digest = digest offset 0)
+          and not exists (select from coldthread.archives where schema_name = $1 and thread_id = live.id offset 0)`,
+      [layout.schema, ids],
+    );
+    const unnamed = rows.map(({ id }) => id);
+    await writeUnlessErased(db, layout, unnamed, async (tx, threadIds) => {
+      await tx.query(
+        `insert into coldthread.journal_names select digest, $1, id from ${withDigests} order by 1 on conflict do nothing`,
+        [layout.schema, threadIds],
+      );
+    });
+  }
 }
 
 /** Reads each archive that the filter chooses, and adds what its checkpoints say of the keys to its record. */
