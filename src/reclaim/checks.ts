@@ -17,6 +17,8 @@ const CONNECT_TIMEOUT = 15_000;
 const VERSION_TIMEOUT = 30_000;
 /** The roles to which managed services, which have no superuser, open pg_repack. */
 const ADMINISTRATORS = ["rds_superuser", "cloudsqlsuperuser", "alloydbsuperuser", "azure_pg_admin", "neon_superuser"];
+/** No one program fits every server, so the Docker image has none. */
+const ELSEWHERE = "Or run this on a machine that has it, such as the server's own: only the database URL is needed.";
 
 interface ServerFacts {
   major: number;
@@ -48,11 +50,11 @@ export async function checkServer({ db, settings }: Context): Promise<string> {
   const problems = serverProblems(server);
   if (programs.length === 0) {
     problems.push(
-      `The program pg_repack is not on this machine's PATH. Install ${wanted ? `version ${wanted}` : "it"}; ${packagesFor(server)}.`,
+      `The program pg_repack is not on this machine's PATH. Install ${wanted ? `version ${wanted}` : "it"}; ${packagesFor(server)}. ${ELSEWHERE}`,
     );
   } else if (wanted && !program) {
     problems.push(
-      `The program pg_repack here is version ${programs[0]?.version}, and the server's extension is ${wanted}. Put the program of version ${wanted} on PATH.`,
+      `The program pg_repack here is version ${programs[0]?.version}, and the server's extension is ${wanted}. Put the program of version ${wanted} on PATH. ${ELSEWHERE}`,
     );
   }
   if ((await detectConnectionKind(settings, CONNECT_TIMEOUT)).pooler === "transaction") {

@@ -1,7 +1,8 @@
-import { spawn } from "node:child_process";
+import { ChildProcess, spawn } from "node:child_process";
 import { once } from "node:events";
-import { existsSync, promises as fs, readFileSync } from "node:fs";
+import { existsSync, promises as fs, readFileSync, writeFileSync } from "node:fs";
 import { syncBuiltinESMExports } from "node:module";
+import { dirname, join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { describe, expect, test, vi } from "vitest";
 import { archive, doctor, eraseAll, erasePending, init, plan, reclaim, restore, setGuard } from "../../src/index.js";
@@ -10,6 +11,7 @@ import { onCleanup } from "../support/cleanup.js";
 import { runCli, startCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, testContext } from "../support/coldthread.js";
 import { databaseWith, openSaver } from "../support/conversations.js";
+import { on, startCopy } from "../support/copies.js";
 import { connect } from "../support/interference.js";
 import { measureOverview, startPostgres } from "../support/internals.js";
 import { pad } from "../support/padding.js";
@@ -310,5 +312,55 @@ describe.skipIf(!findTool("pg_repack"))("reclaim", () => {
     await db.query("alter table checkpoint_blobs add primary key (thread_id, checkpoint_ns, channel, version)");
     await makeRoom(db);
     await expect(reclaim(admin)).rejects.toThrow(/checkpoint_blobs is unlogged/);
+  });
+
+  test("needs the program and the extension in the version that the server has", async () => {
+    const { db, admin } = await withRoom("a");
+    const [{ version }] = await db.admin("select extversion as version from pg_extension where extname = 'pg_repack'");
+    const [folder, installed] = [temporaryFolder(), dirname(requireTool("pg_repack"))];
+    vi.stubEnv("PATH", folder);
+    // The places where packages put the program are searched besides PATH.
+    const start = ChildProcess.prototype.spawn;
+    const outsidePath = vi.spyOn(ChildProcess.prototype, "spawn").mockImplementation(function (options) {
+      return start.call(this, { ...options, file: options.file.replace(/^\/usr\/(lib|pgsql)/, `${folder}$&`) });
+    });
+    await expect(reclaim(admin)).rejects.toThrow(
+      new RegExp(
+        `not on this machine's PATH. Install version ${version}; .*postgresql-\\d+-repack.*a machine that has it`,
+      ),
+    );
+    writeFileSync(join(folder, "pg_repack"), "#!/bin/sh\necho pg_repack 1.0.0; exit 1", { mode: 0o755 });
+    await expect(reclaim(admin)).rejects.toThrow(`here is version 1.0.0, and the server's extension is ${version}.`);
+
+    // One that fits is taken, though another comes first.
+    outsidePath.mockRestore();
+    vi.stubEnv("PATH", `${folder}:${installed}`);
+    expect((await reclaim(admin, { dryRun: true })).tables).toMatchObject([{ result: "planned" }]);
+
+    // As after an upgrade of the server's package.
+    await db.admin("update pg_extension set extversion = '1.0.0' where extname = 'pg_repack'");
+    await expect(reclaim(admin)).rejects.toThrow(/has version 1.0.0 of the extension.*DROP EXTENSION pg_repack/);
+  });
+
+  test("refuses a standby, and a managed service's administrator who does not own a table", async () => {
+    const server = await startPostgres();
+    onCleanup(() => server.destroy());
+    const db = await createDatabase({ clusterUrl: server.url });
+    await openSaver(db);
+    await db.admin(`create extension pg_repack;
+      alter table checkpoint_blobs set (autovacuum_enabled = off, toast.autovacuum_enabled = off);
+      create role rds_superuser role archiver;
+      grant usage on schema repack to rds_superuser;
+      grant select on all tables in schema repack to rds_superuser`);
+    await makeRoom(db);
+    const context = testContext(db);
+    await expect(reclaim(context)).rejects.toThrow("This role does not own public.checkpoint_blobs. Grant it the role");
+    await db.admin("grant app to archiver");
+    expect((await reclaim(context, { dryRun: true, freeDisk: 1e9 })).tables).toMatchObject([{ result: "planned" }]);
+
+    const standby = await startCopy(server.url, { standby: true });
+    await expect(reclaim(testContext({ url: on(standby, db.adminUrl) }))).rejects.toThrow(
+      /yet. This server is a standby. Connect to the primary.$/,
+    );
   });
 });
