@@ -20,7 +20,7 @@ export async function readStoreIdentity(sql: Sql): Promise<StoreIdentity | null>
  */
 export async function writeStoreIdentity(sql: Sql, store: StoreIdentity): Promise<void> {
   await sql.query(
-    "update coldthread.control set store_id = $1, salt = decode($2, 'hex'), database_id = gen_random_uuid()",
+    "update coldthread.control set store_id = $1, salt = decode($2, 'hex'), deployment_id = gen_random_uuid()",
     [store.id, store.salt],
   );
 }
@@ -37,7 +37,7 @@ export async function usesStore(sql: Sql): Promise<boolean> {
 /** The store and the database that the catalog was bound to, as one name. */
 export async function readDeploymentName(sql: Sql): Promise<string> {
   const [row] = await sql.query<{ name: string }>(
-    "select concat(store_id, '/', database_id) as name from coldthread.control",
+    "select concat(store_id, '/', deployment_id) as name from coldthread.control",
   );
   return row?.name ?? "";
 }
@@ -202,8 +202,8 @@ async function isDatabaseOfVersion4(sql: Sql): Promise<boolean> {
   const readable = await sql.query("select where has_function_privilege('pg_control_system()', 'execute')");
   const cluster = readable.length > 0 ? "(select system_identifier from pg_control_system())" : "''";
   const same = await sql.query(
-    `select from coldthread.control where store_id is null or database_id = concat(${cluster}, '/', ${DATABASE_OID})
-      or split_part(database_id, '/', 2) = ${DATABASE_OID}::text and exists (
+    `select from coldthread.control where store_id is null or deployment_id = concat(${cluster}, '/', ${DATABASE_OID})
+      or split_part(deployment_id, '/', 2) = ${DATABASE_OID}::text and exists (
         select from coldthread.migrations m, pg_attribute a
         where version = 1 and attrelid = m.tableoid and attname = 'version' and age(m.xmin) > age(a.xmin))`,
   );
