@@ -44,7 +44,7 @@ export default defineConfig({
           name: "shared",
           isolate: false,
           include: ["test/**/*.test.ts"],
-          exclude: ["test/package/**", ...MOCKING_MODULES],
+          exclude: ["test/package/**", "test/upgrade/**", ...MOCKING_MODULES],
         },
       },
       { test: { ...common, name: "alone", include: MOCKING_MODULES } },

@@ -12,6 +12,7 @@ import { pauses } from "./011-pauses.js";
 import { jobs } from "./012-jobs.js";
 import { journalInStore } from "./013-journal-in-store.js";
 import { packedArchives } from "./014-packed-archives.js";
+import { deployment } from "./015-deployment.js";
 
 /** Migration N is entry N - 1. Add to the end; never change one that has been released. */
 export const MIGRATIONS: readonly string[] = [
@@ -29,4 +30,5 @@ export const MIGRATIONS: readonly string[] = [
   jobs,
   journalInStore,
   packedArchives,
+  deployment,
 ];
