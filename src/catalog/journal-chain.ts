@@ -75,8 +75,11 @@ const ENTRY_COLUMNS = `seq::float8 as seq, ${CONTENT_COLUMNS}, encode(prev, 'hex
 export function canonicalJson(value: unknown): string {
   if (value === null || typeof value !== "object") return JSON.stringify(value);
   if (Array.isArray(value)) return `[${value.map(canonicalJson).join(",")}]`;
-  const members = Object.entries(value).sort(([a], [b]) => (a < b ? -1 : 1));
-  return `{${members.map(([name, member]) => `${JSON.stringify(name)}:${canonicalJson(member)}`).join(",")}}`;
+  let members = "";
+  for (const name of Object.keys(value).sort()) {
+    members += `,${JSON.stringify(name)}:${canonicalJson((value as Record<string, unknown>)[name])}`;
+  }
+  return `{${members.slice(1)}}`;
 }
 
 export function entryContentOf({
@@ -95,10 +98,22 @@ export function chainedEntryOf(entry: ChainedEntry): ChainedEntry {
   return { seq: entry.seq, ...entryContentOf(entry), prev: entry.prev, hash: entry.hash };
 }
 
+/** An entry's canonical JSON, in two halves, between which its hash belongs. Written out, since every entry comes here often. */
+function halvesOf(entry: Omit<ChainedEntry, "hash">): [string, string] {
+  const json = canonicalJson;
+  return [
+    `{"action":${json(entry.action)},"actor":${json(entry.actor)},"at":${json(entry.at)},"case":${json(entry.case)},"details":${json(entry.details)},`,
+    `"noteHash":${json(entry.noteHash)},"prev":${json(entry.prev)},"seq":${json(entry.seq)},"thread":${json(entry.thread)}}`,
+  ];
+}
+
 export function entryHashOf(entry: Omit<ChainedEntry, "hash">): string {
-  return createHash("sha256")
-    .update(canonicalJson({ ...entryContentOf(entry), seq: entry.seq, prev: entry.prev }))
-    .digest("hex");
+  return createHash("sha256").update(halvesOf(entry).join("")).digest("hex");
+}
+
+/** The entry as a copy has it, without the line's end. */
+export function lineOf(entry: ChainedEntry): string {
+  return halvesOf(entry).join(`"hash":${JSON.stringify(entry.hash)},`);
 }
 
 export function noteHashOf(salt: string, note: string): string {
@@ -116,8 +131,11 @@ export async function readChainHead(sql: Sql): Promise<ChainHead> {
 /** The entries that a row of the table holds: itself, or a batch. */
 export function contentsOfRow(row: RowContent): EntryContent[] {
   if (!row.batch) return [entryContentOf(row)];
-  const batch = parseBatch(row.batch);
-  return Array.from({ length: row.entries }, (_, at) => entryContentOf({ ...row, ...batch[at] }));
+  const [shared, batch] = [entryContentOf(row), parseBatch(row.batch)];
+  return Array.from({ length: row.entries }, (_, at) => {
+    const { action = row.action, thread = null, details = row.details } = batch[at] ?? {};
+    return { ...shared, action, thread, details };
+  });
 }
 
 function parseBatch(bytes: Buffer): Partial<EntryContent>[] {
@@ -132,9 +150,10 @@ function parseBatch(bytes: Buffer): Partial<EntryContent>[] {
 function chainAfter(head: ChainHead, contents: EntryContent[]): ChainedEntry[] {
   let { seq, hash } = head;
   return contents.map((content) => {
-    const entry = { seq: ++seq, ...entryContentOf(content), prev: hash };
-    hash = entryHashOf(entry);
-    return { ...entry, hash };
+    const entry = { seq: ++seq, ...content, prev: hash, hash };
+    entry.hash = entryHashOf(entry);
+    hash = entry.hash;
+    return entry;
   });
 }
 
@@ -142,12 +161,13 @@ function chainAfter(head: ChainHead, contents: EntryContent[]): ChainedEntry[] {
 function entriesOfRow(row: SealedRow): SealedEntry[] {
   if (!row.batch) return [{ ...chainedEntryOf(row), note: row.note, noteSalt: row.noteSalt }];
   const contents = contentsOfRow(row);
-  return chainAfter({ seq: row.seq - contents.length, hash: row.prev }, contents).map((entry) => ({
-    ...entry,
-    ...(entry.seq === row.seq && { hash: row.hash }),
-    note: row.note,
-    noteSalt: row.noteSalt,
-  }));
+  return chainAfter({ seq: row.seq - contents.length, hash: row.prev }, contents).map((entry) =>
+    Object.assign(entry, {
+      hash: entry.seq === row.seq ? row.hash : entry.hash,
+      note: row.note,
+      noteSalt: row.noteSalt,
+    }),
+  );
 }
 
 /** True for a row with an entry between $1 and $2. */

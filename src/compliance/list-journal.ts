@@ -49,6 +49,13 @@ export interface JournalPage {
   next: number | null;
 }
 
+/** How far to look among the live threads' ids for a name. One may serve many pages of entries. */
+export interface IdScan {
+  maxPages: number;
+  /** How the digests began in a scan that reached the end, so that threads which are gone cause no further scan. */
+  seen?: Float64Array;
+}
+
 /** How many pages of 1,000 live ids may be scanned to name one page of entries. */
 const MAX_ID_PAGES_SCANNED = 5;
 export const MAX_DETAIL_LENGTH = 40;
@@ -76,7 +83,7 @@ export async function* listJournal(
     const names = await nameEntries(
       context,
       page.filter(({ thread }) => !selected?.has(thread ?? "")),
-      MAX_ID_PAGES_SCANNED,
+      { maxPages: MAX_ID_PAGES_SCANNED },
     );
     for (const entry of page) {
       const name = selected?.get(entry.thread ?? "") ?? names.get(entry.seq);
@@ -126,11 +133,11 @@ async function digestsOfSelectedThreads(
   );
 }
 
-/** The thread of each entry, by `seq`, where it still exists. See `nameLiveThreads` for `maxPages`. */
+/** The thread of each entry, by `seq`, where it still exists. */
 export async function nameEntries(
   context: Context,
   entries: SealedEntry[],
-  maxPages: number,
+  scan: IdScan,
 ): Promise<Map<number, ThreadName>> {
   const { db } = context;
   const onThreads = entries.flatMap(({ seq, at, action, thread }) => (thread ? { seq, at, action, thread } : []));
@@ -139,7 +146,7 @@ export async function nameEntries(
   const digests = [...new Set(wanted.map(({ thread }) => thread))];
   const known = await catalogNames(db, digests);
   const others = digests.filter((digest) => !known.has(digest));
-  const live = await nameLiveThreads(context, others, maxPages);
+  const live = await nameLiveThreads(context, others, scan);
   return new Map(
     wanted.flatMap(({ seq, thread }) => {
       const name = known.get(thread) ?? live.get(thread);
@@ -150,20 +157,16 @@ export async function nameEntries(
 
 /**
  * Names the digests' threads that are live. An entry from an earlier release or from a rebuild has no saved name,
- * and is looked for by hashing live ids, `maxPages` pages of them at most.
+ * and is looked for by hashing live ids.
  */
-async function nameLiveThreads(
-  context: Context,
-  digests: string[],
-  maxPages: number,
-): Promise<Map<string, ThreadName>> {
+async function nameLiveThreads(context: Context, digests: string[], scan: IdScan): Promise<Map<string, ThreadName>> {
   if (digests.length === 0) return new Map();
   const names = await savedNames(context.db, digests);
   const unsaved = new Set(digests.filter((digest) => !names.has(digest)));
   for (const schema of new Set([...names.values()].map((name) => name.schema))) {
     await dropNamesOfDeletedThreads(context, schema, names).catch(ignoreUnreadableTables);
   }
-  if (unsaved.size > 0) await findNamesByHashing(context, unsaved, names, maxPages).catch(ignoreUnreadableTables);
+  if (unsaved.size > 0) await findNamesByHashing(context, unsaved, names, scan).catch(ignoreUnreadableTables);
   return names;
 }
 
@@ -188,10 +191,13 @@ async function findNamesByHashing(
   context: Context,
   wanted: Set<string>,
   names: Map<string, ThreadName>,
-  maxPages: number,
+  scan: IdScan,
 ): Promise<void> {
   const { db } = context;
   const { salt } = await requireStoreIdentity(context);
+  for (const digest of wanted) if (scan.seen && !includesSorted(scan.seen, startOf(digest))) wanted.delete(digest);
+  if (wanted.size === 0) return;
+  const seen: number[] = [];
   let pages = 0;
   for (const schema of await resolveSchemas(context)) {
     const layout = await findLayout(db, schema);
@@ -199,10 +205,27 @@ async function findNamesByHashing(
       for (const threadId of ids) {
         const digest = threadDigest(salt, schema, threadId);
         if (wanted.delete(digest)) names.set(digest, { schema, threadId });
+        seen.push(startOf(digest));
       }
-      if (wanted.size === 0 || ++pages >= maxPages) return;
+      if (wanted.size === 0 || ++pages >= scan.maxPages) return;
     }
   }
+  scan.seen = Float64Array.from(seen).sort();
+}
+
+/** As many of its first bits as a number holds. */
+function startOf(digest: string): number {
+  return Number.parseInt(digest.slice(0, 13), 16);
+}
+
+function includesSorted(sorted: Float64Array, value: number): boolean {
+  let [low, high] = [0, sorted.length];
+  while (low < high) {
+    const middle = (low + high) >>> 1;
+    if ((sorted[middle] as number) < value) low = middle + 1;
+    else high = middle;
+  }
+  return sorted[low] === value;
 }
 
 /** An entry's note and its short details, as one line for people. Keys, hashes and tables are left to the JSON. */

@@ -144,8 +144,9 @@ export async function report(
   const range = part ?? { first: 1, last: journal.head.seq };
   // A lost copy is among the faults already. One that is lost only now must fail the report.
   const onLost = journal.faults.length > 0 ? () => {} : undefined;
+  const scan = { maxPages: Infinity };
   for await (const page of pagesOf(readJournal(context, period, { range, onLost }), ENTRIES_NAMED_AT_ONCE)) {
-    const names = await nameEntries(context, page, Infinity);
+    const names = await nameEntries(context, page, scan);
     for (const entry of page) {
       const [section, total] = ACTIONS.get(entry.action) ?? ["other"];
       if (total && !isPartOfFilter(entry)) result[total]++;

@@ -35,6 +35,7 @@ import { compareWithStore, requireOwnMarker } from "../core/ownership.js";
 import { readJournal } from "../core/read-journal.js";
 import type { Sql } from "../db/database.js";
 import { readMarker } from "../store/layout.js";
+import type { Store } from "../store/store.js";
 
 const FAULT_MESSAGES = {
   edited: "was edited",
@@ -89,10 +90,7 @@ export async function verifyJournal(
   return (await checkJournal(context, {}, expect)).verdict;
 }
 
-/**
- * Checks a part of the journal that has all of the period, and returns which part that was. A catalog and a store that
- * disagree on where the journal ends are checked whole, since neither can then say what belongs to the period.
- */
+/** Checks a part of the journal that has all of the period, and returns which part that was: null for the whole. */
 export async function checkJournal(
   context: Context,
   period: Pick<EntryFilter, "since" | "until">,
@@ -103,8 +101,7 @@ export async function checkJournal(
   const store = await context.store();
   await requireOwnMarker(context, store, await readMarker(store));
   const { unsealed, sealedThrough, problem } = await copyBacklog(context);
-  const ends = (period.since ?? period.until) && (await compareWithStore(db, store));
-  const part = ends && !ends.catalogBehind && !ends.storeBehind ? await rangeAroundPeriod(db, period) : null;
+  const part = await partToCheck(db, store, period);
   const [inChain, inCopies] = [new FaultList(), new FaultList()];
   const copied = await checkCopies(context, inCopies, part);
   const uncopied = unsealed + Math.max(0, sealedThrough - copied.copiedThrough);
@@ -126,6 +123,15 @@ export async function checkJournal(
     verdict: { ...verdict, ...chain, ...copied, uncopied, unsealed, copyProblem: uncopied > 0 ? problem : null },
     part: part && { first, last: chain.head.seq },
   };
+}
+
+async function partToCheck(sql: Sql, store: Store, period: EntryFilter): Promise<EntryRange | null> {
+  if (!period.since && !period.until) return null;
+  // Where the two disagree on the journal's end, neither can say what belongs to the period.
+  const { catalogBehind, storeBehind } = await compareWithStore(sql, store);
+  if (catalogBehind || storeBehind) return null;
+  const part = await rangeAroundPeriod(sql, period);
+  return part.first === 1 && part.last === WHOLE_CHAIN.last ? null : part;
 }
 
 /** Copies the entries so far to the store. If this process may not, it waits a moment for another process to. */

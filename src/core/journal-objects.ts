@@ -6,12 +6,12 @@ import { hasEncryptedArchives } from "../catalog/archives.js";
 import { lastPolicy } from "../catalog/journal.js";
 import {
   type ChainedEntry,
-  canonicalJson,
   chainedEntryOf,
   entryHashOf,
   JOURNAL_PAGE,
   type JournalCopy,
   lastJournalCopy,
+  lineOf,
   noteHashOf,
   type UnsyncedNote,
 } from "../catalog/journal-chain.js";
@@ -124,7 +124,7 @@ export async function readNote(
 }
 
 function linesOf(entries: ChainedEntry[]): Buffer {
-  return Buffer.from(entries.map((entry) => `${canonicalJson(chainedEntryOf(entry))}\n`).join(""));
+  return Buffer.from(entries.map((entry) => `${lineOf(entry)}\n`).join(""));
 }
 
 function parseEntry(line: string): ChainedEntry[] {

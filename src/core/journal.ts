@@ -36,8 +36,7 @@ const LONGEST_RETRY = 15 * SECOND;
 const WAIT_AT_EXIT = 5 * SECOND;
 /** A rebuild may hold the journal's lock for hours. */
 const LOCK_TIMEOUT = 2 * SECOND;
-/** How long each round of copying may then spend on dropping old entries. */
-const DROP_TIME = SECOND;
+const DROP_INTERVAL = 60 * SECOND;
 const copiersWithBacklog = new Set<JournalCopier>();
 const MAX_REASON_LENGTH = 2000;
 
@@ -124,7 +123,6 @@ export async function finishCopying(): Promise<void> {
 export class JournalCopier implements JournalCopying {
   delay: number = COPY_DELAY;
   private due = false;
-  private closed = false;
   private watchers = 0;
   private failures = 0;
   private lastCopyError: string | undefined;
@@ -132,7 +130,8 @@ export class JournalCopier implements JournalCopying {
   private timer: NodeJS.Timeout | undefined;
   private running: Promise<void> | undefined;
   private finishing = Promise.resolve();
-  private dropping: AbortController | undefined;
+  private readonly closing = new AbortController();
+  private nextDrop = 0;
   private droppedThrough = 0;
 
   constructor(
@@ -140,6 +139,10 @@ export class JournalCopier implements JournalCopying {
     /** Breaks off the requests to a store that does not answer. */
     private readonly dropStore: () => Promise<void>,
   ) {}
+
+  private get closed(): boolean {
+    return this.closing.signal.aborted;
+  }
 
   wake(): void {
     this.due = true;
@@ -159,7 +162,6 @@ export class JournalCopier implements JournalCopying {
     this.finishing = this.finishing.then(async () => {
       clearTimeout(this.timer);
       this.timer = undefined;
-      this.dropping?.abort();
       if (!this.due && !this.running) return;
       this.due = false;
       await this.copyRemaining().catch((error: unknown) => this.warn(error));
@@ -169,7 +171,7 @@ export class JournalCopier implements JournalCopying {
   }
 
   close(): Promise<void> {
-    this.closed = true;
+    this.closing.abort();
     return this.finish();
   }
 
@@ -210,15 +212,15 @@ export class JournalCopier implements JournalCopying {
     }
   }
 
-  /** Copying does not wait for this, and neither does a process that ends: the next round or sweep carries on. */
+  /**
+   * Only a service drops old entries, since an application's process should not spend its time on that. Copying does not
+   * wait for it, and neither does a process that ends: the next round or sweep carries on.
+   */
   private startDropping(): void {
-    if (this.dropping || this.closed) return;
-    this.dropping = new AbortController();
-    const { signal } = this.dropping;
-    const timer = setTimeout(() => this.dropping?.abort(), DROP_TIME).unref();
-    void dropOldEntries(this.context(), { signal, after: this.droppedThrough }).then((reached) => {
-      clearTimeout(timer);
-      [this.dropping, this.droppedThrough] = [undefined, reached];
+    if (this.watchers === 0 || this.closed || performance.now() < this.nextDrop) return;
+    this.nextDrop = Infinity;
+    void dropOldEntries(this.context(), { signal: this.closing.signal, after: this.droppedThrough }).then((reached) => {
+      [this.droppedThrough, this.nextDrop] = [reached, performance.now() + DROP_INTERVAL];
     });
   }
 

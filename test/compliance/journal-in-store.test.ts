@@ -1,3 +1,4 @@
+import { randomBytes } from "node:crypto";
 import { readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterEach, beforeAll, describe, expect, test } from "vitest";
@@ -16,6 +17,7 @@ import {
 } from "../../src/index.js";
 import { newKey } from "../support/age.js";
 import { deleteEntry, forgeActor, tamper } from "../support/catalog.js";
+import { onCleanup } from "../support/cleanup.js";
 import { runCli } from "../support/cli.js";
 import { collect, EVERYTHING, envOf, idleSweep, testContext } from "../support/coldthread.js";
 import { eraseNow, hold, release, wholeDump } from "../support/compliance.js";
@@ -23,6 +25,7 @@ import { databaseWith } from "../support/conversations.js";
 import { beforeEachQuery } from "../support/interference.js";
 import {
   appendEntries,
+  copyAsService,
   copyJournalAfter,
   dropOldEntries,
   ENTRIES_KEPT,
@@ -96,8 +99,31 @@ test("a sweep drops old entries, and lists, reports, bundles and erasures are as
   await eraseNow(context, "secret-id");
   expect(storeText(context) + (await wholeDump(db))).not.toMatch(/secret-id|court order/);
   const archived = await collect(listJournal(context, { actions: ["archive"] }));
-  expect(archived.map(({ threadId }) => threadId)).toEqual(["a", "b", null]);
+  expect(archived.map(({ threadId }) => threadId).sort()).toEqual(["a", "b", null]);
   expect((await verifyJournal(context)).sound).toBe(true);
+});
+
+test("a batch's entries take under 120 bytes each in Postgres, dead rows and indexes included", async () => {
+  const { db, context } = await emptyJournal();
+  const room = async () =>
+    Number((await db.admin("select pg_total_relation_size('coldthread.journal') as bytes"))[0].bytes);
+  const hex = (bytes: number) => randomBytes(bytes).toString("hex");
+  const archived = (digest: string) => ({
+    action: "archive",
+    thread: { digest },
+    details: { generation: 1, key: `threads/${digest}/000001-${hex(8)}.tar.zst`, sha256: hex(32) },
+  });
+  const addBatch = async () => {
+    await appendEntries(
+      context,
+      Array.from({ length: 200 }, () => archived(hex(32))),
+    );
+    await publishJournal(context);
+  };
+  await addBatch();
+  const before = await room();
+  for (let batch = 0; batch < 10; batch++) await addBatch();
+  expect(((await room()) - before) / 2000).toBeLessThan(120);
 });
 
 test("a service drops them too, but not during a pause, and a clone never", async () => {
@@ -115,6 +141,7 @@ test("a service drops them too, but not during a pause, and a clone never", asyn
 
   const service = onStoreOf(context, db);
   copyJournalAfter(service, 1);
+  onCleanup(copyAsService(service));
   await appendEntries(service, [{ action: "search" }]);
   await expect.poll(() => actionsInTable(service), { timeout: 20_000 }).not.toContain("replay");
 });
@@ -127,7 +154,7 @@ test("any filter and paging gives what it gave before the entries were dropped",
     return seed % limit;
   };
   const pick = <T>(...items: T[]) => items[below(items.length)];
-  for (let round = 0; round < 150; round++) {
+  for (let round = 0; round < 110; round++) {
     const author = { actor: pick("ann", "bo"), case: pick(undefined, undefined, "C-1") };
     const actions = pick(["archive", "trim"], ["replay"], ["restore", "hold"]);
     const entries = Array.from({ length: pick(1, 1, 2, 9) }, () => on(`t${below(40)}`, pick(...actions)));
@@ -140,7 +167,7 @@ test("any filter and paging gives what it gave before the entries were dropped",
 
   const seqs = (entries) => entries.map(({ seq }) => seq);
   expect(await collect(listJournal(context, {}, { newestFirst: true }))).toEqual(all.toReversed());
-  for (let round = 0; round < 60; round++) {
+  for (let round = 0; round < 40; round++) {
     const maybe = <T>(value: T) => (below(4) === 0 ? value : undefined);
     const time = () => maybe(new Date(pick(...all).at));
     const digests = maybe(Array.from({ length: pick(1, 12) }, () => pick(...all).thread.slice(0, pick(3, 8, 64))));

@@ -1,4 +1,4 @@
-import { expect, test } from "vitest";
+import { expect, test, vi } from "vitest";
 import { type Context, expire, init, listJournal, replay, report } from "../../src/index.js";
 import { STATEMENT } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
@@ -6,7 +6,8 @@ import { collect, envOf, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, rebuiltElsewhere, wholeDump } from "../support/compliance.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { beforeEachQuery } from "../support/interference.js";
-import { sealJournal } from "../support/internals.js";
+import { nameEntries, sealJournal, threadDigest } from "../support/internals.js";
+import { saltOf } from "../support/objects.js";
 import { readOnlyUrl } from "../support/read-only.js";
 import { onStoreOf } from "../support/recovery.js";
 import { startServer } from "../support/serving.js";
@@ -56,6 +57,19 @@ test("entries that a rebuild brought back are named too", async () => {
   const heir = await rebuiltElsewhere(context, { schemas: ["pub*"] });
   await supportAgent(await openSaver(heir.db)).say("live", "hello");
   expect(await readings(heir.context)).toEqual(["public/live"]);
+});
+
+test("a long report looks through the live ids once for threads that are gone, and again for one that is there", async () => {
+  const { context } = await setUp(["live"]);
+  const digest = threadDigest(saltOf(context), "public", "live");
+  const entryOn = (thread: string) => [{ seq: 1, at: "2026-01-01T00:00:00Z", action: "replay", thread }];
+  const scan = { maxPages: Infinity };
+  expect((await nameEntries(context, entryOn("0".repeat(64)), scan)).size).toBe(0);
+  const transactions = vi.spyOn(context.db, "transaction");
+  expect((await nameEntries(context, entryOn("f".repeat(64)), scan)).size).toBe(0);
+  expect(transactions).not.toHaveBeenCalled();
+  expect((await nameEntries(context, entryOn(digest), scan)).get(1)).toEqual({ schema: "public", threadId: "live" });
+  expect(transactions).toHaveBeenCalled();
 });
 
 test("an erased thread's entries do not lead to a new conversation under its id", async () => {
