@@ -1,4 +1,3 @@
-import pLimit from "p-limit";
 import { DamagedError, KeyError, NotReadyError, RefusedError, toProblem, UnavailableError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, recordOf } from "../catalog/archives.js";
@@ -15,8 +14,7 @@ import { keyringOf } from "../format/age.js";
 import type { Archived, ArchiveOutcome, BatchJob } from "./batch.js";
 import { commit, type VerifiedThread } from "./commit.js";
 import { type PackedThread, type ThreadSnapshot, takeSnapshot } from "./snapshot.js";
-
-const UPLOADS_AT_ONCE = 16;
+import { uploadInTurns } from "./upload-turns.js";
 
 /**
  * Archives one batch of threads. Never throws: each thread gets an outcome.
@@ -37,7 +35,7 @@ async function runSteps(context: Context, job: BatchJob, batch: BatchState): Pro
   const { layout, skips, threads } = await takeSnapshot(context, job, batch.intentKeys);
   batch.outcomes.push(...skips);
 
-  await pLimit(UPLOADS_AT_ONCE).map(threads, async ({ snapshot, pack }) => {
+  await uploadInTurns(threads, job.pace ?? "full", async ({ snapshot, pack }) => {
     try {
       // 3. Upload, under a key that has never been used.
       const uploaded = await uploadArchive(context, await pack());

@@ -3,7 +3,7 @@
 import type { ArchiveMode, ArchiveRules, Candidate } from "../core/decide-threads.js";
 import type { Failed, Skipped } from "../core/outcomes.js";
 import type { PolicyOverrides } from "../policy/decide.js";
-import type { Limits } from "../settings/settings.js";
+import type { Limits, Pace } from "../settings/settings.js";
 
 /** One batch to archive. Plain JSON, so that it can wait in a queue. */
 export interface BatchJob {
@@ -14,6 +14,8 @@ export interface BatchJob {
   bytes: number;
   choice: PolicyOverrides;
   rules: ArchiveRules;
+  /** `full` by default. */
+  pace?: Pace;
   /** For a user's own deletion, which moves a held thread to the store. */
   evenIfHeld?: boolean;
 }

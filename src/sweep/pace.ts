@@ -9,7 +9,7 @@ import { type ReplicaProgress, readReplicas, timeLiveRead } from "../checkpoints
 import type { Context } from "../core/context.js";
 import type { Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
-import type { Pace } from "../settings/settings.js";
+import type { Limits, Pace } from "../settings/settings.js";
 
 /** Milliseconds between a gentle sweep's samples of live reads. */
 const SAMPLE_EVERY = 100;
@@ -21,6 +21,8 @@ const SAMPLES_PER_STEP = 10;
 const SLOW_PART = 1 / 25;
 /** Of a step's samples, this many may be slow by chance. */
 const SLOW_BY_CHANCE = 2;
+/** A batch cannot give way once it has begun, and the application's commits wait while its WAL is flushed. */
+const GENTLE_BATCH_BYTES = 8e6;
 const FIRST_SPEED = 0.25;
 const LOWEST_SPEED = 0.01;
 /** A batch may have spent its time waiting for a worker or a retry, which calls for no longer rest than this. */
@@ -58,6 +60,11 @@ export class Pacer {
   /** How many batches may run at once, for now. */
   get concurrency(): number {
     return this.gentle?.concurrency ?? this.fullConcurrency();
+  }
+
+  get batchLimits(): Limits {
+    const { limits } = this.context.settings;
+    return this.gentle ? { ...limits, batchBytes: Math.min(limits.batchBytes, GENTLE_BATCH_BYTES) } : limits;
   }
 
   /** Milliseconds spent waiting for strain to end. */
@@ -164,10 +171,13 @@ export class GentleSpeed {
     else if (this.samples === SAMPLES_PER_STEP) this.step(this.raised());
   }
 
-  /** A second batch at once doubles the load in one move, so it takes eight steps with no slow sample. */
+  /**
+   * A second batch at once doubles the load in one move, so it takes eight steps with no slow sample. One slow sample
+   * in a step's ten is already more than a 95th percentile allows, so each costs a whole batch.
+   */
   private raised(): number {
     if (this.speed < 1) return Math.min(2 * this.speed, 1);
-    if (this.slow > 0) return Math.max(1, this.speed - this.slow / 4);
+    if (this.slow > 0) return Math.max(1, this.speed - this.slow);
     return Math.min(this.speed + 1 / 8, Math.ceil(this.fullConcurrency() / 2));
   }
 

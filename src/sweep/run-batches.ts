@@ -73,7 +73,7 @@ export class BatchRunner {
   }
 
   async run(): Promise<void> {
-    const { db, settings } = this.context;
+    const { db } = this.context;
     const { mode, layouts, threadIds, stop, resume, onPlace, pace, concurrency } = this.request;
     const cursor = resume || threadIds ? resume?.cursor : await readCursor(db, mode, this.schemas());
     const pacer = new Pacer(this.context, pace, concurrency);
@@ -82,7 +82,7 @@ export class BatchRunner {
     try {
       for (const batch of resume?.running ?? []) this.start(batch);
       const due = this.dueThreads({ layouts, threadIds, cursor, after: last });
-      for await (const planned of intoBatches(due, settings.limits)) {
+      for await (const planned of intoBatches(due, pacer.batchLimits)) {
         while (this.running.size >= pacer.concurrency) await Promise.race(this.running);
         await this.healer.healDue(stop.signal);
         await pacer.beforeBatch(this.layoutOf(planned.schema), planned.threadIds.at(-1) ?? "", stop.signal);
@@ -181,9 +181,9 @@ export class BatchRunner {
   }
 
   private start(numbered: NumberedBatch): void {
-    const { mode, choice, rules, runBatch } = this.request;
+    const { mode, choice, rules, pace, runBatch } = this.request;
     const { number, ...batch } = numbered;
-    const done = runBatch({ ...batch, mode, choice, rules }, number)
+    const done = runBatch({ ...batch, mode, choice, rules, pace }, number)
       .catch((error: unknown) => batch.threadIds.map((threadId) => failed(threadId, error)))
       .then((outcomes) => this.finish(numbered, outcomes))
       .finally(() => this.running.delete(done));

@@ -167,6 +167,35 @@ describe("a gentle pace", () => {
     expect(speedAfter(gentle, 60, (count) => read(count % 10 ? 1 : 40))).toBe(1);
   });
 
+  test("a second batch that holds up one read in ten runs for a small part of the time", () => {
+    const gentle = gentleSpeed();
+    let withTwo = 0;
+    for (let count = 0; count < 10_000; count++) {
+      if (gentle.concurrency > 1) withTwo++;
+      gentle.note(read(gentle.concurrency > 1 && count % 10 === 0 ? 40 : 1));
+    }
+    expect(withTwo).toBeGreaterThan(0);
+    expect(withTwo).toBeLessThan(1500);
+  });
+
+  test.each([
+    ["full", [["a", "b"]]],
+    ["gentle", [["a"], ["b"]]],
+  ] as const)("at %s pace, threads of 5 MB are batched as %j", async (pace, expected) => {
+    const { db } = await databaseWith("a", "b");
+    await db.query(
+      "insert into checkpoint_blobs select id, '', 'file', '1', 'bytes', repeat('x', 5000000)::bytea from unnest('{a,b}'::text[]) id",
+    );
+    const context = testContext(db, { limits: { maxLiveRead: "1h" } });
+    const jobs: object[] = [];
+    const noting = eachBatch(context, (run, job) => {
+      jobs.push(job);
+      return run();
+    });
+    expect(await archive(context, { ...EVERYTHING, pace }, noting)).toMatchObject({ archived: 2 });
+    expect(jobs).toMatchObject(expected.map((threadIds) => ({ threadIds, pace })));
+  });
+
   test.each([
     ["are slow on the server", read(30)],
     ["wait for a processor", read(1, 30)],
