@@ -4,6 +4,14 @@ import { idleSweep, testContext } from "../support/coldthread.js";
 import { eraseNow } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { dumpRows } from "../support/postgres.js";
+import { readByExpire } from "../support/work-done.js";
+
+test("it reads no more beside four times as many archives and live threads", async () => {
+  const [small, large] = await Promise.all([1000, 4000].map((kept) => readByExpire(kept, { byIndex: true })));
+  expect(small.rows).toBeGreaterThan(0);
+  expect(large.rows / small.rows).toBeLessThan(1.2);
+  expect(large.buffers / small.buffers).toBeLessThan(1.3);
+});
 
 test.each([
   ["no sweep has run", "2 days", false],

@@ -35,13 +35,13 @@ test("four times the ids send Postgres four times as much, and every thread come
   const { db } = await databaseWith();
   const context = testContext(db);
   await init(context);
-  const all = await addKeptArchives(db, 6000);
+  const all = await addKeptArchives(db, 4000);
   for (const command of [list, threads]) {
     const sentFor = (threadIds: string[]) =>
       parametersSent(async () => {
         const found = await collect<{ threadId: string }>(command(context, { threadIds }));
         expect(found.map(({ threadId }) => threadId)).toEqual(threadIds.toSorted());
       });
-    expect((await sentFor(all)) / (await sentFor(all.slice(0, 1500)))).toBeLessThan(4.5);
+    expect((await sentFor(all)) / (await sentFor(all.slice(0, 1000)))).toBeLessThan(4.5);
   }
 });

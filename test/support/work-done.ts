@@ -33,7 +33,7 @@ export async function addKeptArchives(db: TestDatabase, count: number): Promise<
 }
 
 /** What `expire` reads to destroy two archives, beside `kept` others with a row each still live, and an old erasure. */
-export async function readByExpire(kept: number): Promise<{ rows: number; buffers: number }> {
+export async function readByExpire(kept: number, { byIndex = false } = {}): Promise<{ rows: number; buffers: number }> {
   const { db } = await databaseWith("due-1", "due-2", "erased");
   const store = folderTarget().url;
   const run = async <T>(command: (context: Context) => Promise<T>) => {
@@ -51,6 +51,8 @@ export async function readByExpire(kept: number): Promise<{ rows: number; buffer
     [kept],
   );
   await addKeptArchives(db, kept);
+  // The planner rightly prefers to scan a table as small as a test's.
+  if (byIndex) await db.admin(`alter database ${db.name} set enable_seqscan = off`);
   const before = await readSoFar(db);
   const { expired } = await run(expire);
   if (expired !== 2) throw new Error(`${expired} archives expired, not 2`);
