@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from "node:timers/promises";
 import { AIMessage, HumanMessage } from "@langchain/core/messages";
 import { Annotation, Command, END, interrupt, MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
 import type { BaseCheckpointSaver } from "@langchain/langgraph-checkpoint";
@@ -12,23 +13,32 @@ const State = Annotation.Root({
 /** A thread as the application sees it. */
 export interface View {
   messages: string[];
-  opening: string | undefined;
+  opening?: string | undefined;
   waiting: boolean;
 }
 
-export interface Agent {
-  /** A text that mentions a refund is interrupted twice for approval. */
-  say(thread: string, text: string, attachment?: string): Promise<View>;
-  approve(thread: string): Promise<View>;
-  look(thread: string): Promise<View>;
+/** application.py takes the same. */
+export interface Order {
+  do: "say" | "approve" | "look" | "delete";
+  thread: string;
+  /** A text that mentions a refund is interrupted for approval. */
+  text?: string;
+  attachment?: string | undefined;
+  speaker?: string | null;
+  /** Milliseconds that a node takes. */
+  think?: number;
 }
 
-/** A graph on the real runtime. `think` runs inside its first node. */
-export function createAgent(checkpointer: BaseCheckpointSaver, think: () => Promise<unknown>): Agent {
+/** A deletion has no view. */
+export type Agent = (order: Order) => Promise<View | null>;
+
+/** A graph on the real runtime. */
+export function createAgent(checkpointer: BaseCheckpointSaver): Agent {
   const graph = new StateGraph(State)
     .addNode("draft", async ({ messages, opening }, { context }) => {
-      await think();
-      return { ...(opening ? {} : { opening: messages.at(-1)?.text }), ...context };
+      const { think = 0, attachment } = context as Pick<Order, "think" | "attachment">;
+      await sleep(think);
+      return { ...(!opening && { opening: messages.at(-1)?.text }), ...(attachment && { attachment }) };
     })
     .addNode("reply", ({ messages }) => {
       const asked = messages.at(-1)?.text ?? "";
@@ -39,18 +49,14 @@ export function createAgent(checkpointer: BaseCheckpointSaver, think: () => Prom
     .addEdge("draft", "reply")
     .addEdge("reply", END)
     .compile({ checkpointer });
-  // Otherwise the runtime writes on after a failed checkpoint, and damages the thread all by itself.
-  const of = (thread_id: string): { configurable: { thread_id: string }; durability: "sync" } => ({
-    configurable: { thread_id },
-    durability: "sync",
-  });
-  return {
-    async say(thread, text, attachment) {
-      const context = attachment ? { attachment } : {};
-      return viewOf(await graph.invoke({ messages: [new HumanMessage(text)] }, { ...of(thread), context }));
-    },
-    approve: async (thread) => viewOf(await graph.invoke(new Command({ resume: "yes" }), of(thread))),
-    look: async (thread) => viewOf((await graph.getState(of(thread))).values),
+  return async (order) => {
+    const configurable = { thread_id: order.thread, user_id: order.speaker };
+    if (order.do === "delete") return checkpointer.deleteThread(order.thread).then(() => null);
+    if (order.do === "look") return viewOf((await graph.getState({ configurable })).values);
+    // Without `sync` the runtime writes on after a failed checkpoint, and damages the thread all by itself.
+    const config = { configurable, context: { ...order }, durability: "sync" } as const;
+    if (order.do === "approve") return viewOf(await graph.invoke(new Command({ resume: "yes" }), config));
+    return viewOf(await graph.invoke({ messages: [new HumanMessage(`${order.text}`)] }, config));
   };
 }
 

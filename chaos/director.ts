@@ -1,125 +1,185 @@
 import pg from "pg";
 import type { Moment } from "./actor.js";
 import type { Crew } from "./crew.js";
-import { type Fault, LARGE_UPLOAD_FAULTS } from "./faults.js";
 import type { Random } from "./random.js";
+import type { Step } from "./steps.js";
 import { eventually, within } from "./waiting.js";
 
-const ARMED_AT_ONCE = 40;
-/** Strikes are paid for by commits, so that work gets through on a machine of any speed. */
-const STRIKES_PER_COMMIT = 2;
-const MOST_SAVED = 4;
-const GIVE_UP_AFTER = 180_000;
-const LARGE_UPLOAD_EVERY = 250;
-
-interface Striking {
-  fault: Fault;
+/** The process is held at its step until the strike is over, or calls `release`. */
+export interface Strike extends Moment {
   crew: Crew;
-  listener?: (moment: Moment) => void;
+  random: Random;
+  release(): void;
+  /** Tells of every later step of every process, until the strike is over. */
+  follow(listener: (moment: Moment) => void): void;
 }
 
-/** The faults of a run, in order. Each comes up once before any comes up again. */
-export function deal(faults: Fault[], count: number, random: Random): Fault[] {
-  const round = faults.flatMap((fault) => Array<Fault>(fault.weight ?? 1).fill(fault));
-  const deck = random.shuffled(faults);
-  while (deck.length < count) deck.push(...random.shuffled(round));
-  for (let at = faults.length; at < count; at += LARGE_UPLOAD_EVERY) deck.splice(at, 0, ...LARGE_UPLOAD_FAULTS);
-  return deck.slice(0, count);
+export interface Fault {
+  kind: string;
+  /** Where it strikes, or how. */
+  variant: string;
+  step: Step;
+  when: Moment["when"];
+  /** Its share of a round, beside the others' weights. */
+  weight: number;
+  /** It takes a second or more, so it never gets more than its share. */
+  costly?: boolean;
+  /** It hits at least once in every round. */
+  essential?: boolean;
+  /** Only one strike of a name runs at a time. */
+  alone?: string;
+  /** No other fault strikes meanwhile, which would blur what it did. */
+  undisturbed?: boolean;
+  suits?(moment: Moment, crew: Crew): boolean;
+  /** Brings about a step that does not happen by itself. */
+  provoke?(crew: Crew): Promise<void>;
+  /** Whether it hit anything. */
+  strike(strike: Strike): Promise<boolean>;
 }
 
-/** Sees every step of every process, and lets each fault strike at the next step that suits it. */
+/** Strikes are paid for by the product's steps, so that work gets through on a machine of any speed. */
+const STRIKES_EARNED: Partial<Record<Step, number>> = {
+  COMMIT: 1,
+  "restore's COMMIT": 1,
+  "any statement": 0.25,
+  "any request": 0.25,
+};
+const MOST_SAVED = 6;
+/** How many times its share a cheap fault may take, while rarer ones wait for their steps. */
+const MOST_AHEAD = 3;
+const GIVE_UP_AFTER = 180_000;
+
+interface Entry {
+  fault: Fault;
+  hits: number;
+  striking: number;
+  /** Between 0 and 1, so that faults of one weight do not all fall due together. */
+  phase: number;
+  provoked: boolean;
+}
+
+/** Sees every step of every process, and lets a fault strike there if it is behind its share of the round. */
 export class Director {
-  readonly hits: Fault[] = [];
-  /** Strikes that found nothing to hit, and were tried again. */
-  misses = 0;
-  /** Turns that were made to run between a batch's snapshot and its delete. */
-  races = 0;
-  private readonly armed: Fault[] = [];
-  private readonly striking = new Set<Striking>();
-  private readonly allowance = new Map<Crew, number>();
+  hits = 0;
+  private readonly entries: Entry[];
+  private readonly totalWeight: number;
+  private readonly listeners = new Set<(moment: Moment) => void>();
+  private allowance = 0;
   private failure: unknown;
 
   constructor(
-    private readonly deck: Fault[],
-    private readonly crews: Crew[],
+    faults: Fault[],
+    private readonly count: number,
+    private readonly crew: Crew,
     private readonly random: Random,
-  ) {}
+  ) {
+    const phase = (): number => random.below(1000) / 1000;
+    this.entries = faults.map((fault) => ({ fault, hits: 0, striking: 0, phase: phase(), provoked: false }));
+    this.totalWeight = faults.reduce((total, { weight }) => total + weight, 0);
+  }
 
-  /** Returns the faults that never found their step or never ended, which should be none. */
-  async run(onHit: (hits: number) => void): Promise<Fault[]> {
-    for (let seen = 0; seen < this.deck.length; seen = this.hits.length) {
-      this.arm();
-      const moved = await eventually(() => this.hits.length > seen || this.failure !== undefined, GIVE_UP_AFTER);
+  get tally(): { kind: string; variant: string; hits: number; share: number }[] {
+    return this.entries.map(({ fault: { kind, variant, weight }, hits }) => ({
+      ...{ kind, variant, hits },
+      share: (weight * this.count) / this.totalWeight,
+    }));
+  }
+
+  /** Whether all the faults hit. */
+  async run(): Promise<boolean> {
+    for (let seen = 0; seen < this.count; seen = this.hits) {
+      for (const entry of this.entries.filter((entry) => !entry.provoked && this.isDue(entry))) {
+        entry.provoked = true;
+        void entry.fault.provoke?.(this.crew);
+      }
+      const moved = await eventually(() => this.hits > seen || this.failure !== undefined, GIVE_UP_AFTER);
       if (this.failure) throw this.failure;
-      if (!moved) return [...this.armed.splice(0), ...[...this.striking].map(({ fault }) => fault)];
-      onHit(this.hits.length);
+      if (!moved) return false;
     }
-    return [];
+    return true;
   }
 
   readonly watch = async (moment: Moment): Promise<void> => {
-    const crew = this.crews.find(({ site }) => site === moment.actor.site);
-    if (!crew) return;
-    for (const { listener } of this.striking) listener?.(moment);
-    if (moment.step.endsWith("COMMIT") && moment.when === "after") {
-      this.allow(crew, STRIKES_PER_COMMIT);
-      crew.conversations.hurry();
-    }
-    const fault = this.armed.find((armed) => this.mayStrike(armed, moment, crew));
-    if (fault) await new Promise<void>((release) => this.strike(fault, moment, crew, release).finally(release));
-    else await this.sometimesRace(moment, crew);
+    for (const listener of this.listeners) listener(moment);
+    const { step, when, threads } = moment;
+    if (when === "before") this.allowance = Math.min(this.allowance + (STRIKES_EARNED[step] ?? 0), MOST_SAVED);
+    if (when === "after" && step === "COMMIT") this.crew.users.noteArchived(threads);
+    const lead = ({ fault, hits, striking, phase }: Entry): number =>
+      fault.essential && hits === 0 ? -1 : (hits + striking + phase) / fault.weight;
+    const [entry] = this.entries.filter((entry) => this.mayStrike(entry, moment)).sort((a, b) => lead(a) - lead(b));
+    if (entry) await new Promise<void>((release) => this.strike(entry, moment, release).finally(release));
+    else if (this.hits < this.count) await this.sometimesRace(moment);
   };
 
-  private arm(): void {
-    const dealt = this.hits.length + this.armed.length + this.striking.size;
-    for (const fault of this.deck.slice(dealt, this.hits.length + ARMED_AT_ONCE)) this.armOne(fault);
+  /** An essential fault is due in time to hit in a round of any length. */
+  private isDue({ fault, hits, striking, phase }: Entry, ahead = 1): boolean {
+    const lacking = this.entries.filter((entry) => entry.fault.essential && entry.hits + entry.striking === 0).length;
+    const left = this.count - this.hits - this.entries.reduce((total, entry) => total + entry.striking, 0);
+    if (fault.essential && hits + striking === 0 && (left <= lacking || this.hits > phase * this.count))
+      return left > 0;
+    const lap = Math.min(this.hits + 20, this.count + 10) / this.totalWeight;
+    return left > lacking && hits + striking + phase < fault.weight * lap * ahead;
   }
 
-  private armOne(fault: Fault): void {
-    this.armed.push(fault);
-    void fault.provoke?.(this.crews);
+  private mayStrike(entry: Entry, moment: Moment): boolean {
+    const { fault } = entry;
+    if (
+      this.failure ||
+      fault.step !== moment.step ||
+      fault.when !== moment.when ||
+      !(fault.suits?.(moment, this.crew) ?? true)
+    )
+      return false;
+    const excludes = (other: Fault): boolean => !!other.undisturbed || (!!fault.alone && other.alone === fault.alone);
+    if (this.entries.some((other) => other.striking > 0 && excludes(other.fault))) return false;
+    if (fault.essential || fault.provoke) return this.isDue(entry);
+    return this.isDue(entry)
+      ? this.allowance > -MOST_SAVED
+      : !fault.costly && this.allowance > 0 && this.isDue(entry, MOST_AHEAD);
   }
 
-  private allow(crew: Crew, strikes: number): void {
-    this.allowance.set(crew, Math.min((this.allowance.get(crew) ?? 0) + strikes, MOST_SAVED));
-  }
-
-  private mayStrike(fault: Fault, moment: Moment, crew: Crew): boolean {
-    if (fault.step !== moment.step || fault.when !== moment.when || moment.actor.pid === undefined) return false;
-    for (const other of fault.provoke ? [] : this.striking) {
-      if (fault.alone && other.fault.alone === fault.alone) return false;
-      if (other.fault.undisturbed && other.crew === crew) return false;
-    }
-    const allowed = fault.light || fault.provoke !== undefined || (this.allowance.get(crew) ?? 0) > 0;
-    return allowed && (fault.suits?.(moment, crew) ?? true);
-  }
-
-  private async strike(fault: Fault, moment: Moment, crew: Crew, release: () => void): Promise<void> {
-    const entry: Striking = { fault, crew };
-    const follow = (listener: (moment: Moment) => void): void => void Object.assign(entry, { listener });
-    this.armed.splice(this.armed.indexOf(fault), 1);
-    this.striking.add(entry);
-    if (!fault.light) this.allow(crew, -1);
-    const hit = await fault.strike({ ...moment, crew, random: this.random, release, follow }).catch((error) => {
+  private async strike(entry: Entry, moment: Moment, release: () => void): Promise<void> {
+    const { crew, random, listeners } = this;
+    const { fault } = entry;
+    const following: ((moment: Moment) => void)[] = [];
+    const follow = (listener: (moment: Moment) => void): void => void following.push(listener);
+    const tell = (later: Moment): void => following.forEach((listener) => void listener(later));
+    const name = `${fault.kind}, ${fault.variant} (${moment.actor.role}) ${moment.threads}`;
+    entry.striking++;
+    this.allowance--;
+    listeners.add(tell);
+    crew.site.log(`STRIKE ${name}`);
+    const hit = await fault.strike({ ...moment, crew, random, release, follow }).catch((error) => {
       // One fault can take Postgres away from another.
-      if (!isOutage(error)) this.failure = error;
+      if (fault.essential || !isOutage(error)) this.failure = error;
       return false;
     });
-    this.striking.delete(entry);
-    crew.site.log(`${hit ? "HIT" : "MISS"} ${fault.kind}, ${fault.variant} ${moment.threads}`);
-    if (hit) return void this.hits.push(fault);
-    this.misses++;
-    this.armOne(fault);
+    listeners.delete(tell);
+    entry.striking--;
+    entry.provoked = false;
+    entry.hits += Number(hit);
+    this.hits += Number(hit);
+    if (!hit) crew.site.findings.count("Strikes that hit nothing (not counted as faults)");
+    crew.site.log(`${hit ? "HIT" : "MISS"} ${name}`);
   }
 
-  /** A user comes back at the worst time. Left to chance, that would be rare. */
-  private async sometimesRace({ step, when, threads }: Moment, { conversations }: Crew): Promise<void> {
-    if (when !== "before" || (step !== "thread locks" && step !== "delete") || !this.random.oneIn(8)) return;
-    const thread = conversations.threads.get(threads[0] ?? "");
-    if (!thread || thread.busy || thread.deleted || this.armed.length === 0) return;
-    this.races++;
-    // At the delete a protected turn waits for the thread's lock, which the held process has.
-    await within(conversations.takeTurn(thread), step === "delete" ? 100 : 400);
+  /** A user comes back, or a hold is placed, at the worst time. Left to chance, that would be rare. */
+  private async sometimesRace({ step, when, threads, actor }: Moment): Promise<void> {
+    const { users, operators, site } = this.crew;
+    const chat = users.chats[threads[0] ?? -1];
+    if (when !== "before" || !chat || actor.role === "application") return;
+    const mayBeDestroyed = chat.brief || !users.people.includes(chat.owner);
+    if (step.startsWith("thread lock") && actor.role === "operator" && mayBeDestroyed && this.random.oneIn(12)) {
+      site.findings.count("Holds placed just before another process locked their thread (not counted as faults)");
+      await within(
+        operators.hold({ threadId: chat.id }, true).catch(() => {}),
+        1000,
+      );
+    } else if ((step === "thread locks" || step === "delete") && !chat.busy && this.random.oneIn(8)) {
+      site.findings.count("Turns started between a snapshot and its delete (not counted as faults)");
+      // At the delete a protected turn waits for the thread's lock, which the held process has.
+      await within(users.takeTurn(chat), step === "delete" ? 100 : 400);
+    }
   }
 }
 

@@ -1,94 +1,84 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import { archive, restore } from "../src/index.js";
 import { withRedis } from "../test/support/launch/redis.js";
 import type { Fault as Spoiling } from "../test/support/store-proxy.js";
-import type { Moment } from "./actor.js";
-import { deleteFromOutside } from "./check/ledger.js";
-import type { Crew } from "./crew.js";
-import type { Random } from "./random.js";
-import type { World } from "./site.js";
-import { JOB_LOCK } from "./site.js";
+import type { Fault, Strike } from "./director.js";
+import { cloneActs, failOver, putStoreBack, restartPooler } from "./disasters.js";
+import { JOB_LOCK, type Site } from "./site.js";
 import type { Step } from "./steps.js";
 import { eventually, within } from "./waiting.js";
 
-/** The process is held at its step until the strike is over, or calls `release`. */
-export interface Strike extends Moment {
-  crew: Crew;
-  random: Random;
-  release(): void;
-  /** Tells of every later step of every process, until the strike is over. */
-  follow(listener: (moment: Moment) => void): void;
-}
-
-export interface Fault {
-  kind: string;
-  /** Where it strikes, or how. */
-  variant: string;
-  step: Step;
-  when: Moment["when"];
-  /** How often it comes up in a round; 1 by default. */
-  weight?: number;
-  /** It costs the product little more than a retry. */
-  light?: boolean;
-  /** Only one strike of a name runs at a time. */
-  alone?: string;
-  /** No other fault strikes its site meanwhile, which would blur what it did. */
-  undisturbed?: boolean;
-  suits?(moment: Moment, crew: Crew): boolean;
-  /** Brings about a step that does not happen by itself. */
-  provoke?(crews: Crew[]): Promise<void>;
-  /** Whether it hit anything. */
-  strike(strike: Strike): Promise<boolean>;
-}
-
-type Point = `${Moment["when"]} ${Step}`;
+type Point = `${Fault["when"] | "during"} ${Step}`;
 type Effect = Omit<Fault, "variant" | "step" | "when">;
 
 /** Long enough for the queue to notice that the lock has lapsed. */
 const PAST_THE_LOCK = 1.5 * JOB_LOCK;
-const PATIENCE = 8000;
+const PATIENCE = 4000;
+
+const ARCHIVING: Point[] = ["after intent", "after snapshot", "after delete", "before COMMIT", "after COMMIT"];
+const RESTORING: Point[] = ["after restore", "before restore's COMMIT", "after restore's COMMIT"];
+const DESTROYING = (["deletion", "erasure", "expiry", "hold"] as const).flatMap((what): Point[] => [
+  `before ${what}'s COMMIT`,
+  `after ${what}'s COMMIT`,
+]);
+const RECORDS: Step[] = ["journal copy", "claim", "hold's object", "erasure's object", "forgotten mark"];
 
 function at(points: Point[], effect: Effect): Fault[] {
-  return points.map((point) => {
-    const when = point.startsWith("before") ? "before" : "after";
-    return { ...effect, variant: point, when, step: point.slice(when.length + 1) as Step };
-  });
+  return points.map((point) => ({
+    ...effect,
+    variant: point,
+    when: point.startsWith("after") ? "after" : "before",
+    step: point.slice(point.indexOf(" ") + 1) as Step,
+  }));
 }
 
 function during(steps: Step[], effect: Effect): Fault[] {
-  return steps.map((step) => ({ ...effect, variant: `during ${step}`, when: "before", step }));
+  return at(
+    steps.map((step): Point => `during ${step}`),
+    effect,
+  );
 }
 
 const KILL: Effect = {
   kind: "SIGKILL",
+  weight: 0.5,
+  costly: true,
+  suits: ({ actor }) => actor.pid !== undefined,
   strike: ({ actor, cut }) => actor.kill().finally(cut),
 };
 
 /** The request goes on without its sender, so an upload still lands. */
-const KILL_IN_FLIGHT: Effect = { ...KILL, strike: ({ actor }) => actor.kill() };
+const KILL_IN_FLIGHT: Effect = { ...KILL, weight: 0.4, strike: ({ actor }) => actor.kill() };
 
-const kills = [
-  ...at(["after intent", "after snapshot", "before upload", "before thread locks", "after delete"], KILL),
-  ...at(["before COMMIT", "after COMMIT", "after settling", "before clean-up"], KILL),
-  ...at(["after restore", "before restore's COMMIT", "after restore's COMMIT"], KILL),
-  ...during(["upload", "read-back", "download"], KILL_IN_FLIGHT),
+function kills({ store }: Site): Fault[] {
+  const anywhere = [
+    ...at([...ARCHIVING, ...RESTORING, "before thread locks", "after settling"], KILL),
+    ...at(DESTROYING, { ...KILL, weight: 0.3 }),
+    ...at(["after any statement"], { ...KILL, weight: 1 }),
+  ];
+  if (store === "bucket") {
+    return [
+      ...anywhere,
+      ...at(["before upload", "before clean-up"], { ...KILL, weight: 0.5 }),
+      ...during(["upload", "read-back", "download", ...RECORDS], KILL_IN_FLIGHT),
+      ...during(["upload of a part"], { ...KILL_IN_FLIGHT, provoke: ({ users }) => users.startLargeThread() }),
+    ];
+  }
   // No proxy sees the steps of a folder store.
-  ...during(["snapshot"], {
-    ...KILL,
-    suits: ({ actor }) => actor.site.name === "folder",
-    async strike({ actor, random, release }) {
-      release();
-      await sleep(random.below(40));
-      return actor.kill();
-    },
-  }).map((fault) => ({ ...fault, variant: "up to 40 ms into packing for a folder" })),
-];
-
-/** Costly, so it is not part of every round. */
-export const LARGE_UPLOAD_FAULTS = during(["upload of a part"], {
-  ...KILL_IN_FLIGHT,
-  provoke: async (crews) => crews.find(({ site }) => site.name === "bucket")?.conversations.startLargeThread(),
-});
+  const soonAfter = (variant: string, point: Point): Fault[] =>
+    at([point], {
+      ...KILL,
+      async strike({ actor, random, release }) {
+        release();
+        await sleep(random.below(40));
+        return actor.kill();
+      },
+    }).map((fault) => ({ ...fault, variant }));
+  return [
+    ...anywhere,
+    ...soonAfter("up to 40 ms into packing for a folder", "during snapshot"),
+    ...soonAfter("up to 40 ms into erasing from a folder", "after erasure's COMMIT"),
+  ];
+}
 
 async function whileFrozen({ actor, release }: Strike, meanwhile: () => Promise<boolean>): Promise<boolean> {
   const { pid } = actor;
@@ -98,36 +88,28 @@ async function whileFrozen({ actor, release }: Strike, meanwhile: () => Promise<
   return actor.pid === pid && actor.signal("SIGCONT") && hit;
 }
 
-const FREEZE: Pick<Fault, "alone" | "suits"> = {
-  alone: "freeze",
-  suits: ({ actor }, { actors }) => actor.ready && actors.some((other) => other !== actor && other.ready),
+const FREEZE: Pick<Fault, "alone" | "suits" | "weight" | "costly"> = {
+  ...{ alone: "freeze", weight: 1, costly: true },
+  suits: ({ actor }, { actors }) =>
+    actor.role === "worker" && actors.every(({ role, ready }) => role !== "worker" || ready),
 };
 
-/** Whether another process archives one of the threads: the worker that takes the job over, or failing that this one. */
-async function overtaken({ crew: { site, conversations }, threads }: Strike): Promise<boolean> {
-  const archivals = async (): Promise<string[]> => {
-    const { rows } = await site.admin.query<{ archival: string }>(
-      `select thread_id || epoch as archival from coldthread.threads where thread_id = any($1) and status <> 'live'`,
-      [threads],
-    );
-    return rows.map(({ archival }) => archival);
-  };
+/** Whether another process archives one of the threads that the frozen one has read. */
+async function overtaken({ crew: { site, users }, threads }: Strike): Promise<boolean> {
+  const { product, context } = site;
+  const threadIds = threads.flatMap((number) => users.chats[number]?.id ?? []);
   // What the frozen process had already sent must not pass for another's work.
   await sleep(JOB_LOCK / 4);
-  const before = await archivals();
-  const moved = async (): Promise<boolean> => (await archivals()).some((archival) => !before.includes(archival));
-  if (await eventually(moved, 2 * JOB_LOCK, 150)) return true;
-  const schemas = [conversations.threads.get(threads[0] ?? "")?.schema ?? "public"];
-  // Another sweep may have taken them before the first look.
-  const sweep = restore(site.context, { schema: schemas[0], threadIds: threads }).then(() =>
-    archive(site.context, { schemas, threadIds: threads, olderThan: 0, include: "all" }),
-  );
-  const archivedSome = sweep.then(
-    ({ archived }) => archived > 0,
-    () => false,
-  );
-  // The frozen worker may hold a lock that this sweep waits for. The strike is then a miss, and is tried again.
-  return (await within(archivedSome, 4 * JOB_LOCK)) && archivedSome;
+  // Another sweep may have taken them already.
+  const archivedSome = product
+    .restore(context, { threadIds })
+    .then(() => product.archive(context, { threadIds, olderThan: 0, include: "all" }))
+    .then(
+      ({ archived }) => archived > 0,
+      () => false,
+    );
+  // The frozen worker may hold a lock that this sweep waits for. The strike is then a miss.
+  return (await within(archivedSome, 2 * JOB_LOCK)) && archivedSome;
 }
 
 const freezes = [
@@ -143,74 +125,77 @@ const freezes = [
   }),
 ];
 
+const DROP: Effect = {
+  kind: "Postgres connection dropped",
+  weight: 4,
+  async strike({ cut }) {
+    cut();
+    return true;
+  },
+};
+
 const connections = [
-  ...at(
-    [
-      ...(["after intent", "after snapshot", "after delete", "before COMMIT", "after COMMIT"] as const),
-      ...(["before settling", "after restore", "before restore's COMMIT", "after restore's COMMIT"] as const),
-    ],
-    {
-      kind: "Postgres connection dropped",
-      weight: 3,
-      async strike({ cut }) {
-        cut();
-        return true;
-      },
-    },
-  ),
+  ...at([...ARCHIVING, ...RESTORING, "before settling"], DROP),
+  ...at(DESTROYING, { ...DROP, weight: 1.5 }),
+  ...at(["before any statement", "after any statement"], { ...DROP, weight: 14 }),
+  ...at([...DESTROYING, "before COMMIT", "before restore's COMMIT", "after any statement"], {
+    kind: "A statement or its answer delayed, while other processes went on",
+    weight: 2.5,
+    strike: ({ random }) => sleep(100 + random.below(500), true),
+  }),
   ...at(["before COMMIT"], {
     kind: "Every Postgres connection of coldthread terminated",
+    ...{ weight: 2, costly: true },
     async strike({ crew: { site } }) {
       const { rows } = await site.admin.query(`select pg_terminate_backend(pid) as ended from pg_stat_activity
-        where datname = current_database() and application_name like 'coldthread%'`);
+        where datname = current_database() and usename = 'archiver'`);
       return rows.some(({ ended }) => ended);
     },
   }),
 ];
 
-function restart(kind: string, name: "postgres" | "redis", end: (world: World) => Promise<void>): Effect {
+/** The statement and the end of the server race. */
+function restart(kind: string, server: string, work: (site: Site) => Promise<unknown>): Effect {
   return {
-    kind,
-    alone: name,
-    suits: ({ actor }) => name === "postgres" || (actor.site.name === "bucket" && actor.role === "worker"),
+    ...{ kind, alone: server, weight: 1, costly: true },
     async strike({ crew, release }) {
-      const { world } = crew.site;
-      // The statement and the end of the server race.
       release();
-      await end(world);
-      await world[name].start();
+      await work(crew.site);
       return true;
     },
   };
 }
 
-const restarts = [
-  ...during(
-    ["COMMIT"],
-    restart("Postgres crashed and restarted", "postgres", ({ postgres }) => postgres.kill()),
-  ),
-  ...during(
-    ["restore"],
-    restart("Postgres shut down and restarted", "postgres", ({ postgres }) => postgres.stop()),
-  ),
-  ...during(
-    ["COMMIT"],
-    restart("Redis killed and restarted", "redis", ({ redis }) => redis.kill()),
-  ),
-  ...during(
-    ["snapshot"],
-    restart("Redis restarted without its data", "redis", async ({ redis }) => {
-      await withRedis(redis.url, (client) => client.flushall());
-      await redis.kill();
+function restarts({ redis }: Site): Fault[] {
+  const postgres = (kind: string, end: "kill" | "stop"): Effect =>
+    restart(kind, "servers", async (site) => {
+      await site.postgres[end]();
+      await site.postgres.start();
+      await restartPooler(site);
+    });
+  const always = [
+    ...during(["COMMIT"], postgres("Postgres crashed and restarted", "kill")),
+    ...during(["restore"], postgres("Postgres shut down and restarted", "stop")),
+    ...during(["COMMIT"], {
+      ...restart("The pooler killed and restarted", "servers", restartPooler),
+      ...{ weight: 3, essential: true, suits: ({ actor }) => actor.pooled },
     }),
-  ),
-];
+  ];
+  if (!redis) return always;
+  const restartRedis = (): Promise<void> => redis.kill().then(() => redis.start());
+  const emptyRedis = (): Promise<void> => withRedis(redis.url, (client) => client.flushall()).then(restartRedis);
+  return [
+    ...always,
+    ...during(["COMMIT"], { ...restart("Redis killed and restarted", "redis", restartRedis), weight: 2 }),
+    ...during(["snapshot"], { ...restart("Redis restarted without its data", "redis", emptyRedis), weight: 2 }),
+  ];
+}
 
-function store(kind: string, steps: Step[], how: Spoiling, weight = 3): Fault[] {
+function store(kind: string, steps: Step[], how: Spoiling, weight: number): Fault[] {
   return during(steps, {
     kind: `Store ${kind}`,
     weight,
-    light: true,
+    costly: how.stall || how.stallAfter !== undefined,
     async strike({ spoil }) {
       spoil(how);
       return true;
@@ -219,38 +204,43 @@ function store(kind: string, steps: Step[], how: Spoiling, weight = 3): Fault[] 
 }
 
 const stores = [
-  ...store("answered 500", ["upload", "read-back"], { answer: { status: 500 } }),
-  ...store("answered 500", ["clean-up"], { answer: { status: 500 } }, 1),
-  ...store("answered 503", ["upload", "download"], { answer: { status: 503 } }),
-  ...store("answered 409", ["upload"], { answer: { status: 409 } }),
+  ...store("answered 500", ["upload", "read-back", "any request"], { answer: { status: 500 } }, 4),
+  ...store("answered 500", ["clean-up", ...RECORDS], { answer: { status: 500 } }, 1.5),
+  ...store("answered 503", ["upload", "download"], { answer: { status: 503 } }, 4),
+  ...store("answered 409", ["upload"], { answer: { status: 409 } }, 4),
   ...store("stalled", ["upload"], { stall: true }, 1),
   ...store("stalled", ["read-back", "download"], { stallAfter: 100 }, 1),
-  ...store("cut a body short", ["read-back", "download"], { cutAfter: 100 }),
-  ...store("corrupted a body", ["upload"], { corrupt: "request" }),
-  ...store("corrupted a body", ["read-back", "download"], { corrupt: "response" }),
-  ...store("acknowledged a PUT and dropped it", ["upload"], { drop: true }, 6),
-  ...store("took a PUT and lost its answer", ["upload"], { reset: "after" }),
-  ...during(["upload"], {
+  ...store("cut a body short", ["read-back", "download"], { cutAfter: 100 }, 4),
+  ...store("corrupted a body", ["upload"], { corrupt: "request" }, 4),
+  ...store("corrupted a body", ["read-back", "download"], { corrupt: "response" }, 4),
+  ...store("acknowledged a PUT and dropped it", ["upload"], { drop: true }, 8),
+  ...store("took a request and lost its answer", ["upload", "any request"], { reset: "after" }, 4),
+  ...store("took a request and lost its answer", RECORDS, { reset: "after" }, 1.5),
+  ...during(["upload", "journal copy", "erasure's object", "forgotten mark"], {
     kind: "Store answered 503 to every retry",
-    async strike({ actor, keys, spoil }) {
+    weight: 1.5,
+    async strike({ actor, keys, spoil, release }) {
       spoil({ answer: { status: 503 } });
       for (const key of keys) actor.unavailable.add(key);
+      release();
+      await sleep(PATIENCE / 2);
+      for (const key of keys) actor.unavailable.delete(key);
       return true;
     },
   }),
 ];
 
-function fullDisk({ disk }: World): Fault[] {
-  return at(disk.method ? ["after intent"] : [], {
+function fullDisk({ disk }: Site): Fault[] {
+  if (!disk?.method) return [];
+  return at(["after intent"], {
     kind: `Disk full under a folder store (${disk.method})`,
-    alone: "postgres",
-    undisturbed: true,
-    suits: ({ actor }) => actor.site.name === "folder",
+    ...{ alone: "servers", undisturbed: true, weight: 2, costly: true },
+    suits: ({ actor, keys }) => actor.pid !== undefined && keys.length > 0,
     async strike({ crew: { actors }, keys: [key = ""], release, follow }) {
       // A batch whose files could not be written gives its keys up without ever starting on its commit.
       let next: Step | undefined;
       follow(({ step, keys }) => {
-        if (keys.includes(key) && (step === "intent check" || step === "settling")) next ??= step;
+        if (keys.includes(key) && (step === "COMMIT" || step === "settling")) next ??= step;
       });
       const free = disk.fill(actors.flatMap(({ pid }) => pid ?? []));
       release();
@@ -260,17 +250,36 @@ function fullDisk({ disk }: World): Fault[] {
   });
 }
 
-const deletions = at(["after snapshot", "before thread locks", "after restore's COMMIT"], {
-  kind: "Thread deleted from outside",
+const deletions = at(["after snapshot", "before thread locks", "after restore", "after restore's COMMIT"], {
+  kind: "A chat deleted while it was being archived or restored",
+  weight: 1.5,
+  costly: true,
   suits: ({ threads }) => threads.length > 0,
-  async strike({ crew, threads, random }) {
-    const thread = crew.conversations.threads.get(random.pick(threads));
-    if (!thread) return false;
-    Object.assign(thread, { deleted: true, disturbed: true });
-    return (await deleteFromOutside(crew.site.admin, thread.schema, thread.id)) > 0;
+  async strike({ crew: { users }, threads, random, release }) {
+    const chat = users.chats[random.pick(threads)];
+    if (!chat) return false;
+    const deleting = users.deleteChat(chat);
+    // It may have to wait for a lock that the held process has.
+    await within(deleting, 400);
+    release();
+    return deleting;
   },
 });
 
-export function everyFault(world: World): Fault[] {
-  return [...kills, ...freezes, ...connections, ...restarts, ...stores, ...fullDisk(world), ...deletions];
+function disaster(kind: string, strike: Effect["strike"]): Fault[] {
+  return during(["COMMIT"], {
+    ...{ kind, strike, alone: "servers", weight: 0.9, costly: true, essential: true },
+    suits: (_, { users }) => users.chats.length > 4,
+  });
+}
+
+const disasters = [
+  ...disaster("A lagging replica promoted", failOver),
+  ...disaster("A clone that tries to act", cloneActs),
+  ...disaster("The store put back from a backup", putStoreBack),
+];
+
+export function everyFault(site: Site): Fault[] {
+  const ofStore = site.store === "bucket" ? stores : fullDisk(site);
+  return [...kills(site), ...freezes, ...connections, ...restarts(site), ...ofStore, ...deletions, ...disasters];
 }

@@ -1,73 +1,103 @@
+import { fork } from "node:child_process";
+import { once } from "node:events";
+import { mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
 import { Command, Option } from "commander";
+import pLimit from "p-limit";
 import { toProblem } from "../src/base/errors.js";
+import { onExit } from "../src/cli/demo/processes.js";
 import { positiveInteger } from "../src/cli/shared/flags.js";
-import { withCleanup } from "../test/support/cleanup.js";
-import { BREAKAGES, type Breakage } from "./breakage.js";
-import { Crew } from "./crew.js";
-import { Director, deal } from "./director.js";
-import { everyFault } from "./faults.js";
-import { Random } from "./random.js";
-import { summarise } from "./summary.js";
-import { judge } from "./verdict.js";
-import { createWorld } from "./world.js";
+import { ensurePython } from "../test/support/launch/python.js";
+import { findTool } from "../test/support/tools.js";
+import { BREAKAGES, type Breakage, copyBuild } from "./breakage.js";
+import type { RoundOrder, RoundResult } from "./round.js";
+import { problemsOfRun, type Round, summarise } from "./summary.js";
 
 interface Flags {
-  faults?: number;
-  seed: string;
+  faults: number;
+  rounds?: number;
+  seed: number;
   break?: Breakage;
-  verbose?: boolean;
 }
 
+/** A longer round has more threads, and is slower for each fault. */
+const FAULTS_PER_ROUND = 500;
+/** One for each kind of store. Either spends much of its time waiting. */
+const ROUNDS_AT_ONCE = 2;
+/** A round needs room for the faults that it must have. */
+const FEWEST_FAULTS = 5;
+
 function say(text: string): void {
-  console.error(`${process.uptime().toFixed(1).padStart(6)} s  ${text}`);
+  console.error(`${process.uptime().toFixed(0).padStart(5)} s  ${text}`);
+}
+
+async function runRound(order: RoundOrder, suffix: string): Promise<Round> {
+  // From Node 22 on, the cache shortens each of the many restarts.
+  const env = { ...process.env, NODE_COMPILE_CACHE: join(order.build, "compiled") };
+  const child = fork(new URL("round.ts", import.meta.url), [JSON.stringify(order)], { env });
+  const cancel = onExit(() => child.kill());
+  let result: RoundResult = { cases: {}, work: {}, tally: [], postgres: "", problems: ["Its process ended early"] };
+  child.on("message", (message: RoundResult) => {
+    result = message;
+  });
+  await once(child, "close").finally(cancel);
+  const { seed, store, faults, logFile } = order;
+  const command = `npm run chaos -- --faults ${faults} --rounds 1 --seed ${seed}${suffix}`;
+  if (result.problems.length === 0) say(`Round ${seed} (${store}) passed`);
+  else say([`Round ${seed} (${store}) FAILED. Its log is ${logFile}`, ...result.problems].join("\n         "));
+  return { ...result, command };
 }
 
 /** Whether the run passed. */
 async function runChaos(flags: Flags): Promise<boolean> {
-  const random = new Random(flags.seed);
-  const { world, sites } = await createWorld(flags.break, flags.verbose ? say : () => {});
-  if (!world.disk.method) say("Leaving out the full disk, which needs the right to mount, or prlimit");
-  const faults = everyFault(world);
-  const count = flags.faults ?? faults.length;
-  const crews = sites.map((site) => new Crew(site, random.fork(site.name)));
-  const director = new Director(deal(faults, count, random.fork("deck")), crews, random.fork("strikes"));
+  const { faults, seed, rounds: count = Math.max(ROUNDS_AT_ONCE, Math.ceil(faults / FAULTS_PER_ROUND)) } = flags;
+  if (faults < FEWEST_FAULTS * count) throw new Error(`Each round needs at least ${FEWEST_FAULTS} faults`);
+  await ensurePython();
+  if (!findTool("pg_repack")) say("Leaving out `reclaim`, which needs pg_repack");
+  const [build, logs] = ["build", "logs"].map((name) => mkdtempSync(join(tmpdir(), `coldthread-chaos-${name}-`)));
+  onExit(() => rmSync(`${build}`, { recursive: true, force: true, maxRetries: 5 }));
+  copyBuild(`${build}`, flags.break);
 
-  say(`Starting on ${count} faults, with seed ${flags.seed}`);
-  await Promise.all(crews.map((crew) => crew.start(director.watch)));
-  let reported = 0;
-  const unfired = await director
-    .run((hits) => {
-      if (hits < reported + 50 && hits < count) return;
-      reported = hits;
-      say(`${hits} of ${count} faults`);
-    })
-    .finally(() => Promise.all(crews.map((crew) => crew.stop())));
-
-  say("Checking");
-  const verdicts = await Promise.all(crews.map(judge));
-  const problems = [
-    ...unfired.map(({ kind, variant }) => `This fault never found its step, or never ended: ${kind}, ${variant}`),
-    ...sites.flatMap(({ name, problems }) => problems.map((problem) => `With the ${name} store: ${problem}`)),
-  ];
-  const command = `npm run chaos -- --faults ${count} --seed ${flags.seed}${flags.break ? ` --break ${flags.break}` : ""}`;
-  const postgres = (await sites[0]?.admin.query("show server_version"))?.rows[0].server_version.split(" ")[0];
-  console.log(summarise({ command, seconds: process.uptime(), postgres, faults, director, crews, verdicts, problems }));
+  say(`Starting on ${faults} faults, in ${count} round${count === 1 ? "" : "s"}, with logs in ${logs}`);
+  const suffix = flags.break ? ` --break ${flags.break}` : "";
+  const orders = Array.from(
+    { length: count },
+    (_, at): RoundOrder => ({
+      seed: seed + at,
+      store: (seed + at) % 2 === 1 ? "bucket" : "folder",
+      faults: Math.floor((faults + at) / count),
+      build: `${build}`,
+      logFile: join(`${logs}`, `round-${seed + at}.log`),
+    }),
+  );
+  const rounds = await pLimit(ROUNDS_AT_ONCE).map(orders, (order) => runRound(order, suffix));
+  const command = `npm run chaos -- --faults ${faults}${flags.rounds ? ` --rounds ${count}` : ""} --seed ${seed}${suffix}`;
+  const problems = problemsOfRun(rounds);
+  console.log(summarise({ command, seconds: process.uptime(), rounds, problems }));
+  if (problems.length === 0 && !process.env.KEEP_LOGS) rmSync(`${logs}`, { recursive: true });
   return problems.length === 0;
 }
 
 const program = new Command("npm run chaos --")
-  .description("Runs coldthread under faults, on servers of its own, and checks that no row is lost.")
-  .option("--faults <count>", "how many must hit; by default, each once", positiveInteger("--faults"))
-  .option("--seed <seed>", "fixes the order of the faults and the users' choices, but not their timing", "1")
-  .addOption(new Option("--break <part>", "break the product, to see the check fail").choices(Object.keys(BREAKAGES)))
-  .option("--verbose", "show each strike, and what the product says");
+  .description("Runs coldthread under faults, on servers of its own, and checks that it keeps its promises.")
+  .option("--faults <count>", "how many must hit", positiveInteger("--faults"), FAULTS_PER_ROUND)
+  .option(
+    "--rounds <count>",
+    `each has a site and a verdict of its own (default: one for ${FAULTS_PER_ROUND} faults, and two at least)`,
+    positiveInteger("--rounds"),
+  )
+  .option(
+    "--seed <number>",
+    "of the first round: it fixes the store and the choices, but not their timing",
+    positiveInteger("--seed"),
+    1,
+  )
+  .addOption(new Option("--break <part>", "break the product, to see the check fail").choices(Object.keys(BREAKAGES)));
 
 try {
-  const flags = program.parse().opts<Flags>();
-  process.exitCode = (await withCleanup(() => runChaos(flags))) ? 0 : 1;
+  process.exitCode = (await runChaos(program.parse().opts<Flags>())) ? 0 : 1;
 } catch (error) {
-  console.error(program.opts().verbose ? error : toProblem(error).message);
+  console.error(toProblem(error).message);
   process.exitCode = 2;
 }
-// A job that never ended would keep the process.
-process.stdout.write("", () => process.exit());

@@ -6,8 +6,8 @@ export interface Passing {
   step: Step;
   /** `before` the server has the statement, or `after` it has answered and before the client hears. */
   when: "before" | "after";
-  /** The threads and object keys that the transaction has named so far. */
-  threads: string[];
+  /** The threads, by number, and the object keys that the transaction has named so far. */
+  threads: number[];
   keys: string[];
   cut(): void;
 }
@@ -34,18 +34,19 @@ export async function startPostgresProxy(
     const watch = new TransactionWatch();
     const read = messageReader();
     let unanswered: Omit<Passing, "when"> | undefined;
-    relay(client, upstream, cut, async (chunk) => {
+    relay(client, upstream, cut, (chunk) => {
       const { statement, values } = read(chunk);
       const step = watch.see(statement, values);
-      if (!step) return;
+      if (!step) return undefined;
       const passing = { step, threads: [...watch.threads], keys: [...watch.keys], cut };
-      await hook({ ...passing, when: "before" });
-      unanswered = passing;
+      return hook({ ...passing, when: "before" }).then(() => {
+        unanswered = passing;
+      });
     });
-    relay(upstream, client, cut, async () => {
+    relay(upstream, client, cut, () => {
       const passing = unanswered;
       unanswered = undefined;
-      if (passing) await hook({ ...passing, when: "after" });
+      return passing && hook({ ...passing, when: "after" });
     });
   });
   await once(server.listen(0, "127.0.0.1"), "listening");
@@ -58,15 +59,20 @@ export async function startPostgresProxy(
   };
 }
 
-function relay(from: net.Socket, to: net.Socket, cut: () => void, inspect: (chunk: Buffer) => Promise<void>): void {
-  from.on("error", () => {});
-  const pump = async (): Promise<void> => {
-    for await (const chunk of from) {
-      await inspect(chunk);
-      await new Promise((written) => to.write(chunk, written));
-    }
-  };
-  pump().then(cut, cut);
+/** Nearly every chunk passes at once, since the round's one process carries all of the product's statements. */
+function relay(
+  from: net.Socket,
+  to: net.Socket,
+  cut: () => void,
+  hold: (chunk: Buffer) => Promise<unknown> | undefined,
+): void {
+  from.on("error", () => {}).on("close", () => to.end(cut));
+  from.on("data", (chunk) => {
+    const held = hold(chunk);
+    if (!held) return void to.write(chunk);
+    from.pause();
+    held.then(() => to.write(chunk, () => from.resume()), cut);
+  });
 }
 
 /** Gives the SQL and the parameters of the client's messages that each chunk completes. */

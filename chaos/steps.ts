@@ -1,22 +1,44 @@
 import type { ProxiedRequest } from "../test/support/store-proxy.js";
 
-// How the proxies tell what a process is doing. If a statement is reworded, its faults stop firing and the run fails.
+// How the proxies tell what a process is doing. If a statement is reworded, its faults stop firing and a long run fails.
 
 const STATEMENTS = [
   ["snapshot", /^copy \(select/],
   ["intent", /insert into coldthread\.intents/],
   ["thread locks", /pg_try_advisory_xact_lock\(/],
-  ["intent check", /from coldthread\.intents .* for update/],
+  ["thread lock", /pg_advisory_xact_lock\(/],
   ["delete", /(deleted|old)_checkpoints as \(delete/],
-  ["catalog", /update coldthread\.intents set state = 'committed'/],
   ["settling", /update coldthread\.intents set state = 'doomed'/],
   ["restore", /^copy .* from stdin/],
 ] as const;
 
+/** A COMMIT is told by what its transaction wrote before it. */
+const COMMITS = [
+  ["restore's COMMIT", /"action":"(restore|heal)"/],
+  ["deletion's COMMIT", /"action":"forget"/],
+  ["erasure's COMMIT", /"action":"erase"/],
+  ["expiry's COMMIT", /"action":"expire"/],
+  ["hold's COMMIT", /"action":"(hold|release)"/],
+  ["COMMIT", /update coldthread\.intents set state = 'committed'/],
+] as const;
+
+/** Writes and removals of the store's other objects. */
+const RECORDS = [
+  ["journal copy", /\/journal\/chain\//],
+  ["claim", /\/claims\//],
+  ["hold's object", /\/holds\//],
+  ["erasure's object", /\/erasures\//],
+  ["forgotten mark", /\.forgotten$/],
+] as const;
+
+/** One in this many of all other statements and requests is a step too, so that no path is safe for want of a name. */
+const OTHERS = { statements: 61, requests: 13 };
+const passed = { statements: 0, requests: 0 };
+
 export type Step =
-  | (typeof STATEMENTS)[number][0]
-  | "COMMIT"
-  | "restore's COMMIT"
+  | (typeof STATEMENTS | typeof COMMITS | typeof RECORDS)[number][0]
+  | "any statement"
+  | "any request"
   | "upload"
   | "upload of a part"
   | "read-back"
@@ -25,22 +47,25 @@ export type Step =
 
 /** Follows one connection, since only the statements before a COMMIT say what it commits. */
 export class TransactionWatch {
-  readonly threads = new Set<string>();
+  readonly threads = new Set<number>();
   readonly keys = new Set<string>();
-  private readonly steps = new Set<Step>();
+  private commit: Step | undefined;
   private open = false;
 
   /** `values` is the text of the statement's parameters. */
   see(statement: string, values: string): Step | undefined {
-    if (!this.open) for (const seen of [this.threads, this.keys, this.steps]) seen.clear();
+    if (!statement && !values) return undefined;
+    if (!this.open) {
+      for (const seen of [this.threads, this.keys]) seen.clear();
+      this.commit = undefined;
+    }
     if (/^(begin|commit$|rollback$)/.test(statement)) this.open = statement.startsWith("begin");
-    for (const [id] of `${statement} ${values}`.matchAll(/(plain|wrapped|guarded)-\d+-chat/g)) this.threads.add(id);
+    const text = `${statement} ${values}`;
+    for (const [, number] of text.matchAll(/-(\d+)-chat/g)) this.threads.add(Number(number));
     for (const [key] of values.matchAll(/threads\/[\w/-]+\.tar\.zst/g)) this.keys.add(key);
-    if (statement === "commit" && this.steps.has("catalog")) return "COMMIT";
-    if (statement === "commit" && this.steps.has("restore")) return "restore's COMMIT";
-    const step = STATEMENTS.find(([, pattern]) => pattern.test(statement))?.[0];
-    if (step) this.steps.add(step);
-    return step;
+    this.commit ??= stepIn(COMMITS, text);
+    if (statement === "commit" && this.commit) return this.commit;
+    return stepIn(STATEMENTS, statement) ?? (++passed.statements % OTHERS.statements ? undefined : "any statement");
   }
 }
 
@@ -48,12 +73,19 @@ export class TransactionWatch {
 export class StoreWatch {
   private readonly uploaded = new Set<string>();
 
-  see({ operation, key }: ProxiedRequest): Step | undefined {
-    if (!key.endsWith(".tar.zst")) return undefined;
+  see({ operation, method, key }: ProxiedRequest): Step | undefined {
+    if (!/\.tar\.zst(\.age)?$/.test(key)) {
+      const step = method === "PUT" || method === "DELETE" ? stepIn(RECORDS, key) : undefined;
+      return step ?? (++passed.requests % OTHERS.requests ? undefined : "any request");
+    }
     if (operation === "GetObject") return this.uploaded.delete(key) ? "read-back" : "download";
     if (operation === "DeleteObject") return "clean-up";
     if (operation !== "PutObject" && operation !== "UploadPart") return undefined;
     this.uploaded.add(key);
     return operation === "PutObject" ? "upload" : "upload of a part";
   }
+}
+
+function stepIn(patterns: readonly (readonly [Step, RegExp])[], text: string): Step | undefined {
+  return patterns.find(([, pattern]) => pattern.test(text))?.[0];
 }

@@ -1,77 +1,87 @@
+// Adds the rounds up.
+
 import { availableParallelism } from "node:os";
-import { PROTECTIONS, type Protection } from "./conversations.js";
-import type { Crew } from "./crew.js";
-import type { Director } from "./director.js";
-import type { Fault } from "./faults.js";
-import type { Verdict } from "./verdict.js";
+import { CHECKS, type Check } from "./check/findings.js";
+import type { RoundResult } from "./round.js";
+
+export interface Round extends RoundResult {
+  /** Repeats it alone. */
+  command: string;
+}
 
 export interface Run {
   command: string;
   seconds: number;
-  postgres: string;
-  /** Every fault that this machine can produce, in the order for the table. */
-  faults: Fault[];
-  director: Director;
-  crews: Crew[];
-  verdicts: Verdict[];
+  rounds: Round[];
   problems: string[];
 }
 
-const PROTECTED_BY: Record<Protection, string> = {
-  wrapped: "the wrapper",
-  guarded: "the guard",
-  plain: "neither",
-};
+/** A fault that should have hit this often, and never did, has lost its step. */
+const SURE_TO_HIT = 8;
+const EVERY_CHECK = Object.keys(CHECKS) as Check[];
+
+/** Each round's problems, and then what the run as a whole failed to try. */
+export function problemsOfRun(rounds: Round[]): string[] {
+  const idle = EVERY_CHECK.filter((check) => casesOf(rounds, check) === 0);
+  const unfired = faultsOf(rounds).filter(({ hits, share }) => hits === 0 && share >= SURE_TO_HIT);
+  return [
+    ...rounds.flatMap(({ command, problems }) => problems.map((problem) => `\`${command}\`: ${problem}`)),
+    ...idle.map((check) => `[${check}] There was nothing to check: no ${CHECKS[check][1]}`),
+    ...unfired.map(({ kind, variant }) => `This fault never found its step: ${kind}, ${variant}`),
+  ];
+}
 
 /** In Markdown. */
-export function summarise(run: Run): string {
-  const { director, crews, verdicts, problems } = run;
-  const total = (field: keyof Verdict): string => sum(verdicts.map((verdict) => verdict[field]));
-  const outcome = problems.length === 0 ? "Passed" : "FAILED";
+export function summarise({ command, seconds, rounds, problems }: Run): string {
+  const faults = faultsOf(rounds).filter(({ hits }) => hits > 0);
+  const hitsOf = (some: typeof faults): string => format(sum(some.map(({ hits }) => hits)));
+  const passed = rounds.filter((round) => round.problems.length === 0).length;
+  const work = [...new Set(rounds.flatMap((round) => Object.keys(round.work)))].sort();
   return [
-    `**${outcome}: ${sum([director.hits.length])} faults, ${total("rows")} rows checked, ${total("lost")} lost.**`,
+    `**${problems.length === 0 ? "Passed" : "FAILED"}: ${hitsOf(faults)} faults, ${passed} of ${rounds.length} rounds passed.**`,
     ...(problems.length > 0 ? [problems.map((problem) => `- ${problem}`).join("\n")] : []),
-    `\`${run.command}\` took ${Math.round(run.seconds)} s on ${availableParallelism()} cores, with Node ` +
-      `${process.versions.node} and Postgres ${run.postgres}.`,
-    table(["Fault", "Hits", "Where"], faultRows(run)),
+    `\`${command}\` took ${Math.round(seconds)} s on ${availableParallelism()} cores, with Node ` +
+      `${process.versions.node} and Postgres ${rounds[0]?.postgres}.`,
     table(
-      ["Work", "Count"],
-      [
-        ["Threads", sum(crews.map(({ conversations }) => conversations.threads.size))],
-        ["Times a thread was archived or trimmed under the faults", total("archived")],
-        ["Times a thread was restored under the faults", total("restored")],
-        ["Times a thread was healed under the faults", total("healed")],
-        ["Turns started between a snapshot and its delete (not counted as faults)", sum([director.races])],
-        ["Strikes that hit nothing (not counted, and repeated)", sum([director.misses])],
-        ["Archives unpacked by the check", total("archives")],
-        ["Rows that came back from an earlier generation, not with `restore --all`", total("setAside")],
-      ],
+      ["Check", "Cases", "Which are"],
+      EVERY_CHECK.map((check) => [CHECKS[check][0], format(casesOf(rounds, check)), CHECKS[check][1]]),
     ),
     table(
-      ["Turns protected by", "Finished", "Of those, without their history", "Refused by the guard", "Failed"],
-      PROTECTIONS.map((protection) => [
-        PROTECTED_BY[protection],
-        ...(["finished", "forgetful", "refused", "failed"] as const).map((field) =>
-          sum(crews.map(({ conversations }) => conversations.turns[protection][field])),
-        ),
-      ]),
+      ["Fault", "Hits", "Where"],
+      [...new Set(faults.map(({ kind }) => kind))].map((kind) => {
+        const variants = faults.filter((fault) => fault.kind === kind);
+        return [kind, hitsOf(variants), variants.map(({ variant, hits }) => `${variant} (${hits})`).join(", ")];
+      }),
+    ),
+    table(
+      ["Work", "Count"],
+      work.map((what) => [what, format(sum(rounds.map((round) => round.work[what] ?? 0)))]),
     ),
   ].join("\n\n");
 }
 
-function faultRows({ faults, director }: Run): string[][] {
-  return [...new Set(faults.map(({ kind }) => kind))].map((kind) => {
-    const hits = director.hits.filter((hit) => hit.kind === kind);
-    const variants = [...new Set([...faults, ...hits].filter((fault) => hits.includes(fault)))];
-    const places = variants.map((fault) => `${fault.variant} (${hits.filter((hit) => hit === fault).length})`);
-    return [kind, sum([hits.length]), places.join(", ")];
-  });
+function casesOf(rounds: Round[], check: Check): number {
+  return sum(rounds.map(({ cases }) => cases[check] ?? 0));
+}
+
+function faultsOf(rounds: Round[]): Round["tally"] {
+  const faults = new Map<string, Round["tally"][number]>();
+  for (const fault of rounds.flatMap(({ tally }) => tally)) {
+    const name = `${fault.kind}, ${fault.variant}`;
+    const { hits = 0, share = 0 } = faults.get(name) ?? {};
+    faults.set(name, { ...fault, hits: hits + fault.hits, share: share + fault.share });
+  }
+  return [...faults.values()];
 }
 
 function table(head: string[], rows: string[][]): string {
   return [head, head.map(() => "---"), ...rows].map((cells) => `| ${cells.join(" | ")} |`).join("\n");
 }
 
-function sum(counts: number[]): string {
-  return counts.reduce((total, count) => total + count, 0).toLocaleString("en-US");
+function sum(counts: number[]): number {
+  return counts.reduce((total, count) => total + count, 0);
+}
+
+function format(count: number): string {
+  return count.toLocaleString("en-US");
 }

@@ -1,112 +1,195 @@
+// Ends a round: has the product finish its work with no faults, and runs the check before, between and after.
+
 import { join } from "node:path";
-import { restore } from "../src/index.js";
-import { runCli } from "../test/support/cli.js";
-import { ArchiveReader } from "./check/archives.js";
-import { type Audit, audit } from "./check/audit.js";
-import { type Entry, liveDigests } from "./check/ledger.js";
-import { currentConversation } from "./check/rows.js";
-import { type Crew, EVERY_THREAD } from "./crew.js";
+import type { Context } from "../src/index.js";
+import { findTool } from "../test/support/tools.js";
+import { Events } from "./check/events.js";
+import { type Entry, readLedger, readLiveRows } from "./check/ledger.js";
+import {
+  checkErased,
+  checkHolds,
+  checkJournal,
+  checkRestored,
+  checkRows,
+  checkTurns,
+  type Holdings,
+  nameOf,
+  soundArchives,
+} from "./check/promises.js";
+import { digestsIn } from "./check/store.js";
+import type { Crew } from "./crew.js";
 import { SCHEMAS, type Site } from "./site.js";
 
-export interface Verdict {
-  /** Under the faults, by the journal. */
-  archived: number;
-  restored: number;
-  healed: number;
-  archives: number;
-  rows: number;
-  lost: number;
-  /** Rows that came back from an earlier generation, rather than with `restore --all`. */
-  setAside: number;
+/** Of the archives that `restore --all` has no reason to read. */
+const GENERATIONS_RESTORED = 12;
+
+interface Audit extends Holdings {
+  events: Events;
+  gone: Map<Entry, string>;
 }
 
 /** Checks a site as the faults left it, then sweeps it empty and checks again, then restores it and checks again. */
-export async function judge(crew: Crew): Promise<Verdict> {
-  const { site } = crew;
-  const reader = new ArchiveReader(site.admin, site.objects, site.folder);
-  const work = await countWork(site);
-  const afterFaults = await auditFor(site, reader, "after the faults");
+export async function judge(crew: Crew): Promise<void> {
+  const { site, operators } = crew;
+  const { product, findings } = site;
+  // All that the round stored is then read with a retired key, or was plain.
+  await site.addKey();
+  // With the usual limits: the faults are over, and a slow machine should not pass for one.
+  const context = site.connect({ COLDTHREAD_CONFIG: join(site.folder, "calm.yaml") });
+  const afterFaults = await audit(site, context, "after the faults");
+  checkErased(afterFaults.events, afterFaults, findings, false);
+  await checkHoldsStand(site, context);
+  countWork(site, afterFaults.events);
 
   // A day passes, after which clean-up may remove what dead processes left.
-  await site.admin.query("update coldthread.intents set expires_at = now() - interval '1 day'");
-  await command(site, "archive", ...EVERY_THREAD);
-  const swept = await auditFor(site, reader, "after the last sweep");
-  complain(site, "rows outlived the last sweep", [...swept.live]);
-  const strays = (await site.objects.list()).filter((key) => !swept.archives.keys.has(key));
-  complain(site, "objects are neither in the catalog nor cleaned up", strays);
+  await site.admin.query("update coldthread.intents set expires_at = now() - interval '2 days'");
+  if (findTool("pg_repack")) await operators.reclaim();
+  await operators.releaseAll(context);
+  await finishErasures(crew, context);
+  const sweep = await product.archive(context, { olderThan: 0, include: "all", remove: "whole" });
+  expectSuccess(site, "the last sweep", [...sweep.failures, ...(sweep.error ? [sweep.error] : [])]);
+  const swept = await audit(site, context, "after the last sweep");
+  const { events, gone, listed, stored } = swept;
+  const kept = events.owed.filter(({ digest, thread }) => swept.live.digests.has(digest) && !isDamaged(site, thread));
+  findings.violated("rows", "rows outlived the last sweep", kept.map(nameOf));
+  const strays = [...stored.keys(), ...(await site.objects.unfinishedUploads())].filter(
+    (key) => !listed.some((archive) => archive.key === key),
+  );
+  findings.violated("rows", "objects are neither in the catalog nor cleaned up", strays);
+  checkErased(events, swept, findings, true);
+  checkHolds(events, findings);
+  checkTurns(events, findings);
+  checkJournal(events, findings);
+  findings.checked("rows", events.owed.length);
+  for (const fate of gone.values()) findings.count(`Rows that are gone: ${fate}`);
+  findings.count("Archives unpacked by the check", stored.size);
 
-  for (const schema of SCHEMAS) await command(site, "restore", "--all", "--schema", schema);
-  const live = await liveDigests(site.admin, SCHEMAS);
-  await checkConversations(crew, swept.owed, live);
-  const setAside = swept.owed.filter(({ digest }) => !live.has(digest));
-  await restoreGenerations(site, swept, setAside);
-
-  const lost = new Set([...afterFaults.lost, ...swept.lost].map(({ digest }) => digest)).size;
-  return { ...work, archives: swept.archives.keys.size, rows: swept.owed.length, lost, setAside: setAside.length };
+  await checkVerification(site, context, swept);
+  expectSuccess(site, "`restore --all`", (await product.restore(context, { all: true })).failures);
+  const live = await readLiveRows(site.admin, SCHEMAS);
+  checkRestored(events, live, gone, findings);
+  await restoreGenerations(site, context, swept, live.digests);
 }
 
-async function auditFor(site: Site, reader: ArchiveReader, when: string): Promise<Audit> {
-  const found = await audit(site.admin, SCHEMAS, reader);
-  complain(site, `rows are lost ${when}`, found.lost.map(nameOf));
-  complain(site, `rows that nobody wrote were restored ${when}`, found.invented.map(nameOf));
-  complain(site, `archives are unsound ${when}`, found.archives.unsound);
-  return found;
+async function audit(site: Site, context: Context, when: string): Promise<Audit> {
+  const { product, reader, admin, record, findings } = site;
+  await product.publishJournal(context);
+  const listed: Holdings["listed"] = [];
+  for await (const archive of product.list(context)) listed.push(archive);
+  const contents = await reader.contents();
+  const journal = await reader.journalIn(contents).catch((error: Error) => {
+    findings.violated("journal", `journal is unsound ${when}`, [error.message]);
+    return [];
+  });
+  const events = new Events(record, await readLedger(admin), journal, digestsIn(contents));
+  const holdings = {
+    when,
+    listed,
+    live: await readLiveRows(admin, SCHEMAS),
+    stored: await reader.archivesIn(contents),
+  };
+  site.log(`Journal ${when}:\n${describeJournal(events)}`);
+  return { ...holdings, events, gone: checkRows(events, holdings, findings) };
 }
 
-/** Each thread must be back in its own place, as rows and as the runtime reads them. */
-async function checkConversations({ site, conversations }: Crew, owed: Entry[], live: Set<string>): Promise<void> {
-  const rowsOf = new Map<string, Entry[]>();
-  for (const row of owed) rowsOf.get(row.thread)?.push(row) ?? rowsOf.set(row.thread, [row]);
-  const [missing, forgetful]: [string[], string[]] = [[], []];
-  for (const thread of conversations.threads.values()) {
-    if (thread.deleted) continue;
-    const rows = currentConversation(rowsOf.get(thread.id) ?? [], thread.protection === "plain");
-    missing.push(...rows.filter(({ digest }) => !live.has(digest)).map(nameOf));
-    if (thread.protection !== "wrapped" || thread.disturbed) continue;
-    if (!(await conversations.remembers(thread))) forgetful.push(thread.id);
+function describeJournal(events: Events): string {
+  return events.threads
+    .flatMap((thread) =>
+      events
+        .entriesOf(thread)
+        .map(
+          (entry) =>
+            `${thread.id} ${JSON.stringify({ ...entry, thread: undefined, hash: undefined, prev: undefined })}`,
+        ),
+    )
+    .join("\n");
+}
+
+/** No failover or older store has cost a hold that nobody released. */
+async function checkHoldsStand({ product, record, findings }: Site, context: Context): Promise<void> {
+  const cases = new Set<string>();
+  for await (const hold of product.listHolds(context)) cases.add(hold.case);
+  const lapsed = record.holds.filter((hold) => hold.until === Infinity && !cases.has(hold.case));
+  findings.violated(
+    "held",
+    "holds that nobody released are gone",
+    lapsed.map((hold) => hold.case),
+  );
+}
+
+/** With no hold or upload left to wait for, only a run that seemed to be in flight may keep an erasure pending. */
+async function finishErasures({ site, operators }: Crew, context: Context): Promise<void> {
+  for (const person of new Set(site.record.erasures.map((erasure) => erasure.person))) {
+    const { threads } = await operators.erase(person, context);
+    const unfinished = threads.filter(({ outcome }) => outcome !== "erased" && outcome !== "pending");
+    const examples = unfinished.map(({ threadId, problem }) => `${threadId} (${problem?.message})`);
+    site.findings.violated("erased", `threads of ${person} could not be erased in the end`, examples);
   }
-  complain(site, "rows did not come back with `restore --all`", missing);
-  complain(site, "restored threads lack what their users were told", forgetful);
 }
 
-/** An unprotected thread that started anew has its earlier conversations in earlier generations. */
-async function restoreGenerations(site: Site, { archives }: Audit, rows: Entry[]): Promise<void> {
-  const schemas = new Set<string>();
-  for (const archive of new Set(rows.flatMap(({ digest }) => archives.holding.get(digest) ?? []))) {
-    const { schema, thread, generation } = archive;
-    const toSchema = `generation_${generation}`;
-    const { failures } = await restore(site.context, {
-      schema,
-      threadIds: [thread],
-      generation,
-      toSchema,
-      evenIfForgotten: true,
-    });
-    for (const { message } of failures) site.problems.push(message);
-    if (failures.length === 0) schemas.add(toSchema);
+/** The product finds its journal sound, opens archives under every key, and calls damaged just those that were lost. */
+async function checkVerification(site: Site, context: Context, swept: Audit): Promise<void> {
+  const { product, findings, record } = site;
+  const { sound, faults } = await product.verifyJournal(context);
+  findings.violated("journal", "faults were found by `journal verify`", sound ? [] : [JSON.stringify(faults)]);
+  const { damages, failures } = await product.verify(context);
+  findings.violated(
+    "keys",
+    "archives could not be read",
+    failures.map(({ message }) => message),
+  );
+  const lost = record.lostArchives.map(({ key }) => key);
+  const wrong = damages.filter(({ key, threadId }) => !lost.includes(key) && !isDamaged(site, threadId));
+  findings.violated(
+    "rows",
+    "archives were found damaged by `verify`",
+    wrong.map(({ message }) => message),
+  );
+  const newest = site.identities.length - 1;
+  findings.checked("keys", soundArchives(swept).filter(({ identity }) => identity < newest).length);
+}
+
+/** Deleted chats, and conversations that an unprotected thread began again, can still be brought back when asked for. */
+async function restoreGenerations(site: Site, context: Context, swept: Audit, live: Set<string>): Promise<void> {
+  const owed = new Set(swept.events.owed.map(({ digest }) => digest));
+  const isSetAside = (digest: string): boolean => owed.has(digest) && !live.has(digest);
+  const archives = soundArchives(swept).filter(
+    ({ digests, threadId }) => digests.some(isSetAside) && !isDamaged(site, threadId),
+  );
+  for (const [at, { schema, threadId, generation, digests }] of archives.slice(-GENERATIONS_RESTORED).entries()) {
+    const request = { schema, threadIds: [threadId], generation, toSchema: `copy_${at}`, evenIfForgotten: true };
+    const { failures } = await site.product.restore(context, request);
+    expectSuccess(site, "`restore --generation`", failures);
+    if (failures.length > 0) continue;
+    const back = (await readLiveRows(site.admin, [request.toSchema])).digests;
+    const missing = digests.filter((digest) => !back.has(digest));
+    site.findings.violated("restored", `rows of ${threadId} did not come back from their generation`, missing);
+    site.findings.checked("restored", digests.length);
   }
-  const back = schemas.size > 0 ? await liveDigests(site.admin, [...schemas]) : new Set();
-  complain(site, "rows came back with no restore", rows.filter(({ digest }) => !back.has(digest)).map(nameOf));
 }
 
-async function command(site: Site, ...args: string[]): Promise<void> {
-  // With the default settings: the faults are over, and a slow machine should not pass for one.
-  const config = join(site.folder, "calm.yaml");
-  const { code, stderr } = await runCli([...args, "--config", config], site.env, { main: site.world.main });
-  if (code !== 0) site.problems.push(`\`${args.join(" ")}\` exited with ${code}: ${stderr.slice(-500)}`);
+/** Whether an older store lacked one of the thread's archives, for which the product rightly refuses it. */
+function isDamaged({ record }: Site, threadId: string | undefined): boolean {
+  return record.lostArchives.some((archive) => archive.threadId === threadId);
 }
 
-async function countWork({ admin }: Site): Promise<Pick<Verdict, "archived" | "restored" | "healed">> {
-  const { rows } = await admin.query(`select count(*) filter (where action in ('archive', 'trim'))::int as archived,
-    count(*) filter (where action = 'restore')::int as restored, count(*) filter (where action = 'heal')::int as healed
-    from coldthread.journal`);
-  return rows[0];
+function expectSuccess(
+  site: Site,
+  what: string,
+  failures: { threadId?: string; code: string; message: string }[],
+): void {
+  const unexplained = failures.filter(({ threadId, code }) => code !== "damaged" || !isDamaged(site, threadId));
+  site.findings.violated(
+    "restored",
+    `failures of ${what}`,
+    unexplained.map(({ message }) => message),
+  );
 }
 
-function complain(site: Site, what: string, examples: string[]): void {
-  if (examples.length > 0) site.problems.push(`${examples.length} ${what}, such as ${examples.slice(0, 3).join(", ")}`);
-}
-
-function nameOf({ thread, key }: Entry): string {
-  return `${thread} ${key}`;
+function countWork({ findings, record }: Site, { journal }: Events): void {
+  const entries = (...actions: string[]): number => journal.filter(({ action }) => actions.includes(action)).length;
+  findings.count("Threads", record.threads.size);
+  findings.count("Times a thread was archived or trimmed under the faults", entries("archive", "trim"));
+  findings.count("Times a thread was restored or healed under the faults", entries("restore", "heal"));
+  findings.count("Times a thread was erased under the faults", entries("erase"));
 }

@@ -16,3 +16,12 @@ export async function eventually(
 export function within(work: Promise<unknown>, milliseconds: number): Promise<boolean> {
   return Promise.race([work.then(() => true), sleep(milliseconds, false, { ref: false })]);
 }
+
+/** Does the work again and again until the signal aborts, with a pause before each time. */
+export async function repeat(signal: AbortSignal, pause: () => number, work: () => Promise<unknown>): Promise<void> {
+  for (;;) {
+    await sleep(pause(), undefined, { signal }).catch(() => {});
+    if (signal.aborted) return;
+    await work();
+  }
+}

@@ -1,10 +1,14 @@
 import type pg from "pg";
+import { numbersIn } from "./tags.js";
 
 export const TABLES = ["checkpoints", "checkpoint_blobs", "checkpoint_writes"] as const;
 
 /** One thing that happened to one exact row, recorded in the transaction that did it. */
 export interface Entry {
+  /** Only the application's own deletes are recorded. */
   event: "written" | "overwritten" | "deleted" | "restored";
+  /** Milliseconds, with a fraction. */
+  at: number;
   thread: string;
   /** The table and the row's primary key. */
   key: string;
@@ -22,13 +26,16 @@ const digestOf = (row: string): string => `encode(sha256(record_send(${row})), '
 const LEDGER = `
   create schema chaos;
   create table chaos.ledger (id bigint generated always as identity, event text, thread text, key text, digest text,
-    checkpoint text, parent text, blobs text[]);
+    checkpoint text, parent text, blobs text[], at float8 default extract(epoch from clock_timestamp()) * 1000);
   create function chaos.record() returns trigger language plpgsql security definer as $$
   declare
     restoring boolean := session_user <> 'app';
     key text; checkpoint text; parent text; blobs text[];
   begin
-    if tg_table_name = 'checkpoint_blobs' then
+    if tg_op = 'DELETE' then
+      insert into chaos.ledger (event, thread, digest) values ('deleted', old.thread_id, ${digestOf("old")});
+      return null;
+    elsif tg_table_name = 'checkpoint_blobs' then
       key := concat_ws('/', 'blob', new.checkpoint_ns, new.channel, new.version);
     elsif tg_table_name = 'checkpoint_writes' then
       key := concat_ws('/', 'write', new.checkpoint_ns, new.checkpoint_id, new.task_id, new.idx);
@@ -48,36 +55,48 @@ const LEDGER = `
     return null;
   end $$;`;
 
-export async function installLedger(db: pg.Pool, schemas: string[]): Promise<void> {
+/** For the setting `allowTriggers`. */
+export const DELETE_TRIGGER = "ledger_of_deletes";
+
+type Database = Pick<pg.Pool, "query">;
+
+export interface LiveRows {
+  digests: Set<string>;
+  /** The numbers of the messages in them. */
+  said: Set<number>;
+}
+
+export async function installLedger(db: Database, schemas: string[]): Promise<void> {
   await db.query(LEDGER);
   for (const table of tablesOf(schemas)) {
-    await db.query(
-      `create trigger ledger after insert or update on ${table} for each row execute function chaos.record()`,
-    );
+    await db.query(`
+      create trigger ledger after insert or update on ${table} for each row execute function chaos.record();
+      create trigger ${DELETE_TRIGGER} after delete on ${table} for each row when (session_user = 'app')
+        execute function chaos.record()`);
   }
 }
 
-/** Deletes a thread as `deleteThread` would, and excuses just the rows that this removed. Returns how many. */
-export async function deleteFromOutside(db: pg.Pool, schema: string, thread: string): Promise<number> {
-  const deletes = TABLES.map(
-    (table) =>
-      `${table}_gone as (delete from ${schema}.${table} r where thread_id = $1 returning ${digestOf("r")} as digest)`,
-  );
-  const { rowCount } = await db.query(
-    `with ${deletes.join()} insert into chaos.ledger (event, thread, digest)
-      select 'deleted', $1, digest from (${TABLES.map((table) => `table ${table}_gone`).join(" union all ")}) gone`,
-    [thread],
-  );
-  return rowCount ?? 0;
+export async function readLedger(db: Database, since = 0): Promise<Entry[]> {
+  return (await db.query<Entry>("select * from chaos.ledger where at >= $1 order by at, id", [since])).rows;
 }
 
-export async function readLedger(db: pg.Pool): Promise<Entry[]> {
-  return (await db.query<Entry>("select * from chaos.ledger order by id")).rows;
+export async function readLiveRows(db: Database, schemas: string[]): Promise<LiveRows> {
+  const selects = tablesOf(schemas).map((table) => `select ${digestOf("r")} as digest, record_send(r) from ${table} r`);
+  const { rows } = await db.query<{ digest: string; record_send: Buffer }>(selects.join(" union all "));
+  return {
+    digests: new Set(rows.map(({ digest }) => digest)),
+    said: new Set(rows.flatMap((row) => numbersIn(row.record_send.toString("latin1")))),
+  };
 }
 
-export async function liveDigests(db: pg.Pool, schemas: string[]): Promise<Set<string>> {
-  const selects = tablesOf(schemas).map((table) => `select ${digestOf("r")} as digest from ${table} r`);
-  return new Set((await db.query<{ digest: string }>(selects.join(" union all "))).rows.map((row) => row.digest));
+/** The type of each column, by `schema.table`. */
+export async function readColumnTypes(db: Database, schemas: string[]): Promise<Map<string, number[]>> {
+  const { rows } = await db.query<{ name: string; types: number[] }>(
+    `select name, array_agg(atttypid::int order by attnum) as types
+      from unnest($1::text[]) name join pg_attribute on attrelid = name::regclass and attnum > 0 group by 1`,
+    [tablesOf(schemas)],
+  );
+  return new Map(rows.map(({ name, types }) => [name, types]));
 }
 
 function tablesOf(schemas: string[]): string[] {

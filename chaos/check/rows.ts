@@ -4,11 +4,13 @@ import type { Entry } from "./ledger.js";
  * Every row that the application committed and did not itself overwrite or delete. Rows are told apart by content:
  * a key that is inserted again after its row was archived makes a second row, and both are owed.
  */
-export function owedRows(ledger: Entry[]): Entry[] {
+export function owedRows(ledger: Entry[], mayDelete: (row: Entry, at: number) => boolean): Entry[] {
   const owed = new Map<string, Entry>();
   for (const entry of ledger) {
+    const row = owed.get(entry.digest);
+    if (entry.event === "written" || entry.event === "overwritten") owed.delete(entry.digest);
     if (entry.event === "written") owed.set(entry.digest, entry);
-    else if (entry.event !== "restored") owed.delete(entry.digest);
+    if (entry.event === "deleted" && row && mayDelete(row, entry.at)) owed.delete(entry.digest);
   }
   return [...owed.values()];
 }

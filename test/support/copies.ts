@@ -1,7 +1,7 @@
 import { renameSync } from "node:fs";
 import { connect, createServer } from "node:net";
 import { dirname, join } from "node:path";
-import { vi } from "vitest";
+import { setTimeout as sleep } from "node:timers/promises";
 import { ensureProgram, POSTGRES } from "../../scripts/installers/programs.js";
 import { probePostgres } from "../../src/cli/demo/postgres.js";
 import { bareEnvironment, privateFolder, run, unprivilegedAccount } from "../../src/cli/demo/processes.js";
@@ -52,8 +52,12 @@ const ask = ({ url }: Reachable, text: string, values?: unknown[]) =>
 /** Lets the standby replay all that the primary has done, and nothing that it does from now on. */
 export async function stopFollowing(standby: Reachable, primary: Reachable) {
   const [{ lsn }] = await ask(primary, "select pg_current_wal_flush_lsn() as lsn");
-  const until = (condition: string, values?: unknown[]) =>
-    vi.waitUntil(async () => (await ask(standby, `select where ${condition}`, values)).length > 0, 30_000);
+  // Chaos calls this too, where vitest's own waiting does not work.
+  const until = async (condition: string, values?: unknown[]) => {
+    const deadline = AbortSignal.timeout(30_000);
+    while ((await ask(standby, `select where ${condition}`, values)).length === 0)
+      await sleep(50, undefined, { signal: deadline });
+  };
   await until("pg_last_wal_replay_lsn() >= $1", [lsn]);
   await ask(standby, "alter system set primary_conninfo = ''");
   await ask(standby, "select pg_reload_conf()");
