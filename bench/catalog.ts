@@ -17,8 +17,8 @@ import { WORKLOADS, writeWorkload } from "./workloads.js";
 
 const THREADS = Number(process.argv[2] ?? 5000);
 const TARGET_BYTES = 1000;
-/** A table that is smaller than this, indexes included, is counted among "all other tables". */
-const SMALL_TABLE = 100_000;
+/** Any other table counts with its indexes, under "other tables". */
+const ITEMISED = "{packed_archives,threads}";
 
 /**
  * Copies of a thread share its times, which an index would store once. So each thread moves to a moment of its own, 40 to
@@ -48,17 +48,18 @@ async function noteAsWrapped(db: TestDatabase): Promise<void> {
   }
 }
 
-/** Bytes for each thread: of each larger table's rows, of each of its indexes, and of everything. */
+/** Bytes for each thread: of the largest tables' rows, of each of their indexes, and of everything. */
 async function readSizes(db: TestDatabase): Promise<Map<string, number>> {
   const rows = await db.admin(`
-    with tables as (select oid, relname::text, pg_total_relation_size(oid) as total from pg_class
-      where relnamespace = 'coldthread'::regnamespace and relkind = 'r')
+    with tables as (select oid, relname::text, pg_total_relation_size(oid) as total, relname = any('${ITEMISED}') as itemised
+      from pg_class where relnamespace = 'coldthread'::regnamespace and relkind = 'r')
     select name, sum(bytes)::float8 as bytes from (
-      select 1, relname, pg_table_size(oid) from tables where total >= ${SMALL_TABLE}
+      select 1, relname, pg_table_size(oid) from tables where itemised
       union all select 1, case when pg_relation_size(indexrelid) > 8192 then c.relname else t.relname || ', empty indexes' end,
           pg_total_relation_size(indexrelid)
-        from tables t join pg_index on indrelid = t.oid join pg_class c on c.oid = indexrelid where total >= ${SMALL_TABLE}
-      union all select 2, 'all other tables', total from tables where total < ${SMALL_TABLE}
+        from tables t join pg_index on indrelid = t.oid join pg_class c on c.oid = indexrelid where itemised
+      union all select 2, case when relname ~ '^journal' then 'journal tables' when relname in ('intents', 'live_threads')
+          then relname else 'other tables' end, total from tables where not itemised
       union all select 3, 'total', total from tables) parts(place, name, bytes)
     group by place, name order by place, name`);
   return new Map(rows.map(({ name, bytes }) => [name, Math.round(bytes / THREADS)]));
@@ -71,6 +72,7 @@ async function measure(db: TestDatabase, folder: string, wrapped: boolean): Prom
     Number((await db.admin("select pg_current_wal_insert_lsn() - '0/0' as at"))[0].at);
   try {
     await init(context);
+    const empty = (await readSizes(db)).get("total");
     if (wrapped) await noteAsWrapped(db);
     await archive(context, { olderThan: 0 });
     const status = wrapped ? "archived" : "trimmed";
@@ -86,6 +88,7 @@ async function measure(db: TestDatabase, folder: string, wrapped: boolean): Prom
     const wal = (await walPosition()) - before;
     if (checked !== THREADS) throw new Error(`Only ${checked} archives were checked`);
     return figures
+      .set("of which before the sweep", empty)
       .set("total after `verify`", (await readSizes(db)).get("total"))
       .set("the archive", Math.round(storedBytes / THREADS))
       .set("WAL of `verify`", Math.round(wal / THREADS))
@@ -108,7 +111,7 @@ try {
   }
   const [trimmed, whole] = columns;
   printTable(
-    [...new Set([...whole.keys(), ...trimmed.keys()])].map((name) => ({
+    [...trimmed.keys()].map((name) => ({
       "bytes a thread": name,
       trimmed: trimmed.get(name) ?? "",
       "whole, by a wrapper": whole.get(name) ?? "",

@@ -178,7 +178,7 @@ async def test_an_archive_that_a_rebuild_has_not_reached_does_not_pass_for_a_new
     async with site.chat("sync connection", "archived") as chat:
         await chat.say("one")
         site.take("archived")
-        site.sql("truncate coldthread.archives, coldthread.threads cascade")
+        site.sql("truncate coldthread.packed_archives, coldthread.threads cascade")
         site.sql("update coldthread.control set rebuilding = true")
         with pytest.raises(ColdthreadError, match="rebuil"):
             await chat.say("two")

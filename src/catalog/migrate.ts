@@ -4,6 +4,13 @@
 import { RefusedError } from "../base/errors.js";
 import type { Database, Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
+import {
+  BUILD_JOURNAL_INDEXES,
+  buildJournalIndexes,
+  PUT_JOURNAL_BACK,
+  SET_JOURNAL_ASIDE,
+  STAND_IN_VERSIONS,
+} from "./early-indexes.js";
 import { TAKE_SETUP_LOCK, takeSetupLock } from "./locks.js";
 import { EMPTY_OLD_ARCHIVES, IS_PACKED, PACKING_STEP, packedArchives } from "./migrations/014-packed-archives.js";
 import { MIGRATIONS } from "./migrations/index.js";
@@ -33,6 +40,7 @@ const PACKED_VERSION = MIGRATIONS.indexOf(packedArchives) + 1;
 const NO_TIMEOUTS = { lockTimeout: 0, statementTimeout: 0 };
 
 const needsPacking = (version: number): boolean => version > 0 && version < PACKED_VERSION;
+const needsStandIn = (version: number): boolean => version > 0 && version < STAND_IN_VERSIONS.first;
 
 /**
  * Creates or upgrades the catalog. Returns how many migrations this call applied. The long work comes first, in steps
@@ -40,8 +48,10 @@ const needsPacking = (version: number): boolean => version > 0 && version < PACK
  * processes may do this at once, and share the steps.
  */
 export async function migrate(db: Database): Promise<number> {
-  if ((await catalogVersion(db)) === CATALOG_VERSION) return 0;
+  const found = await catalogVersion(db);
+  if (found === CATALOG_VERSION) return 0;
   while (await db.transaction(packNextRows, NO_TIMEOUTS));
+  if (needsStandIn(found)) await buildJournalIndexes(db);
   return db.transaction(async (tx) => {
     await takeSetupLock(tx);
     const version = await catalogVersion(tx);
@@ -76,6 +86,7 @@ exit when (select max(version) from coldthread.migrations) >= ${PACKED_VERSION};
 ${PACKING_STEP}
 exit when ${IS_PACKED};
 end loop; end $step$;`,
+    ...(needsStandIn(version) ? BUILD_JOURNAL_INDEXES : []),
   ];
 }
 
@@ -97,7 +108,10 @@ export function migrationsAfter(version: number): string[] {
       ? "create table coldthread.migrations (version int primary key, applied_at timestamptz default now());"
       : [`${TAKE_SETUP_LOCK};`, LOCK_CATALOG, ...(needsPacking(version) ? [EMPTY_OLD_ARCHIVES] : [])].join("\n");
   const steps = MIGRATIONS.map((sql, index) => `${sql}\ninsert into coldthread.migrations values (${index + 1});`);
-  return [first, ...steps.slice(version)];
+  if (!needsStandIn(version)) return [first, ...steps.slice(version)];
+  const { first: from, last } = STAND_IN_VERSIONS;
+  const withStandIn = [SET_JOURNAL_ASIDE, ...steps.slice(from - 1, last), PUT_JOURNAL_BACK];
+  return [first, ...steps.slice(version, from - 1), ...withStandIn, ...steps.slice(last)];
 }
 
 /** Grants `saver_call` to each role that may write checkpoints, and lacks it. Its owner must run this. */

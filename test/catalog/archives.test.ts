@@ -1,5 +1,5 @@
 import fc from "fast-check";
-import { expect, test } from "vitest";
+import { expect, test, vi } from "vitest";
 import {
   type ArchiveRecord,
   insertArchives,
@@ -7,9 +7,11 @@ import {
   recordIntact,
   unknownKeys,
 } from "../../src/catalog/archives.js";
+import { dropIntents, intentsUnder, recordIntents } from "../../src/catalog/intents.js";
 import { noteLabels } from "../../src/catalog/labels.js";
 import { countArchives } from "../../src/catalog/listing.js";
 import { migrate } from "../../src/catalog/migrate.js";
+import { shrinkCatalog } from "../../src/catalog/vacuum.js";
 import { restore } from "../../src/index.js";
 import { THREAD_STATES } from "../../src/settings/settings.js";
 import { newArchiveKey, threadDigest } from "../../src/store/layout.js";
@@ -149,4 +151,25 @@ test("a wrapper's notes stay if the archive lacks one of their labels", async ()
   await sweep(context);
   expect(await thread(context, "t")).toMatchObject({ status: "archived" });
   expect(await wrapperNotes(db)).toHaveLength(1);
+});
+
+test("a table that has been emptied gives back the room of its index, unless it is in use", async () => {
+  const db = await catalogOf([]);
+  const size = async () => (await db.query("select pg_indexes_size('coldthread.intents')::int as bytes"))[0].bytes;
+  const keys = RECORDS.flatMap(({ key }) => [key, `${key}2`]);
+  await recordIntents(db, keys);
+  await dropIntents(db, keys);
+  // Other databases' transactions can keep the dead rows from a vacuum for a moment.
+  await vi.waitUntil(async () => {
+    await db.query("vacuum coldthread.intents");
+    return (await db.query("select where pg_relation_size('coldthread.intents') = 0")).length > 0;
+  }, 60_000);
+  const full = await size();
+  await db.transaction(async (tx) => {
+    await intentsUnder(tx, "threads/");
+    await shrinkCatalog(db, ["intents"]);
+  });
+  expect(await size()).toBeGreaterThanOrEqual(full);
+  await shrinkCatalog(db, ["intents"]);
+  expect(await size()).toBeLessThan(full / 10);
 });

@@ -36,6 +36,9 @@ const records = (db: TestDatabase) =>
       last_activity, archived_at, retain_until, metadata, checked_at, damage, legal_hold, labels, owners, label_files,
       seen_cold_at)::text, '' order by thread_id)), count(*)::int from coldthread.archives`);
 
+const indexes = (db: TestDatabase) =>
+  db.admin("select indexdef from pg_indexes where schemaname = 'coldthread' order by 1");
+
 /** Lets so many steps commit, and cuts the connection just before the next one would. */
 async function cutOffUpgrade({ db }: Context, steps: number) {
   const transaction = db.transaction.bind(db);
@@ -70,6 +73,9 @@ test("an upgrade that is cut off goes on, with what the old release changed mean
   const applied = await Promise.all([context.db, testContext({ url: db.ownerUrl }).db].map(migrate));
   expect(applied.sort()).toEqual([0, CATALOG_VERSION - FIRST_RELEASE]);
   expect(await records(db)).toEqual(await records(twin));
+  const fresh = await createDatabase();
+  await migrate(testContext(fresh).db);
+  expect(await indexes(db)).toEqual(await indexes(fresh));
 });
 
 test("an archive that is being deleted as its step begins stays deleted", async () => {
@@ -88,10 +94,31 @@ test("an archive that is being deleted as its step begins stays deleted", async 
   expect(await db.query("select thread_id from coldthread.archives")).toEqual([{ thread_id: "0002" }]);
 });
 
+test("the journal is indexed before the catalog is locked, also after a build that was cut off", async () => {
+  const db = await releasedCatalog(2);
+  const [writer, builder] = [await connect(db.ownerUrl), await connect(db.ownerUrl)];
+  await writer.query("begin; lock coldthread.journal in row exclusive mode");
+  await builder.query("set statement_timeout = 100");
+  const build = "create index concurrently early_journal_forks on coldthread.journal (id)";
+  await expect(builder.query(build)).rejects.toThrow("timeout");
+  await writer.query("commit");
+  const built = () =>
+    db.query(
+      "select indexrelid from pg_index where indisvalid and indexrelid::regclass::text ~ '_policies|_forks' order by 1",
+    );
+  let early: unknown;
+  beforeStatement(/access exclusive/, async () => {
+    early = await built();
+  });
+  await migrate(testContext({ url: db.ownerUrl }).db);
+  expect(early).toHaveLength(2);
+  expect(await built()).toEqual(early);
+});
+
 test("a long transaction holds up the upgrade, and the upgrade holds up no chat", async () => {
   const db = await releasedCatalog(2);
   const [slow, chat] = [await connect(db.ownerUrl), await connect(db.ownerUrl)];
-  await slow.query("begin; table coldthread.journal");
+  await slow.query("begin; table coldthread.holds");
   await chat.query("set lock_timeout = '2s'");
   const upgraded = migrate(testContext({ url: db.ownerUrl }).db);
   const status = async () => (await chat.query("call coldthread.check_thread('public', '0001', '')")).rows[0].status;

@@ -6,7 +6,7 @@ import { lockInTurns } from "./locking.js";
 
 const ROWS_PER_STEP = 2000;
 
-const seconds = (time: string): string => `date_part('epoch', ${time} at time zone 'UTC')`;
+const seconds = (time: string): string => `pg_catalog.date_part('epoch', ${time} at time zone 'UTC')`;
 
 /** SQL: the number of the UTC day that a time falls on. */
 export const dayOf = (time: string): string => `floor(${seconds(time)} / 86400)::int`;
@@ -19,11 +19,11 @@ export const dayOf = (time: string): string => `floor(${seconds(time)} / 86400):
 export const BIN_LENGTHS: readonly number[] = [1, 8, 64, 512, 4096].map((times) => times * 8 * 3600);
 export const BINS_PER_LEVEL: number = 2 ** 32;
 
-const ACTIVITY_BIN = `case ${BIN_LENGTHS.map((length, level) => {
-  const bin = `${level * BINS_PER_LEVEL} + floor(${seconds("greatest(first_activity, last_activity)")} / ${length})::bigint`;
-  const isShorter = `abs(${seconds("last_activity")} - ${seconds("first_activity")}) < ${length}`;
-  return level < BIN_LENGTHS.length - 1 ? `when ${isShorter} then ${bin}` : `else ${bin}`;
-}).join("\n    ")} end`;
+const ACTIVITY_BIN = "coldthread.activity_bin(first_activity, last_activity)";
+const BIN_CASES = BIN_LENGTHS.map((length, level) => {
+  const bin = `${level * BINS_PER_LEVEL} + floor(ended / ${length})::bigint`;
+  return level < BIN_LENGTHS.length - 1 ? `when lasted < ${length} then ${bin}` : `else ${bin}`;
+});
 
 /** The digest's first seven digits, which with their length byte are the most that the smallest index entry holds. */
 const KEY_START = `left(encode(thread_digest, 'hex'), 7) collate "C"`;
@@ -89,7 +89,7 @@ const oldRows = (rows: string): string => `select a.schema_name, a.thread_id, a.
       from jsonb_each_text(a.metadata) m), '{}') as labels
   from ${rows} a, jsonb_to_record(to_jsonb(a)) later(labels jsonb, owners jsonb, label_files text[], seen_cold_at timestamptz)`;
 
-/** Gives new objects the owner of `archives`, who need not be the role that migrates. */
+/** Gives new objects the owner of the catalog's tables, who need not be the role that migrates. */
 const keepOwner = (...objects: string[]): string =>
   objects
     .map(
@@ -101,6 +101,17 @@ const keepOwner = (...objects: string[]): string =>
 const CREATE_TABLE = `
 create type coldthread.archive_kind as enum ('whole', 'copy', 'trim', 'another');
 create type coldthread.thread_state as enum ('finished', 'waiting', 'failed', 'stopped', 'unknown');
+
+-- A filter names it ten times. Written out, or at a higher cost, it would have the planner start parallel workers.
+create function coldthread.activity_bin(first timestamptz, last timestamptz) returns bigint
+  language plpgsql immutable parallel safe cost 1 as $bin$
+declare
+  ended float8 := ${seconds("greatest(first, last)")};
+  lasted float8 := ended - ${seconds("least(first, last)")};
+begin
+  return case ${BIN_CASES.join("\n    ")} end;
+end $bin$;
+grant execute on function coldthread.activity_bin to public;
 
 -- The widest alignment comes first, so that no byte is padding. A null takes no room.
 create table coldthread.packed_archives (
@@ -145,7 +156,7 @@ create table coldthread.packed_archives (
 );
 create index packed_archives_key on coldthread.packed_archives ((${KEY_START}));
 create index packed_archives_labels on coldthread.packed_archives using gin ((coalesce(labels, owners)) jsonb_path_ops)
-  with (gin_pending_list_limit = 64);
+  with (fastupdate = off);
 -- Postgres stores a repeated value once, so each of these three takes about 7 bytes for an archive.
 create index packed_archives_activity on coldthread.packed_archives ((${ACTIVITY_BIN}));
 create index packed_archives_retention on coldthread.packed_archives ((${dayOf("retain_until")}));
@@ -156,7 +167,7 @@ create index packed_archives_encrypted on coldthread.packed_archives (archived_a
 create index packed_archives_damaged on coldthread.packed_archives (schema_name, thread_id) where damage is not null;
 create index packed_archives_legal_hold on coldthread.packed_archives (schema_name, thread_id) where legal_hold;
 ${copyGrants("coldthread.archives", "coldthread.packed_archives").replaceAll("$$", () => "$grants$")}
-${keepOwner("table coldthread.packed_archives", "type coldthread.archive_kind", "type coldthread.thread_state")}
+${keepOwner("table coldthread.packed_archives", "type coldthread.archive_kind", "type coldthread.thread_state", "function coldthread.activity_bin")}
 
 -- The last row that has been copied.
 create table coldthread.packing (
@@ -188,7 +199,7 @@ ${keepOwner("table coldthread.packing", "function coldthread.pack_change")}`;
 const INDEX_THREADS = `
 ${lockInTurns("'{coldthread.threads}'", "share")}
 create index threads_status on coldthread.threads (status) where status <> 'archived';
-create index threads_live on coldthread.threads (schema_name, thread_id) where status = 'live';`;
+create index threads_live_or_forgotten on coldthread.threads (status, schema_name, thread_id) where status in ('live', 'forgotten');`;
 
 const COPY_ROWS = `
 -- Without the lock, a row that is being deleted could be copied after its trigger has run.
@@ -260,10 +271,14 @@ begin
   if (select relreplident from pg_class where oid = 'coldthread.unpacked_archives'::regclass) = 'f' then
     alter table coldthread.packed_archives replica identity full;
   end if;
-  for publication in select pubname, pg_has_role(pubowner, 'usage') as owned
-    from pg_publication p join pg_publication_rel on prpubid = p.oid where prrelid = 'coldthread.unpacked_archives'::regclass
+  for publication in select pubname, pg_has_role(pubowner, 'usage') as owned,
+      coalesce(to_jsonb(r)->>'prqual', to_jsonb(r)->>'prattrs') is not null as filtered
+    from pg_publication p join pg_publication_rel r on prpubid = p.oid where prrelid = 'coldthread.unpacked_archives'::regclass
   loop
-    if not publication.owned then
+    if publication.filtered then
+      raise exception 'coldthread: the publication % has only some rows or columns of coldthread.archives, which is becoming a view. Take the table out of it, and run this again.',
+        quote_ident(publication.pubname);
+    elsif not publication.owned then
       raise exception using errcode = 'insufficient_privilege', message = format(
         'coldthread: the publication %I must move from coldthread.archives to a new table. Have its owner run the output of \`coldthread init --print-sql\`.',
         publication.pubname);
