@@ -6,7 +6,7 @@ import { quoted } from "../base/text.js";
 import { HEARTBEAT_INTERVAL } from "../catalog/jobs.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import { readThreads } from "../catalog/threads.js";
-import { vacuumCatalog } from "../catalog/vacuum.js";
+import { shrinkCatalog } from "../catalog/vacuum.js";
 import type { Layout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { eraseLateWrites, findLateWrittenThreads } from "../compliance/erase-late-writes.js";
@@ -182,7 +182,7 @@ async function runSweepSteps(
     report.leftovers =
       (await removeAbandonedUploads(context).catch(logWarning(context, "Leftovers were not all removed"))) ?? 0;
     if (report.archived > 0 && report.mode !== "copy") {
-      await vacuumCatalog(context.db, ["intents", "live_threads"], { shrink: true }).catch(
+      await shrinkCatalog(context.db, ["intents", "live_threads"]).catch(
         logWarning(context, "The catalog was not vacuumed"),
       );
       const measured = vacuumAndMeasure(context, layouts, before);
