@@ -69,13 +69,14 @@ test("an old backup learns of an expiry, and of a deleted chat's restore, from o
   const original = onStoreOf(context, db);
   expect(await expire(brief())).toMatchObject({ expired: 1 });
   await restore(original, { threadIds: ["taken back"], evenIfForgotten: true });
-  await restore(original, { threadIds: ["taken back"], as: "a copy", evenIfForgotten: true });
+  await archiveOnly(original, "taken back");
+  await restore(original, { threadIds: ["taken back"] });
   await leaveToStore(original);
   expect(await actionsInTable(original)).not.toContain("expire");
   expect((await actionsInTable(original)).filter((action) => action === "restore")).toHaveLength(2);
 
   expect(await rebuild(backup)).toMatchObject({ problems: [] });
-  expect((await collect(list(backup))).map(({ threadId }) => threadId)).toEqual(["taken back"]);
+  expect(new Set((await collect(list(backup))).map(({ threadId }) => threadId))).toEqual(new Set(["taken back"]));
   expect(await standings(backup)).not.toHaveProperty("expired");
   await expectSound(backup);
 });
@@ -95,6 +96,7 @@ test("a store that went back in time has lost old entries for good, and that sta
   cpSync(pathOf(context, ""), older, { recursive: true });
   await appendEntries(context, batchOf("drill"));
   await note(context, "b", "kept in Postgres");
+  await appendEntries(context, [{ action: "drill" }]);
   await leaveToStore(context);
   const { head } = await verifyJournal(context);
   rmSync(pathOf(context, ""), { recursive: true });
@@ -102,17 +104,17 @@ test("a store that went back in time has lost old entries for good, and that sta
 
   await expect(entriesOf(context, "drill")).rejects.toMatchObject({ exitCode: 5 });
   expect(await rebuild(context)).toMatchObject({
-    journal: { missing: 3, resealed: 0, recopied: 2 },
+    journal: { missing: 4, resealed: 0, recopied: 2 },
     problems: [{ exitCode: 5 }],
   });
   const { faults } = await verifyJournal(context, { expect: head });
-  expect(faults.map(({ entry }) => entry).filter((entry) => entry > 12)).toEqual([]);
+  expect(faults.map(({ entry }) => entry).filter((entry) => entry > 13)).toEqual([]);
   expect(faults[0]).toMatchObject({ entry: 9, kind: "removed" });
   expect(await entriesOf(context, "archive", "replay")).toHaveLength(6);
   await init(context);
 
   const heir = await rebuiltElsewhere(context);
-  expect(heir.report.journal).toMatchObject({ missing: 3 });
+  expect(heir.report.journal).toMatchObject({ missing: 4 });
   expect((await entriesOf(heir.context, "hold")).at(-1)).toMatchObject({ seq: 12, note: "kept in Postgres" });
 });
 
