@@ -1,6 +1,7 @@
 // Drops from the journal's table the routine entries that the store has, and keeps an index of the copies that hold them.
 
 import { createHash } from "node:crypto";
+import { includesSorted } from "../base/collections.js";
 import type { Sql } from "../db/database.js";
 import { BATCH, ROUTINE_ACTIONS } from "./journal.js";
 import {
@@ -104,6 +105,22 @@ export async function readCopyIndex(sql: Sql, { first, last, lastHash }: Journal
     [first, last, lastHash],
   );
   return index;
+}
+
+/** Returns a test for whether a thread has dropped entries. It needs no store, and rarely says yes in error. */
+export async function openDroppedThreadTest(sql: Sql): Promise<(digest: string) => boolean> {
+  const all: number[] = [];
+  for (let after: number | undefined = 0; after !== undefined; ) {
+    const page: (JournalCopy & CopyIndex)[] = await sql.query(
+      `select ${JOURNAL_COPY_COLUMNS}, terms from coldthread.journal_copies
+        where first_seq > $1 and terms is not null order by first_seq limit ${COPIES_A_PAGE}`,
+      [after],
+    );
+    for (const { terms } of page) all.push(...terms);
+    after = page.at(-1)?.first;
+  }
+  const sorted = Int32Array.from(all).sort();
+  return (digest) => includesSorted(sorted, termOfDigest(digest));
 }
 
 /** The copies that overlap the range and may have a dropped entry that the filter wants, in order, a page at a time. */

@@ -1,3 +1,4 @@
+import { includesSorted } from "../base/collections.js";
 import { toProblem, UsageError } from "../base/errors.js";
 import { catalogNames, erasedEntries, savedNames, type ThreadName } from "../catalog/journal.js";
 import {
@@ -216,16 +217,6 @@ async function findNamesByHashing(
 /** As many of its first bits as a number holds. */
 function startOf(digest: string): number {
   return Number.parseInt(digest.slice(0, 13), 16);
-}
-
-function includesSorted(sorted: Float64Array, value: number): boolean {
-  let [low, high] = [0, sorted.length];
-  while (low < high) {
-    const middle = (low + high) >>> 1;
-    if ((sorted[middle] as number) < value) low = middle + 1;
-    else high = middle;
-  }
-  return sorted[low] === value;
 }
 
 /** An entry's note and its short details, as one line for people. Keys, hashes and tables are left to the JSON. */

@@ -1,5 +1,5 @@
 import { expect, test, vi } from "vitest";
-import { type Context, expire, init, listJournal, replay, report } from "../../src/index.js";
+import { type Context, expire, init, listJournal, reindex, replay, report } from "../../src/index.js";
 import { STATEMENT } from "../support/catalog.js";
 import { runCli } from "../support/cli.js";
 import { collect, envOf, testContext } from "../support/coldthread.js";
@@ -7,6 +7,7 @@ import { archiveOnly, eraseNow, rebuiltElsewhere, wholeDump } from "../support/c
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { beforeEachQuery } from "../support/interference.js";
 import { nameEntries, sealJournal, threadDigest } from "../support/internals.js";
+import { leaveToStore } from "../support/journal.js";
 import { saltOf } from "../support/objects.js";
 import { readOnlyUrl } from "../support/read-only.js";
 import { onStoreOf } from "../support/recovery.js";
@@ -57,6 +58,19 @@ test("entries that a rebuild brought back are named too", async () => {
   const heir = await rebuiltElsewhere(context, { schemas: ["pub*"] });
   await supportAgent(await openSaver(heir.db)).say("live", "hello");
   expect(await readings(heir.context)).toEqual(["public/live"]);
+});
+
+test("after a rebuild, reindex saves the name of a live thread whose entries are in the store alone", async () => {
+  const { context } = await setUp(["z-last"]);
+  await replay(context, "z-last");
+  await leaveToStore(context);
+  const heir = await rebuiltElsewhere(context);
+  await supportAgent(await openSaver(heir.db)).say("z-last", "hello");
+  await heir.db.query(`insert into checkpoints (thread_id, checkpoint_id, checkpoint)
+    select 'filler-' || n, '1', '{}' from generate_series(1, 5000) n`);
+  expect(await readings(heir.context)).toEqual([null]);
+  await reindex(heir.context);
+  expect(await readings(heir.context)).toEqual(["public/z-last"]);
 });
 
 test("a long report looks through the live ids once for threads that are gone, and again for one that is there", async () => {
