@@ -2,6 +2,7 @@ import { isDeepStrictEqual } from "node:util";
 import pLimit from "p-limit";
 import { NotReadyError, UsageError } from "../base/errors.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
+import { openDroppedThreadTest } from "../catalog/dropped-entries.js";
 import { commitIntents, lockOpenIntents, recordIntents, resolveIntents } from "../catalog/intents.js";
 import { appendJournal } from "../catalog/journal.js";
 import { type AddedLabels, addArchiveLabels, addLabelKeys, noteLabels, readNotedLabels } from "../catalog/labels.js";
@@ -91,16 +92,17 @@ export async function reindex(
  */
 async function saveMissingJournalNames({ db }: Context, { layout }: ThreadSource, signal?: AbortSignal): Promise<void> {
   if (!layout) return;
+  const hasDroppedEntries = await openDroppedThreadTest(db);
   const withDigests = "unnest($2::text[]) as live(id), coldthread.thread_digest($1, live.id) digest";
   for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
     if (signal?.aborted) return;
-    const rows = await db.query<{ id: string }>(
-      `select id from ${withDigests}
-        where exists (select from coldthread.journal where thread_digest = digest offset 0)
-          and not exists (select from coldthread.archives where schema_name = $1 and thread_id = live.id offset 0)`,
+    const rows = await db.query<{ id: string; digest: string; inTable: boolean }>(
+      `select id, digest, exists (select from coldthread.journal where thread_digest = digest offset 0) as "inTable"
+        from ${withDigests}
+        where not exists (select from coldthread.archives where schema_name = $1 and thread_id = live.id offset 0)`,
       [layout.schema, ids],
     );
-    const unnamed = rows.map(({ id }) => id);
+    const unnamed = rows.filter(({ digest, inTable }) => inTable || hasDroppedEntries(digest)).map(({ id }) => id);
     await writeUnlessErased(db, layout, unnamed, async (tx, threadIds) => {
       await tx.query(
         `insert into coldthread.journal_names select digest, $1, id from ${withDigests} order by 1 on conflict do nothing`,

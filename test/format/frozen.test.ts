@@ -7,13 +7,14 @@ import { pendingErasures } from "../../src/compliance/erase-pending.js";
 import { listHolds } from "../../src/compliance/hold.js";
 import { verifyJournal } from "../../src/compliance/verify-journal.js";
 import { show } from "../../src/core/browse.js";
-import { erasureReceipts, threads } from "../../src/index.js";
+import { erasureReceipts, listJournal, threads } from "../../src/index.js";
 import { verify } from "../../src/maintenance/verify.js";
 import { rebuild } from "../../src/rebuild/rebuild.js";
 import { replay } from "../../src/replay/replay.js";
 import { restore } from "../../src/restore/restore.js";
 import { fileHolding } from "../support/age.js";
 import { collect, testContext } from "../support/coldthread.js";
+import { actionsInTable, leaveToStore } from "../support/journal.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { folderTarget } from "../support/stores.js";
 
@@ -54,6 +55,16 @@ describe.each(readdirSync(SAMPLES))("what was stored as %s", (name) => {
     expect((await replay(context, "forgotten")).messages[0]).toMatchObject({ content: "hello" });
     expect(await restore(context, { all: true })).toMatchObject({ failed: 0 });
     expect(await dumpRows(db)).toEqual(expected.rows);
+  });
+
+  test("keeps every journal entry and its hash once the old ones are in the store alone", async () => {
+    const { db, context } = await open("its catalog");
+    const hashes = await db.query("select encode(hash, 'hex') as hash from coldthread.journal order by seq");
+    await rebuild(context);
+    await leaveToStore(context);
+    expect(await actionsInTable(context)).not.toContain("archive");
+    expect(await collect(listJournal(context, {}, { limit: hashes.length }))).toMatchObject(hashes);
+    expect(await verifyJournal(context)).toMatchObject({ sound: true });
   });
 
   // The first release recorded no labels and no receipts.
