@@ -33,6 +33,9 @@ export class UnavailableError extends ColdthreadError {
   override readonly retryable: boolean = true;
 }
 
+/** An archive left the catalog after its record was read, and a later one stands for the thread. Nothing is lost. */
+export class SupersededError extends UnavailableError {}
+
 /** Bad arguments or settings, including wrong credentials and a missing bucket or table. */
 export class UsageError extends ColdthreadError {
   override readonly code: string = "usage";

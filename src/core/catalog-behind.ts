@@ -64,7 +64,9 @@ export async function refuseIfCatalogBehind(
   for (const key of evenIfOlder ? [] : laterArchives) {
     // An upload that was never committed may have been removed, with its intent, since the listing.
     if (!(await store.inspect({ key }))) continue;
-    throw new RefusedError(`${thread} has a newer generation in the store than this database knows`, {
+    const message = `${thread} has a newer generation in the store than this database knows`;
+    if (!keys.includes(archive.key)) throw new RefusedError(message, { hint: REBUILD_HINT });
+    throw new RefusedError(message, {
       hint: `${REBUILD_HINT} In a clone, an operator can restore the older one, generation ${archive.generation}.`,
       cliHint: `${REBUILD_HINT} In a clone, restore the older one with --generation ${archive.generation}.`,
     });

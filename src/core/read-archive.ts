@@ -8,12 +8,14 @@ import {
   NotFoundError,
   NotReadyError,
   RefusedError,
+  SupersededError,
   toProblem,
 } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import { keyIs } from "../catalog/archive-keys.js";
-import { type ArchiveRecord, isPlaceholder } from "../catalog/archives.js";
+import { type ArchiveRecord, isPlaceholder, readArchives, unknownKeys } from "../catalog/archives.js";
+import { isRebuilding } from "../catalog/control.js";
 import { type Author, appendJournal, type ThreadName } from "../catalog/journal.js";
 import type { Database, Sql } from "../db/database.js";
 import { headerOpenerOf } from "../format/age.js";
@@ -80,7 +82,7 @@ export async function readWithoutMarking(
     if (!download) {
       // In the wrong store every archive would seem lost.
       await requireOwnMarker(context, store, await readMarker(store));
-      throw new DamagedError("the object is missing");
+      throw await explainMissing(context.db, store, record);
     }
     const { summary } = await readArchive(
       limitBytes(record.storedBytes, download.body),
@@ -120,6 +122,35 @@ export async function readWithoutMarking(
   }
 }
 
+/** An object that is missing is lost, unless a later archive has taken its place. */
+async function explainMissing(sql: Sql, store: Store, record: ArchiveRecord): Promise<ColdthreadError> {
+  const { schema, threadId, generation, key } = record;
+  const archive = `Generation ${generation} of thread ${quoted(threadId)}`;
+  const lost = new DamagedError("the object is missing");
+  const recorded = await readArchives(sql, schema, [threadId]);
+  if (!recorded.some((other) => other.key === key)) {
+    return recorded.some((other) => other.generation >= generation)
+      ? new SupersededError(`${archive} was superseded while it was being read`, { hint: "Run it again." })
+      : lost;
+  }
+  const later: string[] = [];
+  for await (const object of store.list(key.slice(0, key.lastIndexOf("/") + 1))) {
+    const name = parseThreadKey(object.key);
+    if (name?.isMark === false && name.generation >= generationInKey(record)) later.push(object.key);
+  }
+  // A rebuild has adopted all that it could read by the time that it looks for what is lost.
+  if ((await unknownKeys(sql, later)).length === 0 || (await isRebuilding(sql))) return lost;
+  return new RefusedError(`${archive} has given way in the store to an archive that this database does not know`, {
+    hint: "After a failover or a restored backup, run `coldthread rebuild`. A clone needs a newer copy of the database.",
+  });
+}
+
+/** For `catch`, where the caller reads the catalog again or passes over the archive. */
+export function nullIfSuperseded(error: unknown): null {
+  if (error instanceof SupersededError) return null;
+  throw error;
+}
+
 /** What is wrong, without the thread's id or the advice. */
 export function damageOf(error: DamagedError): string {
   return error.cause instanceof DamagedError ? error.cause.message : error.message;
@@ -150,6 +181,8 @@ export function archiveWithParents(
 ): [ArchiveRecord, ...ArchiveRecord[]] {
   const byGeneration = new Map(archives.map((archive) => [archive.generation, archive]));
   const first = byGeneration.get(generation);
+  const later = archives.find((archive) => archive.generation > generation);
+  if (!first && later && generation > 0) throw generationGone(generation, later);
   if (!first) throw noSuchArchive(thread, archives.length > 0 ? generation : undefined);
   const parents: ArchiveRecord[] = [];
   for (let child = first; child.needsParent; ) {
@@ -167,6 +200,16 @@ export function archiveWithParents(
     child = parent;
   }
   return [first, ...parents];
+}
+
+function generationGone(generation: number, { schema, threadId, generation: next }: ArchiveRecord): NotFoundError {
+  return new NotFoundError(
+    `Thread ${quoted(threadId)} in schema ${quoted(schema)} has no generation ${generation} any more: it was superseded by a later one with all of its rows, or it expired`,
+    {
+      hint: `The journal says which. The next that it has is generation ${next}, whose replay shows each earlier step.`,
+      cliHint: `\`coldthread journal list\` says which. Use --generation ${next}; \`replay --at\` shows the thread at an earlier step.`,
+    },
+  );
 }
 
 export function noSuchArchive({ schema, threadId }: ThreadName, generation?: number): NotFoundError {

@@ -1,6 +1,6 @@
 // `coldthread drill`: proves that archives restore, by restoring them in a transaction that is rolled back.
 import { randomBytes } from "node:crypto";
-import { DamagedError, NotFoundError, NotReadyError, toProblem, UsageError } from "../base/errors.js";
+import { DamagedError, NotFoundError, NotReadyError, SupersededError, toProblem, UsageError } from "../base/errors.js";
 import { counted } from "../base/text.js";
 import type { ArchiveId, ArchiveRecord } from "../catalog/archives.js";
 import { appendJournal } from "../catalog/journal.js";
@@ -80,12 +80,11 @@ export async function drill(context: Context, request: DrillRequest = {}, watch:
   const unfinished = noUnfinishedThreads();
   const threads: DrillReport["threads"] = [];
 
-  for await (const { schema, threadId, generation } of flatten(
-    samplePages(archivePages(db, filter), population, total),
-  )) {
+  for await (const sampled of flatten(samplePages(archivePages(db, filter), population, total))) {
     if (watch.signal?.aborted) break;
+    const { schema, threadId } = sampled;
     try {
-      const result = await drillThread(context, { schema, threadId, generation });
+      const { generation, ...result } = await drillOrSuccessor(context, sampled);
       const details = { generation, verdict: result.verdict, matchedRows: result.matchedRows };
       await appendJournal(db, author, [{ action: "drill", thread: { schema, threadId }, details }]);
       counts[result.verdict]++;
@@ -139,6 +138,18 @@ async function requireCreatePrivilege({ db }: Context): Promise<void> {
   throw new UsageError(`The role ${denied.role} may not create the drill's scratch schema`, {
     hint: `Have the database's owner run: ${denied.grant}`,
   });
+}
+
+/** A sweep may have superseded the archive since the sample was drawn. The thread's current one then stands for it. */
+async function drillOrSuccessor(context: Context, archive: ArchiveId): Promise<DrillResult & { generation: number }> {
+  const { schema, threadId } = archive;
+  try {
+    return { ...(await drillThread(context, archive)), generation: archive.generation };
+  } catch (error) {
+    if (!(error instanceof SupersededError || error instanceof NotFoundError)) throw error;
+    const generation = (await readThread(context.db, schema, threadId)).generation ?? archive.generation;
+    return { ...(await drillThread(context, { schema, threadId, generation })), generation };
+  }
 }
 
 async function* flatten<T>(pages: AsyncIterable<T[]>): AsyncGenerator<T> {

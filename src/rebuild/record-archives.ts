@@ -1,7 +1,7 @@
 // Adds to the catalog the archives that a rebuild has found, and decides their threads' statuses.
 
-import { createHash } from "node:crypto";
 import pLimit from "p-limit";
+import { RowHashes } from "../archive/fold.js";
 import { toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import {
@@ -18,8 +18,7 @@ import { readThreads, type StatusChange, setStatuses, type ThreadRecord } from "
 import { findLayout } from "../checkpoints/layout.js";
 import { type CheckpointRange, readRootRanges } from "../checkpoints/lineage.js";
 import type { Context } from "../core/context.js";
-import { generationInKey, inOrderOfWriting, newestOf, readVerified } from "../core/read-archive.js";
-import { splitRows } from "../db/copy.js";
+import { archiveWithParents, generationInKey, inOrderOfWriting, newestOf } from "../core/read-archive.js";
 import type { Sql } from "../db/database.js";
 import { forgottenKeyOf, parseThreadKey } from "../store/layout.js";
 import { dropPlaceholders } from "./catalog-queries.js";
@@ -178,7 +177,7 @@ async function findRedundant(
   };
   for (const archive of inOrderOfWriting(found).reverse()) {
     const keeper = kept.find((other) => generationInKey(other) === archive.generation);
-    const contained = keeper && (await containsEveryRow(context, keeper, archive).catch(keepBoth));
+    const contained = keeper && (await containsEveryRow(context, keeper, archive, recorded).catch(keepBoth));
     (contained ? redundant : kept).push(archive);
   }
   return redundant;
@@ -205,25 +204,18 @@ function assignGenerations(recorded: ArchiveRecord[], found: ArchiveRecord[]): A
   return [...first, ...others.reverse().map(take)];
 }
 
-async function containsEveryRow(context: Context, keeper: ArchiveRecord, other: ArchiveRecord): Promise<boolean> {
-  const lacking = new Set<string>();
-  await forEachRowHash(context, other, (hash) => lacking.add(hash));
-  await forEachRowHash(context, keeper, (hash) => lacking.delete(hash));
-  return lacking.size === 0;
-}
-
-function forEachRowHash(context: Context, archive: ArchiveRecord, visit: (hash: string) => void): Promise<void> {
-  return readVerified(context, archive, {
-    async member(table, file) {
-      for await (const rows of splitRows(file)) {
-        for (const { pieces } of rows) {
-          visit(
-            pieces.reduce((hash, piece) => hash.update(piece), createHash("sha256").update(table)).digest("base64"),
-          );
-        }
-      }
-    },
-  });
+/** Whether a restore of `keeper` loads every row of `other`. An uncommitted fold has its parents' rows too. */
+async function containsEveryRow(
+  context: Context,
+  keeper: ArchiveRecord,
+  other: ArchiveRecord,
+  archives: ArchiveRecord[],
+): Promise<boolean> {
+  const [rows, wanted] = [await RowHashes.read(context, keeper), await RowHashes.read(context, other)];
+  if (rows.contains(wanted)) return true;
+  const [, ...parents] = archiveWithParents(keeper, [...archives, keeper], keeper.generation);
+  for (const parent of parents) if (!rows.add(await RowHashes.read(context, parent))) break;
+  return rows.contains(wanted);
 }
 
 interface StoredThreadRecords {

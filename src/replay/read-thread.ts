@@ -9,7 +9,7 @@ import type { Layout } from "../checkpoints/layout.js";
 import { refuseIfErasedInStore } from "../core/catalog-behind.js";
 import type { Context } from "../core/context.js";
 import type { ThreadSource } from "../core/find-threads.js";
-import { readVerified } from "../core/read-archive.js";
+import { nullIfSuperseded, readVerified } from "../core/read-archive.js";
 import { splitRows } from "../db/copy.js";
 import type { Sql } from "../db/database.js";
 import type { ArchiveVisitor } from "../format/archive.js";
@@ -39,7 +39,8 @@ export async function readRowsAndArchives(
   if (hasCatalog) await refuseIfErasedInStore(context, { schema, threadId });
   for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
     const archives = hasCatalog ? await readArchives(db, schema, [threadId]) : [];
-    const rows = await readArchivedRows(context, archives);
+    const rows = await readArchivedRows(context, archives).catch(nullIfSuperseded);
+    if (!rows) continue;
     if (!layout) return { rows, archives };
     const consistent = await db.transaction(
       async (tx) => {

@@ -3,7 +3,7 @@
 
 import pLimit from "p-limit";
 import { chunksOf, groupBy } from "../base/collections.js";
-import { DamagedError, RefusedError } from "../base/errors.js";
+import { DamagedError, RefusedError, SupersededError } from "../base/errors.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { appendJournal, type JournalEntry } from "../catalog/journal.js";
 import { bufferThreads, type TableRows } from "../checkpoints/copy-out.js";
@@ -148,7 +148,8 @@ async function openGroup(
       return rows;
     } catch (error) {
       // An archive that was erased or expired since the snapshot looks like a lost one. The catalog tells them apart.
-      if (error instanceof DamagedError) return readThreadRows(context, source, threadId);
+      if (error instanceof DamagedError || error instanceof SupersededError)
+        return readThreadRows(context, source, threadId);
       throw error;
     }
   };

@@ -1,6 +1,7 @@
 import { archiveBatch } from "../archive/archive-batch.js";
 import type { ArchiveOutcome, BatchJob } from "../archive/batch.js";
 import { checkBeforeArchiving } from "../archive/commit.js";
+import { supersedeLeftOver } from "../archive/supersede.js";
 import { NotFoundError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { HEARTBEAT_INTERVAL } from "../catalog/jobs.js";
@@ -158,6 +159,8 @@ async function runSweepSteps(
       await noticeDeletedThreads(context, layout, threadIds, report, stop.signal);
     if (!options.resume) await healInto(context, { schemas, threadIds }, report, stop.signal);
     if (!options.resume && !threadIds) await refreshHolds(context, layouts, report, stop.signal);
+    for (const schema of options.resume ? [] : schemas)
+      await supersedeLeftOver(context, { mode: report.mode, schema, rules }, threadIds, stop.signal);
     const sweep = new BatchRunner(
       context,
       {

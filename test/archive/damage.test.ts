@@ -8,6 +8,7 @@ import { ARCHIVE_KEY, aroundStore, beforeReadBack } from "../support/interferenc
 import { readVerified, scrub, withOneConnection } from "../support/internals.js";
 import { archiveKeys, pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
+import { keepGenerations } from "../support/returning.js";
 
 async function archived(...threadIds: string[]) {
   const { db, agent } = await databaseWith(...threadIds);
@@ -49,6 +50,7 @@ describe.each(Object.entries(RUINS))("%s", (_name, ruin) => {
 test("a sound archive of the same thread, but not the one that was written, is damage", async () => {
   const { agent, context, path } = await archived("a");
   const first = await path("a");
+  await keepGenerations(context);
   await restore(context, { all: true });
   await agent.say("a", "more");
   await archive(context, EVERYTHING);

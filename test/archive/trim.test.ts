@@ -7,6 +7,7 @@ import { databaseWith } from "../support/conversations.js";
 import { CORPUS_NAMES, expectedThreads, loadCorpus } from "../support/corpus.js";
 import { beforeReadBack } from "../support/interference.js";
 import { dumpRows } from "../support/postgres.js";
+import { keepGenerations } from "../support/returning.js";
 
 const NOTHING_TO_TRIM = "it has no history that its newest state can do without";
 const TRIM = { ...EVERYTHING, mode: "trim" } as const;
@@ -15,6 +16,7 @@ test("the runtime carries on from a trimmed thread, and restore puts every gener
   const { db, agent } = await databaseWith("a");
   await agent.say("a", "a refund, please");
   const context = testContext(db);
+  await keepGenerations(context);
   const everCommitted = new Set<string>();
   const remember = async () => {
     for (const row of (await dumpRows(db)).checkpoints) everCommitted.add(row);

@@ -128,7 +128,7 @@ describe("retention", () => {
     const years = (await show(context, "t")).generations.map(({ retainUntil }) =>
       Math.round((retainUntil.getTime() - Date.now()) / 31_557_600_000),
     );
-    expect(years).toEqual([7, 7]);
+    expect(years).toEqual([7]);
   });
 
   test("expire reads an archive for a rule's key before it destroys it", async () => {

@@ -109,7 +109,7 @@ test.skipIf(!findTool("python"))(
     const dump = await wholeDump(db);
     for (const text of ["IBAN-ALICE", Buffer.from("IBAN-ALICE").toString("hex")]) expect(dump).not.toContain(text);
     expect(dump).toContain("IBAN-BOB noted");
-    expect(await archiveKeys(context)).toHaveLength((await coldthread("show", bobs)).json().generation);
+    expect(await archiveKeys(context)).toHaveLength((await coldthread("show", bobs)).json().generations.length);
     expect(await bob.transcript(bobs)).toHaveLength(8);
   },
   400_000,

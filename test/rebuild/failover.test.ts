@@ -109,7 +109,7 @@ describe("after the promotion of a replica that lagged", () => {
     expect(await restore(context, { threadIds: ["forgotten"], as: "copy" })).toMatchObject({ failed: 1 });
     for (const id of Object.keys(reasons)) expect((await rowsOf(id)).checkpoints).toEqual([]);
     expect(await restore(context, { threadIds: ["continued"], generation: 1, as: "older" })).toMatchObject({
-      restored: 1,
+      failures: [{ exitCode: 4, message: expect.stringContaining("coldthread rebuild") }],
     });
   });
 
@@ -117,7 +117,7 @@ describe("after the promotion of a replica that lagged", () => {
     const { context } = site;
     await expect(replay(context, "erased live")).rejects.toThrow("has been erased");
     await expect(replay(context, "erased", { generation: 1 })).rejects.toThrow("has been erased");
-    expect(await search(context, "hello from erased", {}, { onHit() {} })).toMatchObject({ found: 0, failed: 4 });
+    expect(await search(context, "hello from erased", {}, { onHit() {} })).toMatchObject({ found: 0, failed: 5 });
     const sink = { add: vi.fn(), finish: vi.fn(), abort: vi.fn() };
     await expect(exportBundle(context, { threadIds: ["erased live"] }, sink)).rejects.toThrow("has been erased");
     expect((await replay(context, "behind")).messages).toHaveLength(2);

@@ -12,6 +12,7 @@ import { beforeStatement, failStore } from "../support/interference.js";
 import { archiveKeys, pathOf, RUINS, saltOf } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { abandonUpload, catalogOf, copyOfStore, onStoreOf } from "../support/recovery.js";
+import { keepGenerations } from "../support/returning.js";
 
 /** Threads that were archived by a database that is now lost, and an empty database on the same store. */
 async function afterLoss(...threadIds: string[]) {
@@ -29,9 +30,9 @@ test("with only the store left, an empty database gets the same catalog, and the
   const before = await dumpRows(db);
   await archive(lost, EVERYTHING);
 
-  expect(await rebuild(context)).toMatchObject({ adopted: 3, tookOver: true, inService: true, problems: [] });
+  expect(await rebuild(context)).toMatchObject({ adopted: 2, tookOver: true, inService: true, problems: [] });
   expect(await catalogOf(context)).toEqual(await catalogOf(lost));
-  expect(await rebuild(context)).toMatchObject({ archives: 3, adopted: 0, tookOver: false, problems: [] });
+  expect(await rebuild(context)).toMatchObject({ archives: 2, adopted: 0, tookOver: false, problems: [] });
   expect(await restore(context, { all: true })).toMatchObject({ restored: 2 });
   expect(await dumpRows(empty)).toEqual(before);
   const revived = supportAgent(await openSaver(empty));
@@ -80,6 +81,7 @@ test("a store with nothing in it, or with none of the catalog's archives, is ref
 
 test("damaged and foreign objects are reported, stop nothing, and never let an older generation pass", async () => {
   const { agent, lost, context } = await afterLoss("sound", "newest", "swapped");
+  await keepGenerations(lost);
   await restore(lost, { threadIds: ["newest"] });
   await agent.say("newest", "again");
   await archive(lost, EVERYTHING);

@@ -92,7 +92,7 @@ for (const runtime of ["JS", "Python"] as const) {
 
       const told = await chat.checked();
       expect(told).toMatchObject({ messages: { length: 15 }, state: { files: { "/a": { content: "second" } } } });
-      expect(told.generations).toEqual(runtime === "JS" ? [1, 2, "live"] : [1, "live"]);
+      expect(told.generations).toEqual(runtime === "JS" ? [2, "live"] : [1, "live"]);
       expect(told.notes.join()).not.toMatch(/may differ/);
       const ofRoot = told.steps.filter(({ depth }) => depth === 0);
       expect(words(saidIn({ ...told, steps: ofRoot }))).toEqual(words(told.messages));
@@ -122,7 +122,7 @@ for (const runtime of ["JS", "Python"] as const) {
       }
       await chat.send(say("reply"));
       const told = await chat.checked();
-      expect(told).toMatchObject({ generations: [1, 2, "live"], messageChannel: "chat", messages: { length: 17 } });
+      expect(told).toMatchObject({ generations: [2, "live"], messageChannel: "chat", messages: { length: 17 } });
       expect(words(saidIn(told))).toEqual(words(told.messages));
       expect(told.notes).toEqual(["Rebuilt from the writes of a DeltaChannel: chat (as a list of messages)."]);
       for (const text of tellings(told)) expect(timesIn(text, "Noted.")).toBe(3);

@@ -12,6 +12,7 @@ import { loadThreadFromFile } from "../support/internals.js";
 import { entriesOf } from "../support/journal.js";
 import { pathOf, RUINS } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
+import { keepGenerations } from "../support/returning.js";
 import { temporaryFolder } from "../support/stores.js";
 
 const contents = ({ messages }) => messages.map(({ content }) => content);
@@ -49,6 +50,7 @@ test("generations and live rows are told in order, no checkpoint is touched, and
   expect(await dumpRows(db)).toEqual(before);
   expect(await entriesOf(context, "replay")).toHaveLength(2);
 
+  await keepGenerations(context);
   await archive(context, EVERYTHING);
   const tail = await loadThreadFromFile(pathOf(context, (await show(context, "a")).key));
   expect(tail.replay()).toMatchObject({ complete: false, reasons: [{ code: "pruned-history" }] });
@@ -61,7 +63,7 @@ test("rows that are archived while a replay reads are not missed", async () => {
   await archive(context, { ...EVERYTHING, mode: "trim" });
   await agent.say("a", "second");
   await beforeReadBack(context, () => archive(testContext(db, { store: context.settings.store }), EVERYTHING));
-  expect(await replay(context, "a")).toMatchObject({ generations: [1, 2], messages: { length: 4 } });
+  expect(await replay(context, "a")).toMatchObject({ generations: [2], messages: { length: 4 } });
 });
 
 test("search finds live and archived threads once each, within the filters, and keeps no text", async () => {

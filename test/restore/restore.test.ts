@@ -6,6 +6,7 @@ import { databaseWith, openSaver, supportAgent } from "../support/conversations.
 import { beforeStatement } from "../support/interference.js";
 import { archiveKeys } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
+import { keepGenerations } from "../support/returning.js";
 
 const A = { threadIds: ["a"] };
 const refusal = (message: RegExp) => ({
@@ -69,6 +70,7 @@ describe("generations", () => {
     await restore(context, A);
     await agent.say("a", "more");
     const longer = await dumpRows(db);
+    await keepGenerations(context);
     expect(await archive(context, EVERYTHING)).toMatchObject({ archived: 1, reused: 0 });
     expect(await show(context, "a")).toMatchObject({ generation: 2, parent: 1, needsParent: false, kind: "whole" });
 
@@ -80,9 +82,10 @@ describe("generations", () => {
 
   test("a longer retention is not lost by reusing an archive", async () => {
     const { db, context } = await archivedA();
+    const [first] = await collect(list(context));
     await restore(context, A);
     await archive(testContext(db, { store: context.settings.store, retention: { keep: "700d" } }), EVERYTHING);
-    const [first, second] = await collect(list(context));
+    const [second] = await collect(list(context));
     expect(Number(second.retainUntil) - Number(first.retainUntil)).toBe(335 * 86_400_000);
   });
 

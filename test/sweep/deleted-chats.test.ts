@@ -10,6 +10,7 @@ import { heal } from "../support/internals.js";
 import { archiveKeys } from "../support/objects.js";
 import { ALICE, names, site, sweep, thread } from "../support/people.js";
 import { dumpRows, type TestDatabase } from "../support/postgres.js";
+import { keepGenerations } from "../support/returning.js";
 import { hasServer } from "../support/stores.js";
 
 const TABLES = ["checkpoints", "checkpoint_blobs", "checkpoint_writes"];
@@ -206,6 +207,7 @@ describe("a chat that the application deleted", () => {
   ] as const)("is noticed by a sweep that %s, and needs the flag once its id has a newer chat", async (_, request) => {
     const { db, context, app } = await site();
     const { bare, saver } = await app();
+    await keepGenerations(context);
     for (const text of ["secret", "more"]) {
       await bare.say("t", text);
       await sweep(context);

@@ -1,0 +1,100 @@
+// The steps of a rebuild that apply the journal's `supersede` entries. Those alone destroy nothing: a superseded archive
+// that is in the store is adopted like any other.
+
+import pLimit from "p-limit";
+import { chunksOf } from "../base/collections.js";
+import { DamagedError, KeyError, NotReadyError } from "../base/errors.js";
+import { dropArchives } from "../catalog/archives.js";
+import { dropIntents, withdrawIntents } from "../catalog/intents.js";
+import { headerOpenerOf } from "../format/age.js";
+import { readArchive } from "../format/archive.js";
+import { parseThreadKey } from "../store/layout.js";
+import { dropExpiredArchives } from "./adopt-holds-and-erasures.js";
+import { readRecordedObjects } from "./catalog-queries.js";
+import { ownEntryPages } from "./recover-journal.js";
+import type { Rebuild } from "./report.js";
+
+const KEYS_AT_ONCE = 16;
+/** A page's threads are locked together. */
+const KEYS_PER_PAGE = 200;
+
+/** A superseded archive that the catalog still has, as a record or for a clean-up. */
+interface Superseded {
+  key: string;
+  /** The keys of the archive that superseded it, of the one that superseded that, and so on. */
+  successors: string[];
+  /** One of those has expired, and so have its rows. */
+  expired: boolean;
+}
+
+/**
+ * An old backup lists archives that have been superseded since, and they would pass for lost. An old copy of the store
+ * may have them and lack their successors, and then no clean-up may remove them. This comes before the archives.
+ */
+export async function dropSuperseded(rebuild: Rebuild): Promise<void> {
+  const { context, store } = rebuild;
+  const { db } = context;
+  const newestSound = async (keys: string[]): Promise<string | undefined> => {
+    for (const key of keys.toReversed()) if (await isStoredAndUndamaged(rebuild, key)) return key;
+    return undefined;
+  };
+  await pLimit(KEYS_AT_ONCE).map(await expireWithSuccessors(rebuild), async ({ key, successors }) => {
+    const successor = await newestSound(successors);
+    if (!successor) return dropIntents(db, [key]);
+    const record = (await readRecordedObjects(db, [key])).get(key);
+    // A fold needs the generation of the archive that it replaced.
+    const isReplaced = parseThreadKey(successor)?.generation === record?.generation;
+    if (record && (isReplaced || !(await store.inspect({ key })))) await dropArchives(db, [record]);
+  });
+}
+
+/** An object that is cold, or that no key opens, may well be sound. The step that adopts it reports that. */
+async function isStoredAndUndamaged({ context, store }: Rebuild, key: string): Promise<boolean> {
+  try {
+    const download = await store.download({ key });
+    if (download) await readArchive(download.body, {}, { openHeader: headerOpenerOf(context.settings) });
+    return download !== null;
+  } catch (error) {
+    if (error instanceof DamagedError) return false;
+    if (error instanceof NotReadyError || error instanceof KeyError) return true;
+    throw error;
+  }
+}
+
+/** For the archives just adopted, which an old copy of the store may have brought back. */
+export async function expireSuperseded(rebuild: Rebuild): Promise<void> {
+  await expireWithSuccessors(rebuild);
+}
+
+/** Expires the superseded archives whose successor has expired, and returns the others. */
+async function expireWithSuccessors(rebuild: Rebuild): Promise<Superseded[]> {
+  const superseded = await readSuperseded(rebuild);
+  const expiredKeys = superseded.flatMap(({ key, expired }) => (expired ? key : []));
+  for (const keys of chunksOf(expiredKeys, KEYS_PER_PAGE)) await dropExpiredArchives(rebuild.context.db, keys);
+  return superseded.filter(({ expired }) => !expired);
+}
+
+/** Follows each one through the journal, where an archive is superseded or expires after it has superseded others. */
+async function readSuperseded(rebuild: Rebuild): Promise<Superseded[]> {
+  const { db } = rebuild.context;
+  const found = new Map<string, Superseded>();
+  const bySuccessor = new Map<string, Set<Superseded>>();
+  for await (const entries of ownEntryPages(rebuild, "supersede")) {
+    const links = entries.map(({ details }) => ({ key: String(details.key), by: String(details.by) }));
+    const keys = links.map(({ key }) => key);
+    const [recorded, markedForCleanup] = [await readRecordedObjects(db, keys), await withdrawIntents(db, keys)];
+    for (const { key, by } of links) {
+      if (!found.has(key) && (recorded.has(key) || markedForCleanup.has(key)))
+        found.set(key, { key, successors: [], expired: false });
+      for (const superseded of [found.get(key) ?? [], ...(bySuccessor.get(key) ?? [])].flat()) {
+        superseded.successors.push(by);
+        bySuccessor.set(by, (bySuccessor.get(by) ?? new Set<Superseded>()).add(superseded));
+      }
+    }
+  }
+  for await (const entries of found.size > 0 ? ownEntryPages(rebuild, "expire") : []) {
+    for (const { details } of entries)
+      for (const superseded of bySuccessor.get(String(details.key)) ?? []) superseded.expired = true;
+  }
+  return [...found.values()];
+}
