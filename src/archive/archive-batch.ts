@@ -14,6 +14,7 @@ import { keyringOf } from "../format/age.js";
 import type { Archived, ArchiveOutcome, BatchJob } from "./batch.js";
 import { commit, type VerifiedThread } from "./commit.js";
 import { type PackedThread, type ThreadSnapshot, takeSnapshot } from "./snapshot.js";
+import { supersedeAfterBatch } from "./supersede.js";
 import { uploadInTurns } from "./upload-turns.js";
 
 /**
@@ -22,7 +23,12 @@ import { uploadInTurns } from "./upload-turns.js";
  */
 export function archiveBatch(context: Context, job: BatchJob): Promise<ArchiveOutcome[]> {
   return requireEncryptionAndLock(context, job.rules).then(
-    (rules) => context.batchSlots(() => runBatch(context, { ...job, rules })),
+    (rules) =>
+      context.batchSlots(async () => {
+        const outcomes = await runBatch(context, { ...job, rules });
+        await supersedeAfterBatch(context, { ...job, rules }, outcomes);
+        return outcomes;
+      }),
     (error: unknown) => job.threadIds.map((id) => failed(id, error)),
   );
 }

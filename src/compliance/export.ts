@@ -141,8 +141,8 @@ async function writeBundle(
     let threadExport: ThreadExport;
     try {
       const erasedThrough = await erasedThroughGeneration(db, digest);
-      threadExport = await readThreadExport(context, source, salt, threadId);
-      await recordExport(inSchema(context, schema), threadExport, { digest, erasedThrough, bundle });
+      do threadExport = await readThreadExport(context, source, salt, threadId);
+      while (!(await recordExport(inSchema(context, schema), threadExport, { digest, erasedThrough, bundle })));
     } catch (error) {
       if (await stopsEveryThread(context, error)) throw error;
       omitted.push({ schema, threadId, ...toProblem(error) });
@@ -271,27 +271,32 @@ async function packLiveRows(
 
 /**
  * Journals the export before any of the thread is written out. It takes the thread's lock, so that an erasure either
- * counts this export or prevents it.
+ * counts this export or prevents it, and so that no sweep supersedes an archive that is to be copied. Returns false if
+ * one has gone since it was read.
  */
 async function recordExport(
   context: Context,
   { threadId, archives, live }: ThreadExport,
   { digest, erasedThrough, bundle }: { digest: string; erasedThrough: number; bundle: string },
-): Promise<void> {
+): Promise<boolean> {
   const { db, author, settings } = context;
   const thread = { schema: settings.schema, threadId };
   const generations = [...archives.map(({ generation }) => generation), ...(live ? ["live"] : [])];
-  await db.transaction(
+  const recorded = await db.transaction(
     async (tx) => {
       await lockThread(tx, thread.schema, threadId);
       if ((await erasedThroughGeneration(tx, digest)) !== erasedThrough) {
         throw new NotFoundError(`Thread ${quoted(threadId)} was erased during the export`);
       }
+      const keys = (await readArchives(tx, thread.schema, [threadId])).map(({ key }) => key);
+      if (archives.some(({ key }) => !keys.includes(key))) return false;
       await appendJournal(tx, author, [{ action: "export", thread, details: { bundle, generations } }]);
+      return true;
     },
     { lockTimeout: settings.limits.statementTimeout },
   );
   await sealJournal(context);
+  return recorded;
 }
 
 /** Each erasure of the thread raises this number, so a change shows that one has happened. */

@@ -1,6 +1,6 @@
 // `coldthread verify` and the workers' scrub: read archives whole, and record which are damaged.
 import pLimit from "p-limit";
-import { DamagedError, NotReadyError, toProblem } from "../base/errors.js";
+import { DamagedError, NotReadyError, SupersededError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import {
   type ArchiveId,
@@ -117,7 +117,8 @@ export async function verifyArchives<Archive extends ArchiveRecord>(
         results.push({ ...archive, damage: await countResult(read(context, archive), archive, report) });
       } catch (error) {
         if (error instanceof NotReadyError) report.cold++;
-        else {
+        // Its successor was read whole a moment ago.
+        else if (!(error instanceof SupersededError)) {
           addUnfinishedThread(unfinished, archive.schema, failed(archive.threadId, error));
           report.failed++;
           fatal ||= await stopsEveryThread(context, error);

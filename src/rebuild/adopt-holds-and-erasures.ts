@@ -13,7 +13,6 @@ import {
   writeStoredReceipt,
 } from "../catalog/erasures.js";
 import { adoptHolds } from "../catalog/holds.js";
-import type { SealedEntry } from "../catalog/journal-chain.js";
 import { lockThread, lockThreads } from "../catalog/locks.js";
 import { dropThreadFromCatalog, readThreads } from "../catalog/threads.js";
 import { readErasureObject, type StoredTombstone } from "../compliance/erase-objects.js";
@@ -155,14 +154,14 @@ async function forEachObject(
 
 /** An old backup's catalog still lists archives that have expired since, and they would pass for lost. */
 async function dropExpired(rebuild: Rebuild): Promise<void> {
-  for await (const entries of ownEntryPages(rebuild, "expire")) await dropArchivesOf(rebuild.context.db, entries);
+  for await (const entries of ownEntryPages(rebuild, "expire")) {
+    const keys = entries.map(({ details }) => String(details.key));
+    await dropExpiredArchives(rebuild.context.db, keys);
+  }
 }
 
-async function dropArchivesOf(db: Database, entries: SealedEntry[]): Promise<void> {
-  const recorded = await readRecordedObjects(
-    db,
-    entries.map(({ details }) => String(details.key)),
-  );
+export async function dropExpiredArchives(db: Database, expiredKeys: string[]): Promise<void> {
+  const recorded = await readRecordedObjects(db, expiredKeys);
   for (const [schema, page] of groupBy(recorded.values(), (archive) => archive.schema)) {
     const keys = new Set(page.map(({ key }) => key));
     const threadIds = [...new Set(page.map(({ threadId }) => threadId))];

@@ -43,6 +43,7 @@ import { adoptArchives, storePages } from "./adopt-archives.js";
 import { adoptHoldsAndErasures, applyJournalledRetention } from "./adopt-holds-and-erasures.js";
 import { endOutdatedJobs, hasArchives, isOwnEntry, readRecordedObjects } from "./catalog-queries.js";
 import { catchUp } from "./catch-up.js";
+import { dropSuperseded, expireSuperseded } from "./drop-superseded.js";
 import { eraseAgain, timeOfLastErasure } from "./erase-again.js";
 import { eraseItemsAgain } from "./erase-items-again.js";
 import { forgetAgain } from "./forget-again.js";
@@ -66,8 +67,10 @@ const STEPS: ((rebuild: Rebuild) => Promise<void>)[] = [
   acceptFork,
   revokeTokensAgain,
   adoptHoldsAndErasures,
+  dropSuperseded,
   adoptArchives,
   applyJournalledRetention,
+  expireSuperseded,
   checkKey,
   eraseAgain,
   catchUp,

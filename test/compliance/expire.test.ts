@@ -8,6 +8,7 @@ import { loadCorpus } from "../support/corpus.js";
 import { beforeStatement, connect, failStore, THREAD_KEY } from "../support/interference.js";
 import { archiveKeys } from "../support/objects.js";
 import { cloneOf } from "../support/recovery.js";
+import { keepGenerations } from "../support/returning.js";
 
 const AT_ONCE = { keep: "0s", grace: "0s", thenDelete: true };
 const LATER = new Date("2099-01-01");
@@ -63,7 +64,9 @@ test("a generation stays as long as a newer or live one continues it", async () 
   await forget(context, "replaced");
   await restore(context, { threadIds: ["restored", "newer"] });
   for (const id of ["newer", "replaced"]) await agent.say(id, "again");
-  await archiveOnly(withRetention({ keep: "1d" }), "newer");
+  const longer = withRetention({ keep: "1d" });
+  await keepGenerations(longer);
+  await archiveOnly(longer, "newer");
 
   expect(await expire(context)).toMatchObject({ expired: 1, kept: { continued: 3 } });
   expect(await standings(context)).toEqual({ trimmed: "trimmed@1", restored: "live@1", newer: "archived@2" });

@@ -1,6 +1,6 @@
 import { writeFileSync } from "node:fs";
 import { beforeAll, describe, expect, test } from "vitest";
-import { archive, forget, rebuild, restore, show, verify } from "../../src/index.js";
+import { archive, extend, forget, rebuild, restore, show, verify } from "../../src/index.js";
 import { ageIntents, dropCatalog, intendedKeys, standings } from "../support/catalog.js";
 import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
@@ -8,7 +8,7 @@ import { markKeyOf, pathOf } from "../support/objects.js";
 import { dumpRows, type RowDump } from "../support/postgres.js";
 import { abandonUpload, cloneOf, onStoreOf } from "../support/recovery.js";
 
-type Step = "say" | "archive" | "trim" | "copy" | "restore" | "forget" | "ruin";
+type Step = "say" | "archive" | "trim" | "copy" | "restore" | "forget" | "extend" | "ruin";
 
 /** What happened to a thread before the backup and after it, and how it then stands. Each starts with one turn. */
 const HISTORIES: Record<string, [before: Step[], after: Step[], standing: string]> = {
@@ -27,7 +27,11 @@ const HISTORIES: Record<string, [before: Step[], after: Step[], standing: string
   "forgotten, then restored and continued": [["forget"], ["restore", "say", "archive"], "archived@2"],
   "forgotten, then its id used again": [["forget"], ["say", "archive"], "archived@2"],
   "archived since, then its id used again": [[], ["archive", "say", "archive"], "live@1"],
-  "archived since, into an object now damaged": [[], ["archive", "restore", "say", "archive", "ruin"], "live@1"],
+  "archived since, into an object now damaged": [
+    [],
+    ["archive", "extend", "restore", "say", "archive", "ruin"],
+    "live@1",
+  ],
 };
 const LATE = "begun and archived since";
 const IRRECONCILABLE = ["archived since, then its id used again", "archived since, into an object now damaged"];
@@ -45,10 +49,11 @@ async function catchUpWithAWeek() {
     copy: sweep("copy"),
     restore: (threadIds: string[]) => restore(original, { threadIds }),
     forget: each((id) => forget(original, id)),
+    extend: (threadIds: string[]) => extend(original, { threadIds, until: new Date("2099-01-01"), reason: "audit" }),
     ruin: each(async (id) => writeFileSync(pathOf(original, (await show(original, id)).key), "rubbish")),
   };
   const live = async (phase: 0 | 1) => {
-    for (let round = 0; round < 5; round++) {
+    for (let round = 0; round < 6; round++) {
       for (const [step, act] of Object.entries(actions)) {
         const ids = Object.keys(HISTORIES).filter((id) => HISTORIES[id][phase][round] === step);
         if (ids.length > 0) await act(ids);
