@@ -15,6 +15,17 @@ export function addToGroup<K, V>(groups: Map<K, V[]>, key: K, item: V): void {
   else groups.set(key, [item]);
 }
 
+/** For more numbers than a `Set` can hold. */
+export function includesSorted(sorted: Float64Array | Int32Array, value: number): boolean {
+  let [low, high] = [0, sorted.length];
+  while (low < high) {
+    const middle = (low + high) >>> 1;
+    if ((sorted[middle] as number) < value) low = middle + 1;
+    else high = middle;
+  }
+  return sorted[low] === value;
+}
+
 /** Hands each item to `visit` until that returns false. Returns the generator's result if it ran to its end. */
 export async function forEachItem<Item, Result>(
   items: AsyncGenerator<Item, Result>,
