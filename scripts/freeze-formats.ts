@@ -10,16 +10,16 @@ import { Command } from "@langchain/langgraph";
 import { MIGRATIONS } from "../src/catalog/migrations/index.js";
 import { extend } from "../src/compliance/extend.js";
 import { forget } from "../src/compliance/forget.js";
-import { publishJournal } from "../src/core/journal.js";
-import { eraseAll, placeHold, reindex } from "../src/index.js";
+import { eraseAll, list, listJournal, placeHold, reindex } from "../src/index.js";
 import { restore } from "../src/restore/restore.js";
 import { archive } from "../src/sweep/sweep.js";
 import { wrap } from "../test/langgraph/support.js";
 import { newKey } from "../test/support/age.js";
 import { withCleanup } from "../test/support/cleanup.js";
-import { EVERYTHING, testContext } from "../test/support/coldthread.js";
+import { collect, EVERYTHING, testContext } from "../test/support/coldthread.js";
 import { archiveOnly, eraseNow, hold } from "../test/support/compliance.js";
 import { openSaver, supportAgent } from "../test/support/conversations.js";
+import { leaveToStore } from "../test/support/journal.js";
 import { startPostgres } from "../test/support/launch/postgres.js";
 import { createDatabase, dumpRows } from "../test/support/postgres.js";
 import { postgresTool } from "../test/support/postgres-tools.js";
@@ -61,15 +61,33 @@ await withCleanup(async () => {
   await placeHold(people, { where: { user_id: "erin" }, case: "LIT-2", reason: "a dispute" });
   const keyed = testContext(db, { store, ageIdentityFile: key.file });
   await archiveOnly(keyed, "encrypted");
-  await publishJournal(keyed);
+
+  // Returning users, whose first generations are superseded: by a whole archive, and by a fold of two trims.
+  const returning = testContext(db, { store, schema: "returning", ageIdentityFile: key.file });
+  const returningAgent = supportAgent(await openSaver(db, "returning"));
+  for (const text of ["hello", "hello again"]) {
+    for (const [threadId, mode] of [
+      ["superseded", "archive"],
+      ["folded", "trim"],
+    ] as const) {
+      if (mode === "archive" && text !== "hello") await restore(returning, { threadIds: [threadId] });
+      await returningAgent.say(threadId, text);
+      await archive(returning, { ...EVERYTHING, mode, threadIds: [threadId] });
+    }
+  }
+  await leaveToStore(keyed);
+  const journal = (await collect(listJournal(keyed))).map(({ action, hash }) => ({ action, hash }));
+  const archives = (await collect(list(keyed))).length;
 
   const dump = execFileSync(await postgresTool("pg_dump"), ["--no-owner", "--no-acl", "--inserts", db.adminUrl]);
   write("database.sql.gz", gzipSync(String(dump).replace(/^\\.*\n/gm, "")));
   write("test-only-key.txt", key.text);
   cpSync(path, new URL("store", folder), { recursive: true });
   await restore(keyed, { all: true });
+  await restore(returning, { threadIds: ["superseded", "folded"] });
+  const [rows, returningRows] = [await dumpRows(db), await dumpRows(db, "returning")];
   const migrations = MIGRATIONS.map((sql) => createHash("sha256").update(sql).digest("hex"));
-  write("expected.json.gz", gzipSync(JSON.stringify({ migrations, rows: await dumpRows(db) })));
+  write("expected.json.gz", gzipSync(JSON.stringify({ migrations, archives, journal, rows, returningRows })));
 });
 await postgres.destroy();
 console.log(`Wrote ${fileURLToPath(folder)}`);

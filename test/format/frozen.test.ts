@@ -7,7 +7,7 @@ import { pendingErasures } from "../../src/compliance/erase-pending.js";
 import { listHolds } from "../../src/compliance/hold.js";
 import { verifyJournal } from "../../src/compliance/verify-journal.js";
 import { show } from "../../src/core/browse.js";
-import { erasureReceipts, listJournal, threads } from "../../src/index.js";
+import { erasureReceipts, list, listJournal, threads } from "../../src/index.js";
 import { verify } from "../../src/maintenance/verify.js";
 import { rebuild } from "../../src/rebuild/rebuild.js";
 import { replay } from "../../src/replay/replay.js";
@@ -45,7 +45,7 @@ describe.each(readdirSync(SAMPLES))("what was stored as %s", (name) => {
 
   test.each(SOURCES)("opens whole from %s", async (source) => {
     const { db, context } = await open(source);
-    expect(await verify(context)).toMatchObject({ checked: 6, damaged: 0, failed: 0 });
+    expect(await verify(context)).toMatchObject({ checked: expected.archives ?? 6, damaged: 0, failed: 0 });
     expect(await verifyJournal(context)).toMatchObject({ faults: [] });
     expect(await collect(listHolds(context, { schemas: ["public"] }))).toMatchObject([
       { threadId: "held", case: "LIT-1" },
@@ -57,14 +57,35 @@ describe.each(readdirSync(SAMPLES))("what was stored as %s", (name) => {
     expect(await dumpRows(db)).toEqual(expected.rows);
   });
 
-  test("keeps every journal entry and its hash once the old ones are in the store alone", async () => {
-    const { db, context } = await open("its catalog");
-    const hashes = await db.query("select encode(hash, 'hex') as hash from coldthread.journal order by seq");
-    await rebuild(context);
-    await leaveToStore(context);
-    expect(await actionsInTable(context)).not.toContain("archive");
-    expect(await collect(listJournal(context, {}, { limit: hashes.length }))).toMatchObject(hashes);
-    expect(await verifyJournal(context)).toMatchObject({ sound: true });
+  // In these samples the table has every entry, and no generation is superseded.
+  const isEarly = !expected.journal;
+
+  test.each(isEarly ? ["its catalog"] : [])(
+    "keeps every journal entry and its hash once the old ones are in the store alone",
+    async () => {
+      const { db, context } = await open("its catalog");
+      const hashes = await db.query("select encode(hash, 'hex') as hash from coldthread.journal order by seq");
+      await rebuild(context);
+      await leaveToStore(context);
+      expect(await actionsInTable(context)).not.toContain("archive");
+      expect(await collect(listJournal(context, {}, { limit: hashes.length }))).toMatchObject(hashes);
+      expect(await verifyJournal(context)).toMatchObject({ sound: true });
+    },
+  );
+
+  test.each(isEarly ? [] : SOURCES)("has the store's own entries and the superseded rows from %s", async (source) => {
+    const { db, context } = await open(source, { schema: "returning" });
+    if (source === "its catalog") expect(await actionsInTable(context)).not.toContain("supersede");
+    expect(await collect(listJournal(context, {}, { limit: expected.journal.length }))).toMatchObject(expected.journal);
+    expect(await collect(listJournal(context, { threadIds: ["folded"], actions: ["fold"] }))).toHaveLength(1);
+    expect(await collect(list(context))).toMatchObject([
+      { threadId: "folded", generation: 2 },
+      { threadId: "superseded", generation: 2 },
+    ]);
+    const first = await restore(context, { threadIds: ["superseded"], generation: 1 });
+    expect(first.failures).toMatchObject([{ message: expect.stringContaining("it was superseded") }]);
+    expect(await restore(context, { threadIds: ["superseded", "folded"] })).toMatchObject({ failed: 0 });
+    expect(await dumpRows(db, "returning")).toEqual(expected.returningRows);
   });
 
   // The first release recorded no labels and no receipts.
