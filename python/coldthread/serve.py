@@ -51,7 +51,8 @@ class Serve:
             message = f"No answer from {self._name} in {self.timeout} s. Try again."
             raise ColdthreadError(message, "unavailable", True) from error
         except httpx.RequestError as error:
-            raise ColdthreadError(f"Cannot reach {self._name}: {error!r}", "unreachable", True) from error
+            message = f"Cannot reach {self._name}: {error!r}. Start it, or correct url= or COLDTHREAD_URL."
+            raise ColdthreadError(message, "unreachable", True) from error
         return self._answer_in(action, response)
 
     def _answer_in(self, action: Action, response: httpx.Response) -> dict[str, Any]:
