@@ -24,7 +24,7 @@ import { DAY, EVERYTHING, idleSweep, testContext } from "../support/coldthread.j
 import { eraseNow, hold, release } from "../support/compliance.js";
 import { ARCHIVE_KEY, aroundStore, beforeStatement, failStore, THREAD_KEY } from "../support/interference.js";
 import { entriesOf } from "../support/journal.js";
-import { archiveKeys, markKeyOf, pathOf, RUINS } from "../support/objects.js";
+import { archiveKeys, markKeyOf, pathOf, putObject, RUINS } from "../support/objects.js";
 import { onStoreOf } from "../support/recovery.js";
 import { generationsOf, keepGenerations, returningUser } from "../support/returning.js";
 import { hasServer, temporaryFolder } from "../support/stores.js";
@@ -34,8 +34,8 @@ type User = Awaited<ReturnType<typeof returningUser>>;
 const FIRST = /\/000001-.*\.tar\.zst/;
 
 /** Two generations, of which the first has yet to be superseded. */
-async function withTwoGenerations(how: "archive" | "trim", overrides = {}, env = process.env) {
-  const user = await returningUser(how, overrides, env);
+async function withTwoGenerations(how: "archive" | "trim") {
+  const user = await returningUser(how);
   await user.visit();
   await visitWithoutSuperseding(user);
   return user;
@@ -175,6 +175,22 @@ test("a long chain of trims from before is folded into one archive", async () =>
   expect(await user.generations()).toHaveLength(6);
   await idleSweep(user.context);
   expect([await user.generations(), await user.restored()]).toEqual([[6], user.whole]);
+});
+
+test("an archive whose retention is extended while it is compared stays", async () => {
+  const user = await withTwoGenerations("trim");
+  const until = new Date(Date.now() + 9000 * DAY);
+  const operator = onStoreOf(user.context, user.db);
+  await beforeReadingFirst(user, () => extend(operator, { threadIds: ["a"], until, reason: "audit" }));
+  await user.sweep();
+  expect(await generationsOf(user.context, "a")).toMatchObject([{ retainUntil: until }, { retainUntil: until }]);
+});
+
+test("an archive with a forgotten mark stays, since nothing else says that its chat was deleted", async () => {
+  const { context, generations } = await withTwoGenerations("archive");
+  await putObject(context, markKeyOf((await archiveKeys(context))[0]), Buffer.alloc(0));
+  await idleSweep(context);
+  expect(await generations()).toEqual([1, 2]);
 });
 
 test("a copy supersedes nothing", async () => {
