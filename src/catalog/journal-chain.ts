@@ -130,12 +130,21 @@ export async function readChainHead(sql: Sql): Promise<ChainHead> {
 
 /** The entries that a row of the table holds: itself, or a batch. */
 export function contentsOfRow(row: RowContent): EntryContent[] {
-  if (!row.batch) return [entryContentOf(row)];
-  const [shared, batch] = [entryContentOf(row), parseBatch(row.batch)];
+  const shared = entryContentOf(row);
+  if (!row.batch && row.entries === 1) return [shared];
+  // Queries go by columns that no hash covers. A row that has them wrong reads as one entry, which fails its hash.
+  if (!isWellFormedBatch(row)) return [{ ...shared, details: { ...row.details, entries: row.entries } }];
+  const batch = parseBatch(row.batch);
   return Array.from({ length: row.entries }, (_, at) => {
     const { action = row.action, thread = null, details = row.details } = batch[at] ?? {};
     return { ...shared, action, thread, details };
   });
+}
+
+function isWellFormedBatch(row: RowContent): row is RowContent & { batch: Buffer } {
+  const { batch, entries, action, thread, details } = row;
+  const isBlank = action === BATCH && thread === null && canonicalJson(details) === "{}";
+  return batch !== null && isBlank && entries >= 1 && entries <= MAX_BATCH_ENTRIES;
 }
 
 function parseBatch(bytes: Buffer): Partial<EntryContent>[] {
@@ -159,7 +168,7 @@ function chainAfter(head: ChainHead, contents: EntryContent[]): ChainedEntry[] {
 
 /** A batch's last entry has the row's hash, whatever its content, so that a change to the batch shows there. */
 function entriesOfRow(row: SealedRow): SealedEntry[] {
-  if (!row.batch) return [{ ...chainedEntryOf(row), note: row.note, noteSalt: row.noteSalt }];
+  if (!row.batch && row.entries === 1) return [{ ...chainedEntryOf(row), note: row.note, noteSalt: row.noteSalt }];
   const contents = contentsOfRow(row);
   return chainAfter({ seq: row.seq - contents.length, hash: row.prev }, contents).map((entry) =>
     Object.assign(entry, {
@@ -171,7 +180,7 @@ function entriesOfRow(row: SealedRow): SealedEntry[] {
 }
 
 /** True for a row with an entry between $1 and $2. */
-export const ROW_IN_RANGE: string = `seq between $1 and $2::bigint + ${MAX_BATCH_ENTRIES} and seq - entries < $2`;
+export const ROW_IN_RANGE: string = `seq between $1 and $2::bigint + ${MAX_BATCH_ENTRIES} and seq - greatest(entries, 1) < $2`;
 
 /** Those of the range's entries that the table has. */
 export async function readEntryRange(sql: Sql, { first, last }: EntryRange): Promise<SealedEntry[]> {

@@ -4,6 +4,7 @@ import pLimit from "p-limit";
 import { chunksOf } from "../base/collections.js";
 import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import { sleep, waitAfter } from "../base/retry.js";
+import { readCopyIndex } from "../catalog/dropped-entries.js";
 import { appendJournal } from "../catalog/journal.js";
 import {
   backlogAge,
@@ -71,7 +72,9 @@ export async function copyJournal(context: Context, lockTimeout = 0): Promise<vo
     if (!copy) return;
     await requireKey();
     const entries = await readEntryRange(db, copy);
-    await withJournalCopyLock(context, (lock) => writeJournalCopy(context, copy, entries, lock));
+    // Another process may have stored the copy and dropped its entries by now. What is left of them must not replace it.
+    if (!(await readCopyIndex(db, copy)))
+      await withJournalCopyLock(context, (lock) => writeJournalCopy(context, copy, entries, lock));
     await recordStoredJournalCopy(db, copy);
     if (copy.last >= head.seq) return;
   }

@@ -37,7 +37,7 @@ import { actionsInTable, appendNewer, copyFiles, leaveToStore, note, storeText }
 import { createDatabase, type TestDatabase } from "../support/postgres.js";
 import { readOnlyUrl } from "../support/read-only.js";
 import { cloneOf, onStoreOf } from "../support/recovery.js";
-import { folderTarget, temporaryFolder } from "../support/stores.js";
+import { folderTarget, s3Target, temporaryFolder } from "../support/stores.js";
 
 const on = (threadId: string, action = "replay") => ({ action, thread: { schema: "public", threadId } });
 
@@ -230,6 +230,20 @@ test.each<[string, (file: string, db: TestDatabase) => unknown]>([
   await expect(db.admin("delete from coldthread.journal where seq = 1")).rejects.toThrow(/append-only/);
 });
 
+test("a slow process does not overwrite a copy whose entries another has dropped meanwhile", async () => {
+  const [db, { url, env }] = [await createDatabase(), s3Target()];
+  const [slow, other] = [testContext(db, { store: url }, env), testContext(db, { store: url }, env)];
+  await init(slow);
+  await appendEntries(slow, [on("a"), on("b")]);
+  await note(slow, "a", "a reason");
+  let dropped: Promise<void> | undefined;
+  beforeEachQuery(slow, /from coldthread.journal where seq between/, () => (dropped ??= leaveToStore(other)));
+
+  await publishJournal(slow);
+  expect(await actionsInTable(other)).toEqual(["hold", "batch", "batch"]);
+  expect(await verifyJournal(other)).toMatchObject({ sound: true, entries: 3 + ENTRIES_KEPT });
+});
+
 describe("with old entries in the store alone", () => {
   let db: TestDatabase;
   let context: Context;
@@ -280,6 +294,14 @@ describe("with old entries in the store alone", () => {
     ...lostCopies,
     ["a removed hold", sql("delete from journal where seq = 54"), 54, "removed"],
     ["an edited hold", sql("update journal set actor = 'x' where seq = 54"), 54, "edited"],
+    ["a hold made to count as many", sql("update journal set entries = 50 where seq = 54"), 54, "edited"],
+    [
+      "a release made to count as none",
+      sql(`insert into journal (actor, action, details, entries, batch, seq, prev, hash)
+        values ('x', 'release', '{}', -5000, '', 52, '', '')`),
+      52,
+      "reordered",
+    ],
     ["a removed note", sql("update journal set note = null where seq = 54"), 54, "note-removed"],
     ["a copy struck from the record", sql("delete from journal_copies where first_seq = 51"), 51, "removed"],
     ["an emptied index", sql("update journal_copies set terms = '{}' where first_seq = 51"), 51, "misindexed"],
@@ -299,6 +321,9 @@ describe("with old entries in the store alone", () => {
   test.each([
     ["edited", "update journal set actor = 'x' where seq = 600"],
     ["edited", "update journal set batch = 'rubbish' where seq = 600"],
+    ["edited", "update journal set action = 'release' where seq = 600"],
+    ["edited", "update journal set thread_digest = repeat('0', 64) where seq = 600"],
+    ["edited", `update journal set details = '{"hold": 1}' where seq = 600`],
     ["removed", "delete from journal where seq = 600"],
   ])("a batch in the table is found %s after: %s", async (kind, statement) => {
     await tamper(db, statement);
