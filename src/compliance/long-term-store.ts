@@ -54,13 +54,14 @@ export async function* listNamespaces(sql: Sql, { schema, column }: LongTermStor
   }
 }
 
-/** Counts, or deletes, the items in these namespaces and in all below them. Those made after `until` stay out. */
+/** Counts, or deletes, the items in these namespaces and in all below them. Those whose `time` is after `until` stay out. */
 export async function countOrDeleteNamespaces(
   sql: Sql,
   store: LongTermStore,
   namespaces: Namespace[],
   verb: "select" | "delete",
   until?: Date,
+  time: "created_at" | "updated_at" = "updated_at",
 ): Promise<StoreItems> {
   const separator = SEPARATORS[store.column];
   // The runtime refuses a part with its separator, so such a namespace is empty. Joined, it would name another person's.
@@ -70,13 +71,13 @@ export async function countOrDeleteNamespaces(
       parts.map((part) => (part === null ? `[^${separator}]+` : escapeRegExp(part))).join(`[${separator}]`),
     )
     .map((path) => `^${path}([${separator}]|$)`);
-  const madeInTime = until
-    ? `and (${store.column}, key) in (select ${store.column}, key from ${qualified(store.schema, "store")} where created_at <= $3)`
+  const inTime = until
+    ? `and (${store.column}, key) in (select ${store.column}, key from ${qualified(store.schema, "store")} where ${time} <= $3)`
     : "";
   const countOrDeleteIn = async (table: string): Promise<number> => {
     let count = 0;
     for (const path of paths.filter((path, at) => paths.indexOf(path) === at)) {
-      const rows = `from ${qualified(store.schema, table)} where ${store.column} ~ $1 and ${store.column} !~ all($2) ${madeInTime}`;
+      const rows = `from ${qualified(store.schema, table)} where ${store.column} ~ $1 and ${store.column} !~ all($2) ${inTime}`;
       const [taken] = await sql.query<{ count: number }>(
         `with taken as (${verb === "delete" ? `delete ${rows} returning 1` : `select ${rows}`}) select count(*)::int from taken`,
         [path, paths.slice(0, paths.indexOf(path)), ...(until ? [until] : [])],

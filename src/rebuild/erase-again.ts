@@ -24,7 +24,7 @@ import type { Context } from "../core/context.js";
 import { resolveSchemas, type ThreadSource, threadIdPages } from "../core/find-threads.js";
 import { readHoldCoverage } from "../core/hold-coverage.js";
 import { databaseTime, type Sql } from "../db/database.js";
-import { threadDigest } from "../store/layout.js";
+import { parseThreadKey, threadDigest, threadPrefix } from "../store/layout.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
 const BROUGHT_BACK = "A backup or a replica brought it back.";
@@ -59,14 +59,16 @@ export async function eraseAgain(rebuild: Rebuild): Promise<void> {
   }
 }
 
-export async function timeOfLastErasure(sql: Sql): Promise<string | undefined> {
+/** 1970 if there has been none. */
+export async function timeOfLastErasure(sql: Sql): Promise<string> {
   const [row] = await sql.query<{ at: Date | null }>("select max(erased_at) as at from coldthread.tombstones");
-  return row?.at?.toISOString();
+  return (row?.at ?? new Date(0)).toISOString();
 }
 
 /**
  * For erased threads of which only rows in `erasure.tables` have come back. Those rows have no time, so they are taken
  * only for an erasure that this database has missed: after one that it made itself, they are a new conversation's.
+ * A new catalog cannot tell which erasures those are.
  */
 async function eraseTableRowsAgain(rebuild: Rebuild, source: ThreadSource): Promise<void> {
   const { context, identity, state, report } = rebuild;
@@ -84,11 +86,25 @@ async function eraseTableRowsAgain(rebuild: Rebuild, source: ThreadSource): Prom
   for (const page of chunksOf([...ids], IDS_PER_PAGE)) {
     const tombstones = await readTombstones(db, page.map(digestOf));
     for (const threadId of page) {
-      const erasedAt = tombstones.get(digestOf(threadId))?.erasedAt;
-      if (!erasedAt || erasedAt <= new Date(state.erasedThrough ?? 0) || rebuild.watch.signal?.aborted) continue;
-      if ((await eraseWholeAgain(rebuild, { schema, threadId }))?.destroyed.tableRows) report.erasedAgain++;
+      const tombstone = tombstones.get(digestOf(threadId));
+      if (!tombstone || tombstone.erasedAt <= new Date(state.erasedThrough ?? 0)) continue;
+      if (rebuild.watch.signal?.aborted || (await storeHasLaterArchive(rebuild, tombstone))) continue;
+      if (state.erasedThrough === undefined) {
+        const erased = `Thread ${nameOf(schema, threadId)} was erased`;
+        addNotice(report, `${erased}, and has rows in erasure.tables. If they are the old ones, erase it again.`);
+      } else if ((await eraseWholeAgain(rebuild, { schema, threadId }))?.destroyed.tableRows) report.erasedAgain++;
     }
   }
+}
+
+/**
+ * Whether the id has started a thread that has been archived since. The catalog lacks an archive that is cold or could
+ * not be read, and another erasure would destroy it.
+ */
+async function storeHasLaterArchive({ store }: Rebuild, { digest, throughGeneration }: Tombstone): Promise<boolean> {
+  for await (const { key } of store.list(threadPrefix(digest)))
+    if ((parseThreadKey(key)?.generation ?? 0) > throughGeneration) return true;
+  return false;
 }
 
 export function mayErase({ mayWrite, knowsHolds }: Rebuild): boolean {
@@ -119,7 +135,7 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
   if (first > end) return;
   if (last > end) return refuse(`${erased}, but its rows came back and have been used since`, "Erase it by its id.");
 
-  if (record.newestGeneration > 0) {
+  if (record.newestGeneration > 0 || (await storeHasLaterArchive(rebuild, tombstone))) {
     if (mayErase(rebuild) && (await deleteOnlyRows(context, layout, threadId, fingerprints))) report.erasedAgain++;
     else refuse(`${erased}, and its old rows could not be removed`, "End any pause or hold, and run this again.");
     return;

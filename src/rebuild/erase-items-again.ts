@@ -2,9 +2,15 @@
 // A receipt can be found only by the labels that it was for, and the items' own namespaces give those labels.
 import { RefusedError, toProblem } from "../base/errors.js";
 import { receiptPages } from "../catalog/erasures.js";
-import { countOrDeleteItems, eraseLongTermItems, planLongTermErasure } from "../compliance/erase-long-term-store.js";
-import { findLongTermStores, listNamespaces } from "../compliance/long-term-store.js";
+import {
+  countOrDeleteItems,
+  eraseLongTermItems,
+  type LongTermStorePlan,
+  planLongTermErasure,
+} from "../compliance/erase-long-term-store.js";
+import { countOrDeleteNamespaces, findLongTermStores, listNamespaces } from "../compliance/long-term-store.js";
 import { type ErasureRequestRecord, findErasureRecords, hashReceiptId, receiptIdOf } from "../compliance/receipts.js";
+import type { Sql } from "../db/database.js";
 import { keyOf } from "../settings/patterns.js";
 import type { Where } from "../settings/where.js";
 import { mayErase } from "./erase-again.js";
@@ -41,7 +47,7 @@ function requestsThatReach(template: string[], namespace: string[]): Where[] {
   return choices.slice(1);
 }
 
-/** The person may have come back since, so only items that are older than the erasure are deleted. */
+/** The person may have come back since, so only items that were last written before the erasure are deleted. */
 async function repeat(rebuild: Rebuild, record: ErasureRequestRecord): Promise<void> {
   const { context, report } = rebuild;
   const { selection, namespaces } = record;
@@ -49,11 +55,19 @@ async function repeat(rebuild: Rebuild, record: ErasureRequestRecord): Promise<v
     ...(await planLongTermErasure(context, selection, namespaces)),
     until: record.itemsErasedAt ?? record.at,
   };
-  if ((await context.db.transaction((tx) => countOrDeleteItems(tx, plan))).items === 0) return;
+  const request = `the erasure of ${record.at.toISOString()}`;
+  const { unchanged, used } = await context.db.transaction((tx) => countOldItems(tx, plan), { snapshot: true });
+  if (used > 0) {
+    const error = new RefusedError(
+      `Items of the long-term store that came back after ${request}, and have been used since: ${used}`,
+      { hint: "They stay. Ask for that erasure again, which takes the person's newer items and threads too." },
+    );
+    addProblem(report, toProblem(error));
+  }
+  if (unchanged === 0) return;
   const result = mayErase(rebuild)
     ? await eraseLongTermItems(context, selection, [], { plan, dryRun: false, isRetry: true })
     : undefined;
-  const request = `the erasure of ${record.at.toISOString()}`;
   if (result?.outcome === "erased")
     return addNotice(
       report,
@@ -63,4 +77,13 @@ async function repeat(rebuild: Rebuild, record: ErasureRequestRecord): Promise<v
     hint: `${result?.notes[0] ?? "Not all of the store could be read."} Then run this again.`,
   });
   addProblem(report, toProblem(error));
+}
+
+/** Of the items that were made before the erasure, those that have not been written to since, and the others. */
+async function countOldItems(sql: Sql, plan: LongTermStorePlan): Promise<{ unchanged: number; used: number }> {
+  const { items: unchanged } = await countOrDeleteItems(sql, plan);
+  let made = 0;
+  for (const store of plan.stores)
+    made += (await countOrDeleteNamespaces(sql, store, plan.namespaces, "select", plan.until, "created_at")).items;
+  return { unchanged, used: made - unchanged };
 }

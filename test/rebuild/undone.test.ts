@@ -8,6 +8,7 @@ import {
   eraseAll,
   forget,
   listTokens,
+  NotReadyError,
   pause,
   publishJournal,
   rebuild,
@@ -22,6 +23,9 @@ import { hasCatalog } from "../support/catalog.js";
 import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
+import { loadCorpus } from "../support/corpus.js";
+import { ARCHIVE_KEY, failStore } from "../support/interference.js";
+import { archiveKeys } from "../support/objects.js";
 import { ALICE, BOB, remember, site, sweep, trim } from "../support/people.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
 import { cloneOf, onStoreOf } from "../support/recovery.js";
@@ -82,6 +86,74 @@ test("a chat that was forgotten after the backup leaves Postgres again, but not 
   expect(await dumpRows(backup)).toEqual(before);
 });
 
+test("a shallow saver's new chat under a forgotten id stays, and its old chat does not", async () => {
+  const db = await loadCorpus("python-shallow");
+  const original = testContext(db);
+  const IDS = "select distinct thread_id from checkpoints order by 1";
+  const [deleted, reused, ...others] = await column(db, IDS);
+  const { backup, context } = await backupBefore(db, original, async () => {
+    for (const id of [deleted, reused]) await forget(original, id);
+  });
+  // That saver, which only Python has, overwrites a thread's one checkpoint.
+  await backup.query(
+    "update checkpoints set checkpoint = checkpoint || jsonb_build_object('id', $2::text, 'ts', now()) where thread_id = $1",
+    [reused, "1f1f0000-0000-6000-8000-000000000000"],
+  );
+
+  const { problems, notices } = await rebuild(context);
+  expect(await column(backup, IDS)).toEqual([reused, ...others]);
+  expect({ problems, notices }).toEqual({ problems: [], notices: [expect.stringContaining(reused)] });
+});
+
+describe("an erased id that is in use again", () => {
+  const erasure = { tables: [{ name: "runs" }] };
+
+  async function erasedAfterBackup() {
+    const { db, agent } = await databaseWith("reused");
+    await db.query("create table runs (thread_id text, input text); grant all on runs to public");
+    const original = testContext(db, { erasure });
+    await archive(original, { ...EVERYTHING, mode: "copy" });
+    const erase = () => eraseAll(original, { ...ERASE, threadIds: ["reused"] });
+    return { db, agent, original, erase };
+  }
+
+  test("keeps its table rows when the catalog is lost, and is named", async () => {
+    const { db, original, erase } = await erasedAfterBackup();
+    await erase();
+    await db.query("insert into runs values ('reused', 'queued')");
+    await db.admin("drop schema coldthread cascade");
+
+    const { problems, notices } = await rebuild(onStoreOf(original, db, { erasure }));
+    expect(await column(db, "select input from runs")).toEqual(["queued"]);
+    expect({ problems, notices }).toEqual({ problems: [], notices: [expect.stringContaining('"reused"')] });
+  });
+
+  test.each(["table rows", "checkpoints"])("keeps a cold archive when a backup has its old %s", async (old) => {
+    const { db, agent, original, erase } = await erasedAfterBackup();
+    if (old === "table rows") {
+      await db.query("insert into runs values ('reused', 'old')");
+      await archive(original, EVERYTHING);
+    }
+    let rows: unknown;
+    const meanwhile = async () => {
+      await erase();
+      await agent.say("reused", "a new conversation");
+      rows = await dumpRows(db);
+      await archive(original, EVERYTHING);
+    };
+    const { backup, context } = await backupBefore(db, original, meanwhile, { erasure });
+    const keys = await archiveKeys(original);
+
+    const thaw = await failStore(context, "download", ARCHIVE_KEY, new NotReadyError("It is in cold storage"));
+    expect(await rebuild(context)).toMatchObject({ cold: 1 });
+    expect(await archiveKeys(context)).toEqual(keys);
+    thaw();
+    expect(await rebuild(context)).toMatchObject({ adopted: 1, problems: [] });
+    await restore(context, { threadIds: ["reused"] });
+    expect(await dumpRows(backup)).toEqual(rows);
+  });
+});
+
 describe("an erasure that the backup has missed", () => {
   const erasure = {
     store: [
@@ -123,6 +195,16 @@ describe("an erasure that the backup has missed", () => {
     expect(await column(backup, "select count(*)::int from returned.store")).toEqual(later);
     expect(await column(backup, "select thread_id from runs order by 1")).toEqual(["his", "reused"]);
     expect(await rebuild(context)).toMatchObject({ problems: [], erasedAgain: 0, notices: [] });
+  });
+
+  test("keeps an item that came back and was written to since, and says so", async () => {
+    const { backup, context } = await afterErasure();
+    await backup.query(`update store set value = '"New."' where namespace_path = 'memories:alice'`);
+
+    expect((await rebuild(context)).problems).toEqual([
+      expect.objectContaining({ code: "refused", message: expect.stringContaining("used since: 1") }),
+    ]);
+    expect(await column(backup, ITEMS)).toEqual(["memories:alice/iban", "memories:alice2/iban", "memories:bob/iban"]);
   });
 
   test("says so while a pause or a hold keeps the items", async () => {
