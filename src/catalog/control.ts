@@ -51,7 +51,7 @@ export interface RebuildState {
   strangeClaims: boolean;
   /** Set once it is clear that this was another database, and no lost part of this one's own past. */
   fork: string | null;
-  /** The time of the last erasure that this database had carried out itself. Later ones are known only from the store. */
+  /** The time of this database's own last erasure: later ones are known only from the store. A new catalog has none. */
   erasedThrough?: string | undefined;
 }
 

@@ -32,7 +32,7 @@ export interface LongTermStorePlan {
   templates: string[][];
   /** The templates, filled in with the person's labels. */
   namespaces: Namespace[];
-  /** For an erasure that is repeated: items made since this time are no part of it. */
+  /** For an erasure that is repeated: items written since this time are no part of it. */
   until?: Date;
   /** What is left out, and why. */
   notes: string[];

@@ -143,7 +143,7 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
         strangeClaims: strangeClaims || unfinished?.strangeClaims === true,
         // A database that has lost no commit cannot have made a claim that it does not know.
         fork: unfinished?.fork ?? (strangeClaims && server.continuous ? newForkId() : null),
-        erasedThrough: unfinished ? unfinished.erasedThrough : await timeOfLastErasure(tx),
+        erasedThrough: unfinished || !sameStore ? unfinished?.erasedThrough : await timeOfLastErasure(tx),
       };
       if (!sameStore || !server.recognised) {
         await writeStoreIdentity(tx, identity);
