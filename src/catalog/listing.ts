@@ -3,7 +3,7 @@
 import { chunksOf } from "../base/collections.js";
 import type { ExternalLabelSources } from "../checkpoints/labels.js";
 import { externalLabelSql } from "../checkpoints/labels.js";
-import { likePrefix, type Sql, storableIds } from "../db/database.js";
+import { type Database, likePrefix, type Sql, storableIds } from "../db/database.js";
 import type { ThreadState } from "../settings/settings.js";
 import type { Where } from "../settings/where.js";
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
@@ -177,7 +177,7 @@ export async function unreadLabelKeys(sql: Sql, filter: ArchiveFilter, keys: str
 }
 
 /** The threads in the filter's scope whose archives neither match `where` nor rule a match out. */
-export async function countUnlabelled(sql: Sql, { where = {}, ...filter }: ArchiveFilter): Promise<number> {
+export async function countUnlabelled(db: Database, { where = {}, ...filter }: ArchiveFilter): Promise<number> {
   const { terms, values, bind } = filterConditions(filter);
   const pairs = Object.entries(where).map(([key, value]) => {
     const name = `${bind(key)}::text`;
@@ -195,10 +195,12 @@ export async function countUnlabelled(sql: Sql, { where = {}, ...filter }: Archi
     ...pairs.map(({ has, open }) => `(${open} or ${has})`),
     `not (${pairs.map(({ has }) => has).join(" and ")})`,
   );
-  const [row] = await sql.query<{ count: number }>(
-    `select count(distinct (a.schema_name, a.thread_id))::int ${fromClause(filter)} where ${terms.join(" and ")}`,
-    values,
-  );
+  const query = `select count(distinct (a.schema_name, a.thread_id))::int ${fromClause(filter)} where ${terms.join(" and ")}`;
+  // A transaction turns JIT off. Compiling the subqueries, which seldom run, takes far longer than the count.
+  const [row] = await db.transaction((tx) => tx.query<{ count: number }>(query, values), {
+    lockTimeout: 0,
+    statementTimeout: 0,
+  });
   return row?.count ?? 0;
 }
 
