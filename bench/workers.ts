@@ -1,5 +1,5 @@
 // One sweep through the queue, with a store at a distance, while its workers grow from one to two and then to four.
-// Usage: npm run bench:workers -- [--seconds 6] [DELAY_IN_MS...]    (default: 30 and 150)
+// Usage: npm run bench:workers -- [--seconds 8] [--delay 30]
 import { type ChildProcess, spawn } from "node:child_process";
 import { once } from "node:events";
 import { writeFileSync } from "node:fs";
@@ -23,9 +23,8 @@ const THREADS_PER_SECOND = 450;
 /** Small batches commit often enough for a few seconds to show a rate. */
 const LIMITS = { batchThreads: 50 };
 
-const { values, positionals } = parseArgs({
-  allowPositionals: true,
-  options: { seconds: { type: "string", default: "6" } },
+const { values } = parseArgs({
+  options: { seconds: { type: "string", default: "8" }, delay: { type: "string", default: "30" } },
 });
 const seconds = Number(values.seconds);
 const rig = await startRig();
@@ -58,11 +57,11 @@ async function measureRate(archived: () => Promise<number>) {
   return { perSecond: rise / run, busy: 1 - (after.idle - before.idle) / (after.total - before.total) };
 }
 
-async function growWorkers(db: TestDatabase, given: Record<string, string>, delay: string) {
+async function growWorkers(db: TestDatabase, given: Record<string, string>) {
   const config = join(temporaryFolder(), "coldthread.yaml");
   writeFileSync(config, JSON.stringify({ limits: LIMITS }));
   await measure(CLI, ["init"], given);
-  const proxy = await rig.delayedStore(Number(delay));
+  const proxy = await rig.delayedStore(Number(values.delay));
   onCleanup(proxy.stop);
   const env = { ...given, ...proxy.env, COLDTHREAD_CONFIG: config };
   const client = new pg.Client(db.adminUrl);
@@ -85,7 +84,6 @@ async function growWorkers(db: TestDatabase, given: Record<string, string>, dela
     requireRunning();
   }
   return rates.map(({ workers, perSecond, busy }) => ({
-    "delay, ms": delay,
     workers,
     "threads a second": perSecond.toFixed(0),
     "of one worker": times(perSecond / rates[0].perSecond),
@@ -95,10 +93,9 @@ async function growWorkers(db: TestDatabase, given: Record<string, string>, dela
 
 await withCleanup(async () => {
   const threads = 100 * Math.ceil((THREADS_PER_SECOND * WORKERS.length * (SETTLE + seconds)) / 100);
-  const source = await rig.databaseWith({ ...WORKLOADS.chat, threads });
-  const rows = [];
-  for (const delay of positionals.length > 0 ? positionals : ["30", "150"])
-    rows.push(...(await rig.onCopy(source, (db, env) => withCleanup(() => growWorkers(db, env, delay)))));
-  console.log(`Node ${process.versions.node}, ${cpus().length} cores, chat threads, ${seconds} s a row\n`);
+  const db = await rig.databaseWith({ ...WORKLOADS.chat, threads });
+  await db.admin("checkpoint");
+  const rows = await withCleanup(() => growWorkers(db, rig.envFor(db)));
+  console.log(`Node ${process.versions.node}, ${cpus().length} cores, chat threads, ${values.delay} ms of delay\n`);
   printTable(rows);
 }).finally(() => rig.stop());

@@ -58,6 +58,20 @@ describe.each(CODECS)("%s", (name, codec) => {
     await fc.assert(property, { seed: 2, numRuns: 60 });
   });
 
+  test("archives that are written at once keep their own rows, and a visitor may keep what it was given", async () => {
+    const threads = Array.from({ length: 6 }, (_, seed) => [row(noise(200_000, seed), THREAD)]);
+    const written = await Promise.all(threads.map((rows) => write(blobs(rows), { codec })));
+    for (const [at, { stored }] of written.entries()) {
+      const kept: Buffer[] = [];
+      await read(stored, codec, {
+        async member(_, file) {
+          for await (const chunk of file) kept.push(chunk);
+        },
+      });
+      expect(sha256(Buffer.concat(kept))).toBe(sha256(copyFile(threads[at])));
+    }
+  });
+
   test.each(SIZES)("a %s archive passes to and from each codec and the zstd command", async (_, rows) => {
     const { stored, summary } = await write(rows, { codec });
     for (const [, reader] of CODECS) expect((await read(stored, reader)).summary).toEqual(summary);
