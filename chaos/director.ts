@@ -53,7 +53,7 @@ interface Entry {
   fault: Fault;
   hits: number;
   striking: number;
-  /** Between 0 and 1, so that faults of one weight do not all fall due together. */
+  /** From 0 to 1 at first, so that faults of one weight do not all fall due together. */
   phase: number;
   provoked: boolean;
 }
@@ -159,6 +159,8 @@ export class Director {
     entry.provoked = false;
     entry.hits += Number(hit);
     this.hits += Number(hit);
+    // What missed now would mostly miss again at once.
+    if (!hit) entry.phase += 0.25;
     if (!hit) crew.site.findings.count("Strikes that hit nothing (not counted as faults)");
     crew.site.log(`${hit ? "HIT" : "MISS"} ${name}`);
   }

@@ -68,7 +68,9 @@ export class Operators {
       every(10, ["erase"], () => this.eraseAgain()),
       every(5, ["expire"], () => this.expire()),
       every(60, ["rebuild"], () => site.oneRebuildAtATime(() => this.rebuild())),
-      ...(findTool("pg_repack") ? [every(60, ["reclaim"], () => this.reclaim())] : []),
+      ...(findTool("pg_repack")
+        ? [every(60, ["reclaim"], () => this.reclaim(this.undone.includes(DONE.reclaim) ? 1 : 3))]
+        : []),
       every(80, ["rotate"], () => this.rotateKeys()),
     ]);
   }
@@ -153,11 +155,19 @@ export class Operators {
     return known.find((person) => approvers.includes(person)) ?? this.random.pick(known);
   }
 
-  /** The superuser's, and past the proxies, since pg_repack opens connections of its own. */
-  async reclaim(): Promise<void> {
+  /**
+   * As the superuser and past the proxies, since pg_repack opens connections of its own. A table takes seconds, so it is
+   * stopped as by Ctrl-C once it has begun on one more than `most`.
+   */
+  async reclaim(most: number): Promise<void> {
     const { site } = this;
     const context = site.connect({ COLDTHREAD_DATABASE_URL: site.db.adminUrl });
-    const reclaiming = site.product.reclaim(context, { freeDisk: 1 << 30, patience: 3000 });
+    const [stop, begun] = [new AbortController(), new Set<string>()];
+    const onProgress = ({ table, step }: { table: string; step: string }): void => {
+      if (!step.startsWith("removing") && begun.add(table).size > most) stop.abort();
+    };
+    const watch = { signal: stop.signal, onProgress };
+    const reclaiming = site.product.reclaim(context, { freeDisk: 1 << 30, patience: 2000 }, watch);
     const { tables } = await reclaiming.finally(() => context.close());
     for (const { name, result, problem } of tables) site.log(`reclaim: ${name} ${result} ${problem?.message ?? ""}`);
     this.count("reclaim", tables.filter(({ result }) => result === "reclaimed").length);

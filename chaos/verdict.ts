@@ -1,6 +1,7 @@
 // Ends a round: has the product finish its work with no faults, and runs the check before, between and after.
 
 import { join } from "node:path";
+import pLimit from "p-limit";
 import type { Context } from "../src/index.js";
 import { findTool } from "../test/support/tools.js";
 import { Events } from "./check/events.js";
@@ -43,9 +44,10 @@ export async function judge(crew: Crew): Promise<void> {
 
   // A day passes, after which clean-up may remove what dead processes left.
   await site.admin.query("update coldthread.intents set expires_at = now() - interval '2 days'");
-  if (findTool("pg_repack")) await operators.reclaim();
+  // A copy that a broken-off `reclaim` left would keep every erasure pending.
+  if (findTool("pg_repack")) await operators.reclaim(0);
   await operators.releaseAll(context);
-  await finishErasures(crew, context);
+  await finishErasures(crew, context, afterFaults.events);
   const sweep = await product.archive(context, { olderThan: 0, include: "all", remove: "whole" });
   expectSuccess(site, "the last sweep", [...sweep.failures, ...(sweep.error ? [sweep.error] : [])]);
   const swept = await audit(site, context, "after the last sweep");
@@ -56,6 +58,7 @@ export async function judge(crew: Crew): Promise<void> {
     (key) => !listed.some((archive) => archive.key === key),
   );
   findings.violated("rows", "objects are neither in the catalog nor cleaned up", strays);
+  logJournal(site, events);
   checkErased(events, swept, findings, true);
   checkHolds(events, findings);
   checkTurns(events, findings);
@@ -88,21 +91,17 @@ async function audit(site: Site, context: Context, when: string): Promise<Audit>
     live: await readLiveRows(admin, SCHEMAS),
     stored: await reader.archivesIn(contents),
   };
-  site.log(`Journal ${when}:\n${describeJournal(events)}`);
   return { ...holdings, events, gone: checkRows(events, holdings, findings) };
 }
 
-function describeJournal(events: Events): string {
-  return events.threads
-    .flatMap((thread) =>
-      events
-        .entriesOf(thread)
-        .map(
-          (entry) =>
-            `${thread.id} ${JSON.stringify({ ...entry, thread: undefined, hash: undefined, prev: undefined })}`,
-        ),
-    )
-    .join("\n");
+/** With the threads' ids in place of their digests. */
+function logJournal({ log }: Site, events: Events): void {
+  for (const thread of events.threads) {
+    for (const entry of events.entriesOf(thread)) {
+      const source = events.journal.includes(entry) ? "journal" : "lost primary's journal";
+      log(`${source}: ${thread.id} ${entry.at} ${entry.action} by ${entry.actor} ${JSON.stringify(entry.details)}`);
+    }
+  }
 }
 
 /** No failover or older store has cost a hold that nobody released. */
@@ -117,14 +116,23 @@ async function checkHoldsStand({ product, record, findings }: Site, context: Con
   );
 }
 
-/** With no hold or upload left to wait for, only a run that seemed to be in flight may keep an erasure pending. */
-async function finishErasures({ site, operators }: Crew, context: Context): Promise<void> {
-  for (const person of new Set(site.record.erasures.map((erasure) => erasure.person))) {
+/**
+ * Repeats each request that is unfinished, or that a run of the person's outlasted. With no hold or upload left to wait
+ * for, only a run that seemed to be in flight may keep one pending.
+ */
+async function finishErasures({ site, operators }: Crew, context: Context, events: Events): Promise<void> {
+  const { erasures } = site.record;
+  const turns = events.threads.flatMap((thread) => thread.turns.filter(({ speaker }) => speaker));
+  const isUnfinished = (person: string): boolean =>
+    !erasures.some((erasure) => erasure.person === person && erasure.complete) ||
+    turns.some(({ owner, ended }) => owner === person && ended >= events.askedToErase(person));
+  const people = [...new Set(erasures.map(({ person }) => person))].filter(isUnfinished);
+  await pLimit(3).map(people, async (person) => {
     const { threads } = await operators.erase(person, context);
     const unfinished = threads.filter(({ outcome }) => outcome !== "erased" && outcome !== "pending");
     const examples = unfinished.map(({ threadId, problem }) => `${threadId} (${problem?.message})`);
     site.findings.violated("erased", `threads of ${person} could not be erased in the end`, examples);
-  }
+  });
 }
 
 /** The product finds its journal sound, opens archives under every key, and calls damaged just those that were lost. */

@@ -44,7 +44,11 @@ export class Events {
       }
     }
     this.ledger = [...ledger, ...unreplicated.values()].sort((a, b) => a.at - b.at);
-    for (const entry of [...journal, ...record.failovers.flatMap((failover) => failover.journal)]) {
+    const stored = new Set(journal.map(({ at, action, thread }) => `${at} ${action} ${thread}`));
+    const lostEntries = record.failovers
+      .flatMap((failover) => failover.journal)
+      .filter(({ at, action, thread }) => !stored.has(`${at} ${action} ${thread}`));
+    for (const entry of [...journal, ...lostEntries]) {
       this.entries.get(entry.thread)?.push(entry) ?? this.entries.set(entry.thread, [entry]);
     }
     this.owed = owedRows(this.ledger, (row, at) => this.mayDelete(row, at));

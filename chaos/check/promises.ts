@@ -64,11 +64,11 @@ export function checkRows(events: Events, holdings: Holdings, findings: Findings
   return gone;
 }
 
-/** No erasure or expiry took a thread between its hold's acknowledgement and the request to release it. */
+/** Nothing took a thread, or one of its archives, between its hold's acknowledgement and the request to release it. */
 export function checkHolds(events: Events, findings: Findings): void {
   const destroyed = events.threads.flatMap((thread) =>
     events
-      .destructionsOf(thread)
+      .timesOf(thread, ["erase", "erase-rows", "expire", "supersede"])
       .flatMap(({ action, at }) =>
         events.holdsOn(thread, at).map((hold) => `${action} of ${thread.id} (${hold.case})`),
       ),

@@ -33,6 +33,7 @@ export interface JournalEntry {
   action: string;
   case: string | null;
   thread: string | null;
+  details: object;
 }
 
 /** Objects by key. */
