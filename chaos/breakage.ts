@@ -7,7 +7,9 @@ const ROOT = fileURLToPath(new URL("..", import.meta.url));
 export type Library = typeof import("../src/index.js");
 export type Product = Library & typeof import("../src/langgraph/index.js");
 
-/** Ways to break the product on purpose, to see the check fail: a built file, its text, and what replaces that. */
+type Edit = readonly [builtFile: string, text: string | RegExp, replacement: string];
+
+/** Ways to break the product on purpose, to see the check fail. Each problem begins with the name of its check. */
 export const BREAKAGES = {
   "read-back": [["archive/archive-batch.js", "if (!reused)\n", "if (false)\n"]],
   fingerprint: [
@@ -23,7 +25,7 @@ export const BREAKAGES = {
   wrapper: [["langgraph/checked-calls.js", /if \((answer\.)?next === "archived" \|\| /g, "if ($1next === null || "]],
   "remove-auto": [["policy/decide.js", 'remove === "whole" || forgotten', "true"]],
   owner: [["policy/labels.js", "return owner === value && others.length === 0 &&", "return"]],
-  journal: [["compliance/hold.js", "await appendJournal(tx, { ...author, case: request.case }, entries);", ""]],
+  journal: [["compliance/hold.js", "await appendJournal(tx, { ...author, case: request.case }, some);", ""]],
   clone: [["core/ownership.js", "if (server.recognised)\n", "if (true)\n"]],
   behind: [["core/ownership.js", /if \((unknownClaims|catalogBehind|storeBehind)\)/g, "if (false)"]],
   "missing-archives": [["rebuild/adopt-archives.js", "yield* archivesMissingFromRange(", "void ("]],
@@ -32,10 +34,10 @@ export const BREAKAGES = {
 export type Breakage = keyof typeof BREAKAGES;
 
 /** Copies the build into the folder, so that neither a breakage nor a later build reaches the other. */
-export function copyBuild(folder: string, breakage: Breakage | undefined): void {
+export function copyBuild(folder: string, breakages: Breakage[] = []): void {
   for (const name of ["dist", "package.json"]) cpSync(join(ROOT, name), join(folder, name), { recursive: true });
   symlinkSync(join(ROOT, "node_modules"), join(folder, "node_modules"));
-  for (const [file, text, replacement] of breakage ? BREAKAGES[breakage] : []) {
+  for (const [file, text, replacement] of breakages.flatMap((name): readonly Edit[] => BREAKAGES[name])) {
     const path = join(folder, "dist/src", file);
     const code = readFileSync(path, "utf8");
     const broken = code.replaceAll(text, replacement);

@@ -40,8 +40,10 @@ export class Crew {
     for (const actor of this.actors) await actor.connect(watcher);
     this.running = [...this.services].map(([actor, args]) => this.keepRunning(actor, args));
     this.users.startApplications();
+    const talking = this.users.keepTalking(signal);
+    await eventually(() => [...this.services.keys()].every(({ ready }) => ready), WIND_DOWN);
     this.askers = [
-      this.users.keepTalking(signal),
+      talking,
       this.operators.keepWorking(signal),
       this.every("commands", 30_000, (random) => this.runCommand(random)),
       this.every("sweeps", 6000, () => this.sweep()),

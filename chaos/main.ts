@@ -18,7 +18,7 @@ interface Flags {
   faults: number;
   rounds?: number;
   seed: number;
-  break?: Breakage;
+  break?: Breakage[];
 }
 
 /** A longer round has more threads, and is slower for each fault. */
@@ -60,7 +60,7 @@ async function runChaos(flags: Flags): Promise<boolean> {
   copyBuild(`${build}`, flags.break);
 
   say(`Starting on ${faults} faults, in ${count} round${count === 1 ? "" : "s"}, with logs in ${logs}`);
-  const suffix = flags.break ? ` --break ${flags.break}` : "";
+  const suffix = flags.break ? ` --break ${flags.break.join(" ")}` : "";
   const orders = Array.from(
     { length: count },
     (_, at): RoundOrder => ({
@@ -93,7 +93,9 @@ const program = new Command("npm run chaos --")
     positiveInteger("--seed"),
     1,
   )
-  .addOption(new Option("--break <part>", "break the product, to see the check fail").choices(Object.keys(BREAKAGES)));
+  .addOption(
+    new Option("--break <part...>", "break the product, to see the check fail").choices(Object.keys(BREAKAGES)),
+  );
 
 try {
   process.exitCode = (await runChaos(program.parse().opts<Flags>())) ? 0 : 1;

@@ -8,7 +8,7 @@ import { type Acknowledgement, begin, type Hold, type Span } from "./check/recor
 import type { Random } from "./random.js";
 import type { Site } from "./site.js";
 import type { Chat, Users } from "./users.js";
-import { eventually, repeat } from "./waiting.js";
+import { repeat } from "./waiting.js";
 
 /** A round goes on until each of these has happened. */
 const DONE = {
@@ -58,7 +58,6 @@ export class Operators {
       const pause = (): number => (isAwaited() ? Math.min(seconds, 5) : seconds) * (500 + random.below(1000));
       return repeat(signal, pause, () => work().catch((error: unknown) => site.log(`${awaited[0]}: ${error}`)));
     };
-    await eventually(() => this.process.ready || signal.aborted, Infinity);
     await Promise.all([
       every(1, ["sweep"], () => this.sweep()),
       every(1.5, ["restore"], () => this.restore()),
