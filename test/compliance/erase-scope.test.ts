@@ -266,6 +266,22 @@ test("an erasure that was interrupted before a thread's turn is not passed over 
   expect([await pending(context), await names(context)]).toEqual([[], ["t"]]);
 });
 
+test.each(["deleted by the application", "expired"])(
+  "an interrupted erasure ends when it is asked for again, though its thread has since been %s",
+  async (fate) => {
+    const { context, app } = await site({ retention: { keep: "0s", grace: "0s", thenDelete: true } });
+    const { say, saver } = await app();
+    await say("hers", "hello", ALICE);
+    await say("his", "hello", BOB);
+    if (fate === "expired") await sweep(context, "hers");
+    const seen = beforeStatement(STATEMENT.lockThread, () => Promise.reject(new Error("killed")));
+    expect([(await eraseAll(context, HER)).outcome, seen.fired]).toEqual(["failed", true]);
+    await (fate === "expired" ? expire(context) : saver.deleteThread("hers"));
+    expect(await eraseAll(context, HER)).toMatchObject({ outcome: "erased", threads: [{ threadId: "hers" }] });
+    expect([await pending(context), await names(context)]).toEqual([[], ["his"]]);
+  },
+);
+
 test("a receipt that is asked for again says what is left now", async () => {
   const { context, app } = await site();
   const { say } = await app();
