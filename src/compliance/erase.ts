@@ -278,10 +278,12 @@ async function* erasePlannedThreads(
     requestedAt: await databaseTime(db),
   };
   const chosen = new Set(threads.map(threadNameKey));
-  const eraseOrResume = (thread: ErasureRequestRecord["threads"][number]): Promise<Receipt[]> =>
-    chosen.has(threadNameKey(thread)) && !thread.copy
-      ? eraseThread(context, { ...requestFields, schema: thread.schema, threadId: thread.threadId }, options)
-      : resumeThreadErasure(context, record, thread, options);
+  const eraseOrResume = (thread: ErasureRequestRecord["threads"][number]): Promise<Receipt[]> => {
+    const eraseById = (): Promise<Receipt[]> =>
+      eraseThread(context, { ...requestFields, schema: thread.schema, threadId: thread.threadId }, options);
+    if (chosen.has(threadNameKey(thread)) && !thread.copy) return eraseById();
+    return resumeThreadErasure(context, record, thread, options, eraseById);
+  };
   const receipts = new Map<string, Receipt>();
   for await (const threadReceipt of eraseInPages(context, options, record.threads, eraseOrResume, signal)) {
     const receipt = withRequestFields(threadReceipt, record);
@@ -300,16 +302,20 @@ async function resumeThreadErasure(
   record: ErasureRequestRecord,
   thread: ErasureRequestRecord["threads"][number],
   options: ErasureOptions,
+  eraseById: () => Promise<Receipt[]>,
 ): Promise<Receipt[]> {
   const { schema, threadId, copy } = thread;
   const [late] = await findLateWrittenThreads(context, [schema], [threadId]);
   if (late) return eraseLateWrites(context, late, options);
   const digest = threadDigest(options.salt, schema, threadId);
   const tombstone = (await readTombstones(context.db, [digest])).get(digest);
-  if (!tombstone || (await hasErasureRequest(context.db, thread))) {
-    return (await readCurrentReceipt(context, { ...record, threads: [thread] })).threads;
-  }
-  return [{ ...(await finishErasure(context, tombstone, options)), schema, threadId, copy }];
+  if (tombstone && !(await hasErasureRequest(context.db, thread)))
+    return [{ ...(await finishErasure(context, tombstone, options)), schema, threadId, copy }];
+  const { threads: recorded } = await readCurrentReceipt(context, { ...record, threads: [thread] });
+  if (recorded[0]?.outcome !== "failed" || (await hasAnythingToErase(context, [thread]))) return recorded;
+  // It has expired or been deleted since, so no label leads to it. The journal and the store may still have traces.
+  const done = { outcome: options.dryRun ? "would-erase" : "erased", problem: null } as const;
+  return (await eraseById()).map((receipt) => ({ ...receipt, ...(receipt.problem?.code === "not-found" && done) }));
 }
 
 /**
