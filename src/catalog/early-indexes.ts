@@ -1,6 +1,7 @@
 // Migrations 5 and 9 each index the journal. In their transaction, reading a first release's journal would keep the
 // catalog locked for seconds for each gigabyte. So the indexes are built beforehand, and the two get an empty stand-in.
 
+import { UnavailableError } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import type { Database } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
@@ -16,6 +17,8 @@ const INDEXES = Object.entries({
 
 /** A deadlock, or a name that is taken: another process has begun the same build at the same moment. */
 const CLASHES = ["40P01", "42P07", "23505"];
+/** A role's own timeouts still apply here: lifted outside a transaction, they would be for a pooler's other clients too. */
+const TIMEOUTS = ["57014", "55P03"];
 
 const isValid = (index: string): string => `exists (select from pg_index join pg_class c on c.oid = indexrelid
   where relnamespace = 'coldthread'::regnamespace and relname = '${index}' and indisvalid)`;
@@ -42,10 +45,18 @@ export async function buildJournalIndexes(db: Database): Promise<void> {
         if (state?.busy) await sleep(50 + 100 * Math.random());
         else for (const statement of buildStatements(index)) await db.query(statement);
       } catch (error) {
+        if (TIMEOUTS.includes(sqlState(error) ?? "")) throw cutOff(error);
         if (!CLASHES.includes(sqlState(error) ?? "")) throw error;
       }
     }
   }
+}
+
+function cutOff(cause: unknown): UnavailableError {
+  return new UnavailableError("Postgres cancelled the indexing of the journal, so the catalog is not upgraded yet", {
+    hint: "Lift this role's statement_timeout and lock_timeout, or run the output of `coldthread init --print-sql` in psql.",
+    cause,
+  });
 }
 
 export const SET_JOURNAL_ASIDE = `alter table coldthread.journal rename to real_journal;

@@ -82,7 +82,9 @@ commit;
 set transaction isolation level read committed;
 set local jit = off;
 execute '${TAKE_SETUP_LOCK}';
-exit when (select max(version) from coldthread.migrations) >= ${PACKED_VERSION};
+if (select max(version) from coldthread.migrations) >= ${PACKED_VERSION} then
+  raise exception 'coldthread: the catalog has been upgraded since this script was printed. Run \`coldthread init\` next.';
+end if;
 ${PACKING_STEP}
 exit when ${IS_PACKED};
 end loop; end $step$;`,

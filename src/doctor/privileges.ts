@@ -124,8 +124,10 @@ export function setupSql({ role, version, queue, schemas, policy, labels, erasur
     ["-- Run this as an administrator, in the database that holds the checkpoints.", "set client_encoding = 'UTF8';"],
     steps.length > 0
       ? [
-          "-- This commits as it goes, so use psql without --single-transaction. It is safe to repeat.",
+          "-- This commits as it goes, so use psql without --single-transaction. If it is cut off, run it again.",
+          "\\set ON_ERROR_STOP on",
           "set statement_timeout = 0;",
+          "set lock_timeout = 0;",
           ...steps,
         ]
       : [],

@@ -115,6 +115,26 @@ test("the journal is indexed before the catalog is locked, also after a build th
   expect(await built()).toEqual(early);
 });
 
+test("a role's timeout that cuts the indexing off is named, and the script gets past it, once", async () => {
+  const db = await releasedCatalog(2);
+  await openSaver(db);
+  const slow = await connect(db.ownerUrl);
+  await slow.query("begin isolation level repeatable read; select");
+  await db.admin(`alter database ${db.name} set lock_timeout = 100`);
+  const context = testContext({ url: db.ownerUrl });
+  await expect(migrate(context.db)).rejects.toMatchObject({
+    hint: expect.stringContaining("role's statement_timeout"),
+  });
+  await slow.query("commit");
+
+  const { sql } = await buildSetupScript(context.settings);
+  const run = () => psql(db.adminUrl, sql.replace(/^grant pg_read_all_stats.*$/m, ""));
+  await run();
+  const upgraded = await indexes(db);
+  await expect(run()).rejects.toThrow("has been upgraded");
+  expect(await indexes(db)).toEqual(upgraded);
+});
+
 test("a long transaction holds up the upgrade, and the upgrade holds up no chat", async () => {
   const db = await releasedCatalog(2);
   const [slow, chat] = [await connect(db.ownerUrl), await connect(db.ownerUrl)];
@@ -133,7 +153,9 @@ test("a long transaction holds up the upgrade, and the upgrade holds up no chat"
 
 test("an administrator's script upgrades it, and keeps owners, grants and replication", async () => {
   const db = await releasedCatalog(2100);
-  await db.admin(`grant usage on schema coldthread to archiver; grant select on all tables in schema coldthread to archiver;
+  // Locked first, since an autovacuum would wait for the grant while it has the table.
+  await db.admin(`lock coldthread.archives;
+    grant usage on schema coldthread to archiver; grant select on all tables in schema coldthread to archiver;
     grant select on coldthread.archives to pg_monitor;
     alter table coldthread.archives replica identity full; create publication audit for table coldthread.archives;
     alter database ${db.name} set default_transaction_isolation = 'repeatable read'`);
