@@ -377,9 +377,10 @@ async function classifyRestoreTarget(
   const { schema, threadId } = target;
   const layout = await findLayout(sql, schema);
   const live = layout ? await readThreadStates(sql, layout, [threadId]) : [];
-  const parts = [...live, ...(await readArchives(sql, schema, [threadId]))];
-  const isCopy = (part: (typeof parts)[number]): boolean =>
-    originals.some(
+  const parts = [...(await readArchives(sql, schema, [threadId])), ...live];
+  // What a trim left of a copy ends where the copy's own archive does. The original that ended there may be superseded.
+  const isCopy = (part: (typeof parts)[number], index: number): boolean =>
+    [...originals, ...parts.slice(0, index)].some(
       ({ headCheckpointId, firstActivity }) =>
         (headCheckpointId !== null && headCheckpointId === part.headCheckpointId) ||
         (firstActivity !== null && firstActivity.getTime() === part.firstActivity?.getTime()),
