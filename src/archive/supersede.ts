@@ -8,7 +8,7 @@ import { chunksOf, groupBy } from "../base/collections.js";
 import { forLog, KeyError, NotReadyError, UsageError } from "../base/errors.js";
 import { type ArchiveRecord, insertArchives, isPlaceholder, readArchives } from "../catalog/archives.js";
 import { readPause } from "../catalog/control.js";
-import { commitIntents, lockOpenIntents, recordIntents, resolveIntents } from "../catalog/intents.js";
+import { commitIntents, lockOpenIntents, markUploadsEnded, recordIntents, resolveIntents } from "../catalog/intents.js";
 import { appendJournal, type JournalEntry } from "../catalog/journal.js";
 import { shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
 import { readLastRun } from "../catalog/runs.js";
@@ -122,11 +122,19 @@ async function runSteps(context: Context, schema: string, threadIds: string[]): 
   if (compared.length === 0) return [];
 
   const foldKeys = foldKeysOf(compared);
+  // A fold that failed on its way to the store may still appear there. Any other is over, and no erasure need wait for it.
+  const mayStillLand = new Set<string>();
+  const upload = async (fold: Fold): Promise<ArchiveRecord> => {
+    mayStillLand.add(fold.key);
+    const written = await writeFold(context, fold);
+    mayStillLand.delete(fold.key);
+    return written;
+  };
   try {
     // 3. Write each fold under an intent, and read it back.
     const intended = foldKeys.length > 0 ? await recordFoldIntents(context, schema, compared) : compared;
     const proven = await forEach(intended, async (thread): Promise<Proven> => {
-      return { ...thread, successor: thread.fold ? await writeFold(context, thread.fold) : thread.newest };
+      return { ...thread, successor: thread.fold ? await upload(thread.fold) : thread.newest };
     });
 
     // 4. Commit. One transaction checks each thread again under its lock, and writes the catalog and the journal.
@@ -140,8 +148,15 @@ async function runSteps(context: Context, schema: string, threadIds: string[]): 
     if (error) context.log.warn({ error: forLog(error) }, "Left superseded archives for a later clean-up");
     return committed.filter(({ fold }) => fold?.sources.length === MAX_SOURCES).map(({ threadId }) => threadId);
   } finally {
-    if (foldKeys.length > 0) await removeLeftovers(context, await resolveIntents(db, foldKeys), { final: false });
+    if (foldKeys.length > 0) await removeUnusedFolds(context, foldKeys, mayStillLand);
   }
+}
+
+async function removeUnusedFolds(context: Context, keys: string[], mayStillLand: Set<string>): Promise<void> {
+  const intents = await resolveIntents(context.db, keys);
+  const ended = [...intents.doomed].filter((key) => !mayStillLand.has(key));
+  await markUploadsEnded(context.db, ended);
+  await removeLeftovers(context, intents, { final: false });
 }
 
 function keepAll({ log }: Context): (error: unknown) => undefined {

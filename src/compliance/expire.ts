@@ -1,7 +1,7 @@
 import { type ArchiveRecord, readArchives, readStatusTimes, threadsPastRetention } from "../catalog/archives.js";
 import { refuseIfPaused } from "../catalog/control.js";
 import { readFilterHolds } from "../catalog/holds.js";
-import { appendJournal } from "../catalog/journal.js";
+import { appendJournal, type JournalEntry } from "../catalog/journal.js";
 import { shareGlobalLock, tryLockThreads } from "../catalog/locks.js";
 import { dropStatuses, readThreads, setStatuses, type ThreadRecord } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
@@ -184,13 +184,7 @@ async function destroyDueArchives(
       expiring: archives.filter(({ verdict }) => verdict === "due"),
       kept: archives.filter(({ verdict }) => verdict !== "due"),
     }));
-    const entries = toExpire
-      .flatMap(({ expiring }) => expiring)
-      .map(({ threadId, generation, key, retainUntil }) => ({
-        action: "expire",
-        thread: { schema, threadId },
-        details: { generation, key, retainUntil, ...(removed.includes(threadId) && { newestState: true }) },
-      }));
+    const entries = toExpire.flatMap((thread) => expiryEntries(thread, removed.includes(thread.record.threadId)));
     await appendJournal(tx, author, entries);
     return { threads, ...(await expireInCatalog(tx, schema, toExpire)) };
   });
@@ -204,6 +198,15 @@ async function destroyDueArchives(
     else report.expired += Number(verdict === "due");
   }
   return threads;
+}
+
+/** `kept` tells a rebuild that these earlier archives did not end with this one, even if it once superseded them. */
+function expiryEntries({ expiring, kept }: ArchivesToExpire, newestState: boolean): JournalEntry[] {
+  return expiring.map(({ schema, threadId, generation, key, retainUntil }) => {
+    const earlier = kept.filter((archive) => archive.generation < generation).map((archive) => archive.key);
+    const extras = { ...(newestState && { newestState }), ...(earlier.length > 0 && { kept: earlier }) };
+    return { action: "expire", thread: { schema, threadId }, details: { generation, key, retainUntil, ...extras } };
+  });
 }
 
 /** Removes archives from the catalog, and marks their objects for clean-up. The caller has each thread's lock. */

@@ -63,8 +63,12 @@ export async function stillForgotten(sql: Sql, layout: Layout, threadIds: string
  */
 export async function isOfDeletedThread(sql: Sql, store: Store, archive: ArchiveRecord): Promise<boolean> {
   const lineage = new Set<number | null>([archive.generation]);
-  for (const { generation, parent, key } of await readArchives(sql, archive.schema, [archive.threadId])) {
-    if (parent !== null && lineage.has(parent)) lineage.add(generation);
+  // Where the generations between have been superseded, only its beginning shows an archive to be of this conversation.
+  const beginsAlike = ({ generation, firstActivity }: ArchiveRecord): boolean =>
+    generation > archive.generation && firstActivity !== null && +firstActivity === archive.firstActivity?.getTime();
+  for (const other of await readArchives(sql, archive.schema, [archive.threadId])) {
+    const { generation, parent, key } = other;
+    if (parent !== null && (lineage.has(parent) || beginsAlike(other))) lineage.add(generation);
     if (lineage.has(generation) && (await getBytes(store, { key: forgottenKeyOf(key) }, 0))) return true;
   }
   return false;

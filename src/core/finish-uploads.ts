@@ -2,6 +2,7 @@
 
 import pLimit from "p-limit";
 import { NotFoundError, RefusedError, toProblem } from "../base/errors.js";
+import { readPause } from "../catalog/control.js";
 import {
   abandonedIntents,
   clearPendingObjectLocks,
@@ -13,6 +14,7 @@ import {
 import { vacuumCatalog } from "../catalog/vacuum.js";
 import type { Database } from "../db/database.js";
 import type { Context } from "./context.js";
+import { publishJournal } from "./journal.js";
 import { requireOwnStore } from "./ownership.js";
 
 const REQUESTS_AT_ONCE = 16;
@@ -30,7 +32,9 @@ export async function removeAbandonedUploads(context: Context): Promise<number> 
   let removed = 0;
   for (let after = ""; ; ) {
     const keys = [...(await abandonedIntents(context.db, after, INTENTS_PER_PAGE))];
-    if (keys.length === 0) return removed;
+    // Among them are archives that have been superseded or have expired. A rebuild must learn why those are gone.
+    if (keys.length === 0 || (await readPause(context.db))) return removed;
+    if (after === "") await publishJournal(context);
     removed += await removeLeftovers(context, await resolveIntents(context.db, keys), { final: true });
     after = keys.at(-1) ?? "";
   }

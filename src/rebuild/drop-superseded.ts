@@ -6,6 +6,7 @@ import { chunksOf } from "../base/collections.js";
 import { DamagedError, KeyError, NotReadyError } from "../base/errors.js";
 import { dropArchives } from "../catalog/archives.js";
 import { dropIntents, withdrawIntents } from "../catalog/intents.js";
+import type { Sql } from "../db/database.js";
 import { headerOpenerOf } from "../format/age.js";
 import { readArchive } from "../format/archive.js";
 import { parseThreadKey } from "../store/layout.js";
@@ -34,6 +35,7 @@ interface Superseded {
 export async function dropSuperseded(rebuild: Rebuild): Promise<void> {
   const { context, store } = rebuild;
   const { db } = context;
+  await dropLostFolds(rebuild);
   const newestSound = async (keys: string[]): Promise<string | undefined> => {
     for (const key of keys.toReversed()) if (await isStoredAndUndamaged(rebuild, key)) return key;
     return undefined;
@@ -46,6 +48,60 @@ export async function dropSuperseded(rebuild: Rebuild): Promise<void> {
     const isReplaced = parseThreadKey(successor)?.generation === record?.generation;
     if (record && (isReplaced || !(await store.inspect({ key })))) await dropArchives(db, [record]);
   });
+}
+
+/**
+ * An old copy of the store may lack a fold, and have the archives that it was made of. Nothing is lost then, so the
+ * fold's record gives its generation back to the archive that it replaced.
+ */
+async function dropLostFolds(rebuild: Rebuild): Promise<void> {
+  const { db } = rebuild.context;
+  const sourcesByFold = await readFoldSources(rebuild);
+  const soundAmong = async (keys: string[]): Promise<number> =>
+    (await pLimit(1).map(keys, (key) => isStoredAndUndamaged(rebuild, key))).filter(Boolean).length;
+  for (const keys of chunksOf([...sourcesByFold.keys()], KEYS_PER_PAGE)) {
+    await pLimit(KEYS_AT_ONCE).map((await readRecordedObjects(db, keys)).values(), async (fold) => {
+      const { replaced = [], earlier = [] } = sourcesByFold.get(fold.key) ?? {};
+      if (replaced.length === 0 || (await rebuild.store.inspect({ key: fold.key }))) return;
+      // Its sources would come back with their own, earlier dates.
+      if (await wasExtended(db, fold.key)) return;
+      if ((await soundAmong(replaced)) > 0 && (await soundAmong(earlier)) === earlier.length)
+        await dropArchives(db, [fold]);
+    });
+  }
+}
+
+/** The keys of what an archive has superseded. A long chain is folded in rounds, each of which replaces the last. */
+interface FoldSources {
+  /** Of its own generation. Only a fold has any. */
+  replaced: string[];
+  earlier: string[];
+}
+
+/** By the key of each archive that has superseded others, and that nothing has superseded. */
+async function readFoldSources(rebuild: Rebuild): Promise<Map<string, FoldSources>> {
+  const sourcesByFold = new Map<string, FoldSources>();
+  for await (const entries of ownEntryPages(rebuild, "supersede")) {
+    for (const { details } of entries) {
+      const [key, by] = [String(details.key), String(details.by)];
+      const sources = sourcesByFold.get(by) ?? { replaced: [], earlier: [] };
+      if (details.generation === details.byGeneration) {
+        const { replaced = [], earlier = [] } = sourcesByFold.get(key) ?? {};
+        sources.replaced.push(key, ...replaced);
+        sources.earlier.push(...earlier);
+      } else sources.earlier.push(key);
+      sourcesByFold.set(by, sources).delete(key);
+    }
+  }
+  return sourcesByFold;
+}
+
+async function wasExtended(sql: Sql, key: string): Promise<boolean> {
+  const entries = await sql.query(
+    "select from coldthread.journal where thread_digest = $1 and action = 'extend' and details->'keys' ? $2",
+    [parseThreadKey(key)?.digest, key],
+  );
+  return entries.length > 0;
 }
 
 /** An object that is cold, or that no key opens, may well be sound. The step that adopts it reports that. */
@@ -93,8 +149,12 @@ async function readSuperseded(rebuild: Rebuild): Promise<Superseded[]> {
     }
   }
   for await (const entries of found.size > 0 ? ownEntryPages(rebuild, "expire") : []) {
-    for (const { details } of entries)
-      for (const superseded of bySuccessor.get(String(details.key)) ?? []) superseded.expired = true;
+    for (const { details } of entries) {
+      // An older store may have put an archive back into use, and the thread's later archives then need it.
+      const kept: unknown[] = Array.isArray(details.kept) ? details.kept : [];
+      for (const superseded of bySuccessor.get(String(details.key)) ?? [])
+        superseded.expired ||= !kept.includes(superseded.key);
+    }
   }
   return [...found.values()];
 }

@@ -119,7 +119,9 @@ function groupIntoConversations(rows: ThreadRows): RowsByTable[] {
     const continuedRows =
       added.parent === undefined
         ? [...conversations].findLast((earlier) => continuesConversation(added, earlier))
-        : byGeneration.get(added.parent);
+        : (byGeneration.get(added.parent) ??
+          // Its parent may have been superseded, while a copy of the store has brought back an earlier generation.
+          [...conversations].findLast((earlier) => added.parent !== null && sharesCheckpoint(added, earlier)));
     const conversation = continuedRows ?? { checkpoints: new Map(), blobs: new Map(), writes: new Map() };
     mergeRows(conversation, added);
     byGeneration.set(generation, conversation);
@@ -127,6 +129,10 @@ function groupIntoConversations(rows: ThreadRows): RowsByTable[] {
     conversations.add(conversation);
   }
   return [...conversations];
+}
+
+function sharesCheckpoint(added: RowsByTable, earlier: RowsByTable): boolean {
+  return [...added.checkpoints.keys()].some((key) => earlier.checkpoints.has(key));
 }
 
 function continuesConversation(added: GenerationRows, earlier: RowsByTable): boolean {

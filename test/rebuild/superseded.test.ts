@@ -76,6 +76,7 @@ test("an archive whose successor has expired comes back neither from a backup no
   expect(await rebuild(backup)).toMatchObject(NOTHING_LOST);
   expect([await generations(backup), await standings(backup)]).toEqual([[], {}]);
 
+  await idleSweep(backup);
   cpSync(fileURLToPath(copy), pathOf(context, ""), { recursive: true });
   expect(await rebuild(backup)).toMatchObject(NOTHING_LOST);
   expect([await generations(backup), await standings(backup)]).toEqual([[], {}]);
