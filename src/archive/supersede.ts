@@ -117,7 +117,7 @@ async function runSteps(context: Context, schema: string, threadIds: string[]): 
   if (chosen.length === 0) return [];
 
   // 2. Read their archives, and compare the rows.
-  const ownedSince = await readLastTakeOver(db);
+  const ownedSince = await readOwnedSince(db);
   const compared = await forEach(chosen, (thread) => compareGenerations(context, thread, ownedSince));
   if (compared.length === 0) return [];
 
@@ -208,10 +208,14 @@ async function threadsHeldOrExported(sql: Sql, schema: string, threadIds: string
   return new Set(rows.map(({ id }) => id));
 }
 
-/** A database that took the store over may be a clone, and the former owner may still need the archives from before. */
-async function readLastTakeOver(sql: Sql): Promise<Date | null> {
+/**
+ * A database that took the store over may be a clone, and so may one that seems only to have crashed or failed over.
+ * The original then still needs the archives from before.
+ */
+async function readOwnedSince(sql: Sql): Promise<Date | null> {
   const [entry] = await sql.query<{ at: Date | null }>(
-    "select max(at) as at from coldthread.journal where thread_digest is null and action = 'take over'",
+    `select greatest(max(at), (select continuous_since from coldthread.control)) as at
+      from coldthread.journal where thread_digest is null and action = 'take over'`,
   );
   return entry?.at ?? null;
 }

@@ -214,18 +214,19 @@ async function isDatabaseOfVersion4(sql: Sql): Promise<boolean> {
 export async function recordServer(
   sql: Sql,
   route: Route,
-  { startedAt }: ServerRecognition,
+  { startedAt, continuous }: ServerRecognition,
   sweeps = false,
 ): Promise<void> {
   await sql.query(
     `with server as (
-        update coldthread.control set server_started_at = pg_postmaster_start_time(), database_oid = ${DATABASE_OID}
+        update coldthread.control set server_started_at = pg_postmaster_start_time(), database_oid = ${DATABASE_OID},
+          continuous_since = case when $7 then continuous_since else now() end
         where ${STARTED_AT} = $5 returning 1),
       continuity as (
         insert into coldthread.continuity select from server on conflict (singleton) do update set written_by = default)
       insert into coldthread.addresses as a select ${ADDRESS}, $3, $4, $6 from server
       on conflict (address, machine) do update set boot = $4, sweeps = a.sweeps or $6, used_at = now()`,
-    [route.address, route.user, route.machine, route.boot, startedAt, sweeps],
+    [route.address, route.user, route.machine, route.boot, startedAt, sweeps, continuous],
   );
 }
 

@@ -31,7 +31,6 @@ import { filesUnder } from "../support/journal.js";
 import { pathOf } from "../support/objects.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { onStoreOf } from "../support/recovery.js";
-import { keepGenerations } from "../support/returning.js";
 
 const REFUSED = { exitCode: 4, message: expect.stringContaining("is a copy of") };
 
@@ -105,8 +104,7 @@ describe("when a clone has used the store all the same", () => {
     const copy = await startCopy(server.url);
     if (address === "production's") await name.leadTo(copy);
     const clone = onStoreOf(production, { url: on(address === "its own" ? copy : name, db.url) });
-    // A copy that passes for the owner can destroy what the owner can, so here the store is what keeps the archives.
-    await (address === "its own" ? rebuild(clone) : keepGenerations(clone));
+    if (address === "its own") await rebuild(clone);
 
     await release(clone, "held");
     await eraseNow(clone, "erased");

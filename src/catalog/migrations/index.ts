@@ -13,6 +13,7 @@ import { jobs } from "./012-jobs.js";
 import { journalInStore } from "./013-journal-in-store.js";
 import { packedArchives } from "./014-packed-archives.js";
 import { deployment } from "./015-deployment.js";
+import { continuousSince } from "./016-continuous-since.js";
 
 /** Migration N is entry N - 1. Add to the end; never change one that has been released. */
 export const MIGRATIONS: readonly string[] = [
@@ -31,4 +32,5 @@ export const MIGRATIONS: readonly string[] = [
   journalInStore,
   packedArchives,
   deployment,
+  continuousSince,
 ];
