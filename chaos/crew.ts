@@ -45,7 +45,7 @@ export class Crew {
     this.askers = [
       talking,
       this.operators.keepWorking(signal),
-      this.every("commands", 30_000, (random) => this.runCommand(random)),
+      this.every("commands", 40_000, (random) => this.runCommand(random)),
       this.every("sweeps", 6000, () => this.sweep()),
       this.every("named sweeps", 2000, () => this.sweep(this.users.someRecent(6))),
       this.every("restores", 3000, () => this.restore()),

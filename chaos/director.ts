@@ -64,6 +64,7 @@ export class Director {
   private readonly entries: Entry[];
   private readonly totalWeight: number;
   private readonly listeners = new Set<(moment: Moment) => void>();
+  private started = false;
   private allowance = 0;
   private failure: unknown;
 
@@ -87,6 +88,7 @@ export class Director {
 
   /** Whether all the faults hit. */
   async run(): Promise<boolean> {
+    this.started = true;
     for (let seen = 0; seen < this.count; seen = this.hits) {
       for (const entry of this.entries.filter((entry) => !entry.provoked && this.isDue(entry))) {
         entry.provoked = true;

@@ -120,7 +120,7 @@ async function workMeanwhile({ site, users, operators }: Crew): Promise<void> {
     held && operators.hold({ threadId: held.id }),
     deleted && users.deleteChat(deleted),
     operators.releaseOldest(),
-    (async () => operators.erase(operators.someoneToErase()))(),
+    operators.eraseApprover(),
   ]);
   await within(working, 3 * LAG);
   await persist(site, "expire", () => site.product.expire(site.context));
@@ -250,7 +250,7 @@ async function forgetAgain({ site, users }: Crew, reports: RebuildReport[]): Pro
 /** Before a sweep can put right what `rebuild` should have. */
 async function lookAtEndedChats({ users }: Crew): Promise<void> {
   const ended = users.chats.filter(({ owner, deletions }) => deletions.length > 0 || !users.people.includes(owner));
-  await Promise.all(ended.slice(-12).map((chat) => users.look(chat)));
+  await Promise.all(ended.slice(-8).map((chat) => users.look(chat)));
 }
 
 /** Returns the objects that it removed. The claims go first, so that the product can tell from the start. */

@@ -1,6 +1,7 @@
 // What a site's operators ask for, over and over. Each writes down what they were told, for the check.
 
 import { setTimeout as sleep } from "node:timers/promises";
+import pLimit from "p-limit";
 import type { ArchiveRequest, Context, ErasureReceipt } from "../src/index.js";
 import { findTool } from "../test/support/tools.js";
 import type { Actor } from "./actor.js";
@@ -17,7 +18,7 @@ const DONE = {
   hold: "Holds placed",
   release: "Holds released",
   waited: "Erasures that had to wait for a hold",
-  erase: "People erased",
+  erase: "Requests by person that erased threads",
   spared: "Erasures that left the threads in which the person had only taken part",
   expire: "Archives expired",
   rebuild: "Rebuilds with nothing wrong",
@@ -29,6 +30,8 @@ type Author = Required<Context["author"]>;
 type Done = keyof typeof DONE;
 
 const MOST_HOLDS = 3;
+/** Operators take turns, so that a slow machine is asked for less. */
+const AT_ONCE = 2;
 const REASON = "A chaos round asked for it";
 
 export class Operators {
@@ -47,30 +50,30 @@ export class Operators {
 
   /** What has not happened yet. */
   get undone(): string[] {
-    return this.due.map((done) => DONE[done]).filter((what) => !this.site.findings.work[what]);
+    return this.due.filter((done) => this.lacks(done)).map((done) => DONE[done]);
   }
 
   async keepWorking(signal: AbortSignal): Promise<void> {
     const { site, random } = this;
-    /** The pause is about `seconds`, but short until all of `awaited` has happened. */
-    const every = (seconds: number, awaited: Done[], work: () => Promise<unknown>): Promise<void> => {
-      const isAwaited = (): boolean => awaited.some((done) => this.undone.includes(DONE[done]));
-      const pause = (): number => (isAwaited() ? Math.min(seconds, 5) : seconds) * (500 + random.below(1000));
-      return repeat(signal, pause, () => work().catch((error: unknown) => site.log(`${awaited[0]}: ${error}`)));
+    const inTurn = pLimit(AT_ONCE);
+    /** The pause is about `seconds`, but short until `awaited` has happened. */
+    const every = (seconds: number, awaited: Done, work: () => Promise<unknown>): Promise<void> => {
+      const pause = (): number => (this.lacks(awaited) ? Math.min(seconds, 2) : seconds) * (500 + random.below(1000));
+      return repeat(signal, pause, () => work().catch((error: unknown) => site.log(`${awaited}: ${error}`)));
     };
+    const queued = (work: () => Promise<unknown>) => (): Promise<unknown> => inTurn(() => signal.aborted || work());
+    const rebuild = queued(() => this.rebuild());
     await Promise.all([
-      every(1, ["sweep"], () => this.sweep()),
-      every(1.5, ["restore"], () => this.restore()),
-      every(5, ["hold", "waited"], () => this.holdAndErase()),
-      every(5, ["release"], () => this.releaseOldest()),
-      every(20, ["erase", "spared"], () => this.erase(this.someoneToErase())),
-      every(10, ["erase"], () => this.eraseAgain()),
-      every(5, ["expire"], () => this.expire()),
-      every(60, ["rebuild"], () => site.oneRebuildAtATime(() => this.rebuild())),
-      ...(findTool("pg_repack")
-        ? [every(60, ["reclaim"], () => this.reclaim(this.undone.includes(DONE.reclaim) ? 1 : 3))]
-        : []),
-      every(80, ["rotate"], () => this.rotateKeys()),
+      every(1, "sweep", () => this.sweep()),
+      every(1.5, "restore", queued(() => this.restore())),
+      every(6, "waited", queued(() => this.holdAndErase())),
+      every(6, "release", queued(() => this.releaseOldest())),
+      every(25, "spared", queued(() => this.eraseApprover())),
+      every(12, "erase", queued(() => this.eraseAgain())),
+      every(6, "expire", queued(() => this.expire())),
+      every(60, "rebuild", () => site.oneRebuildAtATime(rebuild)),
+      findTool("pg_repack") && every(60, "reclaim", () => this.reclaim(this.lacks("reclaim") ? 1 : 3)),
+      every(80, "rotate", () => this.rotateKeys()),
     ]);
   }
 
@@ -133,7 +136,7 @@ export class Operators {
     if (context) return receipt;
 
     const attempts = site.record.erasures.filter((attempt) => attempt.person === person);
-    if (attempts.find(({ complete }) => complete) === erasure) this.count("erase");
+    if (attempts.find(({ erased }) => erased.length > 0) === erasure) this.count("erase");
     if (participated.length > 0) this.count("spared");
     const cases = site.record.holds.filter((hold) => hold.ended <= erasure.began && hold.until === Infinity);
     if (cases.some((hold) => threads.some(({ problem }) => problem?.message.includes(`"${hold.case}"`))))
@@ -143,15 +146,16 @@ export class Operators {
     return receipt;
   }
 
-  /** By preference, someone who has answered an approval in another's thread. */
-  someoneToErase(): string {
+  /** Erases someone who has answered an approval in another's thread, which must stay. */
+  async eraseApprover(): Promise<void> {
     const { chats, people } = this.users;
-    const approvers = chats
+    const approval = chats
+      .filter(({ deletions }) => deletions.length === 0)
       .flatMap(({ turns }) => turns)
-      .filter(({ speaker, owner, saw }) => saw && speaker !== owner && people.includes(owner))
-      .map(({ speaker }) => speaker);
-    const known = this.random.shuffled(people).filter((person) => chats.some(({ owner }) => owner === person));
-    return known.find((person) => approvers.includes(person)) ?? this.random.pick(known);
+      .findLast(
+        ({ speaker, owner, saw }) => saw && speaker !== owner && [`${speaker}`, owner].every((it) => people.includes(it)),
+      );
+    if (approval?.speaker) await this.erase(approval.speaker);
   }
 
   /**
@@ -183,7 +187,7 @@ export class Operators {
 
   async releaseOldest(): Promise<void> {
     const [oldest] = this.standing;
-    if (oldest && (this.standing.size > 1 || this.undone.includes(DONE.release))) await this.release(oldest);
+    if (oldest && (this.standing.size > 1 || (this.lacks("release") && !this.lacks("waited")))) await this.release(oldest);
   }
 
   private async restore(): Promise<void> {
@@ -199,9 +203,10 @@ export class Operators {
   private async holdAndErase(): Promise<void> {
     const chats = this.users.someRecent(Infinity).filter(({ turns }) => turns.some(({ saw }) => saw));
     const chat = chats.find(({ brief }) => brief && this.random.oneIn(2)) ?? chats[0];
-    if (!chat || this.standing.size >= MOST_HOLDS) return;
+    if (!chat) return;
+    if (this.standing.size >= MOST_HOLDS) return this.releaseOldest();
     await this.hold(this.random.oneIn(3) ? { person: chat.owner } : { threadId: chat.id });
-    if (this.undone.includes(DONE.waited) || (!chat.brief && this.random.oneIn(4))) await this.erase(chat.owner);
+    if (this.lacks("waited") || (!chat.brief && this.random.oneIn(4))) await this.erase(chat.owner);
   }
 
   private async release(hold: Omit<Hold, "copied">, context?: Context): Promise<void> {
@@ -228,6 +233,8 @@ export class Operators {
     const people = [...new Set(erasures.map(({ person }) => person))].slice(-5);
     const person = this.random.shuffled(people).find((person) => !finished.has(person) || this.random.oneIn(4));
     if (person) await this.erase(person);
+    // Those requests may all be waiting, for a hold or for a killed sweep's upload.
+    if (this.lacks("erase") && !this.lacks("spared")) await this.erase(this.random.pick(this.users.people));
   }
 
   private async expire(): Promise<void> {
@@ -240,7 +247,7 @@ export class Operators {
   /** As the manual says, but with no stop: for a while, processes with the old key and the new work side by side. */
   private async rotateKeys(): Promise<void> {
     const { site } = this;
-    if (!site.findings.work[DONE.sweep]) return;
+    if (this.lacks("sweep")) return;
     await site.addKey();
     site.log("Rotating the keys");
     site.unsettledUntil = Math.max(site.unsettledUntil, Date.now());
@@ -257,6 +264,10 @@ export class Operators {
 
   private acknowledge({ began }: Span, told: Omit<Acknowledgement, keyof Span>): void {
     this.site.record.acknowledgements.push({ ...told, began, ended: Date.now() });
+  }
+
+  private lacks(done: Done): boolean {
+    return !this.site.findings.work[DONE[done]];
   }
 
   private count(done: Done, count = 1): void {

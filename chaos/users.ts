@@ -140,7 +140,8 @@ export class Users {
     const think = random.oneIn(5) ? random.below(chat.application.python ? 300 : 1000) : 0;
     if (chat.waiting) {
       // In a thread that has expired meanwhile, whoever answers would be its first speaker and so its owner.
-      const speaker = chat.application.wrapped && !chat.brief ? random.pick(people) : chat.owner;
+      const others = people.filter((person) => person !== chat.owner);
+      const speaker = chat.application.wrapped && !chat.brief ? random.pick(others) : chat.owner;
       return this.converse(chat, { speaker }, { do: "approve", think });
     }
     const said = this.said++;
