@@ -25,7 +25,7 @@ export const BREAKAGES = {
   wrapper: [["langgraph/checked-calls.js", /if \((answer\.)?next === "archived" \|\| /g, "if ($1next === null || "]],
   "remove-auto": [["policy/decide.js", 'remove === "whole" || forgotten', "true"]],
   owner: [["policy/labels.js", "return owner === value && others.length === 0 &&", "return"]],
-  journal: [["compliance/hold.js", "await appendJournal(tx, { ...author, case: request.case }, some);", ""]],
+  journal: [["compliance/hold.js", "await appendJournal(tx, { ...author, case: request.case }, some);", "{}"]],
   clone: [["core/ownership.js", "if (server.recognised)\n", "if (true)\n"]],
   behind: [["core/ownership.js", /if \((unknownClaims|catalogBehind|storeBehind)\)/g, "if (false)"]],
   "missing-archives": [["rebuild/adopt-archives.js", "yield* archivesMissingFromRange(", "void ("]],

@@ -15,6 +15,7 @@ export class Crew {
   private readonly services: Map<Actor, string[]>;
   private readonly command: Actor;
   private readonly asking = new AbortController();
+  private readonly sweeping = new AbortController();
   private working = true;
   private askers: Promise<unknown>[] = [];
   private running: Promise<unknown>[] = [];
@@ -52,11 +53,15 @@ export class Crew {
     ];
   }
 
-  /** Once the faults are over, every job that was asked for must come to an end. */
-  async stop(): Promise<void> {
+  /** Gives each operator `patience` for a first success. Then every job that was asked for must come to an end. */
+  async stop(patience = 0): Promise<void> {
+    const { problems } = this.site.findings;
+    this.sweeping.abort();
+    const undone = await this.operators.finish(patience);
+    if (patience > 0 && undone.length > 0) problems.push(`The round had none of: ${undone.join("; ")}`);
     this.asking.abort();
     const ended = Promise.all(this.askers).then(() => this.users.settled());
-    if (!(await within(ended, WIND_DOWN))) this.site.findings.problems.push("A job or a turn never came to an end");
+    if (!(await within(ended, WIND_DOWN))) problems.push("A job or a turn never came to an end");
     this.working = false;
     await Promise.all(this.actors.map((actor) => actor.kill()));
     await Promise.all(this.running);
@@ -80,7 +85,7 @@ export class Crew {
   private every(name: string, longestPause: number, work: (random: Random) => Promise<unknown>): Promise<void> {
     const random = this.random.fork(name);
     const attempt = (): Promise<unknown> => work(random).catch((error: unknown) => this.site.log(`${name}: ${error}`));
-    return repeat(this.asking.signal, () => random.below(longestPause), attempt);
+    return repeat(this.sweeping.signal, () => random.below(longestPause), attempt);
   }
 
   private runCommand(random: Random): Promise<void> {

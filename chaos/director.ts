@@ -126,6 +126,7 @@ export class Director {
   private mayStrike(entry: Entry, moment: Moment): boolean {
     const { fault } = entry;
     if (
+      !this.started ||
       this.failure ||
       fault.step !== moment.step ||
       fault.when !== moment.when ||

@@ -28,6 +28,11 @@ const ROUNDS_AT_ONCE = 2;
 /** A round needs room for the faults that it must have. */
 const FEWEST_FAULTS = 5;
 
+/** A short run has one round, since most of its time goes on starting the site and on the disasters. */
+function roundsFor(faults: number): number {
+  return faults < 100 ? 1 : Math.max(ROUNDS_AT_ONCE, Math.ceil(faults / FAULTS_PER_ROUND));
+}
+
 function say(text: string): void {
   console.error(`${process.uptime().toFixed(0).padStart(5)} s  ${text}`);
 }
@@ -51,7 +56,7 @@ async function runRound(order: RoundOrder, suffix: string): Promise<Round> {
 
 /** Whether the run passed. */
 async function runChaos(flags: Flags): Promise<boolean> {
-  const { faults, seed, rounds: count = Math.max(ROUNDS_AT_ONCE, Math.ceil(faults / FAULTS_PER_ROUND)) } = flags;
+  const { faults, seed, rounds: count = roundsFor(faults) } = flags;
   if (faults < FEWEST_FAULTS * count) throw new Error(`Each round needs at least ${FEWEST_FAULTS} faults`);
   await ensurePython();
   if (!findTool("pg_repack")) say("Leaving out `reclaim`, which needs pg_repack");
@@ -67,6 +72,7 @@ async function runChaos(flags: Flags): Promise<boolean> {
       seed: seed + at,
       store: (seed + at) % 2 === 1 ? "bucket" : "folder",
       faults: Math.floor((faults + at) / count),
+      broken: flags.break !== undefined,
       build: `${build}`,
       logFile: join(`${logs}`, `round-${seed + at}.log`),
     }),
@@ -75,7 +81,7 @@ async function runChaos(flags: Flags): Promise<boolean> {
   const command = `npm run chaos -- --faults ${faults}${flags.rounds ? ` --rounds ${count}` : ""} --seed ${seed}${suffix}`;
   const problems = problemsOfRun(rounds);
   console.log(summarise({ command, seconds: process.uptime(), rounds, problems }));
-  if (problems.length === 0 && !process.env.KEEP_LOGS) rmSync(`${logs}`, { recursive: true });
+  if (problems.length === 0) rmSync(`${logs}`, { recursive: true });
   return problems.length === 0;
 }
 
@@ -84,7 +90,7 @@ const program = new Command("npm run chaos --")
   .option("--faults <count>", "how many must hit", positiveInteger("--faults"), FAULTS_PER_ROUND)
   .option(
     "--rounds <count>",
-    `each has a site and a verdict of its own (default: one for ${FAULTS_PER_ROUND} faults, and two at least)`,
+    `each has a site and a verdict of its own (default: one for ${FAULTS_PER_ROUND} faults, and two from 100)`,
     positiveInteger("--rounds"),
   )
   .option(

@@ -9,7 +9,7 @@ import { type Acknowledgement, begin, type Hold, type Span } from "./check/recor
 import type { Random } from "./random.js";
 import type { Site } from "./site.js";
 import type { Chat, Users } from "./users.js";
-import { repeat } from "./waiting.js";
+import { eventually, repeat } from "./waiting.js";
 
 /** A round goes on until each of these has happened. */
 const DONE = {
@@ -39,6 +39,7 @@ export class Operators {
   /** Every hold that was asked for and is not known to be released. One that failed may be in force all the same. */
   private readonly standing = new Set<Omit<Hold, "copied">>();
   private orders = 0;
+  private finishing = false;
 
   constructor(
     private readonly site: Site,
@@ -48,9 +49,12 @@ export class Operators {
     private readonly restartEverything: () => Promise<void>,
   ) {}
 
-  /** What has not happened yet. */
-  get undone(): string[] {
-    return this.due.filter((done) => this.lacks(done)).map((done) => DONE[done]);
+  /** Goes on with only what has not happened yet. Returns what still has not when the time is up. */
+  async finish(milliseconds: number): Promise<string[]> {
+    this.finishing = true;
+    const undone = (): Done[] => this.due.filter((done) => this.lacks(done));
+    await eventually(() => undone().length === 0, milliseconds);
+    return undone().map((done) => DONE[done]);
   }
 
   async keepWorking(signal: AbortSignal): Promise<void> {
@@ -59,18 +63,46 @@ export class Operators {
     /** The pause is about `seconds`, but short until `awaited` has happened. */
     const every = (seconds: number, awaited: Done, work: () => Promise<unknown>): Promise<void> => {
       const pause = (): number => (this.lacks(awaited) ? Math.min(seconds, 2) : seconds) * (500 + random.below(1000));
-      return repeat(signal, pause, () => work().catch((error: unknown) => site.log(`${awaited}: ${error}`)));
+      return repeat(signal, pause, async () => {
+        // The others need something archived to work on.
+        if (this.finishing && awaited !== "sweep" && !this.lacks(awaited)) return;
+        await work().catch((error: unknown) => site.log(`${awaited}: ${error}`));
+      });
     };
     const queued = (work: () => Promise<unknown>) => (): Promise<unknown> => inTurn(() => signal.aborted || work());
     const rebuild = queued(() => this.rebuild());
     await Promise.all([
       every(1, "sweep", () => this.sweep()),
-      every(1.5, "restore", queued(() => this.restore())),
-      every(6, "waited", queued(() => this.holdAndErase())),
-      every(6, "release", queued(() => this.releaseOldest())),
-      every(25, "spared", queued(() => this.eraseApprover())),
-      every(12, "erase", queued(() => this.eraseAgain())),
-      every(6, "expire", queued(() => this.expire())),
+      every(
+        1.5,
+        "restore",
+        queued(() => this.restore()),
+      ),
+      every(
+        6,
+        "waited",
+        queued(() => this.holdAndErase()),
+      ),
+      every(
+        6,
+        "release",
+        queued(() => this.releaseOldest()),
+      ),
+      every(
+        25,
+        "spared",
+        queued(() => this.eraseApprover()),
+      ),
+      every(
+        12,
+        "erase",
+        queued(() => this.eraseAgain()),
+      ),
+      every(
+        6,
+        "expire",
+        queued(() => this.expire()),
+      ),
       every(60, "rebuild", () => site.oneRebuildAtATime(rebuild)),
       findTool("pg_repack") && every(60, "reclaim", () => this.reclaim(this.lacks("reclaim") ? 1 : 3)),
       every(80, "rotate", () => this.rotateKeys()),
@@ -153,7 +185,8 @@ export class Operators {
       .filter(({ deletions }) => deletions.length === 0)
       .flatMap(({ turns }) => turns)
       .findLast(
-        ({ speaker, owner, saw }) => saw && speaker !== owner && [`${speaker}`, owner].every((it) => people.includes(it)),
+        ({ speaker, owner, saw }) =>
+          saw && speaker !== owner && [`${speaker}`, owner].every((it) => people.includes(it)),
       );
     if (approval?.speaker) await this.erase(approval.speaker);
   }
@@ -187,7 +220,8 @@ export class Operators {
 
   async releaseOldest(): Promise<void> {
     const [oldest] = this.standing;
-    if (oldest && (this.standing.size > 1 || (this.lacks("release") && !this.lacks("waited")))) await this.release(oldest);
+    if (oldest && (this.standing.size > 1 || (this.lacks("release") && !this.lacks("waited"))))
+      await this.release(oldest);
   }
 
   private async restore(): Promise<void> {

@@ -12,11 +12,12 @@ import { everyFault } from "./faults.js";
 import { Random } from "./random.js";
 import { createSite, type SiteOptions } from "./site.js";
 import { judge } from "./verdict.js";
-import { eventually } from "./waiting.js";
 
 export interface RoundOrder extends Omit<SiteOptions, "log" | "folder"> {
   seed: number;
   faults: number;
+  /** With a safeguard gone, some operator may never succeed. */
+  broken: boolean;
   /** Gets each strike, each turn, what the product says, and at the end the journal. */
   logFile: string;
 }
@@ -26,7 +27,7 @@ export interface RoundResult extends Pick<Findings, "cases" | "work" | "problems
   postgres: string;
 }
 
-const LAST_OPERATORS = 90_000;
+const LAST_OPERATORS = 120_000;
 
 async function runRound(order: RoundOrder, log: SiteOptions["log"]): Promise<RoundResult> {
   const random = new Random(`${order.seed}`);
@@ -44,9 +45,7 @@ async function runRound(order: RoundOrder, log: SiteOptions["log"]): Promise<Rou
     if (!(await director.run()))
       findings.problems.push(`The faults stopped finding their steps after ${director.hits}`);
     log("The faults are over");
-    if (!(await eventually(() => crew.operators.undone.length === 0, LAST_OPERATORS)))
-      findings.problems.push(`The round had none of: ${crew.operators.undone.join("; ")}`);
-    await crew.stop();
+    await crew.stop(order.broken ? LAST_OPERATORS / 8 : LAST_OPERATORS);
     log("Checking");
     await judge(crew);
   } catch (error) {

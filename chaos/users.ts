@@ -90,7 +90,8 @@ export class Users {
         this.turnsDue = Math.max(this.turnsDue - 1, 0);
         if (this.recent.length < APPLICATIONS.length || random.oneIn(7)) return void this.takeTurn(this.start());
         if (random.oneIn(8)) return void this.look(random.pick(this.chats));
-        const chat = random.pick(this.recent);
+        const returning = this.archived.findLast((chat) => this.recent.includes(chat));
+        const chat = returning && random.oneIn(3) ? returning : random.pick(this.recent);
         void (random.oneIn(9) ? this.deleteChat(chat) : this.takeTurn(chat));
       },
     );
