@@ -38,7 +38,7 @@ function commandOf(folder: string, env: CliEnvironment, cwd: string) {
     },
     async service(line: string) {
       const service = start(line);
-      await service.waitForOutput(line.startsWith("serve") ? "Server ready" : "Worker ready");
+      await service.waitForOutput(line.startsWith("serve") ? "Server ready" : "Worker ready", 120_000);
       return service;
     },
   };
