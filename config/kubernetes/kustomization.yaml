@@ -4,7 +4,7 @@ kind: Kustomization
 resources: [worker.yaml, console.yaml]
 images:
   # No image is published: build the Dockerfile, push it, and name it here.
-  - { name: coldthread, newName: registry.example/coldthread, newTag: 0.1.0 }
+  - { name: coldthread, newName: registry.example/coldthread, newTag: 0.2.0 }
 configMapGenerator:
   # Its name carries a hash, so a change of settings restarts the pods.
   - { name: coldthread, files: [settings.yaml] }
