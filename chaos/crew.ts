@@ -47,8 +47,8 @@ export class Crew {
       talking,
       this.operators.keepWorking(signal),
       this.every("commands", 40_000, (random) => this.runCommand(random)),
-      this.every("sweeps", 6000, () => this.sweep()),
-      this.every("named sweeps", 2000, () => this.sweep(this.users.someRecent(6))),
+      this.every("sweeps", 12_000, () => this.sweep()),
+      this.every("named sweeps", 4000, () => this.sweep(this.users.someRecent(6))),
       this.every("restores", 3000, () => this.restore()),
     ];
   }
@@ -84,7 +84,10 @@ export class Crew {
 
   private every(name: string, longestPause: number, work: (random: Random) => Promise<unknown>): Promise<void> {
     const random = this.random.fork(name);
-    const attempt = (): Promise<unknown> => work(random).catch((error: unknown) => this.site.log(`${name}: ${error}`));
+    // These would only be refused during a disaster, and slow its end.
+    const attempt = async (): Promise<unknown> =>
+      this.site.unsettledUntil === Infinity ||
+      work(random).catch((error: unknown) => this.site.log(`${name}: ${error}`));
     return repeat(this.sweeping.signal, () => random.below(longestPause), attempt);
   }
 

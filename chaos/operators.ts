@@ -53,6 +53,7 @@ export class Operators {
   async finish(milliseconds: number): Promise<string[]> {
     this.finishing = true;
     const undone = (): Done[] => this.due.filter((done) => this.lacks(done));
+    this.site.log(`Still to come: ${undone()}`);
     await eventually(() => undone().length === 0, milliseconds);
     return undone().map((done) => DONE[done]);
   }
@@ -64,15 +65,14 @@ export class Operators {
     const every = (seconds: number, awaited: Done, work: () => Promise<unknown>): Promise<void> => {
       const pause = (): number => (this.lacks(awaited) ? Math.min(seconds, 2) : seconds) * (500 + random.below(1000));
       return repeat(signal, pause, async () => {
-        // The others need something archived to work on.
-        if (this.finishing && awaited !== "sweep" && !this.lacks(awaited)) return;
+        if (this.finishing && !this.lacks(awaited) && !(awaited === "sweep" && this.lacks("restore"))) return;
         await work().catch((error: unknown) => site.log(`${awaited}: ${error}`));
       });
     };
     const queued = (work: () => Promise<unknown>) => (): Promise<unknown> => inTurn(() => signal.aborted || work());
     const rebuild = queued(() => this.rebuild());
     await Promise.all([
-      every(1, "sweep", () => this.sweep()),
+      every(1.5, "sweep", () => this.sweep()),
       every(
         1.5,
         "restore",
@@ -238,7 +238,7 @@ export class Operators {
     const chats = this.users.someRecent(Infinity).filter(({ turns }) => turns.some(({ saw }) => saw));
     const chat = chats.find(({ brief }) => brief && this.random.oneIn(2)) ?? chats[0];
     if (!chat) return;
-    if (this.standing.size >= MOST_HOLDS) return this.releaseOldest();
+    if (this.standing.size >= MOST_HOLDS && !this.lacks("waited")) return;
     await this.hold(this.random.oneIn(3) ? { person: chat.owner } : { threadId: chat.id });
     if (this.lacks("waited") || (!chat.brief && this.random.oneIn(4))) await this.erase(chat.owner);
   }
@@ -272,6 +272,8 @@ export class Operators {
   }
 
   private async expire(): Promise<void> {
+    // The other threads that may expire are mostly in use or held.
+    if (this.lacks("expire")) await this.sweep([await this.users.startBriefThread()]);
     const [span, author] = [begin(), this.author()];
     const { expired } = await this.process.ask("expire", author);
     this.acknowledge(span, { ...author, actions: ["expire"], count: expired });

@@ -180,23 +180,30 @@ export class Users {
     await eventually(() => this.takeTurn(this.start("large"), attachment), 60_000, 1000);
   }
 
+  /** Nobody comes back to it, so it expires. */
+  async startBriefThread(): Promise<Chat> {
+    const chat = this.start("brief");
+    await this.takeTurn(chat);
+    return chat;
+  }
+
   /** After a failover, what the application knew of its threads may be out of date. */
   forgetApprovals(): void {
     for (const chat of this.chats) chat.waiting = false;
   }
 
-  private start(size?: "large"): Chat {
+  private start(single?: "large" | "brief"): Chat {
     const number = this.chats.length;
-    const application = size ? WRAPPED : (APPLICATIONS[number % APPLICATIONS.length] ?? WRAPPED);
-    const [owner, brief] = [this.random.pick(this.people), !size && number % 4 === 1];
+    const application = single ? WRAPPED : (APPLICATIONS[number % APPLICATIONS.length] ?? WRAPPED);
+    const [owner, brief] = [this.random.pick(this.people), single ? single === "brief" : number % 4 === 1];
     // LangGraph JS stores no labels, so without a wrapper the id has to name the owner.
     const label = application.wrapped || application.python ? "" : `:${owner}`;
     const kind = `${application.python ? "py" : "js"}-${application.wrapped ? "wrapped" : application.leavesWhole ? "whole" : "plain"}`;
-    const id = `${size ?? (brief ? "brief" : "kept")}-${kind}-${number}-chat${label}`;
+    const id = `${single ?? (brief ? "brief" : "kept")}-${kind}-${number}-chat${label}`;
     const chat: Chat = { id, application, brief, owner, turns: [], deletions: [], waiting: false, busy: false };
     this.chats.push(chat);
     this.site.record.threads.set(id, chat);
-    if (!size) this.recent = [...this.recent, chat].slice(-RECENT);
+    if (!single) this.recent = [...this.recent, chat].slice(-RECENT);
     return chat;
   }
 

@@ -14,7 +14,7 @@ export interface Holdings {
   /** Everything in the store that is or may be an archive. Null if it does not unpack. */
   stored: Map<string, Archive | null>;
   /** What `coldthread list` gives. An object that it does not name saves no row. */
-  listed: { key: string; sha256: string }[];
+  listed: Pick<Archive, "key" | "sha256" | "generation">[];
 }
 
 interface Message {
@@ -25,9 +25,10 @@ interface Message {
 
 /** The listed archives that are in the store, whole. */
 export function soundArchives({ stored, listed }: Holdings): Archive[] {
-  return listed.flatMap(({ key, sha256 }) => {
+  return listed.flatMap(({ key, sha256, generation }) => {
     const archive = stored.get(key);
-    return archive?.sha256 === sha256 ? archive : [];
+    // `rebuild` gives the second of two archives with one number a new one.
+    return archive?.sha256 === sha256 ? { ...archive, generation } : [];
   });
 }
 
@@ -173,11 +174,11 @@ export function checkJournal(events: Events, findings: Findings): void {
     if (!found) missing.push(what);
   };
   for (const told of record.acknowledgements.filter(({ count }) => count > 0)) {
-    const lostJournals = record.failovers.filter((failover) => told.copiedLater && told.ended <= failover.ended);
-    const isIn = (entries: typeof journal): boolean =>
-      entries.filter((entry) => entry.case === told.case && told.actions.includes(entry.action)).length >= told.count;
-    const lostWithPrimary = lostJournals.some((failover) => overlap(failover, told) && isIn(failover.journal));
-    expect(isIn(journal) || lostWithPrimary, `${told.actions[0]} (${told.case})`);
+    const lost = record.failovers.filter((failover) => told.copiedLater && overlap(failover, told));
+    const found = [...journal, ...lost.flatMap((failover) => failover.journal)]
+      .filter((entry) => entry.case === told.case && told.actions.includes(entry.action))
+      .map(({ at, thread, details }) => `${at} ${thread} ${Object(details).key}`);
+    expect(new Set(found).size >= told.count, `${told.actions[0]} (${told.case})`);
   }
   const isStored = (thread: Thread, action: string, from: number, to: number): boolean =>
     events.timesOf(thread, [action], "stored").some(({ at }) => at >= from && at <= to);
