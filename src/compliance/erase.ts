@@ -279,9 +279,9 @@ async function* erasePlannedThreads(
   };
   const chosen = new Set(threads.map(threadNameKey));
   const eraseOrResume = (thread: ErasureRequestRecord["threads"][number]): Promise<Receipt[]> => {
-    const eraseById = (): Promise<Receipt[]> =>
-      eraseThread(context, { ...requestFields, schema: thread.schema, threadId: thread.threadId }, options);
-    if (chosen.has(threadNameKey(thread)) && !thread.copy) return eraseById();
+    const eraseById = (given: ErasureOptions): Promise<Receipt[]> =>
+      eraseThread(context, { ...requestFields, schema: thread.schema, threadId: thread.threadId }, given);
+    if (chosen.has(threadNameKey(thread)) && !thread.copy) return eraseById(options);
     return resumeThreadErasure(context, record, thread, options, eraseById);
   };
   const receipts = new Map<string, Receipt>();
@@ -302,7 +302,7 @@ async function resumeThreadErasure(
   record: ErasureRequestRecord,
   thread: ErasureRequestRecord["threads"][number],
   options: ErasureOptions,
-  eraseById: () => Promise<Receipt[]>,
+  eraseById: (options: ErasureOptions) => Promise<Receipt[]>,
 ): Promise<Receipt[]> {
   const { schema, threadId, copy } = thread;
   const [late] = await findLateWrittenThreads(context, [schema], [threadId]);
@@ -313,9 +313,8 @@ async function resumeThreadErasure(
     return [{ ...(await finishErasure(context, tombstone, options)), schema, threadId, copy }];
   const { threads: recorded } = await readCurrentReceipt(context, { ...record, threads: [thread] });
   if (recorded[0]?.outcome !== "failed" || (await hasAnythingToErase(context, [thread]))) return recorded;
-  // It has expired or been deleted since, so no label leads to it. The journal and the store may still have traces.
-  const done = { outcome: options.dryRun ? "would-erase" : "erased", problem: null } as const;
-  return (await eraseById()).map((receipt) => ({ ...receipt, ...(receipt.problem?.code === "not-found" && done) }));
+  // It has expired or been deleted since, so no label leads to it. Its receipt still needs a tombstone and an entry.
+  return eraseById({ ...options, evenIfGone: true });
 }
 
 /**
