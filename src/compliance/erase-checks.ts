@@ -28,6 +28,8 @@ export interface ErasureOptions {
   alreadyRecorded?: boolean;
   /** Erases the rows that a run wrote after the thread's erasure, and only if the thread has no others. */
   lateWrites?: boolean;
+  /** An interrupted request chose the thread, so its erasure is recorded even if nothing is left of it. */
+  evenIfGone?: boolean;
   /** The digests of the threads that this one is a restored copy of, the original first. */
   copyOf?: string[];
   /** The keys with an unfinished upload when the command began. Without it, each thread's erasure lists them. */

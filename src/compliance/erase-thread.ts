@@ -137,7 +137,7 @@ async function findThread(
   const exists =
     check.rows + check.tableRows > 0 ||
     (await catalogNamesThread(db, schema, threadId)) ||
-    (!tombstone && (await journalHasTraces(db, digest))) ||
+    (!tombstone && (options.evenIfGone || (await journalHasTraces(db, digest)))) ||
     (await newestUncataloguedGeneration(db, digest)) > (tombstone?.throughGeneration ?? 0);
   if (!exists && !tombstone) throw noSuchThread(schema, threadId);
   return { check, exists };

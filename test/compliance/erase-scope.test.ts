@@ -6,6 +6,7 @@ import {
   erasePending,
   erasureReceipt,
   expire,
+  listJournal,
   restore,
 } from "../../src/index.js";
 import { STATEMENT } from "../support/catalog.js";
@@ -278,6 +279,7 @@ test.each(["deleted by the application", "expired"])(
     expect([(await eraseAll(context, HER)).outcome, seen.fired]).toEqual(["failed", true]);
     await (fate === "expired" ? expire(context) : saver.deleteThread("hers"));
     expect(await eraseAll(context, HER)).toMatchObject({ outcome: "erased", threads: [{ threadId: "hers" }] });
+    expect(await collect(listJournal(context, { threadIds: ["hers"], actions: ["erase"] }))).toHaveLength(1);
     expect([await pending(context), await names(context)]).toEqual([[], ["his"]]);
   },
 );
