@@ -4,14 +4,8 @@ import { createHash } from "node:crypto";
 import { includesSorted } from "../base/collections.js";
 import type { Sql } from "../db/database.js";
 import { BATCH, ROUTINE_ACTIONS } from "./journal.js";
-import {
-  type ChainedEntry,
-  type EntryContent,
-  type EntryFilter,
-  type EntryRange,
-  JOURNAL_COPY_COLUMNS,
-  type JournalCopy,
-} from "./journal-chain.js";
+import type { ChainedEntry, EntryContent, EntryFilter, EntryRange } from "./journal-chain.js";
+import { JOURNAL_COPY_COLUMNS, type JournalCopy } from "./journal-copies.js";
 
 /** What tells, without reading a copy, whether it may have an entry that a filter wants. */
 export interface CopyIndex {

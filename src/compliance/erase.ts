@@ -8,7 +8,7 @@ import { RefusedError, toProblem, UnavailableError } from "../base/errors.js";
 import { hasErasureRequest, readTombstones } from "../catalog/erasures.js";
 import { deleteUnfinishedSearches } from "../catalog/jobs.js";
 import type { ThreadName } from "../catalog/journal.js";
-import { digestsWithErasedNotes } from "../catalog/journal-chain.js";
+import { digestsWithErasedNotes } from "../catalog/journal-copies.js";
 import { catalogNamesThread, readRestoredCopies } from "../catalog/threads.js";
 import { countThreadRowsIn } from "../checkpoints/application-tables.js";
 import { findLayout } from "../checkpoints/layout.js";

@@ -4,23 +4,25 @@ import { attempts } from "../base/retry.js";
 import { indexOfEntries, isRoutine, rangeAroundPeriod, readCopyIndex } from "../catalog/dropped-entries.js";
 import { entriesWithMissingNotes } from "../catalog/journal.js";
 import {
-  backlogAge,
   type ChainHead,
   EMPTY_CHAIN,
   type EntryFilter,
   type EntryRange,
   entryHashOf,
-  type JournalCopy,
-  type JournalCopyProgress,
-  lastJournalCopy,
   noteHashOf,
   readChainHead,
   readEntryRange,
-  readJournalCopyProgress,
   type SealedEntry,
-  storedJournalCopies,
   WHOLE_CHAIN,
 } from "../catalog/journal-chain.js";
+import {
+  backlogAge,
+  type JournalCopy,
+  type JournalCopyProgress,
+  lastJournalCopy,
+  readJournalCopyProgress,
+  storedJournalCopies,
+} from "../catalog/journal-copies.js";
 import type { Context } from "../core/context.js";
 import { requireCatalog } from "../core/init.js";
 import { COPY_DELAY, publishJournal } from "../core/journal.js";

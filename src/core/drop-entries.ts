@@ -3,7 +3,8 @@
 import { KeyError, toProblem } from "../base/errors.js";
 import { isRebuilding, readPause } from "../catalog/control.js";
 import { dropRoutineEntries, readCopyIndex, undroppedCopies } from "../catalog/dropped-entries.js";
-import { entryHashOf, type JournalCopy, readChainHead, readEntryRange } from "../catalog/journal-chain.js";
+import { entryHashOf, readChainHead, readEntryRange } from "../catalog/journal-chain.js";
+import type { JournalCopy } from "../catalog/journal-copies.js";
 import { takeJournalLock } from "../catalog/locks.js";
 import type { Context } from "./context.js";
 import { journalCopyKey, readJournalCopy } from "./journal-objects.js";

@@ -13,7 +13,7 @@ import {
   usesStore,
   writeStoreIdentity,
 } from "../catalog/control.js";
-import { resetJournalCopies } from "../catalog/journal-chain.js";
+import { resetJournalCopies } from "../catalog/journal-copies.js";
 import { addLabelKeys } from "../catalog/labels.js";
 import { takeSetupLock } from "../catalog/locks.js";
 import { CATALOG_VERSION, catalogVersion, grantToWriters, migrate } from "../catalog/migrate.js";

@@ -9,12 +9,10 @@ import {
   chainedEntryOf,
   entryHashOf,
   JOURNAL_PAGE,
-  type JournalCopy,
-  lastJournalCopy,
   lineOf,
   noteHashOf,
-  type UnsyncedNote,
 } from "../catalog/journal-chain.js";
+import { type JournalCopy, lastJournalCopy, type UnsyncedNote } from "../catalog/journal-copies.js";
 import { THREADS_PREFIX } from "../store/layout.js";
 import type { Lock, Store } from "../store/store.js";
 import type { Context } from "./context.js";

@@ -6,21 +6,18 @@ import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import { sleep, waitAfter } from "../base/retry.js";
 import { readCopyIndex } from "../catalog/dropped-entries.js";
 import { appendJournal } from "../catalog/journal.js";
+import { JOURNAL_PAGE, readChainHead, readEntryRange, sealPage } from "../catalog/journal-chain.js";
 import {
   backlogAge,
   hasNote,
   isNoteShared,
-  JOURNAL_PAGE,
   nextJournalCopy,
-  readChainHead,
-  readEntryRange,
   readUnsyncedNotes,
   recordRemovedNote,
   recordStoredJournalCopy,
   recordStoredNote,
-  sealPage,
   type UnsyncedNote,
-} from "../catalog/journal-chain.js";
+} from "../catalog/journal-copies.js";
 import { SECOND } from "../settings/units.js";
 import { readMarker } from "../store/layout.js";
 import type { Context, JournalCopying } from "./context.js";

@@ -17,7 +17,7 @@ import {
   recordStoredClaim,
   type ServerRecognition,
 } from "../catalog/control.js";
-import { knowsJournalCopy, lastJournalCopy } from "../catalog/journal-chain.js";
+import { knowsJournalCopy, lastJournalCopy } from "../catalog/journal-copies.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import { asBuffer } from "../db/copy.js";
 import type { Sql } from "../db/database.js";

@@ -7,11 +7,11 @@ import {
   type EntryFilter,
   type EntryRange,
   findEntryPage,
-  type JournalCopy,
   readChainHead,
   type SealedEntry,
   WHOLE_CHAIN,
 } from "../catalog/journal-chain.js";
+import type { JournalCopy } from "../catalog/journal-copies.js";
 import { readMarker } from "../store/layout.js";
 import type { Context } from "./context.js";
 import { journalCopyKey, readJournalCopies } from "./journal-objects.js";

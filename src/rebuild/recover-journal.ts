@@ -30,18 +30,16 @@ import {
   entryHashOf,
   findEntryPage,
   JOURNAL_PAGE,
-  type JournalCopy,
-  knowsJournalCopy,
   ROW_IN_RANGE,
   type RowContent,
   readChainHead,
   readEntryRange,
-  recordStoredJournalCopy,
   type SealedEntry,
   sealPage,
   WHOLE_CHAIN,
   writeChainPositions,
 } from "../catalog/journal-chain.js";
+import { type JournalCopy, knowsJournalCopy, recordStoredJournalCopy } from "../catalog/journal-copies.js";
 import { takeJournalLock } from "../catalog/locks.js";
 import type { Context } from "../core/context.js";
 import { ENTRIES_KEPT } from "../core/drop-entries.js";

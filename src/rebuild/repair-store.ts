@@ -4,7 +4,7 @@ import { type ArchiveRecord, readArchives, unknownKeys } from "../catalog/archiv
 import { readErasureRequests, receiptPages, tombstonePages } from "../catalog/erasures.js";
 import { holdPages } from "../catalog/holds.js";
 import { markForLaterCleanup } from "../catalog/intents.js";
-import { markNoteUnsynced, notePages } from "../catalog/journal-chain.js";
+import { markNoteUnsynced, notePages } from "../catalog/journal-copies.js";
 import { archivePages } from "../catalog/listing.js";
 import { lockThread } from "../catalog/locks.js";
 import { readThread } from "../catalog/threads.js";
