@@ -28,6 +28,7 @@ import { mustFire } from "../support/must-fire.js";
 import { archiveKeys } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import { abandonUpload, cloneOf, onStoreOf } from "../support/recovery.js";
+import { keepGenerations } from "../support/returning.js";
 
 const AT_ONCE = { retention: { keep: "0s", grace: "0s", thenDelete: true } };
 
@@ -79,6 +80,7 @@ test("running it again comes back to a restored copy that was left", async () =>
 test("it takes the objects that an expiry could not remove", async () => {
   const { db, agent } = await databaseWith("a");
   const context = testContext(db, AT_ONCE);
+  await keepGenerations(context);
   await archiveOnly(context, "a");
   await restore(context, { all: true });
   await agent.say("a", "again");

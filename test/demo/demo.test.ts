@@ -16,7 +16,9 @@ it("archives, restores, resumes and replays, ignores the user's settings, and cl
   expect(stdout).toContain("2 threads stayed");
   expect(stdout).toContain("Rows left: 0.");
   expect(stdout).toContain("carries on: refund → model.");
-  expect(stdout).toMatch(/From archive generation 2.*Answer +│ approved.*Assistant +│ Your \$162 is on its way back/s);
+  expect(stdout).toMatch(
+    /Read from +│ archive generation 2\n.*Answer +│ approved.*Assistant +│ Your \$162 is on its way back/s,
+  );
   expect(readdirSync(TMPDIR)).toEqual([]);
 }, 120_000);
 
