@@ -5,17 +5,21 @@ import { quoted } from "../base/text.js";
 import { readCurrentArchives } from "../catalog/archives.js";
 import { isRebuilding } from "../catalog/control.js";
 import type { ThreadName } from "../catalog/journal.js";
-import { type Layout, readLayout } from "../checkpoints/layout.js";
+import { knownSchemas } from "../catalog/threads.js";
+import { findLayout, type Layout, readLayout } from "../checkpoints/layout.js";
 import { readThreadStates } from "../checkpoints/state.js";
 import { forgetWithoutErasing } from "../compliance/forget.js";
+import { resolveSchemas, threadIdPages } from "../core/find-threads.js";
 import { publishJournal } from "../core/journal.js";
 import type { Database, Sql } from "../db/database.js";
 import { isOwnEntry } from "./catalog-queries.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
 /** It archives the rows as any `forget` does, so it follows the step that puts the catalog into service. */
-export async function forgetAgain({ context, report, watch, forgottenWithRows, mayWrite }: Rebuild): Promise<void> {
+export async function forgetAgain(rebuild: Rebuild): Promise<void> {
+  const { context, report, watch, mayWrite } = rebuild;
   const { db } = context;
+  const forgottenWithRows = [...rebuild.forgottenWithRows, ...(await findForgottenAndExpired(rebuild))];
   const mayArchive = mayWrite && !(await isRebuilding(db));
   for (const { schema, threadId } of forgottenWithRows) {
     if (watch.signal?.aborted) return;
@@ -37,14 +41,47 @@ export async function forgetAgain({ context, report, watch, forgottenWithRows, m
   if (mayArchive && forgottenWithRows.length > 0) await publishJournal(context);
 }
 
+/**
+ * Deleted chats whose archives have expired since the backup, and their marks with them, so that only the journal knows
+ * of them. Rows that are newer than the deletion are a new chat.
+ */
+async function findForgottenAndExpired({ context, watch }: Rebuild): Promise<ThreadName[]> {
+  const { db } = context;
+  const found: ThreadName[] = [];
+  for (const schema of new Set([...(await resolveSchemas(context)), ...(await knownSchemas(db))])) {
+    const layout = await findLayout(db, schema);
+    if (!layout) continue;
+    for await (const { ids } of threadIdPages(db, { layouts: [layout] })) {
+      if (watch.signal?.aborted) return found;
+      const deleted = await db.query<{ threadId: string; at: Date }>(
+        `select wanted as "threadId", last.at from unnest($2::text[]) wanted, lateral (
+            select action, at from coldthread.journal e
+            where thread_digest = coldthread.thread_digest($1, wanted) and ${isOwnEntry("e")}
+              and (action = 'erase' or action = 'forget' and not details ? 'noticed'
+                or action = 'restore' and details->'elsewhere' = 'false')
+            order by at desc limit 1) last
+          where last.action = 'forget'
+            and not exists (select from coldthread.threads where schema_name = $1 and thread_id = wanted
+              and (generation is not null or restored_at > last.at))`,
+        [schema, ids],
+      );
+      for (const { threadId, at } of deleted) {
+        const [rows] = await db.transaction((tx) => readThreadStates(tx, layout, [threadId]), { snapshot: true });
+        if (rows?.lastActivity && rows.lastActivity <= at) found.push({ schema, threadId });
+      }
+    }
+  }
+  return found;
+}
+
 /** A shallow saver's new chat differs from a backup's old one only by its time. */
 function mayHaveLaterTurns(db: Database, layout: Layout, threadId: string): Promise<boolean> {
   return db.transaction(
     async (tx) => {
       const [rows] = await readThreadStates(tx, layout, [threadId]);
       const archive = (await readCurrentArchives(tx, layout.schema, [threadId])).get(threadId);
-      if (!rows || rows.headCheckpointId === archive?.headCheckpointId) return false;
-      return !rows.lastActivity || !archive?.lastActivity || rows.lastActivity > archive.lastActivity;
+      if (!rows || !archive || rows.headCheckpointId === archive.headCheckpointId) return false;
+      return !rows.lastActivity || !archive.lastActivity || rows.lastActivity > archive.lastActivity;
     },
     { snapshot: true },
   );

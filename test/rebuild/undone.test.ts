@@ -6,6 +6,7 @@ import {
   archive,
   type Context,
   eraseAll,
+  expire,
   forget,
   listTokens,
   NotReadyError,
@@ -152,6 +153,29 @@ describe("an erased id that is in use again", () => {
     await restore(context, { threadIds: ["reused"] });
     expect(await dumpRows(backup)).toEqual(rows);
   });
+});
+
+test("so does one whose archive has expired since, but not a later chat under such an id, nor one that was asked back", async () => {
+  const { db, agent } = await databaseWith("deleted", "trimmed", "reused", "asked back");
+  const original = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+  await forget(original, "reused");
+  await expire(original);
+  await agent.say("reused", "a new chat");
+  await trim(original, "trimmed");
+  const { backup, context } = await backupBefore(db, original, async () => {
+    for (const id of ["deleted", "trimmed", "asked back"]) await forget(original, id);
+    await restore(original, { threadIds: ["asked back"], evenIfForgotten: true });
+    await archive(original, { ...EVERYTHING, threadIds: ["asked back"] });
+    await expire(original);
+    expect(await archiveKeys(original)).toEqual([]);
+  });
+
+  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+  expect(await column(backup, "select distinct thread_id from checkpoints order by 1")).toEqual([
+    "asked back",
+    "reused",
+  ]);
+  expect(await show(context, "deleted")).toMatchObject({ status: "forgotten" });
 });
 
 describe("an erasure that the backup has missed", () => {
