@@ -7,7 +7,7 @@ import { type Database, likePrefix, type Sql, storableIds } from "../db/database
 import type { ThreadState } from "../settings/settings.js";
 import type { Where } from "../settings/where.js";
 import { ARCHIVE_FIELDS, type ArchiveRecord } from "./archives.js";
-import { BIN_LENGTHS, BINS_PER_LEVEL } from "./migrations/014-packed-archives.js";
+import { BIN_LENGTHS, BINS_PER_LEVEL, LACKS_AN_OWNER } from "./migrations/014-packed-archives.js";
 import type { ThreadStatus } from "./threads.js";
 
 export interface ArchiveFilter {
@@ -190,6 +190,11 @@ export async function countUnlabelled(db: Database, { where = {}, ...filter }: A
     };
   });
   if (pairs.length === 0) return 0;
+  // This adds no condition. It gives the planner two indexes, in place of a scan of every archive.
+  const unread = (await readKeySets(db)).filter(({ sample }) =>
+    Object.keys(where).some((key) => !Object.hasOwn(sample, key)),
+  );
+  terms.push(`(a.${LACKS_AN_OWNER} or a.label_keys = any(${bind(unread.map(({ id }) => id))}))`);
   terms.push(`(${pairs.map(({ suspect }) => suspect).join(" or ")})`);
   terms.push(
     ...pairs.map(({ has, open }) => `(${open} or ${has})`),

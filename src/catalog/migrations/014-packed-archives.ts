@@ -29,6 +29,9 @@ const BIN_CASES = BIN_LENGTHS.map((length, level) => {
 const KEY_START = `left(encode(thread_digest, 'hex'), 7) collate "C"`;
 const OWNER_KEYS = "hashtextextended(jsonb_path_query_array(owners, '$.keyvalue().key')::text, 0)";
 
+/** SQL: whether some key that the archive was read for has no owner. */
+export const LACKS_AN_OWNER = "owners @? '$.* ? (@ == null)'";
+
 /** The labels of a thread that has had no values but its owners. */
 const labelsOfOwners = (owners: string): string => `(select coalesce(jsonb_object_agg(label.key,
     case label.value when 'null' then '[]' else jsonb_build_array(label.value) end), '{}') from jsonb_each(${owners}) label)`;
@@ -161,6 +164,7 @@ create index packed_archives_labels on coldthread.packed_archives using gin ((co
 create index packed_archives_activity on coldthread.packed_archives ((${ACTIVITY_BIN}));
 create index packed_archives_retention on coldthread.packed_archives ((${dayOf("retain_until")}));
 create index packed_archives_label_keys on coldthread.packed_archives (${OWNER_KEYS});
+create index packed_archives_unowned on coldthread.packed_archives (schema_name) where ${LACKS_AN_OWNER};
 create index packed_archives_state on coldthread.packed_archives (state) where state <> 'finished';
 create index packed_archives_later on coldthread.packed_archives (archived_at) where generation > 1;
 create index packed_archives_encrypted on coldthread.packed_archives (archived_at) where encrypted;
