@@ -267,6 +267,8 @@ export class Operators {
     const people = [...new Set(erasures.map(({ person }) => person))].slice(-5);
     const person = this.random.shuffled(people).find((person) => !finished.has(person) || this.random.oneIn(4));
     if (person) await this.erase(person);
+    // A promoted replica can have the copy of a `reclaim` that went on without it, and that keeps every erasure pending.
+    if (this.finishing && findTool("pg_repack")) await this.reclaim(0);
     // Those requests may all be waiting, for a hold or for a killed sweep's upload.
     if (this.lacks("erase") && !this.lacks("spared")) await this.erase(this.random.pick(this.users.people));
   }

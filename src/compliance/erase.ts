@@ -17,6 +17,7 @@ import type { Context } from "../core/context.js";
 import { describeThreads } from "../core/describe-threads.js";
 import { listThreadUploads } from "../core/destroy-archives.js";
 import { idsBySchema, openSource, threadNameKey } from "../core/find-threads.js";
+import { removeAbandonedUploads } from "../core/finish-uploads.js";
 import { claimStore, requireCatalog } from "../core/init.js";
 import { publishJournal, requireReason } from "../core/journal.js";
 import { requireStoreIdentity } from "../core/ownership.js";
@@ -123,6 +124,9 @@ export async function* erase(
   const receipts = yield* erasePlannedThreads(context, request, plan, options, signal);
   if (signal?.aborted)
     return dryRun ? buildRequestReceipt(record, receipts, true) : readCurrentReceipt(context, record);
+
+  // An archive that has expired has no labels any more, so one that still waits for its clean-up may be the person's.
+  if (!dryRun && selection.where) await removeAbandonedUploads(context);
 
   // 4. Erase the person's items in the long-term store, and store the whole request's receipt.
   return finishRequest(context, record, receipts, { plan: longTermPlan, dryRun, isRetry });

@@ -20,6 +20,7 @@ import { takeGlobalLock, takeSetupLock } from "../catalog/locks.js";
 import { catalogVersion, migrate } from "../catalog/migrate.js";
 import { publishHolds } from "../compliance/held-threads.js";
 import type { Context } from "../core/context.js";
+import { removeAbandonedUploads } from "../core/finish-uploads.js";
 import { requireWritable } from "../core/init.js";
 import { copyJournal } from "../core/journal.js";
 import { keysOfFilters } from "../core/labels.js";
@@ -80,11 +81,12 @@ const STEPS: ((rebuild: Rebuild) => Promise<void>)[] = [
   reportFork,
   finish,
   forgetAgain,
+  destroyExpired,
 ];
 
 /**
  * Makes this database the store's owner, and gives each of the two what only the other has. It destroys nothing but
- * what this database, or the one whose place it has taken, had already erased.
+ * what this database, or the one whose place it has taken, had already erased or given up.
  */
 export async function rebuild(
   context: Context,
@@ -215,6 +217,12 @@ async function checkKey(rebuild: Rebuild): Promise<void> {
     report.failed++;
     addProblem(report, toProblem(error));
   }
+}
+
+/** An older store has expired archives again, and their people may have been told since that nothing of theirs is left. */
+async function destroyExpired({ context, report, mayWrite }: Rebuild): Promise<void> {
+  if (!mayWrite || (await isRebuilding(context.db))) return;
+  await removeAbandonedUploads(context).catch((error: unknown) => addProblem(report, toProblem(error)));
 }
 
 /** The labels that `reindex` read from archives were only in the catalog, so they are read again. */

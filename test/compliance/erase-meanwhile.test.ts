@@ -92,6 +92,17 @@ test("it takes the objects that an expiry could not remove", async () => {
   expect(await archiveKeys(context)).toEqual([]);
 });
 
+test("so does an erasure by person, though the expired archive no longer says whose it is", async () => {
+  const { db } = await databaseWith("alice:1", "bob:1");
+  const context = testContext(db, { ...AT_ONCE, labels: { idPattern: "{user_id}:*" } });
+  await archiveOnly(context, "alice:1");
+  const mend = await failToDestroy(context);
+  expect(await expire(context)).toMatchObject({ expired: 0, due: 1 });
+  mend();
+  await eraseNow(context, { where: { user_id: "alice" } });
+  expect(await archiveKeys(context)).toEqual([]);
+});
+
 test("it takes an abandoned upload of a thread that the application has deleted since", async () => {
   const { db, saver } = await databaseWith("a");
   const context = testContext(db);

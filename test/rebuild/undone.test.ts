@@ -1,4 +1,5 @@
 // What a backup undoes, or a delete marker hides, and a rebuild must not leave so.
+import { cpSync } from "node:fs";
 import { DeleteObjectCommand } from "@aws-sdk/client-s3";
 import { describe, expect, test } from "vitest";
 import {
@@ -26,10 +27,10 @@ import { hold, release } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
 import { ARCHIVE_KEY, failStore } from "../support/interference.js";
-import { archiveKeys } from "../support/objects.js";
+import { archiveKeys, pathOf } from "../support/objects.js";
 import { ALICE, BOB, remember, site, sweep, trim } from "../support/people.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
-import { cloneOf, onStoreOf } from "../support/recovery.js";
+import { cloneOf, copyOfStore, onStoreOf } from "../support/recovery.js";
 import { hasServer } from "../support/stores.js";
 
 const ERASE = { reason: "asked", overrideRetention: true };
@@ -176,6 +177,18 @@ test("so does one whose archive has expired since, but not a later chat under su
     "reused",
   ]);
   expect(await show(context, "deleted")).toMatchObject({ status: "forgotten" });
+});
+
+test("an expired archive that an older store has again is destroyed again", async () => {
+  const { db } = await databaseWith("a");
+  const context = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+  await archive(context, EVERYTHING);
+  const older = copyOfStore(context);
+  expect(await expire(context)).toMatchObject({ expired: 1 });
+  cpSync(new URL(older), pathOf(context, ""), { recursive: true });
+
+  expect(await rebuild(context)).toMatchObject({ problems: [] });
+  expect(await archiveKeys(context)).toEqual([]);
 });
 
 describe("an erasure that the backup has missed", () => {
