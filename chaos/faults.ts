@@ -273,13 +273,14 @@ function disaster(kind: string, strike: Effect["strike"]): Fault[] {
   });
 }
 
-const disasters = [
+const clones = disaster("A clone that tries to act", cloneActs);
+const rollbacks = [
   ...disaster("A lagging replica promoted", failOver),
-  ...disaster("A clone that tries to act", cloneActs),
   ...disaster("The store put back from a backup", putStoreBack),
 ];
 
-export function everyFault(site: Site): Fault[] {
+export function everyFault(site: Site, withRollbacks: boolean): Fault[] {
+  const disasters = withRollbacks ? [...clones, ...rollbacks] : clones;
   const ofStore = site.store === "bucket" ? stores : fullDisk(site);
   return [...kills(site), ...freezes, ...connections, ...restarts(site), ...ofStore, ...deletions, ...disasters];
 }

@@ -1,7 +1,6 @@
 // Ends a round: has the product finish its work with no faults, and runs the check before, between and after.
 
 import { join } from "node:path";
-import pLimit from "p-limit";
 import type { Context } from "../src/index.js";
 import { findTool } from "../test/support/tools.js";
 import { Events } from "./check/events.js";
@@ -127,12 +126,13 @@ async function finishErasures({ site, operators }: Crew, context: Context, event
     !erasures.some((erasure) => erasure.person === person && erasure.complete) ||
     turns.some(({ owner, ended }) => owner === person && ended >= events.askedToErase(person));
   const people = [...new Set(erasures.map(({ person }) => person))].filter(isUnfinished);
-  await pLimit(3).map(people, async (person) => {
+  // One at a time: two people's requests can share a reused id, and each would find the other's work half done.
+  for (const person of people) {
     const { threads } = await operators.erase(person, context);
     const unfinished = threads.filter(({ outcome }) => outcome !== "erased" && outcome !== "pending");
     const examples = unfinished.map(({ threadId, problem }) => `${threadId} (${problem?.message})`);
     site.findings.violated("erased", `threads of ${person} could not be erased in the end`, examples);
-  });
+  }
 }
 
 /** The product finds its journal sound, opens archives under every key, and calls damaged just those that were lost. */
