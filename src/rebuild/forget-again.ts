@@ -5,7 +5,7 @@ import { quoted } from "../base/text.js";
 import { readCurrentArchives } from "../catalog/archives.js";
 import { isRebuilding } from "../catalog/control.js";
 import type { ThreadName } from "../catalog/journal.js";
-import { knownSchemas } from "../catalog/threads.js";
+import { knownSchemas, readThread } from "../catalog/threads.js";
 import { findLayout, type Layout, readLayout } from "../checkpoints/layout.js";
 import { readThreadStates } from "../checkpoints/state.js";
 import { forgetWithoutErasing } from "../compliance/forget.js";
@@ -25,7 +25,9 @@ export async function forgetAgain(rebuild: Rebuild): Promise<void> {
     if (watch.signal?.aborted) return;
     const name = `${quoted(threadId)} in schema ${quoted(schema)}`;
     const layout = await readLayout(db, schema);
-    if (await mayHaveLaterTurns(db, layout, threadId)) {
+    const rows = await classifyRows(db, layout, threadId);
+    if (rows === "none deleted") continue;
+    if (rows === "newer") {
       const remedy = "Unless they are a new chat, run `coldthread forget` on it again.";
       addNotice(report, `Thread ${name} was forgotten, and has rows that may be newer. ${remedy}`);
       continue;
@@ -74,14 +76,21 @@ async function findForgottenAndExpired({ context, watch }: Rebuild): Promise<Thr
   return found;
 }
 
-/** A shallow saver's new chat differs from a backup's old one only by its time. */
-function mayHaveLaterTurns(db: Database, layout: Layout, threadId: string): Promise<boolean> {
+/**
+ * Sweeps go on beside a rebuild that has found nothing wrong, so the id's new chat may have been archived since the
+ * thread was listed. A shallow saver's new chat differs from a backup's old one only by its time.
+ */
+function classifyRows(db: Database, layout: Layout, threadId: string): Promise<"none deleted" | "deleted" | "newer"> {
   return db.transaction(
     async (tx) => {
       const [rows] = await readThreadStates(tx, layout, [threadId]);
       const archive = (await readCurrentArchives(tx, layout.schema, [threadId])).get(threadId);
-      if (!rows || !archive || rows.headCheckpointId === archive.headCheckpointId) return false;
-      return !rows.lastActivity || !archive.lastActivity || rows.lastActivity > archive.lastActivity;
+      if (!rows || (archive && (await readThread(tx, layout.schema, threadId)).status !== "forgotten"))
+        return "none deleted";
+      if (!archive || rows.headCheckpointId === archive.headCheckpointId) return "deleted";
+      return rows.lastActivity && archive.lastActivity && rows.lastActivity <= archive.lastActivity
+        ? "deleted"
+        : "newer";
     },
     { snapshot: true },
   );

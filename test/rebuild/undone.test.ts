@@ -26,7 +26,7 @@ import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
-import { ARCHIVE_KEY, failStore } from "../support/interference.js";
+import { ARCHIVE_KEY, beforeStatement, failStore } from "../support/interference.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { ALICE, BOB, remember, site, sweep, trim } from "../support/people.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
@@ -178,6 +178,24 @@ test("so does one whose archive has expired since, but not a later chat under su
   ]);
   expect(await show(context, "deleted")).toMatchObject({ status: "forgotten" });
 });
+
+test.for(["archive", "trim"] as const)(
+  "a new chat under a deleted id survives a sweep's %s in mid-rebuild",
+  async (mode) => {
+    const { db, agent } = await databaseWith("a");
+    const context = testContext(db);
+    await forget(context, "a");
+    await agent.say("a", "a new chat");
+    const sweeper = onStoreOf(context, db);
+    const seen = beforeStatement(/^select where coldthread.started_anew/, () =>
+      archive(sweeper, { ...EVERYTHING, mode }),
+    );
+
+    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+    expect(seen.fired).toBe(true);
+    expect(await show(context, "a")).toMatchObject({ generation: 2, status: mode === "trim" ? "trimmed" : "archived" });
+  },
+);
 
 test("an expired archive that an older store has again is destroyed again", async () => {
   const { db } = await databaseWith("a");
