@@ -18,7 +18,7 @@ import type { Lock, Store } from "../store/store.js";
 import type { Context } from "./context.js";
 import { getDecrypted, putEncrypted } from "./stored-records.js";
 
-const COPIES_PREFIX = "journal/chain/";
+export const COPIES_PREFIX = "journal/chain/";
 const COPY_NAME = /^(\d{12})-(\d{12})-([0-9a-f]{64})\.jsonl$/;
 const MAX_COPY_BYTES: number = 64 << 20;
 const COPIES_AT_ONCE = 16;

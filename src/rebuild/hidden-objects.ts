@@ -2,6 +2,7 @@
 // so a hidden object was deleted by someone else, and a rebuild that went by the listing would never learn of it.
 import { RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
+import { COPIES_PREFIX } from "../core/journal-objects.js";
 import { ERASURES_PREFIX, HOLDS_PREFIX, parseThreadKey } from "../store/layout.js";
 import type { Store } from "../store/store.js";
 
@@ -10,7 +11,7 @@ export async function refuseHiddenObjects(store: Store): Promise<void> {
   let first: string | undefined;
   let count = 0;
   for await (const key of store.listHidden?.("") ?? []) {
-    if (!parseThreadKey(key) && ![HOLDS_PREFIX, ERASURES_PREFIX, "journal/chain/"].some((at) => key.startsWith(at)))
+    if (!parseThreadKey(key) && ![HOLDS_PREFIX, ERASURES_PREFIX, COPIES_PREFIX].some((at) => key.startsWith(at)))
       continue;
     first ??= key;
     count++;
