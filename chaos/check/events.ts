@@ -10,6 +10,9 @@ export interface Destruction {
 }
 
 const DESTROYING = ["erase", "erase-rows", "expire"];
+/** The keys of the pending writes that LangGraph overwrites. */
+const QUESTION = /^write\/.*\/-3$/;
+const QUESTION_OR_ANSWER = /^write\/.*\/-[34]$/;
 
 /** What happened to each thread: the record, the ledger and the journal, joined by time. */
 export class Events {
@@ -20,6 +23,7 @@ export class Events {
   readonly lostWithPrimary = new Set<string>();
   private readonly lostTurns = new Set<Turn>();
   private readonly unreplicatedTurns = new Set<Turn>();
+  private readonly unreplicatedAnswers = new Set<Entry>();
   private readonly digests = new Map<string, string>();
   private readonly entries = new Map<string | null, JournalEntry[]>();
 
@@ -32,12 +36,15 @@ export class Events {
     const nameOf = ({ at, event, digest }: Entry): string => `${at} ${event} ${digest}`;
     const survived = new Set(ledger.map(nameOf));
     const unreplicated = new Map<string, Entry>();
+    const asked = new Set(ledger.filter(({ key }) => QUESTION.test(key)).map(({ checkpoint }) => checkpoint));
     for (const failover of record.failovers) {
       const unarchived = new Set(failover.unarchived);
       for (const entry of failover.ledger.filter((entry) => !survived.has(nameOf(entry)))) {
         unreplicated.set(nameOf(entry), entry);
         const turn = entry.event === "written" && this.turnOf(entry);
         if (turn) this.unreplicatedTurns.add(turn);
+        if (turn && asked.has(entry.checkpoint) && QUESTION_OR_ANSWER.test(entry.key))
+          this.unreplicatedAnswers.add(entry);
         if (!turn || !unarchived.has(entry.digest)) continue;
         this.lostWithPrimary.add(entry.digest);
         this.lostTurns.add(turn);
@@ -69,6 +76,11 @@ export class Events {
       (failover) => failover.reported.includes(thread.id) && overlap(failover, turn),
     );
     return this.lostTurns.has(turn) || (reported && this.unreplicatedTurns.has(turn));
+  }
+
+  /** A question or answer that only a lost primary had, at a checkpoint where the replica's own question stays. */
+  isAskedAgain(row: Entry): boolean {
+    return this.unreplicatedAnswers.has(row);
   }
 
   entriesOf({ application, id }: Thread): JournalEntry[] {

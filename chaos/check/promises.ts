@@ -155,7 +155,12 @@ export function checkRestored(events: Events, live: LiveRows, gone: Map<Entry, s
   const due = events.threads.flatMap((thread) => {
     const isDue = (row: Entry): boolean => {
       const turn = events.turnOf(row);
-      return !gone.has(row) && turn !== undefined && !events.mayHaveEnded(thread, turn, Infinity);
+      return (
+        !gone.has(row) &&
+        !events.isAskedAgain(row) &&
+        turn !== undefined &&
+        !events.mayHaveEnded(thread, turn, Infinity)
+      );
     };
     const mayStartAnew = thread.application.leavesWhole ?? false;
     return currentConversation(rowsOf.get(thread.id) ?? [], mayStartAnew).filter(isDue);

@@ -19,6 +19,7 @@ import {
   tableOf,
 } from "../checkpoints/layout.js";
 import { rootCallerSql, showsRootSql } from "../checkpoints/lineage.js";
+import { ZERO_UUID } from "../checkpoints/state.js";
 import { identifier, identifiers, literal, qualified, type Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
 
@@ -159,6 +160,7 @@ export class Staging {
 
   /** Inserts the rows whose keys the thread lacks, so that a live row always wins. Returns how many. */
   async merge(): Promise<number> {
+    await this.dropAnswersToLiveQuestions();
     let inserted = 0;
     for (const table of TABLE_NAMES) {
       const columns = this.commonColumns(table);
@@ -180,6 +182,26 @@ export class Staging {
     }
     await this.sql.query(`drop table ${TABLE_NAMES.map(stagingTable).join(", ")}`);
     return inserted;
+  }
+
+  /**
+   * A node's next question overwrites its last one. A backup may still have the first, and the archive's answer under
+   * that would send the user's next answer to a question that they have not seen. So they are asked the first again.
+   */
+  private async dropAnswersToLiveQuestions(): Promise<void> {
+    const writes = stagingTable("checkpoint_writes");
+    const sameCheckpoint = (alias: string): string =>
+      `(${alias}.checkpoint_ns, ${alias}.checkpoint_id::text) = (s.checkpoint_ns, s.checkpoint_id::text)`;
+    await this.sql.query(
+      `delete from ${writes} answer using ${writes} s
+        where s.channel = '__interrupt__' and answer.channel = '__resume__' and ${sameCheckpoint("answer")}
+          and answer.task_id::text in (s.task_id::text, ${ZERO_UUID})
+          and exists (select ${this.liveRowWithSameKey("checkpoint_writes")} and r.blob <> s.blob)
+          and exists (select from (select * ${rowsOf(this.layout, "checkpoints", [this.threadId])}) c
+            where ${sameCheckpoint("c")})
+          and not exists (select from ${writes} result
+            where ${sameCheckpoint("result")} and result.task_id = s.task_id and result.idx >= 0)`,
+    );
   }
 
   private async wouldLoseData(table: TableName, column: Column): Promise<boolean> {

@@ -1,6 +1,7 @@
 // What a backup undoes, or a delete marker hides, and a rebuild must not leave so.
 import { cpSync } from "node:fs";
 import { DeleteObjectCommand } from "@aws-sdk/client-s3";
+import { Command } from "@langchain/langgraph";
 import { describe, expect, test } from "vitest";
 import {
   addToken,
@@ -24,13 +25,14 @@ import { versionedTarget } from "../store/helpers.js";
 import { hasCatalog } from "../support/catalog.js";
 import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
-import { databaseWith } from "../support/conversations.js";
+import { databaseWith, openSaver } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
 import { ARCHIVE_KEY, beforeStatement, failStore } from "../support/interference.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { ALICE, BOB, remember, site, sweep, trim } from "../support/people.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
 import { cloneOf, copyOfStore, onStoreOf } from "../support/recovery.js";
+import { chat, generationsOf, returningUser } from "../support/returning.js";
 import { hasServer } from "../support/stores.js";
 
 const ERASE = { reason: "asked", overrideRetention: true };
@@ -196,6 +198,39 @@ test.for(["archive", "trim"] as const)(
     expect(await show(context, "a")).toMatchObject({ generation: 2, status: mode === "trim" ? "trimmed" : "archived" });
   },
 );
+
+describe("a node's first question, which a backup has and its second has overwritten since", () => {
+  async function backupAtFirstQuestion(answers: number, mode: "archive" | "trim" = "archive") {
+    const { db, context: original, sweep, agent } = await returningUser(mode);
+    for (const text of ["hello", "ask"]) await agent.say("a", text);
+    if (mode === "trim") await sweep();
+    const { backup, context } = await backupBefore(db, original, async () => {
+      for (let n = 0; n < answers; n++) await agent.graph.invoke(new Command({ resume: "yes" }), agent.config("a"));
+      await sweep();
+    });
+    expect(await rebuild(context)).toMatchObject({ problems: [] });
+    return { context, ...chat(await openSaver(backup), () => "Done") };
+  }
+
+  test.for(["archive", "trim"] as const)("is asked again after %s, and the second after it", async (mode) => {
+    const { context, graph, config } = await backupAtFirstQuestion(1, mode);
+    await archive(context, EVERYTHING);
+    await restore(context, { threadIds: ["a"] });
+    const question = async () => (await graph.getState(config("a"))).tasks[0]?.interrupts[0]?.value;
+
+    expect(await question()).toBe("Sure?");
+    await graph.invoke(new Command({ resume: "no" }), config("a"));
+    expect(await question()).toBe("Really?");
+    expect((await generationsOf(context, "a")).length).toBeGreaterThan(1);
+  });
+
+  test("gets its answers if the node has finished", async () => {
+    const { context, graph, config } = await backupAtFirstQuestion(2);
+
+    expect(await graph.getState(config("a"))).toMatchObject({ next: [] });
+    expect(await context.db.query("select from checkpoint_writes where channel = '__resume__'")).toHaveLength(2);
+  });
+});
 
 test("an expired archive that an older store has again is destroyed again", async () => {
   const { db } = await databaseWith("a");
