@@ -168,7 +168,7 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
  * likely wrong than down, so that is an error.
  */
 async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
-  const { db, log } = context;
+  const { db } = context;
   const hasHadStore = (await catalogVersion(db)) > 0 && (await readStoreIdentity(db)) !== null;
   if (hasHadStore) {
     const answered = new AbortController();
@@ -180,17 +180,26 @@ async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
       sleep(STORE_TIMEOUT, answered.signal).then(() => ({ retryable: true, message: "It does not answer" })),
     ]);
     answered.abort();
-    if (outage?.retryable) {
-      log.warn({ error: outage.message }, "Starting without the store. What needs it fails or waits until it is back");
-      await requireCatalog(context);
-      // A clone of the database would share its original's queue in Redis.
-      await refuseIfClone(context);
-      await prepareCatalogForWrappers(context);
-      return false;
-    }
+    if (outage?.retryable) return startWithoutStore(context, outage.message);
   }
-  await claimStore(context);
-  return true;
+  try {
+    await claimStore(context);
+    return true;
+  } catch (error) {
+    // A store whose disk is full can still be read, which is all that a returning user needs.
+    const { retryable, message } = toProblem(error);
+    if (!hasHadStore || !retryable) throw error;
+    return startWithoutStore(context, message);
+  }
+}
+
+async function startWithoutStore(context: Context, error: string): Promise<false> {
+  await requireCatalog(context);
+  // A clone of the database would share its original's queue in Redis.
+  await refuseIfClone(context);
+  await prepareCatalogForWrappers(context);
+  context.log.warn({ error }, "Starting without the store. What needs it fails or waits until it is back");
+  return false;
 }
 
 async function listen(server: Server, host: string, port: number): Promise<AddressInfo> {

@@ -4,6 +4,7 @@ import { onCleanup } from "../support/cleanup.js";
 import { testContext } from "../support/coldthread.js";
 import { archiveOnly } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
+import { ANY_KEY, failStore } from "../support/interference.js";
 import { createDatabase } from "../support/postgres.js";
 import { startServer, threadPath } from "../support/serving.js";
 import { startStoreProxy } from "../support/store-proxy.js";
@@ -47,6 +48,16 @@ test.skipIf(!hasServer("seaweedfs")).each([
   expect((await admin.post(threadPath("recalled", "/recall"))).body).toMatchObject({ outcome: "restored" });
   await vi.waitUntil(async () => (await agent.transcript("queued")).length === 2, { timeout: 60_000, interval: 100 });
   expect((await admin.post(threadPath("live", "/forget"))).status).toBe(200);
+});
+
+test("it starts on a store that is full, and restores from it", async () => {
+  const { db } = await databaseWith("t");
+  const context = testContext(db);
+  await archiveOnly(context, "t");
+  await failStore(context, "upload", ANY_KEY);
+
+  const { admin } = await startServer(context);
+  expect((await admin.post(threadPath("t", "/recall"))).body).toMatchObject({ outcome: "restored" });
 });
 
 test.skipIf(!hasServer("seaweedfs"))("but not on a store that refuses it, or that has never answered", async () => {
