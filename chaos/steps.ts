@@ -59,12 +59,13 @@ export class TransactionWatch {
       for (const seen of [this.threads, this.keys]) seen.clear();
       this.commit = undefined;
     }
-    if (/^(begin|commit$|rollback$)/.test(statement)) this.open = statement.startsWith("begin");
+    const commits = /(^|; )commit$/.test(statement);
+    if (commits || /^(begin|rollback$)/.test(statement)) this.open = statement.startsWith("begin");
     const text = `${statement} ${values}`;
     for (const [, number] of text.matchAll(/-(\d+)-chat/g)) this.threads.add(Number(number));
     for (const [key] of values.matchAll(/threads\/[\w/-]+\.tar\.zst/g)) this.keys.add(key);
     this.commit ??= stepIn(COMMITS, text);
-    if (statement === "commit" && this.commit) return this.commit;
+    if (commits && this.commit) return this.commit;
     return stepIn(STATEMENTS, statement) ?? (++passed.statements % OTHERS.statements ? undefined : "any statement");
   }
 }

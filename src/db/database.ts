@@ -82,7 +82,7 @@ export class Database implements Sql {
     try {
       await (options.snapshot ? beginSnapshot(tx, this.begin(options)) : tx.query(this.begin(options)));
       const result = await work(tx);
-      await tx.query("commit");
+      await tx.query([...tx.checks, "commit"].join("; "));
       return result;
     } catch (error) {
       if (tx.reusable) await tx.query("rollback").catch(onError);
@@ -132,6 +132,8 @@ async function beginSnapshot(tx: Sql, begin: string): Promise<void> {
 export class Transaction implements Sql {
   reusable = true;
   onJournalled: (() => void) | undefined;
+  /** Statements that go in one message with COMMIT, so that no delay comes between. One that fails prevents it. */
+  readonly checks: string[] = [];
 
   constructor(
     private readonly client: pg.PoolClient,

@@ -10,13 +10,14 @@ import {
   layoutOf,
   readLayout,
   readShapes,
+  rowsOf,
   TABLE_NAMES,
   type TableName,
   totalOf,
 } from "../checkpoints/layout.js";
 import { countRows, threadsWithRows } from "../checkpoints/scan.js";
 import { type ReadContext, readVerified } from "../core/read-archive.js";
-import type { Transaction } from "../db/database.js";
+import { literal, type Transaction } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
 import type { ArchiveHeader } from "../format/header.js";
 import { createMissingTables, directTargets, requireColumns, Staging } from "./staging.js";
@@ -49,11 +50,31 @@ interface RowLoader {
 /** The application wrote to the thread while it was being copied in. Another try will see its rows and merge. */
 export class ConcurrentWriteError extends Error {}
 
+/** The SQLSTATE of a serialization failure, which READ COMMITTED never raises by itself. */
+export const ROWS_DELETED = "40001";
+
 /** The target id has rows or an archive that this archive is not the history of. */
 export class IdTakenError extends RefusedError {}
 
 /** The live rows and the archive began alike, and each has turns that the other lacks. */
 export class ForkedThreadError extends IdTakenError {}
+
+/**
+ * Makes the commit fail with `ROWS_DELETED` if the application has begun to delete the thread by then. Its DELETE cannot
+ * see the restored rows, so they would bring the chat back.
+ */
+export async function commitUnlessDeleted(tx: Transaction, layout: Layout, threadId: string): Promise<void> {
+  const rows = (table: TableName): string => rowsOf(layout, table, [threadId]);
+  const [live] = await tx.query<{ xmin: string }>(`select xmin::text ${rows("checkpoints")} limit 1`);
+  if (!live) return;
+  // A saver may begin its delete with either table.
+  const deleters = `select xmax ${rows("checkpoints")} union all select xmax ${rows("checkpoint_blobs")}`;
+  const check = `begin
+    if exists (select from (${deleters}) r join pg_locks on transactionid = r.xmax where r.xmax::text <> '0')
+      or not exists (select ${rows("checkpoints")} and xmin::text = ${literal(live.xmin)})
+    then raise 'the application deleted rows of the thread meanwhile' using errcode = '${ROWS_DELETED}'; end if; end`;
+  tx.checks.push(`do ${literal(check)}`);
+}
 
 /** Loads an archive and the parents that it needs, newest first, so that the newer row always wins. */
 export async function loadWithParents(

@@ -19,8 +19,17 @@ import { type Skipped, skipped } from "../core/outcomes.js";
 import { requireOwnStore } from "../core/ownership.js";
 import { archiveWithParents, explainReadFailure } from "../core/read-archive.js";
 import type { Database, Sql, Transaction, TransactionOptions } from "../db/database.js";
+import { sqlState } from "../db/postgres-errors.js";
 import { forgottenKeyOf } from "../store/layout.js";
-import { ConcurrentWriteError, idTaken, type Loaded, loadWithParents, type RestoreTarget } from "./load.js";
+import {
+  ConcurrentWriteError,
+  commitUnlessDeleted,
+  idTaken,
+  type Loaded,
+  loadWithParents,
+  type RestoreTarget,
+  ROWS_DELETED,
+} from "./load.js";
 
 interface ThreadRestoreRequest extends RestoreTarget {
   generation?: number | undefined;
@@ -93,7 +102,7 @@ async function runSteps(
   return outcome;
 }
 
-/** Tries once more if the application wrote meanwhile, explains a failure, and tells `onRestore` the result. */
+/** Tries once more if the application wrote or deleted meanwhile, explains a failure, and tells `onRestore` the result. */
 async function runAttempts(
   context: Context,
   run: (attempt: Attempt) => Promise<Restored | Skipped>,
@@ -103,7 +112,8 @@ async function runAttempts(
   const reportResult = (result: string): void => context.onRestore?.(result, (performance.now() - started) / 1000);
   try {
     const outcome = await run({ archives, staged: false }).catch((error: unknown) => {
-      if (error instanceof ConcurrentWriteError) return run({ archives, staged: true });
+      if (error instanceof ConcurrentWriteError || sqlState(error) === ROWS_DELETED)
+        return run({ archives, staged: true });
       throw error;
     });
     reportResult(outcome.result);
@@ -121,12 +131,16 @@ function restoreTimeouts({ settings }: Context, { to }: ThreadRestoreRequest): T
 }
 
 /** A thread that the application has deleted counts as forgotten, whether or not a sweep has noticed. */
-async function readCurrentRecord(sql: Sql, { schema, threadId }: RestoreTarget): Promise<ThreadRecord> {
-  const thread = await readThread(sql, schema, threadId);
-  const layout = thread.status === "live" || thread.status === "trimmed" ? await findLayout(sql, schema) : null;
-  return layout && (await deletedByApplication(sql, layout, [threadId])).size > 0
-    ? { ...thread, status: "forgotten" }
-    : thread;
+async function readCurrentRecord(
+  tx: Transaction,
+  { schema, threadId, cause, to }: ThreadRestoreRequest,
+): Promise<ThreadRecord> {
+  const thread = await readThread(tx, schema, threadId);
+  const hasRows = thread.status === "live" || thread.status === "trimmed" || cause === "heal";
+  const layout = hasRows ? await findLayout(tx, schema) : null;
+  if (!layout) return thread;
+  if (!to) await commitUnlessDeleted(tx, layout, threadId);
+  return (await deletedByApplication(tx, layout, [threadId])).size > 0 ? { ...thread, status: "forgotten" } : thread;
 }
 
 /** Throws for a forgotten thread that was asked for by its id. */

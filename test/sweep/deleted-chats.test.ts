@@ -5,7 +5,7 @@ import { versionedTarget } from "../store/helpers.js";
 import { daysAgo, STATEMENT, setWrapperWriteTimes, wrapperNotes } from "../support/catalog.js";
 import { collect, EVERYTHING } from "../support/coldthread.js";
 import { hold, rebuiltElsewhere, release } from "../support/compliance.js";
-import { aroundStatement, beforeStatement } from "../support/interference.js";
+import { aroundStatement, beforeStatement, connect } from "../support/interference.js";
 import { heal } from "../support/internals.js";
 import { archiveKeys } from "../support/objects.js";
 import { ALICE, names, site, sweep, thread } from "../support/people.js";
@@ -26,6 +26,39 @@ async function unload(db: TestDatabase) {
   for (const table of TABLES) await db.query(`create table saved_${table} as table ${table}; truncate ${table}`);
   return () => db.query(TABLES.map((table) => `insert into ${table} table saved_${table}`).join(";"));
 }
+
+describe("a restore does not bring back a chat that is deleted", () => {
+  async function trimmedChat() {
+    const { db, context, app } = await site();
+    const { bare } = await app();
+    for (const text of ["one", "two"]) await bare.say("t", text);
+    await sweep(context);
+    return { db, context, restoreIt: () => restore(context, { threadIds: ["t"] }) };
+  }
+
+  test.for([
+    ["during the download", /^copy .* from stdin|^create temporary table/],
+    ["just before the commit", /commit$/],
+  ] as const)("%s", async ([, statement]) => {
+    const { db, restoreIt } = await trimmedChat();
+    const deleteIt = () => db.query(TABLES.map((table) => `delete from ${table}`).join(";"));
+    beforeStatement(statement, deleteIt, /^create temporary table/);
+
+    expect((await restoreIt()).failures).toMatchObject([{ message: expect.stringContaining("deleted by its user") }]);
+    expect(Object.values(await dumpRows(db)).flat()).toEqual([]);
+  });
+
+  test.for(["checkpoints", "checkpoint_blobs"])("by a transaction that has begun with %s", async (first) => {
+    const { db, restoreIt } = await trimmedChat();
+    const application = await connect(db.ownerUrl);
+    await application.query(`begin; delete from ${first}`);
+
+    expect((await restoreIt()).failures).toMatchObject([{ retryable: true }]);
+    for (const table of TABLES.filter((table) => table !== first)) await application.query(`delete from ${table}`);
+    await application.query("commit");
+    expect(Object.values(await dumpRows(db)).flat()).toEqual([]);
+  });
+});
 
 describe("a live chat is not taken for a deleted one", () => {
   test("when a sweep meets the tables in the middle of a reload", async () => {
