@@ -43,6 +43,7 @@ export async function judge(crew: Crew): Promise<void> {
 
   // A day passes, after which clean-up may remove what dead processes left.
   await site.admin.query("update coldthread.intents set expires_at = now() - interval '2 days'");
+  await site.objects.ageUnfinished?.();
   // A copy that a broken-off `reclaim` left would keep every erasure pending.
   if (findTool("pg_repack")) await operators.reclaim(0);
   await operators.releaseAll(context);

@@ -1,4 +1,4 @@
-import { mkdir, readdir, readFile, rename, rm, stat, writeFile } from "node:fs/promises";
+import { mkdir, readdir, readFile, rename, rm, stat, utimes, writeFile } from "node:fs/promises";
 import { dirname, join, relative } from "node:path";
 import {
   DeleteObjectCommand,
@@ -14,6 +14,8 @@ export interface Objects {
   /** Each key, with a text that changes whenever its content does. A folder's temporary files are listed too. */
   list(): Promise<Map<string, string>>;
   unfinishedUploads(): Promise<string[]>;
+  /** Makes a folder's temporary files two days old. */
+  ageUnfinished?(): Promise<unknown>;
   /** Undefined if it is not there. */
   read(key: string): Promise<Buffer | undefined>;
   write(key: string, bytes: Buffer): Promise<unknown>;
@@ -53,6 +55,10 @@ export function folderObjects(folder: string): Objects {
   return {
     list: async () => new Map(await listUnder(folder)),
     unfinishedUploads: async () => [],
+    async ageUnfinished() {
+      const then = new Date(Date.now() - 48 * 3600_000);
+      for (const [key] of await listUnder(join(folder, ".unfinished"))) await utimes(join(folder, key), then, then);
+    },
     read: (key) => readFile(join(folder, key)).catch(unlessMissing),
     async write(key, bytes) {
       const draft = `${folder}-${key.replaceAll("/", "-")}`;

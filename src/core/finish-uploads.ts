@@ -7,12 +7,14 @@ import {
   abandonedIntents,
   clearPendingObjectLocks,
   dropIntents,
+  INTENT_HOURS,
   type IntentOutcomes,
   readPendingObjectLocks,
   resolveIntents,
 } from "../catalog/intents.js";
 import { vacuumCatalog } from "../catalog/vacuum.js";
 import type { Database } from "../db/database.js";
+import { HOUR } from "../settings/units.js";
 import type { Context } from "./context.js";
 import { publishJournal } from "./journal.js";
 import { requireOwnStore } from "./ownership.js";
@@ -25,10 +27,11 @@ const INTENTS_PER_VACUUM = 200;
 const droppedSinceVacuum = new WeakMap<Database, number>();
 
 /**
- * Removes the objects and unfinished uploads of processes that died, and returns how many keys that was. It goes by
- * the intents alone, so it never touches an object that it cannot account for.
+ * Removes the objects and unfinished uploads of processes that died, and returns how many keys that was. It removes an
+ * object only by its intent, so it never touches one that it cannot account for.
  */
 export async function removeAbandonedUploads(context: Context): Promise<number> {
+  await (await context.store()).removeUnfinished?.(new Date(Date.now() - INTENT_HOURS * HOUR));
   let removed = 0;
   for (let after = ""; ; ) {
     const keys = [...(await abandonedIntents(context.db, after, INTENTS_PER_PAGE))];

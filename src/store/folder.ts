@@ -93,6 +93,12 @@ export class FolderStore implements Store {
     await this.removeFile(join(this.folder.path, key));
   }
 
+  removeUnfinished(before: Date): Promise<void> {
+    return this.removeTemporaries(
+      async (_name, path) => ((await lstat(path).catch(nullIfMissing))?.mtime ?? before) < before,
+    );
+  }
+
   async destroy(prefix: string, { only = () => true }: DestroyScope = {}): Promise<Destroyed> {
     checkPrefixToDestroy(prefix);
     await this.removeTemporaries((name) => isTemporaryUnder(name, prefix) && only(keyOfTemporary(name)));
@@ -131,12 +137,15 @@ export class FolderStore implements Store {
     });
   }
 
-  private async removeTemporaries(isWanted: (name: string) => boolean): Promise<void> {
+  private async removeTemporaries(isWanted: (name: string, path: string) => boolean | Promise<boolean>): Promise<void> {
     const unfinished = join(this.folder.path, UNFINISHED);
     const names = await readdir(unfinished)
       .catch(nullIfMissing)
       .catch((error: unknown) => Promise.reject(explainFileError(error, this.url)));
-    for (const name of names?.filter(isWanted) ?? []) await this.removeFile(join(unfinished, name));
+    for (const name of names ?? []) {
+      const path = join(unfinished, name);
+      if (await isWanted(name, path)) await this.removeFile(path);
+    }
   }
 
   private async removeFile(path: string): Promise<void> {

@@ -128,6 +128,8 @@ export interface Store {
   /** Never shortens a lock, and a running lock keeps its mode. Does nothing for a date that has passed. */
   extendLock(object: ObjectRef, lock: Lock): Promise<void>;
   setLegalHold(object: ObjectRef, on: boolean): Promise<void>;
+  /** Removes what killed writes left before then. Only a folder needs it, where even a small object takes two steps. */
+  removeUnfinished?(before: Date): Promise<void>;
   /** What the store says is in force now. */
   protectionOf(object: ObjectRef): Promise<Protection>;
   /** Asks for a cold object to be made readable. Safe to repeat. */

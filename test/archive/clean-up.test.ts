@@ -1,4 +1,5 @@
 import { randomBytes } from "node:crypto";
+import { readdirSync, utimesSync, writeFileSync } from "node:fs";
 import { CreateMultipartUploadCommand, ListMultipartUploadsCommand } from "@aws-sdk/client-s3";
 import { expect, test } from "vitest";
 import { archive, init, show } from "../../src/index.js";
@@ -6,7 +7,7 @@ import { ageIntents, intendedKeys } from "../support/catalog.js";
 import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
 import { intendUploads } from "../support/internals.js";
-import { archiveKeys, putObject } from "../support/objects.js";
+import { archiveKeys, pathOf, putObject } from "../support/objects.js";
 import { abandonUpload } from "../support/recovery.js";
 import { hasServer, s3Target } from "../support/stores.js";
 
@@ -27,6 +28,16 @@ test("removes an abandoned upload once it is old, and neither a pinned object no
   expect(await archive(context)).toMatchObject({ leftovers: 1 });
   expect(await archiveKeys(context)).toEqual([stranger, pinned].sort());
   expect(await intendedKeys(db)).toEqual([]);
+});
+
+test("removes what a killed write left in a folder, once it is a day old", async () => {
+  const context = testContext((await databaseWith("a")).db);
+  await init(context);
+  for (const name of ["old", "new"]) writeFileSync(pathOf(context, `.unfinished/${name}`), "half a record");
+  utimesSync(pathOf(context, ".unfinished/old"), 0, 0);
+
+  await idleSweep(context);
+  expect(readdirSync(pathOf(context, ".unfinished"))).toEqual(["new"]);
 });
 
 test.skipIf(!hasServer("seaweedfs"))("aborts its own unfinished multipart uploads, and no others", async () => {
