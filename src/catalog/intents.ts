@@ -75,12 +75,23 @@ export async function resolveIntents(sql: Sql, keys: string[]): Promise<IntentOu
   return { committed: keysWhere(true), doomed: keysWhere(false) };
 }
 
+/** Keeps pending intents from being committed, and from a clean-up for the grace period, while a rebuild reads their objects. */
+export async function suspendIntents(sql: Sql, keys: string[]): Promise<void> {
+  await sql.query("update coldthread.intents set expires_at = now() where key = any($1) and state = 'pending'", [keys]);
+}
+
 /**
  * For objects that a rebuild has found. An intent that a backup holds as pending may have been committed since, so it
- * is withdrawn: nothing can then commit or remove its object. Returns the keys that were already cancelled.
+ * is withdrawn: nothing can then commit or remove its object. Returns the keys of those.
  */
-export async function withdrawIntents(sql: Sql, keys: string[]): Promise<Set<string>> {
-  await sql.query("delete from coldthread.intents where key = any($1) and state = 'pending'", [keys]);
+export function withdrawIntents(sql: Sql, keys: string[]): Promise<Set<string>> {
+  return queryKeys(sql, "delete from coldthread.intents where key = any($1) and state = 'pending' returning key", [
+    keys,
+  ]);
+}
+
+/** Those of the keys whose objects are marked for clean-up. */
+export function cancelledIntents(sql: Sql, keys: string[]): Promise<Set<string>> {
   return queryKeys(sql, "select key from coldthread.intents where key = any($1) and state = 'doomed'", [keys]);
 }
 

@@ -5,7 +5,7 @@ import { DamagedError, NotReadyError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, isPlaceholder, recordOf, unknownKeys } from "../catalog/archives.js";
 import { readTombstones, reopenTombstones } from "../catalog/erasures.js";
-import { recordPendingObjectLocks, withdrawIntents } from "../catalog/intents.js";
+import { cancelledIntents, recordPendingObjectLocks, suspendIntents, withdrawIntents } from "../catalog/intents.js";
 import { addArchiveLabels } from "../catalog/labels.js";
 import { readThreads } from "../catalog/threads.js";
 import { perTable } from "../checkpoints/layout.js";
@@ -89,7 +89,8 @@ export async function adoptArchives(rebuild: Rebuild): Promise<void> {
     for (const key of page.setAside) rebuild.archivesSetAside.add(key);
     page.archives = await withoutErased(rebuild, page.archives);
     const unknown = new Set(rebuild.state.fork ? await unknownKeys(context.db, page.range.keys) : []);
-    const markedForCleanup = await withdrawIntents(context.db, page.range.keys);
+    await suspendIntents(context.db, page.range.keys);
+    const markedForCleanup = await cancelledIntents(context.db, page.range.keys);
     const recordedByKey = await readRecordedObjects(context.db, page.range.keys);
     const { found, unreadable, suspects } = await classifyObjects(rebuild, page, recordedByKey, markedForCleanup);
     for (const object of unreadable) await reportUnreadable(rebuild, object);
@@ -104,6 +105,7 @@ export async function adoptArchives(rebuild: Rebuild): Promise<void> {
       await recordArchives(rebuild, foundInSchema);
     }
 
+    await withdrawIntents(context.db, page.range.keys);
     await removeStaleMarks(rebuild, marked);
     await adoptLabelFiles(rebuild, page.labelFiles);
     await verifySuspects(rebuild, async function* () {

@@ -5,7 +5,7 @@ import pLimit from "p-limit";
 import { chunksOf } from "../base/collections.js";
 import { DamagedError, KeyError, NotReadyError } from "../base/errors.js";
 import { dropArchives } from "../catalog/archives.js";
-import { dropIntents, withdrawIntents } from "../catalog/intents.js";
+import { cancelledIntents, dropIntents } from "../catalog/intents.js";
 import type { Sql } from "../db/database.js";
 import { headerOpenerOf } from "../format/age.js";
 import { readArchive } from "../format/archive.js";
@@ -138,7 +138,7 @@ async function readSuperseded(rebuild: Rebuild): Promise<Superseded[]> {
   for await (const entries of ownEntryPages(rebuild, "supersede")) {
     const links = entries.map(({ details }) => ({ key: String(details.key), by: String(details.by) }));
     const keys = links.map(({ key }) => key);
-    const [recorded, markedForCleanup] = [await readRecordedObjects(db, keys), await withdrawIntents(db, keys)];
+    const [recorded, markedForCleanup] = [await readRecordedObjects(db, keys), await cancelledIntents(db, keys)];
     for (const { key, by } of links) {
       if (!found.has(key) && (recorded.has(key) || markedForCleanup.has(key)))
         found.set(key, { key, successors: [], expired: false });

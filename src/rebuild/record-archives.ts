@@ -12,7 +12,12 @@ import {
   recordVerifyResults,
 } from "../catalog/archives.js";
 import { readTombstones } from "../catalog/erasures.js";
-import { markForLaterCleanup, recordPendingObjectLocks } from "../catalog/intents.js";
+import {
+  cancelledIntents,
+  markForLaterCleanup,
+  recordPendingObjectLocks,
+  withdrawIntents,
+} from "../catalog/intents.js";
 import { lockThreads } from "../catalog/locks.js";
 import { readThreads, type StatusChange, setStatuses, type ThreadRecord } from "../catalog/threads.js";
 import { findLayout } from "../checkpoints/layout.js";
@@ -83,12 +88,17 @@ async function writeArchivesAndStatuses(
   const layout = await findLayout(sql, schema);
   const spans = layout && (await readRootRanges(sql, layout, threadIds));
   const erased = await erasedMeanwhile(sql, [...threads.values()].flat());
+  const keys = [...threads.values()].flat().map(({ key }) => key);
+  const uncommitted = await withdrawIntents(sql, keys);
+  // The batch that uploaded one may have given it up while it was being read.
+  const cancelled = await cancelledIntents(sql, keys);
   const records: ArchiveRecord[] = [];
   const changes: StatusChange[] = [];
   for (const [threadId, found] of threads) {
     const [recorded, record] = [recordedArchivesOf(threadId), recordOf(threadId)];
     const fresh = found.filter(
-      ({ key }) => !leftovers.has(key) && !erased.has(key) && !recorded.some((other) => other.key === key),
+      ({ key }) =>
+        ![leftovers, erased, cancelled].some((left) => left.has(key)) && !recorded.some((other) => other.key === key),
     );
     const added = withPlaceholders(
       recorded,
@@ -99,6 +109,7 @@ async function writeArchivesAndStatuses(
       record,
       archives: [...recorded, ...added],
       added,
+      uncommitted,
       marks,
       setAside,
       span: spans?.get(threadId),
@@ -224,6 +235,8 @@ interface StoredThreadRecords {
   archives: ArchiveRecord[];
   /** Those of `archives` that the catalog has only now learnt of. */
   added: ArchiveRecord[];
+  /** The keys of uploads that this database began, and did not commit. */
+  uncommitted: Set<string>;
   marks: Set<string>;
   /** The keys of archives that another database wrote. */
   setAside: Set<string>;
@@ -235,7 +248,8 @@ interface StoredThreadRecords {
  * A thread keeps its status unless the store knows of something later. Otherwise it is `archived`, even if it has
  * rows: only a merge can show that they are all of it, and until then nothing should take them for that.
  */
-function statusAfterRebuild({ record, archives, added, marks, setAside, span }: StoredThreadRecords): StatusChange {
+function statusAfterRebuild(stored: StoredThreadRecords): StatusChange {
+  const { record, archives, added, uncommitted, marks, setAside, span } = stored;
   const { threadId } = record;
   // `forget` marks a thread's newest archive, whoever wrote it.
   const mayBeCurrent = ({ key }: ArchiveRecord): boolean =>
@@ -249,6 +263,9 @@ function statusAfterRebuild({ record, archives, added, marks, setAside, span }: 
   const generationStillFits =
     record.generation === null ? record.epoch > 0 : archives.some((each) => each.generation === record.generation);
   if (!added.includes(newest) && generationStillFits) return record;
+  // An uncommitted upload is a copy of rows that stayed here. If they are gone now, the application has deleted them.
+  if (uncommitted.has(newest.key) && generationInKey(newest) > record.newestGeneration)
+    return { threadId, status: newest.needsParent ? record.status : "live", generation };
   const trimmed = newest.kind === "trim" && head !== null && span?.keptByTrim.includes(head);
   return { threadId, status: trimmed ? "trimmed" : "archived", generation };
 }

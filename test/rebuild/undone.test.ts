@@ -27,11 +27,11 @@ import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
 import { databaseWith, openSaver } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
-import { ARCHIVE_KEY, beforeStatement, failStore } from "../support/interference.js";
+import { ARCHIVE_KEY, aroundStore, beforeStatement, failStore } from "../support/interference.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { ALICE, BOB, remember, site, sweep, trim } from "../support/people.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
-import { cloneOf, copyOfStore, onStoreOf } from "../support/recovery.js";
+import { abandonUpload, cloneOf, copyOfStore, onStoreOf } from "../support/recovery.js";
 import { chat, generationsOf, returningUser } from "../support/returning.js";
 import { hasServer } from "../support/stores.js";
 
@@ -198,6 +198,36 @@ test.for(["archive", "trim"] as const)(
     expect(await show(context, "a")).toMatchObject({ generation: 2, status: mode === "trim" ? "trimmed" : "archived" });
   },
 );
+
+describe("the upload of a killed sweep", () => {
+  test.for(["new", "trimmed", "restored"])("does not bring back a %s chat that was deleted since", async (kind) => {
+    const { db, agent } = await databaseWith("a", "kept");
+    const context = testContext(db);
+    if (kind !== "new") await archive(context, { ...EVERYTHING, mode: "trim" });
+    if (kind === "restored") await restore(context, { all: true });
+    for (const id of ["a", "kept"]) await agent.say(id, "more");
+    for (const id of ["a", "kept"]) await abandonUpload(context, id);
+    await (await openSaver(db)).deleteThread("a");
+    beforeStatement(/and sha256 = ''/, () => Promise.reject(new Error("killed")));
+    await expect(rebuild(context)).rejects.toThrow("killed");
+
+    expect(await rebuild(context)).toMatchObject({ problems: [] });
+    await restore(context, { all: true });
+    expect([await agent.transcript("a"), await agent.transcript("kept")]).toMatchObject([[], { length: 4 }]);
+    expect(await archive(context)).toMatchObject({ forgotten: 1 });
+  });
+
+  test("is not adopted if its sweep gives it up in mid-rebuild", async () => {
+    const { db } = await databaseWith("a");
+    const context = testContext(db);
+    await abandonUpload(context, "a");
+    await aroundStore(context, "download", ARCHIVE_KEY, (run) =>
+      db.admin("update coldthread.intents set state = 'doomed'").then(run),
+    );
+
+    expect(await rebuild(context)).toMatchObject({ adopted: 0, problems: [] });
+  });
+});
 
 describe("a node's first question, which a backup has and its second has overwritten since", () => {
   async function backupAtFirstQuestion(answers: number, mode: "archive" | "trim" = "archive") {
