@@ -230,6 +230,7 @@ async function rebuildUntilInService({ site, operators }: Crew): Promise<Rebuild
     const report = await (attempts++ < REBUILDS_UNDER_FAULTS
       ? operators.rebuild()
       : site.product.rebuild(site.context));
+    site.log(`Rebuilt: ${JSON.stringify(report)}`);
     reports.push(report);
     const unfinished = report.problems.find(({ retryable }) => retryable);
     if (!report.inService || unfinished) throw new Error(JSON.stringify(unfinished ?? report));

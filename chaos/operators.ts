@@ -21,6 +21,7 @@ const DONE = {
   erase: "Requests by person that erased threads",
   spared: "Erasures that left the threads in which the person had only taken part",
   expire: "Archives expired",
+  kept: "Expiries that left a held archive",
   rebuild: "Rebuilds with nothing wrong",
   reclaim: "Tables reclaimed",
   rotate: "Keys rotated",
@@ -69,41 +70,17 @@ export class Operators {
         await work().catch((error: unknown) => site.log(`${awaited}: ${error}`));
       });
     };
-    const queued = (work: () => Promise<unknown>) => (): Promise<unknown> => inTurn(() => signal.aborted || work());
-    const rebuild = queued(() => this.rebuild());
+    const queued = (work: () => Promise<unknown>): Promise<unknown> => inTurn(() => signal.aborted || work());
     await Promise.all([
       every(1.5, "sweep", () => this.sweep()),
-      every(
-        1.5,
-        "restore",
-        queued(() => this.restore()),
-      ),
-      every(
-        6,
-        "waited",
-        queued(() => this.holdAndErase()),
-      ),
-      every(
-        6,
-        "release",
-        queued(() => this.releaseOldest()),
-      ),
-      every(
-        25,
-        "spared",
-        queued(() => this.eraseApprover()),
-      ),
-      every(
-        12,
-        "erase",
-        queued(() => this.eraseAgain()),
-      ),
-      every(
-        6,
-        "expire",
-        queued(() => this.expire()),
-      ),
-      every(60, "rebuild", () => site.oneRebuildAtATime(rebuild)),
+      every(1.5, "restore", () => queued(() => this.restore())),
+      every(6, "waited", () => queued(() => this.holdAndErase())),
+      every(6, "release", () => queued(() => this.releaseOldest())),
+      every(25, "spared", () => queued(() => this.eraseApprover())),
+      every(12, "erase", () => queued(() => this.eraseAgain())),
+      every(6, "expire", () => queued(() => this.expire())),
+      every(40, "kept", () => queued(() => this.holdAndExpire())),
+      every(60, "rebuild", () => site.oneRebuildAtATime(() => queued(() => this.rebuild()))),
       findTool("pg_repack") && every(60, "reclaim", () => this.reclaim(this.lacks("reclaim") ? 1 : 3)),
       every(80, "rotate", () => this.rotateKeys()),
     ]);
@@ -212,8 +189,8 @@ export class Operators {
   async rebuild(): ReturnType<Site["product"]["rebuild"]> {
     const [span, author] = [begin(), this.author()];
     const report = await this.process.ask("rebuild", author);
-    this.site.log(`Rebuilt: ${JSON.stringify(report)}`);
     if (report.journal && report.failed === 0) this.acknowledge(span, { ...author, actions: ["rebuild"], count: 1 });
+    this.site.log(`Rebuilt by an operator: adopted ${report.adopted}, merged ${report.merged}`);
     if (report.inService && !report.tookOver) this.count("rebuild");
     return report;
   }
@@ -277,9 +254,18 @@ export class Operators {
     // The other threads that may expire are mostly in use or held.
     if (this.lacks("expire")) await this.sweep([await this.users.startBriefThread()]);
     const [span, author] = [begin(), this.author()];
-    const { expired } = await this.process.ask("expire", author);
+    const { expired, kept } = await this.process.ask("expire", author);
     this.acknowledge(span, { ...author, actions: ["expire"], count: expired });
     this.count("expire", expired);
+    this.count("kept", Math.min(kept.held, 1));
+  }
+
+  /** Left to chance, a held thread is seldom archived whole and past its date. */
+  private async holdAndExpire(): Promise<void> {
+    const chat = await this.users.startBriefThread();
+    await this.sweep([chat]);
+    await Promise.all([this.hold({ threadId: chat.id }), sleep(1000)]);
+    await this.expire();
   }
 
   /** As the manual says, but with no stop: for a while, processes with the old key and the new work side by side. */
