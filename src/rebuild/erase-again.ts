@@ -10,6 +10,7 @@ import {
   type Tombstone,
   unfinishedTombstones,
 } from "../catalog/erasures.js";
+import { readFilterHolds } from "../catalog/holds.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { bypassGuard, lockThread, shareGlobalLock } from "../catalog/locks.js";
 import { knownSchemas, readThread } from "../catalog/threads.js";
@@ -22,7 +23,7 @@ import { eraseThread, finishErasure } from "../compliance/erase-thread.js";
 import type { Receipt } from "../compliance/receipts.js";
 import type { Context } from "../core/context.js";
 import { resolveSchemas, type ThreadSource, threadIdPages } from "../core/find-threads.js";
-import { readHoldCoverage } from "../core/hold-coverage.js";
+import { casesOf, readHoldCoverage } from "../core/hold-coverage.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import { parseThreadKey, threadDigest, threadPrefix } from "../store/layout.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
@@ -147,7 +148,10 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
 async function eraseWholeAgain(rebuild: Rebuild, { schema, threadId }: ThreadName): Promise<Receipt | undefined> {
   const { context, identity } = rebuild;
   const { db, author } = context;
+  // Its labels went with its catalog records. The first erasure had them, and no hold on a filter stopped that.
+  const cases = casesOf(await readFilterHolds(db, schema));
   const request = {
+    ...(cases.length > 0 && { unrelatedTo: cases }),
     ...{ schema, threadId, reason: BROUGHT_BACK, overrideRetention: true, requestedBy: author.actor },
     ...{ case: author.case ?? null, requestedAt: await databaseTime(db) },
   };
@@ -179,7 +183,7 @@ function deleteOnlyRows(
     await shareGlobalLock(tx);
     await lockThread(tx, schema, threadId);
     const coverage = (await readHoldCoverage(tx, settings, { schema, layout, hasCatalog: true }, [threadId]))(threadId);
-    if (coverage.holds.length + coverage.undecided.length > 0 || (await readPause(tx))) return false;
+    if (coverage.holds.length > 0 || (await readPause(tx))) return false;
     await lockTableDefinitions(tx, layout);
     await refuseUnsafeDeletes(tx, layout, settings.allowTriggers);
     await bypassGuard(tx);

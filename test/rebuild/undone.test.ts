@@ -13,6 +13,7 @@ import {
   listTokens,
   NotReadyError,
   pause,
+  placeHold,
   publishJournal,
   rebuild,
   restore,
@@ -272,6 +273,26 @@ test("an expired archive that an older store has again is destroyed again", asyn
 
   expect(await rebuild(context)).toMatchObject({ problems: [] });
   expect(await archiveKeys(context)).toEqual([]);
+});
+
+test.for([
+  ["", false],
+  [", though its id has a new archive", true],
+] as const)("a hold on someone else does not keep an erased chat that a backup has%s", async ([, reused]) => {
+  const { db, context: original, app } = await site();
+  const { say } = await app();
+  await say("his", "hello", BOB);
+  await say("hers", "my secret", ALICE);
+  await sweep(original, "hers");
+  await restore(original, { threadIds: ["hers"] });
+  await placeHold(original, { where: BOB, case: "LIT-1", reason: "court order" });
+  const { backup, context } = await backupBefore(db, original, async () => {
+    expect(await eraseAll(original, { ...ERASE, where: ALICE })).toMatchObject({ outcome: "erased" });
+    if (reused) await say("hers", "a new chat").then(() => archive(original, { ...EVERYTHING, mode: "copy" }));
+  });
+
+  expect(await rebuild(context)).toMatchObject({ problems: [], erasedAgain: 1 });
+  expect(await column(backup, "select distinct thread_id from checkpoints")).toEqual(["his"]);
 });
 
 describe("an erasure that the backup has missed", () => {
