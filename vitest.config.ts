@@ -4,6 +4,7 @@ import { BaseSequencer, type TestSpecification } from "vitest/node";
 import { LeftOutReporter } from "./test/support/left-out-reporter.js";
 
 const MOCKING_MODULES = [
+  "test/compliance/too-many.test.ts",
   "test/extract/update.test.ts",
   "test/format/age-loading.test.ts",
   "test/sweep/pace.test.ts",

@@ -35,7 +35,12 @@ import {
 } from "../core/select.js";
 import { databaseTime, storableIds } from "../db/database.js";
 import { isOwnedBy } from "../policy/labels.js";
-import { MAX_IDS_IN_ONE_RECORD, requireFewIds } from "../settings/id-limits.js";
+import {
+  MAX_IDS_IN_ONE_RECORD,
+  MAX_THREADS_IN_ONE_RECORD,
+  requireFewIds,
+  requireFewThreads,
+} from "../settings/id-limits.js";
 import { threadDigest } from "../store/layout.js";
 import type { ErasureOptions } from "./erase-checks.js";
 import { eraseLateWrites, findLateWrittenThreads } from "./erase-late-writes.js";
@@ -159,6 +164,7 @@ export async function planErasure(context: Context, requested: Selection, salt: 
   const namespaces = settings.erasure.store;
   const { records, nextId } = await findErasureRecords(db, salt, selection);
   const { threads, participated, unlabelled } = await chooseOwnedThreads(context, selection, records.length > 0);
+  requireFewThreads(threads.length, "An erasure", MAX_THREADS_IN_ONE_RECORD);
   const longTermPlan = await planLongTermErasure(context, selection, namespaces);
   const items = await db.transaction((tx) => countOrDeleteItems(tx, longTermPlan), { snapshot: true });
 

@@ -37,7 +37,12 @@ import { buildReplay } from "../replay/build.js";
 import { readRowsAndArchives } from "../replay/read-thread.js";
 import { renderHtml } from "../replay/render-html.js";
 import { renderTranscript } from "../replay/render-text.js";
-import { MAX_IDS_IN_ONE_RECORD, requireFewIds } from "../settings/id-limits.js";
+import {
+  MAX_IDS_IN_ONE_RECORD,
+  MAX_THREADS_IN_ONE_RECORD,
+  requireFewIds,
+  requireFewThreads,
+} from "../settings/id-limits.js";
 import { threadDigest } from "../store/layout.js";
 import {
   type BundleSink,
@@ -122,6 +127,7 @@ async function writeBundle(
   requireFewIds(request.threadIds?.length, { what: "An export", limit: MAX_IDS_IN_ONE_RECORD });
   const selection = checkSelection(request);
   const { threads: chosen, unlabelled } = await chooseThreadsToExport(context, selection);
+  requireFewThreads(chosen.length, "An export", MAX_THREADS_IN_ONE_RECORD);
   await recordReason(context, "export", request.reason, selection.threadIds && chosen);
   const { salt } = await requireStoreIdentity(context);
   const sources = new Map((await openSources(context, selection)).map((source) => [source.schema, source]));

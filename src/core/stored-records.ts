@@ -9,13 +9,13 @@ import { getBytes, putBytes } from "../store/store.js";
 import type { Context } from "./context.js";
 
 /** The receipt for a whole tenant names every thread. */
-const MAX_BYTES = 64 << 20;
+export const MAX_RECORD_BYTES = 256 << 20;
 
 type StoreContext = Pick<Context, "settings" | "store">;
 
 /** A small JSON object of the store, such as a hold or a tombstone. Null if it is gone. */
 export async function readRecord<T>(context: Context, key: string, shape: z.ZodType<T>): Promise<T | null> {
-  const bytes = await getDecrypted(context, key, MAX_BYTES);
+  const bytes = await getDecrypted(context, key, MAX_RECORD_BYTES);
   try {
     return bytes && shape.parse(JSON.parse(bytes.toString()));
   } catch {

@@ -11,6 +11,7 @@ import { readThread, readThreads, setStatuses } from "../catalog/threads.js";
 import { findLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { newestOf } from "../core/read-archive.js";
+import { MAX_RECORD_BYTES } from "../core/stored-records.js";
 import {
   ERASURES_PREFIX,
   forgottenKeyOf,
@@ -34,7 +35,7 @@ import { eraseNotesAgain } from "./recover-journal.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
 /** A little more than the largest stored record, once it is encrypted. */
-const MAX_BYTES = 65 << 20;
+const MAX_BYTES = MAX_RECORD_BYTES + (1 << 20);
 
 export async function setAside({ store }: Rebuild, key: string, fork: string): Promise<void> {
   await moveObject(store, key, setAsideKey(key, fork));
