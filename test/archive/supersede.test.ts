@@ -1,6 +1,6 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
-import { describe, expect, test } from "vitest";
+import { describe, expect, test, vi } from "vitest";
 import {
   archive,
   drill,
@@ -23,6 +23,7 @@ import { intendedKeys, STATEMENT, standings } from "../support/catalog.js";
 import { DAY, EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { eraseNow, hold, release } from "../support/compliance.js";
 import { ARCHIVE_KEY, aroundStore, beforeStatement, failStore, THREAD_KEY } from "../support/interference.js";
+import { RowHashes } from "../support/internals.js";
 import { entriesOf } from "../support/journal.js";
 import { archiveKeys, markKeyOf, pathOf, putObject, RUINS } from "../support/objects.js";
 import { onStoreOf } from "../support/recovery.js";
@@ -210,6 +211,15 @@ test("a fold that is read back with other rows than its sources' is not used", a
   });
   await user.sweep();
   expect([await archiveKeys(context), await user.restored()]).toEqual([keys, user.whole]);
+});
+
+test("nor is one that is sound, but not the sum of its sources", async () => {
+  const user = await withTwoGenerations("trim");
+  const keys = await archiveKeys(user.context);
+  // Stands for a fault in the merge: no other check compares the fold with what was read before it.
+  const digest = vi.spyOn(RowHashes.prototype, "digest").mockReturnValueOnce("of other rows");
+  await user.sweep().finally(() => digest.mockRestore());
+  expect([await archiveKeys(user.context), await user.restored()]).toEqual([keys, user.whole]);
 });
 
 test("an erasure during a fold leaves nothing of the thread", async () => {

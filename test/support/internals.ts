@@ -18,6 +18,7 @@ import { mustFire } from "./must-fire.js";
 // All that the tests of behaviour take from inside the source. Use the library, the command line or HTTP where they
 // can do or show the same. The benchmarks load this file too, so it must not import vitest.
 
+export { RowHashes } from "../../src/archive/fold.js";
 export { toProblem } from "../../src/base/errors.js";
 export { pagesToVerify } from "../../src/catalog/archives.js";
 export { entryHashOf } from "../../src/catalog/journal-chain.js";
