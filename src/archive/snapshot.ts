@@ -20,7 +20,7 @@ import { type DecidedThread, decideThreads, decideTrims } from "../core/decide-t
 import { indexedMetadata, keysOfFilters } from "../core/labels.js";
 import { type Skipped, skipped } from "../core/outcomes.js";
 import { requireStoreIdentity } from "../core/ownership.js";
-import { databaseTime, type Sql } from "../db/database.js";
+import { databaseTime, type Sql, type Transaction } from "../db/database.js";
 import { keyringOf } from "../format/age.js";
 import { writeArchive } from "../format/archive.js";
 import { type ArchiveHeader, type ArchiveKind, FORMAT_VERSION, MAX_MEMBER_BYTES } from "../format/header.js";
@@ -78,7 +78,8 @@ export async function takeSnapshot(context: Context, job: BatchJob, intentKeys: 
   const options = { snapshot: true, byIndex: true, ...(streaming && streamingTimeouts(settings, job.bytes)) };
   const throttle = new Throttle(db, settings.limits.bytesPerSecond);
   await throttle.expect(job.bytes);
-  const batch = await db.transaction(async (tx): Promise<BatchSnapshot> => {
+  let streamed: Upload | undefined;
+  const read = async (tx: Transaction): Promise<BatchSnapshot> => {
     if (job.mode !== "copy") await refuseIfPaused(tx);
     const layout = await readLayout(tx, job.schema);
     const { snapshots, skips } = await snapshotThreads(tx, layout, job, salt);
@@ -92,6 +93,7 @@ export async function takeSnapshot(context: Context, job: BatchJob, intentKeys: 
     if (streaming) {
       const rows = throttled(streamThread(tx, layout, first.threadId, MAX_MEMBER_BYTES), throttle);
       const packed = await pack(context, first, rows, job.bytes);
+      streamed = packed.upload;
       return { layout, skips, threads: [{ snapshot: first, pack: async () => packed }] };
     }
     const threadIds = snapshots.map((snapshot) => snapshot.threadId);
@@ -104,9 +106,15 @@ export async function takeSnapshot(context: Context, job: BatchJob, intentKeys: 
       return pack(context, snapshot, chunks, bytesOf(chunks));
     };
     return { layout, skips, threads: snapshots.map((snapshot) => ({ snapshot, pack: () => packBuffered(snapshot) })) };
-  }, options);
-  await throttle.settle();
-  return batch;
+  };
+  try {
+    const batch = await db.transaction(read, options);
+    await throttle.settle();
+    return batch;
+  } catch (error) {
+    await streamed?.abort();
+    throw error;
+  }
 }
 
 /**

@@ -1,11 +1,12 @@
 import { randomBytes } from "node:crypto";
 import { readdirSync, utimesSync, writeFileSync } from "node:fs";
 import { CreateMultipartUploadCommand, ListMultipartUploadsCommand } from "@aws-sdk/client-s3";
-import { expect, test } from "vitest";
+import { expect, type MockInstance, test, vi } from "vitest";
 import { archive, init, show } from "../../src/index.js";
 import { ageIntents, intendedKeys } from "../support/catalog.js";
 import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { databaseWith } from "../support/conversations.js";
+import { ARCHIVE_KEY, aroundStatement, aroundStore } from "../support/interference.js";
 import { intendUploads } from "../support/internals.js";
 import { archiveKeys, pathOf, putObject } from "../support/objects.js";
 import { abandonUpload } from "../support/recovery.js";
@@ -28,6 +29,20 @@ test("removes an abandoned upload once it is old, and neither a pinned object no
   expect(await archive(context)).toMatchObject({ leftovers: 1 });
   expect(await archiveKeys(context)).toEqual([stranger, pinned].sort());
   expect(await intendedKeys(db)).toEqual([]);
+});
+
+test("gives up the upload of a streamed thread whose snapshot fails at its end", async () => {
+  const context = testContext((await databaseWith("a")).db);
+  const aborts: MockInstance[] = [];
+  await aroundStore(context, "upload", ARCHIVE_KEY, (run) => {
+    const upload = run() as { abort(): Promise<void> };
+    aborts.push(vi.spyOn(upload, "abort"));
+    return upload;
+  });
+  aroundStatement(/^commit$/, () => Promise.reject(new Error("lost")), /^select.*checkpoint_migrations/s);
+
+  expect(await archive(context, EVERYTHING)).toMatchObject({ failed: 1 });
+  expect(aborts[0]).toHaveBeenCalled();
 });
 
 test("removes what a killed write left in a folder, once it is a day old", async () => {
