@@ -60,20 +60,21 @@ export class IdTakenError extends RefusedError {}
 export class ForkedThreadError extends IdTakenError {}
 
 /**
- * Makes the commit fail with `ROWS_DELETED` if the application has begun to delete the thread by then. Its DELETE cannot
- * see the restored rows, so they would bring the chat back.
+ * Returns a check for the commit, if the thread has rows: it fails with `ROWS_DELETED` once the application has begun to
+ * delete them. That DELETE cannot see the restored rows, so they would bring the chat back.
  */
-export async function commitUnlessDeleted(tx: Transaction, layout: Layout, threadId: string): Promise<void> {
+export async function deletionChecks(tx: Transaction, layout: Layout, threadId: string): Promise<string[]> {
   const rows = (table: TableName): string => rowsOf(layout, table, [threadId]);
   const [live] = await tx.query<{ xmin: string }>(`select xmin::text ${rows("checkpoints")} limit 1`);
-  if (!live) return;
-  // A saver may begin its delete with either table.
+  if (!live) return [];
+  // A saver may begin its delete with either table. A foreign key has this transaction lock rows too.
   const deleters = `select xmax ${rows("checkpoints")} union all select xmax ${rows("checkpoint_blobs")}`;
   const check = `begin
-    if exists (select from (${deleters}) r join pg_locks on transactionid = r.xmax where r.xmax::text <> '0')
+    if exists (select from (${deleters}) r join pg_locks on transactionid = r.xmax
+        where r.xmax::text <> '0' and pid is distinct from pg_backend_pid())
       or not exists (select ${rows("checkpoints")} and xmin::text = ${literal(live.xmin)})
     then raise 'the application deleted rows of the thread meanwhile' using errcode = '${ROWS_DELETED}'; end if; end`;
-  tx.checks.push(`do ${literal(check)}`);
+  return [`do ${literal(check)}`];
 }
 
 /** Loads an archive and the parents that it needs, newest first, so that the newer row always wins. */

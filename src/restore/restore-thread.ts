@@ -23,7 +23,7 @@ import { sqlState } from "../db/postgres-errors.js";
 import { forgottenKeyOf } from "../store/layout.js";
 import {
   ConcurrentWriteError,
-  commitUnlessDeleted,
+  deletionChecks,
   idTaken,
   type Loaded,
   loadWithParents,
@@ -77,7 +77,7 @@ async function runSteps(
     async (tx) => {
       // 1. Lock the thread, and check that its status allows this restore.
       await lockThread(tx, schema, threadId);
-      const thread = await readCurrentRecord(tx, request);
+      const { thread, stillNotDeleted } = await readCurrentRecord(tx, request);
       const reason = reasonToSkip(request, thread);
       if (reason) return skipped(threadId, reason);
       wasForgotten = thread.status === "forgotten";
@@ -89,7 +89,8 @@ async function runSteps(
       // 3. Download the archives, verify them and load their rows.
       const restored = await loadIntoTarget(context, tx, request, archive, attempt);
 
-      // 4. Write the catalog and the journal, and commit.
+      // 4. Write the catalog and the journal, and commit unless the application has deleted the thread meanwhile.
+      if (!to && restored.rows > 0) tx.checks.push(...stillNotDeleted);
       return to
         ? recordElsewhere(context, tx, request, to, restored)
         : recordInPlace(context, tx, request, thread, restored);
@@ -133,14 +134,15 @@ function restoreTimeouts({ settings }: Context, { to }: ThreadRestoreRequest): T
 /** A thread that the application has deleted counts as forgotten, whether or not a sweep has noticed. */
 async function readCurrentRecord(
   tx: Transaction,
-  { schema, threadId, cause, to }: ThreadRestoreRequest,
-): Promise<ThreadRecord> {
+  { schema, threadId, cause }: ThreadRestoreRequest,
+): Promise<{ thread: ThreadRecord; stillNotDeleted: string[] }> {
   const thread = await readThread(tx, schema, threadId);
   const hasRows = thread.status === "live" || thread.status === "trimmed" || cause === "heal";
   const layout = hasRows ? await findLayout(tx, schema) : null;
-  if (!layout) return thread;
-  if (!to) await commitUnlessDeleted(tx, layout, threadId);
-  return (await deletedByApplication(tx, layout, [threadId])).size > 0 ? { ...thread, status: "forgotten" } : thread;
+  if (!layout) return { thread, stillNotDeleted: [] };
+  const stillNotDeleted = await deletionChecks(tx, layout, threadId);
+  const deleted = (await deletedByApplication(tx, layout, [threadId])).size > 0;
+  return { thread: deleted ? { ...thread, status: "forgotten" } : thread, stillNotDeleted };
 }
 
 /** Throws for a forgotten thread that was asked for by its id. */

@@ -60,6 +60,20 @@ describe("a restore does not bring back a chat that is deleted", () => {
   });
 });
 
+test("a restore does not take the row locks of a foreign key for a deletion", async () => {
+  const { db, context, app } = await site();
+  const { bare } = await app();
+  for (const text of ["one", "two"]) await bare.say("t", text);
+  await db.query(
+    "alter table checkpoint_writes add foreign key (thread_id, checkpoint_ns, checkpoint_id) references checkpoints",
+  );
+  const rows = await dumpRows(db);
+  await sweep(context);
+
+  expect(await restore(context, { threadIds: ["t"] })).toMatchObject({ restored: 1 });
+  expect(await dumpRows(db)).toEqual(rows);
+});
+
 describe("a live chat is not taken for a deleted one", () => {
   test("when a sweep meets the tables in the middle of a reload", async () => {
     const { db, context, app } = await site(ERASING);
