@@ -253,7 +253,7 @@ function decodeMsgpack(bytes: Uint8Array): unknown {
   return decode(bytes, { maxArrayLength: bytes.length });
 }
 
-export const ZERO_UUID = "'00000000-0000-0000-0000-000000000000'";
+const ZERO_UUID = "'00000000-0000-0000-0000-000000000000'";
 const UUID_V6_PATTERN = "'________-____-6___-____-____________'";
 /** What a task writes without having finished. */
 const UNFINISHED_TASK_CHANNELS = "('__interrupt__', '__error__', '__resume__', '__error_source_node__')";

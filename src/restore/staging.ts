@@ -19,7 +19,6 @@ import {
   tableOf,
 } from "../checkpoints/layout.js";
 import { rootCallerSql, showsRootSql } from "../checkpoints/lineage.js";
-import { ZERO_UUID } from "../checkpoints/state.js";
 import { identifier, identifiers, literal, qualified, type Sql } from "../db/database.js";
 import { sqlState } from "../db/postgres-errors.js";
 
@@ -85,7 +84,7 @@ export class Staging {
       for (const table of TABLE_NAMES) if (await this.hasRowsNotInArchive(table)) return "different";
       return "continues";
     }
-    if (await this.hasForked()) return "forked";
+    if ((await this.hasForked()) || (await this.answersLiveQuestion())) return "forked";
     if (await has("checkpoints", `checkpoint_id::text in ${archivedIds}`)) return "continues";
     if (await this.precedesFirstCheckpoint()) return "continues";
     if (await this.followsLiveRows()) return "continues";
@@ -118,6 +117,25 @@ export class Staging {
         select where ${goesOn("live", "archived")} and ${goesOn("archived", "live")}
           and (select max(id) from live where root) not in (table common)
           and (select max(id) from archived where root) not in (select id from live)) forked`,
+    );
+  }
+
+  /**
+   * Whether the archive waits on a later question of a task than the live rows do, as a backup's may. That question
+   * overwrote the live one, so after a merge the user would see one question and answer the other.
+   */
+  private answersLiveQuestion(): Promise<boolean> {
+    const [checkpoints, writes] = [stagingTable("checkpoints"), stagingTable("checkpoint_writes")];
+    const liveCheckpoints = rowsOf(this.layout, "checkpoints", [this.threadId]);
+    const id = `checkpoint_id::text collate "C"`;
+    const liveRow = this.liveRowWithSameKey("checkpoint_writes");
+    const ofTask = `select from ${writes} s where (s.checkpoint_ns, s.checkpoint_id, s.task_id) = (q.checkpoint_ns, q.checkpoint_id, q.task_id)`;
+    return this.exists(
+      `from (select * from ${writes} s where channel = '__interrupt__' and exists (select ${liveRow} and r.blob <> s.blob)) q
+        where (select max(${id}) from ${checkpoints} s where ${showsRootSql("s")}) in (select ${id} ${liveCheckpoints})
+          and not exists (${ofTask} and s.idx >= 0)
+          and (exists (${ofTask} and s.channel = '__resume__' and not exists (select ${liveRow}))
+            or (select max(${id}) from ${checkpoints}) > (select max(${id}) ${liveCheckpoints}))`,
     );
   }
 
@@ -160,7 +178,6 @@ export class Staging {
 
   /** Inserts the rows whose keys the thread lacks, so that a live row always wins. Returns how many. */
   async merge(): Promise<number> {
-    await this.dropAnswersToLiveQuestions();
     let inserted = 0;
     for (const table of TABLE_NAMES) {
       const columns = this.commonColumns(table);
@@ -182,26 +199,6 @@ export class Staging {
     }
     await this.sql.query(`drop table ${TABLE_NAMES.map(stagingTable).join(", ")}`);
     return inserted;
-  }
-
-  /**
-   * A node's next question overwrites its last one. A backup may still have the first, and the archive's answer under
-   * that would send the user's next answer to a question that they have not seen. So they are asked the first again.
-   */
-  private async dropAnswersToLiveQuestions(): Promise<void> {
-    const writes = stagingTable("checkpoint_writes");
-    const sameCheckpoint = (alias: string): string =>
-      `(${alias}.checkpoint_ns, ${alias}.checkpoint_id::text) = (s.checkpoint_ns, s.checkpoint_id::text)`;
-    await this.sql.query(
-      `delete from ${writes} answer using ${writes} s
-        where s.channel = '__interrupt__' and answer.channel = '__resume__' and ${sameCheckpoint("answer")}
-          and answer.task_id::text in (s.task_id::text, ${ZERO_UUID})
-          and exists (select ${this.liveRowWithSameKey("checkpoint_writes")} and r.blob <> s.blob)
-          and exists (select from (select * ${rowsOf(this.layout, "checkpoints", [this.threadId])}) c
-            where ${sameCheckpoint("c")})
-          and not exists (select from ${writes} result
-            where ${sameCheckpoint("result")} and result.task_id = s.task_id and result.idx >= 0)`,
-    );
   }
 
   private async wouldLoseData(table: TableName, column: Column): Promise<boolean> {
