@@ -124,6 +124,10 @@ export async function idleNotedThreadIds(
   return rows.map(({ id }) => id);
 }
 
+export async function dropNotedLabels(sql: Sql, schema: string, threadId: string): Promise<void> {
+  await sql.query("delete from coldthread.live_threads where schema_name = $1 and thread_id = $2", [schema, threadId]);
+}
+
 /** Drops what is noted for the threads, but for one that a wrapper has written to since it was listed. */
 export async function dropNotedThreads(sql: Sql, schema: string, threadIds: string[]): Promise<void> {
   await sql.query(`delete from coldthread.live_threads where schema_name = $1 and thread_id = any($2) and ${IS_IDLE}`, [

@@ -244,8 +244,13 @@ export async function catalogNamesThread(sql: Sql, schema: string, threadId: str
 }
 
 /** The caller has the thread's lock. */
-export async function dropThreadFromCatalog(sql: Sql, schema: string, threadId: string): Promise<void> {
-  const deletes = ROWS_NAMING_THREAD.map(
+export async function dropThreadFromCatalog(
+  sql: Sql,
+  schema: string,
+  threadId: string,
+  { keepLabels = false } = {},
+): Promise<void> {
+  const deletes = ROWS_NAMING_THREAD.filter(([table]) => !keepLabels || table !== "live_threads").map(
     ([table, rows]) => `${table} as (delete from coldthread.${table} where ${rows})`,
   );
   await sql.query(`with ${deletes.join(", ")} select`, [schema, threadId]);

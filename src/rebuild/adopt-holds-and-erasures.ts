@@ -15,6 +15,8 @@ import {
 import { adoptHolds } from "../catalog/holds.js";
 import { lockThread, lockThreads } from "../catalog/locks.js";
 import { dropThreadFromCatalog, readThreads } from "../catalog/threads.js";
+import { findLayout } from "../checkpoints/layout.js";
+import { threadsWithRows } from "../checkpoints/scan.js";
 import { readErasureObject, type StoredTombstone } from "../compliance/erase-objects.js";
 import { expireInCatalog } from "../compliance/expire.js";
 import { readHoldObject } from "../compliance/held-threads.js";
@@ -99,7 +101,11 @@ async function adoptTombstone(db: Database, tombstone: StoredTombstone): Promise
   await db.transaction(async (tx) => {
     await lockThread(tx, schema, threadId);
     await dropArchives(tx, erased);
-    if ((await readArchives(tx, schema, [threadId])).length === 0) await dropThreadFromCatalog(tx, schema, threadId);
+    if ((await readArchives(tx, schema, [threadId])).length > 0) return;
+    // The rows are erased in a later step, which needs their labels to tell whether a hold covers them.
+    const layout = await findLayout(tx, schema);
+    const keepLabels = layout !== null && (await threadsWithRows(tx, layout, [threadId])).size > 0;
+    await dropThreadFromCatalog(tx, schema, threadId, { keepLabels });
   });
 }
 

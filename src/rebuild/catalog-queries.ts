@@ -41,6 +41,24 @@ export async function dropFinishedErasureRequests(sql: Sql): Promise<void> {
   );
 }
 
+/** When each thread was last forgotten on request, unless it has been erased, restored or written over with a copy since. */
+export async function readDeletionTimes(sql: Sql, schema: string, threadIds: string[]): Promise<Map<string, Date>> {
+  const rows = await sql.query<{ threadId: string; at: Date }>(
+    `select wanted as "threadId", last.at from unnest($2::text[]) wanted, lateral (
+        select action, at from coldthread.journal e
+        where thread_digest = coldthread.thread_digest($1, wanted) and ${isOwnEntry("e")}
+          and (action = 'erase' or action = 'forget' and not details ? 'noticed'
+            or action = 'restore' and details->'elsewhere' = 'false')
+        order by at desc limit 1) last
+      where last.action = 'forget'
+        and not exists (select from coldthread.threads, coldthread.copies
+          where threads.schema_name = $1 and threads.thread_id = wanted and restored_at > last.at
+            and to_server is null and to_schema = $1 and to_thread_id = wanted)`,
+    [schema, threadIds],
+  );
+  return new Map(rows.map(({ threadId, at }) => [threadId, at]));
+}
+
 export async function extendAsJournalled(sql: Sql): Promise<void> {
   await sql.query(
     `update coldthread.archives a set retain_until = e.until

@@ -12,6 +12,7 @@ import {
 } from "../catalog/erasures.js";
 import { readFilterHolds } from "../catalog/holds.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
+import { dropNotedLabels } from "../catalog/labels.js";
 import { bypassGuard, lockThread, shareGlobalLock } from "../catalog/locks.js";
 import { knownSchemas, readThread } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
@@ -93,7 +94,8 @@ async function eraseTableRowsAgain(rebuild: Rebuild, source: ThreadSource): Prom
       if (state.erasedThrough === undefined) {
         const erased = `Thread ${nameOf(schema, threadId)} was erased`;
         addNotice(report, `${erased}, and has rows in erasure.tables. If they are the old ones, erase it again.`);
-      } else if ((await eraseWholeAgain(rebuild, { schema, threadId }))?.destroyed.tableRows) report.erasedAgain++;
+      } else if ((await eraseWholeAgain(rebuild, { schema, threadId }, tombstone))?.destroyed.tableRows)
+        report.erasedAgain++;
     }
   }
 }
@@ -137,19 +139,23 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
   if (last > end) return refuse(`${erased}, but its rows came back and have been used since`, "Erase it by its id.");
 
   if (record.newestGeneration > 0 || (await storeHasLaterArchive(rebuild, tombstone))) {
-    if (mayErase(rebuild) && (await deleteOnlyRows(context, layout, threadId, fingerprints))) report.erasedAgain++;
+    if (mayErase(rebuild) && (await deleteOnlyRows(context, layout, threadId, tombstone, fingerprints)))
+      report.erasedAgain++;
     else refuse(`${erased}, and its old rows could not be removed`, "End any pause or hold, and run this again.");
     return;
   }
-  if ((await eraseWholeAgain(rebuild, { schema, threadId }))?.destroyed.rows) report.erasedAgain++;
+  if ((await eraseWholeAgain(rebuild, { schema, threadId }, tombstone))?.destroyed.rows) report.erasedAgain++;
 }
 
 /** Records the request first, so that one which has to wait is carried out later. */
-async function eraseWholeAgain(rebuild: Rebuild, { schema, threadId }: ThreadName): Promise<Receipt | undefined> {
+async function eraseWholeAgain(
+  rebuild: Rebuild,
+  { schema, threadId }: ThreadName,
+  tombstone: Tombstone,
+): Promise<Receipt | undefined> {
   const { context, identity } = rebuild;
   const { db, author } = context;
-  // Its labels went with its catalog records. The first erasure had them, and no hold on a filter stopped that.
-  const cases = casesOf(await readFilterHolds(db, schema));
+  const cases = await casesBefore(db, schema, tombstone);
   const request = {
     ...(cases.length > 0 && { unrelatedTo: cases }),
     ...{ schema, threadId, reason: BROUGHT_BACK, overrideRetention: true, requestedBy: author.actor },
@@ -176,6 +182,7 @@ function deleteOnlyRows(
   { db, settings, author }: Context,
   layout: Layout,
   threadId: string,
+  tombstone: Tombstone,
   expected: Map<string, Fingerprint>,
 ): Promise<boolean> {
   const { schema } = layout;
@@ -183,14 +190,27 @@ function deleteOnlyRows(
     await shareGlobalLock(tx);
     await lockThread(tx, schema, threadId);
     const coverage = (await readHoldCoverage(tx, settings, { schema, layout, hasCatalog: true }, [threadId]))(threadId);
-    if (coverage.holds.length > 0 || (await readPause(tx))) return false;
+    const unrelated = await casesBefore(tx, schema, tombstone);
+    const mayBeHeld = coverage.holds.length > 0 || coverage.undecided.some((hold) => !unrelated.includes(hold.case));
+    if (mayBeHeld || (await readPause(tx))) return false;
     await lockTableDefinitions(tx, layout);
     await refuseUnsafeDeletes(tx, layout, settings.allowTriggers);
     await bypassGuard(tx);
     if ((await removeUnchanged(tx, layout, expected, deleteThreads)).length === 0) return false;
+    await dropNotedLabels(tx, schema, threadId);
     await appendJournal(tx, author, [{ action: "erase-rows", thread: { schema, threadId }, note: BROUGHT_BACK }]);
     return true;
   });
+}
+
+/**
+ * The cases whose holds on filters all stood at the first erasure, and so did not cover the thread. It may have lost the
+ * labels that showed this, with its archives.
+ */
+async function casesBefore(sql: Sql, schema: string, { erasedAt }: Tombstone): Promise<string[]> {
+  const holds = await readFilterHolds(sql, schema);
+  const later = casesOf(holds.filter(({ placedAt }) => placedAt >= erasedAt));
+  return casesOf(holds).filter((name) => !later.includes(name));
 }
 
 /** Objects that wait for an Object Lock to end get a notice, and do not fail the rebuild. */

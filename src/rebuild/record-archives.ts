@@ -26,7 +26,7 @@ import type { Context } from "../core/context.js";
 import { archiveWithParents, generationInKey, inOrderOfWriting, newestOf } from "../core/read-archive.js";
 import type { Sql } from "../db/database.js";
 import { forgottenKeyOf, parseThreadKey } from "../store/layout.js";
-import { dropPlaceholders } from "./catalog-queries.js";
+import { dropPlaceholders, readDeletionTimes } from "./catalog-queries.js";
 import { addNotice, type Rebuild, type RebuildReport } from "./report.js";
 
 /** What a page of the store has for one schema. */
@@ -87,6 +87,7 @@ async function writeArchivesAndStatuses(
   const recordOf = await readThreads(sql, schema, threadIds);
   const layout = await findLayout(sql, schema);
   const spans = layout && (await readRootRanges(sql, layout, threadIds));
+  const deletions = await readDeletionTimes(sql, schema, threadIds);
   const erased = await erasedMeanwhile(sql, [...threads.values()].flat());
   const keys = [...threads.values()].flat().map(({ key }) => key);
   const uncommitted = await withdrawIntents(sql, keys);
@@ -111,6 +112,7 @@ async function writeArchivesAndStatuses(
       added,
       uncommitted,
       marks,
+      deletedAt: deletions.get(threadId),
       setAside,
       span: spans?.get(threadId),
     });
@@ -238,6 +240,8 @@ interface StoredThreadRecords {
   /** The keys of uploads that this database began, and did not commit. */
   uncommitted: Set<string>;
   marks: Set<string>;
+  /** When the journal says that its user deleted it. */
+  deletedAt: Date | undefined;
   /** The keys of archives that another database wrote. */
   setAside: Set<string>;
   /** Of the rows in Postgres. */
@@ -249,7 +253,7 @@ interface StoredThreadRecords {
  * rows: only a merge can show that they are all of it, and until then nothing should take them for that.
  */
 function statusAfterRebuild(stored: StoredThreadRecords): StatusChange {
-  const { record, archives, added, uncommitted, marks, setAside, span } = stored;
+  const { record, archives, added, uncommitted, marks, deletedAt, setAside, span } = stored;
   const { threadId } = record;
   // `forget` marks a thread's newest archive, whoever wrote it.
   const mayBeCurrent = ({ key }: ArchiveRecord): boolean =>
@@ -258,14 +262,19 @@ function statusAfterRebuild(stored: StoredThreadRecords): StatusChange {
   if (!newest) return record;
   const { generation, headCheckpointId: head } = newest;
   const usedSince = span !== undefined && head !== null && span.first <= head && span.last > head;
-  if (isMarkedForgotten(newest, archives, marks) && !usedSince) return { threadId, status: "forgotten", generation };
+  // The archive that had the mark may have expired, and left an upload from before the deletion as the newest.
+  const predatesDeletion = added.includes(newest) && deletedAt !== undefined && newest.archivedAt <= deletedAt;
+  if ((isMarkedForgotten(newest, archives, marks) || predatesDeletion) && !usedSince)
+    return { threadId, status: "forgotten", generation };
   // A live thread has no generation if its rows continue none of its archives.
   const generationStillFits =
     record.generation === null ? record.epoch > 0 : archives.some((each) => each.generation === record.generation);
   if (!added.includes(newest) && generationStillFits) return record;
-  // An uncommitted upload is a copy of rows that stayed here. If they are gone now, the application has deleted them.
-  if (uncommitted.has(newest.key) && generationInKey(newest) > record.newestGeneration)
-    return { threadId, status: newest.needsParent ? record.status : "live", generation };
+  // An uncommitted upload took no rows, so the status stays. If they are gone, the application has deleted them.
+  if (uncommitted.has(newest.key) && generationInKey(newest) > record.newestGeneration) {
+    const isNewChat = record.status === "forgotten" && !newest.needsParent;
+    return { threadId, status: isNewChat ? "live" : record.status, generation };
+  }
   const trimmed = newest.kind === "trim" && head !== null && span?.keptByTrim.includes(head);
   return { threadId, status: trimmed ? "trimmed" : "archived", generation };
 }

@@ -1,7 +1,7 @@
 // What a backup undoes, or a delete marker hides, and a rebuild must not leave so.
 import { cpSync } from "node:fs";
 import { DeleteObjectCommand } from "@aws-sdk/client-s3";
-import { Command } from "@langchain/langgraph";
+import { Annotation, Command, interrupt, START, StateGraph } from "@langchain/langgraph";
 import { describe, expect, test } from "vitest";
 import {
   addToken,
@@ -10,6 +10,7 @@ import {
   eraseAll,
   expire,
   forget,
+  init,
   listTokens,
   NotReadyError,
   pause,
@@ -33,7 +34,6 @@ import { archiveKeys, pathOf } from "../support/objects.js";
 import { ALICE, BOB, remember, site, sweep, trim } from "../support/people.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
 import { abandonUpload, cloneOf, copyOfStore, onStoreOf } from "../support/recovery.js";
-import { chat, generationsOf, returningUser } from "../support/returning.js";
 import { hasServer } from "../support/stores.js";
 
 const ERASE = { reason: "asked", overrideRetention: true };
@@ -218,6 +218,57 @@ describe("the upload of a killed sweep", () => {
     expect(await archive(context)).toMatchObject({ forgotten: 1 });
   });
 
+  test.for(["archive", "trim"] as const)("does not undo a later %s that reused an earlier archive", async (mode) => {
+    const { db, agent } = await databaseWith("a");
+    const context = testContext(db);
+    await agent.say("a", "more");
+    const rows = await dumpRows(db);
+    await archive(context, EVERYTHING);
+    await restore(context, { all: true });
+    const mend = await failStore(context, "download", /000001-.*zst/);
+    await abandonUpload(context, "a");
+    mend();
+    await archive(context, { ...EVERYTHING, mode });
+
+    expect(await rebuild(context)).toMatchObject({ adopted: 1, problems: [] });
+    expect(await show(context, "a")).toMatchObject({ status: mode === "trim" ? "trimmed" : "archived" });
+    await restore(context, { all: true });
+    expect(await dumpRows(db)).toEqual(rows);
+  });
+
+  test.for(["before", "after"])(
+    "begun %s the backup, does not outlast its chat's deletion and expiry",
+    async (when) => {
+      const { db, agent } = await databaseWith("a");
+      const original = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+      await init(original);
+      if (when === "before") await abandonUpload(original, "a");
+      const threadId = when === "before" ? "a" : "b";
+      await agent.say("a", "more");
+      const { backup, context } = await backupBefore(db, original, async () => {
+        if (when === "after") await agent.say("b", "hello").then(() => abandonUpload(original, "b"));
+        await forget(original, threadId);
+        await expire(original);
+      });
+
+      expect(await rebuild(context)).toMatchObject({ adopted: 1, problems: [], notices: [] });
+      await restore(context, { all: true });
+      expect(await column(backup, "select distinct thread_id from checkpoints")).not.toContain(threadId);
+    },
+  );
+
+  test("does not hide a new chat under a deleted id", async () => {
+    const { context, app } = await site();
+    const { say, transcript } = await app();
+    await say("a", "hello");
+    await forget(context, "a");
+    await say("a", "a new chat");
+    await abandonUpload(context, "a");
+
+    expect(await rebuild(context)).toMatchObject({ adopted: 1, problems: [], notices: [] });
+    expect(await transcript("a")).toHaveLength(2);
+  });
+
   test("is not adopted if its sweep gives it up in mid-rebuild", async () => {
     const { db } = await databaseWith("a");
     const context = testContext(db);
@@ -230,36 +281,53 @@ describe("the upload of a killed sweep", () => {
   });
 });
 
-describe("a node's first question, which a backup has and its second has overwritten since", () => {
-  async function backupAtFirstQuestion(answers: number, mode: "archive" | "trim" = "archive") {
-    const { db, context: original, sweep, agent } = await returningUser(mode);
-    for (const text of ["hello", "ask"]) await agent.say("a", text);
-    if (mode === "trim") await sweep();
+describe("a backup that waits on the first of two questions", () => {
+  const State = Annotation.Root({ answers: Annotation<string[]>({ reducer: (a, b) => [...a, ...b] }) });
+  const ask =
+    (...questions: string[]) =>
+    () => ({ answers: questions.map((question) => `${question} ${interrupt(question)}`) });
+  const inSubgraph = new StateGraph(State)
+    .addSequence({ first: ask("Sure?"), second: ask("Really?") })
+    .addEdge(START, "first")
+    .compile();
+  const ASKERS = { "one node": ask("Sure?", "Really?"), "a subgraph": inSubgraph };
+  const config = { configurable: { thread_id: "a" } };
+
+  async function rebuiltAfter(asker: keyof typeof ASKERS, answers: string[]) {
+    const graphOn = async (db: TestDatabase) =>
+      new StateGraph(State)
+        .addNode("ask", ASKERS[asker])
+        .addEdge(START, "ask")
+        .compile({ checkpointer: await openSaver(db) });
+    const db = await createDatabase();
+    const [original, graph] = [testContext(db), await graphOn(db)];
+    await graph.invoke({ answers: [] }, config);
+    await init(original);
     const { backup, context } = await backupBefore(db, original, async () => {
-      for (let n = 0; n < answers; n++) await agent.graph.invoke(new Command({ resume: "yes" }), agent.config("a"));
-      await sweep();
+      for (const resume of answers) await graph.invoke(new Command({ resume }), config);
+      await archive(original, EVERYTHING);
     });
-    expect(await rebuild(context)).toMatchObject({ problems: [] });
-    return { context, ...chat(await openSaver(backup), () => "Done") };
+    return { context, report: await rebuild(context), graph: await graphOn(backup) };
   }
 
-  test.for(["archive", "trim"] as const)("is asked again after %s, and the second after it", async (mode) => {
-    const { context, graph, config } = await backupAtFirstQuestion(1, mode);
+  test.for(["one node", "a subgraph"] as const)("of %s is not mixed with an archive at the second", async (asker) => {
+    const { context, report, graph } = await rebuiltAfter(asker, ["lost"]);
+    expect(report).toMatchObject({ forked: 1, problems: [{ exitCode: 4, threadId: "a" }] });
     await archive(context, EVERYTHING);
     await restore(context, { threadIds: ["a"] });
-    const question = async () => (await graph.getState(config("a"))).tasks[0]?.interrupts[0]?.value;
 
-    expect(await question()).toBe("Sure?");
-    await graph.invoke(new Command({ resume: "no" }), config("a"));
-    expect(await question()).toBe("Really?");
-    expect((await generationsOf(context, "a")).length).toBeGreaterThan(1);
+    expect((await graph.getState(config)).tasks[0].interrupts).toMatchObject([{ value: "Sure?" }]);
+    await graph.invoke(new Command({ resume: "no" }), config);
+    expect(await graph.invoke(new Command({ resume: "yes" }), config)).toEqual({
+      answers: ["Sure? no", "Really? yes"],
+    });
   });
 
-  test("gets its answers if the node has finished", async () => {
-    const { context, graph, config } = await backupAtFirstQuestion(2);
+  test.for(["one node", "a subgraph"] as const)("of %s gets an archive that has both answers", async (asker) => {
+    const { report, graph } = await rebuiltAfter(asker, ["no", "yes"]);
 
-    expect(await graph.getState(config("a"))).toMatchObject({ next: [] });
-    expect(await context.db.query("select from checkpoint_writes where channel = '__resume__'")).toHaveLength(2);
+    expect(report).toMatchObject({ merged: 1, problems: [] });
+    expect(await graph.getState(config)).toMatchObject({ next: [], values: { answers: ["Sure? no", "Really? yes"] } });
   });
 });
 
@@ -275,24 +343,47 @@ test("an expired archive that an older store has again is destroyed again", asyn
   expect(await archiveKeys(context)).toEqual([]);
 });
 
-test.for([
-  ["", false],
-  [", though its id has a new archive", true],
-] as const)("a hold on someone else does not keep an erased chat that a backup has%s", async ([, reused]) => {
-  const { db, context: original, app } = await site();
-  const { say } = await app();
-  await say("his", "hello", BOB);
-  await say("hers", "my secret", ALICE);
-  await sweep(original, "hers");
-  await restore(original, { threadIds: ["hers"] });
-  await placeHold(original, { where: BOB, case: "LIT-1", reason: "court order" });
-  const { backup, context } = await backupBefore(db, original, async () => {
-    expect(await eraseAll(original, { ...ERASE, where: ALICE })).toMatchObject({ outcome: "erased" });
-    if (reused) await say("hers", "a new chat").then(() => archive(original, { ...EVERYTHING, mode: "copy" }));
+describe("an erased chat that a backup has", () => {
+  const holdOn = (context: Context, where: Record<string, string>) =>
+    placeHold(context, { where, case: "LIT-1", reason: "court order" });
+
+  async function erasedSince({ labels = ALICE as object, reused = false, before = BOB, after = BOB }) {
+    const { db, context: original, app } = await site();
+    const { say } = await app();
+    await say("his", "hello", BOB);
+    await say("hers", "my secret", labels);
+    await sweep(original, "hers");
+    await restore(original, { threadIds: ["hers"] });
+    await holdOn(original, before);
+    const { backup, context } = await backupBefore(db, original, async () => {
+      const request = { ...ERASE, threadIds: ["hers"], unrelatedTo: ["LIT-1"] };
+      expect(await eraseAll(original, request)).toMatchObject({ outcome: "erased" });
+      if (reused) await say("hers", "a new chat").then(() => archive(original, { ...EVERYTHING, mode: "copy" }));
+      if (after !== before) await holdOn(original, after);
+    });
+    const report = await rebuild(context);
+    const left = await backup.admin(
+      "select thread_id from checkpoints union select thread_id from coldthread.live_threads",
+    );
+    return { report, left: left.map(({ thread_id }) => thread_id).sort() };
+  }
+
+  test.for([
+    ["an earlier hold", { labels: {} }],
+    ["an earlier hold, though its id has a new archive", { labels: {}, reused: true }],
+    ["a later hold on someone else", { after: { user_id: "carol" } }],
+  ] as const)("is not kept by %s", async ([, how]) => {
+    expect(await erasedSince(how)).toMatchObject({ report: { problems: [], erasedAgain: 1 }, left: ["his"] });
   });
 
-  expect(await rebuild(context)).toMatchObject({ problems: [], erasedAgain: 1 });
-  expect(await column(backup, "select distinct thread_id from checkpoints")).toEqual(["his"]);
+  test.for([
+    ["its owner", { after: ALICE }],
+    ["whoever may own it", { labels: {}, after: ALICE }],
+    ["whoever may own it, though its id has a new archive", { labels: {}, after: ALICE, reused: true }],
+  ] as const)("is kept by a later hold on %s", async ([, how]) => {
+    const { report, left } = await erasedSince(how);
+    expect([report.problems[0], left]).toMatchObject([{ exitCode: 4, threadId: "hers" }, ["hers", "his"]]);
+  });
 });
 
 describe("an erasure that the backup has missed", () => {
