@@ -28,7 +28,7 @@ export interface ErasureOptions {
   alreadyRecorded?: boolean;
   /** Erases the rows that a run wrote after the thread's erasure, and only if the thread has no others. */
   lateWrites?: boolean;
-  /** An interrupted request chose the thread, so its erasure is recorded even if nothing is left of it. */
+  /** A request by label, or an interrupted one, chose the thread, so its erasure is recorded even if nothing is left of it. */
   evenIfGone?: boolean;
   /** The digests of the threads that this one is a restored copy of, the original first. */
   copyOf?: string[];
@@ -134,9 +134,12 @@ export async function checkErasure(
   ];
   const until = latest(dates) ?? now;
   const retained = until > now && !request.overrideRetention ? until : undefined;
-  const undecided = options.lateWrites
-    ? []
-    : coverage.undecided.filter((hold) => !request.unrelatedTo?.includes(hold.case));
+  // A thread that has expired since it was chosen has lost its labels, but the request still says whose it was.
+  const chosenBy = live.length + archives.length === 0 ? Object.entries(request.owner ?? {}) : [];
+  const isUnrelated = (hold: FilterHold): boolean =>
+    request.unrelatedTo?.includes(hold.case) ||
+    chosenBy.some(([key, value]) => Object.hasOwn(hold.filter, key) && hold.filter[key] !== value);
+  const undecided = options.lateWrites ? [] : coverage.undecided.filter((hold) => !isUnrelated(hold));
   return {
     ...{ layout, tables, archives, now },
     rows: layout ? await countRows(sql, layout, threadIds) : 0,

@@ -291,7 +291,8 @@ async function* erasePlannedThreads(
   const eraseOrResume = (thread: ErasureRequestRecord["threads"][number]): Promise<Receipt[]> => {
     const eraseById = (given: ErasureOptions): Promise<Receipt[]> =>
       eraseThread(context, { ...requestFields, schema: thread.schema, threadId: thread.threadId }, given);
-    if (chosen.has(threadNameKey(thread)) && !thread.copy) return eraseById(options);
+    if (chosen.has(threadNameKey(thread)) && !thread.copy)
+      return eraseById({ ...options, evenIfGone: owner !== undefined });
     return resumeThreadErasure(context, record, thread, options, eraseById);
   };
   const receipts = new Map<string, Receipt>();
@@ -322,7 +323,8 @@ async function resumeThreadErasure(
   if (tombstone && !(await hasErasureRequest(context.db, thread)))
     return [{ ...(await finishErasure(context, tombstone, options)), schema, threadId, copy }];
   const { threads: recorded } = await readCurrentReceipt(context, { ...record, threads: [thread] });
-  if (recorded[0]?.outcome !== "failed" || (await hasAnythingToErase(context, [thread]))) return recorded;
+  const wasLeft = recorded[0]?.outcome === "failed" || recorded[0]?.outcome === "refused";
+  if (!wasLeft || (await hasAnythingToErase(context, [thread]))) return recorded;
   // It has expired or been deleted since, so no label leads to it. Its receipt still needs a tombstone and an entry.
   return eraseById({ ...options, evenIfGone: true });
 }

@@ -7,12 +7,14 @@ import {
   erasureReceipt,
   expire,
   listJournal,
+  placeHold,
+  releaseHold,
   restore,
 } from "../../src/index.js";
 import { STATEMENT } from "../support/catalog.js";
 import { collect } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
-import { aroundStore, beforeStatement, THREAD_KEY } from "../support/interference.js";
+import { aroundStore, beforeEachQuery, beforeStatement, THREAD_KEY } from "../support/interference.js";
 import { ALICE, BOB, names, remember, site, sweep, thread, trim } from "../support/people.js";
 import { onStoreOf } from "../support/recovery.js";
 
@@ -283,6 +285,36 @@ test.each(["deleted by the application", "expired"])(
     expect([await pending(context), await names(context)]).toEqual([[], ["his"]]);
   },
 );
+
+describe("a thread that expires just after an erasure has chosen it", () => {
+  async function expiringUnderHold(where: Record<string, string>) {
+    const { db, context, app } = await site({ retention: { keep: "0s", grace: "0s", thenDelete: true } });
+    const { say } = await app();
+    await say("hers", "hello", ALICE);
+    await sweep(context);
+    await say("live", "hello", ALICE);
+    const request = { where, case: "LIT-1", reason: "court order" };
+    const other = onStoreOf(context, db, { retention: { grace: "0s", thenDelete: true } });
+    let meanwhile: Promise<unknown> | undefined;
+    beforeEachQuery(context, /insert into coldthread.receipts/, () => {
+      meanwhile ??= expire(other).then(() => placeHold(other, request));
+      return meanwhile;
+    });
+    return { context, request };
+  }
+
+  test("is not taken for someone else's who is held", async () => {
+    const { context } = await expiringUnderHold(BOB);
+    expect(await eraseAll(context, HER)).toMatchObject({ outcome: "erased", threads: { length: 2 } });
+  });
+
+  test("is erased by a retry, once its owner's hold is released", async () => {
+    const { context, request } = await expiringUnderHold(ALICE);
+    expect((await eraseAll(context, HER)).threads).toMatchObject([{ outcome: "pending" }, { outcome: "refused" }]);
+    await releaseHold(context, request);
+    expect(await eraseAll(context, HER)).toMatchObject({ outcome: "erased", threads: { length: 2 } });
+  });
+});
 
 test("a receipt that is asked for again says what is left now", async () => {
   const { context, app } = await site();
