@@ -107,7 +107,8 @@ export class Director {
     if (when === "before") this.allowance = Math.min(this.allowance + (STRIKES_EARNED[step] ?? 0), MOST_SAVED);
     if (when === "after" && step === "COMMIT") this.crew.users.noteArchived(threads);
     const lead = ({ fault, hits, striking, phase }: Entry): number =>
-      fault.essential && hits === 0 ? -1 : (hits + striking + phase) / fault.weight;
+      // At a rare step, a light fault would always lose to the heavier ones.
+      hits + striking === 0 ? (fault.essential ? -1000 : phase - 1) : (hits + striking + phase) / fault.weight;
     const [entry] = this.entries.filter((entry) => this.mayStrike(entry, moment)).sort((a, b) => lead(a) - lead(b));
     if (entry) await new Promise<void>((release) => this.strike(entry, moment, release).finally(release));
     else if (this.hits < this.count) await this.sometimesRace(moment);

@@ -252,7 +252,7 @@ export class Operators {
 
   private async expire(): Promise<void> {
     // The other threads that may expire are mostly in use or held.
-    if (this.lacks("expire")) await this.sweep([await this.users.startBriefThread()]);
+    if (this.lacks("expire") || this.random.oneIn(2)) await this.sweep([await this.users.startBriefThread()]);
     const [span, author] = [begin(), this.author()];
     const { expired, kept } = await this.process.ask("expire", author);
     this.acknowledge(span, { ...author, actions: ["expire"], count: expired });
