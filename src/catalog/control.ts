@@ -53,6 +53,10 @@ export interface RebuildState {
   fork: string | null;
   /** The time of this database's own last erasure: later ones are known only from the store. A new catalog has none. */
   erasedThrough?: string | undefined;
+  /** When this database was found to be a backup, or a replica that lagged. */
+  behindSince?: string | undefined;
+  /** The archives that have expired, and that the store still had, are out of the catalog again. */
+  expiryApplied?: boolean | undefined;
 }
 
 /** Null while the catalog is in service. */

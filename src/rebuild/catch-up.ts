@@ -2,7 +2,8 @@
 import pLimit from "p-limit";
 import { DamagedError, RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { type ArchiveRecord, isPlaceholder, readArchives } from "../catalog/archives.js";
+import { type ArchiveRecord, isPlaceholder, readArchives, readStatusTimes } from "../catalog/archives.js";
+import type { RebuildState } from "../catalog/control.js";
 import { archivePages, type ListedArchive } from "../catalog/listing.js";
 import { lockThread } from "../catalog/locks.js";
 import { readThread, setStatuses, startedAnew } from "../catalog/threads.js";
@@ -15,8 +16,8 @@ import { ForkedThreadError, IdTakenError } from "../restore/load.js";
 import { restoreThread } from "../restore/restore-thread.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
-/** A thread that counts as archived or forgotten, and has rows. */
-type ThreadWithRows = ListedArchive & { shallow: boolean };
+/** A thread that counts as archived or forgotten, and has rows or should have. */
+type ThreadWithRows = ListedArchive & { shallow: boolean; lostItsRows: boolean };
 
 interface MergeResult {
   /** The last generation that was merged. */
@@ -30,7 +31,7 @@ export async function catchUp(rebuild: Rebuild): Promise<void> {
   const { context, report, watch } = rebuild;
   let done = 0;
   for await (const page of archivePages(context.db, { current: true, statuses: ["archived", "forgotten"] })) {
-    const found = await context.db.transaction((tx) => findThreadsWithRows(tx, page));
+    const found = await context.db.transaction((tx) => findThreadsWithRows(tx, page, rebuild.state));
     const limit = pLimit(2 * context.settings.limits.concurrency);
     const catchUpOne = async (thread: ThreadWithRows): Promise<void> => {
       if (watch.signal?.aborted) return;
@@ -46,7 +47,7 @@ export async function catchUp(rebuild: Rebuild): Promise<void> {
   }
 }
 
-async function findThreadsWithRows(sql: Sql, page: ListedArchive[]): Promise<ThreadWithRows[]> {
+async function findThreadsWithRows(sql: Sql, page: ListedArchive[], state: RebuildState): Promise<ThreadWithRows[]> {
   const found: ThreadWithRows[] = [];
   for (const schema of new Set(page.map((archive) => archive.schema))) {
     const layout = await findLayout(sql, schema);
@@ -55,15 +56,49 @@ async function findThreadsWithRows(sql: Sql, page: ListedArchive[]): Promise<Thr
     const threadIds = archives.map(({ threadId }) => threadId);
     const present = await threadsWithRows(sql, layout, threadIds);
     const shallow = isShallow(layout.tables);
-    found.push(...archives.filter(({ threadId }) => present.has(threadId)).map((each) => ({ ...each, shallow })));
+    const lost = await findLostThreads(
+      sql,
+      schema,
+      archives.filter(({ threadId }) => !present.has(threadId)),
+      state,
+    );
+    for (const archive of archives) {
+      const lostItsRows = lost.has(archive.threadId);
+      if (lostItsRows || present.has(archive.threadId)) found.push({ ...archive, shallow, lostItsRows });
+    }
   }
   return found;
+}
+
+/**
+ * Of threads with no rows, those that were trimmed or copied after the backup. Their rows were meant to stay, since
+ * their application may have no wrapper.
+ */
+async function findLostThreads(
+  sql: Sql,
+  schema: string,
+  archives: ListedArchive[],
+  { behindSince, fork }: RebuildState,
+): Promise<Set<string>> {
+  const leftRows = archives.filter(({ kind, status }) => status === "archived" && (kind === "trim" || kind === "copy"));
+  if (!behindSince || fork || leftRows.length === 0) return new Set();
+  const changed = await readStatusTimes(
+    sql,
+    schema,
+    leftRows.map(({ threadId }) => threadId),
+  );
+  return new Set([...changed].flatMap(([threadId, at]) => (at >= new Date(behindSince) ? threadId : [])));
 }
 
 async function catchUpThread(rebuild: Rebuild, thread: ThreadWithRows): Promise<void> {
   const { context, report } = rebuild;
   const { schema, threadId, shallow } = thread;
   const name = `${quoted(threadId)} in schema ${quoted(schema)}`;
+  if (thread.lostItsRows) {
+    const { result } = await restoreThread(context, { schema, threadId, cause: "returning" });
+    report.merged += Number(result === "restored");
+    return;
+  }
   if (!shallow && (await context.db.transaction((tx) => startedAnew(tx, schema, threadId)))) return;
   if (thread.status === "forgotten") {
     rebuild.forgottenWithRows.push({ schema, threadId });

@@ -27,7 +27,7 @@ import { keysOfFilters } from "../core/labels.js";
 import type { Watch } from "../core/outcomes.js";
 import { compareWithStore, listClaims, requireStoreKey, writeClaim } from "../core/ownership.js";
 import { labelArchives } from "../core/reindex.js";
-import type { Sql } from "../db/database.js";
+import { databaseTime, type Sql } from "../db/database.js";
 import { keyringOf } from "../format/age.js";
 import { labelKeys } from "../policy/labels.js";
 import {
@@ -72,6 +72,7 @@ const STEPS: ((rebuild: Rebuild) => Promise<void>)[] = [
   adoptArchives,
   applyJournalledRetention,
   expireSuperseded,
+  recordExpiryApplied,
   checkKey,
   eraseAgain,
   catchUp,
@@ -146,6 +147,8 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
         // A database that has lost no commit cannot have made a claim that it does not know.
         fork: unfinished?.fork ?? (strangeClaims && server.continuous ? newForkId() : null),
         erasedThrough: unfinished || !sameStore ? unfinished?.erasedThrough : await timeOfLastErasure(tx),
+        behindSince:
+          unfinished || !sameStore || !catalogBehind ? unfinished?.behindSince : (await databaseTime(tx)).toISOString(),
       };
       if (!sameStore || !server.recognised) {
         await writeStoreIdentity(tx, identity);
@@ -203,6 +206,11 @@ async function revokeTokensAgain({ context }: Rebuild): Promise<void> {
       where revoked_at is null and e.action = 'token revoke' and e.details->>'name' = name and e.at > created_at
         and ${isOwnEntry("e")}`,
   );
+}
+
+/** Until then, an archive that is past its date may have expired, and is not restored. */
+async function recordExpiryApplied({ context: { db }, state }: Rebuild): Promise<void> {
+  if (await isRebuilding(db)) await writeRebuildState(db, { ...state, expiryApplied: true });
 }
 
 /** This step follows the archives, since a new catalog has no archive to try the key on before. */

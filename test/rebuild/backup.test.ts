@@ -15,6 +15,10 @@ const HISTORIES: Record<string, [before: Step[], after: Step[], standing: string
   "archived since": [[], ["archive"], "live@1"],
   "continued and archived since": [[], ["say", "archive"], "live@1"],
   "begun and archived since": [[], ["archive"], "archived@1"],
+  "begun and trimmed since": [[], ["say", "trim"], "live@1"],
+  "begun and copied since": [[], ["copy"], "live@1"],
+  "begun, trimmed and forgotten since": [[], ["say", "trim", "forget"], "forgotten@2"],
+  "copied, then archived from that copy": [["copy", "archive"], [], "archived@1"],
   "archived, and left alone": [["archive"], [], "archived@1"],
   "archived, then continued and archived again": [["archive"], ["restore", "say", "archive"], "archived@2"],
   "restored, then archived again unchanged": [["archive", "restore"], ["archive"], "live@1"],
@@ -33,11 +37,11 @@ const HISTORIES: Record<string, [before: Step[], after: Step[], standing: string
     "live@1",
   ],
 };
-const LATE = "begun and archived since";
+const isLate = (id: string) => id.startsWith("begun");
 const IRRECONCILABLE = ["archived since, then its id used again", "archived since, into an object now damaged"];
 
 async function catchUpWithAWeek() {
-  const { db, agent } = await databaseWith(...Object.keys(HISTORIES).filter((id) => id !== LATE));
+  const { db, agent } = await databaseWith(...Object.keys(HISTORIES).filter((id) => !isLate(id)));
   const original = testContext(db);
   const sweep = (mode: "archive" | "trim" | "copy") => (threadIds: string[]) =>
     archive(original, { ...EVERYTHING, mode, threadIds });
@@ -62,7 +66,7 @@ async function catchUpWithAWeek() {
   };
   await live(0);
   const backup = await cloneOf(db);
-  await agent.say(LATE, "hello");
+  for (const id of Object.keys(HISTORIES).filter(isLate)) await agent.say(id, "hello");
   await live(1);
   await restore(original, { threadIds: Object.keys(HISTORIES) });
   const truth = await dumpRows(db);

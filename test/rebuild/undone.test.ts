@@ -16,6 +16,7 @@ import {
   pause,
   placeHold,
   publishJournal,
+  type RestoreReport,
   rebuild,
   restore,
   resume,
@@ -24,12 +25,12 @@ import {
   show,
 } from "../../src/index.js";
 import { versionedTarget } from "../store/helpers.js";
-import { hasCatalog } from "../support/catalog.js";
+import { dropCatalog, hasCatalog } from "../support/catalog.js";
 import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
 import { databaseWith, openSaver } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
-import { ARCHIVE_KEY, aroundStore, beforeStatement, failStore } from "../support/interference.js";
+import { ARCHIVE_KEY, aroundStore, beforeEachQuery, beforeStatement, failStore } from "../support/interference.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { ALICE, BOB, remember, site, sweep, trim } from "../support/people.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
@@ -341,6 +342,34 @@ test("an expired archive that an older store has again is destroyed again", asyn
 
   expect(await rebuild(context)).toMatchObject({ problems: [] });
   expect(await archiveKeys(context)).toEqual([]);
+});
+
+test("nor can it be restored in mid-rebuild", async () => {
+  const { db, agent } = await databaseWith("a");
+  const context = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+  await archive(context, EVERYTHING);
+  const older = copyOfStore(context);
+  await expire(context);
+  await idleSweep(context);
+  cpSync(new URL(older), pathOf(context, ""), { recursive: true });
+  let restored: RestoreReport | undefined;
+  beforeEachQuery(context, /^delete from coldthread.intents .* 'pending'/, async () => {
+    restored ??= await restore(onStoreOf(context, db), { threadIds: ["a"] });
+  });
+
+  expect(await rebuild(context)).toMatchObject({ adopted: 1, problems: [] });
+  expect([restored?.failures, await agent.transcript("a")]).toMatchObject([[{ code: "refused" }], []]);
+});
+
+test("an archive that is only past its date is restored, though a rebuild still waits for another", async () => {
+  const { db } = await databaseWith("a", "cold");
+  const context = testContext(db, { retention: { keep: "0s" } });
+  await archive(context, EVERYTHING);
+  await failStore(context, "download", new RegExp((await show(context, "cold")).key), new NotReadyError("cold"));
+  await dropCatalog(db);
+
+  expect(await rebuild(context)).toMatchObject({ inService: false });
+  expect(await restore(context, { threadIds: ["a"] })).toMatchObject({ restored: 1 });
 });
 
 describe("an erased chat that a backup has", () => {
