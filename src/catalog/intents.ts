@@ -38,6 +38,11 @@ export function intentsUnder(sql: Sql, prefix: string): Promise<Set<string>> {
   return queryKeys(sql, `select key from coldthread.intents where ${UNDER_PREFIX}`, [prefix]);
 }
 
+/** The keys of uploads that are under way, or were given up and may still be in the store. No retired archive is one. */
+export function uncommittedUploads(sql: Sql): Promise<Set<string>> {
+  return queryKeys(sql, "select key from coldthread.intents where state <> 'committed' and isfinite(expires_at)", []);
+}
+
 /** Keeps every upload under a prefix from being committed or locked for longer, and returns how many were under way. */
 export async function cancelIntentsUnder(sql: Sql, prefix: string): Promise<number> {
   const cancel = `update coldthread.intents set state = 'doomed', lock_mode = null where ${UNDER_PREFIX}`;

@@ -53,6 +53,7 @@ import {
 } from "./erase-long-term-store.js";
 import { findLeftoverThreads, openErasureTables, tablesNotErased } from "./erase-tables.js";
 import { eraseThread, finishErasure } from "./erase-thread.js";
+import { findThreadsInUploads } from "./erase-uploads.js";
 import {
   buildRequestReceipt,
   dropErasureRecord,
@@ -222,11 +223,18 @@ async function chooseOwnedThreads(
   const selected = new Set(threads.map(threadNameKey));
   const participated = threads.filter((thread) => !isOwnedBy(thread, where)).map(name);
   const chosen = { threads: owned, participated, unlabelled };
-  for (const [at, { source }] of (isNarrowed(selection) ? [] : parts).entries()) {
-    const leftovers = await findLeftoverThreads(context, source, where, at === 0);
-    for (const thread of leftovers.threads) if (!selected.has(threadNameKey(thread))) owned.push(thread);
+  if (isNarrowed(selection)) return chosen;
+  const addLeftovers = (leftovers: UnlabelledCount & { threads: ThreadName[] }): void => {
+    for (const thread of leftovers.threads) {
+      if (!selected.has(threadNameKey(thread))) owned.push(thread);
+      selected.add(threadNameKey(thread));
+    }
     chosen.unlabelled += leftovers.unlabelled;
-  }
+  };
+  const sources = parts.map(({ source }) => source);
+  for (const [at, source] of sources.entries())
+    addLeftovers(await findLeftoverThreads(context, source, where, at === 0));
+  addLeftovers(await findThreadsInUploads(context, sources, where));
   return chosen;
 }
 

@@ -1,7 +1,9 @@
+import { writeFileSync } from "node:fs";
 import { expect, test } from "vitest";
 import {
   archive,
   cancelErasure,
+  eraseAll,
   erasePending,
   expire,
   extend,
@@ -25,7 +27,7 @@ import {
 } from "../support/interference.js";
 import { eachBatch } from "../support/internals.js";
 import { mustFire } from "../support/must-fire.js";
-import { archiveKeys } from "../support/objects.js";
+import { archiveKeys, pathOf } from "../support/objects.js";
 import { dumpRows } from "../support/postgres.js";
 import { abandonUpload, cloneOf, onStoreOf } from "../support/recovery.js";
 import { keepGenerations } from "../support/returning.js";
@@ -110,6 +112,24 @@ test("it takes an abandoned upload of a thread that the application has deleted 
   await saver.deleteThread("a");
   expect(await eraseNow(context, "a")).toMatchObject([{ outcome: "erased" }]);
   expect(await archiveKeys(context)).toEqual([]);
+});
+
+test("by person too, though only the upload says whose it is, and it counts one that does not", async () => {
+  const { db, saver } = await databaseWith("hers:alice", "his:bob", "nobody's", "live", "ruined:carol", "kept:dave");
+  const context = testContext(db, { labels: { idPattern: "*:{user_id}" } });
+  await abandonUpload(context, "ruined:carol");
+  writeFileSync(pathOf(context, (await archiveKeys(context))[0]), "rubbish");
+  for (const id of ["his:bob", "nobody's", "live"]) await abandonUpload(context, id);
+  const others = await archiveKeys(context);
+  await abandonUpload(context, "hers:alice");
+  for (const id of ["hers:alice", "his:bob", "nobody's", "ruined:carol"]) await saver.deleteThread(id);
+
+  const request = { where: { user_id: "alice" }, reason: "asked" };
+  expect(await eraseAll(context, request)).toMatchObject({
+    ...{ outcome: "erased", threads: [{ threadId: "hers:alice" }] },
+    unlabelled: 3,
+  });
+  expect(await archiveKeys(context)).toEqual(others);
 });
 
 test("a thread is not called erased while the store has a reason that was given for it", async () => {
