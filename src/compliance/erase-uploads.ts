@@ -26,6 +26,7 @@ export async function findThreadsInUploads(
   context: Context,
   sources: ThreadSource[],
   where: Where,
+  isSelected: (thread: ThreadName) => boolean,
 ): Promise<UnlabelledCount & { threads: ThreadName[] }> {
   const found = { threads: [] as ThreadName[], unlabelled: 0 };
   await pLimit(READS_AT_ONCE).map(await uploadsNotErased(context), async (key) => {
@@ -35,10 +36,13 @@ export async function findThreadsInUploads(
     if (!header || !source) return;
     const owners = Object.entries(where).map(([label, value]) => ({ value, owner: header.owners?.[label] }));
     if (owners.some(({ value, owner }) => typeof owner === "string" && owner !== value)) return;
-    if (await hasRowsOrArchive(context, source, header.threadId)) return;
-    if (owners.every(({ value, owner }) => owner === value))
-      found.threads.push({ schema: source.schema, threadId: header.threadId });
-    else found.unlabelled++;
+    const thread = { schema: source.schema, threadId: header.threadId };
+    if (isSelected(thread)) return;
+    const isOwned = owners.every(({ value, owner }) => owner === value);
+    const isInUse = await hasRowsOrArchive(context, source, thread.threadId);
+    if (isOwned && !isInUse) found.threads.push(thread);
+    // An id that is in use is judged by its own labels, and may be someone else's by now.
+    else if (isOwned || !isInUse) found.unlabelled++;
   });
   return found;
 }
@@ -75,7 +79,6 @@ async function readHeader(context: Context, key: string): Promise<ArchiveHeader 
   return found;
 }
 
-/** Such a thread is judged by its own labels, which are newer. */
 function hasRowsOrArchive({ db }: Context, { schema, layout }: ThreadSource, threadId: string): Promise<boolean> {
   return db.transaction(
     async (tx) =>

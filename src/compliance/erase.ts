@@ -234,7 +234,7 @@ async function chooseOwnedThreads(
   const sources = parts.map(({ source }) => source);
   for (const [at, source] of sources.entries())
     addLeftovers(await findLeftoverThreads(context, source, where, at === 0));
-  addLeftovers(await findThreadsInUploads(context, sources, where));
+  addLeftovers(await findThreadsInUploads(context, sources, where, (thread) => selected.has(threadNameKey(thread))));
   return chosen;
 }
 

@@ -37,7 +37,10 @@ export async function catchUp(rebuild: Rebuild): Promise<void> {
       if (watch.signal?.aborted) return;
       await catchUpThread(rebuild, thread).catch(async (error: unknown) => {
         if (await stopsEveryThread(context, error)) throw error;
-        addProblem(report, { ...toProblem(error), schema: thread.schema, threadId: thread.threadId });
+        const problem = toProblem(error);
+        // Only an unfinished rebuild still knows that the thread should have rows.
+        if (thread.lostItsRows && problem.retryable) report.failed++;
+        addProblem(report, { ...problem, schema: thread.schema, threadId: thread.threadId });
       });
       done++;
       watch.onProgress?.({ done, total: null, bytes: 0 });

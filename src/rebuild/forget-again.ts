@@ -80,7 +80,7 @@ function classifyRows(
       if (!rows) return "none deleted";
       if (deletedAt) {
         const isOld = (time: Date | null): boolean => time !== null && time <= deletedAt;
-        return !isForgotten && isOld(rows.lastActivity) && (!archive || isOld(archive.archivedAt))
+        return !isForgotten && isOld(rows.lastActivity) && (!archive || isOld(archive.lastActivity))
           ? "deleted"
           : "none deleted";
       }

@@ -272,7 +272,9 @@ function statusAfterRebuild(stored: StoredThreadRecords): StatusChange {
   if (!added.includes(newest) && generationStillFits) return record;
   // An uncommitted upload took no rows, so the status stays. If they are gone, the application has deleted them.
   if (uncommitted.has(newest.key) && generationInKey(newest) > record.newestGeneration) {
-    const isNewChat = record.status === "forgotten" && !newest.needsParent;
+    const current = archives.find((archive) => archive.generation === record.generation);
+    const isAnother = newest.parent === null && newest.contentDigest !== current?.contentDigest;
+    const isNewChat = !newest.needsParent && (record.status === "forgotten" || isAnother);
     return { threadId, status: isNewChat ? "live" : record.status, generation };
   }
   const trimmed = newest.kind === "trim" && head !== null && span?.keptByTrim.includes(head);

@@ -28,6 +28,7 @@ import {
 import { eachBatch } from "../support/internals.js";
 import { mustFire } from "../support/must-fire.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
+import { ALICE, BOB, site } from "../support/people.js";
 import { dumpRows } from "../support/postgres.js";
 import { abandonUpload, cloneOf, onStoreOf } from "../support/recovery.js";
 import { keepGenerations } from "../support/returning.js";
@@ -130,6 +131,17 @@ test("by person too, though only the upload says whose it is, and it counts one 
     unlabelled: 3,
   });
   expect(await archiveKeys(context)).toEqual(others);
+});
+
+test("but only counts her upload if someone else has its id by now", async () => {
+  const { context, app } = await site();
+  const { say, saver } = await app();
+  await say("a", "my secret", ALICE);
+  await abandonUpload(context, "a");
+  await saver.deleteThread("a");
+  await say("a", "hello", BOB);
+
+  expect(await eraseAll(context, { where: ALICE, reason: "asked" })).toMatchObject({ threads: [], unlabelled: 1 });
 });
 
 test("a thread is not called erased while the store has a reason that was given for it", async () => {

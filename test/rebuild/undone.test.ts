@@ -23,9 +23,10 @@ import {
   revokeToken,
   type SettingsInput,
   show,
+  UnavailableError,
 } from "../../src/index.js";
 import { versionedTarget } from "../store/helpers.js";
-import { dropCatalog, hasCatalog } from "../support/catalog.js";
+import { dropCatalog, hasCatalog, reopenIntents, STATEMENT } from "../support/catalog.js";
 import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
 import { databaseWith, openSaver } from "../support/conversations.js";
@@ -34,7 +35,7 @@ import { ARCHIVE_KEY, aroundStore, beforeEachQuery, beforeStatement, failStore }
 import { archiveKeys, pathOf } from "../support/objects.js";
 import { ALICE, BOB, remember, site, sweep, trim } from "../support/people.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
-import { abandonUpload, cloneOf, copyOfStore, onStoreOf } from "../support/recovery.js";
+import { abandonUpload, cloneOf, copyOfStore, leavingUploads, onStoreOf } from "../support/recovery.js";
 import { hasServer } from "../support/stores.js";
 
 const ERASE = { reason: "asked", overrideRetention: true };
@@ -258,6 +259,34 @@ describe("the upload of a killed sweep", () => {
     },
   );
 
+  test("does not bring back a deleted chat that had an archived one's id", async () => {
+    const { db, agent, saver } = await databaseWith("a");
+    const context = testContext(db);
+    await archive(context, EVERYTHING);
+    await agent.say("a", "a second chat");
+    await abandonUpload(context, "a");
+    await saver.deleteThread("a");
+
+    expect(await rebuild(context)).toMatchObject({ adopted: 1, problems: [] });
+    await restore(context, { all: true });
+    expect(await agent.transcript("a")).toEqual([]);
+  });
+
+  test("or of a killed rebuild does not keep a chat whose deletion only the journal has", async () => {
+    const { db } = await databaseWith("a");
+    const original = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+    await init(original);
+    const { backup, context } = await backupBefore(db, original, () =>
+      forget(original, "a").then(() => expire(original)),
+    );
+    beforeStatement(STATEMENT.tryThreadLocks, () => Promise.reject(new Error("killed")));
+    expect((await leavingUploads(context, () => rebuild(context))).problems).toHaveLength(1);
+    await reopenIntents(context);
+
+    expect(await rebuild(context)).toMatchObject({ adopted: 1, problems: [] });
+    expect(await column(backup, "select thread_id from checkpoints")).toEqual([]);
+  });
+
   test("does not hide a new chat under a deleted id", async () => {
     const { context, app } = await site();
     const { say, transcript } = await app();
@@ -370,6 +399,23 @@ test("an archive that is only past its date is restored, though a rebuild still 
 
   expect(await rebuild(context)).toMatchObject({ inService: false });
   expect(await restore(context, { threadIds: ["a"] })).toMatchObject({ restored: 1 });
+});
+
+test("a rebuild is not finished until a thread that was begun and trimmed after the backup has its rows", async () => {
+  const { db, agent } = await databaseWith("old");
+  const original = testContext(db);
+  await init(original);
+  const { backup, context } = await backupBefore(db, original, () =>
+    agent.say("a", "hello").then(() => trim(original, "a")),
+  );
+  let reads = 0;
+  await aroundStore(context, "download", ARCHIVE_KEY, (run) =>
+    ++reads === 2 ? Promise.reject(new UnavailableError("down")) : run(),
+  );
+
+  expect(await rebuild(context)).toMatchObject({ inService: false, problems: [{ threadId: "a", retryable: true }] });
+  expect(await rebuild(context)).toMatchObject({ inService: true, merged: 1 });
+  expect(await column(backup, "select distinct thread_id from checkpoints")).toContain("a");
 });
 
 describe("an erased chat that a backup has", () => {

@@ -37,7 +37,7 @@ export async function catalogOf(context: Context) {
 }
 
 /** Runs `work` with a store that removes no upload. */
-async function leavingUploads<T>(context: Context, work: () => Promise<T>) {
+export async function leavingUploads<T>(context: Context, work: () => Promise<T>) {
   const mend = await aroundStore(context, "remove", THREAD_KEY, async () => {});
   return work().finally(mend);
 }
