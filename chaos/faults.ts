@@ -273,14 +273,13 @@ function disaster(kind: string, strike: Effect["strike"]): Fault[] {
   });
 }
 
-const clones = disaster("A clone that tries to act", cloneActs);
-const rollbacks = [
+const disasters = [
+  ...disaster("A clone that tries to act", cloneActs),
   ...disaster("A lagging replica promoted", failOver),
   ...disaster("The store put back from a backup", putStoreBack),
 ];
 
-export function everyFault(site: Site, withRollbacks: boolean): Fault[] {
-  const disasters = withRollbacks ? [...clones, ...rollbacks] : clones;
+export function everyFault(site: Site): Fault[] {
   const ofStore = site.store === "bucket" ? stores : fullDisk(site);
   return [...kills(site), ...freezes, ...connections, ...restarts(site), ...ofStore, ...deletions, ...disasters];
 }

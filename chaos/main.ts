@@ -18,7 +18,6 @@ interface Flags {
   faults: number;
   rounds?: number;
   seed: number;
-  rollbacks: boolean;
   break?: Breakage[];
 }
 
@@ -57,7 +56,7 @@ async function runRound(order: RoundOrder, suffix: string): Promise<Round> {
 
 /** Whether the run passed. */
 async function runChaos(flags: Flags): Promise<boolean> {
-  const { faults, seed, rollbacks, rounds: count = roundsFor(faults) } = flags;
+  const { faults, seed, rounds: count = roundsFor(faults) } = flags;
   if (faults < FEWEST_FAULTS * count) throw new Error(`Each round needs at least ${FEWEST_FAULTS} faults`);
   await ensurePython();
   if (!findTool("pg_repack")) say("Leaving out `reclaim`, which needs pg_repack");
@@ -66,14 +65,13 @@ async function runChaos(flags: Flags): Promise<boolean> {
   copyBuild(`${build}`, flags.break);
 
   say(`Starting on ${faults} faults, in ${count} round${count === 1 ? "" : "s"}, with logs in ${logs}`);
-  const suffix = `${rollbacks ? "" : " --no-rollbacks"}${flags.break ? ` --break ${flags.break.join(" ")}` : ""}`;
+  const suffix = flags.break ? ` --break ${flags.break.join(" ")}` : "";
   const orders = Array.from(
     { length: count },
     (_, at): RoundOrder => ({
       seed: seed + at,
       store: (seed + at) % 2 === 1 ? "bucket" : "folder",
       faults: Math.floor((faults + at) / count),
-      rollbacks,
       broken: flags.break !== undefined,
       build: `${build}`,
       logFile: join(`${logs}`, `round-${seed + at}.log`),
@@ -81,7 +79,7 @@ async function runChaos(flags: Flags): Promise<boolean> {
   );
   const rounds = await pLimit(ROUNDS_AT_ONCE).map(orders, (order) => runRound(order, suffix));
   const command = `npm run chaos -- --faults ${faults}${flags.rounds ? ` --rounds ${count}` : ""} --seed ${seed}${suffix}`;
-  const problems = problemsOfRun(rounds, rollbacks);
+  const problems = problemsOfRun(rounds);
   console.log(summarise({ command, seconds: process.uptime(), rounds, problems }));
   if (problems.length === 0) rmSync(`${logs}`, { recursive: true });
   return problems.length === 0;
@@ -101,7 +99,6 @@ const program = new Command("npm run chaos --")
     positiveInteger("--seed"),
     1,
   )
-  .option("--no-rollbacks", "promote no lagging replica, and put no older store back")
   .addOption(
     new Option("--break <part...>", "break the product, to see the check fail").choices(Object.keys(BREAKAGES)),
   );

@@ -16,8 +16,6 @@ import { judge } from "./verdict.js";
 export interface RoundOrder extends Omit<SiteOptions, "log" | "folder"> {
   seed: number;
   faults: number;
-  /** Whether the database and the store are also taken back in time. */
-  rollbacks: boolean;
   /** With a safeguard gone, some operator may never succeed. */
   broken: boolean;
   /** Gets each strike, each turn, what the product says, and at the end the journal. */
@@ -40,7 +38,7 @@ async function runRound(order: RoundOrder, log: SiteOptions["log"]): Promise<Rou
   const { findings } = site;
   const postgres = (await site.admin.query("show server_version")).rows[0].server_version.split(" ")[0];
   const crew = new Crew(site, random.fork("crew"));
-  const director = new Director(everyFault(site, order.rollbacks), order.faults, crew, random.fork("strikes"));
+  const director = new Director(everyFault(site), order.faults, crew, random.fork("strikes"));
   try {
     log("Starting");
     await crew.start(director.watch);

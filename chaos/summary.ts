@@ -21,8 +21,8 @@ const SURE_TO_HIT = 8;
 const EVERY_CHECK = Object.keys(CHECKS) as Check[];
 
 /** Each round's problems, and then what the run as a whole failed to try. */
-export function problemsOfRun(rounds: Round[], rollbacks: boolean): string[] {
-  const idle = EVERY_CHECK.filter((check) => casesOf(rounds, check) === 0 && (rollbacks || check !== "said"));
+export function problemsOfRun(rounds: Round[]): string[] {
+  const idle = EVERY_CHECK.filter((check) => casesOf(rounds, check) === 0);
   const unfired = faultsOf(rounds).filter(({ hits, share }) => hits === 0 && share >= SURE_TO_HIT);
   return [
     ...rounds.flatMap(({ command, problems }) => problems.map((problem) => `\`${command}\`: ${problem}`)),
