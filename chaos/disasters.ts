@@ -41,7 +41,7 @@ export async function failOver({ crew, release, follow }: Strike): Promise<boole
     const replica = await startCopy(postgres.url, { standby: true, settings: COPY_SETTINGS });
     const lag = begin();
     await stopFollowing(replica, postgres);
-    await Promise.all([replica.stop(), workMeanwhile(crew)]);
+    await Promise.all([replica.stop(), workMeanwhile(crew), eraseSomeone(crew, lag.began)]);
     await within(new Promise<void>((resolve) => follow(({ step }) => step.endsWith("COMMIT") && resolve())), LAG);
 
     await whileUnsettled(site, async () => {
@@ -124,6 +124,16 @@ async function workMeanwhile({ site, users, operators }: Crew): Promise<void> {
   ]);
   await within(working, 3 * LAG);
   await persist(site, "expire", () => site.product.expire(site.context));
+}
+
+/** Past the proxies, since an erasure that meets the other faults is seldom over before the primary crashes. */
+async function eraseSomeone({ site, users, operators }: Crew, before: number): Promise<void> {
+  const chat = users.someRecent(Infinity).find(({ turns }) => turns.some(({ saw, ended }) => saw && ended < before));
+  if (chat)
+    await within(
+      operators.erase(chat.owner, site.context).catch(() => {}),
+      3 * LAG,
+    );
 }
 
 async function whileUnsettled(site: Site, work: () => Promise<void>): Promise<void> {

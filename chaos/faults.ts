@@ -196,8 +196,9 @@ function store(kind: string, steps: Step[], how: Spoiling, weight: number): Faul
     kind: `Store ${kind}`,
     weight,
     costly: how.stall || how.stallAfter !== undefined,
-    async strike({ spoil }) {
+    async strike({ spoil, keys, crew }) {
       spoil(how);
+      if (how.drop) crew.site.record.droppedUploads.push(...keys);
       return true;
     },
   });

@@ -6,6 +6,7 @@ import { findTool } from "../test/support/tools.js";
 import { Events } from "./check/events.js";
 import { type Entry, readLedger, readLiveRows } from "./check/ledger.js";
 import {
+  checkDroppedUploads,
   checkErased,
   checkHolds,
   checkJournal,
@@ -60,6 +61,7 @@ export async function judge(crew: Crew): Promise<void> {
   findings.violated("rows", "objects are neither in the catalog nor cleaned up", strays);
   logJournal(site, events);
   checkErased(events, swept, findings, true);
+  checkDroppedUploads(events, findings);
   checkHolds(events, findings);
   checkTurns(events, findings);
   checkJournal(events, findings);

@@ -65,6 +65,15 @@ export function checkRows(events: Events, holdings: Holdings, findings: Findings
   return gone;
 }
 
+/** No upload that the store dropped became an archive. A later erasure or expiry would hide the loss from `checkRows`. */
+export function checkDroppedUploads(events: Events, findings: Findings): void {
+  const keys = events.threads
+    .flatMap((thread) => events.entriesOf(thread))
+    .map(({ details }) => `${Object(details).key}`);
+  const committed = events.record.droppedUploads.filter((dropped) => keys.some((key) => dropped.endsWith(key)));
+  findings.violated("rows", "uploads that the store had dropped were committed", committed);
+}
+
 /** Nothing took a thread, or one of its archives, between its hold's acknowledgement and the request to release it. */
 export function checkHolds(events: Events, findings: Findings): void {
   const destroyed = events.threads.flatMap((thread) =>

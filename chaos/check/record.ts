@@ -97,6 +97,8 @@ export class RunRecord {
   readonly acknowledgements: Acknowledgement[] = [];
   readonly failovers: Failover[] = [];
   readonly lostArchives: LostArchive[] = [];
+  /** The keys of uploads that the store acknowledged and did not keep. */
+  readonly droppedUploads: string[] = [];
 }
 
 export const CLONE_ACTOR = "clone";
