@@ -7,13 +7,14 @@ import type { RebuildState } from "../catalog/control.js";
 import { archivePages, type ListedArchive } from "../catalog/listing.js";
 import { lockThread } from "../catalog/locks.js";
 import { readThread, setStatuses, startedAnew } from "../catalog/threads.js";
-import { findLayout, isShallow } from "../checkpoints/layout.js";
+import { findLayout, isShallow, readLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { stopsEveryThread } from "../core/outcomes.js";
 import { inOrderOfWriting } from "../core/read-archive.js";
 import type { Sql } from "../db/database.js";
 import { ForkedThreadError, IdTakenError } from "../restore/load.js";
 import { restoreThread } from "../restore/restore-thread.js";
+import { hasDeletedRows } from "./forget-again.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
 /** A thread that counts as archived or forgotten, and has rows or should have. */
@@ -113,6 +114,8 @@ async function catchUpThread(rebuild: Rebuild, thread: ThreadWithRows): Promise<
     return;
   }
   if (!shallow) await keepLive(rebuild, thread, reached ?? (forked ? null : thread.generation));
+  const isDeleted = async (tx: Sql): Promise<boolean> => hasDeletedRows(tx, await readLayout(tx, schema), threadId);
+  if (await context.db.transaction(isDeleted, { snapshot: true })) return;
   const hint = `Restore that beside them, with --generation ${thread.generation} and --as NEW_ID.`;
   if (forked) {
     report.forked++;

@@ -2,7 +2,7 @@
 // application with no wrapper would show them to their users.
 import { toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { readCurrentArchives } from "../catalog/archives.js";
+import { readArchives, readCurrentArchives } from "../catalog/archives.js";
 import { isRebuilding } from "../catalog/control.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { knownSchemas, readThread } from "../catalog/threads.js";
@@ -11,7 +11,9 @@ import { readThreadStates } from "../checkpoints/state.js";
 import { forgetWithoutErasing } from "../compliance/forget.js";
 import { resolveSchemas, threadIdPages } from "../core/find-threads.js";
 import { publishJournal } from "../core/journal.js";
+import { newestOf } from "../core/read-archive.js";
 import type { Database, Sql } from "../db/database.js";
+import { restoreThread } from "../restore/restore-thread.js";
 import { isOwnEntry, readDeletionTimes } from "./catalog-queries.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
@@ -39,11 +41,37 @@ export async function forgetAgain(rebuild: Rebuild): Promise<void> {
       addNotice(report, `Thread ${name} was forgotten, and has rows. Run \`coldthread forget\` on it again.`);
       continue;
     }
-    await forgetWithoutErasing(context, layout, threadId, true).catch((error: unknown) =>
+    await forgetRows(rebuild, layout, threadId, deletedAt).catch((error: unknown) =>
       addProblem(report, { ...toProblem(error), schema, threadId }),
     );
   }
   if (mayArchive && forgottenWithRows.length > 0) await publishJournal(context);
+}
+
+/** Whether the thread's rows are of a chat that its user deleted after the backup, which `forgetAgain` takes out. */
+export async function hasDeletedRows(sql: Sql, layout: Layout, threadId: string): Promise<boolean> {
+  const deletedAt = (await readDeletionTimes(sql, layout.schema, [threadId])).get(threadId);
+  const [rows] = await readThreadStates(sql, layout, [threadId]);
+  return deletedAt !== undefined && rows !== undefined && endedBy(rows, deletedAt);
+}
+
+function endedBy({ lastActivity }: { lastActivity: Date | null }, time: Date): boolean {
+  return lastActivity !== null && lastActivity <= time;
+}
+
+/** The old rows become the newest archive, so a later chat under the id is restored, to stay the current one. */
+async function forgetRows(
+  { context, archivesSetAside }: Rebuild,
+  layout: Layout,
+  threadId: string,
+  deletedAt: Date | undefined,
+): Promise<void> {
+  const { schema } = layout;
+  const archives = await readArchives(context.db, schema, [threadId]);
+  const newest = newestOf(archives.filter(({ key }) => !archivesSetAside.has(key)));
+  const { hidden } = await forgetWithoutErasing(context, layout, threadId, true);
+  if (hidden || !deletedAt || !newest?.firstActivity || newest.firstActivity <= deletedAt) return;
+  await restoreThread(context, { schema, threadId, generation: newest.generation, cause: "even if forgotten" });
 }
 
 /** The live ids that the journal shows a deletion of. A chat's mark goes when its archive expires. */
@@ -78,12 +106,7 @@ function classifyRows(
       const archive = (await readCurrentArchives(tx, layout.schema, [threadId])).get(threadId);
       const isForgotten = (await readThread(tx, layout.schema, threadId)).status === "forgotten";
       if (!rows) return "none deleted";
-      if (deletedAt) {
-        const isOld = (time: Date | null): boolean => time !== null && time <= deletedAt;
-        return !isForgotten && isOld(rows.lastActivity) && (!archive || isOld(archive.lastActivity))
-          ? "deleted"
-          : "none deleted";
-      }
+      if (deletedAt) return !isForgotten && endedBy(rows, deletedAt) ? "deleted" : "none deleted";
       if (archive && !isForgotten) return "none deleted";
       if (!archive || rows.headCheckpointId === archive.headCheckpointId) return "deleted";
       return rows.lastActivity && archive.lastActivity && rows.lastActivity <= archive.lastActivity

@@ -29,7 +29,7 @@ import { versionedTarget } from "../store/helpers.js";
 import { dropCatalog, hasCatalog, reopenIntents, STATEMENT } from "../support/catalog.js";
 import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
-import { databaseWith, openSaver } from "../support/conversations.js";
+import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
 import { loadCorpus } from "../support/corpus.js";
 import { ARCHIVE_KEY, aroundStore, beforeEachQuery, beforeStatement, failStore } from "../support/interference.js";
 import { archiveKeys, pathOf } from "../support/objects.js";
@@ -91,6 +91,30 @@ test("a chat that was forgotten after the backup leaves Postgres again, but not 
   expect(await column(backup, "select distinct thread_id from checkpoints order by 1")).toEqual(["lost", "other"]);
   await restore(context, { threadIds: ["deleted"], evenIfForgotten: true });
   expect(await dumpRows(backup)).toEqual(before);
+});
+
+test("and gives way to a later chat under its id, which stays through the next sweep and rebuild", async () => {
+  const { db, context: original, app } = await site();
+  const { say } = await app();
+  await say("a", "to be deleted");
+  const { backup, context } = await backupBefore(db, original, async () => {
+    await forget(original, "a");
+    await say("a", "a later chat");
+    await sweep(original);
+  });
+  const { transcript } = supportAgent(await openSaver(backup));
+
+  for (const round of [1, 2]) {
+    expect(await rebuild(context)).toMatchObject({ problems: [] });
+    expect([round, await transcript("a")]).toMatchObject([
+      round,
+      { 0: expect.stringContaining("a later chat"), length: 2 },
+    ]);
+  }
+  await archive(context, EVERYTHING);
+  expect(await rebuild(context)).toMatchObject({ problems: [] });
+  await restore(context, { all: true });
+  expect(JSON.stringify(await transcript("a"))).toContain("a later chat");
 });
 
 test("a shallow saver's new chat under a forgotten id stays, and its old chat does not", async () => {
@@ -433,7 +457,7 @@ describe("an erased chat that a backup has", () => {
     const { backup, context } = await backupBefore(db, original, async () => {
       const request = { ...ERASE, threadIds: ["hers"], unrelatedTo: ["LIT-1"] };
       expect(await eraseAll(original, request)).toMatchObject({ outcome: "erased" });
-      if (reused) await say("hers", "a new chat").then(() => archive(original, { ...EVERYTHING, mode: "copy" }));
+      if (reused) await say("hers", "a new chat").then(() => sweep(original, "hers"));
       if (after !== before) await holdOn(original, after);
     });
     const report = await rebuild(context);
