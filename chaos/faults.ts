@@ -196,9 +196,11 @@ function store(kind: string, steps: Step[], how: Spoiling, weight: number): Faul
     kind: `Store ${kind}`,
     weight,
     costly: how.stall || how.stallAfter !== undefined,
-    async strike({ spoil, keys, crew }) {
+    async strike({ spoil, keys: [path = ""], crew: { site } }) {
       spoil(how);
-      if (how.drop) crew.site.record.droppedUploads.push(...keys);
+      const key = path.slice(path.indexOf("threads/"));
+      // An earlier attempt may have landed, and only its answer been lost.
+      if (how.drop && !(await site.objects.read(key))) site.record.droppedUploads.push(key);
       return true;
     },
   });

@@ -70,7 +70,7 @@ export function checkDroppedUploads(events: Events, findings: Findings): void {
   const keys = events.threads
     .flatMap((thread) => events.entriesOf(thread))
     .map(({ details }) => `${Object(details).key}`);
-  const committed = events.record.droppedUploads.filter((dropped) => keys.some((key) => dropped.endsWith(key)));
+  const committed = events.record.droppedUploads.filter((dropped) => keys.includes(dropped));
   findings.violated("rows", "uploads that the store had dropped were committed", committed);
 }
 
