@@ -18,6 +18,7 @@ import { knownSchemas, readThread } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
 import { deleteThreads, lockTableDefinitions, refuseUnsafeDeletes, removeUnchanged } from "../checkpoints/delete.js";
 import { findLayout, type Layout } from "../checkpoints/layout.js";
+import { latest } from "../checkpoints/lineage.js";
 import { readThreadStates } from "../checkpoints/state.js";
 import { idsWithoutThread, openErasureTables } from "../compliance/erase-tables.js";
 import { eraseThread, finishErasure } from "../compliance/erase-thread.js";
@@ -132,7 +133,11 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
   );
   // Another thread that was restored under this id has times of its own.
   if (!facts || (record.restoredAt && record.restoredAt > tombstone.erasedAt)) return;
-  const [first, last, end] = [facts.firstActivity, facts.lastActivity, tombstone.lastActivity];
+  // An erasure that this database has missed may not have seen these rows, if the application had just deleted them.
+  const { erasedThrough = 0, behindSince = 0 } = rebuild.state;
+  const wasMissed = tombstone.erasedAt > new Date(erasedThrough) && tombstone.erasedAt < new Date(behindSince);
+  const end = wasMissed ? latest([tombstone.lastActivity ?? [], tombstone.erasedAt].flat()) : tombstone.lastActivity;
+  const [first, last] = [facts.firstActivity, facts.lastActivity];
   if (!first || !last || !end)
     return addNotice(report, `${erased}, and has rows with no time. If they are the old ones, erase it again.`);
   if (first > end) return;

@@ -442,6 +442,23 @@ test("a rebuild is not finished until a thread that was begun and trimmed after 
   expect(await column(backup, "select distinct thread_id from checkpoints")).toContain("a");
 });
 
+test.for(["an upload", "an older archive"])(
+  "an erasure that found only %s takes the backup's rows too",
+  async (left) => {
+    const { db, agent, saver } = await databaseWith("a");
+    const original = testContext(db);
+    await (left === "an upload" ? abandonUpload(original, "a") : archive(original, { ...EVERYTHING, mode: "copy" }));
+    await agent.say("a", "more");
+    const { backup, context } = await backupBefore(db, original, async () => {
+      await saver.deleteThread("a");
+      expect(await eraseAll(original, { ...ERASE, threadIds: ["a"] })).toMatchObject({ outcome: "erased" });
+    });
+
+    expect(await rebuild(context)).toMatchObject({ problems: [], erasedAgain: 1 });
+    expect(await column(backup, "select thread_id from checkpoints")).toEqual([]);
+  },
+);
+
 describe("an erased chat that a backup has", () => {
   const holdOn = (context: Context, where: Record<string, string>) =>
     placeHold(context, { where, case: "LIT-1", reason: "court order" });
