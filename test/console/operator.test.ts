@@ -1,5 +1,6 @@
 // What an operator sees the morning after. The tests share one deployment, and each finds it with nothing due.
 import { randomBytes } from "node:crypto";
+import { setTimeout as sleep } from "node:timers/promises";
 import type { Page } from "playwright-core";
 import { afterEach, beforeAll, beforeEach, describe, expect, test } from "vitest";
 import { archive, type Context, pause, placeHold, plan, resume, runs } from "../../src/index.js";
@@ -381,7 +382,11 @@ describe.skipIf(!hasServer("chromium") || !hasServer("seaweedfs"))("an operator'
 
   test("Back returns to the same filters, order, page and place, and holds are searched beyond one page", async () => {
     const ids = Array.from({ length: 45 }, (_, at) => `kept-${at + 10}`);
-    for (const id of ids) await agent.bare.graph.updateState(agent.config(id), { notes: id }, "approve");
+    for (const id of ids) {
+      await agent.bare.graph.updateState(agent.config(id), { notes: id }, "approve");
+      // Threads of one millisecond are listed by name.
+      await sleep(2);
+    }
     await open("threads?q=kept-");
     await page.getByLabel("Sort by").selectOption("newest");
     await sees("kept-54", page.locator("tbody tr").first());
