@@ -39,6 +39,7 @@ export class Operators {
   private readonly due = (Object.keys(DONE) as Done[]).filter((done) => done !== "reclaim" || findTool("pg_repack"));
   /** Every hold that was asked for and is not known to be released. One that failed may be in force all the same. */
   private readonly standing = new Set<Omit<Hold, "copied">>();
+  private readonly oneExpiryAtATime = pLimit(1);
   private orders = 0;
   private finishing = false;
 
@@ -78,7 +79,7 @@ export class Operators {
       every(6, "release", () => queued(() => this.releaseOldest())),
       every(25, "spared", () => queued(() => this.eraseApprover())),
       every(12, "erase", () => queued(() => this.eraseAgain())),
-      every(6, "expire", () => queued(() => this.expire())),
+      every(6, "expire", () => queued(() => this.sweepAndExpire())),
       every(40, "kept", () => queued(() => this.holdAndExpire())),
       every(60, "rebuild", () => site.oneRebuildAtATime(() => queued(() => this.rebuild()))),
       findTool("pg_repack") && every(60, "reclaim", () => this.reclaim(this.lacks("reclaim") ? 1 : 3)),
@@ -195,6 +196,17 @@ export class Operators {
     return report;
   }
 
+  /** Left to chance, an expiry seldom has anything to commit. */
+  async expireSomething(): Promise<void> {
+    const attempt = async (): Promise<boolean> => {
+      if (this.finishing) return true;
+      await this.sweep([await this.users.startBriefThread()]);
+      await sleep(1000);
+      return (await this.expire()) > 0;
+    };
+    await this.oneExpiryAtATime(() => eventually(() => attempt().catch(() => false), 20_000, 1000));
+  }
+
   async releaseOldest(): Promise<void> {
     const [oldest] = this.standing;
     if (oldest && (this.standing.size > 1 || (this.lacks("release") && !this.lacks("waited"))))
@@ -250,14 +262,19 @@ export class Operators {
     if (this.lacks("erase") && !this.lacks("spared")) await this.erase(this.random.pick(this.users.people));
   }
 
-  private async expire(): Promise<void> {
+  private async sweepAndExpire(): Promise<void> {
     // The other threads that may expire are mostly in use or held.
     if (this.lacks("expire") || this.random.oneIn(2)) await this.sweep([await this.users.startBriefThread()]);
+    await this.expire();
+  }
+
+  private async expire(): Promise<number> {
     const [span, author] = [begin(), this.author()];
     const { expired, kept } = await this.process.ask("expire", author);
     this.acknowledge(span, { ...author, actions: ["expire"], count: expired });
     this.count("expire", expired);
     this.count("kept", Math.min(kept.held, 1));
+    return expired;
   }
 
   /** Left to chance, a held thread is seldom archived whole and past its date. */

@@ -11,7 +11,6 @@ export interface Destruction {
 
 const DESTROYING = ["erase", "erase-rows", "expire"];
 /** The keys of the pending writes that LangGraph overwrites. */
-const QUESTION = /^write\/.*\/-3$/;
 const QUESTION_OR_ANSWER = /^write\/.*\/-[34]$/;
 
 /** What happened to each thread: the record, the ledger and the journal, joined by time. */
@@ -36,15 +35,17 @@ export class Events {
     const nameOf = ({ at, event, digest }: Entry): string => `${at} ${event} ${digest}`;
     const survived = new Set(ledger.map(nameOf));
     const unreplicated = new Map<string, Entry>();
-    const asked = new Set(ledger.filter(({ key }) => QUESTION.test(key)).map(({ checkpoint }) => checkpoint));
+    const placeOf = ({ thread, key }: Entry): string => `${thread} ${key}`;
+    const taken = new Set(
+      ledger.filter(({ event, key }) => event === "written" && QUESTION_OR_ANSWER.test(key)).map(placeOf),
+    );
     for (const failover of record.failovers) {
       const unarchived = new Set(failover.unarchived);
       for (const entry of failover.ledger.filter((entry) => !survived.has(nameOf(entry)))) {
         unreplicated.set(nameOf(entry), entry);
         const turn = entry.event === "written" && this.turnOf(entry);
         if (turn) this.unreplicatedTurns.add(turn);
-        if (turn && asked.has(entry.checkpoint) && QUESTION_OR_ANSWER.test(entry.key))
-          this.unreplicatedAnswers.add(entry);
+        if (turn && taken.has(placeOf(entry))) this.unreplicatedAnswers.add(entry);
         if (!turn || !unarchived.has(entry.digest)) continue;
         this.lostWithPrimary.add(entry.digest);
         this.lostTurns.add(turn);
@@ -78,7 +79,7 @@ export class Events {
     return this.lostTurns.has(turn) || (reported && this.unreplicatedTurns.has(turn));
   }
 
-  /** A question or answer that only a lost primary had, at a checkpoint where the replica's own question stays. */
+  /** A question or answer that only a lost primary had, whose key the application has also written on the replica. */
   isAskedAgain(row: Entry): boolean {
     return this.unreplicatedAnswers.has(row);
   }
