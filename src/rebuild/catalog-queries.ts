@@ -98,6 +98,15 @@ export function earlierForgottenArchives(sql: Sql): Promise<ArchiveRecord[]> {
   );
 }
 
+/** The archives that began after their thread's forgotten one had ended. */
+export function archivesAfterForgotten(sql: Sql): Promise<ArchiveRecord[]> {
+  return sql.query<ArchiveRecord>(
+    `select ${ARCHIVE_FIELDS} from coldthread.archives a join coldthread.threads t using (schema_name, thread_id)
+      where t.status = 'forgotten' and a.first_activity > (select last_activity from coldthread.archives b
+        where (b.schema_name, b.thread_id, b.generation) = (t.schema_name, t.thread_id, t.generation))`,
+  );
+}
+
 // When two databases have used one store, the journal has both sides' entries. A `fork` entry says which are the other
 // side's, and they count for nothing until a `fork-accepted` entry names that fork.
 

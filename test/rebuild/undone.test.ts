@@ -117,6 +117,31 @@ test("and gives way to a later chat under its id, which stays through the next s
   expect(JSON.stringify(await transcript("a"))).toContain("a later chat");
 });
 
+test("a later chat that a failed rebuild left hidden is named by the next, with the way back", async () => {
+  const { db, context: original, app } = await site();
+  const { say } = await app();
+  await say("a", "to be deleted");
+  const { backup, context } = await backupBefore(db, original, async () => {
+    await forget(original, "a");
+    await say("a", "a later chat");
+    await sweep(original);
+  });
+  const later = await show(original, "a");
+  const failing = onStoreOf(original, backup);
+  await aroundStore(failing, "download", ARCHIVE_KEY, async (download, key) => {
+    if (key === later.key && (await dumpRows(backup)).checkpoints.length === 0) throw new Error("out of reach");
+    return download();
+  });
+  expect(await rebuild(failing)).toMatchObject({ problems: [{ threadId: "a" }] });
+
+  const remedy = `--generation ${later.generation} and --even-if-forgotten`;
+  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [expect.stringContaining(remedy)] });
+  await restore(context, { threadIds: ["a"], generation: later.generation, evenIfForgotten: true });
+  expect(JSON.stringify(await supportAgent(await openSaver(backup)).transcript("a"))).toContain("a later chat");
+  await forget(context, "a");
+  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+});
+
 test("a shallow saver's new chat under a forgotten id stays, and its old chat does not", async () => {
   const db = await loadCorpus("python-shallow");
   const original = testContext(db);
