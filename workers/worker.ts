@@ -1,7 +1,6 @@
 import { once, setMaxListeners } from "node:events";
 import { ColdthreadError, forLog, RefusedError, toProblem } from "../src/base/errors.js";
 import { sleep, waitAfter } from "../src/base/retry.js";
-import { readStoreIdentity } from "../src/catalog/control.js";
 import {
   dropJobDetails,
   HEARTBEAT_INTERVAL,
@@ -12,12 +11,10 @@ import {
   takeJob,
   updateJob,
 } from "../src/catalog/jobs.js";
-import { catalogVersion } from "../src/catalog/migrate.js";
 import type { Context } from "../src/core/context.js";
 import { requireEncryptionAndLock } from "../src/core/decide-threads.js";
-import { claimStore, requireCatalog } from "../src/core/init.js";
+import { claimStore, startWithoutStore } from "../src/core/init.js";
 import { ActiveJob } from "../src/core/jobs.js";
-import { refuseIfClone } from "../src/core/ownership.js";
 import { Database } from "../src/db/database.js";
 import { consume } from "../src/queue/consume.js";
 import {
@@ -139,18 +136,12 @@ async function runJob(worker: WorkerContext, id: string): Promise<number | undef
 
 /** A store that has answered before may be down: each job checks it, and a sweep that cannot start is then a run. */
 async function connect(context: Context): Promise<Queues> {
-  const { db, log } = context;
-  for (const warning of (await checkQueue(context.settings)).warnings) log.warn({}, warning);
+  for (const warning of (await checkQueue(context.settings)).warnings) context.log.warn({}, warning);
   try {
     await requireEncryptionAndLock(context);
     await claimStore(context, { sweeps: true });
   } catch (error) {
-    const { retryable, message } = toProblem(error);
-    if (!retryable || (await catalogVersion(db)) === 0) throw error;
-    await requireCatalog(context);
-    if (!(await readStoreIdentity(db))) throw error;
-    await refuseIfClone(context);
-    log.warn({ error: message }, "Taking jobs without the store. Those that need it fail or wait until it is back");
+    await startWithoutStore(context, error);
   }
   return openQueues(context);
 }

@@ -23,6 +23,7 @@ import type { Store } from "../store/store.js";
 import { putBytes } from "../store/store.js";
 import type { Context } from "./context.js";
 import {
+  refuseIfClone,
   refuseStrayArchives,
   requireOwnership,
   requireOwnMarker,
@@ -75,6 +76,21 @@ async function setUp(
   await prepareCatalogForWrappers(context);
   const { id } = await requireStoreIdentity(context);
   return { catalogVersion: CATALOG_VERSION, migrationsApplied, store: store.url, storeId: id };
+}
+
+/**
+ * For a service that could not claim the store. If the catalog has never had a store, its address is more likely wrong
+ * than down, so `failure` is thrown.
+ */
+export async function startWithoutStore(context: Context, failure: unknown): Promise<void> {
+  const { retryable, message } = toProblem(failure);
+  if (!retryable || (await catalogVersion(context.db)) === 0) throw failure;
+  await requireCatalog(context);
+  if (!(await readStoreIdentity(context.db))) throw failure;
+  // A clone of the database would share its original's queue in Redis.
+  await refuseIfClone(context);
+  await prepareCatalogForWrappers(context);
+  context.log.warn({ error: message }, "Starting without the store. What needs it fails or waits until it is back");
 }
 
 /** Lets the application's roles call the catalog, and tells their wrappers which labels to record. Needs no store. */

@@ -8,14 +8,13 @@ import pLimit from "p-limit";
 import { JobTracker } from "../../workers/job-tracker.js";
 import { runWorker } from "../../workers/worker.js";
 import type { Timing } from "../../workers/worker-context.js";
-import { forLog, toProblem, UsageError } from "../base/errors.js";
+import { forLog, UnavailableError, UsageError } from "../base/errors.js";
 import { sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import { readStoreIdentity } from "../catalog/control.js";
 import { catalogVersion } from "../catalog/migrate.js";
 import type { Context } from "../core/context.js";
-import { claimStore, prepareCatalogForWrappers, requireCatalog } from "../core/init.js";
-import { refuseIfClone } from "../core/ownership.js";
+import { claimStore, startWithoutStore } from "../core/init.js";
 import { Database } from "../db/database.js";
 import { Monitor } from "../monitoring/monitor.js";
 import { openQueues } from "../queue/queues.js";
@@ -163,43 +162,31 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
 }
 
 /**
- * Returns whether `init` ran to its end. The server can start while the store is down: the catalog still answers, and
- * whatever writes to the store checks it first. But if the catalog has never had a store, the store's address is more
- * likely wrong than down, so that is an error.
+ * Returns whether `init` ran to its end. The server can start while the store is down or full: the catalog still answers,
+ * and whatever writes to the store checks it first.
  */
 async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
   const { db } = context;
-  const hasHadStore = (await catalogVersion(db)) > 0 && (await readStoreIdentity(db)) !== null;
-  if (hasHadStore) {
-    const answered = new AbortController();
-    const outage = await Promise.race([
-      context
-        .store()
-        .then(readMarker)
-        .then(() => null, toProblem),
-      sleep(STORE_TIMEOUT, answered.signal).then(() => ({ retryable: true, message: "It does not answer" })),
-    ]);
-    answered.abort();
-    if (outage?.retryable) return startWithoutStore(context, outage.message);
-  }
   try {
+    if ((await catalogVersion(db)) > 0 && (await readStoreIdentity(db))) await requirePromptStore(context);
     await claimStore(context);
     return true;
   } catch (error) {
-    // A store whose disk is full can still be read, which is all that a returning user needs.
-    const { retryable, message } = toProblem(error);
-    if (!hasHadStore || !retryable) throw error;
-    return startWithoutStore(context, message);
+    await startWithoutStore(context, error);
+    return false;
   }
 }
 
-async function startWithoutStore(context: Context, error: string): Promise<false> {
-  await requireCatalog(context);
-  // A clone of the database would share its original's queue in Redis.
-  await refuseIfClone(context);
-  await prepareCatalogForWrappers(context);
-  context.log.warn({ error }, "Starting without the store. What needs it fails or waits until it is back");
-  return false;
+/** The store's own retries would hold the start up for minutes. */
+async function requirePromptStore(context: Context): Promise<void> {
+  const answered = new AbortController();
+  const giveUp = (): void => {
+    if (!answered.signal.aborted)
+      throw new UnavailableError("The store does not answer", { hint: "Check COLDTHREAD_STORE." });
+  };
+  await Promise.race([context.store().then(readMarker), sleep(STORE_TIMEOUT, answered.signal).then(giveUp)]).finally(
+    () => answered.abort(),
+  );
 }
 
 async function listen(server: Server, host: string, port: number): Promise<AddressInfo> {
