@@ -5,7 +5,7 @@ import { groupBy } from "../base/collections.js";
 import { UsageError } from "../base/errors.js";
 import { type ArchiveRecord, insertArchives, recordVerifyResults } from "../catalog/archives.js";
 import { refuseIfPaused } from "../catalog/control.js";
-import { readTombstones } from "../catalog/erasures.js";
+import { readErasedThrough } from "../catalog/erasures.js";
 import { readFilterHolds } from "../catalog/holds.js";
 import {
   commitIntents,
@@ -85,7 +85,7 @@ async function recheckUnderLocks(
   const recordOf = await readThreads(sql, schema, threadIds);
   const openIntents = await lockOpenIntents(sql, keysOf(verified));
   const filters = await readFilterHolds(sql, schema);
-  const tombstones = await readTombstones(
+  const erasedThrough = await readErasedThrough(
     sql,
     verified.map(({ snapshot }) => snapshot.digest),
   );
@@ -93,8 +93,7 @@ async function recheckUnderLocks(
   const reasons = new Map<string, string>();
   for (const { threadId, digest, key, record, header, filterHoldIds } of verified.map(({ snapshot }) => snapshot)) {
     if (!locked.has(threadId)) reasons.set(threadId, "it is in use");
-    else if (header.generation <= (tombstones.get(digest)?.throughGeneration ?? 0))
-      reasons.set(threadId, NO_LONGER_DUE.erased);
+    else if (header.generation <= erasedThrough(digest)) reasons.set(threadId, NO_LONGER_DUE.erased);
     else if (holdForbids && recordOf(threadId).held) reasons.set(threadId, NO_LONGER_DUE.held);
     else if (filters.some(({ id }) => !filterHoldIds.includes(id)))
       reasons.set(threadId, "a new legal hold may cover it");

@@ -123,6 +123,12 @@ export async function readTombstones(sql: Sql, digests: string[]): Promise<Map<s
   return new Map(rows.map((row) => [row.digest, row]));
 }
 
+/** Returns, for each of the digests, the last generation that was erased, or 0. Each erasure of the thread raises it. */
+export async function readErasedThrough(sql: Sql, digests: string[]): Promise<(digest: string) => number> {
+  const tombstones = await readTombstones(sql, digests);
+  return (digest) => tombstones.get(digest)?.throughGeneration ?? 0;
+}
+
 /** Erasures of which the store may still hold something, oldest first. */
 export function unfinishedTombstones(sql: Sql): Promise<Tombstone[]> {
   return sql.query<Tombstone>(

@@ -3,7 +3,7 @@
 import pLimit from "p-limit";
 import { DamagedError, KeyError, NotReadyError } from "../base/errors.js";
 import { readArchives } from "../catalog/archives.js";
-import { readTombstones } from "../catalog/erasures.js";
+import { readErasedThrough } from "../catalog/erasures.js";
 import { uncommittedUploads } from "../catalog/intents.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
@@ -52,13 +52,11 @@ async function uploadsNotErased({ db }: Context): Promise<string[]> {
     const name = parseThreadKey(key);
     return name && !name.isMark ? { key, ...name } : [];
   });
-  const tombstones = await readTombstones(
+  const erasedThrough = await readErasedThrough(
     db,
     uploads.map(({ digest }) => digest),
   );
-  return uploads
-    .filter(({ digest, generation }) => generation > (tombstones.get(digest)?.throughGeneration ?? 0))
-    .map(({ key }) => key);
+  return uploads.filter(({ digest, generation }) => generation > erasedThrough(digest)).map(({ key }) => key);
 }
 
 /** Undefined if the object has not landed, or has been removed. */

@@ -5,7 +5,7 @@ import { ColdthreadError, DamagedError, fromProblem, NotFoundError, NotReadyErro
 import { counted, quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { readStoreIdentity } from "../catalog/control.js";
-import { readTombstones } from "../catalog/erasures.js";
+import { readErasedThrough } from "../catalog/erasures.js";
 import { appendJournal } from "../catalog/journal.js";
 import { canonicalJson, readChainHead, type SealedEntry } from "../catalog/journal-chain.js";
 import { lockThread } from "../catalog/locks.js";
@@ -146,7 +146,7 @@ async function writeBundle(
     const digest = threadDigest(salt, source.schema, threadId);
     let threadExport: ThreadExport;
     try {
-      const erasedThrough = await erasedThroughGeneration(db, digest);
+      const erasedThrough = (await readErasedThrough(db, [digest]))(digest);
       do threadExport = await readThreadExport(context, source, salt, threadId);
       while (!(await recordExport(inSchema(context, schema), threadExport, { digest, erasedThrough, bundle })));
     } catch (error) {
@@ -291,7 +291,7 @@ async function recordExport(
   const recorded = await db.transaction(
     async (tx) => {
       await lockThread(tx, thread.schema, threadId);
-      if ((await erasedThroughGeneration(tx, digest)) !== erasedThrough) {
+      if ((await readErasedThrough(tx, [digest]))(digest) !== erasedThrough) {
         throw new NotFoundError(`Thread ${quoted(threadId)} was erased during the export`);
       }
       const keys = (await readArchives(tx, thread.schema, [threadId])).map(({ key }) => key);
@@ -303,11 +303,6 @@ async function recordExport(
   );
   await sealJournal(context);
   return recorded;
-}
-
-/** Each erasure of the thread raises this number, so a change shows that one has happened. */
-async function erasedThroughGeneration(sql: Sql, digest: string): Promise<number> {
-  return (await readTombstones(sql, [digest])).get(digest)?.throughGeneration ?? 0;
 }
 
 /** Adds the thread's folder to the bundle. Returns the names of its archive files, oldest first. */

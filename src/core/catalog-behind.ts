@@ -6,7 +6,7 @@ import { quoted } from "../base/text.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
 import { unknownKeys } from "../catalog/archives.js";
 import { isRebuilding, readRebuildState, readStoreIdentity, recogniseServer } from "../catalog/control.js";
-import { readTombstones } from "../catalog/erasures.js";
+import { readErasedThrough } from "../catalog/erasures.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { journalShowsForgotten } from "../catalog/journal.js";
 import type { Sql } from "../db/database.js";
@@ -120,9 +120,7 @@ function erasureKeys(store: Store, digest: string): Promise<string[]> {
 
 async function hasUnknownTombstone(sql: Sql, digest: string, keys: string[]): Promise<boolean> {
   const erasedThrough = Math.max(0, ...keys.map((key) => Number(/\/(\d+)\.tombstone$/.exec(key)?.[1] ?? 0)));
-  return (
-    erasedThrough > 0 && erasedThrough > ((await readTombstones(sql, [digest])).get(digest)?.throughGeneration ?? 0)
-  );
+  return erasedThrough > 0 && erasedThrough > (await readErasedThrough(sql, [digest]))(digest);
 }
 
 function erasedInStore({ threadId }: ThreadName): NotFoundError {

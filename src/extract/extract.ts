@@ -7,6 +7,7 @@ import { chunksOf, groupBy } from "../base/collections.js";
 import { RefusedError, UsageError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { recogniseServer } from "../catalog/control.js";
+import { readErasedThrough } from "../catalog/erasures.js";
 import { EXTRACT_RUN, THREAD_REMOVED, threadsInExtract } from "../catalog/extracts.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { canonicalJson } from "../catalog/journal-chain.js";
@@ -41,7 +42,6 @@ import {
   keyedHash,
   openNewSelection,
   prepareCatalog,
-  readErasedThrough,
   type ThreadVersion,
 } from "./read.js";
 

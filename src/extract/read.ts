@@ -7,7 +7,7 @@ import { KeyError, NotFoundError } from "../base/errors.js";
 import { counted, quoted } from "../base/text.js";
 import { readArchives } from "../catalog/archives.js";
 import { readStoreIdentity } from "../catalog/control.js";
-import { readErasedThreads, readTombstones } from "../catalog/erasures.js";
+import { readErasedThreads, readErasedThrough } from "../catalog/erasures.js";
 import { THREAD_EXTRACTED } from "../catalog/extracts.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { lockThread, tryShareThreads } from "../catalog/locks.js";
@@ -91,12 +91,6 @@ export function isLive({ status }: ThreadSummary): boolean {
 
 export function keyedHash(salt: string, value: unknown): string {
   return createHmac("sha256", salt).update(JSON.stringify(value)).digest("base64url").slice(0, 22);
-}
-
-/** Returns, for each of the digests, its `ThreadVersion.erasedThrough` now. */
-export async function readErasedThrough(sql: Sql, digests: string[]): Promise<(digest: string) => number> {
-  const tombstones = await readTombstones(sql, digests);
-  return (digest) => tombstones.get(digest)?.throughGeneration ?? 0;
 }
 
 export class ExtractReader {

@@ -4,7 +4,7 @@ import { groupBy } from "../base/collections.js";
 import { DamagedError, NotReadyError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, isPlaceholder, recordOf, unknownKeys } from "../catalog/archives.js";
-import { readTombstones, reopenTombstones } from "../catalog/erasures.js";
+import { readErasedThrough, reopenTombstones } from "../catalog/erasures.js";
 import { cancelledIntents, recordPendingObjectLocks, suspendIntents, withdrawIntents } from "../catalog/intents.js";
 import { addArchiveLabels } from "../catalog/labels.js";
 import { readThreads } from "../catalog/threads.js";
@@ -162,12 +162,11 @@ function emptyPageAfter(after: string): StorePage {
  * as unfinished.
  */
 async function withoutErased({ context, report }: Rebuild, objects: ThreadObject[]): Promise<ThreadObject[]> {
-  const tombstones = await readTombstones(
+  const erasedThrough = await readErasedThrough(
     context.db,
     objects.map(({ digest }) => digest),
   );
-  const isErased = ({ digest, generation }: ThreadObject): boolean =>
-    generation <= (tombstones.get(digest)?.throughGeneration ?? 0);
+  const isErased = ({ digest, generation }: ThreadObject): boolean => generation <= erasedThrough(digest);
   const erased = objects.filter(isErased);
   if (erased.length > 0)
     await reopenTombstones(

@@ -17,8 +17,14 @@ import { restoreThread } from "../restore/restore-thread.js";
 import { hasDeletedRows } from "./forget-again.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
-/** A thread that counts as archived or forgotten, and has rows or should have. */
-type ThreadWithRows = ListedArchive & { shallow: boolean; lostItsRows: boolean };
+/** A thread that counts as archived or forgotten, and has rows. */
+type ThreadWithRows = ListedArchive & { shallow: boolean };
+
+interface ThreadsBehind {
+  withRows: ThreadWithRows[];
+  /** They should have rows, and have none. */
+  lost: ListedArchive[];
+}
 
 interface MergeResult {
   /** The last generation that was merged. */
@@ -30,29 +36,33 @@ interface MergeResult {
 /** Gives each thread that a backup brought back the rows that were archived after it. A live row always stays. */
 export async function catchUp(rebuild: Rebuild): Promise<void> {
   const { context, report, watch } = rebuild;
+  const limit = pLimit(2 * context.settings.limits.concurrency);
   let done = 0;
-  for await (const page of archivePages(context.db, { current: true, statuses: ["archived", "forgotten"] })) {
-    const found = await context.db.transaction((tx) => findThreadsWithRows(tx, page, rebuild.state));
-    const limit = pLimit(2 * context.settings.limits.concurrency);
-    const catchUpOne = async (thread: ThreadWithRows): Promise<void> => {
+  async function forEach<T extends ListedArchive>(
+    threads: T[],
+    work: (rebuild: Rebuild, thread: T) => Promise<void>,
+  ): Promise<void> {
+    const workOn = async (thread: T): Promise<void> => {
       if (watch.signal?.aborted) return;
-      await catchUpThread(rebuild, thread).catch(async (error: unknown) => {
+      await work(rebuild, thread).catch(async (error: unknown) => {
         if (await stopsEveryThread(context, error)) throw error;
-        const problem = toProblem(error);
-        // Only an unfinished rebuild still knows that the thread should have rows.
-        if (thread.lostItsRows && problem.retryable) report.failed++;
-        addProblem(report, { ...problem, schema: thread.schema, threadId: thread.threadId });
+        addProblem(report, { ...toProblem(error), schema: thread.schema, threadId: thread.threadId });
       });
       done++;
       watch.onProgress?.({ done, total: null, bytes: 0 });
     };
-    await limit.map(found, catchUpOne).finally(limit.clearQueue);
+    await limit.map(threads, workOn).finally(limit.clearQueue);
+  }
+  for await (const page of archivePages(context.db, { current: true, statuses: ["archived", "forgotten"] })) {
+    const { withRows, lost } = await context.db.transaction((tx) => findThreadsBehind(tx, page, rebuild.state));
+    await forEach(withRows, catchUpThread);
+    await forEach(lost, restoreLostThread);
     if (watch.signal?.aborted) return;
   }
 }
 
-async function findThreadsWithRows(sql: Sql, page: ListedArchive[], state: RebuildState): Promise<ThreadWithRows[]> {
-  const found: ThreadWithRows[] = [];
+async function findThreadsBehind(sql: Sql, page: ListedArchive[], state: RebuildState): Promise<ThreadsBehind> {
+  const found: ThreadsBehind = { withRows: [], lost: [] };
   for (const schema of new Set(page.map((archive) => archive.schema))) {
     const layout = await findLayout(sql, schema);
     if (!layout) continue;
@@ -67,8 +77,8 @@ async function findThreadsWithRows(sql: Sql, page: ListedArchive[], state: Rebui
       state,
     );
     for (const archive of archives) {
-      const lostItsRows = lost.has(archive.threadId);
-      if (lostItsRows || present.has(archive.threadId)) found.push({ ...archive, shallow, lostItsRows });
+      if (present.has(archive.threadId)) found.withRows.push({ ...archive, shallow });
+      else if (lost.has(archive.threadId)) found.lost.push(archive);
     }
   }
   return found;
@@ -94,15 +104,21 @@ async function findLostThreads(
   return new Set([...changed].flatMap(([threadId, at]) => (at >= new Date(behindSince) ? threadId : [])));
 }
 
+async function restoreLostThread({ context, report }: Rebuild, { schema, threadId }: ListedArchive): Promise<void> {
+  try {
+    const { result } = await restoreThread(context, { schema, threadId, cause: "returning" });
+    report.merged += Number(result === "restored");
+  } catch (error) {
+    // Only an unfinished rebuild still knows that the thread should have rows.
+    if (toProblem(error).retryable) report.failed++;
+    throw error;
+  }
+}
+
 async function catchUpThread(rebuild: Rebuild, thread: ThreadWithRows): Promise<void> {
   const { context, report } = rebuild;
   const { schema, threadId, shallow } = thread;
   const name = `${quoted(threadId)} in schema ${quoted(schema)}`;
-  if (thread.lostItsRows) {
-    const { result } = await restoreThread(context, { schema, threadId, cause: "returning" });
-    report.merged += Number(result === "restored");
-    return;
-  }
   if (!shallow && (await context.db.transaction((tx) => startedAnew(tx, schema, threadId)))) return;
   if (thread.status === "forgotten") {
     rebuild.forgottenWithRows.push({ schema, threadId });

@@ -11,7 +11,7 @@ import {
   readArchives,
   recordVerifyResults,
 } from "../catalog/archives.js";
-import { readTombstones } from "../catalog/erasures.js";
+import { readErasedThrough } from "../catalog/erasures.js";
 import {
   cancelledIntents,
   markForLaterCleanup,
@@ -133,10 +133,8 @@ async function writeArchivesAndStatuses(
 /** The keys of the archives whose thread was erased while they were being read. */
 async function erasedMeanwhile(sql: Sql, found: ArchiveRecord[]): Promise<Set<string>> {
   const digestOf = ({ key }: ArchiveRecord): string => parseThreadKey(key)?.digest ?? "";
-  const tombstones = await readTombstones(sql, found.map(digestOf));
-  const erased = found.filter(
-    (each) => generationInKey(each) <= (tombstones.get(digestOf(each))?.throughGeneration ?? 0),
-  );
+  const erasedThrough = await readErasedThrough(sql, found.map(digestOf));
+  const erased = found.filter((each) => generationInKey(each) <= erasedThrough(digestOf(each)));
   return new Set(erased.map(({ key }) => key));
 }
 

@@ -90,7 +90,7 @@ async function runSteps(
       const restored = await loadIntoTarget(context, tx, request, archive, attempt);
 
       // 4. Write the catalog and the journal, and commit unless the application has deleted the thread meanwhile.
-      if (!to && restored.rows > 0) tx.checks.push(...stillNotDeleted);
+      if (restored.rows > 0) tx.checks.push(...stillNotDeleted);
       return to
         ? recordElsewhere(context, tx, request, to, restored)
         : recordInPlace(context, tx, request, thread, restored);
@@ -134,13 +134,13 @@ function restoreTimeouts({ settings }: Context, { to }: ThreadRestoreRequest): T
 /** A thread that the application has deleted counts as forgotten, whether or not a sweep has noticed. */
 async function readCurrentRecord(
   tx: Transaction,
-  { schema, threadId, cause }: ThreadRestoreRequest,
+  { schema, threadId, cause, to }: ThreadRestoreRequest,
 ): Promise<{ thread: ThreadRecord; stillNotDeleted: string[] }> {
   const thread = await readThread(tx, schema, threadId);
   const hasRows = thread.status === "live" || thread.status === "trimmed" || cause === "heal";
   const layout = hasRows ? await findLayout(tx, schema) : null;
   if (!layout) return { thread, stillNotDeleted: [] };
-  const stillNotDeleted = await deletionChecks(tx, layout, threadId);
+  const stillNotDeleted = to ? [] : await deletionChecks(tx, layout, threadId);
   const deleted = (await deletedByApplication(tx, layout, [threadId])).size > 0;
   return { thread: deleted ? { ...thread, status: "forgotten" } : thread, stillNotDeleted };
 }
