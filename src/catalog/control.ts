@@ -55,8 +55,6 @@ export interface RebuildState {
   erasedThrough?: string | undefined;
   /** When this database was found to be a backup, or a replica that lagged. */
   behindSince?: string | undefined;
-  /** The archives that have expired, and that the store still had, are out of the catalog again. */
-  expiryApplied?: boolean | undefined;
 }
 
 /** Null while the catalog is in service. */

@@ -159,6 +159,14 @@ export async function recordTombstone(sql: Sql, tombstone: Omit<Tombstone, "lock
   );
 }
 
+/** Makes an erasure cover rows that it did not see, up to that activity. */
+export async function extendTombstone(sql: Sql, digest: string, lastActivity: Date): Promise<void> {
+  await sql.query(
+    "update coldthread.tombstones set last_activity = greatest(last_activity, $2) where thread_digest = $1",
+    [digest, lastActivity],
+  );
+}
+
 /** Marks erasures as unfinished again, because an object of the erased thread has turned up in the store. */
 export async function reopenTombstones(sql: Sql, digests: string[]): Promise<void> {
   await sql.query("update coldthread.tombstones set finished_at = null where thread_digest = any($1)", [digests]);

@@ -25,7 +25,7 @@ import { ruleKeys } from "../policy/labels.js";
 import type { Settings } from "../settings/settings.js";
 import { forgottenKeyOf } from "../store/layout.js";
 import { erasePending } from "./erase-pending.js";
-import { writeForgottenMark } from "./forget.js";
+import { writeForgottenMarks } from "./forget.js";
 import type { Receipt } from "./receipts.js";
 
 export interface ExpireReport extends UnfinishedThreads {
@@ -191,7 +191,7 @@ async function destroyDueArchives(
   if (keys.length === 0) return threads;
   // The journal reaches the store first, so that a rebuild from an old backup can learn why the objects are gone.
   await publishJournal(context);
-  for (const archive of forgotten) await writeForgottenMark(context, archive);
+  await writeForgottenMarks(context, db, forgotten);
   const errors = await destroyRetired(context, keys);
   for (const { threadId, key, verdict } of threads.flatMap(({ archives }) => archives)) {
     if (errors.has(key)) addUnfinishedThread(report, schema, failed(threadId, errors.get(key)));

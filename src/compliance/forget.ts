@@ -1,5 +1,6 @@
 // What happens when the application deletes a thread, or is about to remove some of its rows.
 
+import pLimit from "p-limit";
 import { archiveBatch } from "../archive/archive-batch.js";
 import { checkBeforeArchiving } from "../archive/commit.js";
 import { fromProblem, RefusedError, UnavailableError } from "../base/errors.js";
@@ -8,6 +9,7 @@ import { quoted } from "../base/text.js";
 import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { readPause, refuseIfPaused } from "../catalog/control.js";
 import type { ErasureRequest } from "../catalog/erasures.js";
+import { dropIntents } from "../catalog/intents.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { lockThread, shareGlobalLock } from "../catalog/locks.js";
 import { catalogNamesThread, readThread, setStatuses } from "../catalog/threads.js";
@@ -46,6 +48,7 @@ export interface ForgetOptions {
 type ForgetResult = Pick<Forgotten, "generation" | "hidden">;
 
 const ATTEMPTS = 5;
+const MARKS_AT_ONCE = 16;
 const BACKOFF: Backoff = { first: 200, longest: 800 };
 const ERASURE_REASON = "The user deleted this chat.";
 
@@ -98,7 +101,7 @@ export async function forgetWithoutErasing(
 ): Promise<ForgetResult> {
   const outcome = await archiveAndMark(context, layout, threadId, hide);
   const archive = newestOf(await readArchives(context.db, layout.schema, [threadId]));
-  if (archive) await writeForgottenMark(context, archive);
+  if (archive) await writeForgottenMarks(context, context.db, [archive]);
   return outcome;
 }
 
@@ -181,14 +184,18 @@ function mayBeHeldOrPaused({ db, settings }: Context, layout: Layout, threadId: 
   });
 }
 
-/** Marks the archive as forgotten in the store, so that `rebuild` does not give the thread back to its user. */
-export async function writeForgottenMark(context: Context, archive: ArchiveRecord): Promise<void> {
+/** Marks archives as forgotten in the store, so that `rebuild` does not give their threads back to their users. */
+export async function writeForgottenMarks(context: Context, sql: Sql, archives: ArchiveRecord[]): Promise<void> {
   const store = await context.store();
-  const key = forgottenKeyOf(archive.key);
-  await putBytes(store, key, Buffer.alloc(0)).catch(async (error: unknown) => {
-    // A folder store refuses to write a key twice, which is no failure if the mark is there.
-    if (!(await getBytes(store, { key }, 0))) throw error;
-  });
+  const keys = archives.map(({ key }) => forgottenKeyOf(key));
+  // The mark of an expired chat with the same generation may still wait for its clean-up.
+  await dropIntents(sql, keys);
+  await pLimit(MARKS_AT_ONCE).map(keys, (key) =>
+    putBytes(store, key, Buffer.alloc(0)).catch(async (error: unknown) => {
+      // A folder store refuses to write a key twice, which is no failure if the mark is there.
+      if (!(await getBytes(store, { key }, 0))) throw error;
+    }),
+  );
 }
 
 /** For `retention.onForget: erase`. Once the thread is out of reach, objects left in the store are no failure. */

@@ -5,7 +5,7 @@ import { NotFoundError, RefusedError } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import type { ArchiveRecord } from "../catalog/archives.js";
 import { unknownKeys } from "../catalog/archives.js";
-import { isRebuilding, readRebuildState, readStoreIdentity, recogniseServer } from "../catalog/control.js";
+import { isRebuilding, readStoreIdentity, recogniseServer } from "../catalog/control.js";
 import { readErasedThrough } from "../catalog/erasures.js";
 import type { ThreadName } from "../catalog/journal.js";
 import { journalShowsForgotten } from "../catalog/journal.js";
@@ -41,7 +41,6 @@ export async function refuseIfCatalogBehind(
 ): Promise<void> {
   const { db } = context;
   const [archive] = archives;
-  if (archive.retainUntil < new Date() && (await mayHaveExpiredArchives(db))) throw beingRebuilt();
   const store = await context.store();
   const digest = threadDigest((await requireStoreIdentity(context)).salt, archive.schema, archive.threadId);
   const [keys, erasures] = await Promise.all([keysUnder(store, threadPrefix(digest)), erasureKeys(store, digest)]);
@@ -106,12 +105,6 @@ export async function requireNewThread(context: Context, { schema, threadId }: T
   if (!hasOneSalt(identity)) throw beingRebuilt();
   const keys = await keysUnder(await context.store(), threadPrefix(threadDigest(identity.salt, schema, threadId)));
   if (keys.some((key) => parseThreadKey(key))) throw beingRebuilt();
-}
-
-/** A rebuild adopts whatever the store has, and only then learns from the journal what had expired. */
-async function mayHaveExpiredArchives(sql: Sql): Promise<boolean> {
-  const state = await readRebuildState(sql);
-  return state !== null && !state.expiryApplied;
 }
 
 function erasureKeys(store: Store, digest: string): Promise<string[]> {

@@ -5,7 +5,13 @@ import { DamagedError, NotReadyError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { type ArchiveRecord, isPlaceholder, recordOf, unknownKeys } from "../catalog/archives.js";
 import { readErasedThrough, reopenTombstones } from "../catalog/erasures.js";
-import { cancelledIntents, recordPendingObjectLocks, suspendIntents, withdrawIntents } from "../catalog/intents.js";
+import {
+  cancelledIntents,
+  dropIntents,
+  recordPendingObjectLocks,
+  suspendIntents,
+  withdrawIntents,
+} from "../catalog/intents.js";
 import { addArchiveLabels } from "../catalog/labels.js";
 import { readThreads } from "../catalog/threads.js";
 import { perTable } from "../checkpoints/layout.js";
@@ -35,6 +41,7 @@ import {
   readRecordedObjects,
   restoredSinceForgotten,
   updateVersionId,
+  wasForgottenItself,
 } from "./catalog-queries.js";
 import { setAsideThreads } from "./fork.js";
 import { type FoundArchives, recordArchives } from "./record-archives.js";
@@ -98,6 +105,7 @@ export async function adoptArchives(rebuild: Rebuild): Promise<void> {
     const placeholders = unreadable.flatMap(
       (each) => placeholderFor(each, newestInSameFolder(each.object, known)) ?? [],
     );
+    await removeExpiredMarks(rebuild, known, page.marks);
     const marked = known.filter(({ key }) => page.marks.has(forgottenKeyOf(key)));
     await ignoreStaleMarks(rebuild, [...recordedByKey.values()], page.marks);
     for (const foundInSchema of groupBySchema([...found, ...placeholders], marked, page.marks)) {
@@ -308,6 +316,23 @@ function placeholderFor(
 
 function newestInSameFolder({ digest }: ThreadObject, known: ArchiveRecord[]): ArchiveRecord | undefined {
   return newestOf(known.filter(({ key }) => parseThreadKey(key)?.digest === digest));
+}
+
+/** A mark is named by its generation alone, which a later chat has again once the marked archive has expired. */
+async function removeExpiredMarks(
+  { context: { db }, store }: Rebuild,
+  known: ArchiveRecord[],
+  marks: Set<string>,
+): Promise<void> {
+  for (const mark of await cancelledIntents(db, [...marks])) {
+    const archive = newestOf(known.filter(({ key }) => forgottenKeyOf(key) === mark));
+    if (!archive) continue;
+    if (!(await wasForgottenItself(db, archive))) {
+      await store.remove(mark);
+      marks.delete(mark);
+    }
+    await dropIntents(db, [mark]);
+  }
 }
 
 /**

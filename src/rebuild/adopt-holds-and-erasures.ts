@@ -1,6 +1,5 @@
 // The steps of a rebuild that bring holds, erasures and changes of retention back into the catalog.
 import pLimit from "p-limit";
-import { groupBy } from "../base/collections.js";
 import { toProblem } from "../base/errors.js";
 import { dropArchives, readArchives } from "../catalog/archives.js";
 import {
@@ -13,12 +12,11 @@ import {
   writeStoredReceipt,
 } from "../catalog/erasures.js";
 import { adoptHolds } from "../catalog/holds.js";
-import { lockThread, lockThreads } from "../catalog/locks.js";
-import { dropThreadFromCatalog, readThreads } from "../catalog/threads.js";
+import { lockThread } from "../catalog/locks.js";
+import { dropThreadFromCatalog } from "../catalog/threads.js";
 import { findLayout } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
 import { readErasureObject, type StoredTombstone } from "../compliance/erase-objects.js";
-import { expireInCatalog } from "../compliance/expire.js";
 import { readHoldObject } from "../compliance/held-threads.js";
 import { readReceiptObject } from "../compliance/receipts.js";
 import { threadNameKey } from "../core/find-threads.js";
@@ -31,15 +29,8 @@ import {
   threadDigest,
   threadPrefix,
 } from "../store/layout.js";
-import {
-  archivesUnderPrefix,
-  dropFinishedErasureRequests,
-  extendAsJournalled,
-  readRecordedObjects,
-  releaseAsJournalled,
-} from "./catalog-queries.js";
+import { archivesUnderPrefix, dropFinishedErasureRequests, releaseAsJournalled } from "./catalog-queries.js";
 import { setAside } from "./fork.js";
-import { ownEntryPages } from "./recover-journal.js";
 import { addProblem, type Rebuild } from "./report.js";
 
 const READS_AT_ONCE = 16;
@@ -58,13 +49,6 @@ export async function adoptHoldsAndErasures(rebuild: Rebuild): Promise<void> {
   rebuild.knowsHolds = report.failed === failedBefore;
   await releaseAsJournalled(db);
   await (rebuild.state.fork ? setAsideErasures(rebuild, rebuild.state.fork) : adoptErasures(rebuild));
-  await dropExpired(rebuild);
-}
-
-/** Applies the journal's expiries and extensions to the archives just adopted, whose headers know of neither. */
-export async function applyJournalledRetention(rebuild: Rebuild): Promise<void> {
-  await dropExpired(rebuild);
-  await extendAsJournalled(rebuild.context.db);
 }
 
 /**
@@ -156,31 +140,4 @@ async function forEachObject(
       addProblem(report, { ...toProblem(error), key });
     }),
   );
-}
-
-/** An old backup's catalog still lists archives that have expired since, and they would pass for lost. */
-async function dropExpired(rebuild: Rebuild): Promise<void> {
-  for await (const entries of ownEntryPages(rebuild, "expire")) {
-    const keys = entries.map(({ details }) => String(details.key));
-    await dropExpiredArchives(rebuild.context.db, keys);
-  }
-}
-
-export async function dropExpiredArchives(db: Database, expiredKeys: string[]): Promise<void> {
-  const recorded = await readRecordedObjects(db, expiredKeys);
-  for (const [schema, page] of groupBy(recorded.values(), (archive) => archive.schema)) {
-    const keys = new Set(page.map(({ key }) => key));
-    const threadIds = [...new Set(page.map(({ threadId }) => threadId))];
-    await db.transaction(async (tx) => {
-      await lockThreads(tx, schema, threadIds);
-      const recordOf = await readThreads(tx, schema, threadIds);
-      const archives = await readArchives(tx, schema, threadIds);
-      const expiries = threadIds.map((threadId) => {
-        const own = archives.filter((archive) => archive.threadId === threadId);
-        const expiring = own.filter(({ key }) => keys.has(key));
-        return { record: recordOf(threadId), expiring, kept: own.filter((archive) => !expiring.includes(archive)) };
-      });
-      await expireInCatalog(tx, schema, expiries);
-    });
-  }
 }

@@ -41,17 +41,25 @@ export async function dropFinishedErasureRequests(sql: Sql): Promise<void> {
   );
 }
 
-/** When each thread was last forgotten on request, unless it has been erased, restored or written over with a copy since. */
+/**
+ * When each thread was last forgotten on request, unless that chat has been erased, restored or written over with a copy
+ * since. A restore of a later chat under the id leaves the deletion standing.
+ */
 export async function readDeletionTimes(sql: Sql, schema: string, threadIds: string[]): Promise<Map<string, Date>> {
+  const entries = (alias: string): string =>
+    `from coldthread.journal ${alias} where ${alias}.thread_digest = coldthread.thread_digest($1, wanted) and ${isOwnEntry(alias)}`;
+  // A rebuild archives a deleted chat again, and then restores the later chat from an earlier generation.
+  const askedBack = `r.details->'elsewhere' = 'false' and (
+    r.details->>'cause' in ('even if forgotten', 'asked') and r.details->'generation' <= f.details->'generation'
+    or r.details->>'cause' = 'even if forgotten' and not exists (select ${entries("newer")} and newer.action = 'forget'
+      and newer.at between f.at and r.at and newer.details->'generation' > r.details->'generation'))`;
   const rows = await sql.query<{ threadId: string; at: Date }>(
     `select wanted as "threadId", last.at from unnest($2::text[]) wanted, lateral (
-        select action, at from coldthread.journal e
-        where thread_digest = coldthread.thread_digest($1, wanted) and ${isOwnEntry("e")}
-          and (action = 'erase' or action = 'forget' and not details ? 'noticed'
-            or action = 'restore' and details->'elsewhere' = 'false')
-        order by at desc limit 1) last
-      where last.action = 'forget'
-        and not exists (select from coldthread.threads, coldthread.copies
+        select f.at ${entries("f")} and f.action = 'forget' and not f.details ? 'noticed'
+          and not exists (select ${entries("r")} and r.at >= f.at
+            and (r.action = 'erase' or r.action = 'restore' and ${askedBack}))
+        order by f.at desc limit 1) last
+      where not exists (select from coldthread.threads, coldthread.copies
           where threads.schema_name = $1 and threads.thread_id = wanted and restored_at > last.at
             and to_server is null and to_schema = $1 and to_thread_id = wanted)`,
     [schema, threadIds],
@@ -84,6 +92,16 @@ export async function restoredSinceForgotten(sql: Sql, keys: string[]): Promise<
   return new Set(rows.map(({ key }) => key));
 }
 
+/** Whether the journal says that this archive was forgotten, and not just an earlier one of its generation. */
+export async function wasForgottenItself(sql: Sql, archive: ArchiveRecord): Promise<boolean> {
+  const entries = await sql.query(
+    `select from coldthread.journal e where thread_digest = coldthread.thread_digest($1, $2) and action = 'forget'
+      and details->'generation' = to_jsonb($3::int) and at >= $4 and ${isOwnEntry("e")}`,
+    [archive.schema, archive.threadId, archive.generation, archive.archivedAt],
+  );
+  return entries.length > 0;
+}
+
 /** The last archives of forgotten threads whose id has started another thread since. */
 export function earlierForgottenArchives(sql: Sql): Promise<ArchiveRecord[]> {
   const thread = "(b.schema_name, b.thread_id) = (a.schema_name, a.thread_id)";
@@ -92,7 +110,7 @@ export function earlierForgottenArchives(sql: Sql): Promise<ArchiveRecord[]> {
       where a.generation <> t.generation and not exists (select from coldthread.archives b where ${thread} and b.parent = a.generation)
         and (select action from coldthread.journal e
           where thread_digest = coldthread.thread_digest(a.schema_name, a.thread_id) and ${isOwnEntry("e")}
-            and details->'generation' = to_jsonb(a.generation)
+            and details->'generation' = to_jsonb(a.generation) and at >= a.archived_at
             and (action = 'forget' or action = 'restore' and details->'elsewhere' = 'false')
           order by at desc limit 1) = 'forget'`,
   );

@@ -1,4 +1,4 @@
-// The steps of a rebuild that apply the journal's `supersede` entries. Those alone destroy nothing: a superseded archive
+// The step of a rebuild that applies the journal's `supersede` entries. Those alone destroy nothing: a superseded archive
 // that is in the store is adopted like any other.
 
 import pLimit from "p-limit";
@@ -10,16 +10,14 @@ import type { Sql } from "../db/database.js";
 import { headerOpenerOf } from "../format/age.js";
 import { readArchive } from "../format/archive.js";
 import { parseThreadKey } from "../store/layout.js";
-import { dropExpiredArchives } from "./adopt-holds-and-erasures.js";
 import { readRecordedObjects } from "./catalog-queries.js";
 import { ownEntryPages } from "./recover-journal.js";
 import type { Rebuild } from "./report.js";
 
 const KEYS_AT_ONCE = 16;
-/** A page's threads are locked together. */
 const KEYS_PER_PAGE = 200;
 
-/** A superseded archive that the catalog still has, as a record or for a clean-up. */
+/** A superseded archive that is still there: as a record, for a clean-up, or in the store. */
 interface Superseded {
   key: string;
   /** The keys of the archive that superseded it, of the one that superseded that, and so on. */
@@ -40,7 +38,8 @@ export async function dropSuperseded(rebuild: Rebuild): Promise<void> {
     for (const key of keys.toReversed()) if (await isStoredAndUndamaged(rebuild, key)) return key;
     return undefined;
   };
-  await pLimit(KEYS_AT_ONCE).map(await expireWithSuccessors(rebuild), async ({ key, successors }) => {
+  const superseded = (await readSuperseded(rebuild)).filter(({ expired }) => !expired);
+  await pLimit(KEYS_AT_ONCE).map(superseded, async ({ key, successors }) => {
     const successor = await newestSound(successors);
     if (!successor) return dropIntents(db, [key]);
     const record = (await readRecordedObjects(db, [key])).get(key);
@@ -117,21 +116,8 @@ async function isStoredAndUndamaged({ context, store }: Rebuild, key: string): P
   }
 }
 
-/** For the archives just adopted, which an old copy of the store may have brought back. */
-export async function expireSuperseded(rebuild: Rebuild): Promise<void> {
-  await expireWithSuccessors(rebuild);
-}
-
-/** Expires the superseded archives whose successor has expired, and returns the others. */
-async function expireWithSuccessors(rebuild: Rebuild): Promise<Superseded[]> {
-  const superseded = await readSuperseded(rebuild);
-  const expiredKeys = superseded.flatMap(({ key, expired }) => (expired ? key : []));
-  for (const keys of chunksOf(expiredKeys, KEYS_PER_PAGE)) await dropExpiredArchives(rebuild.context.db, keys);
-  return superseded.filter(({ expired }) => !expired);
-}
-
 /** Follows each one through the journal, where an archive is superseded or expires after it has superseded others. */
-async function readSuperseded(rebuild: Rebuild): Promise<Superseded[]> {
+export async function readSuperseded(rebuild: Rebuild, isStored?: (key: string) => boolean): Promise<Superseded[]> {
   const { db } = rebuild.context;
   const found = new Map<string, Superseded>();
   const bySuccessor = new Map<string, Set<Superseded>>();
@@ -140,7 +126,7 @@ async function readSuperseded(rebuild: Rebuild): Promise<Superseded[]> {
     const keys = links.map(({ key }) => key);
     const [recorded, markedForCleanup] = [await readRecordedObjects(db, keys), await cancelledIntents(db, keys)];
     for (const { key, by } of links) {
-      if (!found.has(key) && (recorded.has(key) || markedForCleanup.has(key)))
+      if (!found.has(key) && (recorded.has(key) || markedForCleanup.has(key) || isStored?.(key)))
         found.set(key, { key, successors: [], expired: false });
       for (const superseded of [found.get(key) ?? [], ...(bySuccessor.get(key) ?? [])].flat()) {
         superseded.successors.push(by);

@@ -2,8 +2,10 @@
 import { chunksOf } from "../base/collections.js";
 import { RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
+import { readArchives } from "../catalog/archives.js";
 import { readPause } from "../catalog/control.js";
 import {
+  extendTombstone,
   hasTombstones,
   readTombstones,
   recordErasureRequest,
@@ -14,18 +16,18 @@ import { readFilterHolds } from "../catalog/holds.js";
 import { appendJournal, type ThreadName } from "../catalog/journal.js";
 import { dropNotedLabels } from "../catalog/labels.js";
 import { bypassGuard, lockThread, shareGlobalLock } from "../catalog/locks.js";
-import { knownSchemas, readThread } from "../catalog/threads.js";
+import { knownSchemas, readThread, setStatuses } from "../catalog/threads.js";
 import { type Fingerprint, fingerprintThreads } from "../checkpoints/copy-out.js";
 import { deleteThreads, lockTableDefinitions, refuseUnsafeDeletes, removeUnchanged } from "../checkpoints/delete.js";
 import { findLayout, type Layout } from "../checkpoints/layout.js";
-import { latest } from "../checkpoints/lineage.js";
+import { earliest, latest } from "../checkpoints/lineage.js";
 import { readThreadStates } from "../checkpoints/state.js";
 import { idsWithoutThread, openErasureTables } from "../compliance/erase-tables.js";
 import { eraseThread, finishErasure } from "../compliance/erase-thread.js";
 import type { Receipt } from "../compliance/receipts.js";
-import type { Context } from "../core/context.js";
 import { resolveSchemas, type ThreadSource, threadIdPages } from "../core/find-threads.js";
 import { casesOf, readHoldCoverage } from "../core/hold-coverage.js";
+import { newestOf } from "../core/read-archive.js";
 import { databaseTime, type Sql } from "../db/database.js";
 import { parseThreadKey, threadDigest, threadPrefix } from "../store/layout.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
@@ -140,11 +142,18 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
   const [first, last] = [facts.firstActivity, facts.lastActivity];
   if (!first || !last || !end)
     return addNotice(report, `${erased}, and has rows with no time. If they are the old ones, erase it again.`);
-  if (first > end) return;
+  if (first > end) {
+    // A new catalog cannot tell whether this database saw the erasure.
+    if (rebuild.state.erasedThrough === undefined && first <= tombstone.erasedAt)
+      addNotice(report, `${erased}, and has rows from before that. If they are the old ones, erase it again.`);
+    return;
+  }
+  // A later rebuild, as after a pause, no longer knows that the erasure was missed.
+  if (wasMissed) await extendTombstone(db, tombstone.digest, earliest([last, end]) ?? end);
   if (last > end) return refuse(`${erased}, but its rows came back and have been used since`, "Erase it by its id.");
 
   if (record.newestGeneration > 0 || (await storeHasLaterArchive(rebuild, tombstone))) {
-    if (mayErase(rebuild) && (await deleteOnlyRows(context, layout, threadId, tombstone, fingerprints)))
+    if (mayErase(rebuild) && (await deleteOnlyRows(rebuild, layout, threadId, tombstone, fingerprints)))
       report.erasedAgain++;
     else refuse(`${erased}, and its old rows could not be removed`, "End any pause or hold, and run this again.");
     return;
@@ -184,7 +193,7 @@ async function eraseWholeAgain(
  * deleted.
  */
 function deleteOnlyRows(
-  { db, settings, author }: Context,
+  { context: { db, settings, author }, archivesSetAside }: Rebuild,
   layout: Layout,
   threadId: string,
   tombstone: Tombstone,
@@ -203,6 +212,12 @@ function deleteOnlyRows(
     await bypassGuard(tx);
     if ((await removeUnchanged(tx, layout, expected, deleteThreads)).length === 0) return false;
     await dropNotedLabels(tx, schema, threadId);
+    // An earlier rebuild that had to keep these rows took them for the thread's.
+    const later = newestOf(
+      (await readArchives(tx, schema, [threadId])).filter(({ key }) => !archivesSetAside.has(key)),
+    );
+    if (later && (await readThread(tx, schema, threadId)).status === "live")
+      await setStatuses(tx, schema, [{ threadId, status: "archived", generation: later.generation }]);
     await appendJournal(tx, author, [{ action: "erase-rows", thread: { schema, threadId }, note: BROUGHT_BACK }]);
     return true;
   });

@@ -1,7 +1,7 @@
 // The step of a rebuild that takes out of Postgres again the deleted chats that a backup has brought back. An
 // application with no wrapper would show them to their users.
 import { groupBy } from "../base/collections.js";
-import { toProblem } from "../base/errors.js";
+import { fromProblem, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
 import { readArchives, readCurrentArchives } from "../catalog/archives.js";
 import { isRebuilding } from "../catalog/control.js";
@@ -10,6 +10,7 @@ import { knownSchemas, readThread } from "../catalog/threads.js";
 import { findLayout, type Layout, readLayout } from "../checkpoints/layout.js";
 import { readThreadStates } from "../checkpoints/state.js";
 import { forgetWithoutErasing } from "../compliance/forget.js";
+import { copyLiveThreads } from "../compliance/held-threads.js";
 import { isOfDeletedThread } from "../core/deleted-threads.js";
 import { resolveSchemas, threadIdPages } from "../core/find-threads.js";
 import { publishJournal } from "../core/journal.js";
@@ -28,7 +29,10 @@ export async function forgetAgain(rebuild: Rebuild): Promise<void> {
   const deletedByJournal = await findDeletedByJournal(rebuild);
   const mayArchive = mayWrite && !(await isRebuilding(db));
   const takeOut = async ({ schema, threadId }: ThreadName, work: () => Promise<unknown>): Promise<void> => {
-    if (mayArchive && (await wasForgottenOnRequest(db, { schema, threadId })))
+    if (
+      mayArchive &&
+      (await db.transaction((tx) => wasForgottenOnRequest(tx, { schema, threadId }), { snapshot: true }))
+    )
       await work().catch((error: unknown) => addProblem(report, { ...toProblem(error), schema, threadId }));
     else
       addNotice(report, `${wasForgotten({ schema, threadId })}, and has rows. Run \`coldthread forget\` on it again.`);
@@ -65,7 +69,7 @@ export async function hasDeletedRows(sql: Sql, layout: Layout, threadId: string)
   return !!deletedAt && !!rows?.lastActivity && rows.lastActivity <= deletedAt;
 }
 
-/** The old rows become the newest archive, so a later chat under the id is restored, to stay the current one. */
+/** The old rows become the newest archive, so a later chat under the id is restored and copied, to be the newest again. */
 async function forgetRows(
   { context, archivesSetAside }: Rebuild,
   layout: Layout,
@@ -76,6 +80,8 @@ async function forgetRows(
   const { hidden } = await forgetWithoutErasing(context, layout, threadId, true);
   if (hidden || !newest?.firstActivity || newest.firstActivity <= deletedAt) return;
   await restoreThread(context, { schema, threadId, generation: newest.generation, cause: "even if forgotten" });
+  const [copy] = await copyLiveThreads(context, layout, [threadId]);
+  if (copy?.result === "failed") throw fromProblem(copy.problem);
 }
 
 /** A pause or a failure can stop `forgetRows` before its restore. The user may have deleted the later chat since. */
@@ -131,6 +137,7 @@ function classifyRows(db: Database, layout: Layout, threadId: string): Promise<"
 
 /** Rows that a sweep only found gone may have been lost by accident, and the backup restored to bring them back. */
 async function wasForgottenOnRequest(sql: Sql, { schema, threadId }: ThreadName): Promise<boolean> {
+  if (await hasDeletedRows(sql, await readLayout(sql, schema), threadId)) return true;
   const [entry] = await sql.query<{ noticed: boolean }>(
     `select details ? 'noticed' as noticed from coldthread.journal e
       where thread_digest = coldthread.thread_digest($1, $2) and action = 'forget' and ${isOwnEntry("e")}

@@ -41,10 +41,17 @@ import {
 } from "../store/layout.js";
 import type { Store } from "../store/store.js";
 import { adoptArchives, storePages } from "./adopt-archives.js";
-import { adoptHoldsAndErasures, applyJournalledRetention } from "./adopt-holds-and-erasures.js";
-import { endOutdatedJobs, hasArchives, isOwnEntry, readRecordedObjects } from "./catalog-queries.js";
+import { adoptHoldsAndErasures } from "./adopt-holds-and-erasures.js";
+import {
+  endOutdatedJobs,
+  extendAsJournalled,
+  hasArchives,
+  isOwnEntry,
+  readRecordedObjects,
+} from "./catalog-queries.js";
 import { catchUp } from "./catch-up.js";
-import { dropSuperseded, expireSuperseded } from "./drop-superseded.js";
+import { dropExpired } from "./drop-expired.js";
+import { dropSuperseded } from "./drop-superseded.js";
 import { eraseAgain, timeOfLastErasure } from "./erase-again.js";
 import { eraseItemsAgain } from "./erase-items-again.js";
 import { forgetAgain } from "./forget-again.js";
@@ -68,11 +75,10 @@ const STEPS: ((rebuild: Rebuild) => Promise<void>)[] = [
   acceptFork,
   revokeTokensAgain,
   adoptHoldsAndErasures,
+  dropExpired,
   dropSuperseded,
   adoptArchives,
-  applyJournalledRetention,
-  expireSuperseded,
-  recordExpiryApplied,
+  extendAgain,
   checkKey,
   eraseAgain,
   catchUp,
@@ -208,9 +214,9 @@ async function revokeTokensAgain({ context }: Rebuild): Promise<void> {
   );
 }
 
-/** Until then, an archive that is past its date may have expired, and is not restored. */
-async function recordExpiryApplied({ context: { db }, state }: Rebuild): Promise<void> {
-  if (await isRebuilding(db)) await writeRebuildState(db, { ...state, expiryApplied: true });
+/** Neither a backup nor an archive's header has the extensions that came after it. */
+function extendAgain({ context }: Rebuild): Promise<void> {
+  return extendAsJournalled(context.db);
 }
 
 /** This step follows the archives, since a new catalog has no archive to try the key on before. */

@@ -262,7 +262,14 @@ function statusAfterRebuild(stored: StoredThreadRecords): StatusChange {
   const usedSince = span !== undefined && head !== null && span.first <= head && span.last > head;
   // The archive that had the mark may have expired, and left an upload from before the deletion as the newest.
   const predatesDeletion = added.includes(newest) && deletedAt !== undefined && newest.archivedAt <= deletedAt;
-  if ((isMarkedForgotten(newest, archives, marks) || predatesDeletion) && !usedSince)
+  // Another chat was restored under the id after the newest had been forgotten.
+  const replaced =
+    span !== undefined &&
+    !added.includes(newest) &&
+    record.generation !== generation &&
+    record.status === "live" &&
+    (record.restoredAt ?? newest.archivedAt) > newest.archivedAt;
+  if ((isMarkedForgotten(newest, archives, marks) || predatesDeletion) && !usedSince && !replaced)
     return { threadId, status: "forgotten", generation };
   // A live thread has no generation if its rows continue none of its archives.
   const generationStillFits =

@@ -9,7 +9,7 @@ import { archivePages } from "../catalog/listing.js";
 import { lockThread } from "../catalog/locks.js";
 import { readThread } from "../catalog/threads.js";
 import { requestKey, tombstoneKey, writeRequestObject, writeTombstoneObject } from "../compliance/erase-objects.js";
-import { writeForgottenMark } from "../compliance/forget.js";
+import { writeForgottenMarks } from "../compliance/forget.js";
 import { holdKey, writeHoldObject } from "../compliance/held-threads.js";
 import { receiptKey, writeReceiptObject } from "../compliance/receipts.js";
 import { storeWaitTimeouts } from "../core/context.js";
@@ -60,7 +60,7 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
       await writeIfMissing(rebuild, forgottenKeyOf(archive.key), () =>
         withThreadLock(rebuild, archive, async (tx) => {
           const { status } = await readThread(tx, archive.schema, archive.threadId);
-          if (status === "forgotten") await writeForgottenMark(context, archive);
+          if (status === "forgotten") await writeForgottenMarks(context, tx, [archive]);
         }),
       );
     }
@@ -68,7 +68,7 @@ export async function repairStore(rebuild: Rebuild): Promise<void> {
   await repairEach([await earlierForgottenArchives(db)], (archive) =>
     writeIfMissing(rebuild, forgottenKeyOf(archive.key), () =>
       withThreadLock(rebuild, archive, async (tx) => {
-        if ((await readRecordedObjects(tx, [archive.key])).size > 0) await writeForgottenMark(context, archive);
+        if ((await readRecordedObjects(tx, [archive.key])).size > 0) await writeForgottenMarks(context, tx, [archive]);
       }),
     ),
   );

@@ -12,7 +12,7 @@ import { forgottenThreadsWithRows, setStatuses, threadsToCheckForDeletion } from
 import type { Layout } from "../checkpoints/layout.js";
 import { isShallow } from "../checkpoints/layout.js";
 import { threadsWithRows } from "../checkpoints/scan.js";
-import { eraseForgotten, forget, requestErasureOfForgotten, writeForgottenMark } from "../compliance/forget.js";
+import { eraseForgotten, forget, requestErasureOfForgotten, writeForgottenMarks } from "../compliance/forget.js";
 import type { Context } from "../core/context.js";
 import { storeWaitTimeouts } from "../core/context.js";
 import { deletedByApplication, reloadedThreads, stillForgotten } from "../core/deleted-threads.js";
@@ -104,7 +104,7 @@ function markDeleted(context: Context, layout: Layout, threadIds: string[], eras
     const deleted = await deletedByApplication(tx, layout, [...(await tryLockThreads(tx, schema, threadIds))]);
     const all = groupBy(await readArchives(tx, schema, [...deleted]), ({ threadId }) => threadId);
     const newest = [...all.values()].flatMap((archives) => newestOf(archives) ?? []);
-    await pLimit(16).map(newest, (archive) => writeForgottenMark(context, archive));
+    await writeForgottenMarks(context, tx, newest);
     for (const { threadId } of erases ? newest : []) await requestErasureOfForgotten(context, { schema, threadId });
     await setStatuses(
       tx,

@@ -1,5 +1,5 @@
 // What a backup undoes, or a delete marker hides, and a rebuild must not leave so.
-import { cpSync } from "node:fs";
+import { cpSync, existsSync } from "node:fs";
 import { DeleteObjectCommand } from "@aws-sdk/client-s3";
 import { Annotation, Command, interrupt, START, StateGraph } from "@langchain/langgraph";
 import { describe, expect, test } from "vitest";
@@ -25,6 +25,7 @@ import {
   show,
   UnavailableError,
 } from "../../src/index.js";
+import { forgottenKeyOf } from "../../src/store/layout.js";
 import { versionedTarget } from "../store/helpers.js";
 import { dropCatalog, hasCatalog, reopenIntents, STATEMENT } from "../support/catalog.js";
 import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
@@ -39,6 +40,8 @@ import { abandonUpload, cloneOf, copyOfStore, leavingUploads, onStoreOf } from "
 import { hasServer } from "../support/stores.js";
 
 const ERASE = { reason: "asked", overrideRetention: true };
+
+type Application = Awaited<ReturnType<Awaited<ReturnType<typeof site>>["app"]>>;
 
 async function column(db: TestDatabase, query: string) {
   return (await db.query(query)).map((row) => Object.values(row)[0]);
@@ -93,53 +96,143 @@ test("a chat that was forgotten after the backup leaves Postgres again, but not 
   expect(await dumpRows(backup)).toEqual(before);
 });
 
-test("and gives way to a later chat under its id, which stays through the next sweep and rebuild", async () => {
-  const { db, context: original, app } = await site();
-  const { say } = await app();
-  await say("a", "to be deleted");
-  const { backup, context } = await backupBefore(db, original, async () => {
-    await forget(original, "a");
-    await say("a", "a later chat");
-    await sweep(original);
-  });
-  const { transcript } = supportAgent(await openSaver(backup));
-
-  for (const round of [1, 2]) {
-    expect(await rebuild(context)).toMatchObject({ problems: [] });
-    expect([round, await transcript("a")]).toMatchObject([
-      round,
-      { 0: expect.stringContaining("a later chat"), length: 2 },
-    ]);
+describe("a backup's deleted chat, whose id has a later one", () => {
+  async function backupOfDeleted(afterwards = async (_: Context, __: Application) => {}) {
+    const { db, context: original, app } = await site();
+    const application = await app();
+    await application.say("a", "to be deleted");
+    const { backup, context } = await backupBefore(db, original, async () => {
+      await forget(original, "a");
+      await application.say("a", "a later chat");
+      await sweep(original);
+      await afterwards(original, application);
+    });
+    return { original, backup, context };
   }
-  await archive(context, EVERYTHING);
-  expect(await rebuild(context)).toMatchObject({ problems: [] });
-  await restore(context, { all: true });
-  expect(JSON.stringify(await transcript("a"))).toContain("a later chat");
+
+  async function firstWords(db: TestDatabase) {
+    return (await supportAgent(await openSaver(db)).transcript("a"))[0];
+  }
+
+  test("gives way to it, and it stays through the next rebuild and sweep", async () => {
+    const { backup, context } = await backupOfDeleted();
+    for (const _round of [1, 2]) {
+      expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+      expect(await firstWords(backup)).toContain("a later chat");
+      expect(await show(context, "a")).toMatchObject({ status: "live" });
+    }
+    await archive(context, EVERYTHING);
+    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+    await restore(context, { all: true });
+    expect(await firstWords(backup)).toContain("a later chat");
+  });
+
+  test("gives way to it though its user has returned to it", async () => {
+    const { backup, context } = await backupOfDeleted(async (_, { say }) => void (await say("a", "again")));
+    expect(await rebuild(context)).toMatchObject({ problems: [] });
+    expect(await firstWords(backup)).toContain("a later chat");
+  });
+
+  test("gives way to it when the same backup is restored again, and when the database is then lost", async () => {
+    const { original, backup, context } = await backupOfDeleted();
+    const again = await cloneOf(backup);
+    await rebuild(context);
+    await publishJournal(context);
+    const empty = await createDatabase();
+    await openSaver(empty);
+    for (const db of [again, empty]) {
+      const next = onStoreOf(original, db);
+      expect(await rebuild(next, { acceptFork: db === again })).toMatchObject({ problems: [], notices: [] });
+      await restore(next, { all: true });
+      expect(await firstWords(db)).toContain("a later chat");
+    }
+  });
+
+  test("leaves Postgres though a sweep only found the later one gone", async () => {
+    const { backup, context } = await backupOfDeleted(async (original, { say, bare }) => {
+      await say("a", "again");
+      await trim(original, "a");
+      await bare.graph.checkpointer.deleteThread("a");
+      await idleSweep(original);
+    });
+    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+    expect(await firstWords(backup)).toBeUndefined();
+  });
+
+  test("stays forgotten beside it if its copy failed", async () => {
+    const { original, backup, context } = await backupOfDeleted();
+    const failing = onStoreOf(original, backup);
+    await failStore(failing, "upload", /\/000004-/);
+    expect(await rebuild(failing)).toMatchObject({ problems: [{ threadId: "a" }] });
+    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+    expect(await show(context, "a")).toMatchObject({ status: "live" });
+  });
+
+  test("hides it if its restore failed, and the next rebuild names the way back", async () => {
+    const { original, backup, context } = await backupOfDeleted();
+    const { key: laterKey, generation } = await show(original, "a");
+    const failing = onStoreOf(original, backup);
+    await aroundStore(failing, "download", ARCHIVE_KEY, async (download, key) => {
+      if (key === laterKey && (await dumpRows(backup)).checkpoints.length === 0) throw new Error("out of reach");
+      return download();
+    });
+    expect(await rebuild(failing)).toMatchObject({ problems: [{ threadId: "a" }] });
+
+    const remedy = `--generation ${generation} and --even-if-forgotten`;
+    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [expect.stringContaining(remedy)] });
+    await restore(context, { threadIds: ["a"], generation, evenIfForgotten: true });
+    expect(await firstWords(backup)).toContain("a later chat");
+    await forget(context, "a");
+    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+  });
 });
 
-test("a later chat that a failed rebuild left hidden is named by the next, with the way back", async () => {
-  const { db, context: original, app } = await site();
-  const { say } = await app();
-  await say("a", "to be deleted");
-  const { backup, context } = await backupBefore(db, original, async () => {
-    await forget(original, "a");
-    await say("a", "a later chat");
-    await sweep(original);
-  });
-  const later = await show(original, "a");
-  const failing = onStoreOf(original, backup);
-  await aroundStore(failing, "download", ARCHIVE_KEY, async (download, key) => {
-    if (key === later.key && (await dumpRows(backup)).checkpoints.length === 0) throw new Error("out of reach");
-    return download();
-  });
-  expect(await rebuild(failing)).toMatchObject({ problems: [{ threadId: "a" }] });
-
-  const remedy = `--generation ${later.generation} and --even-if-forgotten`;
-  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [expect.stringContaining(remedy)] });
-  await restore(context, { threadIds: ["a"], generation: later.generation, evenIfForgotten: true });
-  expect(JSON.stringify(await supportAgent(await openSaver(backup)).transcript("a"))).toContain("a later chat");
-  await forget(context, "a");
+test("a deleted chat that a rebuild forgot again, and that was then asked back, stays", async () => {
+  const { db } = await databaseWith("a");
+  const original = testContext(db);
+  const { backup, context } = await backupBefore(db, original, () => forget(original, "a"));
+  await rebuild(context);
+  await restore(context, { threadIds: ["a"], evenIfForgotten: true });
   expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+  expect(await column(backup, "select distinct thread_id from checkpoints")).toEqual(["a"]);
+});
+
+describe("a backup's rows that their erasure did not see", () => {
+  async function backupOfUnseen(laterChat: boolean) {
+    const { db, agent, saver } = await databaseWith("a");
+    const original = testContext(db);
+    await archive(original, { ...EVERYTHING, mode: "copy" });
+    await saver.deleteThread("a");
+    await agent.say("a", "a secret");
+    return backupBefore(db, original, async () => {
+      await saver.deleteThread("a");
+      await eraseAll(original, { ...ERASE, threadIds: ["a"] });
+      if (!laterChat) return;
+      await agent.say("a", "a later chat");
+      await archive(original, EVERYTHING);
+    });
+  }
+
+  test("are erased by the rebuild that follows a paused one", async () => {
+    const { backup, context } = await backupOfUnseen(true);
+    await pause(context, "incident");
+    expect(await rebuild(context)).toMatchObject({
+      problems: [{ message: expect.stringContaining("was erased") }, {}],
+    });
+    await resume(context);
+    expect(await rebuild(context)).toMatchObject({ problems: [], erasedAgain: 1 });
+    await restore(context, { all: true });
+    expect(await supportAgent(await openSaver(backup)).transcript("a")).toMatchObject({
+      0: expect.stringContaining("a later chat"),
+      length: 2,
+    });
+  });
+
+  test("are named if the backup has no catalog", async () => {
+    const { backup, context } = await backupOfUnseen(false);
+    await dropCatalog(backup);
+    expect(await rebuild(context)).toMatchObject({ notices: [expect.stringContaining("has rows from before that")] });
+  });
 });
 
 test("a shallow saver's new chat under a forgotten id stays, and its old chat does not", async () => {
@@ -435,8 +528,70 @@ test("nor can it be restored in mid-rebuild", async () => {
     restored ??= await restore(onStoreOf(context, db), { threadIds: ["a"] });
   });
 
-  expect(await rebuild(context)).toMatchObject({ adopted: 1, problems: [] });
-  expect([restored?.failures, await agent.transcript("a")]).toMatchObject([[{ code: "refused" }], []]);
+  expect(await rebuild(context)).toMatchObject({ adopted: 0, problems: [] });
+  expect([restored?.restored, await agent.transcript("a")]).toMatchObject([0, []]);
+});
+
+test.for(["copy", "trim", "archive"] as const)(
+  "nor does it pass for the newest, after the %s of a later chat under its id",
+  async (mode) => {
+    const { db, agent } = await databaseWith("a");
+    const context = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+    await forget(context, "a");
+    await agent.say("a", "deleted too");
+    await forget(context, "a");
+    const older = copyOfStore(context);
+    expect(await expire(context)).toMatchObject({ expired: 2 });
+    await agent.say("a", "a later chat");
+    await archive(context, { ...EVERYTHING, mode });
+    const { status, generation, key } = await show(context, "a");
+    cpSync(new URL(older), pathOf(context, ""), { recursive: true });
+
+    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+    expect(await show(context, "a")).toMatchObject({ status, generation, key });
+    expect(await archiveKeys(context)).toEqual([key]);
+    await restore(context, { all: true });
+    expect(await agent.transcript("a")).toMatchObject({ 0: expect.stringContaining("a later chat") });
+  },
+);
+
+test.for(["an older store", "a failed removal"])(
+  "a deleted chat keeps the mark that an expired one of its generation has left, through %s",
+  async (cause) => {
+    const { db, agent } = await databaseWith("a");
+    const context = testContext(db);
+    const expiring = onStoreOf(context, db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+    await forget(expiring, "a");
+    const older = copyOfStore(context);
+    if (cause === "a failed removal") await failStore(expiring, "destroy", /threads/);
+    await expire(expiring);
+    await agent.say("a", "deleted too");
+    await forget(context, "a");
+    const { key } = await show(context, "a");
+    if (cause === "an older store") {
+      cpSync(new URL(older), pathOf(context, ""), { recursive: true });
+      await rebuild(context);
+    }
+    await idleSweep(context);
+
+    expect(await archiveKeys(context)).toEqual([key]);
+    expect(existsSync(pathOf(context, forgottenKeyOf(key)))).toBe(true);
+  },
+);
+
+test("and a backup from before its deletion does not take that mark for the expired one's", async () => {
+  const { db, agent } = await databaseWith("a");
+  const original = testContext(db);
+  const expiring = onStoreOf(original, db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+  await forget(expiring, "a");
+  await failStore(expiring, "destroy", /threads/);
+  await expire(expiring);
+  await agent.say("a", "deleted too");
+  await leavingUploads(original, () => archive(original, { ...EVERYTHING, threadIds: ["a"] }));
+  const { context } = await backupBefore(db, original, () => forget(original, "a"));
+
+  expect(await rebuild(context)).toMatchObject({ problems: [] });
+  expect(await show(context, "a")).toMatchObject({ generation: 1, status: "forgotten" });
 });
 
 test("an archive that is only past its date is restored, though a rebuild still waits for another", async () => {
