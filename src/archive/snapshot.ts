@@ -4,6 +4,7 @@ import { type ArchiveRecord, readCurrentArchives } from "../catalog/archives.js"
 import { refuseIfPaused } from "../catalog/control.js";
 import { readErasedThreads, readErasedThrough } from "../catalog/erasures.js";
 import { INTENT_HOURS, recordIntents } from "../catalog/intents.js";
+import { readForgottenThrough } from "../catalog/journal.js";
 import { startedAnew, type ThreadRecord } from "../catalog/threads.js";
 import {
   bufferThreads,
@@ -149,7 +150,10 @@ export async function snapshotThreads(
   }
 
   const digestOf = (threadId: string): string => threadDigest(salt, schema, threadId);
-  const erasedThrough = await readErasedThrough(sql, idsOf(chosen).map(digestOf));
+  // Tombstones and forgotten marks name generations, so those numbers are never used again, even after their expiry.
+  const digests = idsOf(chosen).map(digestOf);
+  const erasedThrough = await readErasedThrough(sql, digests);
+  const forgottenThrough = await readForgottenThrough(sql, digests);
 
   const snapshots = chosen.map(({ facts, labels, record, filterHolds, removal }): ThreadSnapshot => {
     const { threadId } = facts;
@@ -157,7 +161,7 @@ export async function snapshotThreads(
     const fingerprint = fingerprints.get(threadId);
     if (!fingerprint) throw new Error("A thread in the snapshot has no fingerprint");
     const continues = isShallow(layout.tables) ? record.status === "live" : continuing.has(threadId);
-    const generation = Math.max(record.newestGeneration, erasedThrough(digest)) + 1;
+    const generation = Math.max(record.newestGeneration, erasedThrough(digest), forgottenThrough(digest)) + 1;
     const header: ArchiveHeader = {
       format: "coldthread",
       version: FORMAT_VERSION,

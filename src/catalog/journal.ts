@@ -193,6 +193,17 @@ export async function guardOnRecord(sql: Sql, schema: string): Promise<boolean> 
   return last?.action === "guard on";
 }
 
+/** Returns, for each of the digests, the last generation that was ever forgotten, or 0. */
+export async function readForgottenThrough(sql: Sql, digests: string[]): Promise<(digest: string) => number> {
+  const rows = await sql.query<{ digest: string; generation: number | null }>(
+    `select thread_digest as digest, max((details->>'generation')::int) as generation from coldthread.journal
+      where thread_digest = any($1) and action = 'forget' group by 1`,
+    [digests],
+  );
+  const generations = new Map(rows.map(({ digest, generation }) => [digest, generation]));
+  return (digest) => generations.get(digest) ?? 0;
+}
+
 /**
  * Whether the store's forgotten mark for the thread is no news: the catalog has lost nothing, and its journal has the
  * thread as forgotten.

@@ -160,7 +160,7 @@ async function destroyDueArchives(
   report: ExpireReport,
 ): Promise<ThreadExpiry[]> {
   const { db, settings, author } = context;
-  const { threads, keys, forgotten } = await db.transaction(async (tx) => {
+  const { threads, keys } = await db.transaction(async (tx) => {
     await shareGlobalLock(tx);
     await refuseIfPaused(tx);
     const locked = await tryLockThreads(tx, schema, threadIds);
@@ -186,12 +186,14 @@ async function destroyDueArchives(
     }));
     const entries = toExpire.flatMap((thread) => expiryEntries(thread, removed.includes(thread.record.threadId)));
     await appendJournal(tx, author, entries);
-    return { threads, ...(await expireInCatalog(tx, schema, toExpire)) };
+    const { keys, forgotten } = await expireInCatalog(tx, schema, toExpire);
+    // Nothing else outside the catalog says that these are forgotten, so the marks come before the commit.
+    await writeForgottenMarks(context, tx, forgotten);
+    return { threads, keys };
   });
   if (keys.length === 0) return threads;
   // The journal reaches the store first, so that a rebuild from an old backup can learn why the objects are gone.
   await publishJournal(context);
-  await writeForgottenMarks(context, db, forgotten);
   const errors = await destroyRetired(context, keys);
   for (const { threadId, key, verdict } of threads.flatMap(({ archives }) => archives)) {
     if (errors.has(key)) addUnfinishedThread(report, schema, failed(threadId, errors.get(key)));

@@ -188,7 +188,7 @@ function mayBeHeldOrPaused({ db, settings }: Context, layout: Layout, threadId: 
 export async function writeForgottenMarks(context: Context, sql: Sql, archives: ArchiveRecord[]): Promise<void> {
   const store = await context.store();
   const keys = archives.map(({ key }) => forgottenKeyOf(key));
-  // The mark of an expired chat with the same generation may still wait for its clean-up.
+  // An expired archive of the same generation may have left the key marked for clean-up.
   await dropIntents(sql, keys);
   await pLimit(MARKS_AT_ONCE).map(keys, (key) =>
     putBytes(store, key, Buffer.alloc(0)).catch(async (error: unknown) => {

@@ -41,7 +41,6 @@ import {
   readRecordedObjects,
   restoredSinceForgotten,
   updateVersionId,
-  wasForgottenItself,
 } from "./catalog-queries.js";
 import { setAsideThreads } from "./fork.js";
 import { type FoundArchives, recordArchives } from "./record-archives.js";
@@ -105,8 +104,12 @@ export async function adoptArchives(rebuild: Rebuild): Promise<void> {
     const placeholders = unreadable.flatMap(
       (each) => placeholderFor(each, newestInSameFolder(each.object, known)) ?? [],
     );
-    await removeExpiredMarks(rebuild, known, page.marks);
     const marked = known.filter(({ key }) => page.marks.has(forgottenKeyOf(key)));
+    // An expired archive of the same generation has had its mark's key marked for clean-up.
+    await dropIntents(
+      context.db,
+      marked.map(({ key }) => forgottenKeyOf(key)),
+    );
     await ignoreStaleMarks(rebuild, [...recordedByKey.values()], page.marks);
     for (const foundInSchema of groupBySchema([...found, ...placeholders], marked, page.marks)) {
       await setAsideThreads(rebuild, foundInSchema, unknown);
@@ -316,23 +319,6 @@ function placeholderFor(
 
 function newestInSameFolder({ digest }: ThreadObject, known: ArchiveRecord[]): ArchiveRecord | undefined {
   return newestOf(known.filter(({ key }) => parseThreadKey(key)?.digest === digest));
-}
-
-/** A mark is named by its generation alone, which a later chat has again once the marked archive has expired. */
-async function removeExpiredMarks(
-  { context: { db }, store }: Rebuild,
-  known: ArchiveRecord[],
-  marks: Set<string>,
-): Promise<void> {
-  for (const mark of await cancelledIntents(db, [...marks])) {
-    const archive = newestOf(known.filter(({ key }) => forgottenKeyOf(key) === mark));
-    if (!archive) continue;
-    if (!(await wasForgottenItself(db, archive))) {
-      await store.remove(mark);
-      marks.delete(mark);
-    }
-    await dropIntents(db, [mark]);
-  }
 }
 
 /**

@@ -48,11 +48,7 @@ export async function dropFinishedErasureRequests(sql: Sql): Promise<void> {
 export async function readDeletionTimes(sql: Sql, schema: string, threadIds: string[]): Promise<Map<string, Date>> {
   const entries = (alias: string): string =>
     `from coldthread.journal ${alias} where ${alias}.thread_digest = coldthread.thread_digest($1, wanted) and ${isOwnEntry(alias)}`;
-  // A rebuild archives a deleted chat again, and then restores the later chat from an earlier generation.
-  const askedBack = `r.details->'elsewhere' = 'false' and (
-    r.details->>'cause' in ('even if forgotten', 'asked') and r.details->'generation' <= f.details->'generation'
-    or r.details->>'cause' = 'even if forgotten' and not exists (select ${entries("newer")} and newer.action = 'forget'
-      and newer.at between f.at and r.at and newer.details->'generation' > r.details->'generation'))`;
+  const askedBack = "r.details->'elsewhere' = 'false' and coalesce((r.details->>'began')::timestamptz <= f.at, true)";
   const rows = await sql.query<{ threadId: string; at: Date }>(
     `select wanted as "threadId", last.at from unnest($2::text[]) wanted, lateral (
         select f.at ${entries("f")} and f.action = 'forget' and not f.details ? 'noticed'
@@ -90,16 +86,6 @@ export async function restoredSinceForgotten(sql: Sql, keys: string[]): Promise<
     [keys],
   );
   return new Set(rows.map(({ key }) => key));
-}
-
-/** Whether the journal says that this archive was forgotten, and not just an earlier one of its generation. */
-export async function wasForgottenItself(sql: Sql, archive: ArchiveRecord): Promise<boolean> {
-  const entries = await sql.query(
-    `select from coldthread.journal e where thread_digest = coldthread.thread_digest($1, $2) and action = 'forget'
-      and details->'generation' = to_jsonb($3::int) and at >= $4 and ${isOwnEntry("e")}`,
-    [archive.schema, archive.threadId, archive.generation, archive.archivedAt],
-  );
-  return entries.length > 0;
 }
 
 /** The last archives of forgotten threads whose id has started another thread since. */

@@ -1,4 +1,4 @@
-// The step of a rebuild that applies the journal's expiries. It comes before the archives: a new chat under an id starts
+// The step of a rebuild that applies the journal's expiries. It comes before the archives: a new chat under an id may start
 // again at generation 1, so an expired archive that was adopted could pass for its newest.
 
 import { chunksOf, groupBy } from "../base/collections.js";

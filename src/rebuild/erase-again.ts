@@ -2,7 +2,7 @@
 import { chunksOf } from "../base/collections.js";
 import { RefusedError, toProblem } from "../base/errors.js";
 import { quoted } from "../base/text.js";
-import { readArchives } from "../catalog/archives.js";
+import { type ArchiveRecord, readArchives } from "../catalog/archives.js";
 import { readPause } from "../catalog/control.js";
 import {
   extendTombstone,
@@ -25,10 +25,12 @@ import { readThreadStates } from "../checkpoints/state.js";
 import { idsWithoutThread, openErasureTables } from "../compliance/erase-tables.js";
 import { eraseThread, finishErasure } from "../compliance/erase-thread.js";
 import type { Receipt } from "../compliance/receipts.js";
+import type { Context } from "../core/context.js";
 import { resolveSchemas, type ThreadSource, threadIdPages } from "../core/find-threads.js";
 import { casesOf, readHoldCoverage } from "../core/hold-coverage.js";
 import { newestOf } from "../core/read-archive.js";
 import { databaseTime, type Sql } from "../db/database.js";
+import { restoreThread } from "../restore/restore-thread.js";
 import { parseThreadKey, threadDigest, threadPrefix } from "../store/layout.js";
 import { addNotice, addProblem, type Rebuild } from "./report.js";
 
@@ -125,10 +127,11 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
   const erased = `Thread ${nameOf(schema, threadId)} was erased`;
   const refuse = (message: string, hint: string): void =>
     addProblem(report, { ...toProblem(new RefusedError(message, { hint })), schema, threadId });
-  const { facts, record, fingerprints } = await db.transaction(
+  const { facts, record, archives, fingerprints } = await db.transaction(
     async (tx) => ({
       facts: (await readThreadStates(tx, layout, [threadId]))[0],
       record: await readThread(tx, schema, threadId),
+      archives: await readArchives(tx, schema, [threadId]),
       fingerprints: await fingerprintThreads(tx, layout, [threadId]),
     }),
     { snapshot: true },
@@ -152,10 +155,19 @@ async function eraseRowsAgain(rebuild: Rebuild, layout: Layout, threadId: string
   if (wasMissed) await extendTombstone(db, tombstone.digest, earliest([last, end]) ?? end);
   if (last > end) return refuse(`${erased}, but its rows came back and have been used since`, "Erase it by its id.");
 
-  if (record.newestGeneration > 0 || (await storeHasLaterArchive(rebuild, tombstone))) {
-    if (mayErase(rebuild) && (await deleteOnlyRows(rebuild, layout, threadId, tombstone, fingerprints)))
-      report.erasedAgain++;
-    else refuse(`${erased}, and its old rows could not be removed`, "End any pause or hold, and run this again.");
+  if (archives.length > 0 || (await storeHasLaterArchive(rebuild, tombstone))) {
+    if (archives.some(({ headCheckpointId }) => headCheckpointId === facts.headCheckpointId))
+      return refuse(`${erased}, but its rows came back and have been archived since`, "Erase it by its id.");
+    // An earlier rebuild that had to keep the rows took them for the thread's, in place of the later chat.
+    const own = archives.filter(({ key }) => !rebuild.archivesSetAside.has(key));
+    const later = record.status === "live" ? newestOf(own) : undefined;
+    if (!mayErase(rebuild) || !(await deleteOnlyRows(context, layout, threadId, tombstone, fingerprints, later)))
+      return refuse(`${erased}, and its old rows could not be removed`, "End any pause or hold, and run this again.");
+    report.erasedAgain++;
+    if (later?.kind === "trim" || later?.kind === "copy")
+      await restoreThread(context, { schema, threadId, cause: "returning" }).catch((error: unknown) =>
+        addProblem(report, { ...toProblem(error), schema, threadId }),
+      );
     return;
   }
   if ((await eraseWholeAgain(rebuild, { schema, threadId }, tombstone))?.destroyed.rows) report.erasedAgain++;
@@ -193,11 +205,12 @@ async function eraseWholeAgain(
  * deleted.
  */
 function deleteOnlyRows(
-  { context: { db, settings, author }, archivesSetAside }: Rebuild,
+  { db, settings, author }: Context,
   layout: Layout,
   threadId: string,
   tombstone: Tombstone,
   expected: Map<string, Fingerprint>,
+  later: ArchiveRecord | undefined,
 ): Promise<boolean> {
   const { schema } = layout;
   return db.transaction(async (tx) => {
@@ -212,12 +225,7 @@ function deleteOnlyRows(
     await bypassGuard(tx);
     if ((await removeUnchanged(tx, layout, expected, deleteThreads)).length === 0) return false;
     await dropNotedLabels(tx, schema, threadId);
-    // An earlier rebuild that had to keep these rows took them for the thread's.
-    const later = newestOf(
-      (await readArchives(tx, schema, [threadId])).filter(({ key }) => !archivesSetAside.has(key)),
-    );
-    if (later && (await readThread(tx, schema, threadId)).status === "live")
-      await setStatuses(tx, schema, [{ threadId, status: "archived", generation: later.generation }]);
+    if (later) await setStatuses(tx, schema, [{ threadId, status: "archived", generation: later.generation }]);
     await appendJournal(tx, author, [{ action: "erase-rows", thread: { schema, threadId }, note: BROUGHT_BACK }]);
     return true;
   });

@@ -11,9 +11,10 @@ import {
   readArchives,
   recordVerifyResults,
 } from "../catalog/archives.js";
-import { readErasedThrough } from "../catalog/erasures.js";
+import { readTombstones } from "../catalog/erasures.js";
 import {
   cancelledIntents,
+  markForCleanup,
   markForLaterCleanup,
   recordPendingObjectLocks,
   withdrawIntents,
@@ -88,7 +89,7 @@ async function writeArchivesAndStatuses(
   const layout = await findLayout(sql, schema);
   const spans = layout && (await readRootRanges(sql, layout, threadIds));
   const deletions = await readDeletionTimes(sql, schema, threadIds);
-  const erased = await erasedMeanwhile(sql, [...threads.values()].flat());
+  const erased = await erasedAmong(sql, [...threads.values()].flat());
   const keys = [...threads.values()].flat().map(({ key }) => key);
   const uncommitted = await withdrawIntents(sql, keys);
   // The batch that uploaded one may have given it up while it was being read.
@@ -127,14 +128,25 @@ async function writeArchivesAndStatuses(
   );
   await setStatuses(sql, schema, changes);
   await markForLaterCleanup(sql, [...leftovers]);
+  await markForCleanup(sql, [...erased]);
   return records;
 }
 
-/** The keys of the archives whose thread was erased while they were being read. */
-async function erasedMeanwhile(sql: Sql, found: ArchiveRecord[]): Promise<Set<string>> {
+/**
+ * The keys of the archives whose thread was erased while they were being read, or that an erasure never saw: an older
+ * store can have an upload of a generation above those that the catalog still had.
+ */
+async function erasedAmong(sql: Sql, found: ArchiveRecord[]): Promise<Set<string>> {
   const digestOf = ({ key }: ArchiveRecord): string => parseThreadKey(key)?.digest ?? "";
-  const erasedThrough = await readErasedThrough(sql, found.map(digestOf));
-  const erased = found.filter((each) => generationInKey(each) <= erasedThrough(digestOf(each)));
+  const tombstones = await readTombstones(sql, found.map(digestOf));
+  const erased = found.filter((archive) => {
+    const tombstone = tombstones.get(digestOf(archive));
+    if (!tombstone) return false;
+    return (
+      generationInKey(archive) <= tombstone.throughGeneration ||
+      (isRead(archive) && archive.archivedAt < tombstone.erasedAt)
+    );
+  });
   return new Set(erased.map(({ key }) => key));
 }
 

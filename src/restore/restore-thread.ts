@@ -91,9 +91,10 @@ async function runSteps(
 
       // 4. Write the catalog and the journal, and commit unless the application has deleted the thread meanwhile.
       if (restored.rows > 0) tx.checks.push(...stillNotDeleted);
+      const entry = restoreEntry(request, restored, archive);
       return to
-        ? recordElsewhere(context, tx, request, to, restored)
-        : recordInPlace(context, tx, request, thread, restored);
+        ? recordElsewhere(context, tx, request, to, restored, entry)
+        : recordInPlace(context, tx, request, thread, restored, entry);
     },
     restoreTimeouts(context, request),
   );
@@ -228,6 +229,7 @@ async function recordInPlace(
   request: ThreadRestoreRequest,
   thread: ThreadRecord,
   restored: Restored,
+  entry: JournalEntry,
 ): Promise<Restored | Skipped> {
   const { schema, threadId } = request;
   const { generation } = restored;
@@ -236,7 +238,7 @@ async function recordInPlace(
   const isWhole = !restored.merged || generation === thread.generation;
   const after = isWhole ? { status: "live" as const, generation } : thread;
   await setStatuses(tx, schema, [{ ...after, threadId, restored: true }]);
-  await appendJournal(tx, author, [restoreEntry(request, restored)]);
+  await appendJournal(tx, author, [entry]);
   return restored;
 }
 
@@ -247,9 +249,10 @@ async function recordElsewhere(
   request: ThreadRestoreRequest,
   { schema, threadId, db }: OtherTarget,
   restored: Restored,
+  entry: JournalEntry,
 ): Promise<Restored | Skipped> {
   await recordRestoredCopy(tx, request, { schema, threadId, server: db?.server ?? null });
-  await appendJournal(tx, author, [restoreEntry(request, restored)]);
+  await appendJournal(tx, author, [entry]);
   if (restored.rows === 0) return skipped(request.threadId, "it is already there");
   if (!db) {
     const { status, generation } = await readThread(tx, schema, threadId);
@@ -258,11 +261,14 @@ async function recordElsewhere(
   return restored;
 }
 
+/** `began` tells a rebuild which of the chats that have had the id came back. */
 export function restoreEntry(
   { schema, threadId, cause, to }: ThreadRestoreRequest,
   { generation, rows, merged, damagedTurn }: Restored,
+  archive: ArchiveRecord | undefined,
 ): JournalEntry {
-  const details = { generation, rows, merged, damagedTurn, cause, elsewhere: to !== undefined };
+  const began = archive?.firstActivity?.toISOString() ?? null;
+  const details = { generation, rows, merged, damagedTurn, cause, elsewhere: to !== undefined, began };
   return { action: cause === "heal" ? "heal" : "restore", thread: { schema, threadId }, details };
 }
 

@@ -401,7 +401,9 @@ async function loadBatch(
   await appendJournal(
     tx,
     context.author,
-    loaded.map((thread) => restoreEntry({ schema, threadId: thread.threadId, cause: "among others" }, thread)),
+    loaded.map((thread) =>
+      restoreEntry({ schema, threadId: thread.threadId, cause: "among others" }, thread, current.get(thread.threadId)),
+    ),
   );
   return loaded;
 }

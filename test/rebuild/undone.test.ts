@@ -41,10 +41,16 @@ import { hasServer } from "../support/stores.js";
 
 const ERASE = { reason: "asked", overrideRetention: true };
 
+const EXPIRING = { retention: { keep: "0s", thenDelete: true, grace: "0s" } } as const;
+
 type Application = Awaited<ReturnType<Awaited<ReturnType<typeof site>>["app"]>>;
 
 async function column(db: TestDatabase, query: string) {
   return (await db.query(query)).map((row) => Object.values(row)[0]);
+}
+
+async function firstWords(db: TestDatabase) {
+  return (await supportAgent(await openSaver(db)).transcript("a"))[0];
 }
 
 /** Takes a backup, does `meanwhile` in the original, and returns the backup as the database. */
@@ -110,10 +116,6 @@ describe("a backup's deleted chat, whose id has a later one", () => {
     return { original, backup, context };
   }
 
-  async function firstWords(db: TestDatabase) {
-    return (await supportAgent(await openSaver(db)).transcript("a"))[0];
-  }
-
   test("gives way to it, and it stays through the next rebuild and sweep", async () => {
     const { backup, context } = await backupOfDeleted();
     for (const _round of [1, 2]) {
@@ -130,6 +132,15 @@ describe("a backup's deleted chat, whose id has a later one", () => {
   test("gives way to it though its user has returned to it", async () => {
     const { backup, context } = await backupOfDeleted(async (_, { say }) => void (await say("a", "again")));
     expect(await rebuild(context)).toMatchObject({ problems: [] });
+    expect(await firstWords(backup)).toContain("a later chat");
+  });
+
+  test("gives way to it though it was deleted too, and asked back", async () => {
+    const { backup, context } = await backupOfDeleted(async (original) => {
+      await forget(original, "a");
+      await restore(original, { threadIds: ["a"], evenIfForgotten: true });
+    });
+    await rebuild(context);
     expect(await firstWords(backup)).toContain("a later chat");
   });
 
@@ -198,7 +209,7 @@ test("a deleted chat that a rebuild forgot again, and that was then asked back, 
 });
 
 describe("a backup's rows that their erasure did not see", () => {
-  async function backupOfUnseen(laterChat: boolean) {
+  async function backupOfUnseen(laterChat?: "archive" | "trim") {
     const { db, agent, saver } = await databaseWith("a");
     const original = testContext(db);
     await archive(original, { ...EVERYTHING, mode: "copy" });
@@ -209,19 +220,31 @@ describe("a backup's rows that their erasure did not see", () => {
       await eraseAll(original, { ...ERASE, threadIds: ["a"] });
       if (!laterChat) return;
       await agent.say("a", "a later chat");
-      await archive(original, EVERYTHING);
+      await archive(original, { ...EVERYTHING, mode: laterChat });
     });
   }
 
-  test("are erased by the rebuild that follows a paused one", async () => {
-    const { backup, context } = await backupOfUnseen(true);
+  test("are named if a hold has archived them since, and not taken for the later chat", async () => {
+    const { context } = await backupOfUnseen("archive");
+    await pause(context, "incident");
+    await rebuild(context);
+    await hold(context, "a");
+    await release(context, "a");
+    await resume(context);
+    expect(await rebuild(context)).toMatchObject({
+      problems: [{ message: expect.stringContaining("archived since") }],
+    });
+  });
+
+  test.for(["archive", "trim"] as const)("give way to a later chat's %s after a paused rebuild", async (mode) => {
+    const { backup, context } = await backupOfUnseen(mode);
     await pause(context, "incident");
     expect(await rebuild(context)).toMatchObject({
       problems: [{ message: expect.stringContaining("was erased") }, {}],
     });
     await resume(context);
     expect(await rebuild(context)).toMatchObject({ problems: [], erasedAgain: 1 });
-    await restore(context, { all: true });
+    if (mode === "archive") await restore(context, { all: true });
     expect(await supportAgent(await openSaver(backup)).transcript("a")).toMatchObject({
       0: expect.stringContaining("a later chat"),
       length: 2,
@@ -229,7 +252,7 @@ describe("a backup's rows that their erasure did not see", () => {
   });
 
   test("are named if the backup has no catalog", async () => {
-    const { backup, context } = await backupOfUnseen(false);
+    const { backup, context } = await backupOfUnseen();
     await dropCatalog(backup);
     expect(await rebuild(context)).toMatchObject({ notices: [expect.stringContaining("has rows from before that")] });
   });
@@ -305,7 +328,7 @@ describe("an erased id that is in use again", () => {
 
 test("so does one whose archive has expired since, but not a later chat under such an id, nor one that was asked back", async () => {
   const { db, agent } = await databaseWith("deleted", "trimmed", "reused", "asked back");
-  const original = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+  const original = testContext(db, EXPIRING);
   await forget(original, "reused");
   await expire(original);
   await agent.say("reused", "a new chat");
@@ -384,7 +407,7 @@ describe("the upload of a killed sweep", () => {
     "begun %s the backup, does not outlast its chat's deletion and expiry",
     async (when) => {
       const { db, agent } = await databaseWith("a");
-      const original = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+      const original = testContext(db, EXPIRING);
       await init(original);
       if (when === "before") await abandonUpload(original, "a");
       const threadId = when === "before" ? "a" : "b";
@@ -416,7 +439,7 @@ describe("the upload of a killed sweep", () => {
 
   test("or of a killed rebuild does not keep a chat whose deletion only the journal has", async () => {
     const { db } = await databaseWith("a");
-    const original = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+    const original = testContext(db, EXPIRING);
     await init(original);
     const { backup, context } = await backupBefore(db, original, () =>
       forget(original, "a").then(() => expire(original)),
@@ -505,7 +528,7 @@ describe("a backup that waits on the first of two questions", () => {
 
 test("an expired archive that an older store has again is destroyed again", async () => {
   const { db } = await databaseWith("a");
-  const context = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+  const context = testContext(db, EXPIRING);
   await archive(context, EVERYTHING);
   const older = copyOfStore(context);
   expect(await expire(context)).toMatchObject({ expired: 1 });
@@ -517,7 +540,7 @@ test("an expired archive that an older store has again is destroyed again", asyn
 
 test("nor can it be restored in mid-rebuild", async () => {
   const { db, agent } = await databaseWith("a");
-  const context = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+  const context = testContext(db, EXPIRING);
   await archive(context, EVERYTHING);
   const older = copyOfStore(context);
   await expire(context);
@@ -536,7 +559,7 @@ test.for(["copy", "trim", "archive"] as const)(
   "nor does it pass for the newest, after the %s of a later chat under its id",
   async (mode) => {
     const { db, agent } = await databaseWith("a");
-    const context = testContext(db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
+    const context = testContext(db, EXPIRING);
     await forget(context, "a");
     await agent.say("a", "deleted too");
     await forget(context, "a");
@@ -555,43 +578,89 @@ test.for(["copy", "trim", "archive"] as const)(
   },
 );
 
-test.for(["an older store", "a failed removal"])(
-  "a deleted chat keeps the mark that an expired one of its generation has left, through %s",
+test("nor does an expired archive that nobody had deleted, of a higher generation", async () => {
+  const { db, agent } = await databaseWith("a");
+  const context = testContext(db, EXPIRING);
+  await archive(context, EVERYTHING);
+  await agent.say("a", "another chat");
+  await archive(context, EVERYTHING);
+  const older = copyOfStore(context);
+  expect(await expire(context)).toMatchObject({ expired: 2 });
+  await agent.say("a", "a later chat");
+  await archive(context, EVERYTHING);
+  cpSync(new URL(older), pathOf(context, ""), { recursive: true });
+
+  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+  await restore(context, { all: true });
+  expect(await firstWords(db)).toContain("a later chat");
+});
+
+test.for(["a backup", "a failed removal"])(
+  "a deleted chat keeps its mark, though %s still has an expired archive of its generation",
   async (cause) => {
     const { db, agent } = await databaseWith("a");
-    const context = testContext(db);
-    const expiring = onStoreOf(context, db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
-    await forget(expiring, "a");
-    const older = copyOfStore(context);
+    const original = testContext(db);
+    const expiring = onStoreOf(original, db, EXPIRING);
+    await archive(expiring, EVERYTHING);
     if (cause === "a failed removal") await failStore(expiring, "destroy", /threads/);
-    await expire(expiring);
-    await agent.say("a", "deleted too");
-    await forget(context, "a");
-    const { key } = await show(context, "a");
-    if (cause === "an older store") {
-      cpSync(new URL(older), pathOf(context, ""), { recursive: true });
-      await rebuild(context);
-    }
-    await idleSweep(context);
+    const { context } = await backupBefore(db, original, async () => {
+      await expire(expiring);
+      await agent.say("a", "deleted");
+      await forget(original, "a");
+    });
+    const { key, generation } = await show(original, "a");
+    await (cause === "a backup" ? rebuild(context) : idleSweep(original));
 
-    expect(await archiveKeys(context)).toEqual([key]);
+    expect([generation, await archiveKeys(original)]).toEqual([1, [key]]);
     expect(existsSync(pathOf(context, forgottenKeyOf(key)))).toBe(true);
   },
 );
 
-test("and a backup from before its deletion does not take that mark for the expired one's", async () => {
+test("an expiry that cannot mark the generation that outlasts it expires nothing", async () => {
   const { db, agent } = await databaseWith("a");
-  const original = testContext(db);
-  const expiring = onStoreOf(original, db, { retention: { keep: "0s", thenDelete: true, grace: "0s" } });
-  await forget(expiring, "a");
-  await failStore(expiring, "destroy", /threads/);
-  await expire(expiring);
-  await agent.say("a", "deleted too");
-  await leavingUploads(original, () => archive(original, { ...EVERYTHING, threadIds: ["a"] }));
-  const { context } = await backupBefore(db, original, () => forget(original, "a"));
+  const context = testContext(db);
+  const expiring = onStoreOf(context, db, EXPIRING);
+  await archive(context, EVERYTHING);
+  await agent.say("a", "another chat");
+  await archive(expiring, EVERYTHING);
+  await failStore(expiring, "upload", /forgotten/);
 
-  expect(await rebuild(context)).toMatchObject({ problems: [] });
-  expect(await show(context, "a")).toMatchObject({ generation: 1, status: "forgotten" });
+  await expect(expire(expiring)).rejects.toThrow(UnavailableError);
+  expect(await show(context, "a")).toMatchObject({ status: "archived", generation: 2 });
+});
+
+test("an older store's upload does not outlast an erasure that followed its thread's expiry", async () => {
+  const { db, agent } = await databaseWith("a");
+  const context = testContext(db, EXPIRING);
+  await archive(context, { ...EVERYTHING, mode: "copy" });
+  await agent.say("a", "more");
+  await abandonUpload(context, "a");
+  const older = copyOfStore(context);
+  await archive(context, EVERYTHING);
+  await db.admin("update coldthread.intents set expires_at = now() - interval '2 days'");
+  await idleSweep(context);
+  await expire(context);
+  await agent.say("a", "a later chat");
+  expect(await eraseAll(context, { ...ERASE, threadIds: ["a"] })).toMatchObject({ outcome: "erased" });
+
+  const putBack = testContext(db, { store: older });
+  expect(await rebuild(putBack)).toMatchObject({ adopted: 0, problems: [] });
+  expect(await archiveKeys(putBack)).toEqual([]);
+});
+
+test("a chat that was copied under a deleted one's id stays, though the catalog that knew is lost", async () => {
+  const { db } = await databaseWith("a", "b");
+  const context = testContext(db);
+  await archive(context, EVERYTHING);
+  await forget(context, "a");
+  await restore(context, { threadIds: ["b"], as: "a" });
+  await archive(context, EVERYTHING);
+  await dropCatalog(db);
+  await rebuild(context);
+  await restore(context, { all: true });
+
+  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
+  expect(await firstWords(db)).toBeDefined();
 });
 
 test("an archive that is only past its date is restored, though a rebuild still waits for another", async () => {
