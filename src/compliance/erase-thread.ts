@@ -19,7 +19,7 @@ import {
 } from "../catalog/erasures.js";
 import { extractsWithThread } from "../catalog/extracts.js";
 import { cancelIntentsUnder, intentsUnder } from "../catalog/intents.js";
-import { appendJournal, countEntries, eraseNotes } from "../catalog/journal.js";
+import { appendJournal, countEntries, eraseNotes, readForgottenThrough } from "../catalog/journal.js";
 import { bypassGuard, lockThread, shareGlobalLock } from "../catalog/locks.js";
 import {
   catalogNamesThread,
@@ -258,11 +258,13 @@ async function recordTombstones(
   // If the store's salt was ever replaced, the thread's older archives are under another digest.
   const digests = [...new Set([digest, ...archives.flatMap(({ key }) => parseThreadKey(key)?.digest ?? [])])];
   const earlierTombstones = await readTombstones(tx, digests);
+  const forgottenThrough = await readForgottenThrough(tx, digests);
   let uploads = 0;
   for (const objectDigest of digests) {
     const earlier = earlierTombstones.get(objectDigest);
     // The tombstone covers the next generation too: a batch that has already read the thread may be uploading it.
-    const next = Math.max(earlier?.throughGeneration ?? 0, archives.at(-1)?.generation ?? 0) + 1;
+    const next =
+      Math.max(earlier?.throughGeneration ?? 0, forgottenThrough(objectDigest), archives.at(-1)?.generation ?? 0) + 1;
     await recordTombstone(tx, {
       ...times,
       digest: objectDigest,

@@ -160,7 +160,7 @@ async function destroyDueArchives(
   report: ExpireReport,
 ): Promise<ThreadExpiry[]> {
   const { db, settings, author } = context;
-  const { threads, keys } = await db.transaction(async (tx) => {
+  const { threads, keys, forgotten } = await db.transaction(async (tx) => {
     await shareGlobalLock(tx);
     await refuseIfPaused(tx);
     const locked = await tryLockThreads(tx, schema, threadIds);
@@ -186,12 +186,11 @@ async function destroyDueArchives(
     }));
     const entries = toExpire.flatMap((thread) => expiryEntries(thread, removed.includes(thread.record.threadId)));
     await appendJournal(tx, author, entries);
-    const { keys, forgotten } = await expireInCatalog(tx, schema, toExpire);
-    // Nothing else outside the catalog says that these are forgotten, so the marks come before the commit.
-    await writeForgottenMarks(context, tx, forgotten);
-    return { threads, keys };
+    return { threads, ...(await expireInCatalog(tx, schema, toExpire)) };
   });
   if (keys.length === 0) return threads;
+  // A rebuild that learnt of the expiry, and found no mark, would give the older generation back to its user.
+  await writeForgottenMarks(context, db, forgotten);
   // The journal reaches the store first, so that a rebuild from an old backup can learn why the objects are gone.
   await publishJournal(context);
   const errors = await destroyRetired(context, keys);

@@ -89,7 +89,8 @@ async function writeArchivesAndStatuses(
   const layout = await findLayout(sql, schema);
   const spans = layout && (await readRootRanges(sql, layout, threadIds));
   const deletions = await readDeletionTimes(sql, schema, threadIds);
-  const erased = await erasedAmong(sql, [...threads.values()].flat());
+  const mustStay = ({ key, threadId }: ArchiveRecord): boolean => setAside.has(key) || recordOf(threadId).held;
+  const { covered, missed } = await erasedAmong(sql, [...threads.values()].flat(), mustStay);
   const keys = [...threads.values()].flat().map(({ key }) => key);
   const uncommitted = await withdrawIntents(sql, keys);
   // The batch that uploaded one may have given it up while it was being read.
@@ -100,7 +101,8 @@ async function writeArchivesAndStatuses(
     const [recorded, record] = [recordedArchivesOf(threadId), recordOf(threadId)];
     const fresh = found.filter(
       ({ key }) =>
-        ![leftovers, erased, cancelled].some((left) => left.has(key)) && !recorded.some((other) => other.key === key),
+        ![leftovers, covered, missed, cancelled].some((left) => left.has(key)) &&
+        !recorded.some((other) => other.key === key),
     );
     const added = withPlaceholders(
       recorded,
@@ -128,26 +130,31 @@ async function writeArchivesAndStatuses(
   );
   await setStatuses(sql, schema, changes);
   await markForLaterCleanup(sql, [...leftovers]);
-  await markForCleanup(sql, [...erased]);
+  await markForCleanup(sql, [...missed]);
   return records;
 }
 
 /**
- * The keys of the archives whose thread was erased while they were being read, or that an erasure never saw: an older
- * store can have an upload of a generation above those that the catalog still had.
+ * The keys of the archives whose thread was erased while they were being read. An older store can also have an upload
+ * that its tombstone does not cover, if the thread's other archives had expired before the erasure.
  */
-async function erasedAmong(sql: Sql, found: ArchiveRecord[]): Promise<Set<string>> {
+async function erasedAmong(
+  sql: Sql,
+  found: ArchiveRecord[],
+  mustStay: (archive: ArchiveRecord) => boolean,
+): Promise<{ covered: Set<string>; missed: Set<string> }> {
   const digestOf = ({ key }: ArchiveRecord): string => parseThreadKey(key)?.digest ?? "";
   const tombstones = await readTombstones(sql, found.map(digestOf));
-  const erased = found.filter((archive) => {
+  const erased = { covered: new Set<string>(), missed: new Set<string>() };
+  for (const archive of found) {
+    const { key, archivedAt, retainUntil } = archive;
     const tombstone = tombstones.get(digestOf(archive));
-    if (!tombstone) return false;
-    return (
-      generationInKey(archive) <= tombstone.throughGeneration ||
-      (isRead(archive) && archive.archivedAt < tombstone.erasedAt)
-    );
-  });
-  return new Set(erased.map(({ key }) => key));
+    if (!tombstone) continue;
+    const { throughGeneration, erasedAt } = tombstone;
+    if (generationInKey(archive) <= throughGeneration) erased.covered.add(key);
+    else if (archivedAt < erasedAt && retainUntil < erasedAt && !mustStay(archive)) erased.missed.add(key);
+  }
+  return erased;
 }
 
 /** A placeholder for an unreadable archive is kept only if no other archive has its generation. */

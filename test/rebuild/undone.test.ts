@@ -616,7 +616,7 @@ test.for(["a backup", "a failed removal"])(
   },
 );
 
-test("an expiry that cannot mark the generation that outlasts it expires nothing", async () => {
+test("a generation that outlasts the current one stays forgotten, though the expiry could not mark it", async () => {
   const { db, agent } = await databaseWith("a");
   const context = testContext(db);
   const expiring = onStoreOf(context, db, EXPIRING);
@@ -624,28 +624,51 @@ test("an expiry that cannot mark the generation that outlasts it expires nothing
   await agent.say("a", "another chat");
   await archive(expiring, EVERYTHING);
   await failStore(expiring, "upload", /forgotten/);
-
   await expect(expire(expiring)).rejects.toThrow(UnavailableError);
-  expect(await show(context, "a")).toMatchObject({ status: "archived", generation: 2 });
+
+  await dropCatalog(db);
+  await rebuild(context);
+  await expire(expiring).catch(() => {});
+  expect(await show(context, "a")).toMatchObject({ status: "forgotten", generation: 1 });
 });
 
-test("an older store's upload does not outlast an erasure that followed its thread's expiry", async () => {
+test.for([false, true])(
+  "an older store's upload does not outlast an erasure that followed its thread's expiry, unless held: %s",
+  async (held) => {
+    const { db, agent } = await databaseWith("a");
+    const context = testContext(db, EXPIRING);
+    await archive(context, { ...EVERYTHING, mode: "copy" });
+    await agent.say("a", "more");
+    await abandonUpload(context, "a");
+    const upload = (await archiveKeys(context)).at(-1);
+    const older = copyOfStore(context);
+    await archive(context, EVERYTHING);
+    await db.admin("update coldthread.intents set expires_at = now() - interval '2 days'");
+    await idleSweep(context);
+    await expire(context);
+    await agent.say("a", "a later chat");
+    expect(await eraseAll(context, { ...ERASE, threadIds: ["a"] })).toMatchObject({ outcome: "erased" });
+    await agent.say("a", "a third chat");
+    if (held) await hold(context, "a");
+
+    const putBack = testContext(db, { store: older });
+    await rebuild(putBack);
+    expect(await archiveKeys(putBack)).toEqual(held ? [upload] : []);
+  },
+);
+
+test("a sweep does not commit a chat that was erased meanwhile, under the id of a deleted and expired one", async () => {
   const { db, agent } = await databaseWith("a");
   const context = testContext(db, EXPIRING);
-  await archive(context, { ...EVERYTHING, mode: "copy" });
-  await agent.say("a", "more");
-  await abandonUpload(context, "a");
-  const older = copyOfStore(context);
-  await archive(context, EVERYTHING);
-  await db.admin("update coldthread.intents set expires_at = now() - interval '2 days'");
-  await idleSweep(context);
+  await forget(context, "a");
   await expire(context);
-  await agent.say("a", "a later chat");
-  expect(await eraseAll(context, { ...ERASE, threadIds: ["a"] })).toMatchObject({ outcome: "erased" });
+  await agent.say("a", "a secret");
+  beforeEachQuery(context, STATEMENT.recordIntents, () =>
+    eraseAll(onStoreOf(context, db), { ...ERASE, threadIds: ["a"] }),
+  );
 
-  const putBack = testContext(db, { store: older });
-  expect(await rebuild(putBack)).toMatchObject({ adopted: 0, problems: [] });
-  expect(await archiveKeys(putBack)).toEqual([]);
+  expect(await archive(context, { ...EVERYTHING, mode: "copy" })).toMatchObject({ archived: 0 });
+  expect(await archiveKeys(context)).toEqual([]);
 });
 
 test("a chat that was copied under a deleted one's id stays, though the catalog that knew is lost", async () => {
