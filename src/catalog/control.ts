@@ -212,6 +212,11 @@ async function isDatabaseOfVersion4(sql: Sql): Promise<boolean> {
   return same.length > 0;
 }
 
+/** False after a restart or a failover, which a pool hides by connecting again. */
+export async function isStillServer(sql: Sql, { startedAt }: ServerRecognition): Promise<boolean> {
+  return (await sql.query(`select where ${STARTED_AT} = $1`, [startedAt])).length > 0;
+}
+
 /** Records the server and the route as the owner's. Does nothing if another server has taken its place since it was read. */
 export async function recordServer(
   sql: Sql,

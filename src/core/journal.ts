@@ -4,6 +4,7 @@ import pLimit from "p-limit";
 import { chunksOf } from "../base/collections.js";
 import { toProblem, UnavailableError, UsageError } from "../base/errors.js";
 import { sleep, waitAfter } from "../base/retry.js";
+import { isStillServer, type ServerRecognition } from "../catalog/control.js";
 import { readCopyIndex } from "../catalog/dropped-entries.js";
 import { appendJournal } from "../catalog/journal.js";
 import { JOURNAL_PAGE, readChainHead, readEntryRange, sealPage } from "../catalog/journal-chain.js";
@@ -18,6 +19,7 @@ import {
   recordStoredNote,
   type UnsyncedNote,
 } from "../catalog/journal-copies.js";
+import type { Sql } from "../db/database.js";
 import { SECOND } from "../settings/units.js";
 import { readMarker } from "../store/layout.js";
 import type { Context, JournalCopying } from "./context.js";
@@ -51,13 +53,21 @@ export async function publishJournal(context: Context, lockTimeout = 0): Promise
   const store = await context.store();
   await requireOwnMarker(context, store, await readMarker(store));
   await requireCatalog(context);
-  await requireOwnership(context, store);
-  await copyJournal(context, lockTimeout);
+  await copyJournal(context, await requireOwnership(context, store), lockTimeout);
 }
 
-/** For a caller that knows the store to be this catalog's. */
-export async function copyJournal(context: Context, lockTimeout = 0): Promise<void> {
+/** For a caller that has found the store to be that server's. */
+export async function copyJournal(context: Context, server: ServerRecognition, lockTimeout = 0): Promise<void> {
   const { db } = context;
+  // A replica that was promoted meanwhile would fork the store's journal with entries of its own.
+  const onServer = <T>(work: (tx: Sql) => Promise<T>): Promise<T> =>
+    db.transaction(
+      async (tx) => {
+        if (await isStillServer(tx, server)) return work(tx);
+        throw new UnavailableError("Postgres restarted while the journal was being copied", { hint: "Run it again." });
+      },
+      { lockTimeout },
+    );
   await sealJournal(context, lockTimeout);
   const head = await readChainHead(db);
   let checked: Promise<void> | undefined;
@@ -65,14 +75,14 @@ export async function copyJournal(context: Context, lockTimeout = 0): Promise<vo
   // Notes go first, so that no journal copy refers to a note that the store does not have yet.
   await syncNotes(context, requireKey);
   for (;;) {
-    const copy = await db.transaction(nextJournalCopy, { lockTimeout });
+    const copy = await onServer(nextJournalCopy);
     if (!copy) return;
     await requireKey();
-    const entries = await readEntryRange(db, copy);
+    const entries = await onServer((tx) => readEntryRange(tx, copy));
     // Another process may have stored the copy and dropped its entries by now. What is left of them must not replace it.
     if (!(await readCopyIndex(db, copy)))
       await withJournalCopyLock(context, (lock) => writeJournalCopy(context, copy, entries, lock));
-    await recordStoredJournalCopy(db, copy);
+    await onServer((tx) => recordStoredJournalCopy(tx, copy));
     if (copy.last >= head.seq) return;
   }
 }

@@ -64,11 +64,16 @@ export async function requireOwnMarker({ db }: { db: Sql }, store: Store, marker
     throw new RefusedError(`${store.url} belongs to another catalog`, { hint: TAKE_OVER_HINT });
 }
 
-/** For a store whose marker has been checked. It records the server, and the route to it, as the owner's. */
-export async function requireOwnership(context: Context, store: Store, { sweeps = false } = {}): Promise<void> {
+/** For a store whose marker has been checked. It records the server, and the route to it, as the owner's, and returns it. */
+export async function requireOwnership(
+  context: Context,
+  store: Store,
+  { sweeps = false } = {},
+): Promise<ServerRecognition> {
   const { db } = context;
   const server = await refuseUnlessOwner(context, store);
   if (sweeps || !server.unchanged || !server.routeKnown) await recordServer(db, db.route, server, sweeps);
+  return server;
 }
 
 /** Throws as `requireOwnership` does, and changes nothing. */

@@ -9,6 +9,7 @@ import {
   readStoreIdentity,
   recogniseServer,
   recordServer,
+  type ServerRecognition,
   setMayLackThreads,
   writeRebuildState,
   writeStoreIdentity,
@@ -67,6 +68,7 @@ export interface TakeOverResult {
   identity: StoreIdentity;
   tookOver: boolean;
   saltLost: boolean;
+  server: ServerRecognition;
   state: RebuildState;
 }
 
@@ -103,10 +105,10 @@ export async function rebuild(
   // A key file that cannot be read would fail every archive, one download at a time.
   const [store] = await Promise.all([context.store(), keyringOf(context.settings)]);
   if (!request.partial) await refuseHiddenObjects(store);
-  const { identity, tookOver, saltLost, state } = await takeOver(context, store);
+  const { identity, tookOver, saltLost, state, server } = await takeOver(context, store);
   const report = newReport({ store: store.url, tookOver, saltLost });
   const rebuild: Rebuild = {
-    ...{ context, store, identity, report, watch, request, state },
+    ...{ context, store, identity, report, watch, request, state, server },
     ...{
       mayWrite: false,
       knowsHolds: false,
@@ -134,7 +136,7 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
   await requireWritable(context, store);
   await migrate(db);
   const { catalogBehind, storeBehind } = await compareWithStore(db, store);
-  const { identity, tookOver, state } = await db.transaction(
+  const { identity, tookOver, state, server } = await db.transaction(
     async (tx) => {
       await takeGlobalLock(tx);
       await takeSetupLock(tx);
@@ -167,13 +169,13 @@ export async function takeOver(context: Context, store: Store): Promise<TakeOver
       if (!sameStore || catalogBehind) await setMayLackThreads(tx, true);
       if (catalogBehind) await endOutdatedJobs(tx);
       if (tookOver) await appendJournal(tx, author, [{ action: "take over", details: { storeId: identity.id } }]);
-      return { identity, tookOver, state };
+      return { identity, tookOver, state, server };
     },
     { lockTimeout: 0 },
   );
   if (!marker) await writeMarker(store, identity);
   await writeClaim(context, store);
-  return { identity, tookOver, state, saltLost: !known && !related };
+  return { identity, tookOver, state, server, saltLost: !known && !related };
 }
 
 /** Each claim holds a copy of the marker. A damaged one is passed over for the next. */
@@ -253,7 +255,7 @@ async function indexAgain({ context, report, watch }: Rebuild): Promise<void> {
  * Puts the catalog into service, unless a later rebuild could still find more threads: a returning user must not be
  * taken for a new one.
  */
-async function finish({ context, report, request, state, mayWrite }: Rebuild): Promise<void> {
+async function finish({ context, report, request, state, server, mayWrite }: Rebuild): Promise<void> {
   const { archives, adopted, damaged, cold, failed, merged } = report;
   const complete = request.partial || cold + failed === 0;
   await context.db.transaction(async (tx) => {
@@ -265,7 +267,7 @@ async function finish({ context, report, request, state, mayWrite }: Rebuild): P
   });
   if (!mayWrite) return;
   try {
-    await copyJournal(context);
+    await copyJournal(context, server);
     if (complete) await publishHolds(context);
   } catch (error) {
     if (!(error instanceof KeyError)) throw error;

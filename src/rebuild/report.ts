@@ -1,6 +1,6 @@
 // What the steps of a rebuild share: its request, its state and its report.
 import type { Problem } from "../base/errors.js";
-import type { RebuildState } from "../catalog/control.js";
+import type { RebuildState, ServerRecognition } from "../catalog/control.js";
 import type { ThreadName } from "../catalog/journal.js";
 import type { Context } from "../core/context.js";
 import { MAX_LISTED, type Watch } from "../core/outcomes.js";
@@ -23,6 +23,8 @@ export interface Rebuild {
   watch: Watch;
   request: RebuildRequest;
   state: RebuildState;
+  /** The one that took the store over. */
+  server: ServerRecognition;
   /** The journal has been read, and this process has the store's key. */
   mayWrite: boolean;
   /** Every hold in the store has been read. */

@@ -6,11 +6,13 @@ import {
   init,
   listHolds,
   pendingErasures,
+  publishJournal,
   rebuild,
   replay,
   restore,
   restoreOnQueue,
   search,
+  verifyJournal,
 } from "../../src/index.js";
 import { wrap } from "../langgraph/support.js";
 import { STATEMENT, standings } from "../support/catalog.js";
@@ -18,7 +20,7 @@ import { collect, EVERYTHING, testContext } from "../support/coldthread.js";
 import { archiveOnly, eraseNow, hold, release } from "../support/compliance.js";
 import { openSaver, supportAgent } from "../support/conversations.js";
 import { addressOf, on, ownServer, promote, startCopy, stopFollowing } from "../support/copies.js";
-import { beforeStatement } from "../support/interference.js";
+import { beforeEachQuery, beforeStatement } from "../support/interference.js";
 import { copyAsService, copyJournalAfter, finishCopying, recognisesServer } from "../support/internals.js";
 import { createDatabase, dumpRows } from "../support/postgres.js";
 import { onStoreOf } from "../support/recovery.js";
@@ -157,3 +159,28 @@ describe("after the promotion of a replica that lagged", () => {
     expect(await wrapped.transcript("forked")).toContain("on the replica");
   });
 });
+
+test("a process that has checked the primary does not copy a promoted replica's journal", async () => {
+  const primary = await ownServer();
+  const name = await addressOf(primary);
+  const db = await createDatabase({ clusterUrl: primary.url });
+  const agent = supportAgent(await openSaver({ ownerUrl: on(name, db.ownerUrl) }));
+  for (const id of ["a", "b"]) await agent.say(id, "hello");
+  const context = testContext({ url: on(name, db.url) });
+  await archiveOnly(context, "a");
+  const replica = await startCopy(primary.url, { standby: true });
+  await stopFollowing(replica, primary);
+  await archiveOnly(context, "b");
+  const copying = onStoreOf(context, { url: on(name, db.url) });
+  beforeEachQuery(copying, /from coldthread.control where rebuilding/, async () => {
+    await primary.kill();
+    await promote(replica);
+    await name.leadTo(replica);
+    expect(await restore(context, { threadIds: ["a"] })).toMatchObject({ restored: 1 });
+  });
+
+  const failure = await publishJournal(copying).catch(String);
+  expect(await rebuild(context)).toMatchObject({ journal: { strayCopies: 0, missing: 0 } });
+  expect(await verifyJournal(context)).toMatchObject({ faults: [] });
+  expect(failure).toContain("Postgres restarted");
+}, 120_000);

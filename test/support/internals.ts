@@ -6,7 +6,7 @@ import { appendJournal, eraseNotes } from "../../src/catalog/journal.js";
 import { EMPTY_CHAIN, entryHashOf, readEntryRange, WHOLE_CHAIN } from "../../src/catalog/journal-chain.js";
 import { takeJournalLock } from "../../src/catalog/locks.js";
 import { rulesOf } from "../../src/core/decide-threads.js";
-import { COPY_DELAY } from "../../src/core/journal.js";
+import { COPY_DELAY, copyJournal as copyJournalOf } from "../../src/core/journal.js";
 import { requireStoreIdentity } from "../../src/core/ownership.js";
 import { DamageRecorder } from "../../src/core/read-archive.js";
 import { Database } from "../../src/db/database.js";
@@ -32,7 +32,7 @@ export { renderReport } from "../../src/compliance/report-files.js";
 export { hashPublicKey } from "../../src/compliance/signing-keys.js";
 export { dropOldEntries, ENTRIES_KEPT } from "../../src/core/drop-entries.js";
 export { removeAbandonedUploads } from "../../src/core/finish-uploads.js";
-export { copyJournal, sealJournal } from "../../src/core/journal.js";
+export { sealJournal } from "../../src/core/journal.js";
 export { readVerified } from "../../src/core/read-archive.js";
 export { Database, Transaction } from "../../src/db/database.js";
 export { checkVersion } from "../../src/doctor/doctor.js";
@@ -107,6 +107,11 @@ export function copyJournalAfter({ copier }: Context, milliseconds = COPY_DELAY)
   assert("delay" in copier);
   copier.delay = milliseconds;
   return milliseconds;
+}
+
+/** Copies the journal without asking whose the store is. */
+export async function copyJournal(context: Context) {
+  await copyJournalOf(context, await recogniseServer(context.db, context.db.route));
 }
 
 /** Copies what is waiting, so that the next entry starts a new delay. */
