@@ -78,9 +78,9 @@ export async function copyJournal(context: Context, server: ServerRecognition, l
     const copy = await onServer(nextJournalCopy);
     if (!copy) return;
     await requireKey();
-    const entries = await onServer((tx) => readEntryRange(tx, copy));
+    const entries = await readEntryRange(db, copy);
     // Another process may have stored the copy and dropped its entries by now. What is left of them must not replace it.
-    if (!(await readCopyIndex(db, copy)))
+    if (!(await onServer((tx) => readCopyIndex(tx, copy))))
       await withJournalCopyLock(context, (lock) => writeJournalCopy(context, copy, entries, lock));
     await onServer((tx) => recordStoredJournalCopy(tx, copy));
     if (copy.last >= head.seq) return;

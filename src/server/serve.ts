@@ -8,8 +8,8 @@ import pLimit from "p-limit";
 import { JobTracker } from "../../workers/job-tracker.js";
 import { runWorker } from "../../workers/worker.js";
 import type { Timing } from "../../workers/worker-context.js";
-import { forLog, UnavailableError, UsageError } from "../base/errors.js";
-import { sleep } from "../base/retry.js";
+import { forLog, toProblem, UnavailableError, UsageError } from "../base/errors.js";
+import { attempts, sleep } from "../base/retry.js";
 import { quoted } from "../base/text.js";
 import { readStoreIdentity } from "../catalog/control.js";
 import { catalogVersion } from "../catalog/migrate.js";
@@ -141,7 +141,7 @@ export async function serve(given: Context, options: ServeOptions = {}): Promise
     return stopped;
   };
 
-  const signInLink = await services.authenticator.createSignInLink().catch(async (error: unknown) => {
+  const signInLink = await createSignInLink(services, options.signal).catch(async (error: unknown) => {
     await close();
     throw error;
   });
@@ -175,6 +175,18 @@ async function initUnlessStoreIsDown(context: Context): Promise<boolean> {
     await startWithoutStore(context, error);
     return false;
   }
+}
+
+/** The server is at work by now, so a connection that drops is no reason to stop it. */
+async function createSignInLink({ authenticator }: Services, signal?: AbortSignal): Promise<string | null> {
+  for await (const _attempt of attempts({ first: 200, longest: 2 * SECOND, signal })) {
+    try {
+      return await authenticator.createSignInLink();
+    } catch (error) {
+      if (!toProblem(error).retryable) throw error;
+    }
+  }
+  return null;
 }
 
 /** The store's own retries would hold the start up for minutes. */

@@ -1,10 +1,10 @@
 import { expect, test, vi } from "vitest";
-import { serve } from "../../src/index.js";
+import { init, serve } from "../../src/index.js";
 import { onCleanup } from "../support/cleanup.js";
 import { testContext } from "../support/coldthread.js";
 import { archiveOnly } from "../support/compliance.js";
 import { databaseWith } from "../support/conversations.js";
-import { ANY_KEY, failStore } from "../support/interference.js";
+import { ANY_KEY, connect, failStore, untilBlocked } from "../support/interference.js";
 import { createDatabase } from "../support/postgres.js";
 import { startServer, threadPath } from "../support/serving.js";
 import { startStoreProxy } from "../support/store-proxy.js";
@@ -48,6 +48,24 @@ test.skipIf(!hasServer("seaweedfs")).each([
   expect((await admin.post(threadPath("recalled", "/recall"))).body).toMatchObject({ outcome: "restored" });
   await vi.waitUntil(async () => (await agent.transcript("queued")).length === 2, { timeout: 60_000, interval: 100 });
   expect((await admin.post(threadPath("live", "/forget"))).status).toBe(200);
+});
+
+test("a connection that drops once it is listening does not stop it", async () => {
+  const { db } = await databaseWith("t");
+  const context = testContext(db);
+  await init(context);
+  const admin = await connect(db.adminUrl);
+  await admin.query("begin; lock table coldthread.tokens");
+  const starting = serve(context);
+  await untilBlocked(db);
+  await db.admin(
+    "select pg_terminate_backend(pid) from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'",
+  );
+  await admin.query("rollback");
+
+  const server = await starting;
+  onCleanup(server.close);
+  expect(server.signInLink).toContain("/#/sign-in?code=");
 });
 
 test("it starts on a store that is full, and restores from it", async () => {
