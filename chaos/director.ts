@@ -31,8 +31,8 @@ export interface Fault {
   /** No other fault strikes meanwhile, which would blur what it did. */
   undisturbed?: boolean;
   suits?(moment: Moment, crew: Crew): boolean;
-  /** Brings about a step that does not happen by itself. */
-  provoke?(crew: Crew): Promise<void>;
+  /** Brings about a step that does not happen by itself. `isWanted` holds until the fault has hit in this round. */
+  provoke?(crew: Crew, isWanted: () => boolean): Promise<void>;
   /** Whether it hit anything. */
   strike(strike: Strike): Promise<boolean>;
 }
@@ -92,7 +92,7 @@ export class Director {
     for (let seen = 0; seen < this.count; seen = this.hits) {
       for (const entry of this.entries.filter((entry) => !entry.provoked && this.isDue(entry))) {
         entry.provoked = true;
-        void entry.fault.provoke?.(this.crew);
+        void entry.fault.provoke?.(this.crew, () => entry.hits === 0 && this.hits < this.count);
       }
       const moved = await eventually(() => this.hits > seen || this.failure !== undefined, GIVE_UP_AFTER);
       if (this.failure) throw this.failure;

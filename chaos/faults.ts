@@ -28,7 +28,7 @@ function at(points: Point[], effect: Effect): Fault[] {
     variant: point,
     when: point.startsWith("after") ? "after" : "before",
     step: point.slice(point.indexOf(" ") + 1) as Step,
-    ...(point.endsWith("expiry's COMMIT") && { provoke: ({ operators }) => operators.expireSomething() }),
+    ...(point.endsWith("expiry's COMMIT") && { provoke: ({ operators }, isWanted) => operators.expireWhile(isWanted) }),
   }));
 }
 

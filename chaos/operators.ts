@@ -197,14 +197,22 @@ export class Operators {
   }
 
   /** Left to chance, an expiry seldom has anything to commit. */
-  async expireSomething(): Promise<void> {
-    const attempt = async (): Promise<boolean> => {
-      if (this.finishing) return true;
-      await this.sweep([await this.users.startBriefThread()]);
+  async expireWhile(isWanted: () => boolean): Promise<void> {
+    const attempt = async (): Promise<void> => {
+      if (this.finishing || !isWanted()) return;
+      const { id } = await this.users.startBriefThread();
+      const request: ArchiveRequest = { olderThan: 0, include: "all", remove: "whole", threadIds: [id] };
+      await this.site.product.archive(this.site.context, request);
       await sleep(1000);
-      return (await this.expire()) > 0;
+      await this.expire();
     };
-    await this.oneExpiryAtATime(() => eventually(() => attempt().catch(() => false), 20_000, 1000));
+    while (!this.finishing && isWanted()) {
+      await this.oneExpiryAtATime(() =>
+        attempt()
+          .catch((error: unknown) => this.site.log(`provoked expiry: ${error}`))
+          .then(() => sleep(500)),
+      );
+    }
   }
 
   async releaseOldest(): Promise<void> {
@@ -268,13 +276,12 @@ export class Operators {
     await this.expire();
   }
 
-  private async expire(): Promise<number> {
+  private async expire(): Promise<void> {
     const [span, author] = [begin(), this.author()];
     const { expired, kept } = await this.process.ask("expire", author);
     this.acknowledge(span, { ...author, actions: ["expire"], count: expired });
     this.count("expire", expired);
     this.count("kept", Math.min(kept.held, 1));
-    return expired;
   }
 
   /** Left to chance, a held thread is seldom archived whole and past its date. */
