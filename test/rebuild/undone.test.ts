@@ -1,5 +1,3 @@
-// What a backup undoes, or a delete marker hides, and a rebuild must not leave so.
-import { cpSync, existsSync } from "node:fs";
 import { DeleteObjectCommand } from "@aws-sdk/client-s3";
 import { Annotation, Command, interrupt, START, StateGraph } from "@langchain/langgraph";
 import { describe, expect, test } from "vitest";
@@ -15,56 +13,25 @@ import {
   NotReadyError,
   pause,
   placeHold,
-  publishJournal,
-  type RestoreReport,
   rebuild,
   restore,
   resume,
   revokeToken,
-  type SettingsInput,
   show,
   UnavailableError,
 } from "../../src/index.js";
-import { forgottenKeyOf } from "../../src/store/layout.js";
 import { versionedTarget } from "../store/helpers.js";
 import { dropCatalog, hasCatalog, reopenIntents, STATEMENT } from "../support/catalog.js";
-import { EVERYTHING, idleSweep, testContext } from "../support/coldthread.js";
+import { EVERYTHING, testContext } from "../support/coldthread.js";
 import { hold, release } from "../support/compliance.js";
 import { databaseWith, openSaver, supportAgent } from "../support/conversations.js";
-import { loadCorpus } from "../support/corpus.js";
-import { ARCHIVE_KEY, aroundStore, beforeEachQuery, beforeStatement, failStore } from "../support/interference.js";
-import { archiveKeys, pathOf } from "../support/objects.js";
+import { ARCHIVE_KEY, aroundStore, beforeStatement, failStore } from "../support/interference.js";
+import { archiveKeys } from "../support/objects.js";
 import { ALICE, BOB, remember, site, sweep, trim } from "../support/people.js";
 import { createDatabase, dumpRows, type TestDatabase } from "../support/postgres.js";
-import { abandonUpload, cloneOf, copyOfStore, leavingUploads, onStoreOf } from "../support/recovery.js";
+import { abandonUpload, leavingUploads, onStoreOf } from "../support/recovery.js";
 import { hasServer } from "../support/stores.js";
-
-const ERASE = { reason: "asked", overrideRetention: true };
-
-const EXPIRING = { retention: { keep: "0s", thenDelete: true, grace: "0s" } } as const;
-
-type Application = Awaited<ReturnType<Awaited<ReturnType<typeof site>>["app"]>>;
-
-async function column(db: TestDatabase, query: string) {
-  return (await db.query(query)).map((row) => Object.values(row)[0]);
-}
-
-async function firstWords(db: TestDatabase) {
-  return (await supportAgent(await openSaver(db)).transcript("a"))[0];
-}
-
-/** Takes a backup, does `meanwhile` in the original, and returns the backup as the database. */
-async function backupBefore(
-  db: TestDatabase,
-  original: Context,
-  meanwhile: () => Promise<unknown>,
-  settings: SettingsInput = {},
-) {
-  const backup = await cloneOf(db);
-  await meanwhile();
-  await publishJournal(original);
-  return { backup, context: onStoreOf(original, backup, settings) };
-}
+import { backupBefore, column, ERASE, EXPIRING } from "./support.js";
 
 test("a token that was revoked after the backup stays revoked, and a later one of its name stays valid", async () => {
   const { db } = await databaseWith();
@@ -78,134 +45,6 @@ test("a token that was revoked after the backup stays revoked, and a later one o
   await rebuild(context);
   const valid = (await listTokens(context)).filter(({ revokedAt }) => !revokedAt);
   expect(valid.map(({ name }) => name)).toEqual(["replaced", "sound"]);
-});
-
-test("a chat that was forgotten after the backup leaves Postgres again, but not one that a sweep only found gone", async () => {
-  const { db, agent } = await databaseWith("deleted", "lost", "other");
-  const original = testContext(db);
-  await trim(original, "lost");
-  let before = await dumpRows(db);
-  // Whatever the settings say by now, a rebuild erases nothing that was only forgotten.
-  const erasing = { retention: { onForget: "erase" } } as const;
-  const meanwhile = async () => {
-    await agent.say("deleted", "a turn that the backup lacks");
-    before = await dumpRows(db);
-    await forget(original, "deleted");
-    await agent.graph.checkpointer.deleteThread("lost");
-    expect(await idleSweep(original)).toMatchObject({ forgotten: 1 });
-  };
-  const { backup, context } = await backupBefore(db, original, meanwhile, erasing);
-
-  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [expect.stringContaining('"lost"')] });
-  expect(await column(backup, "select distinct thread_id from checkpoints order by 1")).toEqual(["lost", "other"]);
-  await restore(context, { threadIds: ["deleted"], evenIfForgotten: true });
-  expect(await dumpRows(backup)).toEqual(before);
-});
-
-describe("a backup's deleted chat, whose id has a later one", () => {
-  async function backupOfDeleted(afterwards = async (_: Context, __: Application) => {}) {
-    const { db, context: original, app } = await site();
-    const application = await app();
-    await application.say("a", "to be deleted");
-    const { backup, context } = await backupBefore(db, original, async () => {
-      await forget(original, "a");
-      await application.say("a", "a later chat");
-      await sweep(original);
-      await afterwards(original, application);
-    });
-    return { original, backup, context };
-  }
-
-  test("gives way to it, and it stays through the next rebuild and sweep", async () => {
-    const { backup, context } = await backupOfDeleted();
-    for (const _round of [1, 2]) {
-      expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-      expect(await firstWords(backup)).toContain("a later chat");
-      expect(await show(context, "a")).toMatchObject({ status: "live" });
-    }
-    await archive(context, EVERYTHING);
-    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-    await restore(context, { all: true });
-    expect(await firstWords(backup)).toContain("a later chat");
-  });
-
-  test("gives way to it though its user has returned to it", async () => {
-    const { backup, context } = await backupOfDeleted(async (_, { say }) => void (await say("a", "again")));
-    expect(await rebuild(context)).toMatchObject({ problems: [] });
-    expect(await firstWords(backup)).toContain("a later chat");
-  });
-
-  test("gives way to it though it was deleted too, and asked back", async () => {
-    const { backup, context } = await backupOfDeleted(async (original) => {
-      await forget(original, "a");
-      await restore(original, { threadIds: ["a"], evenIfForgotten: true });
-    });
-    await rebuild(context);
-    expect(await firstWords(backup)).toContain("a later chat");
-  });
-
-  test("gives way to it when the same backup is restored again, and when the database is then lost", async () => {
-    const { original, backup, context } = await backupOfDeleted();
-    const again = await cloneOf(backup);
-    await rebuild(context);
-    await publishJournal(context);
-    const empty = await createDatabase();
-    await openSaver(empty);
-    for (const db of [again, empty]) {
-      const next = onStoreOf(original, db);
-      expect(await rebuild(next, { acceptFork: db === again })).toMatchObject({ problems: [], notices: [] });
-      await restore(next, { all: true });
-      expect(await firstWords(db)).toContain("a later chat");
-    }
-  });
-
-  test("leaves Postgres though a sweep only found the later one gone", async () => {
-    const { backup, context } = await backupOfDeleted(async (original, { say, bare }) => {
-      await say("a", "again");
-      await trim(original, "a");
-      await bare.graph.checkpointer.deleteThread("a");
-      await idleSweep(original);
-    });
-    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-    expect(await firstWords(backup)).toBeUndefined();
-  });
-
-  test("stays forgotten beside it if its copy failed", async () => {
-    const { original, backup, context } = await backupOfDeleted();
-    const failing = onStoreOf(original, backup);
-    await failStore(failing, "upload", /\/000004-/);
-    expect(await rebuild(failing)).toMatchObject({ problems: [{ threadId: "a" }] });
-    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-    expect(await show(context, "a")).toMatchObject({ status: "live" });
-  });
-
-  test("hides it if its restore failed, and the next rebuild names the way back", async () => {
-    const { original, backup, context } = await backupOfDeleted();
-    const { key: laterKey, generation } = await show(original, "a");
-    const failing = onStoreOf(original, backup);
-    await aroundStore(failing, "download", ARCHIVE_KEY, async (download, key) => {
-      if (key === laterKey && (await dumpRows(backup)).checkpoints.length === 0) throw new Error("out of reach");
-      return download();
-    });
-    expect(await rebuild(failing)).toMatchObject({ problems: [{ threadId: "a" }] });
-
-    const remedy = `--generation ${generation} and --even-if-forgotten`;
-    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [expect.stringContaining(remedy)] });
-    await restore(context, { threadIds: ["a"], generation, evenIfForgotten: true });
-    expect(await firstWords(backup)).toContain("a later chat");
-    await forget(context, "a");
-    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-  });
-});
-
-test("a deleted chat that a rebuild forgot again, and that was then asked back, stays", async () => {
-  const { db } = await databaseWith("a");
-  const original = testContext(db);
-  const { backup, context } = await backupBefore(db, original, () => forget(original, "a"));
-  await rebuild(context);
-  await restore(context, { threadIds: ["a"], evenIfForgotten: true });
-  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-  expect(await column(backup, "select distinct thread_id from checkpoints")).toEqual(["a"]);
 });
 
 describe("a backup's rows that their erasure did not see", () => {
@@ -258,25 +97,6 @@ describe("a backup's rows that their erasure did not see", () => {
   });
 });
 
-test("a shallow saver's new chat under a forgotten id stays, and its old chat does not", async () => {
-  const db = await loadCorpus("python-shallow");
-  const original = testContext(db);
-  const IDS = "select distinct thread_id from checkpoints order by 1";
-  const [deleted, reused, ...others] = await column(db, IDS);
-  const { backup, context } = await backupBefore(db, original, async () => {
-    for (const id of [deleted, reused]) await forget(original, id);
-  });
-  // That saver, which only Python has, overwrites a thread's one checkpoint.
-  await backup.query(
-    "update checkpoints set checkpoint = checkpoint || jsonb_build_object('id', $2::text, 'ts', now()) where thread_id = $1",
-    [reused, "1f1f0000-0000-6000-8000-000000000000"],
-  );
-
-  const { problems, notices } = await rebuild(context);
-  expect(await column(backup, IDS)).toEqual([reused, ...others]);
-  expect({ problems, notices }).toEqual({ problems: [], notices: [expect.stringContaining(reused)] });
-});
-
 describe("an erased id that is in use again", () => {
   const erasure = { tables: [{ name: "runs" }] };
 
@@ -325,47 +145,6 @@ describe("an erased id that is in use again", () => {
     expect(await dumpRows(backup)).toEqual(rows);
   });
 });
-
-test("so does one whose archive has expired since, but not a later chat under such an id, nor one that was asked back", async () => {
-  const { db, agent } = await databaseWith("deleted", "trimmed", "reused", "asked back");
-  const original = testContext(db, EXPIRING);
-  await forget(original, "reused");
-  await expire(original);
-  await agent.say("reused", "a new chat");
-  await trim(original, "trimmed");
-  const { backup, context } = await backupBefore(db, original, async () => {
-    for (const id of ["deleted", "trimmed", "asked back"]) await forget(original, id);
-    await restore(original, { threadIds: ["asked back"], evenIfForgotten: true });
-    await archive(original, { ...EVERYTHING, threadIds: ["asked back"] });
-    await expire(original);
-    expect(await archiveKeys(original)).toEqual([]);
-  });
-
-  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-  expect(await column(backup, "select distinct thread_id from checkpoints order by 1")).toEqual([
-    "asked back",
-    "reused",
-  ]);
-  expect(await show(context, "deleted")).toMatchObject({ status: "forgotten" });
-});
-
-test.for(["archive", "trim"] as const)(
-  "a new chat under a deleted id survives a sweep's %s in mid-rebuild",
-  async (mode) => {
-    const { db, agent } = await databaseWith("a");
-    const context = testContext(db);
-    await forget(context, "a");
-    await agent.say("a", "a new chat");
-    const sweeper = onStoreOf(context, db);
-    const seen = beforeStatement(/^select where coldthread.started_anew/, () =>
-      archive(sweeper, { ...EVERYTHING, mode }),
-    );
-
-    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-    expect(seen.fired).toBe(true);
-    expect(await show(context, "a")).toMatchObject({ generation: 2, status: mode === "trim" ? "trimmed" : "archived" });
-  },
-);
 
 describe("the upload of a killed sweep", () => {
   test.for(["new", "trimmed", "restored"])("does not bring back a %s chat that was deleted since", async (kind) => {
@@ -524,177 +303,6 @@ describe("a backup that waits on the first of two questions", () => {
     expect(report).toMatchObject({ merged: 1, problems: [] });
     expect(await graph.getState(config)).toMatchObject({ next: [], values: { answers: ["Sure? no", "Really? yes"] } });
   });
-});
-
-test("an expired archive that an older store has again is destroyed again", async () => {
-  const { db } = await databaseWith("a");
-  const context = testContext(db, EXPIRING);
-  await archive(context, EVERYTHING);
-  const older = copyOfStore(context);
-  expect(await expire(context)).toMatchObject({ expired: 1 });
-  cpSync(new URL(older), pathOf(context, ""), { recursive: true });
-
-  expect(await rebuild(context)).toMatchObject({ problems: [] });
-  expect(await archiveKeys(context)).toEqual([]);
-});
-
-test("nor can it be restored in mid-rebuild", async () => {
-  const { db, agent } = await databaseWith("a");
-  const context = testContext(db, EXPIRING);
-  await archive(context, EVERYTHING);
-  const older = copyOfStore(context);
-  await expire(context);
-  await idleSweep(context);
-  cpSync(new URL(older), pathOf(context, ""), { recursive: true });
-  let restored: RestoreReport | undefined;
-  beforeEachQuery(context, /^delete from coldthread.intents .* 'pending'/, async () => {
-    restored ??= await restore(onStoreOf(context, db), { threadIds: ["a"] });
-  });
-
-  expect(await rebuild(context)).toMatchObject({ adopted: 0, problems: [] });
-  expect([restored?.restored, await agent.transcript("a")]).toMatchObject([0, []]);
-});
-
-test.for(["copy", "trim", "archive"] as const)(
-  "nor does it pass for the newest, after the %s of a later chat under its id",
-  async (mode) => {
-    const { db, agent } = await databaseWith("a");
-    const context = testContext(db, EXPIRING);
-    await forget(context, "a");
-    await agent.say("a", "deleted too");
-    await forget(context, "a");
-    const older = copyOfStore(context);
-    expect(await expire(context)).toMatchObject({ expired: 2 });
-    await agent.say("a", "a later chat");
-    await archive(context, { ...EVERYTHING, mode });
-    const { status, generation, key } = await show(context, "a");
-    cpSync(new URL(older), pathOf(context, ""), { recursive: true });
-
-    expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-    expect(await show(context, "a")).toMatchObject({ status, generation, key });
-    expect(await archiveKeys(context)).toEqual([key]);
-    await restore(context, { all: true });
-    expect(await agent.transcript("a")).toMatchObject({ 0: expect.stringContaining("a later chat") });
-  },
-);
-
-test("nor does an expired archive that nobody had deleted, of a higher generation", async () => {
-  const { db, agent } = await databaseWith("a");
-  const context = testContext(db, EXPIRING);
-  await archive(context, EVERYTHING);
-  await agent.say("a", "another chat");
-  await archive(context, EVERYTHING);
-  const older = copyOfStore(context);
-  expect(await expire(context)).toMatchObject({ expired: 2 });
-  await agent.say("a", "a later chat");
-  await archive(context, EVERYTHING);
-  cpSync(new URL(older), pathOf(context, ""), { recursive: true });
-
-  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-  await restore(context, { all: true });
-  expect(await firstWords(db)).toContain("a later chat");
-});
-
-test.for(["a backup", "a failed removal"])(
-  "a deleted chat keeps its mark, though %s still has an expired archive of its generation",
-  async (cause) => {
-    const { db, agent } = await databaseWith("a");
-    const original = testContext(db);
-    const expiring = onStoreOf(original, db, EXPIRING);
-    await archive(expiring, EVERYTHING);
-    if (cause === "a failed removal") await failStore(expiring, "destroy", /threads/);
-    const { context } = await backupBefore(db, original, async () => {
-      await expire(expiring);
-      await agent.say("a", "deleted");
-      await forget(original, "a");
-    });
-    const { key, generation } = await show(original, "a");
-    await (cause === "a backup" ? rebuild(context) : idleSweep(original));
-
-    expect([generation, await archiveKeys(original)]).toEqual([1, [key]]);
-    expect(existsSync(pathOf(context, forgottenKeyOf(key)))).toBe(true);
-  },
-);
-
-test("a generation that outlasts the current one stays forgotten, though the expiry could not mark it", async () => {
-  const { db, agent } = await databaseWith("a");
-  const context = testContext(db);
-  const expiring = onStoreOf(context, db, EXPIRING);
-  await archive(context, EVERYTHING);
-  await agent.say("a", "another chat");
-  await archive(expiring, EVERYTHING);
-  await failStore(expiring, "upload", /forgotten/);
-  await expect(expire(expiring)).rejects.toThrow(UnavailableError);
-
-  await dropCatalog(db);
-  await rebuild(context);
-  await expire(expiring).catch(() => {});
-  expect(await show(context, "a")).toMatchObject({ status: "forgotten", generation: 1 });
-});
-
-test.for([false, true])(
-  "an older store's upload does not outlast an erasure that followed its thread's expiry, unless held: %s",
-  async (held) => {
-    const { db, agent } = await databaseWith("a");
-    const context = testContext(db, EXPIRING);
-    await archive(context, { ...EVERYTHING, mode: "copy" });
-    await agent.say("a", "more");
-    await abandonUpload(context, "a");
-    const upload = (await archiveKeys(context)).at(-1);
-    const older = copyOfStore(context);
-    await archive(context, EVERYTHING);
-    await db.admin("update coldthread.intents set expires_at = now() - interval '2 days'");
-    await idleSweep(context);
-    await expire(context);
-    await agent.say("a", "a later chat");
-    expect(await eraseAll(context, { ...ERASE, threadIds: ["a"] })).toMatchObject({ outcome: "erased" });
-    await agent.say("a", "a third chat");
-    if (held) await hold(context, "a");
-
-    const putBack = testContext(db, { store: older });
-    await rebuild(putBack);
-    expect(await archiveKeys(putBack)).toEqual(held ? [upload] : []);
-  },
-);
-
-test("a sweep does not commit a chat that was erased meanwhile, under the id of a deleted and expired one", async () => {
-  const { db, agent } = await databaseWith("a");
-  const context = testContext(db, EXPIRING);
-  await forget(context, "a");
-  await expire(context);
-  await agent.say("a", "a secret");
-  beforeEachQuery(context, STATEMENT.recordIntents, () =>
-    eraseAll(onStoreOf(context, db), { ...ERASE, threadIds: ["a"] }),
-  );
-
-  expect(await archive(context, { ...EVERYTHING, mode: "copy" })).toMatchObject({ archived: 0 });
-  expect(await archiveKeys(context)).toEqual([]);
-});
-
-test("a chat that was copied under a deleted one's id stays, though the catalog that knew is lost", async () => {
-  const { db } = await databaseWith("a", "b");
-  const context = testContext(db);
-  await archive(context, EVERYTHING);
-  await forget(context, "a");
-  await restore(context, { threadIds: ["b"], as: "a" });
-  await archive(context, EVERYTHING);
-  await dropCatalog(db);
-  await rebuild(context);
-  await restore(context, { all: true });
-
-  expect(await rebuild(context)).toMatchObject({ problems: [], notices: [] });
-  expect(await firstWords(db)).toBeDefined();
-});
-
-test("an archive that is only past its date is restored, though a rebuild still waits for another", async () => {
-  const { db } = await databaseWith("a", "cold");
-  const context = testContext(db, { retention: { keep: "0s" } });
-  await archive(context, EVERYTHING);
-  await failStore(context, "download", new RegExp((await show(context, "cold")).key), new NotReadyError("cold"));
-  await dropCatalog(db);
-
-  expect(await rebuild(context)).toMatchObject({ inService: false });
-  expect(await restore(context, { threadIds: ["a"] })).toMatchObject({ restored: 1 });
 });
 
 test("a rebuild is not finished until a thread that was begun and trimmed after the backup has its rows", async () => {
