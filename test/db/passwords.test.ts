@@ -17,9 +17,10 @@ import { spawnWorker } from "../workers/support.js";
 /** A database, and a role of its own whose URL has no password. */
 async function rotating(...threadIds: string[]) {
   const role = `rotating_${randomBytes(6).toString("hex")}`;
-  onCleanup(() => withClient(servers().postgres.url, (admin) => admin.query(`drop role if exists ${role}`)));
   const { db } = await databaseWith(...threadIds);
   await db.admin(`create role ${role} login in role ${ARCHIVER.name}`);
+  // The role cannot be dropped: as a writer, it may have got a grant from `init` in another test's database.
+  onCleanup(() => withClient(servers().postgres.url, (admin) => admin.query(`revoke ${ARCHIVER.name} from ${role}`)));
   const folder = temporaryFolder();
   const [secret, passfile] = [join(folder, "secret"), join(folder, "passfile")];
   const publish = (password: string) => {

@@ -168,18 +168,19 @@ describe("with a catalog", () => {
   });
 
   test("each call on a new or a live thread costs one more query on the saver's connection, and needs no store or other login", async () => {
-    const saver = await openSaver(app.db);
-    const wrapped = wrap(saver, app.context, {
+    // In a shared database, an earlier test's wrapper would copy its journal entries in the middle of the count.
+    const { db, saver, context } = await applicationWith();
+    await init(context);
+    await context.copier.finish();
+    const wrapped = wrap(saver, context, {
       store: "file:///nowhere/at/all",
-      databaseUrl: app.db.url.replace(/:[^:@]*@/, ":expired@"),
+      databaseUrl: db.url.replace(/:[^:@]*@/, ":expired@"),
     });
     const agent = supportAgent(wrapped);
     await agent.transcript("warm-up");
-    // Or the journal entries of earlier tests would be copied in the middle of the count.
-    await app.context.copier.finish();
     const spies = (["getTuple", "list", "put", "putWrites"] as const).map((method) => vi.spyOn(saver, method));
     const outer = (["getTuple", "list", "put", "putWrites"] as const).map((method) => vi.spyOn(wrapped, method));
-    const queries = spyOnQueries();
+    const queries = spyOnQueries(db.name);
     const ownQueries = () => queries("coldthread");
     await agent.say("counted", "a refund, please");
     await agent.answer("counted", "yes");
@@ -289,15 +290,15 @@ test("it makes the catalog for an unused store, so that no label is lost, and re
 });
 
 /** Returns the statements on the catalog since, or all that one application has sent. */
-function spyOnQueries() {
+function spyOnQueries(database?: string) {
   const spy = vi.spyOn(pg.Client.prototype, "query");
   onCleanup(() => spy.mockRestore());
   return (application?: string) =>
     spy.mock.calls
-      .filter(([text], i) =>
-        application
-          ? spy.mock.contexts[i].connectionParameters.application_name === application
-          : /coldthread\./.test(String(text)),
-      )
+      .filter(([text], i) => {
+        const connection = spy.mock.contexts[i].connectionParameters;
+        if (database && connection.database !== database) return false;
+        return application ? connection.application_name === application : /coldthread\./.test(String(text));
+      })
       .map(([text]) => String(text));
 }
